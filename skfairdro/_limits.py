@@ -1,0 +1,38 @@
+"""The largest inputs that the package accepts, and the refusal past them."""
+
+from dataclasses import dataclass
+
+_IDENTIFIER = "An identifier, or a continuous value, passed as {} is the usual cause: {}."
+
+
+@dataclass(frozen=True)
+class Limit:
+    """The most of something that is accepted, and what to do about more."""
+
+    most: int
+    unit: str
+    advice: str
+
+    def check(self, count: int, subject: str) -> None:
+        """Refuse ``count`` past the limit; ``subject`` names the argument or column."""
+        if count > self.most:
+            raise ValueError(
+                f"{subject} has {count:,} {self.unit}, past the limit of {self.most:,}. "
+                f"{self.advice}"
+            )
+
+
+GROUPS = Limit(10_000, "groups", _IDENTIFIER.format("a sensitive column", "drop or bin it"))
+SUBGROUPS = Limit(
+    100_000,
+    "subgroups",
+    _IDENTIFIER.format(
+        "a sensitive column", "drop or bin it, lower subgroup_depth or raise min_group_size"
+    ),
+)
+LEVELS = Limit(
+    50_000,
+    "category levels",
+    _IDENTIFIER.format("a categorical column", "drop it, or make it numeric"),
+)
+CLASSES = Limit(1_000, "classes", _IDENTIFIER.format("the labels", "pass the class of each row"))

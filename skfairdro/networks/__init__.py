@@ -1,0 +1,5 @@
+"""Torch modules for tabular data."""
+
+from skfairdro.networks._tabular import TabularNet
+
+__all__ = ["TabularNet"]

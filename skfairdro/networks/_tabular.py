@@ -1,0 +1,76 @@
+"""The frame that the built-in networks share: a stem that reads columns, then a body."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+
+def linear_layer(n_inputs: int, n_outputs: int, generator: torch.Generator) -> nn.Linear:
+    """A linear layer whose first weights come from ``generator``, not the global one."""
+    layer = nn.Linear(1, 1, device="meta")
+    layer.in_features, layer.out_features = n_inputs, n_outputs
+    limit = 1 / math.sqrt(max(n_inputs, 1))
+    for name, shape in (("weight", (n_outputs, n_inputs)), ("bias", (n_outputs,))):
+        values = torch.empty(shape, dtype=torch.float32)
+        setattr(layer, name, nn.Parameter(values.uniform_(-limit, limit, generator=generator)))
+    return layer
+
+
+class InputLayer(nn.Module):
+    """A linear layer over numeric columns and one-hot levels that reads the levels as codes.
+
+    Codes index one table for all categorical columns. Its rows start at zero, so a level that
+    training never sees has no effect.
+    """
+
+    def __init__(
+        self, n_numeric: int, n_levels: int, width: int, generator: torch.Generator
+    ) -> None:
+        super().__init__()
+        self.linear = linear_layer(n_numeric, width, generator)
+        self.levels = nn.Parameter(torch.zeros(n_levels, width, dtype=torch.float32))
+
+    def forward(self, numeric: Tensor, codes: Tensor) -> Tensor:
+        output = self.linear(numeric)
+        if codes.shape[1]:
+            output = output + F.embedding_bag(codes, self.levels, mode="sum")
+        return output
+
+
+class TabularNet(nn.Module):
+    """A built-in network: ``body(stem(numeric, codes))``.
+
+    ``stem.levels`` holds the weights of the category levels, and the last linear layer gives the
+    output. ``spec`` holds the arguments of ``build_network`` that rebuild the architecture.
+    """
+
+    def __init__(self, stem: nn.Module, body: nn.Sequential, spec: dict[str, Any]) -> None:
+        super().__init__()
+        self.stem = stem
+        self.body = body
+        self.spec = spec
+
+    def forward(self, numeric: Tensor, codes: Tensor | None = None) -> Tensor:
+        if codes is None:
+            codes = numeric.new_empty((len(numeric), 0), dtype=torch.int64)
+        return self.body(self.stem(numeric, codes))
+
+
+def mlp(
+    n_numeric: int,
+    level_counts: Sequence[int],
+    hidden_layer_sizes: Sequence[int],
+    n_outputs: int,
+    generator: torch.Generator,
+) -> tuple[nn.Module, nn.Sequential]:
+    """The stem and body of a ReLU network; without hidden layers, of a linear model."""
+    widths = [*hidden_layer_sizes, n_outputs]
+    stem = InputLayer(n_numeric, sum(level_counts), widths[0], generator)
+    body = nn.Sequential()
+    for n_inputs, width in zip(widths, widths[1:], strict=False):
+        body.extend([nn.ReLU(), linear_layer(n_inputs, width, generator)])
+    return stem, body
