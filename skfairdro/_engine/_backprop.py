@@ -1,0 +1,65 @@
+"""Forward and backward passes of the built-in MLP without autograd.
+
+On nets this small, recording and replaying the graph costs as much as the arithmetic.
+"""
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from skfairdro._engine._forward import as_logits
+from skfairdro._engine._table import Batch
+from skfairdro.networks import TabularNet
+
+
+class Backprop:
+    """One forward pass at a time, and the gradients that follow from it."""
+
+    def __init__(self, module: TabularNet) -> None:
+        stem: nn.Module = module.stem
+        linear = [m for m in (*stem.children(), *module.body) if isinstance(m, nn.Linear)]
+        self._layers = [(layer.weight, layer.bias) for layer in linear]
+        self._levels = stem.get_parameter("levels")
+        self._inputs: list[Tensor] = []
+
+    @staticmethod
+    def supports(module: nn.Module) -> bool:
+        return (
+            type(module) is TabularNet
+            and module.spec["name"] == "mlp"
+            and next(module.parameters()).is_cpu
+        )
+
+    def forward(self, batch: Batch) -> Tensor:
+        """The logits of ``batch``. Call this and ``backward`` under ``torch.no_grad``."""
+        self._inputs = [batch.numeric]
+        output = F.linear(batch.numeric, *self._layers[0])
+        if batch.n_levels:
+            output += F.embedding_bag(batch.codes, self._levels.detach(), mode="sum")
+        for weight, bias in self._layers[1:]:
+            self._inputs.append(output.relu_())
+            output = F.linear(output, weight, bias)
+        return as_logits(output)
+
+    def backward(self, batch: Batch, logit_gradient: Tensor) -> None:
+        """Set each trainable parameter's ``grad``, given the gradient in the last logits."""
+        gradient = logit_gradient.reshape(len(batch), -1)
+        for depth in reversed(range(len(self._layers))):
+            (weight, bias), inputs = self._layers[depth], self._inputs[depth]
+            weight.grad = gradient.T.mm(inputs) if weight.requires_grad else None
+            bias.grad = gradient.sum(dim=0) if bias.requires_grad else None
+            if depth:
+                gradient = torch.ops.aten.threshold_backward(gradient.mm(weight), inputs, 0)
+        trained = batch.n_levels and self._levels.requires_grad
+        self._levels.grad = _sum_by_level(gradient, batch) if trained else None
+
+
+def _sum_by_level(values: Tensor, batch: Batch) -> Tensor:
+    """For each level, the sum of ``values`` over its rows: the transpose of the look-up."""
+    codes = batch.codes.numpy().ravel()
+    # A narrow integer type makes the stable sort a radix sort.
+    order = np.argsort(codes.astype(np.min_scalar_type(batch.n_levels)), kind="stable")
+    counts = np.bincount(codes, minlength=batch.n_levels)
+    rows = torch.from_numpy(order // batch.codes.shape[1])
+    return F.embedding_bag(rows, values, torch.from_numpy(counts.cumsum() - counts), mode="sum")

@@ -1,0 +1,32 @@
+"""The loss that a net descends, row by row."""
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+
+class Loss:
+    """A loss of each row. Subclasses may replace ``gradient`` with a closed form."""
+
+    def rows(self, logits: Tensor, y: Tensor) -> Tensor:
+        raise NotImplementedError
+
+    def gradient(self, logits: Tensor, y: Tensor) -> Tensor:
+        """The derivative of each row's loss in its logits."""
+        with torch.enable_grad():
+            logits = logits.detach().requires_grad_()
+            return torch.autograd.grad(self.rows(logits, y).sum(), logits)[0]
+
+
+class CrossEntropy(Loss):
+    """Cross-entropy of one logit a row (two classes) or one a class, on class indices."""
+
+    def rows(self, logits: Tensor, y: Tensor) -> Tensor:
+        if logits.ndim == 1:
+            return F.binary_cross_entropy_with_logits(logits, y.to(logits.dtype), reduction="none")
+        return F.cross_entropy(logits, y, reduction="none")
+
+    def gradient(self, logits: Tensor, y: Tensor) -> Tensor:
+        if logits.ndim == 1:
+            return logits.sigmoid().sub_(y)
+        return logits.softmax(dim=1).scatter_add_(1, y[:, None], logits.new_full((len(y), 1), -1))
