@@ -19,7 +19,8 @@ def make_bunch(data: pd.DataFrame, target: pd.Series, description: str) -> Bunch
 def make_acs_bunch(features: pd.DataFrame, target: pd.Series, description: str) -> Bunch:
     """The same for ACS columns: categories typed as such, and sex and race set apart."""
     data = features.drop(columns=_SENSITIVE)
-    data = data.astype({name: "category" for name in data if name not in _QUANTITIES})
+    for name in data.columns.difference(list(_QUANTITIES)):
+        data[name] = data[name].astype("category").cat.rename_categories(int)
     bunch = make_bunch(data, target, description)
     bunch.sensitive = features[_SENSITIVE].copy()
     return bunch
