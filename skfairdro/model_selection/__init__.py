@@ -1,0 +1,5 @@
+"""Choosing among models by score and fairness gap together."""
+
+from skfairdro.model_selection._refit import best_within
+
+__all__ = ["best_within"]

@@ -1,0 +1,107 @@
+"""The rule by which a search picks its best model within a gap."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from skfairdro._validation import check_parameters, instance, number
+
+_NAME = instance(str, "a key of the search's scoring dict")
+_RULES = {"bound": number(0), "score": _NAME, "gap": _NAME}
+
+
+def best_within(
+    bound: float, score: str = "accuracy", gap: str = "fairness"
+) -> Callable[[Mapping[str, Any]], int]:
+    """Make a ``refit=`` rule: the best-scoring candidate whose held-out gap is within a bound.
+
+    Parameters
+    ----------
+    bound : float
+        The largest gap allowed, as a mean over the test folds.
+    score : str, default="accuracy"
+        The key, in the search's ``scoring`` dict, of the score to maximise.
+    gap : str, default="fairness"
+        The key of the :func:`~skfairdro.metrics.fairness_scorer`.
+
+    Returns
+    -------
+    callable
+        Maps ``cv_results_`` to the index of a candidate; of equal scores, the one with the
+        smaller gap. It raises a ``ValueError`` that names the closest candidate if none is within
+        the bound. A candidate with an undefined gap in some fold is never chosen.
+
+    See Also
+    --------
+    fairness_frontier : The score and the gap over many bounds, with intervals.
+
+    Notes
+    -----
+    This is a choice, not a guarantee: the gap on new rows may exceed ``bound``. On small test
+    folds the mean gap is biased upwards, so the rule may refuse models that are fair.
+
+    Examples
+    --------
+    >>> from skfairdro.model_selection import best_within
+    >>> results = {
+    ...     "params": [{"bound": 0.01}, {"bound": 0.03}, {"bound": 0.1}],
+    ...     "mean_test_accuracy": [0.78, 0.79, 0.80],
+    ...     "mean_test_fairness": [-0.02, -0.04, -0.11],
+    ... }
+    >>> best_within(0.05)(results)
+    1
+    """
+    check_parameters(_RULES, locals())
+    return _BestWithin(bound, score, gap)
+
+
+@dataclass(frozen=True, repr=False)
+class _BestWithin:
+    bound: float
+    score: str
+    gap: str
+
+    def __repr__(self) -> str:
+        return f"best_within({self.bound}, score={self.score!r}, gap={self.gap!r})"
+
+    def __call__(self, results: Mapping[str, Any]) -> int:
+        scores = _means(results, "score", self.score)
+        gaps = np.abs(_means(results, "gap", self.gap))
+        if np.isnan(gaps).all():
+            raise ValueError(
+                f"The {self.gap!r} score is NaN for every candidate. Usually the scorer did not "
+                "get sensitive_features: call sklearn.set_config(enable_metadata_routing=True) "
+                "and pass sensitive_features to the search's fit, or name the columns in the "
+                "estimator's sensitive_columns. Otherwise a test fold has no two groups to "
+                "compare. error_score='raise' shows the scorer's own error."
+            )
+        scored = np.flatnonzero(~np.isnan(scores + gaps))
+        if not scored.size:
+            raise ValueError(
+                f"No candidate has both a {self.score!r} and a {self.gap!r} score that is not "
+                "NaN. Set error_score='raise' on the search to see why."
+            )
+        within = scored[gaps[scored] <= self.bound]
+        if not within.size:
+            closest = scored[gaps[scored].argmin()]
+            raise ValueError(
+                f"No candidate has a mean test gap within {self.bound}. The closest is "
+                f"{results['params'][closest]}, with {gaps[closest]:.4g}. Search over tighter "
+                "bounds on the estimator, or loosen this one."
+            )
+        return int(min(within, key=lambda index: (-scores[index], gaps[index])))
+
+
+def _means(results: Mapping[str, Any], argument: str, name: str) -> NDArray[np.float64]:
+    prefix = "mean_test_"
+    if prefix + name not in results:
+        found = [key.removeprefix(prefix) for key in results if key.startswith(prefix)]
+        raise ValueError(
+            f"best_within has {argument}={name!r}, but the search's scores are {found}. Give the "
+            "search scoring={'accuracy': 'accuracy', 'fairness': fairness_scorer(...)}, or pass "
+            "your own keys as score and gap."
+        )
+    return np.asarray(results[prefix + name], dtype=np.float64)
