@@ -52,6 +52,9 @@ class TrainingMethod:
         """A differentiable term to add to the loss. Overriding this makes steps use autograd."""
         return None
 
+    def end_epoch(self, run: "Run") -> None:
+        """Called after each epoch, before ``state`` goes into a checkpoint."""
+
     def record(self) -> dict[str, float]:
         """Figures for this epoch's row of ``history_``."""
         return {}

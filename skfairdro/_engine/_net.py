@@ -122,6 +122,7 @@ class Net(ClassifierMixin, NeuralNet):
             valid = self._pairs(datasets["dataset_valid"])
             self.run_single_epoch(valid, False, "valid", self.validation_step)
         for method in run.methods:
+            method.end_epoch(run)
             self.history[-1].update(method.record())
         self.notify("on_epoch_end", **datasets)
         self.history[-1]["batches"] = self.history[-1]["batches"][-1:]  # memory stays flat

@@ -1,0 +1,100 @@
+"""The Wasserstein criterion. Each group is pulled towards the group farthest from it.
+
+The distance is the area between two distribution functions, so raising one row's score changes
+it by the row's share of its group, with the sign of the difference at that score.
+"""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from scipy.spatial.distance import cdist
+from scipy.special import expit
+
+from skfairdro.fairness._auto._bands import Band, Floats
+from skfairdro.fairness._auto._term import Point, Term
+from skfairdro.metrics._cells import Cells
+from skfairdro.metrics._transport import farthest_pair
+
+_GAIN = 1.0
+_BINS = 32
+_FINE_BINS = 512
+_MOST_PAIRS = 12
+
+
+class WassersteinTerm(Term):
+    def __init__(self, cells: Cells, bound: float) -> None:
+        super().__init__(cells, bound)
+        self._counted = np.flatnonzero(cells.counted[0, 0])
+        self._share = self.groups.totals(self.weight)[self._counted] / len(self.weight)
+        self._histograms = np.zeros((self.groups.n_groups, _BINS))
+        self._slopes = np.zeros_like(self._histograms)
+        self.remembered += [self._histograms.T, self._slopes.T]
+
+    def refresh(self) -> None:
+        self._table = self.by_atom(self._slopes)
+
+    def gradient(self, rows: NDArray[np.intp], logits: NDArray[Any], cut: float) -> NDArray[Any]:
+        score = expit(logits)
+        pull = self._table[self.groups.atoms[rows], _bin(score, _BINS)] * self.weight[rows]
+        return pull * score * (1 - score)
+
+    def update(self, rows: NDArray[np.intp], logits: NDArray[Any], cut: float) -> None:
+        if len(self._counted) < 2:
+            return
+        seen = self.groups.take(rows).crosstab(_bin(expit(logits), _BINS), _BINS, self.weight[rows])
+        self._histograms += 0.25 * (seen - self._histograms)
+        curves = _cumulative(self._histograms[self._counted])
+        partner, distance = _farthest(curves)
+        pull = self.pull[0, 0]
+        own = np.maximum(pull[self._counted] + _GAIN * (distance - self.bound), 0)
+        pull[self._counted] = own
+        multiplier = own * np.minimum(self._share, self._share[partner]) / 2
+        push = multiplier[:, None] * _soft_sign(curves[partner] - curves, self.bound)
+        slopes = push.copy()
+        np.subtract.at(slopes, partner, push)
+        self._slopes[self._counted] = slopes / self._share[:, None]
+
+    def bands(self, point: Point, aim: float) -> list[Band]:
+        score = expit(point.logits)
+        span = np.ptp(score) + 1e-300
+        bins = _bin((score - score.min()) / span, _FINE_BINS)
+        curves = _cumulative(self.groups.crosstab(bins, _FINE_BINS, self.weight)[self._counted])
+        partner, distance = _farthest(curves)
+        worst = np.argsort(-distance)[:_MOST_PAIRS]
+        by_row = self.weight * score * (1 - score)
+        values, slopes = [], []
+        for first, second in {tuple(sorted((g, partner[g]))) for g in worst.tolist()}:
+            pair = self._counted[[first, second]]
+            if first == second:
+                continue
+            sign = _soft_sign(curves[second] - curves[first], aim)
+            parts = [
+                (sign[bins[rows]] * by_row[rows]) @ point.features[rows] / self.weight[rows].sum()
+                for rows in map(self.groups.rows_of, pair)
+            ]
+            values.append(farthest_pair(self.groups, pair, score, self.weight)[0])
+            slopes.append(parts[0] - parts[1])
+        return [Band(np.array(values), np.array(slopes), None, aim)] if values else []
+
+
+def _bin(score: NDArray[Any], n_bins: int) -> NDArray[np.intp]:
+    return np.minimum((np.nan_to_num(score) * n_bins).astype(np.intp), n_bins - 1)
+
+
+def _cumulative(histograms: Floats) -> Floats:
+    """Each group's distribution function at the middle of each bin."""
+    totals = np.maximum(histograms.sum(axis=1, keepdims=True), 1e-300)
+    return (histograms.cumsum(axis=1) - histograms / 2) / totals
+
+
+def _soft_sign(difference: Floats, bound: float) -> Floats:
+    """The sign, smoothed where two distribution functions all but meet."""
+    return np.clip(difference / max(bound / 2, 1e-6), -1, 1)
+
+
+def _farthest(curves: Floats) -> tuple[NDArray[np.intp], Floats]:
+    """For each curve, the farthest of the 50 most outlying ones, and the mean distance to it."""
+    outlying = np.argsort(-np.abs(curves - curves.mean(axis=0)).sum(axis=1))[:50]
+    distances = cdist(curves, curves[outlying], "cityblock") / curves.shape[1]
+    return outlying[distances.argmax(axis=1)], distances.max(axis=1)

@@ -1,0 +1,132 @@
+"""Criteria on rates of decisions. Multipliers follow the hard rates; gradients a soft decision."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from scipy import sparse
+from scipy.special import expit
+
+from skfairdro._engine._classifier import decide
+from skfairdro.fairness._auto._bands import Band, Floats, band_shape
+from skfairdro.fairness._auto._term import Point, Term, extreme_cells, step_pull
+from skfairdro.metrics._cells import Cells, divide
+from skfairdro.metrics._criteria import RateCriterion
+
+_GAIN = 1.0
+_REACH = 6  # a smoothed decision is flat this many widths from the boundary
+
+
+class RateTerm(Term):
+    def __init__(self, cells: Cells, bound: float) -> None:
+        super().__init__(cells, bound)
+        assert isinstance(cells.criterion, RateCriterion)
+        self._criterion = cells.criterion
+        # What a row adds to a numerator and a denominator when its prediction turns positive.
+        tables = np.array([(rate.numerator, rate.denominator) for rate in self._criterion.rates])
+        self._adds = (tables[..., 1] - tables[..., 0]).transpose(1, 0, 2)  # part, rate, actual
+        self._varying = bool(self._adds[1].any())
+        self._sums = np.array(cells.fractions(cells.y)) / cells.weight.sum()
+        if self._varying:
+            self._sums[1] += 1e-3 * cells.sizes / len(cells.y)
+            self.remembered.append(self._sums)
+        if cells.positive is not None:
+            self._slots = 2 * self.groups.atoms + (cells.y == cells.positive)
+            self._sign = 1 if cells.positive else -1
+
+    def refresh(self) -> None:
+        rate = self._sums[0] / np.maximum(self._sums[1], 1e-300) if self._varying else 0
+        by_actual = self.pull[..., None] * self._adds[0][:, None]
+        by_actual -= (self.pull * rate)[..., None] * self._adds[1][:, None]
+        by_group = by_actual.sum(axis=1).transpose(1, 0, 2)  # group, class, actual
+        self._table = self.by_atom(by_group.reshape(len(by_group), -1))
+
+    def gradient(self, rows: NDArray[np.intp], logits: NDArray[Any], cut: float) -> NDArray[Any]:
+        if logits.ndim == 1:
+            soft = expit(logits - cut)
+            pull = self._table.take(self._slots[rows]) * self.weight[rows]
+            return pull * (soft * (1 - soft) * self._sign)
+        table = self._table[self.groups.atoms[rows]].reshape(len(rows), -1, 2)
+        actual = self.cells.y[rows, None] == np.arange(logits.shape[1])
+        pull = np.where(actual, table[..., 1], table[..., 0]) * self.weight[rows, None]
+        soft = np.exp(logits - logits.max(axis=1, keepdims=True))
+        soft /= soft.sum(axis=1, keepdims=True)
+        return soft * (pull - (pull * soft).sum(axis=1, keepdims=True))
+
+    def update(self, rows: NDArray[np.intp], logits: NDArray[Any], cut: float) -> None:
+        seen = np.array(self.cells.fractions(decide(logits, cut), rows))
+        seen /= max(self.cells.weight[rows].sum(), 1e-300)
+        if self._varying:
+            self._sums += 0.3 * (seen - self._sums)
+        shape = band_shape(self.bound, self._criterion.ratio)
+        for event in np.ndindex(self.pull.shape[:2]):
+            share = self._sums[1][event]
+            active = self.cells.counted[event] & (share > 0)
+            step_pull(
+                self.pull[event], (seen[0][event], seen[1][event]), share, active, _GAIN, shape
+            )
+
+    def bands(self, point: Point, aim: float) -> list[Band]:
+        numerators, denominators = self.cells.fractions(point.predicted)
+        values = divide(numerators, denominators)
+        shape = band_shape(aim, self._criterion.ratio)
+        spreads = self.cells.spreads(values)
+        bands = []
+        for index, label in enumerate(self.cells.classes):
+            boundary = _Boundary(self, point, label)
+            for rate, adds in enumerate(self._adds.transpose(1, 0, 2)):
+                counted, value = self.cells.counted[index, rate], values[index, rate]
+                if (undefined := np.flatnonzero(counted & np.isnan(value))[:25]).size:
+                    # Such a cell first needs a few rows in its denominator.
+                    slopes = boundary.slopes(undefined, np.tile(-adds[1], (len(undefined), 1)))
+                    bands.append(Band(np.full(len(undefined), 3.0), slopes, None, 0.0))
+                chosen = extreme_cells(value, counted & ~np.isnan(value))
+                if len(chosen) > 1 and not (len(values) > 1 and spreads[index, rate] < aim / 2):
+                    effect = adds[0] - value[chosen, None] * adds[1]
+                    effect *= self.cells.weight.mean() / denominators[index, rate, chosen, None]
+                    bands.append(Band(value[chosen], boundary.slopes(chosen, effect), *shape))
+        return bands
+
+
+class _Boundary:
+    """The rows that are close to gaining or losing one predicted class."""
+
+    def __init__(self, term: RateTerm, point: Point, label: int) -> None:
+        self.term, self.point, self.label = term, point, label
+        logits = point.logits
+        if logits.ndim == 1:
+            margin, rival = logits - point.cut, None
+        else:
+            others = np.where(np.arange(logits.shape[1]) == label, -np.inf, logits)
+            margin, rival = logits[:, label] - others.max(axis=1), others.argmax(axis=1)
+        near = np.flatnonzero(np.abs(margin) < _REACH * point.blur)
+        soft = expit(margin[near] / point.blur)
+        density = term.weight[near] * soft * (1 - soft) / point.blur
+        features = point.features[near]
+        if point.floating and density.any():
+            features = features - density @ features / density.sum()
+        grouped = term.groups.atoms[near] >= 0
+        self.rows, self.density, self.features = near[grouped], density[grouped], features[grouped]
+        self.rival = None if rival is None else rival[self.rows]
+
+    def slopes(self, chosen: NDArray[np.intp], effect: Floats) -> Floats:
+        """Each chosen cell's derivative, given the ``effect`` of one row by its actual class."""
+        cell, row = self.term.members(chosen, self.rows).coords
+        actual = self.term.cells.y[self.rows] == self.label
+        entries = effect[cell, actual[row].astype(np.intp)] * self.density[row]
+        n_outputs = 1 if self.rival is None else self.point.logits.shape[1]
+        total = np.zeros((len(chosen) * n_outputs, self.features.shape[1]))
+        for output, sign in self._outputs(row):
+            where = cell * n_outputs + output, row
+            matrix = sparse.coo_array((entries, where), shape=(len(total), len(self.rows)))
+            total += sign * (matrix.tocsr() @ self.features)
+        return total.reshape(len(chosen), -1)
+
+    def _outputs(self, row: NDArray[Any]) -> Iterator[tuple[Any, int]]:
+        """The logits that a row's margin depends on, each with its sign."""
+        if self.rival is None:
+            yield 0, 1 if self.label else -1
+        else:
+            yield self.label, 1
+            yield self.rival[row], -1

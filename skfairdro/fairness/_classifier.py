@@ -1,0 +1,428 @@
+"""The classifier that trains under a fairness bound."""
+
+from collections.abc import Mapping
+from typing import Any, ClassVar, Self
+
+import numpy as np
+from numpy.typing import NDArray
+from sklearn.utils.validation import check_is_fitted
+
+from skfairdro._engine import Host, NetClassifier, Table, TrainingMethod
+from skfairdro._engine._labels import class_weights, find_classes, read_labels
+from skfairdro._groups import MISSING_GROUPS, Groups, check_aligned, encode_groups, take_columns
+from skfairdro._validation import BOOLEAN, NONE, Rule, instance, integer, number, options, sequence
+from skfairdro.fairness._auto._multipliers import Multipliers
+from skfairdro.fairness._cutoff import Cutoff, FloatingCut
+from skfairdro.fairness._enforce import enforce
+from skfairdro.fairness._problem import Problem, pair_bounds
+from skfairdro.fairness._proxies import warn_of_repeats
+from skfairdro.metrics._criteria import resolve_pos_label
+
+_SHARE = number(0, 1, "()")
+
+
+class ConstrainedNNClassifier(NetClassifier):
+    """A neural network whose fairness gap on the training rows is at most ``bound``.
+
+    The gap is the highest minus the lowest group rate of the hard predictions of ``predict``,
+    on the rows that ``fit`` received. Predictions are deterministic and need no sensitive
+    attribute. If the bound is missed, ``feasible_`` is False and a warning gives the figures.
+
+    Parameters
+    ----------
+    constraint : str, Criterion, list of these or None, default="demographic_parity"
+        ``"demographic_parity"``, ``"equal_opportunity"``, ``"predictive_equality"``,
+        ``"equalized_odds"``, ``"error_parity"``, ``"predictive_parity"``,
+        ``"disparate_impact"``, ``"loss_parity"`` or ``"wasserstein"``. None trains without a
+        bound.
+    bound : float or list of float, default=0.05
+        The largest gap allowed: one for all criteria, or one each.
+    solver : str or Solver, default="auto"
+        ``"auto"``, or a published method: ``"ssl_alm"``, ``"alm"``, ``"switching"``,
+        ``"ghost"``, ``"pbm"``, ``"primal_dual"``, ``"penalty"`` or an object from
+        :mod:`skfairdro.fairness.solvers`.
+    repair : bool, default=True
+        After training, move the last layer until the exact gap is within the bound.
+    confidence : float, optional
+        Hold out rows, and set ``feasible_`` only if a test on them shows at this confidence
+        that the bound holds on the population.
+    pos_label : label, optional
+        The favourable class. Criteria that depend on it need it, unless the labels are 0/1,
+        -1/1 or boolean. Otherwise it defaults to ``classes_[1]``.
+    threshold : float, default=0.5
+        Predict ``pos_label`` where its probability is above this.
+    selection_rate : float, optional
+        In place of ``threshold``: predict ``pos_label`` for this share of the training rows.
+    class_weight : dict or "balanced", optional
+        Weights the loss, not the gap.
+    sensitive_columns : name, position or list of these, optional
+        Columns of X that define the groups. They are withheld from the net, and ``predict``
+        works with or without them.
+    missing_groups : {"raise", "ignore"}, default="raise"
+        With ``"ignore"``, rows without a group train but stay out of the gap.
+    min_group_size : int, default=30
+        Cells with fewer rows are left out of the gap, with a warning.
+    subgroup_depth : int, optional
+        Constrain every conjunction of up to this many sensitive columns that has
+        ``min_group_size`` rows. By default the groups are the combinations of all columns.
+    hidden_layer_sizes : tuple of int, default=(64, 32)
+        The widths of the hidden layers; ``()`` is a linear model.
+    module : {"mlp", "resnet", "transformer"} or torch.nn.Module, default="mlp"
+        Your own module is copied with its weights, receives numeric columns unscaled, and
+        returns one logit or one a class.
+    categorical_features : "from_dtype" or list, default="from_dtype"
+        Category and text columns are categorical; list names or positions to add others.
+    max_epochs : int or "auto", default="auto"
+        Passes over the rows. ``"auto"`` follows the numbers of rows and classes.
+    batch_size : int or "auto", default="auto"
+        ``"auto"`` is 128 to 512 rows, by the size of the table.
+    learning_rate : float or "auto", default="auto"
+        The peak of AdamW's one-cycle schedule.
+    weight_decay : float, default=0.1
+        AdamW's decay.
+    shrinkage : float, default=1.0
+        Scales a penalty on a built-in net's squared weights, which fades as one over the number
+        of rows and is strongest on category levels.
+    callbacks : list, optional
+        skorch callbacks. They are copied before use.
+    device : str or torch.device, default="cpu"
+        Where the net trains and predicts.
+    warm_start : bool, default=False
+        Let ``fit`` carry on from the last fit's columns, weights and multipliers.
+    checkpoint : path, optional
+        A folder to save to after each epoch. The same fit, run again, resumes from there.
+    random_state : int or numpy generator, optional
+        Seeds the weights and the order of the rows.
+    verbose : int, default=0
+        Show a progress bar.
+
+    Attributes
+    ----------
+    gap_ : float or ndarray
+        The gap on the training rows, one for each criterion of a list. NaN if there is nothing
+        to compare.
+    feasible_ : bool
+        Whether every bound is met. False if there is no bound or nothing to compare.
+    coverage_ : float or ndarray
+        The share of rows that count towards each gap.
+    gap_upper_bound_ : float or ndarray
+        With ``confidence``, the certified bound on the population's gap; otherwise NaN.
+    groups_ : DataFrame
+        A row for each group: its ``count``, its rates, and whether all its cells ``counted``.
+    threshold_ : float or None
+        The cut-off on the probability of ``pos_label_``. None for more than two classes.
+    pos_label_ : label or None
+        The favourable class. None for more than two classes.
+    classes_ : ndarray
+        The labels.
+    module_ : torch.nn.Module
+        The trained net.
+    history_ : DataFrame
+        A row for each epoch.
+    n_iter_ : int
+        The epochs of the last call to ``fit`` or ``partial_fit``.
+    n_features_in_ : int
+        The number of columns of X.
+    feature_names_in_ : ndarray
+        Their names, if X had any.
+
+    See Also
+    --------
+    skfairdro.metrics.fairness_gap : The same gap, for any predictions.
+    skfairdro.audit : A report on a fitted model.
+
+    Notes
+    -----
+    The bound covers this estimator's own ``predict``. Another cut-off on ``predict_proba``,
+    calibration afterwards, or a cross-fitted encoder before, voids it.
+
+    Examples
+    --------
+    >>> from skfairdro import ConstrainedNNClassifier
+    >>> from skfairdro.datasets import load_acs_income
+    >>> acs = load_acs_income("OK")
+    >>> model = ConstrainedNNClassifier(bound=0.02, random_state=0)
+    >>> model = model.fit(acs.data, acs.target, sensitive_features=acs.sensitive["SEX"])
+    >>> model.feasible_, model.gap_ <= 0.02
+    (True, True)
+    """
+
+    __metadata_request__fit: ClassVar = {"sensitive_features": True}
+    __metadata_request__partial_fit: ClassVar = {"sensitive_features": True}
+
+    _rules: ClassVar[dict[str, Rule]] = {
+        **NetClassifier._rules,
+        "bound": number(0) | sequence(number(0)),
+        "repair": BOOLEAN,
+        "confidence": NONE | _SHARE,
+        "threshold": _SHARE,
+        "selection_rate": NONE | _SHARE,
+        "class_weight": NONE | options("balanced") | instance(Mapping, "a dict by label"),
+        "missing_groups": MISSING_GROUPS,
+        "min_group_size": integer(0),
+        "subgroup_depth": NONE | integer(1),
+    }
+
+    def __init__(
+        self,
+        constraint: Any = "demographic_parity",
+        bound: Any = 0.05,
+        *,
+        solver: Any = "auto",
+        repair: bool = True,
+        confidence: float | None = None,
+        pos_label: Any = None,
+        threshold: float = 0.5,
+        selection_rate: float | None = None,
+        class_weight: Any = None,
+        sensitive_columns: Any = None,
+        missing_groups: str = "raise",
+        min_group_size: int = 30,
+        subgroup_depth: int | None = None,
+        hidden_layer_sizes: Any = (64, 32),
+        module: Any = "mlp",
+        categorical_features: Any = "from_dtype",
+        max_epochs: int | str = "auto",
+        batch_size: int | str = "auto",
+        learning_rate: float | str = "auto",
+        weight_decay: float = 0.1,
+        shrinkage: float = 1.0,
+        callbacks: Any = None,
+        device: Any = "cpu",
+        warm_start: bool = False,
+        checkpoint: Any = None,
+        random_state: Any = None,
+        verbose: int = 0,
+    ) -> None:
+        self.constraint = constraint
+        self.bound = bound
+        self.solver = solver
+        self.repair = repair
+        self.confidence = confidence
+        self.pos_label = pos_label
+        self.threshold = threshold
+        self.selection_rate = selection_rate
+        self.class_weight = class_weight
+        self.sensitive_columns = sensitive_columns
+        self.missing_groups = missing_groups
+        self.min_group_size = min_group_size
+        self.subgroup_depth = subgroup_depth
+        self.hidden_layer_sizes = hidden_layer_sizes
+        self.module = module
+        self.categorical_features = categorical_features
+        self.max_epochs = max_epochs
+        self.batch_size = batch_size
+        self.learning_rate = learning_rate
+        self.weight_decay = weight_decay
+        self.shrinkage = shrinkage
+        self.callbacks = callbacks
+        self.device = device
+        self.warm_start = warm_start
+        self.checkpoint = checkpoint
+        self.random_state = random_state
+        self.verbose = verbose
+
+    def fit(
+        self, X: Any, y: Any, sample_weight: Any = None, sensitive_features: Any = None
+    ) -> Self:
+        """Train under the bound.
+
+        Parameters
+        ----------
+        X : DataFrame, array or sparse matrix of shape (n_samples, n_features)
+            Raw columns: no scaling or encoding is needed, and values may be missing.
+        y : array-like of shape (n_samples,)
+            The labels.
+        sample_weight : array-like of shape (n_samples,), optional
+            Weights both the loss and the rates.
+        sensitive_features : array-like of shape (n_samples,) or (n_samples, n_columns), optional
+            Each row's group, matched by position. Not needed with ``sensitive_columns``.
+
+        Returns
+        -------
+        self
+        """
+        self._fit(X, y, sample_weight=sample_weight, sensitive_features=sensitive_features)
+        return self
+
+    def partial_fit(
+        self,
+        X: Any,
+        y: Any,
+        classes: Any = None,
+        sample_weight: Any = None,
+        sensitive_features: Any = None,
+    ) -> Self:
+        """Make one pass over a chunk, carrying on from the multipliers and optimizer so far.
+
+        Afterwards ``gap_`` and ``feasible_`` describe the present model **on this chunk only**,
+        and no repair is made. Finish a stream with :meth:`enforce_bound`.
+
+        Parameters
+        ----------
+        X : DataFrame, array or sparse matrix of shape (n_samples, n_features)
+            The first chunk fixes the scaling and the levels, which include those that a
+            ``category`` dtype declares.
+        y : array-like of shape (n_samples,)
+            The labels. A chunk may lack a class.
+        classes : array-like, optional
+            All the labels; needed with the first chunk if it lacks some.
+        sample_weight : array-like of shape (n_samples,), optional
+            Weights both the loss and the rates.
+        sensitive_features : array-like of shape (n_samples,) or (n_samples, n_columns), optional
+            Each row's group. A chunk may lack a group.
+
+        Returns
+        -------
+        self
+        """
+        with self._fitting(resume=True):
+            if self.class_weight == "balanced":
+                raise ValueError(
+                    "class_weight='balanced' needs all the labels at once, so it cannot apply to "
+                    "partial_fit. Pass a dict of weights."
+                )
+            if classes is not None:
+                self._declare_classes(find_classes(read_labels(classes), classes))
+            first = not hasattr(self, "encoder_")
+            X, problem = self._pose(X, y, sample_weight, sensitive_features)
+            table = self._start(X, self._withheld, stream=True)
+            if first:
+                self._warn_of_inputs(table, problem)
+            self._train_under(problem, table, [], stream=True)
+            logits = self._logits(table)
+            self._cut = problem.cutoff.cut(logits, problem.weight)
+            vars(self).update(problem.verdict(logits, self._cut))
+        return self
+
+    def enforce_bound(
+        self, X: Any, y: Any, sample_weight: Any = None, sensitive_features: Any = None
+    ) -> Self:
+        """Repair a fitted model, without training, so that the bound holds on these rows.
+
+        Afterwards ``gap_``, ``feasible_`` and ``groups_`` describe these rows, exactly as they
+        describe the training rows after ``fit``.
+
+        Parameters
+        ----------
+        X : DataFrame, array or sparse matrix of shape (n_samples, n_features)
+            A sample of the rows on which the bound matters.
+        y : array-like of shape (n_samples,)
+            The labels.
+        sample_weight : array-like of shape (n_samples,), optional
+            Weights the rates.
+        sensitive_features : array-like of shape (n_samples,) or (n_samples, n_columns), optional
+            Each row's group.
+
+        Returns
+        -------
+        self
+        """
+        check_is_fitted(self, "encoder_")
+        with self._fitting(resume=True):
+            X, problem = self._pose(X, y, sample_weight, sensitive_features)
+            problem.warn_of_cells()
+            self._finish(problem, self._start(X), Host(), repair=True)
+        return self
+
+    def _fit(
+        self,
+        X: Any,
+        y: Any,
+        *,
+        sample_weight: Any = None,
+        sensitive_features: Any = None,
+        host: Host | None = None,
+    ) -> dict[str, Any]:
+        host = host or Host()
+        with self._fitting(resume=self.warm_start):
+            X, problem = self._pose(X, y, sample_weight, sensitive_features)
+            # SEAM confidence
+            table = self._start(X, self._withheld)
+            problem.warn_of_cells()
+            self._warn_of_inputs(table, problem)
+            self._train_under(problem, table, host.methods(self))
+            return self._finish(problem, table, host, self.repair)
+
+    @property
+    def _withheld(self) -> Any:
+        return () if self.sensitive_columns is None else self.sensitive_columns
+
+    def _declare_classes(self, classes: NDArray[Any]) -> None:
+        known = vars(self).setdefault("classes_", classes)
+        if not np.array_equal(known, classes):
+            raise ValueError(
+                f"classes={classes.tolist()} is not the same as on the first call to "
+                f"partial_fit, {known.tolist()}."
+            )
+
+    def _pose(self, X: Any, y: Any, sample_weight: Any, sensitive: Any) -> tuple[Any, Problem]:
+        """Check the arguments of a fit, and state what it must achieve."""
+        bounds = pair_bounds(self.constraint, self.bound)
+        table, target, weight = self._read(X, y, sample_weight)
+        check_aligned(X=X, y=y, sample_weight=sample_weight, sensitive_features=sensitive)
+        pos_label = resolve_pos_label(self.classes_, self.pos_label, [c for c, _ in bounds])
+        return table, Problem(
+            bounds=bounds,
+            listed=isinstance(self.constraint, list | tuple),
+            groups=self._groups(table, sensitive),
+            y=target,
+            weight=weight,
+            classes=self.classes_,
+            cutoff=Cutoff.checked(self.threshold, self.selection_rate, self.classes_, pos_label),
+            min_group_size=self.min_group_size,
+        )
+
+    def _groups(self, X: Any, sensitive_features: Any) -> Groups | None:
+        if self.sensitive_columns is not None:
+            if sensitive_features is not None:
+                raise ValueError(
+                    "The groups are given twice, by sensitive_columns and by sensitive_features. "
+                    "Use one of the two."
+                )
+            sensitive_features = take_columns(X, self.sensitive_columns)
+        if sensitive_features is None:
+            return None
+        return encode_groups(
+            sensitive_features,
+            n_rows=X.shape[0],
+            missing_groups=self.missing_groups,
+            subgroup_depth=self.subgroup_depth,
+            min_group_size=self.min_group_size,
+        )
+
+    def _warn_of_inputs(self, table: Table, problem: Problem) -> None:
+        if problem.groups is not None and problem.bounds:
+            warn_of_repeats(table, problem.groups)
+
+    def _train_under(
+        self, problem: Problem, table: Table, methods: list[TrainingMethod], stream: bool = False
+    ) -> None:
+        cutoff = problem.cutoff
+        self._cut = cutoff.fixed_cut
+        own: list[TrainingMethod] = [FloatingCut(cutoff, problem.weight)] if cutoff.floating else []
+        own += self._solver_methods(problem, stream)
+        weight = class_weights(self.class_weight, self.classes_, problem.y, problem.weight)
+        self._train(table, problem.y, weight, [*methods, *own], stream)
+
+    def _solver_methods(self, problem: Problem, stream: bool) -> list[TrainingMethod]:
+        if isinstance(self.solver, str) and self.solver == "auto":
+            # In a chunk with one group, the multipliers that earlier chunks set still apply.
+            constraints = problem.constraints if stream else problem.comparable
+            return [Multipliers(constraints)] if constraints else []
+        from skfairdro.fairness.solvers import resolve_solver
+
+        solver = resolve_solver(self.solver)
+        return [solver.training_method(problem.comparable)] if problem.comparable else []
+
+    def _finish(self, problem: Problem, table: Table, host: Host, repair: bool) -> dict[str, Any]:
+        """Enforce the bounds on the host's predictions, and report on those and on the net's."""
+        logits = enforce(self, table, problem, repair, host.scores)
+        advice = (
+            "Loosen bound, or raise min_group_size or max_epochs." if repair else "Set repair=True."
+        )
+        problem.warn_of_result(logits, self._cut, advice)
+        verdict = problem.verdict(logits, self._cut)
+        own = verdict if host.scores is None else problem.verdict(self._logits(table), self._cut)
+        vars(self).update(own)
+        return verdict

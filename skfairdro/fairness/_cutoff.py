@@ -1,0 +1,82 @@
+"""The user's cut-off: a threshold on the favourable class's probability, or a selection rate."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from scipy.special import expit, logit
+from torch import Tensor
+
+from skfairdro._engine import Batch, Run, TrainingMethod
+
+# Logits closer than this count as tied, so that rounding cannot take one across the cut.
+_TIE = 1e-9
+
+
+@dataclass(frozen=True)
+class Cutoff:
+    """Where to cut the logit of class 1. ``positive`` is the favourable class's index."""
+
+    threshold: float
+    selection_rate: float | None
+    positive: int | None
+
+    @classmethod
+    def checked(
+        cls, threshold: float, selection_rate: float | None, classes: NDArray[Any], pos_label: Any
+    ) -> "Cutoff":
+        """The cut-off that the parameters ask for; ``pos_label`` is None for many classes."""
+        if selection_rate is not None and threshold != 0.5:
+            raise ValueError("threshold and selection_rate both set the cut-off. Set only one.")
+        if pos_label is not None:
+            return cls(float(threshold), selection_rate, classes.tolist().index(pos_label))
+        if selection_rate is not None or threshold != 0.5:
+            raise ValueError(
+                f"{'threshold' if selection_rate is None else 'selection_rate'} applies to two "
+                f"classes only, and there are {len(classes)}. Leave it at its default."
+            )
+        return cls(0.5, None, None)
+
+    @property
+    def floating(self) -> bool:
+        return self.selection_rate is not None
+
+    @property
+    def _sign(self) -> int:
+        return -1 if self.positive == 0 else 1
+
+    @property
+    def fixed_cut(self) -> float:
+        return self._sign * float(logit(self.threshold)) + 0.0
+
+    def cut(self, logits: NDArray[np.float64], weight: NDArray[np.float64]) -> float:
+        """The cut for these rows. A selection rate is met as nearly as tied scores allow."""
+        if self.selection_rate is None:
+            return self.fixed_cut
+        scores = self._sign * logits.astype(np.float64)
+        order = np.argsort(-scores)
+        scores, selected = scores[order], weight[order].cumsum()
+        breaks = np.flatnonzero(scores[:-1] - scores[1:] > _TIE)
+        if not len(breaks):
+            return self._sign * float(scores[0] + 1)
+        last = breaks[np.abs(selected[breaks] - self.selection_rate * selected[-1]).argmin()]
+        return self._sign * float(scores[last] + scores[last + 1]) / 2
+
+    def as_threshold(self, cut: float) -> float:
+        """The probability of the favourable class at ``cut``."""
+        return float(expit(self._sign * cut)) if self.floating else self.threshold
+
+
+class FloatingCut(TrainingMethod):
+    """Keeps ``run.cut`` at the selection rate while the logits change."""
+
+    def __init__(self, cutoff: Cutoff, weight: NDArray[np.float64]) -> None:
+        self._cutoff, self._weight = cutoff, weight
+
+    def start(self, run: Run) -> None:
+        run.cut = self.state.setdefault("cut", run.cut)
+
+    def logit_gradient(self, batch: Batch, logits: Tensor, run: Run) -> None:
+        cut = self._cutoff.cut(logits.cpu().numpy(), self._weight[batch.rows])
+        run.cut = self.state["cut"] = run.cut + min(1, len(batch) / 1024) * (cut - run.cut)

@@ -1,0 +1,52 @@
+"""After training: place the cut and, if a bound is missed, repair the net's last layer."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from skfairdro._engine import Table
+from skfairdro._engine._forward import threads_for
+from skfairdro.fairness._auto._multipliers import make_term
+from skfairdro.fairness._auto._repair import excess, repair
+from skfairdro.fairness._auto._term import Point
+from skfairdro.fairness._last_layer import LastLayer
+from skfairdro.fairness._problem import Problem
+
+Scores = Callable[[Any, Table], NDArray[np.float64]]
+_ROUNDS = 12
+
+
+def enforce(
+    model: Any, table: Table, problem: Problem, may_repair: bool, scores: Scores | None = None
+) -> NDArray[np.float64]:
+    """Move ``model.module_`` and set ``model._cut``; return the logits measured afterwards.
+
+    ``scores`` gives a wrapper's logits in place of the net's. Those, and the logits of some
+    users' modules, are not linear in the last layer, so each repair is measured and repeated,
+    aiming a little further inside the bounds.
+    """
+    constraints = problem.comparable if may_repair else []
+    with threads_for(model.module_):
+        layer = LastLayer(model.module_, table) if constraints else None
+        if layer is None or not layer.found:
+            logits = model._logits(table) if scores is None else scores(model, table)
+            model._cut = problem.cutoff.cut(logits, problem.weight)
+            return logits
+        features, logits = layer.read()
+        if scores is not None:
+            logits = scores(model, table)
+        for attempt in range(_ROUNDS):
+            model._cut = problem.cutoff.cut(logits, problem.weight)
+            if excess(constraints, Point(features, logits, model._cut)) <= 0:
+                break
+            terms = [make_term(cells, bound * 0.97**attempt) for cells, bound in constraints]
+            change = repair(terms, features, logits, problem.cutoff, model.seed_ + attempt)
+            expected = logits + (features @ change).reshape(logits.shape)
+            layer.move(change)
+            logits = model._logits(table) if scores is None else scores(model, table)
+            if np.abs(logits - expected).max() < 1e-9:
+                break  # the repair saw the truth, so another would do no better
+        model._cut = problem.cutoff.cut(logits, problem.weight)
+    return logits
