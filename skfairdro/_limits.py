@@ -36,3 +36,11 @@ LEVELS = Limit(
     _IDENTIFIER.format("a categorical column", "drop it, or make it numeric"),
 )
 CLASSES = Limit(1_000, "classes", _IDENTIFIER.format("the labels", "pass the class of each row"))
+MEMBERSHIPS = Limit(
+    200_000_000,
+    "possible memberships (distinct rows times sets of columns)",
+    _IDENTIFIER.format("a sensitive column", "drop or bin it, or lower subgroup_depth"),
+)
+PATTERN_UNITS = Limit(
+    20, "hidden units", "The exact constant tries every activation pattern: use 'tuned' instead."
+)

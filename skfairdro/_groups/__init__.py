@@ -1,0 +1,15 @@
+"""The one reading of ``sensitive_features``, shared by fit, metrics and scorers."""
+
+from skfairdro._groups._encode import MISSING_GROUPS, encode_groups
+from skfairdro._groups._record import Groups
+from skfairdro._groups._rows import check_aligned, column_positions, count_rows, take_columns
+
+__all__ = [
+    "MISSING_GROUPS",
+    "Groups",
+    "check_aligned",
+    "column_positions",
+    "count_rows",
+    "encode_groups",
+    "take_columns",
+]

@@ -1,0 +1,263 @@
+"""Fairness criteria: what must be alike between groups."""
+
+import reprlib
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+Entries = tuple[tuple[float, float], tuple[float, float]]
+
+
+@dataclass(frozen=True)
+class Rate:
+    """A ratio of two weighted sums of the entries of a confusion matrix.
+
+    Parameters
+    ----------
+    name : str
+        What tables and messages call the rate.
+    numerator, denominator : tuple of shape (2, 2)
+        The coefficient of each entry, indexed ``[actual][predicted]`` with 1 for the positive
+        class: ``((true negatives, false positives), (false negatives, true positives))``.
+
+    Examples
+    --------
+    >>> from skfairdro.metrics import Rate
+    >>> Rate("false_omission_rate", ((0, 0), (1, 0)), ((1, 0), (1, 0))).name
+    'false_omission_rate'
+    """
+
+    name: str
+    numerator: Entries
+    denominator: Entries
+
+    def fraction(self, confusion: NDArray) -> tuple[NDArray, NDArray]:
+        """Numerators and denominators for confusion matrices of shape (..., 2, 2)."""
+        entries = confusion.reshape(*confusion.shape[:-2], 4)
+        return entries @ np.ravel(self.numerator), entries @ np.ravel(self.denominator)
+
+
+SELECTION_RATE = Rate("selection_rate", ((0, 1), (0, 1)), ((1, 1), (1, 1)))
+BASE_RATE = Rate("base_rate", ((0, 0), (1, 1)), ((1, 1), (1, 1)))
+TRUE_POSITIVE_RATE = Rate("true_positive_rate", ((0, 0), (0, 1)), ((0, 0), (1, 1)))
+FALSE_POSITIVE_RATE = Rate("false_positive_rate", ((0, 1), (0, 0)), ((1, 1), (0, 0)))
+ERROR_RATE = Rate("error_rate", ((0, 1), (1, 0)), ((1, 1), (1, 1)))
+PRECISION = Rate("precision", ((0, 0), (0, 1)), ((0, 1), (0, 1)))
+NEGATIVE_PREDICTIVE_VALUE = Rate("negative_predictive_value", ((1, 0), (0, 0)), ((1, 0), (1, 0)))
+
+
+class Criterion:
+    """The base of all criteria. A criterion holds no data.
+
+    Attributes
+    ----------
+    name : str
+        What tables and messages call the criterion.
+    needs_pos_label : bool
+        Whether the gap depends on which class is the favourable one.
+    multiclass : bool
+        Whether the gap has a meaning for more than two classes.
+    """
+
+    name: str
+    needs_pos_label: bool = False
+    multiclass: bool = True
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}()"
+
+    def __eq__(self, other: object) -> bool:
+        return type(self) is type(other) and vars(self) == vars(other)
+
+    def __hash__(self) -> int:
+        return hash(type(self))
+
+
+class RateCriterion(Criterion):
+    """A criterion on hard predictions: each of ``rates`` must be alike between groups.
+
+    The gap is the largest, over the rates, of the highest group's rate minus the lowest group's.
+    With more than two classes it is also the largest over classes, each against the rest.
+
+    Attributes
+    ----------
+    rates : tuple of Rate
+        The rates to compare.
+    ratio : bool
+        If True, the gap is 1 minus the lowest rate over the highest.
+
+    Examples
+    --------
+    >>> from skfairdro.metrics import Rate, RateCriterion, fairness_gap
+    >>> class FalseOmissionParity(RateCriterion):
+    ...     name = "false_omission_parity"
+    ...     needs_pos_label = True
+    ...     rates = (Rate("false_omission_rate", ((0, 0), (1, 0)), ((1, 0), (1, 0))),)
+    >>> fairness_gap([0, 1, 0, 0], [0, 0, 0, 0], sensitive_features=list("aabb"),
+    ...              constraint=FalseOmissionParity())
+    0.5
+    """
+
+    rates: tuple[Rate, ...]
+    ratio: bool = False
+
+
+class DemographicParity(RateCriterion):
+    """Groups are predicted positive equally often."""
+
+    name = "demographic_parity"
+    rates = (SELECTION_RATE,)
+
+
+class EqualOpportunity(RateCriterion):
+    """Groups have the same true positive rate."""
+
+    name = "equal_opportunity"
+    needs_pos_label = True
+    rates = (TRUE_POSITIVE_RATE,)
+
+
+class PredictiveEquality(RateCriterion):
+    """Groups have the same false positive rate."""
+
+    name = "predictive_equality"
+    needs_pos_label = True
+    rates = (FALSE_POSITIVE_RATE,)
+
+
+class EqualizedOdds(RateCriterion):
+    """Groups have the same true and false positive rates; the gap is the larger of the two."""
+
+    name = "equalized_odds"
+    rates = (TRUE_POSITIVE_RATE, FALSE_POSITIVE_RATE)
+
+
+class ErrorParity(RateCriterion):
+    """Groups have the same error rate."""
+
+    name = "error_parity"
+    rates = (ERROR_RATE,)
+
+
+class PredictiveParity(RateCriterion):
+    """Groups have the same precision: a positive prediction is right equally often."""
+
+    name = "predictive_parity"
+    needs_pos_label = True
+    rates = (PRECISION,)
+
+
+class DisparateImpact(RateCriterion):
+    """The gap is 1 minus the lowest selection rate over the highest: 0.2 is four fifths."""
+
+    name = "disparate_impact"
+    needs_pos_label = True
+    multiclass = False
+    rates = (SELECTION_RATE,)
+    ratio = True
+
+
+class MeanCriterion(Criterion):
+    """A criterion on probabilities: the mean of a row value must be alike between groups."""
+
+    def row_values(self, y: NDArray[np.intp], proba: NDArray[np.float64]) -> NDArray[np.float64]:
+        """One value a row, from class indices and probabilities of shape (n_rows, n_classes)."""
+        raise NotImplementedError
+
+    def row_slopes(self, y: NDArray[np.intp], proba: NDArray[np.float64]) -> NDArray[np.float64]:
+        """The derivative of each row's value in each class's logit, shaped like ``proba``."""
+        raise NotImplementedError
+
+
+class LossParity(MeanCriterion):
+    """Groups have the same mean cross-entropy, in nats."""
+
+    name = "loss_parity"
+
+    def row_values(self, y: NDArray[np.intp], proba: NDArray[np.float64]) -> NDArray[np.float64]:
+        """Each row's cross-entropy, kept finite as in :func:`sklearn.metrics.log_loss`."""
+        return -np.log(np.maximum(proba[np.arange(len(y)), y], np.finfo(np.float64).eps))
+
+    def row_slopes(self, y: NDArray[np.intp], proba: NDArray[np.float64]) -> NDArray[np.float64]:
+        """The probabilities, less one for the true class."""
+        return proba - (y[:, None] == np.arange(proba.shape[1]))
+
+
+class Wasserstein(Criterion):
+    """Groups have the same distribution of positive-class probabilities.
+
+    The gap is the largest 1-Wasserstein distance between two groups. For a pair of groups, that
+    distance is their demographic parity gap averaged over all thresholds from 0 to 1.
+    """
+
+    name = "wasserstein"
+    multiclass = False
+
+
+CRITERIA: dict[str, type[Criterion]] = {
+    kind.name: kind
+    for kind in (
+        DemographicParity,
+        EqualOpportunity,
+        PredictiveEquality,
+        EqualizedOdds,
+        ErrorParity,
+        PredictiveParity,
+        DisparateImpact,
+        LossParity,
+        Wasserstein,
+    )
+}
+
+
+def resolve_criterion(constraint: Any) -> Criterion:
+    """The criterion that a name or an object stands for."""
+    if isinstance(constraint, RateCriterion | MeanCriterion | Wasserstein):
+        return constraint
+    if isinstance(constraint, str) and constraint in CRITERIA:
+        return CRITERIA[constraint]()
+    raise ValueError(
+        f"constraint must be one of {', '.join(map(repr, CRITERIA))}, or a criterion object from "
+        f"skfairdro.metrics such as DemographicParity(); got {constraint!r}."
+    )
+
+
+def resolve_pos_label(classes: Any, pos_label: Any, criteria: Iterable[Criterion]) -> Any:
+    """The favourable class, as it stands in ``classes``; None for more than two classes.
+
+    It defaults to the last class, unless that would be a guess that changes a criterion's gap.
+    """
+    labels = np.asarray(classes).tolist()
+    if len(labels) > 2:
+        _check_multiclass(labels, pos_label, criteria)
+        return None
+    if pos_label is not None:
+        if np.ndim(pos_label) or pos_label not in labels:
+            raise ValueError(f"pos_label={pos_label!r} is not one of the labels {labels}.")
+        return labels[labels.index(pos_label)]
+    if not (set(labels) <= {0, 1} or set(labels) <= {-1, 1}):
+        for criterion in criteria:
+            if criterion.needs_pos_label:
+                raise ValueError(
+                    f"{criterion.name} depends on which class is the favourable one, and the "
+                    f"labels are {labels}. Say which with pos_label."
+                )
+    return labels[-1]
+
+
+def _check_multiclass(labels: list, pos_label: Any, criteria: Iterable[Criterion]) -> None:
+    found = f"there are {len(labels)} classes: {reprlib.repr(labels)}"
+    for criterion in criteria:
+        if not criterion.multiclass:
+            raise ValueError(
+                f"{criterion.name} is defined for two classes only, and {found}. Use a criterion "
+                "such as demographic_parity, or make the labels binary."
+            )
+    if pos_label is not None:
+        raise ValueError(
+            f"pos_label={pos_label!r} applies to two classes only, and {found}. Leave it out to "
+            "compare each class against the rest, or make the labels binary."
+        )

@@ -1,0 +1,50 @@
+"""The largest 1-Wasserstein distance between the scores of two groups."""
+
+from collections.abc import Iterable
+
+import numpy as np
+from numpy.typing import NDArray
+
+from skfairdro._groups import Groups
+
+Distribution = tuple[NDArray[np.float64], NDArray[np.float64]]  # sorted values, their masses
+
+
+def farthest_pair(
+    groups: Groups, among: Iterable[int], scores: NDArray, weight: NDArray
+) -> tuple[float, int, int]:
+    """The exact largest distance between two of the groups ``among``, and those two groups.
+
+    By the triangle inequality no pair is further apart than the sum of its distances to a common
+    centre, which rules out most pairs when there are many groups.
+    """
+
+    def distribution(group: int) -> Distribution:
+        rows = groups.rows_of(group)
+        rows = rows[np.argsort(scores[rows])]
+        return scores[rows], weight[rows] / weight[rows].sum()
+
+    order = [int(group) for group in among]
+    reach = dict.fromkeys(order, np.inf)
+    if len(order) > 3:
+        centre = np.quantile(scores, (np.arange(256) + 0.5) / 256), np.full(256, 1 / 256)
+        reach = {group: _distance(distribution(group), centre) for group in order}
+        order.sort(key=lambda group: -reach[group])
+    best = (0.0, order[0], order[1])
+    for i, first in enumerate(order[:-1]):
+        if reach[first] + reach[order[i + 1]] <= best[0]:
+            break
+        own = distribution(first)
+        for second in order[i + 1 :]:
+            if reach[first] + reach[second] <= best[0]:
+                break
+            best = max(best, (_distance(own, distribution(second)), first, second))
+    return best
+
+
+def _distance(first: Distribution, second: Distribution) -> float:
+    """The area between two distribution functions; the stable sort merges two sorted runs."""
+    values = np.concatenate([first[0], second[0]])
+    order = np.argsort(values, kind="stable")
+    excess = np.cumsum(np.concatenate([first[1], -second[1]])[order])
+    return float(np.abs(excess[:-1]) @ np.diff(values[order]))
