@@ -12,6 +12,7 @@ from skfairdro._engine._labels import class_weights, find_classes, read_labels
 from skfairdro._groups import MISSING_GROUPS, Groups, check_aligned, encode_groups, take_columns
 from skfairdro._validation import BOOLEAN, NONE, Rule, instance, integer, number, options, sequence
 from skfairdro.fairness._auto._multipliers import Multipliers
+from skfairdro.fairness._confidence import check_certifiable, fit_with_confidence, refuse
 from skfairdro.fairness._cutoff import Cutoff, FloatingCut
 from skfairdro.fairness._enforce import enforce
 from skfairdro.fairness._problem import Problem, pair_bounds
@@ -44,8 +45,10 @@ class ConstrainedNNClassifier(NetClassifier):
     repair : bool, default=True
         After training, move the last layer until the exact gap is within the bound.
     confidence : float, optional
-        Hold out rows, and set ``feasible_`` only if a test on them shows at this confidence
-        that the bound holds on the population.
+        Hold out half of the rows, and set ``feasible_`` only if a test on them shows that
+        the bound holds on the population. For one fit on independent rows, the chance that
+        ``feasible_`` is True while the population's gap exceeds ``bound`` is at most
+        ``1 - confidence``. For criteria on rates, without ``sample_weight`` or ``warm_start``.
     pos_label : label, optional
         The favourable class. Criteria that depend on it need it, unless the labels are 0/1,
         -1/1 or boolean. Otherwise it defaults to ``classes_[1]``.
@@ -106,7 +109,8 @@ class ConstrainedNNClassifier(NetClassifier):
     coverage_ : float or ndarray
         The share of rows that count towards each gap.
     gap_upper_bound_ : float or ndarray
-        With ``confidence``, the certified bound on the population's gap; otherwise NaN.
+        With ``confidence``, an upper bound on the population's gap at that confidence, which is
+        often ``bound`` itself; otherwise NaN.
     groups_ : DataFrame
         A row for each group: its ``count``, its rates, and whether all its cells ``counted``.
     threshold_ : float or None
@@ -277,6 +281,8 @@ class ConstrainedNNClassifier(NetClassifier):
         self
         """
         with self._fitting(resume=True):
+            if self.confidence is not None:
+                refuse("partial_fit", "a test repeated on every chunk would pass by chance")
             if self.class_weight == "balanced":
                 raise ValueError(
                     "class_weight='balanced' needs all the labels at once, so it cannot apply to "
@@ -320,6 +326,8 @@ class ConstrainedNNClassifier(NetClassifier):
         """
         check_is_fitted(self, "encoder_")
         with self._fitting(resume=True):
+            if self.confidence is not None:
+                refuse("enforce_bound", "the repaired net would not be the one that was tested")
             X, problem = self._pose(X, y, sample_weight, sensitive_features)
             problem.warn_of_cells()
             self._finish(problem, self._start(X), Host(), repair=True)
@@ -337,7 +345,10 @@ class ConstrainedNNClassifier(NetClassifier):
         host = host or Host()
         with self._fitting(resume=self.warm_start):
             X, problem = self._pose(X, y, sample_weight, sensitive_features)
-            # SEAM confidence
+            if self.confidence is not None:
+                check_certifiable(self, problem, sample_weight)
+                if problem.groups is not None and problem.groups.n_groups > 1:
+                    return fit_with_confidence(self, X, problem, host)
             table = self._start(X, self._withheld)
             problem.warn_of_cells()
             self._warn_of_inputs(table, problem)

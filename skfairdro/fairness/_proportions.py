@@ -12,6 +12,8 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 from scipy import special
 
+from skfairdro.metrics._intervals import clopper_pearson
+
 Floats = NDArray[np.float64]
 
 _BOX_SHARE = 0.01  # of alpha, spent on confining the two rates to a box
@@ -32,15 +34,6 @@ def rate_gap(high: ArrayLike, low: ArrayLike, ratio: bool) -> Floats:
     return 1 - low / np.maximum(high, 1e-300) if ratio else high - low
 
 
-def clopper_pearson(hits: ArrayLike, trials: ArrayLike, tail: float) -> tuple[Floats, Floats]:
-    """Exact limits of a rate, each wrong with probability at most ``tail``."""
-    hits = np.asarray(hits)
-    misses = np.asarray(trials) - hits
-    low = np.where(hits > 0, special.betaincinv(np.maximum(hits, 1), misses + 1, tail), 0.0)
-    high = np.where(misses > 0, special.betainccinv(hits + 1, np.maximum(misses, 1), tail), 1.0)
-    return low, high
-
-
 def pair_bound(
     first: Count, second: Count, alpha: float, ratio: bool = False, steps: int = _FINE
 ) -> float:
@@ -51,7 +44,7 @@ def pair_bound(
     one a probability above ``alpha``. That probability is monotone in each rate, so one corner of
     a grid cell bounds it on the whole cell, and the grid can only err upwards.
     """
-    p, q = (_grid(count, _box_tail(alpha), steps) for count in (first, second))
+    p, q = (_grid(count, _box_error(alpha), steps) for count in (first, second))
     x, y = _likely_counts(first.trials, p, alpha), _likely_counts(second.trials, q, alpha)
     z = max(-special.ndtri(alpha), 0.0)
     observed = _ordering(first.hits, first.trials, second.hits, second.trials, z, ratio)
@@ -75,18 +68,18 @@ def largest_gap_bound(
     trials: NDArray[np.int64],
     alpha: float,
     ratio: bool = False,
-    disjoint: Callable[[int, int], bool] = lambda i, j: True,
+    codes: NDArray[np.integer] | None = None,
 ) -> float:
     """Bound the gap between the highest and lowest of two or more rates.
 
     It is the largest bound over ordered pairs, each at the full ``alpha``: it can be too low only
-    if the bound of the one truly worst pair is. ``disjoint(i, j)`` says that two counts share no
-    rows; pairs that may share some get half of ``alpha`` for each rate instead.
+    if the bound of the one truly worst pair is. ``codes`` are those of the groups, if they are
+    subgroups; a pair that may share rows gets half of ``alpha`` for each rate instead.
     """
     if not trials.all():
         return 1.0
-    low, high = clopper_pearson(hits, trials, _box_tail(alpha))
-    near_low, near_high = clopper_pearson(hits, trials, alpha / 2)
+    low, high = clopper_pearson(hits, trials, _box_error(alpha))
+    near_low, near_high = clopper_pearson(hits, trials, alpha)
     tops, bottoms = np.argsort(-high), np.argsort(low)
     best = 0.0
     if len(hits) > _EXTREMES:  # no pair's bound passes the corner of its box
@@ -100,7 +93,7 @@ def largest_gap_bound(
         i, j = pairs[at]
         if corners[at] <= best:
             continue
-        if not disjoint(i, j):
+        if _may_overlap(codes, i, j):
             best = max(best, split[at])
             continue
         first, second = Count(hits[i], trials[i]), Count(hits[j], trials[j])
@@ -109,13 +102,38 @@ def largest_gap_bound(
     return float(best)
 
 
-def _box_tail(alpha: float) -> float:
-    return alpha * _BOX_SHARE / 4
+def largest_gap_floor(
+    hits: NDArray[np.int64],
+    trials: NDArray[np.int64],
+    alpha: float,
+    ratio: bool = False,
+    codes: NDArray[np.integer] | None = None,
+) -> float:
+    """Bound the same gap from below. Any pair could be too high, so they share ``alpha``."""
+    alpha /= len(hits) * (len(hits) - 1)
+    low, high = clopper_pearson(hits, trials, alpha)
+    i, j = int(low.argmax()), int(high.argmin())
+    if i == j or _may_overlap(codes, i, j):
+        return max(float(rate_gap(low[i], high[j], ratio)), 0.0)
+    back = pair_bound(Count(hits[j], trials[j]), Count(hits[i], trials[i]), alpha, ratio)
+    return 0.0 if back >= 0 else -back / (1 - back) if ratio else -back
 
 
-def _grid(count: Count, tail: float, steps: int) -> Floats:
+def _may_overlap(codes: NDArray[np.integer] | None, i: int, j: int) -> bool:
+    """Whether no column tells two subgroups apart; -1 marks a column that one leaves free."""
+    if codes is None:
+        return False
+    return not ((codes[i] != codes[j]) & (codes[i] >= 0) & (codes[j] >= 0)).any()
+
+
+def _box_error(alpha: float) -> float:
+    """The chance that one rate is outside its side of the box."""
+    return alpha * _BOX_SHARE / 2
+
+
+def _grid(count: Count, error: float, steps: int) -> Floats:
     """Rates across the exact interval, closer together where the variance is smaller."""
-    low, high = clopper_pearson(*count, tail)
+    low, high = clopper_pearson(*count, error)
     grid = np.sin(np.linspace(np.arcsin(np.sqrt(low)), np.arcsin(np.sqrt(high)), steps + 1)) ** 2
     grid[0], grid[-1] = low, high
     return grid

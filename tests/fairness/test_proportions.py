@@ -9,11 +9,12 @@ from scipy import stats
 from skfairdro.fairness import _proportions
 from skfairdro.fairness._proportions import (
     Count,
-    clopper_pearson,
     largest_gap_bound,
+    largest_gap_floor,
     pair_bound,
     rate_gap,
 )
+from skfairdro.metrics._intervals import clopper_pearson
 
 counts = st.integers(1, 3000).flatmap(lambda n: st.builds(Count, st.integers(0, n), st.just(n)))
 
@@ -72,12 +73,6 @@ def test_the_bound_lies_between_the_observed_gap_and_one(first, second, ratio):
     assert observed <= pair_bound(first, second, 0.05, ratio) <= 1
 
 
-@given(counts)
-def test_clopper_pearson_matches_scipy(count):
-    expected = stats.binomtest(*count).proportion_ci(0.9)
-    np.testing.assert_allclose(clopper_pearson(*count, 0.05), expected, atol=1e-9)
-
-
 @pytest.mark.parametrize("ratio", [False, True])
 @pytest.mark.parametrize("seed", range(3))
 def test_pruning_pairs_loses_nothing(seed, ratio, monkeypatch):
@@ -93,10 +88,23 @@ def test_pruning_pairs_loses_nothing(seed, ratio, monkeypatch):
 
 def test_counts_that_share_rows_split_alpha():
     hits, trials = np.array([60, 30]), np.array([100, 100])
-    low, high = clopper_pearson(hits, trials, 0.025)
-    shared = largest_gap_bound(hits, trials, 0.05, disjoint=lambda i, j: False)
+    low, high = clopper_pearson(hits, trials, 0.05)
+    shared = largest_gap_bound(hits, trials, 0.05, codes=np.array([[0, -1], [-1, 0]]))
     assert shared == high[0] - low[1] > largest_gap_bound(hits, trials, 0.05)
 
 
 def test_a_rate_without_trials_bounds_nothing():
     assert largest_gap_bound(np.array([50, 50, 0]), np.array([100, 100, 0]), 0.05) == 1
+
+
+@pytest.mark.parametrize("ratio", [False, True])
+def test_the_floor_is_seldom_above_the_gap(ratio):
+    trials, outcomes = np.array([14, 11]), itertools.product(range(15), range(12))
+    floors = [largest_gap_floor(np.array(hits), trials, 0.1, ratio) for hits in outcomes]
+    errors = [
+        stats.binom.pmf(range(15), 14, p)
+        @ (np.reshape(floors, (15, 12)) > rate_gap(max(p, q), min(p, q), ratio))
+        @ stats.binom.pmf(range(12), 11, q)
+        for p, q in itertools.product(np.linspace(0.02, 0.98, 15), repeat=2)
+    ]
+    assert 0.05 < max(errors) <= 0.1
