@@ -1,0 +1,45 @@
+"""Published methods for training under constraints, as objects that hold their settings."""
+
+from skfairdro.fairness.solvers._alm import ALM
+from skfairdro.fairness.solvers._base import Solver
+from skfairdro.fairness.solvers._ghost import Ghost
+from skfairdro.fairness.solvers._pbm import PBM
+from skfairdro.fairness.solvers._penalty import Penalty
+from skfairdro.fairness.solvers._primal_dual import PrimalDual
+from skfairdro.fairness.solvers._problem import Problem
+from skfairdro.fairness.solvers._ssl_alm import SSLALM
+from skfairdro.fairness.solvers._switching import Switching
+
+__all__ = [
+    "ALM",
+    "PBM",
+    "SSLALM",
+    "Ghost",
+    "Penalty",
+    "PrimalDual",
+    "Problem",
+    "Solver",
+    "Switching",
+]
+
+SOLVERS: dict[str, type[Solver]] = {
+    "ssl_alm": SSLALM,
+    "alm": ALM,
+    "switching": Switching,
+    "ghost": Ghost,
+    "pbm": PBM,
+    "primal_dual": PrimalDual,
+    "penalty": Penalty,
+}
+
+
+def resolve_solver(solver: object) -> Solver:
+    """The solver that a name or an object stands for."""
+    if isinstance(solver, Solver):
+        return solver
+    if isinstance(solver, str) and solver in SOLVERS:
+        return SOLVERS[solver]()
+    raise ValueError(
+        f"solver must be 'auto', one of {', '.join(map(repr, SOLVERS))}, or an object from "
+        f"skfairdro.fairness.solvers such as ALM(); got {solver!r}."
+    )

@@ -1,0 +1,144 @@
+"""A network under fairness constraints, as the problem that solvers see."""
+
+from collections.abc import Callable, Sequence
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+from torch.nn.utils import parameters_to_vector, vector_to_parameters
+
+from skfairdro._engine import Batch, Run
+from skfairdro._engine._backprop import Backprop
+from skfairdro.fairness.solvers._problem import Vector
+from skfairdro.fairness.solvers._surrogate import Surrogate
+from skfairdro.networks import TabularNet
+
+
+class NetworkProblem:
+    """A ``Problem`` on a run's module, whose parameters become views of ``weights``.
+
+    ``running`` holds the moving averages of the surrogates.
+    """
+
+    def __init__(
+        self, run: Run, surrogates: Sequence[Surrogate], running: Sequence[Vector], anneal: bool
+    ) -> None:
+        self._run, self._anneal = run, anneal
+        self._surrogates, self._running = surrogates, running
+        self.weights = parameters_to_vector(run.parameters).detach()
+        vector_to_parameters(self.weights, run.parameters)
+        self.n_constraints = sum(len(surrogate.keys) for surrogate in surrogates)
+        by_hand = isinstance(run.module, TabularNet) and Backprop.supports(run.module)
+        self._backprop = Backprop(run.module) if by_hand else None  # type: ignore[arg-type]
+        self._follow_run()
+
+    def begin_step(self, batch: Batch) -> None:
+        """Take the batch on which the next gradient of the objective is computed."""
+        self._batch: Batch | None = batch
+        self._loss: float | None = None
+        self._follow_run()
+
+    def end_step(self) -> float:
+        """The loss on the step's batch, also if the solver had no use for it."""
+        if self._loss is None:
+            assert self._batch is not None
+            with torch.no_grad():
+                return float(self._run.mean_loss(self._batch, self._run.logits(self._batch)))
+        return self._loss
+
+    def violations(self) -> Vector:
+        return self._constraints(1)[0] if self.n_constraints else np.zeros(0)
+
+    def gradient(
+        self, weigh: Callable[[Vector], Vector] | None = None, *, objective: bool = True
+    ) -> Tensor:
+        total = self._objective(1) if objective else torch.zeros_like(self.weights)
+        if weigh is not None and self.n_constraints:
+            values, pullback = self._constraints(1)
+            if (multipliers := weigh(values)).any():
+                total += pullback(multipliers)
+        return total
+
+    def linearize(self, scale: int, chosen: NDArray[np.intp]) -> tuple[Vector, Vector, Vector]:
+        gradient = self._objective(scale).cpu().double().numpy()
+        jacobian = np.empty((len(chosen), len(gradient)))
+        if not len(chosen):
+            return gradient, np.zeros(0), jacobian
+        values, pullback = self._constraints(scale)
+        for row, index in zip(jacobian, chosen, strict=True):
+            row[:] = pullback(np.eye(1, len(values), index)[0]).cpu().numpy()
+        return gradient, values[chosen], jacobian
+
+    def descend(self, gradient: Tensor, size: float | None) -> None:
+        run = self._run
+        rate = run.schedule.rate_at(run.step)
+        if size is not None:
+            factor = rate / run.schedule.learning_rate if self._anneal else 1
+            self.weights.sub_(gradient, alpha=size * factor)
+            return
+        parts = gradient.split([parameter.numel() for parameter in run.parameters])
+        for parameter, part in zip(run.parameters, parts, strict=True):
+            parameter.grad = part.view_as(parameter)
+        run.optimizer.param_groups[0]["lr"] = rate
+        run.optimizer.step()
+
+    def _follow_run(self) -> None:
+        run = self._run
+        self.epoch, self.progress, self.rng = run.epoch, run.step / run.n_steps, run.rng
+
+    def _objective(self, scale: int) -> Tensor:
+        """The gradient on the step's batch the first time, and on new rows after that."""
+        run, batch = self._run, self._batch
+        if batch is None or scale != 1:
+            batch = run.batch(self.rng.integers(len(run.table), size=scale * run.batch_size))
+        self._batch = None
+        self._loss = float(run.backward(run.prepare(batch))[0])
+        return self._flatten([parameter.grad for parameter in run.parameters])
+
+    def _constraints(self, scale: int) -> tuple[Vector, Callable[[Vector], Tensor]]:
+        """Values on a new sample, and the map from their weights to a gradient."""
+        samples = [s.sampler.draw(scale * s.size, self.rng) for s in self._surrogates]
+        logits, to_weights = self._trace(np.concatenate([sample.rows for sample in samples]))
+        values, pullbacks, row, entry = [], [], 0, 0
+        for surrogate, sample, running in zip(
+            self._surrogates, samples, self._running, strict=True
+        ):
+            own = logits[row : row + len(sample.rows)]
+            part, pullback = surrogate.evaluate(sample, own, self._run.cut, running)
+            values.append(part)
+            pullbacks.append((pullback, slice(entry, entry + len(part))))
+            row, entry = row + len(own), entry + len(part)
+        return np.concatenate(values), lambda weights: to_weights(
+            np.concatenate([pullback(weights[own]) for pullback, own in pullbacks])
+        )
+
+    def _trace(self, rows: NDArray[np.intp]) -> tuple[Vector, Callable[[Vector], Tensor]]:
+        """The logits that ``predict`` would see, and their pullback to the weights."""
+        run, backprop = self._run, self._backprop
+        batch = run.table.batch(rows, self.weights.dtype, self.weights.device)
+        if backprop is None:
+            run.module.eval()
+            logits = run.logits(batch)
+            run.module.train()
+        else:
+            with torch.no_grad():
+                logits = backprop.forward(batch)
+
+        def to_weights(in_logits: Vector) -> Tensor:
+            gradient = torch.from_numpy(in_logits).to(logits)
+            if backprop is None:
+                return self._flatten(
+                    torch.autograd.grad(
+                        logits, run.parameters, gradient, retain_graph=True, allow_unused=True
+                    )
+                )
+            with torch.no_grad():
+                backprop.backward(batch, gradient)
+            return self._flatten([parameter.grad for parameter in run.parameters])
+
+        return logits.detach().cpu().double().numpy(), to_weights
+
+    def _flatten(self, gradients: Sequence[Tensor | None]) -> Tensor:
+        pairs = zip(gradients, self._run.parameters, strict=True)
+        return torch.cat([p.new_zeros(p.numel()) if g is None else g.ravel() for g, p in pairs])

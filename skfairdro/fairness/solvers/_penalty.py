@@ -1,0 +1,42 @@
+"""The regularised baseline: a fixed penalty on violations."""
+
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+from skfairdro._validation import NONE, POSITIVE, Rule, number
+from skfairdro.fairness.solvers._base import Solver, State
+from skfairdro.fairness.solvers._problem import Problem
+
+
+@dataclass(kw_only=True, repr=False, eq=False)
+class Penalty(Solver):
+    """Descent on ``F + strength * sum(max(c, 0))``, ``solver="penalty"``.
+
+    Nothing adapts ``strength`` to the bound. Too little misses the bound; too much overshoots it,
+    since noise in a sample looks like a violation.
+
+    Parameters
+    ----------
+    tau : float or None, default=None
+        The size of plain gradient steps. None uses the estimator's AdamW and ``learning_rate``.
+    strength : float, default=0.5
+        The weight of the penalty. Zero trains without constraints.
+    constraint_batch_size, hard_rates, anneal
+        See :class:`Solver`.
+
+    Examples
+    --------
+    >>> from skfairdro.fairness.solvers import Penalty
+    >>> Penalty(strength=2.0)
+    Penalty(strength=2.0)
+    """
+
+    tau: float | None = None
+    strength: float = 0.5
+
+    _paper: ClassVar[dict[str, Any]] = {"tau": 0.05, "strength": 0.5, "constraint_batch_size": 12}
+    _rules: ClassVar[dict[str, Rule]] = {"tau": NONE | POSITIVE, "strength": number(0)}
+
+    def step(self, problem: Problem, state: State) -> None:
+        weigh = (lambda values: self.strength * (values > 0)) if self.strength else None
+        problem.descend(problem.gradient(weigh), self.tau)

@@ -1,0 +1,92 @@
+"""Samples with equally many rows of every group, weighted to estimate each group's means."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from skfairdro.metrics._cells import Cells
+
+
+@dataclass(frozen=True)
+class Sample:
+    """Rows in order of group. A row of two overlapping groups may appear in each.
+
+    ``weight`` sums to one within a group, ``group`` numbers each row's group from zero, and
+    ``starts`` holds the position of each group's first row.
+    """
+
+    rows: NDArray[np.intp]
+    weight: NDArray[np.float64]
+    group: NDArray[np.intp]
+    starts: NDArray[np.intp]
+
+    def totals(self, values: NDArray[np.float64]) -> NDArray[np.float64]:
+        """Sums by group, along the first axis."""
+        return np.add.reduceat(values, self.starts)
+
+
+class Sampler:
+    """Draws from each stratum: a group, or one label within it if the rates depend on labels.
+
+    Rows are drawn with replacement, in proportion to their weights. A stratum no larger than the
+    request is taken whole, so a small group has no sampling error, and a sample never holds more
+    than each group's rows once.
+    """
+
+    def __init__(self, cells: Cells, groups: NDArray[np.intp]) -> None:
+        present = cells.weight > 0
+        by_label = (cells.sizes != cells.groups.totals(present)).any()
+        members = [rows[present[rows]] for rows in map(cells.groups.rows_of, groups)]
+        group = np.repeat(np.arange(len(members)), [len(rows) for rows in members])
+        rows = np.concatenate(members).astype(np.intp)
+        key = group * cells.n_classes + cells.y[rows] * by_label
+        order = np.argsort(key, kind="stable")
+        self._rows = rows[order]
+        self._weight = cells.weight[self._rows]
+        self._weight /= np.bincount(group, self._weight)[group]
+        self._first, self._size = np.unique(key[order], return_index=True, return_counts=True)[1:]
+        self._group = group[self._first]
+        self._mass = np.add.reduceat(self._weight, self._first)
+        self._cumulative = np.append(0, self._weight.cumsum())
+        self._layouts: dict[int, _Layout] = {}
+        self.n_strata = len(self._first)
+
+    def draw(self, size: int, rng: np.random.Generator) -> Sample:
+        """A sample with at most ``size`` rows of each stratum."""
+        if size not in self._layouts:
+            self._layouts[size] = self._layout(size)
+        layout = self._layouts[size]
+        points = layout.low + layout.width * rng.random(len(layout.low))
+        found = self._cumulative.searchsorted(points, side="right") - 1
+        fixed = layout.sample
+        rows = fixed.rows.copy()
+        rows[layout.drawn] = self._rows[np.minimum(found, layout.last)]
+        return Sample(rows, fixed.weight, fixed.group, fixed.starts)
+
+    def _layout(self, size: int) -> "_Layout":
+        counts = np.minimum(self._size, size)
+        stratum = np.repeat(np.arange(self.n_strata), counts)
+        position = np.arange(len(stratum)) + (self._first - counts.cumsum() + counts)[stratum]
+        drawn = np.flatnonzero(self._size[stratum] > size)
+        weight, group, source = self._weight[position], self._group[stratum], stratum[drawn]
+        weight[drawn] = self._mass[source] / size
+        starts = np.flatnonzero(np.diff(group, prepend=-1))
+        return _Layout(
+            Sample(self._rows[position], weight, group, starts),
+            drawn,
+            low=self._cumulative[self._first[source]],
+            width=self._mass[source],
+            last=(self._first + self._size - 1)[source],
+        )
+
+
+@dataclass(frozen=True)
+class _Layout:
+    """What samples of one size share, and the range of cumulative weight behind each drawn row."""
+
+    sample: Sample
+    drawn: NDArray[np.intp]
+    low: NDArray[np.float64]
+    width: NDArray[np.float64]
+    last: NDArray[np.intp]

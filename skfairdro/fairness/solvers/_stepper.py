@@ -1,0 +1,68 @@
+"""The training method through which the engine runs a solver."""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from skfairdro._engine import Batch, Run, Stepper
+from skfairdro.fairness.solvers._network import NetworkProblem
+from skfairdro.fairness.solvers._surrogate import Surrogate
+from skfairdro.metrics._cells import Cells
+
+if TYPE_CHECKING:
+    from skfairdro.fairness.solvers._base import Solver
+
+
+class SolverStepper(Stepper):
+    """Gives a solver its problem at each step, and keeps its state."""
+
+    def __init__(self, solver: "Solver", constraints: Sequence[tuple[Cells, float]]) -> None:
+        self.solver, self.constraints = solver, constraints
+        self.min_steps = solver._min_steps
+
+    @property
+    def key(self) -> str:
+        return type(self.solver).__name__
+
+    def start(self, run: Run) -> None:
+        solver, surrogates, keys = self.solver, [], []
+        for position, (cells, bound) in enumerate(self.constraints):
+            if cells.comparable:
+                surrogate = Surrogate(cells, bound, solver.constraint_batch_size, solver.hard_rates)
+                surrogates.append(surrogate)
+                keys += [f"{position} {key}" for key in surrogate.keys]
+        if self.state.get("keys") != keys:
+            self._match_constraints(keys)
+            self.state["running"] = [np.zeros(s.counted.shape) for s in surrogates]
+        self._problem = NetworkProblem(run, surrogates, self.state["running"], solver.anneal)
+
+    def step(self, batch: Batch, run: Run) -> float:
+        self._problem.begin_step(batch)
+        self.solver.step(self._problem, self.state["solver"])
+        return self._problem.end_step()
+
+    def record(self) -> dict[str, float]:
+        multipliers = self.state["solver"].get("multipliers")
+        if multipliers is None:
+            return {}
+        return {"multiplier": float(np.abs(multipliers).max(initial=0))}
+
+    def finish(self, run: Run) -> None:
+        self.solver.finish(self._problem, self.state["solver"])
+        for parameter in run.parameters:
+            parameter.data = parameter.data.clone()
+
+    def _match_constraints(self, keys: list[str]) -> None:
+        """Line the solver's vectors up with these constraints.
+
+        A chunk of a stream may lack a group. Its entries are set aside until it comes back.
+        """
+        own, aside = self.state.setdefault("solver", {}), self.state.setdefault("aside", {})
+        for name, initial in self.solver.initial().items():
+            known = aside.get(name, {})
+            if name in own:
+                known.update(zip(self.state["keys"], own[name].tolist(), strict=True))
+            own[name] = np.array([known.pop(key, initial) for key in keys], dtype=np.float64)
+            aside[name] = known
+        self.state["keys"] = keys

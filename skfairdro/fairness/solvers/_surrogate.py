@@ -1,0 +1,101 @@
+"""A bound on a criterion's gap, as differentiable constraints, at most two for each cell.
+
+Values lie within ``bound`` of each other exactly when they lie within ``bound / 2`` of a centre, so
+no pairs of groups are needed. Two groups give the usual ``a - b - bound`` and ``b - a - bound``.
+With more, a cell's constraints are scaled by the root of its share of the rows, which leaves the
+feasible set alone and lets one step size serve any number of groups.
+"""
+
+import numpy as np
+
+from skfairdro.fairness.solvers import _statistics
+from skfairdro.fairness.solvers._sampling import Sample, Sampler
+from skfairdro.fairness.solvers._statistics import Array, Pullback
+from skfairdro.metrics._cells import Cells
+from skfairdro.metrics._criteria import RateCriterion, Wasserstein
+
+_SAMPLE_ROWS = 512
+_MIN_ROWS = 32
+_TRACKING_RATE = 0.1
+
+
+class Surrogate:
+    """The constraints for one comparable criterion. Arrays are (groups, statistics)."""
+
+    def __init__(self, cells: Cells, bound: float, size: int | str, hard: bool) -> None:
+        self.cells, self.bound, self.hard = cells, bound, hard
+        counted = cells.counted.reshape(-1, cells.groups.n_groups).T
+        counted = counted & (counted.sum(axis=0) >= 2)
+        groups = np.flatnonzero(counted.any(axis=1))
+        self.counted = counted = counted[groups]
+        self.sampler = Sampler(cells, groups)
+        self._transport = isinstance(cells.criterion, Wasserstein)
+        self._ratio = isinstance(cells.criterion, RateCriterion) and cells.criterion.ratio
+        automatic = max(_SAMPLE_ROWS // self.sampler.n_strata, _MIN_ROWS)
+        # Sampling noise inflates a distance between distributions, so that needs more rows.
+        self.size = automatic * (4 if self._transport else 1) if size == "auto" else int(size)
+
+        self._many = many = counted.sum(axis=0) > 2
+        sizes = np.where(many, cells.sizes.reshape(counted.shape[1], -1).T[groups], 1) * counted
+        self._share = sizes / np.maximum(sizes.sum(axis=0), 1)
+        self._scale = np.where(many, np.sqrt(self._share), counted)
+        self._kept = np.stack([counted, counted & many])  # above the centre, and below it
+        if self._transport:
+            self._kept[1] = False
+            self._kept[0, 1] = many  # with two groups, both constraints would be the same
+        self.keys = [
+            f"{cells.criterion.name} {side} {statistic} {cells.groups.titles[groups[group]]}"
+            for side, group, statistic in np.argwhere(self._kept).tolist()
+        ]
+
+    def evaluate(
+        self, sample: Sample, logits: Array, cut: float, running: Array
+    ) -> tuple[Array, Pullback]:
+        """The constraints' values, and the map from their weights to a gradient in the logits.
+
+        ``running``, shaped like ``counted``, is a moving average of each cell's deviation from the
+        mean. It places the centre, and is then updated in place.
+        """
+        if self._transport:
+            return self._distances(*_statistics.distributions(sample, logits))
+        if isinstance(self.cells.criterion, RateCriterion):
+            rates = _statistics.rates(self.cells, sample, logits, cut, self.hard)
+            return self._spreads(*rates, running)
+        return self._spreads(*_statistics.means(self.cells, sample, logits), running)
+
+    def _spreads(
+        self, values: Array, to_logits: Pullback, running: Array
+    ) -> tuple[Array, Pullback]:
+        # For a ratio, the band round the centre is in proportion to the centre.
+        fixed, relative = (0, 2 * self.bound / (2 - self.bound)) if self._ratio else (self.bound, 0)
+        centre = mean = (self._share * values).sum(axis=0)
+        if self._many.any():
+            # The mean is inside the band, so zero is a harmless value for cells that do not count.
+            midrange = (running.max(axis=0) + running.min(axis=0)) / 2
+            limit = (fixed + relative * mean) / 2
+            centre = mean + self._many * midrange.clip(-limit, limit)
+            running += _TRACKING_RATE * ((values - mean) * self.counted - running)
+        deviation, width = 2 * (values - centre), fixed + relative * centre
+
+        def pullback(weights: Array) -> Array:
+            sides = np.zeros(self._kept.shape)
+            sides[self._kept] = weights
+            above, below = sides * self._scale
+            in_values = 2 * (above - below)
+            in_centre = (in_values + relative * (above + below)).sum(axis=0)
+            return to_logits(in_values - self._share * in_centre)
+
+        return (self._scale * (np.array([deviation, -deviation]) - width))[self._kept], pullback
+
+    def _distances(self, areas: Array, to_logits: Pullback) -> tuple[Array, Pullback]:
+        """Each group within ``bound / 2`` of the mixture: exact for two groups, else sufficient."""
+        deviation = areas - (self._share * areas).sum(axis=0)
+        distance = 2 * np.abs(deviation).sum(axis=1, keepdims=True)
+
+        def pullback(weights: Array) -> Array:
+            by_group = np.zeros(self._scale.shape)
+            by_group[self._kept[0]] = weights
+            in_deviation = 2 * by_group * self._scale * np.sign(deviation)
+            return to_logits(in_deviation - self._share * in_deviation.sum(axis=0))
+
+        return (self._scale * (distance - self.bound))[self._kept[0]], pullback

@@ -1,0 +1,101 @@
+"""The stochastic switching subgradient method."""
+
+import math
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import numpy as np
+
+from skfairdro._validation import NONE, POSITIVE, Rule, number, options
+from skfairdro.fairness.solvers._base import Solver, State
+from skfairdro.fairness.solvers._problem import Problem
+
+
+@dataclass(kw_only=True, repr=False, eq=False)
+class Switching(Solver):
+    """Stochastic switching subgradient, ``solver="switching"``.
+
+    If no constraint exceeds ``tolerance`` on a sample, a step descends the loss. Otherwise it
+    descends the most violated constraint, on a second sample. There are no multipliers.
+
+    Parameters
+    ----------
+    tau : float, default=0.4
+        The step size on the loss.
+    constraint_tau : float, default=0.2
+        The step size on a constraint.
+    tolerance : float, default=1e-4
+        The violation that still counts as feasible.
+    step_rule : {"constant", "diminishing", "polyak"}, default="constant"
+        ``"diminishing"`` divides a step by the root of the number of steps of its kind in this
+        epoch. ``"polyak"`` multiplies a constraint step by the violation over the squared norm of
+        its gradient.
+    output_from : float or None, default=0.9
+        The result is a random iterate among those found feasible after this share of the run,
+        drawn in proportion to its step size. It is the last iterate if there is no such one, or if
+        this is None.
+    constraint_batch_size, hard_rates, anneal
+        See :class:`Solver`.
+
+    References
+    ----------
+    Huang and Lin, arXiv 2301.13314.
+
+    Examples
+    --------
+    >>> from skfairdro.fairness.solvers import Switching
+    >>> Switching.paper().constraint_tau
+    0.05
+    """
+
+    tau: float = 0.4
+    constraint_tau: float = 0.2
+    tolerance: float = 1e-4
+    step_rule: str = "constant"
+    output_from: float | None = 0.9
+
+    _min_steps: ClassVar[int] = 1200
+    _paper: ClassVar[dict[str, Any]] = {"tau": 0.5, "constraint_tau": 0.05}
+    _rules: ClassVar[dict[str, Rule]] = {
+        "tau": POSITIVE,
+        "constraint_tau": POSITIVE,
+        "tolerance": number(0),
+        "step_rule": options("constant", "diminishing", "polyak"),
+        "output_from": NONE | number(0, 1),
+    }
+
+    def step(self, problem: Problem, state: State) -> None:
+        if state.get("epoch") != problem.epoch:
+            state.update(epoch=problem.epoch, loss_steps=0, constraint_steps=0)
+        violations = problem.violations()
+        worst = violations.max(initial=-np.inf)
+        if worst <= self.tolerance:
+            size = self._size(self.tau, state, "loss_steps")
+            self._consider(problem, state, size)
+            problem.descend(problem.gradient(), size)
+            return
+        only_worst = np.eye(1, len(violations), violations.argmax())[0]
+        gradient = problem.gradient(lambda _: only_worst, objective=False)
+        size = self._size(self.constraint_tau, state, "constraint_steps")
+        if self.step_rule == "polyak":
+            square = float(gradient @ gradient)
+            size *= worst / square if square > 1e-12 else 0
+        problem.descend(gradient, size)
+
+    def finish(self, problem: Problem, state: State) -> None:
+        if "candidate" in state:
+            problem.weights.copy_(state["candidate"])
+        for name in ("candidate", "candidate_mass", "epoch"):
+            state.pop(name, None)
+
+    def _size(self, size: float, state: State, kind: str) -> float:
+        state[kind] += 1
+        return size / math.sqrt(state[kind]) if self.step_rule == "diminishing" else size
+
+    def _consider(self, problem: Problem, state: State, size: float) -> None:
+        """Reservoir sampling: only one candidate for the result is ever stored."""
+        if self.output_from is None or problem.progress < self.output_from:
+            return
+        state["candidate_mass"] = state.get("candidate_mass", 0.0) + size
+        if problem.rng.random() * state["candidate_mass"] < size:
+            state["candidate"] = problem.weights.clone()
