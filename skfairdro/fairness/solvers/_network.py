@@ -14,11 +14,15 @@ from skfairdro.fairness.solvers._problem import Vector
 from skfairdro.fairness.solvers._surrogate import Surrogate
 from skfairdro.networks import TabularNet
 
+# Both keep steps stable on the rarest levels, which are seldom seen and strongly shrunk.
+_EXTRA_ROWS = 64
+_RAREST = 1 / 256
+
 
 class NetworkProblem:
-    """A ``Problem`` on a run's module, whose parameters become views of ``weights``.
+    """A ``Problem`` on a run's module, whose parameters become views of one flat tensor.
 
-    ``running`` holds the moving averages of the surrogates.
+    Solvers see the weights in the units of ``_weight_units``. ``running`` holds the moving averages of the surrogates.
     """
 
     def __init__(
@@ -26,12 +30,21 @@ class NetworkProblem:
     ) -> None:
         self._run, self._anneal = run, anneal
         self._surrogates, self._running = surrogates, running
-        self.weights = parameters_to_vector(run.parameters).detach()
-        vector_to_parameters(self.weights, run.parameters)
+        self._flat = parameters_to_vector(run.parameters).detach()
+        vector_to_parameters(self._flat, run.parameters)
+        self._units = _weight_units(run)
         self.n_constraints = sum(len(surrogate.keys) for surrogate in surrogates)
         by_hand = isinstance(run.module, TabularNet) and Backprop.supports(run.module)
         self._backprop = Backprop(run.module) if by_hand else None  # type: ignore[arg-type]
         self._follow_run()
+
+    @property
+    def weights(self) -> Tensor:
+        return self._flat / self._units
+
+    @weights.setter
+    def weights(self, weights: Tensor) -> None:
+        self._flat.copy_(weights.to(self._flat) * self._units)
 
     def begin_step(self, batch: Batch) -> None:
         """Take the batch on which the next gradient of the objective is computed."""
@@ -53,7 +66,7 @@ class NetworkProblem:
     def gradient(
         self, weigh: Callable[[Vector], Vector] | None = None, *, objective: bool = True
     ) -> Tensor:
-        total = self._objective(1) if objective else torch.zeros_like(self.weights)
+        total = self._objective(1) if objective else torch.zeros_like(self._flat)
         if weigh is not None and self.n_constraints:
             values, pullback = self._constraints(1)
             if (multipliers := weigh(values)).any():
@@ -75,9 +88,9 @@ class NetworkProblem:
         rate = run.schedule.rate_at(run.step)
         if size is not None:
             factor = rate / run.schedule.learning_rate if self._anneal else 1
-            self.weights.sub_(gradient, alpha=size * factor)
+            self._flat.addcmul_(gradient, self._units, value=-size * factor)
             return
-        parts = gradient.split([parameter.numel() for parameter in run.parameters])
+        parts = (gradient / self._units).split([parameter.numel() for parameter in run.parameters])
         for parameter, part in zip(run.parameters, parts, strict=True):
             parameter.grad = part.view_as(parameter)
         run.optimizer.param_groups[0]["lr"] = rate
@@ -116,7 +129,7 @@ class NetworkProblem:
     def _trace(self, rows: NDArray[np.intp]) -> tuple[Vector, Callable[[Vector], Tensor]]:
         """The logits that ``predict`` would see, and their pullback to the weights."""
         run, backprop = self._run, self._backprop
-        batch = run.table.batch(rows, self.weights.dtype, self.weights.device)
+        batch = run.table.batch(rows, self._flat.dtype, self._flat.device)
         if backprop is None:
             run.module.eval()
             logits = run.logits(batch)
@@ -141,4 +154,22 @@ class NetworkProblem:
 
     def _flatten(self, gradients: Sequence[Tensor | None]) -> Tensor:
         pairs = zip(gradients, self._run.parameters, strict=True)
-        return torch.cat([p.new_zeros(p.numel()) if g is None else g.ravel() for g, p in pairs])
+        parts = [p.new_zeros(p.numel()) if g is None else g.ravel() for g, p in pairs]
+        return torch.cat(parts).mul_(self._units)
+
+
+def _weight_units(run: Run) -> Tensor:
+    """For each weight, the size of one of the solver's units.
+
+    Plain gradient steps barely move the weights of a rare category level. Measuring those in units
+    of one over the root of its frequency is the same as standardising its one-hot column. The
+    units are powers of two, so converting loses nothing.
+    """
+    levels = run.module.stem.levels if isinstance(run.module, TabularNet) else None
+    units = [torch.ones_like(parameter) for parameter in run.parameters]
+    for unit, parameter in zip(units, run.parameters, strict=True):
+        if parameter is levels:
+            counts = np.bincount(run.table.codes.ravel(), minlength=len(unit))
+            share = ((counts + _EXTRA_ROWS) / len(run.table)).clip(_RAREST, 1)
+            unit.mul_(unit.new_tensor(2 ** np.round(-np.log2(share) / 2))[:, None])
+    return parameters_to_vector(units)

@@ -19,7 +19,7 @@ class Problem(Protocol):
     Attributes
     ----------
     weights : Tensor of shape (n_weights,)
-        The current point. Changing it in place changes the model.
+        A copy of the current point. Assigning to it changes the model.
     n_constraints : int
         The length of ``c``, which may be zero.
     epoch : int

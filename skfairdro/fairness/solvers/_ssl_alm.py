@@ -51,8 +51,9 @@ class SSLALM(ALM):
 
     def _gradients(self, problem: Problem, state: State) -> tuple[Tensor, Vector]:
         gradient, slack_gradient = super()._gradients(problem, state)
-        average = state.get("average", problem.weights).to(problem.weights)
-        drift = problem.weights - average
+        weights = problem.weights
+        average = state.get("average", weights).to(weights)
+        drift = weights - average
         slack_drift = state["slacks"] - state["slack_average"]
         state["average"] = average.add(drift, alpha=self.beta)
         state["slack_average"] = state["slack_average"] + self.beta * slack_drift

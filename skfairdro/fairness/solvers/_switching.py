@@ -84,7 +84,7 @@ class Switching(Solver):
 
     def finish(self, problem: Problem, state: State) -> None:
         if "candidate" in state:
-            problem.weights.copy_(state["candidate"])
+            problem.weights = state["candidate"]
         for name in ("candidate", "candidate_mass", "epoch"):
             state.pop(name, None)
 
@@ -98,4 +98,4 @@ class Switching(Solver):
             return
         state["candidate_mass"] = state.get("candidate_mass", 0.0) + size
         if problem.rng.random() * state["candidate_mass"] < size:
-            state["candidate"] = problem.weights.clone()
+            state["candidate"] = problem.weights
