@@ -2,5 +2,6 @@
 
 from skfairdro._version import __version__
 from skfairdro.fairness import ConstrainedNNClassifier
+from skfairdro.smoothing import SmoothedClassifier
 
-__all__ = ["ConstrainedNNClassifier", "__version__"]
+__all__ = ["ConstrainedNNClassifier", "SmoothedClassifier", "__version__"]

@@ -1,0 +1,306 @@
+"""What a fitted smoothed classifier answers: labels, radii and certified accuracy."""
+
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from numpy.typing import NDArray
+from scipy import sparse
+from sklearn.utils.validation import check_is_fitted
+
+from skfairdro._engine import Movement, NetClassifier
+from skfairdro._engine._labels import class_indices, read_labels
+from skfairdro._groups import check_aligned
+from skfairdro._validation import BOOLEAN, NONE, Rule, check_parameters, number, sequence
+from skfairdro.smoothing._confusion import MarginConfusion
+from skfairdro.smoothing._foreign import EstimatorVoter, RawRows
+from skfairdro.smoothing._net_voters import net_voter
+from skfairdro.smoothing._noise import NOISES, Bank, Noise
+from skfairdro.smoothing._reach import check_reachable, largest_radius
+from skfairdro.smoothing._reports import class_table, worst_class_summary
+from skfairdro.smoothing._statistics import SequentialTest, certified_radius, convert_norm, reaches
+from skfairdro.smoothing._voting import Poll, Voter, in_tasks
+
+_ARGUMENTS = {
+    "radius": number(0) | sequence(number(0)),
+    "confidence": number(0, 1, "()"),
+    "fresh_noise": BOOLEAN,
+    "by_column": BOOLEAN,
+    "norm": NONE | Rule("1, 2 or numpy.inf", lambda v: np.isscalar(v) and v in (1, 2, np.inf)),
+}
+
+
+def _check_arguments(**given: Any) -> None:
+    check_parameters({name: _ARGUMENTS[name] for name in given}, given)
+
+
+class Certifier(NetClassifier):
+    """The fitted half of ``SmoothedClassifier``."""
+
+    n_samples: int
+    alpha: float
+    margin: float
+    n_confusion_samples: int
+    n_jobs: int | None
+    estimator_: Any
+    feature_scale_: dict[Any, float]
+    fixed_features_: list[Any]
+    _smoothing: tuple[str, float]  # the noise and sigma of the fit
+    _movement: Movement
+    _container: str  # the kind of X that a foreign estimator was fitted on
+
+    def predict(self, X: Any) -> NDArray[Any]:
+        """The label with most of ``n_samples`` votes. It never abstains; see :meth:`certify`.
+
+        Parameters
+        ----------
+        X : DataFrame, array or sparse matrix of shape (n_samples, n_features)
+            Rows with the columns seen at ``fit``.
+
+        Returns
+        -------
+        ndarray of shape (n_samples,)
+        """
+        rows = self._rows(X)
+        return self.classes_[self._vote(self._poll().plurality, rows, n_draws=self.n_samples)]
+
+    def predict_proba(self, X: Any) -> NDArray[np.float64]:
+        """Each class's share of the votes: how stable a label is, not how likely to be right.
+
+        Parameters
+        ----------
+        X : DataFrame, array or sparse matrix of shape (n_samples, n_features)
+            Rows with the columns seen at ``fit``.
+
+        Returns
+        -------
+        ndarray of shape (n_samples, n_classes)
+        """
+        rows = self._rows(X)
+        return self._vote(self._poll().counts, rows, n_draws=self.n_samples) / self.n_samples
+
+    @property
+    def decision_function(self) -> Any:  # type: ignore[override]
+        """Not available: a smoothed classifier has votes, not logits."""
+        raise AttributeError("SmoothedClassifier has no decision_function; use predict_proba.")
+
+    def certify(
+        self,
+        X: Any,
+        n_samples: int = 10_000,
+        fresh_noise: bool = False,
+        *,
+        norm: float | None = None,
+        by_column: bool = False,
+    ) -> pd.DataFrame:
+        """For each row, a label and a distance within which the smoothed classifier keeps it.
+
+        The distance is ``|(x' - x) / scale|`` over the columns of ``feature_scale_``. Other
+        columns and missing cells are held fixed. For each row, the chance of a wrong certificate
+        is at most ``alpha``; to cover M rows at once, use ``alpha / M``.
+
+        Parameters
+        ----------
+        X : DataFrame, array or sparse matrix of shape (n_samples, n_features)
+            Rows with the columns seen at ``fit``.
+        n_samples : int, default=10_000
+            Votes a row. More votes give larger radii.
+        fresh_noise : bool, default=False
+            Draw unrepeatable noise. Use it when a row may have been chosen by someone who knows
+            ``random_state`` or has queried ``certify`` before.
+        norm : {1, 2, numpy.inf}, optional
+            The norm of the radii: by default 2 for Gaussian and 1 for uniform noise. Another
+            gives the largest ball of that norm inside the certified one.
+        by_column : bool, default=False
+            Add ``radius_<name>`` for each movable column: how far it may move alone, in its raw
+            units, and 0 where it is missing. With ``norm=numpy.inf`` all may do so at once.
+
+        Returns
+        -------
+        DataFrame
+            ``label``, ``radius`` and ``abstained``, with the index of ``X``. An abstention has
+            radius 0 and an uncertain label, which may differ from that of :meth:`predict`.
+            ``attrs`` records the norm, ``alpha``, the units and the columns held fixed.
+        """
+        _check_arguments(fresh_noise=fresh_noise, norm=norm, by_column=by_column)
+        rows = self._rows(X)
+        selected, radii = self._certify(rows, n_samples, fresh_noise)
+        norm = self._noise.norm if norm is None else norm
+        columns = {"label": self.classes_[selected], "radius": radii, "abstained": radii <= 0}
+        if by_column or norm != self._noise.norm:
+            values = self._encode(X).values[:, self._movement.columns]
+            present = ~np.isnan(values.toarray() if sparse.issparse(values) else values)
+            columns["radius"] = convert_norm(radii, present.sum(axis=1), self._noise.norm, norm)
+        if by_column:
+            for (name, unit), moves in zip(self.feature_scale_.items(), present.T, strict=True):
+                columns[f"radius_{name}"] = columns["radius"] * unit * moves
+        table = pd.DataFrame(columns, index=X.index if isinstance(X, pd.DataFrame) else None)
+        table.attrs = {
+            "norm": float(norm),
+            "alpha": float(self.alpha),
+            "n_samples": int(n_samples),
+            "feature_scale": dict(self.feature_scale_),
+            "held_fixed": list(self.fixed_features_),
+        }
+        return table
+
+    def certified_accuracy(
+        self, X: Any, y: Any, radius: Any, n_samples: int = 10_000, fresh_noise: bool = False
+    ) -> Any:
+        """The share of rows that are right and certified at ``radius``.
+
+        Parameters
+        ----------
+        X : DataFrame, array or sparse matrix of shape (n_samples, n_features)
+            Rows with the columns seen at ``fit``.
+        y : array-like of shape (n_samples,)
+            Their labels.
+        radius : float or list of float
+            In scaled units. For one radius, a row's voting stops as soon as its answer is clear,
+            at no cost in ``alpha``.
+        n_samples : int, default=10_000
+            The most votes a row.
+        fresh_noise : bool, default=False
+            As in :meth:`certify`.
+
+        Returns
+        -------
+        float, or ndarray for a list of radii
+        """
+        certified = self._certified(X, y, radius, n_samples, fresh_noise)[0].mean(axis=1)
+        return certified if np.ndim(radius) else float(certified[0])
+
+    def class_certified_accuracy(
+        self,
+        X: Any,
+        y: Any,
+        radius: Any,
+        n_samples: int = 10_000,
+        fresh_noise: bool = False,
+        *,
+        confidence: float = 0.95,
+    ) -> pd.DataFrame:
+        """:meth:`certified_accuracy` for each class, with exact confidence bounds.
+
+        Parameters
+        ----------
+        X, y, radius, n_samples, fresh_noise
+            As in :meth:`certified_accuracy`.
+        confidence : float, default=0.95
+            Of each class's Clopper-Pearson interval, which holds for rows that took no part in
+            fitting or choosing the model.
+
+        Returns
+        -------
+        DataFrame
+            ``certified_accuracy``, ``lower``, ``upper``, ``n_certified`` and ``n_rows``, indexed
+            by class; for a list of radii, by radius and class.
+        """
+        _check_arguments(confidence=confidence)
+        certified, target, classes = self._certified(X, y, radius, n_samples, fresh_noise)
+        tables = [class_table(rows, target, classes, confidence) for rows in certified]
+        if not np.ndim(radius):
+            return tables[0]
+        return pd.concat(tables, keys=list(radius), names=["radius"])
+
+    def worst_class_report(
+        self, X: Any, y: Any, radius: Any, n_samples: int = 10_000, *, confidence: float = 0.95
+    ) -> pd.DataFrame:
+        """How the worst class compares with the whole, at each radius.
+
+        Parameters
+        ----------
+        X, y, radius, n_samples
+            As in :meth:`certified_accuracy`. Use rows that the model has not seen.
+        confidence : float, default=0.95
+            Of ``worst_class_lower``.
+
+        Returns
+        -------
+        DataFrame
+            A row for each radius: ``certified_accuracy`` overall; the ``worst_class`` and its
+            ``worst_class_accuracy``; ``worst_class_lower``, below which no class's rate of right
+            certificates lies in the population; and ``class_std``, the spread of the classes.
+            Two columns do not depend on the radius: ``average_radius``, which counts a wrong
+            label as 0, and ``spectral_error_bound``, the bound that the margin confusion matrix
+            of these rows puts on every class's error in them.
+        """
+        _check_arguments(confidence=confidence)
+        rows, target, classes, asked = self._labelled(X, y, radius, n_samples)
+        selected, radii = self._certify(rows, n_samples, False)
+        radii = np.where(selected == target, radii, 0.0)
+        tables = (class_table(reaches(radii, r), target, classes, confidence) for r in asked)
+        summaries = [worst_class_summary(table, confidence) for table in tables]
+        confusion = self._confusion(rows, target, np.ones(len(rows)), len(classes))
+        return pd.DataFrame(summaries, index=pd.Index(asked, name="radius")).assign(
+            average_radius=radii.mean(), spectral_error_bound=confusion.worst_class_bound()
+        )
+
+    @property
+    def _noise(self) -> Noise:
+        name, sigma = self._smoothing
+        return NOISES[name](sigma)
+
+    def _rows(self, X: Any) -> Any:
+        """``X`` as the voter reads it."""
+        check_is_fitted(self, "feature_scale_")
+        live = ("n_samples", "n_jobs")
+        check_parameters({name: self._rules[name] for name in live}, vars(self))
+        table = self._encode(X)
+        if hasattr(self, "module_"):
+            return table
+        return RawRows.read(X, table, self._movement, self._container)
+
+    def _poll(self, fresh_noise: bool = False) -> Poll:
+        noise, movement = self._noise, self._movement
+        voter: Voter
+        if hasattr(self, "module_"):
+            model = self.module_, self.encoder_, movement
+            voter = net_voter(*model, noise.sigma, self._n_classes, self._cut)
+        else:
+            voter = EstimatorVoter(self.estimator_, self.classes_, movement)
+        seed = np.random.default_rng().integers(2**63) if fresh_noise else self.seed_
+        return Poll(voter, Bank(noise, len(movement.columns), int(seed)))
+
+    def _vote(self, function: Any, *by_row: Any, **shared: Any) -> NDArray[Any]:
+        return in_tasks(function, *by_row, n_jobs=self.n_jobs, verbose=self.verbose, **shared)
+
+    def _certify(self, rows: Any, n_samples: int, fresh_noise: bool) -> tuple[Any, Any]:
+        """The index of each row's class, and its radius."""
+        largest_radius(n_samples, self.alpha, self._noise)
+        poll = self._poll(fresh_noise)
+        selected, votes = self._vote(poll.candidates, rows, n_draws=int(n_samples)).T
+        return selected, certified_radius(votes, n_samples, self.alpha, self._noise)
+
+    def _labelled(self, X: Any, y: Any, radius: Any, n_samples: int) -> tuple[Any, Any, Any, Any]:
+        """The rows, their class indices, the classes (then any unseen at fit) and the radii."""
+        _check_arguments(radius=radius)
+        if not (asked := np.atleast_1d(radius).astype(float).tolist()):
+            raise ValueError("radius is empty; pass a number, or a list of at least one.")
+        rows, labels = self._rows(X), read_labels(y)
+        check_aligned(X=X, y=y)
+        check_reachable(max(asked), n_samples, self.alpha, self._noise)
+        classes, found = self.classes_, pd.unique(labels)
+        unseen = [label for label in found.tolist() if label not in classes.tolist()]
+        if 0 < len(unseen) < len(found):  # if no label is known, they are the wrong labels
+            classes = np.append(classes, unseen)
+        return rows, class_indices(labels, classes), classes, asked
+
+    def _certified(
+        self, X: Any, y: Any, radius: Any, n_samples: int, fresh_noise: bool
+    ) -> tuple[NDArray[np.bool_], Any, Any]:
+        """Which rows are right and certified, as (radii, rows); their indices; the classes."""
+        _check_arguments(fresh_noise=fresh_noise)
+        rows, target, classes, asked = self._labelled(X, y, radius, n_samples)
+        if np.ndim(radius):
+            selected, radii = self._certify(rows, n_samples, fresh_noise)
+            certified = np.stack([(selected == target) & reaches(radii, r) for r in asked])
+        else:
+            test = SequentialTest.plan(asked[0], int(n_samples), self.alpha, self._noise)
+            certified = self._vote(self._poll(fresh_noise).passes, rows, target, test=test)[None]
+        return certified, target, classes
+
+    def _confusion(self, rows: Any, y: Any, weight: Any, n_classes: int) -> MarginConfusion:
+        counts = self._vote(self._poll().counts, rows, n_draws=self.n_confusion_samples)
+        shares = np.pad(counts, [(0, 0), (0, n_classes - self._n_classes)]) / counts[0].sum()
+        return MarginConfusion.measure(shares, y, weight, self.margin)

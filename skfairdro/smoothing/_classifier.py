@@ -1,0 +1,363 @@
+"""The smoothed classifier, and how each kind of base classifier is fitted."""
+
+import copy
+from typing import Any, ClassVar, Self
+
+import numpy as np
+import pandas as pd
+from sklearn.base import clone
+from sklearn.frozen import FrozenEstimator
+from sklearn.utils import get_tags
+from sklearn.utils.validation import check_is_fitted
+
+from skfairdro._engine import Movement
+from skfairdro._engine._labels import class_weights
+from skfairdro._validation import Rule
+from skfairdro.smoothing._certifier import Certifier
+from skfairdro.smoothing._foreign import (
+    RawRows,
+    container_of,
+    fit_keywords,
+    take_rows,
+    type_columns,
+)
+from skfairdro.smoothing._host import SmoothingHost
+from skfairdro.smoothing._noise import Bank, Stream
+from skfairdro.smoothing._options import RULES, owns_net, refuse_idle_options
+
+_NET_STATE = ("encoder_", "module_", "history_", "n_iter_", "_cut")
+_COLUMN_STATE = ("n_features_in_", "feature_names_in_")
+
+
+class SmoothedClassifier(Certifier):
+    """A classifier that votes under noise, and certifies how far each row can move.
+
+    The smoothed classifier gives the label that a base classifier gives most often when noise is
+    added to the row. That label provably stays the same within a radius which :meth:`certify`
+    measures, in the units of ``feature_scale``.
+
+    Parameters
+    ----------
+    estimator : classifier, optional
+        The base classifier, in place of the built-in net. It is cloned and fitted; in a
+        ``FrozenEstimator`` it is used as it stands. A ``ConstrainedNNClassifier`` is trained
+        under the noise, and its bound is kept on the smoothed predictions.
+    sigma : float, default=0.25
+        The standard deviation of the noise, in scaled units. Radii reach about ``3 * sigma``;
+        more noise costs accuracy.
+    noise : {"gaussian", "uniform"}, default="gaussian"
+        Gaussian noise certifies l2 distance, uniform noise l1 distance.
+    feature_scale : "std" or dict, optional
+        The units of ``sigma`` and of every radius: by default those of X; with ``"std"`` each
+        column's standard deviation; with a dict such as ``{"AGEP": 5, "WKHP": 10}`` those units,
+        and no other column moves. Categorical columns and missing cells never move.
+    n_samples : int, default=1000
+        Votes a row in :meth:`predict` and :meth:`predict_proba`.
+    alpha : float, default=0.001
+        The most probability with which a row's certificate is wrong.
+    eigenvalue_penalty : float, default=0.0
+        The weight of the top singular value of the margin confusion matrix in the loss [2]_.
+        1 is a usual value.
+    margin : float, default=0.1
+        The lead, in shares of the votes, that a row's class needs not to count in that matrix.
+    n_confusion_samples : int, default=100
+        Votes a row for that matrix.
+    class_weight : "certified", "balanced" or dict, optional
+        ``"certified"`` shifts weight, during training, to the classes with the most rows that
+        are not certified at ``target_radius``. With ``adversarial=True`` it is the recommended
+        way to lift the worst class.
+    adversarial : bool, default=False
+        Train on rows moved against the smoothed net, by up to ``target_radius`` [3]_.
+    target_radius : float, optional
+        The radius that those two options train for; by default ``sigma``.
+    noisy_copies : int, default=0
+        Fit a foreign ``estimator`` on so many noisy copies of each row, in place of the rows.
+        It then copes better with the noise.
+    hidden_layer_sizes : tuple of int, default=(64, 32)
+        The widths of the built-in net; ``()`` is a linear model.
+    module : {"mlp", "resnet", "transformer"} or torch.nn.Module, default="mlp"
+        A module is copied with its weights and fine-tuned, or with ``max_epochs=0`` only
+        certified. It receives numeric columns unscaled.
+    categorical_features : "from_dtype" or list, default="from_dtype"
+        Columns to treat as categorical, beside those of category or text type.
+    max_epochs : int or "auto", default="auto"
+        Passes over the rows. ``"auto"`` follows the numbers of rows and classes.
+    batch_size : int or "auto", default="auto"
+        Rows a step.
+    learning_rate : float or "auto", default="auto"
+        The peak of AdamW's one-cycle schedule.
+    weight_decay : float, default=0.1
+        AdamW's decay.
+    shrinkage : float, default=1.0
+        Scales a penalty on a built-in net's squared weights.
+    callbacks : list, optional
+        skorch callbacks. They are copied before use.
+    device : str or torch.device, default="cpu"
+        Where the net trains and votes.
+    warm_start : bool, default=False
+        Let ``fit`` fine-tune the last fit's net.
+    checkpoint : path, optional
+        A folder to save to after each epoch. The same fit, run again, resumes from there.
+    n_jobs : int, optional
+        joblib workers for voting. The results do not depend on it.
+    random_state : int or numpy generator, optional
+        Seeds the weights, the order of the rows and all noise, and an ``estimator`` that has no
+        seed of its own.
+    verbose : int, default=0
+        Show progress bars.
+
+    Attributes
+    ----------
+    feature_scale_ : dict
+        The columns that move, each with the raw size of one scaled unit.
+    fixed_features_ : list
+        The other columns. No change to them is certified.
+    confusion_matrix_ : DataFrame
+        With ``eigenvalue_penalty``, the margin confusion matrix of the training rows: the share
+        of each true class (columns) that fails against each rival (rows).
+    worst_class_error_bound_ : float
+        Its top singular value times the root of the number of classes. No class has a larger
+        margin error on the training rows.
+    gap_, feasible_, groups_, coverage_, gap_upper_bound_, threshold_, pos_label_
+        With a ``ConstrainedNNClassifier`` that is not frozen: as there, for this estimator's
+        :meth:`predict`.
+    estimator_ : classifier
+        The fitted ``estimator``, if one was given.
+    classes_ : ndarray
+        The labels.
+    module_ : torch.nn.Module
+        The base net, unless the estimator is foreign.
+    history_ : DataFrame
+        A row for each epoch of the net; with ``eigenvalue_penalty`` it has the
+        ``top_singular_value`` that the epoch trained against.
+    n_iter_ : int
+        The epochs of the last call to ``fit``.
+    n_features_in_ : int
+        The number of columns of X.
+    feature_names_in_ : ndarray
+        Their names, if X had any.
+
+    See Also
+    --------
+    skfairdro.metrics.worst_class_scorer : Select models by their worst class.
+
+    Notes
+    -----
+    After a transformer in a ``Pipeline``, radii are in the units of its output, and one-hot
+    columns move like any others unless ``feature_scale`` leaves them out. To certify raw columns,
+    pass the pipeline as ``estimator``.
+
+    References
+    ----------
+    .. [1] Cohen, Rosenfeld and Kolter, "Certified Adversarial Robustness via Randomized
+       Smoothing", arXiv:1902.02918.
+    .. [2] Principal eigenvalue regularization, arXiv:2503.17172.
+    .. [3] Salman et al., "Provably Robust Deep Learning via Adversarially Trained Smoothed
+       Classifiers", arXiv:1906.04584.
+
+    Examples
+    --------
+    >>> from skfairdro import SmoothedClassifier
+    >>> from skfairdro.datasets import load_acs_income
+    >>> acs = load_acs_income("OK")
+    >>> model = SmoothedClassifier(sigma=0.5, feature_scale={"AGEP": 5, "WKHP": 10}, random_state=0)
+    >>> model = model.fit(acs.data[:3000], acs.target[:3000])
+    >>> list(model.certify(acs.data[-5:], by_column=True))
+    ['label', 'radius', 'abstained', 'radius_AGEP', 'radius_WKHP']
+    >>> model.certified_accuracy(acs.data[-500:], acs.target[-500:], radius=0.4) > 0.6
+    True
+    """
+
+    __metadata_request__fit: ClassVar = {"sensitive_features": True}
+    _rules: ClassVar[dict[str, Rule]] = RULES
+
+    def __init__(
+        self,
+        estimator: Any = None,
+        sigma: float = 0.25,
+        *,
+        noise: str = "gaussian",
+        feature_scale: Any = None,
+        n_samples: int = 1000,
+        alpha: float = 0.001,
+        eigenvalue_penalty: float = 0.0,
+        margin: float = 0.1,
+        n_confusion_samples: int = 100,
+        class_weight: Any = None,
+        adversarial: bool = False,
+        target_radius: float | None = None,
+        noisy_copies: int = 0,
+        hidden_layer_sizes: Any = (64, 32),
+        module: Any = "mlp",
+        categorical_features: Any = "from_dtype",
+        max_epochs: int | str = "auto",
+        batch_size: int | str = "auto",
+        learning_rate: float | str = "auto",
+        weight_decay: float = 0.1,
+        shrinkage: float = 1.0,
+        callbacks: Any = None,
+        device: Any = "cpu",
+        warm_start: bool = False,
+        checkpoint: Any = None,
+        n_jobs: int | None = None,
+        random_state: Any = None,
+        verbose: int = 0,
+    ) -> None:
+        self.estimator = estimator
+        self.sigma = sigma
+        self.noise = noise
+        self.feature_scale = feature_scale
+        self.n_samples = n_samples
+        self.alpha = alpha
+        self.eigenvalue_penalty = eigenvalue_penalty
+        self.margin = margin
+        self.n_confusion_samples = n_confusion_samples
+        self.class_weight = class_weight
+        self.adversarial = adversarial
+        self.target_radius = target_radius
+        self.noisy_copies = noisy_copies
+        self.hidden_layer_sizes = hidden_layer_sizes
+        self.module = module
+        self.categorical_features = categorical_features
+        self.max_epochs = max_epochs
+        self.batch_size = batch_size
+        self.learning_rate = learning_rate
+        self.weight_decay = weight_decay
+        self.shrinkage = shrinkage
+        self.callbacks = callbacks
+        self.device = device
+        self.warm_start = warm_start
+        self.checkpoint = checkpoint
+        self.n_jobs = n_jobs
+        self.random_state = random_state
+        self.verbose = verbose
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        if hasattr(self.estimator, "__sklearn_tags__"):
+            inner = get_tags(self.estimator).input_tags
+            tags.input_tags.allow_nan, tags.input_tags.sparse = inner.allow_nan, inner.sparse
+        return tags
+
+    def fit(
+        self, X: Any, y: Any, sample_weight: Any = None, sensitive_features: Any = None
+    ) -> Self:
+        """Train the base classifier, a net under fresh noise at every step.
+
+        Parameters
+        ----------
+        X : DataFrame, array or sparse matrix of shape (n_samples, n_features)
+            Raw columns: a net needs no scaling or encoding, and values may be missing.
+        y : array-like of shape (n_samples,)
+            The labels.
+        sample_weight : array-like of shape (n_samples,), optional
+            Weights the loss, and the rates of a fair ``estimator``.
+        sensitive_features : array-like of shape (n_samples,) or (n_samples, n_columns), optional
+            Passed on to an ``estimator`` that takes it, and otherwise unused.
+
+        Returns
+        -------
+        self
+        """
+        with self._fitting(resume=self.warm_start):
+            refuse_idle_options(self)
+            for name in ("confusion_matrix_", "worst_class_error_bound_"):
+                vars(self).pop(name, None)
+            self._smoothing = self.noise, float(self.sigma)
+            self.seed_ = getattr(self, "seed_", None) or self._draw_seed()
+            if isinstance(self.estimator, FrozenEstimator):
+                self._adopt(X, y, sample_weight)
+                return self
+            table, target, weight = self._read(X, y, sample_weight)
+            keywords = {"sample_weight": sample_weight, "sensitive_features": sensitive_features}
+            if self.estimator is None:
+                self._fit_net(table, target, weight)
+            elif owns_net(self.estimator):
+                self._fit_inner_net(X, y, keywords)
+            else:
+                self._fit_foreign(X, y, self.classes_[target], keywords)
+            if self.eigenvalue_penalty:
+                self._record_confusion(X, target, weight)
+        return self
+
+    def _fit_net(self, X: Any, target: Any, weight: Any) -> None:
+        table = self._start(X)
+        if self.class_weight != "certified":
+            weight = class_weights(self.class_weight, self.classes_, target, weight)
+        self._train(table, target, weight, SmoothingHost(self, self._noise).methods(self))
+        self._resolve_movement()
+
+    def _fit_inner_net(self, X: Any, y: Any, keywords: dict[str, Any]) -> None:
+        inner = self._clone_estimator()
+        if type(getattr(self, "estimator_", None)) is type(inner):  # a warm start
+            parameters = {**inner.get_params(deep=False), "warm_start": True}
+            inner = copy.deepcopy(self.estimator_).set_params(**parameters)
+        verdict = inner._fit(X, y, host=SmoothingHost(self, self._noise), **keywords)
+        vars(self).update(verdict, estimator_=inner)
+        self._share_net(inner)
+
+    def _fit_foreign(self, X: Any, y: Any, labels: Any, keywords: dict[str, Any]) -> None:
+        self.estimator_ = self._clone_estimator()
+        self._read_foreign_columns(X, container_of(X))
+        keywords = fit_keywords(self.estimator_, **keywords)
+        if self.noisy_copies:
+            rows = RawRows.read(X, self._encode(X), self._movement, self._container)
+            copies = np.tile(np.arange(len(rows)), self.noisy_copies)
+            bank = Bank(self._noise, len(rows.positions), self.seed_)
+            draws = np.concatenate(list(bank.blocks(Stream.TRAIN, len(copies))))
+            X, y = rows.moved(copies, draws * self._movement.scale), labels[copies]
+            keywords = {name: take_rows(value, copies) for name, value in keywords.items()}
+        self.estimator_.fit(X, y if np.ndim(y) == 1 else labels, **keywords)
+
+    def _adopt(self, X: Any, y: Any, sample_weight: Any) -> None:
+        """Take a frozen estimator as it stands."""
+        inner = self.estimator.estimator
+        check_is_fitted(inner)
+        self.estimator_ = self.estimator
+        if hasattr(inner, "classes_"):
+            self.classes_ = np.asarray(inner.classes_)
+        self._read(X, y, sample_weight)
+        if owns_net(inner):
+            self._share_net(inner)
+            self._encode(X)
+            return
+        names = getattr(inner, "feature_names_in_", None)
+        if names is not None and container_of(X) == "array":
+            X = pd.DataFrame(X, columns=names).infer_objects()
+        self._read_foreign_columns(X, container_of(X))
+
+    def _clone_estimator(self) -> Any:
+        """A copy of ``estimator`` in which every seed that is unset follows ours."""
+        estimator = clone(self.estimator)
+        unset = [
+            name
+            for name, value in estimator.get_params().items()
+            if name.rpartition("__")[2] == "random_state" and value is None
+        ]
+        if self.random_state is None or not unset:
+            return estimator
+        return estimator.set_params(**dict.fromkeys(unset, self.seed_))
+
+    def _share_net(self, owner: Any) -> None:
+        for name in (*_NET_STATE, *_COLUMN_STATE):
+            vars(self).pop(name, None)
+            if hasattr(owner, name):
+                setattr(self, name, getattr(owner, name))
+        self._resolve_movement()
+
+    def _read_foreign_columns(self, X: Any, container: str) -> None:
+        self.encoder_ = type_columns(self.estimator, X, self.categorical_features)
+        self._container = container
+        self._resolve_movement()
+
+    def _resolve_movement(self) -> None:
+        self._movement = movement = Movement.resolve(self.encoder_, self.feature_scale)
+        self.feature_scale_ = dict(zip(movement.names, movement.scale.tolist(), strict=True))
+        self.fixed_features_ = list(movement.fixed)
+
+    def _record_confusion(self, X: Any, target: Any, weight: Any) -> None:
+        confusion = self._confusion(self._rows(X), target, weight, self._n_classes)
+        self.confusion_matrix_ = pd.DataFrame(
+            confusion.matrix, index=self.classes_, columns=self.classes_
+        )
+        self.worst_class_error_bound_ = confusion.worst_class_bound()

@@ -1,0 +1,185 @@
+"""Any scikit-learn classifier as the base: fitting it, and asking it about noisy rows."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from numpy.typing import NDArray
+from scipy import sparse
+from sklearn import get_config
+from sklearn.compose import ColumnTransformer
+from sklearn.frozen import FrozenEstimator
+from sklearn.pipeline import Pipeline
+from sklearn.preprocessing import OneHotEncoder, OrdinalEncoder, TargetEncoder
+from sklearn.utils.metadata_routing import get_routing_for_object
+from sklearn.utils.validation import has_fit_parameter
+
+from skfairdro._engine import ColumnEncoder, Movement, Table
+from skfairdro._engine._labels import class_indices
+from skfairdro._engine._reading import as_table, column_at, column_names, positions_of
+from skfairdro.smoothing._voting import Voter
+
+_CELLS_AT_ONCE = 2**20
+_MANY_LEVELS = 100
+_NUMBERS = {"integer", "floating", "mixed-integer-float", "decimal", "boolean", "empty"}
+
+
+def container_of(X: Any) -> str:
+    """``"polars"``, ``"pandas"``, ``"sparse"`` or ``"array"``."""
+    if hasattr(X, "get_columns"):
+        return "polars"
+    if isinstance(X, pd.DataFrame):
+        return "pandas"
+    return "sparse" if sparse.issparse(X) else "array"
+
+
+def fit_keywords(estimator: Any, sample_weight: Any, sensitive_features: Any) -> dict[str, Any]:
+    """What to pass on to ``estimator.fit``. Groups go only to an estimator that takes them."""
+    routed = get_config()["enable_metadata_routing"]
+
+    def takes(name: str) -> bool:
+        return has_fit_parameter(estimator, name) or bool(
+            routed and get_routing_for_object(estimator).consumes("fit", [name])
+        )
+
+    keywords = {}
+    if sample_weight is not None:
+        if not takes("sample_weight"):
+            raise ValueError(
+                f"sample_weight was given, but the fit of {type(estimator).__name__} does not "
+                "take it. Leave it out; for a Pipeline, enable metadata routing and request it."
+            )
+        keywords["sample_weight"] = sample_weight
+    if sensitive_features is not None and takes("sensitive_features"):
+        keywords["sensitive_features"] = sensitive_features
+    return keywords
+
+
+def type_columns(estimator: Any, X: Any, categorical_features: Any) -> ColumnEncoder:
+    """Type the columns of ``X``. Only numbers that ``estimator`` reads as numbers can move."""
+    table = as_table(X)
+    names = column_names(table)
+    fixed = set(_encoded_positions(estimator, table, list(range(len(names)))))
+    if categorical_features is not None and str(categorical_features) != "from_dtype":
+        fixed.update(positions_of(categorical_features, names, "categorical_features"))
+    if isinstance(table, pd.DataFrame) or table.dtype.kind not in "biuf":
+        kinds = (pd.api.types.infer_dtype(column_at(table, j)) for j in range(len(names)))
+        fixed.update(j for j, kind in enumerate(kinds) if kind not in _NUMBERS)
+    # Identifiers, dates and free text are the estimator's business: they are not even read.
+    unread = [j for j in fixed if len(pd.unique(column_at(table, j))) > _MANY_LEVELS]
+    mask = [j in fixed for j in range(len(names))]
+    return ColumnEncoder.fit(table, mask, standardize=False, withheld=unread[: len(names) - 1])
+
+
+def _encoded_positions(model: Any, table: Any, positions: list[int]) -> list[int]:
+    """Those of ``positions`` that ``model`` takes for category codes, as far as can be seen."""
+    if isinstance(model, FrozenEstimator):
+        return _encoded_positions(model.estimator, table, positions)
+    if isinstance(model, OneHotEncoder | OrdinalEncoder | TargetEncoder):
+        return positions
+    if isinstance(model, Pipeline):
+        steps = [step for _, step in model.steps if "Imputer" not in type(step).__name__]
+        return _encoded_positions(steps[0], table, positions) if steps else []
+    if isinstance(model, ColumnTransformer):
+        part = table.iloc[:, positions] if isinstance(table, pd.DataFrame) else table[:, positions]
+        found = []
+        for _, step, columns in model.transformers:
+            chosen = [positions[j] for j in _selected(part, columns)]
+            found += _encoded_positions(step, table, chosen)
+        return found
+    declared = getattr(model, "categorical_features", None)
+    if declared is None or isinstance(declared, str):
+        return []
+    names = [column_names(table)[j] for j in positions]
+    return [positions[j] for j in positions_of(declared, names, "categorical_features")]
+
+
+def _selected(table: Any, columns: Any) -> list[int]:
+    """The positions that a ``ColumnTransformer`` reads for one of its steps."""
+    names = column_names(table)
+    columns = columns(table) if callable(columns) else columns
+    if not isinstance(columns, slice):
+        return positions_of(columns, names, "The ColumnTransformer")
+    by_name = isinstance(columns.start, str) or isinstance(columns.stop, str)
+    every = pd.Series(range(len(names)), index=names)
+    return (every.loc[columns] if by_name else every.iloc[columns]).tolist()
+
+
+@dataclass
+class RawRows:
+    """Rows in the container that the estimator knows, and their movable columns as numbers."""
+
+    X: Any
+    values: Any
+    positions: list[int]
+
+    @classmethod
+    def read(cls, X: Any, encoded: Table, movement: Movement, container: str) -> "RawRows":
+        """``X``, whose ``encoded`` form has been checked, as ``container``."""
+        table, encoder = as_table(X), encoded.encoder
+        values = encoded.values[:, movement.columns]
+        where = encoder.locate(table)
+        if container == "sparse":
+            X = sparse.csr_array(table)
+        elif container == "array":
+            X = table.toarray() if sparse.issparse(table) else np.asarray(table)
+        elif not isinstance(table, pd.DataFrame):
+            dense = table.toarray() if sparse.issparse(table) else table
+            X = pd.DataFrame(dense, columns=encoder.names).infer_objects()
+        elif container == "pandas":
+            X = table
+        return cls(X, values, [where[j] for j in movement.positions])
+
+    def __len__(self) -> int:
+        return self.values.shape[0]
+
+    def __getitem__(self, rows: Any) -> "RawRows":
+        return RawRows(take_rows(self.X, rows), self.values[rows], self.positions)
+
+    def moved(self, rows: NDArray[np.intp], moves: NDArray[np.float64]) -> Any:
+        """``rows`` plus ``moves`` (raw units), in the same container. Missing cells stay so."""
+        values = self.values[rows]
+        values = (values.toarray() if sparse.issparse(values) else values) + moves
+        X = take_rows(self.X, rows)
+        if isinstance(X, pd.DataFrame):
+            columns = {j: X.iloc[:, j].reset_index(drop=True) for j in range(X.shape[1])}
+            columns.update(zip(self.positions, values.T, strict=True))
+            return pd.DataFrame(columns).set_axis(X.columns, axis=1)
+        if container_of(X) == "polars":
+            old = [X.to_series(j) for j in self.positions]
+            return X.with_columns(
+                type(column)(column.name, new, nan_to_null=True)
+                for column, new in zip(old, values.T, strict=True)
+            )
+        dense = X.toarray() if sparse.issparse(X) else X
+        dense = dense.astype(np.float64 if dense.dtype.kind in "biuf" else object, copy=False)
+        dense[:, self.positions] = values
+        return sparse.csr_array(dense) if sparse.issparse(X) else dense
+
+
+def take_rows(container: Any, rows: Any) -> Any:
+    """Some rows of a frame, series, array, sparse matrix or list, by position."""
+    if isinstance(container, list | tuple):
+        container = np.asarray(container)
+    return getattr(container, "iloc", container)[rows]
+
+
+class EstimatorVoter(Voter):
+    """Counts the answers of ``estimator.predict``."""
+
+    def __init__(self, estimator: Any, classes: NDArray[Any], movement: Movement) -> None:
+        self.estimator, self.classes, self.scale = estimator, classes, movement.scale
+        self.n_classes = len(classes)
+
+    def count(self, read: Any, active: NDArray[np.intp], draws: Any) -> NDArray[np.int64]:
+        moves = draws * self.scale
+        size = max(1, _CELLS_AT_ONCE // (len(draws) * max(read.X.shape[1], 32)))
+        counts = []
+        for start in range(0, len(active), size):
+            rows = active[start : start + size]
+            noisy = read.moved(rows.repeat(len(draws)), np.tile(moves, (len(rows), 1)))
+            votes = class_indices(np.asarray(self.estimator.predict(noisy)).ravel(), self.classes)
+            cells = votes + self.n_classes * np.arange(len(rows)).repeat(len(draws))
+            counts.append(np.bincount(cells, minlength=len(rows) * self.n_classes))
+        return np.concatenate(counts).reshape(-1, self.n_classes)

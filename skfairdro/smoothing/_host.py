@@ -1,0 +1,66 @@
+"""The smoothing's part in the fit of a net: its own, or that of a fair estimator that it wraps."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from skfairdro._engine import Host, Movement, Table, TrainingMethod
+from skfairdro.networks import TabularNet
+from skfairdro.smoothing._net_voters import net_voter
+from skfairdro.smoothing._noise import Bank, Noise
+from skfairdro.smoothing._training import AdversarialTraining, NoisyTraining
+from skfairdro.smoothing._voting import Poll, in_tasks
+from skfairdro.smoothing._worst_class import CertifiedReweighting, EigenvaluePenalty
+
+# A new net first learns under plain noise: the adversary and the class weights need a net that
+# already tells the classes apart.
+_DELAY = 0.5
+
+
+@dataclass
+class SmoothingHost(Host):
+    """Trains under ``noise``, and scores rows as ``smoothed`` will predict them."""
+
+    smoothed: Any
+    noise: Noise
+
+    def methods(self, model: Any) -> list[TrainingMethod]:
+        settings, noise = self.smoothed, self.noise
+        is_new = isinstance(model.module_, TabularNet) and not len(getattr(model, "history_", ()))
+        if is_new:
+            self._standardize_noisy_columns(model.encoder_)
+        movement = Movement.resolve(model.encoder_, settings.feature_scale)
+        radius = noise.sigma if settings.target_radius is None else settings.target_radius
+        delay = _DELAY if is_new else 0.0
+        methods: list[TrainingMethod] = [NoisyTraining(noise, movement)]
+        if settings.adversarial:
+            methods = [AdversarialTraining(noise, movement, radius, delay)]
+        if settings.class_weight == "certified":
+            methods.append(CertifiedReweighting(noise, movement, radius, delay))
+        if settings.eigenvalue_penalty:
+            penalty = settings.eigenvalue_penalty, settings.margin, settings.n_confusion_samples
+            methods.append(EigenvaluePenalty(noise, movement, *penalty))
+        return methods
+
+    def _standardize_noisy_columns(self, encoder: Any) -> None:
+        """Scale each column by its spread with the noise, which may dwarf its own."""
+        movement = Movement.resolve(encoder, self.smoothed.feature_scale)
+        spread = np.hypot(encoder.std[movement.columns], self.noise.sigma * movement.scale)
+        encoder.scale[movement.columns] = np.maximum(encoder.scale[movement.columns], spread)
+
+    def scores(self, model: Any, table: Table) -> NDArray[np.float64]:  # type: ignore[override]
+        """Logit-like values from which ``model._decide`` gives the smoothed predictions."""
+        settings, n_classes = self.smoothed, len(model.classes_)
+        movement = Movement.resolve(model.encoder_, settings.feature_scale)
+        voter = net_voter(
+            model.module_, model.encoder_, movement, self.noise.sigma, n_classes, model._cut
+        )
+        bank = Bank(self.noise, len(movement.columns), settings.seed_)
+        shared = {"n_draws": settings.n_samples, "n_jobs": settings.n_jobs}
+        if n_classes == 2:
+            kept = settings.n_samples
+            return in_tasks(voter.deciding_logit, table, bank=bank, kept_a_row=kept, **shared)
+        counts = in_tasks(Poll(voter, bank).counts, table, **shared)
+        return np.log((counts + 0.5) / settings.n_samples)

@@ -1,0 +1,78 @@
+"""The parameters of ``SmoothedClassifier``: their rules, and which apply to which base."""
+
+import inspect
+from collections.abc import Mapping
+from numbers import Integral
+from typing import Any
+
+import numpy as np
+from sklearn.base import is_regressor
+from sklearn.frozen import FrozenEstimator
+
+from skfairdro._engine import NetClassifier
+from skfairdro._engine._movement import FEATURE_SCALE
+from skfairdro._validation import BOOLEAN, NONE, POSITIVE, Rule, instance, integer, number, options
+from skfairdro.smoothing._noise import NOISES
+from skfairdro.smoothing._reach import ALPHA
+
+
+def _is_classifier(value: Any) -> bool:
+    if isinstance(value, type) or not (hasattr(value, "fit") and hasattr(value, "predict")):
+        return False
+    return not (hasattr(value, "__sklearn_tags__") and is_regressor(value))
+
+
+RULES = {
+    **NetClassifier._rules,
+    "estimator": NONE | Rule("an instance of a scikit-learn classifier", _is_classifier),
+    "sigma": POSITIVE,
+    "noise": options(*NOISES),
+    "feature_scale": FEATURE_SCALE,
+    "n_samples": integer(1),
+    "alpha": ALPHA,
+    "eigenvalue_penalty": number(0),
+    "margin": number(0, 1),
+    "n_confusion_samples": integer(1),
+    "class_weight": NONE | options("certified", "balanced") | instance(Mapping, "a dict by label"),
+    "adversarial": BOOLEAN,
+    "target_radius": NONE | POSITIVE,
+    "noisy_copies": integer(0),
+    "n_jobs": NONE | Rule("a non-zero integer", lambda n: isinstance(n, Integral) and n != 0),
+}
+
+_NET = (
+    *("hidden_layer_sizes", "module", "max_epochs", "batch_size", "learning_rate"),
+    *("weight_decay", "shrinkage", "callbacks", "device", "checkpoint"),
+)
+_TRAINING = ("eigenvalue_penalty", "class_weight", "adversarial", "target_radius", "warm_start")
+
+
+def owns_net(estimator: Any) -> bool:
+    """Whether ``estimator`` is one of ours that predicts with its net, and so not a wrapper."""
+    return isinstance(estimator, NetClassifier) and not hasattr(estimator, "estimator")
+
+
+def refuse_idle_options(smoothed: Any) -> None:
+    """Refuse a parameter that is set but can have no effect on this base classifier."""
+    estimator = smoothed.estimator
+    idle: tuple[str, ...]
+    if estimator is None:
+        idle, reason = ("noisy_copies",), "a net trains under fresh noise at every step"
+    elif owns_net(estimator):
+        idle = (*_NET, "categorical_features", "noisy_copies")
+        idle += () if smoothed.class_weight == "certified" else ("class_weight",)
+        reason = f"the net and its training belong to {type(estimator).__name__}"
+    elif isinstance(estimator, FrozenEstimator):
+        idle, reason = (*_NET, *_TRAINING, "noisy_copies"), "a frozen estimator is not trained"
+        idle += ("categorical_features",) if owns_net(estimator.estimator) else ()
+    else:
+        idle, reason = (*_NET, *_TRAINING), f"{type(estimator).__name__} is trained by its own fit"
+    parameters = inspect.signature(type(smoothed).__init__).parameters
+    for name in idle:
+        value = getattr(smoothed, name)
+        default = parameters[name].default if name in parameters else value
+        if value is not default and not np.array_equal(np.array(value, dtype=object), default):
+            raise ValueError(
+                f"{name} cannot apply: {reason}. Leave it at its default, {default!r}"
+                + ("." if estimator is None else ", or set it on an estimator that has it.")
+            )

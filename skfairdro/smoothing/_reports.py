@@ -1,0 +1,41 @@
+"""Tables of certified accuracy by class, with exact confidence bounds."""
+
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from numpy.typing import NDArray
+
+from skfairdro.metrics._intervals import clopper_pearson
+from skfairdro.smoothing._statistics import lower_bound
+
+
+def class_table(
+    certified: NDArray[np.bool_], y: NDArray[np.intp], classes: Any, confidence: float
+) -> pd.DataFrame:
+    """The share of each class's rows that are ``certified``; NaN for a class without rows."""
+    sizes = np.bincount(y, minlength=len(classes))
+    hits = np.bincount(y[certified], minlength=len(classes))
+    lower, upper = clopper_pearson(hits, sizes, 1 - confidence)
+    columns = {
+        "certified_accuracy": hits / np.where(sizes > 0, sizes, np.nan),
+        "lower": lower,
+        "upper": upper,
+        "n_certified": hits,
+        "n_rows": sizes,
+    }
+    return pd.DataFrame(columns, index=pd.Index(classes, name="class"))
+
+
+def worst_class_summary(table: pd.DataFrame, confidence: float) -> dict[str, Any]:
+    """One ``class_table`` in a few figures. The lower bound holds for all its classes at once."""
+    table = table[table["n_rows"] > 0]
+    accuracy = table["certified_accuracy"]
+    hits, sizes = table["n_certified"].to_numpy(), table["n_rows"].to_numpy()
+    return {
+        "certified_accuracy": hits.sum() / sizes.sum(),
+        "worst_class": accuracy.idxmin(),
+        "worst_class_accuracy": accuracy.min(),
+        "worst_class_lower": lower_bound(hits, sizes, (1 - confidence) / len(table)).min(),
+        "class_std": accuracy.std(ddof=0),
+    }

@@ -1,0 +1,79 @@
+"""Training under noise, plain or against an adversary (SmoothAdv, arXiv 1906.04584)."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+from torch import Tensor, nn
+
+from skfairdro._engine import Batch, Movement, Run, TrainingMethod
+from skfairdro.smoothing._noise import Noise
+
+_ATTACK_DRAWS = 2
+_ATTACK_STEPS = 2
+
+
+@contextmanager
+def evaluating(module: nn.Module) -> Iterator[None]:
+    """Switch off dropout and batch statistics for a while."""
+    modes = [(part, part.training) for part in module.modules()]
+    module.eval()
+    try:
+        yield
+    finally:
+        for part, mode in modes:
+            part.training = mode
+
+
+class NoisyTraining(TrainingMethod):
+    """Adds fresh noise to every row of every batch."""
+
+    min_steps = 800
+
+    def __init__(self, noise: Noise, movement: Movement) -> None:
+        self.noise, self.movement = noise, movement
+
+    def draw(self, n_rows: int, run: Run) -> Tensor:
+        return self.noise.draw_tensor(run.generator, (n_rows, len(self.movement.columns)))
+
+    def prepare(self, batch: Batch, run: Run) -> Batch:
+        return self.movement.apply(batch, self.draw(len(batch), run))
+
+
+class AdversarialTraining(NoisyTraining):
+    """Moves each row within ``radius`` to where the smoothed net is worst, then adds noise.
+
+    The first ``delay`` of the steps, as a share, are plain noisy ones.
+    """
+
+    def __init__(self, noise: Noise, movement: Movement, radius: float, delay: float) -> None:
+        super().__init__(noise, movement)
+        self.radius, self.delay = radius, delay
+
+    def prepare(self, batch: Batch, run: Run) -> Batch:
+        if run.step < self.delay * run.n_steps:
+            return super().prepare(batch, run)
+        noisy = super().prepare(batch.repeat(_ATTACK_DRAWS), run)
+        with evaluating(run.module), torch.enable_grad():
+            delta = self.attack(noisy, run)
+        return self.movement.apply(noisy, delta.repeat(_ATTACK_DRAWS, 1))
+
+    def attack(self, noisy: Batch, run: Run) -> Tensor:
+        """One move a row that lowers its class's mean probability over the row's noisy copies."""
+        delta = noisy.numeric.new_zeros(len(noisy) // _ATTACK_DRAWS, len(self.movement.columns))
+        for _ in range(_ATTACK_STEPS):
+            delta.requires_grad_()
+            moved = self.movement.apply(noisy, delta.repeat(_ATTACK_DRAWS, 1))
+            log_probability = -run.losses(moved, run.logits(moved)).view(_ATTACK_DRAWS, -1)
+            (gradient,) = torch.autograd.grad(-log_probability.logsumexp(dim=0).sum(), delta)
+            delta = delta.detach() + self.radius * _steepest(gradient, self.noise.norm)
+            delta = delta.renorm(self.noise.norm, 0, self.radius)
+        return delta
+
+
+def _steepest(gradient: Tensor, norm: int) -> Tensor:
+    """For each row, the move of unit l1 or l2 norm that gains most."""
+    if norm == 2:
+        return nn.functional.normalize(gradient, dim=1, eps=1e-20)
+    largest = gradient.abs().argmax(dim=1, keepdim=True)
+    return torch.zeros_like(gradient).scatter_(1, largest, gradient.gather(1, largest).sign())

@@ -1,0 +1,121 @@
+"""Votes of a base classifier under a bank of noise, in tasks that run on any joblib backend."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from joblib import effective_n_jobs
+from numpy.typing import NDArray
+from sklearn.utils.parallel import Parallel, delayed
+from tqdm.auto import tqdm
+
+from skfairdro.smoothing._noise import Bank, Stream
+from skfairdro.smoothing._statistics import SequentialTest
+
+N_SELECTION = 100
+_ROWS_A_TASK = 2048
+_LOGITS_A_TASK = 2**22
+
+
+class Voter:
+    """A base classifier, asked about the same draws of noise for many rows.
+
+    Its ``rows`` are any container that has a length and takes slices and arrays of positions.
+    The votes for one row never depend on the other rows.
+    """
+
+    n_classes: int
+
+    def read(self, rows: Any) -> Any:
+        """Whatever about ``rows`` can be computed once for all draws."""
+        return rows
+
+    def count(self, read: Any, active: NDArray[np.intp], draws: Any) -> NDArray[np.int64]:
+        """Votes by class for the ``active`` rows, each moved by every one of ``draws``."""
+        raise NotImplementedError
+
+
+@dataclass(frozen=True)
+class Poll:
+    """A voter and a bank. Each method takes one task's rows and is a pure function of them."""
+
+    voter: Voter
+    bank: Bank
+
+    def counts(self, rows: Any, n_draws: int, stream: Stream = Stream.PREDICT) -> NDArray[np.int64]:
+        """Votes by class."""
+        return self._counts(self.voter.read(rows), np.arange(len(rows)), n_draws, stream)
+
+    def plurality(self, rows: Any, n_draws: int) -> NDArray[np.intp]:
+        """``counts(...).argmax(axis=1)``, without the draws that could no longer change it."""
+        read, active = self.voter.read(rows), np.arange(len(rows))
+        counts = np.zeros((len(rows), self.voter.n_classes), dtype=np.int64)
+        left = n_draws
+        for draws in self.bank.blocks(Stream.PREDICT, n_draws):
+            counts[active] += self.voter.count(read, active, draws)
+            left -= len(draws)
+            second, first = np.sort(counts[active], axis=1)[:, -2:].T
+            if not len(active := active[first - second <= left]):
+                break
+        return counts.argmax(axis=1)
+
+    def candidates(self, rows: Any, n_draws: int) -> NDArray[np.int64]:
+        """Two columns: the class that some draws select, and its votes among ``n_draws`` others."""
+        read, every = self.voter.read(rows), np.arange(len(rows))
+        selected = self._counts(read, every, N_SELECTION, Stream.SELECT).argmax(axis=1)
+        counts = self._counts(read, every, n_draws, Stream.ESTIMATE)
+        return np.column_stack([selected, counts[every, selected]])
+
+    def passes(self, rows: Any, y: NDArray[np.intp], test: SequentialTest) -> NDArray[np.bool_]:
+        """Which rows select their class ``y`` and pass ``test`` for it."""
+        read, active = self.voter.read(rows), np.arange(len(rows))
+        active = active[self._counts(read, active, N_SELECTION, Stream.SELECT).argmax(axis=1) == y]
+        votes, passed = np.zeros(len(rows), dtype=np.int64), np.zeros(len(rows), dtype=bool)
+        done = 0
+        for draws in self.bank.blocks(Stream.ESTIMATE, test.n_samples):
+            if not len(active):
+                break
+            counts = self.voter.count(read, active, draws)
+            votes[active] += counts[np.arange(len(active)), y[active]]
+            done += len(draws)
+            if done in test.looks:
+                no, yes = test.looks[done]
+                passed[active] = votes[active] >= yes
+                active = active[~passed[active] & (votes[active] >= no)]
+        return passed
+
+    def _counts(
+        self, read: Any, active: NDArray[np.intp], n_draws: int, stream: Stream
+    ) -> NDArray[np.int64]:
+        counts = np.zeros((len(active), self.voter.n_classes), dtype=np.int64)
+        for draws in self.bank.blocks(stream, n_draws):
+            counts += self.voter.count(read, active, draws)
+        return counts
+
+
+def in_tasks(
+    function: Callable[..., NDArray[Any]],
+    *by_row: Any,
+    n_jobs: int | None = None,
+    verbose: int = 0,
+    kept_a_row: int = 1,
+    **shared: Any,
+) -> NDArray[Any]:
+    """``function(*by_row, **shared)``, some rows at a time; it keeps ``kept_a_row`` values each."""
+    n_rows, n_workers = len(by_row[0]), effective_n_jobs(n_jobs)
+    most = max(1, min(_ROWS_A_TASK, _LOGITS_A_TASK // kept_a_row))
+    if verbose:
+        most = min(most, max(32, n_rows // 20))  # enough tasks for the bar to move
+    n_tasks = math.ceil(n_rows / most / n_workers) * n_workers
+    size = math.ceil(n_rows / n_tasks)
+    with tqdm(total=n_rows, unit="row", desc="voting", disable=not verbose) as bar:
+
+        def tasks() -> Any:
+            for start in range(0, n_rows, size):
+                parts = [part[start : start + size] for part in by_row]
+                yield delayed(function)(*parts, **shared)
+                bar.update(len(parts[0]))
+
+        return np.concatenate(Parallel(n_jobs=n_jobs)(tasks()))
