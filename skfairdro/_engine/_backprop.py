@@ -12,6 +12,8 @@ from skfairdro._engine._forward import as_logits
 from skfairdro._engine._table import Batch
 from skfairdro.networks import TabularNet
 
+_relu_backward = torch.ops.aten.threshold_backward.default
+
 
 class Backprop:
     """One forward pass at a time, and the gradients that follow from it."""
@@ -21,6 +23,9 @@ class Backprop:
         linear = [m for m in (*stem.children(), *module.body) if isinstance(m, nn.Linear)]
         self._layers = [(layer.weight, layer.bias) for layer in linear]
         self._levels = stem.get_parameter("levels")
+        # The same weights, out of autograd's sight.
+        self._values = [(weight.detach(), bias.detach()) for weight, bias in self._layers]
+        self._level_values = self._levels.detach()
         self._inputs: list[Tensor] = []
 
     @staticmethod
@@ -32,12 +37,13 @@ class Backprop:
         )
 
     def forward(self, batch: Batch) -> Tensor:
-        """The logits of ``batch``. Call this and ``backward`` under ``torch.no_grad``."""
-        self._inputs = [batch.numeric]
-        output = F.linear(batch.numeric, *self._layers[0])
+        """The logits of ``batch``."""
+        self._inputs = [batch.numeric.detach()]
+        output = F.linear(self._inputs[0], *self._values[0])
         if batch.n_levels:
-            output += F.embedding_bag(batch.codes, self._levels.detach(), mode="sum")
-        for weight, bias in self._layers[1:]:
+            starts = torch.arange(0, batch.codes.numel(), batch.codes.shape[1])
+            output += _bag_sums(self._level_values, batch.codes.ravel(), starts)
+        for weight, bias in self._values[1:]:
             self._inputs.append(output.relu_())
             output = F.linear(output, weight, bias)
         return as_logits(output)
@@ -47,19 +53,29 @@ class Backprop:
         gradient = logit_gradient.reshape(len(batch), -1)
         for depth in reversed(range(len(self._layers))):
             (weight, bias), inputs = self._layers[depth], self._inputs[depth]
-            weight.grad = gradient.T.mm(inputs) if weight.requires_grad else None
-            bias.grad = gradient.sum(dim=0) if bias.requires_grad else None
+            if not weight.requires_grad:
+                weight.grad = None
+            elif inputs.shape[1] < 16:  # BLAS is slow when the result has few columns
+                weight.grad = inputs.t().mm(gradient).t().contiguous()
+            else:
+                weight.grad = gradient.t().mm(inputs)
+            bias.grad = gradient.sum(0) if bias.requires_grad else None
             if depth:
-                gradient = torch.ops.aten.threshold_backward(gradient.mm(weight), inputs, 0)
+                gradient = _relu_backward(gradient.mm(self._values[depth][0]), inputs, 0)
         trained = batch.n_levels and self._levels.requires_grad
         self._levels.grad = _sum_by_level(gradient, batch) if trained else None
+
+
+def _bag_sums(values: Tensor, rows: Tensor, starts: Tensor) -> Tensor:
+    """The sum of ``values[rows]`` over each run of ``rows`` from one start to the next."""
+    return torch.embedding_bag(values, rows, starts)[0]
 
 
 def _sum_by_level(values: Tensor, batch: Batch) -> Tensor:
     """For each level, the sum of ``values`` over its rows: the transpose of the look-up."""
     codes = batch.codes.numpy().ravel()
     # A narrow integer type makes the stable sort a radix sort.
-    order = np.argsort(codes.astype(np.min_scalar_type(batch.n_levels)), kind="stable")
+    order = codes.astype(np.min_scalar_type(batch.n_levels)).argsort(kind="stable")
     counts = np.bincount(codes, minlength=batch.n_levels)
     rows = torch.from_numpy(order // batch.codes.shape[1])
-    return F.embedding_bag(rows, values, torch.from_numpy(counts.cumsum() - counts), mode="sum")
+    return _bag_sums(values, rows, torch.from_numpy(counts.cumsum() - counts))

@@ -234,7 +234,8 @@ class NetEstimator(BaseEstimator):
                 loss=self._loss(),
                 methods=methods,
                 schedule=schedule,
-                shrinkage=self.shrinkage / n_rows,
+                shrinkage=self.shrinkage,
+                rows_seen=n_rows,
                 seed=self.seed_,
                 cut=self._cut,
             )

@@ -2,7 +2,8 @@
 
 import copy
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -14,10 +15,12 @@ from skorch.utils import TeeGenerator
 from tqdm.auto import tqdm
 
 from skfairdro._engine._checkpoint import Checkpoint
+from skfairdro._engine._optimizer import AdamW
 from skfairdro._engine._run import Run
 
 _VALIDATION_SHARE = 0.1
 _BLOW_UP = 1e4
+_BATCHES_AT_ONCE = 16
 
 
 class _StopTraining(Exception):
@@ -48,21 +51,21 @@ class Net(ClassifierMixin, NeuralNet):
         self._first_loss = math.nan
 
     def get_default_callbacks(self) -> list[Any]:
+        if not self.callbacks:
+            return []
         return [
             ("train_loss", PassthroughScoring("train_loss", on_train=True)),
             ("valid_loss", PassthroughScoring("valid_loss")),
         ]
 
     def initialize_optimizer(self, triggered_directly: Any = None) -> "Net":
-        self.optimizer_ = self.run.optimizer = torch.optim.AdamW(
-            self.run.parameters, lr=self.lr, weight_decay=self.weight_decay, fused=True
-        )
+        self.optimizer_ = AdamW(self.run.parameters, self.lr, self.weight_decay)
+        self.run.optimizer = self.optimizer_
         return self
 
     def initialize_callbacks(self) -> "Net":
         super().initialize_callbacks()
         callbacks = [callback for _, callback in self.callbacks_]
-        self._has_callbacks = bool(self.callbacks)
         self._own_schedule = not any(isinstance(c, LRScheduler) for c in callbacks)
         self._validates = any(
             str(getattr(c, "monitor", "")).startswith("valid") or not getattr(c, "on_train", True)
@@ -116,7 +119,10 @@ class Net(ClassifierMixin, NeuralNet):
         for method in run.methods:
             method.start_epoch(run)
         run.module.train()
-        self.run_single_epoch(self._pairs(order), True, "train", self.train_step)
+        if self.callbacks:
+            self.run_single_epoch(self._pairs(order), True, "train", self.train_step)
+        else:
+            self.history.record("train_loss", self._quiet_epoch(order))
         run.module.eval()
         if self._validates:
             valid = self._pairs(datasets["dataset_valid"])
@@ -133,31 +139,57 @@ class Net(ClassifierMixin, NeuralNet):
     def train_step(self, batch: Any, **fit_params: Any) -> dict[str, Any]:
         run = self.run
         if run.stepper is not None:
-            loss, logits = torch.as_tensor(run.stepper.step(batch[0], run)), None
-        else:
-            loss, logits = run.backward(run.prepare(batch[0]))
-            logits = logits[: len(batch[0])]
-            if self._has_callbacks:
-                parameters = TeeGenerator(self.get_all_learnable_params())
-                self.notify(
-                    "on_grad_computed", named_parameters=parameters, batch=batch, training=True
-                )
-            if self._own_schedule:
-                run.optimizer.param_groups[0]["lr"] = run.schedule.rate_at(run.step)
-            run.optimizer.step()
-        run.step += 1
-        value = loss.item()
-        if not math.isfinite(value):
-            self._check_convergence(value)
+            return {"loss": torch.tensor(self._step_by_solver(batch[0])), "y_pred": None}
+        prepared = run.prepare(batch[0])
+        logits = run.backward(prepared)
+        parameters = TeeGenerator(self.get_all_learnable_params())
+        self.notify("on_grad_computed", named_parameters=parameters, batch=batch, training=True)
+        self._descend(self.optimizer_.step)
+        loss = run.mean_loss(prepared, logits)
+        self._watch(loss.item())
+        return {"loss": loss, "y_pred": logits[: len(batch[0])]}
+
+    def _quiet_epoch(self, order: Any) -> float:
+        """The same steps when no callback listens: the loss is added up many batches at once."""
+        run = self.run
+        step = self.optimizer_.quick_step if run.by_hand else self.optimizer_.step
+        if run.stepper is not None:
+            return float(np.mean([self._step_by_solver(batch) for batch in run.batches(order)]))
+        total, n_rows, batches = 0.0, 0, run.batches(order)
+        while some := list(islice(batches, 1 if run.step == 0 else _BATCHES_AT_ONCE)):
+            seen = []
+            for batch in map(run.prepare, some):
+                seen.append((run.backward(batch), batch.y, batch.weight))
+                self._descend(step)
+            logits, y, weight = map(torch.cat, zip(*seen, strict=True))
+            loss = run.loss.rows(logits, y).dot(weight).item()
+            self._watch(loss / len(y))
+            total, n_rows = total + loss, n_rows + len(y)
+        return total / n_rows
+
+    def _step_by_solver(self, batch: Any) -> float:
+        assert self.run.stepper is not None
+        loss = self.run.stepper.step(batch, self.run)
+        self.run.step += 1
+        self._watch(loss)
+        return loss
+
+    def _descend(self, step: Callable[[], Any]) -> None:
+        if self._own_schedule:
+            self.optimizer_.param_groups[0]["lr"] = self.run.schedule.rate_at(self.run.step)
+        step()
+        self.run.step += 1
+
+    def _watch(self, loss: float) -> None:
+        if not math.isfinite(loss):
+            self._check_convergence(loss)
         if math.isnan(self._first_loss):
-            self._first_loss = value
-        return {"loss": loss, "y_pred": logits}
+            self._first_loss = loss
 
     def validation_step(self, batch: Any, **fit_params: Any) -> dict[str, Any]:
         with torch.no_grad():
-            prepared = batch[0]
-            logits = self.run.logits(prepared)
-            return {"loss": self.run.mean_loss(prepared, logits), "y_pred": logits}
+            logits = self.run.logits(batch[0])
+            return {"loss": self.run.mean_loss(batch[0], logits), "y_pred": logits}
 
     def predict_proba(self, X: Any) -> Any:
         """Class probabilities of the logits that a scoring callback has cached."""

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -20,7 +19,11 @@ from skfairdro.networks import TabularNet
 
 # Gaussian priors: each adds (its value) x (sum of squared weights) / rows to the mean loss.
 _LEVEL_PRIOR = 15.0
-_WEIGHT_PRIOR = 1.0
+# More columns give more ways to memorise, so the prior on other weights grows with them.
+_PRIOR_PER_COLUMN = 0.3
+_MAX_WEIGHT_PRIOR = 5.0
+# On fewer rows than this the priors grow no further, or they would flatten the net.
+_FEW_ROWS = 600
 
 
 class Run:
@@ -44,6 +47,7 @@ class Run:
         methods: Sequence[TrainingMethod],
         schedule: Schedule,
         shrinkage: float,
+        rows_seen: int,
         seed: int,
         cut: float = 0.0,
     ) -> None:
@@ -57,7 +61,7 @@ class Run:
         self.generator = torch.Generator()
         self.go_to_epoch(0)
         self._options = tensor_options(module)
-        self._priors = _priors(module, table, shrinkage)
+        self.priors = _priors(module, table, shrinkage / max(rows_seen, _FEW_ROWS))
         self._normalises = any("BatchNorm" in type(m).__name__ for m in module.modules())
         closed_form = all(type(m).penalty is TrainingMethod.penalty for m in methods)
         by_hand = closed_form and Backprop.supports(module)
@@ -85,8 +89,7 @@ class Run:
         for first in range(0, n_batches, at_once):
             inner = edges[first : first + at_once + 1]
             block = self.batch(rows[inner[0] : inner[-1]])
-            for start, stop in pairwise(inner):
-                batch = block[start - inner[0] : stop - inner[0]]
+            for batch in block.split(np.diff(inner).tolist()):
                 # Batch normalisation cannot take the variance of one row.
                 yield batch.repeat(2) if self._normalises and len(batch) == 1 else batch
 
@@ -113,24 +116,27 @@ class Run:
         batch = self.prepare(batch)
         logits = self.logits(batch)
         total = self.mean_loss(batch, logits) + self._method_terms(batch, logits)
-        return total + sum((prior * p.square()).sum() for p, prior in self._priors)
+        return total + sum((prior * p.square()).sum() for p, prior in self.priors)
 
-    def backward(self, batch: Batch) -> tuple[Tensor, Tensor]:
-        """Set the gradients of the objective on a prepared batch; return its loss and logits."""
+    @property
+    def by_hand(self) -> bool:
+        """Whether ``backward`` does without autograd."""
+        return self._backprop is not None
+
+    def backward(self, batch: Batch) -> Tensor:
+        """Set the gradients of the objective on a prepared batch, and return its logits."""
         if self._backprop is None:
             self.module.zero_grad()
             logits = self.logits(batch)
-            loss = self.mean_loss(batch, logits)
-            (loss + self._method_terms(batch, logits)).backward()
-        with torch.no_grad():
-            if self._backprop is not None:
-                logits = self._backprop.forward(batch)
-                loss = self.mean_loss(batch, logits)
-                self._backprop.backward(batch, self._logit_gradient(batch, logits))
-            for parameter, prior in self._priors:
-                if parameter.grad is not None:
-                    parameter.grad.addcmul_(parameter, prior, value=2)
-        return loss.detach(), logits.detach()
+            (self.mean_loss(batch, logits) + self._method_terms(batch, logits)).backward()
+            logits = logits.detach()
+        else:
+            logits = self._backprop.forward(batch)
+            self._backprop.backward(batch, self._logit_gradient(batch, logits))
+        for parameter, prior in self.priors:
+            if (gradient := parameter.grad) is not None:
+                gradient.addcmul_(parameter.detach(), prior, value=2)
+        return logits
 
     def _logit_gradient(self, batch: Batch, logits: Tensor) -> Tensor:
         assert batch.y is not None and batch.weight is not None
@@ -158,12 +164,14 @@ def _priors(module: nn.Module, table: Table, shrinkage: float) -> list[tuple[Ten
         return []
     encoder = table.encoder
     indicators = np.append(encoder.binary, np.ones(len(encoder.flagged), dtype=bool))
+    n_columns = len(encoder.numeric) + len(encoder.categorical)
+    other = min(_PRIOR_PER_COLUMN * n_columns, _MAX_WEIGHT_PRIOR) / module.spec["n_outputs"]
     priors = []
     for name, parameter in module.named_parameters():
         if parameter.ndim < 2 or not parameter.numel():
             continue
-        prior: Any = _LEVEL_PRIOR if name == "stem.levels" else _WEIGHT_PRIOR
+        prior: Any = _LEVEL_PRIOR if name == "stem.levels" else other
         if name == "stem.linear.weight":
-            prior = np.where(indicators, _LEVEL_PRIOR, _WEIGHT_PRIOR)
+            prior = np.where(indicators, _LEVEL_PRIOR, other)
         priors.append((parameter, parameter.new_tensor(prior * shrinkage)))
     return priors

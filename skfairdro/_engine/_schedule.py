@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 
 LEARNING_RATE = 0.005
-_MIN_STEPS = 400
+_MIN_STEPS = 500
 _MIN_EPOCHS = 4
 _MAX_EPOCHS = 200
 _WARM_UP = 0.2

@@ -42,6 +42,19 @@ class Batch:
         parts = (getattr(self, name) for name in _BATCH_FIELDS)
         return Batch(*(p if p is None or isinstance(p, int) else p[index] for p in parts))  # type: ignore[arg-type]
 
+    def split(self, sizes: list[int]) -> Iterator["Batch"]:
+        """Consecutive pieces of the given sizes."""
+        pieces: list[Any] = []
+        for name in _BATCH_FIELDS:
+            part = getattr(self, name)
+            if isinstance(part, np.ndarray):
+                pieces.append(np.split(part, np.cumsum(sizes[:-1], dtype=int)))
+            else:
+                pieces.append(
+                    part.split(sizes) if isinstance(part, Tensor) else [part] * len(sizes)
+                )
+        return map(Batch, *pieces)
+
     def repeat(self, times: int) -> "Batch":
         """All the rows, then all again, ``times`` in all."""
         return self[np.tile(np.arange(len(self)), times)]

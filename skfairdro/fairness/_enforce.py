@@ -13,6 +13,7 @@ from skfairdro.fairness._auto._repair import excess, repair
 from skfairdro.fairness._auto._term import Point
 from skfairdro.fairness._last_layer import LastLayer
 from skfairdro.fairness._problem import Problem
+from skfairdro.networks import TabularNet
 
 Scores = Callable[[Any, Table], NDArray[np.float64]]
 _ROUNDS = 12
@@ -23,9 +24,9 @@ def enforce(
 ) -> NDArray[np.float64]:
     """Move ``model.module_`` and set ``model._cut``; return the logits measured afterwards.
 
-    ``scores`` gives a wrapper's logits in place of the net's. Those, and the logits of some
-    users' modules, are not linear in the last layer, so each repair is measured and repeated,
-    aiming a little further inside the bounds.
+    ``scores`` gives a wrapper's logits in place of the net's. Only a built-in net's are known
+    to be linear in the last layer. For the others each repair is measured, and repeated with an
+    aim a little further inside the bounds.
     """
     constraints = problem.comparable if may_repair else []
     with threads_for(model.module_):
@@ -43,10 +44,10 @@ def enforce(
                 break
             terms = [make_term(cells, bound * 0.97**attempt) for cells, bound in constraints]
             change = repair(terms, features, logits, problem.cutoff, model.seed_ + attempt)
-            expected = logits + (features @ change).reshape(logits.shape)
             layer.move(change)
+            if scores is None and isinstance(model.module_, TabularNet):
+                logits = logits + (features @ change).reshape(logits.shape)
+                break
             logits = model._logits(table) if scores is None else scores(model, table)
-            if np.abs(logits - expected).max() < 1e-9:
-                break  # the repair saw the truth, so another would do no better
         model._cut = problem.cutoff.cut(logits, problem.weight)
     return logits

@@ -16,7 +16,7 @@ from skfairdro.fairness._auto._term import Point, Term
 from skfairdro.metrics._cells import Cells
 from skfairdro.metrics._transport import farthest_pair
 
-_GAIN = 1.0
+_GAIN = 1.5
 _BINS = 32
 _FINE_BINS = 512
 _MOST_PAIRS = 12

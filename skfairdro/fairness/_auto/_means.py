@@ -11,7 +11,7 @@ from skfairdro.fairness._auto._term import Point, Term, binary_or_all, extreme_c
 from skfairdro.metrics._cells import Cells
 from skfairdro.metrics._criteria import MeanCriterion
 
-_GAIN = 0.3
+_GAIN = 0.45
 _LEAST_PULL = -1.5
 
 

@@ -18,7 +18,7 @@ from skfairdro.metrics._cells import Cells
 from skfairdro.metrics._criteria import MeanCriterion, RateCriterion
 
 _MIN_WINDOW = 4
-_UPDATES = 100
+_UPDATES = 64
 
 
 def make_term(cells: Cells, bound: float) -> Term:
@@ -41,7 +41,9 @@ class Multipliers(TrainingMethod):
 
     def start(self, run: Run) -> None:
         self._terms = [make_term(cells, bound) for cells, bound in self._constraints]
-        self._window = max(_MIN_WINDOW, math.ceil(run.n_steps / _UPDATES))
+        steps = run.schedule.steps_per_epoch
+        updates = max(1, min(round(_UPDATES / run.n_epochs), steps // _MIN_WINDOW))
+        self._window = math.ceil(steps / updates)
         self._recent: list[tuple[NDArray[np.intp], NDArray[Any]]] = []
         self._slots: dict[Any, int] = {}
         labels = self._terms[0].groups.labels

@@ -14,7 +14,7 @@ from skfairdro.fairness._auto._term import Point, Term, extreme_cells, step_pull
 from skfairdro.metrics._cells import Cells, divide
 from skfairdro.metrics._criteria import RateCriterion
 
-_GAIN = 1.0
+_GAIN = 1.5
 _REACH = 6  # a smoothed decision is flat this many widths from the boundary
 
 
@@ -26,6 +26,7 @@ class RateTerm(Term):
         # What a row adds to a numerator and a denominator when its prediction turns positive.
         tables = np.array([(rate.numerator, rate.denominator) for rate in self._criterion.rates])
         self._adds = (tables[..., 1] - tables[..., 0]).transpose(1, 0, 2)  # part, rate, actual
+        self._entries = tables.reshape(-1, 2, 4).transpose(1, 0, 2)[:, None]  # part, 1, rate, entry
         self._varying = bool(self._adds[1].any())
         self._sums = np.array(cells.fractions(cells.y)) / cells.weight.sum()
         if self._varying:
@@ -55,8 +56,9 @@ class RateTerm(Term):
         return soft * (pull - (pull * soft).sum(axis=1, keepdims=True))
 
     def update(self, rows: NDArray[np.intp], logits: NDArray[Any], cut: float) -> None:
-        seen = np.array(self.cells.fractions(decide(logits, cut), rows))
-        seen /= max(self.cells.weight[rows].sum(), 1e-300)
+        confusion = self.cells.confusion(decide(logits, cut), rows)
+        entries = confusion.reshape(len(confusion), -1, 4).transpose(0, 2, 1)
+        seen = self._entries @ entries / max(self.cells.weight[rows].sum(), 1e-300)
         if self._varying:
             self._sums += 0.3 * (seen - self._sums)
         shape = band_shape(self.bound, self._criterion.ratio)
