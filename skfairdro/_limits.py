@@ -44,3 +44,14 @@ MEMBERSHIPS = Limit(
 PATTERN_UNITS = Limit(
     20, "hidden units", "The exact constant tries every activation pattern: use 'tuned' instead."
 )
+SEARCH_COLUMNS = Limit(100, "columns", "Search the attributes that define groups of people.")
+SEARCH_STEPS = Limit(
+    4_000_000_000,
+    "steps of exact search behind it",
+    "Lower subgroup_depth, or raise min_group_size or size_weight, so that more is pruned.",
+)
+MOVABLE_CELLS = Limit(
+    250_000_000,
+    "cells that can move",
+    "A witness holds them all: use fewer rows, or name the columns that move in feature_scale.",
+)

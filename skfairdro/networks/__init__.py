@@ -1,5 +1,6 @@
 """Torch modules for tabular data."""
 
+from skfairdro.networks._residual import ResidualBlock
 from skfairdro.networks._tabular import TabularNet
 
-__all__ = ["TabularNet"]
+__all__ = ["ResidualBlock", "TabularNet"]

@@ -4,9 +4,11 @@ from collections.abc import Sequence
 
 import torch
 
+from skfairdro.networks._residual import resnet
 from skfairdro.networks._tabular import TabularNet, mlp
+from skfairdro.networks._transformer import transformer
 
-ARCHITECTURES = {"mlp": mlp}
+ARCHITECTURES = {"mlp": mlp, "resnet": resnet, "transformer": transformer}
 
 
 def build_network(

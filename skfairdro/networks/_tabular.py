@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -71,6 +72,6 @@ def mlp(
     widths = [*hidden_layer_sizes, n_outputs]
     stem = InputLayer(n_numeric, sum(level_counts), widths[0], generator)
     body = nn.Sequential()
-    for n_inputs, width in zip(widths, widths[1:], strict=False):
+    for n_inputs, width in pairwise(widths):
         body.extend([nn.ReLU(), linear_layer(n_inputs, width, generator)])
     return stem, body
