@@ -1,0 +1,226 @@
+"""The few kinds of function that every certifiable model is rewritten into.
+
+A stage maps a float64 tensor with one flat vector a row to another, each row on its own. Its
+``gain`` is an upper bound on its Lipschitz constant in the Euclidean norm.
+"""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+
+import torch
+from scipy.special import lambertw
+from torch import Tensor
+from torch.nn import functional as F
+
+from skfairdro.networks._transformer import attend
+
+Function = Callable[[Tensor], Tensor]
+
+
+def dual_norm(vectors: Tensor, norm: float) -> Tensor:
+    """The largest ``v . u`` over moves ``u`` of length 1 in ``norm``, along the last axis."""
+    if not vectors.shape[-1]:
+        return vectors.sum(-1)
+    return torch.linalg.vector_norm(vectors, {1: math.inf, 2: 2, math.inf: 1}[norm], dim=-1)
+
+
+def spectral_norm(matrix: Tensor) -> Tensor:
+    """The largest singular value, from a full decomposition."""
+    return torch.linalg.matrix_norm(matrix, 2)
+
+
+@dataclass(frozen=True)
+class Affine:
+    """``linear(x) + bias``.
+
+    ``scaled_gain(s)`` bounds the norm of ``linear`` with its outputs multiplied by ``s``.
+    ``matrix`` (inputs, outputs) or ``diagonal`` is set where ``linear`` has that simple form.
+    """
+
+    linear: Function
+    bias: Tensor
+    scaled_gain: Function
+    matrix: Tensor | None = None
+    diagonal: Tensor | None = None
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return self.linear(x) + self.bias
+
+    def gain(self) -> Tensor:
+        return self.scaled_gain(torch.ones_like(self.bias))
+
+
+def dense(matrix: Tensor, bias: Tensor | None = None) -> Affine:
+    """The stage ``x @ matrix + bias``."""
+    bias = matrix.new_zeros(matrix.shape[1]) if bias is None else bias
+    return Affine(lambda x: x @ matrix, bias, lambda s: spectral_norm(matrix * s), matrix=matrix)
+
+
+@dataclass(frozen=True)
+class Activation:
+    """A function of each entry whose secant slopes all lie in ``[low, high]``.
+
+    ``turning(a)`` lists every point where ``function(z) - a z`` can have a local extreme; it is
+    None where they have no closed form. ``leak`` is the slope below zero of a function that is
+    linear there and the identity above.
+    """
+
+    function: Function
+    low: float
+    high: float
+    turning: Callable[[Tensor], list[Tensor]] | None = None
+    leak: float | None = None
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return self.function(x)
+
+    @property
+    def middle(self) -> float:
+        return (self.high + self.low) / 2
+
+    @property
+    def spread(self) -> float:
+        return (self.high - self.low) / 2
+
+    def gain(self) -> float:
+        return max(self.high, -self.low)
+
+
+def leaky_relu(leak: float) -> Activation:
+    """The activation with slope ``leak`` below zero and 1 above."""
+    return Activation(
+        lambda z: F.leaky_relu(z, leak),
+        min(leak, 1),
+        max(leak, 1),
+        lambda slope: [torch.zeros_like(slope)],
+        leak,
+    )
+
+
+def _tanh_turning(slope: Tensor) -> list[Tensor]:
+    point = slope.clamp(0, 1).rsqrt().acosh()
+    return [-point, point]
+
+
+RELU = leaky_relu(0.0)
+TANH = Activation(torch.tanh, 0, 1, _tanh_turning)
+SIGMOID = Activation(torch.sigmoid, 0, 0.25, lambda a: [2 * z for z in _tanh_turning(4 * a)])
+LOG_SIGMOID = Activation(F.logsigmoid, 0, 1, lambda slope: [-slope.clamp(0, 1).logit()])
+GELU = Activation(F.gelu, -0.13, 1.13)
+TANH_GELU = Activation(lambda z: F.gelu(z, approximate="tanh"), -0.13, 1.13)
+SILU = Activation(F.silu, -0.1, 1.1)
+
+
+@dataclass(frozen=True)
+class Opaque:
+    """A function of which only a Lipschitz constant is known."""
+
+    function: Function
+    constant: float
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return self.function(x)
+
+    def gain(self) -> float:
+        return self.constant
+
+
+def _log_softmax(x: Tensor) -> Tensor:
+    return x.log_softmax(1)
+
+
+SOFTMAX = Opaque(lambda x: x.softmax(1), 0.5)
+
+
+def log_softmax(width: int) -> Opaque:
+    """Logarithms of the softmax of ``width`` values."""
+    return Opaque(_log_softmax, math.sqrt(width))
+
+
+def is_log_softmax(stage: "Stage") -> bool:
+    """Whether ``stage`` came from :func:`log_softmax`."""
+    return isinstance(stage, Opaque) and stage.function is _log_softmax
+
+
+@dataclass(frozen=True)
+class Residual:
+    """The sum of two chains of stages."""
+
+    skip: Sequence["Stage"]
+    branch: Sequence["Stage"]
+
+    def gain(self) -> Tensor | float:
+        return chain_gain(self.skip) + chain_gain(self.branch)
+
+
+@dataclass(frozen=True)
+class Attention:
+    """L2 attention over ``n_tokens`` tokens, with its skip connection."""
+
+    query: Tensor
+    value: Tensor
+    n_tokens: int
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return attend(x.unflatten(1, (self.n_tokens, -1)), self.query, self.value).flatten(1)
+
+    @property
+    def dispersion(self) -> float:
+        """The largest mean squared distance from a token to the tokens that it attends to."""
+        return float(lambertw((self.n_tokens - 1) / math.e).real)
+
+    def gain(self) -> Tensor:
+        heads = (spectral_norm(self.query) * spectral_norm(self.value)).sum()
+        return 1 + math.sqrt(self.n_tokens) * (1 + 4 * self.dispersion) * heads
+
+    def spread(self, entry: Tensor, norm: float) -> list[Tensor]:
+        """What the heads can add when the tokens change by ``delta @ entry``.
+
+        There is a matrix ``B`` for each head and token. The addition is a sum of terms ``u @ B``
+        in which no ``u`` has a Euclidean length above the length of ``delta`` in ``norm``.
+        """
+        keys = torch.einsum("mtw,hwk->htmk", entry.unflatten(1, (self.n_tokens, -1)), self.query)
+        alone = dual_norm(dual_norm(keys, 2), norm).amax(1, keepdim=True)
+        apart = dual_norm(dual_norm(keys[:, :, None] - keys[:, None], 2), norm).amax(2)
+        radii = torch.diag_embed(alone + 2 * self.dispersion * apart)
+        return list(torch.einsum("hts,hkw->htksw", radii, self.value).flatten(3).flatten(0, 1))
+
+
+Stage = Affine | Activation | Opaque | Residual | Attention
+
+
+def run(stages: Sequence[Stage], x: Tensor, trace: list[Tensor] | None = None) -> Tensor:
+    """Apply the stages in turn. ``trace`` collects the input of each activation."""
+    for stage in stages:
+        if isinstance(stage, Residual):
+            x = run(stage.skip, x, trace) + run(stage.branch, x, trace)
+            continue
+        if trace is not None and isinstance(stage, Activation):
+            trace.append(x)
+        x = stage(x)
+    return x
+
+
+def leaves(stages: Sequence[Stage]) -> Iterator[Stage]:
+    """Every stage that is not a sum of others, in the order in which they run."""
+    for stage in stages:
+        if isinstance(stage, Residual):
+            yield from leaves([*stage.skip, *stage.branch])
+        else:
+            yield stage
+
+
+def chain_gain(stages: Sequence[Stage]) -> Tensor | float:
+    """The product of the gains, with each batch norm folded into an affine stage before it."""
+    gain: Tensor | float = 1.0
+    remaining = list(stages)
+    while remaining:
+        stage = remaining.pop()
+        scale = stage.diagonal if isinstance(stage, Affine) else None
+        if scale is not None and remaining and isinstance(before := remaining[-1], Affine):
+            gain = gain * before.scaled_gain(scale)
+            remaining.pop()
+        else:
+            gain = gain * stage.gain()
+    return gain

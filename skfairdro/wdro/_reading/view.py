@@ -1,0 +1,239 @@
+"""Any fitted model, seen from some rows as a float64 function of their moves."""
+
+import math
+from collections.abc import Hashable
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import ArrayLike, NDArray
+from torch import Tensor
+
+from skfairdro._validation import check_parameters, options
+from skfairdro.wdro._network import crown
+from skfairdro.wdro._network.circuit import Circuit, Network, build_circuit
+from skfairdro.wdro._network.lipschitz import METHODS, lipschitz_constants
+from skfairdro.wdro._network.rays import find_rays
+from skfairdro.wdro._network.stages import dual_norm, run
+from skfairdro.wdro._reading.answers import Answers, decide
+from skfairdro.wdro._reading.estimators import Reading
+from skfairdro.wdro._reading.pipelines import Chain
+from skfairdro.wdro._reading.rows import Rows
+
+Array = NDArray[np.float64]
+
+_FAR = 1e6
+_VALUES_AT_ONCE = 2**18
+
+
+@dataclass(frozen=True)
+class Folded:
+    """A model that has been read: its steps, its stages, and those as a function of moves."""
+
+    chain: Chain
+    reading: Reading
+    network: Network
+    origin: Tensor
+
+
+@dataclass
+class ModelView:
+    """A model at ``n`` rows, as a function of moves ``delta`` of its ``m`` movable columns.
+
+    A move of 1 changes a raw value by the column's ``scale``. The ``K`` outputs are logits, with
+    ``(0, logit)`` for two classes, or a regressor's predictions. ``rows`` are always positions
+    among the ``n``, and ``directions`` is a (D, K) matrix of combinations of the outputs.
+
+    Attributes
+    ----------
+    names, fixed : list
+        The columns that move, and those that do not.
+    movable : ndarray of shape (n, m)
+        Which cells may move: those that are not missing.
+    n_outputs : int
+        ``K``.
+    cut : float
+        With two classes, the second is predicted where its logit leads by more than this.
+    reason : str or None
+        Why no upper bound can be proved, or None if one can.
+    """
+
+    names: list[Hashable]
+    fixed: list[Hashable]
+    movable: NDArray[np.bool_]
+    n_outputs: int
+    cut: float
+    reason: str | None
+    _rows: Rows
+    _answers: Answers
+    _folded: Folded | None
+    _constants: dict[tuple[float, str, bytes], float] = field(default_factory=dict)
+    _circuits: dict[float, Circuit | None] = field(default_factory=dict)
+
+    @property
+    def n_rows(self) -> int:
+        return len(self.movable)
+
+    @property
+    def positions(self) -> NDArray[np.intp]:
+        """Where in X the movable columns are."""
+        return self._rows.positions
+
+    @property
+    def scale(self) -> Array:
+        """Raw units in a scaled unit, for each movable column."""
+        return self._rows.scale
+
+    @property
+    def differentiable(self) -> bool:
+        """Whether :meth:`logits` carries gradients; if not, it asks the real model."""
+        return self._folded is not None
+
+    @property
+    def probabilistic(self) -> bool:
+        """Whether the softmax of the logits is the model's own probabilities."""
+        return self._answers.method in ("predict_proba", "forward") and not self._answers.regression
+
+    @property
+    def weights(self) -> Array | None:
+        """For a linear model, the (K, m) change of its outputs per scaled unit; else None."""
+        if self.reason or self._folded is None or self._folded.network.stages:
+            return None
+        return self._folded.network.entry.T.numpy()
+
+    def logits(self, rows: ArrayLike, delta: Any = None) -> Tensor:
+        """The (b, K) outputs at ``rows`` moved by ``delta``. Missing cells stay where they are."""
+        rows = np.asarray(rows)
+        if self._folded is None:
+            return torch.from_numpy(self.outputs(self.shifted(rows, delta)))
+        network, state = self._folded.network, self._folded.origin[torch.tensor(rows)]
+        if delta is not None:
+            delta = delta.double() if isinstance(delta, Tensor) else torch.tensor(_array(delta))
+            state = torch.addmm(state, delta * torch.from_numpy(self.movable[rows]), network.entry)
+        return run(network.stages, state)
+
+    def decide(self, logits: Any) -> NDArray[np.intp]:
+        """The class indices that (b, K) logits stand for."""
+        return decide(_array(logits), self.cut)
+
+    def shifted(self, rows: ArrayLike, delta: Any = None) -> Any:
+        """Raw ``rows`` moved by ``delta``, in the container of X."""
+        return self._rows.shifted(np.asarray(rows), 0 if delta is None else _array(delta))
+
+    def moves(self, rows: ArrayLike, delta: Any) -> Array:
+        """The moves that :meth:`shifted` stores after rounding; none is longer than asked for."""
+        return self._rows.moves(np.asarray(rows), _array(delta))
+
+    def outputs(self, X: Any) -> Array:
+        """The outputs at raw rows, which pass through the model's own steps and encoder.
+
+        Known layers are then applied in float64. Any other model is simply asked.
+        """
+        if self._folded is None:
+            return self._answers.scores(X)
+        return self._folded.reading.apply(self._folded.chain.transform(X)).numpy()
+
+    def predictions(self, X: Any) -> NDArray[np.intp]:
+        """The class indices that the real model's ``predict`` gives to raw rows."""
+        return self._answers.predictions(X)
+
+    def lipschitz(self, directions: ArrayLike, norm: float, method: str = "auto") -> Array:
+        """Certified slopes of each ``direction . logits``, per scaled unit in ``norm``.
+
+        They hold from every row, for moves of any length, and are infinite if there is a
+        ``reason``. ``method`` is ``"product"``, ``"fast"``, ``"tuned"``, ``"exact"`` or ``"auto"``:
+        exact for the smallest ReLU networks, and otherwise tuned.
+        """
+        check_parameters({"method": options(*METHODS)}, {"method": method})
+        vectors = np.atleast_2d(_array(directions))
+        if self.reason or self._folded is None:
+            return np.where(vectors.any(axis=1), math.inf, 0.0)
+        if self.n_outputs == 2 and not self._answers.regression:
+            vectors = vectors * [0, 1]  # the first logit is constant
+        leading = vectors[np.arange(len(vectors)), (vectors != 0).argmax(axis=1)]
+        units = vectors / np.where(leading, leading, 1)[:, None] + 0.0
+        keys = [(norm, method, unit.tobytes()) for unit in units]
+        new = {
+            key: unit
+            for key, unit in zip(keys, units, strict=True)
+            if unit.any() and key not in self._constants
+        }
+        if new:
+            network, origin = self._folded.network, self._folded.origin
+            found = lipschitz_constants(network, origin, np.array([*new.values()]), norm, method)
+            self._constants.update(zip(new, np.where(np.isnan(found), np.inf, found), strict=True))
+        return np.abs(leading) * [self._constants.get(key, 0.0) for key in keys]
+
+    def rays(self, directions: ArrayLike, norm: float) -> tuple[Array, Array]:
+        """(D, m) unit moves along which each ``direction . logits`` keeps rising, and its slopes.
+
+        They come from a local search, and are all zero for a model without gradients.
+        """
+        vectors = torch.tensor(np.atleast_2d(_array(directions)))
+        if self._folded is None:
+            return np.zeros((len(vectors), len(self.names))), np.zeros(len(vectors))
+        network, start = self._folded.network, self._folded.origin[:1]
+        with torch.no_grad():
+            here = run(network.stages, start)
+
+        def slopes(moves: Tensor) -> Tensor:
+            return (run(network.stages, start + _FAR * moves @ network.entry) - here) / _FAR
+
+        found = [find_rays(slopes, part, len(self.names), norm) for part in vectors.split(256)]
+        moves, values = (torch.cat(parts).numpy() for parts in zip(*found, strict=True))
+        return moves, np.nan_to_num(values, neginf=0.0)
+
+    def bound(
+        self,
+        rows: ArrayLike,
+        radii: ArrayLike,
+        directions: ArrayLike,
+        norm: float,
+        method: str = "auto",
+    ) -> Array:
+        """(b, D) certified upper bounds on ``direction . logits`` within each row's radius.
+
+        Each is the lesser of CROWN's and of the value plus the radius times :meth:`lipschitz`.
+        For a linear model it is the exact maximum.
+        """
+        rows, vectors = np.asarray(rows), torch.tensor(np.atleast_2d(_array(directions)))
+        radii = torch.tensor(np.broadcast_to(_array(radii), rows.shape))
+        slopes = torch.from_numpy(self.lipschitz(vectors, norm, method))
+        bounds = (radii[:, None] * slopes).nan_to_num(0.0, math.inf)
+        circuit = self._circuit(norm)
+        per_row = len(self.names) * len(vectors)
+        per_row = per_row if circuit is None else crown.values_per_row(circuit, len(vectors))
+        size = min(max(_VALUES_AT_ONCE // max(per_row, 1), 16), 4096)
+        with torch.no_grad():
+            for start in range(0, len(rows), size):
+                part = slice(start, start + size)
+                balls = crown.Balls(radii[part], torch.from_numpy(self.movable[rows[part]]), norm)
+                values, rise = self._rise(rows[part], balls, vectors)
+                bounds[part] = values + torch.minimum(bounds[part], rise)
+        return bounds.numpy()
+
+    def _circuit(self, norm: float) -> Circuit | None:
+        if self.reason or self._folded is None or self.weights is not None:
+            return None
+        if norm not in self._circuits:
+            self._circuits[norm] = build_circuit(self._folded.network, norm)
+        return self._circuits[norm]
+
+    def _rise(self, rows: Any, balls: crown.Balls, vectors: Tensor) -> tuple[Tensor, Tensor]:
+        """The directions' values at the rows, and a bound on their rise within the balls."""
+        circuit = self._circuit(balls.norm)
+        if circuit is None or self._folded is None:
+            values, weights = self.logits(rows) @ vectors.T, self.weights
+            if weights is None:
+                return values, values.new_tensor(math.inf)
+            slopes = dual_norm(vectors @ torch.tensor(weights) * balls.movable[:, None], balls.norm)
+            return values, (balls.radii[:, None] * slopes).nan_to_num(0.0, math.inf)
+        centres: list[Tensor] = []
+        logits = run(self._folded.network.stages, self._folded.origin[torch.tensor(rows)], centres)
+        return logits @ vectors.T, crown.largest_rise(circuit, centres, balls, vectors)
+
+
+def _array(values: Any) -> Array:
+    values = values.detach().numpy() if isinstance(values, Tensor) else values
+    return np.ascontiguousarray(values, dtype=np.float64)

@@ -1,0 +1,219 @@
+"""The model's side of every bound: a view of a fitted model, and a constant to train against."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from itertools import combinations
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import skorch
+import torch
+from numpy.typing import NDArray
+from scipy import sparse
+from scipy.special import softmax
+from torch import Tensor, nn
+
+from skfairdro._engine import ColumnEncoder, Movement, NetEstimator
+from skfairdro._engine._reading import as_table, column_names, positions_of
+from skfairdro.networks import TabularNet
+from skfairdro.wdro._network.circuit import build_circuit, fold
+from skfairdro.wdro._network.ellipsoids import fast_constant, product_constant
+from skfairdro.wdro._reading.answers import Answers
+from skfairdro.wdro._reading.estimators import class_logits, read_estimator
+from skfairdro.wdro._reading.modules import Uncertifiable, read_module
+from skfairdro.wdro._reading.pipelines import Chain, Flow
+from skfairdro.wdro._reading.rows import Rows
+from skfairdro.wdro._reading.view import Folded, ModelView
+
+__all__ = ["ModelView", "Uncertifiable", "column_types", "training_constant", "view_model"]
+
+_N_PROBES = 48
+# A network with more hidden units than this is trained against its product of norms.
+_WIDEST_PENALTY = 640
+_MOST_PAIRED_CLASSES = 64
+
+
+def view_model(
+    model: Any,
+    X: Any,
+    feature_scale: Any = None,
+    *,
+    encoder: ColumnEncoder | None = None,
+    regression: bool = False,
+    response: str = "probability",
+) -> ModelView:
+    """See a fitted ``model`` from the rows of ``X``.
+
+    ``encoder`` comes from :func:`column_types` on the training rows; it says which columns are
+    numbers, and what ``feature_scale="std"`` means. With ``response="margin"`` the logits are
+    those of ``decision_function``, where that differs from the logits of ``predict_proba``.
+    """
+    chain, table = Chain.unwrap(model), as_table(X)
+    flow = _trace(chain, X)
+    encoder = encoder or column_types(model, X)
+    movement, where = Movement.resolve(encoder, feature_scale), encoder.locate(table)
+    positions = np.array([where[j] for j in movement.positions])
+    free = ~np.isin(positions, list(flow.encoded))
+    names = [name for name, moves in zip(movement.names, free, strict=True) if moves]
+    held = [name for name, moves in zip(movement.names, free, strict=True) if not moves]
+    if held and (not names or isinstance(feature_scale, Mapping | pd.Series)):
+        raise ValueError(
+            f"The model reads {held} as categories, so feature_scale cannot move them."
+        )
+    exact_input = isinstance(chain.final, NetEstimator) or not _may_need_single(chain.final)
+    rows = Rows.read(X, positions[free], movement.scale[free], keep_single=not exact_input)
+    answers = Answers(model, chain.final, regression, response)
+    blocked = [flow.blocked[j] for j in rows.positions.tolist() if j in flow.blocked]
+    view = ModelView(
+        names=names,
+        fixed=movement.fixed + held,
+        movable=rows.movable(),
+        n_outputs=answers.scores(rows.shifted(np.arange(min(2, table.shape[0])), 0)).shape[1],
+        cut=answers.cut,
+        reason=chain.reason or next(iter(blocked), None),
+        _rows=rows,
+        _answers=answers,
+        _folded=None,
+    )
+    if view.reason:
+        return view
+    try:
+        folded = _fold(chain, flow, rows, answers)
+        read = replace(view, cut=folded.reading.cut, reason=folded.reading.reason, _folded=folded)
+        _compare(read, answers, encoder.std[movement.columns[free]])
+    except Uncertifiable as refusal:
+        return replace(view, reason=str(refusal))
+    return read
+
+
+def column_types(model: Any, X: Any, categorical_features: Any = "from_dtype") -> ColumnEncoder:
+    """Type the columns of ``X`` for a fitted model: those that it encodes are categorical."""
+    chain, table = Chain.unwrap(model), as_table(X)
+    from_dtype = categorical_features is None or str(categorical_features) == "from_dtype"
+    if from_dtype and not chain.steps and isinstance(chain.final, NetEstimator):
+        return chain.final.encoder_
+    flow, names = _trace(chain, X), column_names(table)
+    listed = [] if from_dtype else positions_of(categorical_features, names, "categorical_features")
+    categorical = np.isin(np.arange(len(names)), [*flow.encoded, *listed])
+    # Text, dates and identifiers that a pipeline drops, or gives to a step of its own.
+    folded = {source for source, _ in flow.paths.values()} | flow.encoded
+    dtypes = table.dtypes if isinstance(table, pd.DataFrame) else []
+    aside = [
+        names[j] for j, dtype in enumerate(dtypes) if dtype.kind not in "biuf" and j not in folded
+    ]
+    aside = aside if len(aside) < len(names) else []
+    return ColumnEncoder.fit(table, categorical.tolist(), standardize=False, withheld=aside)
+
+
+def training_constant(
+    module: nn.Module,
+    n_numeric: int,
+    n_levels: int,
+    columns: NDArray[np.intp],
+    step: NDArray[np.float64],
+    norm: float,
+    regression: bool = False,
+) -> Tensor:
+    """A Lipschitz constant of a module that is being trained, differentiable in its weights.
+
+    It bounds the slope of every difference of two logits, or of the prediction, when a unit of
+    move changes the numeric inputs ``columns`` by ``step``. Raises ``Uncertifiable`` if none does.
+    """
+    n_inputs = n_numeric + (0 if isinstance(module, TabularNet) else n_levels)
+    stages, width = read_module(module, n_inputs, training=True)
+    coordinates = np.arange(len(columns)), columns
+    moves = sparse.coo_array((step, coordinates), shape=(len(columns), n_inputs))
+    network = fold(stages if regression else class_logits(stages, width), moves)[1]
+    directions = torch.eye(width if regression else max(width, 2), dtype=torch.float64)
+    if not regression and width > _MOST_PAIRED_CLASSES:
+        directions = 2 * (directions - 1 / width)  # the triangle inequality, through the mean
+    elif not regression:
+        first, second = torch.tensor(list(combinations(range(len(directions)), 2))).T
+        directions = directions[first] - directions[second]
+    circuit = build_circuit(network, norm, _WIDEST_PENALTY) if network.stages else None
+    if circuit is None:
+        return product_constant(network, directions, norm).max()
+    return fast_constant(circuit, directions, norm).max()
+
+
+def _may_need_single(final: Any) -> bool:
+    """Whether a model may be a float32 torch net, which refuses float64 rows."""
+    wraps = any(
+        isinstance(part, skorch.NeuralNet) for part in getattr(final, "__dict__", {}).values()
+    )
+    return wraps or not type(final).__module__.startswith("sklearn.")
+
+
+def _first_rows(X: Any) -> Any:
+    if sparse.issparse(X):
+        return X.tocsr()[:2]
+    return X.head(2) if hasattr(X, "head") else as_table(X)[:2].copy()
+
+
+def _trace(chain: Chain, X: Any) -> Flow:
+    """Follow the columns through the steps and, for a net of ours, through its encoder."""
+    flow = Flow.trace(chain.steps, column_names(as_table(_first_rows(X))))
+    if not isinstance(chain.final, NetEstimator):
+        return flow
+    encoder = chain.final.encoder_
+    where = encoder.locate(as_table(chain.transform(_first_rows(X))))
+    inputs = {where[j]: k for k, j in enumerate(encoder.numeric)}
+    flow.encoded |= {source for j, (source, _) in flow.paths.items() if j not in inputs}
+    flow.paths = {
+        inputs[j]: (source, factor / encoder.scale[inputs[j]])
+        for j, (source, factor) in flow.paths.items()
+        if j in inputs
+    }
+    return flow
+
+
+def _fold(chain: Chain, flow: Flow, rows: Rows, answers: Answers) -> Folded:
+    """Read the final estimator, and fold the units and the scalers into its first layer."""
+    n_rows, n_moves = rows.values.shape
+    sample = chain.transform(rows.shifted(np.arange(min(2, n_rows)), 0))
+    reading = read_estimator(chain.final, sample, answers.regression, answers.response)
+    move = {position: index for index, position in enumerate(rows.positions.tolist())}
+    links = [(move[j], k, factor) for k, (j, factor) in flow.paths.items() if j in move]
+    indices, inputs, factors = np.array(links).reshape(-1, 3).T
+    indices, inputs = indices.astype(np.intp), inputs.astype(np.intp)
+    shape = n_moves, reading.n_inputs
+    moves = sparse.coo_array((factors * rows.scale[indices], (indices, inputs)), shape=shape)
+    leading, network = fold(reading.stages, moves)
+    parts = np.array_split(np.arange(n_rows), -(-n_rows * n_moves // 2**22))
+    origin = [
+        reading.apply(chain.transform(rows.shifted(part, 0)), len(leading))
+        for part in parts
+        if len(part)
+    ]
+    return Folded(chain, reading, network, torch.cat(origin))
+
+
+def _compare(view: ModelView, answers: Answers, std: NDArray[np.float64]) -> None:
+    """The last guard: refuse a reading that differs from the real model, near the rows or far."""
+    rows = np.linspace(0, view.n_rows - 1, _N_PROBES).astype(np.intp)
+    sizes = np.resize([0, 0.1, 1, 3, 10, 100], _N_PROBES)[:, None] * np.where(std, std, view.scale)
+    delta = view.moves(rows, np.random.default_rng(0).normal(size=sizes.shape) * sizes / view.scale)
+    with torch.no_grad():
+        ours = view.logits(rows, delta).numpy()
+    moved = view.shifted(rows, delta)
+    with np.errstate(over="ignore"):
+        theirs = answers.scores(moved)
+    # Enough for a model that computes in float32.
+    slack = 1e-3 * (np.abs(ours).max(axis=1, keepdims=True) + np.abs(ours[::6]).max() + 0.01)
+    if ours.shape != theirs.shape:
+        agree = False
+    elif answers.regression:
+        agree = np.isclose(ours, theirs, rtol=0, atol=np.nan_to_num(slack)).all()
+    else:
+        wanted = np.eye(view.n_outputs)[answers.predictions(moved)]
+        agree = (view.decide(ours + slack * wanted) == wanted.argmax(axis=1)).all()
+        if answers.method == "predict_proba":
+            ours, theirs = softmax(ours, axis=1), softmax(theirs, axis=1)
+        agree &= (np.abs(ours - theirs) <= slack).all()
+    if not agree:
+        raise Uncertifiable(
+            view.reason
+            or f"{type(answers.final).__name__} does not give the outputs that its weights and "
+            "steps imply, so something that cannot be read changes them."
+        )
