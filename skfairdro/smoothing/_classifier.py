@@ -12,6 +12,7 @@ from sklearn.utils.validation import check_is_fitted
 
 from skfairdro._engine import Movement
 from skfairdro._engine._labels import class_weights
+from skfairdro._engine._small_tables import repeat_weighted, sort_small
 from skfairdro._validation import Rule
 from skfairdro.smoothing._certifier import Certifier
 from skfairdro.smoothing._foreign import (
@@ -275,13 +276,14 @@ class SmoothedClassifier(Certifier):
             elif owns_net(self.estimator):
                 self._fit_inner_net(X, y, keywords)
             else:
-                self._fit_foreign(X, y, self.classes_[target], keywords)
+                self._fit_foreign(X, target, weight, keywords)
             if self.eigenvalue_penalty:
                 self._record_confusion(X, target, weight)
         return self
 
     def _fit_net(self, X: Any, target: Any, weight: Any) -> None:
-        table = self._start(X)
+        X, target, weight = repeat_weighted(X, target, weight)
+        table, target, weight = sort_small(self._start(X), target, weight)
         if self.class_weight != "certified":
             weight = class_weights(self.class_weight, self.classes_, target, weight)
         self._train(table, target, weight, SmoothingHost(self, self._noise).methods(self))
@@ -296,18 +298,21 @@ class SmoothedClassifier(Certifier):
         vars(self).update(verdict, estimator_=inner)
         self._share_net(inner)
 
-    def _fit_foreign(self, X: Any, y: Any, labels: Any, keywords: dict[str, Any]) -> None:
+    def _fit_foreign(self, X: Any, target: Any, weight: Any, keywords: dict[str, Any]) -> None:
         self.estimator_ = self._clone_estimator()
         self._read_foreign_columns(X, container_of(X))
-        keywords = fit_keywords(self.estimator_, **keywords)
+        if self.class_weight is not None:
+            weight = class_weights(self.class_weight, self.classes_, target, weight)
+            keywords["sample_weight"] = weight / weight.mean()
+        labels, keywords = self.classes_[target], fit_keywords(self.estimator_, **keywords)
         if self.noisy_copies:
             rows = RawRows.read(X, self._encode(X), self._movement, self._container)
             copies = np.tile(np.arange(len(rows)), self.noisy_copies)
             bank = Bank(self._noise, len(rows.positions), self.seed_)
             draws = np.concatenate(list(bank.blocks(Stream.TRAIN, len(copies))))
-            X, y = rows.moved(copies, draws * self._movement.scale), labels[copies]
+            X, labels = rows.moved(copies, draws * self._movement.scale), labels[copies]
             keywords = {name: take_rows(value, copies) for name, value in keywords.items()}
-        self.estimator_.fit(X, y if np.ndim(y) == 1 else labels, **keywords)
+        self.estimator_.fit(X, labels, **keywords)
 
     def _adopt(self, X: Any, y: Any, sample_weight: Any) -> None:
         """Take a frozen estimator as it stands."""

@@ -22,7 +22,7 @@ from skfairdro.smoothing._voting import Voter
 
 _CELLS_AT_ONCE = 2**20
 _MANY_LEVELS = 100
-_NUMBERS = {"integer", "floating", "mixed-integer-float", "decimal", "boolean", "empty"}
+_NOT_NUMBERS = {"string", "bytes", "categorical", "date", "datetime", "datetime64", "timedelta64"}
 
 
 def container_of(X: Any) -> str:
@@ -47,8 +47,9 @@ def fit_keywords(estimator: Any, sample_weight: Any, sensitive_features: Any) ->
     if sample_weight is not None:
         if not takes("sample_weight"):
             raise ValueError(
-                f"sample_weight was given, but the fit of {type(estimator).__name__} does not "
-                "take it. Leave it out; for a Pipeline, enable metadata routing and request it."
+                f"The fit of {type(estimator).__name__} takes no sample_weight, so neither that "
+                "nor class_weight can apply. Leave them out; for a Pipeline, enable metadata "
+                "routing and request sample_weight."
             )
         keywords["sample_weight"] = sample_weight
     if sensitive_features is not None and takes("sensitive_features"):
@@ -65,7 +66,7 @@ def type_columns(estimator: Any, X: Any, categorical_features: Any) -> ColumnEnc
         fixed.update(positions_of(categorical_features, names, "categorical_features"))
     if isinstance(table, pd.DataFrame) or table.dtype.kind not in "biuf":
         kinds = (pd.api.types.infer_dtype(column_at(table, j)) for j in range(len(names)))
-        fixed.update(j for j, kind in enumerate(kinds) if kind not in _NUMBERS)
+        fixed.update(j for j, kind in enumerate(kinds) if kind in _NOT_NUMBERS)
     # Identifiers, dates and free text are the estimator's business: they are not even read.
     unread = [j for j in fixed if len(pd.unique(column_at(table, j))) > _MANY_LEVELS]
     mask = [j in fixed for j in range(len(names))]

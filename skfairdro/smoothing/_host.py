@@ -1,5 +1,6 @@
 """The smoothing's part in the fit of a net: its own, or that of a fair estimator that it wraps."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -40,9 +41,18 @@ class SmoothingHost(Host):
         if settings.class_weight == "certified":
             methods.append(CertifiedReweighting(noise, movement, radius, delay))
         if settings.eigenvalue_penalty:
-            penalty = settings.eigenvalue_penalty, settings.margin, settings.n_confusion_samples
+            strength = settings.eigenvalue_penalty * self._emphasis(model)
+            penalty = strength, settings.margin, settings.n_confusion_samples
             methods.append(EigenvaluePenalty(noise, movement, *penalty))
         return methods
+
+    def _emphasis(self, model: Any) -> Any:
+        """The user's class weights, at most 1. The penalty would otherwise cancel them."""
+        given = model.class_weight
+        if not isinstance(given, Mapping):
+            return 1.0
+        weights = np.array([given.get(label, 1) for label in model.classes_.tolist()])
+        return weights / weights.max()
 
     def _standardize_noisy_columns(self, encoder: Any) -> None:
         """Scale each column by its spread with the noise, which may dwarf its own."""

@@ -44,7 +44,7 @@ _NET = (
     *("hidden_layer_sizes", "module", "max_epochs", "batch_size", "learning_rate"),
     *("weight_decay", "shrinkage", "callbacks", "device", "checkpoint"),
 )
-_TRAINING = ("eigenvalue_penalty", "class_weight", "adversarial", "target_radius", "warm_start")
+_TRAINING = ("eigenvalue_penalty", "adversarial", "target_radius", "warm_start")
 
 
 def owns_net(estimator: Any) -> bool:
@@ -63,10 +63,12 @@ def refuse_idle_options(smoothed: Any) -> None:
         idle += () if smoothed.class_weight == "certified" else ("class_weight",)
         reason = f"the net and its training belong to {type(estimator).__name__}"
     elif isinstance(estimator, FrozenEstimator):
-        idle, reason = (*_NET, *_TRAINING, "noisy_copies"), "a frozen estimator is not trained"
+        idle = (*_NET, *_TRAINING, "class_weight", "noisy_copies")
+        reason = "a frozen estimator is not trained"
         idle += ("categorical_features",) if owns_net(estimator.estimator) else ()
     else:
         idle, reason = (*_NET, *_TRAINING), f"{type(estimator).__name__} is trained by its own fit"
+        idle += ("class_weight",) if smoothed.class_weight == "certified" else ()
     parameters = inspect.signature(type(smoothed).__init__).parameters
     for name in idle:
         value = getattr(smoothed, name)

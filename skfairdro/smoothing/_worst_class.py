@@ -60,11 +60,12 @@ class EigenvaluePenalty(_WorstClassMethod):
 
     The top singular value of the margin confusion matrix C has the gradient G = u v^T. With G
     and the failing rows held fixed between refreshes, each failing row's count in C is replaced
-    by its cross-entropy with the margin taken off its own logit.
+    by its cross-entropy with the margin taken off its own logit. ``strength`` is the penalty's
+    weight: one number, or one a class.
     """
 
     def __init__(
-        self, noise: Noise, movement: Movement, strength: float, margin: float, n_draws: int
+        self, noise: Noise, movement: Movement, strength: Any, margin: float, n_draws: int
     ) -> None:
         super().__init__(noise, movement)
         self.strength, self.margin, self.n_draws = strength, margin, n_draws
@@ -75,9 +76,9 @@ class EigenvaluePenalty(_WorstClassMethod):
         confusion = MarginConfusion.measure(self._shares(run), run.y, run.weight, self.margin)
         self.state["top"], gradient = confusion.leading()
         slope = confusion.fails * gradient[confusion.rival, run.y]
-        class_share = _class_shares(run)[run.y]
-        factor = self.strength * slope / np.where(class_share > 0, class_share, 1)
-        self.state["factor"] = factor * run.weight
+        class_share = _class_shares(run)
+        by_class = self.strength / np.where(class_share > 0, class_share, 1)
+        self.state["factor"] = by_class[run.y] * slope * run.weight
 
     def _shares(self, run: Run) -> NDArray[np.float64]:
         """Shares of the votes. Rows that nearly sweep a few draws are spared the others."""

@@ -1,0 +1,36 @@
+"""On a table that fits in one batch, whole weights act exactly as repeated rows, in any order.
+
+Noise is drawn row by row, so equal losses are not enough for equal fits: the rows themselves
+must be the same. Larger tables are shuffled into batches, and agree only in distribution.
+"""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from scipy import sparse
+
+from skfairdro._engine._table import Table
+
+_ONE_BATCH = 128
+
+
+def repeat_weighted(
+    X: Any, y: NDArray[Any], weight: NDArray[np.float64]
+) -> tuple[Any, NDArray[Any], NDArray[np.float64]]:
+    """Each row as many times as its weight, if weights are whole and their sum is small."""
+    if weight.sum() > _ONE_BATCH or (weight % 1).any():
+        return X, y, weight
+    rows = np.arange(len(y)).repeat(weight.astype(np.intp))
+    return getattr(X, "iloc", X)[rows], y[rows], np.ones(len(rows))
+
+
+def sort_small(
+    table: Table, y: NDArray[Any], weight: NDArray[np.float64]
+) -> tuple[Table, NDArray[Any], NDArray[np.float64]]:
+    """The rows of a small table in an order that depends on their contents alone."""
+    if len(table) > _ONE_BATCH:
+        return table, y, weight
+    values = table.values.toarray() if sparse.issparse(table.values) else table.values
+    order = np.lexsort(np.column_stack([values, table.codes, y, weight]).T)
+    return table[order], y[order], weight[order]
