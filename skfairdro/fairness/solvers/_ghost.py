@@ -33,7 +33,7 @@ class Ghost(Solver):
         The largest change of one weight in ``d``.
     rho : float, default=0.8
         The largest change of one weight when finding ``kappa``; at most ``beta``.
-    relaxation : float, default=0.5
+    relaxation : float, default=0.9
         The share of the way that ``kappa`` goes from the present violation to the least one that
         the linear model allows within ``rho``.
     p : float, default=0.6
@@ -64,7 +64,7 @@ class Ghost(Solver):
     tau: float = 1.0
     beta: float = 10.0
     rho: float = 0.8
-    relaxation: float = 0.5
+    relaxation: float = 0.9
     p: float = 0.6
     max_level: int = 3
     max_constraints: int = 12
@@ -73,6 +73,7 @@ class Ghost(Solver):
     _paper: ClassVar[dict[str, Any]] = {
         "gamma": 0.05,
         "zeta": 0.05,
+        "relaxation": 0.5,
         "p": 0.4,
         "max_level": 10,
         "constraint_batch_size": 1,

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
-from torch.nn.utils import parameters_to_vector, vector_to_parameters
+from torch.nn.utils import parameters_to_vector
 
 from skfairdro._engine import Batch, Run
 from skfairdro._engine._backprop import Backprop
@@ -20,7 +20,7 @@ _RAREST = 1 / 256
 
 
 class NetworkProblem:
-    """A ``Problem`` on a run's module, whose parameters become views of one flat tensor.
+    """A ``Problem`` on a run's module.
 
     Solvers see the weights in the units of ``_weight_units``. ``running`` holds the moving averages of the surrogates.
     """
@@ -30,9 +30,12 @@ class NetworkProblem:
     ) -> None:
         self._run, self._anneal = run, anneal
         self._surrogates, self._running = surrogates, running
-        self._flat = parameters_to_vector(run.parameters).detach()
-        vector_to_parameters(self._flat, run.parameters)
+        self._values = [parameter.detach() for parameter in run.parameters]
         self._units = _weight_units(run)
+        # A flat tensor written to the buffer can be read in the shapes of the parameters.
+        self._buffer = torch.empty_like(self._units)
+        parts = self._buffer.split([value.numel() for value in self._values])
+        self._parts = [part.view_as(value) for part, value in zip(parts, self._values, strict=True)]
         self.n_constraints = sum(len(surrogate.keys) for surrogate in surrogates)
         by_hand = isinstance(run.module, TabularNet) and Backprop.supports(run.module)
         self._backprop = Backprop(run.module) if by_hand else None  # type: ignore[arg-type]
@@ -40,11 +43,13 @@ class NetworkProblem:
 
     @property
     def weights(self) -> Tensor:
-        return self._flat / self._units
+        torch._foreach_copy_(self._parts, self._values)
+        return self._buffer / self._units
 
     @weights.setter
     def weights(self, weights: Tensor) -> None:
-        self._flat.copy_(weights.to(self._flat) * self._units)
+        torch.mul(weights.to(self._units), self._units, out=self._buffer)
+        torch._foreach_copy_(self._values, self._parts)
 
     def begin_step(self, batch: Batch) -> None:
         """Take the batch on which the next gradient of the objective is computed."""
@@ -66,7 +71,7 @@ class NetworkProblem:
     def gradient(
         self, weigh: Callable[[Vector], Vector] | None = None, *, objective: bool = True
     ) -> Tensor:
-        total = self._objective(1) if objective else torch.zeros_like(self._flat)
+        total = self._objective(1) if objective else torch.zeros_like(self._units)
         if weigh is not None and self.n_constraints:
             values, pullback = self._constraints(1)
             if (multipliers := weigh(values)).any():
@@ -88,11 +93,12 @@ class NetworkProblem:
         rate = run.schedule.rate_at(run.step)
         if size is not None:
             factor = rate / run.schedule.learning_rate if self._anneal else 1
-            self._flat.addcmul_(gradient, self._units, value=-size * factor)
+            torch.mul(gradient, self._units, out=self._buffer)
+            torch._foreach_add_(self._values, self._parts, alpha=-size * factor)
             return
-        parts = (gradient / self._units).split([parameter.numel() for parameter in run.parameters])
-        for parameter, part in zip(run.parameters, parts, strict=True):
-            parameter.grad = part.view_as(parameter)
+        torch.div(gradient, self._units, out=self._buffer)
+        for parameter, part in zip(run.parameters, self._parts, strict=True):
+            parameter.grad = part
         run.optimizer.param_groups[0]["lr"] = rate
         run.optimizer.step()
 
@@ -106,7 +112,8 @@ class NetworkProblem:
         if batch is None or scale != 1:
             batch = run.batch(self.rng.integers(len(run.table), size=scale * run.batch_size))
         self._batch = None
-        self._loss = float(run.backward(run.prepare(batch))[0])
+        batch = run.prepare(batch)
+        self._loss = float(run.mean_loss(batch, run.backward(batch)))
         return self._flatten([parameter.grad for parameter in run.parameters])
 
     def _constraints(self, scale: int) -> tuple[Vector, Callable[[Vector], Tensor]]:
@@ -129,14 +136,13 @@ class NetworkProblem:
     def _trace(self, rows: NDArray[np.intp]) -> tuple[Vector, Callable[[Vector], Tensor]]:
         """The logits that ``predict`` would see, and their pullback to the weights."""
         run, backprop = self._run, self._backprop
-        batch = run.table.batch(rows, self._flat.dtype, self._flat.device)
+        batch = run.table.batch(rows, self._units.dtype, self._units.device)
         if backprop is None:
             run.module.eval()
             logits = run.logits(batch)
             run.module.train()
         else:
-            with torch.no_grad():
-                logits = backprop.forward(batch)
+            logits = backprop.forward(batch)
 
         def to_weights(in_logits: Vector) -> Tensor:
             gradient = torch.from_numpy(in_logits).to(logits)
@@ -146,8 +152,7 @@ class NetworkProblem:
                         logits, run.parameters, gradient, retain_graph=True, allow_unused=True
                     )
                 )
-            with torch.no_grad():
-                backprop.backward(batch, gradient)
+            backprop.backward(batch, gradient)
             return self._flatten([parameter.grad for parameter in run.parameters])
 
         return logits.detach().cpu().double().numpy(), to_weights

@@ -19,7 +19,7 @@ class Penalty(Solver):
     ----------
     tau : float or None, default=None
         The size of plain gradient steps. None uses the estimator's AdamW and ``learning_rate``.
-    strength : float, default=0.5
+    strength : float, default=1.0
         The weight of the penalty. Zero trains without constraints.
     constraint_batch_size, hard_rates, anneal
         See :class:`Solver`.
@@ -32,7 +32,7 @@ class Penalty(Solver):
     """
 
     tau: float | None = None
-    strength: float = 0.5
+    strength: float = 1.0
 
     _paper: ClassVar[dict[str, Any]] = {"tau": 0.05, "strength": 0.5, "constraint_batch_size": 12}
     _rules: ClassVar[dict[str, Rule]] = {"tau": NONE | POSITIVE, "strength": number(0)}

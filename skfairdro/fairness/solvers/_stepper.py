@@ -50,8 +50,6 @@ class SolverStepper(Stepper):
 
     def finish(self, run: Run) -> None:
         self.solver.finish(self._problem, self.state["solver"])
-        for parameter in run.parameters:
-            parameter.data = parameter.data.clone()
 
     def _match_constraints(self, keys: list[str]) -> None:
         """Line the solver's vectors up with these constraints.

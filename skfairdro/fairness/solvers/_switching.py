@@ -8,7 +8,7 @@ import numpy as np
 
 from skfairdro._validation import NONE, POSITIVE, Rule, number, options
 from skfairdro.fairness.solvers._base import Solver, State
-from skfairdro.fairness.solvers._problem import Problem
+from skfairdro.fairness.solvers._problem import Problem, Vector
 
 
 @dataclass(kw_only=True, repr=False, eq=False)
@@ -20,12 +20,14 @@ class Switching(Solver):
 
     Parameters
     ----------
-    tau : float, default=0.4
+    tau : float, default=0.5
         The step size on the loss.
-    constraint_tau : float, default=0.2
+    constraint_tau : float, default=0.25
         The step size on a constraint.
-    tolerance : float, default=1e-4
-        The violation that still counts as feasible.
+    tolerance : float or "auto", default="auto"
+        The violation that still counts as feasible. Among many constraints some one is always
+        violated by chance, and the loss would never get a step. So ``"auto"`` allows each about as
+        many of its standard errors as the largest of that many errors reaches.
     step_rule : {"constant", "diminishing", "polyak"}, default="constant"
         ``"diminishing"`` divides a step by the root of the number of steps of its kind in this
         epoch. ``"polyak"`` multiplies a constraint step by the violation over the squared norm of
@@ -48,38 +50,41 @@ class Switching(Solver):
     0.05
     """
 
-    tau: float = 0.4
-    constraint_tau: float = 0.2
-    tolerance: float = 1e-4
+    tau: float = 0.5
+    constraint_tau: float = 0.25
+    tolerance: float | str = "auto"
     step_rule: str = "constant"
     output_from: float | None = 0.9
 
     _min_steps: ClassVar[int] = 1200
-    _paper: ClassVar[dict[str, Any]] = {"tau": 0.5, "constraint_tau": 0.05}
+    _paper: ClassVar[dict[str, Any]] = {"tau": 0.5, "constraint_tau": 0.05, "tolerance": 1e-4}
     _rules: ClassVar[dict[str, Rule]] = {
         "tau": POSITIVE,
         "constraint_tau": POSITIVE,
-        "tolerance": number(0),
+        "tolerance": options("auto") | number(0),
         "step_rule": options("constant", "diminishing", "polyak"),
         "output_from": NONE | number(0, 1),
     }
+
+    def initial(self) -> dict[str, float]:
+        return {"previous": 0.0, "variance": 0.0}
 
     def step(self, problem: Problem, state: State) -> None:
         if state.get("epoch") != problem.epoch:
             state.update(epoch=problem.epoch, loss_steps=0, constraint_steps=0)
         violations = problem.violations()
-        worst = violations.max(initial=-np.inf)
-        if worst <= self.tolerance:
+        excess = violations - self._tolerance(violations, state)
+        if (excess <= 0).all():
             size = self._size(self.tau, state, "loss_steps")
             self._consider(problem, state, size)
             problem.descend(problem.gradient(), size)
             return
-        only_worst = np.eye(1, len(violations), violations.argmax())[0]
+        only_worst = np.eye(1, len(violations), excess.argmax())[0]
         gradient = problem.gradient(lambda _: only_worst, objective=False)
         size = self._size(self.constraint_tau, state, "constraint_steps")
         if self.step_rule == "polyak":
             square = float(gradient @ gradient)
-            size *= worst / square if square > 1e-12 else 0
+            size *= only_worst @ violations / square if square > 1e-12 else 0
         problem.descend(gradient, size)
 
     def finish(self, problem: Problem, state: State) -> None:
@@ -87,6 +92,14 @@ class Switching(Solver):
             problem.weights = state["candidate"]
         for name in ("candidate", "candidate_mass", "epoch"):
             state.pop(name, None)
+
+    def _tolerance(self, violations: Vector, state: State) -> Vector | float:
+        if not isinstance(self.tolerance, str):
+            return self.tolerance
+        standard_errors = np.sqrt(state["variance"])
+        square = (violations - state["previous"]) ** 2 / 2
+        state.update(previous=violations, variance=0.95 * state["variance"] + 0.05 * square)
+        return standard_errors * max(math.sqrt(2 * math.log(max(len(violations) / 2, 1))), 0.5)
 
     def _size(self, size: float, state: State, kind: str) -> float:
         state[kind] += 1
