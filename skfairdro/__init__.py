@@ -3,5 +3,12 @@
 from skfairdro._version import __version__
 from skfairdro.fairness import ConstrainedNNClassifier
 from skfairdro.smoothing import SmoothedClassifier
+from skfairdro.wdro import WDROBoundEstimator, WDROBoundRegressor
 
-__all__ = ["ConstrainedNNClassifier", "SmoothedClassifier", "__version__"]
+__all__ = [
+    "ConstrainedNNClassifier",
+    "SmoothedClassifier",
+    "WDROBoundEstimator",
+    "WDROBoundRegressor",
+    "__version__",
+]

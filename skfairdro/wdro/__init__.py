@@ -1,0 +1,16 @@
+"""Proved brackets on loss, error and fairness when the data shifts."""
+
+from skfairdro.wdro._certificate import Bracket, Certificate, Witness
+from skfairdro.wdro._classifier import WDROBoundEstimator
+from skfairdro.wdro._closed_forms import per_row_bracket, ridge_worst_case
+from skfairdro.wdro._regressor import WDROBoundRegressor
+
+__all__ = [
+    "Bracket",
+    "Certificate",
+    "WDROBoundEstimator",
+    "WDROBoundRegressor",
+    "Witness",
+    "per_row_bracket",
+    "ridge_worst_case",
+]

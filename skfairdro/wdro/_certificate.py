@@ -1,0 +1,236 @@
+"""What ``certify`` returns."""
+
+import math
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, field, fields, replace
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from numpy.typing import NDArray
+
+_NAMES_SHOWN = 8
+
+
+@dataclass(frozen=True, eq=False)
+class Witness:
+    """A shifted data set inside the ball, on which the model attains a lower bound.
+
+    Attributes
+    ----------
+    X : DataFrame, array or sparse matrix
+        The shifted rows, in the container and the raw units of the rows that were certified.
+    y : ndarray
+        Their labels or targets.
+    weight : ndarray
+        Their weights, which sum to one.
+    source : ndarray
+        The position of the row that each came from. A row that moves in part appears twice.
+        Index ``sensitive_features`` with this to get the groups.
+    distance : ndarray
+        How far each moved, in scaled units, including the cost of a change of label.
+
+    Examples
+    --------
+    >>> from sklearn.datasets import make_classification
+    >>> from skfairdro import WDROBoundEstimator
+    >>> X, y = make_classification(random_state=0)
+    >>> model = WDROBoundEstimator(radius=0.05, max_epochs=20, random_state=0).fit(X, y)
+    >>> witness = model.certify(X, y).error.witness
+    >>> round(float(witness.weight @ witness.distance), 6)
+    0.05
+    """
+
+    X: Any
+    y: NDArray[Any]
+    weight: NDArray[np.float64]
+    source: NDArray[np.intp]
+    distance: NDArray[np.float64]
+
+    def __repr__(self) -> str:
+        return f"<Witness: {len(self.source):,} rows, {np.count_nonzero(self.distance):,} moved>"
+
+
+@dataclass(frozen=True, eq=False)
+class Bracket:
+    """The worst value of one quantity over the ball lies between ``lower`` and ``upper``.
+
+    For a list of radii, each number is an array and ``witness`` is a list.
+
+    Attributes
+    ----------
+    name : str
+        The loss, ``"error"`` or the fairness criterion.
+    empirical : float
+        The value on the rows as they are.
+    lower : float
+        The value on ``witness``.
+    upper : float
+        A proved bound: for the ball around the rows given, or with ``confidence`` for the ball
+        around the population that they were drawn from.
+    witness : Witness
+    sample_upper : float
+        The bound for the ball around the rows given, whatever the ``confidence``.
+    reason : str or None
+        Why ``upper`` is trivial (infinite, or one for a rate), if that is for want of a proof or
+        because the worst case is itself infinite.
+
+    Examples
+    --------
+    >>> from sklearn.datasets import make_classification
+    >>> from sklearn.linear_model import LogisticRegression
+    >>> from skfairdro import WDROBoundEstimator
+    >>> X, y = make_classification(random_state=0)
+    >>> WDROBoundEstimator(LogisticRegression()).fit(X, y).certify(X, y).loss.closed
+    True
+    """
+
+    name: str
+    empirical: Any
+    lower: Any
+    upper: Any
+    witness: Any = field(repr=False)
+    sample_upper: Any = field(repr=False)
+    reason: str | None = None
+
+    @property
+    def closed(self) -> Any:
+        """Whether the ends agree to six digits, so that the worst case is known."""
+        agree = np.isclose(self.upper, self.lower, rtol=1e-6, atol=1e-9)
+        return agree if np.ndim(agree) else bool(agree)
+
+
+_BY_RADIUS = ("empirical", "lower", "upper", "sample_upper")
+
+
+def stack(brackets: Sequence[Bracket]) -> Bracket:
+    """One bracket of arrays, from a bracket for each radius."""
+    arrays = {name: np.array([getattr(b, name) for b in brackets]) for name in _BY_RADIUS}
+    reason = next((b.reason for b in brackets if b.reason), None)
+    return Bracket(brackets[0].name, witness=[b.witness for b in brackets], reason=reason, **arrays)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Certificate:
+    """How bad a model can get when the rows shift. Printing it states what it covers.
+
+    With a list of radii the brackets hold arrays, and ``certificate[i]`` is the certificate of
+    one radius.
+
+    Attributes
+    ----------
+    loss : Bracket
+        The mean loss.
+    error : Bracket or None
+        The share of wrong predictions; None for a regressor.
+    gap : Bracket or None
+        The fairness gap; None without groups.
+    radius : float or ndarray
+    order, norm, label_cost : float
+        The ball, as in the estimator's parameters.
+    scale : dict
+        For each column that moves, the raw change that counts as a distance of one.
+    fixed : list
+        The columns that were held fixed. Missing cells never move either.
+    n_rows : int
+    per_group : bool
+        Whether, for the gap, each group had its own budget.
+    confidence : float or None
+    notes : list of str
+        What else limits the gap: cells too small to count, and sensitive inputs held fixed.
+
+    Examples
+    --------
+    >>> from sklearn.datasets import make_classification
+    >>> from skfairdro import WDROBoundEstimator
+    >>> X, y = make_classification(random_state=0)
+    >>> model = WDROBoundEstimator(max_epochs=20, random_state=0).fit(X, y)
+    >>> model.certify(X, y, radius=[0.01, 0.1]).to_frame().columns.tolist()
+    ['radius', 'quantity', 'empirical', 'lower', 'upper', 'closed']
+    """
+
+    loss: Bracket
+    error: Bracket | None
+    gap: Bracket | None
+    radius: Any
+    order: float
+    norm: float
+    label_cost: float
+    scale: dict[Hashable, float]
+    fixed: list[Hashable]
+    n_rows: int
+    per_group: bool = False
+    confidence: float | None = None
+    notes: list[str] = field(default_factory=list)
+
+    def _brackets(self) -> dict[str, Bracket]:
+        values = {part.name: getattr(self, part.name) for part in fields(self)}
+        return {name: value for name, value in values.items() if isinstance(value, Bracket)}
+
+    def __bool__(self) -> bool:
+        return True
+
+    def __len__(self) -> int:
+        if not np.ndim(self.radius):
+            raise TypeError("This certificate is for one radius; pass a list of radii for a curve.")
+        return len(self.radius)
+
+    def __getitem__(self, index: int) -> "Certificate":
+        index = range(len(self))[index]
+        brackets: dict[str, Any] = {}
+        for name, bracket in self._brackets().items():
+            values: dict[str, Any] = {k: float(getattr(bracket, k)[index]) for k in _BY_RADIUS}
+            brackets[name] = replace(bracket, witness=bracket.witness[index], **values)
+        return replace(self, radius=float(self.radius[index]), **brackets)
+
+    def to_frame(self) -> pd.DataFrame:
+        """The brackets as a table, with a row for each quantity and radius."""
+        shown = ("empirical", "lower", "upper", "closed")
+        tables = [
+            pd.DataFrame(
+                {"radius": np.atleast_1d(self.radius), "quantity": name}
+                | {column: getattr(bracket, column) for column in shown}
+            )
+            for name, bracket in self._brackets().items()
+        ]
+        return pd.concat(tables, ignore_index=True)
+
+    def __repr__(self) -> str:
+        brackets = self._brackets()
+        table = self.to_frame().replace({"quantity": {k: b.name for k, b in brackets.items()}})
+        reasons = dict.fromkeys(b.reason for b in brackets.values() if b.reason)
+        text = table.to_string(index=False, float_format="{:.4g}".format)
+        return "\n".join([text, *self._scope(), *self.notes, *reasons])
+
+    def _scope(self) -> list[str]:
+        """What the ball is, in sentences."""
+        radius = np.max(self.radius)
+        moves = _some([f"{name} by {radius * unit:.3g}" for name, unit in self.scale.items()], "or")
+        means = {1: "on average", 2: "in root mean square", math.inf: "each"}
+        how = means.get(self.order, "in that power mean")
+        lines = [
+            f"The ball is centred on the {self.n_rows:,} rows given (order {self.order:g}, norm "
+            f"{self.norm:g}).",
+            f"Radius {radius:g} lets the rows move, {how}, {moves}."
+            if moves
+            else "No column moves.",
+            "Labels stay."
+            if self.label_cost == math.inf
+            else f"A change of label costs {self.label_cost:g}.",
+        ]
+        if self.fixed:
+            lines.append(f"Held fixed: {_some(list(map(str, self.fixed)), 'and')}.")
+        if self.per_group:
+            lines.append("For the gap each group has its own budget; loss and error share one.")
+        if self.confidence is not None:
+            lines.append(
+                f"Each upper bound also holds around the population with confidence "
+                f"{self.confidence:g}, if these are independent rows that the model has not seen."
+            )
+        return lines
+
+
+def _some(items: list[str], conjunction: str) -> str:
+    if len(items) > _NAMES_SHOWN:
+        items = [*items[: _NAMES_SHOWN - 1], f"{len(items) - _NAMES_SHOWN + 1} more columns"]
+    return f" {conjunction} ".join(filter(None, [", ".join(items[:-1]), *items[-1:]]))

@@ -1,0 +1,290 @@
+"""The classifier that brackets its loss, error and fairness gap under a shift."""
+
+import math
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any, ClassVar, Self
+
+import numpy as np
+from numpy.typing import NDArray
+from sklearn.utils.metaestimators import available_if
+
+from skfairdro._engine import NetClassifier
+from skfairdro._validation import BOOLEAN, NONE, Rule, check_parameters, number, options
+from skfairdro.wdro._base import RobustEstimator, estimator_rule
+from skfairdro.wdro._brackets import decision_brackets, loss_brackets, without_population_bound
+from skfairdro.wdro._certificate import Certificate
+from skfairdro.wdro._grouping import group_rows
+
+_CERTIFY_RULES = {"per_group": BOOLEAN, "confidence": NONE | number(0.5, 1)}
+
+
+def _offers(method: str) -> Callable[[Any], bool]:
+    def check(self: Any) -> bool:
+        if self.estimator is None:
+            return method != "predict_proba" or self.loss != "hinge"
+        return hasattr(getattr(self, "estimator_", self.estimator), method)
+
+    return check
+
+
+class WDROBoundEstimator(RobustEstimator, NetClassifier):
+    """A classifier with a proved bracket on how bad it can get when the data shifts.
+
+    The shifts are all distributions within a Wasserstein distance ``radius`` of the rows given.
+    The lower end of each bracket is attained by a shifted data set, and the upper end is proved.
+    It trains a net against the worst case, or certifies the ``estimator`` that you pass.
+
+    Parameters
+    ----------
+    estimator : classifier, optional
+        A model to work on in place of the built-in net. It is cloned and fitted, or in a
+        ``FrozenEstimator`` used as it stands. A ``ConstrainedNNClassifier`` is trained robustly
+        under its fairness bound. Linear models, ``MLPClassifier`` and skorch nets of known layers
+        are certified, also after affine scalers in a ``Pipeline``; any other model gets lower
+        bounds, and trivial upper bounds with the reason.
+    radius : float, default=0.01
+        How far the rows may move, in the units of ``feature_scale``.
+    order : float, default=1
+        The radius bounds this power mean of the distances: 1 is their mean, so that a few rows
+        can go far, and ``inf`` lets every row move by the radius.
+    norm : {1, 2, inf}, default=2
+        How one row's move is measured.
+    label_cost : float, default=inf
+        The distance that a change of label counts as. By default labels stay.
+    feature_scale : None, "std" or dict, default=None
+        The raw change that counts as a distance of one: the units of X, the training standard
+        deviations, or a unit for each column that may move, such as ``{"age": 5}``. Categorical
+        columns and missing cells never move.
+    loss : {"log_loss", "hinge"}, default="log_loss"
+        Cross-entropy in nats, or the hinge loss of ``decision_function``. For a model without
+        probabilities, cross-entropy reads ``decision_function`` as logits.
+    training : {"auto", "lipschitz", "gradient", "adversarial"} or None, default="auto"
+        Descend the certified bound, its first-order estimate, the loss on attacked rows, or the
+        plain loss. ``"auto"`` is ``"lipschitz"`` for a net, ``"adversarial"`` for a module that
+        cannot be certified, and None for any other ``estimator``.
+    hidden_layer_sizes : tuple of int, default=(64, 32)
+        The widths of the hidden layers. ``()`` is a linear model, which the Lipschitz penalty
+        trains to the optimum of its bound, without ``weight_decay``.
+    module : {"mlp", "resnet", "transformer"} or torch.nn.Module, default="mlp"
+        Your own module is copied with its weights and receives numeric columns unscaled. With
+        ``max_epochs=0`` it is only certified.
+    categorical_features : "from_dtype" or list, default="from_dtype"
+        Category and text columns are categorical; list names or positions to add others.
+    max_epochs, batch_size, learning_rate : number or "auto", default="auto"
+    weight_decay : float, default=0.1
+    shrinkage : float, default=1.0
+    callbacks : list, optional
+    device : str or torch.device, default="cpu"
+    warm_start : bool, default=False
+    checkpoint : path, optional
+    random_state : int or numpy generator, optional
+    verbose : int, default=0
+        These train the net, as in :class:`~skfairdro.ConstrainedNNClassifier`.
+
+    Attributes
+    ----------
+    empirical_loss_ : float
+        The mean loss on the training rows.
+    lower_bound_, upper_bound_ : float
+        The worst mean loss over the ball around the training rows lies between these. They come
+        from a short search; :meth:`certify` narrows them.
+    reason_ : str or None
+        Why ``upper_bound_`` is infinite, if it is.
+    training_ : str or None
+        The method that ``training`` resolved to.
+    feature_scale_ : dict
+        For each column that moves, the raw change that counts as a distance of one.
+    fixed_features_ : list
+        The columns that never move.
+    estimator_ : estimator
+        The fitted ``estimator``, if one was given.
+    module_, history_, n_iter_
+        The trained net, a row for each epoch, and their number.
+    gap_, feasible_, groups_, coverage_, threshold_, pos_label_, gap_upper_bound_
+        With a ``ConstrainedNNClassifier`` as ``estimator``, its figures for the training rows.
+    classes_ : ndarray
+    n_features_in_ : int
+    feature_names_in_ : ndarray
+
+    See Also
+    --------
+    WDROBoundRegressor : The same for a numeric target.
+    skfairdro.wdro.estimate_radius : The distance between two tables, in the same units.
+
+    Examples
+    --------
+    >>> from sklearn.datasets import make_classification
+    >>> from skfairdro import WDROBoundEstimator
+    >>> X, y = make_classification(n_samples=300, random_state=0)
+    >>> model = WDROBoundEstimator(radius=0.05, max_epochs=30, random_state=0).fit(X[:200], y[:200])
+    >>> error = model.certify(X[200:], y[200:]).error
+    >>> error.empirical < error.lower <= error.upper < 1
+    True
+    """
+
+    __metadata_request__fit: ClassVar = {"sensitive_features": True}
+
+    _rules: ClassVar[dict[str, Rule]] = {
+        **RobustEstimator._rules,
+        "estimator": estimator_rule("classifier"),
+        "loss": options("log_loss", "hinge"),
+    }
+
+    def __init__(
+        self,
+        estimator: Any = None,
+        radius: float = 0.01,
+        *,
+        order: float = 1,
+        norm: float = 2,
+        label_cost: float = math.inf,
+        feature_scale: Any = None,
+        loss: str = "log_loss",
+        training: str | None = "auto",
+        hidden_layer_sizes: Any = (64, 32),
+        module: Any = "mlp",
+        categorical_features: Any = "from_dtype",
+        max_epochs: int | str = "auto",
+        batch_size: int | str = "auto",
+        learning_rate: float | str = "auto",
+        weight_decay: float = 0.1,
+        shrinkage: float = 1.0,
+        callbacks: Any = None,
+        device: Any = "cpu",
+        warm_start: bool = False,
+        checkpoint: Any = None,
+        random_state: Any = None,
+        verbose: int = 0,
+    ) -> None:
+        self.estimator = estimator
+        self.radius = radius
+        self.order = order
+        self.norm = norm
+        self.label_cost = label_cost
+        self.feature_scale = feature_scale
+        self.loss = loss
+        self.training = training
+        self.hidden_layer_sizes = hidden_layer_sizes
+        self.module = module
+        self.categorical_features = categorical_features
+        self.max_epochs = max_epochs
+        self.batch_size = batch_size
+        self.learning_rate = learning_rate
+        self.weight_decay = weight_decay
+        self.shrinkage = shrinkage
+        self.callbacks = callbacks
+        self.device = device
+        self.warm_start = warm_start
+        self.checkpoint = checkpoint
+        self.random_state = random_state
+        self.verbose = verbose
+
+    def fit(
+        self, X: Any, y: Any, sample_weight: Any = None, sensitive_features: Any = None
+    ) -> Self:
+        """Train, and bracket the worst loss around the training rows.
+
+        Parameters
+        ----------
+        X : DataFrame, array or sparse matrix of shape (n_samples, n_features)
+        y : array-like of shape (n_samples,)
+        sample_weight : array-like of shape (n_samples,), optional
+            Weights the loss, and the rows at the centre of the ball.
+        sensitive_features : array-like of shape (n_samples,) or (n_samples, n_columns), optional
+            Passed on to an ``estimator`` that takes it, and otherwise unused.
+
+        Returns
+        -------
+        self
+        """
+        return self._fit_and_bound(X, y, sample_weight, sensitive_features)
+
+    def certify(
+        self,
+        X: Any,
+        y: Any,
+        radius: Any = None,
+        sensitive_features: Any = None,
+        constraint: Any = "demographic_parity",
+        per_group: bool = False,
+        confidence: float | None = None,
+        *,
+        sample_weight: Any = None,
+        pos_label: Any = None,
+        method: str = "auto",
+    ) -> Certificate:
+        """Bracket the worst loss, error rate and fairness gap in a ball around these rows.
+
+        Parameters
+        ----------
+        X : DataFrame, array or sparse matrix of shape (n_samples, n_features)
+        y : array-like of shape (n_samples,)
+        radius : float or list of float, optional
+            By default the estimator's. A list gives a curve, for little more than one radius.
+        sensitive_features : array-like of shape (n_samples,) or (n_samples, n_columns), optional
+            Each row's group, which moves with it. By default a fair model's ``sensitive_columns``.
+            An input column that repeats one of these is held fixed for the gap.
+        constraint : str or Criterion, default="demographic_parity"
+            Or ``"equalized_odds"``, ``"equal_opportunity"``, ``"predictive_equality"`` or
+            ``"error_parity"``. A fair model's ``min_group_size`` and the like are followed.
+        per_group : bool, default=False
+            For the gap, give each group (and label, if the rate is within a label) its own
+            radius. A shared budget can all be spent on the smallest group.
+        confidence : float, optional
+            At least 0.5. Widen the upper bounds on error and gap so that each holds, with this
+            probability, for the ball around the population. The rows must be independent draws
+            that played no part in training or selecting the model. The gap needs ``per_group``
+            or ``order=inf``. The loss is unbounded, so its upper bound becomes infinite.
+        sample_weight : array-like of shape (n_samples,), optional
+        pos_label : label, optional
+            The favourable class, for criteria that depend on it; by default the model's.
+        method : {"auto", "product", "fast", "tuned", "exact"}, default="auto"
+            ``"auto"`` uses the best affordable Lipschitz constant and bounds around each row.
+            The others use one global constant alone, which is quicker and looser.
+
+        Returns
+        -------
+        Certificate
+            With ``loss``, ``error`` and, given groups, ``gap``.
+        """
+        check_parameters(_CERTIFY_RULES, {"per_group": per_group, "confidence": confidence})
+        if confidence is not None and sample_weight is not None:
+            raise ValueError("confidence needs unweighted rows; leave it or sample_weight out.")
+        sample, balls = self._pose(X, y, radius, sample_weight, method)
+        grouping = group_rows(
+            self, sample, sensitive_features, constraint, pos_label, balls[0], per_group, confidence
+        )
+        if grouping is not None and grouping.feature_scale is not None:
+            held = self._sample(X, sample.y, sample.weight, method, grouping.feature_scale)
+            grouping = replace(grouping, sample=held)
+        losses = loss_brackets(sample, balls, thorough=True)
+        errors, gaps = decision_brackets(sample, balls, confidence, grouping)
+        if confidence is not None:
+            losses = [without_population_bound(bracket) for bracket in losses]
+        return self._certificate(
+            sample,
+            radius,
+            {"loss": losses, "error": errors, "gap": gaps},
+            per_group=bool(per_group),
+            confidence=confidence,
+            notes=[] if grouping is None else grouping.notes,
+        )
+
+    def predict(self, X: Any) -> NDArray[Any]:
+        """The label of each row of ``X``."""
+        return self.estimator_.predict(X) if hasattr(self, "estimator_") else super().predict(X)
+
+    @available_if(_offers("predict_proba"))
+    def predict_proba(self, X: Any) -> NDArray[np.float64]:
+        """The probability of each of ``classes_``. A net trained on the hinge loss has none."""
+        if hasattr(self, "estimator_"):
+            return self.estimator_.predict_proba(X)
+        return super().predict_proba(X)
+
+    @available_if(_offers("decision_function"))
+    def decision_function(self, X: Any) -> NDArray[np.float64]:
+        """The logits; for two classes, one a row, positive where ``classes_[1]`` is predicted."""
+        if hasattr(self, "estimator_"):
+            return self.estimator_.decision_function(X)
+        return super().decision_function(X)

@@ -1,0 +1,173 @@
+"""Which cells a certified gap compares, and which inputs must stay fixed for it."""
+
+from collections.abc import Hashable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from scipy import sparse
+
+from skfairdro._engine._reading import as_table, column_names, number_block
+from skfairdro._groups import Groups, check_aligned, encode_groups
+from skfairdro.metrics._cells import Cells
+from skfairdro.metrics._criteria import (
+    Criterion,
+    DemographicParity,
+    RateCriterion,
+    resolve_criterion,
+    resolve_pos_label,
+)
+from skfairdro.metrics._models import fairness_settings, own_sensitive_features
+from skfairdro.wdro._ball import Ball
+from skfairdro.wdro._gap import check_criterion
+from skfairdro.wdro._sample import Sample
+
+_CELLS_SHOWN = 5
+
+
+@dataclass(frozen=True)
+class Grouping:
+    """The cells of a gap, and the sample whose moves it covers.
+
+    ``feature_scale`` is set if sensitive inputs must be held fixed, and leaves them out.
+    """
+
+    sample: Sample
+    cells: Cells
+    per_group: bool
+    feature_scale: dict[Hashable, float] | None
+    notes: list[str]
+
+
+def group_rows(
+    model: Any,
+    sample: Sample,
+    sensitive_features: Any,
+    constraint: Any,
+    pos_label: Any,
+    ball: Ball,
+    per_group: bool,
+    confidence: float | None,
+) -> Grouping | None:
+    """Check the arguments of ``certify`` that concern the gap. None if there are no groups."""
+    criterion = resolve_criterion(constraint)
+    if sensitive_features is None and _has_all_columns(model, sample.X):
+        sensitive_features = own_sensitive_features(model, sample.X)
+    if sensitive_features is None:
+        given = {
+            "per_group": per_group,
+            "constraint": criterion != DemographicParity(),
+            "pos_label": pos_label is not None,
+        }
+        if idle := [name for name, is_set in given.items() if is_set]:
+            raise ValueError(
+                f"{idle[0]} concerns the gap, which needs sensitive_features. Pass them."
+            )
+        return None
+    check_criterion(criterion, ball.labels_move)
+    cells = _find_cells(model, sample, sensitive_features, criterion, pos_label)
+    _check_budgets(cells, ball, per_group, confidence)
+    notes, units = [], None
+    if not cells.counted.all():
+        notes.append(f"Too small to count in the gap: {_left_out(cells, sample.classes)}.")
+    if held := _sensitive_inputs(sample, cells.groups):
+        scales = zip(sample.view.names, sample.view.scale.tolist(), strict=True)
+        units = {name: unit for name, unit in scales if name not in held}
+        if not units:
+            raise ValueError(
+                f"Only {held} can move, and they repeat sensitive_features, which stay. Name "
+                "another column in feature_scale."
+            )
+        notes.append(f"Also held fixed for the gap, as they define the groups: {held}.")
+    return Grouping(sample, cells, bool(per_group), units, notes)
+
+
+def _has_all_columns(model: Any, X: Any) -> bool:
+    """False if X comes without the ``sensitive_columns``, as ``predict`` allows."""
+    return as_table(X).shape[1] >= len(model.encoder_.names)
+
+
+def _find_cells(
+    model: Any, sample: Sample, sensitive_features: Any, criterion: Criterion, pos_label: Any
+) -> Cells:
+    """The cells of ``criterion``, under the fairness settings of ``model`` if it has any."""
+    settings = fairness_settings(model)
+    check_aligned(X=sample.X, sensitive_features=sensitive_features)
+    assert sample.classes is not None
+    given = settings["pos_label"] if pos_label is None else pos_label
+    positive = resolve_pos_label(sample.classes, given, [criterion])
+    groups = encode_groups(
+        sensitive_features,
+        n_rows=len(sample),
+        missing_groups=settings["missing_groups"],
+        subgroup_depth=settings["subgroup_depth"],
+        min_group_size=settings["min_group_size"],
+    )
+    cells = Cells(
+        criterion,
+        groups,
+        sample.y,
+        n_classes=len(sample.classes),
+        positive=None if positive is None else sample.classes.tolist().index(positive),
+        sample_weight=sample.weight,
+        min_group_size=settings["min_group_size"],
+    )
+    present = cells.sizes.any(axis=(0, 1))
+    if settings["min_group_size"] <= 1 and not cells.counted[..., present].all():
+        raise ValueError(
+            f"constraint={criterion.name!r} has cells with no rows, whose rates are undefined: "
+            f"{_left_out(cells, sample.classes)}. Merge or drop those groups, or pass more rows."
+        )
+    if not cells.comparable:
+        raise ValueError(
+            f"sensitive_features has no two groups with at least {max(cells.min_group_size, 1)} "
+            "rows (the model's min_group_size) to compare. Pass more rows, or merge groups."
+        )
+    return cells
+
+
+def _left_out(cells: Cells, classes: Any) -> str:
+    """The first few cells that do not count."""
+    names = cells.left_out(classes)
+    more = f" and {len(names) - _CELLS_SHOWN} more" if len(names) > _CELLS_SHOWN else ""
+    return "; ".join(names[:_CELLS_SHOWN]) + more
+
+
+def _check_budgets(cells: Cells, ball: Ball, per_group: bool, confidence: float | None) -> None:
+    """Refuse the budgets and confidence statements that are not derived for these cells."""
+    if ball.order == np.inf:
+        return  # every row has its own budget
+    if per_group and cells.groups.membership.sum(axis=0).max() > 1:
+        raise ValueError(
+            "per_group=True needs groups that do not overlap, and the model's subgroup_depth makes "
+            "them overlap. Pass one sensitive column at a time, or per_group=False."
+        )
+    if confidence is None:
+        return
+    if not per_group:
+        raise ValueError(
+            "confidence covers a gap only if each group has its own budget: no finite-sample term "
+            "is derived for a shared one. Set per_group=True, or leave sensitive_features out."
+        )
+    assert isinstance(cells.criterion, RateCriterion)
+    if cells.n_classes > 2 and not np.all([rate.denominator for rate in cells.criterion.rates]):
+        raise ValueError(
+            f"confidence does not cover constraint={cells.criterion.name!r} with more than two "
+            "classes. Use 'demographic_parity' or 'error_parity', or leave confidence out."
+        )
+
+
+def _sensitive_inputs(sample: Sample, groups: Groups) -> list[Hashable]:
+    """The movable columns that have a sensitive column's name, or that sort rows as it does."""
+    table, view = as_table(sample.X), sample.view
+    rows = np.flatnonzero(groups.atoms >= 0)
+    found = [name for name in view.names if isinstance(name, str) and name in groups.names]
+    names = column_names(table)
+    values = number_block(table, view.positions.tolist(), [names[j] for j in view.positions])[rows]
+    values = values.toarray() if sparse.issparse(values) else values
+    for codes in groups.atom_codes[groups.atoms[rows]].T:
+        _, first, codes = np.unique(codes, return_index=True, return_inverse=True)
+        if 2 <= len(first) <= len(rows) / 2:
+            constant = np.flatnonzero((values == values[first[codes]]).all(axis=0))
+            found += [view.names[j] for j in constant if len(set(values[first, j])) == len(first)]
+    return list(dict.fromkeys(found))

@@ -1,0 +1,233 @@
+"""The regressor that brackets its loss under a shift."""
+
+import math
+from dataclasses import replace
+from typing import Any, ClassVar, Self
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from sklearn.base import RegressorMixin
+from sklearn.utils import check_array, column_or_1d
+
+from skfairdro._validation import Rule, options
+from skfairdro.networks import TabularNet
+from skfairdro.wdro._base import RobustEstimator, estimator_rule
+from skfairdro.wdro._brackets import loss_brackets
+from skfairdro.wdro._certificate import Certificate
+from skfairdro.wdro._host import RobustHost
+
+
+class WDROBoundRegressor(RegressorMixin, RobustEstimator):
+    """A regressor with a proved bracket on its loss when the data shifts.
+
+    The shifts are all distributions within a Wasserstein distance ``radius`` of the rows given.
+    The lower end of the bracket is attained by a shifted data set, and the upper end is proved.
+    For a linear model the two meet, with squared error at order 2 and absolute error at any.
+
+    Parameters
+    ----------
+    estimator : regressor, optional
+        A model to work on in place of the built-in net. It is cloned and fitted, or in a
+        ``FrozenEstimator`` used as it stands. Linear models, ``MLPRegressor`` and skorch nets of
+        known layers are certified, also after affine scalers in a ``Pipeline``; any other model
+        gets a lower bound, and an infinite upper bound with the reason.
+    radius : float, default=0.01
+        How far the rows may move, in the units of ``feature_scale``.
+    order : float, default=2
+        The radius bounds this power mean of the distances; ``inf`` lets every row move by the
+        radius. Below 2, the worst squared error is infinite.
+    norm : {1, 2, inf}, default=2
+        How one row's move is measured.
+    label_cost : float, default=inf
+        The distance that a change of one in the target counts as. By default targets stay.
+    feature_scale : None, "std" or dict, default=None
+        The raw change that counts as a distance of one: the units of X, the training standard
+        deviations, or a unit for each column that may move. Categorical columns and missing
+        cells never move.
+    loss : {"squared_error", "absolute_error"}, default="squared_error"
+        In the units of y, which needs no scaling.
+    training : {"auto", "lipschitz", "gradient", "adversarial"} or None, default="auto"
+        As in :class:`WDROBoundEstimator`.
+    hidden_layer_sizes : tuple of int, default=(64, 32)
+        The widths of the hidden layers. ``()`` is a linear model, which the Lipschitz penalty
+        trains to the optimum of its bound, without ``weight_decay``.
+    module : {"mlp", "resnet", "transformer"} or torch.nn.Module, default="mlp"
+        Your own module is copied with its weights and receives numeric columns unscaled. With
+        ``max_epochs=0`` it is only certified.
+    categorical_features : "from_dtype" or list, default="from_dtype"
+        Category and text columns are categorical; list names or positions to add others.
+    max_epochs, batch_size, learning_rate : number or "auto", default="auto"
+    weight_decay : float, default=0.1
+    shrinkage : float, default=1.0
+    callbacks : list, optional
+    device : str or torch.device, default="cpu"
+    warm_start : bool, default=False
+    checkpoint : path, optional
+    random_state : int or numpy generator, optional
+    verbose : int, default=0
+        These train the net, as in :class:`~skfairdro.ConstrainedNNClassifier`.
+
+    Attributes
+    ----------
+    empirical_loss_ : float
+        The mean loss on the training rows.
+    lower_bound_, upper_bound_ : float
+        The worst mean loss over the ball around the training rows lies between these. They come
+        from a short search; :meth:`certify` narrows them.
+    reason_ : str or None
+        Why ``upper_bound_`` is infinite, if it is.
+    training_ : str or None
+        The method that ``training`` resolved to.
+    feature_scale_ : dict
+        For each column that moves, the raw change that counts as a distance of one.
+    fixed_features_ : list
+        The columns that never move.
+    estimator_ : estimator
+        The fitted ``estimator``, if one was given.
+    module_, history_, n_iter_
+        The trained net, a row for each epoch, and their number. A built-in net's history is
+        in standard deviations of y; its outputs are in the units of y.
+    n_features_in_ : int
+    feature_names_in_ : ndarray
+
+    See Also
+    --------
+    WDROBoundEstimator : The same for class labels, with error rates and fairness gaps.
+
+    Examples
+    --------
+    >>> from sklearn.datasets import load_diabetes
+    >>> from skfairdro import WDROBoundRegressor
+    >>> X, y = load_diabetes(return_X_y=True)
+    >>> model = WDROBoundRegressor(radius=0.1, feature_scale="std", hidden_layer_sizes=()).fit(X, y)
+    >>> round(model.empirical_loss_), round(model.lower_bound_), round(model.upper_bound_)
+    (2897, 3309, 3309)
+    """
+
+    _rules: ClassVar[dict[str, Rule]] = {
+        **RobustEstimator._rules,
+        "estimator": estimator_rule("regressor"),
+        "loss": options("squared_error", "absolute_error"),
+    }
+
+    def __init__(
+        self,
+        estimator: Any = None,
+        radius: float = 0.01,
+        *,
+        order: float = 2,
+        norm: float = 2,
+        label_cost: float = math.inf,
+        feature_scale: Any = None,
+        loss: str = "squared_error",
+        training: str | None = "auto",
+        hidden_layer_sizes: Any = (64, 32),
+        module: Any = "mlp",
+        categorical_features: Any = "from_dtype",
+        max_epochs: int | str = "auto",
+        batch_size: int | str = "auto",
+        learning_rate: float | str = "auto",
+        weight_decay: float = 0.1,
+        shrinkage: float = 1.0,
+        callbacks: Any = None,
+        device: Any = "cpu",
+        warm_start: bool = False,
+        checkpoint: Any = None,
+        random_state: Any = None,
+        verbose: int = 0,
+    ) -> None:
+        self.estimator = estimator
+        self.radius = radius
+        self.order = order
+        self.norm = norm
+        self.label_cost = label_cost
+        self.feature_scale = feature_scale
+        self.loss = loss
+        self.training = training
+        self.hidden_layer_sizes = hidden_layer_sizes
+        self.module = module
+        self.categorical_features = categorical_features
+        self.max_epochs = max_epochs
+        self.batch_size = batch_size
+        self.learning_rate = learning_rate
+        self.weight_decay = weight_decay
+        self.shrinkage = shrinkage
+        self.callbacks = callbacks
+        self.device = device
+        self.warm_start = warm_start
+        self.checkpoint = checkpoint
+        self.random_state = random_state
+        self.verbose = verbose
+
+    def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
+        """Train, and bracket the worst loss around the training rows.
+
+        Parameters
+        ----------
+        X : DataFrame, array or sparse matrix of shape (n_samples, n_features)
+        y : array-like of shape (n_samples,)
+        sample_weight : array-like of shape (n_samples,), optional
+            Weights the loss, and the rows at the centre of the ball.
+
+        Returns
+        -------
+        self
+        """
+        return self._fit_and_bound(X, y, sample_weight, None)
+
+    def certify(
+        self, X: Any, y: Any, radius: Any = None, *, sample_weight: Any = None, method: str = "auto"
+    ) -> Certificate:
+        """Bracket the worst loss in a ball around these rows.
+
+        Parameters
+        ----------
+        X : DataFrame, array or sparse matrix of shape (n_samples, n_features)
+        y : array-like of shape (n_samples,)
+        radius : float or list of float, optional
+            By default the estimator's. A list gives a curve.
+        sample_weight : array-like of shape (n_samples,), optional
+        method : {"auto", "product", "fast", "tuned", "exact"}, default="auto"
+            As in :meth:`WDROBoundEstimator.certify`.
+
+        Returns
+        -------
+        Certificate
+            With ``loss``; ``error`` and ``gap`` are None.
+        """
+        sample, balls = self._pose(X, y, radius, sample_weight, method)
+        losses = loss_brackets(sample, balls, thorough=True)
+        return self._certificate(sample, radius, {"loss": losses})
+
+    def predict(self, X: Any) -> NDArray[np.float64]:
+        """The prediction for each row of ``X``."""
+        if hasattr(self, "estimator_"):
+            return self.estimator_.predict(X)
+        return self._logits(self._encode(X))
+
+    def _encode_target(self, y: Any) -> NDArray[np.float64]:
+        values = check_array(y, ensure_2d=False, dtype=np.float64, copy=True, input_name="y")
+        return column_or_1d(values, warn=True)
+
+    def _fit_net(self, X: Any, target: NDArray[Any], weight: Any, host: RobustHost) -> None:
+        """Train a built-in net on the standardised target, then fold that into its last layer."""
+        resumed, table = hasattr(self, "module_"), self._start(X)
+        if not isinstance(self.module_, TabularNet):
+            self._train(table, target, weight, host.methods(self))
+            return
+        center = float(np.average(target, weights=weight))
+        scale = math.sqrt(np.average((target - center) ** 2, weights=weight)) or 1.0
+        host.ball = replace(host.ball, label_cost=host.ball.label_cost * scale)
+        if resumed:
+            _rescale(self.module_, 1 / scale, -center / scale)
+        self._train(table, (target - center) / scale, weight, host.methods(self))
+        _rescale(self.module_, scale, center)
+
+
+def _rescale(net: TabularNet, factor: float, offset: float) -> None:
+    """Make the net return ``factor`` times its output plus ``offset``."""
+    last = net.body[-1] if len(net.body) else net.stem
+    with torch.no_grad():
+        for name, parameter in last.named_parameters():
+            parameter.mul_(factor).add_(offset if name.endswith("bias") else 0)
