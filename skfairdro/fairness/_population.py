@@ -12,7 +12,7 @@ from skfairdro.fairness._proportions import Floats, largest_gap_bound, largest_g
 from skfairdro.metrics._cells import Cells
 from skfairdro.metrics._criteria import Criterion, RateCriterion
 
-_POWER = 0.9  # the chance of passing for which rows are counted
+_POWER = 0.95  # the chance of passing for which rows are counted; overfitting takes some away
 
 
 def is_binomial(criterion: Criterion) -> bool:

@@ -1,5 +1,6 @@
 """Choosing among models by score and fairness gap together."""
 
+from skfairdro.model_selection._frontier import fairness_frontier
 from skfairdro.model_selection._refit import best_within
 
-__all__ = ["best_within"]
+__all__ = ["best_within", "fairness_frontier"]

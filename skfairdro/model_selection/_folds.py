@@ -1,0 +1,106 @@
+"""One fold of a frontier: a model for each bound, and what it does on the test rows."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from scipy import sparse
+from sklearn.base import clone
+from sklearn.metrics import check_scoring
+from sklearn.pipeline import Pipeline
+
+from skfairdro.fairness._path import fit_path, has_path
+from skfairdro.metrics._models import own_sensitive_features
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """One model on one fold's test rows. ``proba`` is kept only if a criterion needs it."""
+
+    scores: dict[str, float]
+    predicted: NDArray[Any]
+    proba: NDArray[np.float64] | None
+
+
+@dataclass(frozen=True)
+class Fold:
+    """The outcome at each bound and, if asked for, all rows' ``sensitive_columns``."""
+
+    outcomes: dict[float, Outcome]
+    classes: NDArray[Any]
+    sensitive_features: Any
+
+
+def last_step(estimator: Any) -> Any:
+    """The estimator at the end of any Pipelines."""
+    return last_step(estimator[-1]) if isinstance(estimator, Pipeline) else estimator
+
+
+def find_bound(estimator: Any) -> tuple[str, Any]:
+    """The last step's parameter that sets the bound, and the classifier that owns it."""
+    model, name = last_step(estimator), "bound"
+    while model is not None and not hasattr(model, "constraint"):
+        model, name = getattr(model, "estimator", None), f"estimator__{name}"
+    if not hasattr(model, "bound"):
+        raise TypeError(
+            "estimator must be a ConstrainedNNClassifier, alone, inside a wrapper or as the last "
+            f"step of a Pipeline; got {type(last_step(estimator)).__name__}."
+        )
+    return name, model
+
+
+def take_rows(data: Any, rows: NDArray[np.intp]) -> Any:
+    """Some rows, by position, in the same kind of container."""
+    if data is None:
+        return None
+    if isinstance(data, list | tuple):
+        return [data[row] for row in rows]
+    if sparse.issparse(data):
+        return data.tocsr()[rows]
+    if isinstance(data, Mapping):
+        return {name: take_rows(column, rows) for name, column in data.items()}
+    if hasattr(data, "iloc"):
+        return data.iloc[rows]
+    return data.take(rows) if hasattr(data, "to_pylist") else data[rows]
+
+
+def run_fold(
+    estimator: Any,
+    data: tuple[Any, Any, Any],
+    split: tuple[NDArray[np.intp], NDArray[np.intp]],
+    bounds: Sequence[float],
+    scoring: dict[str, Any],
+    *,
+    with_proba: bool,
+    with_groups: bool,
+) -> Fold:
+    """Fit on one part of ``data``, which is X, y and the groups, and measure on the other."""
+    train, test = split
+    X_test, y_test = take_rows(data[0], test), take_rows(data[1], test)
+    scorer = check_scoring(estimator, scoring=scoring)
+    outcomes = {}
+    for bound, model in _fit_all(clone(estimator), *(take_rows(d, train) for d in data), bounds):
+        proba = model.predict_proba(X_test) if with_proba else None
+        outcomes[bound] = Outcome(scorer(model, X_test, y_test), model.predict(X_test), proba)
+    groups = own_sensitive_features(model, data[0]) if with_groups else None
+    return Fold(outcomes, model.classes_, groups)
+
+
+def _fit_all(
+    estimator: Any, X: Any, y: Any, sensitive_features: Any, bounds: Sequence[float]
+) -> Iterator[tuple[float, Any]]:
+    """A fitted model for each bound. A Pipeline's transformers are fitted once, and shared."""
+    if isinstance(estimator, Pipeline):
+        head, (name, last) = estimator[:-1], estimator.steps[-1]
+        X = head.fit_transform(X, y) if head.steps else X
+        for bound, model in _fit_all(last, X, y, sensitive_features, bounds):
+            yield bound, Pipeline([*head.steps, (name, model)])
+    elif has_path(estimator):
+        yield from fit_path(estimator, X, y, sensitive_features, bounds)
+    else:
+        name, _ = find_bound(estimator)
+        for bound in bounds:
+            model = clone(estimator).set_params(**{name: bound})
+            yield bound, model.fit(X, y, sensitive_features=sensitive_features)

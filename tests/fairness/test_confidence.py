@@ -1,0 +1,203 @@
+import itertools
+import pickle
+import re
+
+import numpy as np
+import pandas as pd
+import pytest
+from scipy import stats
+from sklearn.exceptions import ConvergenceWarning
+
+from skfairdro import ConstrainedNNClassifier
+from skfairdro._engine import Host
+from skfairdro.fairness import _confidence
+from skfairdro.fairness._confidence import fixed_sequence, split_rows
+from skfairdro.metrics import Rate, RateCriterion, fairness_gap
+
+quiet = pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
+
+
+def draw(n, seed=0, n_classes=2):
+    rng = np.random.default_rng(seed)
+    group = rng.integers(2, size=n)
+    X = rng.normal(size=(n, 3))
+    X[:, 0] += 2 * group - 1
+    merit = X[:, 0] + 2 * X[:, 1] + rng.normal(size=n)
+    return X, np.digitize(merit, [0] if n_classes == 2 else [-1, 1]), group
+
+
+def fit(X, y, group, host=None, **settings):
+    quick = {"hidden_layer_sizes": (), "max_epochs": 6, "learning_rate": 0.1, "random_state": 0}
+    model = ConstrainedNNClassifier(**quick | {"confidence": 0.95, "bound": 0.15} | settings)
+    if host:
+        return model, model._fit(X, y, sensitive_features=group, host=host)
+    return model.fit(X, y, sensitive_features=group)
+
+
+def population_gap(model, n_classes=2):
+    X, y, group = draw(30_000, 10**6, n_classes)
+    return fairness_gap(y, model.predict(X), sensitive_features=group, constraint=model.constraint)
+
+
+@quiet
+def test_false_claims_are_rare_with_confidence_and_common_without():
+    outcomes = {0.9: [], None: []}
+    for confidence, seed in itertools.product(outcomes, range(30)):
+        model = fit(*draw(1000, seed), confidence=confidence, random_state=seed)
+        gap = population_gap(model)
+        outcomes[confidence].append((model.feasible_, gap > 0.15, gap > model.gap_upper_bound_))
+    claimed, broken, exceeded = np.transpose(outcomes[0.9])
+    assert claimed.mean() > 0.7
+    assert (claimed & broken).mean() <= exceeded.mean() <= 0.1
+    claimed, broken, _ = np.transpose(outcomes[None])
+    assert (claimed & broken).mean() > 0.2
+
+
+@pytest.mark.parametrize(
+    "gaps",
+    [[0, 0, 0], [2.1, 2.1, 2.1], [-9, -9, 2.01], [0.3, 2.01, 9], [1.9, 2.01, 2.01], [9, 0, 0]],
+)
+def test_the_fixed_sequence_keeps_its_error_rate_even_for_independent_tests(gaps):
+    uppers = np.random.default_rng(0).normal(np.add(gaps, stats.norm.isf(0.1)), size=(4000, 3))
+    picks = [fixed_sequence(row[:, None].__getitem__, 3, np.array([2.0])) for row in uppers]
+    assert np.mean([upper[0] < gaps[index] for index, upper in picks]) <= 0.112
+
+
+@quiet
+@pytest.mark.parametrize("settings", [{}, {"selection_rate": 0.3}, {"class_weight": "balanced"}])
+def test_no_candidate_depends_on_the_held_out_rows(settings, monkeypatch):
+    X, y, group = draw(2000)
+    _, held = split_rows(len(y), fit(X, y, group).seed_)
+    other = [part.copy() for part in (X, y, group)]
+    other[0][held], other[1][held], other[2][held] = 50 * X[held] + 3, 1, held % 3
+    for index in (0, 3, 6):
+        monkeypatch.setattr(_confidence, "fixed_sequence", lambda *a, k=index: (k, a[2]))
+        first, second = fit(X, y, group, **settings), fit(*other, **settings)
+        np.testing.assert_allclose(first.decision_function(X), second.decision_function(X))
+
+
+@pytest.mark.parametrize(
+    ("constraint", "bound", "n_classes"),
+    [
+        ("demographic_parity", 0.1, 2),
+        ("equal_opportunity", 0.1, 2),
+        ("predictive_equality", 0.12, 2),
+        ("equalized_odds", 0.12, 2),
+        ("error_parity", 0.08, 2),
+        ("predictive_parity", 0.1, 2),
+        ("disparate_impact", 0.2, 2),
+        (["demographic_parity", "error_parity"], [0.2, 0.1], 2),
+        ("demographic_parity", 0.12, 3),
+    ],
+)
+def test_each_criterion_on_rates_is_certified_and_holds(constraint, bound, n_classes):
+    X, y, group = draw(8000, n_classes=n_classes)
+    model = pickle.loads(pickle.dumps(fit(X, y, group, constraint=constraint, bound=bound)))
+    assert model.feasible_ is True
+    assert np.shape(model.gap_upper_bound_) == np.shape(bound)
+    assert np.all(population_gap(model, n_classes) <= model.gap_upper_bound_)
+    assert np.all(model.gap_upper_bound_ <= np.array(bound))
+    gap = fairness_gap(y, model.predict(X), sensitive_features=group, constraint=constraint)
+    np.testing.assert_allclose(model.gap_, gap)
+
+
+@pytest.mark.parametrize("part", [0, 1], ids=["training", "held out"])
+@pytest.mark.parametrize("subgroup_depth", [None, 1])
+def test_a_small_group_in_only_one_part_fails_by_name(part, subgroup_depth):
+    X, y, group = draw(4000)
+    names = np.array(["one", "two"], dtype=object)[group]
+    model = fit(X, y, names, subgroup_depth=subgroup_depth)
+    assert model.feasible_
+    names[split_rows(len(y), model.seed_)[part][:8]] = "rare"
+    with pytest.warns(ConvergenceWarning, match="group rare has 8 rows and needs about"):
+        model = fit(X, y, names, subgroup_depth=subgroup_depth)
+    assert model.feasible_ is False
+    assert model.gap_upper_bound_ > 0.15
+
+
+def test_a_group_without_positive_labels_fails_equal_opportunity():
+    X, y, group = draw(4000)
+    group[np.flatnonzero(y == 0)[:300]] = 2
+    with pytest.warns(ConvergenceWarning, match="group 2 has 300 rows"):
+        model = fit(X, y, group, constraint="equal_opportunity")
+    assert (model.feasible_, model.gap_upper_bound_) == (False, 1)
+
+
+@quiet
+def test_the_rows_that_the_warning_asks_for_are_enough():
+    with pytest.warns(ConvergenceWarning) as caught:
+        fit(*draw(200))
+    needed = int(re.search(r"needs about ([\d,]+)", str(caught[0].message))[1].replace(",", ""))
+    assert np.mean([fit(*draw(2 * needed, seed)).feasible_ for seed in range(15)]) >= 0.8
+    assert np.mean([fit(*draw(needed // 2, seed)).feasible_ for seed in range(15)]) < 0.5
+
+
+def test_overlapping_subgroups_are_certified():
+    X, y, group = draw(8000)
+    columns = pd.DataFrame({"g": group, "h": X[:, 2] > 0})
+    model = fit(X, y, columns, subgroup_depth=2, bound=0.2)
+    X, y, group = draw(60_000, 1)
+    columns = pd.DataFrame({"g": group, "h": X[:, 2] > 0})
+    gap = fairness_gap(y, model.predict(X), sensitive_features=columns, subgroup_depth=2)
+    assert model.feasible_
+    assert gap <= model.gap_upper_bound_ <= 0.2
+
+
+def test_a_wrappers_own_predictions_are_what_is_tested():
+    class Unfair(Host):
+        def scores(self, model, table):
+            return table.values[:, 0]
+
+    class Shifted(Host):
+        def scores(self, model, table):
+            return model._logits(table) - 0.1
+
+    with pytest.warns(ConvergenceWarning, match="not certified"):
+        assert not fit(*draw(4000), host=Unfair())[1]["feasible_"]
+    inner, verdict = fit(*draw(4000), host=Shifted())
+    assert verdict["feasible_"]
+    assert not inner.feasible_
+    assert np.isnan(inner.gap_upper_bound_)
+
+
+def test_one_group_is_never_certified():
+    X, y, group = draw(500)
+    with pytest.warns(UserWarning, match="no two groups"):
+        assert not fit(X, y, 0 * group).feasible_
+
+
+class Costs(RateCriterion):
+    name = "costs"
+    rates = (Rate("cost", ((0, 1), (5, 0)), ((1, 1), (1, 1))),)
+
+
+@pytest.mark.parametrize(
+    ("settings", "name"),
+    [
+        ({"constraint": "loss_parity"}, "loss_parity"),
+        ({"constraint": ["error_parity", "wasserstein"]}, "wasserstein"),
+        ({"constraint": Costs()}, "costs"),
+        ({"constraint": None}, "constraint=None"),
+        ({"bound": 0}, "bound=0"),
+        ({"warm_start": True}, "warm_start"),
+    ],
+)
+def test_settings_that_void_the_guarantee_are_refused_by_name(settings, name):
+    with pytest.raises(ValueError, match=f"confidence cannot be combined with .*{name}"):
+        fit(*draw(200), **settings)
+
+
+@pytest.mark.parametrize("name", ["sample_weight", "partial_fit", "enforce_bound"])
+def test_calls_that_void_the_guarantee_are_refused_by_name(name):
+    X, y, group = draw(4000)
+    model = fit(X, y, group)
+    extra = {"sample_weight": np.ones(len(y))} if name == "sample_weight" else {}
+    with pytest.raises(ValueError, match=f"confidence cannot be combined with {name}"):
+        getattr(model, name, model.fit)(X, y, sensitive_features=group, **extra)
+
+
+def test_a_class_seen_only_in_held_out_rows_is_refused():
+    X, y, group = draw(4000)
+    y[split_rows(len(y), fit(X, y, group).seed_)[1][0]] = 7
+    with pytest.raises(ValueError, match="no training row of class 7"):
+        fit(X, y, group)
