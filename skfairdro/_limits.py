@@ -55,3 +55,9 @@ MOVABLE_CELLS = Limit(
     "cells that can move",
     "A witness holds them all: use fewer rows, or name the columns that move in feature_scale.",
 )
+TRANSPORT_ROWS = Limit(
+    10_000, "rows", "Exact transport holds the distance of every pair of rows: lower max_rows."
+)
+PROFILE_COLUMNS = Limit(
+    5_000, "movable columns", "Their covariance is factored: name fewer in a feature_scale dict."
+)
