@@ -42,7 +42,7 @@ def largest_rise(
 ) -> Tensor:
     """An upper bound on how far each ``direction . outputs`` can rise within each row's ball.
 
-    ``centres`` holds the gates' inputs at the rows themselves. This is CROWN (Zhang et al., 2018).
+    ``centres`` holds the gates' inputs at the rows themselves. The method is known as CROWN.
     The last pass is made twice, since neither choice of lower line for a ReLU is always better.
     """
     inputs = torch.cat([circuit.entry, *circuit.extras])

@@ -5,7 +5,7 @@ its input, so that ``|w| <= |z|``. Then everything is linear in ``v = (inputs, w
 and a direction's change is ``c . v``. For multipliers ``d`` of the input blocks and ``t`` of the
 units, let ``M = diag(d, t) - Z' diag(t) Z``. Whenever ``M`` is positive definite,
 ``sqrt(sum(d) c' inv(M) c)`` is a Lipschitz constant. The least is that of the semidefinite program
-of Fazlyab et al. (2019), and finding it is a smooth convex problem.
+known as LipSDP, and finding it is a smooth convex problem.
 """
 
 from dataclasses import dataclass

@@ -5,7 +5,9 @@ from collections.abc import Callable
 
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
+_N_TRIALS = 256
 _N_STARTS = 8
 _N_STEPS = 30
 
@@ -13,7 +15,7 @@ _N_STEPS = 30
 def steepest_move(gradient: Tensor, norm: float) -> Tensor:
     """The move of length 1 in ``norm`` with the largest product with each row of ``gradient``."""
     if norm == 2:
-        return torch.nn.functional.normalize(gradient, dim=1, eps=1e-300)
+        return F.normalize(gradient, dim=1, eps=1e-300)
     if norm == math.inf:
         return gradient.sign()
     largest = gradient.abs().argmax(1, keepdim=True)
@@ -26,14 +28,20 @@ def find_rays(
     """Unit moves that make each ``direction . slopes(move)`` large, and the values reached.
 
     ``slopes`` is differentiable and gives the outputs' rise per unit of distance, far out. This is
-    a local search from several seeded starts, so it serves lower bounds only.
+    a local search, each start the best of some seeded trials, so it serves lower bounds only.
     """
     generator = torch.Generator().manual_seed(0)
     wanted = directions.repeat_interleave(_N_STARTS, dim=0)
-    moves = torch.randn(len(wanted), n_moves, generator=generator, dtype=torch.float64)
+    trials = torch.randn(_N_TRIALS, n_moves, generator=generator, dtype=torch.float64)
+    trials = F.normalize(trials, p=norm, dim=1)
+    with torch.no_grad():
+        scores = (directions @ slopes(trials).T).unflatten(1, (_N_STARTS, -1))
+    moves = trials[scores.argmax(2) + torch.arange(0, _N_TRIALS, _N_TRIALS // _N_STARTS)].flatten(
+        0, 1
+    )
     best_moves, best = torch.zeros_like(moves), torch.full_like(wanted[:, 0], -math.inf)
     for step in range(_N_STEPS):
-        moves = torch.nn.functional.normalize(moves, p=norm, dim=1).requires_grad_()
+        moves = F.normalize(moves, p=norm, dim=1).requires_grad_()
         with torch.enable_grad():
             values = (slopes(moves) * wanted).sum(1)
             (gradient,) = torch.autograd.grad(values.sum(), moves)
