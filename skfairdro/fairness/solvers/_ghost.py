@@ -76,7 +76,6 @@ class Ghost(Solver):
         "relaxation": 0.5,
         "p": 0.4,
         "max_level": 10,
-        "constraint_batch_size": 1,
     }
     _rules: ClassVar[dict[str, Rule]] = {
         "gamma": number(0, 1, "(]"),

@@ -22,7 +22,8 @@ _RAREST = 1 / 256
 class NetworkProblem:
     """A ``Problem`` on a run's module.
 
-    Solvers see the weights in the units of ``_weight_units``. ``running`` holds the moving averages of the surrogates.
+    Solvers see the weights in the units of ``_weight_units``. ``running`` holds the moving averages
+    of the surrogates.
     """
 
     def __init__(

@@ -26,8 +26,9 @@ class Switching(Solver):
         The step size on a constraint.
     tolerance : float or "auto", default="auto"
         The violation that still counts as feasible. Among many constraints some one is always
-        violated by chance, and the loss would never get a step. So ``"auto"`` allows each about as
-        many of its standard errors as the largest of that many errors reaches.
+        violated by chance, and the loss would never get a step. So ``"auto"`` allows each of ``m``
+        constraints half the error expected of the worst pair: ``sqrt(log(m / 2) / 2)`` of its own
+        standard errors, which is nothing for one gap between two groups.
     step_rule : {"constant", "diminishing", "polyak"}, default="constant"
         ``"diminishing"`` divides a step by the root of the number of steps of its kind in this
         epoch. ``"polyak"`` multiplies a constraint step by the violation over the squared norm of
@@ -99,7 +100,7 @@ class Switching(Solver):
         standard_errors = np.sqrt(state["variance"])
         square = (violations - state["previous"]) ** 2 / 2
         state.update(previous=violations, variance=0.95 * state["variance"] + 0.05 * square)
-        return standard_errors * max(math.sqrt(2 * math.log(max(len(violations) / 2, 1))), 0.5)
+        return standard_errors * math.sqrt(math.log(max(len(violations) / 2, 1)) / 2)
 
     def _size(self, size: float, state: State, kind: str) -> float:
         state[kind] += 1
