@@ -80,6 +80,11 @@ class Groups:
         """The same groups, on some of the rows."""
         return replace(self, atoms=self.atoms[rows])
 
+    def by_atom(self) -> "Groups":
+        """The same rows, with each atom as a group."""
+        identity = sparse.eye_array(self.n_atoms, format="csr")
+        return replace(self, codes=self.atom_codes, membership=identity)
+
     def totals(self, values: ArrayLike) -> NDArray[np.float64]:
         """Sum row values of shape (n,) or (n, k) by group."""
         values = np.asarray(values)

@@ -15,6 +15,10 @@ from skfairdro.metrics._criteria import (
     RateCriterion,
     Wasserstein,
 )
+from skfairdro.metrics._gaps import fairness_gap, group_rates
+from skfairdro.metrics._pairwise import independence, separation, sufficiency, wasserstein_distance
+from skfairdro.metrics._scorers import fairness_scorer, wdro_scorer, worst_class_scorer
+from skfairdro.metrics._subgroups import worst_subgroups
 
 __all__ = [
     "Criterion",
@@ -30,4 +34,14 @@ __all__ = [
     "Rate",
     "RateCriterion",
     "Wasserstein",
+    "fairness_gap",
+    "fairness_scorer",
+    "group_rates",
+    "independence",
+    "separation",
+    "sufficiency",
+    "wasserstein_distance",
+    "wdro_scorer",
+    "worst_class_scorer",
+    "worst_subgroups",
 ]

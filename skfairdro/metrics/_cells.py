@@ -108,12 +108,10 @@ class Cells:
         rest[rest < 1e-12 * total] = 0  # rounding must not make an empty entry look occupied
         return np.stack([rest, alarms, misses, hits], axis=-1).reshape(self.n_classes, -1, 2, 2)
 
-    def fractions(
-        self, predicted: ArrayLike, rows: Any = slice(None)
-    ) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
+    def fractions(self, predicted: ArrayLike) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
         """The weighted numerators and denominators of the rates, each shaped like ``sizes``."""
         assert isinstance(self.criterion, RateCriterion)
-        confusion = self.confusion(predicted, rows)
+        confusion = self.confusion(predicted)
         parts = np.stack([rate.fraction(confusion) for rate in self.criterion.rates], axis=2)
         return parts[0], parts[1]
 

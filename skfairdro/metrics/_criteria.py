@@ -34,6 +34,11 @@ class Rate:
     numerator: Entries
     denominator: Entries
 
+    @property
+    def needs_labels(self) -> bool:
+        """Whether the rate depends on the true labels."""
+        return self.numerator[0] != self.numerator[1] or self.denominator[0] != self.denominator[1]
+
     def fraction(self, confusion: NDArray) -> tuple[NDArray, NDArray]:
         """Numerators and denominators for confusion matrices of shape (..., 2, 2)."""
         entries = confusion.reshape(*confusion.shape[:-2], 4)
@@ -47,6 +52,17 @@ FALSE_POSITIVE_RATE = Rate("false_positive_rate", ((0, 1), (0, 0)), ((1, 1), (0,
 ERROR_RATE = Rate("error_rate", ((0, 1), (1, 0)), ((1, 1), (1, 1)))
 PRECISION = Rate("precision", ((0, 0), (0, 1)), ((0, 1), (0, 1)))
 NEGATIVE_PREDICTIVE_VALUE = Rate("negative_predictive_value", ((1, 0), (0, 0)), ((1, 0), (1, 0)))
+RATES = {
+    rate.name: rate
+    for rate in (
+        SELECTION_RATE,
+        BASE_RATE,
+        TRUE_POSITIVE_RATE,
+        FALSE_POSITIVE_RATE,
+        PRECISION,
+        ERROR_RATE,
+    )
+}
 
 
 class Criterion:
@@ -65,6 +81,11 @@ class Criterion:
     name: str
     needs_pos_label: bool = False
     multiclass: bool = True
+
+    @property
+    def needs_labels(self) -> bool:
+        """Whether the gap depends on the true labels."""
+        return True
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}()"
@@ -103,6 +124,11 @@ class RateCriterion(Criterion):
 
     rates: tuple[Rate, ...]
     ratio: bool = False
+
+    @property
+    def needs_labels(self) -> bool:
+        """Whether the gap depends on the true labels."""
+        return any(rate.needs_labels for rate in self.rates)
 
 
 class DemographicParity(RateCriterion):
@@ -160,6 +186,13 @@ class DisparateImpact(RateCriterion):
     ratio = True
 
 
+class RateSet(RateCriterion):
+    """A criterion made on the spot, to read several rates through one set of cells."""
+
+    def __init__(self, name: str, *rates: Rate, needs_pos_label: bool = False) -> None:
+        self.name, self.rates, self.needs_pos_label = name, rates, needs_pos_label
+
+
 class MeanCriterion(Criterion):
     """A criterion on probabilities: the mean of a row value must be alike between groups."""
 
@@ -194,6 +227,7 @@ class Wasserstein(Criterion):
     """
 
     name = "wasserstein"
+    needs_labels = False
     multiclass = False
 
 

@@ -1,0 +1,206 @@
+"""The fairness gap and the rates behind it, from labels and predictions."""
+
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from numpy.typing import ArrayLike
+from sklearn.exceptions import UndefinedMetricWarning
+
+from skfairdro.metrics._cells import Cells
+from skfairdro.metrics._criteria import (
+    RATES,
+    Criterion,
+    RateCriterion,
+    RateSet,
+    resolve_criterion,
+)
+from skfairdro.metrics._decisions import Decisions, read_decisions
+
+
+def fairness_gap(
+    y_true: ArrayLike | None,
+    y_pred: ArrayLike,
+    *,
+    sensitive_features: Any,
+    constraint: str | Criterion | Sequence[str | Criterion] = "demographic_parity",
+    pos_label: Any = None,
+    sample_weight: ArrayLike | None = None,
+    missing_groups: str = "raise",
+    min_group_size: int = 1,
+    subgroup_depth: int | None = None,
+    y_proba: ArrayLike | None = None,
+) -> Any:
+    """The highest group's rate minus the lowest group's, on the given rows.
+
+    With a model's own settings and training rows, this is its ``gap_``. With more than two
+    classes it is the largest gap over classes, each against the rest.
+
+    Parameters
+    ----------
+    y_true : array-like of shape (n_rows,) or None
+        True labels. None will do for a criterion that does not use them.
+    y_pred : array-like of shape (n_rows,)
+        Predicted labels. If every criterion is on probabilities, those may stand here instead.
+    sensitive_features : array-like of shape (n_rows,) or (n_rows, n_columns)
+        Each row's group. With several columns, each combination is a group.
+    constraint : str, Criterion or a list of them, default="demographic_parity"
+        ``"demographic_parity"``, ``"equal_opportunity"``, ``"predictive_equality"``,
+        ``"equalized_odds"``, ``"error_parity"``, ``"predictive_parity"``, ``"disparate_impact"``
+        (1 minus lowest over highest) or, on probabilities, ``"loss_parity"`` or ``"wasserstein"``.
+    pos_label : label, optional
+        The favourable class. Needed if the criterion depends on it, unless the labels are 0/1,
+        -1/1 or boolean.
+    sample_weight : array-like of shape (n_rows,), optional
+        Weights of the rows in each rate.
+    missing_groups : {"raise", "ignore"}, default="raise"
+        Whether a row with a missing group value is refused or left out.
+    min_group_size : int, default=1
+        A group's rate is left out, with a warning, if fewer rows of positive weight can enter it.
+    subgroup_depth : int, optional
+        Compare all conjunctions of up to this many sensitive columns, which overlap.
+    y_proba : array-like of shape (n_rows, n_classes) or (n_rows,), optional
+        The output of ``predict_proba``, or the probability of the favourable class.
+
+    Returns
+    -------
+    float, or ndarray for a list of criteria
+        NaN, with a warning, if there are no two groups to compare or a rate is undefined.
+
+    See Also
+    --------
+    group_rates : The rates of each group.
+    fairness_scorer : The gap as a scorer.
+
+    Examples
+    --------
+    >>> from skfairdro.metrics import fairness_gap
+    >>> y_true, y_pred, sex = [1, 0, 1, 0], [1, 1, 1, 0], ["m", "m", "f", "f"]
+    >>> fairness_gap(y_true, y_pred, sensitive_features=sex)
+    0.5
+    >>> fairness_gap(y_true, y_pred, sensitive_features=sex,
+    ...              constraint=["equal_opportunity", "equalized_odds"])
+    array([0., 1.])
+    """
+    listed = constraint if isinstance(constraint, list | tuple) else [constraint]
+    criteria = [resolve_criterion(one) for one in listed]
+    on_rates = any(isinstance(criterion, RateCriterion) for criterion in criteria)
+    moved = y_proba is None and not on_rates and _looks_like_probabilities(y_pred)
+    decisions = read_decisions(
+        y_true,
+        None if moved else y_pred,
+        sensitive_features,
+        criteria,
+        y_proba=y_pred if moved else y_proba,
+        pos_label=pos_label,
+        sample_weight=sample_weight,
+        missing_groups=missing_groups,
+        min_group_size=min_group_size,
+        subgroup_depth=subgroup_depth,
+    )
+    gaps = [measure_gap(decisions, criterion) for criterion in criteria]
+    return np.array(gaps) if listed is constraint else gaps[0]
+
+
+def group_rates(
+    y_true: ArrayLike | None,
+    y_pred: ArrayLike,
+    *,
+    sensitive_features: Any,
+    pos_label: Any = None,
+    sample_weight: ArrayLike | None = None,
+    missing_groups: str = "raise",
+    min_group_size: int = 1,
+    subgroup_depth: int | None = None,
+) -> pd.DataFrame:
+    """The size and the rates of each group.
+
+    Parameters
+    ----------
+    y_true, y_pred, sensitive_features, pos_label, sample_weight, missing_groups, \
+min_group_size, subgroup_depth
+        As in :func:`fairness_gap`.
+
+    Returns
+    -------
+    DataFrame
+        A row for each group; with more than two classes, for each class and group. The columns
+        are ``count`` (rows of positive weight), ``selection_rate`` and, given ``y_true``,
+        ``base_rate``, ``true_positive_rate``, ``false_positive_rate``, ``precision`` and
+        ``error_rate``. A rate is NaN if it is undefined or rests on fewer than
+        ``min_group_size`` rows.
+
+    Examples
+    --------
+    >>> from skfairdro.metrics import group_rates
+    >>> rates = group_rates([1, 0, 0, 0], [1, 1, 1, 0], sensitive_features=["m", "m", "f", "f"])
+    >>> rates["selection_rate"].to_dict()
+    {'f': 0.5, 'm': 1.0}
+    >>> rates["true_positive_rate"].to_dict()
+    {'f': nan, 'm': 1.0}
+    """
+    rates = [rate for rate in RATES.values() if y_true is not None or not rate.needs_labels]
+    criterion = RateSet("group_rates", *rates, needs_pos_label=True)
+    decisions = read_decisions(
+        y_true,
+        y_pred,
+        sensitive_features,
+        [criterion],
+        pos_label=pos_label,
+        sample_weight=sample_weight,
+        missing_groups=missing_groups,
+        min_group_size=min_group_size,
+        subgroup_depth=subgroup_depth,
+    )
+    cells, index = decisions.cells(criterion), decisions.groups.index()
+    values = np.where(cells.counted, cells.values(decisions.predicted), np.nan)
+    names = [rate.name for rate in rates]
+    tables = [
+        pd.DataFrame({"count": cells.sizes[0, 0], **dict(zip(names, block, strict=True))}, index)
+        for block in values
+    ]
+    if decisions.positive is not None:
+        return tables[0]
+    return pd.concat(tables, keys=decisions.classes, names=["class"])
+
+
+def measure_gap(decisions: Decisions, criterion: Criterion) -> float:
+    """One criterion's gap, with a warning for whatever it does not cover."""
+    if isinstance(criterion, RateCriterion):
+        if decisions.predicted is None:
+            raise ValueError(f"{criterion.name} needs predicted labels, and y_pred is None.")
+    elif decisions.proba is None:
+        raise ValueError(
+            f"{criterion.name} compares probabilities, not labels: pass the output of "
+            "predict_proba as y_proba."
+        )
+    cells = decisions.cells(criterion)
+    gap = cells.gap(decisions.predicted, decisions.proba)
+    warn_of_omissions(cells, gap, decisions.classes)
+    return gap
+
+
+def warn_of_omissions(cells: Cells, gap: float, classes: list) -> None:
+    """Name the cells that a gap leaves out, and say why a gap is NaN."""
+    findings = []
+    if not cells.comparable:
+        findings.append("is NaN: there are no two groups to compare")
+    elif np.isnan(gap):
+        findings.append("is NaN: a rate has a denominator of zero, such as no positive predictions")
+    if not cells.counted.all():
+        names = cells.left_out(classes)
+        more = f" and {len(names) - 10:,} more" if len(names) > 10 else ""
+        findings.append(
+            f"leaves out {'; '.join(names[:10])}{more}, under min_group_size="
+            f"{max(cells.min_group_size, 1)} (coverage {cells.coverage:.1%})"
+        )
+    if findings:
+        message = f"The {cells.criterion.name} gap {'. It '.join(findings)}."
+        warnings.warn(message, UndefinedMetricWarning, stacklevel=4)
+
+
+def _looks_like_probabilities(values: Any) -> bool:
+    array = np.asarray(values)
+    return array.dtype.kind == "f" and (array.ndim == 2 or bool((array % 1 != 0).any()))

@@ -1,0 +1,231 @@
+"""Scorers for searches and cross-validation. Higher is better, so gaps and losses are negated."""
+
+import inspect
+from typing import Any, ClassVar
+
+from sklearn import get_config
+from sklearn.base import BaseEstimator
+from sklearn.utils.metadata_routing import UNUSED
+
+from skfairdro._groups import check_aligned, take_columns
+from skfairdro._validation import NONE, check_parameters, number
+from skfairdro.metrics._criteria import Criterion, RateCriterion, resolve_criterion
+from skfairdro.metrics._decisions import read_decisions
+from skfairdro.metrics._gaps import measure_gap
+from skfairdro.metrics._models import fairness_settings, layers, own_sensitive_features
+
+ROUTING_ADVICE = (
+    "Switch metadata routing on with sklearn.set_config(enable_metadata_routing=True) and pass "
+    "sensitive_features=... to the search's fit (params={'sensitive_features': ...} in "
+    "cross_validate), or name columns of X in sensitive_columns."
+)
+
+
+def fairness_scorer(
+    constraint: str | Criterion = "demographic_parity",
+    *,
+    sensitive_columns: Any = None,
+    pos_label: Any = None,
+    missing_groups: str | None = None,
+    min_group_size: int | None = None,
+    subgroup_depth: int | None = None,
+) -> Any:
+    """A scorer for any classifier: minus its :func:`fairness_gap` on the scored rows.
+
+    It requests ``sensitive_features`` through metadata routing. Without routing, the groups must
+    be columns of X, named in ``sensitive_columns`` here or in the model.
+
+    Parameters
+    ----------
+    constraint : str or Criterion, default="demographic_parity"
+        As in :func:`fairness_gap`.
+    sensitive_columns : list of str or int, optional
+        The columns of the scored X that define the groups.
+    pos_label, missing_groups, min_group_size, subgroup_depth : optional
+        As in :func:`fairness_gap`. Each one left out follows the scored model, also inside a
+        Pipeline, search or wrapper.
+
+    Returns
+    -------
+    callable
+        ``scorer(model, X, y, sensitive_features=None, sample_weight=None)``. Like scikit-learn's
+        scorers it has ``set_score_request``.
+
+    Examples
+    --------
+    >>> from sklearn.tree import DecisionTreeClassifier
+    >>> from skfairdro.metrics import fairness_scorer
+    >>> X, y = [[0, 1], [0, 1], [1, 1], [1, 0]], [1, 1, 1, 0]
+    >>> model = DecisionTreeClassifier().fit(X, y)
+    >>> fairness_scorer(sensitive_columns=[0])(model, X, y)
+    -0.5
+    """
+    resolve_criterion(constraint)
+    return FairnessScorer(
+        constraint, sensitive_columns, pos_label, missing_groups, min_group_size, subgroup_depth
+    )
+
+
+def worst_class_scorer(radius: float) -> Any:
+    """A scorer for smoothed models: the lowest certified accuracy of any class.
+
+    Parameters
+    ----------
+    radius : float
+        In the model's scaled units. Inside a Pipeline it applies to the transformed columns.
+
+    Returns
+    -------
+    callable
+        ``scorer(model, X, y)``.
+
+    Examples
+    --------
+    >>> from skfairdro.metrics import worst_class_scorer
+    >>> worst_class_scorer(0.25)
+    WorstClassScorer(radius=0.25)
+    """
+    check_parameters({"radius": number()}, {"radius": radius})
+    return WorstClassScorer(radius)
+
+
+def wdro_scorer(radius: float | None = None) -> Any:
+    """A scorer for WDRO models: minus the upper bound on the loss under shift of the scored rows.
+
+    Parameters
+    ----------
+    radius : float, optional
+        The Wasserstein radius, in the model's scaled units. By default the model's own; fix it
+        when the search is over ``radius``, so that candidates face the same shift.
+
+    Returns
+    -------
+    callable
+        ``scorer(model, X, y)``.
+
+    Examples
+    --------
+    >>> from skfairdro.metrics import wdro_scorer
+    >>> wdro_scorer(0.05)
+    WDROScorer(radius=0.05)
+    """
+    check_parameters({"radius": number() | NONE}, {"radius": radius})
+    return WDROScorer(radius)
+
+
+class Scorer(BaseEstimator):
+    """Gets cloning, pickling, a repr and metadata routing from its base class."""
+
+    __metadata_request__score: ClassVar = {"estimator": UNUSED}
+    score: Any
+
+    def __call__(self, estimator: Any, X: Any, y: Any = None, **metadata: Any) -> float:
+        return self.score(estimator, X, y, **metadata)
+
+    def _accept_sample_weight(self) -> bool:
+        """Searches ask this of each scorer in a dictionary when routing is off."""
+        return "sample_weight" in inspect.signature(self.score).parameters
+
+
+class FairnessScorer(Scorer):
+    """What :func:`fairness_scorer` returns."""
+
+    __metadata_request__score: ClassVar = {"sensitive_features": True}
+
+    def __init__(
+        self,
+        constraint: str | Criterion,
+        sensitive_columns: Any = None,
+        pos_label: Any = None,
+        missing_groups: str | None = None,
+        min_group_size: int | None = None,
+        subgroup_depth: int | None = None,
+    ) -> None:
+        self.constraint = constraint
+        self.sensitive_columns = sensitive_columns
+        self.pos_label = pos_label
+        self.missing_groups = missing_groups
+        self.min_group_size = min_group_size
+        self.subgroup_depth = subgroup_depth
+
+    def score(
+        self,
+        estimator: Any,
+        X: Any,
+        y: Any,
+        sensitive_features: Any = None,
+        sample_weight: Any = None,
+    ) -> float:
+        if sensitive_features is None:
+            sensitive_features = self._find_groups(estimator, X)
+        check_aligned(X=X, y=y, sensitive_features=sensitive_features)
+        settings = {
+            name: followed if getattr(self, name) is None else getattr(self, name)
+            for name, followed in fairness_settings(estimator).items()
+            if name != "sensitive_columns"
+        }
+        criterion = resolve_criterion(self.constraint)
+        on_rates = isinstance(criterion, RateCriterion)
+        decisions = read_decisions(
+            y,
+            estimator.predict(X) if on_rates else None,
+            sensitive_features,
+            [criterion],
+            y_proba=None if on_rates else estimator.predict_proba(X),
+            classes=getattr(estimator, "classes_", None),
+            sample_weight=sample_weight,
+            **settings,
+        )
+        return -measure_gap(decisions, criterion)
+
+    def _find_groups(self, estimator: Any, X: Any) -> Any:
+        if self.sensitive_columns is not None:
+            return take_columns(X, self.sensitive_columns)
+        found = own_sensitive_features(estimator, X)
+        if found is None:
+            routing = "on" if get_config()["enable_metadata_routing"] else "off"
+            raise ValueError(
+                f"fairness_scorer received no sensitive_features (routing is {routing}). "
+                + ROUTING_ADVICE
+            )
+        return found
+
+
+class WorstClassScorer(Scorer):
+    """What :func:`worst_class_scorer` returns."""
+
+    def __init__(self, radius: float) -> None:
+        self.radius = radius
+
+    def score(self, estimator: Any, X: Any, y: Any) -> float:
+        layer = next(layers(estimator))
+        if not hasattr(layer.model, "class_certified_accuracy"):
+            raise TypeError(_wrong_model("worst_class_scorer", "SmoothedClassifier", layer.model))
+        table = layer.model.class_certified_accuracy(layer.inputs(X), y, self.radius)
+        return float(table["certified_accuracy"].min())
+
+
+class WDROScorer(Scorer):
+    """What :func:`wdro_scorer` returns."""
+
+    def __init__(self, radius: float | None = None) -> None:
+        self.radius = radius
+
+    def score(self, estimator: Any, X: Any, y: Any) -> float:
+        layer = next(layers(estimator))
+        if not bounds_shift(layer.model):
+            needed = "WDROBoundEstimator or WDROBoundRegressor"
+            raise TypeError(_wrong_model("wdro_scorer", needed, layer.model))
+        return -float(layer.model.certify(layer.inputs(X), y, radius=self.radius).loss.upper)
+
+
+def bounds_shift(model: Any) -> bool:
+    """Whether the model certifies brackets under distribution shift."""
+    return hasattr(model, "certify") and "radius" in inspect.signature(model.certify).parameters
+
+
+def _wrong_model(scorer: str, needed: str, model: Any) -> str:
+    return (
+        f"{scorer} needs a {needed}, alone or as the last step of a Pipeline; "
+        f"got {type(model).__name__}."
+    )

@@ -1,0 +1,123 @@
+"""Exact branch-and-bound search for the conjunctions that fare worst."""
+
+import hashlib
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from skfairdro._groups import refine
+from skfairdro._limits import SEARCH_STEPS
+
+_STEPS_PER_SPLIT = 5_000  # the fixed cost of a split, in atoms that could be visited meanwhile
+
+
+@dataclass(frozen=True)
+class Finding:
+    """A conjunction (-1 in a free column), its rows, and how many of them fare badly."""
+
+    score: float
+    size: int
+    bad: int
+    codes: tuple[int, ...]
+
+    @property
+    def rank(self) -> tuple:
+        """Sorts the worst first, then the larger, then the one with fewer conditions."""
+        return -self.score, -self.size, -self.codes.count(-1), self.codes
+
+
+@dataclass(frozen=True)
+class _Front:
+    """The conjunctions still alive on one set of columns. They are disjoint sets of atoms."""
+
+    codes: NDArray
+    sizes: NDArray
+    atoms: NDArray
+    parts: NDArray
+
+
+class Search:
+    """The ``k`` conjunctions of highest positive score, each set of rows counted once.
+
+    A conjunction of ``n`` rows, ``b`` of them bad, scores ``n**size_weight * (b / n - overall)``.
+    No narrower one can beat the one that keeps all ``b`` bad rows and only as many others as
+    ``min_size`` demands, so a branch is dropped when even that would miss the current top ``k``.
+    """
+
+    def __init__(
+        self,
+        atom_codes: NDArray,
+        sizes: NDArray,
+        bad: NDArray,
+        *,
+        k: int,
+        min_size: int,
+        size_weight: float,
+    ) -> None:
+        self.columns = np.ascontiguousarray(atom_codes.T)
+        self.n_levels = self.columns.max(axis=1) + 1
+        self.sizes, self.bad = sizes, bad
+        self.k, self.min_size, self.size_weight = k, min_size, size_weight
+        self.overall = bad.sum() / sizes.sum()
+        self.best: dict[bytes, Finding] = {}
+        self.bar = (0.0, np.inf)  # the score and size of the k-th best
+        self.steps = 0
+
+    def run(self, depth: int) -> list[Finding]:
+        """Search conjunctions of up to ``depth`` columns. A shallow pass first sets a high bar."""
+        atoms = np.flatnonzero(self.sizes)
+        free = np.full((1, len(self.columns)), -1)
+        root = _Front(free, np.array([np.inf]), atoms, np.zeros(len(atoms), dtype=np.intp))
+        for limit in (3, depth) if depth > 4 else (depth,):
+            self._extend(root, 0, limit)
+        return list(self.best.values())
+
+    def _extend(self, front: _Front, first: int, depth: int) -> None:
+        sizes, bad = self.sizes[front.atoms], self.bad[front.atoms]
+        for j in range(first, len(self.columns)):
+            self.steps += len(sizes) + _STEPS_PER_SPLIT
+            SEARCH_STEPS.check(self.steps, "worst_subgroups")
+            levels = int(self.n_levels[j])
+            parts, keys = refine(
+                front.parts, len(front.codes), self.columns[j][front.atoms], levels
+            )
+            n, b = np.bincount(parts, sizes), np.bincount(parts, bad)
+            parents = keys // levels
+            codes = front.codes[parents]
+            codes[:, j] = keys % levels
+            # A condition that removes no row only makes a description longer.
+            valid = (n >= self.min_size) & (n < front.sizes[parents])
+            self._offer(_Front(codes, n, front.atoms, parts), b, valid)
+            if depth == 1 or j + 1 == len(self.columns):
+                continue
+            alive = valid & self._reaches_bar(np.maximum(b, self.min_size), b)
+            if alive.any():
+                inside = np.flatnonzero(alive[parts])
+                parts = (np.cumsum(alive) - 1)[parts[inside]]
+                narrower = _Front(codes[alive], n[alive], front.atoms[inside], parts)
+                self._extend(narrower, j + 1, depth - 1)
+
+    def _score(self, n: NDArray, b: NDArray) -> NDArray:
+        return n**self.size_weight * (b / n - self.overall)
+
+    def _reaches_bar(self, n: NDArray, b: NDArray) -> NDArray:
+        score = self._score(n, b)
+        return (score > self.bar[0]) | ((score == self.bar[0]) & (n >= self.bar[1]))
+
+    def _offer(self, front: _Front, b: NDArray, valid: NDArray) -> None:
+        entrants = np.flatnonzero(valid & self._reaches_bar(front.sizes, b))
+        if not len(entrants):
+            return
+        n, b = front.sizes[entrants], b[entrants]
+        scores = self._score(n, b)
+        for i in np.lexsort((-n, -scores))[: self.k]:
+            codes = tuple(front.codes[entrants[i]].tolist())
+            found = Finding(float(scores[i]), int(n[i]), int(b[i]), codes)
+            rows = hashlib.sha256(front.atoms[front.parts == entrants[i]]).digest()
+            if rows not in self.best or found.rank < self.best[rows].rank:
+                self.best[rows] = found
+        self.best = dict(sorted(self.best.items(), key=lambda item: item[1].rank)[: self.k])
+        if len(self.best) == self.k:
+            last = next(reversed(self.best.values()))
+            self.bar = (last.score, last.size)

@@ -1,0 +1,159 @@
+"""The most disadvantaged conjunctions of the sensitive columns."""
+
+import math
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from numpy.typing import ArrayLike
+
+from skfairdro._groups import Groups
+from skfairdro._limits import SEARCH_COLUMNS
+from skfairdro._validation import NONE, check_parameters, integer, number, options
+from skfairdro.metrics._criteria import RATES, RateSet
+from skfairdro.metrics._decisions import read_decisions
+from skfairdro.metrics._intervals import clopper_pearson
+from skfairdro.metrics._search import Search
+
+_RULES = {
+    "rate": options(*RATES),
+    "direction": options("lowest", "highest") | NONE,
+    "n_subgroups": integer(1),
+    "min_group_size": integer(1),
+    "subgroup_depth": integer(1) | NONE,
+    "size_weight": number(0, 1, "[]"),
+    "confidence": number(0, 1, "()"),
+}
+
+
+def worst_subgroups(
+    y_true: ArrayLike | None,
+    y_pred: ArrayLike,
+    *,
+    sensitive_features: Any,
+    rate: str = "selection_rate",
+    direction: str | None = None,
+    n_subgroups: int = 10,
+    min_group_size: int = 30,
+    subgroup_depth: int | None = None,
+    size_weight: float = 0.0,
+    confidence: float = 0.95,
+    pos_label: Any = None,
+    missing_groups: str = "raise",
+) -> pd.DataFrame:
+    """Find the conjunctions of sensitive columns whose rate is worst, by exact pruned search.
+
+    Parameters
+    ----------
+    y_true, y_pred, sensitive_features, pos_label, missing_groups
+        As in :func:`fairness_gap`, for two classes.
+    rate : str, default="selection_rate"
+        Any rate of :func:`group_rates`.
+    direction : {"lowest", "highest"}, optional
+        Which end is worst. By default the highest error rate or false positive rate, and the
+        lowest of any other rate.
+    n_subgroups : int, default=10
+        How many to return, at most.
+    min_group_size : int, default=30
+        The fewest rows in the denominator of a subgroup's rate.
+    subgroup_depth : int, optional
+        The most conditions in a conjunction. By default any number.
+    size_weight : float from 0 to 1, default=0
+        Subgroups are ranked by ``count**size_weight`` times their distance from the overall rate,
+        and ties by ``count``. 0 ranks by rate, 0.5 by strength of evidence and 1 by the number of
+        people affected. Higher values also prune more.
+    confidence : float, default=0.95
+        For independent rows that the model was not trained on, the chance that all the intervals
+        hold their subgroups' population rates, although the search chose the subgroups.
+
+    Returns
+    -------
+    DataFrame
+        Subgroups that fare worse than the overall rate, worst first. Columns: ``subgroup`` (text),
+        ``conditions`` (column name to value), ``count``, ``rate``, ``rate_low``, ``rate_high`` and
+        ``overall_rate``. Conjunctions that hold the same rows appear once, with the fewest
+        conditions. ``attrs["n_candidates"]`` is the number of conjunctions that the answer covers.
+
+    Notes
+    -----
+    The intervals are Clopper-Pearson, with the error shared among all conjunctions that could have
+    been large enough. The answer is never approximate: a search that has not finished after 4
+    billion steps, about a minute, raises a ``ValueError`` that says what to change.
+
+    Examples
+    --------
+    >>> import numpy as np, pandas as pd
+    >>> from skfairdro.metrics import worst_subgroups
+    >>> people = pd.DataFrame({"sex": list("ffmm") * 50, "age": ["young", "old"] * 100})
+    >>> hired = np.tile([1, 0, 1, 1], 50)
+    >>> worst_subgroups(None, hired, sensitive_features=people)[["subgroup", "count", "rate"]]
+             subgroup  count  rate
+    0  sex=f, age=old     50   0.0
+    1         age=old    100   0.5
+    2           sex=f    100   0.5
+    """
+    check_parameters(_RULES, locals())
+    SEARCH_COLUMNS.check(max(np.shape(sensitive_features)[1:], default=1), "sensitive_features")
+    criterion = RateSet("worst_subgroups", RATES[rate], needs_pos_label=rate != "error_rate")
+    criterion.multiclass = False
+    decisions = read_decisions(
+        y_true,
+        y_pred,
+        sensitive_features,
+        [criterion],
+        pos_label=pos_label,
+        missing_groups=missing_groups,
+        subgroup_depth=1,  # only the atoms are used, and this lifts the limit on their number
+    )
+    groups = decisions.groups
+    by_atom = replace(decisions, groups=groups.by_atom()).cells(criterion)
+    hits, sizes = (part[0, 0] for part in by_atom.fractions(np.asarray(decisions.predicted)))
+    if not sizes.any():
+        raise ValueError(f"No row enters {rate}, so there are no subgroups to compare.")
+    highest = direction == "highest" if direction else rate in ("error_rate", "false_positive_rate")
+    depth = min(subgroup_depth or len(groups.names), len(groups.names))
+    found = Search(
+        groups.atom_codes,
+        sizes,
+        hits if highest else sizes - hits,
+        k=n_subgroups,
+        min_size=min_group_size,
+        size_weight=size_weight,
+    ).run(depth)
+
+    table = _describe(groups, [finding.codes for finding in found])
+    count = np.array([finding.size for finding in found], dtype=np.intp)
+    bad = np.array([finding.bad for finding in found], dtype=np.intp)
+    successes = bad if highest else count - bad
+    candidates, tests = _count_candidates(groups, depth, len(groups.atoms) // min_group_size)
+    low, high = clopper_pearson(successes, count, (1 - confidence) / max(tests, 1))
+    table = table.assign(count=count, rate=successes / count, rate_low=low, rate_high=high)
+    table["overall_rate"] = hits.sum() / sizes.sum()
+    table.attrs["n_candidates"] = candidates
+    return table
+
+
+def _describe(groups: Groups, conjunctions: list[tuple[int, ...]]) -> pd.DataFrame:
+    codes = np.array(conjunctions, dtype=np.intp).reshape(-1, len(groups.names))
+    conditions = [
+        {groups.names[j]: groups.levels[j][code] for j, code in enumerate(row) if code >= 0}
+        for row in conjunctions
+    ]
+    return pd.DataFrame({"subgroup": replace(groups, codes=codes).titles, "conditions": conditions})
+
+
+def _count_candidates(groups: Groups, depth: int, most_per_set: int) -> tuple[int, int]:
+    """All conjunctions of up to ``depth`` columns, and the most that can be large enough.
+
+    Those on one set of columns are disjoint, so at most ``most_per_set`` of them are.
+    """
+    by_depth = [1] + [0] * depth
+    for levels in groups.levels:
+        for d in range(depth, 0, -1):
+            by_depth[d] += by_depth[d - 1] * len(levels)
+    large = sum(
+        min(by_depth[d], math.comb(len(groups.levels), d) * most_per_set)
+        for d in range(1, depth + 1)
+    )
+    return sum(by_depth[1:]), large
