@@ -1,11 +1,9 @@
 """The smoothed classifier, and how each kind of base classifier is fitted."""
 
-import copy
 from typing import Any, ClassVar, Self
 
 import numpy as np
 import pandas as pd
-from sklearn.base import clone
 from sklearn.frozen import FrozenEstimator
 from sklearn.utils import get_tags
 from sklearn.utils.validation import check_is_fitted
@@ -13,21 +11,24 @@ from sklearn.utils.validation import check_is_fitted
 from skfairdro._engine import Movement
 from skfairdro._engine._labels import class_weights
 from skfairdro._engine._small_tables import repeat_weighted, sort_small
+from skfairdro._engine._wrapping import (
+    fit_inner_net,
+    fit_keywords,
+    owns_net,
+    seeded_clone,
+    share_net,
+)
 from skfairdro._validation import Rule
 from skfairdro.smoothing._certifier import Certifier
 from skfairdro.smoothing._foreign import (
     RawRows,
     container_of,
-    fit_keywords,
     take_rows,
     type_columns,
 )
 from skfairdro.smoothing._host import SmoothingHost
 from skfairdro.smoothing._noise import Bank, Stream
-from skfairdro.smoothing._options import RULES, owns_net, refuse_idle_options
-
-_NET_STATE = ("encoder_", "module_", "history_", "n_iter_", "_cut")
-_COLUMN_STATE = ("n_features_in_", "feature_names_in_")
+from skfairdro.smoothing._options import RULES, refuse_idle_options
 
 
 class SmoothedClassifier(Certifier):
@@ -266,17 +267,22 @@ class SmoothedClassifier(Certifier):
                 vars(self).pop(name, None)
             self._smoothing = self.noise, float(self.sigma)
             self.seed_ = getattr(self, "seed_", None) or self._draw_seed()
-            if isinstance(self.estimator, FrozenEstimator):
-                self._adopt(X, y, sample_weight)
-                return self
+            frozen = isinstance(self.estimator, FrozenEstimator)
+            if frozen:
+                self._adopt_classes()
             table, target, weight = self._read(X, y, sample_weight)
             keywords = {"sample_weight": sample_weight, "sensitive_features": sensitive_features}
-            if self.estimator is None:
+            if frozen:
+                self._adopt(X)
+            elif self.estimator is None:
                 self._fit_net(table, target, weight)
             elif owns_net(self.estimator):
-                self._fit_inner_net(X, y, keywords)
+                fit_inner_net(self, SmoothingHost(self, self._noise), X, y, **keywords)
             else:
                 self._fit_foreign(X, target, weight, keywords)
+            self._movement = movement = Movement.resolve(self.encoder_, self.feature_scale)
+            self.feature_scale_ = dict(zip(movement.names, movement.scale.tolist(), strict=True))
+            self.fixed_features_ = list(movement.fixed)
             if self.eigenvalue_penalty:
                 self._record_confusion(X, target, weight)
         return self
@@ -287,78 +293,43 @@ class SmoothedClassifier(Certifier):
         if self.class_weight != "certified":
             weight = class_weights(self.class_weight, self.classes_, target, weight)
         self._train(table, target, weight, SmoothingHost(self, self._noise).methods(self))
-        self._resolve_movement()
-
-    def _fit_inner_net(self, X: Any, y: Any, keywords: dict[str, Any]) -> None:
-        inner = self._clone_estimator()
-        if type(getattr(self, "estimator_", None)) is type(inner):  # a warm start
-            parameters = {**inner.get_params(deep=False), "warm_start": True}
-            inner = copy.deepcopy(self.estimator_).set_params(**parameters)
-        verdict = inner._fit(X, y, host=SmoothingHost(self, self._noise), **keywords)
-        vars(self).update(verdict, estimator_=inner)
-        self._share_net(inner)
 
     def _fit_foreign(self, X: Any, target: Any, weight: Any, keywords: dict[str, Any]) -> None:
-        self.estimator_ = self._clone_estimator()
-        self._read_foreign_columns(X, container_of(X))
+        self.estimator_ = seeded_clone(self)
+        self.encoder_ = type_columns(self.estimator, X, self.categorical_features)
+        self._container = container_of(X)
+        movement = Movement.resolve(self.encoder_, self.feature_scale)
         if self.class_weight is not None:
             weight = class_weights(self.class_weight, self.classes_, target, weight)
             keywords["sample_weight"] = weight / weight.mean()
         labels, keywords = self.classes_[target], fit_keywords(self.estimator_, **keywords)
         if self.noisy_copies:
-            rows = RawRows.read(X, self._encode(X), self._movement, self._container)
+            rows = RawRows.read(X, self._encode(X), movement, self._container)
             copies = np.tile(np.arange(len(rows)), self.noisy_copies)
-            bank = Bank(self._noise, len(rows.positions), self.seed_)
+            bank = Bank(self._noise, len(movement.columns), self.seed_)
             draws = np.concatenate(list(bank.blocks(Stream.TRAIN, len(copies))))
-            X, labels = rows.moved(copies, draws * self._movement.scale), labels[copies]
+            X, labels = rows.moved(copies, draws * movement.scale), labels[copies]
             keywords = {name: take_rows(value, copies) for name, value in keywords.items()}
         self.estimator_.fit(X, labels, **keywords)
 
-    def _adopt(self, X: Any, y: Any, sample_weight: Any) -> None:
+    def _adopt_classes(self) -> None:
+        """A frozen estimator knows its classes; the rows at hand need not show them all."""
+        check_is_fitted(self.estimator)
+        if hasattr(self.estimator, "classes_"):
+            self.classes_ = np.asarray(self.estimator.classes_)
+
+    def _adopt(self, X: Any) -> None:
         """Take a frozen estimator as it stands."""
-        inner = self.estimator.estimator
-        check_is_fitted(inner)
-        self.estimator_ = self.estimator
-        if hasattr(inner, "classes_"):
-            self.classes_ = np.asarray(inner.classes_)
-        self._read(X, y, sample_weight)
+        self.estimator_, inner = self.estimator, self.estimator.estimator
         if owns_net(inner):
-            self._share_net(inner)
+            share_net(self, inner)
             self._encode(X)
             return
         names = getattr(inner, "feature_names_in_", None)
         if names is not None and container_of(X) == "array":
             X = pd.DataFrame(X, columns=names).infer_objects()
-        self._read_foreign_columns(X, container_of(X))
-
-    def _clone_estimator(self) -> Any:
-        """A copy of ``estimator`` in which every seed that is unset follows ours."""
-        estimator = clone(self.estimator)
-        unset = [
-            name
-            for name, value in estimator.get_params().items()
-            if name.rpartition("__")[2] == "random_state" and value is None
-        ]
-        if self.random_state is None or not unset:
-            return estimator
-        return estimator.set_params(**dict.fromkeys(unset, self.seed_))
-
-    def _share_net(self, owner: Any) -> None:
-        for name in (*_NET_STATE, *_COLUMN_STATE):
-            vars(self).pop(name, None)
-            if hasattr(owner, name):
-                setattr(self, name, getattr(owner, name))
-        self._resolve_movement()
-
-    def _read_foreign_columns(self, X: Any, container: str) -> None:
-        self.encoder_ = type_columns(self.estimator, X, self.categorical_features)
-        self._container = container
-        self._resolve_movement()
-
-    def _resolve_movement(self) -> None:
-        self._movement = movement = Movement.resolve(self.encoder_, self.feature_scale)
-        self.feature_scale_ = dict(zip(movement.names, movement.scale.tolist(), strict=True))
-        self.fixed_features_ = list(movement.fixed)
+        self.encoder_ = type_columns(inner, X, self.categorical_features)
+        self._container = container_of(X)
 
     def _record_confusion(self, X: Any, target: Any, weight: Any) -> None:
         confusion = self._confusion(self._rows(X), target, weight, self._n_classes)

@@ -7,13 +7,10 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 from scipy import sparse
-from sklearn import get_config
 from sklearn.compose import ColumnTransformer
 from sklearn.frozen import FrozenEstimator
 from sklearn.pipeline import Pipeline
 from sklearn.preprocessing import OneHotEncoder, OrdinalEncoder, TargetEncoder
-from sklearn.utils.metadata_routing import get_routing_for_object
-from sklearn.utils.validation import has_fit_parameter
 
 from skfairdro._engine import ColumnEncoder, Movement, Table
 from skfairdro._engine._labels import class_indices
@@ -32,29 +29,6 @@ def container_of(X: Any) -> str:
     if isinstance(X, pd.DataFrame):
         return "pandas"
     return "sparse" if sparse.issparse(X) else "array"
-
-
-def fit_keywords(estimator: Any, sample_weight: Any, sensitive_features: Any) -> dict[str, Any]:
-    """What to pass on to ``estimator.fit``. Groups go only to an estimator that takes them."""
-    routed = get_config()["enable_metadata_routing"]
-
-    def takes(name: str) -> bool:
-        return has_fit_parameter(estimator, name) or bool(
-            routed and get_routing_for_object(estimator).consumes("fit", [name])
-        )
-
-    keywords = {}
-    if sample_weight is not None:
-        if not takes("sample_weight"):
-            raise ValueError(
-                f"The fit of {type(estimator).__name__} takes no sample_weight, so neither that "
-                "nor class_weight can apply. Leave them out; for a Pipeline, enable metadata "
-                "routing and request sample_weight."
-            )
-        keywords["sample_weight"] = sample_weight
-    if sensitive_features is not None and takes("sensitive_features"):
-        keywords["sensitive_features"] = sensitive_features
-    return keywords
 
 
 def type_columns(estimator: Any, X: Any, categorical_features: Any) -> ColumnEncoder:

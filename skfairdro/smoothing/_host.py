@@ -29,15 +29,16 @@ class SmoothingHost(Host):
 
     def methods(self, model: Any) -> list[TrainingMethod]:
         settings, noise = self.smoothed, self.noise
-        is_new = isinstance(model.module_, TabularNet) and not len(getattr(model, "history_", ()))
+        epochs_before = len(getattr(model, "history_", ()))
+        is_new = isinstance(model.module_, TabularNet) and not epochs_before
         if is_new:
             self._standardize_noisy_columns(model.encoder_)
         movement = Movement.resolve(model.encoder_, settings.feature_scale)
         radius = noise.sigma if settings.target_radius is None else settings.target_radius
         delay = _DELAY if is_new else 0.0
-        methods: list[TrainingMethod] = [NoisyTraining(noise, movement)]
+        methods: list[TrainingMethod] = [NoisyTraining(noise, movement, epochs_before)]
         if settings.adversarial:
-            methods = [AdversarialTraining(noise, movement, radius, delay)]
+            methods = [AdversarialTraining(noise, movement, epochs_before, radius, delay)]
         if settings.class_weight == "certified":
             methods.append(CertifiedReweighting(noise, movement, radius, delay))
         if settings.eigenvalue_penalty:

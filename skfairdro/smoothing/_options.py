@@ -1,16 +1,15 @@
 """The parameters of ``SmoothedClassifier``: their rules, and which apply to which base."""
 
-import inspect
 from collections.abc import Mapping
 from numbers import Integral
 from typing import Any
 
-import numpy as np
 from sklearn.base import is_regressor
 from sklearn.frozen import FrozenEstimator
 
 from skfairdro._engine import NetClassifier
 from skfairdro._engine._movement import FEATURE_SCALE
+from skfairdro._engine._wrapping import NET_PARAMETERS, owns_net, refuse_options
 from skfairdro._validation import BOOLEAN, NONE, POSITIVE, Rule, instance, integer, number, options
 from skfairdro.smoothing._noise import NOISES
 from skfairdro.smoothing._reach import ALPHA
@@ -40,16 +39,7 @@ RULES = {
     "n_jobs": NONE | Rule("a non-zero integer", lambda n: isinstance(n, Integral) and n != 0),
 }
 
-_NET = (
-    *("hidden_layer_sizes", "module", "max_epochs", "batch_size", "learning_rate"),
-    *("weight_decay", "shrinkage", "callbacks", "device", "checkpoint"),
-)
 _TRAINING = ("eigenvalue_penalty", "adversarial", "target_radius", "warm_start")
-
-
-def owns_net(estimator: Any) -> bool:
-    """Whether ``estimator`` is one of ours that predicts with its net, and so not a wrapper."""
-    return isinstance(estimator, NetClassifier) and not hasattr(estimator, "estimator")
 
 
 def refuse_idle_options(smoothed: Any) -> None:
@@ -59,22 +49,17 @@ def refuse_idle_options(smoothed: Any) -> None:
     if estimator is None:
         idle, reason = ("noisy_copies",), "a net trains under fresh noise at every step"
     elif owns_net(estimator):
-        idle = (*_NET, "categorical_features", "noisy_copies")
+        idle = (*NET_PARAMETERS, "categorical_features", "noisy_copies")
         idle += () if smoothed.class_weight == "certified" else ("class_weight",)
         reason = f"the net and its training belong to {type(estimator).__name__}"
     elif isinstance(estimator, FrozenEstimator):
-        idle = (*_NET, *_TRAINING, "class_weight", "noisy_copies")
+        idle = (*NET_PARAMETERS, *_TRAINING, "class_weight", "noisy_copies")
         reason = "a frozen estimator is not trained"
         idle += ("categorical_features",) if owns_net(estimator.estimator) else ()
     else:
-        idle, reason = (*_NET, *_TRAINING), f"{type(estimator).__name__} is trained by its own fit"
+        idle, reason = (
+            (*NET_PARAMETERS, *_TRAINING),
+            f"{type(estimator).__name__} is trained by its own fit",
+        )
         idle += ("class_weight",) if smoothed.class_weight == "certified" else ()
-    parameters = inspect.signature(type(smoothed).__init__).parameters
-    for name in idle:
-        value = getattr(smoothed, name)
-        default = parameters[name].default if name in parameters else value
-        if value is not default and not np.array_equal(np.array(value, dtype=object), default):
-            raise ValueError(
-                f"{name} cannot apply: {reason}. Leave it at its default, {default!r}"
-                + ("." if estimator is None else ", or set it on an estimator that has it.")
-            )
+    refuse_options(smoothed, idle, reason)

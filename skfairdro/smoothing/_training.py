@@ -30,14 +30,16 @@ class NoisyTraining(TrainingMethod):
 
     min_steps = 800
 
-    def __init__(self, noise: Noise, movement: Movement) -> None:
-        self.noise, self.movement = noise, movement
+    def __init__(self, noise: Noise, movement: Movement, epochs_before: int) -> None:
+        self.noise, self.movement, self.epochs_before = noise, movement, epochs_before
 
-    def draw(self, n_rows: int, run: Run) -> Tensor:
-        return self.noise.draw_tensor(run.generator, (n_rows, len(self.movement.columns)))
+    def start_epoch(self, run: Run) -> None:
+        """Keep a warm start from drawing the noise of the fit before it again."""
+        run.generator.manual_seed(run.generator.initial_seed() + self.epochs_before)
 
     def prepare(self, batch: Batch, run: Run) -> Batch:
-        return self.movement.apply(batch, self.draw(len(batch), run))
+        shape = len(batch), len(self.movement.columns)
+        return self.movement.apply(batch, self.noise.draw_tensor(run.generator, shape))
 
 
 class AdversarialTraining(NoisyTraining):
@@ -46,8 +48,10 @@ class AdversarialTraining(NoisyTraining):
     The first ``delay`` of the steps, as a share, are plain noisy ones.
     """
 
-    def __init__(self, noise: Noise, movement: Movement, radius: float, delay: float) -> None:
-        super().__init__(noise, movement)
+    def __init__(
+        self, noise: Noise, movement: Movement, epochs_before: int, radius: float, delay: float
+    ) -> None:
+        super().__init__(noise, movement, epochs_before)
         self.radius, self.delay = radius, delay
 
     def prepare(self, batch: Batch, run: Run) -> Batch:

@@ -1,0 +1,48 @@
+"""Worst-class certified accuracy on satimage, letter and Fashion-MNIST, by training recipe."""
+
+import numpy as np
+import pandas as pd
+from _common import parser, report
+
+from skfairdro import SmoothedClassifier
+from skfairdro.benchmark._smoothing import (
+    BASELINE,
+    RECIPES,
+    Task,
+    load_task,
+    run_tasks,
+    summarise,
+)
+from skfairdro.benchmark._smoothing_plots import plot_results
+
+
+def load_fashion(folder):
+    if folder is None:
+        raise SystemExit("This benchmark reads fashion_mnist_12k.npz: pass its folder as --data.")
+    images = np.load(folder / "fashion_mnist_12k.npz")
+    X = np.concatenate([images["X_train"], images["X_test"]]).reshape(-1, 784) / 255
+    y = np.concatenate([images["y_train"], images["y_test"]])
+    return Task("Fashion-MNIST", X, y, len(images["y_test"]), 0.5, 20, (256,), None)
+
+
+def one_fit(task, seed, recipe):
+    """From scratch, with every parameter but the noise and the recipe at its default."""
+    model = SmoothedClassifier(sigma=task.sigma, feature_scale=task.feature_scale)
+    model.set_params(random_state=seed, **RECIPES[recipe])
+    model.fit(task.X[: -task.n_test], task.y[: -task.n_test])
+    return task.evaluate(model).assign(recipe=recipe, seed=seed)
+
+
+if __name__ == "__main__":
+    arguments = parser(__doc__)
+    arguments.add_argument("--seeds", type=int, default=5)
+    args = arguments.parse_args()
+    tasks = [load_task("satimage"), load_task("letter"), load_fashion(args.data)]
+
+    results = run_tasks(tasks, args.seeds)
+    report(args.output, "smoothing_worst_class", summarise(results), ".1f")
+    plot_results(results).savefig(args.output / "smoothing_worst_class.png", dpi=90)
+
+    recipes = BASELINE, "reweighting + SmoothAdv"
+    runs = [one_fit(task, seed, name) for task in tasks for name in recipes for seed in range(2)]
+    report(args.output, "smoothing_defaults", summarise(pd.concat(runs)), ".1f")
