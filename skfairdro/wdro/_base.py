@@ -12,8 +12,9 @@ from sklearn.utils import get_tags
 from sklearn.utils.validation import check_is_fitted
 
 from skfairdro import _limits
-from skfairdro._engine import Loss, Movement, NetEstimator, _wrapping
+from skfairdro._engine import Loss, Movement, NetEstimator, Table, _wrapping
 from skfairdro._engine._movement import FEATURE_SCALE
+from skfairdro._engine._small_tables import repeat_weighted, sort_small
 from skfairdro._groups import check_aligned
 from skfairdro._validation import NONE, Rule, check_parameters, number, options, sequence
 from skfairdro.wdro._ball import DUAL_NORM, Ball
@@ -88,7 +89,7 @@ class RobustEstimator(NetEstimator):
                 if hasattr(self.estimator, "classes_"):
                     self.classes_ = np.asarray(self.estimator.classes_)
             table, target, weight = self._read(X, y, sample_weight)
-            check_aligned(X=X, sensitive_features=sensitive_features)
+            check_aligned(X=table, sensitive_features=sensitive_features)
             keywords = {"sample_weight": sample_weight, "sensitive_features": sensitive_features}
             host = RobustHost(
                 self._ball(self.radius),
@@ -104,7 +105,9 @@ class RobustEstimator(NetEstimator):
                 _wrapping.fit_inner_net(self, host, X, y, **keywords)
             else:
                 host.training = None
-                self._fit_foreign(X, y if np.ndim(y) == 1 else np.ravel(y), keywords)
+                self._fit_foreign(
+                    X, y if np.asarray(y).ndim == 1 else np.asarray(y).ravel(), keywords
+                )
             self.training_ = host.training
             self._bound_training_rows(self._sample(X, target, weight, "auto"))
         return self
@@ -124,7 +127,10 @@ class RobustEstimator(NetEstimator):
         _wrapping.refuse_options(self, idle, reason)
 
     def _fit_net(self, X: Any, target: NDArray[Any], weight: Any, host: RobustHost) -> None:
-        table = self._start(X)
+        X, target, weight = repeat_weighted(X, target, weight)
+        self._train_net(*sort_small(self._start(X), target, weight), host)
+
+    def _train_net(self, table: Table, target: NDArray[Any], weight: Any, host: RobustHost) -> None:
         self._train(table, target, weight, host.methods(self))
 
     def _fit_foreign(self, X: Any, y: Any, keywords: dict[str, Any]) -> None:
@@ -169,7 +175,9 @@ class RobustEstimator(NetEstimator):
             wanted = "one output" if classes is None else f"one for each of {len(classes)} classes"
             raise ValueError(f"estimator has {view.n_outputs} outputs, where y needs {wanted}.")
         norm, weight = float(self.norm), weight / weight.sum()
-        return Sample(view, X, target, weight, classes, loss, norm, method, method == "auto")
+        saturates = loss.name == "log_loss" and not hasattr(self, "decision_function")
+        local = method == "auto"
+        return Sample(view, X, target, weight, classes, loss, norm, method, local, saturates)
 
     def _pose(
         self, X: Any, y: Any, radius: Any, sample_weight: Any, method: str

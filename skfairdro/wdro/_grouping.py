@@ -92,7 +92,7 @@ def _find_cells(
 ) -> Cells:
     """The cells of ``criterion``, under the fairness settings of ``model`` if it has any."""
     settings = fairness_settings(model)
-    check_aligned(X=sample.X, sensitive_features=sensitive_features)
+    check_aligned(X=as_table(sample.X), sensitive_features=sensitive_features)
     assert sample.classes is not None
     given = settings["pos_label"] if pos_label is None else pos_label
     positive = resolve_pos_label(sample.classes, given, [criterion])

@@ -33,6 +33,7 @@ class ConvexFinish(LipschitzPenalty):
     """
 
     def finish(self, run: Run) -> None:
+        super().finish(run)
         module = run.module.double()
         device = run.parameters[0].device
         self._batches = [run.table.batch(rows, device=device) for rows in run.table.chunks(2**16)]

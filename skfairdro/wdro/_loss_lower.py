@@ -221,7 +221,8 @@ def _best_witness(sample: Sample, options: list[_Option], ball: Ball) -> tuple[f
     if largest > ceiling:
         nearer = _spend(sample, options, ball, ceiling)
         nearer_value, _ = _attained(sample, *nearer)
-        if value - nearer_value <= (1e-9 if sample.linear else 0.01) * (value - sample.empirical):
+        tolerance = 1e-9 if sample.linear else 1 if sample.saturates else 0.01
+        if value - nearer_value <= tolerance * (value - sample.empirical):
             plan, value = nearer, nearer_value
     if not value > sample.empirical:
         return sample.empirical, sample.unmoved

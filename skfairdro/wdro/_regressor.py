@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from sklearn.base import RegressorMixin
 from sklearn.utils import check_array, column_or_1d
 
+from skfairdro._engine import Table
 from skfairdro._validation import Rule, options
 from skfairdro.networks import TabularNet
 from skfairdro.wdro._base import RobustEstimator, estimator_rule
@@ -210,16 +211,15 @@ class WDROBoundRegressor(RegressorMixin, RobustEstimator):
         values = check_array(y, ensure_2d=False, dtype=np.float64, copy=True, input_name="y")
         return column_or_1d(values, warn=True)
 
-    def _fit_net(self, X: Any, target: NDArray[Any], weight: Any, host: RobustHost) -> None:
+    def _train_net(self, table: Table, target: NDArray[Any], weight: Any, host: RobustHost) -> None:
         """Train a built-in net on the standardised target, then fold that into its last layer."""
-        resumed, table = hasattr(self, "module_"), self._start(X)
         if not isinstance(self.module_, TabularNet):
             self._train(table, target, weight, host.methods(self))
             return
         center = float(np.average(target, weights=weight))
         scale = math.sqrt(np.average((target - center) ** 2, weights=weight)) or 1.0
         host.ball = replace(host.ball, label_cost=host.ball.label_cost * scale)
-        if resumed:
+        if hasattr(self, "history_"):  # a warm start
             _rescale(self.module_, 1 / scale, -center / scale)
         self._train(table, (target - center) / scale, weight, host.methods(self))
         _rescale(self.module_, scale, center)

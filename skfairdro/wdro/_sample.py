@@ -49,6 +49,7 @@ class Sample:
     """Rows with their targets (class indices or numbers) and weights that sum to one.
 
     ``method`` names the Lipschitz constant; ``local`` adds bounds on balls around each row.
+    ``saturates`` says that the model shows only probabilities, which hide the loss of far rows.
     """
 
     view: ModelView
@@ -60,6 +61,7 @@ class Sample:
     norm: float
     method: str = "auto"
     local: bool = True
+    saturates: bool = False
 
     def __len__(self) -> int:
         return len(self.y)

@@ -14,6 +14,8 @@ from skfairdro.wdro._ball import DUAL_NORM, Ball, steepest, unit
 from skfairdro.wdro._losses import MarginLoss, as_columns, margins, worst_labels
 from skfairdro.wdro._view import training_constant
 
+_STEPS_PER_CONSTANT = 4
+
 
 def relabelling_gains(
     loss: MarginLoss, logits: Tensor, y: Tensor, smoothing: float = 0.0
@@ -68,10 +70,21 @@ class RobustMethod(TrainingMethod):
 
 
 class LipschitzPenalty(RobustMethod):
-    """Descend the certified bound itself: the loss plus the radius times a Lipschitz constant."""
+    """Descend the certified bound itself: the loss plus the radius times a Lipschitz constant.
+
+    The constant costs several times as much as the rest of a step and depends on no rows, so it
+    is linearised every few steps.
+    """
 
     def penalty(self, batch: Batch, logits: Tensor, run: Run) -> Tensor:
-        slope = training_constant(
+        if run.step % _STEPS_PER_CONSTANT == 0 or "gradient" not in self.state:
+            self._linearise(batch, run)
+        weights = torch.cat([parameter.flatten() for parameter in run.parameters])
+        change = self.state["gradient"].to(weights) @ (weights - weights.detach())
+        return self.rise(batch, logits, self.state["constant"] + change, run)
+
+    def _linearise(self, batch: Batch, run: Run) -> None:
+        constant = training_constant(
             run.module,
             batch.numeric.shape[1],
             batch.n_levels,
@@ -79,12 +92,18 @@ class LipschitzPenalty(RobustMethod):
             self.movement.step,
             self.ball.norm,
             self.loss.regression,
-        ).to(logits)
-        self._slope = slope.item()
-        return self.rise(batch, logits, slope, run)
+        )
+        parts = [torch.zeros_like(parameter) for parameter in run.parameters]
+        if constant.requires_grad:
+            parts = [*torch.autograd.grad(constant, run.parameters, materialize_grads=True)]
+        gradient = torch.cat([part.flatten() for part in parts])
+        self.state.update(constant=constant.item(), gradient=gradient)
 
     def record(self) -> dict[str, float]:
-        return {"lipschitz": getattr(self, "_slope", math.nan)}
+        return {"lipschitz": self.state.get("constant", math.nan)}
+
+    def finish(self, run: Run) -> None:
+        self.state.clear()
 
 
 class GradientPenalty(RobustMethod):
