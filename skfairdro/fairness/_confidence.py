@@ -189,7 +189,10 @@ def _warn_of_failure(
         rows = cells.groups.totals(cells.weight)
         needed = _population.rows_needed(cells, predicted, bound, alpha, HELD_SHARE)
         short = [at for at in np.argsort(rows / needed) if rows[at] < needed[at]]
-        advice = "The groups are large enough, so the net may overfit: raise shrinkage or bound."
+        advice = (
+            "The groups look large enough, so this is chance or overfitting. Refitting on the "
+            "same rows until the test passes voids the guarantee."
+        )
         if short:
             named = "; ".join(
                 f"group {cells.groups.titles[at]} has {rows[at]:,.0f} rows and needs about "

@@ -7,11 +7,12 @@ two of them is a good start for a bound between theirs, and needs at most the la
 import copy
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple
+from itertools import pairwise
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 from sklearn.base import clone
-from torch import nn
 
 from skfairdro._engine import Table
 from skfairdro._engine._classifier import probabilities
@@ -19,14 +20,9 @@ from skfairdro.fairness._classifier import ConstrainedNNClassifier
 from skfairdro.fairness._enforce import enforce
 from skfairdro.fairness._problem import Problem
 
-_TRIES, _NEAR = 3, 0.1  # secant steps towards a gap within this share of the bound
+_TRIES = 3  # secant steps towards the bound
+_NEAR = 0.006  # a gap this little inside the bound is close enough
 _RIDGE = 0.01  # a training error this far above the two ends' means that they share no valley
-
-
-class _Anchor(NamedTuple):
-    model: ConstrainedNNClassifier
-    gap: float
-    error: float
 
 
 def has_path(model: Any) -> bool:
@@ -37,7 +33,7 @@ def has_path(model: Any) -> bool:
 def fit_path(
     model: ConstrainedNNClassifier, X: Any, y: Any, sensitive_features: Any, bounds: Sequence[float]
 ) -> Iterator[tuple[float, ConstrainedNNClassifier]]:
-    """Yield each of some distinct bounds with a copy of ``model`` fitted under it, in any order."""
+    """Yield each of some distinct bounds, loosest first, with a model that was fitted under it."""
     model = clone(model)
     if model.random_state is None:
         model.set_params(random_state=model._draw_seed())
@@ -45,63 +41,71 @@ def fit_path(
     def fit(bound: float) -> ConstrainedNNClassifier:
         return clone(model).set_params(bound=bound).fit(X, y, sensitive_features=sensitive_features)
 
-    def anchor(fitted: ConstrainedNNClassifier) -> _Anchor:
-        error = np.mean(fitted._decide(fitted._logits(table)) != problem.y)
-        return _Anchor(fitted, float(np.max(fitted.gap_)), float(error))
-
-    loosest = fit(max(bounds))
+    first, *rest = sorted(bounds, reverse=True)
+    loosest = fit(first)
+    reached = min(first, np.max(loosest.gap_))
+    yield from ((bound, loosest) for bound in [first, *rest] if bound >= reached)
+    binding = [bound for bound in rest if bound < reached]
+    if not binding:
+        return
+    middle = min(binding, key=lambda bound: abs(bound - (reached + binding[-1]) / 2))
+    anchors = {first: loosest} | {bound: fit(bound) for bound in dict.fromkeys([middle, rest[-1]])}
     rows, problem = loosest._pose(X, y, None, sensitive_features)
     table = loosest._encode(rows)
-    anchors = {max(bounds): anchor(loosest)}
-    slack = anchors[max(bounds)].gap
-    binding = [bound for bound in bounds if bound < min(max(bounds), slack)]
-    if binding:
-        halfway = (min(slack, max(bounds)) + min(binding)) / 2
-        middle = min(binding, key=lambda bound: abs(bound - halfway))
-        anchors |= {bound: anchor(fit(bound)) for bound in {middle, min(binding)}}
-    for bound in bounds:
-        if bound in anchors:
-            yield bound, anchors[bound].model
-        elif bound >= slack:
-            yield bound, loosest
-        else:
-            loose = anchors[min(other for other in anchors if other > bound)]
-            tight = anchors[max(other for other in anchors if other < bound)]
-            yield bound, _between(loose, tight, bound, table, problem) or fit(bound)
+    for loose, tight in pairwise(anchors):
+        segment = _Segment(anchors[loose], anchors[tight], table, problem)
+        for bound in binding:
+            if tight < bound < loose:
+                yield bound, segment.at(bound) or fit(bound)
+        yield tight, anchors[tight]
 
 
-def _between(
-    loose: _Anchor, tight: _Anchor, bound: float, table: Table, problem: Problem
-) -> ConstrainedNNClassifier | None:
-    """A net between two others, repaired to meet ``bound``; None if it is no good."""
-    if loose.gap <= bound:
-        return loose.model
-    if not tight.gap <= bound < loose.gap:
-        return None
-    model = copy.copy(loose.model).set_params(bound=bound)
-    model.module_ = copy.deepcopy(loose.model.module_)
-    problem = replace(problem, bounds=[(criterion, bound) for criterion, _ in problem.bounds])
-    gaps = {0.0: loose.gap, 1.0: tight.gap}  # by the share of the way from loose to tight
-    for _ in range(_TRIES):
-        start = max(share for share, gap in gaps.items() if gap > bound)
-        end = min(share for share, gap in gaps.items() if gap <= bound)
-        share = float(np.interp(bound * (1 - _NEAR / 3), [gaps[end], gaps[start]], [end, start]))
-        _blend(model.module_, loose.model.module_, tight.model.module_, share)
-        logits = enforce(model, table, problem, may_repair=False)
-        predicted, proba = model._decide(logits), probabilities(logits)
-        gaps[share] = np.max([cells.gap(predicted, proba) for cells, _ in problem.constraints])
-        if bound * (1 - _NEAR) <= gaps[share] <= bound:
-            break
-    if not gaps[share] <= bound:
-        logits = enforce(model, table, problem, may_repair=True)
-    vars(model).update(problem.verdict(logits, model._cut))
-    error = np.mean(model._decide(logits) != problem.y)
-    expected = np.interp(bound, [tight.gap, loose.gap], [tight.error, loose.error])
-    return model if model.feasible_ and error <= expected + _RIDGE else None
+class _Segment:
+    """The nets on the line from a loosely to a tightly bounded one."""
 
+    def __init__(self, loose: Any, tight: Any, table: Table, problem: Problem) -> None:
+        self._loose, self._tight, self._table, self._problem = loose, tight, table, problem
+        self._gaps = {0.0: np.max(loose.gap_), 1.0: np.max(tight.gap_)}  # by share of the way
+        self._errors: list[float] = []
 
-def _blend(module: nn.Module, start: nn.Module, end: nn.Module, share: float) -> None:
-    states = (net.state_dict().values() for net in (module, start, end))
-    for own, first, last in zip(*states, strict=True):
-        if own.is_floating_point():
-            own.copy_(first.lerp(last, share))
+    def at(self, bound: float) -> ConstrainedNNClassifier | None:
+        """A net that meets ``bound``, or None if the line holds no good one."""
+        gaps, table = self._gaps, self._table
+        if gaps[0] <= bound:
+            return self._loose
+        if not gaps[1] <= bound < gaps[0]:
+            return None
+        problem = replace(self._problem, bounds=[(c, bound) for c, _ in self._problem.bounds])
+        for _ in range(_TRIES):
+            start = max(share for share, gap in gaps.items() if gap > bound)
+            end = min(share for share, gap in gaps.items() if gap <= bound)
+            share = float(np.interp(bound - _NEAR / 2, [gaps[end], gaps[start]], [end, start]))
+            model = self._blend(share).set_params(bound=bound)
+            logits = enforce(model, table, problem, may_repair=False)
+            predicted, proba = model._decide(logits), probabilities(logits)
+            gaps[share] = np.max([cells.gap(predicted, proba) for cells, _ in problem.constraints])
+            if bound - _NEAR <= gaps[share] <= bound:
+                break
+        if not gaps[share] <= bound:
+            logits = enforce(model, table, problem, may_repair=True)
+        vars(model).update(problem.verdict(logits, model._cut))
+        sound = self._error(model, logits) <= self._expected_error(bound) + _RIDGE
+        return model if model.feasible_ and sound else None
+
+    def _blend(self, share: float) -> ConstrainedNNClassifier:
+        model = object.__new__(type(self._loose))
+        vars(model).update(vars(self._loose), module_=copy.deepcopy(self._loose.module_))
+        ends = model.module_.state_dict().values(), self._tight.module_.state_dict().values()
+        for own, other in zip(*ends, strict=True):
+            if own.is_floating_point():
+                own.lerp_(other, share)
+        return model
+
+    def _error(self, model: Any, logits: NDArray[np.float64]) -> float:
+        return float(np.mean(model._decide(logits) != self._problem.y))
+
+    def _expected_error(self, bound: float) -> float:
+        if not self._errors:
+            ends = self._tight, self._loose
+            self._errors = [self._error(end, end._logits(self._table)) for end in ends]
+        return float(np.interp(bound, [self._gaps[1], self._gaps[0]], self._errors))

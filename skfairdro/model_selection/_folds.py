@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy import sparse
 from sklearn.base import clone
-from sklearn.metrics import check_scoring
+from sklearn.metrics import check_scoring, make_scorer
 from sklearn.pipeline import Pipeline
 
 from skfairdro.fairness._path import fit_path, has_path
@@ -79,11 +79,21 @@ def run_fold(
     """Fit on one part of ``data``, which is X, y and the groups, and measure on the other."""
     train, test = split
     X_test, y_test = take_rows(data[0], test), take_rows(data[1], test)
-    scorer = check_scoring(estimator, scoring=scoring)
+    predictions: list[NDArray[Any]] = []
+
+    def keep(_: Any, predicted: NDArray[Any]) -> float:
+        predictions.append(predicted)
+        return 0.0
+
+    # Scorers share one call to predict, so the predictions are collected as one more score.
+    scorer = check_scoring(estimator, scoring={**scoring, "gap": make_scorer(keep)})
     outcomes = {}
+    measured = None
     for bound, model in _fit_all(clone(estimator), *(take_rows(d, train) for d in data), bounds):
-        proba = model.predict_proba(X_test) if with_proba else None
-        outcomes[bound] = Outcome(scorer(model, X_test, y_test), model.predict(X_test), proba)
+        if last_step(model) is not measured:  # bounds that do not bind share a model
+            proba = model.predict_proba(X_test) if with_proba else None
+            outcome = Outcome(scorer(model, X_test, y_test), predictions.pop(), proba)
+        outcomes[bound], measured = outcome, last_step(model)
     groups = own_sensitive_features(model, data[0]) if with_groups else None
     return Fold(outcomes, model.classes_, groups)
 
