@@ -59,10 +59,12 @@ def attend(tokens: Tensor, query: Tensor, value: Tensor) -> Tensor:
 
     ``tokens`` is (rows, tokens, width), ``query`` (heads, width, k), ``value`` (heads, k, width).
     """
-    keys = torch.einsum("btw,hwk->bhtk", tokens, query)
-    # |y_i|^2 is the same all along row i, so the softmax does not need it.
-    scores = 2 * keys @ keys.transpose(2, 3) - keys.square().sum(3)[:, :, None]
-    return tokens + torch.einsum("bhtk,hkw->btw", scores.softmax(3) @ keys, value)
+    keys = torch.einsum("btw,hwk->bhtk", tokens, query).contiguous()
+    # Entry (j, i) is -|y_i - y_j|^2 without its term |y_i|^2, which the softmax over j ignores.
+    scores = (2 * keys) @ keys.transpose(2, 3) - keys.square().sum(3, keepdim=True)
+    # A softmax over a short last axis is slow, so that axis goes first.
+    weights = scores.permute(2, 0, 1, 3).contiguous().softmax(0).permute(1, 2, 3, 0)
+    return tokens + torch.einsum("bhtk,hkw->btw", weights @ keys, value)
 
 
 class L2Attention(nn.Module):

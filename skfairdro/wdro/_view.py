@@ -1,5 +1,6 @@
 """The model's side of every bound: a view of a fitted model, and a constant to train against."""
 
+import copy
 from collections.abc import Mapping
 from dataclasses import replace
 from itertools import combinations
@@ -63,14 +64,15 @@ def view_model(
         )
     exact_input = isinstance(chain.final, NetEstimator) or not _may_need_single(chain.final)
     rows = Rows.read(X, positions[free], movement.scale[free], keep_single=not exact_input)
-    answers = Answers(model, chain.final, regression, response)
+    cut = 0.0 if chain.reason else float(getattr(chain.final, "_cut", 0.0))
+    answers = Answers(model, chain.final, regression, response, cut)
     blocked = [flow.blocked[j] for j in rows.positions.tolist() if j in flow.blocked]
     view = ModelView(
         names=names,
         fixed=movement.fixed + held,
         movable=rows.movable(),
         n_outputs=answers.scores(rows.shifted(np.arange(min(2, table.shape[0])), 0)).shape[1],
-        cut=answers.cut,
+        cut=cut,
         reason=chain.reason or next(iter(blocked), None),
         _rows=rows,
         _answers=answers,
@@ -147,8 +149,8 @@ def _may_need_single(final: Any) -> bool:
 
 def _first_rows(X: Any) -> Any:
     if sparse.issparse(X):
-        return X.tocsr()[:2]
-    return X.head(2) if hasattr(X, "head") else as_table(X)[:2].copy()
+        return X.tocsr()[:2].copy()
+    return copy.deepcopy(X.head(2) if hasattr(X, "head") else as_table(X)[:2])
 
 
 def _trace(chain: Chain, X: Any) -> Flow:

@@ -1,7 +1,7 @@
 """Lipschitz constants and bounds on balls, against attacks, brute force and CVXPY."""
 
 import math
-from itertools import combinations, product
+from itertools import combinations, pairwise, product
 
 import cvxpy as cp
 import numpy as np
@@ -14,7 +14,7 @@ from torch import nn
 
 from skfairdro.networks import ResidualBlock
 from skfairdro.networks._build import build_network
-from skfairdro.wdro._network import lipschitz, stages
+from skfairdro.wdro._network import crown, lipschitz, stages
 from skfairdro.wdro._view import training_constant, view_model
 
 NORMS = [1, 2, math.inf]
@@ -41,7 +41,7 @@ def randomized(module, seed, size=1.0):
 
 def mlp(widths, seed=0, activation=None, bias=True):
     layers = []
-    for n_inputs, width in zip(widths, widths[1:], strict=False):  # noqa: RUF007
+    for n_inputs, width in pairwise(widths):
         layers += [nn.Linear(n_inputs, width, bias=bias), activation or nn.ReLU()]
     return randomized(nn.Sequential(*layers[:-1]), seed)
 
@@ -349,3 +349,33 @@ def test_training_constant_has_a_gradient_at_zero_weights(name):
     module = randomized(build_network(name, 2, [], [4, 4], 1), 0, 0.0)
     training_constant(module, 2, 0, np.arange(2), np.ones(2), 2).backward()
     assert all(p.grad.isfinite().all() for p in module.parameters() if p.grad is not None)
+
+
+@pytest.mark.parametrize("norm", NORMS)
+@pytest.mark.parametrize("kind", ["mlp", "nested", "transformer"])
+def test_ranges_from_constants_keep_the_bound_of_a_wide_network(kind, norm, monkeypatch):
+    monkeypatch.setattr(crown, "_MOST_WORK", 0)
+    module, X, radii = random_network(kind, 1, nn.ReLU()), rows(3), np.geomspace(1e-3, 3, 6)
+    view, direction = view_model(module, X), np.array([1.0, 0, -1])
+    bound = view.bound(np.arange(6), radii, [direction], norm, "fast")[:, 0]
+    by_constant = view.logits(np.arange(6)).numpy() @ direction
+    by_constant += radii * view.lipschitz([direction], norm, "fast")
+    assert (attack(module, X, radii, direction, norm) <= bound + 1e-9).all()
+    assert bound[0] < by_constant[0]
+
+
+def test_exact_constant_keeps_a_very_distant_cell():
+    far = nn.Sequential(layer([[1], [1e-18]], [0, -1]), nn.ReLU(), layer([[1, 5e18]]))
+    assert view_model(far, [[1.0]]).lipschitz(LOGIT, 2, "exact") == pytest.approx([6])
+
+
+@pytest.mark.parametrize("norm", NORMS)
+@pytest.mark.parametrize("method", lipschitz.METHODS)
+def test_networks_without_units_or_without_weights_have_their_constants(method, norm):
+    doubled = nn.Sequential(ResidualBlock(layer([[1]])), layer([[3]]))
+    assert view_model(doubled, [[1.0]]).lipschitz(LOGIT, norm, method) == pytest.approx([6])
+    for position in (0, 2, 4):
+        flat = mlp([2, 3, 3, 1])
+        flat[position].weight.data[:] = 0
+        flat[0].weight.data[:, 0] = 0
+        assert view_model(flat, rows(2)).lipschitz(LOGIT, norm, method) == pytest.approx([0])

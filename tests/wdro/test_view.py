@@ -30,7 +30,9 @@ from skfairdro import ConstrainedNNClassifier, SmoothedClassifier
 from skfairdro.networks import ResidualBlock
 from skfairdro.wdro._view import Uncertifiable, training_constant, view_model
 
-pytestmark = pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
+pytestmark = pytest.mark.filterwarnings(
+    "ignore::sklearn.exceptions.ConvergenceWarning", "ignore:The model predicts one class"
+)
 
 ROWS = np.arange(20)
 LOGIT = [[-1.0, 1.0]]
@@ -180,7 +182,11 @@ def columns(*parts, **options):
     ],
 )
 @pytest.mark.parametrize(
-    "final", [lm.LogisticRegression(), ConstrainedNNClassifier(constraint=None, max_epochs=2)]
+    "final",
+    [
+        lm.LogisticRegression(),
+        ConstrainedNNClassifier(constraint=None, max_epochs=2, random_state=0),
+    ],
 )
 def test_pipelines_are_folded_and_encoded_columns_stay(steps, final):
     X, y = frame()

@@ -18,7 +18,7 @@ from skfairdro.wdro._network.stages import (
 )
 
 # Past this many values in a layer, or hidden units in all, no circuit is built.
-WIDEST_CIRCUIT = 3072
+WIDEST_CIRCUIT = 2048
 
 # A change as a sum of ``change of source @ matrix``. Source 0 is the state that the moves enter,
 # and source k + 1 is the output of gate k.

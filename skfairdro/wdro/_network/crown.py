@@ -2,14 +2,18 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
+from itertools import accumulate
 
 import torch
 from torch import Tensor
 
 from skfairdro.wdro._network.circuit import Circuit, Terms
+from skfairdro.wdro._network.ellipsoids import unit_constants
 from skfairdro.wdro._network.stages import Activation, dual_norm
 
 _MARGIN = 1 + 1e-10
+_MOST_WORK = 2e6  # multiplications a row, for the range of one gate's inputs
 
 
 @dataclass(frozen=True)
@@ -23,44 +27,65 @@ class _Strip:
 
 @dataclass(frozen=True)
 class Balls:
-    """For each row, a radius and the moves that it may make (1) or not (0)."""
+    """For each row, a radius and which moves it may make; ``None`` if every row may make all."""
 
     radii: Tensor
-    movable: Tensor
+    movable: Tensor | None
     norm: float
 
-
-def values_per_row(circuit: Circuit, n_directions: int) -> int:
-    """The size of the largest array that :func:`largest_rise` holds for one row."""
-    widths = [gate.width for gate in circuit.gates]
-    n_inputs = len(circuit.entry) + sum(len(extra) for extra in circuit.extras)
-    return max([n_directions, *widths[1:], 1]) * max([n_inputs, *widths, 1])
+    def slopes(self, gradients: Tensor) -> Tensor:
+        """The largest rise per unit of move, for gradients of shape (..., values, moves)."""
+        movable = self.movable
+        return dual_norm(gradients if movable is None else gradients * movable[:, None], self.norm)
 
 
-def largest_rise(
-    circuit: Circuit, centres: Sequence[Tensor], balls: Balls, directions: Tensor
-) -> Tensor:
-    """An upper bound on how far each ``direction . outputs`` can rise within each row's ball.
+class Crown:
+    """The method known as CROWN, on one circuit and for one norm.
 
-    ``centres`` holds the gates' inputs at the rows themselves. The method is known as CROWN.
-    The last pass is made twice, since neither choice of lower line for a ReLU is always better.
+    Where substituting back from a gate would cost too much, the range of its inputs comes from
+    their Lipschitz constants.
     """
-    inputs = torch.cat([circuit.entry, *circuit.extras])
-    strips: list[_Strip] = []
-    flatter: list[_Strip] = []
-    readers = [_enter(gate.terms, inputs) for gate in circuit.gates]
-    for gate, terms, centre in zip(circuit.gates, readers, centres, strict=True):
-        shift, reach = _substitute(circuit, readers, terms, balls, strips)
-        low, high = centre + shift - reach, centre + shift + reach
-        strips.append(_enclose(gate.activation, centre, low, high))
-        flatter.append(_enclose_by_side(gate.activation, centre, low, high) or strips[-1])
-    output = {key: matrix @ directions.T for key, matrix in circuit.output.items()}
-    output = _enter(output, inputs)
-    rise = torch.add(*_substitute(circuit, readers, output, balls, strips))
-    if any(gate.activation.leak is not None for gate in circuit.gates):
-        other = torch.add(*_substitute(circuit, readers, output, balls, strips, flatter))
-        rise = torch.minimum(rise, other)
-    return rise.nan_to_num(torch.inf, torch.inf).clamp(min=0) * _MARGIN
+
+    def __init__(self, circuit: Circuit, norm: float) -> None:
+        self._circuit, self._inputs = circuit, torch.cat([circuit.entry, *circuit.extras])
+        self._readers = [_enter(gate.terms, self._inputs) for gate in circuit.gates]
+        before = accumulate(sum(map(torch.numel, terms.values())) for terms in self._readers)
+        self._costly = [
+            gate.width * work > _MOST_WORK
+            for gate, work in zip(circuit.gates, [0, *before], strict=False)
+        ]
+        self._constants = unit_constants(circuit, norm) if any(self._costly) else []
+
+    def values_per_row(self, n_directions: int) -> int:
+        """The size of the largest array that :meth:`rise` holds for one row."""
+        widths = [gate.width for gate in self._circuit.gates]
+        substituted = [w for w, costly in zip(widths, self._costly, strict=True) if not costly]
+        return max([n_directions, *substituted[1:]]) * max([len(self._inputs), *widths])
+
+    def rise(self, centres: Sequence[Tensor], balls: Balls, directions: Tensor) -> Tensor:
+        """An upper bound on how far each ``direction . outputs`` can rise within each row's ball.
+
+        ``centres`` holds the gates' inputs at the rows themselves. The last pass is made twice,
+        since neither choice of lower line for a ReLU is always the better.
+        """
+        strips: list[_Strip] = []
+        sides: list[_Strip] = []
+        substitute = partial(_substitute, self._circuit, self._readers, balls, strips)
+        for index, (gate, centre) in enumerate(zip(self._circuit.gates, centres, strict=True)):
+            if self._costly[index]:
+                middle, reach = centre, balls.radii[:, None] * self._constants[index]
+            else:
+                shift, reach = substitute(self._readers[index])
+                middle = centre + shift
+            arguments = gate.activation, centre, middle - reach, middle + reach
+            strips.append(_enclose(*arguments))
+            sides.append(_enclose_by_side(*arguments) or strips[-1])
+        output = {key: matrix @ directions.T for key, matrix in self._circuit.output.items()}
+        output = _enter(output, self._inputs)
+        rise = torch.add(*substitute(output))
+        if any(gate.activation.leak is not None for gate in self._circuit.gates):
+            rise = torch.minimum(rise, torch.add(*substitute(output, sides)))
+        return rise.nan_to_num(torch.inf, torch.inf).clamp(min=0) * _MARGIN
 
 
 def _enter(terms: Terms, inputs: Tensor) -> Terms:
@@ -71,9 +96,9 @@ def _enter(terms: Terms, inputs: Tensor) -> Terms:
 def _substitute(
     circuit: Circuit,
     readers: Sequence[Terms],
-    terms: Terms,
     balls: Balls,
     strips: Sequence[_Strip],
+    terms: Terms,
     below: Sequence[_Strip] | None = None,
 ) -> tuple[Tensor, Tensor]:
     """Substitute the strips backwards: ``terms`` lies within ``shift`` plus or minus ``reach``.
@@ -99,7 +124,7 @@ def _substitute(
             added = through @ matrix
             pending[key] = pending[key] + added if key in pending else added
     n_moves = len(circuit.entry)
-    slope = dual_norm(pending[0][..., :n_moves] * balls.movable[:, None], balls.norm)
+    slope = balls.slopes(pending[0][..., :n_moves])
     if circuit.extras:
         extras = pending[0][..., n_moves:].unflatten(-1, (len(circuit.extras), -1))
         slope = slope + dual_norm(extras, 2).sum(-1)

@@ -1,7 +1,7 @@
 """Lipschitz constants in closed form, differentiable in the weights."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import torch
 from torch import Tensor
@@ -44,18 +44,34 @@ def input_blocks(circuit: Circuit, norm: float) -> list[Tensor]:
 
 
 def fast_constant(circuit: Circuit, directions: Tensor, norm: float) -> Tensor:
-    """The constant from one multiplier a layer, for the slope of each ``direction . outputs``.
+    """The constant from one multiplier a layer, for the slope of each ``direction . outputs``."""
+    *_, (shape, live) = _ellipsoids(circuit, norm)
+    return _reach(shape, _stack(circuit.output, live) @ directions.T)
 
-    An ellipsoid ``{v : v' inv(shape) v <= 1}`` is carried through the circuit. It always holds
-    the joint change, under a unit move, of the sources that later layers still read.
+
+def unit_constants(circuit: Circuit, norm: float) -> list[Tensor]:
+    """The same constant for the input of each unit, gate by gate."""
+    ellipsoids = zip(circuit.gates, _ellipsoids(circuit, norm), strict=False)
+    return [_reach(shape, _stack(gate.terms, live)) for gate, (shape, live) in ellipsoids]
+
+
+def _ellipsoids(circuit: Circuit, norm: float) -> Iterator[tuple[Tensor, dict[int, int]]]:
+    """Before each gate and at the end: an ellipsoid, and the widths of the sources still read.
+
+    The set ``{v : v' inv(shape) v <= 1}`` holds those sources' joint change under any unit move.
     """
-    shape, live = _enclose(input_blocks(circuit, norm)), {0: circuit.entry.shape[1]}
+    shape, live = _inflate(_enclose(input_blocks(circuit, norm))), {0: circuit.entry.shape[1]}
     readers = [gate.terms for gate in circuit.gates] + [circuit.output]
     for source, gate in enumerate(circuit.gates, start=1):
-        later = readers[source:]
-        shape, live = _pass_gate(shape, live, gate, source, later)
-    read = _stack(circuit.output, live) @ directions.T
-    return ((_inflate(shape) @ read) * read).sum(0).clamp(min=_TINY).sqrt()
+        yield shape, live
+        shape, live = _pass_gate(shape, live, gate, source, readers[source:])
+        shape = _inflate(shape)
+    yield shape, live
+
+
+def _reach(shape: Tensor, read: Tensor) -> Tensor:
+    """The largest product of each column of ``read`` with a point of the ellipsoid."""
+    return ((shape @ read) * read).sum(0).clamp(min=_TINY).sqrt()
 
 
 def _enclose(blocks: Sequence[Tensor]) -> Tensor:
@@ -70,12 +86,14 @@ def _enclose(blocks: Sequence[Tensor]) -> Tensor:
 
 
 def _inflate(shape: Tensor) -> Tensor:
-    return shape + torch.diag(shape.diagonal() * (_ROUNDING * len(shape)))
+    return shape + torch.diag(shape.detach().diagonal() * (_ROUNDING * len(shape)))
 
 
 def _stack(terms: Terms, live: dict[int, int]) -> Tensor:
     """One matrix over all the live sources, whose widths ``live`` gives."""
     some = next(iter(terms.values()))
+    if len(live) == 1:
+        return some
     return torch.cat(
         [
             terms[source] if source in terms else some.new_zeros(width, some.shape[1])
@@ -88,21 +106,24 @@ def _pass_gate(
     shape: Tensor, live: dict[int, int], gate: Gate, source: int, later: Sequence[Terms]
 ) -> tuple[Tensor, dict[int, int]]:
     """The ellipsoid and the live sources once ``gate`` has run and become ``source``."""
-    shape, read = _inflate(shape), _stack(gate.terms, live)
+    read = _stack(gate.terms, live)
     cross = shape @ read
     inputs = read.T @ cross
     largest = torch.linalg.eigvalsh(inputs)[-1].clamp(min=_TINY)
     kept = {key: width for key, width in live.items() if any(key in terms for terms in later)}
     share = _share(shape, live, gate, source, later, largest) if kept else 0.5
     identity = torch.eye(len(inputs), dtype=inputs.dtype)
-    inverse = torch.linalg.inv(identity - inputs * (share / largest))
+    multiplier = share / largest
+    inverse = torch.linalg.inv(identity - inputs * multiplier)
     middle, spread = gate.activation.middle, gate.activation.spread
-    own = middle**2 * inputs @ inverse + spread**2 * largest / share * identity
+    own = middle**2 * inputs @ inverse + spread**2 / multiplier * identity
     if not kept:
         return own, {source: gate.width}
-    keep = torch.cat([torch.full((width,), key in kept) for key, width in live.items()])
-    gained = cross[keep] @ inverse
-    old = shape[keep][:, keep] + gained @ cross[keep].T * (share / largest)
+    if kept != live:
+        keep = torch.cat([torch.full((width,), key in kept) for key, width in live.items()])
+        shape, cross = shape[keep][:, keep], cross[keep]
+    gained = cross @ inverse
+    old = torch.addmm(shape, gained * multiplier, cross.T)
     rows = [torch.cat([old, middle * gained], 1), torch.cat([middle * gained.T, own], 1)]
     return torch.cat(rows), kept | {source: gate.width}
 

@@ -62,7 +62,7 @@ def _gradients(circuit: Circuit, patterns: NDArray[np.intp], direction: Tensor) 
         through = pulled.pop(source) * (mask + (1 - mask) * gate.activation.leak)
         for key, matrix in gate.terms.items():
             pulled[key] = pulled.get(key, 0) + through @ matrix.T
-    return pulled[0] @ circuit.entry.T
+    return torch.atleast_2d(pulled[0]) @ circuit.entry.T
 
 
 @dataclass(frozen=True)
@@ -76,10 +76,7 @@ class _Cells:
 
     @classmethod
     def build(cls, network: Network, circuit: Circuit, origin: Tensor) -> "_Cells":
-        spanning = np.vstack([network.entry.numpy(), (origin - origin[0]).numpy()])
-        lengths = np.linalg.norm(spanning, axis=1, keepdims=True)
-        basis = orth((spanning / np.where(lengths > 0, lengths, 1)).T, rcond=1e-13).T
-        centre = origin[0].numpy() - basis.T @ (basis @ origin[0].numpy())
+        basis, centre = _affine_hull(network.entry.numpy(), origin.numpy())
         trace: list[Tensor] = []
         run(network.stages, torch.as_tensor(centre)[None], trace)
         return cls(
@@ -106,6 +103,17 @@ class _Cells:
         return 0
 
 
+def _affine_hull(entry: Array, origin: Array) -> tuple[Array, Array]:
+    """A basis and a point of the smallest affine space that holds the rows and their moves."""
+    unit = np.maximum(np.abs(entry).max(axis=0), np.abs(origin).max(axis=0))
+    unit[unit == 0] = 1
+    entry, origin = entry[entry.any(axis=1)] / unit, origin / unit
+    entry /= np.abs(entry).max(axis=1, keepdims=True)
+    basis = orth(np.vstack([entry, origin - origin[0]]).T, rcond=10 * _ROUNDING).T
+    centre = origin[0] - basis.T @ (basis @ origin[0])
+    return basis * unit, centre * unit * (np.abs(centre).max() > _ROUNDING)
+
+
 def _as_arrays(terms: Terms) -> dict[int, Array]:
     return {key: matrix.numpy() for key, matrix in terms.items()}
 
@@ -121,8 +129,8 @@ def _contradiction(sides: Array) -> list[int]:
     system = np.zeros((len(sides) + 1, len(units) + 1))
     system[:-1, :-1] = sides[:, units] / lengths[units]
     system[-2, -1] = system[-1, :-1] = 1
-    target = np.eye(len(system))[-1]
-    weights = nnls(system, target, maxiter=100 * len(system.T))[0]
-    if np.abs(system @ weights - target).max() > _ROUNDING:
-        return []
-    return units[weights[:-1] > 0].tolist()
+    weights = nnls(system, np.eye(len(system))[-1], maxiter=100 * len(system.T))[0][:-1]
+    weights[weights < 100 * _ROUNDING] = 0
+    mixture, size = system[:-1, :-1] @ weights, np.abs(system[:-1, :-1]) @ weights
+    flat = np.abs(mixture[:-1]).sum() <= _ROUNDING * size[:-1].sum()
+    return units[weights > 0].tolist() if flat and mixture[-1] <= _ROUNDING * size[-1] else []

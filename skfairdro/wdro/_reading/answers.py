@@ -25,12 +25,16 @@ def decide(logits: Array, cut: float) -> NDArray[np.intp]:
 
 @dataclass(frozen=True)
 class Answers:
-    """The scores and decisions of ``model``, whatever it is. ``final`` is its last step."""
+    """The scores and decisions of ``model``, whatever it is.
+
+    ``final`` is its last step, and ``cut`` the logit above which it predicts the second class.
+    """
 
     model: Any
     final: Any
     regression: bool
     response: str
+    cut: float
 
     @property
     def method(self) -> str:
@@ -63,10 +67,6 @@ class Answers:
         if self.method == "decision_function":
             lead = lead + self.cut  # ours is measured from the cut
         return np.column_stack([np.zeros(len(lead)), lead])
-
-    @property
-    def cut(self) -> float:
-        return float(getattr(self.final, "_cut", 0.0))
 
     def predictions(self, X: Any) -> NDArray[np.intp]:
         """The position of each row's predicted label among the model's classes."""

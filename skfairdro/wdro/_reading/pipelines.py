@@ -1,5 +1,6 @@
 """Wrappers and pipelines: what the final model is, and how each column of X reaches it."""
 
+from collections import UserList
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -159,7 +160,8 @@ def _select(positions: pd.Series, columns: Any) -> list[int]:
     if isinstance(columns, slice):
         by_name = isinstance(columns.start, str) or isinstance(columns.stop, str)
     else:
-        columns = np.atleast_1d(columns).tolist()
+        # scikit-learn 1.6 keeps the remainder in a list that warns when it is read.
+        columns = np.atleast_1d(columns.data if isinstance(columns, UserList) else columns).tolist()
         by_name = isinstance(columns[0], str)
     return (positions.loc if by_name else positions.iloc)[columns].tolist()
 

@@ -1,5 +1,6 @@
 """Any fitted model, seen from some rows as a float64 function of their moves."""
 
+import copy
 import math
 from collections.abc import Hashable
 from dataclasses import dataclass, field
@@ -11,11 +12,11 @@ from numpy.typing import ArrayLike, NDArray
 from torch import Tensor
 
 from skfairdro._validation import check_parameters, options
-from skfairdro.wdro._network import crown
-from skfairdro.wdro._network.circuit import Circuit, Network, build_circuit
+from skfairdro.wdro._network.circuit import Network, build_circuit
+from skfairdro.wdro._network.crown import Balls, Crown
 from skfairdro.wdro._network.lipschitz import METHODS, lipschitz_constants
 from skfairdro.wdro._network.rays import find_rays
-from skfairdro.wdro._network.stages import dual_norm, run
+from skfairdro.wdro._network.stages import run
 from skfairdro.wdro._reading.answers import Answers, decide
 from skfairdro.wdro._reading.estimators import Reading
 from skfairdro.wdro._reading.pipelines import Chain
@@ -69,7 +70,7 @@ class ModelView:
     _answers: Answers
     _folded: Folded | None
     _constants: dict[tuple[float, str, bytes], float] = field(default_factory=dict)
-    _circuits: dict[float, Circuit | None] = field(default_factory=dict)
+    _crowns: dict[float, Crown | None] = field(default_factory=dict)
 
     @property
     def n_rows(self) -> int:
@@ -132,7 +133,8 @@ class ModelView:
         """
         if self._folded is None:
             return self._answers.scores(X)
-        return self._folded.reading.apply(self._folded.chain.transform(X)).numpy()
+        X = self._folded.chain.transform(copy.deepcopy(X))  # a step may work in place
+        return self._folded.reading.apply(X).numpy()
 
     def predictions(self, X: Any) -> NDArray[np.intp]:
         """The class indices that the real model's ``predict`` gives to raw rows."""
@@ -201,37 +203,38 @@ class ModelView:
         radii = torch.tensor(np.broadcast_to(_array(radii), rows.shape))
         slopes = torch.from_numpy(self.lipschitz(vectors, norm, method))
         bounds = (radii[:, None] * slopes).nan_to_num(0.0, math.inf)
-        circuit = self._circuit(norm)
-        per_row = len(self.names) * len(vectors)
-        per_row = per_row if circuit is None else crown.values_per_row(circuit, len(vectors))
+        crown = self._crown(norm)
+        per_row = crown.values_per_row(len(vectors)) if crown else len(self.names) * len(vectors)
         size = min(max(_VALUES_AT_ONCE // max(per_row, 1), 16), 4096)
         with torch.no_grad():
             for start in range(0, len(rows), size):
                 part = slice(start, start + size)
-                balls = crown.Balls(radii[part], torch.from_numpy(self.movable[rows[part]]), norm)
+                movable = torch.from_numpy(self.movable[rows[part]])
+                balls = Balls(radii[part], None if movable.all() else movable, norm)
                 values, rise = self._rise(rows[part], balls, vectors)
                 bounds[part] = values + torch.minimum(bounds[part], rise)
         return bounds.numpy()
 
-    def _circuit(self, norm: float) -> Circuit | None:
+    def _crown(self, norm: float) -> Crown | None:
         if self.reason or self._folded is None or self.weights is not None:
             return None
-        if norm not in self._circuits:
-            self._circuits[norm] = build_circuit(self._folded.network, norm)
-        return self._circuits[norm]
+        if norm not in self._crowns:
+            circuit = build_circuit(self._folded.network, norm)
+            self._crowns[norm] = None if circuit is None else Crown(circuit, norm)
+        return self._crowns[norm]
 
-    def _rise(self, rows: Any, balls: crown.Balls, vectors: Tensor) -> tuple[Tensor, Tensor]:
+    def _rise(self, rows: Any, balls: Balls, vectors: Tensor) -> tuple[Tensor, Tensor]:
         """The directions' values at the rows, and a bound on their rise within the balls."""
-        circuit = self._circuit(balls.norm)
-        if circuit is None or self._folded is None:
+        crown = self._crown(balls.norm)
+        if crown is None or self._folded is None:
             values, weights = self.logits(rows) @ vectors.T, self.weights
             if weights is None:
                 return values, values.new_tensor(math.inf)
-            slopes = dual_norm(vectors @ torch.tensor(weights) * balls.movable[:, None], balls.norm)
+            slopes = balls.slopes(vectors @ torch.tensor(weights))
             return values, (balls.radii[:, None] * slopes).nan_to_num(0.0, math.inf)
         centres: list[Tensor] = []
         logits = run(self._folded.network.stages, self._folded.origin[torch.tensor(rows)], centres)
-        return logits @ vectors.T, crown.largest_rise(circuit, centres, balls, vectors)
+        return logits @ vectors.T, crown.rise(centres, balls, vectors)
 
 
 def _array(values: Any) -> Array:
