@@ -23,6 +23,7 @@ from skfairdro.fairness._problem import Problem
 _TRIES = 3  # secant steps towards the bound
 _NEAR = 0.006  # a gap this little inside the bound is close enough
 _RIDGE = 0.01  # a training error this far above the two ends' means that they share no valley
+_PROBE_ROWS = 8192  # enough to measure that
 
 
 def has_path(model: Any) -> bool:
@@ -67,6 +68,7 @@ class _Segment:
         self._loose, self._tight, self._table, self._problem = loose, tight, table, problem
         self._gaps = {0.0: np.max(loose.gap_), 1.0: np.max(tight.gap_)}  # by share of the way
         self._errors: list[float] = []
+        self._probe = np.arange(0, len(table), len(table) // _PROBE_ROWS + 1)
 
     def at(self, bound: float) -> ConstrainedNNClassifier | None:
         """A net that meets ``bound``, or None if the line holds no good one."""
@@ -89,7 +91,7 @@ class _Segment:
         if not gaps[share] <= bound:
             logits = enforce(model, table, problem, may_repair=True)
         vars(model).update(problem.verdict(logits, model._cut))
-        sound = self._error(model, logits) <= self._expected_error(bound) + _RIDGE
+        sound = self._error(model, logits[self._probe]) <= self._expected_error(bound) + _RIDGE
         return model if model.feasible_ and sound else None
 
     def _blend(self, share: float) -> ConstrainedNNClassifier:
@@ -102,10 +104,10 @@ class _Segment:
         return model
 
     def _error(self, model: Any, logits: NDArray[np.float64]) -> float:
-        return float(np.mean(model._decide(logits) != self._problem.y))
+        return float(np.mean(model._decide(logits) != self._problem.y[self._probe]))
 
     def _expected_error(self, bound: float) -> float:
         if not self._errors:
-            ends = self._tight, self._loose
-            self._errors = [self._error(end, end._logits(self._table)) for end in ends]
+            ends, rows = (self._tight, self._loose), self._table[self._probe]
+            self._errors = [self._error(end, end._logits(rows)) for end in ends]
         return float(np.interp(bound, [self._gaps[1], self._gaps[0]], self._errors))

@@ -1,6 +1,8 @@
 import itertools
 import pickle
 import re
+import warnings
+from functools import partial
 
 import numpy as np
 import pandas as pd
@@ -8,7 +10,7 @@ import pytest
 from scipy import stats
 from sklearn.exceptions import ConvergenceWarning
 
-from skfairdro import ConstrainedNNClassifier
+from skfairdro import ConstrainedNNClassifier, SmoothedClassifier, WDROBoundEstimator
 from skfairdro._engine import Host
 from skfairdro.fairness import _confidence
 from skfairdro.fairness._confidence import fixed_sequence, split_rows
@@ -201,3 +203,35 @@ def test_a_class_seen_only_in_held_out_rows_is_refused():
     y[split_rows(len(y), fit(X, y, group).seed_)[1][0]] = 7
     with pytest.raises(ValueError, match="no training row of class 7"):
         fit(X, y, group)
+
+
+@pytest.mark.parametrize(
+    "wrapper",
+    [
+        partial(SmoothedClassifier, sigma=0.5, n_samples=50),
+        partial(WDROBoundEstimator, radius=0.02),
+    ],
+    ids=["smoothing", "wdro"],
+)
+def test_wrappers_certify_their_final_predictions_and_never_train_on_held_out_rows(
+    wrapper, monkeypatch
+):
+    X, y, group = draw(3000)
+    inner = ConstrainedNNClassifier(
+        bound=0.15, confidence=0.95, hidden_layer_sizes=(8,), max_epochs=6, learning_rate=0.05
+    )
+    model = wrapper(estimator=inner.set_params(random_state=0), feature_scale="std", random_state=0)
+    model.fit(X, y, sensitive_features=group)
+    X_new, y_new, group_new = draw(10_000, 1)
+    assert model.feasible_
+    assert model.gap_ == fairness_gap(y, model.predict(X), sensitive_features=group)
+    gap = fairness_gap(y_new, model.predict(X_new), sensitive_features=group_new)
+    assert gap <= model.gap_upper_bound_ <= 0.15
+
+    monkeypatch.setattr(_confidence, "fixed_sequence", lambda *arguments: (0, arguments[2]))
+    expected = model.fit(X, y, sensitive_features=group).predict(X_new)
+    _, held = split_rows(len(y), model.estimator_.seed_)
+    X[held], y[held] = 3 * X[held], 1 - y[held]
+    with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
+        model.fit(X, y, sensitive_features=group)
+    np.testing.assert_array_equal(model.predict(X_new), expected)
