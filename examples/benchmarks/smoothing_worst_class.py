@@ -39,10 +39,12 @@ if __name__ == "__main__":
     args = arguments.parse_args()
     tasks = [load_task("satimage"), load_task("letter"), load_fashion(args.data)]
 
-    results = run_tasks(tasks, args.seeds)
+    recommended = "reweighting + SmoothAdv"
+    on_images = run_tasks(tasks[2:], args.seeds, [BASELINE, "eigenvalue 1", recommended])
+    results = pd.concat([run_tasks(tasks[:2], args.seeds), on_images])
     report(args.output, "smoothing_worst_class", summarise(results), ".1f")
     plot_results(results).savefig(args.output / "smoothing_worst_class.png", dpi=90)
 
-    recipes = BASELINE, "reweighting + SmoothAdv"
+    recipes = BASELINE, recommended
     runs = [one_fit(task, seed, name) for task in tasks for name in recipes for seed in range(2)]
     report(args.output, "smoothing_defaults", summarise(pd.concat(runs)), ".1f")

@@ -2,7 +2,7 @@
 
 import argparse
 import copy
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -61,7 +61,7 @@ def load_task(name: str) -> Task:
     return Task(name, data.data, data.target, n_test=4000, sigma=0.25, gaussian_epochs=40)
 
 
-def compare(task: Task, seed: int, recipes: Mapping[str, dict[str, Any]]) -> pd.DataFrame:
+def compare(task: Task, seed: int, recipes: Sequence[str]) -> pd.DataFrame:
     """Train under Gaussian noise once, then fine-tune a copy by each recipe, for equal epochs."""
     X, y = task.X[: -task.n_test], task.y[: -task.n_test]
     base = SmoothedClassifier(
@@ -77,8 +77,8 @@ def compare(task: Task, seed: int, recipes: Mapping[str, dict[str, Any]]) -> pd.
     ).fit(X, y)
     base.set_params(warm_start=True, max_epochs=FINE_TUNING_EPOCHS, learning_rate=0.001)
     reports = []
-    for name, recipe in recipes.items():
-        model = copy.deepcopy(base).set_params(**recipe).fit(X, y)
+    for name in recipes:
+        model = copy.deepcopy(base).set_params(**RECIPES[name]).fit(X, y)
         reports.append(task.evaluate(model).assign(recipe=name, seed=seed))
     return pd.concat(reports, ignore_index=True)
 
@@ -118,9 +118,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def run_tasks(tasks: Sequence[Task], n_seeds: int, n_jobs: int | None = None) -> pd.DataFrame:
+def run_tasks(
+    tasks: Sequence[Task],
+    n_seeds: int,
+    recipes: Sequence[str] = tuple(RECIPES),
+    n_jobs: int | None = None,
+) -> pd.DataFrame:
     """A row for each task, seed, recipe and radius."""
-    runs = [delayed(compare)(task, seed, RECIPES) for task in tasks for seed in range(n_seeds)]
+    runs = [delayed(compare)(task, seed, recipes) for task in tasks for seed in range(n_seeds)]
     return pd.concat(Parallel(n_jobs=n_jobs)(tqdm(runs, unit="run")), ignore_index=True)
 
 
@@ -130,7 +135,7 @@ def run(args: argparse.Namespace) -> None:
     output = Path(args.output)
     output.mkdir(parents=True, exist_ok=True)
     tasks = [load_task(name) for name in dict.fromkeys(args.datasets)]
-    results = run_tasks(tasks, args.seeds, args.n_jobs)
+    results = run_tasks(tasks, args.seeds, n_jobs=args.n_jobs)
     summary = summarise(results)
     results.to_csv(output / "smoothing_runs.csv", index=False)
     summary.to_csv(output / "smoothing_summary.csv", index=False)

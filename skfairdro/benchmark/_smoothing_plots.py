@@ -15,14 +15,15 @@ def plot_results(results: pd.DataFrame) -> Any:
     figure = require("matplotlib.figure").Figure(
         figsize=(11, 0.6 + 3 * len(tasks)), layout="constrained"
     )
+    colors = {recipe: f"C{index}" for index, recipe in enumerate(results["recipe"].unique())}
     grid = figure.subplots(len(tasks), 3, squeeze=False)
     for (*curves, trade_off), (name, runs) in zip(grid, tasks, strict=True):
         for recipe, rows in runs.groupby("recipe", sort=False):
             means = 100 * rows.groupby("radius")[list(_CURVES)].mean()
             for ax, column in zip(curves, _CURVES, strict=True):
-                ax.plot(means[column], label=recipe)
+                ax.plot(means[column], color=colors[recipe], label=recipe)
             at_sigma = 100 * rows.loc[rows["sigmas"] == 1, list(_CURVES)]
-            trade_off.scatter(*at_sigma.to_numpy().T, s=22)
+            trade_off.scatter(*at_sigma.to_numpy().T, color=colors[recipe], s=22)
         for ax, title in zip(curves, _CURVES.values(), strict=True):
             ax.set(title=f"{name}: {title}", xlabel="radius", ylabel="certified accuracy (%)")
             ax.set_ylim(0, 100)

@@ -263,8 +263,8 @@ class SmoothedClassifier(Certifier):
         """
         with self._fitting(resume=self.warm_start):
             refuse_idle_options(self)
-            for name in ("confusion_matrix_", "worst_class_error_bound_"):
-                vars(self).pop(name, None)
+            if hasattr(self, "encoder_"):
+                self._prepare_warm_start()
             self._smoothing = self.noise, float(self.sigma)
             self.seed_ = getattr(self, "seed_", None) or self._draw_seed()
             frozen = isinstance(self.estimator, FrozenEstimator)
@@ -286,6 +286,15 @@ class SmoothedClassifier(Certifier):
             if self.eigenvalue_penalty:
                 self._record_confusion(X, target, weight)
         return self
+
+    def _prepare_warm_start(self) -> None:
+        if type(getattr(self, "estimator_", None)) is not type(self.estimator):
+            raise ValueError(
+                "estimator has changed since the fit that this one continues. Fit once with "
+                "warm_start=False to start afresh."
+            )
+        for name in ("confusion_matrix_", "worst_class_error_bound_"):
+            vars(self).pop(name, None)
 
     def _fit_net(self, X: Any, target: Any, weight: Any) -> None:
         X, target, weight = repeat_weighted(X, target, weight)

@@ -1,0 +1,188 @@
+import tracemalloc
+
+import joblib
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+from sklearn.linear_model import LogisticRegression
+from torch import nn
+
+from skfairdro import SmoothedClassifier
+from skfairdro.smoothing._host import SmoothingHost
+from skfairdro.smoothing._net_voters import LinearStartVoter, NetVoter, ReluVoter
+from skfairdro.smoothing._noise import Stream
+
+SCALE = {"a": 2.0, "c": 0.5}
+
+
+def make_frame(n_rows=120, n_classes=3):
+    rng = np.random.default_rng(0)
+    X = pd.DataFrame(rng.normal(size=(n_rows, 3)), columns=list("abc"))
+    y = pd.qcut(X.sum(axis=1), n_classes, labels=False)
+    X.loc[::5, "a"] = np.nan
+    return X.assign(kind=rng.choice(["u", "v"], n_rows)), y
+
+
+def seeded(make):
+    torch.manual_seed(0)
+    return make()
+
+
+def hooked(k):
+    module = nn.Sequential(nn.Linear(7, k))
+    module.register_forward_hook(lambda module, inputs, output: -output)
+    return module
+
+
+MODULES = {
+    "mlp": (lambda k: "mlp", ReluVoter),
+    "resnet": (lambda k: "resnet", LinearStartVoter),
+    "relu": (
+        lambda k: nn.Sequential(
+            nn.Linear(7, 9), nn.ReLU(), nn.Dropout(), nn.Linear(9, k, bias=False)
+        ),
+        ReluVoter,
+    ),
+    "linear": (lambda k: nn.Linear(7, k), ReluVoter),
+    "tanh": (
+        lambda k: nn.Sequential(nn.Linear(7, 9), nn.Tanh(), nn.Linear(9, k)),
+        LinearStartVoter,
+    ),
+    "normalised": (lambda k: nn.Sequential(nn.BatchNorm1d(7), nn.Linear(7, k)), NetVoter),
+    "hooked": (hooked, NetVoter),
+}
+
+
+@pytest.mark.parametrize("n_classes", [2, 3])
+@pytest.mark.parametrize("name", MODULES)
+def test_counts_equal_a_plain_loop_on_the_same_noise(name, n_classes):
+    X, y = make_frame(n_classes=n_classes)
+    make, voter = MODULES[name]
+    model = SmoothedClassifier(sigma=1, feature_scale=SCALE, n_samples=300, random_state=0)
+    model.set_params(module=seeded(lambda: make(n_classes)), max_epochs=15, learning_rate=0.03)
+    poll = model.fit(X, y)._poll()
+    assert type(poll.voter) is voter
+    draws = np.vstack(list(poll.bank.blocks(Stream.PREDICT, 300)))
+    expected = []
+    for row in range(12):
+        noisy = X.iloc[[row] * 300].copy()
+        noisy[list(SCALE)] += draws * list(SCALE.values())
+        votes = model._decide(model._logits(model._encode(noisy)))
+        expected.append(np.bincount(votes, minlength=n_classes) / 300)
+    assert np.max(expected, axis=1).min() < 0.9
+    np.testing.assert_array_equal(model.predict_proba(X[:12]), expected)
+
+
+def test_tied_logits_give_one_vote_to_the_first_class():
+    X, y = make_frame()
+    module = nn.Linear(7, 3)
+    nn.init.zeros_(module.weight)
+    module.bias.data = torch.tensor([0.0, 1.0, 1.0])
+    model = SmoothedClassifier(module=module, max_epochs=0).fit(X, y)
+    np.testing.assert_array_equal(model.predict_proba(X[:2]), [[0, 1, 0]] * 2)
+
+
+@pytest.mark.parametrize("n_classes", [2, 3])
+@pytest.mark.parametrize("n_samples", [1, 2, 7, 600])
+def test_predict_equals_the_vote_shares_and_the_hosts_scores(n_classes, n_samples):
+    X, y = make_frame(n_classes=n_classes)
+    model = SmoothedClassifier(sigma=1, n_samples=n_samples, max_epochs=20, random_state=0)
+    model.fit(X, y)._cut = 0.1
+    predicted = model.predict(X)
+    scores = SmoothingHost(model, model._noise).scores(model, model._encode(X))
+    np.testing.assert_array_equal(predicted, model.predict_proba(X).argmax(axis=1))
+    np.testing.assert_array_equal(predicted, model._decide(scores))
+
+
+@pytest.fixture
+def fitted():
+    X, y = make_frame()
+    return SmoothedClassifier(sigma=0.5, max_epochs=40, random_state=0).fit(X, y), X, y
+
+
+def test_a_certificate_ignores_the_other_rows_and_their_order(fitted):
+    model, X, _ = fitted
+    whole = model.certify(X, 500)
+    for rows in (X.sample(frac=0.5, random_state=0), X[5:6]):
+        pd.testing.assert_frame_equal(model.certify(rows, 500), whole.loc[rows.index], rtol=0)
+
+
+def test_fresh_noise_differs_each_time_but_agrees_in_distribution(fitted):
+    model, X, _ = fitted
+    first, second = (model.certify(X, 4000, fresh_noise=True)["radius"] for _ in range(2))
+    assert not first.equals(second)
+    assert first.mean() == pytest.approx(second.mean(), abs=0.1)
+
+
+def test_early_stopping_answers_as_certify_does_with_far_fewer_votes(fitted, monkeypatch):
+    model, X, y = fitted
+    certificates = model.certify(X)
+    expected = ((certificates["label"] == y) & (certificates["radius"] >= 0.3)).mean()
+    votes, count = [], ReluVoter.count
+
+    def counting(self, read, active, draws):
+        votes.append(len(active) * len(draws))
+        return count(self, read, active, draws)
+
+    monkeypatch.setattr(ReluVoter, "count", counting)
+    assert 0.2 < model.certified_accuracy(X, y, 0.3) == expected < 0.9
+    assert sum(votes) < len(X) * 10_000 / 5
+
+
+def test_memory_does_not_grow_with_the_samples(fitted):
+    model, X, _ = fitted
+    peaks = []
+    for n_samples in (1000, 20_000):
+        tracemalloc.start()
+        model.certify(X[:30], n_samples)
+        peaks.append(tracemalloc.get_traced_memory()[1])
+        tracemalloc.stop()
+    assert peaks[1] < 1.2 * peaks[0]
+
+
+def test_verbose_shows_progress_and_changes_nothing(fitted, capsys):
+    model, X, _ = fitted
+    quiet = model.certify(X, 200)
+    assert not capsys.readouterr().err
+    pd.testing.assert_frame_equal(model.set_params(verbose=1).certify(X, 200), quiet)
+    assert "120/120" in capsys.readouterr().err
+
+
+def test_dask_workers_give_the_serial_results(fitted):
+    distributed = pytest.importorskip("distributed")
+    net, X, y = fitted
+    numbers = X[["b", "c"]]
+    foreign = SmoothedClassifier(LogisticRegression(), random_state=0).fit(numbers, y)
+
+    def answers():
+        tables = [net.certify(X, 500), foreign.certify(numbers, 500)]
+        return pd.concat([*tables, net.class_certified_accuracy(X, y, 0.3)])
+
+    serial = answers()
+    cluster = distributed.LocalCluster(n_workers=2, processes=False, dashboard_address=None)
+    with cluster, distributed.Client(cluster), joblib.parallel_config(backend="dask"):
+        pd.testing.assert_frame_equal(answers(), serial, rtol=0)
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_radii_agree_with_art_within_sampling_error():
+    pytest.importorskip("statsmodels")
+    art = pytest.importorskip("art.estimators.certification.randomized_smoothing")
+    X, y = make_frame()
+    X = X[["b", "c"]].to_numpy(np.float32)
+    module = seeded(lambda: nn.Sequential(nn.Linear(2, 8), nn.ReLU(), nn.Linear(8, 3)))
+    model = SmoothedClassifier(sigma=0.5, module=module, learning_rate=0.03, max_epochs=50)
+    ours = model.set_params(random_state=0).fit(X, y).certify(X[:20])
+    peer = art.PyTorchRandomizedSmoothing(
+        model.module_, nn.CrossEntropyLoss(), (2,), 3, sample_size=100, scale=0.5, alpha=0.001
+    )
+    np.random.seed(0)  # noqa: NPY002 (ART draws from the global generator)
+    labels, radii = peer.certify(X[:20], n=10_000, batch_size=10_000)
+    clear = radii > 0.1
+    assert clear.sum() >= 10
+    np.testing.assert_array_equal(ours["label"][clear], labels[clear])
+    shares = model._noise.share
+    np.testing.assert_allclose(
+        list(map(shares, ours["radius"][clear])), list(map(shares, radii[clear])), atol=0.025
+    )
