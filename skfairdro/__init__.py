@@ -1,7 +1,9 @@
 """Neural networks whose fairness and robustness are stated as numbers and then kept."""
 
 from skfairdro._version import __version__
+from skfairdro.export import to_onnx
 from skfairdro.fairness import ConstrainedNNClassifier
+from skfairdro.inspection import audit
 from skfairdro.smoothing import SmoothedClassifier
 from skfairdro.wdro import WDROBoundEstimator, WDROBoundRegressor
 
@@ -11,4 +13,6 @@ __all__ = [
     "WDROBoundEstimator",
     "WDROBoundRegressor",
     "__version__",
+    "audit",
+    "to_onnx",
 ]

@@ -3,7 +3,13 @@
 from skfairdro._groups._conjunctions import refine
 from skfairdro._groups._encode import MISSING_GROUPS, encode_groups
 from skfairdro._groups._record import Groups
-from skfairdro._groups._rows import check_aligned, column_positions, count_rows, take_columns
+from skfairdro._groups._rows import (
+    check_aligned,
+    column_positions,
+    count_rows,
+    take_columns,
+    take_rows,
+)
 
 __all__ = [
     "MISSING_GROUPS",
@@ -14,4 +20,5 @@ __all__ = [
     "encode_groups",
     "refine",
     "take_columns",
+    "take_rows",
 ]

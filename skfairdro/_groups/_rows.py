@@ -52,6 +52,21 @@ def check_aligned(**containers: Any) -> None:
             )
 
 
+def take_rows(container: Any, rows: Any) -> Any:
+    """Some rows, by position, in the same kind of container; None stays None."""
+    if container is None:
+        return None
+    if isinstance(container, list | tuple):
+        return [container[row] for row in rows]
+    if sparse.issparse(container):
+        return container.tocsr()[rows]
+    if isinstance(container, Mapping):
+        return {name: take_rows(column, rows) for name, column in container.items()}
+    if hasattr(container, "to_pylist"):
+        return container.take(rows)
+    return getattr(container, "iloc", container)[rows]
+
+
 def column_positions(X: Any, columns: Any) -> list[int]:
     """Where ``sensitive_columns`` stand in ``X``. Text is a name; an integer is a position."""
     names = list(getattr(X, "column_names" if _is_arrow(X) else "columns", []))

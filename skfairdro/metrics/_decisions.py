@@ -1,6 +1,7 @@
 """Labels, predictions and groups, checked and encoded together."""
 
 import reprlib
+import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
 from numbers import Real
@@ -87,6 +88,8 @@ def read_decisions(
 
 def read_labels(values: Any, name: str) -> tuple[NDArray[np.intp], list]:
     """Each row's code, and the distinct labels that the codes point into."""
+    if isinstance(column := getattr(values, "name", None), str) and column:
+        name = f"{name} (column {column!r})"
     array = np.asarray(values, dtype=None if hasattr(values, "__array__") else object)
     if array.ndim != 1 and array.shape[1:] != (1,):
         raise ValueError(f"{name} has shape {array.shape}; pass one label for each row.")
@@ -109,6 +112,12 @@ def _unite(found: dict[str, list], pos_label: Any) -> list:
     except TypeError as error:
         held = "; ".join(f"{name} has {reprlib.repr(labels)}" for name, labels in found.items())
         raise ValueError(f"The labels mix text and numbers: {held}. Use one coding.") from error
+    if len({str(label).strip().casefold() for label in labels}) < len(labels):
+        warnings.warn(
+            f"Some of the labels {reprlib.repr(labels)} differ only in letter case or outer "
+            "spaces, and count as different classes. If they are the same, clean them.",
+            stacklevel=4,
+        )
     if len(labels) >= 2:
         return labels
     if not labels:

@@ -1,5 +1,6 @@
 """Finding a model, and its settings, inside Pipelines, searches and wrappers."""
 
+import inspect
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -20,10 +21,11 @@ _SETTINGS = {
 
 @dataclass(frozen=True)
 class Layer:
-    """A fitted model, and the transformers that rows pass through before they reach it."""
+    """A fitted model, the transformers before it, and whether a search chose it."""
 
     model: Any
     upstream: tuple[Pipeline, ...] = ()
+    searched: bool = False
 
     def inputs(self, X: Any) -> Any:
         """``X`` as this model receives it."""
@@ -32,24 +34,26 @@ class Layer:
         return X
 
 
-def layers(model: Any, upstream: tuple[Pipeline, ...] = ()) -> Iterator[Layer]:
+def layers(
+    model: Any, upstream: tuple[Pipeline, ...] = (), searched: bool = False
+) -> Iterator[Layer]:
     """The model that makes the predictions, then each model that it wraps.
 
     Pipelines, searches and frozen estimators hand on predictions unchanged and are not listed.
     """
     if isinstance(model, Pipeline):
         before = (model[:-1],) if len(model) > 1 else ()
-        yield from layers(model[-1], upstream + before)
+        yield from layers(model[-1], upstream + before, searched)
     elif isinstance(model, FrozenEstimator):
-        yield from layers(model.estimator, upstream)
+        yield from layers(model.estimator, upstream, searched)
     elif hasattr(model, "best_estimator_"):
-        yield from layers(model.best_estimator_, upstream)
+        yield from layers(model.best_estimator_, upstream, searched=True)
     elif model is not None:
-        yield Layer(model, upstream)
+        yield Layer(model, upstream, searched)
         if hasattr(model, "calibrated_classifiers_"):
-            yield from layers(model.calibrated_classifiers_[0].estimator, upstream)
+            yield from layers(model.calibrated_classifiers_[0].estimator, upstream, searched)
         elif not hasattr(model, "estimators_"):  # an ensemble's estimator_ is only a template
-            yield from layers(getattr(model, "estimator_", None), upstream)
+            yield from layers(getattr(model, "estimator_", None), upstream, searched)
 
 
 def fair_layer(model: Any) -> Layer | None:
@@ -78,3 +82,13 @@ def own_sensitive_features(model: Any, X: Any) -> Any:
     if layer is None or getattr(layer.model, "sensitive_columns", None) is None:
         return None
     return take_columns(layer.inputs(X), layer.model.sensitive_columns)
+
+
+def bounds_shift(model: Any) -> bool:
+    """Whether the model certifies brackets under distribution shift."""
+    return hasattr(model, "certify") and "radius" in inspect.signature(model.certify).parameters
+
+
+def is_smoothed(model: Any) -> bool:
+    """Whether the model decides by a vote under noise, and certifies radii."""
+    return hasattr(model, "class_certified_accuracy")

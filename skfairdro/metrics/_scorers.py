@@ -12,7 +12,13 @@ from skfairdro._validation import NONE, check_parameters, number
 from skfairdro.metrics._criteria import Criterion, RateCriterion, resolve_criterion
 from skfairdro.metrics._decisions import read_decisions
 from skfairdro.metrics._gaps import measure_gap
-from skfairdro.metrics._models import fairness_settings, layers, own_sensitive_features
+from skfairdro.metrics._models import (
+    bounds_shift,
+    fairness_settings,
+    is_smoothed,
+    layers,
+    own_sensitive_features,
+)
 
 ROUTING_ADVICE = (
     "Switch metadata routing on with sklearn.set_config(enable_metadata_routing=True) and pass "
@@ -199,7 +205,7 @@ class WorstClassScorer(Scorer):
 
     def score(self, estimator: Any, X: Any, y: Any) -> float:
         layer = next(layers(estimator))
-        if not hasattr(layer.model, "class_certified_accuracy"):
+        if not is_smoothed(layer.model):
             raise TypeError(_wrong_model("worst_class_scorer", "SmoothedClassifier", layer.model))
         table = layer.model.class_certified_accuracy(layer.inputs(X), y, self.radius)
         return float(table["certified_accuracy"].min())
@@ -217,11 +223,6 @@ class WDROScorer(Scorer):
             needed = "WDROBoundEstimator or WDROBoundRegressor"
             raise TypeError(_wrong_model("wdro_scorer", needed, layer.model))
         return -float(layer.model.certify(layer.inputs(X), y, radius=self.radius).loss.upper)
-
-
-def bounds_shift(model: Any) -> bool:
-    """Whether the model certifies brackets under distribution shift."""
-    return hasattr(model, "certify") and "radius" in inspect.signature(model.certify).parameters
 
 
 def _wrong_model(scorer: str, needed: str, model: Any) -> str:

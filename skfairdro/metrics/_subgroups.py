@@ -11,8 +11,8 @@ from numpy.typing import ArrayLike
 from skfairdro._groups import Groups
 from skfairdro._limits import SEARCH_COLUMNS
 from skfairdro._validation import NONE, check_parameters, integer, number, options
-from skfairdro.metrics._criteria import RATES, RateSet
-from skfairdro.metrics._decisions import read_decisions
+from skfairdro.metrics._criteria import RATES, Rate, RateSet
+from skfairdro.metrics._decisions import Decisions, read_decisions
 from skfairdro.metrics._intervals import clopper_pearson
 from skfairdro.metrics._search import Search
 
@@ -106,28 +106,45 @@ def worst_subgroups(
         missing_groups=missing_groups,
         subgroup_depth=1,  # only the atoms are used, and this lifts the limit on their number
     )
-    groups = decisions.groups
-    by_atom = replace(decisions, groups=groups.by_atom()).cells(criterion)
-    hits, sizes = (part[0, 0] for part in by_atom.fractions(np.asarray(decisions.predicted)))
-    if not sizes.any():
-        raise ValueError(f"No row enters {rate}, so there are no subgroups to compare.")
     highest = direction == "highest" if direction else rate in ("error_rate", "false_positive_rate")
-    depth = min(subgroup_depth or len(groups.names), len(groups.names))
-    found = Search(
-        groups.atom_codes,
-        sizes,
-        hits if highest else sizes - hits,
+    return search_subgroups(
+        decisions,
+        RATES[rate],
+        highest=highest,
         k=n_subgroups,
         min_size=min_group_size,
+        depth=subgroup_depth,
         size_weight=size_weight,
-    ).run(depth)
+        alpha=1 - confidence,
+    )
 
-    table = _describe(groups, [finding.codes for finding in found])
+
+def search_subgroups(
+    decisions: Decisions,
+    rate: Rate,
+    *,
+    highest: bool,
+    k: int,
+    min_size: int,
+    depth: int | None,
+    size_weight: float,
+    alpha: float,
+) -> pd.DataFrame:
+    """:func:`worst_subgroups` on rows that are already read."""
+    groups = decisions.groups
+    by_atom = replace(decisions, groups=groups.by_atom()).cells(RateSet(rate.name, rate))
+    hits, sizes = (part[0, 0] for part in by_atom.fractions(np.asarray(decisions.predicted)))
+    if not sizes.any():
+        raise ValueError(f"No row enters {rate.name}, so there are no subgroups to compare.")
+    depth = min(depth or len(groups.names), len(groups.names))
+    bad = hits if highest else sizes - hits
+    search = Search(groups.atom_codes, sizes, bad, k=k, min_size=min_size, size_weight=size_weight)
+    found = search.run(depth)
     count = np.array([finding.size for finding in found], dtype=np.intp)
-    bad = np.array([finding.bad for finding in found], dtype=np.intp)
-    successes = bad if highest else count - bad
-    candidates, tests = _count_candidates(groups, depth, len(groups.atoms) // min_group_size)
-    low, high = clopper_pearson(successes, count, (1 - confidence) / max(tests, 1))
+    successes = np.array([f.bad if highest else f.size - f.bad for f in found], dtype=np.intp)
+    candidates, tests = _count_candidates(groups, depth, len(groups.atoms) // min_size)
+    low, high = clopper_pearson(successes, count, alpha / max(tests, 1))
+    table = _describe(groups, [finding.codes for finding in found])
     table = table.assign(count=count, rate=successes / count, rate_low=low, rate_high=high)
     table["overall_rate"] = hits.sum() / sizes.sum()
     table.attrs["n_candidates"] = candidates

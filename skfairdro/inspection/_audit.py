@@ -1,0 +1,168 @@
+"""The audit of a classifier, or of logged decisions."""
+
+import platform
+from importlib.metadata import version
+from typing import Any
+
+from numpy.typing import ArrayLike
+
+from skfairdro._groups import check_aligned
+from skfairdro._validation import check_parameters, integer, number
+from skfairdro._version import __version__
+from skfairdro.inspection import _summary, _tables
+from skfairdro.inspection._case import Case, open_case
+from skfairdro.inspection._flips import flip_table, is_random
+from skfairdro.inspection._guarantee import read_guarantee
+from skfairdro.inspection._report import AuditReport
+from skfairdro.inspection._robustness import assess_robustness
+from skfairdro.inspection._scorecard import linear_owner, scorecard
+from skfairdro.metrics._models import is_smoothed, layers
+
+_RULES = {"confidence": number(0.5, 1, "[)"), "max_certified_rows": integer(0)}
+_LIBRARIES = ("numpy", "pandas", "scipy", "scikit-learn", "torch")
+
+
+def audit(
+    model: Any = None,
+    X: Any = None,
+    y: ArrayLike | None = None,
+    *,
+    sensitive_features: Any = None,
+    y_pred: ArrayLike | None = None,
+    pos_label: Any = None,
+    reference_group: Any = None,
+    baseline: Any = None,
+    y_proba: ArrayLike | None = None,
+    missing_groups: str | None = None,
+    min_group_size: int | None = None,
+    confidence: float = 0.95,
+    max_certified_rows: int = 2000,
+) -> AuditReport:
+    """Report how a classifier, or a log of decisions, treats each group.
+
+    Parameters
+    ----------
+    model : estimator or None
+        Any fitted classifier, or None for logged decisions.
+    X : DataFrame, array or sparse matrix of shape (n_rows, n_features), or None
+        The rows to decide on. The intervals hold for independent rows that the model has not seen.
+    y : array-like of shape (n_rows,), optional
+        The true labels. Without them the report covers decisions and scores, but not errors.
+    sensitive_features : array-like of shape (n_rows,) or (n_rows, n_columns)
+        Each row's group. By default the model's ``sensitive_columns``.
+    y_pred : array-like of shape (n_rows,), optional
+        Logged decisions, in place of a model.
+    pos_label : label, optional
+        The favourable outcome. Needed unless the model names it or the labels are 0/1, -1/1 or
+        boolean.
+    reference_group : label or tuple, optional
+        The base of the impact ratios. By default the group with the highest selection rate.
+    baseline : estimator or array-like of shape (n_rows,), optional
+        Another fitted classifier, or other decisions on the same rows, to compare with.
+    y_proba : array-like of shape (n_rows,) or (n_rows, n_classes), optional
+        Logged probabilities to go with ``y_pred``: of the favourable outcome, or of each class.
+    missing_groups, min_group_size : optional
+        As in :func:`~skfairdro.metrics.fairness_gap`. By default they follow the model.
+    confidence : float, default=0.95
+        The level of the intervals.
+    max_certified_rows : int, default=2000
+        A smoothed or WDRO model is certified on a seeded sample of at most this many rows, and
+        the report says so. 0 skips that part. Everything else uses all rows.
+
+    Returns
+    -------
+    AuditReport
+        Print it, show it in a notebook, or call ``to_html`` or ``to_dict``.
+
+    Examples
+    --------
+    >>> from skfairdro import audit
+    >>> hired, sex = [1, 1, 1, 0] * 50 + [1, 0, 0, 0] * 50, ["m"] * 200 + ["f"] * 200
+    >>> report = audit(y_pred=hired, sensitive_features=sex)
+    >>> report.groups["impact_ratio"].round(2).to_dict()
+    {'f': 0.33, 'm': 1.0}
+    >>> report.guarantee
+    'none'
+    """
+    check_parameters(_RULES, locals())
+    case = open_case(
+        model,
+        X,
+        y,
+        sensitive_features,
+        y_pred=y_pred,
+        y_proba=y_proba,
+        alpha=1 - confidence,
+        pos_label=pos_label,
+        missing_groups=missing_groups,
+        min_group_size=min_group_size,
+    )
+    reference = _tables.find_reference(case, reference_group)
+    guarantee = read_guarantee(model, case.decisions.groups)
+    gaps = _tables.gap_table(case, guarantee.bounds)
+    summary = _summary.describe_decisions(case) + _summary.describe_gaps(case, gaps)
+    overall = changes = flips = None
+    if baseline is not None:
+        others = _baseline_decisions(case, baseline)
+        overall, changes = _tables.baseline_tables(case, others)
+        summary += _summary.describe_baseline(case, others, overall)
+    if model is not None and is_random(case):
+        summary.append("The model decides partly at random; this audit describes one draw.")
+    elif model is not None:
+        flips = flip_table(case)
+    robustness = assess_robustness(case, max_certified_rows, list(guarantee.bounds))
+    return AuditReport(
+        summary=[
+            *summary,
+            *_summary.describe_flips(flips),
+            *guarantee.sentences,
+            robustness.headline,
+        ],
+        guarantee=guarantee.scope,
+        groups=_tables.group_table(case, reference),
+        gaps=gaps,
+        subgroups=_tables.subgroup_table(case),
+        baseline=overall,
+        changes=changes,
+        flips=flips,
+        radii=robustness.radii,
+        shift=robustness.shift,
+        scorecard=None if linear_owner(model) is None else scorecard(model),
+        robustness_notes=list(robustness.notes),
+        settings=_settings(case, reference, confidence),
+        parameters=_parameters(model),
+        versions={"skfairdro": __version__, "python": platform.python_version()}
+        | {name: version(name) for name in _LIBRARIES},
+    )
+
+
+def _baseline_decisions(case: Case, baseline: Any) -> Any:
+    if not hasattr(baseline, "predict"):
+        check_aligned(sensitive_features=case.sensitive_features, baseline=baseline)
+        return case.indices(baseline, "baseline")
+    if case.X is None:
+        raise ValueError("baseline is a model, so it needs X. Pass X, or the baseline's decisions.")
+    return case.decide(baseline, case.X, "baseline")
+
+
+def _settings(case: Case, reference: int | None, confidence: float) -> dict[str, Any]:
+    decisions = case.decisions
+    head = next(layers(case.model), None)
+    votes = head is not None and is_smoothed(head.model)
+    return {
+        "n_rows": case.n_rows,
+        "classes": decisions.classes,
+        "pos_label": None if decisions.positive is None else decisions.classes[decisions.positive],
+        "sensitive_features": list(decisions.groups.names),
+        "reference_group": None if reference is None else decisions.groups.labels[reference],
+        "min_group_size": decisions.min_group_size,
+        "confidence": confidence,
+        "scores": None if decisions.proba is None else "vote shares" if votes else "probabilities",
+    }
+
+
+def _parameters(model: Any) -> dict[str, Any]:
+    if model is None:
+        return {}
+    parameters = model.get_params(deep=True) if hasattr(model, "get_params") else {}
+    return {"model": type(model).__name__, **parameters}

@@ -1,0 +1,148 @@
+"""The result of an audit, and its forms."""
+
+import math
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass, fields
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from skfairdro.inspection._render import as_html, as_text
+from skfairdro.inspection._sections import sections_of
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class AuditReport:
+    """What :func:`~skfairdro.audit` found. A table that does not apply is None.
+
+    It holds counts and rates, and neither the rows nor the audited model's weights, except in a
+    scorecard.
+
+    Attributes
+    ----------
+    summary : list of str
+        The opening sentences.
+    guarantee : {"population", "training rows", "none"}
+        Where the model's fairness bound is known to hold, for the audited groups.
+    groups : DataFrame
+        A row for each group; with more than two classes, for each class and group. ``count``,
+        whether it ``counted`` in the gaps, the rates of :func:`~skfairdro.metrics.group_rates`,
+        ``impact_ratio``, ``auc`` and ``mean_score``. Each has ``_low`` and ``_high`` columns.
+    gaps : DataFrame
+        For each criterion: ``gap``, ``gap_low``, ``gap_high``, the model's ``bound`` if it has
+        one, and ``coverage``.
+    subgroups : DataFrame or None
+        The lowest selection rates and highest error rates among conjunctions of up to three
+        sensitive columns.
+    baseline, changes : DataFrame or None
+        Accuracy and gaps beside the baseline's; and, by group, the decisions that differ.
+    flips : DataFrame or None
+        For each sensitive column that X repeats, the decisions that change with it alone.
+    radii : DataFrame or None
+        Certified radii of a smoothed model, by class and group.
+    shift : DataFrame or None
+        Brackets of a WDRO model under shift.
+    scorecard : DataFrame or None
+        As :func:`scorecard` gives, for a linear model.
+    robustness_notes : list of str
+        What ``radii`` or ``shift`` covers.
+    settings, parameters, versions : dict
+        Those of the audit, of the model and of the libraries.
+
+    Examples
+    --------
+    >>> import json
+    >>> from skfairdro import audit
+    >>> report = audit(y_pred=[1, 1, 1, 0], sensitive_features=["m", "m", "f", "f"])
+    >>> json.loads(json.dumps(report.to_dict()))["gaps"][0]["gap"]
+    0.5
+    """
+
+    summary: list[str]
+    guarantee: str
+    groups: pd.DataFrame
+    gaps: pd.DataFrame
+    subgroups: pd.DataFrame | None
+    baseline: pd.DataFrame | None
+    changes: pd.DataFrame | None
+    flips: pd.DataFrame | None
+    radii: pd.DataFrame | None
+    shift: pd.DataFrame | None
+    scorecard: pd.DataFrame | None
+    robustness_notes: list[str]
+    settings: dict[str, Any]
+    parameters: dict[str, Any]
+    versions: dict[str, str]
+
+    def to_dict(self) -> dict[str, Any]:
+        """Every attribute in plain values, ready for ``json.dumps``.
+
+        Returns
+        -------
+        dict
+            A table is a list of rows; a group's label is under ``"group"``. NaN is None, and
+            infinity is the text ``"inf"``.
+        """
+        found = {part.name: getattr(self, part.name) for part in fields(self)}
+        for name in ("groups", "changes"):
+            if found[name] is not None:
+                found[name] = _one_group_level(
+                    found[name], len(self.settings["sensitive_features"])
+                )
+        return plain(found)
+
+    def to_html(self, path: str | os.PathLike | None = None) -> str:
+        """One page with its plots inside, which needs no script and makes no request.
+
+        Parameters
+        ----------
+        path : path, optional
+            A file to write the page to, in UTF-8.
+
+        Returns
+        -------
+        str
+            The page.
+        """
+        page = as_html(self.summary, sections_of(self), self._record(), whole_page=True)
+        if path is not None:
+            Path(path).write_text(page, encoding="utf-8")
+        return page
+
+    def _repr_html_(self) -> str:
+        return as_html(self.summary, sections_of(self), self._record(), whole_page=False)
+
+    def __repr__(self) -> str:
+        return as_text(self.summary, sections_of(self))
+
+    def _record(self) -> dict[str, dict]:
+        return plain({"Audit": self.settings, "Model": self.parameters, "Versions": self.versions})
+
+
+def plain(value: Any) -> Any:
+    """``value`` in the types of JSON; anything that has none is described in text."""
+    if isinstance(value, pd.DataFrame):
+        return plain(value.reset_index(allow_duplicates=True).to_dict("records"))
+    if isinstance(value, Mapping):
+        return {str(key): plain(item) for key, item in value.items()}
+    if isinstance(value, np.ndarray | np.number | np.bool_):
+        return plain(value.tolist())
+    if isinstance(value, list | tuple):
+        return [plain(item) for item in value]
+    if isinstance(value, float) and not math.isfinite(value):
+        return None if math.isnan(value) else str(value)
+    return value if isinstance(value, str | int | float | None) else str(value)
+
+
+def _one_group_level(table: pd.DataFrame, n_columns: int) -> pd.DataFrame:
+    """The table with its sensitive columns as one level, whose name cannot clash with a column."""
+    index = table.index
+    if index.nlevels == n_columns:
+        return table.set_axis(index.to_flat_index().rename("group"))
+    labels = index.droplevel(0).to_flat_index()
+    table = table.set_axis(index.get_level_values(0))
+    table.insert(0, "group", labels)
+    return table

@@ -1,0 +1,158 @@
+"""Certified radii and brackets under shift, for the models that have them."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from numpy.typing import NDArray
+
+from skfairdro._groups import take_rows
+from skfairdro.inspection._case import Case
+from skfairdro.inspection._wording import rows as count_of
+from skfairdro.inspection._wording import some, spoken
+from skfairdro.metrics._criteria import Criterion, DemographicParity
+from skfairdro.metrics._models import Layer, bounds_shift, is_smoothed, layers
+
+_SHIFTED_CRITERIA = (
+    "demographic_parity",
+    "equalized_odds",
+    "equal_opportunity",
+    "predictive_equality",
+    "error_parity",
+)
+
+
+@dataclass(frozen=True)
+class Robustness:
+    """At most one of the two tables, one sentence for the summary, and what the table covers."""
+
+    headline: str
+    notes: tuple[str, ...] = ()
+    radii: pd.DataFrame | None = None
+    shift: pd.DataFrame | None = None
+
+
+def assess_robustness(case: Case, most_rows: int, criteria: list[Criterion]) -> Robustness:
+    """Certify the model that makes the decisions, on a seeded sample if there are many rows."""
+    layer = next(layers(case.model), None)
+    smoothed = layer is not None and is_smoothed(layer.model)
+    if layer is None or not most_rows or not (smoothed or bounds_shift(layer.model)):
+        return Robustness("Nothing is claimed here about changed or shifted inputs.")
+    if not smoothed and case.y is None:
+        return Robustness("Nothing is claimed here about shifted inputs: that needs the labels.")
+    rows, which = np.arange(case.n_rows), f"all {count_of(case.n_rows)}"
+    if case.n_rows > most_rows:
+        rows = np.sort(np.random.default_rng(0).choice(rows, most_rows, replace=False))
+        which = f"a random sample of {most_rows:,} of the {count_of(case.n_rows)}"
+    if smoothed:
+        return _radii(case, layer, rows, which)
+    criterion = next((c for c in criteria if c.name in _SHIFTED_CRITERIA), DemographicParity())
+    return _shift(case, layer, rows, which, criterion)
+
+
+def _radii(case: Case, layer: Layer, rows: NDArray, which: str) -> Robustness:
+    model, decisions = layer.model, case.decisions
+    found = model.certify(layer.inputs(take_rows(case.X, rows)))
+    radius, label = found["radius"].to_numpy(), case.indices(found["label"], "certify")
+    classes = label if decisions.y is None else decisions.y[rows]
+    groups = decisions.groups.take(rows)
+    parts = {("all", "all rows"): np.arange(len(rows))}
+    parts |= {
+        ("class", str(c)): np.flatnonzero(classes == k) for k, c in enumerate(decisions.classes)
+    }
+    parts |= {("group", title): groups.rows_of(g) for g, title in enumerate(groups.titles)}
+    asked = model.sigma / 2
+    passes = (radius >= asked) & (label == classes)
+    table = pd.DataFrame(
+        [
+            (len(at), np.mean(radius[at] <= 0), np.median(radius[at]), passes[at].mean())
+            if len(at)
+            else (0, np.nan, np.nan, np.nan)
+            for at in parts.values()
+        ],
+        index=pd.MultiIndex.from_tuples(parts, names=["by", "rows"]),
+        columns=["count", "abstained", "median_radius", "certified"],
+    )
+    median = float(np.median(radius))
+    headline = (
+        f"In {which}, half of the decisions are certified to stay the same if one input changes "
+        f"by up to: {_moves(model.feature_scale_, median)}."
+        if median > 0
+        else f"In {which}, at least half of the decisions could not be certified as stable."
+    )
+    notes = (
+        f"Certified on {which}. Each row's certificate is wrong with probability at most "
+        f"{model.alpha:g}. It says that the decision is stable, not that it is right.",
+        f"A radius of 1 allows one of: {_moves(model.feature_scale_, 1)}. Changes to several "
+        f"inputs combine in the L{found.attrs['norm']:g} norm. {_fixed(model.fixed_features_)}",
+        f"“Certified” is the share of rows that are {'' if decisions.y is None else 'right and '}"
+        f"certified at radius {asked:g}. “Abstained” rows have no certificate. Classes are the "
+        f"{'predicted' if decisions.y is None else 'true'} ones.",
+    )
+    return Robustness(headline + _transformed(layer), notes, radii=table)
+
+
+def _shift(case: Case, layer: Layer, rows: NDArray, which: str, criterion: Criterion) -> Robustness:
+    model, decisions = layer.model, case.decisions
+    X, y = layer.inputs(take_rows(case.X, rows)), take_rows(case.y, rows)
+    radii = np.unique(model.radius * np.array([1.0, 2.0, 4.0]))
+    gap = {
+        "sensitive_features": take_rows(case.sensitive_features, rows),
+        "constraint": criterion,
+        "pos_label": None if decisions.positive is None else decisions.classes[decisions.positive],
+    }
+    notes = []
+    for arguments in (gap, {}):  # the gap has conditions of its own, such as two large groups
+        try:
+            certificate = model.certify(X, y, radius=radii, **arguments)
+            break
+        except ValueError as refusal:
+            notes.append(f"The gap under shift is left out. {refusal}")
+    else:
+        return Robustness(f"Nothing is claimed here about shifted inputs. {notes[-1]}")
+    names = {"loss": certificate.loss.name, "error": "error_rate", "gap": criterion.name}
+    table = certificate.to_frame().replace({"quantity": names}).set_index(["quantity", "radius"])
+    how = {1: "on average", 2: "in root mean square", np.inf: "each"}.get(
+        model.order, "in that mean"
+    )
+    error = certificate[0].error
+    headline = (
+        f"If {which} shift, {how}, by up to one of: {_moves(certificate.scale, radii[0])}, their "
+        f"error rate rises from {error.empirical:.1%} to at most "
+        f"{np.ceil(error.upper * 1000 - 1e-9) / 1000:.1%}. That covers shifts of those rows, not "
+        "of the whole population."
+    )
+    labels = "Labels stay." if model.label_cost == np.inf else "Labels may change too."
+    notes = [
+        f"The ball of shifts is centred on {which} (Wasserstein order {model.order:g}, norm "
+        f"{model.norm:g}). The worst case lies between “lower”, which a shifted table attains, "
+        "and “upper”, which is proved. Sampling error is not included.",
+        f"A radius of 1 allows, {how}, one of: {_moves(certificate.scale, 1)}. {labels} "
+        f"{_fixed(certificate.fixed)}",
+        *notes,
+        *certificate.notes,
+        *(
+            f"For the {spoken(bracket.name)}: {bracket.reason}"
+            for bracket in (certificate.loss, certificate.error, certificate.gap)
+            if bracket is not None and bracket.reason
+        ),
+    ]
+    table = table[["empirical", "lower", "upper"]]
+    return Robustness(headline + _transformed(layer), tuple(notes), shift=table)
+
+
+def _moves(scale: dict[Any, float], radius: float) -> str:
+    """Each column's own reach, rounded down to three digits so as never to overstate it."""
+    sizes = radius * np.array(list(scale.values()))
+    step = 10.0 ** (np.floor(np.log10(np.where(sizes > 0, sizes, 1))) - 2)
+    sizes = np.floor(sizes / step + 1e-9) * step
+    return some(f"{name} by {size:g}" for name, size in zip(scale, sizes, strict=True))
+
+
+def _fixed(names: list) -> str:
+    return f"Held fixed: {some(names)}, and missing cells." if names else "Missing cells stay."
+
+
+def _transformed(layer: Layer) -> str:
+    return " These are the columns after the Pipeline's earlier steps." if layer.upstream else ""

@@ -1,0 +1,93 @@
+import numpy as np
+import pytest
+from sklearn.calibration import CalibratedClassifierCV
+from sklearn.feature_selection import SelectKBest
+from sklearn.frozen import FrozenEstimator
+from sklearn.model_selection import FixedThresholdClassifier, GridSearchCV
+from sklearn.pipeline import Pipeline
+from sklearn.preprocessing import StandardScaler, TargetEncoder
+
+from skfairdro import ConstrainedNNClassifier, SmoothedClassifier, WDROBoundEstimator, audit
+
+pytestmark = pytest.mark.filterwarnings("ignore")
+
+
+def claim(model, X, groups):
+    report = audit(model, X, sensitive_features=groups, max_certified_rows=0)
+    text = " ".join(report.summary)
+    assert ("Guaranteed" in text) == (report.guarantee != "none")
+    return report.guarantee, text
+
+
+def test_a_training_bound_is_not_claimed_for_new_people(people, quick):
+    X, y, sex = people
+    model = ConstrainedNNClassifier(**quick).fit(X, y, sensitive_features=sex)
+    scope, text = claim(model, X, sex)
+    assert scope == "training rows"
+    assert "no guarantee for new people" in text
+    assert claim(model.set_params(bound=model.gap_ / 2), X, sex)[0] == "none"
+    assert claim(model.set_params(bound=0.05, confidence=0.95), X, sex)[0] == "none"
+
+
+def test_a_bound_is_not_claimed_for_other_groups(people, quick):
+    X, y, sex = people
+    model = ConstrainedNNClassifier(**quick).fit(X, y, sensitive_features=sex)
+    assert claim(model, X, sex.rename("partner"))[0] == "none"
+    assert claim(model, X, (X.b > 0).to_numpy())[0] == "none"
+    assert "does not fully cover x" in claim(model, X, sex.mask(X.b > 1, "x"))[1]
+    assert "was not checked" in claim(model, X, sex.to_numpy())[1]
+
+
+def test_a_missed_or_absent_bound_is_not_claimed(people, quick):
+    X, y, sex = people
+    for options in ({"bound": 0.0, "repair": False}, {"bound": 0.01, "confidence": 0.95}):
+        model = ConstrainedNNClassifier(**options, **quick).fit(X, y, sensitive_features=sex)
+        assert claim(model, X, sex)[0] == "none"
+    assert claim(ConstrainedNNClassifier(**quick).fit(X, y), X, sex)[0] == "none"
+
+
+@pytest.mark.parametrize(
+    "wrap", [CalibratedClassifierCV, FixedThresholdClassifier, SmoothedClassifier]
+)
+def test_wrappers_that_change_decisions_void_the_bound(people, quick, wrap):
+    X, y, sex = people
+    fair = FrozenEstimator(ConstrainedNNClassifier(**quick).fit(X, y, sensitive_features=sex))
+    scope, text = claim(wrap(fair).fit(X, y), X, sex)
+    assert scope == "none"
+    assert f"{wrap.__name__} changes its decisions" in text
+
+
+def test_wrappers_that_keep_the_bound_keep_the_claim(people, quick):
+    X, y, sex = people
+    fair = ConstrainedNNClassifier(**quick)
+    frozen = FrozenEstimator(fair.fit(X, y, sensitive_features=sex))
+    for model in (SmoothedClassifier(fair), WDROBoundEstimator(fair), WDROBoundEstimator(frozen)):
+        assert claim(model.fit(X, y, sensitive_features=sex), X, sex)[0] == "training rows"
+
+
+@pytest.mark.parametrize(
+    ("step", "confidence", "expected"),
+    [
+        (StandardScaler(), 0.9, "population"),
+        (SelectKBest(k=2), 0.9, "none"),
+        (SelectKBest(k=2), None, "training rows"),
+        (TargetEncoder(), None, "none"),
+    ],
+)
+def test_steps_that_learn_from_labels_void_what_they_must(
+    people, quick, step, confidence, expected
+):
+    X, y, sex = people
+    X = np.round(X)
+    fair = ConstrainedNNClassifier(bound=0.4, confidence=confidence, **quick)
+    model = Pipeline([("step", step), ("fair", fair)]).fit(X, y, fair__sensitive_features=sex)
+    assert model[-1].feasible_
+    assert claim(model, X, sex)[0] == expected
+
+
+def test_a_search_voids_the_confidence(people, quick):
+    X, y, sex = people
+    fair = ConstrainedNNClassifier(bound=0.4, confidence=0.9, **quick)
+    search = GridSearchCV(fair, {"weight_decay": [0, 0.1]}, cv=2).fit(X, y, sensitive_features=sex)
+    assert claim(search.best_estimator_, X, sex)[0] == "population"
+    assert claim(search, X, sex)[0] == "none"
