@@ -11,6 +11,7 @@ import torch
 from skfairdro._engine._methods import TrainingMethod
 from skfairdro._engine._run import Run
 from skfairdro._engine._state import pack, unpack
+from skfairdro.networks import TabularNet
 
 
 def method_states(methods: Sequence[TrainingMethod]) -> dict[str, Any]:
@@ -65,5 +66,7 @@ class Checkpoint:
         run.module.load_state_dict(state["module"])
         restore_optimizer(run.optimizer, state["optimizer"])
         restore_methods(run.methods, state["methods"])
-        torch.set_rng_state(state["global_generator"])
+        if not isinstance(run.module, TabularNet):
+            torch.set_rng_state(state["global_generator"])
+        run.go_to_epoch(len(state["history"]))
         return [{**epoch, "batches": []} for epoch in state["history"]]

@@ -3,6 +3,7 @@
 import copy
 import math
 from collections.abc import Callable, Iterator
+from functools import partial
 from itertools import islice
 from typing import Any
 
@@ -169,16 +170,16 @@ class Net(ClassifierMixin, NeuralNet):
 
     def _step_by_solver(self, batch: Any) -> float:
         assert self.run.stepper is not None
-        loss = self.run.stepper.step(batch, self.run)
-        self.run.step += 1
+        loss = self._descend(partial(self.run.stepper.step, batch, self.run))
         self._watch(loss)
         return loss
 
-    def _descend(self, step: Callable[[], Any]) -> None:
+    def _descend(self, step: Callable[[], Any]) -> Any:
         if self._own_schedule:
             self.optimizer_.param_groups[0]["lr"] = self.run.schedule.rate_at(self.run.step)
-        step()
+        result = step()
         self.run.step += 1
+        return result
 
     def _watch(self, loss: float) -> None:
         if not math.isfinite(loss):

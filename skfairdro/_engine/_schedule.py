@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 LEARNING_RATE = 0.005
 _MIN_STEPS = 500
-_MIN_EPOCHS = 4
+_MIN_EPOCHS = 6
 _MAX_EPOCHS = 200
 _WARM_UP = 0.2
 
@@ -33,8 +33,8 @@ class Schedule:
         """Resolve the ``"auto"`` values for a table of this size."""
         if isinstance(batch_size, str):
             # More classes mean finer boundaries, which take more and smaller steps.
-            batch_size = 2 ** round(math.log2(max(n_rows / max(n_classes, 2) / 20, 1)))
-            batch_size = min(max(batch_size, 128), 512)
+            batch_size = 2 ** int(math.log2(max(n_rows / max(n_classes, 2) / 20, 1)))
+            batch_size = min(max(batch_size, 128), 1024)
         batch_size = min(int(batch_size), n_rows)
         steps_per_epoch = math.ceil(n_rows / batch_size)
         if isinstance(max_epochs, str):

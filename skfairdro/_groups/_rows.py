@@ -12,7 +12,7 @@ from scipy import sparse
 
 def count_rows(container: Any, name: str) -> int:
     """The number of rows of an array, frame, list or dictionary of columns."""
-    if isinstance(container, Mapping) and container and not sparse.issparse(container):
+    if isinstance(container, Mapping) and not sparse.issparse(container) and container:
         return count_rows(next(iter(container.values())), name)
     if hasattr(container, "__array__") and not hasattr(container, "__len__"):
         container = np.asarray(container)

@@ -5,6 +5,7 @@ from typing import Any, ClassVar, Self
 
 import numpy as np
 from numpy.typing import NDArray
+from sklearn.base import clone
 from sklearn.utils.validation import check_is_fitted
 
 from skfairdro._engine import Host, NetClassifier, Table, TrainingMethod
@@ -17,6 +18,7 @@ from skfairdro.fairness._cutoff import Cutoff, FloatingCut
 from skfairdro.fairness._enforce import enforce
 from skfairdro.fairness._problem import Problem, pair_bounds
 from skfairdro.fairness._proxies import warn_of_repeats
+from skfairdro.fairness.solvers import resolve_solver
 from skfairdro.metrics._criteria import resolve_pos_label
 
 _SHARE = number(0, 1, "()")
@@ -78,7 +80,7 @@ class ConstrainedNNClassifier(NetClassifier):
     max_epochs : int or "auto", default="auto"
         Passes over the rows. ``"auto"`` follows the numbers of rows and classes.
     batch_size : int or "auto", default="auto"
-        ``"auto"`` is 128 to 512 rows, by the size of the table.
+        ``"auto"`` is 128 to 1,024 rows, by the size of the table.
     learning_rate : float or "auto", default="auto"
         The peak of AdamW's one-cycle schedule.
     weight_decay : float, default=0.1
@@ -225,6 +227,25 @@ class ConstrainedNNClassifier(NetClassifier):
         self.checkpoint = checkpoint
         self.random_state = random_state
         self.verbose = verbose
+
+    def set_params(self, **params: Any) -> Self:
+        """Set parameters. A solver given by name becomes an object to take ``solver__*`` ones.
+
+        Parameters
+        ----------
+        **params : dict
+            The parameters to set.
+
+        Returns
+        -------
+        self
+        """
+        if nested := [name for name in params if name.startswith("solver__")]:
+            solver = params.get("solver", self.solver)
+            if solver == "auto":
+                raise ValueError(f"{nested[0]} cannot apply: solver='auto' has no settings.")
+            params["solver"] = clone(resolve_solver(solver))
+        return super().set_params(**params)
 
     def fit(
         self, X: Any, y: Any, sample_weight: Any = None, sensitive_features: Any = None
@@ -421,9 +442,12 @@ class ConstrainedNNClassifier(NetClassifier):
             # In a chunk with one group, the multipliers that earlier chunks set still apply.
             constraints = problem.constraints if stream else problem.comparable
             return [Multipliers(constraints)] if constraints else []
-        from skfairdro.fairness.solvers import resolve_solver
-
         solver = resolve_solver(self.solver)
+        if self.learning_rate != "auto" and not solver._uses_optimizer:
+            raise ValueError(
+                f"learning_rate cannot apply: {solver!r} takes steps of its own. Set its step "
+                "sizes instead, such as solver__tau."
+            )
         return [solver.training_method(problem.comparable)] if problem.comparable else []
 
     def _finish(self, problem: Problem, table: Table, host: Host, repair: bool) -> dict[str, Any]:

@@ -18,7 +18,9 @@ from skfairdro.metrics._cells import Cells
 from skfairdro.metrics._criteria import MeanCriterion, RateCriterion
 
 _MIN_WINDOW = 4
-_UPDATES = 64
+_FEWEST_UPDATES, _MOST_UPDATES = 64, 200
+# A group's loss answers slowly to its weight, and a faster multiplier overshoots.
+_STEPS_FOR_MEANS = 1600
 
 
 def make_term(cells: Cells, bound: float) -> Term:
@@ -38,11 +40,14 @@ class Multipliers(TrainingMethod):
 
     def __init__(self, constraints: Sequence[tuple[Cells, float]]) -> None:
         self._constraints = constraints
+        if any(isinstance(cells.criterion, MeanCriterion) for cells, _ in constraints):
+            self.min_steps = _STEPS_FOR_MEANS
 
     def start(self, run: Run) -> None:
         self._terms = [make_term(cells, bound) for cells, bound in self._constraints]
         steps = run.schedule.steps_per_epoch
-        updates = max(1, min(round(_UPDATES / run.n_epochs), steps // _MIN_WINDOW))
+        in_all = min(max(run.n_steps / 8, _FEWEST_UPDATES), _MOST_UPDATES)
+        updates = max(1, min(round(in_all / run.n_epochs), steps // _MIN_WINDOW))
         self._window = math.ceil(steps / updates)
         self._recent: list[tuple[NDArray[np.intp], NDArray[Any]]] = []
         self._slots: dict[Any, int] = {}

@@ -32,6 +32,9 @@ class RateTerm(Term):
         if self._varying:
             self._sums[1] += 1e-3 * cells.sizes / len(cells.y)
             self.remembered.append(self._sums)
+        # A row in many subgroups is pulled by all their multipliers at once.
+        overlap = self.groups.totals(self.weight).sum() / len(self.weight)
+        self._gain = _GAIN / max(1, overlap**0.5 / 2)
         if cells.positive is not None:
             self._slots = 2 * self.groups.atoms + (cells.y == cells.positive)
             self._sign = 1 if cells.positive else -1
@@ -66,7 +69,7 @@ class RateTerm(Term):
             share = self._sums[1][event]
             active = self.cells.counted[event] & (share > 0)
             step_pull(
-                self.pull[event], (seen[0][event], seen[1][event]), share, active, _GAIN, shape
+                self.pull[event], (seen[0][event], seen[1][event]), share, active, self._gain, shape
             )
 
     def bands(self, point: Point, aim: float) -> list[Band]:

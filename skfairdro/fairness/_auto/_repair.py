@@ -1,7 +1,7 @@
 """The smallest change to a last layer that brings the exact gaps within their bounds."""
 
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import numpy as np
 from scipy.linalg import solve_triangular
@@ -13,7 +13,7 @@ from skfairdro.fairness._cutoff import Cutoff
 from skfairdro.metrics._cells import Cells
 
 _DAMPING = 0.8
-_ROUND = 25
+_STEPS = 25
 _NEAR_SHARE = 0.04
 _METRIC_ROWS = 4096
 
@@ -33,39 +33,68 @@ def repair(
     """A change of shape (n_features, n_outputs) to the weights that give ``logits``.
 
     Each step takes the exact gaps, the derivatives of smoothed ones, and the move that would
-    close them at the least cost in loss. Rates move in jumps, so the aim goes further inside the
-    bound as steps fail, and small tables get more rounds, each from a disturbed start. A model
-    that predicts one class is the last resort. If no bound can be met, the closest is returned.
+    close them at the least cost in loss. Rates move in jumps, so a round of steps may miss; small
+    tables get more rounds, each from a disturbed start and with another smoothing. A model that
+    predicts one class is the last resort. If the bounds cannot be met, the closest is returned.
     """
+    search = _Search(terms, features, logits, cutoff)
+    start = np.zeros((features.shape[1], 1 if logits.ndim == 1 else logits.shape[1]))
     rng = np.random.default_rng(seed)
-    weight = terms[0].weight
-    whiten = _whitening(features, logits, weight)
-    n_outputs = 1 if logits.ndim == 1 else logits.shape[1]
-    change = best = np.zeros((features.shape[1], n_outputs))
-    best_rank = (np.inf, np.inf)
-    for step in range(_ROUND * int(np.clip(500_000 // logits.size, 3, 40))):
-        moved = logits + (features @ change).reshape(logits.shape)
-        point = Point(features, moved, cutoff.cut(moved, weight), cutoff.floating)
-        over = excess([(term.cells, term.bound) for term in terms], point)
-        constant = point.predicted.min() == point.predicted.max()
-        if over <= 0 and (not constant or not step):
-            return change
-        if (rank := (over > 0, over)) < best_rank:
-            best, best_rank = change, rank
-        rounds, within = divmod(step, _ROUND)
-        if constant and over <= 0 or within == _ROUND - 1 and rounds >= 2:
-            change = whiten @ rng.normal(size=change.shape) * 0.02 * np.sqrt(rounds / change.size)
-            continue
-        point = replace(point, blur=_blur(moved, point.cut) * 2 ** (rounds % 3 - (rounds > 5)))
-        slack = min(0.01 * 1.3 ** (within + 4 * min(rounds, 2)), 0.6)
-        bands = [band for term in terms for band in term.bands(point, term.bound * (1 - slack))]
+    best = search.measure(start)
+    if best.excess <= 0:
+        return start
+    for number in range(int(np.clip(500_000 // logits.size, 3, 40))):
+        noise = search.whiten @ rng.normal(size=start.shape) / np.sqrt(start.size)
+        trial = search.measure(0.02 * np.sqrt(number) * noise) if number > 1 else best
+        for step in range(_STEPS):
+            slack = min(0.01 * 1.3 ** (step + 4 * min(number, 2)), 0.6)
+            trial = search.step(trial, slack, widen=2.0 ** (number % 3 - (number > 5)))
+            best = min(best, trial, key=lambda t: (t.excess > 0, t.excess))
+            if trial.excess <= 0:
+                if np.ptp(trial.point.predicted):
+                    return trial.change
+                break
+    return best.change
+
+
+@dataclass(frozen=True)
+class _Trial:
+    change: Floats
+    point: Point
+    excess: float
+
+
+class _Search:
+    def __init__(
+        self, terms: Sequence[Term], features: Floats, logits: Floats, cutoff: Cutoff
+    ) -> None:
+        self.terms, self.features, self.logits, self.cutoff = terms, features, logits, cutoff
+        self.sample = slice(None, None, len(features) // _METRIC_ROWS + 1)
+        self.weight = terms[0].weight
+        self.whiten = _whitening(features[self.sample], logits[self.sample], self.weight[self.sample])
+
+    def measure(self, change: Floats) -> _Trial:
+        moved = self.logits + (self.features @ change).reshape(self.logits.shape)
+        cut = self.cutoff.cut(moved, self.weight)
+        point = Point(self.features, moved, cut, self.cutoff.floating)
+        return _Trial(change, point, excess([(t.cells, t.bound) for t in self.terms], point))
+
+    def step(self, trial: _Trial, slack: float, widen: float) -> _Trial:
+        """Move towards bounds tightened by the share ``slack``; less far if that overshoots."""
+        blur = widen * _blur(trial.point.logits[self.sample], trial.point.cut, len(self.logits))
+        point = replace(trial.point, blur=blur)
+        bands = [band for t in self.terms for band in t.bands(point, t.bound * (1 - slack))]
         if not bands:
-            break
-        white = [replace(band, slopes=_apply(band.slopes, whiten)) for band in bands]
-        move = whiten @ shortest_move(white).reshape(n_outputs, -1).T * _DAMPING
-        size = np.sqrt(np.mean(np.square(features[:: len(features) // _METRIC_ROWS + 1] @ move)))
-        change = change + move * min(1, max(2 * point.blur, 0.2) / max(size, 1e-300))
-    return best
+            return trial
+        white = [replace(band, slopes=_apply(band.slopes, self.whiten)) for band in bands]
+        move = self.whiten @ shortest_move(white).reshape(trial.change.shape[1], -1).T
+        size = np.sqrt(np.mean(np.square(self.features[self.sample] @ move)))
+        move *= min(_DAMPING, max(2 * blur, 0.2) / max(size, 1e-300))
+        for share in (1, 0.4, 0.15):
+            moved = self.measure(trial.change + share * move)
+            if moved.excess <= trial.excess:
+                break
+        return moved
 
 
 def _apply(slopes: Floats, whiten: Floats) -> Floats:
@@ -74,21 +103,18 @@ def _apply(slopes: Floats, whiten: Floats) -> Floats:
 
 def _whitening(features: Floats, logits: Floats, weight: Floats) -> Floats:
     """A basis in which the loss rises as the squared length of a change, to second order."""
-    sample = slice(None, None, len(features) // _METRIC_ROWS + 1)
-    features, proba = features[sample], probabilities(logits[sample])
-    curvature = (weight[sample] + 0.01) * (1.01 - np.square(proba).sum(axis=1))
+    curvature = (weight + 0.01) * (1.01 - np.square(probabilities(logits)).sum(axis=1))
     hessian = (features.T * curvature) @ features / len(features)
-    ridge = 1e-4 * np.diag(hessian) + 1e-6 * np.diag(hessian).mean()
+    ridge = 1e-4 * np.diag(hessian) + 1e-6 * np.diag(hessian).mean() + 1e-300
     factor = np.linalg.cholesky(hessian + np.diag(ridge))
     return solve_triangular(factor, np.eye(len(factor)), lower=True).T
 
 
-def _blur(logits: Floats, cut: float) -> float:
+def _blur(logits: Floats, cut: float, n_rows: int) -> float:
     """A width that leaves a fixed share of the rows, and at least 30, close to a boundary."""
-    sample = logits[:: len(logits) // _METRIC_ROWS + 1]
     if logits.ndim == 1:
-        margins = np.abs(sample - cut)
+        margins = np.abs(logits - cut)
     else:
-        margins = np.diff(np.partition(sample, -2, axis=1)[:, -2:]).ravel()
-    share = min(max(_NEAR_SHARE, 30 / len(logits)), 0.5)
+        margins = np.diff(np.partition(logits, -2, axis=1)[:, -2:]).ravel()
+    share = min(max(_NEAR_SHARE, 30 / n_rows), 0.5)
     return max(float(np.quantile(margins, share)), 1e-3 * float(margins.mean()), 1e-9)

@@ -12,7 +12,7 @@ from skfairdro._engine._classifier import decide, probabilities
 from skfairdro.fairness._auto._bands import Band, Floats, multiplier_step
 from skfairdro.metrics._cells import Cells
 
-_EXTREME_CELLS = 25
+_EXTREME_CELLS = 80
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,99 @@
+import cvxpy as cp
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from numpy.testing import assert_allclose
+from scipy.special import expit
+
+from skfairdro._engine._classifier import probabilities
+from skfairdro._groups import encode_groups
+from skfairdro.fairness._auto._bands import Band, band_shape, multiplier_step, shortest_move
+from skfairdro.fairness._auto._multipliers import make_term
+from skfairdro.fairness._auto._term import Point
+from skfairdro.fairness._cutoff import Cutoff
+from skfairdro.metrics._cells import Cells
+from skfairdro.metrics._criteria import resolve_criterion
+
+seeds = st.integers(0, 10**6)
+
+
+@given(seeds, st.integers(2, 8), st.floats(0, 0.5), st.booleans())
+def test_the_multiplier_step_is_the_proximal_step(seed, n_cells, bound, ratio):
+    rng = np.random.default_rng(seed)
+    steps = rng.uniform(0.05, 1, n_cells)
+    pushed = steps * rng.random(n_cells) + rng.normal(size=n_cells) / 10
+    shrink, width = band_shape(bound, ratio)
+    # By Moreau's identity the step is what a weighted projection onto the band takes away.
+    inside, top = cp.Variable(n_cells), cp.Variable()
+    distance = cp.sum(cp.multiply(steps, cp.square(inside - pushed / steps)))
+    cp.Problem(cp.Minimize(distance), [inside <= top, inside >= shrink * top - width]).solve(
+        cp.CLARABEL
+    )
+    if top.value > 0 or not ratio:
+        expected = pushed - steps * inside.value
+        assert_allclose(multiplier_step(pushed, steps, shrink, width), expected, atol=2e-4)
+
+
+@given(seeds, st.integers(2, 6), st.booleans())
+def test_the_shortest_move_agrees_with_a_generic_solver(seed, n_cells, ratio):
+    rng = np.random.default_rng(seed)
+    band = Band(
+        rng.uniform(0.2, 0.6, n_cells), rng.normal(size=(n_cells, 20)), *band_shape(0.05, ratio)
+    )
+    move = cp.Variable(20)
+    values = band.values + band.slopes @ move
+    cp.Problem(
+        cp.Minimize(cp.sum_squares(move)),
+        [band.shrink * cp.max(values) - band.width <= cp.min(values)],
+    ).solve()
+    assert_allclose(shortest_move([band]), move.value, atol=5e-4)
+
+
+@pytest.mark.parametrize("n_classes", [2, 3])
+@pytest.mark.parametrize(
+    "constraint", ["equal_opportunity", "error_parity", "predictive_parity", "loss_parity"]
+)
+def test_slopes_predict_how_the_exact_values_move(constraint, n_classes):
+    rng = np.random.default_rng(0)
+    n, n_outputs = 200_000, 1 if n_classes == 2 else 3
+    group = rng.integers(2, size=n)
+    features = np.c_[rng.normal(size=(n, 2)) + group[:, None], np.ones(n)]
+    logits = (features @ rng.normal(size=(3, n_outputs))).squeeze()
+    y = (
+        rng.random(n)[:, None]
+        > probabilities(
+            logits + 1 - group.reshape(-1, *[1] * (logits.ndim - 1)) * np.arange(n_outputs)
+        ).cumsum(axis=1)
+    ).sum(axis=1)
+    positive = 1 if n_classes == 2 else None
+    cells = Cells(
+        resolve_criterion(constraint),
+        encode_groups(group),
+        y,
+        n_classes=n_classes,
+        positive=positive,
+    )
+    change = rng.normal(size=(3, n_outputs)) / 10
+    ends = [Point(features, logits + sign * (features @ change).squeeze(), 0.0) for sign in (-1, 1)]
+    before, after = (cells.values(end.predicted, end.proba)[:, 0] for end in ends)
+    point = Point(features, logits, 0.0, blur=0.03)
+    orders = np.argsort(cells.values(point.predicted, point.proba)[:, 0])
+    actual = np.take_along_axis(after - before, orders, axis=1) / 2
+    predicted = [band.slopes @ change.T.ravel() for band in make_term(cells, 0).bands(point, 0)]
+    assert_allclose(predicted, actual, atol=0.2 * np.abs(actual).max())
+
+
+@given(seeds, st.floats(0.05, 0.95), st.sampled_from([0, 1]))
+def test_a_selection_rate_is_met_as_nearly_as_ties_allow(seed, rate, positive):
+    rng = np.random.default_rng(seed)
+    logits, weight = rng.normal(size=60).round(1), rng.random(60)
+    cutoff = Cutoff(0.5, rate, positive)
+    cut = cutoff.cut(logits, weight)
+    scores = expit(logits if positive else -logits)
+
+    def miss(threshold):
+        return abs(np.average(scores > threshold, weights=weight) - rate)
+
+    assert miss(cutoff.as_threshold(cut)) == pytest.approx(min(map(miss, np.unique(scores)[:-1])))
+    assert np.abs(logits - cut).min() > 0.04
