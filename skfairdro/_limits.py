@@ -61,3 +61,8 @@ TRANSPORT_ROWS = Limit(
 PROFILE_COLUMNS = Limit(
     5_000, "movable columns", "Their covariance is factored: name fewer in a feature_scale dict."
 )
+EXPORTED_NOISE = Limit(
+    100_000_000,
+    "values of noise (n_samples times numeric columns)",
+    "An ONNX file holds them all, and at most 2 GB: lower n_samples.",
+)

@@ -30,7 +30,8 @@ def dense_input(batch: Batch) -> Tensor:
     """What the user's module receives: the numeric part, then one column a level."""
     if not batch.n_levels:
         return batch.numeric
-    one_hot = batch.numeric.new_zeros((len(batch), batch.n_levels)).scatter_(1, batch.codes, 1.0)
+    shape = batch.codes.shape[0], batch.n_levels  # len() would fix the rows of an exported graph
+    one_hot = batch.numeric.new_zeros(shape).scatter_(1, batch.codes, 1.0)
     return torch.cat([batch.numeric, one_hot], dim=1)
 
 
