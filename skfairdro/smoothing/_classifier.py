@@ -18,14 +18,10 @@ from skfairdro._engine._wrapping import (
     seeded_clone,
     share_net,
 )
+from skfairdro._groups import take_rows
 from skfairdro._validation import Rule
 from skfairdro.smoothing._certifier import Certifier
-from skfairdro.smoothing._foreign import (
-    RawRows,
-    container_of,
-    take_rows,
-    type_columns,
-)
+from skfairdro.smoothing._foreign import RawRows, container_of, type_columns
 from skfairdro.smoothing._host import SmoothingHost
 from skfairdro.smoothing._noise import Bank, Stream
 from skfairdro.smoothing._options import RULES, refuse_idle_options

@@ -8,13 +8,13 @@ import pandas as pd
 from numpy.typing import NDArray
 from scipy import sparse
 from sklearn.compose import ColumnTransformer
-from sklearn.frozen import FrozenEstimator
 from sklearn.pipeline import Pipeline
 from sklearn.preprocessing import OneHotEncoder, OrdinalEncoder, TargetEncoder
 
 from skfairdro._engine import ColumnEncoder, Movement, Table
 from skfairdro._engine._labels import class_indices
 from skfairdro._engine._reading import as_table, column_at, column_names, positions_of
+from skfairdro._groups import take_rows
 from skfairdro.smoothing._voting import Voter
 
 _CELLS_AT_ONCE = 2**20
@@ -49,7 +49,7 @@ def type_columns(estimator: Any, X: Any, categorical_features: Any) -> ColumnEnc
 
 def _encoded_positions(model: Any, table: Any, positions: list[int]) -> list[int]:
     """Those of ``positions`` that ``model`` takes for category codes, as far as can be seen."""
-    if isinstance(model, FrozenEstimator):
+    if getattr(model, "estimator", None) is not None:  # frozen, a search, a calibration
         return _encoded_positions(model.estimator, table, positions)
     if isinstance(model, OneHotEncoder | OrdinalEncoder | TargetEncoder):
         return positions
@@ -109,8 +109,9 @@ class RawRows:
     def __len__(self) -> int:
         return self.values.shape[0]
 
-    def __getitem__(self, rows: Any) -> "RawRows":
-        return RawRows(take_rows(self.X, rows), self.values[rows], self.positions)
+    def __getitem__(self, rows: slice) -> "RawRows":
+        X = take_rows(self.X, np.arange(*rows.indices(len(self))))
+        return RawRows(X, self.values[rows], self.positions)
 
     def moved(self, rows: NDArray[np.intp], moves: NDArray[np.float64]) -> Any:
         """``rows`` plus ``moves`` (raw units), in the same container. Missing cells stay so."""
@@ -119,7 +120,8 @@ class RawRows:
         X = take_rows(self.X, rows)
         if isinstance(X, pd.DataFrame):
             columns = {j: X.iloc[:, j].reset_index(drop=True) for j in range(X.shape[1])}
-            columns.update(zip(self.positions, values.T, strict=True))
+            for j, new in zip(self.positions, values.T, strict=True):
+                columns[j] = new.astype(_float_type(columns[j]))
             return pd.DataFrame(columns).set_axis(X.columns, axis=1)
         if container_of(X) == "polars":
             old = [X.to_series(j) for j in self.positions]
@@ -128,16 +130,14 @@ class RawRows:
                 for column, new in zip(old, values.T, strict=True)
             )
         dense = X.toarray() if sparse.issparse(X) else X
-        dense = dense.astype(np.float64 if dense.dtype.kind in "biuf" else object, copy=False)
+        dense = dense.astype(_float_type(dense) if dense.dtype.kind in "biuf" else object)
         dense[:, self.positions] = values
         return sparse.csr_array(dense) if sparse.issparse(X) else dense
 
 
-def take_rows(container: Any, rows: Any) -> Any:
-    """Some rows of a frame, series, array, sparse matrix or list, by position."""
-    if isinstance(container, list | tuple):
-        container = np.asarray(container)
-    return getattr(container, "iloc", container)[rows]
+def _float_type(values: Any) -> Any:
+    """Float32 stays so, as a torch model needs. The sum is rounded, never the noise alone."""
+    return np.float32 if values.dtype == np.float32 else np.float64
 
 
 class EstimatorVoter(Voter):

@@ -10,7 +10,7 @@ import torch
 from numpy.typing import NDArray
 from torch import nn
 
-from skfairdro._engine import ColumnEncoder, Movement, Table, forward
+from skfairdro._engine import Batch, ColumnEncoder, Movement, Table, forward
 from skfairdro._engine._forward import dense_input, tensor_options
 from skfairdro.networks import TabularNet
 from skfairdro.networks._tabular import InputLayer
@@ -34,11 +34,19 @@ class NetVoter(Voter):
     def logits(self, read: Any, active: NDArray[np.intp], draws: Any) -> Iterator[NDArray[Any]]:
         """The net's outputs as (rows, outputs, draws), for some of ``active`` at a time."""
         options = tensor_options(self.module)
-        delta = torch.from_numpy(draws).to(**options)
+        moves = np.zeros((len(draws), read.encoder.n_numeric_inputs))
+        moves[:, self.movement.columns] = draws * self.movement.step
         for row in active:
-            batch = self.movement.apply(read.batch([row], **options).repeat(len(draws)), delta)
+            batch = read.batch([row])
+            # Add in float64 and round the sum: the net must see a function of x + e alone.
+            numeric = batch.numeric + torch.from_numpy(moves)
+            if batch.missing is not None:
+                absent = batch.missing[0].nonzero()[:, 0]
+                numeric[:, absent] = batch.numeric[:, absent]
+            codes = batch.codes.to(options["device"]).repeat(len(draws), 1)
+            noisy = Batch(numeric.to(**options), codes, batch.n_levels, np.full(len(draws), row))
             with torch.no_grad():
-                logits = forward(self.module, batch)
+                logits = forward(self.module, noisy)
             yield logits.reshape(len(draws), -1).T[None].double().cpu().numpy()
 
     def count(self, read: Any, active: NDArray[np.intp], draws: Any) -> NDArray[np.int64]:

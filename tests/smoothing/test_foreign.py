@@ -67,7 +67,8 @@ class Fussy(ClassifierMixin, BaseEstimator):
         return self
 
     def describe(self, X):
-        return "sparse" if sparse.issparse(X) else type(X), list(getattr(X, "columns", []))
+        is_single = isinstance(X, np.ndarray) and X.dtype == np.float32
+        return sparse.issparse(X) or type(X), list(getattr(X, "columns", [])), is_single
 
     def predict(self, X):
         assert self.describe(X) == self.seen_
@@ -87,6 +88,7 @@ def polars_frame(X):
         sparse.coo_matrix,
         lambda X: X.astype(np.int8),
         lambda X: X.astype(object),
+        lambda X: X.astype(np.float32),
     ],
 )
 def test_noisy_rows_arrive_in_the_container_of_the_fit(container):
