@@ -1,0 +1,30 @@
+PYTHON ?= python3
+BIN := .venv/bin
+INSTALLED := .venv/installed
+
+.PHONY: demo test lint docs benchmarks
+
+demo: $(INSTALLED)
+	$(BIN)/skfairdro demo
+
+test: lint docs
+	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n auto --maxprocesses 4 --dist loadfile
+
+lint: $(INSTALLED)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+docs: $(INSTALLED)
+	$(BIN)/sphinx-build -q -W --keep-going docs docs/_build
+
+# DATA is the folder of public tables that docs/benchmarks/index.md lists.
+benchmarks: $(INSTALLED)
+	$(BIN)/pip install --quiet -e ".[dev,peers]"
+	$(BIN)/python examples/benchmarks/run_all.py --data "$(DATA)"
+
+$(INSTALLED): pyproject.toml
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --no-compile -e ".[dev]"
+	touch $@

@@ -1,0 +1,104 @@
+"""Train one fair, robust model on Colorado census rows, and write its report."""
+
+import argparse
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from sklearn.base import clone
+from sklearn.model_selection import train_test_split
+
+from skfairdro.datasets import load_acs_income
+from skfairdro.fairness import ConstrainedNNClassifier
+from skfairdro.inspection import audit
+from skfairdro.metrics import fairness_gap
+from skfairdro.smoothing import SmoothedClassifier
+from skfairdro.wdro import WDROBoundEstimator
+
+_UNITS = {"AGEP": 5, "WKHP": 5}
+_RADIUS = 0.02
+_CERTIFIED_ROWS = 1000
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--bound", type=float, default=0.02, help="the fairness gap to ask for")
+    parser.add_argument(
+        "--output", type=Path, default=Path("skfairdro-demo"), help="folder for the HTML report"
+    )
+
+
+def run(args: argparse.Namespace) -> None:
+    acs = load_acs_income("CO")
+    table = acs.data.assign(sex=acs.sensitive["SEX"].map({1: "men", 2: "women"}))
+    X, X_test, y, y_test = train_test_split(
+        table, acs.target, test_size=0.3, stratify=acs.target, random_state=0
+    )
+    _say(
+        f"Who earns over $50,000? Colorado, 2018: {len(X):,} people to train on, {len(X_test):,} "
+        "to test.\nThe gap is the difference between men and women in the share predicted to. "
+        "The net never sees sex."
+    )
+    fair = ConstrainedNNClassifier(bound=args.bound, sensitive_columns=["sex"], random_state=0)
+    free = clone(fair).set_params(constraint=None).fit(X, y)
+    parts = (X, y), (X_test, y_test)
+    _say(f"1. Fairness: ask for a gap of at most {args.bound:g}")
+    _compare({"unconstrained": free, "fair": fair.fit(X, y)}, *parts)
+    print(f"   The bound covers {fair.coverage_:.0%} of the training rows; met: {fair.feasible_}.")
+
+    _say("2. How far can age and weekly hours move before a decision changes?")
+    smooth = SmoothedClassifier(
+        estimator=fair, sigma=1.0, feature_scale=_UNITS, n_samples=201, random_state=0
+    )
+    _compare({"fair and smoothed": smooth.fit(X, y)}, *parts)
+    _show_radii(smooth, X_test[:200])
+
+    _say(f"3. What if people shift by {_RADIUS * _UNITS['AGEP']:g} years or hours on average?")
+    robust = WDROBoundEstimator(
+        estimator=fair, radius=_RADIUS, feature_scale=_UNITS, random_state=0
+    )
+    _compare({"fair and robust": robust.fit(X, y)}, *parts)
+    certificate = robust.certify(X_test[:_CERTIFIED_ROWS], y_test[:_CERTIFIED_ROWS])
+    print(f"   Worst case round {_CERTIFIED_ROWS:,} test rows, attained below and proved above:")
+    _show(certificate.to_frame().set_index("quantity")[["empirical", "lower", "upper"]])
+
+    args.output.mkdir(parents=True, exist_ok=True)
+    path = (args.output / "report.html").resolve()
+    audit(robust, X_test, y_test, baseline=free, max_certified_rows=_CERTIFIED_ROWS).to_html(path)
+    _say(f"4. The report on the test rows: {path}")
+
+
+def _compare(models: dict[str, Any], train: tuple[Any, Any], test: tuple[Any, Any]) -> None:
+    rows = {}
+    for name, model in models.items():
+        predicted = [model.predict(X) for X, _ in (train, test)]
+        gaps = [
+            fairness_gap(y, decisions, sensitive_features=X["sex"], constraint="demographic_parity")
+            for (X, y), decisions in zip((train, test), predicted, strict=True)
+        ]
+        rows[name] = [*gaps, np.mean(predicted[1] == test[1])]
+    columns = ["training gap", "test gap", "test accuracy"]
+    _show(pd.DataFrame.from_dict(rows, orient="index", columns=columns))
+
+
+def _show_radii(model: SmoothedClassifier, X: pd.DataFrame) -> None:
+    radii = model.certify(X, by_column=True)
+    shown = np.argsort(radii["radius"].to_numpy())[[5, 15, 30, 60, 150]]
+    X, radii = X.iloc[shown], radii.iloc[shown]
+    print(f"   Five people, least stable first, each at confidence {1 - model.alpha:.1%}:")
+    for person, row in zip(X.itertuples(), radii.itertuples(), strict=True):
+        verdict = "over" if row.label else "under"
+        reach = f"holds within {row.radius_AGEP:.1f} years or {row.radius_WKHP:.1f} hours"
+        print(
+            f"   age {person.AGEP:2.0f}, {person.WKHP:2.0f} hours: {verdict:5} $50,000, "
+            + ("too close to certify" if row.abstained else reach)
+        )
+
+
+def _say(text: str) -> None:
+    print(f"\n{text}", flush=True)
+
+
+def _show(table: pd.DataFrame) -> None:
+    text = table.rename_axis(None).to_string(float_format="{:.3f}".format)
+    print("\n".join(f"   {line}" for line in text.splitlines()), flush=True)
