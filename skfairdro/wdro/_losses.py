@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from skfairdro._engine import Loss
+from skfairdro._engine._losses import CrossEntropy, Loss
 
 
 def soft_maximum(values: Tensor, smoothing: float) -> Tensor:
@@ -67,8 +67,8 @@ class MarginLoss(Loss):
         return self.of(margins(as_columns(logits, self.regression), y))
 
 
-class LogLoss(MarginLoss):
-    """Cross-entropy in nats."""
+class LogLoss(CrossEntropy, MarginLoss):
+    """Cross-entropy in nats. Training uses the engine's own, with its closed-form gradient."""
 
     name = "log_loss"
 

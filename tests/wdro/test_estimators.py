@@ -184,6 +184,7 @@ def test_a_fair_model_trains_robustly_under_its_bound(people):
         "equal_opportunity", 0.04, pos_label="no", threshold=0.6, **QUICK
     )
     ball = {"radius": 0.2, "feature_scale": "std"}
+    fair.set_params(max_epochs=60)
     plain = WDROBoundEstimator(fair, training=None, **ball).fit(X, y, sensitive_features=sex)
     model = WDROBoundEstimator(fair, **ball).fit(X, y, sensitive_features=sex)
     assert model.feasible_ and model.gap_ <= 0.04 and model.upper_bound_ < plain.lower_bound_

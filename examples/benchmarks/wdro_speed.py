@@ -1,0 +1,25 @@
+"""CPU seconds to fit each architecture robustly, and to certify 2,000 rows."""
+
+import pandas as pd
+from _common import cpu_seconds, parser, report
+
+from skfairdro import WDROBoundEstimator
+from skfairdro.benchmark._wdro import load_task
+
+
+def measure(data, module):
+    task = load_task(data)
+    model = WDROBoundEstimator(module=module, feature_scale="std", random_state=0)
+    row = {"data": data, "module": module, "fit": cpu_seconds(lambda: model.fit(task.X, task.y))}
+    for order in (1, 2):
+        model.set_params(order=order)
+        row[f"certify, order {order}"] = cpu_seconds(
+            lambda: model.certify(task.X_test, task.y_test, 0.1, task.groups)
+        )
+    return row
+
+
+args = parser(__doc__).parse_args()
+WDROBoundEstimator(max_epochs=1).fit([[0], [1]], [0, 1])  # pays for torch's lazy imports
+cases = [("acs", "mlp"), ("acs", "resnet"), ("acs", "transformer"), ("satimage", "mlp")]
+report(args.output, "wdro_speed", pd.DataFrame([measure(*case) for case in cases]), ".1f")

@@ -1,0 +1,32 @@
+"""How tight the brackets are, for plain and robustly trained nets of each architecture."""
+
+import warnings
+
+import pandas as pd
+from _common import parser, report
+from sklearn.exceptions import ConvergenceWarning
+from sklearn.neural_network import MLPClassifier
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import StandardScaler
+
+from skfairdro.benchmark._wdro import DATASETS, summarise, tightness
+
+arguments = parser(__doc__)
+arguments.add_argument("--seeds", type=int, default=3, help="runs of each MLP")
+args = arguments.parse_args()
+warnings.simplefilter("ignore", ConvergenceWarning)
+
+runs = []
+for data in DATASETS:
+    for training in (None, "lipschitz"):
+        runs += [tightness(data, seed, ["auto"], training=training) for seed in range(args.seeds)]
+    if data != "acs":
+        epochs = 100 if data == "satimage" else 10
+        net = make_pipeline(StandardScaler(), MLPClassifier((64, 32), max_iter=epochs))
+        runs.append(tightness(data, 0, ["auto"], estimator=net).assign(module="MLPClassifier"))
+    if data != "acs-numeric":
+        runs += [tightness(data, 0, ["auto"], module=name) for name in ("resnet", "transformer")]
+    if data == "acs":
+        runs += [tightness(data, 0, ["auto"], training=t) for t in ("gradient", "adversarial")]
+table = summarise(pd.concat(runs), ["data", "module", "training"]).drop(columns="seconds")
+report(args.output, "wdro_tightness", table.astype(object).where(table.notna(), None))

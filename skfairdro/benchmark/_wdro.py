@@ -1,0 +1,165 @@
+"""Tightness and time of the brackets by method, and a real shift between states."""
+
+import argparse
+import time
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+from joblib import Parallel, delayed
+from sklearn.model_selection import train_test_split
+from tqdm.auto import tqdm
+
+from skfairdro._optional import require
+from skfairdro.benchmark._wdro_shift import embedded_states, plot_shift, read_states, state_shift
+from skfairdro.datasets import load_acs_income, load_satimage
+from skfairdro.wdro import Bracket, WDROBoundEstimator
+
+DATASETS = ("acs", "acs-numeric", "satimage")
+METHODS = ("product", "fast", "tuned", "auto")
+N_HELD_OUT = 2000
+LOSS_RADIUS = 0.1
+DECISION_RADIUS = 0.01
+
+
+@dataclass(frozen=True)
+class Task:
+    """Training rows, and held-out rows with their groups if they have any."""
+
+    X: Any
+    X_test: Any
+    y: Any
+    y_test: Any
+    groups: Any = None
+
+
+def load_task(name: str, seed: int = 0) -> Task:
+    """Colorado, with categories held fixed or as numbers that move, or the Landsat table."""
+    if name == "satimage":
+        data, cut = load_satimage(), -N_HELD_OUT
+        return Task(data.data[:cut], data.data[cut:], data.target[:cut], data.target[cut:])
+    data = load_acs_income()
+    X = data.data.astype(float) if name == "acs-numeric" else data.data
+    white = (data.sensitive["RAC1P"] == 1).rename("white")
+    *rows, _, groups = train_test_split(
+        X, data.target, white, test_size=N_HELD_OUT, random_state=seed
+    )
+    return Task(*rows, groups=groups)
+
+
+def _row(bracket: Bracket, order: float, radius: float, seconds: float) -> dict[str, Any]:
+    rise = bracket.lower - bracket.empirical
+    return {
+        "quantity": bracket.name,
+        "order": order,
+        "radius": radius,
+        **{end: getattr(bracket, end) for end in ("empirical", "lower", "upper")},
+        "ratio": (bracket.upper - bracket.empirical) / rise if rise else float("nan"),
+        "seconds": seconds,
+    }
+
+
+def _measure(model: WDROBoundEstimator, task: Task, method: str) -> Iterator[dict[str, Any]]:
+    """The loss at orders 1 and 2, then the error and gaps at order 1, with each call's time."""
+
+    def certify(order: float, radius: float, **options: Any) -> tuple[Any, float]:
+        start = time.process_time()
+        model.set_params(order=order)
+        found = model.certify(task.X_test, task.y_test, radius, method=method, **options)
+        return found, time.process_time() - start
+
+    for order in (1, 2):
+        found, seconds = certify(order, LOSS_RADIUS)
+        yield _row(found.loss, order, LOSS_RADIUS, seconds)
+    found, seconds = certify(1, DECISION_RADIUS, sensitive_features=task.groups)
+    yield _row(found.error, 1, DECISION_RADIUS, seconds)
+    if task.groups is not None:
+        yield _row(found.gap, 1, DECISION_RADIUS, seconds)
+        options = {"sensitive_features": task.groups, "constraint": "equalized_odds"}
+        found, seconds = certify(1, DECISION_RADIUS, **options)
+        yield _row(found.gap, 1, DECISION_RADIUS, seconds)
+
+
+def tightness(data: str, seed: int, methods: Sequence[str], **options: Any) -> pd.DataFrame:
+    """Fit one model with ``options``, and bracket it on held-out rows by each method."""
+    task = load_task(data, seed)
+    model = WDROBoundEstimator(feature_scale="std", random_state=seed, **options)
+    start = time.process_time()
+    model.fit(task.X, task.y)
+    about = {
+        "data": data,
+        "module": model.module,
+        "training": model.training_ or "plain",
+        "seed": seed,
+        "fit seconds": time.process_time() - start,
+        "accuracy": model.score(task.X_test, task.y_test),
+    }
+    rows = [
+        {**about, "method": method, **row}
+        for method in methods
+        for row in _measure(model, task, method)
+    ]
+    return pd.DataFrame(rows)
+
+
+def summarise(results: pd.DataFrame, by: Sequence[str]) -> pd.DataFrame:
+    """The largest ratio of each quantity over the seeds, the mean accuracy and the slowest call."""
+    names = results["quantity"].replace({"demographic_parity": "parity", "equalized_odds": "odds"})
+    names = names.mask(names == "log_loss", "loss, order " + results["order"].astype(str))
+    ratios = results.assign(quantity=names).pivot_table("ratio", by, "quantity", "max", sort=False)
+    rest = results.groupby(list(by), sort=False).agg({"accuracy": "mean", "seconds": "max"})
+    return rest[["accuracy"]].join(ratios).join(rest["seconds"]).reset_index()
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    """The options of ``skfairdro benchmark wdro``."""
+    modules = ["mlp", "resnet", "transformer"]
+    parser.add_argument("--datasets", nargs="+", choices=DATASETS, default=["acs", "satimage"])
+    parser.add_argument("--modules", nargs="+", choices=modules, default=["mlp"])
+    parser.add_argument(
+        "--methods", nargs="+", choices=METHODS, default=["product", "fast", "auto"]
+    )
+    parser.add_argument(
+        "--national",
+        type=Path,
+        help="a Parquet or CSV file of ACS income rows with a STATE column, to go from Colorado "
+        "to other states (default: the embedded Oklahoma table)",
+    )
+    parser.add_argument("--states", nargs="+", help="postal codes of the states to go to")
+    parser.add_argument("--n-jobs", type=int, help="models at a time")
+    parser.add_argument(
+        "--output", type=Path, default=Path("benchmark-wdro"), help="folder for the results"
+    )
+
+
+def run(args: argparse.Namespace) -> None:
+    """Run both experiments, print their tables, and write the tables and a plot."""
+    for module in ("matplotlib", "ot"):
+        require(module)  # before the long part
+    if args.national is None and args.states:
+        raise ValueError("--states needs --national: only Colorado and Oklahoma are embedded.")
+    states = embedded_states() if args.national is None else read_states(args.national, args.states)
+    output = Path(args.output)
+    output.mkdir(parents=True, exist_ok=True)
+    runs = [
+        delayed(tightness)(data, 0, args.methods, module=module, training=training)
+        for data in args.datasets
+        for module in args.modules
+        for training in (None, "lipschitz")
+    ]
+    results = pd.concat(Parallel(n_jobs=args.n_jobs)(tqdm(runs, unit="model")), ignore_index=True)
+    results.to_csv(output / "wdro_tightness.csv", index=False)
+    print(
+        f"(upper - empirical) / (lower - empirical) on {N_HELD_OUT:,} held-out rows: the loss at "
+        f"radius {LOSS_RADIUS}, error and gaps at {DECISION_RADIUS}, in standard deviations"
+    )
+    summary = summarise(results, ["data", "module", "training", "method"])
+    print(summary.round(3).to_string(index=False, na_rep=""))
+    table, curve = state_shift(states)
+    table.to_csv(output / "wdro_states.csv", index=False)
+    plot_shift(table, curve).savefig(output / "wdro_states.png", dpi=110)
+    print("\nA model of Colorado in other states")
+    print(table.round(3).to_string(index=False))
+    print(f"Tables and the plot are in {output}")
