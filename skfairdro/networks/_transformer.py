@@ -76,7 +76,7 @@ class L2Attention(nn.Module):
 
     def __init__(self, width: int, n_heads: int, generator: torch.Generator) -> None:
         super().__init__()
-        limit = 1 / math.sqrt(width)
+        limit = 0.3 / math.sqrt(width)  # a small start leaves a smaller constant after training
         self.query = _uniform((n_heads, width, width // n_heads), limit, generator)
         self.value = _uniform((n_heads, width // n_heads, width), limit, generator)
 

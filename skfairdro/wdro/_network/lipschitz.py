@@ -27,9 +27,9 @@ _MARGIN = 1 + 1e-10
 _AUTO_UNITS = 12
 # Tuning stops after this much work, a program of order n counting n^2 (n + 500).
 _EFFORT = 6e8
-_LARGEST_PROGRAM = 1100
+_LARGEST_PROGRAM = 1000
 # Under the l1 cost, columns are certified one by one if that passes no more than this many units.
-_COLUMN_UNITS = 20_000
+_COLUMN_UNITS = 80_000
 
 
 def lipschitz_constants(

@@ -20,7 +20,7 @@ from skfairdro.wdro._network.ellipsoids import input_blocks
 
 Array = NDArray[np.float64]
 
-_TOLERANCE = 1e-3
+_TOLERANCE = 4e-3
 _MOST_STEPS = 80
 
 
@@ -96,7 +96,8 @@ def tune(program: Program, directions: Array) -> Array:
     if not 0 < size < np.inf:
         return multipliers
     # At its best scale, |c|^2 in inv(M) plus sum(d) is twice the constant; it starts at 2.
-    reads, barrier = reads / size, 0.2 / len(reads)
+    # A barrier that starts weaker than that lets the steps jam against the boundary.
+    reads, barrier = reads / size, 2 / len(reads)
     for _ in range(_MOST_STEPS):
         step = _newton_step(program, reads, multipliers, barrier)
         if step is None:
