@@ -40,7 +40,7 @@ def write_plots(results: list[dict[str, Any]], folder: Path) -> None:
         plain: Results = defaultdict(list)
         for index, solver in part["solver"][(part["swept"] == "") & ~part["diverged"]].items():
             plain[solver].append(results[index])
-        figures = {}
+        figures: dict[str, Any] = {}
         if plain:
             figures.update(progress=_progress(plain, bound), scores=_scores(plain))
         if part["swept"].ne("").any():
@@ -98,7 +98,7 @@ def _scores(results: Results) -> Any:
         for group in seeds[0]["histograms"]:
             counts = np.sum([seed["histograms"][group] for seed in seeds], axis=0)
             ax.stairs(N_BINS * counts / counts.sum(), np.linspace(0, 1, N_BINS + 1), label=group)
-        ax.set_title(solver)
+        ax.set(title=solver, yscale="log")
     for ax in axes[len(results) :]:
         ax.remove()
     figure.supxlabel("Predicted probability on the test rows", fontsize="medium")

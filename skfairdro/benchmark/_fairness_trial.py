@@ -47,7 +47,7 @@ N_BINS = 50
 _N_TRACE_POINTS = 20
 _MIN_GROUP_SIZE = 30
 
-# The paper gave each run 30 seconds. Budgets in steps make the results the same on any machine.
+# The paper gave each run 30 seconds. Budgets in steps do not depend on the machine.
 _PAPER_TRAINING: dict[str, dict[str, Any]] = {
     "ghost": {"max_epochs": 1},
     "penalty": {"batch_size": 24, "max_epochs": 15},

@@ -14,6 +14,8 @@ from skfairdro.metrics._cells import Cells
 
 State = dict[str, Any]
 
+_PUBLISHED: dict[str, Any] = {"constraint_batch_size": 8, "hard_rates": False, "anneal": False}
+
 
 @dataclass(kw_only=True, repr=False, eq=False)
 class Solver(BaseEstimator):
@@ -60,8 +62,7 @@ class Solver(BaseEstimator):
     @classmethod
     def paper(cls, **changes: Any) -> Self:
         """The solver with its authors' settings, except for ``changes``."""
-        published = {"constraint_batch_size": 8, "hard_rates": False, "anneal": False}
-        return cls(**(published | cls._paper | changes))
+        return cls(**(_PUBLISHED | cls._paper | changes))
 
     def initial(self) -> dict[str, float]:
         """The vectors in ``state`` that have an entry for each constraint, and where they start."""

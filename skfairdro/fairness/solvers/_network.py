@@ -91,16 +91,16 @@ class NetworkProblem:
 
     def descend(self, gradient: Tensor, size: float | None) -> None:
         run = self._run
-        rate = run.schedule.rate_at(run.step)
         if size is not None:
-            factor = rate / run.schedule.learning_rate if self._anneal else 1
+            factor = (
+                run.schedule.rate_at(run.step) / run.schedule.learning_rate if self._anneal else 1
+            )
             torch.mul(gradient, self._units, out=self._buffer)
             torch._foreach_add_(self._values, self._parts, alpha=-size * factor)
             return
         torch.div(gradient, self._units, out=self._buffer)
         for parameter, part in zip(run.parameters, self._parts, strict=True):
             parameter.grad = part
-        run.optimizer.param_groups[0]["lr"] = rate
         run.optimizer.step()
 
     def _follow_run(self) -> None:

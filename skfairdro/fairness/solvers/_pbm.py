@@ -26,7 +26,7 @@ class PBM(Solver):
     ----------
     tau : float or None, default=None
         The size of plain gradient steps. None uses the estimator's AdamW and ``learning_rate``.
-    multiplier_memory, penalty_memory : float, default=0.5
+    multiplier_memory, penalty_memory : float, default=0.9
         The share of its old value that each keeps at a step of the first epoch. In epoch ``e`` a
         memory ``m`` becomes ``1 - 1 / (sqrt(e) + 1 / (1 - m))``.
     initial_multiplier : float, default=0.1
@@ -41,20 +41,16 @@ class PBM(Solver):
     Examples
     --------
     >>> from skfairdro.fairness.solvers import PBM
-    >>> PBM.paper().multiplier_memory
-    0.9
+    >>> PBM.paper().initial_multiplier
+    1e-09
     """
 
     tau: float | None = None
-    multiplier_memory: float = 0.5
-    penalty_memory: float = 0.5
+    multiplier_memory: float = 0.9
+    penalty_memory: float = 0.9
     initial_multiplier: float = 0.1
 
-    _paper: ClassVar[dict[str, Any]] = {
-        "multiplier_memory": 0.9,
-        "penalty_memory": 0.9,
-        "initial_multiplier": 1e-9,
-    }
+    _paper: ClassVar[dict[str, Any]] = {"initial_multiplier": 1e-9}
     _rules: ClassVar[dict[str, Rule]] = {
         "tau": NONE | POSITIVE,
         "multiplier_memory": number(0, 1),

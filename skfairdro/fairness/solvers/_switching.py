@@ -16,13 +16,14 @@ class Switching(Solver):
     """Stochastic switching subgradient, ``solver="switching"``.
 
     If no constraint exceeds ``tolerance`` on a sample, a step descends the loss. Otherwise it
-    descends the most violated constraint, on a second sample. There are no multipliers.
+    descends the most violated constraint on a second sample, if that sample violates it too. There
+    are no multipliers.
 
     Parameters
     ----------
     tau : float, default=0.5
         The step size on the loss.
-    constraint_tau : float, default=0.25
+    constraint_tau : float, default=0.5
         The step size on a constraint.
     tolerance : float or "auto", default="auto"
         The violation that still counts as feasible. Among many constraints some one is always
@@ -52,7 +53,7 @@ class Switching(Solver):
     """
 
     tau: float = 0.5
-    constraint_tau: float = 0.25
+    constraint_tau: float = 0.5
     tolerance: float | str = "auto"
     step_rule: str = "constant"
     output_from: float | None = 0.9
@@ -80,8 +81,8 @@ class Switching(Solver):
             self._consider(problem, state, size)
             problem.descend(problem.gradient(), size)
             return
-        only_worst = np.eye(1, len(violations), excess.argmax())[0]
-        gradient = problem.gradient(lambda _: only_worst, objective=False)
+        only_worst = np.eye(1, len(violations), int(excess.argmax()))[0]
+        gradient = problem.gradient(lambda values: only_worst * (values > 0), objective=False)
         size = self._size(self.constraint_tau, state, "constraint_steps")
         if self.step_rule == "polyak":
             square = float(gradient @ gradient)
