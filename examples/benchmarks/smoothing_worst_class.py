@@ -40,11 +40,12 @@ if __name__ == "__main__":
     tasks = [load_task("satimage"), load_task("letter"), load_fashion(args.data)]
 
     recommended = "reweighting + SmoothAdv"
-    on_images = run_tasks(tasks[2:], args.seeds, [BASELINE, "eigenvalue 1", recommended])
-    results = pd.concat([run_tasks(tasks[:2], args.seeds), on_images])
+    larger = run_tasks(tasks[1:], args.seeds, [BASELINE, "eigenvalue 1", recommended])
+    results = pd.concat([run_tasks(tasks[:1], args.seeds), larger])
     report(args.output, "smoothing_worst_class", summarise(results), ".1f")
     plot_results(results).savefig(args.output / "smoothing_worst_class.png", dpi=90)
 
     recipes = BASELINE, recommended
-    runs = [one_fit(task, seed, name) for task in tasks for name in recipes for seed in range(2)]
-    report(args.output, "smoothing_defaults", summarise(pd.concat(runs)), ".1f")
+    runs = [one_fit(task, 0, recipe) for task in tasks for recipe in recipes]
+    summary = summarise(pd.concat(runs)).drop(columns="lowest seed")
+    report(args.output, "smoothing_defaults", summary, ".1f")
