@@ -48,21 +48,27 @@ args = parser(__doc__).parse_args()
 acs = load_acs_income()
 X_acs, y_acs = scale(acs.data.astype(float)), acs.target.to_numpy(int)
 X_diabetes, y_diabetes = map(scale, load_diabetes(return_X_y=True))
-ours(X_acs[:50], y_acs[:50], False)  # pays for torch's lazy imports
+ours(X_acs[::500], y_acs[::500], False)  # pays for torch's lazy imports
 solvers = {"skfairdro": ours, "CVXPY": convex, "skwdro": peer}
 rows = []
 for name, X, y, regression in [
     ("squared error, diabetes", X_diabetes, y_diabetes, True),
-    ("logistic, Colorado", X_acs[:1000], y_acs[:1000], False),
+    ("logistic, Colorado", X_acs[::100], y_acs[::100], False),
+    ("logistic, Colorado", X_acs[::32], y_acs[::32], False),
     ("logistic, Colorado", X_acs, y_acs, False),
 ]:
     for solver, solve in solvers.items():
         if solver == "skwdro" and len(y) > 1000:
             continue  # it builds two constraints a row in Python
         start = time.process_time()
-        w, b = solve(X, y, regression)
+        try:
+            w, b = solve(X, y, regression)
+            worst = (
+                f"{objective(X, y, cp.Constant(w), b, regression).value ** (1 + regression):.8f}"
+            )
+        except cp.SolverError:
+            worst = "solver failed"
         seconds = time.process_time() - start
-        worst = objective(X, y, cp.Constant(w), b, regression).value ** (1 + regression)
         rows.append((name, len(y), solver, worst, seconds))
 table = pd.DataFrame(rows, columns=["problem", "rows", "solver", "worst loss", "seconds"])
 report(args.output, "wdro_linear", table, ("", "", "", ".8f", ".2f"))

@@ -1,6 +1,6 @@
 """The hooks through which fairness, noise and robustness take part in the one training loop."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
@@ -47,6 +47,10 @@ class TrainingMethod:
     def logit_gradient(self, batch: Batch, logits: Tensor, run: "Run") -> Tensor | None:
         """What to add to the gradient of the loss in the (detached) logits."""
         return None
+
+    def weight_gradients(self, run: "Run") -> Sequence[Tensor]:
+        """What to add to the gradients of ``run.parameters``, asked after ``logit_gradient``."""
+        return ()
 
     def penalty(self, batch: Batch, logits: Tensor, run: "Run") -> Tensor | None:
         """A differentiable term to add to the loss. Overriding this makes steps use autograd."""

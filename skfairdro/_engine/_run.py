@@ -116,6 +116,7 @@ class Run:
         batch = self.prepare(batch)
         logits = self.logits(batch)
         total = self.mean_loss(batch, logits) + self._method_terms(batch, logits)
+        total = total + sum((g * (p - p.detach())).sum() for p, g in self._weight_gradients())
         return total + sum((prior * p.square()).sum() for p, prior in self.priors)
 
     @property
@@ -136,7 +137,14 @@ class Run:
         for parameter, prior in self.priors:
             if (gradient := parameter.grad) is not None:
                 gradient.addcmul_(parameter.detach(), prior, value=2)
+        for parameter, extra in self._weight_gradients():
+            if parameter.grad is not None:
+                parameter.grad.add_(extra)
         return logits
+
+    def _weight_gradients(self) -> Iterator[tuple[Tensor, Tensor]]:
+        for method in self.methods:
+            yield from zip(self.parameters, method.weight_gradients(self), strict=False)
 
     def _logit_gradient(self, batch: Batch, logits: Tensor) -> Tensor:
         assert batch.y is not None and batch.weight is not None

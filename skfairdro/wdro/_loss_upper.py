@@ -7,6 +7,7 @@ from itertools import pairwise
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from skfairdro.wdro._allocation import allocate
 from skfairdro.wdro._ball import Ball, Floats, Rows
@@ -24,7 +25,7 @@ _PRICE_FACTORS = np.array([0.8, 0.95, 1, 1.05, 1.25])
 
 
 def upper_losses(sample: Sample, balls: Sequence[Ball], thorough: bool) -> Floats:
-    """An upper bound for each ball. The balls differ only in their positive radius."""
+    """An upper bound for each ball. The balls differ only in their positive radius, increasing."""
     if sample.view.reason is not None:
         return np.full(len(balls), np.inf)
     bounds = np.array([lipschitz_bound(sample, ball) for ball in balls])
@@ -88,10 +89,24 @@ class _Envelope:
         local = sample.local and not sample.linear and not target_moves
         radii = np.append(0.0, radii if local else [])
         caps = [margins_at(sample.logits[rows], y)]
+        active = np.arange(len(rows))
         for previous, radius in pairwise(radii):
-            reach = sample.reach(rows, y, np.full(len(rows), radius))
-            caps.append(np.minimum(reach, caps[-1] + slopes * (radius - previous)))
+            if previous > ball.radius and len(active):
+                near = radii[: len(caps)]
+                so_far = cls(sample, rows, slopes, near, np.stack(caps, axis=1))
+                active = active[so_far._tempted_further(ball)[active]]
+            reach = sample.reach(rows[active], y[active], np.full(len(active), radius))
+            caps.append(caps[-1] + slopes * (radius - previous))
+            caps[-1][active] = np.minimum(caps[-1][active], reach)
         return cls(sample, rows, slopes, radii, np.stack(caps, axis=1))
+
+    def _tempted_further(self, ball: Ball) -> NDArray[np.bool_]:
+        """Which rows would pay to go past the last radius. Only they need a cap out there."""
+        distances = np.append(self.radii, self.radii[-1] * np.geomspace(1.1, 100, 12))
+        values, costs, n_near = self.losses(distances), ball.cost(distances), len(self.radii)
+        weight = self.sample.weight[self.rows]
+        price = allocate(values[:, :n_near], costs[:n_near], weight / weight.sum()).price
+        return (values - price * costs).argmax(axis=1) >= n_near
 
     def losses(self, distances: Floats) -> Floats:
         """The bound under each row's own label, at each of ``distances``."""
@@ -160,7 +175,7 @@ def dual_bounds(sample: Sample, balls: Sequence[Ball], grid: Floats) -> Floats:
     prices, totals = np.zeros((2, len(balls), len(_PRICE_FACTORS)))
     shuffled = np.random.default_rng(0).permutation(weighted)
     for part, rows in enumerate(np.array_split(shuffled, n_parts)):
-        envelope, weight = _Envelope.build(sample, rows, balls[0], cap_radii), sample.weight[rows]
+        envelope, weight = _Envelope.build(sample, rows, balls[-1], cap_radii), sample.weight[rows]
         for index, ball in enumerate(balls):
             values, costs = envelope.options(ball, grid)
             if part == 0:

@@ -76,13 +76,25 @@ class LipschitzPenalty(RobustMethod):
     is linearised every few steps.
     """
 
-    def penalty(self, batch: Batch, logits: Tensor, run: Run) -> Tensor:
-        if run.step % _STEPS_PER_CONSTANT == 0 or "gradient" not in self.state:
+    def logit_gradient(self, batch: Batch, logits: Tensor, run: Run) -> Tensor | None:
+        """Also notes how fast the bound rises with the constant, for ``weight_gradients``."""
+        if run.step % _STEPS_PER_CONSTANT == 0 or "constant" not in self.state:
             self._linearise(batch, run)
-        weights = torch.cat([parameter.flatten() for parameter in run.parameters])
-        change = self.state["gradient"].to(weights) @ (weights - weights.detach())
-        return self.rise(batch, logits, self.state["constant"] + change, run)
+        self._factor = self.ball.radius
+        if not (self.loss.squared or self.ball.labels_move):
+            return None
+        with torch.enable_grad():
+            inputs = logits.detach(), logits.new_tensor(self.state["constant"])
+            rise = self.rise(batch, inputs[0].requires_grad_(), inputs[1].requires_grad_(), run)
+            gradient, factor = torch.autograd.grad(rise, inputs, materialize_grads=True)
+        self._factor = factor.item()
+        return gradient
 
+    def weight_gradients(self, run: Run) -> list[Tensor]:
+        pairs = zip(self.state["gradients"], run.parameters, strict=True)
+        return [self._factor * gradient.to(parameter.device) for gradient, parameter in pairs]
+
+    @torch.enable_grad()
     def _linearise(self, batch: Batch, run: Run) -> None:
         constant = training_constant(
             run.module,
@@ -93,11 +105,10 @@ class LipschitzPenalty(RobustMethod):
             self.ball.norm,
             self.loss.regression,
         )
-        parts = [torch.zeros_like(parameter) for parameter in run.parameters]
+        gradients = [torch.zeros_like(parameter) for parameter in run.parameters]
         if constant.requires_grad:
-            parts = [*torch.autograd.grad(constant, run.parameters, materialize_grads=True)]
-        gradient = torch.cat([part.flatten() for part in parts])
-        self.state.update(constant=constant.item(), gradient=gradient)
+            gradients = [*torch.autograd.grad(constant, run.parameters, materialize_grads=True)]
+        self.state.update(constant=constant.item(), gradients=gradients)
 
     def record(self) -> dict[str, float]:
         return {"lipschitz": self.state.get("constant", math.nan)}
