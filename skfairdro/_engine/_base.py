@@ -244,7 +244,7 @@ class NetEstimator(BaseEstimator):
                 _checkpoint.restore_optimizer(run.optimizer, carried["optimizer"])
             epochs = pd.DataFrame(net.train(checkpoint))
         self._carried = {
-            "methods": _checkpoint.method_states(methods),
+            "methods": carried.get("methods", {}) | _checkpoint.method_states(methods),
             "steps": carried.get("steps", 0) + run.step,
             "rows": n_rows,
         }

@@ -438,9 +438,9 @@ class ConstrainedNNClassifier(NetClassifier):
         self._train(table, problem.y, weight, [*methods, *own], stream)
 
     def _solver_methods(self, problem: Problem, stream: bool) -> list[TrainingMethod]:
+        # In a chunk with one group, the multipliers that earlier chunks set still apply.
+        constraints = problem.constraints if stream else problem.comparable
         if isinstance(self.solver, str) and self.solver == "auto":
-            # In a chunk with one group, the multipliers that earlier chunks set still apply.
-            constraints = problem.constraints if stream else problem.comparable
             return [Multipliers(constraints)] if constraints else []
         solver = resolve_solver(self.solver)
         if self.learning_rate != "auto" and not solver._uses_optimizer:
@@ -448,7 +448,7 @@ class ConstrainedNNClassifier(NetClassifier):
                 f"learning_rate cannot apply: {solver!r} takes steps of its own. Set its step "
                 "sizes instead, such as solver__tau."
             )
-        return [solver.training_method(problem.comparable)] if problem.comparable else []
+        return [solver.training_method(constraints)] if constraints else []
 
     def _finish(self, problem: Problem, table: Table, host: Host, repair: bool) -> dict[str, Any]:
         """Enforce the bounds on the host's predictions, and report on those and on the net's."""
