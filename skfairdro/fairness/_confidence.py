@@ -11,13 +11,13 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
-import pandas as pd
 import torch
 from numpy.typing import NDArray
 from scipy.special import ndtri
 from sklearn.exceptions import ConvergenceWarning
 
 from skfairdro._engine import Host, Table
+from skfairdro._groups import take_rows
 from skfairdro.fairness import _population
 from skfairdro.fairness._enforce import enforce
 from skfairdro.fairness._problem import Problem
@@ -83,8 +83,7 @@ def fit_with_confidence(model: Any, X: Any, problem: Problem, host: Host) -> dic
     _check_classes(train)
     tested = replace(problem, groups=_population.with_every_value(problem.groups))
     held = _part(tested, held_rows)
-    X_train = X.iloc[train_rows] if isinstance(X, pd.DataFrame) else X[train_rows]
-    table = model._start(X_train, model._withheld)
+    table = model._start(take_rows(X, train_rows), model._withheld)
     everything = model._encode(X)
     model._warn_of_inputs(table, train)
     model._train_under(_aim(train, alpha), table, host.methods(model))
@@ -101,13 +100,13 @@ def fit_with_confidence(model: Any, X: Any, problem: Problem, host: Host) -> dic
     chosen, upper = fixed_sequence(test, n_candidates, bounds)
     load(chosen)
     logits = _scores(model, everything, host)
-    verdict = problem.verdict(logits, model._cut)
-    verdict["gap_upper_bound_"] = problem.one_each(upper)
+    verdict = problem.verdict(logits, model._cut) | {"gap_upper_bound_": problem.one_each(upper)}
     if (upper > bounds).any():
         verdict["feasible_"] = False
         _warn_of_failure(tested, model._decide(logits), upper, alpha)
-    else:
-        problem.warn_of_result(logits, model._cut, "Loosen bound.")
+    elif not verdict["feasible_"]:
+        problem.warn_of_cells()
+    problem.warn_of_result(logits, model._cut, "Loosen bound, or add rows.")
     own = verdict
     if host.scores is not None:  # the net's own predictions were not tested
         own = problem.verdict(model._logits(everything), model._cut) | {"feasible_": False}
@@ -203,7 +202,7 @@ def _warn_of_failure(
             advice = f"Too few rows: {named}{more}. Add rows, merge groups or loosen bound."
         warnings.warn(
             f"The bound {bound:g} on {cells.criterion.name} is not certified at confidence="
-            f"{1 - alpha:g}: the held-out rows allow a gap of up to {limit:.3g}. {advice}",
+            f"{1 - alpha:.12g}: the held-out rows allow a gap of up to {limit:.3g}. {advice}",
             ConvergenceWarning,
             stacklevel=5,
         )

@@ -50,18 +50,8 @@ def gap_interval(cells: Cells, predicted: NDArray[np.intp], alpha: float) -> tup
 
 
 def standard_error(cells: Cells, predicted: NDArray[np.intp] | None = None) -> float:
-    """About the standard error of the gap between the two least certain counted cells.
-
-    Without predictions, it is that of a model halfway between perfect and blind.
-    """
-    if predicted is not None:
-        hits, trials = cells.fractions(predicted)
-    else:
-        assert isinstance(cells.criterion, RateCriterion)
-        perfect = cells.confusion(cells.y)
-        prior = perfect.sum(axis=(1, 2), keepdims=True) / perfect[0].sum()
-        confusion = (perfect + perfect.sum(axis=-1, keepdims=True) * prior) / 2
-        hits, trials = np.stack([r.fraction(confusion) for r in cells.criterion.rates], axis=2)
+    """About the standard error of the gap between the two least certain counted cells."""
+    hits, trials = _expected_fractions(cells, predicted)
     variances = cells.counted * _row_variance(cells, hits, trials) / np.maximum(trials, 1)
     return float(np.sqrt(np.sort(variances)[..., -2:].sum(axis=-1).max()))
 
@@ -70,9 +60,10 @@ def rows_needed(
     cells: Cells, predicted: NDArray[np.intp], bound: float, alpha: float, held_share: float
 ) -> Floats:
     """About how many rows each group needs, both parts together, for a fair model to pass."""
-    hits, trials = cells.fractions(predicted)
+    hits, trials = _expected_fractions(cells, predicted)
+    ordered_pairs = hits.size * (cells.groups.n_groups - 1)
     # The test's own width, plus the chance gap between the held-out rows and the training rows.
-    errors = max(-ndtri(alpha), 0) + ndtri((1 + _POWER) / 2) / np.sqrt(1 - held_share)
+    errors = max(-ndtri(alpha), 0) - ndtri((1 - _POWER) / ordered_pairs) / np.sqrt(1 - held_share)
     held_trials = 2 * _row_variance(cells, hits, trials) * (errors / bound) ** 2
     rows = cells.groups.totals(cells.weight)
     usual = (trials.sum(axis=-1, keepdims=True) + 1) / (rows.sum() + 1)
@@ -103,6 +94,17 @@ def _counts(cells: Cells, predicted: NDArray[np.intp]) -> NDArray[np.int64]:
     """Hits and trials, each with a row for every class and rate and a column for every group."""
     counts = np.rint(cells.fractions(predicted)).astype(np.int64)
     return counts.reshape(2, -1, cells.groups.n_groups)
+
+
+def _expected_fractions(cells: Cells, predicted: NDArray[np.intp] | None) -> Floats:
+    """Hits and trials. For want of a useful model, those of one between perfect and blind."""
+    if predicted is not None and predicted.min() < predicted.max():
+        return np.array(cells.fractions(predicted))
+    assert isinstance(cells.criterion, RateCriterion)
+    perfect = cells.confusion(cells.y)
+    prior = perfect.sum(axis=(1, 2), keepdims=True) / perfect[0].sum()
+    confusion = (perfect + perfect.sum(axis=-1, keepdims=True) * prior) / 2
+    return np.stack([rate.fraction(confusion) for rate in cells.criterion.rates], axis=2)
 
 
 def _row_variance(cells: Cells, hits: Floats, trials: Floats) -> Floats:

@@ -1,16 +1,16 @@
 """One fold of a frontier: a model for each bound, and what it does on the test rows."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from scipy import sparse
 from sklearn.base import clone
 from sklearn.metrics import check_scoring, make_scorer
 from sklearn.pipeline import Pipeline
 
+from skfairdro._groups import take_rows
 from skfairdro.fairness._path import fit_path, has_path
 from skfairdro.metrics._models import own_sensitive_features
 
@@ -51,21 +51,6 @@ def find_bound(estimator: Any) -> tuple[str, Any]:
     return name, model
 
 
-def take_rows(data: Any, rows: NDArray[np.intp]) -> Any:
-    """Some rows, by position, in the same kind of container."""
-    if data is None:
-        return None
-    if isinstance(data, list | tuple):
-        return [data[row] for row in rows]
-    if sparse.issparse(data):
-        return data.tocsr()[rows]
-    if isinstance(data, Mapping):
-        return {name: take_rows(column, rows) for name, column in data.items()}
-    if hasattr(data, "iloc"):
-        return data.iloc[rows]
-    return data.take(rows) if hasattr(data, "to_pylist") else data[rows]
-
-
 def run_fold(
     estimator: Any,
     data: tuple[Any, Any, Any],
@@ -87,9 +72,9 @@ def run_fold(
 
     # Scorers share one call to predict, so the predictions are collected as one more score.
     scorer = check_scoring(estimator, scoring={**scoring, "gap": make_scorer(keep)})
-    outcomes = {}
-    measured = None
-    for bound, model in _fit_all(clone(estimator), *(take_rows(d, train) for d in data), bounds):
+    outcomes, measured = {}, None
+    X, y, groups = (take_rows(part, train) for part in data)
+    for bound, model in _fit_all(clone(estimator), X, y, groups, bounds):
         if last_step(model) is not measured:  # bounds that do not bind share a model
             proba = model.predict_proba(X_test) if with_proba else None
             outcome = Outcome(scorer(model, X_test, y_test), predictions.pop(), proba)

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from sklearn.model_selection import check_cv
 from sklearn.utils.parallel import Parallel, delayed
 
-from skfairdro._groups import check_aligned, encode_groups
+from skfairdro._groups import check_aligned, encode_groups, take_rows
 from skfairdro._validation import check_parameters, number, sequence
 from skfairdro.fairness._population import gap_interval, is_binomial
 from skfairdro.fairness._problem import pair_bounds
@@ -17,7 +17,7 @@ from skfairdro.metrics._cells import Cells
 from skfairdro.metrics._criteria import Criterion, RateCriterion
 from skfairdro.metrics._decisions import Decisions, read_decisions
 from skfairdro.metrics._gaps import warn_of_omissions
-from skfairdro.model_selection._folds import Fold, find_bound, run_fold, take_rows
+from skfairdro.model_selection._folds import Fold, find_bound, run_fold
 
 _COLUMNS = ["bound", "gap", "gap_low", "gap_high"]
 _ALPHA = 0.05

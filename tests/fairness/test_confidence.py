@@ -235,3 +235,12 @@ def test_wrappers_certify_their_final_predictions_and_never_train_on_held_out_ro
     with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
         model.fit(X, y, sensitive_features=group)
     np.testing.assert_array_equal(model.predict(X_new), expected)
+
+
+def test_a_constant_model_is_named_and_does_not_hide_that_rows_are_too_few():
+    X, y, _ = draw(1200)
+    with pytest.warns(UserWarning) as caught:
+        fit(0 * X, y, np.arange(1200) % 30)
+    messages = " ".join(str(warning.message) for warning in caught)
+    assert "predicts one class" in messages
+    assert "has 40 rows and needs about" in messages
