@@ -1,6 +1,5 @@
 """Combinations of column values: atoms, and the overlapping subgroups over them."""
 
-import math
 from collections.abc import Iterator
 
 import numpy as np
@@ -8,7 +7,7 @@ import pandas as pd
 from numpy.typing import NDArray
 from scipy import sparse
 
-from skfairdro._limits import MEMBERSHIPS, SUBGROUPS
+from skfairdro._limits import SUBGROUPS
 
 
 def refine(parts: NDArray, n_parts: int, codes: NDArray, n_codes: int) -> tuple[NDArray, NDArray]:
@@ -35,8 +34,6 @@ def find_conjunctions(
     n_atoms, n_columns = atom_codes.shape
     depth = min(depth, n_columns)
     subject = f"sensitive_features with subgroup_depth={depth}"
-    column_sets = sum(math.comb(n_columns, k) for k in range(1, depth + 1))
-    MEMBERSHIPS.check(column_sets * n_atoms, subject)
     columns = np.ascontiguousarray(atom_codes.T)
 
     def extend(codes: NDArray, atoms: NDArray, parts: NDArray, used: tuple) -> Iterator[tuple]:

@@ -1,5 +1,6 @@
 """From ``sensitive_features`` to groups."""
 
+import math
 from typing import Any
 
 import numpy as np
@@ -9,7 +10,7 @@ from scipy import sparse
 from skfairdro._groups._columns import Column, read_columns, subject
 from skfairdro._groups._conjunctions import find_conjunctions, refine
 from skfairdro._groups._record import Groups
-from skfairdro._limits import GROUPS
+from skfairdro._limits import GROUPS, MEMBERSHIPS
 from skfairdro._validation import NONE, check_parameters, integer, options
 
 MISSING_GROUPS = options("raise", "ignore")
@@ -43,7 +44,7 @@ def encode_groups(
             "for each row, or a table with a column for each attribute."
         )
     known = _known_rows(columns, missing_groups)
-    atoms, atom_codes = _find_atoms(columns, known, limited=subgroup_depth is None)
+    atoms, atom_codes = _find_atoms(columns, known, subgroup_depth)
     if subgroup_depth is None or not len(atom_codes):
         codes, membership = atom_codes, sparse.eye_array(len(atom_codes), format="csr")
     else:
@@ -69,15 +70,23 @@ def _known_rows(columns: list[Column], missing_groups: str) -> NDArray[np.bool_]
     return known
 
 
-def _find_atoms(columns: list[Column], known: NDArray, *, limited: bool) -> tuple[NDArray, NDArray]:
-    """Each row's atom, and each atom's codes."""
+def _find_atoms(
+    columns: list[Column], known: NDArray, depth: int | None
+) -> tuple[NDArray, NDArray]:
+    """Each row's atom, and each atom's codes. Limits are checked as the atoms multiply."""
     rows = slice(None) if known.all() else known
     parts, n_parts = np.zeros(known.sum(), dtype=np.intp), 1
+    sizes = range(1, min(depth or 0, len(columns)) + 1)
+    column_sets = sum(math.comb(len(columns), size) for size in sizes)
     for column in columns:
         parts, keys = refine(parts, n_parts, column.codes[rows], len(column.levels))
         n_parts = len(keys)
-        if limited:
+        if depth is None:
             GROUPS.check(n_parts, "sensitive_features, with its columns combined,")
+        else:
+            MEMBERSHIPS.check(
+                n_parts * column_sets, f"sensitive_features with subgroup_depth={depth}"
+            )
     atoms = np.full(len(known), -1, dtype=np.intp)
     atoms[rows] = parts
     example = np.empty(n_parts, dtype=np.intp)

@@ -9,7 +9,7 @@ import pandas as pd
 from skfairdro._validation import check_parameters, number
 from skfairdro.inspection._case import open_case
 from skfairdro.inspection._display import Display, add_legend
-from skfairdro.inspection._sections import titles
+from skfairdro.inspection._sections import heading, titles
 from skfairdro.inspection._tables import group_table
 from skfairdro.inspection._wording import spoken
 from skfairdro.model_selection import fairness_frontier
@@ -76,7 +76,7 @@ class GroupRatesDisplay(Display):
         ax.tick_params(axis="y", which="both", length=0)
         ax.grid(False, axis="y")
         ax.grid(True, axis="y", which="minor", alpha=0.3)
-        ax.set_ylabel(table.index.name or "", parse_math=False)
+        ax.set_ylabel(heading(table.index), parse_math=False)
         ax.set(xlabel="Rate, with its confidence interval", ylim=(len(table) - 0.5, -0.5))
         above = {"loc": "lower right", "bbox_to_anchor": (1, 1), "frameon": False, "ncols": 3}
         points = [bars.lines[0] for bars in self.errorbars_]

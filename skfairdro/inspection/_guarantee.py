@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+from sklearn.feature_selection import VarianceThreshold
 from sklearn.preprocessing import TargetEncoder
 from sklearn.utils import get_tags
 
@@ -104,12 +105,13 @@ def _promise(
             f"tested rows, which voids the {percent(confidence)} confidence."
         ).sentences
     upper = " and ".join(f"{math.ceil(round(u * 1e4, 6)) / 1e4:g}" for u in certified)
+    steps = " Pipeline steps that do not learn from labels," if fair.upstream else ""
     return "population", [
         f"Guaranteed with {percent(confidence)} confidence for the population that the training "
         f"rows were drawn from: between the groups {trained}, {asked} (certified: {upper}).",
-        "That assumes independent rows, and a model not picked from several for passing. It is no "
-        "guarantee if the population changes, for other measures of fairness, or at another "
-        "cut-off.",
+        f"That assumes independent rows,{steps} and a model not picked from several for passing. "
+        "It is no guarantee if the population changes, for other measures of fairness, or at "
+        "another cut-off.",
     ]
 
 
@@ -124,8 +126,8 @@ def _steps(layer: Layer) -> list[Any]:
 
 
 def _learns_from_labels(step: Any) -> bool:
-    if hasattr(step, "get_support") and hasattr(step, "estimator"):
-        return True  # selectors that wrap a model do not declare that they need labels
+    if hasattr(step, "get_support"):  # selectors do not declare that they use labels
+        return not isinstance(step, VarianceThreshold)
     return hasattr(step, "__sklearn_tags__") and get_tags(step).target_tags.required
 
 

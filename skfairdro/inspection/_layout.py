@@ -11,6 +11,7 @@ import pandas as pd
 
 from skfairdro.inspection._wording import spoken
 
+_UNSORTED_ROWS = 12
 _HEADINGS = {"count": "rows", "auc": "AUC", "base_rate": "observed rate"}
 # A proved bound is rounded away from the claim that it supports.
 _ROUNDING = {"upper": ROUND_CEILING, "lower": ROUND_FLOOR, "median_radius": ROUND_FLOOR}
@@ -51,10 +52,7 @@ def tabulate(
     for name in names:
         values = [figure(value, _ROUNDING.get(name, ROUND_HALF_EVEN)) for value in frame[name]]
         ends = frame.reindex(columns=[f"{name}_low", f"{name}_high"]).to_numpy(dtype=float)
-        spans = [
-            "" if np.isnan(low) else f"{figure(low, ROUND_FLOOR)} to {figure(high, ROUND_CEILING)}"
-            for low, high in ends
-        ]
+        spans = [interval(low, high) if low < high else "" for low, high in ends]
         columns.append(zip(values, spans, strict=True))
     headings = [corner, *(_HEADINGS.get(name, spoken(name)) for name in names)]
     cells = [list(row) for row in zip(*columns, strict=True)] or [[] for _ in labels]
@@ -62,12 +60,20 @@ def tabulate(
 
 
 def chart(title: str, labels: Sequence[str], estimates: pd.DataFrame) -> Chart:
-    """A chart of three columns: the point, and the two ends of its interval."""
+    """A chart of three columns: the point, and the two ends of its interval. Many are sorted."""
     values = estimates.to_numpy(dtype=float)
     largest = values[np.isfinite(values)].max(initial=0.01)
     step = 10.0 ** math.floor(math.log10(largest))
     top = next(step * k for k in (1, 2, 4, 6, 8, 10) if step * k >= largest - 1e-12)
-    return Chart(title, list(zip(labels, *values.T.tolist(), strict=True)), top)
+    rows = list(zip(labels, *values.T.tolist(), strict=True))
+    if len(rows) > _UNSORTED_ROWS:
+        rows = [rows[i] for i in np.argsort(values[:, 0], kind="stable")]
+    return Chart(title, rows, top)
+
+
+def interval(low: float, high: float) -> str:
+    """Two ends, rounded outwards."""
+    return f"{figure(low, ROUND_FLOOR)} to {figure(high, ROUND_CEILING)}"
 
 
 def figure(value: Any, rounding: str = ROUND_HALF_EVEN) -> str:

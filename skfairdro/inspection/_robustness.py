@@ -57,7 +57,7 @@ def _radii(case: Case, layer: Layer, rows: NDArray, which: str) -> Robustness:
     radius, label = found["radius"].to_numpy(), case.indices(found["label"], "certify")
     classes = label if decisions.y is None else decisions.y[rows]
     groups = decisions.groups.take(rows)
-    parts = {("all", "all rows"): np.arange(len(rows))}
+    parts: dict[tuple[str, str], NDArray] = {("all", "all rows"): np.arange(len(rows))}
     parts |= {
         ("class", str(c)): np.flatnonzero(classes == k) for k, c in enumerate(decisions.classes)
     }
@@ -83,7 +83,8 @@ def _radii(case: Case, layer: Layer, rows: NDArray, which: str) -> Robustness:
     )
     notes = (
         f"Certified on {which}. Each row's certificate is wrong with probability at most "
-        f"{model.alpha:g}. It says that the decision is stable, not that it is right.",
+        f"{model.alpha:g}. It says that the winner of the vote, with unlimited votes, is "
+        "stable; not that it is right.",
         f"A radius of 1 allows one of: {_moves(model.feature_scale_, 1)}. Changes to several "
         f"inputs combine in the L{found.attrs['norm']:g} norm. {_fixed(model.fixed_features_)}",
         f"“Certified” is the share of rows that are {'' if decisions.y is None else 'right and '}"
@@ -118,8 +119,9 @@ def _shift(case: Case, layer: Layer, rows: NDArray, which: str, criterion: Crite
     )
     error = certificate[0].error
     headline = (
-        f"If {which} shift, {how}, by up to one of: {_moves(certificate.scale, radii[0])}, their "
-        f"error rate rises from {error.empirical:.1%} to at most "
+        f"In {which}, if the inputs shift {how} by up to one of: "
+        f"{_moves(certificate.scale, radii[0])}, the error rate goes from "
+        f"{error.empirical:.1%} to at most "
         f"{np.ceil(error.upper * 1000 - 1e-9) / 1000:.1%}. That covers shifts of those rows, not "
         "of the whole population."
     )
@@ -151,7 +153,11 @@ def _moves(scale: dict[Any, float], radius: float) -> str:
 
 
 def _fixed(names: list) -> str:
-    return f"Held fixed: {some(names)}, and missing cells." if names else "Missing cells stay."
+    return (
+        f"Held fixed: {some(names, most=100)}, and missing cells."
+        if names
+        else "Missing cells stay."
+    )
 
 
 def _transformed(layer: Layer) -> str:

@@ -104,7 +104,7 @@ def _survival(ax: Any, radii: pd.Series, **style: Any) -> Any:
 class ShiftCurveDisplay(Display):
     """The bracket on the worst loss, error rate or gap, against the radius of the shift.
 
-    Between two radii, the shaded band keeps the lower bound of the smaller and the upper bound
+    Between two radii, the bracket keeps the lower bound of the smaller and the upper bound
     of the larger, which is all that is proved there.
 
     Parameters
@@ -135,7 +135,7 @@ class ShiftCurveDisplay(Display):
     def plot(
         self, ax: Any = None, *, quantity: str | None = None, name: str | None = None, **style: Any
     ) -> Self:
-        """Draw ``"loss"``, ``"error"`` or ``"gap"``: by default the last of these on hand."""
+        """Draw "loss", "error" or "gap": by default the last of these on hand."""
         certificate = self.certificate
         known = [q for q in ("loss", "error", "gap") if getattr(certificate, q) is not None]
         quantity = known[-1] if quantity is None else quantity
@@ -148,9 +148,9 @@ class ShiftCurveDisplay(Display):
             np.ravel(values)[order] for values in (certificate.radius, bracket.lower, bracket.upper)
         )
         ax = self._axes(ax)
-        (self.upper_line_,) = ax.plot(radii, upper, **{"marker": "v", **style})
+        (self.upper_line_,) = ax.step(radii, upper, where="pre", **{"marker": "v", **style})
         colour = self.upper_line_.get_color()
-        (self.lower_line_,) = ax.plot(radii, lower, color=colour, marker="^", linestyle=":")
+        (self.lower_line_,) = ax.step(radii, lower, "^:", where="post", color=colour)
         band = np.repeat(radii, 2)[1:-1], np.repeat(lower[:-1], 2), np.repeat(upper[1:], 2)
         ax.fill_between(*band, color=colour, alpha=0.12, linewidth=0)
         kind = {"loss": spoken(bracket.name), "error": "error rate"}
@@ -180,6 +180,6 @@ class ShiftCurveDisplay(Display):
         """
         check_is_fitted(estimator)
         layer = deciding_layer(estimator, cls, "a WDRO estimator", bounds_shift)
-        radii = np.linspace(0, 4 * layer.model.radius, 9) if radii is None else radii
+        radii = np.linspace(0, 4 * layer.model.radius, 17) if radii is None else radii
         certificate = layer.model.certify(layer.inputs(X), y, radius=radii, **options)
         return cls(certificate).plot(ax, quantity=quantity, name=name)

@@ -38,6 +38,11 @@ def titles(index: pd.Index) -> list[str]:
     return texts if len(distinct) == len(texts) else _titles(index, repr)
 
 
+def heading(index: pd.Index) -> str:
+    """What to call the groups of a table: their column's name, if the user gave it one."""
+    return "group" if index.name in (None, "sensitive_feature_0") else str(index.name)
+
+
 def _titles(index: pd.Index, show: Any) -> list[str]:
     if index.nlevels == 1:
         return [show(label) for label in index.tolist()]
@@ -72,7 +77,7 @@ def _groups(report: Any) -> Iterator[Section]:
         title if counted else f"{title} (too small to count)"
         for title, counted in zip(titles(table.index), table["counted"], strict=True)
     ]
-    corner = str(table.index.name or "group")
+    corner = heading(table.index)
     outcome = "each outcome" if settings["pos_label"] is None else f"“{settings['pos_label']}”"
     notes = [
         f"The selection rate is the share who received {outcome}. Ranges are "
@@ -81,7 +86,7 @@ def _groups(report: Any) -> Iterator[Section]:
     ]
     if (reference := settings["reference_group"]) is not None:
         named = ", ".join(map(str, reference)) if isinstance(reference, tuple) else reference
-        notes.append(f"The impact ratio divides the selection rate by that of “{named}”.")
+        notes.append(f"The impact ratio divides the selection rate by that of group “{named}”.")
     yield Section(
         "Decisions by group",
         notes + cut,
@@ -161,7 +166,7 @@ def _baseline(report: Any) -> Iterator[Section]:
     changes, cut = _shorten(report.changes, report.changes["changed"], "changes")
     tables = [
         tabulate(report.baseline, "measure", labels, list(report.baseline)),
-        tabulate(changes, str(changes.index.name or "group"), titles(changes.index), list(changes)),
+        tabulate(changes, heading(changes.index), titles(changes.index), list(changes)),
     ]
     notes = ["Both sets of decisions are on the same rows."]
     if "gained" in changes:
@@ -198,14 +203,11 @@ def _shift(report: Any) -> Iterator[Section]:
         return
     names = {name: spoken(name) + " gap" * (name in _MEANINGS) for name, _ in shift.index}
     labels = [f"{names[name]}, radius {radius:g}" for name, radius in shift.index]
-    charts = [
-        chart(
-            f"{names[name].capitalize()}: as it is (dot) and at worst (line)",
-            [f"radius {radius:g}" for _, radius in part.index],
-            part,
-        )
-        for name, part in shift.groupby(level="quantity", sort=False)
-    ]
+    charts = []
+    for name, part in shift.groupby(level="quantity", sort=False):
+        ends = [[part["empirical"].iloc[0]] * 3, *part[["upper", "lower", "upper"]].to_numpy()]
+        rows = ["no shift", *(f"radius {radius:g}" for _, radius in part.index)]
+        charts.append(chart(f"{names[name].capitalize()}, at most", rows, pd.DataFrame(ends)))
     table = tabulate(shift, "quantity", labels, list(shift))
     yield Section("Under shift", report.robustness_notes, [table], charts)
 

@@ -7,17 +7,17 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from skfairdro.inspection._case import Case
+from skfairdro.inspection._layout import interval
 from skfairdro.inspection._tables import SUBGROUP_ROWS
 from skfairdro.inspection._wording import percent, rows, some, spoken
 from skfairdro.metrics._criteria import DemographicParity
 from skfairdro.metrics._models import is_smoothed, layers
 
-
 _ERROR_GAPS = {
     "equal_opportunity": "the share of rightful cases that receive the outcome",
     "predictive_equality": "the share of other cases that receive the outcome wrongly",
     "error_parity": "the share of wrong decisions",
-    "predictive_parity": "how often the outcome is right when given",
+    "predictive_parity": "the share of cases given the outcome that merit it",
 }
 
 
@@ -54,7 +54,7 @@ def describe_gaps(case: Case, gaps: pd.DataFrame) -> list[str]:
     rates = np.where(cells.counted[widest, 0], values[widest, 0], np.nan)
     ends = np.argsort(rates, kind="stable")[[0, cells.counted[widest, 0].sum() - 1]]
     titles, sizes = decisions.groups.titles, cells.sizes[widest, 0]
-    low, high = (f"{rates[g]:.1%} for “{titles[g]}” ({rows(sizes[g])})" for g in ends)
+    low, high = (f"{rates[g]:.1%} in group “{titles[g]}” ({rows(sizes[g])})" for g in ends)
     label = decisions.classes[cells.classes[widest]]
     sentences = [f"The share who received “{label}” ranges from {low} to {high}."]
     if sizes[ends].min() < SUBGROUP_ROWS:
@@ -130,7 +130,7 @@ def _four_fifths(row: pd.Series, alpha: float) -> str:
     return (
         f"The lower share is {ratio:.3f} of the higher, which {'meets' if passes else 'fails'} the "
         f"four-fifths rule{'' if sure else ', though more rows could show otherwise'} "
-        f"({percent(1 - alpha)} interval {low:.2f} to {high:.2f})."
+        f"({percent(1 - alpha)} interval {interval(low, high)})."
     )
 
 

@@ -3,14 +3,12 @@
 from collections.abc import Iterable
 from typing import Any
 
-_SHOWN = 6
 
-
-def some(items: Iterable[Any], separator: str = ", ") -> str:
+def some(items: Iterable[Any], separator: str = ", ", most: int = 6) -> str:
     """The first few items, and how many more there are."""
     texts = [str(item) for item in items]
-    more = f" and {len(texts) - _SHOWN:,} more" if len(texts) > _SHOWN else ""
-    return separator.join(texts[:_SHOWN]) + more
+    more = f" and {len(texts) - most:,} more" if len(texts) > most else ""
+    return separator.join(texts[:most]) + more
 
 
 def spoken(name: str) -> str:

@@ -85,7 +85,7 @@ class Cells:
         counted = self.counted.reshape(len(enters), self.groups.n_groups)
         unseen = (self.groups.membership.T @ counted.T.astype(np.float64)) == 0
         left_out = np.vstack([unseen @ enters, np.ones(self.n_classes, dtype=bool)])  # last: -1
-        concerned = (self.weight > 0) & enters.any(axis=0)[self.y]
+        concerned = (self.weight > 0) & (enters.sum(axis=0) > 0)[self.y]
         counts = concerned & ~left_out[self.groups.atoms, self.y]
         return float(counts.sum() / max(concerned.sum(), 1))
 

@@ -122,7 +122,9 @@ def _largest_sum(
     ranges = [
         np.ptp([a[both] + b[both], a[both] - b[both]], axis=1)
         for (a, b), both in zip(
-            cells.values(decisions.predicted), cells.counted.all(axis=1), strict=True
+            cells.values(decisions.predicted),
+            cells.counted[:, 0] & cells.counted[:, 1],
+            strict=True,
         )
         if both.sum() >= 2
     ]

@@ -136,7 +136,7 @@ def test_radii_are_the_models_own_and_a_sample_is_declared(people, quick):
     assert table["class", "1"] == radii[y == 1].median()
     sampled = audit(model, X, sensitive_features=sex, max_certified_rows=40)
     assert "a random sample of 40 of the 150 rows" in opening(sampled)
-    assert "Held fixed: b" in str(sampled)
+    assert "Held fixed: b" in " ".join(sampled.robustness_notes)
 
 
 def test_brackets_are_the_models_own_and_stay_on_the_rows(people):
