@@ -95,7 +95,7 @@ class _Segment:
         return model if model.feasible_ and sound else None
 
     def _blend(self, share: float) -> ConstrainedNNClassifier:
-        model = object.__new__(type(self._loose))
+        model: Any = object.__new__(type(self._loose))  # a shallow copy, without saving its state
         vars(model).update(vars(self._loose), module_=copy.deepcopy(self._loose.module_))
         ends = model.module_.state_dict().values(), self._tight.module_.state_dict().values()
         for own, other in zip(*ends, strict=True):

@@ -113,7 +113,7 @@ def fairness_frontier(
     groups = folds[0].sensitive_features if sensitive_features is None else sensitive_features
     rows = np.concatenate([test for _, test in splits])
     tested = np.asarray(y)[rows], take_rows(groups, rows)
-    points = {}
+    points: dict[float, list[float]] = {}
     for bound in distinct:
         decisions = _pool(folds, bound, *tested, owner, criteria)
         gaps = [_gap(decisions, criterion, warn=not points) for criterion in criteria]
