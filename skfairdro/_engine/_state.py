@@ -36,30 +36,20 @@ def saved(name: str) -> Callable[[T], T]:
 
 def pack(value: Any) -> Any:
     """``value`` with frames, tensors, modules and records replaced by plain values."""
-    if type(value) is dict:
+    if type(value) is dict and _KIND not in value and all(type(key) is str for key in value):
         return {key: pack(item) for key, item in value.items()}
     if type(value) in (list, tuple):
         return type(value)(map(pack, value))
-    if isinstance(value, Tensor):
-        return {_KIND: "tensor", "values": value.detach().cpu().numpy().copy()}
-    if isinstance(value, pd.DataFrame):
-        columns = [value.iloc[:, j].to_numpy() for j in range(value.shape[1])]
-        return {
-            _KIND: "frame",
-            "index": value.index.tolist(),
-            "index_names": list(value.index.names),
-            "columns": value.columns.tolist(),
-            "values": [column.tolist() for column in columns],
-        }
-    if type(value) is TabularNet:
-        return {_KIND: "network", "spec": value.spec, "weights": pack(dict(value.state_dict()))}
-    if isinstance(value, nn.Module):
+    if isinstance(value, np.ndarray):
+        return value.copy()
+    if value is None or type(value) in (str, int, float, bool):
+        return value
+    if isinstance(value, nn.Module) and type(value) is not TabularNet:
         return {_KIND: "module", "module": _convert_tensors(value, _pack_weight)}
-    for name, record in _RECORDS.items():
-        if type(value) is record:
-            fields = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
-            return {_KIND: name, **pack(fields)}
-    return value.copy() if isinstance(value, np.ndarray) else value
+    if (described := _describe(value)) is None:
+        return value
+    kind, parts = described
+    return {_KIND: kind, **pack(parts)}
 
 
 def unpack(value: Any) -> Any:
@@ -72,38 +62,92 @@ def unpack(value: Any) -> Any:
     if kind == "module":
         return _convert_tensors(value["module"], _unpack_weight)
     parts = {key: unpack(item) for key, item in value.items() if key != _KIND}
-    if kind is None:
-        return parts
-    if kind == "tensor":
-        return torch.tensor(parts["values"])
-    if kind == "frame":
-        return _frame(**parts)
-    if kind == "network":
-        network = build_network(**parts["spec"])
-        network.load_state_dict(parts["weights"], assign=True)
-        return network.eval()
-    return _RECORDS[kind](**parts)
+    return parts if kind is None else (_BUILDERS | _RECORDS)[kind](**parts)
 
 
-def _frame(
-    index: list[Any], index_names: list[Any], columns: list[Any], values: list[list[Any]]
-) -> pd.DataFrame:
+def _describe(value: Any) -> tuple[str, dict[str, Any]] | None:
+    """The kind of ``value`` and the arguments of its builder, or None to save it as it is."""
+    if type(value) is dict:  # skops writes keys as JSON text, where False comes back as True
+        return "dict", {"keys": list(value), "values": list(value.values())}
+    if isinstance(value, Tensor):
+        return "tensor", _tensor_parts(value)
+    if type(value) is TabularNet:
+        return "network", {"spec": value.spec, "weights": dict(value.state_dict())}
+    for name, record in _RECORDS.items():
+        if type(value) is record:
+            return name, {f.name: getattr(value, f.name) for f in dataclasses.fields(value)}
+    return _describe_pandas(value)
+
+
+def _describe_pandas(value: Any) -> tuple[str, dict[str, Any]] | None:
+    """pandas objects do not pickle across its versions, and skops cannot save most of them."""
+    if isinstance(value, pd.DataFrame):
+        values = [pd.Index(column, name="") for _, column in value.items()]
+        return "frame", {"index": value.index, "columns": value.columns, "values": values}
+    if isinstance(value, pd.Series):
+        return "series", {"index": value.index, "values": pd.Index(value), "name": value.name}
+    if isinstance(value, pd.MultiIndex):
+        levels, codes = list(value.levels), [np.array(codes) for codes in value.codes]
+        return "multi_index", {"levels": levels, "codes": codes, "names": list(value.names)}
+    if isinstance(value, pd.Index):
+        plain = isinstance(value.dtype, np.dtype) and value.dtype != object
+        values = value.to_numpy() if plain else value.tolist()
+        return "index", {"values": values, "name": value.name, "objects": value.dtype == object}
+    if isinstance(value, pd.Interval):
+        return "interval", {"left": value.left, "right": value.right, "closed": value.closed}
+    if isinstance(value, pd.Timestamp):
+        return "timestamp", {"utc": np.array(value.asm8), "zone": value.tz and str(value.tz)}
+    if isinstance(value, pd.Timedelta):
+        return "timedelta", {"length": np.array(value.asm8)}
+    return None
+
+
+def _tensor_parts(tensor: Tensor) -> dict[str, Any]:
+    dtype = str(tensor.dtype).removeprefix("torch.")
+    tensor = tensor.float() if dtype == "bfloat16" else tensor  # numpy has no such type
+    return {"values": tensor.detach().cpu().numpy().copy(), "dtype": dtype}
+
+
+def _tensor(values: Any, dtype: str) -> Tensor:
+    return torch.tensor(values, dtype=getattr(torch, dtype))
+
+
+def _network(spec: dict[str, Any], weights: dict[str, Tensor]) -> TabularNet:
+    network = build_network(**spec)
+    network.load_state_dict(weights, assign=True)
+    return network.eval()
+
+
+def _frame(index: pd.Index, columns: pd.Index, values: list[pd.Index]) -> pd.DataFrame:
     frame = pd.DataFrame(dict(enumerate(values)), index=range(len(index)))
-    frame.columns = columns
-    if len(index_names) > 1:
-        frame.index = pd.MultiIndex.from_tuples(index, names=index_names)
-    else:
-        frame.index = pd.Index(index, name=index_names[0], tupleize_cols=False)
-    return frame
+    return frame.set_axis(index).set_axis(columns, axis=1)
+
+
+def _index(values: Any, name: Any, objects: bool) -> pd.Index:
+    return pd.Index(values, dtype=object if objects else None, name=name, tupleize_cols=False)
+
+
+_BUILDERS: dict[str, Callable[..., Any]] = {
+    "dict": lambda keys, values: dict(zip(keys, values, strict=True)),
+    "tensor": _tensor,
+    "network": _network,
+    "frame": _frame,
+    "series": lambda index, values, name: pd.Series(values, index).rename(name),
+    "multi_index": pd.MultiIndex,
+    "index": _index,
+    "interval": pd.Interval,
+    "timestamp": lambda utc, zone: pd.Timestamp(utc[()], tz="UTC").tz_convert(zone),
+    "timedelta": lambda length: pd.Timedelta(length[()]),
+}
 
 
 def _pack_weight(tensor: Tensor) -> dict[str, Any]:
     trainable = tensor.requires_grad if isinstance(tensor, nn.Parameter) else None
-    return {"values": tensor.detach().cpu().numpy().copy(), "trainable": trainable}
+    return {**_tensor_parts(tensor), "trainable": trainable}
 
 
 def _unpack_weight(weight: dict[str, Any]) -> Tensor:
-    tensor = torch.tensor(weight["values"])
+    tensor = _tensor(weight["values"], weight["dtype"])
     return tensor if weight["trainable"] is None else nn.Parameter(tensor, weight["trainable"])
 
 

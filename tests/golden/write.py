@@ -1,0 +1,122 @@
+"""Write the golden files of the present format: ``python tests/golden/write.py``.
+
+Run it when ``FORMAT_VERSION`` rises, and keep the folders of earlier formats. Once a format is
+released its files are never written again: they stand for the models that users have saved.
+"""
+
+import json
+import pickle
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import torch
+from torch import nn
+
+import skfairdro
+from skfairdro import (
+    ConstrainedNNClassifier,
+    SmoothedClassifier,
+    WDROBoundEstimator,
+    WDROBoundRegressor,
+    metrics,
+    networks,
+)
+from skfairdro._engine._state import FORMAT_VERSION
+from skfairdro.fairness import solvers
+
+SMALL = {"hidden_layer_sizes": (4,), "max_epochs": 12, "learning_rate": 0.05, "random_state": 0}
+N_ASKED = 12
+
+
+def people(n_rows):
+    """A table with numbers, text and missing values, and a score that depends on it."""
+    rng = np.random.default_rng(0)
+    X = pd.DataFrame(
+        {
+            "age": np.where(rng.random(n_rows) < 0.2, np.nan, rng.integers(20, 65, n_rows)),
+            "hours": rng.normal(40, 8, n_rows).round(1),
+            "job": rng.choice(np.array(["clerk", "cook", None]), n_rows),
+            "sex": rng.choice(["f", "m"], n_rows),
+            "zone": rng.integers(1, 3, n_rows),
+        }
+    )
+    score = (X["hours"] - 40) / 8 + (X["job"] == "cook") + 0.5 * (X["sex"] == "m")
+    return X, (score + rng.normal(0, 0.3, n_rows)).round(2)
+
+
+def own_module():
+    torch.manual_seed(0)
+    branch = nn.Sequential(nn.Linear(4, 4), nn.ReLU())
+    return nn.Sequential(
+        nn.BatchNorm1d(11), nn.Linear(11, 4), networks.ResidualBlock(branch), nn.Linear(4, 1)
+    )
+
+
+def models(X, score):
+    """Each fitted model by name, with its targets."""
+
+    def fair(**parameters):
+        shared = {"sensitive_columns": "sex", "min_group_size": 2, **SMALL}
+        return ConstrainedNNClassifier(**shared | parameters)
+
+    hired, grade = np.where(score > 0.5, "yes", "no"), np.digitize(score, [0, 1])
+    units = {"feature_scale": {"age": 5, "hours": 4}, "random_state": 0}
+    subgroups = {"sensitive_columns": ["sex", "zone"], "subgroup_depth": 2}
+    unfitted = {
+        "fair": (fair(pos_label="yes", selection_rate=0.3, **subgroups), hired),
+        "confident": (fair(bound=0.4, confidence=0.9, module="resnet"), score > 0.5),
+        "smoothed": (SmoothedClassifier(eigenvalue_penalty=1, **SMALL | units), grade),
+        "smoothed_fair": (SmoothedClassifier(fair(), noise="uniform", **units), hired),
+        "robust": (WDROBoundEstimator(module="transformer", **SMALL | units), grade),
+        "robust_fair": (WDROBoundEstimator(fair(), **units), hired),
+        "robust_module": (WDROBoundEstimator(module=own_module(), max_epochs=5, **units), hired),
+        "regressor": (WDROBoundRegressor(**SMALL | units), score),
+    }
+    fitted = {name: (model.fit(X, y), y) for name, (model, y) in unfitted.items()}
+    return fitted | {"stream": (fair(class_weight={0: 2}).partial_fit(X, grade), grade)}
+
+
+def public_classes():
+    """The classes that a saved model can name: its own, and those of its parameters."""
+    return [
+        value
+        for module in (skfairdro, solvers, metrics)
+        for value in map(vars(module).get, module.__all__)
+        if isinstance(value, type) and (module is not solvers or issubclass(value, solvers.Solver))
+    ]
+
+
+def answers(model, X, y):
+    """What a model says about some rows, as lists."""
+    found = {"predict": model.predict(X)}
+    if hasattr(model, "predict_proba"):
+        found["predict_proba"] = model.predict_proba(X)
+    if hasattr(model, "gap_"):
+        found |= {"gap": model.gap_, "group_counts": model.groups_["count"]}
+    if isinstance(model, SmoothedClassifier):
+        found["radii"] = model.certify(X, n_samples=500)["radius"]
+    elif hasattr(model, "certify"):
+        loss = model.certify(X, y, radius=0.1, method="product").loss
+        found["loss"] = [loss.empirical, loss.upper]
+    return {name: np.asarray(value).tolist() for name, value in found.items()}
+
+
+def main():
+    folder = Path(__file__).with_name(f"format_{FORMAT_VERSION}")
+    folder.mkdir(exist_ok=True)
+    X, score = people(400)
+    rows = X[:N_ASKED].astype(object).where(X[:N_ASKED].notna(), None)
+    expected = {"rows": rows.to_dict("list"), "models": {}}
+    for name, (model, y) in models(X, score).items():
+        (folder / f"{name}.pkl").write_bytes(pickle.dumps(model, protocol=4))
+        y = np.asarray(y)[:N_ASKED]
+        expected["models"][name] = {"y": y.tolist(), "answers": answers(model, X[:N_ASKED], y)}
+    settings = [solver() for solver in solvers.SOLVERS.values()]
+    named = {"classes": public_classes(), "solvers": settings}
+    (folder / "names.pkl").write_bytes(pickle.dumps(named, protocol=4))
+    (folder / "expected.json").write_text(json.dumps(expected) + "\n", encoding="utf-8")
+
+
+if __name__ == "__main__":
+    main()
