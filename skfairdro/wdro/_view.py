@@ -3,7 +3,6 @@
 import copy
 from collections.abc import Mapping
 from dataclasses import replace
-from itertools import combinations
 from typing import Any
 
 import numpy as np
@@ -13,16 +12,14 @@ import torch
 from numpy.typing import NDArray
 from scipy import sparse
 from scipy.special import softmax
-from torch import Tensor, nn
 
 from skfairdro._engine import ColumnEncoder, Movement, NetEstimator
 from skfairdro._engine._reading import as_table, column_names, positions_of
-from skfairdro.networks import TabularNet
-from skfairdro.wdro._network.circuit import build_circuit, fold
-from skfairdro.wdro._network.ellipsoids import fast_constant, product_constant
+from skfairdro.wdro._network.circuit import fold
 from skfairdro.wdro._reading.answers import Answers
-from skfairdro.wdro._reading.estimators import class_logits, read_estimator
-from skfairdro.wdro._reading.modules import Uncertifiable, read_module
+from skfairdro.wdro._reading.estimators import read_estimator
+from skfairdro.wdro._reading.modules import Uncertifiable
+from skfairdro.wdro._reading.penalty import training_constant
 from skfairdro.wdro._reading.pipelines import Chain, Flow
 from skfairdro.wdro._reading.rows import Rows
 from skfairdro.wdro._reading.view import Folded, ModelView
@@ -30,9 +27,6 @@ from skfairdro.wdro._reading.view import Folded, ModelView
 __all__ = ["ModelView", "Uncertifiable", "column_types", "training_constant", "view_model"]
 
 _N_PROBES = 48
-# A network with more hidden units than this is trained against its product of norms.
-_WIDEST_PENALTY = 640
-_MOST_PAIRED_CLASSES = 64
 
 
 def view_model(
@@ -106,37 +100,6 @@ def column_types(model: Any, X: Any, categorical_features: Any = "from_dtype") -
     ]
     aside = aside if len(aside) < len(names) else []
     return ColumnEncoder.fit(table, categorical.tolist(), standardize=False, withheld=aside)
-
-
-def training_constant(
-    module: nn.Module,
-    n_numeric: int,
-    n_levels: int,
-    columns: NDArray[np.intp],
-    step: NDArray[np.float64],
-    norm: float,
-    regression: bool = False,
-) -> Tensor:
-    """A Lipschitz constant of a module that is being trained, differentiable in its weights.
-
-    It bounds the slope of every difference of two logits, or of the prediction, when a unit of
-    move changes the numeric inputs ``columns`` by ``step``. Raises ``Uncertifiable`` if none does.
-    """
-    n_inputs = n_numeric + (0 if isinstance(module, TabularNet) else n_levels)
-    stages, width = read_module(module, n_inputs, training=True)
-    coordinates = np.arange(len(columns)), columns
-    moves = sparse.coo_array((step, coordinates), shape=(len(columns), n_inputs))
-    network = fold(stages if regression else class_logits(stages, width), moves)[1]
-    directions = torch.eye(width if regression else max(width, 2), dtype=torch.float64)
-    if not regression and width > _MOST_PAIRED_CLASSES:
-        directions = 2 * (directions - 1 / width)  # the triangle inequality, through the mean
-    elif not regression:
-        first, second = torch.tensor(list(combinations(range(len(directions)), 2))).T
-        directions = directions[first] - directions[second]
-    circuit = build_circuit(network, norm, _WIDEST_PENALTY) if network.stages else None
-    if circuit is None:
-        return product_constant(network, directions, norm).max()
-    return fast_constant(circuit, directions, norm).max()
 
 
 def _may_need_single(final: Any) -> bool:

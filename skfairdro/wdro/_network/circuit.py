@@ -85,9 +85,10 @@ class Circuit:
 
 def build_circuit(network: Network, norm: float, most: int = WIDEST_CIRCUIT) -> Circuit | None:
     """The circuit of ``network``; None if it has a stage of another kind, or passes ``most``."""
-    stages, extras = network.stages, []
-    if stages and isinstance(stages[0], Attention):
-        stages, extras = stages[1:], stages[0].spread(network.entry, norm)
+    stages = network.stages
+    extras: list[Tensor] = []
+    if stages and isinstance(first := stages[0], Attention):
+        stages, extras = stages[1:], first.spread(network.entry, norm)
     width = network.entry.shape[1]
     if width > most or not all(_fits(stage, most) for stage in leaves(stages)):
         return None

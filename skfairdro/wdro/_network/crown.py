@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import partial, reduce
 from itertools import accumulate
 
 import torch
@@ -114,12 +114,10 @@ def _substitute(
         parts = [(weight, strip)]
         if below is not None:
             parts = [(weight.clamp(min=0), strip), (weight.clamp(max=0), below[source - 1])]
-        through = None
         for part, lines in parts:
             shift = shift + _dot(part, lines.offset)
             reach = reach + _dot(part.abs(), lines.width)
-            scaled = part * lines.slope[:, None]
-            through = scaled if through is None else through.add_(scaled)
+        through = reduce(torch.add, (part * lines.slope[:, None] for part, lines in parts))
         for key, matrix in readers[source - 1].items():
             added = through @ matrix
             pending[key] = pending[key] + added if key in pending else added
