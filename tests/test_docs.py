@@ -16,7 +16,13 @@ PAGES = [
     for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
     if "_build" not in page.parts and BLOCK.search(page.read_text(encoding="utf-8"))
 ]
-EXAMPLES = ["first_fit.py", "grid_search.py"]
+EXAMPLES = [
+    "smoothing_years_and_hours.py",
+    "credit_sign_off.py",
+    "monthly_monitoring.py",
+    "first_fit.py",
+    "grid_search.py",
+]
 
 
 @pytest.fixture(autouse=True)

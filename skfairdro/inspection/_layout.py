@@ -14,7 +14,12 @@ from skfairdro.inspection._wording import spoken
 _UNSORTED_ROWS = 12
 _HEADINGS = {"count": "rows", "auc": "AUC", "base_rate": "observed rate"}
 # A proved bound is rounded away from the claim that it supports.
-_ROUNDING = {"upper": ROUND_CEILING, "lower": ROUND_FLOOR, "median_radius": ROUND_FLOOR}
+_ROUNDING = {
+    "upper": ROUND_CEILING,
+    "lower": ROUND_FLOOR,
+    "median_radius": ROUND_FLOOR,
+    "low_radius": ROUND_FLOOR,
+}
 
 
 @dataclass(frozen=True)

@@ -65,16 +65,11 @@ def _radii(case: Case, layer: Layer, rows: NDArray, which: str) -> Robustness:
     asked = model.sigma / 2
     passes = (radius >= asked) & (label == classes)
     table = pd.DataFrame(
-        [
-            (len(at), np.mean(radius[at] <= 0), np.median(radius[at]), passes[at].mean())
-            if len(at)
-            else (0, np.nan, np.nan, np.nan)
-            for at in parts.values()
-        ],
+        [_summarise(radius[at], passes[at]) for at in parts.values()],
         index=pd.MultiIndex.from_tuples(parts, names=["by", "rows"]),
-        columns=["count", "abstained", "median_radius", "certified"],
+        columns=["count", "abstained", "low_radius", "median_radius", "certified"],
     )
-    median = float(np.median(radius))
+    median = float(table["median_radius"].iloc[0])
     headline = (
         f"In {which}, half of the decisions are certified to stay the same if one input changes "
         f"by up to: {_moves(model.feature_scale_, median)}."
@@ -88,10 +83,18 @@ def _radii(case: Case, layer: Layer, rows: NDArray, which: str) -> Robustness:
         f"A radius of 1 allows one of: {_moves(model.feature_scale_, 1)}. Changes to several "
         f"inputs combine in the L{found.attrs['norm']:g} norm. {_fixed(model.fixed_features_)}",
         f"“Certified” is the share of rows that are {'' if decisions.y is None else 'right and '}"
-        f"certified at radius {asked:g}. “Abstained” rows have no certificate. Classes are the "
+        f"certified at radius {asked:g}. “Abstained” rows have no certificate. Nine rows in "
+        "ten reach the “low radius”. Classes are the "
         f"{'predicted' if decisions.y is None else 'true'} ones.",
     )
     return Robustness(headline + _transformed(layer), notes, radii=table)
+
+
+def _summarise(radius: NDArray, passes: NDArray) -> tuple:
+    if not len(radius):
+        return 0, *[np.nan] * 4
+    reached = np.quantile(radius, [0.1, 0.5], method="lower")
+    return len(radius), np.mean(radius <= 0), *reached, passes.mean()
 
 
 def _shift(case: Case, layer: Layer, rows: NDArray, which: str, criterion: Criterion) -> Robustness:

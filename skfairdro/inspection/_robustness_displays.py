@@ -141,7 +141,8 @@ class ShiftCurveDisplay(Display):
         quantity = known[-1] if quantity is None else quantity
         if quantity not in known:
             raise ValueError(
-                f"quantity must be one of {known}; got {quantity!r}. A gap needs sensitive_features."
+                f"quantity must be one of {known}; got {quantity!r}. A gap needs "
+                "sensitive_features."
             )
         bracket, order = getattr(certificate, quantity), np.argsort(np.ravel(certificate.radius))
         radii, lower, upper = (

@@ -192,7 +192,11 @@ def _radii(report: Any) -> Iterator[Section]:
         return
     radii, cut = _shorten(report.radii, report.radii["median_radius"], "radii")
     labels = [name if by == "all" else f"{by} {name}" for by, name in radii.index]
-    plot = chart("Median certified radius", labels, radii[["median_radius"] * 3])
+    plot = chart(
+        "Radius that nine rows in ten reach",
+        labels,
+        np.floor(radii[["low_radius"] * 3] * 1000) / 1000,
+    )
     table = tabulate(radii, "", labels, list(radii))
     yield Section("Certified radii", report.robustness_notes + cut, [table], [plot])
 
@@ -206,8 +210,9 @@ def _shift(report: Any) -> Iterator[Section]:
     charts = []
     for name, part in shift.groupby(level="quantity", sort=False):
         ends = [[part["empirical"].iloc[0]] * 3, *part[["upper", "lower", "upper"]].to_numpy()]
+        rounded = pd.DataFrame(np.ceil(np.round(np.multiply(ends, 1000), 6)) / 1000)
         rows = ["no shift", *(f"radius {radius:g}" for _, radius in part.index)]
-        charts.append(chart(f"{names[name].capitalize()}, at most", rows, pd.DataFrame(ends)))
+        charts.append(chart(f"{names[name].capitalize()}, at most", rows, rounded))
     table = tabulate(shift, "quantity", labels, list(shift))
     yield Section("Under shift", report.robustness_notes, [table], charts)
 

@@ -132,8 +132,8 @@ def test_radii_are_the_models_own_and_a_sample_is_declared(people, quick):
     model = SmoothedClassifier(feature_scale={"a": 2}, **quick).fit(X, y)
     radii = model.certify(X).radius
     table = audit(model, X, y, sensitive_features=sex).radii.median_radius
-    assert table["group", "f"] == radii[sex == "f"].median() > 0
-    assert table["class", "1"] == radii[y == 1].median()
+    assert table["group", "f"] == radii[sex == "f"].quantile(0.5, "lower") > 0
+    assert table["class", "1"] == radii[y == 1].quantile(0.5, "lower")
     sampled = audit(model, X, sensitive_features=sex, max_certified_rows=40)
     assert "a random sample of 40 of the 150 rows" in opening(sampled)
     assert "Held fixed: b" in " ".join(sampled.robustness_notes)
