@@ -42,7 +42,7 @@ def read_states(path: Path, destinations: Sequence[str] | None) -> States:
 
 def state_shift(states: States) -> tuple[pd.DataFrame, Certificate]:
     """A row for each other state, and the curve of brackets around held-out rows of Colorado."""
-    X, X_test, y, y_test = train_test_split(*states[HOME], test_size=4000, random_state=0)
+    X, X_test, y, y_test = train_test_split(*states[HOME], test_size=0.25, random_state=0)
     model = WDROBoundEstimator(feature_scale="std", random_state=0).fit(X, y)
     curve, rows = model.certify(X_test, y_test, _RADII), []
     assert curve.error is not None

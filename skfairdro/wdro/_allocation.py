@@ -37,6 +37,7 @@ class Allocation:
     price: float
 
 
+@np.errstate(over="ignore")  # at a high order, price times cost may be infinite
 def allocate(values: Floats, costs: Floats, weight: Floats, budget: float = 1.0) -> Allocation:
     """Mix each row's options for the largest weighted value at a weighted cost within ``budget``.
 

@@ -105,9 +105,7 @@ class RobustEstimator(NetEstimator):
                 _wrapping.fit_inner_net(self, host, X, y, **keywords)
             else:
                 host.training = None
-                self._fit_foreign(
-                    X, y if np.asarray(y).ndim == 1 else np.asarray(y).ravel(), keywords
-                )
+                self._fit_foreign(X, y, keywords)
             self.training_ = host.training
             self._bound_training_rows(self._sample(X, target, weight, "auto"))
         return self

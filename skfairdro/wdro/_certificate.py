@@ -205,21 +205,22 @@ class Certificate:
     def _scope(self) -> list[str]:
         """What the ball is, in sentences."""
         radius = np.max(self.radius)
-        moves = _some([f"{name} by {radius * unit:.3g}" for name, unit in self.scale.items()], "or")
-        means = {1: "on average", 2: "in root mean square", math.inf: "each"}
-        how = means.get(self.order, "in that power mean")
+        moves = _some(
+            [f"{radius * unit:.3g} in {_column(name)}" for name, unit in self.scale.items()],
+            "and" if self.norm == math.inf else "or",
+        )
+        means = {1: "a mean move", 2: "a root mean square move", math.inf: "each row a move"}
+        how = means.get(self.order, "a power mean move")
         lines = [
             f"The ball is centred on the {self.n_rows:,} rows given (order {self.order:g}, norm "
             f"{self.norm:g}).",
-            f"Radius {radius:g} lets the rows move, {how}, {moves}."
-            if moves
-            else "No column moves.",
+            f"Radius {radius:g} allows {how} of {moves}.",
             "Labels stay."
             if self.label_cost == math.inf
             else f"A change of label costs {self.label_cost:g}.",
         ]
         if self.fixed:
-            lines.append(f"Held fixed: {_some(list(map(str, self.fixed)), 'and')}.")
+            lines.append(f"Held fixed: {_some(list(map(_column, self.fixed)), 'and')}.")
         if self.per_group:
             lines.append("For the gap each group has its own budget; loss and error share one.")
         if self.confidence is not None:
@@ -228,6 +229,10 @@ class Certificate:
                 f"{self.confidence:g}, if these are independent rows that the model has not seen."
             )
         return lines
+
+
+def _column(name: Hashable) -> str:
+    return name if isinstance(name, str) else f"column {name}"
 
 
 def _some(items: list[str], conjunction: str) -> str:

@@ -10,13 +10,19 @@ from numpy.typing import NDArray
 from sklearn.utils.metaestimators import available_if
 
 from skfairdro._engine import NetClassifier
-from skfairdro._validation import BOOLEAN, NONE, Rule, check_parameters, number, options
+from skfairdro._groups import MISSING_GROUPS
+from skfairdro._validation import BOOLEAN, NONE, Rule, check_parameters, integer, number, options
 from skfairdro.wdro._base import RobustEstimator, estimator_rule
 from skfairdro.wdro._brackets import decision_brackets, loss_brackets, without_population_bound
 from skfairdro.wdro._certificate import Certificate
 from skfairdro.wdro._grouping import group_rows
 
-_CERTIFY_RULES = {"per_group": BOOLEAN, "confidence": NONE | number(0.5, 1)}
+_CERTIFY_RULES = {
+    "per_group": BOOLEAN,
+    "confidence": NONE | number(0.5, 1),
+    "missing_groups": NONE | MISSING_GROUPS,
+    "min_group_size": NONE | integer(0),
+}
 
 
 def _offers(method: str) -> Callable[[Any], bool]:
@@ -212,6 +218,8 @@ class WDROBoundEstimator(RobustEstimator, NetClassifier):
         *,
         sample_weight: Any = None,
         pos_label: Any = None,
+        missing_groups: str | None = None,
+        min_group_size: int | None = None,
         method: str = "auto",
     ) -> Certificate:
         """Bracket the worst loss, error rate and fairness gap in a ball around these rows.
@@ -227,7 +235,7 @@ class WDROBoundEstimator(RobustEstimator, NetClassifier):
             An input column that repeats one of these is held fixed for the gap.
         constraint : str or Criterion, default="demographic_parity"
             Or ``"equalized_odds"``, ``"equal_opportunity"``, ``"predictive_equality"`` or
-            ``"error_parity"``. A fair model's ``min_group_size`` and the like are followed.
+            ``"error_parity"``.
         per_group : bool, default=False
             For the gap, give each group (and label, if the rate is within a label) its own
             radius. A shared budget can all be spent on the smallest group.
@@ -237,8 +245,8 @@ class WDROBoundEstimator(RobustEstimator, NetClassifier):
             that played no part in training or selecting the model. The gap needs ``per_group``
             or ``order=inf``. The loss is unbounded, so its upper bound becomes infinite.
         sample_weight : array-like of shape (n_samples,), optional
-        pos_label : label, optional
-            The favourable class, for criteria that depend on it; by default the model's.
+        pos_label, missing_groups, min_group_size : optional
+            As in :func:`skfairdro.metrics.fairness_gap`. By default those of a fair model.
         method : {"auto", "product", "fast", "tuned", "exact"}, default="auto"
             ``"auto"`` uses the best affordable Lipschitz constant and bounds around each row.
             The others use one global constant alone, which is quicker and looser.
@@ -248,12 +256,18 @@ class WDROBoundEstimator(RobustEstimator, NetClassifier):
         Certificate
             With ``loss``, ``error`` and, given groups, ``gap``.
         """
-        check_parameters(_CERTIFY_RULES, {"per_group": per_group, "confidence": confidence})
+        settings = {
+            "pos_label": pos_label,
+            "missing_groups": missing_groups,
+            "min_group_size": min_group_size,
+        }
+        given = {"per_group": per_group, "confidence": confidence, **settings}
+        check_parameters(_CERTIFY_RULES, given)
         if confidence is not None and sample_weight is not None:
             raise ValueError("confidence needs unweighted rows; leave it or sample_weight out.")
         sample, balls = self._pose(X, y, radius, sample_weight, method)
         grouping = group_rows(
-            self, sample, sensitive_features, constraint, pos_label, balls[0], per_group, confidence
+            self, sample, sensitive_features, constraint, settings, balls[0], per_group, confidence
         )
         if grouping is not None and grouping.feature_scale is not None:
             held = self._sample(X, sample.y, sample.weight, method, grouping.feature_scale)

@@ -44,28 +44,28 @@ def group_rows(
     sample: Sample,
     sensitive_features: Any,
     constraint: Any,
-    pos_label: Any,
+    settings: dict[str, Any],
     ball: Ball,
     per_group: bool,
     confidence: float | None,
 ) -> Grouping | None:
-    """Check the arguments of ``certify`` that concern the gap. None if there are no groups."""
+    """Check the arguments of ``certify`` that concern the gap. None if there are no groups.
+
+    Those of ``settings`` that are not None replace the model's own fairness settings.
+    """
+    settings = {name: value for name, value in settings.items() if value is not None}
     criterion = resolve_criterion(constraint)
     if sensitive_features is None and _has_all_columns(model, sample.X):
         sensitive_features = own_sensitive_features(model, sample.X)
     if sensitive_features is None:
-        given = {
-            "per_group": per_group,
-            "constraint": criterion != DemographicParity(),
-            "pos_label": pos_label is not None,
-        }
-        if idle := [name for name, is_set in given.items() if is_set]:
+        given = {"per_group": per_group, "constraint": criterion != DemographicParity()}
+        if idle := [name for name, is_set in given.items() if is_set] + list(settings):
             raise ValueError(
                 f"{idle[0]} concerns the gap, which needs sensitive_features. Pass them."
             )
         return None
     check_criterion(criterion, ball.labels_move)
-    cells = _find_cells(model, sample, sensitive_features, criterion, pos_label)
+    cells = _find_cells(sample, sensitive_features, criterion, fairness_settings(model) | settings)
     _check_budgets(cells, ball, per_group, confidence)
     notes, units = [], None
     if not cells.counted.all():
@@ -88,14 +88,12 @@ def _has_all_columns(model: Any, X: Any) -> bool:
 
 
 def _find_cells(
-    model: Any, sample: Sample, sensitive_features: Any, criterion: Criterion, pos_label: Any
+    sample: Sample, sensitive_features: Any, criterion: Criterion, settings: dict[str, Any]
 ) -> Cells:
-    """The cells of ``criterion``, under the fairness settings of ``model`` if it has any."""
-    settings = fairness_settings(model)
+    """The cells of ``criterion``, of which at least two can be compared."""
     check_aligned(X=as_table(sample.X), sensitive_features=sensitive_features)
     assert sample.classes is not None
-    given = settings["pos_label"] if pos_label is None else pos_label
-    positive = resolve_pos_label(sample.classes, given, [criterion])
+    positive = resolve_pos_label(sample.classes, settings["pos_label"], [criterion])
     groups = encode_groups(
         sensitive_features,
         n_rows=len(sample),
@@ -116,12 +114,12 @@ def _find_cells(
     if settings["min_group_size"] <= 1 and not cells.counted[..., present].all():
         raise ValueError(
             f"constraint={criterion.name!r} has cells with no rows, whose rates are undefined: "
-            f"{_left_out(cells, sample.classes)}. Merge or drop those groups, or pass more rows."
+            f"{_left_out(cells, sample.classes)}. Merge those groups, or raise min_group_size."
         )
     if not cells.comparable:
         raise ValueError(
             f"sensitive_features has no two groups with at least {max(cells.min_group_size, 1)} "
-            "rows (the model's min_group_size) to compare. Pass more rows, or merge groups."
+            "rows to compare. Pass more rows, merge groups, or lower min_group_size."
         )
     return cells
 

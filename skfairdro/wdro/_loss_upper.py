@@ -160,6 +160,7 @@ def _least_price(sample: Sample, ball: Ball) -> float:
     return float(slope * far / (ball.order * ball.cost(far)))
 
 
+@np.errstate(over="ignore")
 def dual_bounds(sample: Sample, balls: Sequence[Ball], grid: Floats) -> Floats:
     """The dual bound at a finite order above one.
 

@@ -204,7 +204,7 @@ class WDROBoundRegressor(RegressorMixin, RobustEstimator):
     def predict(self, X: Any) -> NDArray[np.float64]:
         """The prediction for each row of ``X``."""
         if hasattr(self, "estimator_"):
-            return self.estimator_.predict(X)
+            return np.ravel(self.estimator_.predict(X))
         return self._logits(self._encode(X))
 
     def _encode_target(self, y: Any) -> NDArray[np.float64]:

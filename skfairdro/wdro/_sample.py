@@ -1,6 +1,7 @@
 """The labelled rows at the centre of the ball, as a model sees them."""
 
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -108,9 +109,11 @@ class Sample:
 
     def evaluate(self, objective: Objective, rows: Rows, moves: Floats) -> Floats:
         """``objective`` of the moved rows; minus infinity where the model gives no number."""
-        values = np.empty(len(rows))
-        with torch.no_grad():
-            for part in self.chunks(len(rows)):
+        values = np.full(len(rows), -np.inf)
+        # An unknown model may refuse moved rows, as a logarithm refuses negative ones.
+        refusals = () if self.view.differentiable else (ValueError,)
+        for part in self.chunks(len(rows)):
+            with torch.no_grad(), np.errstate(all="ignore"), suppress(*refusals):
                 values[part] = objective(self.view.logits(rows[part], moves[part]), rows[part])
         return np.where(np.isfinite(values), values, -np.inf)
 

@@ -1,6 +1,7 @@
 """Independent references for the brackets: losses, transport costs and linear programs."""
 
 import math
+from itertools import pairwise
 from types import SimpleNamespace
 
 import numpy as np
@@ -95,7 +96,7 @@ def random_problem(seed, n_classes, widths, activation=nn.ReLU, n_rows=8, **opti
     """An untrained float64 net on a few rows in the plane. No classes means a regressor."""
     rng = np.random.default_rng(seed)
     sizes, layers = [2, *widths, n_classes if n_classes > 2 else 1], []
-    for n_inputs, n_outputs in zip(sizes, sizes[1:], strict=False):
+    for n_inputs, n_outputs in pairwise(sizes):
         layer = nn.Linear(n_inputs, n_outputs, dtype=torch.float64)
         layer.weight.data = torch.tensor(rng.normal(size=(n_outputs, n_inputs)))
         layer.bias.data = torch.tensor(rng.normal(size=n_outputs))

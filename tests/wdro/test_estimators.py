@@ -19,7 +19,7 @@ from sklearn.metrics import log_loss
 from sklearn.model_selection import cross_validate
 from sklearn.neural_network import MLPClassifier
 from sklearn.pipeline import make_pipeline
-from sklearn.preprocessing import OneHotEncoder, StandardScaler
+from sklearn.preprocessing import OneHotEncoder, PowerTransformer, StandardScaler
 from torch import nn
 
 from skfairdro import (
@@ -113,7 +113,7 @@ def test_a_curve_is_each_radius_in_the_order_given(people):
     for radius, point in zip(radii, curve, strict=True):
         alone = model.certify(X, y, radius, sex)
         pd.testing.assert_frame_equal(point.to_frame(), alone.to_frame())
-    assert "age by 1.5" in repr(curve) and "Held fixed: hours and job" in repr(curve)
+    assert "1.5 in age" in repr(curve) and "Held fixed: hours and job" in repr(curve)
 
 
 @pytest.mark.parametrize("module", ["mlp", "resnet", "transformer"])
@@ -176,6 +176,24 @@ def test_an_unknown_model_gets_witnesses_and_trivial_bounds(people, reference, o
     attained = witness.weight @ (model.predict(witness.X) != witness.y)
     assert found.error.empirical < found.error.lower == pytest.approx(attained)
     assert found.loss.lower > found.loss.empirical
+
+
+def test_moves_that_an_unknown_step_refuses_are_left_out(people):
+    X, y = people[0][["age", "hours"]], people[1]
+    inner = make_pipeline(PowerTransformer("box-cox"), LogisticRegression())
+    found = WDROBoundEstimator(inner, radius=0.5).fit(X, y).certify(X, y)
+    assert found.loss.lower > found.loss.empirical and found.error.lower > found.error.empirical
+
+
+def test_small_and_missing_groups_can_be_left_out(people):
+    X, y, sex = people
+    sex = sex.mask(sex.index < 5, "x").mask(sex.index > 290)
+    settings = {"sensitive_features": sex, "missing_groups": "ignore", "min_group_size": 10}
+    model = linear(X, y)
+    found = model.certify(X, y, **settings)
+    assert "x (5 rows)" in repr(found)
+    assert found.gap.empirical == pytest.approx(model.certify(X, y, 0, **settings).gap.upper)
+    assert not found.gap.witness.distance[found.gap.witness.source < 5].any()
 
 
 def test_a_fair_model_trains_robustly_under_its_bound(people):

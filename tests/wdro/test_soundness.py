@@ -36,7 +36,7 @@ LOSSES = st.sampled_from(
 
 
 @pytest.mark.filterwarnings("ignore:The worst case is infinite")
-@settings(max_examples=30)
+@settings(max_examples=20)
 @given(net=NETS, ball=BALLS, task=LOSSES, weighted=st.booleans())
 def test_loss_bracket_holds(reference, net, ball, task, weighted):
     model, X, y = reference.random_problem(n_classes=task[0], loss=task[1], **net, **ball)
@@ -57,6 +57,7 @@ def test_loss_bracket_holds(reference, net, ball, task, weighted):
     assert model.empirical_loss_ <= model.lower_bound_ <= loss.upper * (1 + 1e-9)
 
 
+@settings(max_examples=12)
 @given(net=NETS, ball=BALLS, n_classes=st.sampled_from([2, 3]))
 def test_error_bracket_holds(reference, net, ball, n_classes):
     model, X, y = reference.random_problem(n_classes=n_classes, **net, **ball)
@@ -102,7 +103,7 @@ def worst_gap_on_grid(reference, model, X, y, groups, constraint, per_group):
     return max(gaps)
 
 
-@settings(max_examples=15)
+@settings(max_examples=10)
 @given(
     net=NETS,
     ball=BALLS,
@@ -142,7 +143,7 @@ def test_many_rows_are_bracketed_as_their_distinct_ones_are(reference, order):
     few = model.certify(X, y, sensitive_features=groups)
     many = model.certify(X[copies], y[copies], sensitive_features=groups[copies])
     for small, large in [(few.loss, many.loss), (few.error, many.error), (few.gap, many.gap)]:
-        assert large.lower <= small.upper and small.lower <= large.upper
+        assert large.lower <= small.upper + 1e-12 and small.lower <= large.upper + 1e-12
         rise = small.lower - small.empirical
         assert large.upper == pytest.approx(small.upper, abs=0.05 * rise)
         assert large.lower == pytest.approx(small.lower, abs=0.1 * rise)

@@ -1,0 +1,49 @@
+import argparse
+from functools import partial
+
+import pandas as pd
+import pytest
+
+from skfairdro import WDROBoundEstimator
+from skfairdro.benchmark import _wdro, _wdro_shift
+from skfairdro.datasets import load_acs_income
+
+
+@pytest.fixture
+def national(tmp_path):
+    acs = load_acs_income("OK")
+    frame = acs.data.assign(PINCP=acs.target * 60_000).sample(900, random_state=0)
+    frame.assign(STATE=["CO"] * 700 + ["TX"] * 200).to_csv(tmp_path / "national.csv")
+    return tmp_path / "national.csv"
+
+
+def test_command_writes_its_tables_and_plot(national, tmp_path, monkeypatch, capsys):
+    acs = load_acs_income("OK")
+    X, y, sex = (part[::40] for part in (acs.data, acs.target, acs.sensitive["SEX"]))
+    task = _wdro.Task(X[100:], X[:100], y[100:], y[:100], sex[:100])
+    monkeypatch.setattr(_wdro, "load_task", lambda name, seed: task)
+    quick = partial(WDROBoundEstimator, hidden_layer_sizes=(16,), max_epochs=5)
+    for module in (_wdro, _wdro_shift):
+        monkeypatch.setattr(module, "WDROBoundEstimator", quick)
+    parser = argparse.ArgumentParser()
+    _wdro.add_arguments(parser)
+    options = [
+        "--datasets",
+        "acs",
+        "--methods",
+        "fast",
+        "--national",
+        national,
+        "--output",
+        tmp_path,
+    ]
+    _wdro.run(parser.parse_args(map(str, options)))
+    results = pd.read_csv(tmp_path / "wdro_tightness.csv")
+    assert len(results) == 10 and (results["ratio"] >= 1).all()
+    assert pd.read_csv(tmp_path / "wdro_states.csv")["state"].tolist() == ["TX"]
+    assert (tmp_path / "wdro_states.png").stat().st_size and "lipschitz" in capsys.readouterr().out
+
+
+def test_an_absent_state_is_named(national):
+    with pytest.raises(ValueError, match=r"no rows of \['NY'\]"):
+        _wdro_shift.read_states(national, ["NY"])
