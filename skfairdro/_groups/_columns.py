@@ -1,6 +1,7 @@
 """Sensitive columns as integer codes, whatever container they came in."""
 
 import reprlib
+import unicodedata
 import warnings
 from collections import defaultdict
 from collections.abc import Mapping
@@ -123,11 +124,12 @@ def _warn_of_suspect_values(column: Column) -> None:
         )
     spellings = defaultdict(list)
     for level in column.levels:
-        spellings[str(level).strip().casefold()].append(level)
+        text = unicodedata.normalize("NFKC", str(level))
+        spellings[text.strip().removesuffix(".").casefold()].append(level)
     if twins := [same for same in spellings.values() if len(same) > 1]:
         _warn(
             column,
-            f"has labels that differ only in letter case, outer spaces or type: "
+            f"has labels that differ only in letter case, outer spaces, a final dot or type: "
             f"{', '.join(map(repr, twins[:10]))}. They count as different groups; if they are "
             "the same, clean them, for example with .str.strip().str.lower().",
         )

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from skfairdro._groups import check_aligned
+from skfairdro._groups import Groups, check_aligned, encode_groups
 from skfairdro.metrics._criteria import RateSet
 from skfairdro.metrics._decisions import Decisions, read_decisions, read_labels
 from skfairdro.metrics._models import fairness_settings, layers, own_sensitive_features
@@ -74,16 +74,11 @@ def open_case(
         )
     check_aligned(X=X, y=y, y_pred=y_pred, sensitive_features=sensitive_features)
     settings = fairness_settings(model) | {k: v for k, v in given.items() if v is not None}
-    del settings["sensitive_columns"]
+    classes = getattr(model, "classes_", None)
+    groups = _read_rows(y, classes, sensitive_features, settings)  # refusals come before the work
     if model is not None:
         y_pred = _predict(model, X, sensitive_features)
         y_proba = model.predict_proba(X) if hasattr(model, "predict_proba") else None
-    classes = getattr(model, "classes_", None)
-    if y is not None:
-        found = read_labels(y, "y")[1]
-        if classes is not None:
-            name = f"y (column {y.name!r})" if getattr(y, "name", None) else "y"
-            _check_known(found, np.asarray(classes).tolist(), name)
     favourable = not _outcome_is_a_guess(model, settings["pos_label"])
     decisions = read_decisions(
         y,
@@ -92,18 +87,32 @@ def open_case(
         [RateSet("The impact ratio", needs_pos_label=favourable)],
         y_proba=y_proba,
         classes=classes,
-        **settings,
+        groups=groups,
+        pos_label=settings["pos_label"],
+        min_group_size=settings["min_group_size"],
     )
-    if not decisions.groups.n_groups:
-        raise ValueError(
-            "sensitive_features leaves no group to report on: every value is missing, or every "
-            "subgroup has fewer rows than min_group_size."
-        )
     favourable &= decisions.positive is not None
     case = Case(model, X, y, sensitive_features, decisions, decisions.proba, favourable, alpha)
     if y is not None and y_proba is None and hasattr(model, "decision_function"):
         return replace(case, scores=_margins(model.decision_function(X), len(decisions.classes)))
     return case
+
+
+def _read_rows(y: Any, classes: Any, sensitive_features: Any, settings: dict[str, Any]) -> Groups:
+    """Check the labels against the model's classes, and encode the groups."""
+    if y is not None:
+        found = read_labels(y, "y")[1]
+        if classes is not None:
+            name = f"y (column {y.name!r})" if getattr(y, "name", None) else "y"
+            _check_known(found, np.asarray(classes).tolist(), name)
+    names = ("missing_groups", "subgroup_depth", "min_group_size")
+    groups = encode_groups(sensitive_features, **{name: settings[name] for name in names})
+    if not groups.n_groups:
+        raise ValueError(
+            "sensitive_features leaves no group to report on: every value is missing, or every "
+            "subgroup has fewer rows than min_group_size."
+        )
+    return groups
 
 
 def _check_source(model: Any, X: Any, y_pred: Any, y_proba: Any) -> None:

@@ -53,12 +53,16 @@ def read_decisions(
     *,
     y_proba: Any = None,
     classes: Any = None,
+    groups: Groups | None = None,
     pos_label: Any = None,
     sample_weight: Any = None,
     min_group_size: int = 1,
     **grouping: Any,
 ) -> Decisions:
-    """Check the arguments that the metrics share. ``classes`` are a model's, if there is one."""
+    """Check the arguments that the metrics share.
+
+    ``classes`` are a model's, if there is one; ``groups`` are given if they are already encoded.
+    """
     n_rows = count_rows(sensitive_features, "sensitive_features")
     check_aligned(
         y_true=y_true,
@@ -69,7 +73,8 @@ def read_decisions(
     )
     if not n_rows:
         raise ValueError("sensitive_features has no rows; there is nothing to compare.")
-    groups = encode_groups(sensitive_features, min_group_size=min_group_size, **grouping)
+    if groups is None:
+        groups = encode_groups(sensitive_features, min_group_size=min_group_size, **grouping)
     given = {"y_true": y_true, "y_pred": y_pred, "the model's classes_": classes}
     read = {name: read_labels(values, name) for name, values in given.items() if values is not None}
     labels = _unite({name: distinct for name, (_, distinct) in read.items()}, pos_label)

@@ -216,3 +216,11 @@ def test_mistakes_are_refused_by_name(people):
     ]:
         with pytest.raises(ValueError, match=message):
             audit(**good | change)
+
+
+def test_an_identifier_is_refused_before_the_model_is_asked():
+    unfitted, rows = LogisticRegression(), np.arange(20_000)
+    with pytest.raises(ValueError, match="20,000 groups"):
+        audit(unfitted, rows[:, None], sensitive_features=rows)
+    with pytest.raises(ValueError, match="20,000 classes"):
+        audit(unfitted, rows[:, None], rows, sensitive_features=rows % 2)
