@@ -1,7 +1,7 @@
 """The CIFAR-10 protocol of principal eigenvalue regularization, at a size of your choice.
 
 Train a convolutional net under Gaussian noise, fine-tune copies with and without the worst-class
-options for equal epochs, and certify test images. The defaults take a few minutes on one core and
+options for equal epochs, and certify test images. The defaults take a minute or two on one core and
 are far below the papers' size (ResNet-110, 50,000 images, 100,000 votes an image).
 
 ``data`` is a Parquet file with the columns ``split`` ("train" or "test"), ``label`` and ``jpeg``
@@ -85,12 +85,12 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path)
     parser.add_argument("--sigma", type=float, default=0.25)
-    parser.add_argument("--train", type=int, default=20_000, help="images for Gaussian training")
+    parser.add_argument("--train", type=int, default=10_000, help="images for Gaussian training")
     parser.add_argument("--epochs", type=int, default=5)
-    parser.add_argument("--tuning", type=int, default=4000, help="images for fine-tuning")
-    parser.add_argument("--tuning-epochs", type=int, default=3)
+    parser.add_argument("--tuning", type=int, default=2000, help="images for fine-tuning")
+    parser.add_argument("--tuning-epochs", type=int, default=2)
     parser.add_argument("--confusion-samples", type=int, default=16)
-    parser.add_argument("--test", type=int, default=500, help="images to certify")
+    parser.add_argument("--test", type=int, default=300, help="images to certify")
     parser.add_argument("--samples", type=int, default=400, help="votes a test image")
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--markdown", type=Path, help="also write the table here (needs tabulate)")

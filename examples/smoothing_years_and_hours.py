@@ -11,7 +11,7 @@ from skfairdro.datasets import load_acs_income
 
 acs = load_acs_income("CO")
 X, X_test, y, y_test, sex, _ = train_test_split(
-    acs.data, acs.target, acs.sensitive["SEX"], test_size=2000, random_state=0
+    acs.data, acs.target, acs.sensitive["SEX"], train_size=8000, test_size=1000, random_state=0
 )
 
 # One unit of distance is 5 years of age or 10 hours a week. No other column moves.

@@ -290,7 +290,7 @@ class SmoothedClassifier(Certifier):
                 "warm_start=False to start afresh."
             )
         for name in ("confusion_matrix_", "worst_class_error_bound_"):
-            vars(self).pop(name, None)
+            self.__dict__.pop(name, None)
 
     def _fit_net(self, X: Any, target: Any, weight: Any) -> None:
         X, target, weight = repeat_weighted(X, target, weight)

@@ -130,7 +130,7 @@ class LinearStartVoter(NetVoter):
     ) -> Iterator[tuple[NDArray[np.intp], NDArray[Any]]]:
         """``size`` rows at a time, with ``W e`` for them. A missing cell gets no noise."""
         shared = (self.projection @ draws.T).astype(self.dtype)
-        incomplete = read.missing.any(axis=1)
+        incomplete = np.asarray(read.missing.any(axis=1))
         for start in range(0, len(active), size):
             rows = active[start : start + size]
             shifts = shared
