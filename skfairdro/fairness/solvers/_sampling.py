@@ -44,11 +44,12 @@ class Sampler:
         order = np.argsort(key, kind="stable")
         self._rows = rows[order]
         self._weight = cells.weight[self._rows]
+        self._uniform = np.ptp(self._weight) == 0  # then a point's row needs no search
         self._weight /= np.bincount(group, self._weight)[group]
         self._first, self._size = np.unique(key[order], return_index=True, return_counts=True)[1:]
         self._group = group[self._first]
         self._mass = np.add.reduceat(self._weight, self._first)
-        self._cumulative = np.append(0, self._weight.cumsum())
+        self._cumulative = np.append(0, np.where(self._uniform, 1, self._weight).cumsum())
         self._layouts: dict[int, _Layout] = {}
         self.n_strata = len(self._first)
 
@@ -58,7 +59,10 @@ class Sampler:
             self._layouts[size] = self._layout(size)
         layout = self._layouts[size]
         points = layout.low + layout.width * rng.random(len(layout.low))
-        found = self._cumulative.searchsorted(points, side="right") - 1
+        if self._uniform:
+            found = points.astype(np.intp)
+        else:
+            found = self._cumulative.searchsorted(points, side="right") - 1
         fixed = layout.sample
         rows = fixed.rows.copy()
         rows[layout.drawn] = self._rows[np.minimum(found, layout.last)]
@@ -72,12 +76,13 @@ class Sampler:
         weight, group, source = self._weight[position], self._group[stratum], stratum[drawn]
         weight[drawn] = self._mass[source] / size
         starts = np.flatnonzero(np.diff(group, prepend=-1))
+        ends = (self._first + self._size)[source]
         return _Layout(
             Sample(self._rows[position], weight, group, starts),
             drawn,
             low=self._cumulative[self._first[source]],
-            width=self._mass[source],
-            last=(self._first + self._size - 1)[source],
+            width=self._cumulative[ends] - self._cumulative[self._first[source]],
+            last=ends - 1,
         )
 
 

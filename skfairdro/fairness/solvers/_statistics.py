@@ -1,10 +1,11 @@
 """Each group's statistics on a sample, and their derivatives in the logits.
 
-Every function returns values of shape (n_groups, n_statistics) and a pullback, which turns a
+Each returns values of shape (n_groups, n_statistics) and a pullback, which turns a
 gradient in those values into the gradient in the logits.
 """
 
 from collections.abc import Callable
+from functools import cache
 
 import numpy as np
 from numpy.typing import NDArray
@@ -22,42 +23,54 @@ _N_BINS = 20
 _TINY = 1e-12
 
 
-def rates(
-    cells: Cells, sample: Sample, logits: Array, cut: float, hard: bool
-) -> tuple[Array, Pullback]:
+class Rates:
     """Each rate of each class, with a sigmoid or softmax in place of the decision.
 
     With ``hard``, the values are those of the decisions themselves wherever they are defined.
     """
-    assert isinstance(cells.criterion, RateCriterion)
-    tables = np.array([(rate.numerator, rate.denominator) for rate in cells.criterion.rates]).T
-    base, slope = tables[0], tables[1] - tables[0]  # (actual, numerator or denominator, rate)
-    actual = cells.y[sample.rows, None] == cells.classes
-    share = (actual[..., None] == [False, True]) * sample.weight[:, None, None]
-    total = sample.totals(share)
-    sign = 2 * np.array(cells.classes) - 1
-    smooth = expit((logits[:, None] - cut) * sign) if logits.ndim == 1 else softmax(logits, axis=1)
 
-    def fraction(predicted: NDArray) -> list[Array]:
-        chosen = sample.totals(share * predicted[..., None])
-        return [total @ base[:, part] + chosen @ slope[:, part] for part in (0, 1)]
+    def __init__(self, cells: Cells, hard: bool) -> None:
+        assert isinstance(cells.criterion, RateCriterion)
+        self._y, self._classes, self._hard = cells.y, np.array(cells.classes), hard
+        self._sign = 2.0 * self._classes - 1
+        tables = np.array([(rate.numerator, rate.denominator) for rate in cells.criterion.rates])
+        # For each true class, what a row adds if predicted negative, and what more if positive.
+        # Both are (numerator or denominator, true class, class compared, rate).
+        actual = np.equal.outer(np.arange(cells.n_classes), self._classes).astype(np.intp)
+        negative, positive = tables.astype(np.float64).transpose(3, 1, 2, 0)[:, :, actual]
+        self._base, self._slope = negative, positive - negative
 
-    numerator, denominator = fraction(smooth)
-    denominator = np.maximum(denominator, _TINY)
-    values = smooth_values = numerator / denominator
-    if hard:
-        above, below = fraction(decide(logits, cut)[:, None] == cells.classes)
-        values = np.divide(above, below, out=smooth_values.copy(), where=below > _TINY)
+    def __call__(self, sample: Sample, logits: Array, cut: float) -> tuple[Array, Pullback]:
+        y, weight = self._y[sample.rows], sample.weight[:, None, None]
+        base, slope = self._base.take(y, axis=1) * weight, self._slope.take(y, axis=1) * weight
 
-    def pullback(gradient: Array) -> Array:
-        gradient = gradient.reshape(values.shape) / denominator
-        in_chosen = gradient @ slope[:, 0].T - (gradient * smooth_values) @ slope[:, 1].T
-        in_smooth = np.einsum("ica,ica->ic", share, in_chosen.take(sample.group, axis=0)) * smooth
-        if logits.ndim == 1:
-            return (in_smooth * (1 - smooth)) @ sign
-        return in_smooth - smooth * in_smooth.sum(axis=1, keepdims=True)
+        def fraction(predicted: NDArray) -> Array:
+            return np.add.reduceat(base + slope * predicted[..., None], sample.starts, axis=1)
 
-    return values.reshape(len(values), -1), pullback
+        @cache
+        def smoothed() -> tuple[Array, Array, Array]:
+            binary = logits.ndim == 1
+            scores = expit((logits[:, None] - cut) * self._sign) if binary else softmax(logits, 1)
+            numerator, denominator = fraction(scores)
+            denominator = np.maximum(denominator, _TINY)
+            return scores, numerator / denominator, denominator
+
+        def pullback(gradient: Array) -> Array:
+            scores, values, denominator = smoothed()
+            above = gradient.reshape(values.shape) / denominator
+            by_row = np.array([above, -above * values]).take(sample.group, axis=1)
+            in_scores = np.einsum("picr,picr->ic", slope, by_row) * scores
+            if logits.ndim == 1:
+                return (in_scores * (1 - scores))[:, 0] * self._sign
+            return in_scores - scores * in_scores.sum(axis=1, keepdims=True)
+
+        if not self._hard:
+            return smoothed()[1].reshape(len(sample.starts), -1), pullback
+        numerator, denominator = fraction(decide(logits, cut)[:, None] == self._classes)
+        values = numerator / np.maximum(denominator, _TINY)
+        if denominator.min() < _TINY:
+            values = np.where(denominator < _TINY, smoothed()[1], values)
+        return values.reshape(len(values), -1), pullback
 
 
 def means(cells: Cells, sample: Sample, logits: Array) -> tuple[Array, Pullback]:

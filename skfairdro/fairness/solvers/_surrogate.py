@@ -23,14 +23,16 @@ class Surrogate:
     """The constraints for one comparable criterion. Arrays are (groups, statistics)."""
 
     def __init__(self, cells: Cells, bound: float, size: int | str, hard: bool) -> None:
-        self.cells, self.bound, self.hard = cells, bound, hard
+        self.cells, self.bound = cells, bound
         counted = cells.counted.reshape(-1, cells.groups.n_groups).T
         counted = counted & (counted.sum(axis=0) >= 2)
         groups = np.flatnonzero(counted.any(axis=1))
         self.counted = counted = counted[groups]
         self.sampler = Sampler(cells, groups)
         self._transport = isinstance(cells.criterion, Wasserstein)
-        self._ratio = isinstance(cells.criterion, RateCriterion) and cells.criterion.ratio
+        self._rates, self._ratio = None, False
+        if isinstance(cells.criterion, RateCriterion):
+            self._rates, self._ratio = _statistics.Rates(cells, hard), cells.criterion.ratio
         automatic = max(_SAMPLE_ROWS // self.sampler.n_strata, _MIN_ROWS)
         # Sampling noise inflates a distance between distributions, so that needs more rows.
         self.size = automatic * (4 if self._transport else 1) if size == "auto" else int(size)
@@ -58,9 +60,8 @@ class Surrogate:
         """
         if self._transport:
             return self._distances(*_statistics.distributions(sample, logits))
-        if isinstance(self.cells.criterion, RateCriterion):
-            rates = _statistics.rates(self.cells, sample, logits, cut, self.hard)
-            return self._spreads(*rates, running)
+        if self._rates is not None:
+            return self._spreads(*self._rates(sample, logits, cut), running)
         return self._spreads(*_statistics.means(self.cells, sample, logits), running)
 
     def _spreads(

@@ -17,7 +17,7 @@ CASES = [
 ]
 
 
-def make_cells(name, n_classes=2, layout="two", positive=0):
+def make_cells(name, n_classes=2, layout="two", positive=0, weighted=True):
     rng = np.random.default_rng(0)
     columns = rng.integers(
         {"two": [2], "five": [5], "overlapping": [2, 3]}[layout],
@@ -25,7 +25,7 @@ def make_cells(name, n_classes=2, layout="two", positive=0):
     )
     groups = encode_groups(columns, subgroup_depth=2 if layout == "overlapping" else None)
     y = rng.integers(n_classes, size=N_ROWS)
-    weight = rng.integers(4, size=N_ROWS) * (1.0 + y)
+    weight = rng.integers(4, size=N_ROWS) * (1.0 + y) if weighted else None
     logits = rng.normal(size=(N_ROWS, n_classes))
     logits[:, 1] += 0.3 * columns[:, 0]
     positive = positive if n_classes == 2 else None
@@ -79,8 +79,9 @@ def test_two_groups_give_the_published_pair_of_constraints():
 
 
 @pytest.mark.parametrize("name", ["demographic_parity", "equalized_odds", "loss_parity"])
-def test_small_samples_are_unbiased_under_weights(name):
-    cells, logits = make_cells(name)
+@pytest.mark.parametrize("weighted", [False, True])
+def test_small_samples_are_unbiased(name, weighted):
+    cells, logits = make_cells(name, weighted=weighted)
     surrogate, rng = Surrogate(cells, 0.05, 8, hard=True), np.random.default_rng(0)
     samples = [surrogate.sampler.draw(8, rng) for _ in range(1500)]
     running = np.zeros(surrogate.counted.shape)
