@@ -65,6 +65,7 @@ class ColumnEncoder:
             raise ValueError(
                 "sensitive_columns names every column of X; none is left to learn from."
             )
+        _warn_of_unnamed([names[j] for j in kept])
         categorical = _categorical_positions(X, names, kept, categorical_features)
         levels = [_levels(_reading.column_at(X, j), names[j], stream) for j in categorical]
         numeric = sorted(set(kept) - set(categorical))
@@ -143,6 +144,15 @@ class ColumnEncoder:
         return Table(self, values, codes)
 
 
+def _warn_of_unnamed(names: list[Hashable]) -> None:
+    if unnamed := [name for name in names if str(name).startswith("Unnamed: ")]:
+        warnings.warn(
+            f"Column {unnamed[0]!r} had no name in its file, and is used as an input. A saved row "
+            "index or a separator at the end of each line is the usual cause: drop the column.",
+            stacklevel=2,
+        )
+
+
 def _categorical_positions(X: Any, names: list[Hashable], kept: list[int], given: Any) -> list[int]:
     from_dtype = given is None or (isinstance(given, str) and given == "from_dtype")
     listed = [] if from_dtype else _reading.positions_of(given, names, "categorical_features")
@@ -182,15 +192,15 @@ def _level_order(level: Any) -> tuple[int, Any]:
 
 
 def _warn_of_twins(values: list[Any], known: list[Any], name: Hashable) -> None:
-    spelled = {level.strip().casefold(): level for level in known if isinstance(level, str)}
+    spelled = {_reading.spelling(level): level for level in known if isinstance(level, str)}
     for value in values:
         if (
             isinstance(value, str)
-            and (twin := spelled.get(value.strip().casefold(), value)) != value
+            and (twin := spelled.get(_reading.spelling(value), value)) != value
         ):
             warnings.warn(
                 f"Column {name!r} has the levels {value!r} and {twin!r}, which differ only in "
-                "letter case or outer spaces and count as different. If they are one, clean the "
+                f"{_reading.SLIPS}, and count as different. If they are one, clean the "
                 "column, for example with .str.strip().str.lower().",
                 stacklevel=2,
             )

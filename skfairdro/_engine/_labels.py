@@ -11,6 +11,7 @@ from sklearn.utils import column_or_1d
 from sklearn.utils.multiclass import check_classification_targets
 
 from skfairdro import _limits
+from skfairdro._engine._reading import SLIPS, spelling
 
 
 def read_labels(y: Any) -> NDArray[Any]:
@@ -37,26 +38,34 @@ def read_labels(y: Any) -> NDArray[Any]:
 def find_classes(labels: NDArray[Any], y: Any) -> NDArray[Any]:
     """The sorted distinct labels: at least two, and not a continuous target."""
     subject = f"y (column {y.name!r})" if getattr(y, "name", None) else "y"
-    classes = np.unique(labels) if labels.dtype != object else np.sort(pd.unique(labels))
-    if classes.dtype.kind == "f":
-        check_classification_targets(np.tile(classes[:1000], 2))
-    _limits.CLASSES.check(len(classes), subject)
+    found = np.unique(labels) if labels.dtype.kind == "f" else pd.unique(labels)
+    if found.dtype.kind == "f":
+        check_classification_targets(np.tile(found[:1000], 2))
+    _limits.CLASSES.check(len(found), subject)
+    classes = np.sort(found.astype(labels.dtype))
     if len(classes) < 2:
         raise ValueError(
             f"{subject} has one class, {classes.tolist()[0]!r}; a classifier needs at least two."
         )
-    spellings: dict[Any, Any] = {}
-    for label in classes.tolist():
-        if (
-            isinstance(label, str)
-            and spellings.setdefault(label.strip().casefold(), label) != label
-        ):
-            warnings.warn(
-                f"{subject} has the labels {spellings[label.strip().casefold()]!r} and {label!r}, "
-                "which differ only in letter case or outer spaces and count as different classes.",
-                stacklevel=2,
-            )
+    _warn_of_slips([label for label in classes.tolist() if isinstance(label, str)], subject)
     return classes
+
+
+def _warn_of_slips(labels: list[str], subject: str) -> None:
+    spellings: dict[str, str] = {}
+    for label in labels:
+        if (twin := spellings.setdefault(spelling(label), label)) != label:
+            warnings.warn(
+                f"{subject} has the labels {twin!r} and {label!r}, which differ only in {SLIPS}, "
+                "and count as different classes.",
+                stacklevel=3,
+            )
+        elif len(labels) > 2 and label.strip() in ("", "?"):
+            warnings.warn(
+                f"{subject} has the label {label!r}, which counts as a class. If it stands for a "
+                "missing label, drop those rows.",
+                stacklevel=3,
+            )
 
 
 def class_indices(labels: NDArray[Any], classes: NDArray[Any]) -> NDArray[np.intp]:

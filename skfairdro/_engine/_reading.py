@@ -1,5 +1,6 @@
 """Reading users' containers: one of three table types, then numbers or levels by column."""
 
+import unicodedata
 from collections.abc import Hashable, Iterable
 from typing import Any
 
@@ -12,6 +13,7 @@ from sklearn.utils import check_array
 
 _NUMBER_KINDS = {"integer", "floating", "mixed-integer-float", "decimal", "boolean", "empty"}
 _NEARLY_ALL = 0.9
+SLIPS = "letter case or outer spaces, a final dot or Unicode form"
 
 
 def as_table(X: Any) -> Any:
@@ -72,16 +74,16 @@ def is_categorical(column: Any, name: Hashable) -> bool:
     dtype = column.dtype
     if isinstance(dtype, pd.CategoricalDtype) or str(dtype).startswith("dictionary"):
         return True
-    if dtype.kind in "biufcmM" or types.infer_dtype(column, skipna=True) in _NUMBER_KINDS:
+    if dtype.kind in "biufcmM" or (kind := types.infer_dtype(column)) in _NUMBER_KINDS:
         return False
-    if dtype.name == "object" and not all(isinstance(value, Hashable) for value in column):
+    if dtype.name == "object" and kind != "string" and not all(map(types.is_hashable, column)):
         return False  # reading it as numbers names the value that is neither number nor text
     _refuse_numbers_as_text(column, name)
     return True
 
 
 def _refuse_numbers_as_text(column: Any, name: Hashable) -> None:
-    codes, values = distinct(column)
+    codes, values = pd.factorize(column)
     counts = np.bincount(codes + 1, minlength=len(values) + 1)[1:]
     sample = slice(None, None, max(1, len(values) // 2000))
     text = pd.Series(values[sample], dtype=object).astype(str)
@@ -99,6 +101,11 @@ def _refuse_numbers_as_text(column: Any, name: Hashable) -> None:
         )
 
 
+def spelling(text: str) -> str:
+    """What is left of ``text`` without the differences that ``SLIPS`` lists."""
+    return unicodedata.normalize("NFKC", text).strip().removesuffix(".").casefold()
+
+
 def distinct(column: Any) -> tuple[NDArray[np.intp], list[Any]]:
     """Each row's index among the distinct values (-1 if missing), and those values."""
     if isinstance(column.dtype, pd.CategoricalDtype):
@@ -110,6 +117,8 @@ def distinct(column: Any) -> tuple[NDArray[np.intp], list[Any]]:
         column = numbers(column, "")
     codes, uniques = pd.factorize(column)
     values = uniques.tolist()
+    if set(map(type, values)) <= {str, int, float}:
+        return codes, values
     return codes, [value.item() if isinstance(value, np.generic) else value for value in values]
 
 
