@@ -58,29 +58,24 @@ def view_model(
         )
     exact_input = isinstance(chain.final, NetEstimator) or not _may_need_single(chain.final)
     rows = Rows.read(X, positions[free], movement.scale[free], keep_single=not exact_input)
-    cut = 0.0 if chain.reason else float(getattr(chain.final, "_cut", 0.0))
-    answers = Answers(model, chain.final, regression, response, cut)
+    answers = Answers(model, chain.final, regression, response)
+    measured_from_zero = chain.reason or answers.method == "decision_function"
     blocked = [flow.blocked[j] for j in rows.positions.tolist() if j in flow.blocked]
     view = ModelView(
         names=names,
         fixed=movement.fixed + held,
         movable=rows.movable(),
         n_outputs=answers.scores(rows.shifted(np.arange(min(2, table.shape[0])), 0)).shape[1],
-        cut=cut,
+        cut=0.0 if measured_from_zero else float(getattr(chain.final, "_cut", 0.0)),
         reason=chain.reason or next(iter(blocked), None),
         _rows=rows,
         _answers=answers,
         _folded=None,
     )
-    if view.reason:
-        return view
-    try:
-        folded = _fold(chain, flow, rows, answers)
-        read = replace(view, cut=folded.reading.cut, reason=folded.reading.reason, _folded=folded)
-        _compare(read, answers, encoder.std[movement.columns[free]])
-    except Uncertifiable as refusal:
-        return replace(view, reason=str(refusal))
-    return read
+    view = view if view.reason else _read(view, chain, flow, encoder.std[movement.columns[free]])
+    if not view.differentiable:
+        answers.check_repeatable(view.shifted(_probe_rows(view)))
+    return view
 
 
 def column_types(model: Any, X: Any, categorical_features: Any = "from_dtype") -> ColumnEncoder:
@@ -133,6 +128,21 @@ def _trace(chain: Chain, X: Any) -> Flow:
     return flow
 
 
+def _read(view: ModelView, chain: Chain, flow: Flow, std: NDArray[np.float64]) -> ModelView:
+    """The view of a black box with the model's stages in it, or with the reason why not."""
+    try:
+        folded = _fold(chain, flow, view._rows, view._answers)
+        read = replace(view, cut=folded.reading.cut, reason=folded.reading.reason, _folded=folded)
+        _compare(read, view._answers, std)
+    except Uncertifiable as refusal:
+        return replace(view, reason=str(refusal))
+    return read
+
+
+def _probe_rows(view: ModelView) -> NDArray[np.intp]:
+    return np.linspace(0, view.n_rows - 1, _N_PROBES).astype(np.intp)
+
+
 def _fold(chain: Chain, flow: Flow, rows: Rows, answers: Answers) -> Folded:
     """Read the final estimator, and fold the units and the scalers into its first layer."""
     n_rows, n_moves = rows.values.shape
@@ -156,7 +166,7 @@ def _fold(chain: Chain, flow: Flow, rows: Rows, answers: Answers) -> Folded:
 
 def _compare(view: ModelView, answers: Answers, std: NDArray[np.float64]) -> None:
     """The last guard: refuse a reading that differs from the real model, near the rows or far."""
-    rows = np.linspace(0, view.n_rows - 1, _N_PROBES).astype(np.intp)
+    rows = _probe_rows(view)
     sizes = np.resize([0, 0.1, 1, 3, 10, 100], _N_PROBES)[:, None] * np.where(std, std, view.scale)
     delta = view.moves(rows, np.random.default_rng(0).normal(size=sizes.shape) * sizes / view.scale)
     with torch.no_grad():

@@ -90,19 +90,29 @@ def attack(module, X, radii, direction, norm, scale=1.0):
     return best.view(-1, 12).amax(1).numpy()
 
 
+def random_graph(n_inputs, width, rng, activation, depth):
+    """Chains and residual blocks of any widths, nested in each other's branches and skips."""
+    if not depth:
+        before, after = ([activation] * rng.integers(2) for _ in range(2))
+        return nn.Sequential(*before, nn.Linear(n_inputs, width), *after)
+    parallel, inner = rng.random() < 0.5, int(rng.integers(1, 5))
+    ends = [(n_inputs, width)] * 2 if parallel else [(n_inputs, inner), (inner, width)]
+    depths = rng.permutation([depth - 1, rng.integers(depth)])
+    parts = [random_graph(*pair, rng, activation, k) for pair, k in zip(ends, depths, strict=True)]
+    return ResidualBlock(*parts) if parallel else nn.Sequential(*parts)
+
+
 def random_network(kind, seed, activation):
     if kind == "mlp":
         return mlp([3, 5, 4, 3], seed, activation)
     if kind == "nested":
-        inner = ResidualBlock(mlp([4, 3, 4], activation=activation), skip=activation)
-        block = ResidualBlock(nn.Sequential(nn.Linear(3, 4), inner), skip=nn.Linear(3, 4))
-        return randomized(nn.Sequential(block, activation, nn.Linear(4, 3), activation), seed)
+        return randomized(random_graph(3, 3, np.random.default_rng(seed), activation, 3), seed, 0.7)
     return randomized(build_network(kind, 3, [], [4, 3], 3), seed, 0.5)
 
 
 networks = st.builds(
     random_network,
-    st.sampled_from(["mlp", "nested", "resnet", "transformer"]),
+    st.sampled_from(["nested", "mlp", "nested", "resnet", "transformer"]),
     st.integers(0, 10_000),
     st.sampled_from(ACTIVATIONS),
 )
@@ -379,3 +389,9 @@ def test_networks_without_units_or_without_weights_have_their_constants(method, 
         flat[position].weight.data[:] = 0
         flat[0].weight.data[:, 0] = 0
         assert view_model(flat, rows(2)).lipschitz(LOGIT, norm, method) == pytest.approx([0])
+
+
+def test_a_skip_may_pass_several_layers_of_different_widths():
+    module = randomized(nn.Sequential(ResidualBlock(mlp([4, 8, 6, 4])), nn.Linear(4, 1)), 0)
+    seen = steepest_seen(module, 4, np.ones((1, 1)), 2)
+    assert seen <= view_model(module, rows(4)).lipschitz(LOGIT, 2, "fast") < 4 * seen

@@ -16,6 +16,7 @@ from sklearn.base import clone
 from sklearn.compose import ColumnTransformer, make_column_selector, make_column_transformer
 from sklearn.decomposition import PCA
 from sklearn.discriminant_analysis import LinearDiscriminantAnalysis
+from sklearn.dummy import DummyClassifier
 from sklearn.feature_extraction.text import CountVectorizer
 from sklearn.frozen import FrozenEstimator
 from sklearn.impute import SimpleImputer
@@ -423,3 +424,25 @@ def test_shared_and_in_place_layers_are_read_as_they_run():
     assert view.reason is None
     np.testing.assert_array_equal(X, data()[0])
     np.testing.assert_allclose(view.logits(ROWS), module(torch.tensor(X[:20])).detach())
+
+
+class OwnNet(ConstrainedNNClassifier):
+    pass
+
+
+@pytest.mark.parametrize("kind", [ConstrainedNNClassifier, OwnNet])
+def test_margins_are_measured_from_the_models_cut(kind):
+    X, y = data()
+    model = kind(constraint=None, threshold=0.3, max_epochs=20, random_state=0).fit(X, y)
+    view = view_model(model, X, response="margin")
+    logits, moved = view.logits(ROWS, moves(view)), view.shifted(ROWS, moves(view))
+    assert (view.reason is None) == (kind is ConstrainedNNClassifier)
+    np.testing.assert_allclose(logits[:, 1], model.decision_function(moved))
+    np.testing.assert_array_equal(view.decide(logits), model.predict(moved))
+
+
+def test_a_model_that_answers_at_random_is_refused():
+    X, y = data()
+    model = DummyClassifier(strategy="stratified", random_state=np.random.RandomState(0)).fit(X, y)
+    with pytest.raises(ValueError, match="different predictions"):
+        view_model(model, X)

@@ -92,7 +92,7 @@ def _inflate(shape: Tensor) -> Tensor:
 def _stack(terms: Terms, live: dict[int, int]) -> Tensor:
     """One matrix over all the live sources, whose widths ``live`` gives."""
     some = next(iter(terms.values()))
-    if len(live) == 1:
+    if len(live) == 1 and live.keys() == terms.keys():
         return some
     return torch.cat(
         [

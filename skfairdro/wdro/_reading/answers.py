@@ -25,16 +25,12 @@ def decide(logits: Array, cut: float) -> NDArray[np.intp]:
 
 @dataclass(frozen=True)
 class Answers:
-    """The scores and decisions of ``model``, whatever it is.
-
-    ``final`` is its last step, and ``cut`` the logit above which it predicts the second class.
-    """
+    """The scores and decisions of ``model``, whatever it is. ``final`` is its last step."""
 
     model: Any
     final: Any
     regression: bool
     response: str
-    cut: float
 
     @property
     def method(self) -> str:
@@ -64,8 +60,6 @@ class Answers:
         if self.regression or values.shape[1] > 2:
             return values
         lead = values[:, 0] if values.shape[1] == 1 else values[:, 1] - values[:, 0]
-        if self.method == "decision_function":
-            lead = lead + self.cut  # ours is measured from the cut
         return np.column_stack([np.zeros(len(lead)), lead])
 
     def predictions(self, X: Any) -> NDArray[np.intp]:
@@ -76,6 +70,15 @@ class Answers:
         if isinstance(self.final, skorch.NeuralNet) and labels.dtype.kind in "iu":
             return labels.astype(np.intp)  # skorch predicts positions
         return pd.Index(self.model.classes_).get_indexer(labels)
+
+    def check_repeatable(self, X: Any) -> None:
+        """Refuse a model that answers at random: an attack would keep its unlucky draws."""
+        same = np.allclose(self.scores(X), self.scores(X), rtol=1e-4, atol=1e-6, equal_nan=True)
+        if not same or not (self.regression or (self.predictions(X) == self.predictions(X)).all()):
+            raise ValueError(
+                "estimator gives the same row different predictions, so no shift can be shown to "
+                "change them. Pass a model whose predict is not random."
+            )
 
     def _call(self, method: str, X: Any) -> NDArray[Any]:
         if method != "forward":

@@ -74,7 +74,7 @@ def read_estimator(model: Any, sample: Any, regression: bool, response: str) -> 
     if why := overridden(model):
         raise Uncertifiable(why)
     if is_ours(model):
-        return _our_net(model, regression)
+        return _our_net(model, regression, response)
     if type(model) in _LINEAR:
         return _linear(model, regression, response)
     if type(model) in (MLPClassifier, MLPRegressor):
@@ -135,7 +135,7 @@ def _module_stages(module: nn.Module, n_inputs: int) -> tuple[list[Stage], int, 
     return [Opaque(call, math.inf)], width, reason
 
 
-def _our_net(model: Any, regression: bool) -> Reading:
+def _our_net(model: Any, regression: bool, response: str) -> Reading:
     module, encoder = model.module_, model.encoder_
     built_in = isinstance(module, TabularNet)
     n_inputs = encoder.n_numeric_inputs + (0 if built_in else sum(encoder.level_counts))
@@ -154,7 +154,10 @@ def _our_net(model: Any, regression: bool) -> Reading:
                 yield dense_input(table.batch(chunk)), 0
 
     stages = stages if regression else class_logits(stages, width)
-    return Reading(stages, n_inputs, inputs, float(model._cut), reason)
+    cut = float(model._cut)
+    if cut and response == "margin":  # decision_function is measured from the cut
+        stages, cut = [*stages, dense(_tensor(np.eye(2)), _tensor([0, -cut]))], 0.0
+    return Reading(stages, n_inputs, inputs, cut, reason)
 
 
 def _through_exp(stages: Sequence[Stage], model: Any) -> Reading:
