@@ -12,7 +12,7 @@ from sklearn.preprocessing import StandardScaler
 from skfairdro.benchmark._wdro import DATASETS, summarise, tightness
 
 arguments = parser(__doc__)
-arguments.add_argument("--seeds", type=int, default=3, help="runs of each MLP")
+arguments.add_argument("--seeds", type=int, default=2, help="runs of each MLP")
 args = arguments.parse_args()
 warnings.simplefilter("ignore", ConvergenceWarning)
 
@@ -24,9 +24,8 @@ for data in DATASETS:
         epochs = 100 if data == "satimage" else 10
         net = make_pipeline(StandardScaler(), MLPClassifier((64, 32), max_iter=epochs))
         runs.append(tightness(data, 0, ["auto"], estimator=net).assign(module="MLPClassifier"))
-    if data != "acs-numeric":
-        runs += [tightness(data, 0, ["auto"], module=name) for name in ("resnet", "transformer")]
     if data == "acs":
+        runs += [tightness(data, 0, ["auto"], module=name) for name in ("resnet", "transformer")]
         runs += [tightness(data, 0, ["auto"], training=t) for t in ("gradient", "adversarial")]
 table = summarise(pd.concat(runs), ["data", "module", "training"]).drop(columns="seconds")
 report(args.output, "wdro_tightness", table.astype(object).where(table.notna(), None))

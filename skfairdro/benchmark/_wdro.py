@@ -43,10 +43,10 @@ def load_task(name: str, seed: int = 0) -> Task:
     data = load_acs_income()
     X = data.data.astype(float) if name == "acs-numeric" else data.data
     white = (data.sensitive["RAC1P"] == 1).rename("white")
-    *rows, _, groups = train_test_split(
+    X, X_test, y, y_test, _, groups = train_test_split(
         X, data.target, white, test_size=N_HELD_OUT, random_state=seed
     )
-    return Task(*rows, groups=groups)
+    return Task(X, X_test, y, y_test, groups)
 
 
 def _row(bracket: Bracket, order: float, radius: float, seconds: float) -> dict[str, Any]:

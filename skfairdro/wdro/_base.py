@@ -1,5 +1,6 @@
 """What the classifier and the regressor share: fitting, and reading rows for a certificate."""
 
+import copy
 import math
 import warnings
 from dataclasses import replace
@@ -23,6 +24,7 @@ from skfairdro.wdro._certificate import Bracket, Certificate, stack
 from skfairdro.wdro._host import RobustHost
 from skfairdro.wdro._losses import LOSSES
 from skfairdro.wdro._network.lipschitz import METHODS as CONSTANTS
+from skfairdro.wdro._precision import computes_in_single, rounding_notes
 from skfairdro.wdro._sample import Sample
 from skfairdro.wdro._training import METHODS
 from skfairdro.wdro._view import column_types, view_model
@@ -113,7 +115,8 @@ class RobustEstimator(NetEstimator):
     def _refuse_idle_options(self) -> None:
         if self.estimator is None:
             return
-        name, idle = type(self.estimator).__name__, _wrapping.NET_PARAMETERS
+        name = type(self.estimator).__name__
+        idle: tuple[str, ...] = _wrapping.NET_PARAMETERS
         if _wrapping.owns_net(self.estimator):
             reason = f"the net and its training belong to {name}"
             idle += ("categorical_features",)
@@ -136,7 +139,8 @@ class RobustEstimator(NetEstimator):
             self.estimator_ = self.estimator
         else:
             self.estimator_ = _wrapping.seeded_clone(self)
-            self.estimator_.fit(X, y, **_wrapping.fit_keywords(self.estimator_, **keywords))
+            keywords = _wrapping.fit_keywords(self.estimator_, **keywords)
+            self.estimator_.fit(copy.deepcopy(X), y, **keywords)  # it may work in place
         self.encoder_ = column_types(self.estimator_, X, self.categorical_features)
 
     def _bound_training_rows(self, sample: Sample) -> None:
@@ -174,8 +178,10 @@ class RobustEstimator(NetEstimator):
             raise ValueError(f"estimator has {view.n_outputs} outputs, where y needs {wanted}.")
         norm, weight = float(self.norm), weight / weight.sum()
         saturates = loss.name == "log_loss" and not hasattr(self, "decision_function")
-        local = method == "auto"
-        return Sample(view, X, target, weight, classes, loss, norm, method, local, saturates)
+        local, single = method == "auto", computes_in_single(self)
+        return Sample(
+            view, X, target, weight, classes, loss, norm, method, local, saturates, single
+        )
 
     def _pose(
         self, X: Any, y: Any, radius: Any, sample_weight: Any, method: str
@@ -209,6 +215,7 @@ class RobustEstimator(NetEstimator):
             if found is not None:
                 arranged[name] = stack([found[i] for i in places]) if radii.ndim else found[0]
         view, ball = sample.view, self._ball(0)
+        scope["notes"] = [*scope.get("notes", []), *rounding_notes(sample, radii)]
         return Certificate(
             radius=radii if radii.ndim else float(radii),
             order=ball.order,

@@ -16,6 +16,9 @@ _NAMES_SHOWN = 8
 class Witness:
     """A shifted data set inside the ball, on which the model attains a lower bound.
 
+    A witness for the loss may send a tiny weight very far. Recompute its loss from
+    ``decision_function`` with ``numpy.logaddexp``: ``sklearn.metrics.log_loss`` clips at 36.
+
     Attributes
     ----------
     X : DataFrame, array or sparse matrix
@@ -67,7 +70,8 @@ class Bracket:
         The value on ``witness``.
     upper : float
         A proved bound: for the ball around the rows given, or with ``confidence`` for the ball
-        around the population that they were drawn from.
+        around the population that they were drawn from. It is for exact arithmetic, so it covers
+        a float32 model up to that model's rounding.
     witness : Witness
     sample_upper : float
         The bound for the ball around the rows given, whatever the ``confidence``.
@@ -96,7 +100,7 @@ class Bracket:
     @property
     def closed(self) -> Any:
         """Whether the ends agree to six digits, so that the worst case is known."""
-        agree = np.isclose(self.upper, self.lower, rtol=1e-6, atol=1e-9)
+        agree = np.isclose(self.upper, self.lower, rtol=1e-6, atol=0)
         return agree if np.ndim(agree) else bool(agree)
 
 
@@ -134,10 +138,11 @@ class Certificate:
         The columns that were held fixed. Missing cells never move either.
     n_rows : int
     per_group : bool
-        Whether, for the gap, each group had its own budget.
+        Whether, for the gap, each group had its own budget; for rates within a true label, each
+        group and label.
     confidence : float or None
     notes : list of str
-        What else limits the gap: cells too small to count, and sensitive inputs held fixed.
+        Other limits: cells too small to count, sensitive inputs held fixed, coarse rounding.
 
     Examples
     --------
@@ -222,11 +227,15 @@ class Certificate:
         if self.fixed:
             lines.append(f"Held fixed: {_some(list(map(_column, self.fixed)), 'and')}.")
         if self.per_group:
-            lines.append("For the gap each group has its own budget; loss and error share one.")
+            lines.append(
+                "For the gap each group has its own radius, and so has each true label in it if "
+                "the rates are by label: budgets cannot be pooled. Loss and error share one budget."
+            )
         if self.confidence is not None:
             lines.append(
                 f"Each upper bound also holds around the population with confidence "
                 f"{self.confidence:g}, if these are independent rows that the model has not seen."
+                + (" The gap is between the groups compared here." if self.gap else "")
             )
         return lines
 

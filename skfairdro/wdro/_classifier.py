@@ -243,7 +243,8 @@ class WDROBoundEstimator(RobustEstimator, NetClassifier):
             At least 0.5. Widen the upper bounds on error and gap so that each holds, with this
             probability, for the ball around the population. The rows must be independent draws
             that played no part in training or selecting the model. The gap needs ``per_group``
-            or ``order=inf``. The loss is unbounded, so its upper bound becomes infinite.
+            or ``order=inf``, and is between the groups compared here. The loss is unbounded, so
+            its upper bound becomes infinite.
         sample_weight : array-like of shape (n_samples,), optional
         pos_label, missing_groups, min_group_size : optional
             As in :func:`skfairdro.metrics.fairness_gap`. By default those of a fair model.

@@ -5,7 +5,7 @@ import math
 import numpy as np
 
 from skfairdro.wdro._allocation import knapsack
-from skfairdro.wdro._ball import Ball
+from skfairdro.wdro._ball import Ball, Rows
 from skfairdro.wdro._certificate import Bracket
 from skfairdro.wdro._flips import Flips
 from skfairdro.wdro._sample import BUDGET, Shift
@@ -38,25 +38,25 @@ class WorstError:
         witness, reason = None, None
         if ball.radius:
             certified = np.minimum(self.flips.certified[self.rows], ball.label_cost)
-            upper += knapsack(self.weight, self.weight * ball.cost(certified)) @ self.weight
+            upper += float(knapsack(self.weight, self.weight * ball.cost(certified)) @ self.weight)
             found = np.minimum(self.flips.found[self.rows], ball.label_cost)
             shares = knapsack(self.weight, self.weight * ball.cost(found), BUDGET)
-            lower += shares @ self.weight
+            lower += float(shares @ self.weight)
             shift = self._shift(self.rows[shares > 0], ball)
             witness = self.sample.witness(*self.sample.place(shift, shares[shares > 0]))
             reason = self.sample.view.reason
-        upper = 1.0 if reason else min(float(upper), 1.0)
+        upper = 1.0 if reason else min(upper, 1.0)
         return Bracket(
             "error",
             self.empirical,
-            min(float(lower), 1.0),
+            min(lower, 1.0),
             min(upper + self.term, 1.0),
             witness or self.sample.unmoved,
             upper,
             reason,
         )
 
-    def _shift(self, rows: np.ndarray, ball: Ball) -> Shift:
+    def _shift(self, rows: Rows, ball: Ball) -> Shift:
         """Each row across the boundary, or with another label if that is cheaper."""
         found, y = self.flips.found[rows], self.sample.y[rows]
         relabelled = ball.label_cost < found

@@ -41,7 +41,8 @@ class Flips:
         self._leads = margins_at(sample.logits - self._cut, self.predicted)
         self._slopes = sample.slopes(sample.everyone, self.predicted)
         # Moves must cross by more than the real model's rounding.
-        self._guard = (1e-9 if sample.linear else 1e-5) * (1 + np.abs(sample.logits).max(axis=1))
+        exact = sample.linear and not sample.single
+        self._guard = (1e-9 if exact else 1e-5) * (1 + np.abs(sample.logits).max(axis=1))
         self.certified = self._safe_distance(sample.everyone, self._leads)
         values, gradients = sample.gradient(self._crossing, sample.everyone, self.moves)
         with np.errstate(divide="ignore", invalid="ignore"):
@@ -105,9 +106,12 @@ class Flips:
         if sample.local and sample.view.reason is None and not sample.linear:
             for part in sample.chunks(len(wanted)):
                 self._tighten(wanted[part])
-        # The real model's rounding can bring a flip a little nearer. More would be a fault.
-        rounded = self.found > 0.999 * self.certified
-        self.certified[rounded] = np.minimum(self.certified, self.found)[rounded]
+        if not sample.single and (self.found < 0.99 * self.certified).any():
+            raise RuntimeError(
+                "A decision changed nearer to its row than was proved possible, so no certificate "
+                "is given. Please report this as a fault."
+            )
+        self.certified = np.minimum(self.certified, self.found)  # they differ by rounding
 
     def _project(self, rows: Rows) -> Floats:
         """Project each row onto the boundary as linearised at its last move; NaN if in vain."""

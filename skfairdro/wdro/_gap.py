@@ -90,7 +90,7 @@ class WorstGap:
         assert isinstance(cells.criterion, RateCriterion)
         values = cells.values(self.sample.predicted)
         for c, r in np.argwhere(cells.counted.sum(axis=-1) >= 2):
-            groups, rate = np.flatnonzero(cells.counted[c, r]), cells.criterion.rates[r]
+            groups, rate = np.flatnonzero(cells.counted[c, r]).tolist(), cells.criterion.rates[r]
             ups, downs = (
                 [self._side(cells.classes[c], rate, g, sign, values[c, r, g]) for g in groups]
                 for sign in (1, -1)

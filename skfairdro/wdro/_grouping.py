@@ -5,9 +5,8 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from scipy import sparse
 
-from skfairdro._engine._reading import as_table, column_names, number_block
+from skfairdro._engine._reading import as_table
 from skfairdro._groups import Groups, check_aligned, encode_groups
 from skfairdro.metrics._cells import Cells
 from skfairdro.metrics._criteria import (
@@ -157,12 +156,12 @@ def _check_budgets(cells: Cells, ball: Ball, per_group: bool, confidence: float 
 
 def _sensitive_inputs(sample: Sample, groups: Groups) -> list[Hashable]:
     """The movable columns that have a sensitive column's name, or that sort rows as it does."""
-    table, view = as_table(sample.X), sample.view
+    view = sample.view
     rows = np.flatnonzero(groups.atoms >= 0)
-    found = [name for name in view.names if isinstance(name, str) and name in groups.names]
-    names = column_names(table)
-    values = number_block(table, view.positions.tolist(), [names[j] for j in view.positions])[rows]
-    values = values.toarray() if sparse.issparse(values) else values
+    found: list[Hashable] = [
+        name for name in view.names if isinstance(name, str) and name in groups.names
+    ]
+    values = sample.raw_values()[rows]
     for codes in groups.atom_codes[groups.atoms[rows]].T:
         _, first, codes = np.unique(codes, return_index=True, return_inverse=True)
         if 2 <= len(first) <= len(rows) / 2:

@@ -81,7 +81,7 @@ class ConvexFinish(LipschitzPenalty):
         return value + sum((prior * p.square()).sum() for p, prior in run.priors if p is levels)
 
     def _smooth_slope(self, run: Run, smoothing: float) -> Tensor:
-        weights = run.module.get_parameter("stem.linear.weight")
+        weights: Tensor = run.module.get_parameter("stem.linear.weight")
         weights = weights[:, self.movement.columns] * weights.new_tensor(self.movement.step)
         if len(weights) > 1:
             first, second = torch.triu_indices(len(weights), len(weights), 1)

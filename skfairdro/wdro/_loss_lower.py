@@ -20,7 +20,8 @@ from skfairdro.wdro._sample import BUDGET, Sample, Shift, join, margins_at
 _LADDER_CELLS = 2**25
 _RAY_STARTS = 6
 _MOST_RAY_CLASSES = 12
-_UNSATURATED = 20.0  # up to this cross-entropy, probabilities still give the loss to six digits
+# Up to these cross-entropies, float64 and float32 probabilities still give the loss.
+_UNSATURATED, _UNSATURATED_SINGLE = 20.0, 12.0
 
 
 @dataclass(frozen=True)
@@ -217,11 +218,12 @@ def _best_witness(sample: Sample, options: list[_Option], ball: Ball) -> tuple[f
     """Spend the budget. Of two witnesses that are as good, prefer the one without far rows."""
     plan = _spend(sample, options, ball)
     value, largest = _attained(sample, *plan)
-    ceiling = 100 * sample.losses.max() if sample.loss.regression else _UNSATURATED
+    ceiling = _UNSATURATED_SINGLE if sample.single else _UNSATURATED
+    ceiling = 100 * sample.losses.max() if sample.loss.regression else ceiling
     if largest > ceiling:
         nearer = _spend(sample, options, ball, ceiling)
         nearer_value, _ = _attained(sample, *nearer)
-        tolerance = 1e-9 if sample.linear else 1 if sample.saturates else 0.01
+        tolerance = 1 if sample.saturates else 1e-9 if sample.linear else 0.01
         if value - nearer_value <= tolerance * (value - sample.empirical):
             plan, value = nearer, nearer_value
     if not value > sample.empirical:

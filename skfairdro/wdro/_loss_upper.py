@@ -146,8 +146,8 @@ def pointwise_bound(sample: Sample, ball: Ball) -> float:
         losses = envelope.losses(radius)
         if _relabels(sample, ball) and ball.label_cost <= ball.radius:
             losses = np.maximum(losses, envelope.relabelled_losses(radius - ball.label_cost))
-        total += sample.weight[part] @ losses[:, 0]
-    return float(total)
+        total += float(sample.weight[part] @ losses[:, 0])
+    return total
 
 
 def _least_price(sample: Sample, ball: Ball) -> float:

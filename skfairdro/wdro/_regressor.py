@@ -103,7 +103,7 @@ class WDROBoundRegressor(RegressorMixin, RobustEstimator):
     >>> X, y = load_diabetes(return_X_y=True)
     >>> model = WDROBoundRegressor(radius=0.1, feature_scale="std", hidden_layer_sizes=()).fit(X, y)
     >>> round(model.empirical_loss_), round(model.lower_bound_), round(model.upper_bound_)
-    (2897, 3309, 3309)
+    (2903, 3312, 3312)
     """
 
     _rules: ClassVar[dict[str, Rule]] = {

@@ -9,8 +9,10 @@ from typing import Any
 import numpy as np
 import torch
 from numpy.typing import NDArray
+from scipy import sparse
 from torch import Tensor
 
+from skfairdro._engine._reading import as_table, number_block
 from skfairdro.wdro._ball import Floats, Rows, dual_length
 from skfairdro.wdro._certificate import Witness
 from skfairdro.wdro._losses import MarginLoss, margins
@@ -50,7 +52,8 @@ class Sample:
     """Rows with their targets (class indices or numbers) and weights that sum to one.
 
     ``method`` names the Lipschitz constant; ``local`` adds bounds on balls around each row.
-    ``saturates`` says that the model shows only probabilities, which hide the loss of far rows.
+    ``saturates`` says that the model shows only probabilities, which hide the loss of far rows,
+    and ``single`` that it computes in less than float64.
     """
 
     view: ModelView
@@ -63,6 +66,7 @@ class Sample:
     method: str = "auto"
     local: bool = True
     saturates: bool = False
+    single: bool = False
 
     def __len__(self) -> int:
         return len(self.y)
@@ -96,7 +100,22 @@ class Sample:
     @cached_property
     def predicted(self) -> Rows:
         """The real model's decisions."""
-        return self.view.predictions(self.X)
+        predicted, again = self.view.predictions(self.X), self.everyone[:256][::-1]
+        if (
+            self.view.reason
+            and (self.view.predictions(self.view.shifted(again)) != predicted[again]).any()
+        ):
+            raise ValueError(
+                "estimator gives the same row different predictions, so no shift can be shown to "
+                "change them. Pass a model whose predict is not random."
+            )
+        return predicted
+
+    def raw_values(self) -> Floats:
+        """The movable columns of X, with NaN where a cell is missing."""
+        table, positions = as_table(self.X), self.view.positions.tolist()
+        values = number_block(table, positions, self.view.names)
+        return values.toarray() if sparse.issparse(values) else values
 
     def loss_at(self, outputs: Floats, y: NDArray[Any]) -> Floats:
         return self.loss.of(torch.from_numpy(margins_at(outputs, y))).numpy()
@@ -196,7 +215,7 @@ class Sample:
         shares = np.where(shares * self.weight[shift.rows] > _NEGLIGIBLE_WEIGHT, shares, 0)
         left = 1 - np.bincount(shift.rows, shares, len(self))
         whole = join([self.stay(self.everyone), shift])
-        weight = np.concatenate([left, shares]) * self.weight[whole.rows]
+        weight: Floats = np.concatenate([left, shares]) * self.weight[whole.rows]
         kept = np.flatnonzero(weight > 0)
         kept = kept[np.argsort(whole.rows[kept], kind="stable")]
         return whole[kept], weight[kept]

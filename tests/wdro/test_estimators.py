@@ -12,6 +12,7 @@ import torch
 from scipy import sparse
 from sklearn import config_context
 from sklearn.compose import make_column_transformer
+from sklearn.dummy import DummyClassifier
 from sklearn.ensemble import RandomForestClassifier
 from sklearn.frozen import FrozenEstimator
 from sklearn.linear_model import LogisticRegression, Ridge
@@ -183,6 +184,32 @@ def test_moves_that_an_unknown_step_refuses_are_left_out(people):
     inner = make_pipeline(PowerTransformer("box-cox"), LogisticRegression())
     found = WDROBoundEstimator(inner, radius=0.5).fit(X, y).certify(X, y)
     assert found.loss.lower > found.loss.empirical and found.error.lower > found.error.empirical
+
+
+def test_a_float32_witness_holds_row_by_row_and_coarse_columns_are_named(people):
+    X, y = people[0][["age", "hours"]].to_numpy(), people[1]
+    module = nn.Linear(2, 1)
+    module.weight.data, module.bias.data = torch.tensor([[0.07, 0.17]]), torch.tensor([-9.7])
+    model = WDROBoundEstimator(module=module, max_epochs=0, radius=1).fit(X, y)
+    found = model.certify(X, y)
+    witness = found.error.witness
+    alone = [model.module_(torch.tensor(row).float()).item() > 0 for row in witness.X]
+    assert found.error.lower == pytest.approx(witness.weight @ (alone != (witness.y == "yes")))
+    assert not found.notes
+    assert "float32, which rounds the columns [1]" in repr(model.certify(X + np.array([0, 2e7]), y))
+
+
+def test_an_estimator_that_works_in_place_leaves_the_rows_alone(people):
+    X, y = people[0][["age", "hours"]].to_numpy(), people[1]
+    model = WDROBoundEstimator(make_pipeline(StandardScaler(copy=False), LogisticRegression()))
+    model.fit(X.copy(), y)
+    assert model.empirical_loss_ == pytest.approx(log_loss(y, model.predict_proba(X)))
+
+
+def test_random_predictions_are_refused(people):
+    model = WDROBoundEstimator(DummyClassifier(strategy="stratified")).fit(*people[:2])
+    with pytest.raises(ValueError, match="different predictions"):
+        model.certify(*people[:2])
 
 
 def test_small_and_missing_groups_can_be_left_out(people):
