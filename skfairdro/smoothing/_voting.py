@@ -1,8 +1,10 @@
 """Votes of a base classifier under a bank of noise, in tasks that run on any joblib backend."""
 
 import math
+import operator
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -115,7 +117,8 @@ def in_tasks(
         def tasks() -> Any:
             for start in range(0, n_rows, size):
                 parts = [part[start : start + size] for part in by_row]
-                yield delayed(function)(*parts, **shared)
+                # Under Dask, joblib scatters array arguments, which a dying worker would lose.
+                yield delayed(operator.call)(partial(function, *parts, **shared))
                 bar.update(len(parts[0]))
 
         return np.concatenate(Parallel(n_jobs=n_jobs)(tasks()))
