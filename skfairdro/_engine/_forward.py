@@ -66,8 +66,13 @@ def evaluate(module: nn.Module, table: Table) -> Iterator[tuple[int, Tensor]]:
 
 def predict_logits(module: nn.Module, table: Table) -> NDArray[np.float64]:
     """The logits of every row of ``table``."""
-    parts = [logits[:n_rows] for n_rows, logits in evaluate(module, table)]
-    return torch.cat(parts).double().cpu().numpy()
+    output, done = np.empty(0), 0
+    for n_rows, logits in evaluate(module, table):
+        if not done:  # small parts kept in a list would pin each chunk's freed memory
+            output = np.empty((len(table), *logits.shape[1:]))
+        output[done : done + n_rows] = logits[:n_rows].double().cpu().numpy()
+        done += n_rows
+    return output
 
 
 @cache

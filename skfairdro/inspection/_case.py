@@ -109,8 +109,8 @@ def _read_rows(y: Any, classes: Any, sensitive_features: Any, settings: dict[str
     groups = encode_groups(sensitive_features, **{name: settings[name] for name in names})
     if not groups.n_groups:
         raise ValueError(
-            "sensitive_features leaves no group to report on: every value is missing, or every "
-            "subgroup has fewer rows than min_group_size."
+            "sensitive_features leaves no group to report on: it has no rows, every value is "
+            "missing, or every subgroup has fewer rows than min_group_size."
         )
     return groups
 
