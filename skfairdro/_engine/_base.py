@@ -174,7 +174,9 @@ class NetEstimator(BaseEstimator):
         if hasattr(self, "module_"):
             self.module_: nn.Module = copy.deepcopy(self.module_).to(device)
             check_unchanged(self.module_, self.module, layer_sizes)
-            return self._encode(X)
+            table = self._encode(X)
+            self.encoder_.check_withheld(X, withheld)
+            return table
         built_in = isinstance(self.module, str)
         if not hasattr(self, "seed_"):
             self.seed_ = self._draw_seed()

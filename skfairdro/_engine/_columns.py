@@ -127,6 +127,17 @@ class ColumnEncoder:
             "as input."
         )
 
+    def check_withheld(self, X: Any, columns: Any) -> None:
+        """Refuse to withhold ``columns`` of the table ``X`` if the net already reads one."""
+        read = {found: fitted for fitted, found in self.locate(X).items()}
+        for position in column_positions(X, columns) if np.size(columns) else []:
+            if position in read:
+                raise ValueError(
+                    f"sensitive_columns names {self.names[read[position]]!r}, but the net that "
+                    "this call continues reads that column. Fit once with warm_start=False to "
+                    "withhold it, or pass it as sensitive_features."
+                )
+
     def transform(self, X: Any) -> Table:
         """Read ``X`` into numbers and codes."""
         X = _reading.as_table(X)

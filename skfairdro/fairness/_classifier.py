@@ -351,7 +351,7 @@ class ConstrainedNNClassifier(NetClassifier):
                 refuse("enforce_bound", "the repaired net would not be the one that was tested")
             X, problem = self._pose(X, y, sample_weight, sensitive_features)
             problem.warn_of_cells()
-            self._finish(problem, self._start(X), Host(), repair=True)
+            self._finish(problem, self._start(X, self._withheld), Host(), repair=True)
         return self
 
     def _fit(
@@ -380,6 +380,11 @@ class ConstrainedNNClassifier(NetClassifier):
     def _withheld(self) -> Any:
         return () if self.sensitive_columns is None else self.sensitive_columns
 
+    def _request(self) -> list[Any]:
+        """What the parameters ask for now. ``_asked`` is what they asked of the last fit."""
+        bounds = pair_bounds(self.constraint, self.bound)
+        return [[[criterion.name, bound] for criterion, bound in bounds], self.confidence]
+
     def _declare_classes(self, classes: NDArray[Any]) -> None:
         known = vars(self).setdefault("classes_", classes)
         if not np.array_equal(known, classes):
@@ -392,6 +397,7 @@ class ConstrainedNNClassifier(NetClassifier):
         """Check the arguments of a fit, and state what it must achieve."""
         bounds = pair_bounds(self.constraint, self.bound)
         table, target, weight = self._read(X, y, sample_weight)
+        self._asked = self._request()
         check_aligned(X=X, y=y, sample_weight=sample_weight, sensitive_features=sensitive)
         pos_label = resolve_pos_label(self.classes_, self.pos_label, [c for c, _ in bounds])
         return table, Problem(

@@ -98,7 +98,8 @@ def audit(
         min_group_size=min_group_size,
     )
     reference = _tables.find_reference(case, reference_group)
-    guarantee = read_guarantee(model, case.decisions.groups)
+    settings = _settings(case, reference, confidence)
+    guarantee = read_guarantee(model, case.decisions.groups, settings["pos_label"])
     gaps = _tables.gap_table(case, guarantee.bounds)
     summary = _summary.describe_decisions(case) + _summary.describe_gaps(case, gaps)
     overall = changes = flips = None
@@ -129,7 +130,7 @@ def audit(
         shift=robustness.shift,
         scorecard=None if linear_owner(model) is None else scorecard(model),
         robustness_notes=list(robustness.notes),
-        settings=_settings(case, reference, confidence),
+        settings=settings,
         parameters=_parameters(model),
         versions={"skfairdro": __version__, "python": platform.python_version()}
         | {name: version(name) for name in _LIBRARIES},

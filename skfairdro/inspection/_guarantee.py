@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-from sklearn.feature_selection import VarianceThreshold
+from sklearn.frozen import FrozenEstimator
 from sklearn.preprocessing import TargetEncoder
 from sklearn.utils import get_tags
 
@@ -27,8 +27,8 @@ class Guarantee:
     bounds: dict[Criterion, float] = field(default_factory=dict)
 
 
-def read_guarantee(model: Any, groups: Groups) -> Guarantee:
-    """The fairness guarantee that holds for the model's own ``predict`` and these groups."""
+def read_guarantee(model: Any, groups: Groups, pos_label: Any) -> Guarantee:
+    """The fairness guarantee for the model's own ``predict``, these groups and this outcome."""
     chain = list(layers(model))
     fair = next((x for x in chain if isinstance(x.model, ConstrainedNNClassifier)), None)
     if fair is None or fair.model.constraint is None:
@@ -49,6 +49,14 @@ def read_guarantee(model: Any, groups: Groups) -> Guarantee:
             f"{type(encoders[0]).__name__} gave the network other values in training than it "
             "gives now, which voids the bound."
         )
+    if fair.model._asked != fair.model._request():
+        return _none("the model's constraint, bound or confidence was changed after it was fitted.")
+    bounds = dict(pair_bounds(fair.model.constraint, fair.model.bound))
+    if pos_label != holder.pos_label_ and any(criterion.needs_pos_label for criterion in bounds):
+        return _none(
+            f"the model's bound takes {holder.pos_label_!r} as the favourable outcome, and this "
+            f"audit takes {pos_label!r}."
+        )
     if np.isnan(holder.gap_).all():
         return _none("the gap could not be measured in training, as with only one group.")
     trained, table = _describe_groups(holder.groups_.index), holder.groups_
@@ -58,7 +66,6 @@ def read_guarantee(model: Any, groups: Groups) -> Guarantee:
             f"the model's bound concerns the groups {trained}, and says nothing about the groups "
             "audited here."
         )
-    bounds = dict(pair_bounds(fair.model.constraint, fair.model.bound))
     scope, sentences = _promise(holder, fair, bounds, trained)
     uncovered = [*unseen, *(_label(key) for key in table.index[~table["counted"].astype(bool)])]
     if scope != "none" and uncovered:
@@ -79,9 +86,7 @@ def _promise(
     confidence, gaps = fair.model.confidence, np.atleast_1d(holder.gap_)
     asked = " and ".join(f"the {spoken(c.name)} gap is at most {b:g}" for c, b in bounds.items())
     found = " and ".join(f"{gap:.4f}" for gap in gaps)
-    limits = np.array(list(bounds.values()))
-    certified = np.atleast_1d(gaps if confidence is None else holder.gap_upper_bound_)
-    if not (holder.feasible_ and certified.shape == limits.shape and (certified <= limits).all()):
+    if not holder.feasible_:
         why = (
             f"it reached {found} on its training rows"
             if confidence is None
@@ -98,18 +103,19 @@ def _promise(
         if fair.upstream:
             sentences.append("It assumes that the Pipeline transforms rows as it did in training.")
         return "training rows", sentences
-    if fair.searched or any(map(_learns_from_labels, _steps(fair))):
+    if fair.searched or any(_learns(step) for steps in fair.upstream for _, step in steps.steps):
         cause = "a search" if fair.searched else "an earlier step of the Pipeline"
         return "none", _none(
-            f"the model passed its test that {asked}, but {cause} had used the labels of the "
-            f"tested rows, which voids the {percent(confidence)} confidence."
+            f"the model passed its test that {asked}, but {cause} had seen the tested rows, which "
+            f"voids the {percent(confidence)} confidence."
         ).sentences
-    upper = " and ".join(f"{math.ceil(round(u * 1e4, 6)) / 1e4:g}" for u in certified)
-    steps = " Pipeline steps that do not learn from labels," if fair.upstream else ""
+    upper = " and ".join(
+        f"{math.ceil(round(u * 1e4, 6)) / 1e4:g}" for u in np.atleast_1d(holder.gap_upper_bound_)
+    )
     return "population", [
         f"Guaranteed with {percent(confidence)} confidence for the population that the training "
         f"rows were drawn from: between the groups {trained}, {asked} (certified: {upper}).",
-        f"That assumes independent rows,{steps} and a model not picked from several for passing. "
+        "That assumes independent rows, and a model not picked from several for passing. "
         "It is no guarantee if the population changes, for other measures of fairness, or at "
         "another cut-off.",
     ]
@@ -125,10 +131,11 @@ def _steps(layer: Layer) -> list[Any]:
     return [part for part in parts if hasattr(part, "fit") and not isinstance(part, type)]
 
 
-def _learns_from_labels(step: Any) -> bool:
-    if hasattr(step, "get_support"):  # selectors do not declare that they use labels
-        return not isinstance(step, VarianceThreshold)
-    return hasattr(step, "__sklearn_tags__") and get_tags(step).target_tags.required
+def _learns(step: Any) -> bool:
+    """Whether a step may remember rows. Even without labels, an encoder can."""
+    if step is None or isinstance(step, str | FrozenEstimator):
+        return False
+    return not hasattr(step, "__sklearn_tags__") or get_tags(step).requires_fit
 
 
 def _named(names: Any) -> list[str]:

@@ -193,6 +193,15 @@ def test_sensitive_columns_are_withheld_and_optional_at_predict(people):
     assert_array_equal(by_position.predict_proba(array[:, 1:]), expected)
 
 
+def test_a_column_that_the_net_already_reads_cannot_be_withheld_later(people):
+    X, y, group = people
+    X = X.assign(group=group)
+    model = fair(None).fit(X, y).set_params(constraint="error_parity", sensitive_columns="group")
+    for resume in model.partial_fit, model.enforce_bound, model.set_params(warm_start=True).fit:
+        with pytest.raises(ValueError, match="names 'group', but the net"):
+            resume(X, y)
+
+
 def test_a_column_that_repeats_the_groups_is_named(people):
     X, y, group = people
     with pytest.warns(UserWarning, match="'title' of X repeats"):

@@ -5,7 +5,7 @@ from sklearn.feature_selection import SelectKBest
 from sklearn.frozen import FrozenEstimator
 from sklearn.model_selection import FixedThresholdClassifier, GridSearchCV
 from sklearn.pipeline import Pipeline
-from sklearn.preprocessing import StandardScaler, TargetEncoder
+from sklearn.preprocessing import FunctionTransformer, OrdinalEncoder, TargetEncoder
 
 from skfairdro import ConstrainedNNClassifier, SmoothedClassifier, WDROBoundEstimator, audit
 
@@ -27,6 +27,16 @@ def test_a_training_bound_is_not_claimed_for_new_people(people, quick):
     assert "no guarantee for new people" in text
     assert claim(model.set_params(bound=model.gap_ / 2), X, sex)[0] == "none"
     assert claim(model.set_params(bound=0.05, confidence=0.95), X, sex)[0] == "none"
+    assert claim(model.set_params(confidence=None, constraint="error_parity"), X, sex)[0] == "none"
+
+
+def test_a_bound_is_not_claimed_for_the_other_outcome(people, quick):
+    X, y, sex = people
+    model = ConstrainedNNClassifier("disparate_impact", 0.2, **quick)
+    model.fit(X, y, sensitive_features=sex)
+    assert claim(model, X, sex)[0] == "training rows"
+    other = model.classes_[0]
+    assert audit(model, X, sensitive_features=sex, pos_label=other).guarantee == "none"
 
 
 def test_a_bound_is_not_claimed_for_other_groups(people, quick):
@@ -68,13 +78,14 @@ def test_wrappers_that_keep_the_bound_keep_the_claim(people, quick):
 @pytest.mark.parametrize(
     ("step", "confidence", "expected"),
     [
-        (StandardScaler(), 0.9, "population"),
+        (FunctionTransformer(), 0.9, "population"),
+        (OrdinalEncoder(), 0.9, "none"),
         (SelectKBest(k=2), 0.9, "none"),
         (SelectKBest(k=2), None, "training rows"),
         (TargetEncoder(), None, "none"),
     ],
 )
-def test_steps_that_learn_from_labels_void_what_they_must(
+def test_steps_that_learn_from_the_rows_void_what_they_must(
     people, quick, step, confidence, expected
 ):
     X, y, sex = people
