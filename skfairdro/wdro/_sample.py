@@ -100,16 +100,7 @@ class Sample:
     @cached_property
     def predicted(self) -> Rows:
         """The real model's decisions."""
-        predicted, again = self.view.predictions(self.X), self.everyone[:256][::-1]
-        if (
-            self.view.reason
-            and (self.view.predictions(self.view.shifted(again)) != predicted[again]).any()
-        ):
-            raise ValueError(
-                "estimator gives the same row different predictions, so no shift can be shown to "
-                "change them. Pass a model whose predict is not random."
-            )
-        return predicted
+        return self.view.predictions(self.X)
 
     def raw_values(self) -> Floats:
         """The movable columns of X, with NaN where a cell is missing."""

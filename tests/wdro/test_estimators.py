@@ -207,9 +207,8 @@ def test_an_estimator_that_works_in_place_leaves_the_rows_alone(people):
 
 
 def test_random_predictions_are_refused(people):
-    model = WDROBoundEstimator(DummyClassifier(strategy="stratified")).fit(*people[:2])
-    with pytest.raises(ValueError, match="different predictions"):
-        model.certify(*people[:2])
+    with pytest.raises(ValueError, match="random"):
+        WDROBoundEstimator(DummyClassifier(strategy="stratified")).fit(*people[:2])
 
 
 def test_small_and_missing_groups_can_be_left_out(people):
