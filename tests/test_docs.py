@@ -16,7 +16,8 @@ PAGES = [
     for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
     if "_build" not in page.parts and BLOCK.search(page.read_text(encoding="utf-8"))
 ]
-EXAMPLES = ["stream_parquet.py", 
+EXAMPLES = [
+    "stream_parquet.py",
     "smoothing_years_and_hours.py",
     "credit_sign_off.py",
     "monthly_monitoring.py",

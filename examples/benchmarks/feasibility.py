@@ -56,7 +56,9 @@ def run(data, constraint, bound, seed, cutoff):
 
 def summarise(runs, by):
     means = dict.fromkeys(["train gap", "test gap", "test accuracy"], "mean")
-    table = runs.groupby(by, sort=False).agg({"seed": "size", "met": "sum", "truthful": "sum", **means})
+    table = runs.groupby(by, sort=False).agg(
+        {"seed": "size", "met": "sum", "truthful": "sum", **means}
+    )
     return table.rename(columns={"seed": "fits"}).reset_index()
 
 
@@ -73,7 +75,9 @@ def main():
         else:
             data = load_by_sex(args.data, name)
         title = ", ".join([name, *(f"{key}={value}" for key, value in cutoff.items())])
-        for constraint, bound, seed in itertools.product(RATES, (0.01, 0.03, 0.1), range(args.seeds)):
+        for constraint, bound, seed in itertools.product(
+            RATES, (0.01, 0.03, 0.1), range(args.seeds)
+        ):
             setting = {"table": title, "criterion": constraint, "bound": bound, "seed": seed}
             rows.append(setting | run(data, constraint, bound, seed, cutoff))
     runs = pd.DataFrame(rows)

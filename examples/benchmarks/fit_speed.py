@@ -71,10 +71,14 @@ def main():
     mlp = MLPClassifier(
         (64, 32), batch_size=BATCH, max_iter=epochs, learning_rate_init=0.003, random_state=0
     )
-    tables = {sparse: one_hot(sparse).fit_transform(X).astype(np.float32) for sparse in (False, True)}
+    tables = {
+        sparse: one_hot(sparse).fit_transform(X).astype(np.float32) for sparse in (False, True)
+    }
 
     def fit(constraint):
-        return lambda: clone(ours).set_params(constraint=constraint).fit(X, y, sensitive_features=sex)
+        return lambda: (
+            clone(ours).set_params(constraint=constraint).fit(X, y, sensitive_features=sex)
+        )
 
     jobs = {name: fit(name) for name in ("demographic_parity", "equalized_odds")}
     jobs |= {"unconstrained": fit(None), "bare": bare_loop(X, y, epochs)}
@@ -87,9 +91,19 @@ def main():
     fair, steps = best["demographic_parity"], epochs * math.ceil(len(X) / BATCH)
     rows = [
         ("Fit under demographic parity", "our unconstrained fit", fair, best["unconstrained"]),
-        ("Fit under equalized odds", "our unconstrained fit", best["equalized_odds"], best["unconstrained"]),
+        (
+            "Fit under equalized odds",
+            "our unconstrained fit",
+            best["equalized_odds"],
+            best["unconstrained"],
+        ),
         ("Constrained step", "bare fused torch loop", fair / steps, best["bare"] / steps),
-        ("Constrained epoch", "unconstrained MLPClassifier", fair / epochs, best[f"sparse={sparse}"] / epochs),
+        (
+            "Constrained epoch",
+            "unconstrained MLPClassifier",
+            fair / epochs,
+            best[f"sparse={sparse}"] / epochs,
+        ),
         ("Predict one row", "MLPClassifier in its pipeline", single["ours"], single["mlp"]),
     ]
     if not args.no_fairlearn:
@@ -98,8 +112,12 @@ def main():
         columns = one_hot(False).fit(X)
         seconds = cpu_seconds(lambda: peer.fit(tables[False], y, sensitive_features=sex))
         predicted = peer.predict(columns.transform(X_test).astype(np.float32), random_state=0)
-        scores = f"accuracy {ours.score(X_test, y_test):.3f} against {np.mean(predicted == y_test):.3f}"
-        rows.append((f"Whole fit, {scores}", "ExponentiatedGradient round MLPClassifier", fair, seconds))
+        scores = (
+            f"accuracy {ours.score(X_test, y_test):.3f} against {np.mean(predicted == y_test):.3f}"
+        )
+        rows.append(
+            (f"Whole fit, {scores}", "ExponentiatedGradient round MLPClassifier", fair, seconds)
+        )
     table = pd.DataFrame(rows, columns=["what", "peer", "ours (ms)", "peer (ms)"])
     table[["ours (ms)", "peer (ms)"]] *= 1000
     table["peer / ours"] = table["peer (ms)"] / table["ours (ms)"]

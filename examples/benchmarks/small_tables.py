@@ -32,7 +32,9 @@ def main():
                 [roc_auc_score(y_test, m.fit(X, y).decision_function(X_test)) for m in models]
             )
         ours, logistic = np.mean(scores, axis=0)
-        rows.append({"table": name, "skfairdro, unconstrained": ours, "logistic regression": logistic})
+        rows.append(
+            {"table": name, "skfairdro, unconstrained": ours, "logistic regression": logistic}
+        )
     report(args.output, "small_tables", pd.DataFrame(rows))
 
 

@@ -71,7 +71,9 @@ class _Search:
         self.terms, self.features, self.logits, self.cutoff = terms, features, logits, cutoff
         self.sample = slice(None, None, len(features) // _METRIC_ROWS + 1)
         self.weight = terms[0].weight
-        self.whiten = _whitening(features[self.sample], logits[self.sample], self.weight[self.sample])
+        self.whiten = _whitening(
+            features[self.sample], logits[self.sample], self.weight[self.sample]
+        )
 
     def measure(self, change: Floats) -> _Trial:
         moved = self.logits + (self.features @ change).reshape(self.logits.shape)
