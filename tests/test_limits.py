@@ -74,6 +74,12 @@ def test_an_identifier_as_the_group_is_refused_by_column(model):
         model.fit(X, Y, sensitive_features=IDS)
 
 
+def test_an_identifier_as_the_label_is_refused_before_any_vote():
+    model = SmoothedClassifier(DummyClassifier()).fit(X[:20], Y[:20])
+    with refused(_limits.CLASSES, "y", "identifier"):
+        model.certified_accuracy(X, np.arange(ROWS), radius=0.1)
+
+
 def test_an_audit_refuses_identifiers_before_it_asks_the_model():
     model = Unasked().fit(X, Y)
     with refused(_limits.GROUPS, "'badge'", "identifier"):

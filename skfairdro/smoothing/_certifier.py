@@ -11,6 +11,7 @@ from sklearn.utils.validation import check_is_fitted
 from skfairdro._engine import Movement, NetClassifier
 from skfairdro._engine._labels import class_indices, read_labels
 from skfairdro._groups import check_aligned
+from skfairdro._limits import CLASSES
 from skfairdro._validation import BOOLEAN, NONE, Rule, check_parameters, number, sequence
 from skfairdro.smoothing._confusion import MarginConfusion
 from skfairdro.smoothing._foreign import EstimatorVoter, RawRows
@@ -281,6 +282,7 @@ class Certifier(NetClassifier):
         check_aligned(X=X, y=y)
         check_reachable(max(asked), n_samples, self.alpha, self._noise)
         classes, found = self.classes_, pd.unique(labels)
+        CLASSES.check(len(found), "y")
         unseen = [label for label in found.tolist() if label not in classes.tolist()]
         if 0 < len(unseen) < len(found):  # if no label is known, they are the wrong labels
             classes = np.append(classes, unseen)
