@@ -61,6 +61,7 @@ def main(args):
         module=ConvNet(),
         max_epochs=args.epochs,
         batch_size=128,
+        n_samples=args.confusion_samples,  # predict is not used
         n_confusion_samples=args.confusion_samples,
         device=args.device,
         random_state=0,

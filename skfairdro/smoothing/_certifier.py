@@ -1,5 +1,6 @@
 """What a fitted smoothed classifier answers: labels, radii and certified accuracy."""
 
+import warnings
 from typing import Any
 
 import numpy as np
@@ -41,12 +42,12 @@ class Certifier(NetClassifier):
     n_samples: int
     alpha: float
     margin: float
-    n_confusion_samples: int
     n_jobs: int | None
     estimator_: Any
     feature_scale_: dict[Any, float]
     fixed_features_: list[Any]
     _smoothing: tuple[str, float]  # the noise and sigma of the fit
+    _n_samples_at_fit: int
     _movement: Movement
     _container: str  # the kind of X that a foreign estimator was fitted on
 
@@ -228,6 +229,12 @@ class Certifier(NetClassifier):
         """
         _check_arguments(confidence=confidence)
         rows, target, classes, asked = self._labelled(X, y, radius, n_samples)
+        if absent := np.delete(classes, target).tolist():
+            warnings.warn(
+                f"y has no rows of the classes {absent[:20]}, so nothing is known of them and "
+                "worst_class_lower is 0. Pass rows of every class.",
+                stacklevel=2,
+            )
         selected, radii = self._certify(rows, n_samples, False)
         radii = np.where(selected == target, radii, 0.0)
         tables = (class_table(reaches(radii, r), target, classes, confidence) for r in asked)
@@ -247,6 +254,12 @@ class Certifier(NetClassifier):
         check_is_fitted(self, "feature_scale_")
         live = ("n_samples", "n_jobs")
         check_parameters({name: self._rules[name] for name in live}, vars(self))
+        at_fit = getattr(self, "_n_samples_at_fit", self.n_samples)
+        if hasattr(self, "feasible_") and self.n_samples != at_fit:
+            raise ValueError(
+                f"n_samples is {self.n_samples}, but the fairness bound was kept on predictions "
+                f"with n_samples={at_fit}. Set it back, or fit again."
+            )
         table = self._encode(X)
         if hasattr(self, "module_"):
             return table
@@ -303,6 +316,6 @@ class Certifier(NetClassifier):
         return certified, target, classes
 
     def _confusion(self, rows: Any, y: Any, weight: Any, n_classes: int) -> MarginConfusion:
-        counts = self._vote(self._poll().counts, rows, n_draws=self.n_confusion_samples)
+        counts = self._vote(self._poll().counts, rows, n_draws=self.n_samples)
         shares = np.pad(counts, [(0, 0), (0, n_classes - self._n_classes)]) / counts[0].sum()
         return MarginConfusion.measure(shares, y, weight, self.margin)

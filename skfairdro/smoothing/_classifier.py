@@ -59,7 +59,7 @@ class SmoothedClassifier(Certifier):
     margin : float, default=0.1
         The lead, in shares of the votes, that a row's class needs not to count in that matrix.
     n_confusion_samples : int, default=100
-        Votes a row for that matrix.
+        Votes a row for that matrix during training.
     class_weight : "certified", "balanced" or dict, optional
         ``"certified"`` shifts weight, during training, to the classes with the most rows that
         are not certified at ``target_radius``. With ``adversarial=True`` it is the recommended
@@ -262,6 +262,7 @@ class SmoothedClassifier(Certifier):
             if hasattr(self, "encoder_"):
                 self._prepare_warm_start()
             self._smoothing = self.noise, float(self.sigma)
+            self._n_samples_at_fit = self.n_samples
             self.seed_ = getattr(self, "seed_", None) or self._draw_seed()
             frozen = isinstance(self.estimator, FrozenEstimator)
             if frozen:

@@ -3,6 +3,7 @@
 import copy
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -19,6 +20,7 @@ from skfairdro.smoothing._voting import Voter
 
 _CELLS_IN_CACHE = 2**16
 _FAINT_NOISE = 1e-3
+_FAR_ROW = 1e4
 _NO_OPS = (nn.Flatten, nn.Dropout, nn.Identity)
 
 
@@ -99,10 +101,10 @@ class LinearStartVoter(NetVoter):
     ``W x`` is computed once a row and ``W e`` once a draw, both in float64.
     """
 
-    def __init__(self, first: nn.Module, rest: list[nn.Module], dtype: Any, *args: Any) -> None:
+    def __init__(self, first: nn.Module, rest: list[nn.Module], *args: Any) -> None:
         super().__init__(nn.Sequential(*rest), *args)
         self.options = tensor_options(first)
-        self.first, self.dtype = copy.deepcopy(first).to("cpu", torch.float64), dtype
+        self.first = copy.deepcopy(first).to("cpu", torch.float64)
         (linear,) = (part for part in self.first.modules() if isinstance(part, nn.Linear))
         self.projection = _array(linear.weight)[:, self.movement.columns] * self.movement.step
 
@@ -117,19 +119,17 @@ class LinearStartVoter(NetVoter):
                     starts.append(self.first(dense_input(batch)).numpy())
             absent = np.zeros(batch.numeric.shape, bool) if batch.missing is None else batch.missing
             missing.append(np.asarray(absent)[:, self.movement.columns])
-        offsets = self._offsets(np.concatenate(starts))
-        with np.errstate(over="ignore"):
-            offsets = [offset.astype(self.dtype)[:, :, None] for offset in offsets]
+        offsets = [offset[:, :, None] for offset in self._offsets(np.concatenate(starts))]
         return _Anchors(offsets, np.concatenate(missing))
 
     def _offsets(self, start: NDArray[np.float64]) -> list[NDArray[np.float64]]:
         return [start]
 
     def _shifts(
-        self, read: _Anchors, active: NDArray[np.intp], draws: Any, size: int
+        self, read: _Anchors, active: NDArray[np.intp], draws: Any, size: int, dtype: Any
     ) -> Iterator[tuple[NDArray[np.intp], NDArray[Any]]]:
         """``size`` rows at a time, with ``W e`` for them. A missing cell gets no noise."""
-        shared = (self.projection @ draws.T).astype(self.dtype)
+        shared = (self.projection @ draws.T).astype(dtype)
         incomplete = np.asarray(read.missing.any(axis=1))
         for start in range(0, len(active), size):
             rows = active[start : start + size]
@@ -141,7 +141,7 @@ class LinearStartVoter(NetVoter):
             yield rows, shifts
 
     def logits(self, read: Any, active: NDArray[np.intp], draws: Any) -> Iterator[NDArray[Any]]:
-        for rows, shifts in self._shifts(read, active, draws, 1):
+        for rows, shifts in self._shifts(read, active, draws, 1, np.float64):
             hidden = np.ascontiguousarray((read.offsets[0][rows] + shifts)[0].T)
             with torch.no_grad():
                 logits = self.module(torch.from_numpy(hidden).to(**self.options))
@@ -153,16 +153,20 @@ class ReluVoter(LinearStartVoter):
 
     As relu(a + b) = max(b, -a) + a, the part ``a`` that does not depend on the draw moves into
     the next layer's bias. A layer is then one maximum and one product, in buffers that stay in
-    the cache.
+    the cache. The two uses of ``a`` cancel only to rounding, so a row whose ``a`` dwarfs the noise
+    votes in float64 whatever ``dtype`` is.
     """
 
-    def __init__(self, first: nn.Module, rest: list[nn.Module], dtype: Any, *args: Any) -> None:
-        super().__init__(first, [], dtype, *args)
+    def __init__(
+        self, first: nn.Module, rest: list[nn.Module], dtype: Any, sigma: float, *args: Any
+    ) -> None:
+        super().__init__(first, [], *args)
+        self.dtype = dtype
+        self.far = _FAR_ROW * sigma * np.linalg.norm(self.projection, axis=1).max()
         self.layers = [
             (_array(layer.weight), 0.0 if layer.bias is None else _array(layer.bias))
             for layer in rest[1::2]
         ]
-        self.weights = [weight.astype(dtype) for weight, _ in self.layers]
 
     def _offsets(self, start: NDArray[np.float64]) -> list[NDArray[np.float64]]:
         """``-a`` for each hidden layer, then ``a`` for the output."""
@@ -173,12 +177,23 @@ class ReluVoter(LinearStartVoter):
         return [*offsets, start]
 
     def logits(self, read: Any, active: NDArray[np.intp], draws: Any) -> Iterator[NDArray[Any]]:
+        offsets = [offset[active] for offset in read.offsets]
+        is_far = np.max([np.abs(offset).max(axis=(1, 2)) for offset in offsets], axis=0) > self.far
+        edges = [0, *(np.flatnonzero(np.diff(is_far)) + 1), len(active)]
+        for start, stop in pairwise(edges):
+            dtype = np.float64 if is_far[start] else self.dtype
+            own = [offset[start:stop].astype(dtype) for offset in offsets]
+            yield from self._kernel(_Anchors(own, read.missing[active[start:stop]]), draws, dtype)
+
+    def _kernel(self, read: _Anchors, draws: Any, dtype: Any) -> Iterator[NDArray[Any]]:
+        active = np.arange(len(read.missing))
+        weights = [weight.astype(dtype) for weight, _ in self.layers]
         widths = [offset.shape[1] for offset in read.offsets]
         size = min(len(active), max(1, _CELLS_IN_CACHE // (max(widths) * len(draws))))
-        buffers = [np.empty((size, width, len(draws)), self.dtype) for width in widths]
-        for rows, values in self._shifts(read, active, draws, size):
+        buffers = [np.empty((size, width, len(draws)), dtype) for width in widths]
+        for rows, values in self._shifts(read, active, draws, size, dtype):
             out = [buffer[: len(rows)] for buffer in buffers]
-            for depth, weight in enumerate(self.weights):
+            for depth, weight in enumerate(weights):
                 values = np.maximum(values, read.offsets[depth][rows], out=out[depth])
                 values = np.matmul(weight, values, out=out[depth + 1])
             yield np.add(values, read.offsets[-1][rows], out=out[-1])
@@ -229,5 +244,5 @@ def net_voter(
     first, *rest = plain
     is_relu_net = [type(layer) for layer in rest] == [nn.ReLU, nn.Linear] * (len(rest) // 2)
     if is_relu_net and tensor_options(module)["device"].type == "cpu":
-        return ReluVoter(first, rest, _precision(encoder, movement, sigma), *common)
-    return LinearStartVoter(first, layers[layers.index(first) + 1 :], np.float64, *common)
+        return ReluVoter(first, rest, _precision(encoder, movement, sigma), sigma, *common)
+    return LinearStartVoter(first, layers[layers.index(first) + 1 :], *common)

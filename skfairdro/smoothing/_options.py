@@ -11,6 +11,7 @@ from skfairdro._engine import NetClassifier
 from skfairdro._engine._movement import FEATURE_SCALE
 from skfairdro._engine._wrapping import NET_PARAMETERS, owns_net, refuse_options
 from skfairdro._validation import BOOLEAN, NONE, POSITIVE, Rule, instance, integer, number, options
+from skfairdro.metrics._criteria import RateCriterion, resolve_criterion
 from skfairdro.smoothing._noise import NOISES
 from skfairdro.smoothing._reach import ALPHA
 
@@ -42,6 +43,17 @@ RULES = {
 _TRAINING = ("eigenvalue_penalty", "adversarial", "target_radius", "warm_start")
 
 
+def _refuse_criteria_on_probabilities(constraint: Any) -> None:
+    listed = constraint if isinstance(constraint, list | tuple) else [constraint]
+    for criterion in [] if constraint is None else map(resolve_criterion, listed):
+        if not isinstance(criterion, RateCriterion):
+            raise ValueError(
+                f"constraint={criterion.name!r} cannot apply under smoothing: it compares "
+                "probabilities, and a smoothed classifier has only votes. Use a criterion on "
+                "decisions, such as 'demographic_parity' or 'error_parity'."
+            )
+
+
 def refuse_idle_options(smoothed: Any) -> None:
     """Refuse a parameter that is set but can have no effect on this base classifier."""
     estimator = smoothed.estimator
@@ -51,6 +63,7 @@ def refuse_idle_options(smoothed: Any) -> None:
     elif owns_net(estimator):
         idle = (*NET_PARAMETERS, "categorical_features", "noisy_copies")
         idle += () if smoothed.class_weight == "certified" else ("class_weight",)
+        _refuse_criteria_on_probabilities(getattr(estimator, "constraint", None))
         reason = f"the net and its training belong to {type(estimator).__name__}"
     elif isinstance(estimator, FrozenEstimator):
         idle = (*NET_PARAMETERS, *_TRAINING, "class_weight", "noisy_copies")

@@ -102,7 +102,10 @@ def test_an_absent_class_is_nan_and_an_unseen_one_is_never_right(fitted):
     accuracy = model.class_certified_accuracy(X, y, 0.1, 200)["certified_accuracy"]
     assert np.isnan(accuracy["top"])
     assert accuracy["new"] == 0
-    assert model.worst_class_report(X, y, 0.1, 200)["worst_class"].item() == "new"
+    with pytest.warns(UserWarning, match=r"no rows of the classes \['top'\]"):
+        assert model.worst_class_report(X, y, 0.1, 200)["worst_class"].item() == "new"
+        known = model.worst_class_report(X[y != "new"], y[y != "new"], 0.1, 200)
+    assert known["worst_class_accuracy"].item() > known["worst_class_lower"].item() == 0
     with pytest.raises(ValueError, match="not among the model's classes"):
         model.certified_accuracy(X, np.arange(len(X)) % 3, 0.1)
 

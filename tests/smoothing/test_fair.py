@@ -128,3 +128,17 @@ def test_a_refit_without_a_fair_estimator_drops_the_claim(colorado):
         model.set_params(estimator=None, max_epochs=1, warm_start=True).fit(X, y)
     model.set_params(warm_start=False).fit(X, y)
     assert not {"gap_", "feasible_", "estimator_"} & set(dir(model))
+
+
+@pytest.mark.parametrize("constraint", ["loss_parity", ["demographic_parity", "wasserstein"]])
+def test_criteria_on_probabilities_are_refused(colorado, constraint):
+    X, y, sex = colorado
+    with pytest.raises(ValueError, match="cannot apply under smoothing"):
+        smoothed_fair(constraint=constraint).fit(X, y, sensitive_features=sex)
+
+
+def test_other_votes_than_those_that_kept_the_bound_are_refused(colorado):
+    X, y, sex = colorado
+    model = smoothed_fair().fit(X, y, sensitive_features=sex)
+    with pytest.raises(ValueError, match="kept on predictions with n_samples=100"):
+        model.set_params(n_samples=30).predict(X)

@@ -104,7 +104,7 @@ def flips(model, X, inflation=1.0):
     moved, names = X.loc[rows].copy(), list(model.feature_scale_)
     radii = inflation * certificates.loc[rows, ["radius"]].to_numpy()
     moved[names] = moved[names] + radii * np.tile(moves, (len(certificates), 1))
-    shares = model.set_params(n_samples=2000).predict_proba(moved)
+    shares = model._poll().counts(model._rows(moved), 2000) / 2000
     own = shares[range(len(rows)), np.searchsorted(model.classes_, certificates["label"][rows])]
     assert len(certificates) > len(X) / 2
     return rows[own < shares.max(axis=1) - 0.05].nunique()
@@ -171,3 +171,14 @@ def test_certificates_of_a_fair_model_survive_the_attack(cutoff):
     assert model.feasible_
     assert flips(model, X[::-80]) == 0
     assert flips(model, X[::-80], inflation=1.6) > 0
+
+
+def test_a_huge_fixed_value_behind_a_dead_unit_does_not_blur_the_boundary():
+    module = nn.Sequential(nn.Linear(2, 3, bias=False), nn.ReLU(), nn.Linear(3, 1, bias=False))
+    module[0].weight.data = torch.tensor([[1, 0], [-1, 0], [0.3, -0.4]])
+    module[2].weight.data = torch.tensor([[1, -1, 0.5]])  # the net is the first column
+    X = np.column_stack([np.linspace(-1, 1, 12), np.tile([9, 1.7e9, 1.8e9], 4)])
+    model = SmoothedClassifier(sigma=0.5, module=module, max_epochs=0, feature_scale={0: 1})
+    certificates = model.set_params(random_state=0).fit(X, X[:, 0] > 0).certify(X, 2000)
+    np.testing.assert_array_equal(certificates["label"], X[:, 0] > 0)
+    assert (np.abs(X[:, 0]) - certificates["radius"]).between(0, 0.2).all()

@@ -107,7 +107,7 @@ def test_fine_tuning_lifts_the_worst_class_of_satimage():
 
 def test_the_confusion_matrix_bounds_every_class_error_and_does_not_outlive_its_fit():
     X, y = make_data()
-    model = SmoothedClassifier(eigenvalue_penalty=1, n_samples=100, max_epochs=5, random_state=0)
+    model = SmoothedClassifier(eigenvalue_penalty=1, max_epochs=5, random_state=0)
     errors = pd.Series(model.fit(X, y).predict(X) != y).groupby(y).mean()
     assert (errors <= model.confusion_matrix_.sum() + 1e-12).all()
     assert 0 < model.confusion_matrix_.sum().max() <= model.worst_class_error_bound_
