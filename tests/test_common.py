@@ -21,7 +21,7 @@ MINIBATCHES = "weighted and repeated rows fall into different minibatches and sc
 
 
 def expected_failures(estimator):
-    if isinstance(estimator, SmoothedClassifier):
+    if not isinstance(estimator, ConstrainedNNClassifier):
         return {}
     return {
         "check_sample_weight_equivalence_on_dense_data": MINIBATCHES,
@@ -33,3 +33,13 @@ def expected_failures(estimator):
 @parametrize_with_checks(ESTIMATORS, expected_failed_checks=expected_failures)
 def test_scikit_learn_check(estimator, check):
     check(estimator)
+
+
+@pytest.mark.parametrize("wrapper", [SmoothedClassifier, WDROBoundEstimator])
+def test_a_warm_start_round_another_estimator_is_refused(people, wrapper):
+    X, y, _ = people
+    model = wrapper(ConstrainedNNClassifier(None, max_epochs=1), warm_start=True).fit(
+        X[:99], y[:99]
+    )
+    with pytest.raises(ValueError, match="estimator has changed"):
+        model.set_params(estimator=None).fit(X[:99], y[:99])

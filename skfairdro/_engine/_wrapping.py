@@ -43,6 +43,16 @@ def refuse_options(wrapper: Any, names: Iterable[str], reason: str) -> None:
             )
 
 
+def refuse_changed_estimator(wrapper: Any) -> None:
+    """Refuse a warm start round another kind of ``estimator`` than the one that was fitted."""
+    fitted = getattr(wrapper, "estimator_", None)
+    if hasattr(wrapper, "encoder_") and type(fitted) is not type(wrapper.estimator):
+        raise ValueError(
+            "estimator has changed since the fit that this one continues. Fit once with "
+            "warm_start=False to start afresh."
+        )
+
+
 def seeded_clone(wrapper: Any) -> Any:
     """A copy of the wrapper's ``estimator``, in which every unset seed follows the wrapper's."""
     estimator = clone(wrapper.estimator)

@@ -43,11 +43,13 @@ def enforce(
             if excess(constraints, Point(features, logits, model._cut)) <= 0:
                 break
             terms = [make_term(cells, bound * 0.97**attempt) for cells, bound in constraints]
-            change = repair(terms, features, logits, problem.cutoff, model.seed_ + attempt)
+            change, met = repair(terms, features, logits, problem.cutoff, model.seed_ + attempt)
             layer.move(change)
             if scores is None and isinstance(model.module_, TabularNet):
                 logits = logits + (features @ change).reshape(logits.shape)
                 break
             logits = model._logits(table) if scores is None else scores(model, table)
+            if not met and attempt:  # a tighter aim would be missed too
+                break
         model._cut = problem.cutoff.cut(logits, problem.weight)
     return logits

@@ -15,6 +15,7 @@ from skfairdro._engine._wrapping import (
     fit_inner_net,
     fit_keywords,
     owns_net,
+    refuse_changed_estimator,
     seeded_clone,
     share_net,
 )
@@ -259,8 +260,9 @@ class SmoothedClassifier(Certifier):
         """
         with self._fitting(resume=self.warm_start):
             refuse_idle_options(self)
-            if hasattr(self, "encoder_"):
-                self._prepare_warm_start()
+            refuse_changed_estimator(self)
+            for name in ("confusion_matrix_", "worst_class_error_bound_"):  # of a warm start
+                self.__dict__.pop(name, None)
             self._smoothing = self.noise, float(self.sigma)
             self._n_samples_at_fit = self.n_samples
             self.seed_ = getattr(self, "seed_", None) or self._draw_seed()
@@ -283,15 +285,6 @@ class SmoothedClassifier(Certifier):
             if self.eigenvalue_penalty:
                 self._record_confusion(X, target, weight)
         return self
-
-    def _prepare_warm_start(self) -> None:
-        if type(getattr(self, "estimator_", None)) is not type(self.estimator):
-            raise ValueError(
-                "estimator has changed since the fit that this one continues. Fit once with "
-                "warm_start=False to start afresh."
-            )
-        for name in ("confusion_matrix_", "worst_class_error_bound_"):
-            self.__dict__.pop(name, None)
 
     def _fit_net(self, X: Any, target: Any, weight: Any) -> None:
         X, target, weight = repeat_weighted(X, target, weight)

@@ -86,6 +86,7 @@ class RobustEstimator(NetEstimator):
     def _fit_and_bound(self, X: Any, y: Any, sample_weight: Any, sensitive_features: Any) -> Self:
         with self._fitting(resume=self.warm_start):
             self._refuse_idle_options()
+            _wrapping.refuse_changed_estimator(self)
             if isinstance(self.estimator, FrozenEstimator):
                 check_is_fitted(self.estimator.estimator)
                 if hasattr(self.estimator, "classes_"):

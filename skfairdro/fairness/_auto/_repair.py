@@ -29,8 +29,8 @@ def excess(constraints: Sequence[tuple[Cells, float]], point: Point) -> float:
 
 def repair(
     terms: Sequence[Term], features: Floats, logits: Floats, cutoff: Cutoff, seed: int
-) -> Floats:
-    """A change of shape (n_features, n_outputs) to the weights that give ``logits``.
+) -> tuple[Floats, bool]:
+    """A change (n_features, n_outputs) to the weights behind ``logits``, and whether it suffices.
 
     Each step takes the exact gaps, the derivatives of smoothed ones, and the move that would
     close them at the least cost in loss. Rates move in jumps, so a round of steps may miss; small
@@ -42,8 +42,8 @@ def repair(
     rng = np.random.default_rng(seed)
     best = search.measure(start)
     if best.excess <= 0:
-        return start
-    for number in range(int(np.clip(500_000 // logits.size, 3, 40))):
+        return start, True
+    for number in range(int(np.clip(500_000 // logits.size, 3, 20))):
         noise = search.whiten @ rng.normal(size=start.shape) / np.sqrt(start.size)
         trial = search.measure(0.02 * np.sqrt(number) * noise) if number > 1 else best
         for step in range(_STEPS):
@@ -52,9 +52,9 @@ def repair(
             best = min(best, trial, key=lambda t: (t.excess > 0, t.excess))
             if trial.excess <= 0:
                 if np.ptp(trial.point.predicted):
-                    return trial.change
+                    return trial.change, True
                 break
-    return best.change
+    return best.change, best.excess <= 0
 
 
 @dataclass(frozen=True)
