@@ -19,7 +19,7 @@ from skfairdro.networks._build import build_network
 
 FORMAT_VERSION = 1
 _KIND = "__saved__"
-_RECORDS: dict[str, type] = {}
+_RECORDS: dict[str, Any] = {}
 
 T = TypeVar("T", bound=type)
 
