@@ -6,7 +6,7 @@ Private classes thus never appear in a file, and may be moved or renamed freely.
 
 import copy
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
 import numpy as np
@@ -162,9 +162,9 @@ def _convert_tensors(module: nn.Module, convert: Callable[[Any], Any]) -> nn.Mod
     return copy.deepcopy(module, memo=converted)
 
 
-def dump_state(attributes: dict[str, Any]) -> dict[str, Any]:
+def dump_state(attributes: Mapping[str, Any]) -> dict[str, Any]:
     """An estimator's attributes as a state to pickle."""
-    return {**pack(attributes), "format_version": FORMAT_VERSION}
+    return {**pack(dict(attributes)), "format_version": FORMAT_VERSION}
 
 
 def load_state(state: dict[str, Any]) -> dict[str, Any]:
