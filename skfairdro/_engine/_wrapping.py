@@ -55,7 +55,7 @@ def refuse_changed_estimator(wrapper: Any) -> None:
 
 def seeded_clone(wrapper: Any) -> Any:
     """A copy of the wrapper's ``estimator``, in which every unset seed follows the wrapper's."""
-    estimator = clone(wrapper.estimator)
+    estimator: Any = clone(wrapper.estimator)
     unset = [
         name
         for name, value in estimator.get_params().items()
@@ -69,7 +69,7 @@ def seeded_clone(wrapper: Any) -> Any:
 def fit_inner_net(wrapper: Any, host: Host, X: Any, y: Any, **keywords: Any) -> None:
     """Train the net that ``estimator`` owns under ``host``, and take over its verdict and net."""
     inner = seeded_clone(wrapper)
-    if type(getattr(wrapper, "estimator_", None)) is type(inner):  # a warm start
+    if hasattr(wrapper, "estimator_"):  # a warm start
         parameters = {**inner.get_params(deep=False), "warm_start": True}
         inner = copy.deepcopy(wrapper.estimator_).set_params(**parameters)
     vars(wrapper).update(inner._fit(X, y, host=host, **keywords), estimator_=inner)

@@ -161,5 +161,5 @@ def run(args: argparse.Namespace) -> None:
     table.to_csv(output / "wdro_states.csv", index=False)
     plot_shift(table, curve).savefig(output / "wdro_states.png", dpi=110)
     print("\nA model of Colorado in other states")
-    print(table.round(3).to_string(index=False))
+    print(table.to_string(index=False, float_format="{:.3g}".format))
     print(f"Tables and the plot are in {output}")

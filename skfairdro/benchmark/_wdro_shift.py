@@ -82,12 +82,8 @@ def plot_shift(table: pd.DataFrame, curve: Certificate) -> Any:
     ax.plot(curve.radius, error.upper, color="C0", label="worst case: proved bound")
     ax.plot(curve.radius, error.lower, "--", color="C0", label="worst case: witness")
     ax.axhline(error.empirical[0], color="grey", linewidth=1, label="Colorado, held out")
-    ax.plot(table["distance"], table["error there"], "o", color="C1", label="other states")
-    for _, row in table.iterrows():
-        point = row["distance"], row["error there"]
-        ax.annotate(
-            row["state"], point, (4, 3), textcoords="offset points", fontsize=8, parse_math=False
-        )
+    states = "other states: " + ", ".join(map(str, table["state"]))
+    ax.plot(table["distance"], table["error there"], "o", color="C1", markersize=4, label=states)
     ax.set(xscale="log", xlabel="distance from Colorado (standard deviations)", ylabel="error rate")
     ax.legend(loc="upper left")
     return figure

@@ -8,6 +8,7 @@ from typing import Any, ClassVar, Self
 import numpy as np
 from numpy.typing import NDArray
 from sklearn.utils.metaestimators import available_if
+from sklearn.utils.validation import check_is_fitted
 
 from skfairdro._engine import NetClassifier
 from skfairdro._groups import MISSING_GROUPS
@@ -15,7 +16,7 @@ from skfairdro._validation import BOOLEAN, NONE, Rule, check_parameters, integer
 from skfairdro.wdro._base import RobustEstimator, estimator_rule
 from skfairdro.wdro._brackets import decision_brackets, loss_brackets, without_population_bound
 from skfairdro.wdro._certificate import Certificate
-from skfairdro.wdro._grouping import group_rows
+from skfairdro.wdro._grouping import find_groups, group_rows
 
 _CERTIFY_RULES = {
     "per_group": BOOLEAN,
@@ -266,10 +267,10 @@ class WDROBoundEstimator(RobustEstimator, NetClassifier):
         check_parameters(_CERTIFY_RULES, given)
         if confidence is not None and sample_weight is not None:
             raise ValueError("confidence needs unweighted rows; leave it or sample_weight out.")
+        check_is_fitted(self, "upper_bound_")
+        groups, settings = find_groups(self, X, sensitive_features, settings)
         sample, balls = self._pose(X, y, radius, sample_weight, method)
-        grouping = group_rows(
-            self, sample, sensitive_features, constraint, settings, balls[0], per_group, confidence
-        )
+        grouping = group_rows(sample, groups, constraint, settings, balls[0], per_group, confidence)
         if grouping is not None and grouping.feature_scale is not None:
             held = self._sample(X, sample.y, sample.weight, method, grouping.feature_scale)
             grouping = replace(grouping, sample=held)

@@ -32,7 +32,7 @@ def relabelling_bound(gains: Floats, weight: Floats, slope: float, ball: Ball) -
 
 
 def per_row_bracket(
-    losses: ArrayLike, slopes: ArrayLike, radius: float, *, sample_weight: Any = None
+    losses: Any, slopes: Any, radius: float, *, sample_weight: Any = None
 ) -> tuple[float, float]:
     """Bracket the worst mean loss at order 1, from each row's own Lipschitz constant.
 

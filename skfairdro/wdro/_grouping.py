@@ -38,33 +38,44 @@ class Grouping:
     notes: list[str]
 
 
+def find_groups(
+    model: Any, X: Any, sensitive_features: Any, given: dict[str, Any]
+) -> tuple[Groups | None, dict[str, Any]]:
+    """The groups, if any, and the model's fairness settings with those ``given`` in their place."""
+    given = {name: value for name, value in given.items() if value is not None}
+    settings = fairness_settings(model) | given
+    if sensitive_features is None and _has_all_columns(model, X):
+        sensitive_features = own_sensitive_features(model, X)
+    if sensitive_features is None:
+        _refuse_without_groups(list(given))
+        return None, settings
+    check_aligned(X=as_table(X), sensitive_features=sensitive_features)
+    names = ("missing_groups", "subgroup_depth", "min_group_size")
+    return encode_groups(sensitive_features, **{name: settings[name] for name in names}), settings
+
+
+def _refuse_without_groups(names: list[str]) -> None:
+    if names:
+        raise ValueError(f"{names[0]} concerns the gap, which needs sensitive_features. Pass them.")
+
+
 def group_rows(
-    model: Any,
     sample: Sample,
-    sensitive_features: Any,
+    groups: Groups | None,
     constraint: Any,
     settings: dict[str, Any],
     ball: Ball,
     per_group: bool,
     confidence: float | None,
 ) -> Grouping | None:
-    """Check the arguments of ``certify`` that concern the gap. None if there are no groups.
-
-    Those of ``settings`` that are not None replace the model's own fairness settings.
-    """
-    settings = {name: value for name, value in settings.items() if value is not None}
+    """Check the arguments of ``certify`` that concern the gap. None if there are no groups."""
     criterion = resolve_criterion(constraint)
-    if sensitive_features is None and _has_all_columns(model, sample.X):
-        sensitive_features = own_sensitive_features(model, sample.X)
-    if sensitive_features is None:
+    if groups is None:
         given = {"per_group": per_group, "constraint": criterion != DemographicParity()}
-        if idle := [name for name, is_set in given.items() if is_set] + list(settings):
-            raise ValueError(
-                f"{idle[0]} concerns the gap, which needs sensitive_features. Pass them."
-            )
+        _refuse_without_groups([name for name, is_set in given.items() if is_set])
         return None
     check_criterion(criterion, ball.labels_move)
-    cells = _find_cells(sample, sensitive_features, criterion, fairness_settings(model) | settings)
+    cells = _find_cells(sample, groups, criterion, settings)
     _check_budgets(cells, ball, per_group, confidence)
     notes, units = [], None
     if not cells.counted.all():
@@ -87,19 +98,11 @@ def _has_all_columns(model: Any, X: Any) -> bool:
 
 
 def _find_cells(
-    sample: Sample, sensitive_features: Any, criterion: Criterion, settings: dict[str, Any]
+    sample: Sample, groups: Groups, criterion: Criterion, settings: dict[str, Any]
 ) -> Cells:
     """The cells of ``criterion``, of which at least two can be compared."""
-    check_aligned(X=as_table(sample.X), sensitive_features=sensitive_features)
     assert sample.classes is not None
     positive = resolve_pos_label(sample.classes, settings["pos_label"], [criterion])
-    groups = encode_groups(
-        sensitive_features,
-        n_rows=len(sample),
-        missing_groups=settings["missing_groups"],
-        subgroup_depth=settings["subgroup_depth"],
-        min_group_size=settings["min_group_size"],
-    )
     cells = Cells(
         criterion,
         groups,

@@ -206,7 +206,7 @@ class Sample:
         shares = np.where(shares * self.weight[shift.rows] > _NEGLIGIBLE_WEIGHT, shares, 0)
         left = 1 - np.bincount(shift.rows, shares, len(self))
         whole = join([self.stay(self.everyone), shift])
-        weight: Floats = np.concatenate([left, shares]) * self.weight[whole.rows]
+        weight = np.concatenate([left, shares], dtype=np.float64) * self.weight[whole.rows]
         kept = np.flatnonzero(weight > 0)
         kept = kept[np.argsort(whole.rows[kept], kind="stable")]
         return whole[kept], weight[kept]
