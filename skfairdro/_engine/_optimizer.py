@@ -32,7 +32,8 @@ class AdamW(torch.optim.AdamW):
         torch._fused_adamw_(
             self._weights,
             [parameter.grad for parameter in parameters],
-            *self._moments,
+            self._moments[0],
+            self._moments[1],
             [],
             [self._count] * len(parameters),
             lr=group["lr"],

@@ -83,15 +83,15 @@ class LastLayer:
         layer = self._layer
         step = torch.tensor(change, **tensor_options(self._module))
         if isinstance(layer, InputLayer):
-            width = layer.linear.in_features
-            numeric = self._inputs < width
-            layer.linear.weight[:, self._inputs[numeric]] += step[:-1][numeric].T
-            layer.levels[self._inputs[~numeric] - width] += step[:-1][~numeric]
-            layer.linear.bias += step[-1]
+            width, inputs = layer.linear.in_features, torch.tensor(self._inputs)
+            numeric = inputs < width
+            layer.linear.weight[:, inputs[numeric]] += step[:-1][numeric].T
+            layer.levels[inputs[~numeric] - width] += step[:-1][~numeric]
+            layer.linear.bias.add_(step[-1])
             return
         assert isinstance(layer, nn.Linear)
         if layer.out_features == 2:
             step = torch.cat([-step, step], dim=1) / 2
-        layer.weight += step[: layer.in_features].T
+        layer.weight.add_(step[: layer.in_features].T)
         if layer.bias is not None:
-            layer.bias += step[-1]
+            layer.bias.add_(step[-1])

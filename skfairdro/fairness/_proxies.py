@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from scipy import sparse
 
 from skfairdro._engine import Table
+from skfairdro._engine._reading import densify
 from skfairdro._groups import Groups
 
 _FIRST_LOOK = 200
@@ -29,7 +29,7 @@ def warn_of_repeats(table: Table, groups: Groups) -> None:
             )
             found = [
                 names[j]
-                for j in suspects
+                for j in suspects.tolist()
                 if _same_partition(_columns(table, j)[rows], codes[groups.atoms[rows]])
             ]
         for name in found:
@@ -48,7 +48,7 @@ def _columns(table: Table, only: int | None = None) -> NDArray[np.float64]:
         values, codes = (
             (values[:, [only]], codes[:, :0]) if code < 0 else (values[:, :0], codes[:, [code]])
         )
-    return np.hstack([values.toarray() if sparse.issparse(values) else values, codes])
+    return np.hstack([densify(values), codes])
 
 
 def _follows(columns: NDArray[np.float64], groups: NDArray[Any]) -> NDArray[np.bool_]:

@@ -47,7 +47,8 @@ class Term:
         self.groups = cells.groups
         self.weight = cells.weight / cells.weight.mean()
         self.pull = np.zeros(cells.counted.shape)
-        self.remembered = [self.pull]  # all that training carries on, with groups on the last axis
+        # All that training carries on, with the groups on the last axis.
+        self.remembered: list[Floats] = [self.pull]
         self._atoms_to_groups = self.groups.membership.T
 
     def refresh(self) -> None:
