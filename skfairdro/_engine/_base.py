@@ -19,7 +19,7 @@ from torch import nn
 
 from skfairdro._engine import _checkpoint, _state
 from skfairdro._engine._columns import ColumnEncoder
-from skfairdro._engine._forward import predict_logits, threads_for
+from skfairdro._engine._forward import predict_logits
 from skfairdro._engine._losses import CrossEntropy, Loss
 from skfairdro._engine._methods import Host, TrainingMethod
 from skfairdro._engine._modules import (
@@ -33,6 +33,7 @@ from skfairdro._engine._reading import as_table
 from skfairdro._engine._run import Run
 from skfairdro._engine._schedule import Schedule
 from skfairdro._engine._table import Table
+from skfairdro._engine._threads import threads_for
 from skfairdro._groups import check_aligned
 from skfairdro._validation import (
     BOOLEAN,
@@ -100,7 +101,7 @@ class NetEstimator(BaseEstimator):
         return _state.dump_state(vars(self))
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(_state.load_state(state))
+        self.__dict__.update(_state.load_state(state))
 
     def _check_parameters(self) -> None:
         check_parameters(self._rules, vars(self))
@@ -133,8 +134,8 @@ class NetEstimator(BaseEstimator):
         try:
             yield
         except BaseException:
-            vars(self).clear()
-            vars(self).update(before)
+            self.__dict__.clear()
+            self.__dict__.update(before)
             raise
 
     def _read(self, X: Any, y: Any, sample_weight: Any) -> tuple[Any, NDArray[Any], NDArray[Any]]:

@@ -16,6 +16,7 @@ from skfairdro._engine import _reading
 from skfairdro._engine._state import saved
 from skfairdro._engine._table import Table
 from skfairdro._groups import column_positions
+from skfairdro._groups._wording import SLIPS, spelling
 
 # A level seen once has nothing to generalise from; it shares a code with unseen levels.
 _MIN_LEVEL_ROWS = 2
@@ -165,8 +166,7 @@ def _warn_of_unnamed(names: list[Hashable]) -> None:
 
 
 def _categorical_positions(X: Any, names: list[Hashable], kept: list[int], given: Any) -> list[int]:
-    from_dtype = given is None or (isinstance(given, str) and given == "from_dtype")
-    listed = [] if from_dtype else _reading.positions_of(given, names, "categorical_features")
+    listed = _reading.listed_categoricals(given, names)
     typed = isinstance(X, pd.DataFrame) or X.dtype.kind not in "biuf"
     return [
         j
@@ -203,15 +203,12 @@ def _level_order(level: Any) -> tuple[int, Any]:
 
 
 def _warn_of_twins(values: list[Any], known: list[Any], name: Hashable) -> None:
-    spelled = {_reading.spelling(level): level for level in known if isinstance(level, str)}
+    spelled = {spelling(level): level for level in known if isinstance(level, str)}
     for value in values:
-        if (
-            isinstance(value, str)
-            and (twin := spelled.get(_reading.spelling(value), value)) != value
-        ):
+        if isinstance(value, str) and (twin := spelled.get(spelling(value), value)) != value:
             warnings.warn(
                 f"Column {name!r} has the levels {value!r} and {twin!r}, which differ only in "
-                f"{_reading.SLIPS}, and count as different. If they are one, clean the "
+                f"{SLIPS}, and count as different. If they are one, clean the "
                 "column, for example with .str.strip().str.lower().",
                 stacklevel=2,
             )

@@ -1,21 +1,17 @@
 """The forward pass of a built-in net or of the user's module, for training and prediction."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
-from functools import cache
 from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from threadpoolctl import ThreadpoolController
 from torch import Tensor, nn
 
 from skfairdro._engine._table import Batch, Table
 from skfairdro.networks import TabularNet
 
 _BLOCK = 256
-_SMALL_NET = 50_000
 
 
 def tensor_options(module: nn.Module) -> dict[str, Any]:
@@ -73,28 +69,3 @@ def predict_logits(module: nn.Module, table: Table) -> NDArray[np.float64]:
         output[done : done + n_rows] = logits[:n_rows].double().cpu().numpy()
         done += n_rows
     return output
-
-
-@cache
-def _thread_pools() -> ThreadpoolController:
-    return ThreadpoolController().select(user_api="blas")
-
-
-@contextmanager
-def threads_for(module: nn.Module) -> Iterator[None]:
-    """Hold a small net to one thread.
-
-    More threads only slow its tiny products down, and would make the fitted weights depend on
-    how many the machine or the worker has.
-    """
-    size = sum(p.numel() for name, p in module.named_parameters() if name != "stem.levels")
-    if size > _SMALL_NET or not isinstance(module, TabularNet):
-        yield
-        return
-    before = torch.get_num_threads()
-    torch.set_num_threads(1)
-    try:
-        with _thread_pools().limit(limits=1):
-            yield
-    finally:
-        torch.set_num_threads(before)

@@ -11,12 +11,12 @@ from sklearn.utils import column_or_1d
 from sklearn.utils.multiclass import check_classification_targets
 
 from skfairdro import _limits
-from skfairdro._engine._reading import SLIPS, spelling
+from skfairdro._groups._wording import SLIPS, spelling, target_name
 
 
 def read_labels(y: Any) -> NDArray[Any]:
     """``y`` as a 1-d array of the labels' own type, with none missing."""
-    subject = f"y (column {y.name!r})" if getattr(y, "name", None) else "y"
+    subject = target_name(y)
     typed = isinstance(y, pd.Series | list | tuple) and not isinstance(
         getattr(y, "dtype", None), np.dtype
     )
@@ -37,7 +37,7 @@ def read_labels(y: Any) -> NDArray[Any]:
 
 def find_classes(labels: NDArray[Any], y: Any) -> NDArray[Any]:
     """The sorted distinct labels: at least two, and not a continuous target."""
-    subject = f"y (column {y.name!r})" if getattr(y, "name", None) else "y"
+    subject = target_name(y)
     found = np.unique(labels) if labels.dtype.kind == "f" else pd.unique(labels)
     if found.dtype.kind == "f":
         check_classification_targets(np.tile(found[:1000], 2))

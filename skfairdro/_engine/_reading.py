@@ -1,6 +1,5 @@
 """Reading users' containers: one of three table types, then numbers or levels by column."""
 
-import unicodedata
 from collections.abc import Hashable, Iterable
 from typing import Any
 
@@ -13,7 +12,6 @@ from sklearn.utils import check_array
 
 _NUMBER_KINDS = {"integer", "floating", "mixed-integer-float", "decimal", "boolean", "empty"}
 _NEARLY_ALL = 0.9
-SLIPS = "letter case or outer spaces, a final dot or Unicode form"
 
 
 def as_table(X: Any) -> Any:
@@ -34,6 +32,11 @@ def _from_polars(column: Any) -> Any:
     values = column.to_numpy()
     is_category = str(column.dtype).startswith(("Categorical", "Enum"))
     return pd.Categorical(values) if is_category else values
+
+
+def densify(values: Any) -> Any:
+    """A sparse matrix as an array; anything else as it is."""
+    return values.toarray() if sparse.issparse(values) else values
 
 
 def column_names(X: Any) -> list[Hashable]:
@@ -60,6 +63,20 @@ def positions_of(columns: Any, names: list[Hashable], argument: str) -> list[int
                 f"{argument} names {column!r}, which is not a column of X. Its columns are {shown}."
             )
     return positions
+
+
+def is_from_dtype(categorical_features: Any) -> bool:
+    """Whether ``categorical_features`` leaves the choice to the columns' dtypes."""
+    if isinstance(categorical_features, str):
+        return categorical_features == "from_dtype"
+    return categorical_features is None
+
+
+def listed_categoricals(categorical_features: Any, names: list[Hashable]) -> list[int]:
+    """The positions that ``categorical_features`` adds to those of the dtypes."""
+    if is_from_dtype(categorical_features):
+        return []
+    return positions_of(categorical_features, names, "categorical_features")
 
 
 def column_at(X: Any, position: int) -> Any:
@@ -99,11 +116,6 @@ def _refuse_numbers_as_text(column: Any, name: Hashable) -> None:
             "or read the file with na_values=, decimal= or thousands=. If the values are "
             "category codes, give the column the 'category' dtype."
         )
-
-
-def spelling(text: str) -> str:
-    """What is left of ``text`` without the differences that ``SLIPS`` lists."""
-    return unicodedata.normalize("NFKC", text).strip().removesuffix(".").casefold()
 
 
 def distinct(column: Any) -> tuple[NDArray[np.intp], list[Any]]:

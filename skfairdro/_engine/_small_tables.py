@@ -8,9 +8,10 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from scipy import sparse
 
+from skfairdro._engine._reading import densify
 from skfairdro._engine._table import Table
+from skfairdro._groups import take_rows
 
 _ONE_BATCH = 128
 
@@ -22,7 +23,7 @@ def repeat_weighted(
     if weight.sum() > _ONE_BATCH or (weight % 1).any():
         return X, y, weight
     rows = np.arange(len(y)).repeat(weight.astype(np.intp))
-    return getattr(X, "iloc", X)[rows], y[rows], np.ones(len(rows))
+    return take_rows(X, rows), y[rows], np.ones(len(rows))
 
 
 def sort_small(
@@ -31,6 +32,5 @@ def sort_small(
     """The rows of a small table in an order that depends on their contents alone."""
     if len(table) > _ONE_BATCH:
         return table, y, weight
-    values = table.values.toarray() if sparse.issparse(table.values) else table.values
-    order = np.lexsort(np.column_stack([values, table.codes, y, weight]).T)
+    order = np.lexsort(np.column_stack([densify(table.values), table.codes, y, weight]).T)
     return table[order], y[order], weight[order]

@@ -1,7 +1,6 @@
 """Sensitive columns as integer codes, whatever container they came in."""
 
 import reprlib
-import unicodedata
 import warnings
 from collections import defaultdict
 from collections.abc import Mapping
@@ -15,6 +14,7 @@ from numpy.typing import NDArray
 from scipy import sparse
 
 from skfairdro._groups._rows import check_aligned, count_rows
+from skfairdro._groups._wording import spelling
 from skfairdro._limits import GROUPS
 
 _PLACEHOLDERS = {"", "?", "nan", "<na>"}
@@ -124,8 +124,7 @@ def _warn_of_suspect_values(column: Column) -> None:
         )
     spellings = defaultdict(list)
     for level in column.levels:
-        text = unicodedata.normalize("NFKC", str(level))
-        spellings[text.strip().removesuffix(".").casefold()].append(level)
+        spellings[spelling(str(level))].append(level)
     if twins := [same for same in spellings.values() if len(same) > 1]:
         _warn(
             column,

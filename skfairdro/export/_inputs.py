@@ -9,7 +9,6 @@ from typing import Any
 import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
-from scipy import sparse
 
 from skfairdro._engine import ColumnEncoder, _reading
 
@@ -115,7 +114,7 @@ def onnx_inputs(session: Any, X: Any) -> dict[str, NDArray[Any]]:
     positions = layout.locate(table)
     if layout.matrix:
         block = _reading.number_block(table, positions, list(positions))
-        return {MATRIX: block.toarray() if sparse.issparse(block) else block}
+        return {MATRIX: _reading.densify(block)}
     return {
         column.name: _values(table, position, column)
         for column, position in zip(layout.columns, positions, strict=True)
@@ -125,7 +124,7 @@ def onnx_inputs(session: Any, X: Any) -> dict[str, NDArray[Any]]:
 def _values(table: Any, position: int, column: Column) -> NDArray[Any]:
     if column.missing is None:
         block = _reading.number_block(table, [position], [column.name])
-        return (block.toarray() if sparse.issparse(block) else block)[:, 0]
+        return _reading.densify(block)[:, 0]
     rows, values = _reading.distinct(_reading.column_at(table, position))
     # Text that happens to spell a missing value is an unseen level, and must stay one.
     texts = [f"{text} (text)" if text in column.missing else text for text in map(str, values)]

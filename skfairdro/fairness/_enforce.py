@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from skfairdro._engine import Table
-from skfairdro._engine._forward import threads_for
+from skfairdro._engine._threads import threads_for
 from skfairdro.fairness._auto._multipliers import make_term
 from skfairdro.fairness._auto._repair import excess, repair
 from skfairdro.fairness._auto._term import Point

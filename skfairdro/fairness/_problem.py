@@ -13,17 +13,17 @@ from sklearn.exceptions import ConvergenceWarning
 
 from skfairdro._engine._classifier import decide, probabilities
 from skfairdro._groups import Groups
+from skfairdro._groups._wording import some
 from skfairdro.fairness._cutoff import Cutoff
 from skfairdro.metrics._cells import Cells, divide
-from skfairdro.metrics._criteria import Criterion, RateCriterion, resolve_criterion
+from skfairdro.metrics._criteria import Criterion, RateCriterion, resolve_criteria
 
 _MOST_NAMED = 10
 
 
 def pair_bounds(constraint: Any, bound: Any) -> list[tuple[Criterion, float]]:
     """Each criterion with its bound."""
-    listed = constraint if isinstance(constraint, list | tuple) else [constraint]
-    criteria = [] if constraint is None else [resolve_criterion(item) for item in listed]
+    criteria = [] if constraint is None else resolve_criteria(constraint)
     if constraint is not None and not criteria:
         raise ValueError("constraint is an empty list; name a criterion, or pass None.")
     if criteria and np.ndim(bound) and len(bound) != len(criteria):
@@ -104,7 +104,7 @@ class Problem:
         if self.groups is None:
             return pd.DataFrame({"count": [], "counted": []})
         groups, positive = self.groups, self.cutoff.positive
-        columns = {"count": groups.totals(self.weight > 0).astype(np.int64)}
+        columns: dict[str, Any] = {"count": groups.totals(self.weight > 0).astype(np.int64)}
         columns["counted"] = columns["count"] >= max(self.min_group_size, 1)
         if positive is not None:
             selected = groups.totals(self.weight * (predicted == positive))
@@ -158,8 +158,7 @@ class Problem:
 
 
 def _some(names: Sequence[str]) -> str:
-    more = f" and {len(names) - _MOST_NAMED:,} more (see groups_)"
-    return "; ".join(names[:_MOST_NAMED]) + (more if len(names) > _MOST_NAMED else "")
+    return some(names, "; ", _MOST_NAMED) + (" (see groups_)" if len(names) > _MOST_NAMED else "")
 
 
 def _warn(message: str, category: type[Warning] = UserWarning) -> None:

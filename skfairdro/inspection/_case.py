@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from skfairdro._groups import Groups, check_aligned, encode_groups
+from skfairdro._groups._wording import target_name
 from skfairdro.metrics._criteria import RateSet
 from skfairdro.metrics._decisions import Decisions, read_decisions, read_labels
 from skfairdro.metrics._models import fairness_settings, layers, own_sensitive_features
@@ -103,8 +104,7 @@ def _read_rows(y: Any, classes: Any, sensitive_features: Any, settings: dict[str
     if y is not None:
         found = read_labels(y, "y")[1]
         if classes is not None:
-            name = f"y (column {y.name!r})" if getattr(y, "name", None) else "y"
-            _check_known(found, np.asarray(classes).tolist(), name)
+            _check_known(found, np.asarray(classes).tolist(), target_name(y))
     names = ("missing_groups", "subgroup_depth", "min_group_size")
     groups = encode_groups(sensitive_features, **{name: settings[name] for name in names})
     if not groups.n_groups:

@@ -8,7 +8,7 @@ import pandas as pd
 from numpy.typing import NDArray
 from scipy import sparse
 
-from skfairdro._engine._reading import as_table, column_names
+from skfairdro._engine._reading import as_table, column_names, densify
 from skfairdro._groups import take_rows
 from skfairdro.inspection._case import Case
 
@@ -96,4 +96,4 @@ def _follows(column: pd.Series, codes: NDArray, least: int) -> bool:
 
 
 def _frame(table: Any) -> pd.DataFrame:
-    return pd.DataFrame(table.toarray() if sparse.issparse(table) else table)
+    return pd.DataFrame(densify(table))

@@ -11,9 +11,10 @@ from sklearn.preprocessing import TargetEncoder
 from sklearn.utils import get_tags
 
 from skfairdro._groups import Groups
+from skfairdro._groups._wording import some
 from skfairdro.fairness import ConstrainedNNClassifier
 from skfairdro.fairness._problem import pair_bounds
-from skfairdro.inspection._wording import percent, some, spoken
+from skfairdro.inspection._wording import percent, spoken
 from skfairdro.metrics._criteria import Criterion
 from skfairdro.metrics._models import Layer, bounds_shift, layers
 

@@ -8,9 +8,10 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from skfairdro._groups import take_rows
+from skfairdro._groups._wording import some
 from skfairdro.inspection._case import Case
 from skfairdro.inspection._wording import rows as count_of
-from skfairdro.inspection._wording import some, spoken
+from skfairdro.inspection._wording import spoken
 from skfairdro.metrics._criteria import Criterion, DemographicParity
 from skfairdro.metrics._models import Layer, bounds_shift, is_smoothed, layers
 

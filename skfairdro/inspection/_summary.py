@@ -6,10 +6,11 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
+from skfairdro._groups._wording import some
 from skfairdro.inspection._case import Case
 from skfairdro.inspection._layout import interval
 from skfairdro.inspection._tables import SUBGROUP_ROWS
-from skfairdro.inspection._wording import percent, rows, some, spoken
+from skfairdro.inspection._wording import percent, rows, spoken
 from skfairdro.metrics._criteria import DemographicParity
 from skfairdro.metrics._models import is_smoothed, layers
 

@@ -259,6 +259,12 @@ def resolve_criterion(constraint: Any) -> Criterion:
     )
 
 
+def resolve_criteria(constraint: Any) -> list[Criterion]:
+    """The criteria of a list, or the one criterion as a list."""
+    listed = constraint if isinstance(constraint, list | tuple) else [constraint]
+    return [resolve_criterion(item) for item in listed]
+
+
 def resolve_pos_label(classes: Any, pos_label: Any, criteria: Iterable[Criterion]) -> Any:
     """The favourable class, as it stands in ``classes``; None for more than two classes.
 

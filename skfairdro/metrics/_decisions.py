@@ -12,6 +12,7 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from skfairdro._groups import Groups, check_aligned, count_rows, encode_groups
+from skfairdro._groups._wording import SLIPS, spelling
 from skfairdro._limits import CLASSES
 from skfairdro._validation import check_sample_weight
 from skfairdro.metrics._cells import Cells
@@ -117,10 +118,10 @@ def _unite(found: dict[str, list], pos_label: Any) -> list:
     except TypeError as error:
         held = "; ".join(f"{name} has {reprlib.repr(labels)}" for name, labels in found.items())
         raise ValueError(f"The labels mix text and numbers: {held}. Use one coding.") from error
-    if len({str(label).strip().casefold() for label in labels}) < len(labels):
+    if len({spelling(str(label)) for label in labels}) < len(labels):
         warnings.warn(
-            f"Some of the labels {reprlib.repr(labels)} differ only in letter case or outer "
-            "spaces, and count as different classes. If they are the same, clean them.",
+            f"Some of the labels {reprlib.repr(labels)} differ only in {SLIPS}, and "
+            "count as different classes. If they are the same, clean them.",
             stacklevel=4,
         )
     if len(labels) >= 2:

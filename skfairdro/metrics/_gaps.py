@@ -9,13 +9,14 @@ import pandas as pd
 from numpy.typing import ArrayLike
 from sklearn.exceptions import UndefinedMetricWarning
 
+from skfairdro._groups._wording import some
 from skfairdro.metrics._cells import Cells
 from skfairdro.metrics._criteria import (
     RATES,
     Criterion,
     RateCriterion,
     RateSet,
-    resolve_criterion,
+    resolve_criteria,
 )
 from skfairdro.metrics._decisions import Decisions, read_decisions
 
@@ -84,8 +85,7 @@ def fairness_gap(
     ...              constraint=["equal_opportunity", "equalized_odds"])
     array([0., 1.])
     """
-    listed = constraint if isinstance(constraint, list | tuple) else [constraint]
-    criteria = [resolve_criterion(one) for one in listed]
+    criteria = resolve_criteria(constraint)
     on_rates = any(isinstance(criterion, RateCriterion) for criterion in criteria)
     moved = y_proba is None and not on_rates and _looks_like_probabilities(y_pred)
     decisions = read_decisions(
@@ -101,7 +101,7 @@ def fairness_gap(
         subgroup_depth=subgroup_depth,
     )
     gaps = [measure_gap(decisions, criterion) for criterion in criteria]
-    return np.array(gaps) if listed is constraint else gaps[0]
+    return np.array(gaps) if isinstance(constraint, list | tuple) else gaps[0]
 
 
 def group_rates(
@@ -190,10 +190,9 @@ def warn_of_omissions(cells: Cells, gap: float, classes: list) -> None:
     elif np.isnan(gap):
         findings.append("is NaN: a rate has a denominator of zero, such as no positive predictions")
     if not cells.counted.all():
-        names = cells.left_out(classes)
-        more = f" and {len(names) - 10:,} more" if len(names) > 10 else ""
+        names = some(cells.left_out(classes), "; ", most=10)
         findings.append(
-            f"leaves out {'; '.join(names[:10])}{more}, under min_group_size="
+            f"leaves out {names}, under min_group_size="
             f"{max(cells.min_group_size, 1)} (coverage {cells.coverage:.1%})"
         )
     if findings:

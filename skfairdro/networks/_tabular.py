@@ -46,7 +46,8 @@ class TabularNet(nn.Module):
     """A built-in network: ``body(stem(numeric, codes))``.
 
     ``stem.levels`` holds the weights of the category levels, and the last linear layer gives the
-    output. ``spec`` holds the arguments of ``build_network`` that rebuild the architecture.
+    output. ``spec`` holds the architecture's name and sizes. An estimator builds it, as its
+    ``module_``.
     """
 
     def __init__(self, stem: nn.Module, body: nn.Sequential, spec: dict[str, Any]) -> None:

@@ -19,6 +19,7 @@ from sklearn.utils import check_array
 from torch import Tensor, nn
 
 from skfairdro._engine._forward import dense_input, tensor_options
+from skfairdro._engine._reading import densify
 from skfairdro.networks import TabularNet
 from skfairdro.wdro._network import stages as st
 from skfairdro.wdro._network.stages import Affine, Opaque, Stage, dense
@@ -95,7 +96,7 @@ def class_logits(stages: Sequence[Stage], width: int) -> list[Stage]:
 
 
 def _tensor(values: Any) -> Tensor:
-    values = values.toarray() if sparse.issparse(values) else values
+    values = densify(values)
     return torch.from_numpy(np.array(values, dtype=np.float64))
 
 

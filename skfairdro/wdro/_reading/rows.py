@@ -8,7 +8,7 @@ import pandas as pd
 from numpy.typing import NDArray
 from scipy import sparse
 
-from skfairdro._engine._reading import as_table, column_names, number_block
+from skfairdro._engine._reading import as_table, column_names, densify, number_block
 
 Array = NDArray[np.float64]
 
@@ -52,7 +52,7 @@ class Rows:
     def _moved(self, rows: Any, delta: Any) -> tuple[Array, NDArray[Any]]:
         """The old and new values. Rounding is towards the old, so no move grows."""
         old = self.values[rows]
-        old = old.toarray() if sparse.issparse(old) else old
+        old = densify(old)
         change = np.asarray(delta, dtype=np.float64) * self.scale
         new = (old + change).astype(self.dtype)
         too_far = np.abs(new - old) > np.abs(change)
