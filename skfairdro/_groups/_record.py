@@ -51,12 +51,11 @@ class Groups:
     @cached_property
     def labels(self) -> list:
         """Each group's value; with several columns a tuple, with None in a free column."""
-        return self._decode(self.codes)
-
-    @cached_property
-    def atom_labels(self) -> list:
-        """Each atom's value; with several columns a tuple."""
-        return self._decode(self.atom_codes)
+        columns = [
+            [levels[code] if code >= 0 else None for code in column]
+            for levels, column in zip(self.levels, self.codes.T.tolist(), strict=True)
+        ]
+        return columns[0] if len(columns) == 1 else list(zip(*columns, strict=True))
 
     @cached_property
     def titles(self) -> list[str]:
@@ -108,13 +107,6 @@ class Groups:
         rows = np.flatnonzero(self.atoms >= 0)
         entries = (np.ones(len(rows), dtype=bool), (self.atoms[rows], rows))
         return sparse.csr_array(entries, shape=(self.n_atoms, len(self.atoms)))
-
-    def _decode(self, codes: NDArray) -> list:
-        columns = [
-            [levels[code] if code >= 0 else None for code in column]
-            for levels, column in zip(self.levels, codes.T.tolist(), strict=True)
-        ]
-        return columns[0] if len(columns) == 1 else list(zip(*columns, strict=True))
 
 
 def _texts(levels: list) -> list[str]:

@@ -143,7 +143,7 @@ def test_margins_are_the_decision_function(model):
     X, y = data()
     view = view_model(model := clone(model).fit(X, y), X, {1: 2.0, 3: 5.0}, response="margin")
     np.testing.assert_allclose(view.weights[1], np.ravel(model.coef_)[[1, 3]] * [2, 5])
-    assert not view.probabilistic and view.fixed == [0, 2]
+    assert view._answers.method == "decision_function" and view.fixed == [0, 2]
 
 
 def test_one_against_rest_probabilities_are_not_linear():

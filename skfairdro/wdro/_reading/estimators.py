@@ -96,8 +96,7 @@ def class_logits(stages: Sequence[Stage], width: int) -> list[Stage]:
 
 
 def _tensor(values: Any) -> Tensor:
-    values = densify(values)
-    return torch.from_numpy(np.array(values, dtype=np.float64))
+    return torch.from_numpy(np.array(densify(values), dtype=np.float64))
 
 
 def _on_matrix(stages: Sequence[Stage], n_inputs: int, reason: str | None = None) -> Reading:

@@ -51,8 +51,7 @@ class Rows:
 
     def _moved(self, rows: Any, delta: Any) -> tuple[Array, NDArray[Any]]:
         """The old and new values. Rounding is towards the old, so no move grows."""
-        old = self.values[rows]
-        old = densify(old)
+        old = densify(self.values[rows])
         change = np.asarray(delta, dtype=np.float64) * self.scale
         new = (old + change).astype(self.dtype)
         too_far = np.abs(new - old) > np.abs(change)

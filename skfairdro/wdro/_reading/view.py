@@ -92,11 +92,6 @@ class ModelView:
         return self._folded is not None
 
     @property
-    def probabilistic(self) -> bool:
-        """Whether the softmax of the logits is the model's own probabilities."""
-        return self._answers.method in ("predict_proba", "forward") and not self._answers.regression
-
-    @property
     def weights(self) -> Array | None:
         """For a linear model, the (K, m) change of its outputs per scaled unit; else None."""
         if self.reason or self._folded is None or self._folded.network.stages:
