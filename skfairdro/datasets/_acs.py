@@ -37,7 +37,7 @@ def fetch_acs(
     states: str | Iterable[str],
     year: int | str = 2018,
     data_home: str | os.PathLike[str] | None = None,
-    download_if_missing: bool = False,
+    download_if_missing: bool = True,
 ) -> Bunch:
     """Load a folktables task from the 1-Year person files of the American Community Survey.
 
@@ -55,9 +55,8 @@ def fetch_acs(
     data_home : path, default=None
         The folder that holds ``YEAR/1-Year/psam_pNN.csv`` (or ``.csv.gz``); a folktables
         ``root_dir`` will do. By default, ``acs`` under scikit-learn's data home.
-    download_if_missing : bool, default=False
-        Whether to fetch absent files from the Census Bureau. Nothing touches the network unless
-        this is True.
+    download_if_missing : bool, default=True
+        Whether to fetch absent files from the Census Bureau. If False, an absent file is an error.
 
     Returns
     -------
@@ -84,7 +83,8 @@ def fetch_acs(
     Examples
     --------
     >>> from skfairdro.datasets import fetch_acs
-    >>> fetch_acs("employment", states=["CA", "dc"], year=2021, data_home="no/such/folder")
+    >>> fetch_acs("employment", states=["CA", "dc"], year=2021, data_home="no/such/folder",
+    ...           download_if_missing=False)
     Traceback (most recent call last):
     FileNotFoundError: The 2021 ACS file of CA is not at ... Pass download_if_missing=True ...
     """

@@ -6,15 +6,19 @@ import pickle
 import random
 import threading
 import zipfile
+from functools import partial
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import numpy as np
 import pandas as pd
 import pytest
 
-from skfairdro.datasets import _pums, fetch_acs
+from skfairdro import datasets
+from skfairdro.datasets import _pums
 
 folktables = pytest.importorskip("folktables")
+# Only a test that has started the mock server may download.
+fetch_acs = partial(datasets.fetch_acs, download_if_missing=False)
 
 PROBLEMS = {
     "income": folktables.ACSIncome,
