@@ -5,7 +5,7 @@ INSTALLED := .venv/installed
 .PHONY: demo test lint docs benchmarks
 
 demo: $(INSTALLED)
-	$(BIN)/skfairdro demo
+	$(BIN)/skfairdro demo --plot
 
 test: lint docs
 	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n auto --maxprocesses 4 --dist loadfile
@@ -21,10 +21,9 @@ docs: $(INSTALLED)
 
 # DATA is the folder of public tables that docs/benchmarks/index.md lists.
 benchmarks: $(INSTALLED)
-	$(BIN)/pip install --quiet -e ".[dev,peers]"
 	$(BIN)/python examples/benchmarks/run_all.py --data "$(DATA)"
 
 $(INSTALLED): pyproject.toml
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --no-compile -e ".[dev]"
+	$(BIN)/pip install --quiet -e ".[dev]"
 	touch $@

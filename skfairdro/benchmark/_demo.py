@@ -9,9 +9,10 @@ import pandas as pd
 from sklearn.base import clone
 from sklearn.model_selection import train_test_split
 
+from skfairdro._optional import require
 from skfairdro.datasets import load_acs_income
 from skfairdro.fairness import ConstrainedNNClassifier
-from skfairdro.inspection import audit
+from skfairdro.inspection import GroupRatesDisplay, ShiftCurveDisplay, audit
 from skfairdro.metrics import fairness_gap
 from skfairdro.smoothing import SmoothedClassifier
 from skfairdro.wdro import WDROBoundEstimator
@@ -26,6 +27,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--output", type=Path, default=Path("skfairdro-demo"), help="folder for the HTML report"
     )
+    parser.add_argument("--plot", action="store_true", help="also draw demo.png (needs matplotlib)")
 
 
 def run(args: argparse.Namespace) -> None:
@@ -66,6 +68,25 @@ def run(args: argparse.Namespace) -> None:
     path = (args.output / "report.html").resolve()
     audit(robust, X_test, y_test, baseline=free, max_certified_rows=_CERTIFIED_ROWS).to_html(path)
     _say(f"4. The report on the test rows: {path}")
+    if args.plot:
+        models = {"unconstrained": free, "fair": fair}
+        _plot(models, robust, X_test, y_test).savefig(path.with_name("demo.png"), dpi=110)
+        print(f"   The plot: {path.with_name('demo.png')}")
+
+
+def _plot(models: dict[str, Any], robust: Any, X: Any, y: Any) -> Any:
+    figure = require("matplotlib.figure").Figure(figsize=(9.5, 3.4), layout="constrained")
+    axes = figure.subplot_mosaic([[name, "shift"] for name in models])
+    for name, model in models.items():
+        GroupRatesDisplay.from_estimator(model, X, y, rates="selection_rate", ax=axes[name])
+        axes[name].get_legend().remove()
+        axes[name].set(title=f"{name}, on the test rows", xlabel="Share predicted over $50,000")
+        axes[name].set(xlim=(0.3, 0.52), xticks=[0.3, 0.4, 0.5])
+    rows = slice(_CERTIFIED_ROWS)
+    radii = np.linspace(0, 3 * _RADIUS, 7)
+    ShiftCurveDisplay.from_estimator(robust, X[rows], y[rows], radii=radii, ax=axes["shift"])
+    axes["shift"].set_title("fair and robust, under a shift")
+    return figure
 
 
 def _compare(models: dict[str, Any], train: tuple[Any, Any], test: tuple[Any, Any]) -> None:
