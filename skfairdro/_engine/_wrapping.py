@@ -8,9 +8,11 @@ from typing import Any
 import numpy as np
 from sklearn import get_config
 from sklearn.base import clone
+from sklearn.frozen import FrozenEstimator
 from sklearn.pipeline import Pipeline
+from sklearn.utils import get_tags
 from sklearn.utils.metadata_routing import get_routing_for_object
-from sklearn.utils.validation import has_fit_parameter
+from sklearn.utils.validation import check_is_fitted, has_fit_parameter
 
 from skfairdro._engine._base import NetEstimator
 from skfairdro._engine._methods import Host
@@ -51,6 +53,22 @@ def refuse_changed_estimator(wrapper: Any) -> None:
             "estimator has changed since the fit that this one continues. Fit once with "
             "warm_start=False to start afresh."
         )
+
+
+def follow_input_tags(tags: Any, estimator: Any) -> Any:
+    """``tags``, accepting missing values and sparse input only as ``estimator`` does."""
+    if hasattr(estimator, "__sklearn_tags__"):
+        inner = get_tags(estimator).input_tags
+        tags.input_tags.allow_nan, tags.input_tags.sparse = inner.allow_nan, inner.sparse
+    return tags
+
+
+def adopt_frozen_classes(wrapper: Any) -> None:
+    """A frozen ``estimator`` knows its classes; the rows at hand need not show them all."""
+    if isinstance(wrapper.estimator, FrozenEstimator):
+        check_is_fitted(wrapper.estimator.estimator)
+        if hasattr(wrapper.estimator, "classes_"):
+            wrapper.classes_ = np.asarray(wrapper.estimator.classes_)
 
 
 def seeded_clone(wrapper: Any) -> Any:

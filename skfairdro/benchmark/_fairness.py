@@ -12,6 +12,7 @@ from tqdm.auto import tqdm
 
 from skfairdro._optional import require
 from skfairdro._version import __version__
+from skfairdro.benchmark._arguments import count
 from skfairdro.benchmark._fairness_report import summarise, write_plots
 from skfairdro.benchmark._fairness_trial import (
     ATTRIBUTES,
@@ -37,7 +38,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         default=[*_PAPER_METHODS, "auto"],
         help="sgd is the unconstrained baseline (default: the paper's six, and auto)",
     )
-    add("--seeds", type=_count, default=10, help="runs of each setting (default: 10)")
+    add("--seeds", type=count, default=10, help="runs of each setting (default: 10)")
     add("--criteria", nargs="+", choices=CRITERIA, default=["loss_parity"])
     add("--bounds", nargs="+", type=_bound, default=[0.005], help="(default: 0.005)")
     add(
@@ -54,7 +55,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         default="paper",
         help="the solvers' published settings, or this package's defaults (default: paper)",
     )
-    add("--epochs", type=_count, help="passes over the rows (default: each solver's budget)")
+    add("--epochs", type=count, help="passes over the rows (default: each solver's budget)")
     add("--repair", action="store_true", help="follow the published solvers with the repair too")
     add("--sweep", action="store_true", help="also scale each step size by 0.1, 0.3, 3 and 10")
     add("--n-jobs", type=int, default=None, help="parallel runs; -1 uses every core")
@@ -103,12 +104,6 @@ def collect(trials: list[Trial], folder: Path, n_jobs: int | None) -> list[dict[
         partial.write_text(json.dumps(result), encoding="utf-8")
         partial.replace(paths[trial])
     return [json.loads(path.read_text(encoding="utf-8")) for path in paths.values()]
-
-
-def _count(text: str) -> int:
-    if not text.isdecimal() or int(text) < 1:
-        raise argparse.ArgumentTypeError(f"must be a whole number of at least 1; got {text!r}")
-    return int(text)
 
 
 def _bound(text: str) -> float:

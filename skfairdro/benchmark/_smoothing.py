@@ -13,6 +13,7 @@ from joblib import Parallel, delayed
 from tqdm.auto import tqdm
 
 from skfairdro._optional import require
+from skfairdro.benchmark._arguments import count
 from skfairdro.benchmark._smoothing_plots import plot_results
 from skfairdro.datasets import load_letter, load_satimage
 from skfairdro.smoothing import SmoothedClassifier
@@ -101,17 +102,11 @@ def summarise(results: pd.DataFrame) -> pd.DataFrame:
     return table.reset_index()
 
 
-def _positive(text: str) -> int:
-    if not text.isdigit() or int(text) < 1:
-        raise argparse.ArgumentTypeError(f"must be a whole number of at least 1; got {text!r}")
-    return int(text)
-
-
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     """The options of ``skfairdro benchmark smoothing``."""
     names = ["satimage", "letter"]
     parser.add_argument("--datasets", nargs="+", choices=names, default=names)
-    parser.add_argument("--seeds", type=_positive, default=3, help="runs of each recipe")
+    parser.add_argument("--seeds", type=count, default=3, help="runs of each recipe")
     parser.add_argument("--n-jobs", type=int, help="runs at a time")
     parser.add_argument(
         "--output", type=Path, default=Path("benchmark-smoothing"), help="folder for the results"

@@ -22,6 +22,7 @@ from skfairdro.fairness import _population
 from skfairdro.fairness._enforce import enforce
 from skfairdro.fairness._problem import Problem
 from skfairdro.fairness._proportions import Floats
+from skfairdro.metrics._criteria import is_binomial
 
 HELD_SHARE = 0.5  # the likeliest to pass: sampling error in either part can fail the test
 _CANDIDATES = 7
@@ -37,7 +38,7 @@ def check_certifiable(model: Any, problem: Problem, sample_weight: Any) -> None:
     if not problem.bounds:
         refuse("constraint=None", "there is no bound to certify")
     for criterion, bound in problem.bounds:
-        if not _population.is_binomial(criterion):
+        if not is_binomial(criterion):
             refuse(f"constraint {criterion.name!r}", "the test covers only shares of rows")
         if bound == 0:
             refuse("bound=0", "no sample can show that two rates are exactly equal")

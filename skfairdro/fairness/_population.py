@@ -10,18 +10,9 @@ from scipy.special import ndtri
 from skfairdro._groups import Groups
 from skfairdro.fairness._proportions import Floats, largest_gap_bound, largest_gap_floor
 from skfairdro.metrics._cells import Cells
-from skfairdro.metrics._criteria import Criterion, RateCriterion
+from skfairdro.metrics._criteria import RateCriterion
 
 _POWER = 0.95  # the chance of passing for which rows are counted; overfitting takes some away
-
-
-def is_binomial(criterion: Criterion) -> bool:
-    """Whether each of the criterion's rates is the share of some rows among others."""
-    return isinstance(criterion, RateCriterion) and all(
-        np.isin([rate.numerator, rate.denominator], (0, 1)).all()
-        and np.less_equal(rate.numerator, rate.denominator).all()
-        for rate in criterion.rates
-    )
 
 
 def gap_upper_bound(cells: Cells, predicted: NDArray[np.intp], alpha: float) -> float:

@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from skfairdro.fairness._population import gap_interval, is_binomial
+from skfairdro.fairness._population import gap_interval
 from skfairdro.inspection._case import Case
 from skfairdro.inspection._statistics import auc_interval, mean_interval
 from skfairdro.metrics._cells import divide
@@ -20,6 +20,7 @@ from skfairdro.metrics._criteria import (
     Criterion,
     RateCriterion,
     RateSet,
+    is_binomial,
 )
 from skfairdro.metrics._intervals import clopper_pearson
 from skfairdro.metrics._subgroups import search_subgroups

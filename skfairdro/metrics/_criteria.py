@@ -247,6 +247,15 @@ CRITERIA: dict[str, type[Criterion]] = {
 }
 
 
+def is_binomial(criterion: Criterion) -> bool:
+    """Whether each of the criterion's rates is the share of some rows among others."""
+    return isinstance(criterion, RateCriterion) and all(
+        np.isin([rate.numerator, rate.denominator], (0, 1)).all()
+        and np.less_equal(rate.numerator, rate.denominator).all()
+        for rate in criterion.rates
+    )
+
+
 def resolve_criterion(constraint: Any) -> Criterion:
     """The criterion that a name or an object stands for."""
     if isinstance(constraint, RateCriterion | MeanCriterion | Wasserstein):

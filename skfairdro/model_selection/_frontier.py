@@ -11,10 +11,10 @@ from sklearn.utils.parallel import Parallel, delayed
 
 from skfairdro._groups import check_aligned, encode_groups, take_rows
 from skfairdro._validation import check_parameters, number, sequence
-from skfairdro.fairness._population import gap_interval, is_binomial
+from skfairdro.fairness._population import gap_interval
 from skfairdro.fairness._problem import pair_bounds
 from skfairdro.metrics._cells import Cells
-from skfairdro.metrics._criteria import Criterion, RateCriterion
+from skfairdro.metrics._criteria import Criterion, RateCriterion, is_binomial
 from skfairdro.metrics._decisions import Decisions, read_decisions
 from skfairdro.metrics._gaps import warn_of_omissions
 from skfairdro.model_selection._folds import Fold, find_bound, run_fold

@@ -6,11 +6,11 @@ from typing import Any
 import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
-from scipy import sparse
 from sklearn.utils.validation import check_is_fitted
 
 from skfairdro._engine import Movement, NetClassifier
 from skfairdro._engine._labels import class_indices, read_labels
+from skfairdro._engine._reading import densify
 from skfairdro._groups import check_aligned
 from skfairdro._limits import CLASSES
 from skfairdro._validation import BOOLEAN, NONE, Rule, check_parameters, number, sequence
@@ -131,7 +131,7 @@ class Certifier(NetClassifier):
         columns = {"label": self.classes_[selected], "radius": radii, "abstained": radii <= 0}
         if by_column or norm != self._noise.norm:
             values = self._encode(X).values[:, self._movement.columns]
-            present = ~np.isnan(values.toarray() if sparse.issparse(values) else values)
+            present = ~np.isnan(densify(values))
             columns["radius"] = convert_norm(radii, present.sum(axis=1), self._noise.norm, norm)
         if by_column:
             for (name, unit), moves in zip(self.feature_scale_.items(), present.T, strict=True):

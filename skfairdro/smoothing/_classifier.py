@@ -5,15 +5,15 @@ from typing import Any, ClassVar, Self
 import numpy as np
 import pandas as pd
 from sklearn.frozen import FrozenEstimator
-from sklearn.utils import get_tags
-from sklearn.utils.validation import check_is_fitted
 
 from skfairdro._engine import Movement
 from skfairdro._engine._labels import class_weights
 from skfairdro._engine._small_tables import repeat_weighted, sort_small
 from skfairdro._engine._wrapping import (
+    adopt_frozen_classes,
     fit_inner_net,
     fit_keywords,
+    follow_input_tags,
     owns_net,
     refuse_changed_estimator,
     seeded_clone,
@@ -22,7 +22,8 @@ from skfairdro._engine._wrapping import (
 from skfairdro._groups import take_rows
 from skfairdro._validation import Rule
 from skfairdro.smoothing._certifier import Certifier
-from skfairdro.smoothing._foreign import RawRows, container_of, type_columns
+from skfairdro.smoothing._foreign import RawRows, container_of
+from skfairdro.smoothing._foreign_columns import type_columns
 from skfairdro.smoothing._host import SmoothingHost
 from skfairdro.smoothing._noise import Bank, Stream
 from skfairdro.smoothing._options import RULES, refuse_idle_options
@@ -232,11 +233,7 @@ class SmoothedClassifier(Certifier):
         self.verbose = verbose
 
     def __sklearn_tags__(self) -> Any:
-        tags = super().__sklearn_tags__()
-        if hasattr(self.estimator, "__sklearn_tags__"):
-            inner = get_tags(self.estimator).input_tags
-            tags.input_tags.allow_nan, tags.input_tags.sparse = inner.allow_nan, inner.sparse
-        return tags
+        return follow_input_tags(super().__sklearn_tags__(), self.estimator)
 
     def fit(
         self, X: Any, y: Any, sample_weight: Any = None, sensitive_features: Any = None
@@ -266,12 +263,10 @@ class SmoothedClassifier(Certifier):
             self._smoothing = self.noise, float(self.sigma)
             self._n_samples_at_fit = self.n_samples
             self.seed_ = getattr(self, "seed_", None) or self._draw_seed()
-            frozen = isinstance(self.estimator, FrozenEstimator)
-            if frozen:
-                self._adopt_classes()
+            adopt_frozen_classes(self)
             table, target, weight = self._read(X, y, sample_weight)
             keywords = {"sample_weight": sample_weight, "sensitive_features": sensitive_features}
-            if frozen:
+            if isinstance(self.estimator, FrozenEstimator):
                 self._adopt(X)
             elif self.estimator is None:
                 self._fit_net(table, target, weight)
@@ -310,12 +305,6 @@ class SmoothedClassifier(Certifier):
             X, labels = rows.moved(copies, draws * movement.scale), labels[copies]
             keywords = {name: take_rows(value, copies) for name, value in keywords.items()}
         self.estimator_.fit(X, labels, **keywords)
-
-    def _adopt_classes(self) -> None:
-        """A frozen estimator knows its classes; the rows at hand need not show them all."""
-        check_is_fitted(self.estimator)
-        if hasattr(self.estimator, "classes_"):
-            self.classes_ = np.asarray(self.estimator.classes_)
 
     def _adopt(self, X: Any) -> None:
         """Take a frozen estimator as it stands."""

@@ -1,4 +1,4 @@
-"""Any scikit-learn classifier as the base: fitting it, and asking it about noisy rows."""
+"""Any scikit-learn classifier as the base: asking it about noisy rows."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -7,19 +7,14 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 from scipy import sparse
-from sklearn.compose import ColumnTransformer
-from sklearn.pipeline import Pipeline
-from sklearn.preprocessing import OneHotEncoder, OrdinalEncoder, TargetEncoder
 
-from skfairdro._engine import ColumnEncoder, Movement, Table
+from skfairdro._engine import Movement, Table
 from skfairdro._engine._labels import class_indices
-from skfairdro._engine._reading import as_table, column_at, column_names, positions_of
+from skfairdro._engine._reading import as_table, densify
 from skfairdro._groups import take_rows
 from skfairdro.smoothing._voting import Voter
 
 _CELLS_AT_ONCE = 2**20
-_MANY_LEVELS = 100
-_NOT_NUMBERS = {"string", "bytes", "categorical", "date", "datetime", "datetime64", "timedelta64"}
 
 
 def container_of(X: Any) -> str:
@@ -29,56 +24,6 @@ def container_of(X: Any) -> str:
     if isinstance(X, pd.DataFrame):
         return "pandas"
     return "sparse" if sparse.issparse(X) else "array"
-
-
-def type_columns(estimator: Any, X: Any, categorical_features: Any) -> ColumnEncoder:
-    """Type the columns of ``X``. Only numbers that ``estimator`` reads as numbers can move."""
-    table = as_table(X)
-    names = column_names(table)
-    fixed = set(_encoded_positions(estimator, table, list(range(len(names)))))
-    if categorical_features is not None and str(categorical_features) != "from_dtype":
-        fixed.update(positions_of(categorical_features, names, "categorical_features"))
-    if isinstance(table, pd.DataFrame) or table.dtype.kind not in "biuf":
-        kinds = (pd.api.types.infer_dtype(column_at(table, j)) for j in range(len(names)))
-        fixed.update(j for j, kind in enumerate(kinds) if kind in _NOT_NUMBERS)
-    # Identifiers, dates and free text are the estimator's business: they are not even read.
-    unread = [j for j in fixed if len(pd.unique(column_at(table, j))) > _MANY_LEVELS]
-    mask = [j in fixed for j in range(len(names))]
-    return ColumnEncoder.fit(table, mask, standardize=False, withheld=unread[: len(names) - 1])
-
-
-def _encoded_positions(model: Any, table: Any, positions: list[int]) -> list[int]:
-    """Those of ``positions`` that ``model`` takes for category codes, as far as can be seen."""
-    if getattr(model, "estimator", None) is not None:  # frozen, a search, a calibration
-        return _encoded_positions(model.estimator, table, positions)
-    if isinstance(model, OneHotEncoder | OrdinalEncoder | TargetEncoder):
-        return positions
-    if isinstance(model, Pipeline):
-        steps = [step for _, step in model.steps if "Imputer" not in type(step).__name__]
-        return _encoded_positions(steps[0], table, positions) if steps else []
-    if isinstance(model, ColumnTransformer):
-        part = table.iloc[:, positions] if isinstance(table, pd.DataFrame) else table[:, positions]
-        found = []
-        for _, step, columns in model.transformers:
-            chosen = [positions[j] for j in _selected(part, columns)]
-            found += _encoded_positions(step, table, chosen)
-        return found
-    declared = getattr(model, "categorical_features", None)
-    if declared is None or isinstance(declared, str):
-        return []
-    names = [column_names(table)[j] for j in positions]
-    return [positions[j] for j in positions_of(declared, names, "categorical_features")]
-
-
-def _selected(table: Any, columns: Any) -> list[int]:
-    """The positions that a ``ColumnTransformer`` reads for one of its steps."""
-    names = column_names(table)
-    columns = columns(table) if callable(columns) else columns
-    if not isinstance(columns, slice):
-        return positions_of(columns, names, "The ColumnTransformer")
-    by_name = isinstance(columns.start, str) or isinstance(columns.stop, str)
-    every = pd.Series(range(len(names)), index=names)
-    return (every.loc[columns] if by_name else every.iloc[columns]).tolist()
 
 
 @dataclass
@@ -100,8 +45,7 @@ class RawRows:
         elif container == "array":
             X = table.toarray() if sparse.issparse(table) else np.asarray(table)
         elif not isinstance(table, pd.DataFrame):
-            dense = table.toarray() if sparse.issparse(table) else table
-            X = pd.DataFrame(dense, columns=encoder.names).infer_objects()
+            X = pd.DataFrame(densify(table), columns=encoder.names).infer_objects()
         elif container == "pandas":
             X = table
         return cls(X, values, [where[j] for j in movement.positions])
@@ -115,8 +59,7 @@ class RawRows:
 
     def moved(self, rows: NDArray[np.intp], moves: NDArray[np.float64]) -> Any:
         """``rows`` plus ``moves`` (raw units), in the same container. Missing cells stay so."""
-        values = self.values[rows]
-        values = (values.toarray() if sparse.issparse(values) else values) + moves
+        values = densify(self.values[rows]) + moves
         X = take_rows(self.X, rows)
         if isinstance(X, pd.DataFrame):
             columns = {j: X.iloc[:, j].reset_index(drop=True) for j in range(X.shape[1])}
@@ -129,7 +72,7 @@ class RawRows:
                 type(column)(column.name, new, nan_to_null=True)
                 for column, new in zip(old, values.T, strict=True)
             )
-        dense = X.toarray() if sparse.issparse(X) else X
+        dense = densify(X)
         dense = dense.astype(_float_type(dense) if dense.dtype.kind in "biuf" else object)
         dense[:, self.positions] = values
         return sparse.csr_array(dense) if sparse.issparse(X) else dense

@@ -11,7 +11,7 @@ from skfairdro._engine import NetClassifier
 from skfairdro._engine._movement import FEATURE_SCALE
 from skfairdro._engine._wrapping import NET_PARAMETERS, owns_net, refuse_options
 from skfairdro._validation import BOOLEAN, NONE, POSITIVE, Rule, instance, integer, number, options
-from skfairdro.metrics._criteria import RateCriterion, resolve_criterion
+from skfairdro.metrics._criteria import RateCriterion, resolve_criteria
 from skfairdro.smoothing._noise import NOISES
 from skfairdro.smoothing._reach import ALPHA
 
@@ -44,8 +44,7 @@ _TRAINING = ("eigenvalue_penalty", "adversarial", "target_radius", "warm_start")
 
 
 def _refuse_criteria_on_probabilities(constraint: Any) -> None:
-    listed = constraint if isinstance(constraint, list | tuple) else [constraint]
-    for criterion in [] if constraint is None else map(resolve_criterion, listed):
+    for criterion in [] if constraint is None else resolve_criteria(constraint):
         if not isinstance(criterion, RateCriterion):
             raise ValueError(
                 f"constraint={criterion.name!r} cannot apply under smoothing: it compares "

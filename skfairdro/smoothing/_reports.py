@@ -30,8 +30,7 @@ def class_table(
 def worst_class_summary(table: pd.DataFrame, confidence: float) -> dict[str, Any]:
     """One ``class_table`` in a few figures.
 
-    The lower bound holds for all its classes at once,
-    and so is 0 if one has no rows.
+    The lower bound holds for all its classes at once, and so is 0 if one has no rows.
     """
     accuracy = table["certified_accuracy"]
     hits, sizes = table["n_certified"].to_numpy(), table["n_rows"].to_numpy()

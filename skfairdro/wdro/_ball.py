@@ -6,10 +6,13 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from skfairdro._validation import Rule, number
+
 Floats = NDArray[np.float64]
 Rows = NDArray[np.intp]
 
 DUAL_NORM = {1: math.inf, 2: 2, math.inf: 1}
+NORM = Rule("1, 2 or inf", lambda norm: number(1, ends="[]").accepts(norm) and norm in DUAL_NORM)
 # Keeps sums of costs finite. It undercharges, so a witness drops what only this made affordable.
 _LARGEST_COST = 1e200
 

@@ -18,7 +18,7 @@ from skfairdro._engine._movement import FEATURE_SCALE
 from skfairdro._engine._small_tables import repeat_weighted, sort_small
 from skfairdro._groups import check_aligned
 from skfairdro._validation import NONE, Rule, check_parameters, number, options, sequence
-from skfairdro.wdro._ball import DUAL_NORM, Ball
+from skfairdro.wdro._ball import NORM, Ball
 from skfairdro.wdro._brackets import loss_brackets
 from skfairdro.wdro._certificate import Bracket, Certificate, stack
 from skfairdro.wdro._host import RobustHost
@@ -62,20 +62,14 @@ class RobustEstimator(NetEstimator):
         **NetEstimator._rules,
         "radius": number(0),
         "order": number(1, ends="[]"),
-        "norm": Rule(
-            "1, 2 or inf", lambda norm: number(1, ends="[]").accepts(norm) and norm in DUAL_NORM
-        ),
+        "norm": NORM,
         "label_cost": number(0, ends="(]"),
         "feature_scale": FEATURE_SCALE,
         "training": options("auto", *METHODS) | NONE,
     }
 
     def __sklearn_tags__(self) -> Any:
-        tags = super().__sklearn_tags__()
-        if hasattr(self.estimator, "__sklearn_tags__"):
-            inner = get_tags(self.estimator).input_tags
-            tags.input_tags.allow_nan, tags.input_tags.sparse = inner.allow_nan, inner.sparse
-        return tags
+        return _wrapping.follow_input_tags(super().__sklearn_tags__(), self.estimator)
 
     def _loss(self) -> Loss:
         return LOSSES[self.loss]
@@ -87,10 +81,7 @@ class RobustEstimator(NetEstimator):
         with self._fitting(resume=self.warm_start):
             self._refuse_idle_options()
             _wrapping.refuse_changed_estimator(self)
-            if isinstance(self.estimator, FrozenEstimator):
-                check_is_fitted(self.estimator.estimator)
-                if hasattr(self.estimator, "classes_"):
-                    self.classes_ = np.asarray(self.estimator.classes_)
+            _wrapping.adopt_frozen_classes(self)
             table, target, weight = self._read(X, y, sample_weight)
             check_aligned(X=table, sensitive_features=sensitive_features)
             keywords = {"sample_weight": sample_weight, "sensitive_features": sensitive_features}

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from skfairdro.metrics._cells import Cells
-from skfairdro.metrics._criteria import CRITERIA, Criterion, Rate, RateCriterion
+from skfairdro.metrics._criteria import CRITERIA, Criterion, Rate, RateCriterion, is_binomial
 from skfairdro.wdro._ball import Ball, Floats
 from skfairdro.wdro._certificate import Bracket, Witness
 from skfairdro.wdro._error import sampling_term
@@ -23,10 +23,8 @@ def is_derived(criterion: Criterion) -> bool:
     """Whether the gap is a difference of shares, among rows that decisions do not choose."""
     if not isinstance(criterion, RateCriterion) or criterion.ratio:
         return False
-    tops = np.array([rate.numerator for rate in criterion.rates])
     bottoms = np.array([rate.denominator for rate in criterion.rates])
-    shares = np.isin([tops, bottoms], (0, 1)).all() and (tops <= bottoms).all()
-    return bool(shares and (bottoms[..., 0] == bottoms[..., 1]).all())
+    return is_binomial(criterion) and bool((bottoms[..., 0] == bottoms[..., 1]).all())
 
 
 def check_criterion(criterion: Criterion, labels_move: bool) -> None:

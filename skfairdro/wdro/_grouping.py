@@ -8,6 +8,7 @@ import numpy as np
 
 from skfairdro._engine._reading import as_table
 from skfairdro._groups import Groups, check_aligned, encode_groups
+from skfairdro._groups._wording import some
 from skfairdro.metrics._cells import Cells
 from skfairdro.metrics._criteria import (
     Criterion,
@@ -128,9 +129,7 @@ def _find_cells(
 
 def _left_out(cells: Cells, classes: Any) -> str:
     """The first few cells that do not count."""
-    names = cells.left_out(classes)
-    more = f" and {len(names) - _CELLS_SHOWN} more" if len(names) > _CELLS_SHOWN else ""
-    return "; ".join(names[:_CELLS_SHOWN]) + more
+    return some(cells.left_out(classes), "; ", _CELLS_SHOWN)
 
 
 def _check_budgets(cells: Cells, ball: Ball, per_group: bool, confidence: float | None) -> None:

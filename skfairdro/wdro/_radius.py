@@ -12,12 +12,12 @@ from scipy.spatial.distance import cdist
 from skfairdro._engine import ColumnEncoder, Movement, Table
 from skfairdro._limits import PROFILE_COLUMNS, TRANSPORT_ROWS
 from skfairdro._optional import require
-from skfairdro._validation import NONE, Rule, check_parameters, integer, number, options
+from skfairdro._validation import NONE, check_parameters, integer, number, options
+from skfairdro.wdro._ball import NORM
 
 Array = NDArray[np.float64]
 
 _METRICS = {1: "cityblock", 2: "euclidean", math.inf: "chebyshev"}
-_NORM = Rule("1, 2 or inf", lambda value: number(1, ends="[]").accepts(value) and value in _METRICS)
 _SEED = NONE | integer(0)
 _N_DRAWS = 10_000
 
@@ -119,7 +119,7 @@ def estimate_radius(
     >>> round(estimate.distance, 6), estimate.floor < 1
     (5.0, True)
     """
-    rules = {"order": number(1), "norm": _NORM, "max_rows": integer(1), "random_state": _SEED}
+    rules = {"order": number(1), "norm": NORM, "max_rows": integer(1), "random_state": _SEED}
     check_parameters(rules, locals())
     encoder = ColumnEncoder.fit(X, categorical_features, standardize=False)
     movement = Movement.resolve(encoder, feature_scale)
@@ -225,7 +225,7 @@ def profile_radius(
     rules = {
         "loss": options("log_loss", "squared_error"),
         "confidence": number(0, 1, "()"),
-        "norm": _NORM,
+        "norm": NORM,
         "random_state": _SEED,
     }
     check_parameters(rules, locals())

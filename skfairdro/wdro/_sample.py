@@ -9,10 +9,9 @@ from typing import Any
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from scipy import sparse
 from torch import Tensor
 
-from skfairdro._engine._reading import as_table, number_block
+from skfairdro._engine._reading import as_table, densify, number_block
 from skfairdro.wdro._ball import Floats, Rows, dual_length
 from skfairdro.wdro._certificate import Witness
 from skfairdro.wdro._losses import MarginLoss, margins
@@ -106,7 +105,7 @@ class Sample:
         """The movable columns of X, with NaN where a cell is missing."""
         table, positions = as_table(self.X), self.view.positions.tolist()
         values = number_block(table, positions, self.view.names)
-        return values.toarray() if sparse.issparse(values) else values
+        return densify(values)
 
     def loss_at(self, outputs: Floats, y: NDArray[Any]) -> Floats:
         return self.loss.of(torch.from_numpy(margins_at(outputs, y))).numpy()

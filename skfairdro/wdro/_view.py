@@ -14,7 +14,7 @@ from scipy import sparse
 from scipy.special import softmax
 
 from skfairdro._engine import ColumnEncoder, Movement, NetEstimator
-from skfairdro._engine._reading import as_table, column_names, positions_of
+from skfairdro._engine._reading import as_table, column_names, is_from_dtype, listed_categoricals
 from skfairdro.wdro._network.circuit import fold
 from skfairdro.wdro._reading.answers import Answers
 from skfairdro.wdro._reading.estimators import read_estimator
@@ -81,11 +81,14 @@ def view_model(
 def column_types(model: Any, X: Any, categorical_features: Any = "from_dtype") -> ColumnEncoder:
     """Type the columns of ``X`` for a fitted model: those that it encodes are categorical."""
     chain, table = Chain.unwrap(model), as_table(X)
-    from_dtype = categorical_features is None or str(categorical_features) == "from_dtype"
-    if from_dtype and not chain.steps and isinstance(chain.final, NetEstimator):
+    if (
+        is_from_dtype(categorical_features)
+        and not chain.steps
+        and isinstance(chain.final, NetEstimator)
+    ):
         return chain.final.encoder_
     flow, names = _trace(chain, X), column_names(table)
-    listed = [] if from_dtype else positions_of(categorical_features, names, "categorical_features")
+    listed = listed_categoricals(categorical_features, names)
     categorical = np.isin(np.arange(len(names)), [*flow.encoded, *listed])
     # Text, dates and identifiers that a pipeline drops, or gives to a step of its own.
     folded = {source for source, _ in flow.paths.values()} | flow.encoded
