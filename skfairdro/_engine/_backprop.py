@@ -3,6 +3,8 @@
 On nets this small, recording and replaying the graph costs as much as the arithmetic.
 """
 
+from functools import lru_cache
+
 import numpy as np
 import torch
 from torch import Tensor, nn
@@ -41,7 +43,7 @@ class Backprop:
         self._inputs = [batch.numeric.detach()]
         output = F.linear(self._inputs[0], *self._values[0])
         if batch.n_levels:
-            starts = torch.arange(0, batch.codes.numel(), batch.codes.shape[1])
+            starts = _row_starts(*batch.codes.shape)
             output += _bag_sums(self._level_values, batch.codes.ravel(), starts)
         for weight, bias in self._values[1:]:
             self._inputs.append(output.relu_())
@@ -64,6 +66,11 @@ class Backprop:
                 gradient = _relu_backward(gradient.mm(self._values[depth][0]), inputs, 0)
         trained = batch.n_levels and self._levels.requires_grad
         self._levels.grad = _sum_by_level(gradient, batch) if trained else None
+
+
+@lru_cache(maxsize=8)
+def _row_starts(n_rows: int, n_columns: int) -> Tensor:
+    return torch.arange(0, n_rows * n_columns, n_columns)
 
 
 def _bag_sums(values: Tensor, rows: Tensor, starts: Tensor) -> Tensor:

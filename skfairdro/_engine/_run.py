@@ -56,7 +56,9 @@ class Run:
         self.schedule, self.seed = schedule, seed
         self.n_epochs, self.n_steps = schedule.n_epochs, schedule.n_steps
         self.batch_size = schedule.batch_size
-        self.parameters = [p for p in module.parameters() if p.requires_grad and p.numel()]
+        self.parameters: list[Tensor] = [
+            p for p in module.parameters() if p.requires_grad and p.numel()
+        ]
         self.stepper = next((m for m in methods if isinstance(m, Stepper)), None)
         self.generator = torch.Generator()
         self.go_to_epoch(0)
@@ -174,7 +176,7 @@ def _priors(module: nn.Module, table: Table, shrinkage: float) -> list[tuple[Ten
     indicators = np.append(encoder.binary, np.ones(len(encoder.flagged), dtype=bool))
     n_columns = len(encoder.numeric) + len(encoder.categorical)
     other = min(_PRIOR_PER_COLUMN * n_columns, _MAX_WEIGHT_PRIOR) / module.spec["n_outputs"]
-    priors = []
+    priors: list[tuple[Tensor, Tensor]] = []
     for name, parameter in module.named_parameters():
         if parameter.ndim < 2 or not parameter.numel():
             continue

@@ -319,7 +319,7 @@ class ConstrainedNNClassifier(NetClassifier):
             self._train_under(problem, table, [], stream=True)
             logits = self._logits(table)
             self._cut = problem.cutoff.cut(logits, problem.weight)
-            vars(self).update(problem.verdict(logits, self._cut))
+            self.__dict__.update(problem.verdict(logits, self._cut))
         return self
 
     def enforce_bound(
@@ -386,7 +386,7 @@ class ConstrainedNNClassifier(NetClassifier):
         return [[[criterion.name, bound] for criterion, bound in bounds], self.confidence]
 
     def _declare_classes(self, classes: NDArray[Any]) -> None:
-        known = vars(self).setdefault("classes_", classes)
+        known = self.__dict__.setdefault("classes_", classes)
         if not np.array_equal(known, classes):
             raise ValueError(
                 f"classes={classes.tolist()} is not the same as on the first call to "
@@ -465,5 +465,5 @@ class ConstrainedNNClassifier(NetClassifier):
         problem.warn_of_result(logits, self._cut, advice)
         verdict = problem.verdict(logits, self._cut)
         own = verdict if host.scores is None else problem.verdict(self._logits(table), self._cut)
-        vars(self).update(own)
+        self.__dict__.update(own)
         return verdict

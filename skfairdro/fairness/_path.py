@@ -90,13 +90,13 @@ class _Segment:
                 break
         if not gaps[share] <= bound:
             logits = enforce(model, table, problem, may_repair=True)
-        vars(model).update(problem.verdict(logits, model._cut))
+        model.__dict__.update(problem.verdict(logits, model._cut))
         sound = self._error(model, logits[self._probe]) <= self._expected_error(bound) + _RIDGE
         return model if model.feasible_ and sound else None
 
     def _blend(self, share: float) -> ConstrainedNNClassifier:
         model: Any = object.__new__(type(self._loose))  # a shallow copy, without saving its state
-        vars(model).update(vars(self._loose), module_=copy.deepcopy(self._loose.module_))
+        model.__dict__.update(vars(self._loose), module_=copy.deepcopy(self._loose.module_))
         ends = model.module_.state_dict().values(), self._tight.module_.state_dict().values()
         for own, other in zip(*ends, strict=True):
             if own.is_floating_point():

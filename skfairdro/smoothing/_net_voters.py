@@ -18,7 +18,7 @@ from skfairdro.networks._tabular import InputLayer
 from skfairdro.smoothing._noise import Bank, Stream
 from skfairdro.smoothing._voting import Voter
 
-_CELLS_IN_CACHE = 2**16
+_CELLS_IN_CACHE = 2**17
 _FAINT_NOISE = 1e-3
 _FAR_ROW = 1e4
 _NO_OPS = (nn.Flatten, nn.Dropout, nn.Identity)

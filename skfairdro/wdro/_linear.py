@@ -53,7 +53,9 @@ class ConvexFinish(LipschitzPenalty):
             assign(point)
             value = self._objective(run, surplus[0].square(), smoothing)
             parts = torch.autograd.grad(value, variables, materialize_grads=True)
-            return value.item(), torch.cat([part.flatten() for part in parts]).cpu().numpy()
+            return value.item(), torch.cat(
+                [part.flatten() for part in parts]
+            ).cpu().detach().numpy()
 
         point = torch.cat([v.detach().flatten() for v in variables]).cpu().numpy()
         options = {"maxcor": 40, "maxiter": 400, "maxls": 50, "ftol": 1e-13, "gtol": 1e-8}

@@ -87,12 +87,14 @@ def test_gap_and_feasible_tell_the_truth_on_any_table(seed, constraint, n_groups
     assert model.feasible_ != any(w.category is ConvergenceWarning for w in caught)
 
 
-def test_training_alone_does_most_of_the_work(people):
+def test_training_alone_comes_close_to_the_bound(people):
     X, y, group = people
+    X["height"] = np.random.default_rng(0).normal(165 + 12 * (group == "a"), 7)
     model = fair(bound=0.05, repair=False, max_epochs="auto")
     with warnings.catch_warnings(category=ConvergenceWarning, action="ignore"):
         model.fit(X, y, sensitive_features=group)
-    assert model.gap_ < fair(bound=1).fit(X, y, sensitive_features=group).gap_ / 2
+    assert model.gap_ == pytest.approx(0.05, abs=0.02)
+    assert fair(bound=1).fit(X, y, sensitive_features=group).gap_ > 0.2
 
 
 def test_accuracy_is_near_the_best_that_any_fair_rule_attains():
