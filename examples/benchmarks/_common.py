@@ -83,6 +83,12 @@ def cpu_seconds(function, repeats=1):
     return min(times)
 
 
+def fastest(jobs, repeats):
+    """The best time of each job, taking turns so that a slow spell falls on all alike."""
+    times = [{name: cpu_seconds(job) for name, job in jobs.items()} for _ in range(repeats)]
+    return pd.DataFrame(times).min()
+
+
 def report(folder, name, table, floatfmt=".3f"):
     """Print a table, and write it as Markdown for the manual to include."""
     text = table.to_markdown(index=False, floatfmt=floatfmt)

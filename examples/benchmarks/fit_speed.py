@@ -6,7 +6,7 @@ import warnings
 import numpy as np
 import pandas as pd
 import torch
-from _common import ACS_CATEGORIES, cpu_seconds, parser, report, split
+from _common import ACS_CATEGORIES, cpu_seconds, fastest, parser, report, split
 from fairlearn.reductions import DemographicParity, ExponentiatedGradient
 from sklearn.base import clone
 from sklearn.compose import make_column_transformer
@@ -53,12 +53,6 @@ def bare_loop(X, y, epochs):
     return train
 
 
-def fastest(jobs, repeats):
-    """The best time of each job, taking turns so that a slow spell falls on all alike."""
-    times = [{name: cpu_seconds(job) for name, job in jobs.items()} for _ in range(repeats)]
-    return pd.DataFrame(times).min()
-
-
 def main():
     arguments = parser(__doc__)
     arguments.add_argument("--no-fairlearn", action="store_true", help="skip the slowest peer")
@@ -83,6 +77,11 @@ def main():
     jobs = {name: fit(name) for name in ("demographic_parity", "equalized_odds")}
     jobs |= {"unconstrained": fit(None), "bare": bare_loop(X, y, epochs)}
     jobs |= {f"sparse={key}": lambda t=t: clone(mlp).fit(t, y) for key, t in tables.items()}
+    # A fit of three times the epochs, less this one, is the time of the epochs alone.
+    longer = {"max_epochs": 3 * epochs}, {"max_iter": 3 * epochs, "n_iter_no_change": 3 * epochs}
+    jobs["long"] = lambda: clone(ours).set_params(**longer[0]).fit(X, y, sensitive_features=sex)
+    for key, table in tables.items():
+        jobs[f"long {key}"] = lambda t=table: clone(mlp).set_params(**longer[1]).fit(t, y)
     best = fastest(jobs, 7)
     sparse = bool(best["sparse=True"] < best["sparse=False"])
     pipeline = make_pipeline(one_hot(sparse), clone(mlp)).fit(X, y)
@@ -99,11 +98,12 @@ def main():
         ),
         ("Constrained step", "bare fused torch loop", fair / steps, best["bare"] / steps),
         (
-            "Constrained epoch",
-            "unconstrained MLPClassifier",
-            fair / epochs,
-            best[f"sparse={sparse}"] / epochs,
+            "One more constrained epoch",
+            "an epoch of unconstrained MLPClassifier",
+            (best["long"] - fair) / (2 * epochs),
+            (best[f"long {sparse}"] - best[f"sparse={sparse}"]) / (2 * epochs),
         ),
+        ("Constrained fit", "unconstrained MLPClassifier", fair, best[f"sparse={sparse}"]),
         ("Predict one row", "MLPClassifier in its pipeline", single["ours"], single["mlp"]),
     ]
     if not args.no_fairlearn:

@@ -53,7 +53,7 @@ def speed_rows():
     fit = table("fit_speed", "peer")
     for what, peer in (
         ("Whole fit", "ExponentiatedGradient round MLPClassifier"),
-        ("One epoch, with the bound", "unconstrained MLPClassifier"),
+        ("One epoch, with the bound", "an epoch of unconstrained MLPClassifier"),
     ):
         row = fit.loc[peer]
         yield (

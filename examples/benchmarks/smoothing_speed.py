@@ -6,7 +6,7 @@ from itertools import pairwise
 import numpy as np
 import pandas as pd
 import torch
-from _common import cpu_seconds, parser, report
+from _common import cpu_seconds, fastest, parser, report
 from art.estimators.certification.randomized_smoothing import PyTorchRandomizedSmoothing
 from sklearn.preprocessing import scale
 from torch import nn
@@ -77,14 +77,17 @@ def measure(X, y, widths, sigma, epochs):
     model = SmoothedClassifier(sigma=sigma, module=relu_net(widths), max_epochs=epochs)
     model.set_params(learning_rate=0.002, random_state=0).fit(X[N_ROWS:], y[N_ROWS:])
     X, y, net = X[:N_ROWS], y[:N_ROWS], model.module_
+    loop_rows = 2000 // widths[0] + 8  # about a second, as for the others
+    jobs = {
+        "per-row loop": lambda: plain_loop(net, X[:loop_rows], sigma, widths[-1]),
+        "`certify`": lambda: model.certify(X, N_SAMPLES),
+        "`certified_accuracy` at one radius": lambda: model.certified_accuracy(
+            X, y, sigma, N_SAMPLES
+        ),
+    }
     seconds = {
         "ART, best batch size": art_seconds(net, X[:3], sigma, widths),
-        "per-row loop": cpu_seconds(lambda: plain_loop(net, X[:10], sigma, widths[-1]), 3) / 10,
-        "`certify`": cpu_seconds(lambda: model.certify(X, N_SAMPLES), 2) / N_ROWS,
-        "`certified_accuracy` at one radius": cpu_seconds(
-            lambda: model.certified_accuracy(X, y, sigma, N_SAMPLES), 3
-        )
-        / N_ROWS,
+        **(fastest(jobs, 7) / [loop_rows, N_ROWS, N_ROWS]),
         "bare products after the first layer": product_seconds(widths),
     }
     art, loop = list(seconds.values())[:2]
