@@ -35,13 +35,13 @@ def test_the_multiplier_step_is_the_proximal_step(seed, n_cells, bound, ratio):
         assert_allclose(multiplier_step(pushed, steps, shrink, width), expected, atol=2e-4)
 
 
-@given(seeds, st.integers(2, 6), st.booleans())
+@given(seeds, st.sampled_from([2, 3, 6, 60]), st.booleans())
 def test_the_shortest_move_agrees_with_a_generic_solver(seed, n_cells, ratio):
     rng = np.random.default_rng(seed)
     band = Band(
-        rng.uniform(0.2, 0.6, n_cells), rng.normal(size=(n_cells, 20)), *band_shape(0.05, ratio)
+        rng.uniform(0.2, 0.6, n_cells), rng.normal(size=(n_cells, 80)), *band_shape(0.05, ratio)
     )
-    move = cp.Variable(20)
+    move = cp.Variable(80)
     values = band.values + band.slopes @ move
     cp.Problem(
         cp.Minimize(cp.sum_squares(move)),

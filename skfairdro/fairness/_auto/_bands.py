@@ -4,13 +4,16 @@ A band with top ``c`` reaches down to ``shrink * c - width``. So ``shrink=1`` bo
 value minus the lowest, and ``width=0`` bounds their ratio. No pairs of values are formed.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from numpy.typing import NDArray
 from scipy.optimize import nnls
 
 Floats = NDArray[np.float64]
+
+_WORKING_VALUES = 15
+_WORKING_ROUNDS = 8
 
 
 def band_shape(bound: float, ratio: bool) -> tuple[float, float]:
@@ -49,12 +52,32 @@ class Band:
     width: float
 
 
+def extremes(values: Floats, count: int) -> NDArray[np.intp]:
+    """The positions of the ``count`` lowest and highest values, in the order of the values."""
+    order = np.argsort(values, kind="stable")
+    return order if len(order) <= 2 * count else np.concatenate([order[:count], order[-count:]])
+
+
 def shortest_move(bands: list[Band]) -> Floats:
     """The shortest move of the variables that puts every linearised value inside its band.
 
-    If there is none, the move that comes closest. Solved in the dual, by non-negative least
-    squares; the top of each band is one more variable, which moves almost freely.
+    If there is none, the move that comes closest. Few values can bind, so it starts from the
+    extreme ones and adds those that each move would make extreme.
     """
+    working = [extremes(band.values, _WORKING_VALUES) for band in bands]
+    for _ in range(_WORKING_ROUNDS):
+        pairs = list(zip(bands, working, strict=True))
+        move = _solve([replace(b, values=b.values[at], slopes=b.slopes[at]) for b, at in pairs])
+        working = [
+            np.union1d(at, extremes(b.values + b.slopes @ move, _WORKING_VALUES)) for b, at in pairs
+        ]
+        if sum(map(len, working)) == sum(len(at) for _, at in pairs):
+            break
+    return move
+
+
+def _solve(bands: list[Band]) -> Floats:
+    """Non-negative least squares on the dual. A band's top is one more, almost free, variable."""
     scale = max(np.linalg.norm(band.slopes, axis=1).max() for band in bands)
     if not scale > 0:
         return np.zeros(bands[0].slopes.shape[1])

@@ -12,6 +12,7 @@ from skfairdro.metrics._cells import Cells
 from skfairdro.metrics._criteria import MeanCriterion
 
 _GAIN = 0.45
+_CELLS = 80  # from each end, that the repair watches; each costs a pass over its rows
 _LEAST_PULL = -1.5
 
 
@@ -40,7 +41,7 @@ class MeanTerm(Term):
 
     def bands(self, point: Point, aim: float) -> list[Band]:
         values = self.cells.values(None, point.proba)[0, 0]
-        chosen = extreme_cells(values, self.cells.counted[0, 0])
+        chosen = extreme_cells(values, self.cells.counted[0, 0], _CELLS)
         by_row = binary_or_all(self._criterion.row_slopes(self.cells.y, point.proba))
         by_row = by_row.reshape(len(by_row), -1) * self.weight[:, None]
         slopes = []

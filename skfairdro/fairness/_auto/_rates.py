@@ -15,6 +15,7 @@ from skfairdro.metrics._cells import Cells, divide
 from skfairdro.metrics._criteria import RateCriterion
 
 _GAIN = 1.5
+_CELLS = 3000  # from each end, that the repair watches; fewer when each has a slope a class
 _REACH = 6  # a smoothed decision is flat this many widths from the boundary
 
 
@@ -86,7 +87,9 @@ class RateTerm(Term):
                     # Such a cell first needs a few rows in its denominator.
                     slopes = boundary.slopes(undefined, np.tile(-adds[1], (len(undefined), 1)))
                     bands.append(Band(np.full(len(undefined), 3.0), slopes, None, 0.0))
-                chosen = extreme_cells(value, counted & ~np.isnan(value))
+                chosen = extreme_cells(
+                    value, counted & ~np.isnan(value), _CELLS // len(values) ** 2 + 25
+                )
                 if len(chosen) > 1 and not (len(values) > 1 and spreads[index, rate] < aim / 2):
                     effect = adds[0] - value[chosen, None] * adds[1]
                     effect *= self.cells.weight.mean() / denominators[index, rate, chosen, None]

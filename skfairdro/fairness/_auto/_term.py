@@ -9,10 +9,8 @@ from numpy.typing import NDArray
 from scipy import sparse
 
 from skfairdro._engine._classifier import decide, probabilities
-from skfairdro.fairness._auto._bands import Band, Floats, multiplier_step
+from skfairdro.fairness._auto._bands import Band, Floats, extremes, multiplier_step
 from skfairdro.metrics._cells import Cells
-
-_EXTREME_CELLS = 80
 
 
 @dataclass(frozen=True)
@@ -97,12 +95,9 @@ def step_pull(
     pull[active] = multiplier_step(pushed, steps, *shape) / share[active]
 
 
-def extreme_cells(values: Floats, usable: NDArray[np.bool_]) -> NDArray[np.intp]:
-    """The usable cells with the highest and the lowest values, which alone can bind."""
-    order = np.flatnonzero(usable)[np.argsort(values[usable], kind="stable")]
-    if len(order) <= 2 * _EXTREME_CELLS:
-        return order
-    return np.concatenate([order[:_EXTREME_CELLS], order[-_EXTREME_CELLS:]])
+def extreme_cells(values: Floats, usable: NDArray[np.bool_], count: int) -> NDArray[np.intp]:
+    """Up to ``count`` usable cells from each end of the values."""
+    return np.flatnonzero(usable)[extremes(values[usable], count)]
 
 
 def binary_or_all(by_class: NDArray[Any]) -> NDArray[Any]:
