@@ -16,6 +16,6 @@ autodoc_default_options = {
     "members": True,
     "inherited-members": "BaseEstimator,Module,ClassifierMixin,RegressorMixin,tuple",
     "exclude-members": "set_fit_request,set_partial_fit_request,set_score_request,"
-    "set_predict_request,forward",
+    "set_predict_request,get_metadata_routing,forward",
 }
 numpydoc_show_class_members = False

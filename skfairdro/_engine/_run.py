@@ -113,14 +113,6 @@ class Run:
         assert batch.weight is not None
         return self.losses(batch, logits).dot(batch.weight) / len(batch)
 
-    def objective(self, batch: Batch) -> Tensor:
-        """The whole differentiable objective on a batch that is not yet prepared."""
-        batch = self.prepare(batch)
-        logits = self.logits(batch)
-        total = self.mean_loss(batch, logits) + self._method_terms(batch, logits)
-        total = total + sum((g * (p - p.detach())).sum() for p, g in self._weight_gradients())
-        return total + sum((prior * p.square()).sum() for p, prior in self.priors)
-
     @property
     def by_hand(self) -> bool:
         """Whether ``backward`` does without autograd."""

@@ -65,7 +65,9 @@ def test_hand_derived_gradients_match_autograd(people, hidden, n_classes):
     batch = run.batch(np.arange(50))
     assert run.by_hand
     run.backward(batch)
-    expected = torch.autograd.grad(run.objective(batch), run.parameters)
+    shrinkage = sum((prior * weight.square()).sum() for weight, prior in run.priors)
+    objective = run.mean_loss(batch, run.logits(batch)) + shrinkage
+    expected = torch.autograd.grad(objective, run.parameters)
     for parameter, gradient in zip(run.parameters, expected, strict=True):
         assert gradient.abs().max() > 0
         assert_allclose(parameter.grad, gradient, atol=1e-12)

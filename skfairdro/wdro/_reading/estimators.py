@@ -20,6 +20,7 @@ from torch import Tensor, nn
 
 from skfairdro._engine._forward import dense_input, tensor_options
 from skfairdro._engine._reading import densify
+from skfairdro._groups import count_rows
 from skfairdro.networks import TabularNet
 from skfairdro.wdro._network import stages as st
 from skfairdro.wdro._network.stages import Affine, Opaque, Stage, dense
@@ -62,8 +63,15 @@ class Reading:
 
     def apply(self, X: Any, n_stages: int | None = None) -> Tensor:
         """The rows of ``X`` after the first ``n_stages`` stages, or after all."""
+        result, done = torch.empty(0), 0
         with torch.no_grad():
-            return torch.cat([st.run(self.stages[k:n_stages], x) for x, k in self.inputs(X)])
+            for x, first in self.inputs(X):
+                part = st.run(self.stages[first:n_stages], x)
+                if not done:  # filled in place, as a list of the parts would double the peak
+                    result = part.new_empty((count_rows(X, "X"), *part.shape[1:]))
+                result[done : done + len(part)] = part
+                done += len(part)
+        return result
 
 
 def read_estimator(model: Any, sample: Any, regression: bool, response: str) -> Reading:
