@@ -19,7 +19,7 @@ from torch import nn
 
 from skfairdro._engine import _checkpoint, _state
 from skfairdro._engine._columns import ColumnEncoder
-from skfairdro._engine._forward import predict_logits
+from skfairdro._engine._forward import is_linear, predict_logits
 from skfairdro._engine._losses import CrossEntropy, Loss
 from skfairdro._engine._methods import Host, TrainingMethod
 from skfairdro._engine._modules import (
@@ -216,6 +216,7 @@ class NetEstimator(BaseEstimator):
             self.batch_size,
             self.learning_rate,
             max((method.min_steps for method in methods), default=0),
+            is_linear(self.module_),
         )
         n_rows = len(table) + (carried.get("rows", 0) if stream else 0)
         if stream:

@@ -22,6 +22,11 @@ def tensor_options(module: nn.Module) -> dict[str, Any]:
     return {"dtype": torch.float32, "device": torch.device("cpu")}
 
 
+def is_linear(module: nn.Module) -> bool:
+    """Whether ``module`` is the built-in net without hidden layers."""
+    return isinstance(module, TabularNet) and not module.body
+
+
 def dense_input(batch: Batch) -> Tensor:
     """What the user's module receives: the numeric part, then one column a level."""
     if not batch.n_levels:

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from skfairdro._engine._backprop import Backprop
-from skfairdro._engine._forward import forward, tensor_options
+from skfairdro._engine._forward import forward, is_linear, tensor_options
 from skfairdro._engine._losses import Loss
 from skfairdro._engine._methods import Stepper, TrainingMethod
 from skfairdro._engine._schedule import Schedule
@@ -22,6 +22,8 @@ _LEVEL_PRIOR = 15.0
 # More columns give more ways to memorise, so the prior on other weights grows with them.
 _PRIOR_PER_COLUMN = 0.3
 _MAX_WEIGHT_PRIOR = 5.0
+# A linear model has no later layers to scale shrunken weights up again.
+_LINEAR_PRIOR = 1.0
 # On fewer rows than this the priors grow no further, or they would flatten the net.
 _FEW_ROWS = 600
 
@@ -168,12 +170,14 @@ def _priors(module: nn.Module, table: Table, shrinkage: float) -> list[tuple[Ten
     indicators = np.append(encoder.binary, np.ones(len(encoder.flagged), dtype=bool))
     n_columns = len(encoder.numeric) + len(encoder.categorical)
     other = min(_PRIOR_PER_COLUMN * n_columns, _MAX_WEIGHT_PRIOR) / module.spec["n_outputs"]
+    level = _LINEAR_PRIOR if is_linear(module) else _LEVEL_PRIOR
+    other = min(other, level)
     priors: list[tuple[Tensor, Tensor]] = []
     for name, parameter in module.named_parameters():
         if parameter.ndim < 2 or not parameter.numel():
             continue
-        prior: Any = _LEVEL_PRIOR if name == "stem.levels" else other
+        prior: Any = level if name == "stem.levels" else other
         if name == "stem.linear.weight":
-            prior = np.where(indicators, _LEVEL_PRIOR, other)
+            prior = np.where(indicators, level, other)
         priors.append((parameter, parameter.new_tensor(prior * shrinkage)))
     return priors

@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass
 
 LEARNING_RATE = 0.005
+_LINEAR_RATE = 0.05  # the weights of a single layer have much further to go
 _MIN_STEPS = 500
 _MIN_EPOCHS = 6
 _MAX_EPOCHS = 200
@@ -29,6 +30,7 @@ class Schedule:
         batch_size: int | str,
         learning_rate: float | str,
         min_steps: int = 0,
+        linear: bool = False,
     ) -> "Schedule":
         """Resolve the ``"auto"`` values for a table of this size."""
         if isinstance(batch_size, str):
@@ -40,8 +42,9 @@ class Schedule:
         if isinstance(max_epochs, str):
             steps = max(min_steps, _MIN_STEPS * min(max(n_classes - 1, 1), 20))
             max_epochs = min(max(math.ceil(steps / steps_per_epoch), _MIN_EPOCHS), _MAX_EPOCHS)
-        rate = LEARNING_RATE if isinstance(learning_rate, str) else float(learning_rate)
-        return cls(int(max_epochs), batch_size, steps_per_epoch, rate)
+        if isinstance(learning_rate, str):
+            learning_rate = _LINEAR_RATE if linear else LEARNING_RATE
+        return cls(int(max_epochs), batch_size, steps_per_epoch, float(learning_rate))
 
     @property
     def n_steps(self) -> int:

@@ -8,6 +8,8 @@ import torch
 from numpy.testing import assert_allclose, assert_array_equal
 from sklearn.base import clone
 from sklearn.exceptions import NotFittedError
+from sklearn.linear_model import LogisticRegression
+from sklearn.metrics import log_loss
 from sklearn.model_selection import GridSearchCV
 from skorch import callbacks
 from torch import nn
@@ -16,6 +18,7 @@ from skfairdro import ConstrainedNNClassifier
 from skfairdro._engine import ColumnEncoder, Run
 from skfairdro._engine._losses import CrossEntropy
 from skfairdro._engine._schedule import Schedule
+from skfairdro.datasets import load_acs_income
 from skfairdro.networks._build import build_network
 
 
@@ -219,6 +222,17 @@ def test_an_interrupted_fit_resumes_to_the_same_result(people, tmp_path, params)
     assert_array_equal(model.predict_proba(X), whole.predict_proba(X))
     with pytest.raises(KeyboardInterrupt):  # other groups: another fit, from its first epoch
         model.fit(X, y, sensitive_features=group[::-1])
+
+
+def test_a_linear_model_fits_as_well_as_logistic_regression():
+    acs = load_acs_income("OK")
+    X, y = acs.data, acs.target
+    scaled = pd.get_dummies(X).astype(float)
+    scaled[["AGEP", "SCHL", "WKHP"]] /= 10
+    reference = LogisticRegression(solver="newton-cholesky").fit(scaled[::2], y[::2])
+    linear = net(hidden_layer_sizes=(), max_epochs="auto").fit(X[::2], y[::2])
+    best = log_loss(y[1::2], reference.predict_proba(scaled[1::2]))
+    assert log_loss(y[1::2], linear.predict_proba(X[1::2])) < best + 0.005
 
 
 def test_a_warm_start_carries_on(people):
