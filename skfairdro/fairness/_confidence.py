@@ -19,7 +19,7 @@ from sklearn.exceptions import ConvergenceWarning
 from skfairdro._engine import Host, Table
 from skfairdro._groups import take_rows
 from skfairdro.fairness import _population
-from skfairdro.fairness._enforce import enforce
+from skfairdro.fairness._enforce import enforce, measure
 from skfairdro.fairness._problem import Problem
 from skfairdro.fairness._proportions import Floats
 from skfairdro.metrics._criteria import is_binomial
@@ -93,14 +93,14 @@ def fit_with_confidence(model: Any, X: Any, problem: Problem, host: Host) -> dic
 
     def test(index: int) -> Floats:
         load(index)
-        predicted = model._decide(_scores(model, held_table, host))
+        predicted = model._decide(measure(model, held_table, host.scores))
         upper = [_population.gap_upper_bound(c, predicted, alpha) for c, _ in held.constraints]
         return np.array(upper)
 
     bounds = np.array([bound for _, bound in problem.bounds])
     chosen, upper = fixed_sequence(test, n_candidates, bounds)
     load(chosen)
-    logits = _scores(model, everything, host)
+    logits = measure(model, everything, host.scores)
     verdict = problem.verdict(logits, model._cut) | {"gap_upper_bound_": problem.one_each(upper)}
     if (upper > bounds).any():
         verdict["feasible_"] = False
@@ -129,10 +129,6 @@ def _check_classes(train: Problem) -> None:
             f"confidence holds out {HELD_SHARE:.0%} of the rows, which leaves no training row of "
             f"class {absent[0]!r}. Add rows, merge rare classes or set confidence=None."
         )
-
-
-def _scores(model: Any, table: Table, host: Host) -> Floats:
-    return model._logits(table) if host.scores is None else host.scores(model, table)
 
 
 def _width(training_error: float, alpha: float) -> float:
@@ -175,7 +171,7 @@ def _candidates(
             for own, start, end in zip(model.module_.parameters(), fair, accurate, strict=True):
                 own.copy_(torch.lerp(start, end, index / (_CANDIDATES - 1)))
         if train.cutoff.floating:
-            model._cut = train.cutoff.cut(_scores(model, table, host), train.weight)
+            model._cut = train.cutoff.cut(measure(model, table, host.scores), train.weight)
 
     return _CANDIDATES, load
 

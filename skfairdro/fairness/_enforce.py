@@ -19,6 +19,11 @@ Scores = Callable[[Any, Table], NDArray[np.float64]]
 _ROUNDS = 12
 
 
+def measure(model: Any, table: Table, scores: Scores | None) -> NDArray[np.float64]:
+    """The logits that decide: a wrapper's ``scores`` if it has its own, or else the net's."""
+    return model._logits(table) if scores is None else scores(model, table)
+
+
 def enforce(
     model: Any, table: Table, problem: Problem, may_repair: bool, scores: Scores | None = None
 ) -> NDArray[np.float64]:
@@ -32,7 +37,7 @@ def enforce(
     with threads_for(model.module_):
         layer = LastLayer(model.module_, table) if constraints else None
         if layer is None or not layer.found:
-            logits = model._logits(table) if scores is None else scores(model, table)
+            logits = measure(model, table, scores)
             model._cut = problem.cutoff.cut(logits, problem.weight)
             return logits
         features, logits = layer.read()
@@ -48,7 +53,7 @@ def enforce(
             if scores is None and isinstance(model.module_, TabularNet):
                 logits = logits + (features @ change).reshape(logits.shape)
                 break
-            logits = model._logits(table) if scores is None else scores(model, table)
+            logits = measure(model, table, scores)
             if not met and attempt:  # a tighter aim would be missed too
                 break
         model._cut = problem.cutoff.cut(logits, problem.weight)

@@ -50,14 +50,14 @@ class Multipliers(TrainingMethod):
         updates = max(1, min(round(in_all / run.n_epochs), steps // _MIN_WINDOW))
         self._window = math.ceil(steps / updates)
         self._recent: list[tuple[NDArray[np.intp], NDArray[Any]]] = []
-        self._slots: dict[Any, int] = {}
+        slots: dict[Any, int] = {}
         labels = self._terms[0].groups.labels
         for label in (*self.state.get("labels", ()), *labels):
-            self._slots.setdefault(label, len(self._slots))
-        self._present = np.array([self._slots[label] for label in labels], dtype=np.intp)
-        self.state["labels"] = list(self._slots)
+            slots.setdefault(label, len(slots))
+        self._present = np.array([slots[label] for label in labels], dtype=np.intp)
+        self.state["labels"] = list(slots)
         for key, array in self._remembered():
-            stored = np.zeros((*array.shape[:-1], len(self._slots)))
+            stored = np.zeros((*array.shape[:-1], len(slots)))
             stored[..., self._present] = array
             if key in self.state:
                 stored[..., : self.state[key].shape[-1]] = self.state[key]
