@@ -5,6 +5,7 @@ from typing import Any
 
 from skfairdro import _limits
 from skfairdro._engine import Host, Movement, TrainingMethod
+from skfairdro._engine._forward import is_linear
 from skfairdro.networks import TabularNet
 from skfairdro.wdro._ball import Ball
 from skfairdro.wdro._linear import ConvexFinish
@@ -34,7 +35,7 @@ class RobustHost(Host):
             self.training = self._for_own_module(model, movement)
         elif self.training == "auto":
             self.training = "lipschitz"
-        linear = isinstance(module, TabularNet) and not len(module.body)
+        linear = is_linear(module)
         if self.training == "lipschitz" and linear and self.alone:
             return [ConvexFinish(self.ball, movement, self.loss)]
         if self.training is None or not self.ball.radius:
