@@ -1,3 +1,4 @@
+import inspect
 import json
 import pickle
 import runpy
@@ -19,6 +20,15 @@ MODELS = [
     for folder in FOLDERS
     for name in EXPECTED[folder]["models"]
 ]
+COMPOSED = {
+    folder: json.loads((folder / "expected.json").read_text("utf-8"))
+    for folder in (each / "compositions" for each in FOLDERS)
+}
+COMPOSITIONS = [
+    pytest.param(folder, name, id=f"{folder.parent.name}/{name}")
+    for folder in COMPOSED
+    for name in COMPOSED[folder]["uses"]
+]
 
 pytestmark = pytest.mark.filterwarnings("ignore::sklearn.exceptions.InconsistentVersionWarning")
 
@@ -31,10 +41,12 @@ def rows_and_targets(folder, name):
     return pd.DataFrame(EXPECTED[folder]["rows"]), EXPECTED[folder]["models"][name]["y"]
 
 
-@pytest.mark.parametrize(("folder", "name"), MODELS)
-def test_a_saved_model_still_gives_its_answers(folder, name):
-    model, expected = load(folder, name), EXPECTED[folder]["models"][name]["answers"]
-    found = WRITER["answers"](model, *rows_and_targets(folder, name))
+def use(folder, name, saved):
+    X, score = pd.DataFrame(COMPOSED[folder]["rows"]), pd.Series(COMPOSED[folder]["score"])
+    return WRITER["uses"](name, saved, lambda other: load(folder, other), X, score)
+
+
+def assert_answers(found, expected):
     assert found.keys() == expected.keys()
     for key, values in expected.items():
         if np.asarray(values).dtype.kind == "f":
@@ -44,9 +56,44 @@ def test_a_saved_model_still_gives_its_answers(folder, name):
 
 
 @pytest.mark.parametrize(("folder", "name"), MODELS)
+def test_a_saved_model_still_gives_its_answers(folder, name):
+    model, expected = load(folder, name), EXPECTED[folder]["models"][name]["answers"]
+    found = WRITER["answers"](model, *rows_and_targets(folder, name))
+    assert_answers(found, expected)
+
+
+@pytest.mark.parametrize(("folder", "name"), MODELS)
 def test_a_saved_model_has_every_parameter_of_this_release(folder, name):
     model = load(folder, name)
-    assert clone(model).get_params().keys() == model.get_params().keys()
+    assert set(inspect.signature(type(model)).parameters) <= set(vars(model))
+    X, _ = rows_and_targets(folder, name)
+    assert not hasattr(clone(model), "n_features_in_")
+    np.testing.assert_array_equal(pickle.loads(pickle.dumps(model)).predict(X), model.predict(X))
+
+
+@pytest.mark.parametrize(("folder", "name"), COMPOSITIONS)
+def test_a_saved_composition_still_gives_its_answers(folder, name):
+    expected = COMPOSED[folder]
+    if name in ("certificate", "report") and pd.__version__ < expected["pandas"][0]:
+        pytest.skip("pandas cannot open the frames of a later major version")
+    assert_answers(use(folder, name, load(folder, name)), expected["uses"][name])
+
+
+@pytest.mark.parametrize("folder", COMPOSED, ids=lambda folder: folder.parent.name)
+@pytest.mark.parametrize("name", ["stream_auto", "stream_ssl_alm", "stream_pbm"])
+def test_the_golden_streams_depend_on_the_carried_state(folder, name):
+    forgetful = load(folder, name)
+    forgetful._carried["methods"].clear()
+    found, expected = use(folder, name, forgetful), COMPOSED[folder]["uses"][name]
+    assert np.abs(np.subtract(found["predict_proba"], expected["predict_proba"])).max() > 1e-3
+
+
+@pytest.mark.parametrize("folder", COMPOSED, ids=lambda folder: folder.parent.name)
+def test_a_saved_report_still_prints(folder):
+    if pd.__version__ < COMPOSED[folder]["pandas"][0]:
+        pytest.skip("pandas cannot open the frames of a later major version")
+    report = load(folder, "report")
+    assert "Under shift" in str(report) and "Under shift" in report.to_html()
 
 
 @pytest.mark.parametrize("folder", FOLDERS, ids=lambda folder: folder.name)

@@ -11,6 +11,13 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import torch
+from sklearn.base import clone
+from sklearn.compose import make_column_transformer
+from sklearn.frozen import FrozenEstimator
+from sklearn.linear_model import LogisticRegression
+from sklearn.model_selection import GridSearchCV
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import OneHotEncoder, StandardScaler
 from torch import nn
 
 import skfairdro
@@ -19,11 +26,13 @@ from skfairdro import (
     SmoothedClassifier,
     WDROBoundEstimator,
     WDROBoundRegressor,
+    audit,
     metrics,
     networks,
 )
 from skfairdro._engine._state import FORMAT_VERSION
 from skfairdro.fairness import solvers
+from skfairdro.model_selection import best_within
 
 SMALL = {"hidden_layer_sizes": (4,), "max_epochs": 12, "learning_rate": 0.05, "random_state": 0}
 N_ASKED = 12
@@ -102,9 +111,89 @@ def answers(model, X, y):
     return {name: np.asarray(value).tolist() for name, value in found.items()}
 
 
+def feed(stream, X, y):
+    """One chunk, with groups that differ enough for the multipliers to matter."""
+    return stream.partial_fit(X, y, sensitive_features=(X["hours"] > 40).to_numpy())
+
+
+def compositions(X, score):
+    """Saved objects other than one estimator on familiar rows, by name."""
+    hired = score > 0.5
+    units = {"feature_scale": {"hours": 4}, "random_state": 0}
+    fair = ConstrainedNNClassifier(sensitive_columns="sex", min_group_size=2, **SMALL)
+    columns = (StandardScaler(), ["hours"]), (OneHotEncoder(), ["zone"])
+    foreign = make_pipeline(make_column_transformer(*columns), LogisticRegression())
+    scoring = {"accuracy": "accuracy", "fairness": metrics.fairness_scorer()}
+    search = GridSearchCV(fair, {"bound": [0.02, 0.5]}, scoring=scoring, cv=2)
+    found = {
+        "search": search.set_params(refit=best_within(0.3)),
+        "smoothed_foreign": SmoothedClassifier(foreign, noisy_copies=2, **units),
+        "robust_foreign": WDROBoundEstimator(foreign, **units),
+        "smoothed_frozen": SmoothedClassifier(FrozenEstimator(clone(fair).fit(X, hired)), **units),
+        "robust_frozen": WDROBoundEstimator(FrozenEstimator(clone(fair).fit(X, hired)), **units),
+        "unseen_levels": clone(fair).set_params(bound=0.4, confidence=0.9),
+    }
+    found = {name: model.fit(X, hired) for name, model in found.items()}
+    for solver in ("auto", "ssl_alm", "pbm"):
+        stream = clone(fair).set_params(solver=solver, bound=0.01, batch_size=16)
+        stream.set_params(sensitive_columns=None)
+        stream.set_params(learning_rate="auto" if solver == "ssl_alm" else 0.05)
+        found[f"stream_{solver}"] = feed(stream, X[:300], hired[:300])
+    robust = found["robust_frozen"]
+    return found | {
+        "scorers": [metrics.worst_class_scorer(0.1), metrics.wdro_scorer(0.1)],
+        "certificate": robust.certify(X[:40], hired[:40], radius=[0.01, 0.1]),
+        "report": audit(found["robust_foreign"], X, hired, sensitive_features=X["sex"]),
+    }
+
+
+def uses(name, saved, load, X, score):
+    """What a user gets from one of ``compositions``. ``load`` opens the others."""
+    hired = score > 0.5
+    rows, y = X[:N_ASKED], hired[:N_ASKED]
+    if name == "search":
+        scores = [saved.scorer_["fairness"](saved, X, hired), saved.refit(saved.cv_results_)]
+        return answers(saved, rows, y) | {"scores": scores}
+    if name == "unseen_levels":
+        claim = audit(saved, X, hired).guarantee
+        claims = {"claim": claim, "upper": saved.gap_upper_bound_}
+        return answers(saved, rows.assign(job="pilot"), y) | claims
+    if name.startswith("stream"):
+        return answers(feed(saved, X[300:], hired[300:]), rows, y)
+    if name == "scorers":
+        scored = load("smoothed_foreign"), load("robust_foreign")
+        return {"scores": [s(model, rows, y) for s, model in zip(saved, scored, strict=True)]}
+    if name == "certificate":
+        witness = saved[1].error.witness
+        moved = witness.X["hours"].tolist()
+        return {"text": repr(saved), "upper": saved.gap.upper.tolist(), "witness": moved}
+    if name == "report":
+        found = saved.to_dict()
+        return {key: found[key] for key in ("summary", "guarantee", "groups", "gaps", "shift")}
+    moving = {"scale": list(saved.feature_scale_), "fixed": saved.fixed_features_}
+    return answers(saved, rows, y) | moving
+
+
+def write_compositions(folder):
+    X, score = people(400)
+    folder = folder / "compositions"
+    folder.mkdir(exist_ok=True)
+    saved = compositions(X, score)
+    for name, value in saved.items():
+        (folder / f"{name}.pkl").write_bytes(pickle.dumps(value, protocol=4))
+    expected = {
+        "rows": X.astype(object).where(X.notna(), None).to_dict("list"),
+        "score": score.tolist(),
+        "pandas": pd.__version__,
+        "uses": {name: uses(name, value, saved.get, X, score) for name, value in saved.items()},
+    }
+    (folder / "expected.json").write_text(json.dumps(expected) + "\n", encoding="utf-8")
+
+
 def main():
     folder = Path(__file__).with_name(f"format_{FORMAT_VERSION}")
     folder.mkdir(exist_ok=True)
+    write_compositions(folder)
     X, score = people(400)
     rows = X[:N_ASKED].astype(object).where(X[:N_ASKED].notna(), None)
     expected = {"rows": rows.to_dict("list"), "models": {}}
