@@ -21,7 +21,7 @@ docs: $(INSTALLED)
 
 # DATA is the folder of public tables that docs/benchmarks/index.md lists.
 benchmarks: $(INSTALLED)
-	$(BIN)/python examples/benchmarks/run_all.py --data "$(DATA)"
+	$(BIN)/python benchmarks/run_all.py --data "$(DATA)"
 
 $(INSTALLED): pyproject.toml
 	$(PYTHON) -m venv .venv

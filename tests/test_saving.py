@@ -21,7 +21,7 @@ from skfairdro import (
     WDROBoundEstimator,
     WDROBoundRegressor,
 )
-from skfairdro._engine import _state
+from skfairdro._models import packing
 from skfairdro.fairness.solvers import ALM
 from skfairdro.metrics import EqualizedOdds, ErrorParity
 
@@ -139,7 +139,7 @@ def assert_same(found, expected):
     elif isinstance(expected, list | tuple):
         for left, right in zip(found, expected, strict=True):
             assert_same(left, right)
-    elif isinstance(expected, BaseEstimator) or type(expected) in _state._RECORDS.values():
+    elif isinstance(expected, BaseEstimator) or type(expected) in packing._RECORDS.values():
         for name in vars(expected).keys() - {"_codes"}:
             assert_same(getattr(found, name), getattr(expected, name))
     else:
@@ -224,9 +224,9 @@ def test_a_model_opens_from_a_read_only_memory_map(tmp_path):
 @pytest.mark.parametrize("library", [pickle, skops.io])
 @pytest.mark.parametrize("case", ["confidence", "smoothed and fair", "robust", "regressor"])
 def test_a_newer_format_is_refused_by_its_version(case, library, monkeypatch):
-    model, newer = fitted(case), _state.FORMAT_VERSION + 1
+    model, newer = fitted(case), packing.FORMAT_VERSION + 1
     with monkeypatch.context() as later_release:
-        later_release.setattr(_state, "FORMAT_VERSION", newer)
+        later_release.setattr(packing, "FORMAT_VERSION", newer)
         data = library.dumps(model)
     trust = {} if library is pickle else {"trusted": skops.io.get_untrusted_types(data=data)}
     with pytest.raises(ValueError, match=rf"format version {newer}.*Upgrade skfairdro"):

@@ -9,7 +9,7 @@ import pandas as pd
 from sklearn.base import clone
 from sklearn.model_selection import train_test_split
 
-from skfairdro._optional import require
+from skfairdro._utils.optional import require
 from skfairdro.datasets import load_acs_income
 from skfairdro.fairness import ConstrainedNNClassifier
 from skfairdro.inspection import GroupRatesDisplay, ShiftCurveDisplay, audit

@@ -10,7 +10,7 @@ import joblib
 import pandas as pd
 from tqdm.auto import tqdm
 
-from skfairdro._optional import require
+from skfairdro._utils.optional import require
 from skfairdro._version import __version__
 from skfairdro.benchmark._arguments import count
 from skfairdro.benchmark._fairness_report import summarise, write_plots

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from skfairdro._optional import require
+from skfairdro._utils.optional import require
 from skfairdro.benchmark._fairness_trial import METHODS, N_BINS
 
 MEASURES = ["Ind", "Sp", "Ina", "Sf", "Wd", "train_gap", "test_gap"]

@@ -13,11 +13,14 @@ from sklearn.model_selection import train_test_split
 from sklearn.preprocessing import StandardScaler
 
 from skfairdro import metrics
-from skfairdro._engine import Batch, Host, Run, TrainingMethod
-from skfairdro._engine._classifier import probabilities
-from skfairdro._engine._forward import predict_logits
-from skfairdro._engine._schedule import LEARNING_RATE
-from skfairdro._groups import encode_groups
+from skfairdro._data.batch import Batch
+from skfairdro._data.groups.encode import encode_groups
+from skfairdro._estimator.classifier import probabilities
+from skfairdro._models.forward import predict_logits
+from skfairdro._training.extras import Host, TrainingMethod
+from skfairdro._training.schedule import LEARNING_RATE
+from skfairdro._training.state import TrainingState
+from skfairdro._utils.types import Floats, Indices
 from skfairdro.datasets import load_acs_income
 from skfairdro.fairness import ConstrainedNNClassifier
 from skfairdro.fairness.solvers import SOLVERS, Penalty
@@ -74,15 +77,15 @@ class Trial:
 
 
 @dataclass(frozen=True)
-class Rows:
+class Split:
     """The training or the test rows, with the trial's criterion on them."""
 
-    X: NDArray[np.float64]
-    y: NDArray[np.intp]
+    X: Floats
+    y: Indices
     groups: NDArray[Any]
     cells: Cells
 
-    def loss_and_gap(self, proba: NDArray[np.float64]) -> tuple[float, float]:
+    def loss_and_gap(self, proba: Floats) -> tuple[float, float]:
         return log_loss(self.y, proba), self.cells.gap(proba.argmax(axis=1), proba)
 
 
@@ -109,7 +112,7 @@ def run_trial(trial: Trial) -> dict[str, Any]:
     return {"summary": asdict(trial) | summary, "trace": tracer.points, "histograms": histograms}
 
 
-def load_rows(trial: Trial) -> tuple[Rows, Rows]:
+def load_rows(trial: Trial) -> tuple[Split, Split]:
     """The paper's protocol: codes standardised as numbers, and one 80/20 split by group."""
     bunch = load_acs_income(trial.state)
     frame = pd.concat([bunch.data, bunch.sensitive], axis=1).astype(float)
@@ -128,7 +131,7 @@ def load_rows(trial: Trial) -> tuple[Rows, Rows]:
     criterion = resolve_criterion(trial.criterion)
     options = {"n_classes": 2, "positive": 1, "min_group_size": _MIN_GROUP_SIZE}
     train, test = (
-        Rows(X[i], y[i], groups[i], Cells(criterion, encode_groups(groups[i]), y[i], **options))
+        Split(X[i], y[i], groups[i], Cells(criterion, encode_groups(groups[i]), y[i], **options))
         for i in parts
     )
     return train, test
@@ -163,7 +166,7 @@ def _scale(model: ConstrainedNNClassifier, name: str, factor: float) -> None:
     model.set_params(**{name: min(value, 1.0) if name == "solver__gamma" else value})
 
 
-def _test_metrics(rows: Rows, proba: NDArray[np.float64]) -> dict[str, float]:
+def _test_metrics(rows: Split, proba: Floats) -> dict[str, float]:
     """The paper's five, for the worst pair of groups, and the criterion's gap."""
     predicted = proba.argmax(axis=1)
     options = {"sensitive_features": rows.groups, "min_group_size": _MIN_GROUP_SIZE}
@@ -184,19 +187,19 @@ def _test_metrics(rows: Rows, proba: NDArray[np.float64]) -> dict[str, float]:
 class _Tracer(TrainingMethod, Host):
     """Notes the training loss and gap against CPU time, leaving out the time that this takes."""
 
-    def __init__(self, rows: Rows) -> None:
+    def __init__(self, rows: Split) -> None:
         self.points: list[dict[str, float]] = []
         self._rows, self._origin = rows, time.thread_time()
 
     def methods(self, model: Any) -> list[TrainingMethod]:
         return [self]
 
-    def start(self, run: Run) -> None:
+    def start(self, training: TrainingState) -> None:
         self._origin = time.thread_time()
 
-    def prepare(self, batch: Batch, run: Run) -> Batch:
-        if run.step * _N_TRACE_POINTS >= len(self.points) * run.n_steps:
-            self.note(lambda: probabilities(predict_logits(run.module, run.table)))
+    def prepare(self, batch: Batch, training: TrainingState) -> Batch:
+        if training.step * _N_TRACE_POINTS >= len(self.points) * training.n_steps:
+            self.note(lambda: probabilities(predict_logits(training.module, training.table)))
         return batch
 
     def note(self, predict_proba: Any) -> dict[str, float]:

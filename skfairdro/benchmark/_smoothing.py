@@ -12,7 +12,7 @@ import pandas as pd
 from joblib import Parallel, delayed
 from tqdm.auto import tqdm
 
-from skfairdro._optional import require
+from skfairdro._utils.optional import require
 from skfairdro.benchmark._arguments import count
 from skfairdro.benchmark._smoothing_plots import plot_results
 from skfairdro.datasets import load_letter, load_satimage

@@ -4,7 +4,7 @@ from typing import Any
 
 import pandas as pd
 
-from skfairdro._optional import require
+from skfairdro._utils.optional import require
 
 _CURVES = {"certified_accuracy": "all classes", "worst_class_accuracy": "worst class"}
 

@@ -12,7 +12,7 @@ from joblib import Parallel, delayed
 from sklearn.model_selection import train_test_split
 from tqdm.auto import tqdm
 
-from skfairdro._optional import require
+from skfairdro._utils.optional import require
 from skfairdro.benchmark._wdro_shift import embedded_states, plot_shift, read_states, state_shift
 from skfairdro.datasets import load_acs_income, load_satimage
 from skfairdro.wdro import Bracket, WDROBoundEstimator

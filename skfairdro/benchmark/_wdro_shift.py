@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 from sklearn.model_selection import train_test_split
 
-from skfairdro._optional import require
+from skfairdro._utils.optional import require
 from skfairdro.datasets import load_acs_income
 from skfairdro.wdro import Certificate, WDROBoundEstimator, estimate_radius
 

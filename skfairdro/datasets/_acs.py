@@ -9,8 +9,8 @@ import pandas as pd
 from sklearn.datasets import get_data_home
 from sklearn.utils import Bunch
 
-from skfairdro._optional import require
-from skfairdro._validation import BOOLEAN, NONE, check_parameters, instance, integer, options
+from skfairdro._utils.optional import require
+from skfairdro._utils.validation import BOOLEAN, NONE, check_parameters, instance, integer, options
 from skfairdro.datasets import _pums
 from skfairdro.datasets._bunch import make_acs_bunch
 

@@ -1,17 +1,17 @@
-"""The column encoding as ONNX operators: what ``ColumnEncoder`` and ``Table.batch`` compute."""
+"""The column encoding as ONNX operators: what ``ColumnEncoder`` and a batch compute."""
 
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from skfairdro._engine import ColumnEncoder
+from skfairdro._data.encoder import ColumnEncoder
 from skfairdro.export._graph import ML_DOMAIN, ROWS, Graph
-from skfairdro.export._inputs import MATRIX, Column, Layout
+from skfairdro.export._inputs import MATRIX, InputColumn, Layout
 
 
 @dataclass
-class Encoded:
+class EncodedNames:
     """The values that stand for the parts of a ``Batch``; None for a part without columns."""
 
     numeric: str | None
@@ -19,7 +19,7 @@ class Encoded:
     missing: str | None
 
 
-def encode(graph: Graph, encoder: ColumnEncoder, layout: Layout) -> Encoded:
+def encode(graph: Graph, encoder: ColumnEncoder, layout: Layout) -> EncodedNames:
     """Declare the graph's inputs, and encode them."""
     columns = {column.position: column for column in layout.columns}
     if layout.matrix:
@@ -42,7 +42,7 @@ def encode(graph: Graph, encoder: ColumnEncoder, layout: Layout) -> Encoded:
             encoder.categorical, encoder.levels, starts, strict=False
         )
     ]
-    encoded = Encoded(None, graph.add("Concat", *codes, axis=1) if codes else None, None)
+    encoded = EncodedNames(None, graph.add("Concat", *codes, axis=1) if codes else None, None)
     if encoder.numeric:
         encoded.numeric, encoded.missing = _scaled(graph, block(encoder.numeric), encoder)
     return encoded
@@ -59,7 +59,7 @@ def _scaled(graph: Graph, values: str, encoder: ColumnEncoder) -> tuple[str, str
     return scaled, missing
 
 
-def _codes(graph: Graph, values: str, column: Column, levels: list[Any], unseen: int) -> str:
+def _codes(graph: Graph, values: str, column: InputColumn, levels: list[Any], unseen: int) -> str:
     """The code of each value: ``unseen``, or one of those after it for each of ``levels``."""
     codes = {level: unseen + 1 + index for index, level in enumerate(levels)}
     missing = codes.pop(None, unseen)

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from skfairdro._optional import require
+from skfairdro._utils.optional import require
 
 OPSET = 20
 ML_DOMAIN = "ai.onnx.ml"

@@ -10,7 +10,8 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from skfairdro._engine import ColumnEncoder, _reading
+from skfairdro._data.columns import as_table, column_at, densify, distinct, number_block
+from skfairdro._data.encoder import ColumnEncoder
 
 METADATA_KEY = "skfairdro.columns"
 MATRIX = "X"
@@ -19,7 +20,7 @@ _MISSING_TEXT = ("<NA>", "nan", "None")
 
 
 @dataclass
-class Column:
+class InputColumn:
     """A column that the net reads. For a text input, ``missing`` lists what means no value."""
 
     name: str
@@ -31,7 +32,7 @@ class Column:
 class Layout:
     """The columns that an exported model reads, as one matrix or as an input each."""
 
-    columns: list[Column]
+    columns: list[InputColumn]
     n_columns: int  # at fit, with the withheld ones
     named: bool
     matrix: bool
@@ -43,7 +44,7 @@ class Layout:
         columns = []
         for position in sorted(encoder.numeric + encoder.categorical):
             name = str(encoder.names[position]) if named else f"x{position}"
-            columns.append(Column(name, position, _missing_text(levels.get(position), name)))
+            columns.append(InputColumn(name, position, _missing_text(levels.get(position), name)))
         for name, times in Counter(column.name for column in columns).items():
             if times > 1 or not name:
                 raise ValueError(
@@ -59,7 +60,7 @@ class Layout:
     @classmethod
     def from_json(cls, text: str) -> "Layout":
         fields = json.loads(text)
-        return cls(**{**fields, "columns": [Column(**column) for column in fields["columns"]]})
+        return cls(**{**fields, "columns": [InputColumn(**column) for column in fields["columns"]]})
 
     def locate(self, table: Any) -> list[int]:
         """The position in ``table`` of each column: by name if both have names."""
@@ -110,22 +111,22 @@ def onnx_inputs(session: Any, X: Any) -> dict[str, NDArray[Any]]:
     if METADATA_KEY not in described:
         raise ValueError("session runs a model that did not come from skfairdro.to_onnx.")
     layout = Layout.from_json(described[METADATA_KEY])
-    table = _reading.as_table(X)
+    table = as_table(X)
     positions = layout.locate(table)
     if layout.matrix:
-        block = _reading.number_block(table, positions, list(positions))
-        return {MATRIX: _reading.densify(block)}
+        block = number_block(table, positions, list(positions))
+        return {MATRIX: densify(block)}
     return {
         column.name: _values(table, position, column)
         for column, position in zip(layout.columns, positions, strict=True)
     }
 
 
-def _values(table: Any, position: int, column: Column) -> NDArray[Any]:
+def _values(table: Any, position: int, column: InputColumn) -> NDArray[Any]:
     if column.missing is None:
-        block = _reading.number_block(table, [position], [column.name])
-        return _reading.densify(block)[:, 0]
-    rows, values = _reading.distinct(_reading.column_at(table, position))
+        block = number_block(table, [position], [column.name])
+        return densify(block)[:, 0]
+    rows, values = distinct(column_at(table, position))
     # Text that happens to spell a missing value is an unseen level, and must stay one.
     texts = [f"{text} (text)" if text in column.missing else text for text in map(str, values)]
     return np.array([*texts, column.missing[0]], dtype=object)[rows]

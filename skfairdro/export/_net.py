@@ -11,10 +11,11 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from skfairdro._engine import Batch, ColumnEncoder, forward
-from skfairdro._engine._forward import tensor_options
-from skfairdro._optional import require
-from skfairdro.export._encoding import Encoded
+from skfairdro._data.batch import Batch
+from skfairdro._data.encoder import ColumnEncoder
+from skfairdro._models.forward import forward, tensor_options
+from skfairdro._utils.optional import require
+from skfairdro.export._encoding import EncodedNames
 from skfairdro.export._graph import OPSET, Graph
 from skfairdro.networks._tabular import InputLayer
 
@@ -52,7 +53,7 @@ class _Logits(nn.Module):
         return forward(self.module, batch).double()
 
 
-def logits(graph: Graph, module: nn.Module, encoder: ColumnEncoder, rows: Encoded) -> str:
+def logits(graph: Graph, module: nn.Module, encoder: ColumnEncoder, rows: EncodedNames) -> str:
     """Apply ``module`` to encoded rows: one logit a row, or one a class."""
     operands = {"numeric": rows.numeric, "codes": rows.codes}
     given = {name: value for name, value in operands.items() if value is not None}

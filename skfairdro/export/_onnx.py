@@ -9,9 +9,9 @@ from sklearn.base import is_regressor
 from sklearn.frozen import FrozenEstimator
 from sklearn.utils.validation import check_is_fitted
 
-from skfairdro._engine import NetEstimator
+from skfairdro._estimator.base import NetEstimator
 from skfairdro._version import __version__
-from skfairdro.export._encoding import Encoded, encode
+from skfairdro.export._encoding import EncodedNames, encode
 from skfairdro.export._graph import ML_DOMAIN, ML_OPSET, OPSET, ROWS, Graph
 from skfairdro.export._inputs import METADATA_KEY, Layout
 from skfairdro.export._net import logits
@@ -116,7 +116,7 @@ def _predictor(model: Any) -> Any:
     return model
 
 
-def _classify(graph: Graph, model: Any, rows: Encoded) -> None:
+def _classify(graph: Graph, model: Any, rows: EncodedNames) -> None:
     """Give out the labels, and beside them the probabilities or scores."""
     classes, n_classes = _labels(model.classes_), len(model.classes_)
     name, shape = "probabilities", [ROWS, n_classes]

@@ -4,11 +4,11 @@ from typing import Any
 
 import numpy as np
 
-from skfairdro import _limits
-from skfairdro.export._encoding import Encoded
+from skfairdro._utils import limits
+from skfairdro.export._encoding import EncodedNames
 from skfairdro.export._graph import Graph
 from skfairdro.export._net import logits
-from skfairdro.smoothing._noise import Bank, Stream
+from skfairdro.smoothing._noise import NoiseDraws, NoiseUse
 
 
 def class_index(graph: Graph, scores: str, n_classes: int, cut: float) -> str:
@@ -18,7 +18,7 @@ def class_index(graph: Graph, scores: str, n_classes: int, cut: float) -> str:
     return graph.add("ArgMax", scores, axis=1, keepdims=0)
 
 
-def votes(graph: Graph, model: Any, rows: Encoded) -> str:
+def votes(graph: Graph, model: Any, rows: EncodedNames) -> str:
     """Each row's votes by class, under the draws that ``predict`` uses.
 
     The graph scans the rows, so that it holds the noisy copies of only one at a time.
@@ -30,7 +30,7 @@ def votes(graph: Graph, model: Any, rows: Encoded) -> str:
 
     body = graph.nested()
     row, may_move = (body.input(body.new_name(), np.float64, [width]) for _ in range(2))
-    copies = Encoded(body.add("Add", row, body.add("Mul", moves, may_move)), None, None)
+    copies = EncodedNames(body.add("Add", row, body.add("Mul", moves, may_move)), None, None)
     if rows.codes is not None:
         scanned.append(rows.codes)
         codes = body.input(body.new_name(), np.int64, [len(encoder.categorical)])
@@ -45,9 +45,9 @@ def votes(graph: Graph, model: Any, rows: Encoded) -> str:
 def _moves(model: Any) -> Any:
     """The bank of noise in encoded units, with zeros for the inputs that never move."""
     movement, shape = model._movement, (model.n_samples, model.encoder_.n_numeric_inputs)
-    _limits.EXPORTED_NOISE.check(shape[0] * shape[1], "The model")
-    bank = Bank(model._noise, len(movement.columns), model.seed_)
-    draws = np.concatenate(list(bank.blocks(Stream.PREDICT, model.n_samples)))
+    limits.EXPORTED_NOISE.check(shape[0] * shape[1], "The model")
+    noise_draws = NoiseDraws(model._noise, len(movement.columns), model.seed_)
+    draws = np.concatenate(list(noise_draws.blocks(NoiseUse.PREDICT, model.n_samples)))
     moves = np.zeros(shape)
     moves[:, movement.columns] = draws * movement.step
     return moves

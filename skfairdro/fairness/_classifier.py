@@ -8,16 +8,29 @@ from numpy.typing import NDArray
 from sklearn.base import clone
 from sklearn.utils.validation import check_is_fitted
 
-from skfairdro._engine import Host, NetClassifier, Table, TrainingMethod
-from skfairdro._engine._labels import class_weights, find_classes, read_labels
-from skfairdro._groups import MISSING_GROUPS, Groups, check_aligned, encode_groups, take_columns
-from skfairdro._validation import BOOLEAN, NONE, Rule, instance, integer, number, options, sequence
+from skfairdro._data.batch import EncodedTable
+from skfairdro._data.containers import check_aligned, take_columns
+from skfairdro._data.groups.encode import MISSING_GROUPS, encode_groups
+from skfairdro._data.groups.membership import Groups
+from skfairdro._data.labels import class_weights, find_classes, read_labels
+from skfairdro._data.proxies import warn_of_repeats
+from skfairdro._estimator.classifier import NetClassifier
+from skfairdro._training.extras import Host, TrainingMethod
+from skfairdro._utils.validation import (
+    BOOLEAN,
+    NONE,
+    Rule,
+    instance,
+    integer,
+    number,
+    options,
+    sequence,
+)
 from skfairdro.fairness._auto._multipliers import Multipliers
 from skfairdro.fairness._confidence import check_certifiable, fit_with_confidence, refuse
 from skfairdro.fairness._cutoff import Cutoff, FloatingCut
 from skfairdro.fairness._enforce import enforce
-from skfairdro.fairness._problem import Problem, pair_bounds
-from skfairdro.fairness._proxies import warn_of_repeats
+from skfairdro.fairness._task import FairnessTask, pair_bounds
 from skfairdro.fairness.solvers import resolve_solver
 from skfairdro.metrics._criteria import resolve_pos_label
 
@@ -312,14 +325,14 @@ class ConstrainedNNClassifier(NetClassifier):
             if classes is not None:
                 self._declare_classes(find_classes(read_labels(classes), classes))
             first = not hasattr(self, "encoder_")
-            X, problem = self._pose(X, y, sample_weight, sensitive_features)
+            X, task = self._pose(X, y, sample_weight, sensitive_features)
             table = self._start(X, self._withheld, stream=True)
             if first:
-                self._warn_of_inputs(table, problem)
-            self._train_under(problem, table, [], stream=True)
+                self._warn_of_inputs(table, task)
+            self._train_under(task, table, [], stream=True)
             logits = self._logits(table)
-            self._cut = problem.cutoff.cut(logits, problem.weight)
-            self.__dict__.update(problem.verdict(logits, self._cut))
+            self._cut = task.cutoff.cut(logits, task.weight)
+            self.__dict__.update(task.verdict(logits, self._cut))
         return self
 
     def enforce_bound(
@@ -349,9 +362,9 @@ class ConstrainedNNClassifier(NetClassifier):
         with self._fitting(resume=True):
             if self.confidence is not None:
                 refuse("enforce_bound", "the repaired net would not be the one that was tested")
-            X, problem = self._pose(X, y, sample_weight, sensitive_features)
-            problem.warn_of_cells()
-            self._finish(problem, self._start(X, self._withheld), Host(), repair=True)
+            X, task = self._pose(X, y, sample_weight, sensitive_features)
+            task.warn_of_cells()
+            self._finish(task, self._start(X, self._withheld), Host(), repair=True)
         return self
 
     def _fit(
@@ -365,16 +378,16 @@ class ConstrainedNNClassifier(NetClassifier):
     ) -> dict[str, Any]:
         host = host or Host()
         with self._fitting(resume=self.warm_start):
-            X, problem = self._pose(X, y, sample_weight, sensitive_features)
+            X, task = self._pose(X, y, sample_weight, sensitive_features)
             if self.confidence is not None:
-                check_certifiable(self, problem, sample_weight)
-                if problem.groups is not None and problem.groups.n_groups > 1:
-                    return fit_with_confidence(self, X, problem, host)
+                check_certifiable(self, task, sample_weight)
+                if task.groups is not None and task.groups.n_groups > 1:
+                    return fit_with_confidence(self, X, task, host)
             table = self._start(X, self._withheld)
-            problem.warn_of_cells()
-            self._warn_of_inputs(table, problem)
-            self._train_under(problem, table, host.methods(self))
-            return self._finish(problem, table, host, self.repair)
+            task.warn_of_cells()
+            self._warn_of_inputs(table, task)
+            self._train_under(task, table, host.methods(self))
+            return self._finish(task, table, host, self.repair)
 
     @property
     def _withheld(self) -> Any:
@@ -393,14 +406,14 @@ class ConstrainedNNClassifier(NetClassifier):
                 f"partial_fit, {known.tolist()}."
             )
 
-    def _pose(self, X: Any, y: Any, sample_weight: Any, sensitive: Any) -> tuple[Any, Problem]:
+    def _pose(self, X: Any, y: Any, sample_weight: Any, sensitive: Any) -> tuple[Any, FairnessTask]:
         """Check the arguments of a fit, and state what it must achieve."""
         bounds = pair_bounds(self.constraint, self.bound)
         table, target, weight = self._read(X, y, sample_weight)
         self._asked = self._request()
         check_aligned(X=X, y=y, sample_weight=sample_weight, sensitive_features=sensitive)
         pos_label = resolve_pos_label(self.classes_, self.pos_label, [c for c, _ in bounds])
-        return table, Problem(
+        return table, FairnessTask(
             bounds=bounds,
             listed=isinstance(self.constraint, list | tuple),
             groups=self._groups(table, sensitive),
@@ -429,23 +442,27 @@ class ConstrainedNNClassifier(NetClassifier):
             min_group_size=self.min_group_size,
         )
 
-    def _warn_of_inputs(self, table: Table, problem: Problem) -> None:
-        if problem.groups is not None and problem.bounds:
-            warn_of_repeats(table, problem.groups)
+    def _warn_of_inputs(self, table: EncodedTable, task: FairnessTask) -> None:
+        if task.groups is not None and task.bounds:
+            warn_of_repeats(table, task.groups)
 
     def _train_under(
-        self, problem: Problem, table: Table, methods: list[TrainingMethod], stream: bool = False
+        self,
+        task: FairnessTask,
+        table: EncodedTable,
+        methods: list[TrainingMethod],
+        stream: bool = False,
     ) -> None:
-        cutoff = problem.cutoff
+        cutoff = task.cutoff
         self._cut = cutoff.fixed_cut
-        own: list[TrainingMethod] = [FloatingCut(cutoff, problem.weight)] if cutoff.floating else []
-        own += self._solver_methods(problem, stream)
-        weight = class_weights(self.class_weight, self.classes_, problem.y, problem.weight)
-        self._train(table, problem.y, weight, [*methods, *own], stream)
+        own: list[TrainingMethod] = [FloatingCut(cutoff, task.weight)] if cutoff.floating else []
+        own += self._solver_methods(task, stream)
+        weight = class_weights(self.class_weight, self.classes_, task.y, task.weight)
+        self._train(table, task.y, weight, [*methods, *own], stream)
 
-    def _solver_methods(self, problem: Problem, stream: bool) -> list[TrainingMethod]:
+    def _solver_methods(self, task: FairnessTask, stream: bool) -> list[TrainingMethod]:
         # In a chunk with one group, the multipliers that earlier chunks set still apply.
-        constraints = problem.constraints if stream else problem.comparable
+        constraints = task.constraints if stream else task.comparable
         if isinstance(self.solver, str) and self.solver == "auto":
             return [Multipliers(constraints)] if constraints else []
         solver = resolve_solver(self.solver)
@@ -456,14 +473,16 @@ class ConstrainedNNClassifier(NetClassifier):
             )
         return [solver.training_method(constraints)] if constraints else []
 
-    def _finish(self, problem: Problem, table: Table, host: Host, repair: bool) -> dict[str, Any]:
+    def _finish(
+        self, task: FairnessTask, table: EncodedTable, host: Host, repair: bool
+    ) -> dict[str, Any]:
         """Enforce the bounds on the host's predictions, and report on those and on the net's."""
-        logits = enforce(self, table, problem, repair, host.scores)
+        logits = enforce(self, table, task, repair, host.scores)
         advice = (
             "Loosen bound, or raise min_group_size or max_epochs." if repair else "Set repair=True."
         )
-        problem.warn_of_result(logits, self._cut, advice)
-        verdict = problem.verdict(logits, self._cut)
-        own = verdict if host.scores is None else problem.verdict(self._logits(table), self._cut)
+        task.warn_of_result(logits, self._cut, advice)
+        verdict = task.verdict(logits, self._cut)
+        own = verdict if host.scores is None else task.verdict(self._logits(table), self._cut)
         self.__dict__.update(own)
         return verdict

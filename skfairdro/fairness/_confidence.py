@@ -12,16 +12,16 @@ from typing import Any
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from scipy.special import ndtri
 from sklearn.exceptions import ConvergenceWarning
 
-from skfairdro._engine import Host, Table
-from skfairdro._groups import take_rows
+from skfairdro._data.batch import EncodedTable
+from skfairdro._data.containers import take_rows
+from skfairdro._training.extras import Host
+from skfairdro._utils.types import Floats, Indices
 from skfairdro.fairness import _population
 from skfairdro.fairness._enforce import enforce, measure
-from skfairdro.fairness._problem import Problem
-from skfairdro.fairness._proportions import Floats
+from skfairdro.fairness._task import FairnessTask
 from skfairdro.metrics._criteria import is_binomial
 
 HELD_SHARE = 0.5  # the likeliest to pass: sampling error in either part can fail the test
@@ -29,15 +29,15 @@ _CANDIDATES = 7
 _MOST_NAMED = 5
 
 
-def check_certifiable(model: Any, problem: Problem, sample_weight: Any) -> None:
+def check_certifiable(model: Any, task: FairnessTask, sample_weight: Any) -> None:
     """Refuse whatever would void the guarantee, or could never be certified."""
     if sample_weight is not None:
         refuse("sample_weight", "the test counts independent rows of equal weight")
     if model.warm_start:
         refuse("warm_start=True", "an earlier fit may have seen the rows that are held out")
-    if not problem.bounds:
+    if not task.bounds:
         refuse("constraint=None", "there is no bound to certify")
-    for criterion, bound in problem.bounds:
+    for criterion, bound in task.bounds:
         if not is_binomial(criterion):
             refuse(f"constraint {criterion.name!r}", "the test covers only shares of rows")
         if bound == 0:
@@ -52,7 +52,7 @@ def refuse(option: str, reason: str) -> None:
     )
 
 
-def split_rows(n_rows: int, seed: int) -> tuple[NDArray[np.intp], NDArray[np.intp]]:
+def split_rows(n_rows: int, seed: int) -> tuple[Indices, Indices]:
     """Training and held-out rows. Stratifying would bias the rates of cells that span strata."""
     order = np.random.default_rng([seed, n_rows]).permutation(n_rows)
     n_held = max(round(HELD_SHARE * n_rows), 1)
@@ -74,20 +74,20 @@ def fixed_sequence(
     return n_candidates - 1, upper
 
 
-def fit_with_confidence(model: Any, X: Any, problem: Problem, host: Host) -> dict[str, Any]:
+def fit_with_confidence(model: Any, X: Any, task: FairnessTask, host: Host) -> dict[str, Any]:
     """Train ``model`` on part of the rows and test it on the rest; return the host's verdict."""
-    assert problem.groups is not None
+    assert task.groups is not None
     alpha = 1 - model.confidence
     model.seed_ = model._draw_seed()
-    train_rows, held_rows = split_rows(len(problem.y), model.seed_)
-    train = _part(problem, train_rows)
+    train_rows, held_rows = split_rows(len(task.y), model.seed_)
+    train = _part(task, train_rows)
     _check_classes(train)
-    tested = replace(problem, groups=_population.with_every_value(problem.groups))
+    tested = replace(task, groups=_population.with_every_value(task.groups))
     held = _part(tested, held_rows)
     table = model._start(take_rows(X, train_rows), model._withheld)
     everything = model._encode(X)
     model._warn_of_inputs(table, train)
-    model._train_under(_aim(train, alpha), table, host.methods(model))
+    model._train_under(_training_bounds(train, alpha), table, host.methods(model))
     n_candidates, load = _candidates(model, table, train, host, alpha)
     held_table = everything[held_rows]
 
@@ -97,31 +97,31 @@ def fit_with_confidence(model: Any, X: Any, problem: Problem, host: Host) -> dic
         upper = [_population.gap_upper_bound(c, predicted, alpha) for c, _ in held.constraints]
         return np.array(upper)
 
-    bounds = np.array([bound for _, bound in problem.bounds])
+    bounds = np.array([bound for _, bound in task.bounds])
     chosen, upper = fixed_sequence(test, n_candidates, bounds)
     load(chosen)
     logits = measure(model, everything, host.scores)
-    verdict = problem.verdict(logits, model._cut) | {"gap_upper_bound_": problem.one_each(upper)}
+    verdict = task.verdict(logits, model._cut) | {"gap_upper_bound_": task.one_each(upper)}
     if (upper > bounds).any():
         verdict["feasible_"] = False
         _warn_of_failure(tested, model._decide(logits), upper, alpha)
     elif not verdict["feasible_"]:
-        problem.warn_of_cells()
-    problem.warn_of_result(logits, model._cut, "Loosen bound, or add rows.")
+        task.warn_of_cells()
+    task.warn_of_result(logits, model._cut, "Loosen bound, or add rows.")
     own = verdict
     if host.scores is not None:  # the net's own predictions were not tested
-        own = problem.verdict(model._logits(everything), model._cut) | {"feasible_": False}
+        own = task.verdict(model._logits(everything), model._cut) | {"feasible_": False}
     vars(model).update(own)
     return verdict
 
 
-def _part(problem: Problem, rows: NDArray[np.intp]) -> Problem:
-    assert problem.groups is not None
-    groups = problem.groups.take(rows)
-    return replace(problem, groups=groups, y=problem.y[rows], weight=problem.weight[rows])
+def _part(task: FairnessTask, rows: Indices) -> FairnessTask:
+    assert task.groups is not None
+    groups = task.groups.take(rows)
+    return replace(task, groups=groups, y=task.y[rows], weight=task.weight[rows])
 
 
-def _check_classes(train: Problem) -> None:
+def _check_classes(train: FairnessTask) -> None:
     """A class known only from held-out rows would let those rows shape the net."""
     absent = np.delete(train.classes, np.unique(train.y)).tolist()
     if absent:
@@ -136,24 +136,26 @@ def _width(training_error: float, alpha: float) -> float:
     return max(-ndtri(alpha), 0) * training_error * np.sqrt((1 - HELD_SHARE) / HELD_SHARE)
 
 
-def _aim(train: Problem, alpha: float) -> Problem:
+def _training_bounds(train: FairnessTask, alpha: float) -> FairnessTask:
     """The bounds to train under: inside by the test's width, if that leaves any room."""
-    aims = []
+    targets = []
     for cells, bound in train.constraints:
         room = bound - _width(_population.standard_error(cells), alpha)
-        aims.append((cells.criterion, max(room, bound / 4) if room > 0 else bound))
-    return replace(train, bounds=aims)
+        targets.append((cells.criterion, max(room, bound / 4) if room > 0 else bound))
+    return replace(train, bounds=targets)
 
 
 def _candidates(
-    model: Any, table: Table, train: Problem, host: Host, alpha: float
+    model: Any, table: EncodedTable, train: FairnessTask, host: Host, alpha: float
 ) -> tuple[int, Callable[[int], None]]:
     """Models from the fairest to the most accurate: their number, and a way to load each.
 
     The last is the trained net, the first is that net with its last layer repaired well inside
     the bounds, and the others lie evenly between the two.
     """
-    predicted = model._decide(enforce(model, table, _aim(train, alpha), model.repair, host.scores))
+    predicted = model._decide(
+        enforce(model, table, _training_bounds(train, alpha), model.repair, host.scores)
+    )
     tighter = []
     for cells, bound in train.constraints:
         error = _population.standard_error(cells, predicted)
@@ -176,10 +178,8 @@ def _candidates(
     return _CANDIDATES, load
 
 
-def _warn_of_failure(
-    problem: Problem, predicted: NDArray[np.intp], upper: Floats, alpha: float
-) -> None:
-    for (cells, bound), limit in zip(problem.constraints, upper, strict=True):
+def _warn_of_failure(task: FairnessTask, predicted: Indices, upper: Floats, alpha: float) -> None:
+    for (cells, bound), limit in zip(task.constraints, upper, strict=True):
         if limit <= bound:
             continue
         rows = cells.groups.totals(cells.weight)

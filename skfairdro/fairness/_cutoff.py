@@ -8,7 +8,10 @@ from numpy.typing import NDArray
 from scipy.special import expit, logit
 from torch import Tensor
 
-from skfairdro._engine import Batch, Run, TrainingMethod
+from skfairdro._data.batch import Batch
+from skfairdro._training.extras import TrainingMethod
+from skfairdro._training.state import TrainingState
+from skfairdro._utils.types import Floats
 
 # Logits closer than this count as tied, so that rounding cannot take one across the cut.
 _TIE = 1e-9
@@ -50,7 +53,7 @@ class Cutoff:
     def fixed_cut(self) -> float:
         return self._sign * float(logit(self.threshold)) + 0.0
 
-    def cut(self, logits: NDArray[np.float64], weight: NDArray[np.float64]) -> float:
+    def cut(self, logits: Floats, weight: Floats) -> float:
         """The cut for these rows. A selection rate is met as nearly as tied scores allow."""
         if self.selection_rate is None:
             return self.fixed_cut
@@ -69,14 +72,16 @@ class Cutoff:
 
 
 class FloatingCut(TrainingMethod):
-    """Keeps ``run.cut`` at the selection rate while the logits change."""
+    """Keeps ``training.cut`` at the selection rate while the logits change."""
 
-    def __init__(self, cutoff: Cutoff, weight: NDArray[np.float64]) -> None:
+    def __init__(self, cutoff: Cutoff, weight: Floats) -> None:
         self._cutoff, self._weight = cutoff, weight
 
-    def start(self, run: Run) -> None:
-        run.cut = self.state.setdefault("cut", run.cut)
+    def start(self, training: TrainingState) -> None:
+        training.cut = self.state.setdefault("cut", training.cut)
 
-    def logit_gradient(self, batch: Batch, logits: Tensor, run: Run) -> None:
+    def logit_gradient(self, batch: Batch, logits: Tensor, training: TrainingState) -> None:
         cut = self._cutoff.cut(logits.cpu().numpy(), self._weight[batch.rows])
-        run.cut = self.state["cut"] = run.cut + min(1, len(batch) / 1024) * (cut - run.cut)
+        training.cut = self.state["cut"] = training.cut + min(1, len(batch) / 1024) * (
+            cut - training.cut
+        )

@@ -11,14 +11,14 @@ from itertools import pairwise
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 from sklearn.base import clone
 
-from skfairdro._engine import Table
-from skfairdro._engine._classifier import probabilities
+from skfairdro._data.batch import EncodedTable
+from skfairdro._estimator.classifier import probabilities
+from skfairdro._utils.types import Floats
 from skfairdro.fairness._classifier import ConstrainedNNClassifier
 from skfairdro.fairness._enforce import enforce
-from skfairdro.fairness._problem import Problem
+from skfairdro.fairness._task import FairnessTask
 
 _TRIES = 3  # secant steps towards the bound
 _NEAR = 0.006  # a gap this little inside the bound is close enough
@@ -51,10 +51,10 @@ def fit_path(
         return
     middle = min(binding, key=lambda bound: abs(bound - (reached + binding[-1]) / 2))
     anchors = {first: loosest} | {bound: fit(bound) for bound in dict.fromkeys([middle, rest[-1]])}
-    rows, problem = loosest._pose(X, y, None, sensitive_features)
+    rows, task = loosest._pose(X, y, None, sensitive_features)
     table = loosest._encode(rows)
     for loose, tight in pairwise(anchors):
-        segment = _Segment(anchors[loose], anchors[tight], table, problem)
+        segment = _Segment(anchors[loose], anchors[tight], table, task)
         for bound in binding:
             if tight < bound < loose:
                 yield bound, segment.at(bound) or fit(bound)
@@ -64,8 +64,8 @@ def fit_path(
 class _Segment:
     """The nets on the line from a loosely to a tightly bounded one."""
 
-    def __init__(self, loose: Any, tight: Any, table: Table, problem: Problem) -> None:
-        self._loose, self._tight, self._table, self._problem = loose, tight, table, problem
+    def __init__(self, loose: Any, tight: Any, table: EncodedTable, task: FairnessTask) -> None:
+        self._loose, self._tight, self._table, self._problem = loose, tight, table, task
         self._gaps = {0.0: np.max(loose.gap_), 1.0: np.max(tight.gap_)}  # by share of the way
         self._errors: list[float] = []
         self._probe = np.arange(0, len(table), len(table) // _PROBE_ROWS + 1)
@@ -77,20 +77,20 @@ class _Segment:
             return self._loose
         if not gaps[1] <= bound < gaps[0]:
             return None
-        problem = replace(self._problem, bounds=[(c, bound) for c, _ in self._problem.bounds])
+        task = replace(self._problem, bounds=[(c, bound) for c, _ in self._problem.bounds])
         for _ in range(_TRIES):
             start = max(share for share, gap in gaps.items() if gap > bound)
             end = min(share for share, gap in gaps.items() if gap <= bound)
             share = float(np.interp(bound - _NEAR / 2, [gaps[end], gaps[start]], [end, start]))
             model = self._blend(share).set_params(bound=bound)
-            logits = enforce(model, table, problem, may_repair=False)
+            logits = enforce(model, table, task, may_repair=False)
             predicted, proba = model._decide(logits), probabilities(logits)
-            gaps[share] = np.max([cells.gap(predicted, proba) for cells, _ in problem.constraints])
+            gaps[share] = np.max([cells.gap(predicted, proba) for cells, _ in task.constraints])
             if bound - _NEAR <= gaps[share] <= bound:
                 break
         if not gaps[share] <= bound:
-            logits = enforce(model, table, problem, may_repair=True)
-        model.__dict__.update(problem.verdict(logits, model._cut))
+            logits = enforce(model, table, task, may_repair=True)
+        model.__dict__.update(task.verdict(logits, model._cut))
         sound = self._error(model, logits[self._probe]) <= self._expected_error(bound) + _RIDGE
         return model if model.feasible_ and sound else None
 
@@ -103,7 +103,7 @@ class _Segment:
                 own.lerp_(other, share)
         return model
 
-    def _error(self, model: Any, logits: NDArray[np.float64]) -> float:
+    def _error(self, model: Any, logits: Floats) -> float:
         return float(np.mean(model._decide(logits) != self._problem.y[self._probe]))
 
     def _expected_error(self, bound: float) -> float:

@@ -7,15 +7,16 @@ from numpy.typing import NDArray
 from scipy import sparse
 from scipy.special import ndtri
 
-from skfairdro._groups import Groups
-from skfairdro.fairness._proportions import Floats, largest_gap_bound, largest_gap_floor
+from skfairdro._data.groups.membership import Groups
+from skfairdro._utils.types import Floats, Indices
 from skfairdro.metrics._cells import Cells
 from skfairdro.metrics._criteria import RateCriterion
+from skfairdro.metrics._proportions import largest_gap_bound, largest_gap_floor
 
 _POWER = 0.95  # the chance of passing for which rows are counted; overfitting takes some away
 
 
-def gap_upper_bound(cells: Cells, predicted: NDArray[np.intp], alpha: float) -> float:
+def gap_upper_bound(cells: Cells, predicted: Indices, alpha: float) -> float:
     """A figure below the population's gap with probability at most ``alpha``.
 
     Every cell takes part, however small. The rows must be unweighted and independent of the model.
@@ -27,7 +28,7 @@ def gap_upper_bound(cells: Cells, predicted: NDArray[np.intp], alpha: float) -> 
     )
 
 
-def gap_interval(cells: Cells, predicted: NDArray[np.intp], alpha: float) -> tuple[float, float]:
+def gap_interval(cells: Cells, predicted: Indices, alpha: float) -> tuple[float, float]:
     """Limits on the population's gap among the counted cells, each wrong at most ``alpha / 2``."""
     hits, trials = _counts(cells, predicted)
     low = high = 0.0
@@ -40,7 +41,7 @@ def gap_interval(cells: Cells, predicted: NDArray[np.intp], alpha: float) -> tup
     return low, high
 
 
-def standard_error(cells: Cells, predicted: NDArray[np.intp] | None = None) -> float:
+def standard_error(cells: Cells, predicted: Indices | None = None) -> float:
     """About the standard error of the gap between the two least certain counted cells."""
     hits, trials = _expected_fractions(cells, predicted)
     variances = cells.counted * _row_variance(cells, hits, trials) / np.maximum(trials, 1)
@@ -48,7 +49,7 @@ def standard_error(cells: Cells, predicted: NDArray[np.intp] | None = None) -> f
 
 
 def rows_needed(
-    cells: Cells, predicted: NDArray[np.intp], bound: float, alpha: float, held_share: float
+    cells: Cells, predicted: Indices, bound: float, alpha: float, held_share: float
 ) -> Floats:
     """About how many rows each group needs, both parts together, for a fair model to pass."""
     hits, trials = _expected_fractions(cells, predicted)
@@ -81,13 +82,13 @@ def _is_ratio(cells: Cells) -> bool:
     return isinstance(cells.criterion, RateCriterion) and cells.criterion.ratio
 
 
-def _counts(cells: Cells, predicted: NDArray[np.intp]) -> NDArray[np.int64]:
+def _counts(cells: Cells, predicted: Indices) -> NDArray[np.int64]:
     """Hits and trials, each with a row for every class and rate and a column for every group."""
     counts = np.rint(cells.fractions(predicted)).astype(np.int64)
     return counts.reshape(2, -1, cells.groups.n_groups)
 
 
-def _expected_fractions(cells: Cells, predicted: NDArray[np.intp] | None) -> Floats:
+def _expected_fractions(cells: Cells, predicted: Indices | None) -> Floats:
     """Hits and trials. For want of a useful model, those of one between perfect and blind."""
     if predicted is not None and predicted.min() < predicted.max():
         return np.array(cells.fractions(predicted))

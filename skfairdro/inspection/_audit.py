@@ -6,17 +6,23 @@ from typing import Any
 
 from numpy.typing import ArrayLike
 
-from skfairdro._groups import check_aligned
-from skfairdro._validation import check_parameters, integer, number
+from skfairdro._data.containers import check_aligned
+from skfairdro._models.stack import is_smoothed, layers
+from skfairdro._utils.validation import check_parameters, integer, number
 from skfairdro._version import __version__
-from skfairdro.inspection import _summary, _tables
-from skfairdro.inspection._case import Case, open_case
+from skfairdro.inspection import _tables
+from skfairdro.inspection._document.summary import (
+    describe_baseline,
+    describe_decisions,
+    describe_flips,
+    describe_gaps,
+)
 from skfairdro.inspection._flips import flip_table, is_random
 from skfairdro.inspection._guarantee import read_guarantee
+from skfairdro.inspection._inputs import AuditInputs, read_inputs
 from skfairdro.inspection._report import AuditReport
 from skfairdro.inspection._robustness import assess_robustness
 from skfairdro.inspection._scorecard import linear_owner, scorecard
-from skfairdro.metrics._models import is_smoothed, layers
 
 _RULES = {"confidence": number(0.5, 1, "[)"), "max_certified_rows": integer(0)}
 _LIBRARIES = ("numpy", "pandas", "scipy", "scikit-learn", "torch")
@@ -85,7 +91,7 @@ def audit(
     'none'
     """
     check_parameters(_RULES, locals())
-    case = open_case(
+    audited = read_inputs(
         model,
         X,
         y,
@@ -97,32 +103,32 @@ def audit(
         missing_groups=missing_groups,
         min_group_size=min_group_size,
     )
-    reference = _tables.find_reference(case, reference_group)
-    settings = _settings(case, reference, confidence)
-    guarantee = read_guarantee(model, case.decisions.groups, settings["pos_label"])
-    gaps = _tables.gap_table(case, guarantee.bounds)
-    summary = _summary.describe_decisions(case) + _summary.describe_gaps(case, gaps)
+    reference = _tables.find_reference(audited, reference_group)
+    settings = _settings(audited, reference, confidence)
+    guarantee = read_guarantee(model, audited.decisions.groups, settings["pos_label"])
+    gaps = _tables.gap_table(audited, guarantee.bounds)
+    summary = describe_decisions(audited) + describe_gaps(audited, gaps)
     overall = changes = flips = None
     if baseline is not None:
-        others = _baseline_decisions(case, baseline)
-        overall, changes = _tables.baseline_tables(case, others)
-        summary += _summary.describe_baseline(case, others, overall)
-    if model is not None and is_random(case):
+        others = _baseline_decisions(audited, baseline)
+        overall, changes = _tables.baseline_tables(audited, others)
+        summary += describe_baseline(audited, others, overall)
+    if model is not None and is_random(audited):
         summary.append("The model decides partly at random; this audit describes one draw.")
     elif model is not None:
-        flips = flip_table(case)
-    robustness = assess_robustness(case, max_certified_rows, list(guarantee.bounds))
+        flips = flip_table(audited)
+    robustness = assess_robustness(audited, max_certified_rows, list(guarantee.bounds))
     return AuditReport(
         summary=[
             *summary,
-            *_summary.describe_flips(flips),
+            *describe_flips(flips),
             *guarantee.sentences,
             robustness.headline,
         ],
         guarantee=guarantee.scope,
-        groups=_tables.group_table(case, reference),
+        groups=_tables.group_table(audited, reference),
         gaps=gaps,
-        subgroups=_tables.subgroup_table(case),
+        subgroups=_tables.subgroup_table(audited),
         baseline=overall,
         changes=changes,
         flips=flips,
@@ -137,21 +143,21 @@ def audit(
     )
 
 
-def _baseline_decisions(case: Case, baseline: Any) -> Any:
+def _baseline_decisions(audited: AuditInputs, baseline: Any) -> Any:
     if not hasattr(baseline, "predict"):
-        check_aligned(sensitive_features=case.sensitive_features, baseline=baseline)
-        return case.indices(baseline, "baseline")
-    if case.X is None:
+        check_aligned(sensitive_features=audited.sensitive_features, baseline=baseline)
+        return audited.indices(baseline, "baseline")
+    if audited.X is None:
         raise ValueError("baseline is a model, so it needs X. Pass X, or the baseline's decisions.")
-    return case.decide(baseline, case.X, "baseline")
+    return audited.decide(baseline, audited.X, "baseline")
 
 
-def _settings(case: Case, reference: int | None, confidence: float) -> dict[str, Any]:
-    decisions = case.decisions
-    head = next(layers(case.model), None)
+def _settings(audited: AuditInputs, reference: int | None, confidence: float) -> dict[str, Any]:
+    decisions = audited.decisions
+    head = next(layers(audited.model), None)
     votes = head is not None and is_smoothed(head.model)
     return {
-        "n_rows": case.n_rows,
+        "n_rows": audited.n_rows,
         "classes": decisions.classes,
         "pos_label": None if decisions.positive is None else decisions.classes[decisions.positive],
         "sensitive_features": list(decisions.groups.names),

@@ -10,13 +10,13 @@ from sklearn.frozen import FrozenEstimator
 from sklearn.preprocessing import TargetEncoder
 from sklearn.utils import get_tags
 
-from skfairdro._groups import Groups
-from skfairdro._groups._wording import some
+from skfairdro._data.groups.membership import Groups
+from skfairdro._models.stack import Layer, bounds_shift, layers
+from skfairdro._utils.text import some
 from skfairdro.fairness import ConstrainedNNClassifier
-from skfairdro.fairness._problem import pair_bounds
+from skfairdro.fairness._task import pair_bounds
 from skfairdro.inspection._wording import percent, spoken
 from skfairdro.metrics._criteria import Criterion
-from skfairdro.metrics._models import Layer, bounds_shift, layers
 
 
 @dataclass(frozen=True)

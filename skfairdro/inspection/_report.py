@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from skfairdro.inspection._render import as_html, as_text
-from skfairdro.inspection._sections import sections_of
+from skfairdro.inspection._document.render import as_html, as_text
+from skfairdro.inspection._document.sections import sections_of
 
 
 @dataclass(frozen=True, eq=False, repr=False)

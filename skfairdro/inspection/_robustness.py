@@ -7,13 +7,13 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from skfairdro._groups import take_rows
-from skfairdro._groups._wording import some
-from skfairdro.inspection._case import Case
+from skfairdro._data.containers import take_rows
+from skfairdro._models.stack import Layer, bounds_shift, is_smoothed, layers
+from skfairdro._utils.text import some
+from skfairdro.inspection._inputs import AuditInputs
 from skfairdro.inspection._wording import rows as count_of
 from skfairdro.inspection._wording import spoken
 from skfairdro.metrics._criteria import Criterion, DemographicParity
-from skfairdro.metrics._models import Layer, bounds_shift, is_smoothed, layers
 
 _SHIFTED_CRITERIA = (
     "demographic_parity",
@@ -34,28 +34,30 @@ class Robustness:
     shift: pd.DataFrame | None = None
 
 
-def assess_robustness(case: Case, most_rows: int, criteria: list[Criterion]) -> Robustness:
+def assess_robustness(
+    audited: AuditInputs, most_rows: int, criteria: list[Criterion]
+) -> Robustness:
     """Certify the model that makes the decisions, on a seeded sample if there are many rows."""
-    layer = next(layers(case.model), None)
+    layer = next(layers(audited.model), None)
     smoothed = layer is not None and is_smoothed(layer.model)
     if layer is None or not most_rows or not (smoothed or bounds_shift(layer.model)):
         return Robustness("Nothing is claimed here about changed or shifted inputs.")
-    if not smoothed and case.y is None:
+    if not smoothed and audited.y is None:
         return Robustness("Nothing is claimed here about shifted inputs: that needs the labels.")
-    rows, which = np.arange(case.n_rows), f"all {count_of(case.n_rows)}"
-    if case.n_rows > most_rows:
+    rows, which = np.arange(audited.n_rows), f"all {count_of(audited.n_rows)}"
+    if audited.n_rows > most_rows:
         rows = np.sort(np.random.default_rng(0).choice(rows, most_rows, replace=False))
-        which = f"a random sample of {most_rows:,} of the {count_of(case.n_rows)}"
+        which = f"a random sample of {most_rows:,} of the {count_of(audited.n_rows)}"
     if smoothed:
-        return _radii(case, layer, rows, which)
+        return _radii(audited, layer, rows, which)
     criterion = next((c for c in criteria if c.name in _SHIFTED_CRITERIA), DemographicParity())
-    return _shift(case, layer, rows, which, criterion)
+    return _shift(audited, layer, rows, which, criterion)
 
 
-def _radii(case: Case, layer: Layer, rows: NDArray, which: str) -> Robustness:
-    model, decisions = layer.model, case.decisions
-    found = model.certify(layer.inputs(take_rows(case.X, rows)))
-    radius, label = found["radius"].to_numpy(), case.indices(found["label"], "certify")
+def _radii(audited: AuditInputs, layer: Layer, rows: NDArray, which: str) -> Robustness:
+    model, decisions = layer.model, audited.decisions
+    found = model.certify(layer.inputs(take_rows(audited.X, rows)))
+    radius, label = found["radius"].to_numpy(), audited.indices(found["label"], "certify")
     classes = label if decisions.y is None else decisions.y[rows]
     groups = decisions.groups.take(rows)
     parts: dict[tuple[str, str], NDArray] = {("all", "all rows"): np.arange(len(rows))}
@@ -98,12 +100,14 @@ def _summarise(radius: NDArray, passes: NDArray) -> tuple:
     return len(radius), np.mean(radius <= 0), *reached, passes.mean()
 
 
-def _shift(case: Case, layer: Layer, rows: NDArray, which: str, criterion: Criterion) -> Robustness:
-    model, decisions = layer.model, case.decisions
-    X, y = layer.inputs(take_rows(case.X, rows)), take_rows(case.y, rows)
+def _shift(
+    audited: AuditInputs, layer: Layer, rows: NDArray, which: str, criterion: Criterion
+) -> Robustness:
+    model, decisions = layer.model, audited.decisions
+    X, y = layer.inputs(take_rows(audited.X, rows)), take_rows(audited.y, rows)
     radii = np.unique(model.radius * np.array([1.0, 2.0, 4.0]))
     gap = {
-        "sensitive_features": take_rows(case.sensitive_features, rows),
+        "sensitive_features": take_rows(audited.sensitive_features, rows),
         "constraint": criterion,
         "pos_label": None if decisions.positive is None else decisions.classes[decisions.positive],
     }

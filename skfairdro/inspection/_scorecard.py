@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 from sklearn.utils.validation import check_is_fitted
 
-from skfairdro.metrics._models import bounds_shift, is_smoothed, layers
+from skfairdro._models.stack import bounds_shift, is_smoothed, layers
 from skfairdro.networks import TabularNet
 
 

@@ -4,13 +4,14 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy import special
 
+from skfairdro._utils.types import Mask
 from skfairdro.metrics._intervals import clopper_pearson
 
 Estimate = tuple[float, float, float]
 _UNDEFINED = (np.nan, np.nan, np.nan)
 
 
-def auc_interval(scores: NDArray, positive: NDArray[np.bool_], alpha: float) -> Estimate:
+def auc_interval(scores: NDArray, positive: Mask, alpha: float) -> Estimate:
     """The area under the ROC curve, with an approximate interval.
 
     The interval is that of a binomial rate with DeLong's variance, so it stays within 0 and 1 and

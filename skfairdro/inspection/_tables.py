@@ -8,8 +8,9 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
+from skfairdro._utils.types import Indices
 from skfairdro.fairness._population import gap_interval
-from skfairdro.inspection._case import Case
+from skfairdro.inspection._inputs import AuditInputs
 from skfairdro.inspection._statistics import auc_interval, mean_interval
 from skfairdro.metrics._cells import divide
 from skfairdro.metrics._criteria import (
@@ -29,29 +30,29 @@ SUBGROUP_DEPTH = 3
 SUBGROUP_ROWS = 30
 
 
-def group_table(case: Case, reference: int | None = None) -> pd.DataFrame:
+def group_table(audited: AuditInputs, reference: int | None = None) -> pd.DataFrame:
     """A row for each group (and class, if there are more than two), with intervals."""
-    decisions = case.decisions
-    rates = [rate for rate in RATES.values() if case.y is not None or not rate.needs_labels]
+    decisions = audited.decisions
+    rates = [rate for rate in RATES.values() if audited.y is not None or not rate.needs_labels]
     cells = decisions.cells(RateSet("audit", *rates))
     tables = []
-    for label, hits, trials in zip(cells.classes, *cells.fractions(case.predicted), strict=True):
+    for label, hits, trials in zip(cells.classes, *cells.fractions(audited.predicted), strict=True):
         columns: dict[str, Any] = {"count": cells.sizes[0, 0], "counted": cells.counted[0, 0]}
         for rate, k, n in zip(rates, hits, trials, strict=True):
-            columns |= _estimate(rate.name, divide(k, n), *clopper_pearson(k, n, case.alpha))
+            columns |= _estimate(rate.name, divide(k, n), *clopper_pearson(k, n, audited.alpha))
             if rate is SELECTION_RATE and decisions.positive is not None:
-                columns |= _impact_ratios(k, n, reference, case.alpha)
-        columns |= _score_columns(case, label)
+                columns |= _impact_ratios(k, n, reference, audited.alpha)
+        columns |= _score_columns(audited, label)
         tables.append(pd.DataFrame(columns, index=decisions.groups.index()))
     if decisions.positive is not None:
         return tables[0]
     return pd.concat(tables, keys=decisions.classes, names=["class"])
 
 
-def find_reference(case: Case, reference_group: Any) -> int | None:
+def find_reference(audited: AuditInputs, reference_group: Any) -> int | None:
     """The group that impact ratios are relative to: by default the most favoured that counts."""
-    labels = case.decisions.groups.labels
-    if not case.favourable:
+    labels = audited.decisions.groups.labels
+    if not audited.favourable:
         if reference_group is not None:
             raise ValueError(
                 "reference_group sets the base of the impact ratio, which needs two classes and "
@@ -59,8 +60,8 @@ def find_reference(case: Case, reference_group: Any) -> int | None:
             )
         return None
     if reference_group is None:
-        cells = case.decisions.cells(RateSet("audit", SELECTION_RATE))
-        return int((cells.values(case.predicted) + 2 * cells.counted).argmax())
+        cells = audited.decisions.cells(RateSet("audit", SELECTION_RATE))
+        return int((cells.values(audited.predicted) + 2 * cells.counted).argmax())
     wanted = tuple(reference_group) if isinstance(reference_group, list) else reference_group
     if wanted not in labels:
         raise ValueError(
@@ -69,25 +70,27 @@ def find_reference(case: Case, reference_group: Any) -> int | None:
     return labels.index(wanted)
 
 
-def gap_table(case: Case, bounds: dict[Criterion, float]) -> pd.DataFrame:
+def gap_table(audited: AuditInputs, bounds: dict[Criterion, float]) -> pd.DataFrame:
     """Every gap that the rows allow, beside the ``bounds`` that the model was trained under."""
     rows = {}
-    for criterion in _measurable(case, bounds):
-        cells = case.decisions.cells(criterion)
-        gap = cells.gap(case.predicted, case.decisions.proba)
+    for criterion in _measurable(audited, bounds):
+        cells = audited.decisions.cells(criterion)
+        gap = cells.gap(audited.predicted, audited.decisions.proba)
         has_interval = is_binomial(criterion) and not np.isnan(gap)
-        ends = gap_interval(cells, case.predicted, case.alpha) if has_interval else (np.nan,) * 2
+        ends = (
+            gap_interval(cells, audited.predicted, audited.alpha) if has_interval else (np.nan,) * 2
+        )
         rows[criterion.name] = [gap, *ends, bounds.get(criterion, np.nan), cells.coverage]
     columns = ["gap", "gap_low", "gap_high", "bound", "coverage"]
     return pd.DataFrame.from_dict(rows, orient="index", columns=columns).rename_axis("criterion")
 
 
-def subgroup_table(case: Case) -> pd.DataFrame | None:
+def subgroup_table(audited: AuditInputs) -> pd.DataFrame | None:
     """The subgroups with the lowest selection rate and the highest error rate."""
-    decisions = case.decisions
-    searches = {SELECTION_RATE: decisions} if case.favourable else {}
+    decisions = audited.decisions
+    searches = {SELECTION_RATE: decisions} if audited.favourable else {}
     if decisions.y is not None:
-        right = (case.predicted == decisions.y).astype(np.intp)
+        right = (audited.predicted == decisions.y).astype(np.intp)
         searches[ERROR_RATE] = replace(
             decisions, classes=[0, 1], positive=1, y=np.ones_like(right), predicted=right
         )
@@ -100,7 +103,7 @@ def subgroup_table(case: Case) -> pd.DataFrame | None:
             min_size=max(decisions.min_group_size, SUBGROUP_ROWS),
             depth=SUBGROUP_DEPTH,
             size_weight=0,
-            alpha=case.alpha,
+            alpha=audited.alpha,
         ).drop(columns="conditions")
         for rate, rows in searches.items()
     }
@@ -109,38 +112,42 @@ def subgroup_table(case: Case) -> pd.DataFrame | None:
     return pd.concat(found, names=["measure"]).droplevel(1).set_index("subgroup", append=True)
 
 
-def baseline_tables(case: Case, baseline: NDArray[np.intp]) -> tuple[pd.DataFrame, pd.DataFrame]:
+def baseline_tables(audited: AuditInputs, baseline: Indices) -> tuple[pd.DataFrame, pd.DataFrame]:
     """Both sets of decisions side by side; and, by group, the decisions that differ."""
-    decisions, groups = case.decisions, case.decisions.groups
-    both = (case.predicted, baseline)
+    decisions, groups = audited.decisions, audited.decisions.groups
+    both = (audited.predicted, baseline)
     rows = {}
     if decisions.y is not None:
         rows["accuracy"] = [np.mean(predicted == decisions.y) for predicted in both]
     if decisions.positive is not None:
         rows["selection_rate"] = [np.mean(predicted == decisions.positive) for predicted in both]
-    for criterion in _measurable(case, {}):
+    for criterion in _measurable(audited, {}):
         if isinstance(criterion, RateCriterion):
             rows[criterion.name] = list(map(decisions.cells(criterion).gap, both))
     overall = pd.DataFrame.from_dict(rows, orient="index", columns=["audited", "baseline"])
     overall["change"] = overall["audited"] - overall["baseline"]
-    changed = case.predicted != baseline
-    counts = {"count": np.ones(case.n_rows), "changed": changed}
-    if case.favourable:
-        counts["gained"] = changed & (case.predicted == decisions.positive)
+    changed = audited.predicted != baseline
+    counts = {"count": np.ones(audited.n_rows), "changed": changed}
+    if audited.favourable:
+        counts["gained"] = changed & (audited.predicted == decisions.positive)
         counts["lost"] = changed & (baseline == decisions.positive)
     by_group = {name: groups.totals(values).astype(np.int64) for name, values in counts.items()}
     return overall.rename_axis("measure"), pd.DataFrame(by_group, index=groups.index())
 
 
-def _measurable(case: Case, bounds: dict[Criterion, float]) -> list[Criterion]:
-    decisions = case.decisions
+def _measurable(audited: AuditInputs, bounds: dict[Criterion, float]) -> list[Criterion]:
+    decisions = audited.decisions
     binary = decisions.positive is not None
     return [
         criterion
         for criterion in dict.fromkeys([*(kind() for kind in CRITERIA.values()), *bounds])
-        if (case.y is not None or not criterion.needs_labels)
+        if (audited.y is not None or not criterion.needs_labels)
         and (decisions.proba is not None or isinstance(criterion, RateCriterion))
-        and ((case.favourable or not criterion.needs_pos_label) if binary else criterion.multiclass)
+        and (
+            (audited.favourable or not criterion.needs_pos_label)
+            if binary
+            else criterion.multiclass
+        )
     ]
 
 
@@ -164,17 +171,17 @@ def _impact_ratios(
     return _estimate("impact_ratio", *ratios)
 
 
-def _score_columns(case: Case, label: int) -> dict[str, NDArray]:
-    decisions = case.decisions
-    if case.scores is None:
+def _score_columns(audited: AuditInputs, label: int) -> dict[str, NDArray]:
+    decisions = audited.decisions
+    if audited.scores is None:
         return {}
-    scores, found = case.scores[:, label], dict[str, list]()
+    scores, found = audited.scores[:, label], dict[str, list]()
     for rows in map(decisions.groups.rows_of, range(decisions.groups.n_groups)):
         if decisions.y is not None:
-            auc = auc_interval(scores[rows], decisions.y[rows] == label, case.alpha)
+            auc = auc_interval(scores[rows], decisions.y[rows] == label, audited.alpha)
             found.setdefault("auc", []).append(auc)
         if decisions.proba is not None:
-            found.setdefault("mean_score", []).append(mean_interval(scores[rows], case.alpha))
+            found.setdefault("mean_score", []).append(mean_interval(scores[rows], audited.alpha))
     columns: dict[str, NDArray] = {}
     for name, estimates in found.items():
         columns |= _estimate(name, *np.transpose(estimates))

@@ -6,8 +6,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from skfairdro._groups import Groups
-from skfairdro._validation import check_sample_weight
+from skfairdro._data.groups.membership import Groups
+from skfairdro._utils.types import Floats, Mask
+from skfairdro._utils.validation import check_sample_weight
 from skfairdro.metrics._criteria import Criterion, MeanCriterion, RateCriterion
 from skfairdro.metrics._transport import farthest_pair
 
@@ -67,7 +68,7 @@ class Cells:
         self.comparable = bool((self.counted.sum(axis=-1) >= 2).any())
 
     @cached_property
-    def _enters(self) -> NDArray[np.bool_]:
+    def _enters(self) -> Mask:
         """Whether a row of each true class can enter a rate: (classes, rates, n_classes)."""
         if not isinstance(self.criterion, RateCriterion):
             return np.ones((1, 1, self.n_classes), dtype=bool)
@@ -89,7 +90,7 @@ class Cells:
         counts = concerned & ~left_out[self.groups.atoms, self.y]
         return float(counts.sum() / max(concerned.sum(), 1))
 
-    def confusion(self, predicted: ArrayLike, rows: Any = slice(None)) -> NDArray[np.float64]:
+    def confusion(self, predicted: ArrayLike, rows: Any = slice(None)) -> Floats:
         """Weighted confusion matrices, of shape (len(classes), n_groups, actual, predicted).
 
         If ``predicted`` is for some of the rows only, ``rows`` says which.
@@ -108,7 +109,7 @@ class Cells:
         rest[rest < 1e-12 * total] = 0  # rounding must not make an empty entry look occupied
         return np.stack([rest, alarms, misses, hits], axis=-1).reshape(self.n_classes, -1, 2, 2)
 
-    def fractions(self, predicted: ArrayLike) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
+    def fractions(self, predicted: ArrayLike) -> tuple[Floats, Floats]:
         """The weighted numerators and denominators of the rates, each shaped like ``sizes``."""
         assert isinstance(self.criterion, RateCriterion)
         confusion = self.confusion(predicted)
@@ -136,7 +137,7 @@ class Cells:
         scores = self._probabilities(proba)[:, self.classes[0]]
         return farthest_pair(self.groups, np.flatnonzero(self.counted), scores, self.weight)[0]
 
-    def spreads(self, values: NDArray) -> NDArray[np.float64]:
+    def spreads(self, values: NDArray) -> Floats:
         """The gap of each class and rate, given each cell's value; 0 where no cell counts."""
         highest = values.max(axis=-1, where=self.counted, initial=-np.inf)
         lowest = values.min(axis=-1, where=self.counted, initial=np.inf)
@@ -161,13 +162,13 @@ class Cells:
                 found.append(f"{self.groups.titles[group]} ({size})")
         return found
 
-    def _probabilities(self, proba: ArrayLike | None) -> NDArray[np.float64]:
+    def _probabilities(self, proba: ArrayLike | None) -> Floats:
         if proba is None:
             raise ValueError(f"{self.criterion.name} compares probabilities, and none were given.")
         return np.asarray(proba, dtype=np.float64)
 
 
-def divide(numerator: ArrayLike, denominator: ArrayLike) -> NDArray[np.float64]:
+def divide(numerator: ArrayLike, denominator: ArrayLike) -> Floats:
     """The quotient, and NaN where the denominator is zero."""
     undefined = np.full(np.broadcast(numerator, denominator).shape, np.nan)
     return np.divide(numerator, denominator, out=undefined, where=np.not_equal(denominator, 0))

@@ -8,6 +8,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from skfairdro._utils.types import Floats, Indices
+
 Entries = tuple[tuple[float, float], tuple[float, float]]
 
 
@@ -196,11 +198,11 @@ class RateSet(RateCriterion):
 class MeanCriterion(Criterion):
     """A criterion on probabilities: the mean of a row value must be alike between groups."""
 
-    def row_values(self, y: NDArray[np.intp], proba: NDArray[np.float64]) -> NDArray[np.float64]:
+    def row_values(self, y: Indices, proba: Floats) -> Floats:
         """One value a row, from class indices and probabilities of shape (n_rows, n_classes)."""
         raise NotImplementedError
 
-    def row_slopes(self, y: NDArray[np.intp], proba: NDArray[np.float64]) -> NDArray[np.float64]:
+    def row_slopes(self, y: Indices, proba: Floats) -> Floats:
         """The derivative of each row's value in each class's logit, shaped like ``proba``."""
         raise NotImplementedError
 
@@ -210,11 +212,11 @@ class LossParity(MeanCriterion):
 
     name = "loss_parity"
 
-    def row_values(self, y: NDArray[np.intp], proba: NDArray[np.float64]) -> NDArray[np.float64]:
+    def row_values(self, y: Indices, proba: Floats) -> Floats:
         """Each row's cross-entropy, kept finite as in :func:`sklearn.metrics.log_loss`."""
         return -np.log(np.maximum(proba[np.arange(len(y)), y], np.finfo(np.float64).eps))
 
-    def row_slopes(self, y: NDArray[np.intp], proba: NDArray[np.float64]) -> NDArray[np.float64]:
+    def row_slopes(self, y: Indices, proba: Floats) -> Floats:
         """The probabilities, less one for the true class."""
         return proba - (y[:, None] == np.arange(proba.shape[1]))
 

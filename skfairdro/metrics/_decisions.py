@@ -11,10 +11,13 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from skfairdro._groups import Groups, check_aligned, count_rows, encode_groups
-from skfairdro._groups._wording import SLIPS, spelling
-from skfairdro._limits import CLASSES
-from skfairdro._validation import check_sample_weight
+from skfairdro._data.containers import check_aligned, count_rows
+from skfairdro._data.groups.encode import encode_groups
+from skfairdro._data.groups.membership import Groups
+from skfairdro._utils.limits import CLASSES
+from skfairdro._utils.text import SLIPS, spelling
+from skfairdro._utils.types import Floats, Indices
+from skfairdro._utils.validation import check_sample_weight
 from skfairdro.metrics._cells import Cells
 from skfairdro.metrics._criteria import Criterion, resolve_pos_label
 
@@ -25,11 +28,11 @@ class Decisions:
 
     classes: list
     positive: int | None
-    y: NDArray[np.intp] | None
-    predicted: NDArray[np.intp] | None
-    proba: NDArray[np.float64] | None
+    y: Indices | None
+    predicted: Indices | None
+    proba: Floats | None
     groups: Groups
-    weight: NDArray[np.float64]
+    weight: Floats
     min_group_size: int
 
     def cells(self, criterion: Criterion) -> Cells:
@@ -92,7 +95,7 @@ def read_decisions(
     return Decisions(labels, positive, y, predicted, proba, groups, weight, min_group_size)
 
 
-def read_labels(values: Any, name: str) -> tuple[NDArray[np.intp], list]:
+def read_labels(values: Any, name: str) -> tuple[Indices, list]:
     """Each row's code, and the distinct labels that the codes point into."""
     if isinstance(column := getattr(values, "name", None), str) and column:
         name = f"{name} (column {column!r})"

@@ -9,7 +9,7 @@ import pandas as pd
 from numpy.typing import ArrayLike
 from sklearn.exceptions import UndefinedMetricWarning
 
-from skfairdro._groups._wording import some
+from skfairdro._utils.text import some
 from skfairdro.metrics._cells import Cells
 from skfairdro.metrics._criteria import (
     RATES,

@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 from sklearn.utils import check_array
 
-from skfairdro._groups import check_aligned
+from skfairdro._data.containers import check_aligned
 from skfairdro.metrics._criteria import (
     FALSE_POSITIVE_RATE,
     NEGATIVE_PREDICTIVE_VALUE,

@@ -7,18 +7,18 @@ from sklearn import get_config
 from sklearn.base import BaseEstimator
 from sklearn.utils.metadata_routing import UNUSED
 
-from skfairdro._groups import check_aligned, take_columns
-from skfairdro._validation import NONE, check_parameters, number
-from skfairdro.metrics._criteria import Criterion, RateCriterion, resolve_criterion
-from skfairdro.metrics._decisions import read_decisions
-from skfairdro.metrics._gaps import measure_gap
-from skfairdro.metrics._models import (
+from skfairdro._data.containers import check_aligned, take_columns
+from skfairdro._models.stack import (
     bounds_shift,
     fairness_settings,
     is_smoothed,
     layers,
     own_sensitive_features,
 )
+from skfairdro._utils.validation import NONE, check_parameters, number
+from skfairdro.metrics._criteria import Criterion, RateCriterion, resolve_criterion
+from skfairdro.metrics._decisions import read_decisions
+from skfairdro.metrics._gaps import measure_gap
 
 ROUTING_ADVICE = (
     "Switch metadata routing on with sklearn.set_config(enable_metadata_routing=True) and pass "

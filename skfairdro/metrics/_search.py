@@ -6,8 +6,8 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from skfairdro._groups import refine
-from skfairdro._limits import SEARCH_STEPS
+from skfairdro._data.groups.conjunctions import refine
+from skfairdro._utils.limits import SEARCH_STEPS
 
 _STEPS_PER_SPLIT = 5_000  # the fixed cost of a split, in atoms that could be visited meanwhile
 
@@ -37,7 +37,7 @@ class _Front:
     parts: NDArray
 
 
-class Search:
+class SubgroupSearch:
     """The ``k`` conjunctions of highest positive score, each set of rows counted once.
 
     A conjunction of ``n`` rows, ``b`` of them bad, scores ``n**size_weight * (b / n - overall)``.

@@ -8,13 +8,13 @@ import numpy as np
 import pandas as pd
 from numpy.typing import ArrayLike
 
-from skfairdro._groups import Groups
-from skfairdro._limits import SEARCH_COLUMNS
-from skfairdro._validation import NONE, check_parameters, integer, number, options
+from skfairdro._data.groups.membership import Groups
+from skfairdro._utils.limits import SEARCH_COLUMNS
+from skfairdro._utils.validation import NONE, check_parameters, integer, number, options
 from skfairdro.metrics._criteria import RATES, Rate, RateSet
 from skfairdro.metrics._decisions import Decisions, read_decisions
 from skfairdro.metrics._intervals import clopper_pearson
-from skfairdro.metrics._search import Search
+from skfairdro.metrics._search import SubgroupSearch
 
 _RULES = {
     "rate": options(*RATES),
@@ -138,7 +138,9 @@ def search_subgroups(
         raise ValueError(f"No row enters {rate.name}, so there are no subgroups to compare.")
     depth = min(depth or len(groups.names), len(groups.names))
     bad = hits if highest else sizes - hits
-    search = Search(groups.atom_codes, sizes, bad, k=k, min_size=min_size, size_weight=size_weight)
+    search = SubgroupSearch(
+        groups.atom_codes, sizes, bad, k=k, min_size=min_size, size_weight=size_weight
+    )
     found = search.run(depth)
     count = np.array([finding.size for finding in found], dtype=np.intp)
     successes = np.array([f.bad if highest else f.size - f.bad for f in found], dtype=np.intp)

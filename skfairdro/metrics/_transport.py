@@ -5,9 +5,10 @@ from collections.abc import Iterable
 import numpy as np
 from numpy.typing import NDArray
 
-from skfairdro._groups import Groups
+from skfairdro._data.groups.membership import Groups
+from skfairdro._utils.types import Floats
 
-Distribution = tuple[NDArray[np.float64], NDArray[np.float64]]  # sorted values, their masses
+Distribution = tuple[Floats, Floats]  # sorted values, their masses
 
 
 def farthest_pair(

@@ -4,15 +4,15 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
 from numpy.typing import NDArray
 from sklearn.base import clone
 from sklearn.metrics import check_scoring, make_scorer
 from sklearn.pipeline import Pipeline
 
-from skfairdro._groups import take_rows
+from skfairdro._data.containers import take_rows
+from skfairdro._models.stack import own_sensitive_features
+from skfairdro._utils.types import Floats, Indices
 from skfairdro.fairness._path import fit_path, has_path
-from skfairdro.metrics._models import own_sensitive_features
 
 
 @dataclass(frozen=True)
@@ -21,7 +21,7 @@ class Outcome:
 
     scores: dict[str, float]
     predicted: NDArray[Any]
-    proba: NDArray[np.float64] | None
+    proba: Floats | None
 
 
 @dataclass(frozen=True)
@@ -54,7 +54,7 @@ def find_bound(estimator: Any) -> tuple[str, Any]:
 def run_fold(
     estimator: Any,
     data: tuple[Any, Any, Any],
-    split: tuple[NDArray[np.intp], NDArray[np.intp]],
+    split: tuple[Indices, Indices],
     bounds: Sequence[float],
     scoring: dict[str, Any],
     *,

@@ -5,14 +5,15 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-from numpy.typing import NDArray
 from sklearn.model_selection import check_cv
 from sklearn.utils.parallel import Parallel, delayed
 
-from skfairdro._groups import check_aligned, encode_groups, take_rows
-from skfairdro._validation import check_parameters, number, sequence
+from skfairdro._data.containers import check_aligned, take_rows
+from skfairdro._data.groups.encode import encode_groups
+from skfairdro._utils.types import Indices
+from skfairdro._utils.validation import check_parameters, number, sequence
 from skfairdro.fairness._population import gap_interval
-from skfairdro.fairness._problem import pair_bounds
+from skfairdro.fairness._task import pair_bounds
 from skfairdro.metrics._cells import Cells
 from skfairdro.metrics._criteria import Criterion, RateCriterion, is_binomial
 from skfairdro.metrics._decisions import Decisions, read_decisions
@@ -157,7 +158,7 @@ def _grouping(owner: Any) -> dict[str, Any]:
     return {name: getattr(owner, name) for name in names}
 
 
-def _split(cv: Any, X: Any, y: Any) -> list[tuple[NDArray[np.intp], NDArray[np.intp]]]:
+def _split(cv: Any, X: Any, y: Any) -> list[tuple[Indices, Indices]]:
     labels = pd.factorize(np.asarray(y).ravel())[0]
     positions = np.arange(len(labels))
     parts = check_cv(cv, labels, classifier=True).split(X, labels)

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
-from skfairdro._validation import check_parameters, instance, number
+from skfairdro._utils.types import Floats
+from skfairdro._utils.validation import check_parameters, instance, number
 
 _NAME = instance(str, "a key of the search's scoring dict")
 _RULES = {"bound": number(0), "score": _NAME, "gap": _NAME}
@@ -95,7 +95,7 @@ class _BestWithin:
         return int(min(within, key=lambda index: (-scores[index], gaps[index])))
 
 
-def _means(results: Mapping[str, Any], argument: str, name: str) -> NDArray[np.float64]:
+def _means(results: Mapping[str, Any], argument: str, name: str) -> Floats:
     prefix = "mean_test_"
     if prefix + name not in results:
         found = [key.removeprefix(prefix) for key in results if key.startswith(prefix)]

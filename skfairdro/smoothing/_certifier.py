@@ -8,20 +8,22 @@ import pandas as pd
 from numpy.typing import NDArray
 from sklearn.utils.validation import check_is_fitted
 
-from skfairdro._engine import Movement, NetClassifier
-from skfairdro._engine._labels import class_indices, read_labels
-from skfairdro._engine._reading import densify
-from skfairdro._groups import check_aligned
-from skfairdro._limits import CLASSES
-from skfairdro._validation import BOOLEAN, NONE, Rule, check_parameters, number, sequence
+from skfairdro._data.columns import densify
+from skfairdro._data.containers import check_aligned
+from skfairdro._data.labels import class_indices, read_labels
+from skfairdro._data.movement import Movement
+from skfairdro._estimator.classifier import NetClassifier
+from skfairdro._utils.limits import CLASSES
+from skfairdro._utils.types import Floats, Mask
+from skfairdro._utils.validation import BOOLEAN, NONE, Rule, check_parameters, number, sequence
 from skfairdro.smoothing._confusion import MarginConfusion
 from skfairdro.smoothing._foreign import EstimatorVoter, RawRows
-from skfairdro.smoothing._net_voters import net_voter
-from skfairdro.smoothing._noise import NOISES, Bank, Noise
+from skfairdro.smoothing._noise import NOISES, Noise, NoiseDraws
 from skfairdro.smoothing._reach import check_reachable, largest_radius
 from skfairdro.smoothing._reports import class_table, worst_class_summary
 from skfairdro.smoothing._statistics import SequentialTest, certified_radius, convert_norm, reaches
-from skfairdro.smoothing._voting import Poll, Voter, in_tasks
+from skfairdro.smoothing._voters import net_voter
+from skfairdro.smoothing._voting import VoteCounter, Voter, in_tasks
 
 _ARGUMENTS = {
     "radius": number(0) | sequence(number(0)),
@@ -64,9 +66,9 @@ class Certifier(NetClassifier):
         ndarray of shape (n_samples,)
         """
         rows = self._rows(X)
-        return self.classes_[self._vote(self._poll().plurality, rows, n_draws=self.n_samples)]
+        return self.classes_[self._vote(self._counter().plurality, rows, n_draws=self.n_samples)]
 
-    def predict_proba(self, X: Any) -> NDArray[np.float64]:
+    def predict_proba(self, X: Any) -> Floats:
         """Each class's share of the votes: how stable a label is, not how likely to be right.
 
         Parameters
@@ -79,7 +81,7 @@ class Certifier(NetClassifier):
         ndarray of shape (n_samples, n_classes)
         """
         rows = self._rows(X)
-        return self._vote(self._poll().counts, rows, n_draws=self.n_samples) / self.n_samples
+        return self._vote(self._counter().counts, rows, n_draws=self.n_samples) / self.n_samples
 
     @property
     def decision_function(self) -> Any:  # type: ignore[override]
@@ -265,7 +267,7 @@ class Certifier(NetClassifier):
             return table
         return RawRows.read(X, table, self._movement, self._container)
 
-    def _poll(self, fresh_noise: bool = False) -> Poll:
+    def _counter(self, fresh_noise: bool = False) -> VoteCounter:
         noise, movement = self._noise, self._movement
         voter: Voter
         if hasattr(self, "module_"):
@@ -274,7 +276,7 @@ class Certifier(NetClassifier):
         else:
             voter = EstimatorVoter(self.estimator_, self.classes_, movement)
         seed = np.random.default_rng().integers(2**63) if fresh_noise else self.seed_
-        return Poll(voter, Bank(noise, len(movement.columns), int(seed)))
+        return VoteCounter(voter, NoiseDraws(noise, len(movement.columns), int(seed)))
 
     def _vote(self, function: Any, *by_row: Any, **shared: Any) -> NDArray[Any]:
         return in_tasks(function, *by_row, n_jobs=self.n_jobs, verbose=self.verbose, **shared)
@@ -282,8 +284,8 @@ class Certifier(NetClassifier):
     def _certify(self, rows: Any, n_samples: int, fresh_noise: bool) -> tuple[Any, Any]:
         """The index of each row's class, and its radius."""
         largest_radius(n_samples, self.alpha, self._noise)
-        poll = self._poll(fresh_noise)
-        selected, votes = self._vote(poll.candidates, rows, n_draws=int(n_samples)).T
+        counter = self._counter(fresh_noise)
+        selected, votes = self._vote(counter.candidates, rows, n_draws=int(n_samples)).T
         return selected, certified_radius(votes, n_samples, self.alpha, self._noise)
 
     def _labelled(self, X: Any, y: Any, radius: Any, n_samples: int) -> tuple[Any, Any, Any, Any]:
@@ -303,7 +305,7 @@ class Certifier(NetClassifier):
 
     def _certified(
         self, X: Any, y: Any, radius: Any, n_samples: int, fresh_noise: bool
-    ) -> tuple[NDArray[np.bool_], Any, Any]:
+    ) -> tuple[Mask, Any, Any]:
         """Which rows are right and certified, as (radii, rows); their indices; the classes."""
         _check_arguments(fresh_noise=fresh_noise)
         rows, target, classes, asked = self._labelled(X, y, radius, n_samples)
@@ -312,10 +314,10 @@ class Certifier(NetClassifier):
             certified = np.stack([(selected == target) & reaches(radii, r) for r in asked])
         else:
             test = SequentialTest.plan(asked[0], int(n_samples), self.alpha, self._noise)
-            certified = self._vote(self._poll(fresh_noise).passes, rows, target, test=test)[None]
+            certified = self._vote(self._counter(fresh_noise).passes, rows, target, test=test)[None]
         return certified, target, classes
 
     def _confusion(self, rows: Any, y: Any, weight: Any, n_classes: int) -> MarginConfusion:
-        counts = self._vote(self._poll().counts, rows, n_draws=self.n_samples)
+        counts = self._vote(self._counter().counts, rows, n_draws=self.n_samples)
         shares = np.pad(counts, [(0, 0), (0, n_classes - self._n_classes)]) / counts[0].sum()
         return MarginConfusion.measure(shares, y, weight, self.margin)

@@ -6,10 +6,11 @@ import numpy as np
 import pandas as pd
 from sklearn.frozen import FrozenEstimator
 
-from skfairdro._engine import Movement
-from skfairdro._engine._labels import class_weights
-from skfairdro._engine._small_tables import repeat_weighted, sort_small
-from skfairdro._engine._wrapping import (
+from skfairdro._data.containers import take_rows
+from skfairdro._data.labels import class_weights
+from skfairdro._data.movement import Movement
+from skfairdro._estimator.small_tables import repeat_weighted, sort_small
+from skfairdro._estimator.wrapper import (
     adopt_frozen_classes,
     fit_inner_net,
     fit_keywords,
@@ -19,13 +20,12 @@ from skfairdro._engine._wrapping import (
     seeded_clone,
     share_net,
 )
-from skfairdro._groups import take_rows
-from skfairdro._validation import Rule
+from skfairdro._utils.validation import Rule
 from skfairdro.smoothing._certifier import Certifier
+from skfairdro.smoothing._extras import SmoothingHost
 from skfairdro.smoothing._foreign import RawRows, container_of
 from skfairdro.smoothing._foreign_columns import type_columns
-from skfairdro.smoothing._host import SmoothingHost
-from skfairdro.smoothing._noise import Bank, Stream
+from skfairdro.smoothing._noise import NoiseDraws, NoiseUse
 from skfairdro.smoothing._options import RULES, refuse_idle_options
 
 
@@ -300,8 +300,8 @@ class SmoothedClassifier(Certifier):
         if self.noisy_copies:
             rows = RawRows.read(X, self._encode(X), movement, self._container)
             copies = np.tile(np.arange(len(rows)), self.noisy_copies)
-            bank = Bank(self._noise, len(movement.columns), self.seed_)
-            draws = np.concatenate(list(bank.blocks(Stream.TRAIN, len(copies))))
+            noise_draws = NoiseDraws(self._noise, len(movement.columns), self.seed_)
+            draws = np.concatenate(list(noise_draws.blocks(NoiseUse.TRAIN, len(copies))))
             X, labels = rows.moved(copies, draws * movement.scale), labels[copies]
             keywords = {name: take_rows(value, copies) for name, value in keywords.items()}
         self.estimator_.fit(X, labels, **keywords)

@@ -4,7 +4,8 @@ import math
 from dataclasses import dataclass
 
 import numpy as np
-from numpy.typing import NDArray
+
+from skfairdro._utils.types import Floats, Indices, Mask
 
 
 @dataclass(frozen=True)
@@ -15,16 +16,16 @@ class MarginConfusion:
     is zero, and each column sums to that class's margin error.
     """
 
-    matrix: NDArray[np.float64]
-    rival: NDArray[np.intp]
-    fails: NDArray[np.bool_]
+    matrix: Floats
+    rival: Indices
+    fails: Mask
 
     @classmethod
     def measure(
         cls,
-        shares: NDArray[np.float64],
-        y: NDArray[np.intp],
-        weight: NDArray[np.float64],
+        shares: Floats,
+        y: Indices,
+        weight: Floats,
         margin: float,
     ) -> "MarginConfusion":
         """From each row's shares of the votes by class, its class and its weight."""
@@ -37,7 +38,7 @@ class MarginConfusion:
         matrix = cells.reshape(n_classes, n_classes) / np.where(totals > 0, totals, 1)
         return cls(matrix, rival, fails)
 
-    def leading(self) -> tuple[float, NDArray[np.float64]]:
+    def leading(self) -> tuple[float, Floats]:
         """The top singular value and its gradient in the matrix, u v^T."""
         u, values, vt = np.linalg.svd(self.matrix)
         return float(values[0]), np.outer(np.abs(u[:, 0]), np.abs(vt[0]))

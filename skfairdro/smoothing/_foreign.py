@@ -8,10 +8,12 @@ import pandas as pd
 from numpy.typing import NDArray
 from scipy import sparse
 
-from skfairdro._engine import Movement, Table
-from skfairdro._engine._labels import class_indices
-from skfairdro._engine._reading import as_table, densify
-from skfairdro._groups import take_rows
+from skfairdro._data.batch import EncodedTable
+from skfairdro._data.columns import as_table, densify
+from skfairdro._data.containers import take_rows
+from skfairdro._data.labels import class_indices
+from skfairdro._data.movement import Movement
+from skfairdro._utils.types import Floats, Indices
 from skfairdro.smoothing._voting import Voter
 
 _CELLS_AT_ONCE = 2**20
@@ -35,7 +37,7 @@ class RawRows:
     positions: list[int]
 
     @classmethod
-    def read(cls, X: Any, encoded: Table, movement: Movement, container: str) -> "RawRows":
+    def read(cls, X: Any, encoded: EncodedTable, movement: Movement, container: str) -> "RawRows":
         """``X``, whose ``encoded`` form has been checked, as ``container``."""
         table, encoder = as_table(X), encoded.encoder
         values = encoded.values[:, movement.columns]
@@ -57,7 +59,7 @@ class RawRows:
         X = take_rows(self.X, np.arange(*rows.indices(len(self))))
         return RawRows(X, self.values[rows], self.positions)
 
-    def moved(self, rows: NDArray[np.intp], moves: NDArray[np.float64]) -> Any:
+    def moved(self, rows: Indices, moves: Floats) -> Any:
         """``rows`` plus ``moves`` (raw units), in the same container. Missing cells stay so."""
         values = densify(self.values[rows]) + moves
         X = take_rows(self.X, rows)
@@ -90,7 +92,7 @@ class EstimatorVoter(Voter):
         self.estimator, self.classes, self.scale = estimator, classes, movement.scale
         self.n_classes = len(classes)
 
-    def count(self, read: Any, active: NDArray[np.intp], draws: Any) -> NDArray[np.int64]:
+    def count(self, read: Any, active: Indices, draws: Any) -> NDArray[np.int64]:
         moves = draws * self.scale
         size = max(1, _CELLS_AT_ONCE // (len(draws) * max(read.X.shape[1], 32)))
         counts = []

@@ -7,14 +7,14 @@ from sklearn.compose import ColumnTransformer
 from sklearn.pipeline import Pipeline
 from sklearn.preprocessing import OneHotEncoder, OrdinalEncoder, TargetEncoder
 
-from skfairdro._engine import ColumnEncoder
-from skfairdro._engine._reading import (
+from skfairdro._data.columns import (
     as_table,
     column_at,
     column_names,
     listed_categoricals,
     positions_of,
 )
+from skfairdro._data.encoder import ColumnEncoder
 
 _MANY_LEVELS = 100
 _NOT_NUMBERS = {"string", "bytes", "categorical", "date", "datetime", "datetime64", "timedelta64"}

@@ -8,9 +8,10 @@ from typing import Any, ClassVar
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from scipy.special import ndtr, ndtri
 from torch import Tensor
+
+from skfairdro._utils.types import Floats
 
 FIRST_BLOCK = 128
 _BLOCK = 256
@@ -24,7 +25,7 @@ class Noise:
     sigma: float
     norm: ClassVar[int]
 
-    def draw(self, rng: np.random.Generator, shape: tuple[int, ...]) -> NDArray[np.float64]:
+    def draw(self, rng: np.random.Generator, shape: tuple[int, ...]) -> Floats:
         raise NotImplementedError
 
     def draw_tensor(self, generator: torch.Generator, shape: tuple[int, ...]) -> Tensor:
@@ -44,7 +45,7 @@ class Gaussian(Noise):
 
     norm = 2
 
-    def draw(self, rng: np.random.Generator, shape: tuple[int, ...]) -> NDArray[np.float64]:
+    def draw(self, rng: np.random.Generator, shape: tuple[int, ...]) -> Floats:
         draws = rng.standard_normal(shape)
         draws *= self.sigma
         return draws
@@ -68,7 +69,7 @@ class Uniform(Noise):
     def half_width(self) -> float:
         return math.sqrt(3) * self.sigma
 
-    def draw(self, rng: np.random.Generator, shape: tuple[int, ...]) -> NDArray[np.float64]:
+    def draw(self, rng: np.random.Generator, shape: tuple[int, ...]) -> Floats:
         return rng.uniform(-self.half_width, self.half_width, shape)
 
     def draw_tensor(self, generator: torch.Generator, shape: tuple[int, ...]) -> Tensor:
@@ -84,7 +85,7 @@ class Uniform(Noise):
 NOISES = {"gaussian": Gaussian, "uniform": Uniform}
 
 
-class Stream(IntEnum):
+class NoiseUse(IntEnum):
     """Independent uses of one seed. Nothing that shapes the model may read ``ESTIMATE``."""
 
     PREDICT = 0
@@ -94,19 +95,19 @@ class Stream(IntEnum):
 
 
 @dataclass(frozen=True)
-class Bank:
+class NoiseDraws:
     """Draws that all rows share, rebuilt from the seed so that none are stored."""
 
     noise: Noise
     n_columns: int
     seed: int
 
-    def blocks(self, stream: Stream, n_draws: int) -> Iterator[NDArray[np.float64]]:
+    def blocks(self, use: NoiseUse, n_draws: int) -> Iterator[Floats]:
         """The first ``n_draws`` of a stream, as (draws, columns) blocks.
 
         A block ends at every power of two from ``FIRST_BLOCK`` on, for tests that stop early.
         """
-        rng = np.random.default_rng(np.random.SeedSequence(self.seed, spawn_key=(int(stream),)))
+        rng = np.random.default_rng(np.random.SeedSequence(self.seed, spawn_key=(int(use),)))
         largest = min(_BLOCK, 2 ** int(math.log2(max(1, _CELLS_A_BLOCK // self.n_columns))))
         done = 0
         while done < n_draws:

@@ -7,10 +7,19 @@ from typing import Any
 from sklearn.base import is_regressor
 from sklearn.frozen import FrozenEstimator
 
-from skfairdro._engine import NetClassifier
-from skfairdro._engine._movement import FEATURE_SCALE
-from skfairdro._engine._wrapping import NET_PARAMETERS, owns_net, refuse_options
-from skfairdro._validation import BOOLEAN, NONE, POSITIVE, Rule, instance, integer, number, options
+from skfairdro._data.movement import FEATURE_SCALE
+from skfairdro._estimator.classifier import NetClassifier
+from skfairdro._estimator.wrapper import NET_PARAMETERS, owns_net, refuse_options
+from skfairdro._utils.validation import (
+    BOOLEAN,
+    NONE,
+    POSITIVE,
+    Rule,
+    instance,
+    integer,
+    number,
+    options,
+)
 from skfairdro.metrics._criteria import RateCriterion, resolve_criteria
 from skfairdro.smoothing._noise import NOISES
 from skfairdro.smoothing._reach import ALPHA

@@ -4,7 +4,7 @@ import math
 import warnings
 from typing import Any
 
-from skfairdro._validation import check_parameters, integer, number
+from skfairdro._utils.validation import check_parameters, integer, number
 from skfairdro.smoothing._noise import Noise
 from skfairdro.smoothing._statistics import certified_radius, samples_needed
 

@@ -4,15 +4,13 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-from numpy.typing import NDArray
 
+from skfairdro._utils.types import Indices, Mask
 from skfairdro.metrics._intervals import clopper_pearson
 from skfairdro.smoothing._statistics import lower_bound
 
 
-def class_table(
-    certified: NDArray[np.bool_], y: NDArray[np.intp], classes: Any, confidence: float
-) -> pd.DataFrame:
+def class_table(certified: Mask, y: Indices, classes: Any, confidence: float) -> pd.DataFrame:
     """The share of each class's rows that are ``certified``; NaN for a class without rows."""
     sizes = np.bincount(y, minlength=len(classes))
     hits = np.bincount(y[certified], minlength=len(classes))

@@ -6,19 +6,19 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 from scipy.special import bdtrc
 
+from skfairdro._utils.types import Floats
 from skfairdro.metrics._intervals import clopper_pearson
 from skfairdro.smoothing._noise import FIRST_BLOCK, Noise
 
 
-def lower_bound(successes: Any, trials: Any, alpha: float) -> NDArray[np.float64]:
+def lower_bound(successes: Any, trials: Any, alpha: float) -> Floats:
     """The Clopper-Pearson bound: above the true probability with chance at most ``alpha``."""
     return clopper_pearson(successes, trials, 2 * alpha)[0]
 
 
-def certified_radius(votes: Any, n_samples: int, alpha: float, noise: Noise) -> NDArray[np.float64]:
+def certified_radius(votes: Any, n_samples: int, alpha: float, noise: Noise) -> Floats:
     """The radius that ``votes`` of ``n_samples`` certify; 0 where they show no majority."""
     return noise.radius(np.maximum(lower_bound(votes, n_samples, alpha), 0.5))
 
@@ -33,9 +33,7 @@ def samples_needed(share: float, alpha: float) -> float:
     return math.floor(math.log(alpha) / math.log(share)) + 1 if share < 1 else math.inf
 
 
-def convert_norm(
-    radii: NDArray[np.float64], n_columns: Any, certified: float, asked: float
-) -> NDArray[np.float64]:
+def convert_norm(radii: Floats, n_columns: Any, certified: float, asked: float) -> Floats:
     """The largest balls in the ``asked`` norm that fit inside those of the ``certified`` one."""
     return radii * np.maximum(n_columns, 1.0) ** min(0.0, 1 / asked - 1 / certified)
 

@@ -6,7 +6,10 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor, nn
 
-from skfairdro._engine import Batch, Movement, Run, TrainingMethod
+from skfairdro._data.batch import Batch
+from skfairdro._data.movement import Movement
+from skfairdro._training.extras import TrainingMethod
+from skfairdro._training.state import TrainingState
 from skfairdro.smoothing._noise import Noise
 
 _ATTACK_DRAWS = 2
@@ -33,13 +36,13 @@ class NoisyTraining(TrainingMethod):
     def __init__(self, noise: Noise, movement: Movement, epochs_before: int) -> None:
         self.noise, self.movement, self.epochs_before = noise, movement, epochs_before
 
-    def start_epoch(self, run: Run) -> None:
+    def start_epoch(self, training: TrainingState) -> None:
         """Keep a warm start from drawing the noise of the fit before it again."""
-        run.generator.manual_seed(run.generator.initial_seed() + self.epochs_before)
+        training.generator.manual_seed(training.generator.initial_seed() + self.epochs_before)
 
-    def prepare(self, batch: Batch, run: Run) -> Batch:
+    def prepare(self, batch: Batch, training: TrainingState) -> Batch:
         shape = len(batch), len(self.movement.columns)
-        return self.movement.apply(batch, self.noise.draw_tensor(run.generator, shape))
+        return self.movement.apply(batch, self.noise.draw_tensor(training.generator, shape))
 
 
 class AdversarialTraining(NoisyTraining):
@@ -54,21 +57,23 @@ class AdversarialTraining(NoisyTraining):
         super().__init__(noise, movement, epochs_before)
         self.radius, self.delay = radius, delay
 
-    def prepare(self, batch: Batch, run: Run) -> Batch:
-        if run.step < self.delay * run.n_steps:
-            return super().prepare(batch, run)
-        noisy = super().prepare(batch.repeat(_ATTACK_DRAWS), run)
-        with evaluating(run.module), torch.enable_grad():
-            delta = self.attack(noisy, run)
+    def prepare(self, batch: Batch, training: TrainingState) -> Batch:
+        if training.step < self.delay * training.n_steps:
+            return super().prepare(batch, training)
+        noisy = super().prepare(batch.repeat(_ATTACK_DRAWS), training)
+        with evaluating(training.module), torch.enable_grad():
+            delta = self.attack(noisy, training)
         return self.movement.apply(noisy, delta.repeat(_ATTACK_DRAWS, 1))
 
-    def attack(self, noisy: Batch, run: Run) -> Tensor:
+    def attack(self, noisy: Batch, training: TrainingState) -> Tensor:
         """One move a row that lowers its class's mean probability over the row's noisy copies."""
         delta = noisy.numeric.new_zeros(len(noisy) // _ATTACK_DRAWS, len(self.movement.columns))
         for _ in range(_ATTACK_STEPS):
             delta.requires_grad_()
             moved = self.movement.apply(noisy, delta.repeat(_ATTACK_DRAWS, 1))
-            log_probability = -run.losses(moved, run.logits(moved)).view(_ATTACK_DRAWS, -1)
+            log_probability = -training.losses(moved, training.logits(moved)).view(
+                _ATTACK_DRAWS, -1
+            )
             (gradient,) = torch.autograd.grad(-log_probability.logsumexp(dim=0).sum(), delta)
             delta = delta.detach() + self.radius * _steepest(gradient, self.noise.norm)
             delta = delta.renorm(self.noise.norm, 0, self.radius)

@@ -13,7 +13,8 @@ from numpy.typing import NDArray
 from sklearn.utils.parallel import Parallel, delayed
 from tqdm.auto import tqdm
 
-from skfairdro.smoothing._noise import Bank, Stream
+from skfairdro._utils.types import Indices, Mask
+from skfairdro.smoothing._noise import NoiseDraws, NoiseUse
 from skfairdro.smoothing._statistics import SequentialTest
 
 N_SELECTION = 100
@@ -34,28 +35,30 @@ class Voter:
         """Whatever about ``rows`` can be computed once for all draws."""
         return rows
 
-    def count(self, read: Any, active: NDArray[np.intp], draws: Any) -> NDArray[np.int64]:
+    def count(self, read: Any, active: Indices, draws: Any) -> NDArray[np.int64]:
         """Votes by class for the ``active`` rows, each moved by every one of ``draws``."""
         raise NotImplementedError
 
 
 @dataclass(frozen=True)
-class Poll:
+class VoteCounter:
     """A voter and a bank. Each method takes one task's rows and is a pure function of them."""
 
     voter: Voter
-    bank: Bank
+    noise_draws: NoiseDraws
 
-    def counts(self, rows: Any, n_draws: int, stream: Stream = Stream.PREDICT) -> NDArray[np.int64]:
+    def counts(
+        self, rows: Any, n_draws: int, use: NoiseUse = NoiseUse.PREDICT
+    ) -> NDArray[np.int64]:
         """Votes by class."""
-        return self._counts(self.voter.read(rows), np.arange(len(rows)), n_draws, stream)
+        return self._counts(self.voter.read(rows), np.arange(len(rows)), n_draws, use)
 
-    def plurality(self, rows: Any, n_draws: int) -> NDArray[np.intp]:
+    def plurality(self, rows: Any, n_draws: int) -> Indices:
         """``counts(...).argmax(axis=1)``, without the draws that could no longer change it."""
         read, active = self.voter.read(rows), np.arange(len(rows))
         counts = np.zeros((len(rows), self.voter.n_classes), dtype=np.int64)
         left = n_draws
-        for draws in self.bank.blocks(Stream.PREDICT, n_draws):
+        for draws in self.noise_draws.blocks(NoiseUse.PREDICT, n_draws):
             counts[active] += self.voter.count(read, active, draws)
             left -= len(draws)
             second, first = np.sort(counts[active], axis=1)[:, -2:].T
@@ -66,17 +69,19 @@ class Poll:
     def candidates(self, rows: Any, n_draws: int) -> NDArray[np.int64]:
         """Two columns: the class that some draws select, and its votes among ``n_draws`` others."""
         read, every = self.voter.read(rows), np.arange(len(rows))
-        selected = self._counts(read, every, N_SELECTION, Stream.SELECT).argmax(axis=1)
-        counts = self._counts(read, every, n_draws, Stream.ESTIMATE)
+        selected = self._counts(read, every, N_SELECTION, NoiseUse.SELECT).argmax(axis=1)
+        counts = self._counts(read, every, n_draws, NoiseUse.ESTIMATE)
         return np.column_stack([selected, counts[every, selected]])
 
-    def passes(self, rows: Any, y: NDArray[np.intp], test: SequentialTest) -> NDArray[np.bool_]:
+    def passes(self, rows: Any, y: Indices, test: SequentialTest) -> Mask:
         """Which rows select their class ``y`` and pass ``test`` for it."""
         read, active = self.voter.read(rows), np.arange(len(rows))
-        active = active[self._counts(read, active, N_SELECTION, Stream.SELECT).argmax(axis=1) == y]
+        active = active[
+            self._counts(read, active, N_SELECTION, NoiseUse.SELECT).argmax(axis=1) == y
+        ]
         votes, passed = np.zeros(len(rows), dtype=np.int64), np.zeros(len(rows), dtype=bool)
         done = 0
-        for draws in self.bank.blocks(Stream.ESTIMATE, test.n_samples):
+        for draws in self.noise_draws.blocks(NoiseUse.ESTIMATE, test.n_samples):
             if not len(active):
                 break
             counts = self.voter.count(read, active, draws)
@@ -88,11 +93,9 @@ class Poll:
                 active = active[~passed[active] & (votes[active] >= no)]
         return passed
 
-    def _counts(
-        self, read: Any, active: NDArray[np.intp], n_draws: int, stream: Stream
-    ) -> NDArray[np.int64]:
+    def _counts(self, read: Any, active: Indices, n_draws: int, use: NoiseUse) -> NDArray[np.int64]:
         counts = np.zeros((len(active), self.voter.n_classes), dtype=np.int64)
-        for draws in self.bank.blocks(stream, n_draws):
+        for draws in self.noise_draws.blocks(use, n_draws):
             counts += self.voter.count(read, active, draws)
         return counts
 

@@ -4,12 +4,10 @@ import math
 from dataclasses import dataclass
 
 import numpy as np
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import ArrayLike
 
-from skfairdro._validation import Rule, number
-
-Floats = NDArray[np.float64]
-Rows = NDArray[np.intp]
+from skfairdro._utils.types import Floats
+from skfairdro._utils.validation import Rule, number
 
 DUAL_NORM = {1: math.inf, 2: 2, math.inf: 1}
 NORM = Rule("1, 2 or inf", lambda norm: number(1, ends="[]").accepts(norm) and norm in DUAL_NORM)

@@ -12,22 +12,36 @@ from sklearn.frozen import FrozenEstimator
 from sklearn.utils import get_tags
 from sklearn.utils.validation import check_is_fitted
 
-from skfairdro import _limits
-from skfairdro._engine import Loss, Movement, NetEstimator, Table, _wrapping
-from skfairdro._engine._movement import FEATURE_SCALE
-from skfairdro._engine._small_tables import repeat_weighted, sort_small
-from skfairdro._groups import check_aligned
-from skfairdro._validation import NONE, Rule, check_parameters, number, options, sequence
+from skfairdro._data.batch import EncodedTable
+from skfairdro._data.containers import check_aligned
+from skfairdro._data.movement import FEATURE_SCALE, Movement
+from skfairdro._estimator.base import NetEstimator
+from skfairdro._estimator.small_tables import repeat_weighted, sort_small
+from skfairdro._estimator.wrapper import (
+    NET_PARAMETERS,
+    adopt_frozen_classes,
+    fit_inner_net,
+    fit_keywords,
+    follow_input_tags,
+    owns_net,
+    refuse_changed_estimator,
+    refuse_options,
+    seeded_clone,
+)
+from skfairdro._training.losses import Loss
+from skfairdro._utils import limits
+from skfairdro._utils.types import Floats
+from skfairdro._utils.validation import NONE, Rule, check_parameters, number, options, sequence
 from skfairdro.wdro._ball import NORM, Ball
-from skfairdro.wdro._brackets import loss_brackets
+from skfairdro.wdro._bounds.provers import column_types, view_model
 from skfairdro.wdro._certificate import Bracket, Certificate, stack
-from skfairdro.wdro._host import RobustHost
 from skfairdro.wdro._losses import LOSSES
 from skfairdro.wdro._network.lipschitz import METHODS as CONSTANTS
-from skfairdro.wdro._precision import computes_in_single, rounding_notes
-from skfairdro.wdro._sample import Sample
-from skfairdro.wdro._training import METHODS
-from skfairdro.wdro._view import column_types, view_model
+from skfairdro.wdro._robust_training.extras import RobustHost
+from skfairdro.wdro._robust_training.methods import METHODS
+from skfairdro.wdro._worst_case.brackets import loss_brackets
+from skfairdro.wdro._worst_case.rounding import computes_in_single, rounding_notes
+from skfairdro.wdro._worst_case.sample import Sample
 
 # Below this many rows, or above this many classes, tuning the constant would outlast training.
 _TUNED_FROM_ROWS = 200
@@ -69,7 +83,7 @@ class RobustEstimator(NetEstimator):
     }
 
     def __sklearn_tags__(self) -> Any:
-        return _wrapping.follow_input_tags(super().__sklearn_tags__(), self.estimator)
+        return follow_input_tags(super().__sklearn_tags__(), self.estimator)
 
     def _loss(self) -> Loss:
         return LOSSES[self.loss]
@@ -80,8 +94,8 @@ class RobustEstimator(NetEstimator):
     def _fit_and_bound(self, X: Any, y: Any, sample_weight: Any, sensitive_features: Any) -> Self:
         with self._fitting(resume=self.warm_start):
             self._refuse_idle_options()
-            _wrapping.refuse_changed_estimator(self)
-            _wrapping.adopt_frozen_classes(self)
+            refuse_changed_estimator(self)
+            adopt_frozen_classes(self)
             table, target, weight = self._read(X, y, sample_weight)
             check_aligned(X=table, sensitive_features=sensitive_features)
             keywords = {"sample_weight": sample_weight, "sensitive_features": sensitive_features}
@@ -95,8 +109,8 @@ class RobustEstimator(NetEstimator):
             )
             if self.estimator is None:
                 self._fit_net(table, target, weight, host)
-            elif _wrapping.owns_net(self.estimator):
-                _wrapping.fit_inner_net(self, host, X, y, **keywords)
+            elif owns_net(self.estimator):
+                fit_inner_net(self, host, X, y, **keywords)
             else:
                 host.training = None
                 self._fit_foreign(X, y, keywords)
@@ -108,8 +122,8 @@ class RobustEstimator(NetEstimator):
         if self.estimator is None:
             return
         name = type(self.estimator).__name__
-        idle: tuple[str, ...] = _wrapping.NET_PARAMETERS
-        if _wrapping.owns_net(self.estimator):
+        idle: tuple[str, ...] = NET_PARAMETERS
+        if owns_net(self.estimator):
             reason = f"the net and its training belong to {name}"
             idle += ("categorical_features",)
             idle += () if self.training is None else ("loss",)
@@ -117,21 +131,23 @@ class RobustEstimator(NetEstimator):
             frozen = isinstance(self.estimator, FrozenEstimator)
             reason = "a frozen estimator is not trained" if frozen else f"{name} trains itself"
             idle += ("warm_start",) if self.training is None else ("warm_start", "training")
-        _wrapping.refuse_options(self, idle, reason)
+        refuse_options(self, idle, reason)
 
     def _fit_net(self, X: Any, target: NDArray[Any], weight: Any, host: RobustHost) -> None:
         X, target, weight = repeat_weighted(X, target, weight)
         self._train_net(*sort_small(self._start(X), target, weight), host)
 
-    def _train_net(self, table: Table, target: NDArray[Any], weight: Any, host: RobustHost) -> None:
+    def _train_net(
+        self, table: EncodedTable, target: NDArray[Any], weight: Any, host: RobustHost
+    ) -> None:
         self._train(table, target, weight, host.methods(self))
 
     def _fit_foreign(self, X: Any, y: Any, keywords: dict[str, Any]) -> None:
         if isinstance(self.estimator, FrozenEstimator):
             self.estimator_ = self.estimator
         else:
-            self.estimator_ = _wrapping.seeded_clone(self)
-            keywords = _wrapping.fit_keywords(self.estimator_, **keywords)
+            self.estimator_ = seeded_clone(self)
+            keywords = fit_keywords(self.estimator_, **keywords)
             self.estimator_.fit(copy.deepcopy(X), y, **keywords)  # it may work in place
         self.encoder_ = column_types(self.estimator_, X, self.categorical_features)
 
@@ -155,7 +171,7 @@ class RobustEstimator(NetEstimator):
         loss = LOSSES[self.loss]
         feature_scale = self.feature_scale if feature_scale is None else feature_scale
         n_movable = len(Movement.resolve(self.encoder_, feature_scale).columns)
-        _limits.MOVABLE_CELLS.check(len(target) * n_movable, "X")
+        limits.MOVABLE_CELLS.check(len(target) * n_movable, "X")
         view = view_model(
             getattr(self, "estimator_", self),
             X,
@@ -187,7 +203,7 @@ class RobustEstimator(NetEstimator):
         balls = [self._ball(each) for each in np.unique(radii)]
         return self._sample(X, target, weight, method), balls
 
-    def _radii(self, radius: Any) -> NDArray[np.float64]:
+    def _radii(self, radius: Any) -> Floats:
         radius = self.radius if radius is None else radius
         if hasattr(radius, "__array__") or isinstance(radius, range):
             radius = np.asarray(radius).tolist()

@@ -9,6 +9,8 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
+from skfairdro._utils.types import Floats, Indices
+
 _NAMES_SHOWN = 8
 
 
@@ -46,9 +48,9 @@ class Witness:
 
     X: Any
     y: NDArray[Any]
-    weight: NDArray[np.float64]
-    source: NDArray[np.intp]
-    distance: NDArray[np.float64]
+    weight: Floats
+    source: Indices
+    distance: Floats
 
     def __repr__(self) -> str:
         return f"<Witness: {len(self.source):,} rows, {np.count_nonzero(self.distance):,} moved>"

@@ -5,18 +5,30 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, ClassVar, Self
 
-import numpy as np
 from numpy.typing import NDArray
 from sklearn.utils.metaestimators import available_if
 from sklearn.utils.validation import check_is_fitted
 
-from skfairdro._engine import NetClassifier
-from skfairdro._groups import MISSING_GROUPS
-from skfairdro._validation import BOOLEAN, NONE, Rule, check_parameters, integer, number, options
+from skfairdro._data.groups.encode import MISSING_GROUPS
+from skfairdro._estimator.classifier import NetClassifier
+from skfairdro._utils.types import Floats
+from skfairdro._utils.validation import (
+    BOOLEAN,
+    NONE,
+    Rule,
+    check_parameters,
+    integer,
+    number,
+    options,
+)
 from skfairdro.wdro._base import RobustEstimator, estimator_rule
-from skfairdro.wdro._brackets import decision_brackets, loss_brackets, without_population_bound
 from skfairdro.wdro._certificate import Certificate
-from skfairdro.wdro._grouping import find_groups, group_rows
+from skfairdro.wdro._worst_case.brackets import (
+    decision_brackets,
+    loss_brackets,
+    without_population_bound,
+)
+from skfairdro.wdro._worst_case.gap_request import find_groups, gap_request
 
 _CERTIFY_RULES = {
     "per_group": BOOLEAN,
@@ -270,12 +282,12 @@ class WDROBoundEstimator(RobustEstimator, NetClassifier):
         check_is_fitted(self, "upper_bound_")
         groups, settings = find_groups(self, X, sensitive_features, settings)
         sample, balls = self._pose(X, y, radius, sample_weight, method)
-        grouping = group_rows(sample, groups, constraint, settings, balls[0], per_group, confidence)
-        if grouping is not None and grouping.feature_scale is not None:
-            held = self._sample(X, sample.y, sample.weight, method, grouping.feature_scale)
-            grouping = replace(grouping, sample=held)
+        request = gap_request(sample, groups, constraint, settings, balls[0], per_group, confidence)
+        if request is not None and request.feature_scale is not None:
+            held = self._sample(X, sample.y, sample.weight, method, request.feature_scale)
+            request = replace(request, sample=held)
         losses = loss_brackets(sample, balls, thorough=True)
-        errors, gaps = decision_brackets(sample, balls, confidence, grouping)
+        errors, gaps = decision_brackets(sample, balls, confidence, request)
         if confidence is not None:
             losses = [without_population_bound(bracket) for bracket in losses]
         return self._certificate(
@@ -284,7 +296,7 @@ class WDROBoundEstimator(RobustEstimator, NetClassifier):
             {"loss": losses, "error": errors, "gap": gaps},
             per_group=bool(per_group),
             confidence=confidence,
-            notes=[] if grouping is None else grouping.notes,
+            notes=[] if request is None else request.notes,
         )
 
     def predict(self, X: Any) -> NDArray[Any]:
@@ -292,14 +304,14 @@ class WDROBoundEstimator(RobustEstimator, NetClassifier):
         return self.estimator_.predict(X) if hasattr(self, "estimator_") else super().predict(X)
 
     @available_if(_offers("predict_proba"))
-    def predict_proba(self, X: Any) -> NDArray[np.float64]:
+    def predict_proba(self, X: Any) -> Floats:
         """The probability of each of ``classes_``. A net trained on the hinge loss has none."""
         if hasattr(self, "estimator_"):
             return self.estimator_.predict_proba(X)
         return super().predict_proba(X)
 
     @available_if(_offers("decision_function"))
-    def decision_function(self, X: Any) -> NDArray[np.float64]:
+    def decision_function(self, X: Any) -> Floats:
         """The logits; for two classes, one a row, positive where ``classes_[1]`` is predicted."""
         if hasattr(self, "estimator_"):
             return self.estimator_.decision_function(X)

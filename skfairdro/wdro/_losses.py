@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from skfairdro._engine._losses import CrossEntropy, Loss
+from skfairdro._training.losses import CrossEntropy, Loss
 
 
 def soft_maximum(values: Tensor, smoothing: float) -> Tensor:

@@ -6,16 +6,16 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 from scipy.spatial.distance import cdist
 
-from skfairdro._engine import ColumnEncoder, Movement, Table
-from skfairdro._limits import PROFILE_COLUMNS, TRANSPORT_ROWS
-from skfairdro._optional import require
-from skfairdro._validation import NONE, check_parameters, integer, number, options
+from skfairdro._data.batch import EncodedTable
+from skfairdro._data.encoder import ColumnEncoder
+from skfairdro._data.movement import Movement
+from skfairdro._utils.limits import PROFILE_COLUMNS, TRANSPORT_ROWS
+from skfairdro._utils.optional import require
+from skfairdro._utils.types import Floats
+from skfairdro._utils.validation import NONE, check_parameters, integer, number, options
 from skfairdro.wdro._ball import NORM
-
-Array = NDArray[np.float64]
 
 _METRICS = {1: "cityblock", 2: "euclidean", math.inf: "chebyshev"}
 _SEED = NONE | integer(0)
@@ -132,7 +132,7 @@ def estimate_radius(
     TRANSPORT_ROWS.check(max(n_old, n_new), "The larger sample")
     seed = np.random.SeedSequence(random_state)
 
-    def sample(table: Table, size: int) -> Array:
+    def sample(table: EncodedTable, size: int) -> Floats:
         rows = np.random.default_rng(seed).choice(len(table), size, replace=False)
         return _points(table, rows, movement)
 
@@ -150,12 +150,12 @@ def estimate_radius(
     )
 
 
-def _points(table: Table, rows: Any, movement: Movement) -> Array:
+def _points(table: EncodedTable, rows: Any, movement: Movement) -> Floats:
     """The movable columns of some rows, in scaled units."""
     return table.batch(rows).numeric.numpy()[:, movement.columns] / movement.scale
 
 
-def _wasserstein(first: Array, second: Array, order: float, norm: float) -> float:
+def _wasserstein(first: Floats, second: Floats, order: float, norm: float) -> float:
     ot = require("ot")
     cost = cdist(first, second, _METRICS[norm])
     longest = cost.max() or 1.0

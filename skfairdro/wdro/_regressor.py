@@ -10,13 +10,14 @@ from numpy.typing import NDArray
 from sklearn.base import RegressorMixin
 from sklearn.utils import check_array, column_or_1d
 
-from skfairdro._engine import Table
-from skfairdro._validation import Rule, options
+from skfairdro._data.batch import EncodedTable
+from skfairdro._utils.types import Floats
+from skfairdro._utils.validation import Rule, options
 from skfairdro.networks import TabularNet
 from skfairdro.wdro._base import RobustEstimator, estimator_rule
-from skfairdro.wdro._brackets import loss_brackets
 from skfairdro.wdro._certificate import Certificate
-from skfairdro.wdro._host import RobustHost
+from skfairdro.wdro._robust_training.extras import RobustHost
+from skfairdro.wdro._worst_case.brackets import loss_brackets
 
 
 class WDROBoundRegressor(RegressorMixin, RobustEstimator):
@@ -201,17 +202,19 @@ class WDROBoundRegressor(RegressorMixin, RobustEstimator):
         losses = loss_brackets(sample, balls, thorough=True)
         return self._certificate(sample, radius, {"loss": losses})
 
-    def predict(self, X: Any) -> NDArray[np.float64]:
+    def predict(self, X: Any) -> Floats:
         """The prediction for each row of ``X``."""
         if hasattr(self, "estimator_"):
             return np.ravel(self.estimator_.predict(X))
         return self._logits(self._encode(X))
 
-    def _encode_target(self, y: Any) -> NDArray[np.float64]:
+    def _encode_target(self, y: Any) -> Floats:
         values = check_array(y, ensure_2d=False, dtype=np.float64, copy=True, input_name="y")
         return column_or_1d(values, warn=True)
 
-    def _train_net(self, table: Table, target: NDArray[Any], weight: Any, host: RobustHost) -> None:
+    def _train_net(
+        self, table: EncodedTable, target: NDArray[Any], weight: Any, host: RobustHost
+    ) -> None:
         """Train a built-in net on the standardised target, then fold that into its last layer."""
         if not isinstance(self.module_, TabularNet):
             self._train(table, target, weight, host.methods(self))

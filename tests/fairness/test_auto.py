@@ -6,11 +6,11 @@ from hypothesis import strategies as st
 from numpy.testing import assert_allclose
 from scipy.special import expit
 
-from skfairdro._engine._classifier import probabilities
-from skfairdro._groups import encode_groups
+from skfairdro._data.groups.encode import encode_groups
+from skfairdro._estimator.classifier import probabilities
 from skfairdro.fairness._auto._bands import Band, band_shape, multiplier_step, shortest_move
-from skfairdro.fairness._auto._multipliers import make_term
-from skfairdro.fairness._auto._term import Point
+from skfairdro.fairness._auto._constraint import Linearization
+from skfairdro.fairness._auto._multipliers import make_constraint
 from skfairdro.fairness._cutoff import Cutoff
 from skfairdro.metrics._cells import Cells
 from skfairdro.metrics._criteria import resolve_criterion
@@ -75,12 +75,17 @@ def test_slopes_predict_how_the_exact_values_move(constraint, n_classes):
         positive=positive,
     )
     change = rng.normal(size=(3, n_outputs)) / 10
-    ends = [Point(features, logits + sign * (features @ change).squeeze(), 0.0) for sign in (-1, 1)]
+    ends = [
+        Linearization(features, logits + sign * (features @ change).squeeze(), 0.0)
+        for sign in (-1, 1)
+    ]
     before, after = (cells.values(end.predicted, end.proba)[:, 0] for end in ends)
-    point = Point(features, logits, 0.0, blur=0.03)
+    point = Linearization(features, logits, 0.0, bandwidth=0.03)
     orders = np.argsort(cells.values(point.predicted, point.proba)[:, 0])
     actual = np.take_along_axis(after - before, orders, axis=1) / 2
-    predicted = [band.slopes @ change.T.ravel() for band in make_term(cells, 0).bands(point, 0)]
+    predicted = [
+        band.slopes @ change.T.ravel() for band in make_constraint(cells, 0).bands(point, 0)
+    ]
     assert_allclose(predicted, actual, atol=0.2 * np.abs(actual).max())
 
 

@@ -11,7 +11,7 @@ from scipy import stats
 from sklearn.exceptions import ConvergenceWarning
 
 from skfairdro import ConstrainedNNClassifier, SmoothedClassifier, WDROBoundEstimator
-from skfairdro._engine import Host
+from skfairdro._training.extras import Host
 from skfairdro.fairness import _confidence
 from skfairdro.fairness._confidence import fixed_sequence, split_rows
 from skfairdro.metrics import Rate, RateCriterion, fairness_gap

@@ -14,7 +14,7 @@ from sklearn import metrics as sk
 from sklearn.base import clone
 from sklearn.exceptions import UndefinedMetricWarning
 
-from skfairdro._groups import encode_groups
+from skfairdro._data.groups.encode import encode_groups
 from skfairdro.metrics import (
     DemographicParity,
     EqualizedOdds,

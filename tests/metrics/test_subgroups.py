@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from scipy import stats
 
-from skfairdro._limits import Limit
+from skfairdro._utils.limits import Limit
 from skfairdro.metrics import worst_subgroups
 from skfairdro.metrics._intervals import clopper_pearson
 

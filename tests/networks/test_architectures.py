@@ -13,9 +13,9 @@ from skfairdro import ConstrainedNNClassifier
 from skfairdro.networks import ResidualBlock
 from skfairdro.networks._build import build_network
 from skfairdro.networks._transformer import MOST_TOKENS, attend
+from skfairdro.wdro._bounds.provers import view_model
 from skfairdro.wdro._network.stages import Attention, chain_gain
-from skfairdro.wdro._reading.modules import read_module
-from skfairdro.wdro._view import view_model
+from skfairdro.wdro._parsing.modules import read_module
 
 NAMES = ["resnet", "transformer"]
 

@@ -10,7 +10,7 @@ from sklearn.model_selection import cross_validate
 from skfairdro import ConstrainedNNClassifier, SmoothedClassifier
 from skfairdro.datasets import load_acs_income
 from skfairdro.metrics import fairness_gap, fairness_scorer
-from skfairdro.smoothing._noise import Bank, Stream
+from skfairdro.smoothing._noise import NoiseDraws, NoiseUse
 
 UNITS = {"AGEP": 10, "WKHP": 20}
 
@@ -66,16 +66,16 @@ def test_a_selection_rate_is_that_of_the_smoothed_predictions(colorado):
 @pytest.mark.parametrize("fair", [{}, {"confidence": 0.9, "bound": 0.15}])
 def test_fit_reads_no_draw_that_certificates_use(colorado, monkeypatch, fair):
     X, y, sex = colorado
-    streams, blocks = set(), Bank.blocks
+    streams, blocks = set(), NoiseDraws.blocks
 
     def recording(self, stream, n_draws):
         streams.add(stream)
         return blocks(self, stream, n_draws)
 
-    monkeypatch.setattr(Bank, "blocks", recording)
+    monkeypatch.setattr(NoiseDraws, "blocks", recording)
     model = smoothed_fair(**fair).fit(X, y, sensitive_features=sex)
     assert model.feasible_
-    assert streams == {Stream.PREDICT}
+    assert streams == {NoiseUse.PREDICT}
 
 
 def test_sensitive_columns_never_move_and_may_be_absent(colorado):

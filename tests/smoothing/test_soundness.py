@@ -104,7 +104,7 @@ def flips(model, X, inflation=1.0):
     moved, names = X.loc[rows].copy(), list(model.feature_scale_)
     radii = inflation * certificates.loc[rows, ["radius"]].to_numpy()
     moved[names] = moved[names] + radii * np.tile(moves, (len(certificates), 1))
-    shares = model._poll().counts(model._rows(moved), 2000) / 2000
+    shares = model._counter().counts(model._rows(moved), 2000) / 2000
     own = shares[range(len(rows)), np.searchsorted(model.classes_, certificates["label"][rows])]
     assert len(certificates) > len(X) / 2
     return rows[own < shares.max(axis=1) - 0.05].nunique()

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 from scipy import stats
 
 from skfairdro.smoothing._confusion import MarginConfusion
-from skfairdro.smoothing._noise import Bank, Gaussian, Stream, Uniform
+from skfairdro.smoothing._noise import Gaussian, NoiseDraws, NoiseUse, Uniform
 from skfairdro.smoothing._statistics import (
     SequentialTest,
     certified_radius,
@@ -88,10 +88,12 @@ def test_a_converted_ball_just_fits_in_the_certified_one(certified, asked):
 
 
 def test_streams_of_a_bank_repeat_and_share_no_draw():
-    bank = Bank(Gaussian(1.0), 3, seed=0)
-    draws = [np.vstack(list(bank.blocks(stream, 700))) for stream in Stream]
-    assert len(np.unique(draws)) == len(Stream) * 700 * 3
-    np.testing.assert_array_equal(np.vstack(list(bank.blocks(Stream(0), 300))), draws[0][:300])
+    noise_draws = NoiseDraws(Gaussian(1.0), 3, seed=0)
+    draws = [np.vstack(list(noise_draws.blocks(stream, 700))) for stream in NoiseUse]
+    assert len(np.unique(draws)) == len(NoiseUse) * 700 * 3
+    np.testing.assert_array_equal(
+        np.vstack(list(noise_draws.blocks(NoiseUse(0), 300))), draws[0][:300]
+    )
 
 
 def test_margin_confusion_by_hand():

@@ -9,9 +9,9 @@ from sklearn.linear_model import LogisticRegression
 from torch import nn
 
 from skfairdro import SmoothedClassifier
-from skfairdro.smoothing._host import SmoothingHost
-from skfairdro.smoothing._net_voters import LinearStartVoter, NetVoter, ReluVoter
-from skfairdro.smoothing._noise import Stream
+from skfairdro.smoothing._extras import SmoothingHost
+from skfairdro.smoothing._noise import NoiseUse
+from skfairdro.smoothing._voters import LinearStartVoter, NetVoter, ReluVoter
 
 SCALE = {"a": 2.0, "c": 0.5}
 
@@ -61,9 +61,9 @@ def test_counts_equal_a_plain_loop_on_the_same_noise(name, n_classes):
     make, voter = MODULES[name]
     model = SmoothedClassifier(sigma=1, feature_scale=SCALE, n_samples=300, random_state=0)
     model.set_params(module=seeded(lambda: make(n_classes)), max_epochs=15, learning_rate=0.03)
-    poll = model.fit(X, y)._poll()
-    assert type(poll.voter) is voter
-    draws = np.vstack(list(poll.bank.blocks(Stream.PREDICT, 300)))
+    counter = model.fit(X, y)._counter()
+    assert type(counter.voter) is voter
+    draws = np.vstack(list(counter.noise_draws.blocks(NoiseUse.PREDICT, 300)))
     expected = []
     for row in range(12):
         noisy = X.iloc[[row] * 300].copy()

@@ -14,8 +14,9 @@ from torch import nn
 
 from skfairdro.networks import ResidualBlock
 from skfairdro.networks._build import build_network
+from skfairdro.wdro._bounds.provers import view_model
 from skfairdro.wdro._network import crown, lipschitz, stages
-from skfairdro.wdro._view import training_constant, view_model
+from skfairdro.wdro._robust_training.constant import training_constant
 
 NORMS = [1, 2, math.inf]
 DUAL = {1: math.inf, 2: 2, math.inf: 1}

@@ -29,7 +29,9 @@ from torch import nn
 
 from skfairdro import ConstrainedNNClassifier, SmoothedClassifier
 from skfairdro.networks import ResidualBlock
-from skfairdro.wdro._view import Uncertifiable, training_constant, view_model
+from skfairdro.wdro._bounds.provers import view_model
+from skfairdro.wdro._parsing.modules import Uncertifiable
+from skfairdro.wdro._robust_training.constant import training_constant
 
 pytestmark = pytest.mark.filterwarnings(
     "ignore::sklearn.exceptions.ConvergenceWarning", "ignore:The model predicts one class"
@@ -143,7 +145,7 @@ def test_margins_are_the_decision_function(model):
     X, y = data()
     view = view_model(model := clone(model).fit(X, y), X, {1: 2.0, 3: 5.0}, response="margin")
     np.testing.assert_allclose(view.weights[1], np.ravel(model.coef_)[[1, 3]] * [2, 5])
-    assert view._answers.method == "decision_function" and view.fixed == [0, 2]
+    assert view.black_box.method == "decision_function" and view.fixed == [0, 2]
 
 
 def test_one_against_rest_probabilities_are_not_linear():

@@ -7,10 +7,9 @@ value minus the lowest, and ``width=0`` bounds their ratio. No pairs of values a
 from dataclasses import dataclass, replace
 
 import numpy as np
-from numpy.typing import NDArray
 from scipy.optimize import nnls
 
-Floats = NDArray[np.float64]
+from skfairdro._utils.types import Floats, Indices
 
 _WORKING_VALUES = 15
 _WORKING_ROUNDS = 8
@@ -52,7 +51,7 @@ class Band:
     width: float
 
 
-def extremes(values: Floats, count: int) -> NDArray[np.intp]:
+def extremes(values: Floats, count: int) -> Indices:
     """The positions of the ``count`` lowest and highest values, in the order of the values."""
     order = np.argsort(values, kind="stable")
     return order if len(order) <= 2 * count else np.concatenate([order[:count], order[-count:]])

@@ -11,8 +11,9 @@ from numpy.typing import NDArray
 from scipy.spatial.distance import cdist
 from scipy.special import expit
 
-from skfairdro.fairness._auto._bands import Band, Floats
-from skfairdro.fairness._auto._term import Point, Term
+from skfairdro._utils.types import Floats, Indices
+from skfairdro.fairness._auto._bands import Band
+from skfairdro.fairness._auto._constraint import Constraint, Linearization
 from skfairdro.metrics._cells import Cells
 from skfairdro.metrics._transport import farthest_pair
 
@@ -22,7 +23,7 @@ _FINE_BINS = 512
 _MOST_PAIRS = 12
 
 
-class WassersteinTerm(Term):
+class WassersteinConstraint(Constraint):
     def __init__(self, cells: Cells, bound: float) -> None:
         super().__init__(cells, bound)
         self._counted = np.flatnonzero(cells.counted[0, 0])
@@ -34,28 +35,28 @@ class WassersteinTerm(Term):
     def refresh(self) -> None:
         self._table = self.by_atom(self._slopes)
 
-    def gradient(self, rows: NDArray[np.intp], logits: NDArray[Any], cut: float) -> NDArray[Any]:
+    def gradient(self, rows: Indices, logits: NDArray[Any], cut: float) -> NDArray[Any]:
         score = expit(logits)
-        pull = self._table[self.groups.atoms[rows], _bin(score, _BINS)] * self.weight[rows]
-        return pull * score * (1 - score)
+        multipliers = self._table[self.groups.atoms[rows], _bin(score, _BINS)] * self.weight[rows]
+        return multipliers * score * (1 - score)
 
-    def update(self, rows: NDArray[np.intp], logits: NDArray[Any], cut: float) -> None:
+    def update(self, rows: Indices, logits: NDArray[Any], cut: float) -> None:
         if len(self._counted) < 2:
             return
         seen = self.groups.take(rows).crosstab(_bin(expit(logits), _BINS), _BINS, self.weight[rows])
         self._histograms += 0.25 * (seen - self._histograms)
         curves = _cumulative(self._histograms[self._counted])
         partner, distance = _farthest(curves)
-        pull = self.pull[0, 0]
-        own = np.maximum(pull[self._counted] + _GAIN * (distance - self.bound), 0)
-        pull[self._counted] = own
+        multipliers = self.multipliers[0, 0]
+        own = np.maximum(multipliers[self._counted] + _GAIN * (distance - self.bound), 0)
+        multipliers[self._counted] = own
         multiplier = own * np.minimum(self._share, self._share[partner]) / 2
         push = multiplier[:, None] * _soft_sign(curves[partner] - curves, self.bound)
         slopes = push.copy()
         np.subtract.at(slopes, partner, push)
         self._slopes[self._counted] = slopes / self._share[:, None]
 
-    def bands(self, point: Point, aim: float) -> list[Band]:
+    def bands(self, point: Linearization, target: float) -> list[Band]:
         score = expit(point.logits)
         span = np.ptp(score) + 1e-300
         bins = _bin((score - score.min()) / span, _FINE_BINS)
@@ -68,17 +69,17 @@ class WassersteinTerm(Term):
             pair = self._counted[[first, second]]
             if first == second:
                 continue
-            sign = _soft_sign(curves[second] - curves[first], aim)
+            sign = _soft_sign(curves[second] - curves[first], target)
             parts = [
                 (sign[bins[rows]] * by_row[rows]) @ point.features[rows] / self.weight[rows].sum()
                 for rows in map(self.groups.rows_of, pair)
             ]
             values.append(farthest_pair(self.groups, pair, score, self.weight)[0])
             slopes.append(parts[0] - parts[1])
-        return [Band(np.array(values), np.array(slopes), None, aim)] if values else []
+        return [Band(np.array(values), np.array(slopes), None, target)] if values else []
 
 
-def _bin(score: NDArray[Any], n_bins: int) -> NDArray[np.intp]:
+def _bin(score: NDArray[Any], n_bins: int) -> Indices:
     return np.minimum((np.nan_to_num(score) * n_bins).astype(np.intp), n_bins - 1)
 
 
@@ -93,7 +94,7 @@ def _soft_sign(difference: Floats, bound: float) -> Floats:
     return np.clip(difference / max(bound / 2, 1e-6), -1, 1)
 
 
-def _farthest(curves: Floats) -> tuple[NDArray[np.intp], Floats]:
+def _farthest(curves: Floats) -> tuple[Indices, Floats]:
     """For each curve, the farthest of the 50 most outlying ones, and the mean distance to it."""
     outlying = np.argsort(-np.abs(curves - curves.mean(axis=0)).sum(axis=1))[:50]
     distances = cdist(curves, curves[outlying], "cityblock") / curves.shape[1]

@@ -5,18 +5,25 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from skfairdro._engine._classifier import probabilities
+from skfairdro._estimator.classifier import probabilities
+from skfairdro._utils.types import Indices
 from skfairdro.fairness._auto._bands import Band
-from skfairdro.fairness._auto._term import Point, Term, binary_or_all, extreme_cells, step_pull
+from skfairdro.fairness._auto._constraint import (
+    Constraint,
+    Linearization,
+    binary_or_all,
+    extreme_cells,
+    step_multipliers,
+)
 from skfairdro.metrics._cells import Cells
 from skfairdro.metrics._criteria import MeanCriterion
 
 _GAIN = 0.45
 _CELLS = 80  # from each end, that the repair watches; each costs a pass over its rows
-_LEAST_PULL = -1.5
+_LEAST_MULTIPLIER = -1.5
 
 
-class MeanTerm(Term):
+class MeanConstraint(Constraint):
     def __init__(self, cells: Cells, bound: float) -> None:
         super().__init__(cells, bound)
         assert isinstance(cells.criterion, MeanCriterion)
@@ -25,21 +32,23 @@ class MeanTerm(Term):
 
     def refresh(self) -> None:
         # Far below -1 a row's loss is rewarded without end, and training runs away.
-        self._table = np.maximum(self.by_atom(self.pull[0, 0]), _LEAST_PULL)
+        self._table = np.maximum(self.by_atom(self.multipliers[0, 0]), _LEAST_MULTIPLIER)
 
-    def gradient(self, rows: NDArray[np.intp], logits: NDArray[Any], cut: float) -> NDArray[Any]:
+    def gradient(self, rows: Indices, logits: NDArray[Any], cut: float) -> NDArray[Any]:
         slopes = self._criterion.row_slopes(self.cells.y[rows], probabilities(logits))
-        pull = self._table[self.groups.atoms[rows]] * self.weight[rows]
-        return binary_or_all(slopes * pull[:, None])
+        multipliers = self._table[self.groups.atoms[rows]] * self.weight[rows]
+        return binary_or_all(slopes * multipliers[:, None])
 
-    def update(self, rows: NDArray[np.intp], logits: NDArray[Any], cut: float) -> None:
+    def update(self, rows: Indices, logits: NDArray[Any], cut: float) -> None:
         values = self._criterion.row_values(self.cells.y[rows], probabilities(logits))
         groups, weight = self.groups.take(rows), self.weight[rows] / len(rows)
         seen = groups.totals(weight * values), groups.totals(weight)
         active = self.cells.counted[0, 0]
-        step_pull(self.pull[0, 0], seen, self._share, active, _GAIN, (1.0, self.bound))
+        step_multipliers(
+            self.multipliers[0, 0], seen, self._share, active, _GAIN, (1.0, self.bound)
+        )
 
-    def bands(self, point: Point, aim: float) -> list[Band]:
+    def bands(self, point: Linearization, target: float) -> list[Band]:
         values = self.cells.values(None, point.proba)[0, 0]
         chosen = extreme_cells(values, self.cells.counted[0, 0], _CELLS)
         by_row = binary_or_all(self._criterion.row_slopes(self.cells.y, point.proba))
@@ -48,4 +57,4 @@ class MeanTerm(Term):
         for group in chosen:
             rows = self.groups.rows_of(group)
             slopes.append((by_row[rows].T @ point.features[rows]).ravel() / self.weight[rows].sum())
-        return [Band(values[chosen], np.array(slopes), 1.0, aim)]
+        return [Band(values[chosen], np.array(slopes), 1.0, target)]

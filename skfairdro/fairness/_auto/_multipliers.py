@@ -9,11 +9,14 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from skfairdro._engine import Batch, Run, TrainingMethod
-from skfairdro.fairness._auto._distributions import WassersteinTerm
-from skfairdro.fairness._auto._means import MeanTerm
-from skfairdro.fairness._auto._rates import RateTerm
-from skfairdro.fairness._auto._term import Term
+from skfairdro._data.batch import Batch
+from skfairdro._training.extras import TrainingMethod
+from skfairdro._training.state import TrainingState
+from skfairdro._utils.types import Floats, Indices
+from skfairdro.fairness._auto._constraint import Constraint
+from skfairdro.fairness._auto._distributions import WassersteinConstraint
+from skfairdro.fairness._auto._means import MeanConstraint
+from skfairdro.fairness._auto._rates import RateConstraint
 from skfairdro.metrics._cells import Cells
 from skfairdro.metrics._criteria import MeanCriterion, RateCriterion
 
@@ -23,13 +26,13 @@ _FEWEST_UPDATES, _MOST_UPDATES = 64, 200
 _STEPS_FOR_MEANS = 1600
 
 
-def make_term(cells: Cells, bound: float) -> Term:
+def make_constraint(cells: Cells, bound: float) -> Constraint:
     """The term of the right kind for a criterion."""
     if isinstance(cells.criterion, RateCriterion):
-        return RateTerm(cells, bound)
+        return RateConstraint(cells, bound)
     if isinstance(cells.criterion, MeanCriterion):
-        return MeanTerm(cells, bound)
-    return WassersteinTerm(cells, bound)
+        return MeanConstraint(cells, bound)
+    return WassersteinConstraint(cells, bound)
 
 
 class Multipliers(TrainingMethod):
@@ -39,19 +42,19 @@ class Multipliers(TrainingMethod):
     """
 
     def __init__(self, constraints: Sequence[tuple[Cells, float]]) -> None:
-        self._constraints = constraints
+        self._bounds = constraints
         if any(isinstance(cells.criterion, MeanCriterion) for cells, _ in constraints):
             self.min_steps = _STEPS_FOR_MEANS
 
-    def start(self, run: Run) -> None:
-        self._terms = [make_term(cells, bound) for cells, bound in self._constraints]
-        steps = run.schedule.steps_per_epoch
-        in_all = min(max(run.n_steps / 8, _FEWEST_UPDATES), _MOST_UPDATES)
-        updates = max(1, min(round(in_all / run.n_epochs), steps // _MIN_WINDOW))
+    def start(self, training: TrainingState) -> None:
+        self._constraints = [make_constraint(cells, bound) for cells, bound in self._bounds]
+        steps = training.schedule.steps_per_epoch
+        in_all = min(max(training.n_steps / 8, _FEWEST_UPDATES), _MOST_UPDATES)
+        updates = max(1, min(round(in_all / training.n_epochs), steps // _MIN_WINDOW))
         self._window = math.ceil(steps / updates)
-        self._recent: list[tuple[NDArray[np.intp], NDArray[Any]]] = []
+        self._recent: list[tuple[Indices, NDArray[Any]]] = []
         slots: dict[Any, int] = {}
-        labels = self._terms[0].groups.labels
+        labels = self._constraints[0].groups.labels
         for label in (*self.state.get("labels", ()), *labels):
             slots.setdefault(label, len(slots))
         self._present = np.array([slots[label] for label in labels], dtype=np.intp)
@@ -62,34 +65,41 @@ class Multipliers(TrainingMethod):
             if key in self.state:
                 stored[..., : self.state[key].shape[-1]] = self.state[key]
             self.state[key], array[...] = stored, stored[..., self._present]
-        for term in self._terms:
-            term.refresh()
+        for constraint in self._constraints:
+            constraint.refresh()
 
-    def _remembered(self) -> Iterator[tuple[str, NDArray[np.float64]]]:
-        for index, term in enumerate(self._terms):
-            for part, array in enumerate(term.remembered):
-                yield f"{index}/{term.cells.criterion.name}/{part}", array
+    def _remembered(self) -> Iterator[tuple[str, Floats]]:
+        for index, constraint in enumerate(self._constraints):
+            for part, array in enumerate(constraint.remembered):
+                yield f"{index}/{constraint.cells.criterion.name}/{part}", array
 
-    def end_epoch(self, run: Run) -> None:
+    def end_epoch(self, training: TrainingState) -> None:
         if self._recent:
-            self._update(run.cut)
+            self._update(training.cut)
         for key, array in self._remembered():
             self.state[key][..., self._present] = array
 
-    def logit_gradient(self, batch: Batch, logits: Tensor, run: Run) -> Tensor:
+    def logit_gradient(self, batch: Batch, logits: Tensor, training: TrainingState) -> Tensor:
         values = logits.cpu().numpy()
-        gradient = sum(term.gradient(batch.rows, values, run.cut) for term in self._terms)
+        gradient = sum(
+            constraint.gradient(batch.rows, values, training.cut)
+            for constraint in self._constraints
+        )
         self._recent.append((batch.rows, values))
         if len(self._recent) >= self._window:
-            self._update(run.cut)
+            self._update(training.cut)
         return torch.from_numpy(np.divide(gradient, len(batch))).to(logits)
 
     def _update(self, cut: float) -> None:
         rows, logits = map(np.concatenate, zip(*self._recent, strict=True))
         self._recent = []
-        for term in self._terms:
-            term.update(rows, logits, cut)
-            term.refresh()
+        for constraint in self._constraints:
+            constraint.update(rows, logits, cut)
+            constraint.refresh()
 
     def record(self) -> dict[str, float]:
-        return {"multiplier": max(float(np.abs(term.pull).max()) for term in self._terms)}
+        return {
+            "multiplier": max(
+                float(np.abs(constraint.multipliers).max()) for constraint in self._constraints
+            )
+        }

@@ -8,9 +8,15 @@ from numpy.typing import NDArray
 from scipy import sparse
 from scipy.special import expit
 
-from skfairdro._engine._classifier import decide
-from skfairdro.fairness._auto._bands import Band, Floats, band_shape
-from skfairdro.fairness._auto._term import Point, Term, extreme_cells, step_pull
+from skfairdro._estimator.classifier import decide
+from skfairdro._utils.types import Floats, Indices
+from skfairdro.fairness._auto._bands import Band, band_shape
+from skfairdro.fairness._auto._constraint import (
+    Constraint,
+    Linearization,
+    extreme_cells,
+    step_multipliers,
+)
 from skfairdro.metrics._cells import Cells, divide
 from skfairdro.metrics._criteria import RateCriterion
 
@@ -19,7 +25,7 @@ _CELLS = 3000  # from each end, that the repair watches; fewer when each has a s
 _REACH = 6  # a smoothed decision is flat this many widths from the boundary
 
 
-class RateTerm(Term):
+class RateConstraint(Constraint):
     def __init__(self, cells: Cells, bound: float) -> None:
         super().__init__(cells, bound)
         assert isinstance(cells.criterion, RateCriterion)
@@ -42,41 +48,46 @@ class RateTerm(Term):
 
     def refresh(self) -> None:
         rate = self._sums[0] / np.maximum(self._sums[1], 1e-300) if self._varying else 0
-        by_actual = self.pull[..., None] * self._adds[0][:, None]
-        by_actual -= (self.pull * rate)[..., None] * self._adds[1][:, None]
+        by_actual = self.multipliers[..., None] * self._adds[0][:, None]
+        by_actual -= (self.multipliers * rate)[..., None] * self._adds[1][:, None]
         by_group = by_actual.sum(axis=1).transpose(1, 0, 2)  # group, class, actual
         self._table = self.by_atom(by_group.reshape(len(by_group), -1))
 
-    def gradient(self, rows: NDArray[np.intp], logits: NDArray[Any], cut: float) -> NDArray[Any]:
+    def gradient(self, rows: Indices, logits: NDArray[Any], cut: float) -> NDArray[Any]:
         if logits.ndim == 1:
             soft = expit(logits - cut)
-            pull = self._table.take(self._slots[rows]) * self.weight[rows]
-            return pull * (soft * (1 - soft) * self._sign)
+            multipliers = self._table.take(self._slots[rows]) * self.weight[rows]
+            return multipliers * (soft * (1 - soft) * self._sign)
         table = self._table[self.groups.atoms[rows]].reshape(len(rows), -1, 2)
         actual = self.cells.y[rows, None] == np.arange(logits.shape[1])
-        pull = np.where(actual, table[..., 1], table[..., 0]) * self.weight[rows, None]
+        multipliers = np.where(actual, table[..., 1], table[..., 0]) * self.weight[rows, None]
         soft = np.exp(logits - logits.max(axis=1, keepdims=True))
         soft /= soft.sum(axis=1, keepdims=True)
-        return soft * (pull - (pull * soft).sum(axis=1, keepdims=True))
+        return soft * (multipliers - (multipliers * soft).sum(axis=1, keepdims=True))
 
-    def update(self, rows: NDArray[np.intp], logits: NDArray[Any], cut: float) -> None:
+    def update(self, rows: Indices, logits: NDArray[Any], cut: float) -> None:
         confusion = self.cells.confusion(decide(logits, cut), rows)
         entries = confusion.reshape(len(confusion), -1, 4).transpose(0, 2, 1)
         seen = self._entries @ entries / max(self.cells.weight[rows].sum(), 1e-300)
         if self._varying:
             self._sums += 0.3 * (seen - self._sums)
         shape = band_shape(self.bound, self._criterion.ratio)
-        for event in np.ndindex(self.pull.shape[:2]):
+        for event in np.ndindex(self.multipliers.shape[:2]):
             share = self._sums[1][event]
             active = self.cells.counted[event] & (share > 0)
-            step_pull(
-                self.pull[event], (seen[0][event], seen[1][event]), share, active, self._gain, shape
+            step_multipliers(
+                self.multipliers[event],
+                (seen[0][event], seen[1][event]),
+                share,
+                active,
+                self._gain,
+                shape,
             )
 
-    def bands(self, point: Point, aim: float) -> list[Band]:
+    def bands(self, point: Linearization, target: float) -> list[Band]:
         numerators, denominators = self.cells.fractions(point.predicted)
         values = divide(numerators, denominators)
-        shape = band_shape(aim, self._criterion.ratio)
+        shape = band_shape(target, self._criterion.ratio)
         spreads = self.cells.spreads(values)
         bands = []
         for index, label in enumerate(self.cells.classes):
@@ -90,7 +101,7 @@ class RateTerm(Term):
                 chosen = extreme_cells(
                     value, counted & ~np.isnan(value), _CELLS // len(values) ** 2 + 25
                 )
-                if len(chosen) > 1 and not (len(values) > 1 and spreads[index, rate] < aim / 2):
+                if len(chosen) > 1 and not (len(values) > 1 and spreads[index, rate] < target / 2):
                     effect = adds[0] - value[chosen, None] * adds[1]
                     effect *= self.cells.weight.mean() / denominators[index, rate, chosen, None]
                     bands.append(Band(value[chosen], boundary.slopes(chosen, effect), *shape))
@@ -100,28 +111,28 @@ class RateTerm(Term):
 class _Boundary:
     """The rows that are close to gaining or losing one predicted class."""
 
-    def __init__(self, term: RateTerm, point: Point, label: int) -> None:
-        self.term, self.point, self.label = term, point, label
+    def __init__(self, constraint: RateConstraint, point: Linearization, label: int) -> None:
+        self.constraint, self.point, self.label = constraint, point, label
         logits = point.logits
         if logits.ndim == 1:
             margin, rival = logits - point.cut, None
         else:
             others = np.where(np.arange(logits.shape[1]) == label, -np.inf, logits)
             margin, rival = logits[:, label] - others.max(axis=1), others.argmax(axis=1)
-        near = np.flatnonzero(np.abs(margin) < _REACH * point.blur)
-        soft = expit(margin[near] / point.blur)
-        density = term.weight[near] * soft * (1 - soft) / point.blur
+        near = np.flatnonzero(np.abs(margin) < _REACH * point.bandwidth)
+        soft = expit(margin[near] / point.bandwidth)
+        density = constraint.weight[near] * soft * (1 - soft) / point.bandwidth
         features = point.features[near]
         if point.floating and density.any():
             features = features - density @ features / density.sum()
-        grouped = term.groups.atoms[near] >= 0
+        grouped = constraint.groups.atoms[near] >= 0
         self.rows, self.density, self.features = near[grouped], density[grouped], features[grouped]
         self.rival = None if rival is None else rival[self.rows]
 
-    def slopes(self, chosen: NDArray[np.intp], effect: Floats) -> Floats:
+    def slopes(self, chosen: Indices, effect: Floats) -> Floats:
         """Each chosen cell's derivative, given the ``effect`` of one row by its actual class."""
-        cell, row = self.term.members(chosen, self.rows).coords
-        actual = self.term.cells.y[self.rows] == self.label
+        cell, row = self.constraint.members(chosen, self.rows).coords
+        actual = self.constraint.cells.y[self.rows] == self.label
         entries = effect[cell, actual[row].astype(np.intp)] * self.density[row]
         n_outputs = 1 if self.rival is None else self.point.logits.shape[1]
         total = np.zeros((len(chosen) * n_outputs, self.features.shape[1]))

@@ -6,9 +6,10 @@ from dataclasses import dataclass, replace
 import numpy as np
 from scipy.linalg import solve_triangular
 
-from skfairdro._engine._classifier import probabilities
-from skfairdro.fairness._auto._bands import Floats, shortest_move
-from skfairdro.fairness._auto._term import Point, Term
+from skfairdro._estimator.classifier import probabilities
+from skfairdro._utils.types import Floats
+from skfairdro.fairness._auto._bands import shortest_move
+from skfairdro.fairness._auto._constraint import Constraint, Linearization
 from skfairdro.fairness._cutoff import Cutoff
 from skfairdro.metrics._cells import Cells
 
@@ -18,7 +19,7 @@ _NEAR_SHARE = 0.04
 _METRIC_ROWS = 4096
 
 
-def excess(constraints: Sequence[tuple[Cells, float]], point: Point) -> float:
+def excess(constraints: Sequence[tuple[Cells, float]], point: Linearization) -> float:
     """How far the worst gap is above its bound; infinite if one is undefined.
 
     A gap exactly at a positive bound counts as above it, so that no rounding can make it so.
@@ -28,7 +29,7 @@ def excess(constraints: Sequence[tuple[Cells, float]], point: Point) -> float:
 
 
 def repair(
-    terms: Sequence[Term], features: Floats, logits: Floats, cutoff: Cutoff, seed: int
+    constraints: Sequence[Constraint], features: Floats, logits: Floats, cutoff: Cutoff, seed: int
 ) -> tuple[Floats, bool]:
     """A change (n_features, n_outputs) to the weights behind ``logits``, and whether it suffices.
 
@@ -37,18 +38,18 @@ def repair(
     tables get more rounds, each from a disturbed start and with another smoothing. A model that
     predicts one class is the last resort. If the bounds cannot be met, the closest is returned.
     """
-    search = _Search(terms, features, logits, cutoff)
+    descent = _Descent(constraints, features, logits, cutoff)
     start = np.zeros((features.shape[1], 1 if logits.ndim == 1 else logits.shape[1]))
     rng = np.random.default_rng(seed)
-    best = search.measure(start)
+    best = descent.measure(start)
     if best.excess <= 0:
         return start, True
     for number in range(int(np.clip(500_000 // logits.size, 3, 20))):
-        noise = search.whiten @ rng.normal(size=start.shape) / np.sqrt(start.size)
-        trial = search.measure(0.02 * np.sqrt(number) * noise) if number > 1 else best
+        noise = descent.whiten @ rng.normal(size=start.shape) / np.sqrt(start.size)
+        trial = descent.measure(0.02 * np.sqrt(number) * noise) if number > 1 else best
         for step in range(_STEPS):
             slack = min(0.01 * 1.3 ** (step + 4 * min(number, 2)), 0.6)
-            trial = search.step(trial, slack, widen=2.0 ** (number % 3 - (number > 5)))
+            trial = descent.step(trial, slack, widen=2.0 ** (number % 3 - (number > 5)))
             best = min(best, trial, key=lambda t: (t.excess > 0, t.excess))
             if trial.excess <= 0:
                 if np.ptp(trial.point.predicted):
@@ -60,17 +61,22 @@ def repair(
 @dataclass(frozen=True)
 class _Trial:
     change: Floats
-    point: Point
+    point: Linearization
     excess: float
 
 
-class _Search:
+class _Descent:
     def __init__(
-        self, terms: Sequence[Term], features: Floats, logits: Floats, cutoff: Cutoff
+        self, constraints: Sequence[Constraint], features: Floats, logits: Floats, cutoff: Cutoff
     ) -> None:
-        self.terms, self.features, self.logits, self.cutoff = terms, features, logits, cutoff
+        self.constraints, self.features, self.logits, self.cutoff = (
+            constraints,
+            features,
+            logits,
+            cutoff,
+        )
         self.sample = slice(None, None, len(features) // _METRIC_ROWS + 1)
-        self.weight = terms[0].weight
+        self.weight = constraints[0].weight
         self.whiten = _whitening(
             features[self.sample], logits[self.sample], self.weight[self.sample]
         )
@@ -78,20 +84,22 @@ class _Search:
     def measure(self, change: Floats) -> _Trial:
         moved = self.logits + (self.features @ change).reshape(self.logits.shape)
         cut = self.cutoff.cut(moved, self.weight)
-        point = Point(self.features, moved, cut, self.cutoff.floating)
-        return _Trial(change, point, excess([(t.cells, t.bound) for t in self.terms], point))
+        point = Linearization(self.features, moved, cut, self.cutoff.floating)
+        return _Trial(change, point, excess([(t.cells, t.bound) for t in self.constraints], point))
 
     def step(self, trial: _Trial, slack: float, widen: float) -> _Trial:
         """Move towards bounds tightened by the share ``slack``; less far if that overshoots."""
-        blur = widen * _blur(trial.point.logits[self.sample], trial.point.cut, len(self.logits))
-        point = replace(trial.point, blur=blur)
-        bands = [band for t in self.terms for band in t.bands(point, t.bound * (1 - slack))]
+        bandwidth = widen * _bandwidth(
+            trial.point.logits[self.sample], trial.point.cut, len(self.logits)
+        )
+        point = replace(trial.point, bandwidth=bandwidth)
+        bands = [band for t in self.constraints for band in t.bands(point, t.bound * (1 - slack))]
         if not bands:
             return trial
         white = [replace(band, slopes=_apply(band.slopes, self.whiten)) for band in bands]
         move = self.whiten @ shortest_move(white).reshape(trial.change.shape[1], -1).T
         size = np.sqrt(np.mean(np.square(self.features[self.sample] @ move)))
-        move *= min(_DAMPING, max(2 * blur, 0.2) / max(size, 1e-300))
+        move *= min(_DAMPING, max(2 * bandwidth, 0.2) / max(size, 1e-300))
         for share in (1, 0.4, 0.15):
             moved = self.measure(trial.change + share * move)
             if moved.excess <= trial.excess:
@@ -112,7 +120,7 @@ def _whitening(features: Floats, logits: Floats, weight: Floats) -> Floats:
     return solve_triangular(factor, np.eye(len(factor)), lower=True).T
 
 
-def _blur(logits: Floats, cut: float, n_rows: int) -> float:
+def _bandwidth(logits: Floats, cut: float, n_rows: int) -> float:
     """A width that leaves a fixed share of the rows, and at least 30, close to a boundary."""
     if logits.ndim == 1:
         margins = np.abs(logits - cut)

@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 import numpy as np
 from torch import Tensor
 
-from skfairdro._validation import POSITIVE, Rule, number
+from skfairdro._utils.validation import POSITIVE, Rule, number
 from skfairdro.fairness.solvers._base import Solver, State
 from skfairdro.fairness.solvers._problem import Problem, Vector
 
@@ -71,5 +71,5 @@ class ALM(Solver):
         multipliers = state["multipliers"] + self.eta * residual
         multipliers /= max(1, np.sqrt(multipliers @ multipliers) / self.max_multiplier)
         state["multipliers"] = multipliers
-        pull = multipliers + self.rho * residual
-        return problem.gradient(lambda _: pull), pull
+        coefficients = multipliers + self.rho * residual
+        return problem.gradient(lambda _: coefficients), coefficients

@@ -6,8 +6,8 @@ from typing import Any, ClassVar, Self
 
 from sklearn.base import BaseEstimator
 
-from skfairdro._engine import TrainingMethod
-from skfairdro._validation import BOOLEAN, Rule, check_parameters, integer, options
+from skfairdro._training.extras import TrainingMethod
+from skfairdro._utils.validation import BOOLEAN, Rule, check_parameters, integer, options
 from skfairdro.fairness.solvers._problem import Problem
 from skfairdro.fairness.solvers._stepper import SolverStepper
 from skfairdro.metrics._cells import Cells

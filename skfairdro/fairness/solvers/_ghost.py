@@ -5,7 +5,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from skfairdro._validation import POSITIVE, Rule, integer, number
+from skfairdro._utils.validation import POSITIVE, Rule, integer, number
 from skfairdro.fairness.solvers._base import Solver, State
 from skfairdro.fairness.solvers._problem import Problem, Vector
 from skfairdro.fairness.solvers._subproblems import least_violation, quadratic_direction

@@ -4,15 +4,16 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn.utils import parameters_to_vector
 
-from skfairdro._engine import Batch, Run
-from skfairdro._engine._backprop import Backprop
+from skfairdro._data.batch import Batch
+from skfairdro._training.state import TrainingState
+from skfairdro._utils.types import Indices
 from skfairdro.fairness.solvers._problem import Vector
 from skfairdro.fairness.solvers._surrogate import Surrogate
 from skfairdro.networks import TabularNet
+from skfairdro.networks._backprop import Backprop
 
 # Both keep steps stable on the rarest levels, which are seldom seen and strongly shrunk.
 _EXTRA_ROWS = 64
@@ -27,19 +28,23 @@ class NetworkProblem:
     """
 
     def __init__(
-        self, run: Run, surrogates: Sequence[Surrogate], running: Sequence[Vector], anneal: bool
+        self,
+        training: TrainingState,
+        surrogates: Sequence[Surrogate],
+        running: Sequence[Vector],
+        anneal: bool,
     ) -> None:
-        self._run, self._anneal = run, anneal
+        self._training, self._anneal = training, anneal
         self._surrogates, self._running = surrogates, running
-        self._values = [parameter.detach() for parameter in run.parameters]
-        self._units = _weight_units(run)
+        self._values = [parameter.detach() for parameter in training.parameters]
+        self._units = _weight_units(training)
         # A flat tensor written to the buffer can be read in the shapes of the parameters.
         self._buffer = torch.empty_like(self._units)
         parts = self._buffer.split([value.numel() for value in self._values])
         self._parts = [part.view_as(value) for part, value in zip(parts, self._values, strict=True)]
         self.n_constraints = sum(len(surrogate.keys) for surrogate in surrogates)
-        by_hand = isinstance(run.module, TabularNet) and Backprop.supports(run.module)
-        self._backprop = Backprop(run.module) if by_hand else None  # type: ignore[arg-type]
+        by_hand = isinstance(training.module, TabularNet) and Backprop.supports(training.module)
+        self._backprop = Backprop(training.module) if by_hand else None  # type: ignore[arg-type]
         self._follow_run()
 
     @property
@@ -63,7 +68,9 @@ class NetworkProblem:
         if self._loss is None:
             assert self._batch is not None
             with torch.no_grad():
-                return float(self._run.mean_loss(self._batch, self._run.logits(self._batch)))
+                return float(
+                    self._training.mean_loss(self._batch, self._training.logits(self._batch))
+                )
         return self._loss
 
     def violations(self) -> Vector:
@@ -79,7 +86,7 @@ class NetworkProblem:
                 total += pullback(multipliers)
         return total
 
-    def linearize(self, scale: int, chosen: NDArray[np.intp]) -> tuple[Vector, Vector, Vector]:
+    def linearize(self, scale: int, chosen: Indices) -> tuple[Vector, Vector, Vector]:
         gradient = self._objective(scale).cpu().double().numpy()
         jacobian = np.empty((len(chosen), len(gradient)))
         if not len(chosen):
@@ -90,32 +97,40 @@ class NetworkProblem:
         return gradient, values[chosen], jacobian
 
     def descend(self, gradient: Tensor, size: float | None) -> None:
-        run = self._run
+        training = self._training
         if size is not None:
             factor = (
-                run.schedule.rate_at(run.step) / run.schedule.learning_rate if self._anneal else 1
+                training.schedule.rate_at(training.step) / training.schedule.learning_rate
+                if self._anneal
+                else 1
             )
             torch.mul(gradient, self._units, out=self._buffer)
             torch._foreach_add_(self._values, self._parts, alpha=-size * factor)
             return
         torch.div(gradient, self._units, out=self._buffer)
-        for parameter, part in zip(run.parameters, self._parts, strict=True):
+        for parameter, part in zip(training.parameters, self._parts, strict=True):
             parameter.grad = part
-        run.optimizer.step()
+        training.optimizer.step()
 
     def _follow_run(self) -> None:
-        run = self._run
-        self.epoch, self.progress, self.rng = run.epoch, run.step / run.n_steps, run.rng
+        training = self._training
+        self.epoch, self.progress, self.rng = (
+            training.epoch,
+            training.step / training.n_steps,
+            training.rng,
+        )
 
     def _objective(self, scale: int) -> Tensor:
         """The gradient on the step's batch the first time, and on new rows after that."""
-        run, batch = self._run, self._batch
+        training, batch = self._training, self._batch
         if batch is None or scale != 1:
-            batch = run.batch(self.rng.integers(len(run.table), size=scale * run.batch_size))
+            batch = training.batch(
+                self.rng.integers(len(training.table), size=scale * training.batch_size)
+            )
         self._batch = None
-        batch = run.prepare(batch)
-        self._loss = float(run.mean_loss(batch, run.backward(batch)))
-        return self._flatten([parameter.grad for parameter in run.parameters])
+        batch = training.prepare(batch)
+        self._loss = float(training.mean_loss(batch, training.backward(batch)))
+        return self._flatten([parameter.grad for parameter in training.parameters])
 
     def _constraints(self, scale: int) -> tuple[Vector, Callable[[Vector], Tensor]]:
         """Values on a new sample, and the map from their weights to a gradient."""
@@ -126,7 +141,7 @@ class NetworkProblem:
             self._surrogates, samples, self._running, strict=True
         ):
             own = logits[row : row + len(sample.rows)]
-            part, pullback = surrogate.evaluate(sample, own, self._run.cut, running)
+            part, pullback = surrogate.evaluate(sample, own, self._training.cut, running)
             values.append(part)
             pullbacks.append((pullback, slice(entry, entry + len(part))))
             row, entry = row + len(own), entry + len(part)
@@ -134,14 +149,14 @@ class NetworkProblem:
             np.concatenate([pullback(weights[own]) for pullback, own in pullbacks])
         )
 
-    def _trace(self, rows: NDArray[np.intp]) -> tuple[Vector, Callable[[Vector], Tensor]]:
+    def _trace(self, rows: Indices) -> tuple[Vector, Callable[[Vector], Tensor]]:
         """The logits that ``predict`` would see, and their pullback to the weights."""
-        run, backprop = self._run, self._backprop
-        batch = run.table.batch(rows, self._units.dtype, self._units.device)
+        training, backprop = self._training, self._backprop
+        batch = training.table.batch(rows, self._units.dtype, self._units.device)
         if backprop is None:
-            run.module.eval()
-            logits = run.logits(batch)
-            run.module.train()
+            training.module.eval()
+            logits = training.logits(batch)
+            training.module.train()
         else:
             logits = backprop.forward(batch)
 
@@ -150,32 +165,32 @@ class NetworkProblem:
             if backprop is None:
                 return self._flatten(
                     torch.autograd.grad(
-                        logits, run.parameters, gradient, retain_graph=True, allow_unused=True
+                        logits, training.parameters, gradient, retain_graph=True, allow_unused=True
                     )
                 )
             backprop.backward(batch, gradient)
-            return self._flatten([parameter.grad for parameter in run.parameters])
+            return self._flatten([parameter.grad for parameter in training.parameters])
 
         return logits.detach().cpu().double().numpy(), to_weights
 
     def _flatten(self, gradients: Sequence[Tensor | None]) -> Tensor:
-        pairs = zip(gradients, self._run.parameters, strict=True)
+        pairs = zip(gradients, self._training.parameters, strict=True)
         parts = [p.new_zeros(p.numel()) if g is None else g.ravel() for g, p in pairs]
         return torch.cat(parts).mul_(self._units)
 
 
-def _weight_units(run: Run) -> Tensor:
+def _weight_units(training: TrainingState) -> Tensor:
     """For each weight, the size of one of the solver's units.
 
     Plain gradient steps barely move the weights of a rare category level. Measuring those in units
     of one over the root of its frequency is the same as standardising its one-hot column. The
     units are powers of two, so converting loses nothing.
     """
-    levels = run.module.stem.levels if isinstance(run.module, TabularNet) else None
-    units = [torch.ones_like(parameter) for parameter in run.parameters]
-    for unit, parameter in zip(units, run.parameters, strict=True):
+    levels = training.module.stem.levels if isinstance(training.module, TabularNet) else None
+    units = [torch.ones_like(parameter) for parameter in training.parameters]
+    for unit, parameter in zip(units, training.parameters, strict=True):
         if parameter is levels:
-            counts = np.bincount(run.table.codes.ravel(), minlength=len(unit))
-            share = ((counts + _EXTRA_ROWS) / len(run.table)).clip(_RAREST, 1)
+            counts = np.bincount(training.table.codes.ravel(), minlength=len(unit))
+            share = ((counts + _EXTRA_ROWS) / len(training.table)).clip(_RAREST, 1)
             unit.mul_(unit.new_tensor(2 ** np.round(-np.log2(share) / 2))[:, None])
     return parameters_to_vector(units)

@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from skfairdro._validation import NONE, POSITIVE, Rule, number
+from skfairdro._utils.validation import NONE, POSITIVE, Rule, number
 from skfairdro.fairness.solvers._base import Solver, State
 from skfairdro.fairness.solvers._problem import Problem, Vector
 
@@ -64,11 +64,11 @@ class PBM(Solver):
     def step(self, problem: Problem, state: State) -> None:
         def weigh(values: Vector) -> Vector:
             y, p = state["multipliers"], state["penalties"]
-            pull = y * _slope(values / p)
-            y = y + _pace(self.multiplier_memory, problem.epoch) * (pull - y)
+            coefficients = y * _slope(values / p)
+            y = y + _pace(self.multiplier_memory, problem.epoch) * (coefficients - y)
             p = p + _pace(self.penalty_memory, problem.epoch) * (p / _slope(values) - p)
             state.update(multipliers=y.clip(*_MULTIPLIER_RANGE), penalties=p.clip(*_PENALTY_RANGE))
-            return pull
+            return coefficients
 
         problem.descend(problem.gradient(weigh), self.tau)
 

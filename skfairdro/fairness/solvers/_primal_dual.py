@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
-from skfairdro._validation import NONE, POSITIVE, Rule, number
+from skfairdro._utils.validation import NONE, POSITIVE, Rule, number
 from skfairdro.fairness.solvers._base import Solver, State
 from skfairdro.fairness.solvers._problem import Problem, Vector
 

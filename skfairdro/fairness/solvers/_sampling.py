@@ -3,25 +3,25 @@
 from dataclasses import dataclass
 
 import numpy as np
-from numpy.typing import NDArray
 
+from skfairdro._utils.types import Floats, Indices
 from skfairdro.metrics._cells import Cells
 
 
 @dataclass(frozen=True)
-class Sample:
+class StratifiedBatch:
     """Rows in order of group. A row of two overlapping groups may appear in each.
 
     ``weight`` sums to one within a group, ``group`` numbers each row's group from zero, and
     ``starts`` holds the position of each group's first row.
     """
 
-    rows: NDArray[np.intp]
-    weight: NDArray[np.float64]
-    group: NDArray[np.intp]
-    starts: NDArray[np.intp]
+    rows: Indices
+    weight: Floats
+    group: Indices
+    starts: Indices
 
-    def totals(self, values: NDArray[np.float64]) -> NDArray[np.float64]:
+    def totals(self, values: Floats) -> Floats:
         """Sums by group, along the first axis."""
         return np.add.reduceat(values, self.starts)
 
@@ -34,7 +34,7 @@ class Sampler:
     than each group's rows once.
     """
 
-    def __init__(self, cells: Cells, groups: NDArray[np.intp]) -> None:
+    def __init__(self, cells: Cells, groups: Indices) -> None:
         present = cells.weight > 0
         by_label = (cells.sizes != cells.groups.totals(present)).any()
         members = [rows[present[rows]] for rows in map(cells.groups.rows_of, groups)]
@@ -50,25 +50,25 @@ class Sampler:
         self._group = group[self._first]
         self._mass = np.add.reduceat(self._weight, self._first)
         self._cumulative = np.append(0, np.where(self._uniform, 1, self._weight).cumsum())
-        self._layouts: dict[int, _Layout] = {}
+        self._plans: dict[int, _DrawPlan] = {}
         self.n_strata = len(self._first)
 
-    def draw(self, size: int, rng: np.random.Generator) -> Sample:
+    def draw(self, size: int, rng: np.random.Generator) -> StratifiedBatch:
         """A sample with at most ``size`` rows of each stratum."""
-        if size not in self._layouts:
-            self._layouts[size] = self._layout(size)
-        layout = self._layouts[size]
-        points = layout.low + layout.width * rng.random(len(layout.low))
+        if size not in self._plans:
+            self._plans[size] = self._plan(size)
+        plan = self._plans[size]
+        points = plan.low + plan.width * rng.random(len(plan.low))
         if self._uniform:
             found = points.astype(np.intp)
         else:
             found = self._cumulative.searchsorted(points, side="right") - 1
-        fixed = layout.sample
+        fixed = plan.sample
         rows = fixed.rows.copy()
-        rows[layout.drawn] = self._rows[np.minimum(found, layout.last)]
-        return Sample(rows, fixed.weight, fixed.group, fixed.starts)
+        rows[plan.drawn] = self._rows[np.minimum(found, plan.last)]
+        return StratifiedBatch(rows, fixed.weight, fixed.group, fixed.starts)
 
-    def _layout(self, size: int) -> "_Layout":
+    def _plan(self, size: int) -> "_DrawPlan":
         counts = np.minimum(self._size, size)
         stratum = np.repeat(np.arange(self.n_strata), counts)
         position = np.arange(len(stratum)) + (self._first - counts.cumsum() + counts)[stratum]
@@ -77,8 +77,8 @@ class Sampler:
         weight[drawn] = self._mass[source] / size
         starts = np.flatnonzero(np.diff(group, prepend=-1))
         ends = (self._first + self._size)[source]
-        return _Layout(
-            Sample(self._rows[position], weight, group, starts),
+        return _DrawPlan(
+            StratifiedBatch(self._rows[position], weight, group, starts),
             drawn,
             low=self._cumulative[self._first[source]],
             width=self._cumulative[ends] - self._cumulative[self._first[source]],
@@ -87,11 +87,11 @@ class Sampler:
 
 
 @dataclass(frozen=True)
-class _Layout:
+class _DrawPlan:
     """What samples of one size share, and the range of cumulative weight behind each drawn row."""
 
-    sample: Sample
-    drawn: NDArray[np.intp]
-    low: NDArray[np.float64]
-    width: NDArray[np.float64]
-    last: NDArray[np.intp]
+    sample: StratifiedBatch
+    drawn: Indices
+    low: Floats
+    width: Floats
+    last: Indices

@@ -5,7 +5,7 @@ from typing import Any, ClassVar
 
 from torch import Tensor
 
-from skfairdro._validation import Rule, number
+from skfairdro._utils.validation import Rule, number
 from skfairdro.fairness.solvers._alm import ALM
 from skfairdro.fairness.solvers._base import State
 from skfairdro.fairness.solvers._problem import Problem, Vector

@@ -11,13 +11,13 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy.special import expit, softmax
 
-from skfairdro._engine._classifier import decide, probabilities
-from skfairdro.fairness.solvers._sampling import Sample
+from skfairdro._estimator.classifier import decide, probabilities
+from skfairdro._utils.types import Floats
+from skfairdro.fairness.solvers._sampling import StratifiedBatch
 from skfairdro.metrics._cells import Cells
 from skfairdro.metrics._criteria import MeanCriterion, RateCriterion
 
-Array = NDArray[np.float64]
-Pullback = Callable[[Array], Array]
+Pullback = Callable[[Floats], Floats]
 
 _N_BINS = 20
 _TINY = 1e-12
@@ -40,22 +40,24 @@ class Rates:
         negative, positive = tables.astype(np.float64).transpose(3, 1, 2, 0)[:, :, actual]
         self._base, self._slope = negative, positive - negative
 
-    def __call__(self, sample: Sample, logits: Array, cut: float) -> tuple[Array, Pullback]:
+    def __call__(
+        self, sample: StratifiedBatch, logits: Floats, cut: float
+    ) -> tuple[Floats, Pullback]:
         y, weight = self._y[sample.rows], sample.weight[:, None, None]
         base, slope = self._base.take(y, axis=1) * weight, self._slope.take(y, axis=1) * weight
 
-        def fraction(predicted: NDArray) -> Array:
+        def fraction(predicted: NDArray) -> Floats:
             return np.add.reduceat(base + slope * predicted[..., None], sample.starts, axis=1)
 
         @cache
-        def smoothed() -> tuple[Array, Array, Array]:
+        def smoothed() -> tuple[Floats, Floats, Floats]:
             binary = logits.ndim == 1
             scores = expit((logits[:, None] - cut) * self._sign) if binary else softmax(logits, 1)
             numerator, denominator = fraction(scores)
             denominator = np.maximum(denominator, _TINY)
             return scores, numerator / denominator, denominator
 
-        def pullback(gradient: Array) -> Array:
+        def pullback(gradient: Floats) -> Floats:
             scores, values, denominator = smoothed()
             above = gradient.reshape(values.shape) / denominator
             by_row = np.array([above, -above * values]).take(sample.group, axis=1)
@@ -73,20 +75,20 @@ class Rates:
         return values.reshape(len(values), -1), pullback
 
 
-def means(cells: Cells, sample: Sample, logits: Array) -> tuple[Array, Pullback]:
+def means(cells: Cells, sample: StratifiedBatch, logits: Floats) -> tuple[Floats, Pullback]:
     """The mean of the criterion's row values."""
     criterion, y, proba = cells.criterion, cells.y[sample.rows], probabilities(logits)
     assert isinstance(criterion, MeanCriterion)
     values = criterion.row_values(y, proba)
 
-    def pullback(gradient: Array) -> Array:
+    def pullback(gradient: Floats) -> Floats:
         slopes = criterion.row_slopes(y, proba) * gradient[sample.group] * sample.weight[:, None]
         return slopes[:, 1] if logits.ndim == 1 else slopes
 
     return sample.totals(sample.weight * values)[:, None], pullback
 
 
-def distributions(sample: Sample, logits: Array) -> tuple[Array, Pullback]:
+def distributions(sample: StratifiedBatch, logits: Floats) -> tuple[Floats, Pullback]:
     """The area under the survival function of the probabilities, in each of some equal bins.
 
     The 1-norm between two groups' areas is their Wasserstein distance, less what cancels where the
@@ -95,7 +97,7 @@ def distributions(sample: Sample, logits: Array) -> tuple[Array, Pullback]:
     scores = expit(logits)
     areas = (scores[:, None] - np.arange(_N_BINS) / _N_BINS).clip(0, 1 / _N_BINS)
 
-    def pullback(gradient: Array) -> Array:
+    def pullback(gradient: Floats) -> Floats:
         bins = np.nan_to_num(scores * _N_BINS).astype(np.intp).clip(max=_N_BINS - 1)
         return gradient[sample.group, bins] * sample.weight * scores * (1 - scores)
 

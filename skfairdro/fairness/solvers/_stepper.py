@@ -5,7 +5,9 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from skfairdro._engine import Batch, Run, Stepper
+from skfairdro._data.batch import Batch
+from skfairdro._training.extras import Stepper
+from skfairdro._training.state import TrainingState
 from skfairdro.fairness.solvers._network import NetworkProblem
 from skfairdro.fairness.solvers._surrogate import Surrogate
 from skfairdro.metrics._cells import Cells
@@ -25,7 +27,7 @@ class SolverStepper(Stepper):
     def key(self) -> str:
         return type(self.solver).__name__
 
-    def start(self, run: Run) -> None:
+    def start(self, training: TrainingState) -> None:
         solver, surrogates, keys = self.solver, [], []
         for position, (cells, bound) in enumerate(self.constraints):
             if cells.comparable:
@@ -35,9 +37,9 @@ class SolverStepper(Stepper):
         if self.state.get("keys") != keys:
             self._match_constraints(keys)
             self.state["running"] = [np.zeros(s.counted.shape) for s in surrogates]
-        self._problem = NetworkProblem(run, surrogates, self.state["running"], solver.anneal)
+        self._problem = NetworkProblem(training, surrogates, self.state["running"], solver.anneal)
 
-    def step(self, batch: Batch, run: Run) -> float:
+    def step(self, batch: Batch, training: TrainingState) -> float:
         self._problem.begin_step(batch)
         self.solver.step(self._problem, self.state["solver"])
         return self._problem.end_step()
@@ -48,7 +50,7 @@ class SolverStepper(Stepper):
             return {}
         return {"multiplier": float(np.abs(multipliers).max(initial=0))}
 
-    def finish(self, run: Run) -> None:
+    def finish(self, training: TrainingState) -> None:
         self.solver.finish(self._problem, self.state["solver"])
 
     def _match_constraints(self, keys: list[str]) -> None:

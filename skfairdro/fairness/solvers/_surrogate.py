@@ -8,9 +8,10 @@ feasible set alone and lets one step size serve any number of groups.
 
 import numpy as np
 
+from skfairdro._utils.types import Floats
 from skfairdro.fairness.solvers import _statistics
-from skfairdro.fairness.solvers._sampling import Sample, Sampler
-from skfairdro.fairness.solvers._statistics import Array, Pullback
+from skfairdro.fairness.solvers._sampling import Sampler, StratifiedBatch
+from skfairdro.fairness.solvers._statistics import Pullback
 from skfairdro.metrics._cells import Cells
 from skfairdro.metrics._criteria import RateCriterion, Wasserstein
 
@@ -51,8 +52,8 @@ class Surrogate:
         ]
 
     def evaluate(
-        self, sample: Sample, logits: Array, cut: float, running: Array
-    ) -> tuple[Array, Pullback]:
+        self, sample: StratifiedBatch, logits: Floats, cut: float, running: Floats
+    ) -> tuple[Floats, Pullback]:
         """The constraints' values, and the map from their weights to a gradient in the logits.
 
         ``running``, shaped like ``counted``, is a moving average of each cell's deviation from the
@@ -65,8 +66,8 @@ class Surrogate:
         return self._spreads(*_statistics.means(self.cells, sample, logits), running)
 
     def _spreads(
-        self, values: Array, to_logits: Pullback, running: Array
-    ) -> tuple[Array, Pullback]:
+        self, values: Floats, to_logits: Pullback, running: Floats
+    ) -> tuple[Floats, Pullback]:
         # For a ratio, the band round the centre is in proportion to the centre.
         fixed, relative = (0, 2 * self.bound / (2 - self.bound)) if self._ratio else (self.bound, 0)
         centre = mean = (self._share * values).sum(axis=0)
@@ -78,7 +79,7 @@ class Surrogate:
             running += _TRACKING_RATE * ((values - mean) * self.counted - running)
         deviation, width = 2 * (values - centre), fixed + relative * centre
 
-        def pullback(weights: Array) -> Array:
+        def pullback(weights: Floats) -> Floats:
             sides = np.zeros(self._kept.shape)
             sides[self._kept] = weights
             above, below = sides * self._scale
@@ -88,12 +89,12 @@ class Surrogate:
 
         return (self._scale * (np.array([deviation, -deviation]) - width))[self._kept], pullback
 
-    def _distances(self, areas: Array, to_logits: Pullback) -> tuple[Array, Pullback]:
+    def _distances(self, areas: Floats, to_logits: Pullback) -> tuple[Floats, Pullback]:
         """Each group within ``bound / 2`` of the mixture: exact for two groups, else sufficient."""
         deviation = areas - (self._share * areas).sum(axis=0)
         distance = 2 * np.abs(deviation).sum(axis=1, keepdims=True)
 
-        def pullback(weights: Array) -> Array:
+        def pullback(weights: Floats) -> Floats:
             by_group = np.zeros(self._scale.shape)
             by_group[self._kept[0]] = weights
             in_deviation = 2 * by_group * self._scale * np.sign(deviation)

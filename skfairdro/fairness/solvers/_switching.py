@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from skfairdro._validation import NONE, POSITIVE, Rule, number, options
+from skfairdro._utils.validation import NONE, POSITIVE, Rule, number, options
 from skfairdro.fairness.solvers._base import Solver, State
 from skfairdro.fairness.solvers._problem import Problem, Vector
 

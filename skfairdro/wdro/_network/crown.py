@@ -26,7 +26,7 @@ class _Strip:
 
 
 @dataclass(frozen=True)
-class Balls:
+class RowRegions:
     """For each row, a radius and which moves it may make; ``None`` if every row may make all."""
 
     radii: Tensor
@@ -62,7 +62,7 @@ class Crown:
         substituted = [w for w, costly in zip(widths, self._costly, strict=True) if not costly]
         return max([n_directions, *substituted[1:]]) * max([len(self._inputs), *widths])
 
-    def rise(self, centres: Sequence[Tensor], balls: Balls, directions: Tensor) -> Tensor:
+    def rise(self, centres: Sequence[Tensor], regions: RowRegions, directions: Tensor) -> Tensor:
         """An upper bound on how far each ``direction . outputs`` can rise within each row's ball.
 
         ``centres`` holds the gates' inputs at the rows themselves. The last pass is made twice,
@@ -70,10 +70,10 @@ class Crown:
         """
         strips: list[_Strip] = []
         sides: list[_Strip] = []
-        substitute = partial(_substitute, self._circuit, self._readers, balls, strips)
+        substitute = partial(_substitute, self._circuit, self._readers, regions, strips)
         for index, (gate, centre) in enumerate(zip(self._circuit.gates, centres, strict=True)):
             if self._costly[index]:
-                middle, reach = centre, balls.radii[:, None] * self._constants[index]
+                middle, reach = centre, regions.radii[:, None] * self._constants[index]
             else:
                 shift, reach = substitute(self._readers[index])
                 middle = centre + shift
@@ -96,7 +96,7 @@ def _enter(terms: Terms, inputs: Tensor) -> Terms:
 def _substitute(
     circuit: Circuit,
     readers: Sequence[Terms],
-    balls: Balls,
+    regions: RowRegions,
     strips: Sequence[_Strip],
     terms: Terms,
     below: Sequence[_Strip] | None = None,
@@ -106,7 +106,7 @@ def _substitute(
     With ``below``, the strips for negative coefficients, only the upper end holds.
     """
     pending = dict(terms)
-    shift = reach = balls.radii.new_zeros(len(balls.radii), 1)
+    shift = reach = regions.radii.new_zeros(len(regions.radii), 1)
     for source in range(max(pending), 0, -1):
         if source not in pending:
             continue
@@ -122,11 +122,11 @@ def _substitute(
             added = through @ matrix
             pending[key] = pending[key] + added if key in pending else added
     n_moves = len(circuit.entry)
-    slope = balls.slopes(pending[0][..., :n_moves])
+    slope = regions.slopes(pending[0][..., :n_moves])
     if circuit.extras:
         extras = pending[0][..., n_moves:].unflatten(-1, (len(circuit.extras), -1))
         slope = slope + dual_norm(extras, 2).sum(-1)
-    return shift, reach + balls.radii[:, None] * slope
+    return shift, reach + regions.radii[:, None] * slope
 
 
 def _dot(weight: Tensor, values: Tensor) -> Tensor:

@@ -5,10 +5,10 @@ from dataclasses import replace
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
-from skfairdro._limits import PATTERN_UNITS
+from skfairdro._utils.limits import PATTERN_UNITS
+from skfairdro._utils.types import Floats
 from skfairdro.wdro._network.circuit import Circuit, Network, build_circuit
 from skfairdro.wdro._network.ellipsoids import fast_constant, product_constant
 from skfairdro.wdro._network.multipliers import (
@@ -18,8 +18,6 @@ from skfairdro.wdro._network.multipliers import (
     tune,
 )
 from skfairdro.wdro._network.patterns import exact_constant, has_patterns
-
-Array = NDArray[np.float64]
 
 METHODS = ("auto", "product", "fast", "tuned", "exact")
 
@@ -33,8 +31,8 @@ _COLUMN_UNITS = 80_000
 
 
 def lipschitz_constants(
-    network: Network, origin: Tensor, directions: Array, norm: float, method: str
-) -> Array:
+    network: Network, origin: Tensor, directions: Floats, norm: float, method: str
+) -> Floats:
     """Upper bounds on the slope of each ``direction . outputs``, per unit of move in ``norm``.
 
     Each method returns the least of its own bound and those of the quicker methods. A network
@@ -64,8 +62,8 @@ def lipschitz_constants(
 
 
 def _multiplier_constants(
-    network: Network, circuit: Circuit, directions: Array, norm: float, tuned: bool
-) -> Array:
+    network: Network, circuit: Circuit, directions: Floats, norm: float, tuned: bool
+) -> Floats:
     vectors = torch.as_tensor(directions)
     best = fast_constant(circuit, vectors, norm).numpy()
     n_moves = len(network.entry)
@@ -88,7 +86,7 @@ def _multiplier_constants(
     return table.max(axis=0)
 
 
-def _tune_table(table: Array, circuits: list[Circuit], directions: Array, norm: float) -> None:
+def _tune_table(table: Floats, circuits: list[Circuit], directions: Floats, norm: float) -> None:
     """Lower ``table``, a constant for each circuit and direction, until the effort is spent.
 
     Only the largest entry of each direction matters, and the largest of those is tuned first.

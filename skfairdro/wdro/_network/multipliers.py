@@ -12,13 +12,11 @@ from dataclasses import dataclass
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from scipy.linalg import lapack, solve_triangular
 
+from skfairdro._utils.types import Floats, Indices
 from skfairdro.wdro._network.circuit import Circuit
 from skfairdro.wdro._network.ellipsoids import input_blocks
-
-Array = NDArray[np.float64]
 
 _TOLERANCE = 4e-3
 _MOST_STEPS = 80
@@ -28,16 +26,16 @@ _MOST_STEPS = 80
 class Program:
     """``Z``, with a row of zeros for each input, and the map from ``v`` to the outputs."""
 
-    feeds: Array
-    output: Array
-    owner: NDArray[np.intp]  # for each entry of v, the position of its multiplier
-    layer: NDArray[np.intp]  # for each entry of v: 0 for an input, k + 1 in gate k
+    feeds: Floats
+    output: Floats
+    owner: Indices  # for each entry of v, the position of its multiplier
+    layer: Indices  # for each entry of v: 0 for an input, k + 1 in gate k
 
     @property
     def n_blocks(self) -> int:
         return len(np.unique(self.owner[self.layer == 0]))
 
-    def matrix(self, multipliers: Array) -> Array:
+    def matrix(self, multipliers: Floats) -> Floats:
         """``M``."""
         spread = multipliers[self.owner]
         return np.diag(spread) - (self.feeds.T * spread) @ self.feeds
@@ -73,7 +71,7 @@ def build_program(circuit: Circuit, norm: float) -> Program:
     return Program(feeds[np.ix_(changes, changes)], output[changes], owner, layer[changes])
 
 
-def certified_constants(program: Program, multipliers: Array, directions: Array) -> Array:
+def certified_constants(program: Program, multipliers: Floats, directions: Floats) -> Floats:
     """The constant that ``multipliers`` prove for each direction; infinity if they prove none.
 
     ``M`` is first lowered by more than the rounding errors of forming and factoring it.
@@ -88,7 +86,7 @@ def certified_constants(program: Program, multipliers: Array, directions: Array)
     return np.sqrt(multipliers[: program.n_blocks].sum() * (solved**2).sum(axis=0))
 
 
-def tune(program: Program, directions: Array) -> Array:
+def tune(program: Program, directions: Floats) -> Floats:
     """Multipliers that minimise the sum of the directions' squared constants."""
     multipliers, blocks = _start(program), program.n_blocks
     reads = program.output @ directions.T
@@ -110,12 +108,12 @@ def tune(program: Program, directions: Array) -> Array:
     return multipliers
 
 
-def _cholesky(matrix: Array) -> Array | None:
+def _cholesky(matrix: Floats) -> Floats | None:
     factor, failed = lapack.dpotrf(matrix, lower=True)
     return None if failed or not np.isfinite(factor).all() else factor
 
 
-def _start(program: Program) -> Array:
+def _start(program: Program) -> Floats:
     """Multipliers well inside the feasible set, whatever the scale of each unit."""
     multipliers = np.ones(program.owner[-1] + 1)
     multipliers[: program.n_blocks] /= program.n_blocks
@@ -133,8 +131,8 @@ def _start(program: Program) -> Array:
 
 
 def _objective(
-    program: Program, reads: Array, multipliers: Array, barrier: float
-) -> tuple[float, Array | None]:
+    program: Program, reads: Floats, multipliers: Floats, barrier: float
+) -> tuple[float, Floats | None]:
     """The value with its barrier, and the Cholesky factor of ``M``."""
     factor = _cholesky(program.matrix(multipliers)) if (multipliers > 0).all() else None
     if factor is None:
@@ -145,8 +143,8 @@ def _objective(
 
 
 def _newton_step(
-    program: Program, reads: Array, multipliers: Array, barrier: float
-) -> tuple[Array, float] | None:
+    program: Program, reads: Floats, multipliers: Floats, barrier: float
+) -> tuple[Floats, float] | None:
     """Better multipliers and the Newton decrement; None where rounding stops the descent."""
     value, factor = _objective(program, reads, multipliers, barrier)
     if factor is None:
@@ -165,8 +163,8 @@ def _newton_step(
 
 
 def _derivatives(
-    program: Program, reads: Array, factor: Array, barrier: float
-) -> tuple[Array, Array]:
+    program: Program, reads: Floats, factor: Floats, barrier: float
+) -> tuple[Floats, Floats]:
     """The gradient and Hessian. Multiplier j multiplies ``e_j e_j' - z_j z_j'`` in ``M``."""
     root = lapack.dtrtri(factor, lower=True)[0]
     fed = root @ program.feeds.T

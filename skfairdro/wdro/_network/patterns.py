@@ -4,15 +4,13 @@ from dataclasses import dataclass
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from scipy.linalg import orth
 from scipy.optimize import nnls
 from torch import Tensor
 
+from skfairdro._utils.types import Floats, Indices
 from skfairdro.wdro._network.circuit import Circuit, Network, Terms
 from skfairdro.wdro._network.stages import dual_norm, run
-
-Array = NDArray[np.float64]
 
 _CHUNK = 4096
 _ROUNDING = 1e-14
@@ -25,14 +23,14 @@ def has_patterns(circuit: Circuit) -> bool:
 
 def exact_constant(
     network: Network, circuit: Circuit, origin: Tensor, directions: Tensor, norm: float
-) -> Array:
+) -> Floats:
     """The steepest slope of each ``direction . outputs`` over the linear pieces that exist.
 
     The pieces are those of the smallest affine space that holds every row and all its moves.
     Patterns are visited from the steepest, and one is passed over only on a proof that it has no
     interior. Bit ``i`` of a pattern says whether unit ``i`` is active.
     """
-    cells = _Cells.build(network, circuit, origin)
+    regions = _LinearRegions.build(network, circuit, origin)
     patterns = np.arange(2**circuit.n_units)
     constants = np.empty(len(directions))
     for index, direction in enumerate(directions):
@@ -43,7 +41,7 @@ def exact_constant(
             ]
         )
         steepest = slopes.max()
-        while len(patterns) and (bits := cells.conflict(pattern := patterns[slopes.argmax()])):
+        while len(patterns) and (bits := regions.conflict(pattern := patterns[slopes.argmax()])):
             others = (patterns ^ pattern) & bits != 0
             patterns, slopes = patterns[others], slopes[others]
         if not len(patterns):  # every cell is thinner than rounding
@@ -52,7 +50,7 @@ def exact_constant(
     return constants
 
 
-def _gradients(circuit: Circuit, patterns: NDArray[np.intp], direction: Tensor) -> Tensor:
+def _gradients(circuit: Circuit, patterns: Indices, direction: Tensor) -> Tensor:
     """The gradient of ``direction . outputs`` in the moves, under each pattern."""
     active = torch.as_tensor(patterns[:, None] >> np.arange(circuit.n_units) & 1).double()
     masks = active.split([gate.width for gate in circuit.gates], dim=1)
@@ -66,16 +64,16 @@ def _gradients(circuit: Circuit, patterns: NDArray[np.intp], direction: Tensor) 
 
 
 @dataclass(frozen=True)
-class _Cells:
+class _LinearRegions:
     """The gates' inputs as affine functions of a point in the space of rows and moves."""
 
-    basis: Array
-    terms: list[dict[int, Array]]
+    basis: Floats
+    terms: list[dict[int, Floats]]
     leaks: list[float]
-    centres: list[Array]
+    centres: list[Floats]
 
     @classmethod
-    def build(cls, network: Network, circuit: Circuit, origin: Tensor) -> "_Cells":
+    def build(cls, network: Network, circuit: Circuit, origin: Tensor) -> "_LinearRegions":
         basis, centre = _affine_hull(network.entry.numpy(), origin.numpy())
         trace: list[Tensor] = []
         run(network.stages, torch.as_tensor(centre)[None], trace)
@@ -103,7 +101,7 @@ class _Cells:
         return 0
 
 
-def _affine_hull(entry: Array, origin: Array) -> tuple[Array, Array]:
+def _affine_hull(entry: Floats, origin: Floats) -> tuple[Floats, Floats]:
     """A basis and a point of the smallest affine space that holds the rows and their moves."""
     unit = np.maximum(np.abs(entry).max(axis=0), np.abs(origin).max(axis=0))
     unit[unit == 0] = 1
@@ -114,11 +112,11 @@ def _affine_hull(entry: Array, origin: Array) -> tuple[Array, Array]:
     return basis * unit, centre * unit * (np.abs(centre).max() > _ROUNDING)
 
 
-def _as_arrays(terms: Terms) -> dict[int, Array]:
+def _as_arrays(terms: Terms) -> dict[int, Floats]:
     return {key: matrix.numpy() for key, matrix in terms.items()}
 
 
-def _contradiction(sides: Array) -> list[int]:
+def _contradiction(sides: Floats) -> list[int]:
     """Columns ``(a, b)`` of ``sides`` for which ``a . x + b > 0`` cannot all hold; else none.
 
     By Motzkin's theorem they are those with positive weight in a mixture that has ``a = 0`` and

@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 
-from skfairdro._engine._classifier import decide, probabilities
-from skfairdro._groups import encode_groups
+from skfairdro._data.groups.encode import encode_groups
+from skfairdro._estimator.classifier import decide, probabilities
 from skfairdro.fairness.solvers._surrogate import Surrogate
 from skfairdro.metrics._cells import Cells
 from skfairdro.metrics._criteria import CRITERIA

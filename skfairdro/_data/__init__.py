@@ -1,0 +1,1 @@
+"""Users' data: containers, labels, groups, the encoding of columns, and which cells may move."""

@@ -1,0 +1,181 @@
+"""Reading users' containers: one of three table types, then numbers or levels by column."""
+
+from collections.abc import Hashable, Iterable
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from pandas.api import types
+from scipy import sparse
+from sklearn.utils import check_array
+
+from skfairdro._utils.types import Floats, Indices
+
+_NUMBER_KINDS = {"integer", "floating", "mixed-integer-float", "decimal", "boolean", "empty"}
+_NEARLY_ALL = 0.9
+
+
+def as_table(X: Any) -> Any:
+    """``X`` as a pandas frame, a 2-d array or a CSR matrix, with at least one row and column."""
+    if hasattr(X, "get_columns"):
+        X = pd.DataFrame({column.name: _from_polars(column) for column in X.get_columns()})
+    if isinstance(X, pd.DataFrame):
+        if X.empty:
+            raise ValueError(f"X has shape {X.shape}; it needs at least one row and one column.")
+        return X
+    if isinstance(X, list | tuple):
+        X = np.asarray(X, dtype=object)  # numbers stay numbers beside text
+    X = check_array(X, accept_sparse="csr", dtype=None, ensure_all_finite=False, input_name="X")
+    return sparse.csr_array(X, dtype=np.float64) if sparse.issparse(X) else X
+
+
+def _from_polars(column: Any) -> Any:
+    values = column.to_numpy()
+    is_category = str(column.dtype).startswith(("Categorical", "Enum"))
+    return pd.Categorical(values) if is_category else values
+
+
+def densify(values: Any) -> Any:
+    """A sparse matrix as an array; anything else as it is."""
+    return values.toarray() if sparse.issparse(values) else values
+
+
+def column_names(X: Any) -> list[Hashable]:
+    """The column labels of a frame, or else the positions."""
+    return X.columns.tolist() if isinstance(X, pd.DataFrame) else list(range(X.shape[1]))
+
+
+def positions_of(columns: Any, names: list[Hashable], argument: str) -> list[int]:
+    """The positions of ``columns``, given as names, as positions or as a boolean mask."""
+    if isinstance(columns, str) or not isinstance(columns, Iterable):
+        columns = [columns]
+    columns = list(columns)
+    if len(columns) == len(names) and all(isinstance(c, bool | np.bool_) for c in columns):
+        return np.flatnonzero(columns).tolist()
+    positions = []
+    for column in columns:
+        if column in names:
+            positions.append(names.index(column))
+        elif isinstance(column, int | np.integer) and -len(names) <= column < len(names):
+            positions.append(int(column) % len(names))
+        else:
+            shown = ", ".join(map(repr, names[:20])) + (", ..." if len(names) > 20 else "")
+            raise ValueError(
+                f"{argument} names {column!r}, which is not a column of X. Its columns are {shown}."
+            )
+    return positions
+
+
+def is_from_dtype(categorical_features: Any) -> bool:
+    """Whether ``categorical_features`` leaves the choice to the columns' dtypes."""
+    if isinstance(categorical_features, str):
+        return categorical_features == "from_dtype"
+    return categorical_features is None
+
+
+def listed_categoricals(categorical_features: Any, names: list[Hashable]) -> list[int]:
+    """The positions that ``categorical_features`` adds to those of the dtypes."""
+    if is_from_dtype(categorical_features):
+        return []
+    return positions_of(categorical_features, names, "categorical_features")
+
+
+def column_at(X: Any, position: int) -> Any:
+    """One column of a table, as a Series or a 1-d array."""
+    if isinstance(X, pd.DataFrame):
+        return X.iloc[:, position]
+    return X[:, [position]].toarray().ravel() if sparse.issparse(X) else X[:, position]
+
+
+def is_categorical(column: Any, name: Hashable) -> bool:
+    """Whether a column holds categories or text. Numbers that were read as text are refused."""
+    dtype = column.dtype
+    if isinstance(dtype, pd.CategoricalDtype) or str(dtype).startswith("dictionary"):
+        return True
+    if dtype.kind in "biufcmM" or (kind := types.infer_dtype(column)) in _NUMBER_KINDS:
+        return False
+    if dtype.name == "object" and kind != "string" and not all(map(types.is_hashable, column)):
+        return False  # reading it as numbers names the value that is neither number nor text
+    _refuse_numbers_as_text(column, name)
+    return True
+
+
+def _refuse_numbers_as_text(column: Any, name: Hashable) -> None:
+    codes, values = pd.factorize(column)
+    counts = np.bincount(codes + 1, minlength=len(values) + 1)[1:]
+    sample = slice(None, None, max(1, len(values) // 2000))
+    text = pd.Series(values[sample], dtype=object).astype(str)
+    stripped = text.str.replace(r"[\s,%$€£]", "", regex=True)
+    parses = pd.to_numeric(stripped, errors="coerce").notna().to_numpy()
+    if not parses.any():
+        return
+    if max(parses.mean(), np.average(parses, weights=counts[sample])) >= _NEARLY_ALL:
+        others = text[~parses].tolist()[:3]
+        found = f"beside {others}" if others else f"such as {text.iloc[0]!r}"
+        raise ValueError(
+            f"Column {name!r} holds numbers as text, {found}. Convert it with pandas.to_numeric, "
+            "or read the file with na_values=, decimal= or thousands=. If the values are "
+            "category codes, give the column the 'category' dtype."
+        )
+
+
+def distinct(column: Any) -> tuple[Indices, list[Any]]:
+    """Each row's index among the distinct values (-1 if missing), and those values."""
+    if isinstance(column.dtype, pd.CategoricalDtype):
+        codes, used = pd.factorize(column.array.codes)
+        present = used >= 0
+        values = column.dtype.categories.to_numpy()[used[present]].tolist()
+        return np.where(present, np.cumsum(present) - 1, -1)[codes], values
+    if column.dtype.kind == "f":
+        column = numbers(column, "")
+    codes, uniques = pd.factorize(column)
+    values = uniques.tolist()
+    if set(map(type, values)) <= {str, int, float}:
+        return codes, values
+    return codes, [value.item() if isinstance(value, np.generic) else value for value in values]
+
+
+def numbers(column: Any, name: Hashable) -> Floats:
+    """A column as float64, with NaN where a value is missing."""
+    kind = column.dtype.kind
+    if kind == "c":
+        raise ValueError(f"Complex data not supported, in column {name!r}.")
+    if kind in "mM":
+        raise ValueError(
+            f"Column {name!r} holds dates or durations. Turn them into numbers, such as days "
+            "since a fixed date, or drop the column."
+        )
+    if kind in "biuf" and isinstance(column.dtype, np.dtype):
+        return np.asarray(column, dtype=np.float64)
+    if kind in "biuf":
+        return column.to_numpy(dtype=np.float64, na_value=np.nan)
+    values = np.asarray(column, dtype=object)
+    try:
+        return np.where(pd.isna(values), np.nan, values).astype(np.float64)
+    except (TypeError, ValueError) as error:
+        raise type(error)(
+            f"Column {name!r} is read as numbers, but: {error}. Write a missing value as NaN, "
+            "or fit with the column among categorical_features."
+        ) from None
+
+
+def number_block(X: Any, positions: list[int], names: list[Hashable]) -> Any:
+    """Some columns as one float64 matrix, sparse if ``X`` is. Infinity is refused by name."""
+    whole = positions == list(range(X.shape[1]))
+    if sparse.issparse(X):
+        block = X if whole else X[:, positions]
+        infinite = block.indices[np.isinf(block.data)]
+    else:
+        if isinstance(X, np.ndarray) and X.dtype.kind in "biuf":
+            block = np.asarray(X if whole else X[:, positions], dtype=np.float64, order="C")
+        else:
+            block = np.empty((X.shape[0], len(positions)))
+            for index, (position, name) in enumerate(zip(positions, names, strict=True)):
+                block[:, index] = numbers(column_at(X, position), name)
+        infinite = np.nonzero(np.isinf(block))[1]
+    if len(infinite):
+        raise ValueError(
+            f"Column {names[infinite[0]]!r} contains infinity. Replace it with a finite value, "
+            "or with NaN to treat it as missing."
+        )
+    return block

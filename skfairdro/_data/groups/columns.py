@@ -1,0 +1,145 @@
+"""Sensitive columns as integer codes, whatever container they came in."""
+
+import reprlib
+import warnings
+from collections import defaultdict
+from collections.abc import Mapping
+from dataclasses import dataclass
+from numbers import Real
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from numpy.typing import NDArray
+from scipy import sparse
+
+from skfairdro._data.containers import check_aligned, count_rows
+from skfairdro._utils.limits import GROUPS
+from skfairdro._utils.text import spelling
+from skfairdro._utils.types import Indices
+
+_PLACEHOLDERS = {"", "?", "nan", "<na>"}
+
+
+@dataclass(frozen=True)
+class SensitiveColumn:
+    """One sensitive column: ``levels[codes[i]]`` is row i's value, and -1 is a missing one."""
+
+    name: str | None
+    codes: Indices
+    levels: list
+
+
+def read_columns(sensitive_features: Any) -> list[SensitiveColumn]:
+    """Encode each column of ``sensitive_features``, and warn of values that look mistaken."""
+    count_rows(sensitive_features, "sensitive_features")
+    columns = [_encode(name, values) for name, values in _split(sensitive_features)]
+    if not columns:
+        raise ValueError("sensitive_features has no columns; pass at least one.")
+    for column in columns:
+        _warn_of_suspect_values(column)
+    return columns
+
+
+def subject(name: str | None) -> str:
+    """How a message refers to a sensitive column."""
+    return "sensitive_features" if name is None else f"sensitive_features column {name!r}"
+
+
+def _split(table: Any) -> list[tuple[Any, Any]]:
+    """The name and the values of each column."""
+    if isinstance(table, pd.MultiIndex):
+        return [(name, table.get_level_values(j)) for j, name in enumerate(table.names)]
+    if isinstance(table, pd.DataFrame):
+        return list(table.items())
+    if isinstance(table, pd.Series | pd.Index | pd.api.extensions.ExtensionArray):
+        return [(getattr(table, "name", None), table)]
+    if sparse.issparse(table):
+        return _split(table.toarray())
+    if isinstance(table, Mapping):
+        check_aligned(**{f"sensitive_features[{key!r}]": value for key, value in table.items()})
+        return [(key, _as_array(value)) for key, value in table.items()]
+    if hasattr(table, "columns"):
+        names = getattr(table, "column_names", table.columns)
+        return [(name, _as_array(table[name])) for name in names]
+    array = _as_array(table)
+    if array.dtype.names:
+        return [(name, array[name]) for name in array.dtype.names]
+    if array.ndim > 2:
+        raise ValueError(
+            f"sensitive_features has shape {array.shape}; pass one column, or a table of columns."
+        )
+    if array.ndim == 2:
+        return [(None, values) for values in array.T]
+    return [(getattr(table, "name", None) or None, array)]
+
+
+def _as_array(values: Any) -> NDArray:
+    if np.ma.isMaskedArray(values):
+        return np.where(np.ma.getmaskarray(values), np.array(None), values.data.astype(object))
+    # Without dtype=object, NumPy would turn both 1 and NaN into text in a list that holds text.
+    return np.asarray(values, dtype=None if hasattr(values, "__array__") else object)
+
+
+def _encode(name: Any, values: Any) -> SensitiveColumn:
+    name = None if name is None else str(name)
+    if values.dtype == np.float16:
+        values = values.astype(np.float64)
+    try:
+        codes, distinct = pd.factorize(values)
+    except TypeError as error:
+        raise ValueError(
+            f"{subject(name)} must hold one plain value in each row, such as text or a number "
+            f"({error}). Pass several attributes as the columns of a table."
+        ) from error
+    GROUPS.check(len(distinct), subject(name))
+    levels = [
+        level.item() if isinstance(level, np.number | np.bool_ | np.str_) else level
+        for level in (pd.Index(distinct) if distinct.dtype.kind in "mM" else distinct).tolist()
+    ]
+    # Arrow tells NaN from null, so NaN can still be among the distinct values.
+    kept = [i for i, level in enumerate(levels) if pd.isna(level) is not True]
+    if getattr(values.dtype, "ordered", False):
+        kept.sort(key=lambda i: values.dtype.categories.get_loc(levels[i]))
+    else:
+        kept.sort(key=lambda i: _sort_key(levels[i]))
+    rank = np.full(len(levels) + 1, -1, dtype=np.intp)
+    rank[kept] = np.arange(len(kept))
+    return SensitiveColumn(name, rank[codes], [levels[i] for i in kept])
+
+
+def _sort_key(level: Any) -> tuple:
+    """Numbers in their order, then everything else as text."""
+    if isinstance(level, pd.Interval):
+        level = level.left
+    return (0, level, "") if isinstance(level, Real) else (1, 0, str(level))
+
+
+def _warn_of_suspect_values(column: SensitiveColumn) -> None:
+    n_rows, n_levels = len(column.codes), len(column.levels)
+    if n_rows >= 20 and n_levels > n_rows / 2:
+        _warn(
+            column,
+            f"has {n_levels:,} distinct values in {n_rows:,} rows, and each is a group. It looks "
+            "like an identifier or a continuous value: drop or bin it.",
+        )
+    spellings = defaultdict(list)
+    for level in column.levels:
+        spellings[spelling(str(level))].append(level)
+    if twins := [same for same in spellings.values() if len(same) > 1]:
+        _warn(
+            column,
+            f"has labels that differ only in letter case, outer spaces, a final dot or type: "
+            f"{', '.join(map(repr, twins[:10]))}. They count as different groups; if they are "
+            "the same, clean them, for example with .str.strip().str.lower().",
+        )
+    if blanks := [level for text in sorted(_PLACEHOLDERS) for level in spellings.get(text, [])]:
+        _warn(
+            column,
+            f"has the text {reprlib.repr(blanks)}, which counts as a group of its own. If it "
+            "stands for a missing value, replace it with None and set missing_groups='ignore'.",
+        )
+
+
+def _warn(column: SensitiveColumn, finding: str) -> None:
+    warnings.warn(f"{subject(column.name)} {finding}", UserWarning, stacklevel=6)

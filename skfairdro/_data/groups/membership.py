@@ -1,0 +1,118 @@
+"""Which rows belong to which groups."""
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from numpy.typing import ArrayLike, NDArray
+from scipy import sparse
+
+from skfairdro._utils.types import Floats, Indices
+
+
+@dataclass(frozen=True, eq=False)
+class Groups:
+    """Groups of rows, which may overlap.
+
+    An atom is one distinct combination of all the sensitive columns. Each row is in one atom and
+    each group is a union of atoms, so a sum by group costs rows plus memberships.
+
+    Attributes
+    ----------
+    names : tuple of str
+        The sensitive columns.
+    levels : tuple of list
+        The distinct values of each column, which the codes point into.
+    codes : ndarray of shape (n_groups, n_columns)
+        Each group's values; -1 in a column that a subgroup leaves free.
+    atoms : ndarray of shape (n_rows,)
+        Each row's atom; -1 if a value is missing and ignored.
+    atom_codes : ndarray of shape (n_atoms, n_columns)
+        Each atom's values.
+    membership : sparse array of shape (n_groups, n_atoms)
+        One where the group holds the atom: the identity unless there are subgroups.
+    """
+
+    names: tuple[str, ...]
+    levels: tuple[list, ...]
+    codes: NDArray[np.integer]
+    atoms: Indices
+    atom_codes: NDArray[np.integer]
+    membership: sparse.csr_array
+
+    @property
+    def n_groups(self) -> int:
+        return len(self.codes)
+
+    @property
+    def n_atoms(self) -> int:
+        return len(self.atom_codes)
+
+    @cached_property
+    def labels(self) -> list:
+        """Each group's value; with several columns a tuple, with None in a free column."""
+        columns = [
+            [levels[code] if code >= 0 else None for code in column]
+            for levels, column in zip(self.levels, self.codes.T.tolist(), strict=True)
+        ]
+        return columns[0] if len(columns) == 1 else list(zip(*columns, strict=True))
+
+    @cached_property
+    def titles(self) -> list[str]:
+        """Each group as text for a reader: ``Female``, or ``sex=Female, race=Asian``."""
+        texts = [_texts(levels) for levels in self.levels]
+        if len(texts) == 1:
+            return [texts[0][code] for code in self.codes[:, 0]]
+        return [
+            ", ".join(f"{self.names[j]}={texts[j][c]}" for j, c in enumerate(row) if c >= 0)
+            for row in self.codes.tolist()
+        ]
+
+    def index(self) -> pd.Index:
+        """The index of a table with a row for each group; NaN marks a free column."""
+        levels = [pd.Index(values, tupleize_cols=False) for values in self.levels]
+        if len(levels) == 1:
+            return levels[0][self.codes[:, 0]].rename(self.names[0])
+        return pd.MultiIndex(levels=levels, codes=list(self.codes.T), names=self.names)
+
+    def take(self, rows: Any) -> "Groups":
+        """The same groups, on some of the rows."""
+        return replace(self, atoms=self.atoms[rows])
+
+    def by_atom(self) -> "Groups":
+        """The same rows, with each atom as a group."""
+        identity = sparse.eye_array(self.n_atoms, format="csr")
+        return replace(self, codes=self.atom_codes, membership=identity)
+
+    def totals(self, values: ArrayLike) -> Floats:
+        """Sum row values of shape (n,) or (n, k) by group."""
+        values = np.asarray(values)
+        if values.ndim == 2:
+            return np.column_stack([self.totals(column) for column in values.T])
+        return self.membership @ np.bincount(self.atoms + 1, values, self.n_atoms + 1)[1:]
+
+    def crosstab(self, kinds: NDArray, n_kinds: int, weight: NDArray) -> Floats:
+        """Sum ``weight`` by group and by each row's kind, an integer below ``n_kinds``."""
+        cells = (self.atoms + 1) * n_kinds + kinds
+        by_atom = np.bincount(cells, weight, (self.n_atoms + 1) * n_kinds)
+        return self.membership @ by_atom.reshape(-1, n_kinds)[1:]
+
+    def rows_of(self, group: int) -> NDArray[np.integer]:
+        """The positions of one group's rows."""
+        start, stop = self.membership.indptr[group : group + 2]
+        return self._rows_by_atom[self.membership.indices[start:stop]].indices
+
+    @cached_property
+    def _rows_by_atom(self) -> sparse.csr_array:
+        rows = np.flatnonzero(self.atoms >= 0)
+        entries = (np.ones(len(rows), dtype=bool), (self.atoms[rows], rows))
+        return sparse.csr_array(entries, shape=(self.n_atoms, len(self.atoms)))
+
+
+def _texts(levels: list) -> list[str]:
+    """The levels as typed, or quoted if two of them would otherwise read the same."""
+    texts = [str(level) for level in levels]
+    distinct = {text.strip() for text in texts} - {""}
+    return texts if len(distinct) == len(texts) else [repr(level) for level in levels]

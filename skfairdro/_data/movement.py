@@ -1,0 +1,89 @@
+"""``feature_scale``: which columns move, and in what units."""
+
+from collections.abc import Hashable, Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import torch
+from torch import Tensor
+
+from skfairdro._data.batch import Batch
+from skfairdro._data.columns import positions_of
+from skfairdro._data.encoder import ColumnEncoder
+from skfairdro._models.packing import saved
+from skfairdro._utils.types import Floats, Indices
+from skfairdro._utils.validation import NONE, POSITIVE, check_parameters, instance, options
+
+FEATURE_SCALE = NONE | options("std") | instance((Mapping, pd.Series), "a dict of units by column")
+
+
+@saved("movement")
+@dataclass
+class Movement:
+    """The columns that may move. A move of 1 changes a raw value by the column's ``scale``."""
+
+    columns: Indices  # among the numeric columns, so also in ``Batch.numeric``
+    positions: Indices  # among the columns of X at fit
+    names: list[Hashable]
+    scale: Floats
+    step: Floats  # the same move in encoded units
+    fixed: list[Hashable]
+
+    @classmethod
+    def resolve(cls, encoder: ColumnEncoder, feature_scale: Any) -> "Movement":
+        """Apply ``feature_scale`` to the columns that ``encoder`` has seen."""
+        check_parameters({"feature_scale": FEATURE_SCALE}, {"feature_scale": feature_scale})
+        if feature_scale is None:
+            scale = np.ones(len(encoder.numeric))
+        elif isinstance(feature_scale, str):
+            scale = encoder.std
+        else:
+            scale = _listed_scales(encoder, dict(feature_scale))
+        columns = np.flatnonzero(scale)
+        if not len(columns):
+            raise ValueError(
+                "No column can move: categorical and sensitive columns never do, nor do constant "
+                "ones under feature_scale='std' or those that a dict leaves out. Pass X with a "
+                "numeric column, and name it in feature_scale if that is a dict."
+            )
+        positions = np.array(encoder.numeric)[columns]
+        moving = set(positions.tolist())
+        return cls(
+            columns=columns,
+            positions=positions,
+            names=[encoder.names[j] for j in positions],
+            scale=scale[columns],
+            step=scale[columns] / encoder.scale[columns],
+            fixed=[name for j, name in enumerate(encoder.names) if j not in moving],
+        )
+
+    def apply(self, batch: Batch, delta: Tensor) -> Batch:
+        """``batch`` moved by ``delta`` (rows by movable columns). Missing cells stay."""
+        numeric = batch.numeric
+        columns = torch.tensor(self.columns, device=numeric.device)
+        move = delta.to(numeric) * numeric.new_tensor(self.step)
+        if batch.missing is not None:
+            move = move.masked_fill(batch.missing[:, columns], 0)
+        if len(columns) == numeric.shape[1]:
+            return replace(batch, numeric=numeric + move)
+        return replace(batch, numeric=numeric.index_add(1, columns, move))
+
+
+def _listed_scales(encoder: ColumnEncoder, units: dict[Any, Any]) -> Floats:
+    scale = np.zeros(len(encoder.numeric))
+    for column, unit in units.items():
+        (position,) = positions_of([column], encoder.names, "feature_scale")
+        if position not in encoder.numeric:
+            kind = "withheld from the net" if position in encoder.withheld else "categorical"
+            raise ValueError(
+                f"feature_scale names {column!r}, which is {kind} and never moves. Remove it."
+            )
+        if not POSITIVE.accepts(unit):
+            raise ValueError(
+                f"feature_scale gives {column!r} the unit {unit!r}; a unit is a positive number. "
+                "To hold a column fixed, leave it out."
+            )
+        scale[encoder.numeric.index(position)] = unit
+    return scale

@@ -1,0 +1,1 @@
+"""What every estimator shares: parameters, fitting, wrapping another model, and saving."""

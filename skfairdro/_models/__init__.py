@@ -1,0 +1,1 @@
+"""Fitted models as values, and the one way to read any model."""

@@ -1,0 +1,90 @@
+"""A model's own answers, asked for through its public methods."""
+
+import copy
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import skorch
+import torch
+from numpy.typing import NDArray
+from torch import nn
+
+from skfairdro._models.forward import tensor_options
+from skfairdro._utils.types import Floats, Indices
+
+
+def decide(logits: Floats, cut: float) -> Indices:
+    """Class indices: the largest logit, or of two the second if it leads by over ``cut``."""
+    if logits.shape[1] == 2:
+        return (logits[:, 1] - logits[:, 0] > cut).astype(np.intp)
+    return logits.argmax(axis=1)
+
+
+@dataclass(frozen=True)
+class BlackBox:
+    """The scores and decisions of ``model``, whatever it is. ``final`` is its last step."""
+
+    model: Any
+    final: Any
+    regression: bool
+    response: str
+
+    @property
+    def method(self) -> str:
+        """The name of the method that gives the scores."""
+        if isinstance(self.model, nn.Module):
+            return "forward"
+        names = ["predict_proba", "decision_function"][
+            :: 1 if self.response == "probability" else -1
+        ]
+        offered = [name for name in names if hasattr(self.model, name) and not self.regression]
+        return [*offered, "predict"][0]
+
+    def scores(self, X: Any) -> Floats:
+        """One logit a class, ``(0, logit)`` for two classes; for regression, the predictions.
+
+        Probabilities are clipped as ``sklearn.metrics.log_loss`` clips them.
+        """
+        if self.method == "predict" and not self.regression:
+            return np.eye(len(self.model.classes_))[self.predictions(X)]
+        values = self._call(self.method, X)
+        values = values.reshape(len(values), -1)
+        if self.method == "predict_proba":
+            floor = np.finfo(np.result_type(values, np.float32)).eps
+            values = np.column_stack([1 - values, values]) if values.shape[1] == 1 else values
+            values = np.log(values.astype(np.float64).clip(floor))
+        values = values.astype(np.float64)
+        if self.regression or values.shape[1] > 2:
+            return values
+        lead = values[:, 0] if values.shape[1] == 1 else values[:, 1] - values[:, 0]
+        return np.column_stack([np.zeros(len(lead)), lead])
+
+    def predictions(self, X: Any) -> Indices:
+        """The position of each row's predicted label among the model's classes."""
+        if self.method == "forward" or type(self.final) is skorch.NeuralNet:
+            return decide(self.scores(X), 0.0)
+        labels = self._call("predict", X).ravel()
+        if isinstance(self.final, skorch.NeuralNet) and labels.dtype.kind in "iu":
+            return labels.astype(np.intp)  # skorch predicts positions
+        return pd.Index(self.model.classes_).get_indexer(labels)
+
+    def check_repeatable(self, X: Any) -> None:
+        """Refuse a model that answers at random: an attack would keep its unlucky draws."""
+        same = np.allclose(self.scores(X), self.scores(X), rtol=1e-4, atol=1e-6, equal_nan=True)
+        if not same or not (self.regression or (self.predictions(X) == self.predictions(X)).all()):
+            raise ValueError(
+                "estimator gives the same row different predictions, so no shift can be shown to "
+                "change them. Pass a model whose predict is not random."
+            )
+
+    def _call(self, method: str, X: Any) -> NDArray[Any]:
+        if method != "forward":
+            return np.asarray(getattr(self.model, method)(copy.deepcopy(X)))  # it may work in place
+        module = self.model
+        if any(part.training for part in module.modules()):
+            module = copy.deepcopy(module).eval()
+        with torch.no_grad():
+            rows = torch.tensor(np.asarray(X, dtype=np.float64), **tensor_options(module))
+            return module(rows).cpu().numpy()

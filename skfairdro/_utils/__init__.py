@@ -1,0 +1,1 @@
+"""Parameter rules, limits, optional imports, the wording of messages and type aliases."""

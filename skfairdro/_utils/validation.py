@@ -1,0 +1,103 @@
+"""Rules for parameter values, written as one table per estimator or function."""
+
+import math
+import reprlib
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from numbers import Integral, Real
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+from sklearn.utils import check_array
+
+from skfairdro._utils.types import Floats
+
+
+@dataclass(frozen=True)
+class Rule:
+    """The values that a parameter accepts. ``a | b`` accepts those of either."""
+
+    description: str
+    accepts: Callable[[Any], bool]
+
+    def __or__(self, other: "Rule") -> "Rule":
+        return Rule(
+            f"{self.description} or {other.description}",
+            lambda value: self.accepts(value) or other.accepts(value),
+        )
+
+
+def number(low: float = 0, high: float = math.inf, ends: str = "[)") -> Rule:
+    """A real number between ``low`` and ``high``; ``ends`` are the interval's brackets."""
+
+    def accepts(value: Any) -> bool:
+        if isinstance(value, bool) or not isinstance(value, Real):
+            return False
+        value = float(value)
+        above = value >= low if ends[0] == "[" else value > low
+        return above and (value <= high if ends[1] == "]" else value < high)
+
+    return Rule(f"a number in {ends[0]}{low}, {high}{ends[1]}", accepts)
+
+
+def integer(low: int = 0) -> Rule:
+    """An integer of at least ``low``."""
+    return Rule(
+        f"an integer of at least {low}",
+        lambda value: isinstance(value, Integral) and number(low).accepts(value),
+    )
+
+
+def options(*names: str) -> Rule:
+    """One of some strings."""
+    return Rule(
+        " or ".join(map(repr, names)), lambda value: isinstance(value, str) and value in names
+    )
+
+
+def instance(kind: Any, description: str) -> Rule:
+    """An instance of a class, or of one in a tuple of classes."""
+    return Rule(description, lambda value: isinstance(value, kind))
+
+
+def sequence(item: Rule) -> Rule:
+    """A list, tuple or array whose items all pass ``item``."""
+    return Rule(
+        f"a list (each item {item.description})",
+        lambda value: (
+            isinstance(value, list | tuple | np.ndarray) and all(map(item.accepts, value))
+        ),
+    )
+
+
+NONE = Rule("None", lambda value: value is None)
+BOOLEAN = instance((bool, np.bool_), "True or False")
+POSITIVE = number(0, ends="()")
+
+
+def check_parameters(rules: Mapping[str, Rule], values: Mapping[str, Any]) -> None:
+    """Raise a ``ValueError`` for the first of ``values`` that breaks its rule."""
+    for name, rule in rules.items():
+        if not rule.accepts(values[name]):
+            raise ValueError(
+                f"{name} must be {rule.description}; got {reprlib.repr(values[name])}."
+            )
+
+
+def check_sample_weight(sample_weight: ArrayLike | None, n_rows: int) -> Floats:
+    """One finite, non-negative weight a row, not all zero; ones when none are given."""
+    if sample_weight is None:
+        return np.ones(n_rows)
+    weight = check_array(
+        sample_weight, ensure_2d=False, dtype=np.float64, input_name="sample_weight"
+    )
+    if weight.shape != (n_rows,):
+        raise ValueError(
+            f"sample_weight has shape {weight.shape}; pass one weight for each of {n_rows} rows."
+        )
+    if (weight < 0).any():
+        raise ValueError("sample_weight has negative values; weights must be zero or more.")
+    if not weight.any():
+        raise ValueError("Every sample_weight is zero; at least one weight must be positive.")
+    return weight

@@ -1,0 +1,1 @@
+"""A report as a reader sees it: sentences, sections, text and HTML."""

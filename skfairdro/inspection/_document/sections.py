@@ -1,0 +1,235 @@
+"""What each table of a report shows, and how to read it."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from skfairdro.inspection._document.layout import Section, TextTable, chart, tabulate
+from skfairdro.inspection._tables import SUBGROUP_DEPTH, SUBGROUP_ROWS
+from skfairdro.inspection._wording import percent, spoken
+
+_MOST_ROWS = 120
+_ERROR_RATES = ["true_positive_rate", "false_positive_rate", "precision", "error_rate"]
+_MEANINGS = {
+    "demographic_parity": "selection rate",
+    "equal_opportunity": "true positive rate",
+    "predictive_equality": "false positive rate",
+    "equalized_odds": "true or false positive rate",
+    "error_parity": "error rate",
+    "predictive_parity": "precision",
+    "disparate_impact": "1 minus ratio of selection rates",
+    "loss_parity": "mean log loss",
+    "wasserstein": "distribution of scores",
+}
+
+
+def sections_of(report: Any) -> list[Section]:
+    """The sections that an ``AuditReport`` has material for."""
+    parts = (_groups, _gaps, _subgroups, _baseline, _flips, _radii, _shift, _scorecard)
+    return [section for part in parts for section in part(report)]
+
+
+def titles(index: pd.Index) -> list[str]:
+    """The rows of a table by group as text. Labels that would read alike are quoted."""
+    texts = _titles(index, str)
+    distinct = {" ".join(text.split()) for text in texts} - {""}
+    return texts if len(distinct) == len(texts) else _titles(index, repr)
+
+
+def heading(index: pd.Index) -> str:
+    """What to call the groups of a table: their column's name, if the user gave it one."""
+    return "group" if index.name in (None, "sensitive_feature_0") else str(index.name)
+
+
+def _titles(index: pd.Index, show: Any) -> list[str]:
+    if index.nlevels == 1:
+        return [show(label) for label in index.tolist()]
+    levels = [level.tolist() for level in index.levels]
+    return [
+        ", ".join(f"{index.names[j]}={show(levels[j][c])}" for j, c in enumerate(row) if c >= 0)
+        for row in np.transpose(index.codes)
+    ]
+
+
+def _shorten(table: pd.DataFrame, by: pd.Series, attribute: str) -> tuple[pd.DataFrame, list[str]]:
+    """At most ``_MOST_ROWS`` rows, those at the two ends of ``by``, and a note if any are cut."""
+    if len(table) <= _MOST_ROWS:
+        return table, []
+    order, half = np.argsort(by.dropna().to_numpy(), kind="stable"), _MOST_ROWS // 2
+    kept = np.flatnonzero(by.notna())[np.union1d(order[:half], order[-half:])]
+    note = (
+        f"Of {len(table):,} lines, those with the lowest and highest {spoken(str(by.name))} are "
+        f"shown. The report's “{attribute}” table has them all."
+    )
+    return table.iloc[kept], [note]
+
+
+def _estimates(table: pd.DataFrame, name: str) -> pd.DataFrame:
+    return table[[name, f"{name}_low", f"{name}_high"]]
+
+
+def _groups(report: Any) -> Iterator[Section]:
+    settings = report.settings
+    table, cut = _shorten(report.groups, report.groups["selection_rate"], "groups")
+    labels = [
+        title if counted else f"{title} (too small to count)"
+        for title, counted in zip(titles(table.index), table["counted"], strict=True)
+    ]
+    corner = heading(table.index)
+    outcome = "each outcome" if settings["pos_label"] is None else f"“{settings['pos_label']}”"
+    notes = [
+        f"The selection rate is the share who received {outcome}. Ranges are "
+        f"{percent(settings['confidence'])} intervals, each on its own, for independent rows that "
+        "the model was not trained on."
+    ]
+    if (reference := settings["reference_group"]) is not None:
+        named = ", ".join(map(str, reference)) if isinstance(reference, tuple) else reference
+        notes.append(f"The impact ratio divides the selection rate by that of group “{named}”.")
+    yield Section(
+        "Decisions by group",
+        notes + cut,
+        [tabulate(table, corner, labels, ["count", "selection_rate", "impact_ratio"])],
+        [chart("Selection rate", labels, _estimates(table, "selection_rate"))],
+    )
+    if "error_rate" in table:
+        note = (
+            f"The true positive rate is the share who received {outcome} among those for whom it "
+            "was the true outcome; the false positive rate, among the others. Precision is the "
+            "share of those who received it for whom it was true. A dash is undefined."
+        )
+        charts = [
+            chart(spoken(name).capitalize(), labels, _estimates(table, name))
+            for name in _ERROR_RATES[:2]
+        ]
+        yield Section(
+            "Errors by group", [note], [tabulate(table, corner, labels, _ERROR_RATES)], charts
+        )
+    if "auc" in table or "mean_score" in table:
+        scores = tabulate(table, corner, labels, ["auc", "mean_score", "base_rate"])
+        yield Section("Scores by group", _score_notes(table, settings["scores"]), [scores])
+
+
+def _score_notes(table: pd.DataFrame, kind: str | None) -> list[str]:
+    notes = (
+        ["AUC is 1 if scores rank a group perfectly and 0.5 by chance."] if "auc" in table else []
+    )
+    if kind == "vote shares":
+        notes.append("Scores are shares of votes: how stable a decision is, not how likely.")
+    elif kind and "base_rate" in table:
+        notes.append("A mean score far from the observed rate misstates that group's chances.")
+    return [" ".join([*notes, "The intervals of scores are approximate."])]
+
+
+def _gaps(report: Any) -> Iterator[Section]:
+    gaps = report.gaps
+    labels = [
+        f"{spoken(name)} ({_MEANINGS[name]})" if name in _MEANINGS else name for name in gaps.index
+    ]
+    note = (
+        "A gap is the distance between the two groups furthest apart, and 0 is equal treatment. "
+        "Only a gap with a bound was constrained in training; closing one gap often widens "
+        "another. Coverage is the share of the rows concerned that count."
+    )
+    table = tabulate(gaps, "criterion", labels, ["gap", "bound", "coverage"])
+    shown = gaps.dropna(subset="gap_low")
+    charts = [chart("Gap", list(map(spoken, shown.index)), _estimates(shown, "gap"))]
+    yield Section("Gaps", [note], [table], charts if len(shown) else [])
+
+
+def _subgroups(report: Any) -> Iterator[Section]:
+    found = report.subgroups
+    if found is None or found.empty or len(report.settings["sensitive_features"]) < 2:
+        return
+    least = max(report.settings["min_group_size"], SUBGROUP_ROWS)
+    note = (
+        f"From all combinations of up to {SUBGROUP_DEPTH} sensitive columns with at least {least} "
+        "rows. The intervals are widened to allow for the search."
+    )
+    tables = [
+        tabulate(
+            part,
+            "highest error rate" if measure == "error_rate" else "lowest selection rate",
+            part.index.get_level_values("subgroup"),
+            ["count", "rate", "overall_rate"],
+        )
+        for measure, part in found.groupby(level="measure", sort=False)
+    ]
+    yield Section("Worst subgroups", [note], tables)
+
+
+def _baseline(report: Any) -> Iterator[Section]:
+    if report.baseline is None:
+        return
+    labels = [spoken(name) + " gap" * (name in _MEANINGS) for name in report.baseline.index]
+    changes, cut = _shorten(report.changes, report.changes["changed"], "changes")
+    tables = [
+        tabulate(report.baseline, "measure", labels, list(report.baseline)),
+        tabulate(changes, heading(changes.index), titles(changes.index), list(changes)),
+    ]
+    notes = ["Both sets of decisions are on the same rows."]
+    if "gained" in changes:
+        notes[0] += " “Gained” and “lost” count favourable outcomes, against the baseline."
+    yield Section("Against the baseline", notes + cut, tables)
+
+
+def _flips(report: Any) -> Iterator[Section]:
+    flips = report.flips
+    if flips is None:
+        return
+    note = (
+        "No column of X was found that repeats a sensitive column."
+        if flips.empty
+        else "A decision is “flipped” if another value of these inputs changes it, all else equal."
+    )
+    tables = [tabulate(flips, "sensitive column", flips.index, list(flips))] if len(flips) else []
+    yield Section("Sensitive inputs", [f"{note} Other inputs may still stand in for one."], tables)
+
+
+def _radii(report: Any) -> Iterator[Section]:
+    if report.radii is None:
+        return
+    radii, cut = _shorten(report.radii, report.radii["median_radius"], "radii")
+    labels = [name if by == "all" else f"{by} {name}" for by, name in radii.index]
+    plot = chart(
+        "Radius that nine rows in ten reach",
+        labels,
+        np.floor(radii[["low_radius"] * 3] * 1000) / 1000,
+    )
+    table = tabulate(radii, "", labels, list(radii))
+    yield Section("Certified radii", report.robustness_notes + cut, [table], [plot])
+
+
+def _shift(report: Any) -> Iterator[Section]:
+    shift = report.shift
+    if shift is None:
+        return
+    names = {name: spoken(name) + " gap" * (name in _MEANINGS) for name, _ in shift.index}
+    labels = [f"{names[name]}, radius {radius:g}" for name, radius in shift.index]
+    charts = []
+    for name, part in shift.groupby(level="quantity", sort=False):
+        ends = [[part["empirical"].iloc[0]] * 3, *part[["upper", "lower", "upper"]].to_numpy()]
+        rounded = pd.DataFrame(np.ceil(np.round(np.multiply(ends, 1000), 6)) / 1000)
+        rows = ["no shift", *(f"radius {radius:g}" for _, radius in part.index)]
+        charts.append(chart(f"{names[name].capitalize()}, at most", rows, rounded))
+    table = tabulate(shift, "quantity", labels, list(shift))
+    yield Section("Under shift", report.robustness_notes, [table], charts)
+
+
+def _scorecard(report: Any) -> Iterator[Section]:
+    card = report.scorecard
+    if card is None:
+        return
+    note = (
+        "A row's score is the intercept, plus each number times its points per unit, plus the "
+        "points of its levels. "
+    )
+    if card.attrs:
+        note += f"“{card.attrs['label']}” is given if it is above {card.attrs['cutoff']:.6g}."
+    else:
+        note += "The class with the highest score is given."
+    labels = [f"{feature}: {level}" if level != "" else feature for feature, level in card.index]
+    headings = ["term", *(["points"] if card.attrs else map(str, card.columns))]
+    cells = [[(f"{value:.6g}", "") for value in row] for row in card.to_numpy()]
+    yield Section("Scorecard", [note], [TextTable(headings, labels, cells)])

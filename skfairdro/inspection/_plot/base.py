@@ -1,0 +1,42 @@
+"""What the Displays share."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from skfairdro._models.stack import Layer, layers
+from skfairdro._utils.optional import require
+
+
+class Display:
+    """A plot in scikit-learn's manner: it keeps its data, and ``plot`` draws it again."""
+
+    ax_: Any
+    figure_: Any
+
+    def _axes(self, ax: Any, height: float = 4.2) -> Any:
+        if ax is None:
+            pyplot = require("matplotlib.pyplot")
+            _, ax = pyplot.subplots(figsize=(6.4, height), layout="constrained")
+        self.ax_, self.figure_ = ax, ax.figure
+        ax.grid(True, alpha=0.3)
+        return ax
+
+
+def add_legend(ax: Any, handles: Sequence[Any], labels: Sequence[Any], **options: Any) -> None:
+    """Add entries to the legend as typed: Matplotlib would read ``$x$`` and drop ``_x``."""
+    handles, labels = list(handles), [str(label) for label in labels]
+    if (earlier := ax.get_legend()) is not None:
+        handles[:0] = earlier.legend_handles
+        labels[:0] = [text.get_text() for text in earlier.get_texts()]
+    legend = ax.legend(handles, ["."] * len(handles), **options)
+    for text, label in zip(legend.get_texts(), labels, strict=True):
+        text.set(text=label, parse_math=False)
+
+
+def deciding_layer(estimator: Any, display: type, needed: str, suits: Any) -> Layer:
+    """The model that makes the decisions, if it ``suits`` the display."""
+    layer = next(layers(estimator), None)
+    if layer is None or not suits(layer.model):
+        found = type(estimator if layer is None else layer.model).__name__
+        raise TypeError(f"{display.__name__} needs {needed}; got {found}.")
+    return layer

@@ -1,0 +1,215 @@
+"""Plots of rates by group, and of the trade between a score and the gap."""
+
+from collections.abc import Sequence
+from typing import Any, Self
+
+import numpy as np
+import pandas as pd
+
+from skfairdro._utils.validation import check_parameters, number
+from skfairdro.inspection._document.sections import heading, titles
+from skfairdro.inspection._inputs import read_inputs
+from skfairdro.inspection._plot.base import Display, add_legend
+from skfairdro.inspection._tables import group_table
+from skfairdro.inspection._wording import spoken
+from skfairdro.model_selection import fairness_frontier
+
+_DEFAULT_RATES = ("selection_rate", "true_positive_rate", "false_positive_rate")
+_MOST_GROUPS = 300
+
+
+class GroupRatesDisplay(Display):
+    """Each group's rates, with their confidence intervals.
+
+    Parameters
+    ----------
+    groups : DataFrame
+        The ``groups`` table of an audit.
+
+    Attributes
+    ----------
+    ax_, figure_ : Matplotlib Axes and Figure
+    errorbars_ : list
+        The artists of each rate.
+
+    Examples
+    --------
+    >>> from skfairdro.inspection import GroupRatesDisplay
+    >>> display = GroupRatesDisplay.from_predictions(
+    ...     [1, 0, 1, 0], [1, 1, 1, 0], sensitive_features=["m", "m", "f", "f"])
+    >>> [label.get_text() for label in display.ax_.get_yticklabels()]
+    ['f', 'm']
+    """
+
+    def __init__(self, groups: pd.DataFrame) -> None:
+        self.groups = groups
+
+    def plot(
+        self, ax: Any = None, *, rates: str | Sequence[str] | None = None, **style: Any
+    ) -> Self:
+        """Draw ``rates``: by default the selection, true positive and false positive rates.
+
+        Any column of ``groups`` that has an interval will do. ``style`` goes to ``errorbar``.
+        """
+        table = self.groups
+        known = [name for name in table if f"{name}_low" in table]
+        rates = [rates] if isinstance(rates, str) else rates
+        rates = [name for name in _DEFAULT_RATES if name in known] if rates is None else rates
+        if not rates or not set(rates) <= set(known):
+            raise ValueError(f"rates must be among {known}; got {rates!r}. Most need true labels.")
+        if len(table) > _MOST_GROUPS:
+            raise ValueError(
+                f"groups has {len(table):,} rows, and a plot is readable up to {_MOST_GROUPS}. "
+                "Plot a part: GroupRatesDisplay(report.groups.nsmallest(40, 'selection_rate'))."
+            )
+        ax = self._axes(ax, height=1.8 + len(table) * (0.12 + 0.07 * len(rates)))
+        places = np.arange(len(table))
+        self.errorbars_ = []
+        for i, name in enumerate(rates):
+            value = table[name]
+            errors = np.abs([value - table[f"{name}_low"], table[f"{name}_high"] - value])
+            offset = 0.7 * (i + 0.5) / len(rates) - 0.35
+            options = {"fmt": "osD^v"[i % 5], "markersize": 4, **style}
+            self.errorbars_.append(ax.errorbar(value, places + offset, xerr=errors, **options))
+        ax.set_yticks(places, titles(table.index), parse_math=False)
+        ax.set_yticks(places[1:] - 0.5, minor=True)
+        ax.tick_params(axis="y", which="both", length=0)
+        ax.grid(False, axis="y")
+        ax.grid(True, axis="y", which="minor", alpha=0.3)
+        ax.set_ylabel(heading(table.index), parse_math=False)
+        ax.set(xlabel="Rate, with its confidence interval", ylim=(len(table) - 0.5, -0.5))
+        above = {"loc": "lower right", "bbox_to_anchor": (1, 1), "frameon": False, "ncols": 3}
+        points = [bars.lines[0] for bars in self.errorbars_]
+        add_legend(ax, points, list(map(spoken, rates)), fontsize="small", **above)
+        return self
+
+    @classmethod
+    def from_estimator(
+        cls,
+        estimator: Any,
+        X: Any,
+        y: Any = None,
+        *,
+        sensitive_features: Any = None,
+        rates: str | Sequence[str] | None = None,
+        pos_label: Any = None,
+        missing_groups: str | None = None,
+        confidence: float = 0.95,
+        ax: Any = None,
+        **style: Any,
+    ) -> Self:
+        """Plot the rates of a fitted classifier. Arguments are as in :func:`~skfairdro.audit`."""
+        options = {"y_pred": None, "pos_label": pos_label, "missing_groups": missing_groups}
+        table = _rates(estimator, X, y, sensitive_features, confidence, options)
+        return cls(table).plot(ax, rates=rates, **style)
+
+    @classmethod
+    def from_predictions(
+        cls,
+        y_true: Any,
+        y_pred: Any,
+        *,
+        sensitive_features: Any,
+        rates: str | Sequence[str] | None = None,
+        pos_label: Any = None,
+        missing_groups: str = "raise",
+        confidence: float = 0.95,
+        ax: Any = None,
+        **style: Any,
+    ) -> Self:
+        """Plot the rates of given decisions. ``y_true`` may be None."""
+        options = {"y_pred": y_pred, "pos_label": pos_label, "missing_groups": missing_groups}
+        table = _rates(None, None, y_true, sensitive_features, confidence, options)
+        return cls(table).plot(ax, rates=rates, **style)
+
+
+def _rates(
+    model: Any, X: Any, y: Any, groups: Any, confidence: float, options: dict
+) -> pd.DataFrame:
+    check_parameters({"confidence": number(0, 1, "()")}, {"confidence": confidence})
+    return group_table(
+        read_inputs(model, X, y, groups, y_proba=None, alpha=1 - confidence, **options)
+    )
+
+
+class FrontierDisplay(Display):
+    """A score against the held-out gap, with a point for each bound.
+
+    Parameters
+    ----------
+    frontier : DataFrame
+        The result of :func:`~skfairdro.model_selection.fairness_frontier`.
+
+    Attributes
+    ----------
+    ax_, figure_ : Matplotlib Axes and Figure
+    errorbar_ : Matplotlib ErrorbarContainer
+
+    Examples
+    --------
+    >>> import pandas as pd
+    >>> from skfairdro.inspection import FrontierDisplay
+    >>> frontier = pd.DataFrame({"bound": [0.02, 0.1], "gap": [0.03, 0.1], "gap_low": [0.01, 0.08],
+    ...                          "gap_high": [0.05, 0.12], "accuracy": [0.78, 0.8]})
+    >>> FrontierDisplay(frontier).plot().ax_.get_ylabel()
+    'accuracy'
+    """
+
+    def __init__(self, frontier: pd.DataFrame) -> None:
+        self.frontier = frontier
+
+    def plot(
+        self, ax: Any = None, *, score: str | None = None, name: str | None = None, **style: Any
+    ) -> Self:
+        """Draw the column ``score``, by default the first. ``name`` goes in the legend."""
+        table = self.frontier.sort_values("bound")
+        scores = [c for c in table if c not in ("bound", "gap", "gap_low", "gap_high")]
+        score = scores[0] if score is None else score
+        if score not in scores:
+            raise ValueError(f"score must be one of {scores}; got {score!r}.")
+        ax, gap = self._axes(ax), table["gap"]
+        errors = np.maximum([gap - table["gap_low"], table["gap_high"] - gap], 0)
+        options = {"fmt": "o-", "elinewidth": 0.8, "capsize": 2, **style}
+        self.errorbar_ = ax.errorbar(gap, table[score], xerr=errors, **options)
+        # Bounds that are too loose to bind give the same model; one label serves for them all.
+        spans = np.ptp(table[["gap", score]].fillna(0).to_numpy(), axis=0) / 25
+        last = np.full(2, np.inf)
+        for bound, point in zip(table["bound"], table[["gap", score]].to_numpy(), strict=True):
+            if (np.abs(point - last) > spans).any():
+                ax.annotate(f"{bound:g}", point, (-5, 5), textcoords="offset points", ha="right")
+                last = point
+        ax.margins(y=0.1)
+        ax.set_xlabel("Held-out gap, with its 95% interval (points are labelled by bound)")
+        ax.set_ylabel(score, parse_math=False)
+        if name is not None:
+            add_legend(ax, [self.errorbar_.lines[0]], [name])
+        return self
+
+    @classmethod
+    def from_estimator(
+        cls,
+        estimator: Any,
+        X: Any,
+        y: Any,
+        *,
+        bounds: Sequence[float],
+        sensitive_features: Any = None,
+        scoring: Any = "accuracy",
+        cv: Any = None,
+        n_jobs: int | None = None,
+        name: str | None = None,
+        ax: Any = None,
+        **style: Any,
+    ) -> Self:
+        """Run :func:`~skfairdro.model_selection.fairness_frontier` and plot its result."""
+        frontier = fairness_frontier(
+            estimator,
+            X,
+            y,
+            sensitive_features=sensitive_features,
+            bounds=bounds,
+            scoring=scoring,
+            cv=cv,
+            n_jobs=n_jobs,
+        )
+        return cls(frontier).plot(ax, name=name, **style)

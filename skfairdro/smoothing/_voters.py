@@ -1,0 +1,251 @@
+"""Votes of a torch net: by its own forward pass, or faster where its layers are known."""
+
+import copy
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import nn
+
+from skfairdro._data.batch import Batch, EncodedTable
+from skfairdro._data.encoder import ColumnEncoder
+from skfairdro._data.movement import Movement
+from skfairdro._models.forward import dense_input, forward, tensor_options
+from skfairdro._utils.types import Floats, Indices, Mask
+from skfairdro.networks import TabularNet
+from skfairdro.networks._tabular import InputLayer
+from skfairdro.smoothing._noise import NoiseDraws, NoiseUse
+from skfairdro.smoothing._voting import Voter
+
+_CELLS_IN_CACHE = 2**17
+_FAINT_NOISE = 1e-3
+_FAR_ROW = 1e4
+_NO_OPS = (nn.Flatten, nn.Dropout, nn.Identity)
+
+
+class NetVoter(Voter):
+    """Runs any module on the noisy copies of one row at a time.
+
+    Products thus have shapes that do not depend on the other rows, and so has their rounding.
+    """
+
+    def __init__(self, module: nn.Module, movement: Movement, n_classes: int, cut: float) -> None:
+        self.module, self.movement, self.n_classes, self.cut = module, movement, n_classes, cut
+
+    def logits(self, read: Any, active: Indices, draws: Any) -> Iterator[NDArray[Any]]:
+        """The net's outputs as (rows, outputs, draws), for some of ``active`` at a time."""
+        options = tensor_options(self.module)
+        moves = np.zeros((len(draws), read.encoder.n_numeric_inputs))
+        moves[:, self.movement.columns] = draws * self.movement.step
+        for row in active:
+            batch = read.batch([row])
+            # Add in float64 and round the sum: the net must see a function of x + e alone.
+            numeric = batch.numeric + torch.from_numpy(moves)
+            if batch.missing is not None:
+                absent = batch.missing[0].nonzero()[:, 0]
+                numeric[:, absent] = batch.numeric[:, absent]
+            codes = batch.codes.to(options["device"]).repeat(len(draws), 1)
+            noisy = Batch(numeric.to(**options), codes, batch.n_levels, np.full(len(draws), row))
+            with torch.no_grad():
+                logits = forward(self.module, noisy)
+            yield logits.reshape(len(draws), -1).T[None].double().cpu().numpy()
+
+    def count(self, read: Any, active: Indices, draws: Any) -> NDArray[np.int64]:
+        return np.concatenate([self._tally(part) for part in self.logits(read, active, draws)])
+
+    def deciding_logit(self, rows: EncodedTable, noise_draws: NoiseDraws, n_draws: int) -> Floats:
+        """For two classes, the logit that is above the cut exactly if most draws' logits are."""
+        read, every = self.read(rows), np.arange(len(rows))
+        blocks = [
+            np.concatenate([_margin(part) for part in self.logits(read, every, draws)])
+            for draws in noise_draws.blocks(NoiseUse.PREDICT, n_draws)
+        ]
+        logits, middle = np.hstack(blocks), (n_draws - 1) // 2
+        logits.partition(middle, axis=1)
+        return logits[:, middle].astype(np.float64)
+
+    def _tally(self, logits: NDArray[Any]) -> NDArray[np.int64]:
+        n_rows, _, n_draws = logits.shape
+        if self.n_classes == 2:
+            counts = np.empty((n_rows, 2), dtype=np.int64)
+            counts[:, 1] = (_margin(logits) > np.float64(self.cut)).sum(axis=1)
+            counts[:, 0] = n_draws - counts[:, 1]
+            return counts
+        # Comparing with the maximum is several times faster than argmax, but counts ties twice.
+        best = logits.max(axis=1, keepdims=True)
+        counts = (logits == best).sum(axis=2, dtype=np.int16).astype(np.int64)
+        if counts.sum() != n_rows * n_draws or np.isnan(best).any():
+            winners = logits.argmax(axis=1)
+            return np.stack([np.bincount(row, minlength=self.n_classes) for row in winners])
+        return counts
+
+
+def _margin(logits: NDArray[Any]) -> NDArray[Any]:
+    """The logit of the second of two classes, in a new array. NaN is a vote for the first."""
+    margin = logits[:, 0] if logits.shape[1] == 1 else logits[:, 1] - logits[:, 0]
+    return np.fmax(margin, -np.inf)
+
+
+@dataclass
+class _Anchors:
+    """Rows without noise: what each layer adds, and the movable cells that are missing."""
+
+    offsets: list[NDArray[Any]]  # each (rows, width, 1)
+    missing: Mask
+
+
+class LinearStartVoter(NetVoter):
+    """For a net that starts with a linear layer, where W (x + e) = W x + W e.
+
+    ``W x`` is computed once a row and ``W e`` once a draw, both in float64.
+    """
+
+    def __init__(self, first: nn.Module, rest: list[nn.Module], *args: Any) -> None:
+        super().__init__(nn.Sequential(*rest), *args)
+        self.options = tensor_options(first)
+        self.first = copy.deepcopy(first).to("cpu", torch.float64)
+        (linear,) = (part for part in self.first.modules() if isinstance(part, nn.Linear))
+        self.projection = _array(linear.weight)[:, self.movement.columns] * self.movement.step
+
+    def read(self, rows: EncodedTable) -> _Anchors:
+        starts, missing = [], []
+        for chunk in rows.chunks():
+            batch = rows.batch(chunk)
+            with torch.no_grad():
+                if isinstance(self.first, InputLayer):
+                    starts.append(self.first(batch.numeric, batch.codes).numpy())
+                else:
+                    starts.append(self.first(dense_input(batch)).numpy())
+            absent = np.zeros(batch.numeric.shape, bool) if batch.missing is None else batch.missing
+            missing.append(np.asarray(absent)[:, self.movement.columns])
+        offsets = [offset[:, :, None] for offset in self._offsets(np.concatenate(starts))]
+        return _Anchors(offsets, np.concatenate(missing))
+
+    def _offsets(self, start: Floats) -> list[Floats]:
+        return [start]
+
+    def _shifts(
+        self, read: _Anchors, active: Indices, draws: Any, size: int, dtype: Any
+    ) -> Iterator[tuple[Indices, NDArray[Any]]]:
+        """``size`` rows at a time, with ``W e`` for them. A missing cell gets no noise."""
+        shared = (self.projection @ draws.T).astype(dtype)
+        incomplete = np.asarray(read.missing.any(axis=1))
+        for start in range(0, len(active), size):
+            rows = active[start : start + size]
+            shifts = shared
+            if incomplete[rows].any():
+                shifts = np.repeat(shared[None], len(rows), axis=0)
+                for index in np.flatnonzero(incomplete[rows]):
+                    shifts[index] = (self.projection * ~read.missing[rows[index]]) @ draws.T
+            yield rows, shifts
+
+    def logits(self, read: Any, active: Indices, draws: Any) -> Iterator[NDArray[Any]]:
+        for rows, shifts in self._shifts(read, active, draws, 1, np.float64):
+            hidden = np.ascontiguousarray((read.offsets[0][rows] + shifts)[0].T)
+            with torch.no_grad():
+                logits = self.module(torch.from_numpy(hidden).to(**self.options))
+            yield logits.reshape(len(draws), -1).T[None].double().cpu().numpy()
+
+
+class ReluVoter(LinearStartVoter):
+    """For linear layers with a ReLU between each two, on the CPU.
+
+    As relu(a + b) = max(b, -a) + a, the part ``a`` that does not depend on the draw moves into
+    the next layer's bias. A layer is then one maximum and one product, in buffers that stay in
+    the cache. The two uses of ``a`` cancel only to rounding, so a row whose ``a`` dwarfs the noise
+    votes in float64 whatever ``dtype`` is.
+    """
+
+    def __init__(
+        self, first: nn.Module, rest: list[nn.Module], dtype: Any, sigma: float, *args: Any
+    ) -> None:
+        super().__init__(first, [], *args)
+        self.dtype = dtype
+        self.far = _FAR_ROW * sigma * np.linalg.norm(self.projection, axis=1).max()
+        self.layers = [
+            (_array(layer.weight), 0.0 if layer.bias is None else _array(layer.bias))
+            for layer in rest[1::2]
+        ]
+
+    def _offsets(self, start: Floats) -> list[Floats]:
+        """``-a`` for each hidden layer, then ``a`` for the output."""
+        offsets = []
+        for weight, bias in self.layers:
+            offsets.append(-start)
+            start = start @ weight.T + bias
+        return [*offsets, start]
+
+    def logits(self, read: Any, active: Indices, draws: Any) -> Iterator[NDArray[Any]]:
+        offsets = [offset[active] for offset in read.offsets]
+        is_far = np.max([np.abs(offset).max(axis=(1, 2)) for offset in offsets], axis=0) > self.far
+        edges = [0, *(np.flatnonzero(np.diff(is_far)) + 1), len(active)]
+        for start, stop in pairwise(edges):
+            dtype = np.float64 if is_far[start] else self.dtype
+            own = [offset[start:stop].astype(dtype) for offset in offsets]
+            yield from self._kernel(_Anchors(own, read.missing[active[start:stop]]), draws, dtype)
+
+    def _kernel(self, read: _Anchors, draws: Any, dtype: Any) -> Iterator[NDArray[Any]]:
+        active = np.arange(len(read.missing))
+        weights = [weight.astype(dtype) for weight, _ in self.layers]
+        widths = [offset.shape[1] for offset in read.offsets]
+        size = min(len(active), max(1, _CELLS_IN_CACHE // (max(widths) * len(draws))))
+        buffers = [np.empty((size, width, len(draws)), dtype) for width in widths]
+        for rows, values in self._shifts(read, active, draws, size, dtype):
+            out = [buffer[: len(rows)] for buffer in buffers]
+            for depth, weight in enumerate(weights):
+                values = np.maximum(values, read.offsets[depth][rows], out=out[depth])
+                values = np.matmul(weight, values, out=out[depth + 1])
+            yield np.add(values, read.offsets[-1][rows], out=out[-1])
+
+
+def _array(tensor: Any) -> Floats:
+    return tensor.detach().to("cpu", torch.float64).numpy().copy()
+
+
+def _layers(module: nn.Module) -> list[nn.Module]:
+    """The parts that ``module`` applies in turn to flat rows, as far as its type tells."""
+    if type(module) is TabularNet:
+        return [module.stem, *module.body]
+    if type(module) is nn.Sequential:
+        return [layer for part in module for layer in _layers(part)]
+    return [module]
+
+
+def _is_altered(module: nn.Module) -> bool:
+    """Whether hooks or a replaced ``forward`` may make some part do more than its type says."""
+    return any(
+        part._forward_hooks or part._forward_pre_hooks or "forward" in vars(part)
+        for part in module.modules()
+    )
+
+
+def _precision(encoder: ColumnEncoder, movement: Movement, sigma: float) -> Any:
+    """Float32, unless the noise is so faint beside some column's values that rounding nears it."""
+    size = encoder.std + np.abs(encoder.median - encoder.center)
+    faint = sigma * movement.scale < _FAINT_NOISE * size[movement.columns]
+    return np.float64 if faint.any() else np.float32
+
+
+def net_voter(
+    module: nn.Module,
+    encoder: ColumnEncoder,
+    movement: Movement,
+    sigma: float,
+    n_classes: int,
+    cut: float,
+) -> NetVoter:
+    """The fastest voter for ``module``, which must be in evaluation mode."""
+    common = movement, n_classes, cut
+    layers = _layers(module)
+    plain = [layer for layer in layers if type(layer) not in _NO_OPS]
+    if _is_altered(module) or not plain or type(plain[0]) not in (nn.Linear, InputLayer):
+        return NetVoter(module, *common)
+    first, *rest = plain
+    is_relu_net = [type(layer) for layer in rest] == [nn.ReLU, nn.Linear] * (len(rest) // 2)
+    if is_relu_net and tensor_options(module)["device"].type == "cpu":
+        return ReluVoter(first, rest, _precision(encoder, movement, sigma), sigma, *common)
+    return LinearStartVoter(first, layers[layers.index(first) + 1 :], *common)

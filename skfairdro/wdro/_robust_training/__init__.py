@@ -1,0 +1,1 @@
+"""Training a net against the worst case."""

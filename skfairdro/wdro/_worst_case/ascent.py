@@ -1,0 +1,44 @@
+"""Local search for the worst move of a given length. It yields witnesses, never upper bounds."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from skfairdro._utils.types import Floats, Indices
+from skfairdro.wdro._ball import steepest, unit
+from skfairdro.wdro._worst_case.sample import Objective, Sample
+
+
+def random_directions(sample: Sample, rows: Indices, rng: np.random.Generator) -> Floats:
+    """A move of length one for each row, in the cells that can move."""
+    noise = rng.standard_normal((len(rows), sample.n_movable))
+    return steepest(noise * sample.view.movable[rows], sample.norm)
+
+
+def climb(
+    sample: Sample,
+    objective: Objective,
+    rows: Indices,
+    distance: float,
+    starts: Sequence[Floats],
+    n_steps: int,
+    rng: np.random.Generator,
+) -> tuple[Floats, Floats]:
+    """The best direction found for each row at ``distance``, and ``objective`` there.
+
+    From the best of ``starts``, each step blends in the direction of steepest ascent. A model
+    without gradients gets random directions, blended into the best so far.
+    """
+    values = np.array([sample.evaluate(objective, rows, distance * start) for start in starts])
+    best = np.array(starts)[values.argmax(axis=0), np.arange(len(rows))]
+    best_value, current = values.max(axis=0), best.copy()
+    for step in range(n_steps + 1 if n_steps else 0):
+        value, gradient = sample.gradient(objective, rows, distance * current)
+        better = value > best_value
+        best[better], best_value[better] = current[better], value[better]
+        towards = steepest(gradient, sample.norm)
+        if not sample.view.differentiable:
+            current, towards = best, random_directions(sample, rows, rng)
+        blend = 0.7 ** (step + 1)
+        current = unit((1 - blend) * current + blend * towards, sample.norm)
+    return best, best_value

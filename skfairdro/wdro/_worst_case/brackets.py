@@ -1,0 +1,98 @@
+"""Put the two ends of each bracket together, over a curve of radii, and check that they agree."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+
+from skfairdro.wdro._ball import Ball
+from skfairdro.wdro._certificate import Bracket
+from skfairdro.wdro._worst_case.distances import BoundaryDistances
+from skfairdro.wdro._worst_case.error import WorstError
+from skfairdro.wdro._worst_case.gap import WorstGap
+from skfairdro.wdro._worst_case.gap_request import GapRequest
+from skfairdro.wdro._worst_case.loss_lower import lower_losses
+from skfairdro.wdro._worst_case.loss_upper import upper_losses
+from skfairdro.wdro._worst_case.sample import Sample
+
+_ROUNDING = 1e-6
+
+
+def loss_brackets(sample: Sample, balls: Sequence[Ball], thorough: bool) -> list[Bracket]:
+    """The mean loss in each ball. The balls differ only in their radius, which increases."""
+    name, empirical = sample.loss.name, sample.empirical
+    moving = [ball for ball in balls if ball.radius]
+    brackets = [
+        Bracket(name, empirical, empirical, empirical, sample.unmoved, empirical)
+        for _ in balls[len(moving) :]
+    ]
+    if moving:
+        uppers = upper_losses(sample, moving, thorough).tolist()
+        for (lower, witness), upper in zip(
+            lower_losses(sample, moving, thorough), uppers, strict=True
+        ):
+            reason = _why_infinite(sample, moving[0]) if upper == math.inf else None
+            brackets.append(Bracket(name, empirical, lower, upper, witness, upper, reason))
+    return _reconciled(brackets)
+
+
+def _why_infinite(sample: Sample, ball: Ball) -> str:
+    if sample.view.reason is not None:
+        return sample.view.reason
+    if not sample.loss.squared or ball.order >= 2:
+        return "The model's Lipschitz constant overflows."
+    certain = sample.linear or ball.labels_move
+    return (
+        f"The worst case is infinite{'' if certain else ' unless the predictions are bounded'}: "
+        f"squared error grows with the square of a move, and order={ball.order:g} charges less "
+        "than that. Use order=2 or more, or loss='absolute_error'."
+    )
+
+
+def without_population_bound(loss: Bracket) -> Bracket:
+    """The bracket of a loss when the bounds are to hold around the population."""
+    reason = (
+        f"{loss.name} is unbounded, so no finite-sample term covers it at any confidence. "
+        "loss.sample_upper bounds it around these rows."
+    )
+    return replace(loss, upper=math.inf, reason=loss.reason or reason)
+
+
+def decision_brackets(
+    sample: Sample,
+    balls: Sequence[Ball],
+    confidence: float | None,
+    request: GapRequest | None,
+) -> tuple[list[Bracket], list[Bracket] | None]:
+    """The error rate and the gap in each ball."""
+    away = BoundaryDistances(sample)
+    error, gap, boundary = WorstError(away, balls[-1], confidence), None, [away]
+    if request is not None:
+        own = away if request.sample is sample else BoundaryDistances(request.sample)
+        gap = WorstGap(own, request.cells, balls[-1], request.per_group, confidence)
+        boundary += [other for other in gap.boundary.values() if other is not away]
+    for each in boundary:
+        each.settle()
+    errors = _reconciled([error.bracket(ball) for ball in balls])
+    return errors, None if gap is None else _reconciled([gap.bracket(ball) for ball in balls])
+
+
+def _reconciled(brackets: list[Bracket]) -> list[Bracket]:
+    """Let nested balls share their bounds, and never report a bound that a witness beats."""
+    for index in range(1, len(brackets)):
+        inner = brackets[index - 1]
+        if inner.lower > brackets[index].lower:
+            brackets[index] = replace(brackets[index], lower=inner.lower, witness=inner.witness)
+    for index in reversed(range(len(brackets))):
+        bracket, outer = brackets[index], brackets[min(index + 1, len(brackets) - 1)]
+        upper = min(bracket.sample_upper, outer.sample_upper)
+        if not bracket.lower <= upper + _ROUNDING * (upper + _ROUNDING):
+            raise RuntimeError(
+                f"A witness has the {bracket.name} {bracket.lower!r}, above the upper bound "
+                f"{upper!r}, so no certificate is given. Please report this as a fault."
+            )
+        brackets[index] = replace(
+            bracket,
+            sample_upper=max(upper, bracket.lower),
+            upper=max(min(bracket.upper, outer.upper), bracket.lower),
+        )
+    return brackets

@@ -1,0 +1,244 @@
+"""How far each row is from another decision: a proved distance below, a verified move above."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from skfairdro._utils.types import Floats, Indices
+from skfairdro.wdro._ball import Ball, dual_length, length, steepest
+from skfairdro.wdro._losses import margins
+from skfairdro.wdro._worst_case.allocation import knapsack
+from skfairdro.wdro._worst_case.ascent import climb, random_directions
+from skfairdro.wdro._worst_case.sample import BUDGET, Sample, Shift, join, margins_at
+
+_FEW_ROWS = 2048
+_MOST_BLIND_ROWS = 512
+# How far each projection onto the linearised boundary goes past it. The last ones polish.
+_OVERSHOOTS = (0.02, 0.02, 0.05, 0.05, 0.1, 0.02, 0.02, 0.004, 0.004, 1e-9)
+_N_ROUGH = 7
+
+
+class BoundaryDistances:
+    """Distances to any other decision, or with ``target`` to that class.
+
+    ``certified`` never exceeds the true distance. ``found`` is the length of a move in ``moves``
+    after which the real model decides ``lands``, and is infinite where none is known. Work goes
+    only to rows that a budget could reach: call ``want`` for each use, then ``settle``.
+    """
+
+    def __init__(self, sample: Sample, target: int | None = None) -> None:
+        self.sample, self.target = sample, target
+        self.predicted = sample.predicted
+        self.found = np.full(len(sample), np.inf)
+        self.moves = np.zeros((len(sample), sample.n_movable))
+        self.lands = self.predicted.copy()
+        self._horizon = np.zeros(len(sample))
+        self._cut = np.zeros(sample.view.n_outputs)
+        self._cut[-1] = sample.view.cut if sample.view.n_outputs == 2 else 0
+        self._labels = torch.tensor(self.predicted)
+        self._leads = margins_at(sample.logits - self._cut, self.predicted)
+        self._slopes = sample.slopes(sample.everyone, self.predicted)
+        # Moves must cross by more than the real model's rounding.
+        exact = sample.linear and not sample.single
+        self._guard = (1e-9 if exact else 1e-5) * (1 + np.abs(sample.logits).max(axis=1))
+        self.certified = self._safe_distance(sample.everyone, self._leads)
+        values, gradients = sample.gradient(self._crossing, sample.everyone, self.moves)
+        with np.errstate(divide="ignore", invalid="ignore"):
+            linearised = np.nan_to_num(
+                -values / dual_length(gradients, sample.norm), nan=np.inf, posinf=np.inf
+            )
+        self._estimate = np.maximum(linearised, self.certified)
+
+    def _relevant(self, rows: Indices, leads: Floats) -> Floats:
+        """``leads`` of the rivals, with minus infinity for those that are not the target."""
+        if self.target is None:
+            return leads
+        column = self.target - (self.target > self.predicted[rows])
+        return np.where(np.arange(leads.shape[1]) == column[:, None], leads, -np.inf)
+
+    def _safe_distance(self, rows: Indices, leads: Floats) -> Floats:
+        """How much further the rows can go, from where the rivals lead by at most ``leads``."""
+        leads, slopes = self._relevant(rows, leads), self._slopes[rows]
+        with np.errstate(divide="ignore", invalid="ignore"):
+            distances = np.where(leads < 0, -leads / slopes, 0)
+        stuck = (slopes == 0) | (leads == -np.inf)
+        return np.where(stuck, np.inf, distances).min(axis=1) * (1 - 1e-12)
+
+    def _crossing(self, outputs: Tensor, rows: Indices) -> Tensor:
+        """Positive where the decision has changed as wanted."""
+        outputs = outputs - torch.from_numpy(self._cut)
+        guard = torch.from_numpy(self._guard[rows])
+        if self.target is not None:
+            wanted = torch.full((len(rows),), self.target)
+            return -margins(outputs, wanted).max(dim=1).values - guard
+        slopes = self._slopes[rows]
+        units = np.where(np.isfinite(slopes), np.maximum(slopes, 1e-100), 1)
+        leads = margins(outputs, self._labels[rows]) - guard[:, None]
+        return (leads / torch.from_numpy(units)).max(dim=1).values  # the nearest rival
+
+    def want(self, rows: Indices, weight: Floats, ball: Ball) -> None:
+        """Note that the budget of ``ball`` may be spent on ``rows``, which have ``weight``."""
+        estimate = self._estimate[rows]
+        if ball.order == math.inf:
+            horizon = ball.radius
+        elif len(rows) <= _FEW_ROWS:
+            horizon = math.inf
+        else:
+            left_out = estimate[knapsack(weight, weight * ball.cost(estimate)) < 1]
+            horizon = left_out.min(initial=math.inf)
+        self._horizon[rows] = np.maximum(self._horizon[rows], 1.25 * horizon)
+
+    def settle(self) -> None:
+        """Attack the wanted rows, then certify them more tightly."""
+        sample = self.sample
+        wanted = np.flatnonzero((self.certified < self._horizon) & (sample.weight > 0))
+        near = self._estimate[wanted] <= 1.5 * self._horizon[wanted]
+        attacked = wanted[near | (len(wanted) <= _FEW_ROWS)]
+        for part in sample.chunks(len(attacked) if sample.view.differentiable else 0):
+            self._verify(attacked[part], self._project(attacked[part]))
+        missed = attacked[np.isinf(self.found[attacked])]
+        if len(missed) and not sample.linear:
+            closest = np.argsort(-self._relevant(missed, self._leads[missed]).max(axis=1))
+            missed = missed[closest[:_MOST_BLIND_ROWS]]
+            self._verify(missed, self._search(missed))
+        if sample.local and sample.view.reason is None and not sample.linear:
+            for part in sample.chunks(len(wanted)):
+                self._tighten(wanted[part])
+        if not sample.single and (self.found < 0.99 * self.certified).any():
+            raise RuntimeError(
+                "A decision changed nearer to its row than was proved possible, so no certificate "
+                "is given. Please report this as a fault."
+            )
+        self.certified = np.minimum(self.certified, self.found)  # they differ by rounding
+
+    def _project(self, rows: Indices) -> Floats:
+        """Project each row onto the boundary as linearised at its last move; NaN if in vain."""
+        sample, norm = self.sample, self.sample.norm
+        moves = np.zeros((len(rows), sample.n_movable))
+        best, shortest = np.full(moves.shape, np.nan), np.full(len(rows), np.inf)
+        exact = sample.linear and self.target is None
+        for step, overshoot in enumerate([*(_OVERSHOOTS[-1:] if exact else _OVERSHOOTS), 0]):
+            if step == _N_ROUGH:
+                moves = np.where(np.isnan(best), moves, best)
+            values, gradients = sample.gradient(self._crossing, rows, moves)
+            lengths, slopes = length(moves, norm), dual_length(gradients, norm)
+            better = (values >= 0) & (lengths < shortest)
+            best[better], shortest[better] = moves[better], lengths[better]
+            needed = ((gradients * moves).sum(axis=1) - values) / np.where(
+                slopes > 0, slopes, np.inf
+            )
+            usable = np.isfinite(needed) & (needed > 0)
+            if step:
+                needed = np.minimum(needed, 4 * lengths)
+            aim = steepest(gradients, norm) * np.where(usable, needed * (1 + overshoot), 0)[:, None]
+            if 2 <= step < _N_ROUGH:
+                aim = (aim + moves) / 2 * (1 + overshoot)  # damps a zigzag between two faces
+            moves = np.where(usable[:, None], aim, moves * np.where(values >= 0, 0.7, 2)[:, None])
+        return best
+
+    def _search(self, rows: Indices) -> Floats:
+        """Try ever longer moves, then bisect the first that crosses. NaN if none does."""
+        sample, rng = self.sample, np.random.default_rng(0)
+        known = self.found[np.isfinite(self.found) & (self.found > 0)]
+        unit = np.median(known) if len(known) else 1.0
+        best = np.full((len(rows), sample.n_movable), np.nan)
+        directions = random_directions(sample, rows, rng)
+        for distance in unit * np.geomspace(0.01, 1000, 11):
+            left = np.flatnonzero(np.isnan(best[:, 0]))
+            if not len(left):
+                break
+            starts = [directions[left], -directions[left]]
+            directions[left], values = climb(
+                sample, self._crossing, rows[left], distance, starts, 3, rng
+            )
+            best[left[values >= 0]] = distance * directions[left[values >= 0]]
+        crossed = np.flatnonzero(~np.isnan(best[:, 0]))
+        low, high = np.zeros((len(crossed), 1)), np.ones((len(crossed), 1))
+        for _ in range(10):
+            middle = (low + high) / 2
+            values = sample.evaluate(self._crossing, rows[crossed], middle * best[crossed])[:, None]
+            low, high = np.where(values >= 0, low, middle), np.where(values >= 0, middle, high)
+        best[crossed] *= high
+        return best
+
+    def _verify(self, rows: Indices, moves: Floats) -> None:
+        """Keep the moves that change the real model's decision, lengthened a little if need be."""
+        view = self.sample.view
+        pending = ~np.isnan(moves[:, 0])
+        for stretch in (1, 1 + 1e-5, 1 + 1e-3, 1.1):
+            rows, moves = rows[pending], moves[pending]
+            if not len(rows):
+                return
+            stored = view.moves(rows, stretch * moves)
+            lands = view.predictions(view.shifted(rows, stored))
+            pending = lands == self.predicted[rows] if self.target is None else lands != self.target
+            done = rows[~pending]
+            self.moves[done], self.lands[done] = stored[~pending], lands[~pending]
+            self.found[done] = length(stored[~pending], self.sample.norm)
+
+    def _tighten(self, rows: Indices) -> None:
+        """Raise ``certified`` by false position on the largest ball that is proved safe."""
+        shift = margins_at(np.tile(self._cut, (len(rows), 1)), self.predicted[rows])
+        high = np.minimum(self.found[rows], self._horizon[rows])
+        high = np.where(np.isfinite(high), high, 8 * self.certified[rows])
+        low, at_low = np.zeros(len(rows)), self._relevant(rows, self._leads[rows]).max(axis=1)
+        at_high, radii = np.zeros(len(rows)), high.copy()
+        active = np.flatnonzero(at_low < 0)
+        for _ in range(7):
+            some, radius = rows[active], radii[active]
+            leads = self.sample.reach(some, self.predicted[some], radius) - shift[active]
+            lead = self._relevant(some, leads).max(axis=1)
+            safe, unsafe = active[lead < 0], active[~(lead < 0)]
+            proved = np.where(lead < 0, radius + self._safe_distance(some, leads), 0)
+            self.certified[some] = np.maximum(self.certified[some], proved)
+            low[safe], at_low[safe] = radii[safe], lead[lead < 0]
+            high[unsafe], at_high[unsafe] = (
+                radii[unsafe],
+                np.nan_to_num(lead[~(lead < 0)], nan=1e300),
+            )
+            at_high[safe] /= 2  # false position alone would creep up from one side
+            active = active[self.certified[some] < 0.995 * high[active]]
+            share = np.minimum(at_low[active] / (at_low[active] - at_high[active]), 0.998)
+            radii[active] = low[active] + share * (high[active] - low[active])
+            radii[active] = np.maximum(radii[active], 1.01 * self.certified[rows[active]])
+
+
+@dataclass(frozen=True)
+class KnapsackItems:
+    """Rows that gain ``gains`` by a change of decision, and whose moves count with ``weight``."""
+
+    boundary: BoundaryDistances
+    rows: Indices
+    gains: Floats
+    weight: Floats
+
+    def distances(self, proved: bool) -> Floats:
+        return (self.boundary.certified if proved else self.boundary.found)[self.rows]
+
+    def shift(self, chosen: Indices) -> Shift:
+        rows, boundary = self.rows[chosen], self.boundary
+        return Shift(rows, boundary.moves[rows], boundary.sample.y[rows], boundary.found[rows])
+
+
+def fill(pool: list[KnapsackItems], ball: Ball, proved: bool) -> tuple[float, Floats]:
+    """The most that one budget gains from some items, and the share taken of each.
+
+    With ``proved`` distances this is an upper bound, and with the attacks' it is attained.
+    """
+    gains = np.concatenate([items.gains for items in pool])
+    costs = np.concatenate([items.weight * ball.cost(items.distances(proved)) for items in pool])
+    shares = knapsack(gains, costs, 1.0 if proved else BUDGET)
+    return float(shares @ gains), shares
+
+
+def attack(pool: list[KnapsackItems], ball: Ball) -> tuple[Shift, Floats, Indices]:
+    """The moves that ``fill`` buys, the share of each row that moves, and the new decisions."""
+    shares = fill(pool, ball, proved=False)[1]
+    parts = np.split(shares, np.cumsum([len(items.rows) for items in pool])[:-1])
+    chosen = [np.flatnonzero(part) for part in parts]
+    shifts = [items.shift(found) for items, found in zip(pool, chosen, strict=True)]
+    lands = [items.boundary.lands[shift.rows] for items, shift in zip(pool, shifts, strict=True)]
+    return join(shifts), shares[shares > 0], np.concatenate(lands)

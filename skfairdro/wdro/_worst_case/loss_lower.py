@@ -1,0 +1,263 @@
+"""Lower bounds on the worst mean loss: a search for moves, and the witness that they give."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from skfairdro._utils.types import Floats, Indices
+from skfairdro.wdro._ball import Ball, dual_length, length, steepest, unit
+from skfairdro.wdro._certificate import Witness
+from skfairdro.wdro._losses import margins, worst_labels
+from skfairdro.wdro._worst_case.allocation import allocate
+from skfairdro.wdro._worst_case.ascent import climb, random_directions
+from skfairdro.wdro._worst_case.sample import BUDGET, Sample, Shift, join, margins_at
+
+_LADDER_CELLS = 2**25
+_RAY_STARTS = 6
+_MOST_RAY_CLASSES = 12
+# Up to these cross-entropies, float64 and float32 probabilities still give the loss.
+_UNSATURATED, _UNSATURATED_SINGLE = 20.0, 12.0
+
+
+@dataclass(frozen=True)
+class _Option:
+    """A move that some rows could make, and their loss after it."""
+
+    shift: Shift
+    losses: Floats
+
+
+class _LossAttack:
+    """Moves that raise the loss under the labels ``y``, which cost ``surcharge`` to take on."""
+
+    def __init__(self, sample: Sample, y: NDArray[Any], surcharge: float) -> None:
+        self.sample, self.y, self.surcharge = sample, y, surcharge
+        self._targets = torch.tensor(y)
+        still = np.broadcast_to(0.0, (len(sample), sample.n_movable))
+        self.scores, gradients = sample.gradient(self.score, sample.everyone, still)
+        self.steepness = dual_length(gradients, sample.norm)
+        self.directions = steepest(gradients, sample.norm)
+        # A change of score that matters: one logit, or a typical residual.
+        self.notable = (float(self.scores.mean()) or 1.0) if sample.loss.regression else 1.0
+        rising = self.steepness[self.steepness > 0]
+        self.unit = self.notable / float(np.median(rising)) if len(rising) else None
+
+    def score(self, outputs: Tensor, rows: Indices) -> Tensor:
+        return self.sample.loss.score(margins(outputs, self._targets[rows]))
+
+    def rates(self, ahead: float = 0.0) -> Floats:
+        return self.sample.loss.rate(torch.from_numpy(self.scores + ahead)).numpy()
+
+    def option(self, rows: Indices, moves: Floats) -> _Option:
+        """The option of ``moves``, as far as the floating-point values of X can hold them."""
+        moves = self.sample.view.moves(rows, moves)
+        scores = self.sample.evaluate(self.score, rows, moves)
+        losses = self.sample.loss.outer(torch.from_numpy(scores)).numpy()
+        distance = length(moves, self.sample.norm) + self.surcharge
+        usable = np.isfinite(scores) & np.isfinite(losses)
+        return _Option(
+            Shift(rows, moves, self.y[rows], distance), np.where(usable, losses, -np.inf)
+        )
+
+    def first_order(self, ball: Ball) -> _Option:
+        """Every row along its gradient, as far as is best if the loss were linear."""
+        distances = _spread(self.rates() * self.steepness, self.sample.weight, ball)
+        distances = np.maximum(distances - self.surcharge, 0) * BUDGET
+        return self.option(self.sample.everyone, self.directions * distances[:, None])
+
+    def ladder(self, rungs: Floats, thorough: bool) -> Iterator[_Option]:
+        """The best move found at each distance, for the rows whose loss rises fastest."""
+        sample, rng = self.sample, np.random.default_rng(0)
+        size = max(2048, len(sample) // 20) if thorough else max(256, len(sample) // 100)
+        size = min(size, max(_LADDER_CELLS // (len(rungs) * sample.n_movable), 16))
+        if not sample.view.differentiable:
+            size = 512 if thorough else 128
+        promise = self.rates(self.notable) * np.maximum(self.steepness, 1e-300)
+        rows = np.sort(np.argsort(-promise * (sample.weight > 0), kind="stable")[:size])
+        n_steps = 0 if sample.linear else 8 if thorough else 2
+        rays = self._ray_starts(rows) if _uses_rays(sample, thorough) else []
+        best = self.directions[rows]
+        for distance in rungs:
+            starts = [best, *rays] + (
+                [] if sample.linear else [random_directions(sample, rows, rng)]
+            )
+            best, _ = climb(sample, self.score, rows, distance, starts, n_steps, rng)
+            yield self.option(rows, distance * best)
+
+    def _ray_starts(self, rows: Indices) -> list[Floats]:
+        """For each row, the directions in which its largest margins rise fastest far away."""
+        y = self.y[rows]
+        largest = np.argsort(-margins_at(self.sample.logits[rows], y), axis=1)[:, :_RAY_STARTS]
+        return [_ray_directions(self.sample, rows, y, which) for which in largest.T]
+
+
+def _spread(rates: Floats, weight: Floats, ball: Ball) -> Floats:
+    """The distances that gain most within the budget, if row i gains ``rates[i]`` per unit."""
+    rates = np.where(weight > 0, rates, 0)
+    if ball.order in (1, math.inf) or not rates.any():
+        return np.full(len(rates), ball.radius)
+    shape = (rates / rates.max()) ** (1 / (ball.order - 1))
+    return ball.radius * shape / (weight @ shape**ball.order) ** (1 / ball.order)
+
+
+def _uses_rays(sample: Sample, thorough: bool) -> bool:
+    """A linear model's rays are known; a network's take a search for each pair of classes."""
+    affordable = thorough and sample.view.n_outputs <= _MOST_RAY_CLASSES
+    return sample.linear or (affordable and sample.view.differentiable)
+
+
+def _ray_directions(sample: Sample, rows: Indices, y: NDArray[Any], which: Indices) -> Floats:
+    """For each row, the direction in which its margin number ``which`` rises fastest far away."""
+    moves, movable = np.zeros((len(rows), sample.n_movable)), sample.view.movable[rows]
+    for label, found in sample.by_label(y):
+        if sample.view.weights is not None:
+            weights = (sample.directions(label) @ sample.view.weights)[which[found]]
+            moves[found] = steepest(weights * movable[found], sample.norm)
+        else:
+            moves[found] = sample.label_rays[label, which[found]]
+    return unit(moves * movable, sample.norm)
+
+
+def _rays(attack: _LossAttack, radius: float) -> _Option:
+    """For each label, its steepest row sent so far that the loss rises at its limiting slope."""
+    sample = attack.sample
+    weighted = np.flatnonzero(sample.weight)
+    y = attack.y[weighted]
+    slopes, rivals = sample.slopes(weighted, y), margins_at(sample.logits[weighted], y)
+    picks = []
+    for _, found in sample.by_label(y):
+        steepest_ones = slopes[found] >= slopes[found].max() * (1 - 1e-9)
+        row, margin = divmod(
+            np.where(steepest_ones, rivals[found], -np.inf).argmax(), slopes.shape[1]
+        )
+        picks.append((weighted[found[row]], margin))
+    rows, which = np.array(picks).T
+    far = (1e8 if sample.linear else 1e5) * max(radius, attack.unit or radius)
+    distances = np.maximum(far, 2 * radius / np.maximum(sample.weight[rows], 1e-15))
+    directions = _ray_directions(sample, rows, attack.y[rows], which)
+    return attack.option(rows, directions * distances[:, None])
+
+
+def _rungs(attack: _LossAttack, balls: Sequence[Ball], thorough: bool) -> Floats:
+    """The distances at which to search."""
+    radii, order = np.array([ball.radius for ball in balls]), balls[0].order
+    if order == math.inf:
+        reach = (radii - attack.surcharge) * BUDGET
+        return np.unique(np.outer(reach[reach > 0], [0.25, 0.5, 1] if thorough else [1]))
+    natural = attack.unit or 20 * radii.max()
+    ends = [] if order == 1 else [0.3 * radii.min(), 30 * radii.max()]
+    if order < 1.5:
+        ends += [0.05 * natural, max(50 * natural, 4 * radii.max())]
+    ratio = 1.5 if thorough and attack.sample.view.differentiable else 3
+    count = math.ceil(math.log(max(ends) / min(ends), ratio)) + 1
+    return np.geomspace(min(ends), max(ends), min(count, 40))
+
+
+def _retargeted(attack: _LossAttack, ball: Ball) -> _Option:
+    """Every numeric target moved away from its prediction."""
+    sample = attack.sample
+    change = _spread(attack.rates(), sample.weight, ball) * (1 - 1e-9) / ball.label_cost
+    y = sample.y + np.where(sample.y >= sample.logits[:, 0], change, -change)
+    distance = np.abs(y - sample.y) * ball.label_cost
+    shift = Shift(sample.everyone, sample.stay(sample.everyone).moves, y, distance)
+    return _Option(shift, sample.loss_at(sample.logits, y))
+
+
+def _spend(
+    sample: Sample, options: Sequence[_Option], ball: Ball, ceiling: float = math.inf
+) -> tuple[Shift, Floats]:
+    """The best mixture of the options whose loss is within ``ceiling``: moves and their shares."""
+    offered = np.zeros(len(sample), dtype=bool)
+    for option in options:
+        offered[option.shift.rows] = True
+    rows, place = np.flatnonzero(offered), np.cumsum(offered) - 1
+    values, costs = (
+        np.full((len(rows), len(options) + 1), -np.inf),
+        np.zeros((len(rows), len(options) + 1)),
+    )
+    values[:, 0] = sample.losses[rows]
+    for column, option in enumerate(options, start=1):
+        cost = ball.cost(option.shift.distance)
+        usable = np.isfinite(cost) & (option.losses <= ceiling)
+        where = place[option.shift.rows[usable]]
+        values[where, column], costs[where, column] = option.losses[usable], cost[usable]
+    plan = allocate(values, costs, sample.weight[rows], BUDGET)
+    shifts, shares = [sample.stay(rows[:0])], [np.zeros(0)]
+    for column, option in enumerate(options, start=1):
+        where = place[option.shift.rows]
+        share = plan.share[where]
+        share = share * (plan.dear[where] == column) + (1 - share) * (plan.cheap[where] == column)
+        shifts.append(option.shift[share > 0])
+        shares.append(share[share > 0])
+    return join(shifts), np.concatenate(shares)
+
+
+def _attained(sample: Sample, shift: Shift, shares: Floats) -> tuple[float, float]:
+    """The mean loss after a shift, and the largest loss of a moved row.
+
+    A moved row counts with the lesser of its losses under the real model and in float64.
+    """
+    if not len(shares):
+        return sample.empirical, 0.0
+    losses = np.empty(len(shares))
+    for part in sample.chunks(len(shares)):
+        rows, moves, y = shift.rows[part], shift.moves[part], shift.y[part]
+        exact = sample.loss_at(sample.view.logits(rows, moves).detach().numpy(), y)
+        real = sample.loss_at(sample.view.outputs(sample.view.shifted(rows, moves)), y)
+        losses[part] = np.fmin(exact, real)
+    gain = (shares * sample.weight[shift.rows]) @ (losses - sample.losses[shift.rows])
+    return sample.empirical + float(gain), float(losses.max())
+
+
+def _best_witness(sample: Sample, options: list[_Option], ball: Ball) -> tuple[float, Witness]:
+    """Spend the budget. Of two witnesses that are as good, prefer the one without far rows."""
+    plan = _spend(sample, options, ball)
+    value, largest = _attained(sample, *plan)
+    ceiling = _UNSATURATED_SINGLE if sample.single else _UNSATURATED
+    ceiling = 100 * sample.losses.max() if sample.loss.regression else ceiling
+    if largest > ceiling:
+        nearer = _spend(sample, options, ball, ceiling)
+        nearer_value, _ = _attained(sample, *nearer)
+        tolerance = 1 if sample.saturates else 1e-9 if sample.linear else 0.01
+        if value - nearer_value <= tolerance * (value - sample.empirical):
+            plan, value = nearer, nearer_value
+    if not value > sample.empirical:
+        return sample.empirical, sample.unmoved
+    return value, sample.witness(*sample.place(*plan))
+
+
+def _attacks(sample: Sample, ball: Ball) -> list[_LossAttack]:
+    attacks = [_LossAttack(sample, sample.y, 0.0)]
+    if ball.labels_move and not sample.loss.regression:
+        worst = worst_labels(torch.from_numpy(sample.logits), torch.tensor(sample.y)).numpy()
+        attacks.append(_LossAttack(sample, worst, ball.label_cost))
+    return attacks
+
+
+def lower_losses(
+    sample: Sample, balls: Sequence[Ball], thorough: bool
+) -> list[tuple[float, Witness]]:
+    """A mean loss attained in each ball. The balls differ only in their positive radius."""
+    attacks, shared = _attacks(sample, balls[0]), []
+    for attack in attacks:
+        if attack.surcharge:
+            shared.append(attack.option(sample.everyone, sample.stay(sample.everyone).moves))
+        if len(rungs := _rungs(attack, balls, thorough)):
+            shared += attack.ladder(rungs, thorough)
+        if balls[0].order < 2 and _uses_rays(sample, thorough):
+            shared.append(_rays(attack, max(ball.radius for ball in balls)))
+    found = []
+    for ball in balls:
+        options = list(shared)
+        if ball.order > 1 or sample.loss.regression:
+            options += [attack.first_order(ball) for attack in attacks]
+        if ball.labels_move and sample.loss.regression:
+            options.append(_retargeted(attacks[0], ball))
+        found.append(_best_witness(sample, options, ball))
+    return found
