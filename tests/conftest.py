@@ -23,3 +23,17 @@ def people():
     job = rng.choice(["clerk", "nurse", "driver"], n)
     merit = (hours - 42) / 5 + (age - 44) / 15 + (job == "nurse") + rng.logistic(size=n) * 0.7
     return pd.DataFrame({"age": age, "hours": hours, "job": job}), (merit > 0) * 1, group
+
+
+@pytest.fixture(scope="session")
+def loopback():
+    """Options under which every server of a Dask cluster listens on loopback, or not at all."""
+    local = "127.0.0.1:0"  # without an address the HTTP servers start too, on every interface
+    return {
+        "host": "127.0.0.1",
+        "protocol": "tcp://",
+        "dashboard_address": local,
+        "worker_dashboard_address": local,
+        "scheduler_kwargs": {"dashboard": False},
+        "dashboard": False,
+    }

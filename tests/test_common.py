@@ -1,6 +1,10 @@
 """scikit-learn's checks, on every estimator."""
 
+import numpy as np
+import pandas as pd
 import pytest
+from sklearn.base import clone
+from sklearn.linear_model import LogisticRegression, Ridge
 from sklearn.utils.estimator_checks import parametrize_with_checks
 
 from skfairdro import (
@@ -9,9 +13,27 @@ from skfairdro import (
     WDROBoundEstimator,
     WDROBoundRegressor,
 )
+from skfairdro._data.containers import as_table, column_at
 
 QUICK = {"max_epochs": 25, "hidden_layer_sizes": (16,), "learning_rate": 0.05}
+
+
+class Grouped(ConstrainedNNClassifier):
+    """The checks pass no groups, so this takes them from the first column."""
+
+    def _read_task(self, X, y, sample_weight, sensitive_features):
+        first = pd.to_numeric(pd.Series(column_at(as_table(X), 0)), errors="coerce").to_numpy()
+        return super()._read_task(X, y, sample_weight, first > np.nanmedian(first))
+
+
+GROUPED = Grouped(bound=0.9, min_group_size=1, **QUICK)
 ESTIMATORS = [
+    GROUPED,
+    SmoothedClassifier(GROUPED, n_samples=51),
+    SmoothedClassifier(LogisticRegression(), n_samples=51),
+    WDROBoundEstimator(GROUPED),
+    WDROBoundEstimator(LogisticRegression()),
+    WDROBoundRegressor(Ridge()),
     ConstrainedNNClassifier(**QUICK),
     SmoothedClassifier(n_samples=100, **QUICK),
     WDROBoundEstimator(**QUICK),
@@ -21,9 +43,10 @@ MINIBATCHES = "weighted and repeated rows fall into different minibatches and sc
 
 
 def expected_failures(estimator):
-    if not isinstance(estimator, ConstrainedNNClassifier):
+    if not isinstance(getattr(estimator, "estimator", estimator), ConstrainedNNClassifier):
         return {}
-    return {
+    inner = {"check_class_weight_classifiers": "class_weight is refused: it belongs to estimator"}
+    return (inner if isinstance(estimator, SmoothedClassifier) else {}) | {
         "check_sample_weight_equivalence_on_dense_data": MINIBATCHES,
         "check_sample_weight_equivalence_on_sparse_data": MINIBATCHES,
     }
@@ -33,6 +56,12 @@ def expected_failures(estimator):
 @parametrize_with_checks(ESTIMATORS, expected_failed_checks=expected_failures)
 def test_scikit_learn_check(estimator, check):
     check(estimator)
+
+
+def test_the_checks_do_run_a_constraint():
+    X = np.random.default_rng(0).normal(size=(60, 2))
+    model = clone(GROUPED).fit(X, X[:, 0] > 0)
+    assert model.feasible_ and model.history_["multiplier"].max() > 0
 
 
 @pytest.mark.parametrize("wrapper", [SmoothedClassifier, WDROBoundEstimator])

@@ -9,6 +9,7 @@ import dask
 import joblib
 import numpy as np
 import pandas as pd
+import psutil
 import pytest
 import torch
 from distributed import Client, LocalCluster, WorkerPlugin, get_task_stream
@@ -29,18 +30,25 @@ UNITS = {"AGEP": 5, "WKHP": 10}
 
 
 @pytest.fixture(scope="module")
-def client():
+def client(loopback):
     # Lost data that joblib scattered cannot be computed again, so Dask must keep its replicas.
     replicas = {"distributed.scheduler.active-memory-manager.start": False}
-    local = {"host": "127.0.0.1", "dashboard_address": None}
     with mock.patch.dict(os.environ), dask.config.set(replicas):
         for library in ("OMP", "MKL", "OPENBLAS"):
             os.environ.pop(f"{library}_NUM_THREADS", None)
         with (
-            LocalCluster(n_workers=2, threads_per_worker=1, processes=True, **local) as cluster,
+            LocalCluster(n_workers=2, threads_per_worker=1, processes=True, **loopback) as cluster,
             Client(cluster) as client,
         ):
             yield client
+
+
+@pytest.mark.parametrize("processes", [False, True])
+def test_a_cluster_listens_on_loopback_only(loopback, processes):
+    with LocalCluster(n_workers=1, processes=processes, **loopback):
+        family = [psutil.Process(), *psutil.Process().children(recursive=True)]
+        sockets = [each for process in family for each in process.net_connections()]
+    assert {each.laddr.ip for each in sockets if each.status == "LISTEN"} == {"127.0.0.1"}
 
 
 @contextmanager

@@ -21,6 +21,7 @@ from skfairdro import (
     WDROBoundEstimator,
     WDROBoundRegressor,
 )
+from skfairdro._estimator import saving
 from skfairdro._models import packing
 from skfairdro.fairness.solvers import ALM
 from skfairdro.metrics import EqualizedOdds, ErrorParity
@@ -224,10 +225,19 @@ def test_a_model_opens_from_a_read_only_memory_map(tmp_path):
 @pytest.mark.parametrize("library", [pickle, skops.io])
 @pytest.mark.parametrize("case", ["confidence", "smoothed and fair", "robust", "regressor"])
 def test_a_newer_format_is_refused_by_its_version(case, library, monkeypatch):
-    model, newer = fitted(case), packing.FORMAT_VERSION + 1
+    model, newer = fitted(case), saving.FORMAT_VERSION + 1
     with monkeypatch.context() as later_release:
-        later_release.setattr(packing, "FORMAT_VERSION", newer)
+        later_release.setattr(saving, "FORMAT_VERSION", newer)
         data = library.dumps(model)
     trust = {} if library is pickle else {"trusted": skops.io.get_untrusted_types(data=data)}
     with pytest.raises(ValueError, match=rf"format version {newer}.*Upgrade skfairdro"):
         library.loads(data, **trust)
+
+
+def test_a_parameter_that_a_file_lacks_gets_the_behaviour_from_before_it(monkeypatch):
+    state = fitted("confidence").__getstate__()
+    del state["shrinkage"], state["verbose"]
+    monkeypatch.setitem(saving.BEHAVIOUR_BEFORE, "shrinkage", 0.0)
+    model = object.__new__(ConstrainedNNClassifier)
+    model.__setstate__(state)
+    assert model.get_params() == fitted("confidence").get_params() | {"shrinkage": 0.0}

@@ -1,90 +1,25 @@
-"""Reading users' containers: one of three table types, then numbers or levels by column."""
+"""One column of a table: whether it holds numbers or levels, and its values as either."""
 
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable
 from typing import Any
 
 import numpy as np
 import pandas as pd
 from pandas.api import types
 from scipy import sparse
-from sklearn.utils import check_array
 
+from skfairdro._data.containers import column_at
 from skfairdro._utils.types import Floats, Indices
 
 _NUMBER_KINDS = {"integer", "floating", "mixed-integer-float", "decimal", "boolean", "empty"}
 _NEARLY_ALL = 0.9
 
 
-def as_table(X: Any) -> Any:
-    """``X`` as a pandas frame, a 2-d array or a CSR matrix, with at least one row and column."""
-    if hasattr(X, "get_columns"):
-        X = pd.DataFrame({column.name: _from_polars(column) for column in X.get_columns()})
-    if isinstance(X, pd.DataFrame):
-        if X.empty:
-            raise ValueError(f"X has shape {X.shape}; it needs at least one row and one column.")
-        return X
-    if isinstance(X, list | tuple):
-        X = np.asarray(X, dtype=object)  # numbers stay numbers beside text
-    X = check_array(X, accept_sparse="csr", dtype=None, ensure_all_finite=False, input_name="X")
-    return sparse.csr_array(X, dtype=np.float64) if sparse.issparse(X) else X
-
-
-def _from_polars(column: Any) -> Any:
-    values = column.to_numpy()
-    is_category = str(column.dtype).startswith(("Categorical", "Enum"))
-    return pd.Categorical(values) if is_category else values
-
-
-def densify(values: Any) -> Any:
-    """A sparse matrix as an array; anything else as it is."""
-    return values.toarray() if sparse.issparse(values) else values
-
-
-def column_names(X: Any) -> list[Hashable]:
-    """The column labels of a frame, or else the positions."""
-    return X.columns.tolist() if isinstance(X, pd.DataFrame) else list(range(X.shape[1]))
-
-
-def positions_of(columns: Any, names: list[Hashable], argument: str) -> list[int]:
-    """The positions of ``columns``, given as names, as positions or as a boolean mask."""
-    if isinstance(columns, str) or not isinstance(columns, Iterable):
-        columns = [columns]
-    columns = list(columns)
-    if len(columns) == len(names) and all(isinstance(c, bool | np.bool_) for c in columns):
-        return np.flatnonzero(columns).tolist()
-    positions = []
-    for column in columns:
-        if column in names:
-            positions.append(names.index(column))
-        elif isinstance(column, int | np.integer) and -len(names) <= column < len(names):
-            positions.append(int(column) % len(names))
-        else:
-            shown = ", ".join(map(repr, names[:20])) + (", ..." if len(names) > 20 else "")
-            raise ValueError(
-                f"{argument} names {column!r}, which is not a column of X. Its columns are {shown}."
-            )
-    return positions
-
-
-def is_from_dtype(categorical_features: Any) -> bool:
-    """Whether ``categorical_features`` leaves the choice to the columns' dtypes."""
-    if isinstance(categorical_features, str):
-        return categorical_features == "from_dtype"
-    return categorical_features is None
-
-
-def listed_categoricals(categorical_features: Any, names: list[Hashable]) -> list[int]:
-    """The positions that ``categorical_features`` adds to those of the dtypes."""
-    if is_from_dtype(categorical_features):
-        return []
-    return positions_of(categorical_features, names, "categorical_features")
-
-
-def column_at(X: Any, position: int) -> Any:
-    """One column of a table, as a Series or a 1-d array."""
-    if isinstance(X, pd.DataFrame):
-        return X.iloc[:, position]
-    return X[:, [position]].toarray().ravel() if sparse.issparse(X) else X[:, position]
+def holds_numbers(column: Any) -> bool:
+    """Whether a column holds numbers, in whatever dtype, and is not declared categorical."""
+    if isinstance(column.dtype, pd.CategoricalDtype) or str(column.dtype).startswith("dictionary"):
+        return False
+    return column.dtype.kind in "biufc" or types.infer_dtype(column) in _NUMBER_KINDS
 
 
 def is_categorical(column: Any, name: Hashable) -> bool:

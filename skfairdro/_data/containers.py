@@ -1,13 +1,89 @@
-"""Rows and columns of the containers that users hold."""
+"""Reading and writing the containers that users hold. Nothing else tells them apart.
+
+A *table* is any of them as one of three types: a pandas frame, a 2-d array or a CSR matrix.
+narwhals reads and writes the frames of other libraries, such as polars and Arrow.
+"""
 
 import reprlib
-from collections.abc import Mapping
-from numbers import Integral
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
+import narwhals.stable.v2 as nw
 import numpy as np
 import pandas as pd
+from narwhals.dependencies import is_into_dataframe
 from scipy import sparse
+from sklearn.utils import check_array
+
+
+def other_frame(X: Any) -> nw.DataFrame[Any] | None:
+    """``X`` through narwhals, if it is a frame of another library than pandas."""
+    if isinstance(X, pd.DataFrame | np.ndarray) or not is_into_dataframe(X):
+        return None
+    return nw.from_native(X, eager_only=True)
+
+
+def as_table(X: Any) -> Any:
+    """``X`` as a pandas frame, a 2-d array or a CSR matrix, with at least one row and column."""
+    if (frame := other_frame(X)) is not None:
+        X = pd.DataFrame({column.name: _as_pandas(column) for column in frame.iter_columns()})
+    if isinstance(X, pd.DataFrame):
+        if X.empty:
+            raise ValueError(f"X has shape {X.shape}; it needs at least one row and one column.")
+        return X
+    if isinstance(X, list | tuple):
+        X = np.asarray(X, dtype=object)  # numbers stay numbers beside text
+    X = check_array(X, accept_sparse="csr", dtype=None, ensure_all_finite=False, input_name="X")
+    return sparse.csr_array(X, dtype=np.float64) if sparse.issparse(X) else X
+
+
+def _as_pandas(column: Any) -> Any:
+    if column.dtype in (nw.Categorical, nw.Enum):
+        return pd.Categorical(column.to_numpy())
+    return column.to_numpy()
+
+
+def indexable(X: Any) -> Any:
+    """``X`` itself if its rows and columns can be taken, or else as a table."""
+    if sparse.issparse(X):
+        return X.tocsr()
+    return as_table(X) if other_frame(X) is None else X
+
+
+def container_of(X: Any) -> str:
+    """``"sparse"``, ``"array"``, or the library of a frame, such as ``"pandas"``."""
+    if (frame := other_frame(X)) is not None:
+        return str(frame.implementation)
+    return "pandas" if isinstance(X, pd.DataFrame) else "sparse" if sparse.issparse(X) else "array"
+
+
+def as_container(X: Any, container: str, names: Sequence[Hashable]) -> Any:
+    """``X`` as the ``container`` that a model was fitted on, whose columns had ``names``."""
+    table = as_table(X)
+    if container == "sparse":
+        return sparse.csr_array(table)
+    if container == "array":
+        return np.asarray(densify(table))
+    if not isinstance(table, pd.DataFrame):
+        return pd.DataFrame(densify(table), columns=names).infer_objects()
+    return table if container == "pandas" else X
+
+
+def densify(values: Any) -> Any:
+    """A sparse matrix as an array; anything else as it is."""
+    return values.toarray() if sparse.issparse(values) else values
+
+
+def column_names(X: Any) -> list[Hashable]:
+    """The column labels of a frame, or else the positions."""
+    return X.columns.tolist() if isinstance(X, pd.DataFrame) else list(range(X.shape[1]))
+
+
+def column_at(X: Any, position: int) -> Any:
+    """One column of a table, as a Series or a 1-d array."""
+    if isinstance(X, pd.DataFrame):
+        return X.iloc[:, position]
+    return X[:, [position]].toarray().ravel() if sparse.issparse(X) else X[:, position]
 
 
 def count_rows(container: Any, name: str) -> int:
@@ -67,47 +143,35 @@ def take_rows(container: Any, rows: Any) -> Any:
     return getattr(container, "iloc", container)[rows]
 
 
-def column_positions(X: Any, columns: Any) -> list[int]:
-    """Where ``sensitive_columns`` stand in ``X``. Text is a name; an integer is a position."""
-    names = list(getattr(X, "column_names" if _is_arrow(X) else "columns", []))
-    shape = X.shape if hasattr(X, "shape") else np.asarray(X[:1], dtype=object).shape
-    if len(shape) != 2:
-        raise ValueError(f"sensitive_columns needs a two-dimensional X; got shape {shape}.")
-    positions: list[int] = []
-    for column in [columns] if np.isscalar(columns) else columns:
-        if isinstance(column, Integral) and not isinstance(column, bool):
-            if not -shape[1] <= int(column) < shape[1]:
-                raise ValueError(
-                    f"sensitive_columns holds the position {column}, but X has {shape[1]} columns."
-                )
-            positions.append(int(column) % shape[1])
-        elif column in names:
-            positions.extend(i for i, name in enumerate(names) if name == column)
-        else:
-            held = f"its columns are {reprlib.repr(names)}" if names else "it has no column names"
-            raise ValueError(
-                f"sensitive_columns names {column!r}, which is not in X: {held}. Give names or "
-                "positions of the columns that reach the model; in a Pipeline, "
-                "set_output(transform='pandas') keeps the names."
-            )
-    if not positions:
-        raise ValueError("sensitive_columns is empty; name at least one column, or pass None.")
-    return list(dict.fromkeys(positions))
+def take_columns(X: Any, positions: list[int]) -> Any:
+    """Some columns of an ``indexable`` container, in the same kind; sparse ones become dense."""
+    if (frame := other_frame(X)) is not None:
+        return frame[:, positions].to_native()
+    return densify(getattr(X, "iloc", X)[:, positions])
 
 
-def take_columns(X: Any, columns: Any) -> Any:
-    """The ``sensitive_columns`` of ``X``, in a container that ``encode_groups`` reads."""
-    positions = column_positions(X, columns)
+def write_columns(X: Any, positions: list[int], values: Any) -> Any:
+    """A copy of an ``indexable`` container with ``values`` in some columns, in their own types.
+
+    ``values`` is an array, or what ``take_columns`` gives.
+    """
     if isinstance(X, pd.DataFrame):
-        return X.iloc[:, positions]
+        X = X.reset_index(drop=True)
+        is_frame = isinstance(values, pd.DataFrame)
+        X.isetitem(positions, values.reset_index(drop=True) if is_frame else values)
+        return X
+    if (frame := other_frame(X)) is not None:
+        if (new := other_frame(values)) is not None:
+            return frame.with_columns(*new.iter_columns()).to_native()
+        for old, column in zip(frame[:, positions].iter_columns(), values.T, strict=True):
+            series = nw.new_series(old.name, column, backend=frame.implementation)
+            frame = frame.with_columns(series.fill_nan(None) if old.null_count() else series)
+        return frame.to_native()
     if sparse.issparse(X):
-        return X.tocsr()[:, positions].toarray()
-    if _is_arrow(X):
-        return X.select(positions)
-    if not hasattr(X, "shape"):
-        X = np.asarray(X, dtype=object)
-    return X[:, positions]
-
-
-def _is_arrow(X: Any) -> bool:
-    return not isinstance(X, pd.DataFrame) and hasattr(X, "column_names")
+        kept, written = X.astype(values.dtype), sparse.csr_array(values)
+        kept.data[np.isin(kept.indices, positions)] = 0
+        columns = np.array(positions, dtype=written.indices.dtype)[written.indices]
+        return kept + type(kept)((written.data, columns, written.indptr), shape=kept.shape)
+    X = X.astype(values.dtype if X.dtype.kind in "biuf" else object)
+    X[:, positions] = values
+    return X

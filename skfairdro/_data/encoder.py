@@ -1,37 +1,28 @@
 """What ``fit`` learns about the columns of X, and the encoding that follows from it."""
 
-import warnings
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 import pandas as pd
+import torch
+from numpy.typing import NDArray
 from scipy import sparse
 
-from skfairdro._data.batch import EncodedTable
-from skfairdro._data.columns import (
-    as_table,
-    column_at,
-    column_names,
-    distinct,
-    is_categorical,
-    listed_categoricals,
-    number_block,
-)
-from skfairdro._data.containers import column_positions
-from skfairdro._models.packing import saved
-from skfairdro._utils import limits
-from skfairdro._utils.text import SLIPS, spelling
+from skfairdro._data.batch import Batch
+from skfairdro._data.columns import distinct, is_categorical, number_block
+from skfairdro._data.containers import as_table, column_at, column_names
+from skfairdro._data.levels import check_unseen, find_levels
+from skfairdro._data.names import listed_categoricals
+from skfairdro._utils.text import warn
 from skfairdro._utils.types import Floats, Indices, Mask
 
-# A level seen once has nothing to generalise from; it shares a code with unseen levels.
-_MIN_LEVEL_ROWS = 2
+_CELLS_AT_ONCE = 2**21
 
 
-@saved("columns")
-@dataclass
+@dataclass(frozen=True, eq=False)
 class ColumnEncoder:
     """The type of each column, the statistics of the numeric ones and the levels of the others.
 
@@ -59,16 +50,15 @@ class ColumnEncoder:
         X: Any,
         categorical_features: Any = "from_dtype",
         standardize: bool = True,
-        withheld: Any = (),
+        withheld: Sequence[int] = (),
         stream: bool = False,
     ) -> "ColumnEncoder":
-        """Learn the encoding of ``X``, leaving out the ``withheld`` columns.
+        """Learn the encoding of ``X``, leaving out the columns at the positions ``withheld``.
 
         The first chunk of a ``stream`` keeps every level that it has or that its dtypes declare.
         """
         X = as_table(X)
         names = column_names(X)
-        withheld = column_positions(X, withheld) if np.size(withheld) else []
         kept = [position for position in range(len(names)) if position not in withheld]
         if not kept:
             raise ValueError(
@@ -76,7 +66,7 @@ class ColumnEncoder:
             )
         _warn_of_unnamed([names[j] for j in kept])
         categorical = _categorical_positions(X, names, kept, categorical_features)
-        levels = [_levels(column_at(X, j), names[j], stream) for j in categorical]
+        levels = [find_levels(column_at(X, j), names[j], stream) for j in categorical]
         numeric = sorted(set(kept) - set(categorical))
         block = number_block(X, numeric, [names[j] for j in numeric])
         summaries = [_summarise(column, X.shape[0]) for column in _nonzero_values(block)]
@@ -84,7 +74,7 @@ class ColumnEncoder:
         scaled = (binary == 0) & standardize
         return cls(
             names=names,
-            withheld=withheld,
+            withheld=list(withheld),
             numeric=numeric,
             categorical=categorical,
             levels=levels,
@@ -105,6 +95,10 @@ class ColumnEncoder:
     def level_counts(self) -> list[int]:
         """How many codes each categorical column owns."""
         return [len(levels) + 1 for levels in self.levels]
+
+    @property
+    def n_levels(self) -> int:
+        return sum(self.level_counts)
 
     @cached_property
     def _codes(self) -> list[tuple[int, dict[Any, int]]]:
@@ -136,10 +130,10 @@ class ColumnEncoder:
             "as input."
         )
 
-    def check_withheld(self, X: Any, columns: Any) -> None:
-        """Refuse to withhold ``columns`` of the table ``X`` if the net already reads one."""
+    def check_withheld(self, X: Any, positions: Sequence[int]) -> None:
+        """Refuse to withhold some columns of the table ``X`` if the net already reads one."""
         read = {found: fitted for fitted, found in self.locate(X).items()}
-        for position in column_positions(X, columns) if np.size(columns) else []:
+        for position in positions:
             if position in read:
                 raise ValueError(
                     f"sensitive_columns names {self.names[read[position]]!r}, but the net that "
@@ -147,7 +141,7 @@ class ColumnEncoder:
                     "withhold it, or pass it as sensitive_features."
                 )
 
-    def transform(self, X: Any) -> EncodedTable:
+    def transform(self, X: Any) -> "EncodedTable":
         """Read ``X`` into numbers and codes."""
         X = as_table(X)
         where = self.locate(X)
@@ -159,17 +153,68 @@ class ColumnEncoder:
             rows, found = distinct(column_at(X, where[position]))
             other, known = self._codes[index]
             if unseen := [value for value in found if value not in known]:
-                _check_unseen(unseen, len(found), self.levels[index], self.names[position])
+                check_unseen(unseen, len(found), self.levels[index], self.names[position])
             codes[:, index] = np.array([known.get(v, other) for v in [*found, None]])[rows]
         return EncodedTable(self, values, codes)
 
 
+@dataclass(frozen=True, eq=False)
+class EncodedTable:
+    """The numeric columns in raw units (NaN where missing, perhaps sparse) and the level codes.
+
+    Scaling happens a batch at a time, in float64, so memory follows the raw data.
+    """
+
+    encoder: ColumnEncoder
+    values: Any
+    codes: NDArray[np.int32]
+
+    def __len__(self) -> int:
+        return len(self.codes)
+
+    def __getitem__(self, rows: Any) -> "EncodedTable":
+        return EncodedTable(self.encoder, self.values[rows], self.codes[rows])
+
+    def batch(
+        self, rows: Any = slice(None), dtype: torch.dtype = torch.float64, device: Any = "cpu"
+    ) -> Batch:
+        """The given rows (positions or a slice) as tensors."""
+        encoder = self.encoder
+        rows = np.arange(*rows.indices(len(self))) if isinstance(rows, slice) else np.asarray(rows)
+        dense = not sparse.issparse(self.values)
+        values = self.values.take(rows, axis=0) if dense else self.values[rows].toarray()
+        missing = np.isnan(values)
+        any_missing = missing.any()
+        if any_missing:
+            values = np.where(missing, encoder.median, values)
+        values -= encoder.center
+        values /= encoder.scale
+        if len(encoder.flagged):
+            values = np.hstack([values, missing[:, encoder.flagged]])
+        return Batch(
+            numeric=torch.from_numpy(values).to(device, dtype),
+            codes=torch.from_numpy(self.codes.take(rows, axis=0)).to(device, torch.int64),
+            n_levels=encoder.n_levels,
+            rows=rows,
+            missing=torch.from_numpy(missing).to(device) if any_missing else None,
+        )
+
+    def rows_at_once(self, most: int) -> int:
+        """How many rows, up to ``most``, may be dense at one time."""
+        width = self.encoder.n_numeric_inputs + self.codes.shape[1]
+        return max(1, min(most, _CELLS_AT_ONCE // width))
+
+    def chunks(self, most: int = 2048) -> Iterator[slice]:
+        """Slices that cover the table in pieces of bounded memory."""
+        size = self.rows_at_once(most)
+        return (slice(start, start + size) for start in range(0, len(self), size))
+
+
 def _warn_of_unnamed(names: list[Hashable]) -> None:
     if unnamed := [name for name in names if str(name).startswith("Unnamed: ")]:
-        warnings.warn(
+        warn(
             f"Column {unnamed[0]!r} had no name in its file, and is used as an input. A saved row "
-            "index or a separator at the end of each line is the usual cause: drop the column.",
-            stacklevel=2,
+            "index or a separator at the end of each line is the usual cause: drop the column."
         )
 
 
@@ -177,58 +222,6 @@ def _categorical_positions(X: Any, names: list[Hashable], kept: list[int], given
     listed = listed_categoricals(given, names)
     typed = isinstance(X, pd.DataFrame) or X.dtype.kind not in "biuf"
     return [j for j in kept if j in listed or (typed and is_categorical(column_at(X, j), names[j]))]
-
-
-def _levels(column: Any, name: Hashable, keep_all: bool) -> list[Any]:
-    rows, values = distinct(column)
-    limits.LEVELS.check(len(values), f"Column {name!r}")
-    if len(values) > max(100, 0.9 * len(rows)):
-        warnings.warn(
-            f"Column {name!r} has {len(values):,} levels in {len(rows):,} rows, so it looks like "
-            "an identifier and teaches the net nothing. Drop it.",
-            stacklevel=2,
-        )
-    _warn_of_twins(values, values, name)
-    if keep_all:
-        if isinstance(column.dtype, pd.CategoricalDtype):
-            values = column.dtype.categories.to_numpy().tolist()
-            limits.LEVELS.check(len(values), f"Column {name!r}")
-        return sorted([None, *values], key=_level_order)
-    counts = np.bincount(rows + 1, minlength=len(values) + 1)
-    levels = [v for v, n in zip([None, *values], counts, strict=True) if n >= _MIN_LEVEL_ROWS]
-    return sorted(levels, key=_level_order)
-
-
-def _level_order(level: Any) -> tuple[int, Any]:
-    """One order whatever the container: numbers, then text, then the missing level."""
-    if isinstance(level, int | float):
-        return 0, level
-    return 2 if level is None else 1, str(level)
-
-
-def _warn_of_twins(values: list[Any], known: list[Any], name: Hashable) -> None:
-    spelled = {spelling(level): level for level in known if isinstance(level, str)}
-    for value in values:
-        if isinstance(value, str) and (twin := spelled.get(spelling(value), value)) != value:
-            warnings.warn(
-                f"Column {name!r} has the levels {value!r} and {twin!r}, which differ only in "
-                f"{SLIPS}, and count as different. If they are one, clean the "
-                "column, for example with .str.strip().str.lower().",
-                stacklevel=2,
-            )
-            return
-
-
-def _check_unseen(unseen: list[Any], n_found: int, levels: list[Any], name: Hashable) -> None:
-    """Unseen levels are expected, unless they are known ones written in another way."""
-    _warn_of_twins(unseen, levels, name)
-    were_text = {isinstance(level, str) for level in levels if level is not None}
-    are_text = {isinstance(value, str) for value in unseen}
-    if len(unseen) == n_found and were_text and were_text.isdisjoint(are_text):
-        raise ValueError(
-            f"Column {name!r} had levels such as {levels[0]!r} at fit, and now has {unseen[0]!r}: "
-            "one is text and the other is not. Give the column the type that it had at fit."
-        )
 
 
 def _check_names(found: list[Hashable], expected: list[Hashable]) -> None:

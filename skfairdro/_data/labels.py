@@ -1,31 +1,38 @@
 """The user's class labels and class weights."""
 
-import warnings
 from collections.abc import Mapping
+from numbers import Real
 from typing import Any
 
 import numpy as np
 import pandas as pd
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 from sklearn.utils import column_or_1d
 from sklearn.utils.multiclass import check_classification_targets
 
+from skfairdro._data.columns import distinct
 from skfairdro._utils import limits
-from skfairdro._utils.text import SLIPS, spelling, target_name
+from skfairdro._utils.text import SLIPS, column_subject, count_of_rows, twins, warn
 from skfairdro._utils.types import Floats, Indices
 
 
-def read_labels(y: Any) -> NDArray[Any]:
+def read_labels(y: Any, name: str = "y", warn_of_shape: bool = False) -> NDArray[Any]:
     """``y`` as a 1-d array of the labels' own type, with none missing."""
-    subject = target_name(y)
+    subject = column_subject(y, name)
     typed = isinstance(y, pd.Series | list | tuple) and not isinstance(
         getattr(y, "dtype", None), np.dtype
     )
-    labels = column_or_1d(np.asarray(y, dtype=object if typed else None), warn=True)
+    labels = np.asarray(y, dtype=object if typed else None)
+    if labels.ndim != 1 and labels.shape[1:] != (1,):
+        raise ValueError(
+            f"{subject} has shape {labels.shape}; y should be a 1d array, with one label for "
+            "each row."
+        )
+    labels = column_or_1d(labels, warn=True) if warn_of_shape else labels.ravel()
     if len(missing := np.flatnonzero(pd.isna(labels))):
         raise ValueError(
-            f"{subject} contains NaN: {len(missing):,} labels are missing, the first in row "
-            f"{missing[0]}. Drop those rows; empty rows in a file are the usual cause."
+            f"{subject} has missing values: it contains NaN in {count_of_rows(len(missing))}, "
+            f"the first in row {missing[0]}. Drop them; empty rows in a file are the usual cause."
         )
     if labels.dtype == object:
         kind = pd.api.types.infer_dtype(labels)
@@ -38,7 +45,7 @@ def read_labels(y: Any) -> NDArray[Any]:
 
 def find_classes(labels: NDArray[Any], y: Any) -> NDArray[Any]:
     """The sorted distinct labels: at least two, and not a continuous target."""
-    subject = target_name(y)
+    subject = column_subject(y)
     found = np.unique(labels) if labels.dtype.kind == "f" else pd.unique(labels)
     if found.dtype.kind == "f":
         check_classification_targets(np.tile(found[:1000], 2))
@@ -48,37 +55,48 @@ def find_classes(labels: NDArray[Any], y: Any) -> NDArray[Any]:
         raise ValueError(
             f"{subject} has one class, {classes.tolist()[0]!r}; a classifier needs at least two."
         )
-    _warn_of_slips([label for label in classes.tolist() if isinstance(label, str)], subject)
+    warn_of_slips(classes.tolist(), subject)
     return classes
 
 
-def _warn_of_slips(labels: list[str], subject: str) -> None:
-    spellings: dict[str, str] = {}
-    for label in labels:
-        if (twin := spellings.setdefault(spelling(label), label)) != label:
-            warnings.warn(
-                f"{subject} has the labels {twin!r} and {label!r}, which differ only in {SLIPS}, "
-                "and count as different classes.",
-                stacklevel=3,
-            )
-        elif len(labels) > 2 and label.strip() in ("", "?"):
-            warnings.warn(
-                f"{subject} has the label {label!r}, which counts as a class. If it stands for a "
-                "missing label, drop those rows.",
-                stacklevel=3,
-            )
-
-
-def class_indices(labels: NDArray[Any], classes: NDArray[Any]) -> Indices:
-    """Each label's position among ``classes``."""
-    rows, found = pd.factorize(labels.astype(np.float64) if labels.dtype.kind == "f" else labels)
-    known = {label: index for index, label in enumerate(classes.tolist())}
-    if unknown := [label for label in found.tolist() if label not in known]:
-        raise ValueError(
-            f"y has the labels {unknown[:5]}, which are not among the model's classes "
-            f"{classes.tolist()[:20]}."
+def warn_of_slips(labels: list[Any], subject: str) -> None:
+    """Warn of class labels that look like one label typed in two ways, or like no label."""
+    for first, second, *_ in twins(labels)[:1]:
+        warn(
+            f"{subject} has the labels {first!r} and {second!r}, which differ only in {SLIPS}, "
+            "and count as different classes. If they are the same, clean them."
         )
-    return np.array([known[label] for label in found.tolist()], dtype=np.intp)[rows]
+    for label in labels if len(labels) > 2 else ():
+        if isinstance(label, str) and label.strip() in ("", "?"):
+            warn(
+                f"{subject} has the label {label!r}, which counts as a class. If it stands for a "
+                "missing label, drop those rows."
+            )
+
+
+def distinct_labels(y: Any, name: str) -> tuple[Indices, list[Any]]:
+    """Each row's code, and the distinct class labels that the codes point into."""
+    codes, found = distinct(read_labels(y, name))
+    if any(isinstance(label, Real) and not float(label).is_integer() for label in found[:1000]):
+        raise ValueError(
+            f"{column_subject(y, name)} holds continuous values such as {found[:3]}, where class "
+            "labels are needed. Pass the output of predict, or apply a threshold."
+        )
+    limits.CLASSES.check(len(found), column_subject(y, name))
+    return codes, found
+
+
+def class_indices(y: Any, classes: ArrayLike, name: str = "y", whose: str = "") -> Indices:
+    """Each label's position among ``classes``."""
+    codes, found = distinct_labels(y, name)
+    known = {label: index for index, label in enumerate(np.asarray(classes, object).tolist())}
+    if unknown := [label for label in found if label not in known]:
+        raise ValueError(
+            f"{column_subject(y, name)} has the labels {unknown[:5]}, which are not among the "
+            f"{whose}classes {list(known)[:20]}. Spell them the same, with no stray spaces, "
+            "letter case or dots, or drop those rows."
+        )
+    return np.array([known[label] for label in found], dtype=np.intp)[codes]
 
 
 def class_weights(class_weight: Any, classes: NDArray[Any], y: Indices, weight: Floats) -> Floats:

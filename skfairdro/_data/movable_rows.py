@@ -1,6 +1,6 @@
 """The user's rows, moved, in the container that they came in."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -8,7 +8,10 @@ import pandas as pd
 from numpy.typing import NDArray
 from scipy import sparse
 
-from skfairdro._data.columns import as_table, column_names, densify, number_block
+from skfairdro._data.columns import number_block
+from skfairdro._data.containers import as_table, densify, indexable, take_rows, write_columns
+from skfairdro._data.encoder import ColumnEncoder
+from skfairdro._data.movement import Movement
 from skfairdro._utils.types import Floats, Indices, Mask
 
 
@@ -17,25 +20,30 @@ class MovableRows:
     """A table, and the raw ``values`` of the columns at ``positions``, which move."""
 
     X: Any
-    positions: Indices
+    positions: list[int]
     scale: Floats
     values: Any
     dtype: Any
 
     @classmethod
-    def read(cls, X: Any, positions: Indices, scale: Floats, keep_single: bool) -> "MovableRows":
+    def read(
+        cls, X: Any, encoder: ColumnEncoder, movement: Movement, keep_single: bool = True
+    ) -> "MovableRows":
         """Moved cells are float64, or with ``keep_single`` float32 where all of them were."""
-        table = as_table(X)
-        names = column_names(table)
-        values = number_block(table, positions.tolist(), [names[j] for j in positions])
-        if sparse.issparse(X):
-            X = X.tocsr()
-        elif not hasattr(X, "get_columns"):
-            X = table
-        frame = isinstance(table, pd.DataFrame)
-        dtypes = set(table.dtypes.iloc[positions]) if frame else {X.dtype}
+        X, table = indexable(X), as_table(X)
+        where = encoder.locate(table)
+        positions = [where[j] for j in movement.positions]
+        values = number_block(table, positions, movement.names)
+        dtypes = set(table.dtypes.iloc[positions]) if isinstance(table, pd.DataFrame) else {X.dtype}
         single = keep_single and dtypes == {np.dtype(np.float32)}
-        return cls(X, positions, scale, values, np.float32 if single else np.float64)
+        return cls(X, positions, movement.scale, values, np.float32 if single else np.float64)
+
+    def __len__(self) -> int:
+        return self.values.shape[0]
+
+    def __getitem__(self, rows: slice) -> "MovableRows":
+        X = take_rows(self.X, np.arange(*rows.indices(len(self))))
+        return replace(self, X=X, values=self.values[rows])
 
     def movable(self) -> Mask:
         """Which cells are not missing."""
@@ -61,25 +69,11 @@ class MovableRows:
         old, new = self._moved(rows, delta)
         return np.nan_to_num((new - old) / self.scale)
 
-    def shifted(self, rows: Any, delta: Any) -> Any:
-        """A copy of the given rows, moved by ``delta``."""
-        new = self._moved(rows, delta)[1]
-        if isinstance(self.X, pd.DataFrame):
-            frame = self.X.iloc[rows].reset_index(drop=True)
-            frame.isetitem(self.positions.tolist(), new)
-            return frame
-        if hasattr(self.X, "get_columns"):
-            columns = [self.X.to_series(int(j)) for j in self.positions]
-            return self.X[rows].with_columns(
-                type(column)(column.name, values, nan_to_null=column.null_count() > 0)
-                for column, values in zip(columns, new.T, strict=True)
-            )
-        if sparse.issparse(self.X):
-            kept = self.X[rows].astype(self.dtype)
-            kept.data[np.isin(kept.indices, self.positions)] = 0
-            moved = sparse.csr_array(new)
-            columns = self.positions[moved.indices].astype(moved.indices.dtype)
-            return kept + type(kept)((moved.data, columns, moved.indptr), shape=kept.shape)
-        array = self.X[rows].astype(self.dtype if self.X.dtype.kind in "biuf" else object)
-        array[:, self.positions] = new
-        return array
+    def shifted(self, rows: Indices, delta: Any = 0) -> Any:
+        """A copy of the given rows, moved by at most ``delta``."""
+        return write_columns(take_rows(self.X, rows), self.positions, self._moved(rows, delta)[1])
+
+    def noisy(self, rows: Indices, noise: Floats) -> Any:
+        """The same, rounded to the nearest value: a model must see a function of the sum alone."""
+        values = (densify(self.values[rows]) + noise * self.scale).astype(self.dtype)
+        return write_columns(take_rows(self.X, rows), self.positions, values)

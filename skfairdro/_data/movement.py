@@ -10,17 +10,15 @@ import torch
 from torch import Tensor
 
 from skfairdro._data.batch import Batch
-from skfairdro._data.columns import positions_of
 from skfairdro._data.encoder import ColumnEncoder
-from skfairdro._models.packing import saved
+from skfairdro._data.names import positions_of
 from skfairdro._utils.types import Floats, Indices
 from skfairdro._utils.validation import NONE, POSITIVE, check_parameters, instance, options
 
 FEATURE_SCALE = NONE | options("std") | instance((Mapping, pd.Series), "a dict of units by column")
 
 
-@saved("movement")
-@dataclass
+@dataclass(frozen=True, eq=False)
 class Movement:
     """The columns that may move. A move of 1 changes a raw value by the column's ``scale``."""
 
@@ -59,6 +57,17 @@ class Movement:
             fixed=[name for j, name in enumerate(encoder.names) if j not in moving],
         )
 
+    @property
+    def units(self) -> dict[Hashable, float]:
+        """For each column that moves, the raw change that counts as a move of one."""
+        return dict(zip(self.names, self.scale.tolist(), strict=True))
+
+    def on_inputs(self, delta: Floats, n_inputs: int) -> Floats:
+        """Moves as changes to a batch's numeric part, with zeros for the inputs that stay."""
+        changes = np.zeros((len(delta), n_inputs))
+        changes[:, self.columns] = delta * self.step
+        return changes
+
     def apply(self, batch: Batch, delta: Tensor) -> Batch:
         """``batch`` moved by ``delta`` (rows by movable columns). Missing cells stay."""
         numeric = batch.numeric
@@ -74,7 +83,7 @@ class Movement:
 def _listed_scales(encoder: ColumnEncoder, units: dict[Any, Any]) -> Floats:
     scale = np.zeros(len(encoder.numeric))
     for column, unit in units.items():
-        (position,) = positions_of([column], encoder.names, "feature_scale")
+        position, *_ = positions_of([column], encoder.names, "feature_scale")
         if position not in encoder.numeric:
             kind = "withheld from the net" if position in encoder.withheld else "categorical"
             raise ValueError(

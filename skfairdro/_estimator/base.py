@@ -3,28 +3,30 @@
 import copy
 import os
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, nullcontext
-from dataclasses import replace
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from operator import attrgetter
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any, ClassVar, cast
 
 import joblib
 import numpy as np
 import pandas as pd
 import torch
 from numpy.typing import NDArray
-from sklearn.base import BaseEstimator
 from sklearn.utils.validation import check_is_fitted, validate_data
 from torch import nn
 
-from skfairdro._data.batch import EncodedTable
-from skfairdro._data.columns import as_table
-from skfairdro._data.containers import check_aligned
-from skfairdro._data.encoder import ColumnEncoder
-from skfairdro._models.forward import is_linear, predict_logits
-from skfairdro._models.modules import adopt_module, check_unchanged, resolve_device, seeded_globally
-from skfairdro._models.packing import dump_state, load_state, pack
+from skfairdro._data.containers import as_table, check_aligned
+from skfairdro._data.encoder import ColumnEncoder, EncodedTable
+from skfairdro._estimator.saving import dump_state, load_state
+from skfairdro._models.info import DescribedModel, ModelInfo, Role, describe
+from skfairdro._models.modules import adopt_module, check_unchanged, resolve_device
+from skfairdro._models.net import FittedNet
+from skfairdro._models.packing import pack
+from skfairdro._models.predictions import Predictions
 from skfairdro._models.threads import threads_for
+from skfairdro._models.verdict import FairnessResult
 from skfairdro._training.checkpoint import (
     Checkpoint,
     method_states,
@@ -32,11 +34,11 @@ from skfairdro._training.checkpoint import (
     restore_methods,
     restore_optimizer,
 )
-from skfairdro._training.extras import Host, TrainingMethod
-from skfairdro._training.loop import TrainingLoop
+from skfairdro._training.extras import TrainingExtras
+from skfairdro._training.loop import TrainingLoop, training_precision
 from skfairdro._training.losses import CrossEntropy, Loss
 from skfairdro._training.schedule import Schedule
-from skfairdro._training.state import TrainingState
+from skfairdro._training.state import TrainingMethod, TrainingState
 from skfairdro._utils.types import Floats
 from skfairdro._utils.validation import (
     BOOLEAN,
@@ -45,40 +47,61 @@ from skfairdro._utils.validation import (
     Rule,
     check_parameters,
     check_sample_weight,
+    draw_seed,
+    inherited,
     instance,
     integer,
     number,
     options,
     sequence,
 )
-from skfairdro.networks import TabularNet
 from skfairdro.networks._build import ARCHITECTURES, build_network
 
+_PRIVATE_STATE = ("_net", "_fairness", "_carried", "_encoder", "_movement")
+_ARCHITECTURE = Rule(
+    options(*ARCHITECTURES).description, lambda name: options(*ARCHITECTURES).accepts(name)
+)
 
-class NetEstimator(BaseEstimator):
-    """An estimator that owns a net. Subclasses list the shared parameters in ``__init__``."""
 
-    hidden_layer_sizes: Any
-    module: Any
-    categorical_features: Any
-    max_epochs: int | str
-    batch_size: int | str
-    learning_rate: float | str
-    weight_decay: float
-    shrinkage: float
-    callbacks: Any
-    device: Any
-    warm_start: bool
-    checkpoint: Any
-    random_state: Any
-    verbose: int
+def declared(path: str) -> Any:
+    """A fitted attribute that is read from the estimator's ``ModelInfo``, so it is never stale."""
 
-    _cut = 0.0
-    _n_outputs = 1
-    _n_classes = 0
+    def read(model: DescribedModel) -> Any:
+        value = attrgetter(path)(describe(model))
+        if value is None and "." not in path:
+            raise AttributeError(f"{type(model).__name__} has no {path} until it is fitted.")
+        return value.copy() if isinstance(value, np.ndarray | pd.DataFrame) else value
+
+    return property(read, doc=":meta private:")
+
+
+@dataclass(repr=False, eq=False, kw_only=True)
+class NetEstimator(DescribedModel):
+    """An estimator that owns a net. Its fields are the parameters that all estimators share."""
+
+    hidden_layer_sizes: Any = (64, 32)
+    module: Any = "mlp"
+    categorical_features: Any = "from_dtype"
+    max_epochs: int | str = "auto"
+    batch_size: int | str = "auto"
+    learning_rate: float | str = "auto"
+    weight_decay: float = 0.1
+    shrinkage: float = 1.0
+    callbacks: Any = None
+    device: Any = "cpu"
+    warm_start: bool = False
+    checkpoint: Any = None
+    random_state: Any = None
+    verbose: int = 0
+
+    _net = cast(FittedNet | None, None)
+    _fairness = cast(FairnessResult | None, None)
+
+    encoder_ = declared("encoder")
+    module_ = declared("net.module")
     _rules: ClassVar[dict[str, Rule]] = {
         "hidden_layer_sizes": sequence(integer(1)) | integer(1),
-        "module": options(*ARCHITECTURES) | instance(nn.Module, "an instance of torch.nn.Module"),
+        "module": _ARCHITECTURE | instance(nn.Module, "an instance of torch.nn.Module"),
         "max_epochs": options("auto") | integer(0),
         "batch_size": options("auto") | integer(1),
         "learning_rate": options("auto") | POSITIVE,
@@ -100,30 +123,29 @@ class NetEstimator(BaseEstimator):
         tags.input_tags.sparse = True
         return tags
 
+    def __skfairdro_info__(self) -> ModelInfo:
+        net = self._net
+        return ModelInfo(Role.NET, net, net.encoder if net else None, result=self._fairness)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "module_" and self._net is not None:
+            name, value = "_net", replace(self._net, module=value)
+        super().__setattr__(name, value)
+
     def __getstate__(self) -> dict[str, Any]:
-        return dump_state(vars(self))
+        return dump_state(self.__dict__)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        self.__dict__.update(load_state(state))
+        self.__dict__.update(load_state(type(self), state))
 
     def _check_parameters(self) -> None:
-        check_parameters(self._rules, vars(self))
+        check_parameters(inherited(type(self), "_rules"), vars(self))
 
     def _fit(
-        self,
-        X: Any,
-        y: Any,
-        *,
-        sample_weight: Any = None,
-        sensitive_features: Any = None,
-        host: Host | None = None,
-    ) -> dict[str, Any]:
-        """Train the net with the host's methods. Returns the fairness of the host's predictions."""
-        with self._fitting(resume=self.warm_start):
-            X, y, weight = self._read(X, y, sample_weight)
-            table = self._start(X)
-            self._train(table, y, weight, host.methods(self) if host else [])
-        return {}
+        self, X: Any, y: Any, sample_weight: Any, sensitive_features: Any, extras: TrainingExtras
+    ) -> FairnessResult:
+        """Fit with a wrapper's ``extras``. Returns the verdict on that wrapper's predictions."""
+        raise NotImplementedError
 
     @contextmanager
     def _fitting(self, resume: bool) -> Iterator[None]:
@@ -132,23 +154,24 @@ class NetEstimator(BaseEstimator):
         before = dict(vars(self))
         if not resume:
             for name in before:
-                if name in ("_cut", "_carried") or (name.endswith("_") and name[0] != "_"):
+                if name in _PRIVATE_STATE or (name.endswith("_") and name[0] != "_"):
                     delattr(self, name)
+        if "seed_" not in vars(self):
+            self.seed_ = draw_seed(self.random_state)
         try:
             yield
         except BaseException:
-            self.__dict__.clear()
-            self.__dict__.update(before)
+            self.__dict__ = before
             raise
 
-    def _read(self, X: Any, y: Any, sample_weight: Any) -> tuple[Any, NDArray[Any], NDArray[Any]]:
+    def _read(self, X: Any, y: Any, sample_weight: Any) -> tuple[Any, NDArray[Any], Floats]:
         """Check what ``fit`` received: X as a table, the encoded targets, the sample weights."""
         if y is None:
             raise ValueError(
                 f"{type(self).__name__} requires y to be passed, but the target y is None."
             )
         table = as_table(X)
-        if not hasattr(self, "encoder_"):
+        if describe(self).encoder is None:
             validate_data(self, table, skip_check_array=True)
         target = self._encode_target(y)
         weight = check_sample_weight(sample_weight, table.shape[0])
@@ -158,100 +181,93 @@ class NetEstimator(BaseEstimator):
         return table, target, weight
 
     def _encode_target(self, y: Any) -> NDArray[Any]:
-        """The targets as the loss takes them. Sets ``_n_outputs`` if that is not one."""
+        """The targets as the loss takes them."""
         raise NotImplementedError
 
     def _loss(self) -> Loss:
         return CrossEntropy()
 
-    def _draw_seed(self) -> int:
-        """One integer from ``random_state``, which is left as it was."""
-        source = copy.deepcopy(self.random_state)
-        if isinstance(source, np.random.RandomState):
-            return int(source.randint(2**31))
-        return int(np.random.default_rng(source).integers(2**31))
+    @property
+    def _epochs_done(self) -> int:
+        return len(vars(self).get("history_", ()))
 
-    def _start(self, X: Any, withheld: Any = (), stream: bool = False) -> EncodedTable:
-        """Set ``encoder_``, ``module_`` and ``seed_``, or keep them to resume; encode ``X``."""
+    def _start(
+        self, X: Any, extras: TrainingExtras, withheld: Sequence[int] = (), stream: bool = False
+    ) -> tuple[FittedNet, EncodedTable]:
+        """The net to train, which is new unless this fit resumes another; and ``X`` for it."""
         device = resolve_device(self.device)
-        layer_sizes = np.atleast_1d(self.hidden_layer_sizes).tolist()
-        if hasattr(self, "module_"):
-            self.module_: nn.Module = copy.deepcopy(self.module_).to(device)
-            check_unchanged(self.module_, self.module, layer_sizes)
-            table = self._encode(X)
-            self.encoder_.check_withheld(X, withheld)
-            return table
+        sizes = np.atleast_1d(self.hidden_layer_sizes).tolist()
         built_in = isinstance(self.module, str)
-        if not hasattr(self, "seed_"):
-            self.seed_ = self._draw_seed()
-        self.encoder_: ColumnEncoder = ColumnEncoder.fit(
-            X, self.categorical_features, standardize=built_in, withheld=withheld, stream=stream
-        )
-        table = self.encoder_.transform(X)
-        if built_in:
-            self.module_ = build_network(
-                self.module,
-                self.encoder_.n_numeric_inputs,
-                self.encoder_.level_counts,
-                layer_sizes,
-                self._n_outputs,
-                self.seed_,
-            ).to(device, torch.float64)
+        if (net := self._net) is not None:
+            check_unchanged(net.module, self.module, sizes)
+            encoder, table = net.encoder, self._encode(X, net.encoder)
+            encoder.check_withheld(X, withheld)
         else:
-            self.module_ = adopt_module(self.module, table, self._n_classes, device, self.seed_)
-        self.module_.eval()
-        return table
+            encoder = ColumnEncoder.fit(X, self.categorical_features, built_in, withheld, stream)
+            table = encoder.transform(X)
+        if built_in and not self._epochs_done:
+            table = replace(table, encoder=extras.rescale(encoder))
+        classes = vars(self).get("classes_")
+        n_classes = 0 if classes is None else len(classes)
+        if net is not None:
+            module = copy.deepcopy(net.module).to(device)
+        elif built_in:
+            shape = encoder.n_numeric_inputs, encoder.level_counts, sizes
+            module = build_network(
+                self.module, *shape, n_classes if n_classes > 2 else 1, self.seed_
+            )
+            module.to(device, torch.float64).eval()
+        else:
+            module = adopt_module(self.module, table, n_classes, device, self.seed_)
+        return FittedNet(table.encoder, module, classes, self.seed_), table
 
     def _train(
         self,
+        net: FittedNet,
         table: EncodedTable,
         y: NDArray[Any],
         weight: Floats,
         methods: Sequence[TrainingMethod],
         stream: bool = False,
     ) -> None:
-        """Run the epochs, or with ``stream`` one pass that carries on from the last chunk."""
-        carried = getattr(self, "_carried", {})
+        """Train a net from ``_start`` in place; with ``stream``, by one more pass."""
+        carried = vars(self).get("_carried", {})
         schedule = Schedule.plan(
             len(table),
-            self._n_classes,
+            net.n_classes,
             1 if stream else self.max_epochs,
             self.batch_size,
             self.learning_rate,
             max((method.min_steps for method in methods), default=0),
-            is_linear(self.module_),
+            net.architecture.linear_layer is not None,
         )
         n_rows = len(table) + (carried.get("rows", 0) if stream else 0)
         if stream:
             schedule = replace(schedule, steps_before=carried.get("steps", 0))
-        if not hasattr(self, "history_"):
+        if not self._epochs_done:
             self.history_ = pd.DataFrame({"epoch": [], "train_loss": []})
         self.n_iter_ = 0
-        if not schedule.n_epochs or not any(p.requires_grad for p in self.module_.parameters()):
+        if not schedule.n_epochs or not any(p.requires_grad for p in net.module.parameters()):
             return
         restore_methods(methods, carried.get("methods", {}))
-        checkpoint = None if stream else self._checkpoint(table, y, weight, methods)
-        with self._training_precision(), threads_for(self.module_):
+        checkpoint = None if stream else self._checkpoint(net, table, y, weight, methods)
+        with training_precision(net), threads_for(net.module):
             training = TrainingState(
-                self.module_,
+                net,
                 table,
                 y,
                 weight,
-                n_classes=self._n_classes,
                 loss=self._loss(),
                 methods=methods,
                 schedule=schedule,
                 shrinkage=self.shrinkage,
                 rows_seen=n_rows,
-                seed=self.seed_,
-                cut=self._cut,
             )
-            net = TrainingLoop(
-                training, self.weight_decay, self.callbacks, self.verbose
-            ).initialize()
+            loop = TrainingLoop(training, self.weight_decay, self.callbacks, self.verbose)
+            loop.initialize()
             if stream and "optimizer" in carried:
                 restore_optimizer(training.optimizer, carried["optimizer"])
-            epochs = pd.DataFrame(net.train(checkpoint))
+            epochs = pd.DataFrame(loop.train(checkpoint))
         self._carried = {
             "methods": carried.get("methods", {}) | method_states(methods),
             "steps": carried.get("steps", 0) + training.step,
@@ -264,21 +280,13 @@ class NetEstimator(BaseEstimator):
         earlier = [self.history_] if len(self.history_) else []
         self.history_ = pd.concat([*earlier, epochs], ignore_index=True)
 
-    @contextmanager
-    def _training_precision(self) -> Iterator[None]:
-        """A built-in net trains in float32 and predicts in float64; the user's keeps its dtype."""
-        built_in = isinstance(self.module_, TabularNet)
-        if built_in:
-            self.module_.float()
-        with nullcontext() if built_in else seeded_globally(self.seed_), torch.enable_grad():
-            yield
-        self.module_.zero_grad()
-        self.module_.eval()
-        if built_in:
-            self.module_.double()
-
     def _checkpoint(
-        self, table: EncodedTable, y: Any, weight: Any, methods: Sequence[TrainingMethod]
+        self,
+        net: FittedNet,
+        table: EncodedTable,
+        y: Any,
+        weight: Any,
+        methods: Sequence[TrainingMethod],
     ) -> Checkpoint | None:
         if self.checkpoint is None:
             return None
@@ -286,19 +294,21 @@ class NetEstimator(BaseEstimator):
             raise ValueError("checkpoint needs a random_state, to resume the same fit. Set one.")
         ignored = ("callbacks", "checkpoint", "device", "module", "verbose")
         settings = {k: v for k, v in self.get_params(deep=False).items() if k not in ignored}
-        weights = dict(self.module_.state_dict())
-        identity = [settings, weights, table.values, table.codes, y, weight]
+        identity = [settings, dict(net.module.state_dict()), table.values, table.codes, y, weight]
         identity += [[type(method).__name__, vars(method)] for method in methods]
         return Checkpoint(Path(self.checkpoint), joblib.hash(pack(identity)))
 
-    def _encode(self, X: Any) -> EncodedTable:
+    def _encode(self, X: Any, encoder: ColumnEncoder) -> EncodedTable:
         """Check new rows against the columns seen at fit, and encode them."""
-        check_is_fitted(self, "encoder_")
         X = as_table(X)
-        by_name = isinstance(X, pd.DataFrame) and hasattr(self, "feature_names_in_")
-        if not by_name and (not self.encoder_.withheld or X.shape[1] == self.n_features_in_):
+        by_name = isinstance(X, pd.DataFrame) and "feature_names_in_" in vars(self)
+        if not by_name and (not encoder.withheld or X.shape[1] == self.n_features_in_):
             validate_data(self, X, reset=False, skip_check_array=True)
-        return self.encoder_.transform(X)
+        return encoder.transform(X)
 
-    def _logits(self, table: EncodedTable) -> Floats:
-        return predict_logits(self.module_, table)
+    def _predictions(self, X: Any) -> Predictions:
+        """The net's answers. It is read once, as another thread may publish a new one."""
+        if (net := self._net) is None:
+            check_is_fitted(self, "encoder_")
+        assert net is not None
+        return net.predictions(self._encode(X, net.encoder))

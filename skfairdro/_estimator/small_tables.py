@@ -9,9 +9,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from skfairdro._data.batch import EncodedTable
-from skfairdro._data.columns import densify
-from skfairdro._data.containers import take_rows
+from skfairdro._data.containers import densify, take_rows
+from skfairdro._data.encoder import EncodedTable
 from skfairdro._utils.types import Floats
 
 _ONE_BATCH = 128

@@ -1,128 +1,195 @@
-"""What the estimators with an ``estimator=`` parameter share: cloning it, and fitting it."""
+"""The base of the estimators with an ``estimator`` parameter: one switch over what that may be."""
 
 import copy
-import inspect
-from collections.abc import Iterable
+from collections.abc import Mapping
+from dataclasses import replace
+from enum import Enum
 from typing import Any
 
 import numpy as np
-from sklearn import get_config
+from numpy.typing import NDArray
 from sklearn.base import clone
 from sklearn.frozen import FrozenEstimator
-from sklearn.pipeline import Pipeline
 from sklearn.utils import get_tags
-from sklearn.utils.metadata_routing import get_routing_for_object
-from sklearn.utils.validation import check_is_fitted, has_fit_parameter
+from sklearn.utils.validation import check_is_fitted
 
+from skfairdro._data.containers import check_aligned
+from skfairdro._data.encoder import ColumnEncoder, EncodedTable
+from skfairdro._data.movement import Movement
 from skfairdro._estimator.base import NetEstimator
-from skfairdro._training.extras import Host
+from skfairdro._estimator.routing import fit_keywords
+from skfairdro._estimator.small_tables import repeat_weighted, sort_small
+from skfairdro._models.info import ModelInfo, Role, describe
+from skfairdro._models.net import FittedNet
+from skfairdro._models.paths import type_columns
+from skfairdro._models.verdict import FairnessResult
+from skfairdro._training.extras import TrainingExtras
+from skfairdro._utils.types import Estimator, Floats, Model
+from skfairdro._utils.validation import NONE, Rule, defaults, draw_seed
 
 NET_PARAMETERS = (
     *("hidden_layer_sizes", "module", "max_epochs", "batch_size", "learning_rate"),
     *("weight_decay", "shrinkage", "callbacks", "device", "checkpoint"),
 )
-_NET_STATE = ("encoder_", "module_", "history_", "n_iter_", "_cut")
-_COLUMN_STATE = ("n_features_in_", "feature_names_in_")
 
 
-def owns_net(estimator: Any) -> bool:
-    """Whether ``estimator`` is one of ours that predicts with its net, and so not a wrapper."""
-    return isinstance(estimator, NetEstimator) and not hasattr(estimator, "estimator")
+class Wrapped(Enum):
+    """What a wrapper works on, and why some of the wrapper's parameters then have no effect."""
+
+    NOTHING = "the wrapper trains a net of its own"
+    OUR_NET = "the net and its training belong to {}"
+    FROZEN = "a frozen estimator is not trained"
+    FOREIGN = "{} is trained by its own fit"
 
 
-def refuse_options(wrapper: Any, names: Iterable[str], reason: str) -> None:
-    """Refuse any of the parameters ``names`` that is not at its default, for ``reason``."""
-    parameters = inspect.signature(type(wrapper).__init__).parameters
-    for name in names:
-        value = getattr(wrapper, name)
-        default = parameters[name].default if name in parameters else value
-        if value is not default and not np.array_equal(np.array(value, dtype=object), default):
-            elsewhere = (
-                "" if wrapper.estimator is None else ", or set it on an estimator that has it"
-            )
-            raise ValueError(
-                f"{name} cannot apply: {reason}. Leave it at its default, {default!r}{elsewhere}."
-            )
+def estimator_rule(kind: str) -> Rule:
+    """None, or a scikit-learn model that does not declare itself of another ``kind``."""
+
+    def accepts(value: Any) -> bool:
+        if isinstance(value, type) or not (hasattr(value, "fit") and hasattr(value, "predict")):
+            return False
+        declared = get_tags(value).estimator_type if hasattr(value, "__sklearn_tags__") else None
+        return declared in (None, kind)
+
+    return NONE | Rule(
+        f"an instance of a scikit-learn {kind} (a torch module goes in module)", accepts
+    )
 
 
-def refuse_changed_estimator(wrapper: Any) -> None:
-    """Refuse a warm start round another kind of ``estimator`` than the one that was fitted."""
-    fitted = getattr(wrapper, "estimator_", None)
-    if hasattr(wrapper, "encoder_") and type(fitted) is not type(wrapper.estimator):
-        raise ValueError(
-            "estimator has changed since the fit that this one continues. Fit once with "
-            "warm_start=False to start afresh."
-        )
+class Wrapper(NetEstimator):
+    """Works on a net of its own, on one of our estimators, or on any other, fitted or frozen."""
 
+    estimator: Any
+    estimator_: Any
+    feature_scale: Any
 
-def follow_input_tags(tags: Any, estimator: Any) -> Any:
-    """``tags``, accepting missing values and sparse input only as ``estimator`` does."""
-    if hasattr(estimator, "__sklearn_tags__"):
-        inner = get_tags(estimator).input_tags
-        tags.input_tags.allow_nan, tags.input_tags.sparse = inner.allow_nan, inner.sparse
-    return tags
+    _movement: Movement
+    _encoder: ColumnEncoder | None = None  # the types of the columns, where there is no net
 
+    feature_scale_ = property(lambda self: self._movement.units, doc=":meta private:")
+    fixed_features_ = property(lambda self: list(self._movement.fixed), doc=":meta private:")
 
-def adopt_frozen_classes(wrapper: Any) -> None:
-    """A frozen ``estimator`` knows its classes; the rows at hand need not show them all."""
-    if isinstance(wrapper.estimator, FrozenEstimator):
-        check_is_fitted(wrapper.estimator.estimator)
-        if hasattr(wrapper.estimator, "classes_"):
-            wrapper.classes_ = np.asarray(wrapper.estimator.classes_)
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        if hasattr(self.estimator, "__sklearn_tags__"):
+            inner = get_tags(self.estimator).input_tags
+            tags.input_tags.allow_nan, tags.input_tags.sparse = inner.allow_nan, inner.sparse
+        return tags
 
+    def __skfairdro_info__(self) -> ModelInfo:
+        info = super().__skfairdro_info__()
+        encoder = info.encoder or self._encoder
+        return replace(info, encoder=encoder, inner=vars(self).get("estimator_"))
 
-def seeded_clone(wrapper: Any) -> Any:
-    """A copy of the wrapper's ``estimator``, in which every unset seed follows the wrapper's."""
-    estimator: Any = clone(wrapper.estimator)
-    unset = [
-        name
-        for name, value in estimator.get_params().items()
-        if name.rpartition("__")[2] == "random_state" and value is None
-    ]
-    if wrapper.random_state is None or not unset:
+    @property
+    def _wrapped(self) -> Wrapped:
+        if self.estimator is None:
+            return Wrapped.NOTHING
+        if isinstance(self.estimator, FrozenEstimator):
+            return Wrapped.FROZEN
+        return Wrapped.OUR_NET if describe(self.estimator).role is Role.NET else Wrapped.FOREIGN
+
+    @property
+    def _frozen(self) -> Model:
+        return self.estimator.estimator
+
+    @property
+    def _net_parameters(self) -> Mapping[str, Any]:
+        """The parameters of whichever estimator trains the net."""
+        return vars(self.estimator if self._wrapped is Wrapped.OUR_NET else self)
+
+    def _idle_options(self) -> tuple[str, ...]:
+        """The parameters that can have no effect on this ``estimator``."""
+        return {
+            Wrapped.NOTHING: (),
+            Wrapped.OUR_NET: (*NET_PARAMETERS, "categorical_features"),
+        }.get(self._wrapped, (*NET_PARAMETERS, "warm_start"))
+
+    def _extras(self, n_rows: int) -> TrainingExtras:
+        """What this wrapper adds to the training of a net."""
+        raise NotImplementedError
+
+    def _fit_wrapped(
+        self, X: Any, y: Any, sample_weight: Any, sensitive_features: Any
+    ) -> tuple[NDArray[Any], Floats]:
+        """Fit or take over whatever is wrapped. Returns the encoded targets and their weights."""
+        self._refuse_idle_options()
+        if self._wrapped is Wrapped.FROZEN:
+            check_is_fitted(self._frozen)
+            if hasattr(self.estimator, "classes_"):  # the rows at hand need not show them all
+                self.classes_ = np.asarray(self.estimator.classes_)
+        table, target, weight = self._read(X, y, sample_weight)
+        check_aligned(X=table, sensitive_features=sensitive_features)
+        match self._wrapped:
+            case Wrapped.NOTHING:
+                self._fit_own_net(*repeat_weighted(table, target, weight))
+            case Wrapped.OUR_NET:
+                inner, extras = self._clone_estimator(), self._extras(len(target))
+                if "estimator_" in vars(self):  # a warm start
+                    parameters = inner.get_params(deep=False) | {"warm_start": True}
+                    inner = copy.deepcopy(self.estimator_).set_params(**parameters)
+                # The one call by which an estimator of this package trains another.
+                result = inner._fit(X, y, sample_weight, sensitive_features, extras)  # noqa: SLF001
+                self.estimator_, self.history_, self.n_iter_ = inner, inner.history_, inner.n_iter_
+                self._adopt(describe(inner).net, result)
+            case Wrapped.FROZEN:
+                self.estimator_ = self.estimator
+                self._use_frozen(X)
+            case Wrapped.FOREIGN:
+                self.estimator_ = self._fit_foreign(X, y, sample_weight, sensitive_features)
+                self._encoder = type_columns(self.estimator_, X, self.categorical_features)
+        return target, weight
+
+    def _fit_own_net(self, X: Any, target: NDArray[Any], weight: Floats) -> None:
+        extras = self._extras(len(target))
+        net, table = self._start(X, extras)
+        self._train_own_net(net, *sort_small(table, target, weight), extras)
+        self._net = net
+
+    def _train_own_net(
+        self, net: FittedNet, table: EncodedTable, y: Any, weight: Floats, extras: TrainingExtras
+    ) -> None:
+        self._train(net, table, y, weight, extras.methods(net, self._epochs_done))
+
+    def _adopt(self, net: FittedNet | None, result: FairnessResult | None) -> None:
+        """Keep what is needed of the estimator's net, and of the verdict on our predictions."""
+
+    def _use_frozen(self, X: Any) -> None:
+        self._encoder = type_columns(self.estimator, X, self.categorical_features)
+
+    def _fit_foreign(self, X: Any, y: Any, sample_weight: Any, groups: Any) -> Estimator:
+        estimator = self._clone_estimator()
+        # It may work in place.
+        estimator.fit(copy.deepcopy(X), y, **fit_keywords(estimator, sample_weight, groups))
         return estimator
-    return estimator.set_params(**dict.fromkeys(unset, wrapper._draw_seed()))
 
+    def _clone_estimator(self) -> Any:
+        """A copy of ``estimator``, in which every unset seed follows ours."""
+        estimator = clone(self.estimator)
+        unset = [
+            name
+            for name, value in estimator.get_params().items()
+            if name.rpartition("__")[2] == "random_state" and value is None
+        ]
+        if self.random_state is None or not unset:
+            return estimator
+        return estimator.set_params(**dict.fromkeys(unset, draw_seed(self.random_state)))
 
-def fit_inner_net(wrapper: Any, host: Host, X: Any, y: Any, **keywords: Any) -> None:
-    """Train the net that ``estimator`` owns under ``host``, and take over its verdict and net."""
-    inner = seeded_clone(wrapper)
-    if hasattr(wrapper, "estimator_"):  # a warm start
-        parameters = {**inner.get_params(deep=False), "warm_start": True}
-        inner = copy.deepcopy(wrapper.estimator_).set_params(**parameters)
-    vars(wrapper).update(inner._fit(X, y, host=host, **keywords), estimator_=inner)
-    share_net(wrapper, inner)
-
-
-def share_net(wrapper: Any, owner: Any) -> None:
-    """Give ``wrapper`` the net, columns and history of ``owner``."""
-    for name in (*_NET_STATE, *_COLUMN_STATE):
-        vars(wrapper).pop(name, None)
-        if hasattr(owner, name):
-            setattr(wrapper, name, getattr(owner, name))
-
-
-def fit_keywords(estimator: Any, sample_weight: Any, sensitive_features: Any) -> dict[str, Any]:
-    """What to pass on to ``estimator.fit``. Groups go only to an estimator that takes them."""
-    keywords = {}
-    if sample_weight is not None:
-        if (keyword := _keyword(estimator, "sample_weight")) is None:
+    def _refuse_idle_options(self) -> None:
+        """Refuse a parameter that is set but has no effect, and a warm start that cannot be one."""
+        info, default = describe(self), defaults(type(self))
+        if info.encoder is not None and type(info.inner) is not type(self.estimator):
             raise ValueError(
-                f"sample_weight was given, but the fit of {type(estimator).__name__} does not "
-                "take it. Leave it out; under metadata routing, request it."
+                "estimator has changed since the fit that this one continues. Fit once with "
+                "warm_start=False to start afresh."
             )
-        keywords[keyword] = sample_weight
-    if sensitive_features is not None and (keyword := _keyword(estimator, "sensitive_features")):
-        keywords[keyword] = sensitive_features
-    return keywords
-
-
-def _keyword(estimator: Any, name: str) -> str | None:
-    """How ``estimator.fit`` takes ``name``. Without routing, a Pipeline gives it to its end."""
-    if has_fit_parameter(estimator, name):
-        return name
-    if get_config()["enable_metadata_routing"]:
-        return name if get_routing_for_object(estimator).consumes("fit", [name]) else None
-    if isinstance(estimator, Pipeline) and (inner := _keyword(estimator[-1], name)):
-        return f"{estimator.steps[-1][0]}__{inner}"
-    return None
+        for name in filter(default.__contains__, self._idle_options()):
+            value = getattr(self, name)
+            if value is default[name] or np.array_equal(np.array(value, object), default[name]):
+                continue
+            reason = self._wrapped.value.format(type(self.estimator).__name__)
+            elsewhere = "" if self.estimator is None else ", or set it on an estimator that has it"
+            raise ValueError(
+                f"{name} cannot apply: {reason}. Leave it at its default, "
+                f"{default[name]!r}{elsewhere}."
+            )

@@ -12,22 +12,16 @@ from numpy.typing import NDArray
 from torch import nn
 
 from skfairdro._models.forward import tensor_options
+from skfairdro._models.predictions import decide
 from skfairdro._utils.types import Floats, Indices
-
-
-def decide(logits: Floats, cut: float) -> Indices:
-    """Class indices: the largest logit, or of two the second if it leads by over ``cut``."""
-    if logits.shape[1] == 2:
-        return (logits[:, 1] - logits[:, 0] > cut).astype(np.intp)
-    return logits.argmax(axis=1)
 
 
 @dataclass(frozen=True)
 class BlackBox:
     """The scores and decisions of ``model``, whatever it is. ``final`` is its last step."""
 
-    model: Any
-    final: Any
+    model: Any  # a model, or a bare torch module
+    final: object
     regression: bool
     response: str
 

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from skfairdro._data.batch import EncodedTable
-from skfairdro._models.forward import dense_input, tensor_options
+from skfairdro._data.encoder import EncodedTable
+from skfairdro._models.forward import tensor_options
 from skfairdro.networks import TabularNet
 
 
@@ -39,7 +39,7 @@ def adopt_module(
             "columns. To train it further, set warm_start=True on that estimator and fit again."
         )
     module = copy.deepcopy(module).to(device).eval()
-    inputs = dense_input(table.batch([0, 0], **tensor_options(module)))
+    inputs = table.batch([0, 0], **tensor_options(module)).dense()
     try:
         with torch.no_grad(), seeded_globally(seed):
             output = module(inputs)
@@ -61,11 +61,9 @@ def adopt_module(
 
 def check_unchanged(fitted: nn.Module, module: Any, layer_sizes: list[int]) -> None:
     """Refuse to resume a net whose architecture is no longer the one that is asked for."""
-    asked = (module, layer_sizes) if isinstance(module, str) else None
-    built = None
-    if isinstance(fitted, TabularNet):
-        built = fitted.spec["name"], fitted.spec["hidden_layer_sizes"]
-    if asked != built:
+    spec = fitted.spec if isinstance(fitted, TabularNet) else None
+    built = spec and (spec["name"], spec["hidden_layer_sizes"])
+    if built != ((module, layer_sizes) if isinstance(module, str) else None):
         raise ValueError(
             "module or hidden_layer_sizes has changed since the fit that this one continues. "
             "Fit once with warm_start=False to start afresh."

@@ -1,4 +1,4 @@
-"""Saved models: fitted state as plain values and numpy arrays, under a format version.
+"""Fitted state as plain values and numpy arrays, for saved models and checkpoints.
 
 A value that is not plain is saved as a dict with the key ``"__saved__"``, which names its kind.
 Private classes thus never appear in a file, and may be moved or renamed freely.
@@ -6,32 +6,31 @@ Private classes thus never appear in a file, and may be moved or renamed freely.
 
 import copy
 import dataclasses
-from collections.abc import Callable, Mapping
-from typing import Any, TypeVar
+from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 import pandas as pd
 import torch
 from torch import Tensor, nn
 
+from skfairdro._data.encoder import ColumnEncoder
+from skfairdro._data.movement import Movement
+from skfairdro._models.net import FittedNet
+from skfairdro._models.verdict import FairnessRequest, FairnessResult
 from skfairdro.networks import TabularNet
 from skfairdro.networks._build import build_network
 
-FORMAT_VERSION = 1
 _KIND = "__saved__"
-_RECORDS: dict[str, Any] = {}
-
-T = TypeVar("T", bound=type)
-
-
-def saved(name: str) -> Callable[[T], T]:
-    """Let a dataclass be saved by its fields. ``name`` and the fields are part of the format."""
-
-    def register(record: T) -> T:
-        _RECORDS[name] = record
-        return record
-
-    return register
+# Dataclasses that are saved by their fields. These names and the fields are part of the format; a
+# new field needs a default under which an older record behaves as it did.
+_RECORDS: dict[str, Any] = {
+    "columns": ColumnEncoder,
+    "movement": Movement,
+    "net": FittedNet,
+    "fairness_request": FairnessRequest,
+    "fairness_result": FairnessResult,
+}
 
 
 def pack(value: Any) -> Any:
@@ -156,24 +155,8 @@ def _convert_tensors(module: nn.Module, convert: Callable[[Any], Any]) -> nn.Mod
     converted = {
         id(tensor): convert(tensor)
         for part in module.modules()
-        for tensor in (*part._parameters.values(), *part._buffers.values())
+        # torch's public lists cannot hold weights that are already packed.
+        for tensor in (part._parameters | part._buffers).values()  # noqa: SLF001
         if tensor is not None and not nn.parameter.is_lazy(tensor)
     }
     return copy.deepcopy(module, memo=converted)
-
-
-def dump_state(attributes: Mapping[str, Any]) -> dict[str, Any]:
-    """An estimator's attributes as a state to pickle."""
-    return {**pack(dict(attributes)), "format_version": FORMAT_VERSION}
-
-
-def load_state(state: dict[str, Any]) -> dict[str, Any]:
-    """The attributes in a saved state. A newer format is refused."""
-    state = dict(state)
-    version = state.pop("format_version")
-    if version > FORMAT_VERSION:
-        raise ValueError(
-            f"This model was saved in format version {version}, and this release of skfairdro "
-            f"reads up to version {FORMAT_VERSION}. Upgrade skfairdro to open it."
-        )
-    return unpack(state)

@@ -1,5 +1,6 @@
-"""Wrappers and pipelines: what the final model is, and how each column of X reaches it."""
+"""How each column of X reaches a fitted model, and which ones it reads as categories."""
 
+import copy
 from collections import UserList
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
@@ -11,96 +12,82 @@ from sklearn import preprocessing as pre
 from sklearn.compose import ColumnTransformer
 from sklearn.frozen import FrozenEstimator
 from sklearn.impute import SimpleImputer
-from sklearn.model_selection import GridSearchCV, RandomizedSearchCV
 from sklearn.pipeline import Pipeline
 
-from skfairdro._estimator.base import NetEstimator
+from skfairdro._data.columns import holds_numbers
+from skfairdro._data.containers import (
+    as_table,
+    column_at,
+    column_names,
+    count_rows,
+    indexable,
+    take_rows,
+)
+from skfairdro._data.encoder import ColumnEncoder
+from skfairdro._data.names import is_from_dtype, listed_categoricals
+from skfairdro._models.stack import ModelStack, NestedModel, overridden
+from skfairdro._utils.types import Model
 
-# A package may not import its siblings, so the estimators are known by package and name.
-_OUR_ESTIMATORS = {
-    "fairness.ConstrainedNNClassifier",
-    "wdro.WDROBoundEstimator",
-    "wdro.WDROBoundRegressor",
-}
+_MANY_LEVELS = 100
 _ENCODERS = (pre.OneHotEncoder, pre.OrdinalEncoder, pre.TargetEncoder)
 
-# For each column of a step's input that is an affine function of a column of X: which, and how
-# steeply.
+# For each column of a step's input that is a function of one column of X: which, and how steeply.
+# The slope is NaN past a step that is not affine.
 Paths = dict[int, tuple[int, float]]
 
 
-def is_ours(model: Any) -> bool:
-    """Whether ``model`` is exactly one of our estimators that answer with a net or a model."""
-    top, package, *_ = [*type(model).__module__.split("."), ""]
-    return top == "skfairdro" and f"{package}.{type(model).__name__}" in _OUR_ESTIMATORS
-
-
-def overridden(estimator: Any) -> str | None:
-    """Why ``estimator`` may not compute what its type does: a method set on the instance."""
-    for name, value in getattr(estimator, "__dict__", {}).items():
-        if callable(value) and callable(getattr(type(estimator), name, None)):
-            return f"{type(estimator).__name__} has its own {name}, set on the instance."
-    return None
-
-
 @dataclass
-class Chain:
-    """A model as transformers and then a final estimator. ``reason`` is any doubt about that."""
+class ColumnPaths:
+    """What becomes of the columns of X, each known by its position.
 
-    steps: list[Any]
-    final: Any
-    reason: str | None = None
-
-    @classmethod
-    def unwrap(cls, model: Any) -> "Chain":
-        """Open pipelines, frozen estimators, searches and our own wrappers."""
-        chain = cls([], model)
-        while True:
-            outer = chain.final
-            if isinstance(outer, Pipeline):
-                *steps, chain.final = (step for _, step in outer.steps)
-                chain.steps += [step for step in steps if hasattr(step, "transform")]
-            elif isinstance(outer, FrozenEstimator):
-                chain.final = outer.estimator
-            elif isinstance(outer, GridSearchCV | RandomizedSearchCV):
-                chain.final = outer.best_estimator_
-            elif isinstance(outer, NetEstimator) and getattr(outer, "estimator_", None) is not None:
-                chain.final = outer.estimator_  # type: ignore[attr-defined]
-            else:
-                return chain
-            exact = type(outer) in (Pipeline, FrozenEstimator, GridSearchCV, RandomizedSearchCV)
-            doubt = overridden(outer) if exact or is_ours(outer) else unknown_model(outer)
-            chain.reason = chain.reason or doubt
-
-    def transform(self, X: Any) -> Any:
-        """What the final estimator receives."""
-        for step in self.steps:
-            X = step.transform(X)
-        return X
-
-
-def unknown_model(model: Any) -> str:
-    """The reason that a model of this type gets no upper bound."""
-    return (
-        f"{type(model).__name__} is not among the models that can be certified, which are known "
-        "by their exact type: our nets, linear models, MLPClassifier, MLPRegressor and skorch nets."
-    )
-
-
-@dataclass
-class Flow:
-    """What becomes of the columns of X, each known by its position."""
+    ``paths`` lead to the inputs of the model that decides; for a net of ours, to its numeric ones.
+    """
 
     paths: Paths = field(default_factory=dict)
     encoded: set[int] = field(default_factory=set)  # read as categories, so never moved
     blocked: dict[int, str] = field(default_factory=dict)  # pass an unknown step, and why
 
     @classmethod
-    def trace(cls, steps: Sequence[Any], names: list[Hashable]) -> "Flow":
-        """Follow the columns, whose labels are ``names``, through fitted transformers."""
-        flow = cls()
-        flow.paths = flow._chain(steps, {j: (j, 1.0) for j in range(len(names))}, names)
-        return flow
+    def trace(cls, stack: ModelStack, X: Any) -> "ColumnPaths":
+        """Follow the columns of ``X`` through every model of a stack."""
+        rows = take_rows(indexable(X), np.arange(min(2, count_rows(X, "X"))))
+        traced = cls()
+        traced.paths = traced._stack(stack, rows, {j: (j, 1.0) for j in range(rows.shape[1])})
+        return traced
+
+    def _stack(self, stack: ModelStack, rows: Any, entering: Paths) -> Paths:
+        result, names = Paths(), column_names(as_table(rows))
+        for nested in stack:
+            paths = self._chain(nested.steps, entering, names)
+            inputs = nested.inputs(copy.deepcopy(rows))  # a step may work in place
+            paths = self._model(nested, inputs, paths)
+            result = paths if nested is stack.decider else result
+        return result
+
+    def _model(self, nested: NestedModel, rows: Any, paths: Paths) -> Paths:
+        """Note the columns that one model, or a member of an ensemble, takes for categories."""
+        model, net = nested.model, nested.info.net
+        if net is not None and nested.info.inner is None:
+            where = net.encoder.locate(as_table(rows))
+            inputs = {where[j]: k for k, j in enumerate(net.encoder.numeric)}
+            self.encoded |= {source for j, (source, _) in paths.items() if j not in inputs}
+            return {
+                inputs[j]: (source, factor / net.encoder.scale[inputs[j]])
+                for j, (source, factor) in paths.items()
+                if j in inputs
+            }
+        width = np.shape(rows)[1:]
+        for member in [model, *_members(model)]:
+            if (getattr(member, "n_features_in_", None),) not in (width, (None,)):
+                continue  # it reads some of the columns, as under feature selection
+            if member is not model:
+                self._stack(ModelStack.of(member), rows, paths)
+            elif not is_from_dtype(declared := getattr(model, "categorical_features", None)):
+                names = column_names(as_table(rows))
+                names = names if isinstance(names[0], str) else list(range(len(names)))
+                listed = listed_categoricals(declared, names)
+                self.encoded |= {paths[j][0] for j in listed if j in paths}
+        return paths
 
     def _chain(self, steps: Sequence[Any], paths: Paths, names: list[Hashable] | None) -> Paths:
         entering = {source for source, _ in paths.values()}
@@ -128,7 +115,7 @@ class Flow:
         if isinstance(step, ColumnTransformer):
             return self._columns(step, paths, names)
         if factors is None:
-            return {}
+            return _by_name(step, paths)
         if np.ndim(factors) == 0:
             return paths
         kept = [j for j, factor in enumerate(factors) if factor]
@@ -153,6 +140,52 @@ class Flow:
             for k, (source, factor) in self._chain([inner], taken, None).items():
                 result[output.start + k] = source, factor * weight
         return result
+
+
+def type_columns(model: Model, X: Any, categorical_features: Any = "from_dtype") -> ColumnEncoder:
+    """Type the columns of ``X`` for ``model``. Only numbers that it reads as numbers can move."""
+    stack, table = ModelStack.of(model), as_table(X)
+    net = stack.decider.info.net
+    if net is not None and not stack.decider.steps and is_from_dtype(categorical_features):
+        return net.encoder
+    names = column_names(table)
+    fixed = ColumnPaths.trace(stack, X).encoded | {
+        *listed_categoricals(categorical_features, names)
+    }
+    if isinstance(table, pd.DataFrame) or table.dtype.kind not in "biuf":
+        fixed |= {j for j in range(len(names)) if not holds_numbers(column_at(table, j))}
+    # Identifiers, dates and free text are the model's business: they are not even read.
+    unread = [j for j in sorted(fixed) if not _has_few_levels(column_at(table, j))]
+    mask = [j in fixed for j in range(len(names))]
+    return ColumnEncoder.fit(table, mask, standardize=False, withheld=unread[: len(names) - 1])
+
+
+def _has_few_levels(column: Any) -> bool:
+    try:
+        return len(pd.unique(column)) <= _MANY_LEVELS
+    except TypeError:  # lists or dicts
+        return False
+
+
+def _members(model: Model) -> list[Model]:
+    """The members of an ensemble; of a large one, whose members are alike, one of each type."""
+    members = getattr(model, "estimators_", None)
+    members = members if isinstance(members, list) else []
+    return (
+        list({type(member): member for member in members}.values())
+        if len(members) > 20
+        else members
+    )
+
+
+def _by_name(step: Any, paths: Paths) -> Paths:
+    """The paths through a step that is not affine, for the columns whose names it keeps."""
+    try:
+        names = getattr(step, "feature_names_in_", [f"x{j}" for j in range(step.n_features_in_)])
+        kept = pd.Index(names).get_indexer(step.get_feature_names_out())
+    except (AttributeError, ValueError):
+        return {}
+    return {out: (paths[j][0], np.nan) for out, j in enumerate(kept.tolist()) if j in paths}
 
 
 def _select(positions: pd.Series, columns: Any) -> list[int]:

@@ -1,94 +1,136 @@
-"""Finding a model, and its settings, inside Pipelines, searches and wrappers."""
+"""The one way to open Pipelines, searches, frozen estimators and wrappers."""
 
-import inspect
+import sys
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 from sklearn.frozen import FrozenEstimator
+from sklearn.model_selection import GridSearchCV, RandomizedSearchCV
 from sklearn.pipeline import Pipeline
 
-from skfairdro._data.containers import take_columns
+from skfairdro._data.names import sensitive_table
+from skfairdro._models.info import DescribedModel, ModelInfo, Role, describe
+from skfairdro._models.verdict import FairnessRequest
+from skfairdro._utils.validation import own_method
 
-_SETTINGS = {
-    "pos_label": None,
-    "min_group_size": 1,
-    "missing_groups": "raise",
-    "subgroup_depth": None,
-    "sensitive_columns": None,
-}
+_KNOWN_CONTAINERS = (Pipeline, FrozenEstimator, GridSearchCV, RandomizedSearchCV)
 
 
-@dataclass(frozen=True)
-class Layer:
-    """A fitted model, the transformers before it, and whether a search chose it."""
+@dataclass(frozen=True, eq=False)
+class NestedModel:
+    """A model inside another, and what lies between the two.
+
+    ``steps`` transform its rows, and ``samplers`` changed them in training only. ``prefix`` leads
+    to its parameters. ``doubt`` says why it, or something around it, may not compute what its
+    type does.
+    """
 
     model: Any
-    upstream: tuple[Pipeline, ...] = ()
+    steps: tuple[Any, ...] = ()
+    samplers: tuple[Any, ...] = ()
     searched: bool = False
+    prefix: str = ""
+    doubt: str | None = None
+
+    @cached_property
+    def info(self) -> ModelInfo:
+        return describe(self.model)
 
     def inputs(self, X: Any) -> Any:
         """``X`` as this model receives it."""
-        for steps in self.upstream:
-            X = steps.transform(X)
+        for step in self.steps:
+            X = step.transform(X)
         return X
 
 
-def layers(
-    model: Any, upstream: tuple[Pipeline, ...] = (), searched: bool = False
-) -> Iterator[Layer]:
+class ModelStack(tuple[NestedModel, ...]):
     """The model that makes the predictions, then each model that it wraps.
 
     Pipelines, searches and frozen estimators hand on predictions unchanged and are not listed.
     """
+
+    @classmethod
+    def of(cls, model: object, fitted: bool = True) -> "ModelStack":
+        """Open a fitted model, or follow the parameters of one that is not."""
+        return cls(_open(NestedModel(model), fitted))
+
+    @property
+    def outer(self) -> NestedModel:
+        return self[0]
+
+    @property
+    def decider(self) -> NestedModel:
+        """The model whose own predictions come out: the first that does not hand on another's."""
+        return next(n for n in self if n.info.role is not Role.SHIFT or n.info.inner is None)
+
+    @property
+    def fair(self) -> NestedModel | None:
+        """The model that has fairness parameters, if any."""
+        return next((nested for nested in self if nested.info.request), None)
+
+    @property
+    def request(self) -> FairnessRequest:
+        """The parameters with which the model defines its gap, or else the metrics' defaults.
+
+        Its ``pos_label`` is what the user gave. A default that the model took because its own
+        criterion is symmetric must not decide which class is favourable for another criterion.
+        """
+        return (self.fair and self.fair.info.request) or FairnessRequest()
+
+    def sensitive_features(self, X: Any) -> Any:
+        """The model's ``sensitive_columns``, read where it reads them; None if it names none."""
+        if self.fair is None or (columns := self.request.sensitive_columns) is None:
+            return None
+        return sensitive_table(self.fair.inputs(X), columns, fitted=True)
+
+
+def _open(nested: NestedModel, fitted: bool) -> Iterator[NestedModel]:
+    model, name = nested.model, "estimator"
     if isinstance(model, Pipeline):
-        before = (model[:-1],) if len(model) > 1 else ()
-        yield from layers(model[-1], upstream + before, searched)
+        *before, (name, inner) = model.steps
+        steps = [step for _, step in before if step not in (None, "passthrough")]
+        samplers = [step for step in steps if hasattr(step, "fit_resample")]
+        steps = [step for step in steps if step not in samplers]
+        nested = replace(
+            nested, steps=(*nested.steps, *steps), samplers=(*nested.samplers, *samplers)
+        )
     elif isinstance(model, FrozenEstimator):
-        yield from layers(model.estimator, upstream, searched)
-    elif hasattr(model, "best_estimator_"):
-        yield from layers(model.best_estimator_, upstream, searched=True)
-    elif model is not None:
-        yield Layer(model, upstream, searched)
-        if hasattr(model, "calibrated_classifiers_"):
-            yield from layers(model.calibrated_classifiers_[0].estimator, upstream, searched)
-        elif not hasattr(model, "estimators_"):  # an ensemble's estimator_ is only a template
-            yield from layers(getattr(model, "estimator_", None), upstream, searched)
+        inner, fitted = model.estimator, True
+    elif fitted and (inner := getattr(model, "best_estimator_", None)) is not None:
+        nested = replace(nested, searched=True)
+    else:
+        foreign = describe(model).role is Role.FOREIGN
+        doubt = overridden(model) if foreign else doubt_about(model)
+        yield replace(nested, doubt=nested.doubt or doubt)
+        if (inner := _wrapped(model) if fitted else getattr(model, "estimator", None)) is None:
+            return
+    doubt, prefix = nested.doubt or doubt_about(model), f"{nested.prefix}{name}__"
+    yield from _open(replace(nested, model=inner, doubt=doubt, prefix=prefix), fitted)
 
 
-def fair_layer(model: Any) -> Layer | None:
-    """The outermost model that has fairness settings, if any."""
-    return next((layer for layer in layers(model) if hasattr(layer.model, "min_group_size")), None)
+def _wrapped(model: Any) -> Any:
+    """The fitted model inside a wrapper: ours, or one that keeps scikit-learn's conventions."""
+    if (info := describe(model)).role is not Role.FOREIGN:
+        return info.inner
+    if calibrated := getattr(model, "calibrated_classifiers_", None):
+        return calibrated[0].estimator
+    # An ensemble's estimator_ is only a template.
+    return None if hasattr(model, "estimators_") else getattr(model, "estimator_", None)
 
 
-def fairness_settings(model: Any) -> dict[str, Any]:
-    """The parameters with which a model defines its gap; the metrics' defaults if it has none.
-
-    ``pos_label`` is what the user gave. A default that the model took because its own criterion
-    is symmetric must not decide which class is favourable for another criterion.
-    """
-    layer = fair_layer(model)
-    owner = None if layer is None else layer.model
-    settings = {name: getattr(owner, name, default) for name, default in _SETTINGS.items()}
-    if not hasattr(owner, "pos_label"):
-        known = (getattr(layer.model, "pos_label_", None) for layer in layers(model))
-        settings["pos_label"] = next((label for label in known if label is not None), None)
-    return settings
+def doubt_about(model: object) -> str | None:
+    """Why a container or one of our estimators may not do what is assumed of it, if it may not."""
+    kind = type(model)
+    resampling = getattr(sys.modules.get("imblearn.pipeline"), "Pipeline", None)
+    ours = isinstance(model, DescribedModel) and kind.__module__.startswith("skfairdro.")
+    if ours or kind in (*_KNOWN_CONTAINERS, resampling):
+        return overridden(model)
+    return f"{kind.__name__} is not known by its exact type, so it may decide in a way of its own."
 
 
-def own_sensitive_features(model: Any, X: Any) -> Any:
-    """The model's ``sensitive_columns``, read where it reads them; None if it names none."""
-    layer = fair_layer(model)
-    if layer is None or getattr(layer.model, "sensitive_columns", None) is None:
-        return None
-    return take_columns(layer.inputs(X), layer.model.sensitive_columns)
-
-
-def bounds_shift(model: Any) -> bool:
-    """Whether the model certifies brackets under distribution shift."""
-    return hasattr(model, "certify") and "radius" in inspect.signature(model.certify).parameters
-
-
-def is_smoothed(model: Any) -> bool:
-    """Whether the model decides by a vote under noise, and certifies radii."""
-    return hasattr(model, "class_certified_accuracy")
+def overridden(model: object) -> str | None:
+    """Why ``model`` may not compute what its type does: a method set on the instance."""
+    name = own_method(model)
+    return name and f"{type(model).__name__} has its own {name}, set on the instance."

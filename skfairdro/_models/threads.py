@@ -8,7 +8,7 @@ import torch
 from threadpoolctl import ThreadpoolController
 from torch import nn
 
-from skfairdro.networks import TabularNet
+from skfairdro.networks._build import architecture_of
 
 _SMALL_NET = 50_000
 
@@ -25,8 +25,11 @@ def threads_for(module: nn.Module) -> Iterator[None]:
     More threads only slow its tiny products down, and would make the fitted weights depend on
     how many the machine or the worker has.
     """
-    size = sum(p.numel() for name, p in module.named_parameters() if name != "stem.levels")
-    if size > _SMALL_NET or not isinstance(module, TabularNet):
+    levels = architecture_of(module).level_weights
+    if (
+        levels is None
+        or sum(p.numel() for p in module.parameters() if p is not levels) > _SMALL_NET
+    ):
         yield
         return
     before = torch.get_num_threads()

@@ -9,13 +9,12 @@ import joblib
 import torch
 
 from skfairdro._models.packing import pack, unpack
-from skfairdro._training.extras import TrainingMethod
-from skfairdro._training.state import TrainingState
-from skfairdro.networks import TabularNet
+from skfairdro._training.state import TrainingMethod, TrainingState
 
 
 def method_states(methods: Sequence[TrainingMethod]) -> dict[str, Any]:
     """The state of each method, by its key."""
+    assert all(method.key for method in methods if method.state), "saved state needs a key"
     return {method.key: method.state for method in methods if method.state}
 
 
@@ -66,7 +65,7 @@ class Checkpoint:
         training.module.load_state_dict(state["module"])
         restore_optimizer(training.optimizer, state["optimizer"])
         restore_methods(training.methods, state["methods"])
-        if not isinstance(training.module, TabularNet):
+        if not training.architecture.built_in:
             torch.set_rng_state(state["global_generator"])
         training.go_to_epoch(len(state["history"]))
         return [{**epoch, "batches": []} for epoch in state["history"]]

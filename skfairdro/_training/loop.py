@@ -3,6 +3,7 @@
 import copy
 import math
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from itertools import islice
 from typing import Any
@@ -15,6 +16,8 @@ from skorch.callbacks import EarlyStopping, LRScheduler, PassthroughScoring
 from skorch.utils import TeeGenerator
 from tqdm.auto import tqdm
 
+from skfairdro._models.modules import seeded_globally
+from skfairdro._models.net import FittedNet
 from skfairdro._training.checkpoint import Checkpoint
 from skfairdro._training.optimizer import AdamW
 from skfairdro._training.state import TrainingState
@@ -212,9 +215,9 @@ class TrainingLoop(ClassifierMixin, NeuralNet):
         finite = all(p.isfinite().all() for p in self.training.parameters)
         if not finite or not math.isfinite(loss) or loss > max(1, self._first_loss):
             raise ValueError(
-                f"Training diverged in epoch {self.training.epoch + 1}: the loss or the weights blew "
-                f"up. Lower learning_rate (now {self.lr:g}) or the solver's step sizes; with your "
-                "own module, scale its inputs too."
+                f"Training diverged in epoch {self.training.epoch + 1}: the loss or the weights "
+                f"blew up. Lower learning_rate (now {self.lr:g}) or the solver's step sizes; with "
+                "your own module, scale its inputs too."
             )
 
     def _records(self) -> list[dict[str, Any]]:
@@ -226,3 +229,17 @@ class TrainingLoop(ClassifierMixin, NeuralNet):
             }
             for epoch in self.history
         ]
+
+
+@contextmanager
+def training_precision(net: FittedNet) -> Iterator[None]:
+    """A built-in net trains in float32 and predicts in float64; the user's keeps its dtype."""
+    built_in = net.architecture.built_in
+    if built_in:
+        net.module.float()
+    with nullcontext() if built_in else seeded_globally(net.seed), torch.enable_grad():
+        yield
+    net.module.zero_grad()
+    net.module.eval()
+    if built_in:
+        net.module.double()

@@ -7,7 +7,7 @@ from torch import Tensor
 
 
 class AdamW(torch.optim.AdamW):
-    """On a small net, the checks and hooks round ``step`` take three times as long as it does."""
+    """On a small net, the checks and hooks around ``step`` take three times as long as it does."""
 
     def __init__(self, parameters: list[Tensor], learning_rate: float, weight_decay: float) -> None:
         super().__init__(parameters, lr=learning_rate, weight_decay=weight_decay, fused=True)

@@ -1,32 +1,86 @@
-"""One training run: its rows, its objective and its steps, as the training methods see them."""
+"""The state of a training run, and the hooks through which methods read and change it."""
 
 import math
 from collections.abc import Iterator, Sequence
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from torch import Tensor, nn
+from torch import Tensor
 
-from skfairdro._data.batch import Batch, EncodedTable
-from skfairdro._models.forward import forward, is_linear, tensor_options
-from skfairdro._training.extras import Stepper, TrainingMethod
+from skfairdro._data.batch import Batch
+from skfairdro._data.encoder import EncodedTable
+from skfairdro._models.forward import tensor_options
+from skfairdro._models.net import FittedNet
 from skfairdro._training.losses import Loss
 from skfairdro._training.schedule import Schedule
 from skfairdro._utils.types import Floats, Indices
-from skfairdro.networks import TabularNet
-from skfairdro.networks._backprop import Backprop
 
-# Gaussian priors: each adds (its value) x (sum of squared weights) / rows to the mean loss.
-_LEVEL_PRIOR = 15.0
-# More columns give more ways to memorise, so the prior on other weights grows with them.
-_PRIOR_PER_COLUMN = 0.3
-_MAX_WEIGHT_PRIOR = 5.0
-# A linear model has no later layers to scale shrunken weights up again.
-_LINEAR_PRIOR = 1.0
 # On fewer rows than this the priors grow no further, or they would flatten the net.
 _FEW_ROWS = 600
+
+
+class TrainingMethod:
+    """Something that the loop calls at each step. Override the hooks that you need.
+
+    Whatever must survive a checkpoint, a warm start or a call to ``partial_fit`` goes in
+    ``state``, as plain values, arrays and tensors. It is restored before ``start``, so ``start``
+    fills in only what is absent. Random numbers come from ``training``.
+    """
+
+    min_steps = 0
+    """The fewest steps that ``max_epochs="auto"`` may give."""
+
+    key = ""
+    """The name under which ``state`` is saved. It is part of the format of saved models."""
+
+    @cached_property
+    def state(self) -> dict[str, Any]:
+        return {}
+
+    def start(self, training: "TrainingState") -> None:
+        """Called once, before the first epoch."""
+
+    def start_epoch(self, training: "TrainingState") -> None:
+        """Called before each epoch."""
+
+    def prepare(self, batch: Batch, training: "TrainingState") -> Batch:
+        """The rows to train on: moved, reweighted or repeated."""
+        return batch
+
+    def logit_gradient(
+        self, batch: Batch, logits: Tensor, training: "TrainingState"
+    ) -> Tensor | None:
+        """What to add to the gradient of the loss in the (detached) logits."""
+        return None
+
+    def weight_gradients(self, training: "TrainingState") -> Sequence[Tensor]:
+        """What to add to each parameter's gradient, asked after ``logit_gradient``."""
+        return ()
+
+    def penalty(self, batch: Batch, logits: Tensor, training: "TrainingState") -> Tensor | None:
+        """A differentiable term to add to the loss. Overriding this makes steps use autograd."""
+        return None
+
+    def end_epoch(self, training: "TrainingState") -> None:
+        """Called after each epoch, before ``state`` goes into a checkpoint."""
+
+    def record(self) -> dict[str, float]:
+        """Figures for this epoch's row of ``history_``."""
+        return {}
+
+    def finish(self, training: "TrainingState") -> None:
+        """Called once, after the last epoch."""
+
+
+class Stepper(TrainingMethod):
+    """A method that updates the weights itself, in place of the engine's optimizer."""
+
+    def step(self, batch: Batch, training: "TrainingState") -> float:
+        """Take one step on a batch that is not yet prepared, and return its loss."""
+        raise NotImplementedError
 
 
 class TrainingState:
@@ -40,23 +94,21 @@ class TrainingState:
 
     def __init__(
         self,
-        module: nn.Module,
+        net: FittedNet,
         table: EncodedTable,
         y: NDArray[Any],
         weight: Floats,
         *,
-        n_classes: int,
         loss: Loss,
         methods: Sequence[TrainingMethod],
         schedule: Schedule,
         shrinkage: float,
         rows_seen: int,
-        seed: int,
-        cut: float = 0.0,
     ) -> None:
-        self.module, self.table, self.y, self.weight = module, table, y, weight / weight.mean()
-        self.n_classes, self.loss, self.methods, self.cut = n_classes, loss, methods, cut
-        self.schedule, self.seed = schedule, seed
+        self.net, self.module, module = net, net.module, net.module
+        self.table, self.y, self.weight = table, y, weight / weight.mean()
+        self.n_classes, self.loss, self.methods, self.cut = net.n_classes, loss, methods, net.cut
+        self.schedule, self.seed = schedule, net.seed
         self.n_epochs, self.n_steps = schedule.n_epochs, schedule.n_steps
         self.batch_size = schedule.batch_size
         self.parameters: list[Tensor] = [
@@ -66,11 +118,13 @@ class TrainingState:
         self.generator = torch.Generator()
         self.go_to_epoch(0)
         self._options = tensor_options(module)
-        self.priors = _priors(module, table, shrinkage / max(rows_seen, _FEW_ROWS))
+        self.architecture = net.architecture
+        strength = shrinkage / max(rows_seen, _FEW_ROWS)
+        priors = self.architecture.priors(table.encoder) if shrinkage else []
+        self.priors = [(weights, weights.new_tensor(prior * strength)) for weights, prior in priors]
         self._normalises = any("BatchNorm" in type(m).__name__ for m in module.modules())
         closed_form = all(type(m).penalty is TrainingMethod.penalty for m in methods)
-        by_hand = closed_form and Backprop.supports(module)
-        self._backprop = Backprop(module) if by_hand and isinstance(module, TabularNet) else None
+        self._backprop = self.architecture.gradients() if closed_form else None
 
     def go_to_epoch(self, epoch: int) -> None:
         """Start the epoch's own random streams, so that a resumed run draws the same."""
@@ -105,7 +159,7 @@ class TrainingState:
         return batch
 
     def logits(self, batch: Batch) -> Tensor:
-        return forward(self.module, batch)
+        return self.architecture.forward(batch)
 
     def losses(self, batch: Batch, logits: Tensor) -> Tensor:
         """The unweighted loss of each row."""
@@ -161,26 +215,3 @@ class TrainingState:
             if (extra := method.logit_gradient(batch, logits.detach(), self)) is not None:
                 total = total + (extra * (logits - logits.detach())).sum()
         return total
-
-
-def _priors(
-    module: nn.Module, table: EncodedTable, shrinkage: float
-) -> list[tuple[Tensor, Tensor]]:
-    """The weights of a built-in net that are shrunk, each with its factor in the loss."""
-    if not shrinkage or not isinstance(module, TabularNet):
-        return []
-    encoder = table.encoder
-    indicators = np.append(encoder.binary, np.ones(len(encoder.flagged), dtype=bool))
-    n_columns = len(encoder.numeric) + len(encoder.categorical)
-    other = min(_PRIOR_PER_COLUMN * n_columns, _MAX_WEIGHT_PRIOR) / module.spec["n_outputs"]
-    level = _LINEAR_PRIOR if is_linear(module) else _LEVEL_PRIOR
-    other = min(other, level)
-    priors: list[tuple[Tensor, Tensor]] = []
-    for name, parameter in module.named_parameters():
-        if parameter.ndim < 2 or not parameter.numel():
-            continue
-        prior: Any = level if name == "stem.levels" else other
-        if name == "stem.linear.weight":
-            prior = np.where(indicators, level, other)
-        priors.append((parameter, parameter.new_tensor(prior * shrinkage)))
-    return priors

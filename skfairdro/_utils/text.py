@@ -1,7 +1,11 @@
-"""What the messages about labels and groups share."""
+"""What messages share: spelling, lists, and where a warning points."""
 
+import inspect
+import traceback
 import unicodedata
+import warnings
 from collections.abc import Iterable
+from itertools import takewhile
 from typing import Any
 
 SLIPS = "letter case or outer spaces, a final dot or Unicode form"
@@ -12,9 +16,18 @@ def spelling(text: str) -> str:
     return unicodedata.normalize("NFKC", text).strip().removesuffix(".").casefold()
 
 
-def target_name(y: Any) -> str:
-    """How a message refers to ``y``: with its column's name, if it has one."""
-    return f"y (column {y.name!r})" if getattr(y, "name", None) else "y"
+def twins(values: Iterable[Any]) -> list[list[Any]]:
+    """The sets of distinct values whose texts differ only by ``SLIPS``, or not at all."""
+    alike: dict[str, list[Any]] = {}
+    for value in dict.fromkeys(values):
+        alike.setdefault(spelling(str(value)), []).append(value)
+    return [same for same in alike.values() if len(same) > 1]
+
+
+def column_subject(values: Any, name: str = "y") -> str:
+    """How a message refers to the argument ``name``: with its column's name, if it has one."""
+    column = getattr(values, "name", None)
+    return f"{name} (column {column!r})" if column else name
 
 
 def some(items: Iterable[Any], separator: str = ", ", most: int = 6) -> str:
@@ -22,3 +35,25 @@ def some(items: Iterable[Any], separator: str = ", ", most: int = 6) -> str:
     texts = [str(item) for item in items]
     more = f" and {len(texts) - most:,} more" if len(texts) > most else ""
     return separator.join(texts[:most]) + more
+
+
+def warn(message: str, category: type[Warning] = UserWarning) -> None:
+    """Warn at the line that called into this package."""
+    frames = (frame for frame, _ in traceback.walk_stack(inspect.currentframe()))
+    inside = (frame.f_globals.get("__name__", "").startswith("skfairdro.") for frame in frames)
+    warnings.warn(message, category, stacklevel=1 + len(list(takewhile(bool, inside))))
+
+
+def spoken(name: str) -> str:
+    """One of our own identifiers as words."""
+    return name.replace("_", " ")
+
+
+def percent(level: float) -> str:
+    """A confidence level, with no digit rounded away."""
+    return f"{100 * level:.10g}%"
+
+
+def count_of_rows(count: int) -> str:
+    """A number of rows."""
+    return f"{count:,} row{'' if count == 1 else 's'}"

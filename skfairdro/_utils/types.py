@@ -1,4 +1,6 @@
-"""Short names for the arrays that the whole package passes about."""
+"""Short names for the arrays, and the kinds of model, that the whole package passes about."""
+
+from typing import Any, Protocol, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -6,3 +8,26 @@ from numpy.typing import NDArray
 Floats = NDArray[np.float64]
 Indices = NDArray[np.intp]
 Mask = NDArray[np.bool_]
+
+
+class Model(Protocol):
+    """Anything that predicts: one of this package's estimators, or any other."""
+
+    def predict(self, X: Any) -> Any: ...
+
+
+class Estimator(Model, Protocol):
+    """A model with scikit-learn's parameters and ``fit``."""
+
+    def fit(self, X: Any, y: Any, *args: Any, **metadata: Any) -> Self: ...
+    def get_params(self, deep: bool = True) -> dict[str, Any]: ...
+    def set_params(self, **parameters: Any) -> Self: ...
+
+
+class Classifier(Model, Protocol):
+    """A fitted classifier. It may lack either kind of score."""
+
+    classes_: NDArray[Any]
+
+    def predict_proba(self, X: Any) -> Any: ...
+    def decision_function(self, X: Any) -> Any: ...

@@ -1,5 +1,7 @@
 """Rules for parameter values, written as one table per estimator or function."""
 
+import copy
+import inspect
 import math
 import reprlib
 from collections.abc import Callable, Mapping
@@ -101,3 +103,30 @@ def check_sample_weight(sample_weight: ArrayLike | None, n_rows: int) -> Floats:
     if not weight.any():
         raise ValueError("Every sample_weight is zero; at least one weight must be positive.")
     return weight
+
+
+def own_method(instance: object) -> str | None:
+    """The name of a method that was replaced on the instance itself, if one was."""
+    replaced = getattr(instance, "__dict__", {}).items()
+    return next(
+        (n for n, v in replaced if callable(v) and callable(getattr(type(instance), n, None))), None
+    )
+
+
+def defaults(kind: type) -> dict[str, Any]:
+    """The parameters of a constructor that have a default, with it."""
+    parameters = inspect.signature(kind).parameters.values()
+    return {p.name: p.default for p in parameters if p.default is not p.empty}
+
+
+def draw_seed(random_state: Any) -> int:
+    """One integer from ``random_state``, which is left as it was."""
+    source = copy.deepcopy(random_state)
+    if isinstance(source, np.random.RandomState):
+        return int(source.randint(2**31))
+    return int(np.random.default_rng(source).integers(2**31))
+
+
+def inherited(kind: type, table: str) -> dict[str, Any]:
+    """A class's own dict of that name, over those of its bases."""
+    return {k: v for base in reversed(kind.__mro__) for k, v in vars(base).get(table, {}).items()}

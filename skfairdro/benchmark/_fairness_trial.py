@@ -15,16 +15,16 @@ from sklearn.preprocessing import StandardScaler
 from skfairdro import metrics
 from skfairdro._data.batch import Batch
 from skfairdro._data.groups.encode import encode_groups
-from skfairdro._estimator.classifier import probabilities
 from skfairdro._models.forward import predict_logits
-from skfairdro._training.extras import Host, TrainingMethod
+from skfairdro._models.predictions import probabilities
+from skfairdro._training.extras import TrainingExtras
 from skfairdro._training.schedule import LEARNING_RATE
-from skfairdro._training.state import TrainingState
+from skfairdro._training.state import TrainingMethod, TrainingState
 from skfairdro._utils.types import Floats, Indices
 from skfairdro.datasets import load_acs_income
 from skfairdro.fairness import ConstrainedNNClassifier
 from skfairdro.fairness.solvers import SOLVERS, Penalty
-from skfairdro.metrics._cells import Cells
+from skfairdro.metrics._cells import Cells, GroupedRows
 from skfairdro.metrics._criteria import resolve_criterion
 
 METHODS = ["sgd", *SOLVERS, "auto"]
@@ -96,7 +96,8 @@ def run_trial(trial: Trial) -> dict[str, Any]:
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # a missed bound is a result here, and is in the table
         try:
-            model._fit(train.X, train.y, sensitive_features=train.groups, host=tracer)
+            extras = TrainingExtras(lambda *_: [tracer])  # no public argument sees every step
+            model._fit(train.X, train.y, None, train.groups, extras)  # noqa: SLF001
         except ValueError as error:
             if "diverged" not in str(error):
                 raise
@@ -129,11 +130,8 @@ def load_rows(trial: Trial) -> tuple[Split, Split]:
     parts = train_test_split(np.arange(len(y)), test_size=0.2, stratify=strata, random_state=42)
     X = StandardScaler().fit(X[parts[0]]).transform(X)
     criterion = resolve_criterion(trial.criterion)
-    options = {"n_classes": 2, "positive": 1, "min_group_size": _MIN_GROUP_SIZE}
-    train, test = (
-        Split(X[i], y[i], groups[i], Cells(criterion, encode_groups(groups[i]), y[i], **options))
-        for i in parts
-    )
+    rows = GroupedRows(encode_groups(groups), y, np.ones(len(y)), [0, 1], 1, _MIN_GROUP_SIZE)
+    train, test = (Split(X[i], y[i], groups[i], rows.take(i).cells(criterion)) for i in parts)
     return train, test
 
 
@@ -184,15 +182,12 @@ def _test_metrics(rows: Split, proba: Floats) -> dict[str, float]:
     }
 
 
-class _Tracer(TrainingMethod, Host):
+class _Tracer(TrainingMethod):
     """Notes the training loss and gap against CPU time, leaving out the time that this takes."""
 
     def __init__(self, rows: Split) -> None:
         self.points: list[dict[str, float]] = []
         self._rows, self._origin = rows, time.thread_time()
-
-    def methods(self, model: Any) -> list[TrainingMethod]:
-        return [self]
 
     def start(self, training: TrainingState) -> None:
         self._origin = time.thread_time()

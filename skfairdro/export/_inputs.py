@@ -10,7 +10,8 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from skfairdro._data.columns import as_table, column_at, densify, distinct, number_block
+from skfairdro._data.columns import distinct, number_block
+from skfairdro._data.containers import as_table, column_at, densify
 from skfairdro._data.encoder import ColumnEncoder
 
 METADATA_KEY = "skfairdro.columns"

@@ -13,26 +13,12 @@ from torch import Tensor, nn
 
 from skfairdro._data.batch import Batch
 from skfairdro._data.encoder import ColumnEncoder
-from skfairdro._models.forward import forward, tensor_options
+from skfairdro._models.forward import tensor_options
+from skfairdro._models.net import FittedNet
 from skfairdro._utils.optional import require
 from skfairdro.export._encoding import EncodedNames
 from skfairdro.export._graph import OPSET, Graph
-from skfairdro.networks._tabular import InputLayer
-
-
-class _SummedLevels(nn.Module):
-    """An ``InputLayer`` without ``embedding_bag``, which would become a loop over the rows."""
-
-    def __init__(self, layer: InputLayer) -> None:
-        super().__init__()
-        self.layer = layer
-
-    def forward(self, numeric: Tensor, codes: Tensor) -> Tensor:
-        linear = self.layer.linear
-        output = linear(numeric) if numeric.shape[1] else linear.bias
-        for column in range(codes.shape[1]):
-            output = output + nn.functional.embedding(codes[:, column], self.layer.levels)
-        return output
+from skfairdro.networks._build import architecture_of
 
 
 class _Logits(nn.Module):
@@ -42,22 +28,21 @@ class _Logits(nn.Module):
         super().__init__()
         self.module = copy.deepcopy(module).cpu().eval()
         self.n_levels, self.dtype = n_levels, tensor_options(module)["dtype"]
-        if isinstance(stem := getattr(self.module, "stem", None), InputLayer):
-            self.module.stem = _SummedLevels(stem)
+        self.architecture = architecture_of(self.module)
 
     def forward(self, numeric: Tensor | None = None, codes: Tensor | None = None) -> Tensor:
         n_rows = next(part for part in (numeric, codes) if part is not None).shape[0]
         numeric = torch.zeros((n_rows, 0)) if numeric is None else numeric
         codes = torch.zeros((n_rows, 0), dtype=torch.int64) if codes is None else codes
         batch = Batch(numeric.to(self.dtype), codes, self.n_levels, np.arange(0))
-        return forward(self.module, batch).double()
+        return self.architecture.forward(batch).double()
 
 
-def logits(graph: Graph, module: nn.Module, encoder: ColumnEncoder, rows: EncodedNames) -> str:
-    """Apply ``module`` to encoded rows: one logit a row, or one a class."""
+def logits(graph: Graph, net: FittedNet, rows: EncodedNames) -> str:
+    """Apply ``net`` to encoded rows: one logit a row, or one a class."""
     operands = {"numeric": rows.numeric, "codes": rows.codes}
     given = {name: value for name, value in operands.items() if value is not None}
-    return graph.include(_translate(module, encoder, list(given)), given)
+    return graph.include(_translate(net.module, net.encoder, list(given)), given)
 
 
 def _translate(module: nn.Module, encoder: ColumnEncoder, parts: list[str]) -> Any:
@@ -66,7 +51,7 @@ def _translate(module: nn.Module, encoder: ColumnEncoder, parts: list[str]) -> A
         "numeric": torch.zeros((7, encoder.n_numeric_inputs), dtype=torch.float64),
         "codes": torch.zeros((7, len(encoder.categorical)), dtype=torch.int64),
     }
-    net = _Logits(module, sum(encoder.level_counts)).eval()
+    net = _Logits(module, encoder.n_levels).eval()
     try:
         with _quietly():
             captured = _capture(net, {part: example[part] for part in parts})

@@ -5,23 +5,24 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from sklearn.base import is_regressor
-from sklearn.frozen import FrozenEstimator
+from sklearn.pipeline import Pipeline
 from sklearn.utils.validation import check_is_fitted
 
-from skfairdro._estimator.base import NetEstimator
+from skfairdro._models.info import Role, Smoothing
+from skfairdro._models.net import FittedNet
+from skfairdro._models.stack import ModelStack
+from skfairdro._utils.types import Model
 from skfairdro._version import __version__
 from skfairdro.export._encoding import EncodedNames, encode
 from skfairdro.export._graph import ML_DOMAIN, ML_OPSET, OPSET, ROWS, Graph
 from skfairdro.export._inputs import METADATA_KEY, Layout
 from skfairdro.export._net import logits
 from skfairdro.export._votes import class_index, votes
-from skfairdro.smoothing import SmoothedClassifier
 
 _IR_VERSION = 10
 
 
-def to_onnx(model: Any, path: str | os.PathLike[str] | None = None) -> Any:
+def to_onnx(model: Model, path: str | os.PathLike[str] | None = None) -> Any:
     """Export a fitted model, with its column encoding and its cut-off, to ONNX.
 
     Parameters
@@ -66,14 +67,13 @@ def to_onnx(model: Any, path: str | os.PathLike[str] | None = None) -> Any:
     True
     """
     graph = Graph()
-    model = _predictor(model)
-    layout = Layout.of(model.encoder_)
-    rows = encode(graph, model.encoder_, layout)
-    if is_regressor(model):
-        value = logits(graph, model.module_, model.encoder_, rows)
-        graph.output("prediction", value, np.float64, [ROWS])
+    model, net, smoothing = _predictor(model)
+    layout = Layout.of(net.encoder)
+    rows = encode(graph, net.encoder, layout)
+    if net.classes is None:
+        graph.output("prediction", logits(graph, net, rows), np.float64, [ROWS])
     else:
-        _classify(graph, model, rows)
+        _classify(graph, net, smoothing, rows, hasattr(model, "predict_proba"))
     helper = graph.onnx.helper
     exported = helper.make_model(
         graph.proto(type(model).__name__, graph.constants),
@@ -89,51 +89,47 @@ def to_onnx(model: Any, path: str | os.PathLike[str] | None = None) -> Any:
     return exported
 
 
-def _predictor(model: Any) -> Any:
+def _predictor(model: Model) -> tuple[Model, FittedNet, Smoothing | None]:
     """The estimator whose net, or vote of a net, gives the predictions of ``model``."""
-    if isinstance(model, FrozenEstimator):
-        return _predictor(model.estimator)
-    if not isinstance(model, NetEstimator):
-        advice = (
-            "Pass its best_estimator_."
-            if hasattr(model, "best_estimator_")
-            else "They read raw columns, and need no Pipeline; skl2onnx exports other models."
-        )
+    stack = ModelStack.of(model)
+    decider, piped = stack.decider, isinstance(model, Pipeline)
+    if decider.info.role is Role.FOREIGN or decider.steps or decider.searched or piped:
+        advice = "They read raw columns, and need no Pipeline; skl2onnx exports other models."
+        other = model if stack.outer is decider else stack.outer.info.inner
         raise TypeError(
-            f"{type(model).__name__} cannot be exported: to_onnx takes skfairdro's estimators. "
-            + advice
+            f"{type(other).__name__} cannot be exported: to_onnx takes skfairdro's estimators. "
+            + ("Pass its best_estimator_." if decider.searched else advice)
         )
-    check_is_fitted(model, "encoder_")
-    if not isinstance(model, SmoothedClassifier):
-        return _predictor(model.estimator_) if hasattr(model, "estimator_") else model
-    if not hasattr(model, "module_"):
-        base = model.estimator_
-        base = base.estimator if isinstance(base, FrozenEstimator) else base
+    check_is_fitted(decider.model, "encoder_")
+    if decider.info.net is None:
+        base = stack[stack.index(decider) + 1].model
         raise TypeError(
-            f"A SmoothedClassifier round {type(base).__name__} cannot be exported: its vote needs "
+            f"A SmoothedClassifier around {type(base).__name__} cannot be exported: its vote needs "
             "a built-in net, or a torch module passed as module."
         )
-    return model
+    return decider.model, decider.info.net, decider.info.smoothing
 
 
-def _classify(graph: Graph, model: Any, rows: EncodedNames) -> None:
+def _classify(
+    graph: Graph, net: FittedNet, smoothing: Smoothing | None, rows: EncodedNames, as_proba: bool
+) -> None:
     """Give out the labels, and beside them the probabilities or scores."""
-    classes, n_classes = _labels(model.classes_), len(model.classes_)
+    classes, n_classes = _labels(net.classes), net.n_classes
     name, shape = "probabilities", [ROWS, n_classes]
-    if isinstance(model, SmoothedClassifier):
-        counts = votes(graph, model, rows)
+    if smoothing is not None:
+        counts = votes(graph, net, smoothing, rows)
         index = graph.add("ArgMax", counts, axis=1, keepdims=0)
-        values = graph.add("Div", counts, np.float64(model.n_samples))
+        values = graph.add("Div", counts, np.float64(smoothing.n_samples))
     else:
-        scores = logits(graph, model.module_, model.encoder_, rows)
-        index = class_index(graph, scores, n_classes, model._cut)
-        if hasattr(model, "predict_proba"):
+        scores = logits(graph, net, rows)
+        index = class_index(graph, scores, n_classes, net.cut)
+        if as_proba:
             if n_classes == 2:  # the first class has the logit 0
                 scores = graph.add("Pad", graph.add("Unsqueeze", scores, [1]), [0, 1, 0, 0])
             values = graph.add("Softmax", scores, axis=1)
         else:
             name, shape = "scores", [ROWS] if n_classes == 2 else shape
-            values = graph.add("Sub", scores, np.float64(model._cut))
+            values = graph.add("Sub", scores, np.float64(net.cut))
     graph.output("label", graph.add("Gather", classes, index), classes.dtype, [ROWS])
     graph.output(name, values, np.float64, shape)  # type: ignore[arg-type]
 

@@ -1,9 +1,9 @@
 """The vote of a smoothed classifier as ONNX operators."""
 
-from typing import Any
-
 import numpy as np
 
+from skfairdro._models.info import Smoothing
+from skfairdro._models.net import FittedNet
 from skfairdro._utils import limits
 from skfairdro.export._encoding import EncodedNames
 from skfairdro.export._graph import Graph
@@ -18,13 +18,16 @@ def class_index(graph: Graph, scores: str, n_classes: int, cut: float) -> str:
     return graph.add("ArgMax", scores, axis=1, keepdims=0)
 
 
-def votes(graph: Graph, model: Any, rows: EncodedNames) -> str:
+def votes(graph: Graph, net: FittedNet, smoothing: Smoothing, rows: EncodedNames) -> str:
     """Each row's votes by class, under the draws that ``predict`` uses.
 
     The graph scans the rows, so that it holds the noisy copies of only one at a time.
     """
-    encoder, n_classes = model.encoder_, len(model.classes_)
-    moves, width = _moves(model), encoder.n_numeric_inputs
+    encoder, n_classes = net.encoder, net.n_classes
+    width = encoder.n_numeric_inputs
+    limits.EXPORTED_NOISE.check(smoothing.n_samples * width, "The model")
+    draws = NoiseDraws.of(smoothing).first(NoiseUse.PREDICT, smoothing.n_samples)
+    moves = smoothing.movement.on_inputs(draws, width)
     present = graph.cast(graph.add("Not", rows.missing), np.float64)
     scanned = [rows.numeric, graph.add("Pad", present, [0, 0, 0, len(encoder.flagged)])]
 
@@ -35,19 +38,8 @@ def votes(graph: Graph, model: Any, rows: EncodedNames) -> str:
         scanned.append(rows.codes)
         codes = body.input(body.new_name(), np.int64, [len(encoder.categorical)])
         copies.codes = body.add("Expand", codes, [len(moves), len(encoder.categorical)])
-    winners = class_index(body, logits(body, model.module_, encoder, copies), n_classes, model._cut)
+    winners = class_index(body, logits(body, net, copies), n_classes, net.cut)
     ballots = body.add("Equal", body.add("Unsqueeze", winners, [1]), np.arange(n_classes))
     counts = body.add("ReduceSum", body.cast(ballots, np.float64), [0], keepdims=0)
     body.output(body.new_name(), counts, np.float64, [n_classes])
     return graph.add("Scan", *scanned, body=body.proto("votes"), num_scan_inputs=len(scanned))
-
-
-def _moves(model: Any) -> Any:
-    """The bank of noise in encoded units, with zeros for the inputs that never move."""
-    movement, shape = model._movement, (model.n_samples, model.encoder_.n_numeric_inputs)
-    limits.EXPORTED_NOISE.check(shape[0] * shape[1], "The model")
-    noise_draws = NoiseDraws(model._noise, len(movement.columns), model.seed_)
-    draws = np.concatenate(list(noise_draws.blocks(NoiseUse.PREDICT, model.n_samples)))
-    moves = np.zeros(shape)
-    moves[:, movement.columns] = draws * movement.step
-    return moves

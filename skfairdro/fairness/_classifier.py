@@ -1,6 +1,7 @@
 """The classifier that trains under a fairness bound."""
 
 from collections.abc import Mapping
+from dataclasses import KW_ONLY, dataclass, replace
 from typing import Any, ClassVar, Self
 
 import numpy as np
@@ -8,14 +9,17 @@ from numpy.typing import NDArray
 from sklearn.base import clone
 from sklearn.utils.validation import check_is_fitted
 
-from skfairdro._data.batch import EncodedTable
-from skfairdro._data.containers import check_aligned, take_columns
-from skfairdro._data.groups.encode import MISSING_GROUPS, encode_groups
-from skfairdro._data.groups.membership import Groups
+from skfairdro._data.containers import check_aligned, take_rows
+from skfairdro._data.encoder import EncodedTable
+from skfairdro._data.groups.encode import MISSING_GROUPS
 from skfairdro._data.labels import class_weights, find_classes, read_labels
-from skfairdro._data.proxies import warn_of_repeats
+from skfairdro._data.names import sensitive_positions
 from skfairdro._estimator.classifier import NetClassifier
-from skfairdro._training.extras import Host, TrainingMethod
+from skfairdro._models.info import ModelInfo
+from skfairdro._models.net import FittedNet
+from skfairdro._models.verdict import FairnessRequest, FairnessResult
+from skfairdro._training.extras import TrainingExtras, Vote
+from skfairdro._training.state import TrainingMethod
 from skfairdro._utils.validation import (
     BOOLEAN,
     NONE,
@@ -27,16 +31,16 @@ from skfairdro._utils.validation import (
     sequence,
 )
 from skfairdro.fairness._auto._multipliers import Multipliers
-from skfairdro.fairness._confidence import check_certifiable, fit_with_confidence, refuse
-from skfairdro.fairness._cutoff import Cutoff, FloatingCut
-from skfairdro.fairness._enforce import enforce
-from skfairdro.fairness._task import FairnessTask, pair_bounds
+from skfairdro.fairness._confidence import HeldOutTest, check_certifiable, refuse
+from skfairdro.fairness._cutoff import FloatingCut
+from skfairdro.fairness._enforce import enforce, place_cut
+from skfairdro.fairness._task import FairnessTask
 from skfairdro.fairness.solvers import resolve_solver
-from skfairdro.metrics._criteria import resolve_pos_label
 
 _SHARE = number(0, 1, "()")
 
 
+@dataclass(repr=False, eq=False)
 class ConstrainedNNClassifier(NetClassifier):
     """A neural network whose fairness gap on the training rows is at most ``bound``.
 
@@ -166,11 +170,25 @@ class ConstrainedNNClassifier(NetClassifier):
     (True, True)
     """
 
+    constraint: Any = "demographic_parity"
+    bound: Any = 0.05
+    _: KW_ONLY
+    solver: Any = "auto"
+    repair: bool = True
+    confidence: float | None = None
+    pos_label: Any = None
+    threshold: float = 0.5
+    selection_rate: float | None = None
+    class_weight: Any = None
+    sensitive_columns: Any = None
+    missing_groups: str = "raise"
+    min_group_size: int = 30
+    subgroup_depth: int | None = None
+
     __metadata_request__fit: ClassVar = {"sensitive_features": True}
     __metadata_request__partial_fit: ClassVar = {"sensitive_features": True}
 
     _rules: ClassVar[dict[str, Rule]] = {
-        **NetClassifier._rules,
         "bound": number(0) | sequence(number(0)),
         "repair": BOOLEAN,
         "confidence": NONE | _SHARE,
@@ -182,64 +200,8 @@ class ConstrainedNNClassifier(NetClassifier):
         "subgroup_depth": NONE | integer(1),
     }
 
-    def __init__(
-        self,
-        constraint: Any = "demographic_parity",
-        bound: Any = 0.05,
-        *,
-        solver: Any = "auto",
-        repair: bool = True,
-        confidence: float | None = None,
-        pos_label: Any = None,
-        threshold: float = 0.5,
-        selection_rate: float | None = None,
-        class_weight: Any = None,
-        sensitive_columns: Any = None,
-        missing_groups: str = "raise",
-        min_group_size: int = 30,
-        subgroup_depth: int | None = None,
-        hidden_layer_sizes: Any = (64, 32),
-        module: Any = "mlp",
-        categorical_features: Any = "from_dtype",
-        max_epochs: int | str = "auto",
-        batch_size: int | str = "auto",
-        learning_rate: float | str = "auto",
-        weight_decay: float = 0.1,
-        shrinkage: float = 1.0,
-        callbacks: Any = None,
-        device: Any = "cpu",
-        warm_start: bool = False,
-        checkpoint: Any = None,
-        random_state: Any = None,
-        verbose: int = 0,
-    ) -> None:
-        self.constraint = constraint
-        self.bound = bound
-        self.solver = solver
-        self.repair = repair
-        self.confidence = confidence
-        self.pos_label = pos_label
-        self.threshold = threshold
-        self.selection_rate = selection_rate
-        self.class_weight = class_weight
-        self.sensitive_columns = sensitive_columns
-        self.missing_groups = missing_groups
-        self.min_group_size = min_group_size
-        self.subgroup_depth = subgroup_depth
-        self.hidden_layer_sizes = hidden_layer_sizes
-        self.module = module
-        self.categorical_features = categorical_features
-        self.max_epochs = max_epochs
-        self.batch_size = batch_size
-        self.learning_rate = learning_rate
-        self.weight_decay = weight_decay
-        self.shrinkage = shrinkage
-        self.callbacks = callbacks
-        self.device = device
-        self.warm_start = warm_start
-        self.checkpoint = checkpoint
-        self.random_state = random_state
-        self.verbose = verbose
+    def __skfairdro_info__(self) -> ModelInfo:
+        return replace(super().__skfairdro_info__(), request=FairnessRequest.of(vars(self)))
 
     def set_params(self, **params: Any) -> Self:
         """Set parameters. A solver given by name becomes an object to take ``solver__*`` ones.
@@ -280,7 +242,7 @@ class ConstrainedNNClassifier(NetClassifier):
         -------
         self
         """
-        self._fit(X, y, sample_weight=sample_weight, sensitive_features=sensitive_features)
+        self._fit(X, y, sample_weight, sensitive_features, TrainingExtras())
         return self
 
     def partial_fit(
@@ -324,15 +286,13 @@ class ConstrainedNNClassifier(NetClassifier):
                 )
             if classes is not None:
                 self._declare_classes(find_classes(read_labels(classes), classes))
-            first = not hasattr(self, "encoder_")
-            X, task = self._pose(X, y, sample_weight, sensitive_features)
-            table = self._start(X, self._withheld, stream=True)
-            if first:
-                self._warn_of_inputs(table, task)
-            self._train_under(task, table, [], stream=True)
-            logits = self._logits(table)
-            self._cut = task.cutoff.cut(logits, task.weight)
-            self.__dict__.update(task.verdict(logits, self._cut))
+            X, task = self._read_task(X, y, sample_weight, sensitive_features)
+            net, table = self._start(X, TrainingExtras(), self._withheld(X), stream=True)
+            if self._net is None:
+                task.warn_of_inputs(X, net.encoder.withheld)
+            self._train_under(task, net, table, [], stream=True)
+            net, measured = place_cut(net, table, task)
+            self._publish(net, task.verdict(measured))
         return self
 
     def enforce_bound(
@@ -362,41 +322,51 @@ class ConstrainedNNClassifier(NetClassifier):
         with self._fitting(resume=True):
             if self.confidence is not None:
                 refuse("enforce_bound", "the repaired net would not be the one that was tested")
-            X, task = self._pose(X, y, sample_weight, sensitive_features)
+            X, task = self._read_task(X, y, sample_weight, sensitive_features)
             task.warn_of_cells()
-            self._finish(task, self._start(X, self._withheld), Host(), repair=True)
+            net, table = self._start(X, TrainingExtras(), self._withheld(X))
+            self._publish(*_repaired(net, table, task, True, None))
         return self
 
     def _fit(
-        self,
-        X: Any,
-        y: Any,
-        *,
-        sample_weight: Any = None,
-        sensitive_features: Any = None,
-        host: Host | None = None,
-    ) -> dict[str, Any]:
-        host = host or Host()
+        self, X: Any, y: Any, sample_weight: Any, sensitive_features: Any, extras: TrainingExtras
+    ) -> FairnessResult:
         with self._fitting(resume=self.warm_start):
-            X, task = self._pose(X, y, sample_weight, sensitive_features)
+            X, task = self._read_task(X, y, sample_weight, sensitive_features)
+            test, rows, trained = None, X, task
             if self.confidence is not None:
-                check_certifiable(self, task, sample_weight)
-                if task.groups is not None and task.groups.n_groups > 1:
-                    return fit_with_confidence(self, X, task, host)
-            table = self._start(X, self._withheld)
-            task.warn_of_cells()
-            self._warn_of_inputs(table, task)
-            self._train_under(task, table, host.methods(self))
-            return self._finish(task, table, host, self.repair)
+                check_certifiable(task, sample_weight, self.warm_start)
+            if self.confidence is not None and task.groups.n_groups > 1:
+                test = HeldOutTest.split(task, self.confidence, self.seed_)
+                rows, trained = take_rows(X, test.train_rows), test.tightened
+            net, table = self._start(rows, extras, self._withheld(X))
+            if test is None:
+                task.warn_of_cells()
+            else:
+                everything = net.encoder.transform(X)
+            trained.warn_of_inputs(rows, net.encoder.withheld)
+            self._train_under(trained, net, table, extras.methods(net, self._epochs_done))
+            if test is None:
+                net, result = _repaired(net, table, task, self.repair, extras.vote)
+            else:
+                table = everything
+                net, result = test.certify(net, table, self.repair, extras.vote)
+            own = result
+            if (
+                extras.vote is not None
+            ):  # the net's own predictions were neither repaired nor tested
+                own = task.verdict(net.predictions(table))
+                own = replace(own, feasible=own.feasible and test is None)
+            self._publish(net, own)
+        return result
 
-    @property
-    def _withheld(self) -> Any:
-        return () if self.sensitive_columns is None else self.sensitive_columns
+    def _publish(self, net: FittedNet, result: FairnessResult) -> None:
+        """Replace the net and its verdict in one step, as another thread may be predicting."""
+        self.__dict__.update(_net=net, _fairness=result)
 
-    def _request(self) -> list[Any]:
-        """What the parameters ask for now. ``_asked`` is what they asked of the last fit."""
-        bounds = pair_bounds(self.constraint, self.bound)
-        return [[[criterion.name, bound] for criterion, bound in bounds], self.confidence]
+    def _withheld(self, X: Any) -> list[int]:
+        columns = self.sensitive_columns
+        return [] if columns is None else sensitive_positions(X, columns)
 
     def _declare_classes(self, classes: NDArray[Any]) -> None:
         known = self.__dict__.setdefault("classes_", classes)
@@ -406,59 +376,27 @@ class ConstrainedNNClassifier(NetClassifier):
                 f"partial_fit, {known.tolist()}."
             )
 
-    def _pose(self, X: Any, y: Any, sample_weight: Any, sensitive: Any) -> tuple[Any, FairnessTask]:
-        """Check the arguments of a fit, and state what it must achieve."""
-        bounds = pair_bounds(self.constraint, self.bound)
+    def _read_task(
+        self, X: Any, y: Any, sample_weight: Any, sensitive_features: Any
+    ) -> tuple[Any, FairnessTask]:
+        """Check the arguments of a fit: X as a table, and what the fit must achieve on it."""
         table, target, weight = self._read(X, y, sample_weight)
-        self._asked = self._request()
-        check_aligned(X=X, y=y, sample_weight=sample_weight, sensitive_features=sensitive)
-        pos_label = resolve_pos_label(self.classes_, self.pos_label, [c for c, _ in bounds])
-        return table, FairnessTask(
-            bounds=bounds,
-            listed=isinstance(self.constraint, list | tuple),
-            groups=self._groups(table, sensitive),
-            y=target,
-            weight=weight,
-            classes=self.classes_,
-            cutoff=Cutoff.checked(self.threshold, self.selection_rate, self.classes_, pos_label),
-            min_group_size=self.min_group_size,
-        )
-
-    def _groups(self, X: Any, sensitive_features: Any) -> Groups | None:
-        if self.sensitive_columns is not None:
-            if sensitive_features is not None:
-                raise ValueError(
-                    "The groups are given twice, by sensitive_columns and by sensitive_features. "
-                    "Use one of the two."
-                )
-            sensitive_features = take_columns(X, self.sensitive_columns)
-        if sensitive_features is None:
-            return None
-        return encode_groups(
-            sensitive_features,
-            n_rows=X.shape[0],
-            missing_groups=self.missing_groups,
-            subgroup_depth=self.subgroup_depth,
-            min_group_size=self.min_group_size,
-        )
-
-    def _warn_of_inputs(self, table: EncodedTable, task: FairnessTask) -> None:
-        if task.groups is not None and task.bounds:
-            warn_of_repeats(table, task.groups)
+        check_aligned(X=X, y=y, sample_weight=sample_weight, sensitive_features=sensitive_features)
+        request, classes = FairnessRequest.of(vars(self)), self.classes_.tolist()
+        return table, FairnessTask.read(request, table, target, weight, classes, sensitive_features)
 
     def _train_under(
         self,
         task: FairnessTask,
+        net: FittedNet,
         table: EncodedTable,
         methods: list[TrainingMethod],
         stream: bool = False,
     ) -> None:
-        cutoff = task.cutoff
-        self._cut = cutoff.fixed_cut
-        own: list[TrainingMethod] = [FloatingCut(cutoff, task.weight)] if cutoff.floating else []
-        own += self._solver_methods(task, stream)
+        floating = [FloatingCut(task.cutoff, task.weight)] if task.cutoff.floating else []
+        methods = [*methods, *floating, *self._solver_methods(task, stream)]
         weight = class_weights(self.class_weight, self.classes_, task.y, task.weight)
-        self._train(table, task.y, weight, [*methods, *own], stream)
+        self._train(replace(net, cut=task.cutoff.fixed_cut), table, task.y, weight, methods, stream)
 
     def _solver_methods(self, task: FairnessTask, stream: bool) -> list[TrainingMethod]:
         # In a chunk with one group, the multipliers that earlier chunks set still apply.
@@ -466,23 +404,20 @@ class ConstrainedNNClassifier(NetClassifier):
         if isinstance(self.solver, str) and self.solver == "auto":
             return [Multipliers(constraints)] if constraints else []
         solver = resolve_solver(self.solver)
-        if self.learning_rate != "auto" and not solver._uses_optimizer:
+        if self.learning_rate != "auto" and vars(solver).get("tau") is not None:
             raise ValueError(
                 f"learning_rate cannot apply: {solver!r} takes steps of its own. Set its step "
                 "sizes instead, such as solver__tau."
             )
         return [solver.training_method(constraints)] if constraints else []
 
-    def _finish(
-        self, task: FairnessTask, table: EncodedTable, host: Host, repair: bool
-    ) -> dict[str, Any]:
-        """Enforce the bounds on the host's predictions, and report on those and on the net's."""
-        logits = enforce(self, table, task, repair, host.scores)
-        advice = (
-            "Loosen bound, or raise min_group_size or max_epochs." if repair else "Set repair=True."
-        )
-        task.warn_of_result(logits, self._cut, advice)
-        verdict = task.verdict(logits, self._cut)
-        own = verdict if host.scores is None else task.verdict(self._logits(table), self._cut)
-        self.__dict__.update(own)
-        return verdict
+
+def _repaired(
+    net: FittedNet, table: EncodedTable, task: FairnessTask, may_repair: bool, vote: Vote | None
+) -> tuple[FittedNet, FairnessResult]:
+    """Enforce the bounds on the training rows, and say if they are missed."""
+    net, measured = enforce(net, table, task, may_repair, vote)
+    result = task.verdict(measured)
+    advice = "Loosen bound, or raise min_group_size or max_epochs."
+    task.warn_of_result(result, measured, advice if may_repair else "Set repair=True.")
+    return net, result

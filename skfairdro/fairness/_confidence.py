@@ -4,36 +4,39 @@ The guarantee rests on two things. The split ignores the data, and the candidate
 are made from the training part alone. Everything else here only makes the test likelier to pass.
 """
 
-import copy
-import warnings
 from collections.abc import Callable
-from dataclasses import replace
-from typing import Any
+from dataclasses import dataclass, replace
+from functools import cache, cached_property
+from typing import Any, cast
 
 import numpy as np
-import torch
 from scipy.special import ndtri
 from sklearn.exceptions import ConvergenceWarning
 
-from skfairdro._data.batch import EncodedTable
-from skfairdro._data.containers import take_rows
-from skfairdro._training.extras import Host
+from skfairdro._data.encoder import EncodedTable
+from skfairdro._data.groups.conjunctions import with_every_value
+from skfairdro._models.net import FittedNet
+from skfairdro._models.verdict import FairnessResult
+from skfairdro._training.extras import Vote
+from skfairdro._utils.text import warn
 from skfairdro._utils.types import Floats, Indices
-from skfairdro.fairness import _population
-from skfairdro.fairness._enforce import enforce, measure
+from skfairdro.fairness._enforce import enforce, measure, place_cut
+from skfairdro.fairness._sample_size import rows_needed, standard_error
 from skfairdro.fairness._task import FairnessTask
-from skfairdro.metrics._criteria import is_binomial
+from skfairdro.metrics._cells import RateCells
+from skfairdro.metrics._criteria import Criterion, is_binomial
+from skfairdro.metrics._gap_intervals import gap_upper_bound
 
 HELD_SHARE = 0.5  # the likeliest to pass: sampling error in either part can fail the test
 _CANDIDATES = 7
 _MOST_NAMED = 5
 
 
-def check_certifiable(model: Any, task: FairnessTask, sample_weight: Any) -> None:
+def check_certifiable(task: FairnessTask, sample_weight: Any, warm_start: bool) -> None:
     """Refuse whatever would void the guarantee, or could never be certified."""
     if sample_weight is not None:
         refuse("sample_weight", "the test counts independent rows of equal weight")
-    if model.warm_start:
+    if warm_start:
         refuse("warm_start=True", "an earlier fit may have seen the rows that are held out")
     if not task.bounds:
         refuse("constraint=None", "there is no bound to certify")
@@ -74,56 +77,96 @@ def fixed_sequence(
     return n_candidates - 1, upper
 
 
-def fit_with_confidence(model: Any, X: Any, task: FairnessTask, host: Host) -> dict[str, Any]:
-    """Train ``model`` on part of the rows and test it on the rest; return the host's verdict."""
-    assert task.groups is not None
-    alpha = 1 - model.confidence
-    model.seed_ = model._draw_seed()
-    train_rows, held_rows = split_rows(len(task.y), model.seed_)
-    train = _part(task, train_rows)
-    _check_classes(train)
-    tested = replace(task, groups=_population.with_every_value(task.groups))
-    held = _part(tested, held_rows)
-    table = model._start(take_rows(X, train_rows), model._withheld)
-    everything = model._encode(X)
-    model._warn_of_inputs(table, train)
-    model._train_under(_training_bounds(train, alpha), table, host.methods(model))
-    n_candidates, load = _candidates(model, table, train, host, alpha)
-    held_table = everything[held_rows]
+@dataclass(frozen=True)
+class HeldOutTest:
+    """A task in two parts: rows to train on, and rows on which the bounds are tested."""
 
-    def test(index: int) -> Floats:
-        load(index)
-        predicted = model._decide(measure(model, held_table, host.scores))
-        upper = [_population.gap_upper_bound(c, predicted, alpha) for c, _ in held.constraints]
-        return np.array(upper)
+    task: FairnessTask
+    train_rows: Indices
+    held_rows: Indices
+    alpha: float
 
-    bounds = np.array([bound for _, bound in task.bounds])
-    chosen, upper = fixed_sequence(test, n_candidates, bounds)
-    load(chosen)
-    logits = measure(model, everything, host.scores)
-    verdict = task.verdict(logits, model._cut) | {"gap_upper_bound_": task.one_each(upper)}
-    if (upper > bounds).any():
-        verdict["feasible_"] = False
-        _warn_of_failure(tested, model._decide(logits), upper, alpha)
-    elif not verdict["feasible_"]:
-        task.warn_of_cells()
-    task.warn_of_result(logits, model._cut, "Loosen bound, or add rows.")
-    own = verdict
-    if host.scores is not None:  # the net's own predictions were not tested
-        own = task.verdict(model._logits(everything), model._cut) | {"feasible_": False}
-    vars(model).update(own)
-    return verdict
+    @classmethod
+    def split(cls, task: FairnessTask, confidence: float, seed: int) -> "HeldOutTest":
+        test = cls(task, *split_rows(len(task.y), seed), 1 - confidence)
+        _check_classes(test.train)
+        return test
+
+    @cached_property
+    def train(self) -> FairnessTask:
+        return self.task.take(self.train_rows)
+
+    @cached_property
+    def tightened(self) -> FairnessTask:
+        """The bounds to train under: inside by the test's width, if that leaves any room."""
+        targets: list[tuple[Criterion, float]] = []
+        for cells, bound in _on_rates(self.train):
+            room = bound - _width(standard_error(cells), self.alpha)
+            targets.append((cells.criterion, max(room, bound / 4) if room > 0 else bound))
+        return replace(self.train, bounds=targets)
+
+    def certify(
+        self, net: FittedNet, table: EncodedTable, may_repair: bool, vote: Vote | None
+    ) -> tuple[FittedNet, FairnessResult]:
+        """The net that the test chooses, from one trained on ``train``; and the verdict on it."""
+        task, held_table = self.task, table[self.held_rows]
+        tested = replace(task, groups=with_every_value(task.groups))
+        held = _on_rates(tested.take(self.held_rows))
+        n_candidates, candidate = self._candidates(net, table[self.train_rows], may_repair, vote)
+
+        def test(index: int) -> Floats:
+            predicted = measure(candidate(index), held_table, vote).predicted
+            return np.array([gap_upper_bound(cells, predicted, self.alpha) for cells, _ in held])
+
+        bounds = np.array([bound for _, bound in task.bounds])
+        chosen, upper = fixed_sequence(test, n_candidates, bounds)
+        net = candidate(chosen)
+        measured = measure(net, table, vote)
+        result = replace(task.verdict(measured), gap_upper_bound=task.one_each(upper))
+        if (upper > bounds).any():
+            result = replace(result, feasible=False)
+            _warn_of_failure(tested, measured.predicted, upper, self.alpha)
+        elif not result.feasible:
+            task.warn_of_cells()
+        task.warn_of_result(result, measured, "Loosen bound, or add rows.")
+        return net, result
+
+    def _candidates(
+        self, net: FittedNet, table: EncodedTable, may_repair: bool, vote: Vote | None
+    ) -> tuple[int, Callable[[int], FittedNet]]:
+        """Nets from the fairest to the most accurate: their number, and a way to make each.
+
+        The last is the trained net, the first is that net repaired well inside the bounds, and
+        the others lie evenly between the two.
+        """
+        train, tighter = self.train, list[tuple[Criterion, float]]()
+        accurate, measured = enforce(net, table, self.tightened, may_repair, vote)
+        for cells, bound in _on_rates(train):
+            error = standard_error(cells, measured.predicted)
+            room = bound - _width(error, self.alpha)
+            if room <= 0 or not may_repair:  # no fairer model would be any likelier to pass
+                return 1, lambda _: accurate
+            # Four errors of the held-out gap, but no nearer zero than the training rows can tell.
+            target = max(room - 4 * error / np.sqrt(HELD_SHARE), error / 4)
+            tighter.append((cells.criterion, target))
+        fair, _ = enforce(accurate, table, replace(train, bounds=tighter), True, vote)
+
+        @cache
+        def candidate(index: int) -> FittedNet:
+            between = fair.towards(accurate, index / (_CANDIDATES - 1))
+            return place_cut(between, table, train, vote)[0] if train.cutoff.floating else between
+
+        return _CANDIDATES, candidate
 
 
-def _part(task: FairnessTask, rows: Indices) -> FairnessTask:
-    assert task.groups is not None
-    groups = task.groups.take(rows)
-    return replace(task, groups=groups, y=task.y[rows], weight=task.weight[rows])
+def _on_rates(task: FairnessTask) -> list[tuple[RateCells, float]]:
+    """The constraints, which ``check_certifiable`` has shown to be on rates."""
+    return cast(list[tuple[RateCells, float]], task.constraints)
 
 
 def _check_classes(train: FairnessTask) -> None:
     """A class known only from held-out rows would let those rows shape the net."""
-    absent = np.delete(train.classes, np.unique(train.y)).tolist()
+    absent = [label for k, label in enumerate(train.classes or ()) if k not in train.y]
     if absent:
         raise ValueError(
             f"confidence holds out {HELD_SHARE:.0%} of the rows, which leaves no training row of "
@@ -136,54 +179,12 @@ def _width(training_error: float, alpha: float) -> float:
     return max(-ndtri(alpha), 0) * training_error * np.sqrt((1 - HELD_SHARE) / HELD_SHARE)
 
 
-def _training_bounds(train: FairnessTask, alpha: float) -> FairnessTask:
-    """The bounds to train under: inside by the test's width, if that leaves any room."""
-    targets = []
-    for cells, bound in train.constraints:
-        room = bound - _width(_population.standard_error(cells), alpha)
-        targets.append((cells.criterion, max(room, bound / 4) if room > 0 else bound))
-    return replace(train, bounds=targets)
-
-
-def _candidates(
-    model: Any, table: EncodedTable, train: FairnessTask, host: Host, alpha: float
-) -> tuple[int, Callable[[int], None]]:
-    """Models from the fairest to the most accurate: their number, and a way to load each.
-
-    The last is the trained net, the first is that net with its last layer repaired well inside
-    the bounds, and the others lie evenly between the two.
-    """
-    predicted = model._decide(
-        enforce(model, table, _training_bounds(train, alpha), model.repair, host.scores)
-    )
-    tighter = []
-    for cells, bound in train.constraints:
-        error = _population.standard_error(cells, predicted)
-        room = bound - _width(error, alpha)
-        if room <= 0 or not model.repair:  # no fairer model would be any likelier to pass
-            return 1, lambda _: None
-        # Four errors of the held-out gap, but no closer to zero than the training rows can tell.
-        tighter.append((cells.criterion, max(room - 4 * error / np.sqrt(HELD_SHARE), error / 4)))
-    accurate = copy.deepcopy(list(model.module_.parameters()))
-    enforce(model, table, replace(train, bounds=tighter), True, host.scores)
-    fair = copy.deepcopy(list(model.module_.parameters()))
-
-    def load(index: int) -> None:
-        with torch.no_grad():
-            for own, start, end in zip(model.module_.parameters(), fair, accurate, strict=True):
-                own.copy_(torch.lerp(start, end, index / (_CANDIDATES - 1)))
-        if train.cutoff.floating:
-            model._cut = train.cutoff.cut(measure(model, table, host.scores), train.weight)
-
-    return _CANDIDATES, load
-
-
 def _warn_of_failure(task: FairnessTask, predicted: Indices, upper: Floats, alpha: float) -> None:
-    for (cells, bound), limit in zip(task.constraints, upper, strict=True):
+    for (cells, bound), limit in zip(_on_rates(task), upper, strict=True):
         if limit <= bound:
             continue
         rows = cells.groups.totals(cells.weight)
-        needed = _population.rows_needed(cells, predicted, bound, alpha, HELD_SHARE)
+        needed = rows_needed(cells, predicted, bound, alpha, HELD_SHARE)
         short = [at for at in np.argsort(rows / needed) if rows[at] < needed[at]]
         advice = (
             "The groups look large enough, so this is chance or overfitting. Refitting on the "
@@ -197,11 +198,10 @@ def _warn_of_failure(task: FairnessTask, predicted: Indices, upper: Floats, alph
             )
             more = f"; and {len(short) - _MOST_NAMED:,} more" if short[_MOST_NAMED:] else ""
             advice = f"Too few rows: {named}{more}. Add rows, merge groups or loosen bound."
-        warnings.warn(
+        warn(
             f"The bound {bound:g} on {cells.criterion.name} is not certified at confidence="
             f"{1 - alpha:.12g}: the held-out rows allow a gap of up to {limit:.3g}. {advice}",
             ConvergenceWarning,
-            stacklevel=5,
         )
 
 

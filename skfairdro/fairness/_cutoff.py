@@ -1,16 +1,13 @@
 """The user's cut-off: a threshold on the favourable class's probability, or a selection rate."""
 
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 from scipy.special import expit, logit
 from torch import Tensor
 
 from skfairdro._data.batch import Batch
-from skfairdro._training.extras import TrainingMethod
-from skfairdro._training.state import TrainingState
+from skfairdro._training.state import TrainingMethod, TrainingState
 from skfairdro._utils.types import Floats
 
 # Logits closer than this count as tied, so that rounding cannot take one across the cut.
@@ -27,17 +24,17 @@ class Cutoff:
 
     @classmethod
     def checked(
-        cls, threshold: float, selection_rate: float | None, classes: NDArray[Any], pos_label: Any
+        cls, threshold: float, selection_rate: float | None, n_classes: int, positive: int | None
     ) -> "Cutoff":
-        """The cut-off that the parameters ask for; ``pos_label`` is None for many classes."""
+        """The cut-off that the parameters ask for; ``positive`` is None for many classes."""
         if selection_rate is not None and threshold != 0.5:
             raise ValueError("threshold and selection_rate both set the cut-off. Set only one.")
-        if pos_label is not None:
-            return cls(float(threshold), selection_rate, classes.tolist().index(pos_label))
+        if positive is not None:
+            return cls(float(threshold), selection_rate, positive)
         if selection_rate is not None or threshold != 0.5:
             raise ValueError(
                 f"{'threshold' if selection_rate is None else 'selection_rate'} applies to two "
-                f"classes only, and there are {len(classes)}. Leave it at its default."
+                f"classes only, and there are {n_classes}. Leave it at its default."
             )
         return cls(0.5, None, None)
 
@@ -73,6 +70,8 @@ class Cutoff:
 
 class FloatingCut(TrainingMethod):
     """Keeps ``training.cut`` at the selection rate while the logits change."""
+
+    key = "FloatingCut"
 
     def __init__(self, cutoff: Cutoff, weight: Floats) -> None:
         self._cutoff, self._weight = cutoff, weight

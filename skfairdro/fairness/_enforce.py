@@ -1,62 +1,67 @@
-"""After training: place the cut and, if a bound is missed, repair the net's last layer."""
+"""After training: place the cut and, if a bound is missed, repair the net."""
 
-from collections.abc import Callable
-from typing import Any
+from dataclasses import replace
 
-from skfairdro._data.batch import EncodedTable
+import numpy as np
+
+from skfairdro._data.encoder import EncodedTable
+from skfairdro._models.net import FittedNet
+from skfairdro._models.predictions import Predictions
 from skfairdro._models.threads import threads_for
-from skfairdro._utils.types import Floats
-from skfairdro.fairness._auto._constraint import Linearization
+from skfairdro._training.extras import Vote
 from skfairdro.fairness._auto._multipliers import make_constraint
 from skfairdro.fairness._auto._repair import excess, repair
-from skfairdro.fairness._heads import LastLayer
+from skfairdro.fairness._heads import find_head
 from skfairdro.fairness._task import FairnessTask
-from skfairdro.networks import TabularNet
 
-Scores = Callable[[Any, EncodedTable], Floats]
 _ROUNDS = 12
 
 
-def measure(model: Any, table: EncodedTable, scores: Scores | None) -> Floats:
-    """The logits that decide: a wrapper's ``scores`` if it has its own, or else the net's."""
-    return model._logits(table) if scores is None else scores(model, table)
+def measure(net: FittedNet, table: EncodedTable, vote: Vote | None) -> Predictions:
+    """The predictions for ``table``, by the code of ``predict``: the net's, or a wrapper's."""
+    if vote is None:
+        return net.predictions(table)
+    return Predictions(np.zeros(len(table)), net.cut, votes=vote.decide(net, table))
+
+
+def place_cut(
+    net: FittedNet, table: EncodedTable, task: FairnessTask, vote: Vote | None = None
+) -> tuple[FittedNet, Predictions]:
+    """``net`` with the cut that the task asks for on these rows, and its predictions then."""
+    if vote is None:
+        measured = net.predictions(table)
+        cut = task.cutoff.cut(measured.logits, task.weight)
+        return replace(net, cut=cut), replace(measured, cut=cut)
+    scores = vote.scores(net, table) if task.cutoff.floating else np.empty(0)
+    net = replace(net, cut=task.cutoff.cut(scores, task.weight))
+    return net, measure(net, table, vote)
 
 
 def enforce(
-    model: Any,
+    net: FittedNet,
     table: EncodedTable,
     task: FairnessTask,
     may_repair: bool,
-    scores: Scores | None = None,
-) -> Floats:
-    """Move ``model.module_`` and set ``model._cut``; return the logits measured afterwards.
+    vote: Vote | None = None,
+) -> tuple[FittedNet, Predictions]:
+    """A net that meets the task's bounds if a repair can make it, and its predictions.
 
-    ``scores`` gives a wrapper's logits in place of the net's. Only a built-in net's are known
-    to be linear in the last layer. For the others each repair is measured, and repeated with an
-    aim a little further inside the bounds.
+    The repair takes the logits to be linear in the head, as a vote or the user's module need not
+    be. So each repair is measured, and repeated with a target a little further inside the bounds.
     """
-    constraints = task.comparable if may_repair else []
-    with threads_for(model.module_):
-        layer = LastLayer(model.module_, table) if constraints else None
-        if layer is None or not layer.found:
-            logits = measure(model, table, scores)
-            model._cut = task.cutoff.cut(logits, task.weight)
-            return logits
-        features, logits = layer.read()
-        if scores is not None:
-            logits = scores(model, table)
+    with threads_for(net.module):
+        net, measured = place_cut(net, table, task, vote)
+        if not may_repair or excess(task.comparable, measured) <= 0:
+            return net, measured
+        if (head := find_head(net, table)) is None:
+            return net, measured
+        features, linear = head.features(), vote is None and net.architecture.built_in
         for attempt in range(_ROUNDS):
-            model._cut = task.cutoff.cut(logits, task.weight)
-            if excess(constraints, Linearization(features, logits, model._cut)) <= 0:
+            targets = [make_constraint(c, bound * 0.97**attempt) for c, bound in task.comparable]
+            start = measured if vote is None else Predictions(vote.scores(net, table))
+            change, met = repair(targets, features, start, task.cutoff, net.seed + attempt)
+            net, measured = place_cut(head.moved(net, change), table, task, vote)
+            # A tighter target would be missed too.
+            if excess(task.comparable, measured) <= 0 or (not met and (attempt or linear)):
                 break
-            terms = [make_constraint(cells, bound * 0.97**attempt) for cells, bound in constraints]
-            change, met = repair(terms, features, logits, task.cutoff, model.seed_ + attempt)
-            layer.move(change)
-            if scores is None and isinstance(model.module_, TabularNet):
-                logits = logits + (features @ change).reshape(logits.shape)
-                break
-            logits = measure(model, table, scores)
-            if not met and attempt:  # a tighter aim would be missed too
-                break
-        model._cut = task.cutoff.cut(logits, task.weight)
-    return logits
+    return net, measured

@@ -1,97 +1,118 @@
-"""The last linear layer of a net: what it reads, and how to move it."""
+"""The few weights of a net that the repair may move. A new kind joins ``HEADS``."""
+
+from abc import ABC, abstractmethod
+from functools import cached_property, partial
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.nn import functional as F
 
-from skfairdro._data.batch import EncodedTable
-from skfairdro._models.forward import dense_input, evaluate, predict_logits, tensor_options
-from skfairdro._utils.types import Floats
-from skfairdro.networks import TabularNet
-from skfairdro.networks._tabular import InputLayer
+from skfairdro._data.encoder import EncodedTable
+from skfairdro._models.forward import concatenate, evaluate, tensor_options
+from skfairdro._models.net import FittedNet
+from skfairdro._utils.types import Floats, Indices
 
 _MOST_LINEAR_INPUTS = 256
 
 
-class LastLayer:
-    """A view of a net in which its logits move by ``features @ change``.
+class Head(ABC):
+    """A view of a net on some rows, in which its logits move by ``features @ change``.
 
-    For the user's module that is only assumed of the last linear layer that it calls, so the
-    caller measures the net again after each move.
+    That is only a guide for the repair: the moved net is always measured again.
     """
 
-    def __init__(self, module: nn.Module, table: EncodedTable) -> None:
-        self._module, self._table = module, table
-        self._layer = self._find()
+    def __init__(self, net: FittedNet, table: EncodedTable) -> None:
+        self.net, self.table = net, table
 
-    @property
-    def found(self) -> bool:
-        return self._layer is not None
+    @abstractmethod
+    def applies(self) -> bool:
+        """Whether the net has this kind of head."""
 
-    def _find(self) -> nn.Module | None:
-        if isinstance(self._module, TabularNet):
-            linear = [m for m in self._module.body.modules() if isinstance(m, nn.Linear)]
-            return linear[-1] if linear else self._module.stem
-        called: list[tuple[nn.Module, Tensor]] = []
-        layers = [m for m in self._module.modules() if isinstance(m, nn.Linear)]
-        hooks = [m.register_forward_hook(lambda m, _, out: called.append((m, out))) for m in layers]
-        _, logits = next(evaluate(self._module, self._table))
-        for hook in hooks:
-            hook.remove()
-        if not called:
-            return None
-        layer, output = called[-1]
-        widths = (1, 2) if logits.ndim == 1 else logits.shape[1:]
-        fits = any(output.shape == (len(logits), width) for width in widths)
-        return layer if fits and isinstance(layer.weight, nn.Parameter) else None
+    @abstractmethod
+    def features(self) -> Floats:
+        """A row for each row of the table, and a column for each weight of one output."""
 
-    def read(self) -> tuple[Floats, Floats]:
-        """The features of every row, the last being 1 for a bias, and the logits."""
-        layer, table = self._layer, self._table
-        assert layer is not None
-        if isinstance(layer, InputLayer):
-            return self._read_inputs(), predict_logits(self._module, table)
-        assert isinstance(layer, nn.Linear)
-        features = np.ones((len(table), layer.in_features + (layer.bias is not None)))
-        inputs: list[Tensor] = []
-        hook = layer.register_forward_pre_hook(lambda _, args: inputs.append(args[0]))
-        logits, start = [], 0
-        for n_rows, part in evaluate(self._module, table):
-            block = inputs[-1][:n_rows].cpu().numpy()
-            features[start : start + n_rows, : layer.in_features] = block
-            logits.append(part[:n_rows])
-            inputs.clear()
-            start += n_rows
-        hook.remove()
-        return features, torch.cat(logits).double().cpu().numpy()
+    @abstractmethod
+    def move(self, net: FittedNet, change: Tensor) -> None:
+        """Add ``change``, of shape (n_features, n_outputs), to a copy of the net."""
 
-    def _read_inputs(self) -> Floats:
-        """A linear model's features: its inputs, or the commonest of them if it is wide."""
-        table = self._table
-        numeric = table.encoder.n_numeric_inputs
-        counts = np.bincount(table.codes.ravel(), minlength=sum(table.encoder.level_counts))
-        in_use = np.concatenate([np.full(numeric, len(table)), counts])
-        self._inputs = np.sort(np.argsort(-in_use, kind="stable")[:_MOST_LINEAR_INPUTS])
-        features = np.ones((len(table), len(self._inputs) + 1))
-        for chunk in table.chunks(256):
-            features[chunk, :-1] = dense_input(table.batch(chunk))[:, self._inputs].numpy()
+    def moved(self, net: FittedNet, change: Floats) -> FittedNet:
+        """``net``, which may have been moved before, with ``change`` added."""
+        net = net.copy()
+        with torch.no_grad():
+            self.move(net, torch.tensor(change, **tensor_options(net.module)))
+        return net
+
+
+class LinearModelHead(Head):
+    """The inputs of a linear model, or the commonest of them if it is wide."""
+
+    def applies(self) -> bool:
+        return self.net.architecture.linear_layer is not None
+
+    @cached_property
+    def _inputs(self) -> Indices:
+        encoder, table = self.net.encoder, self.table
+        counts = np.bincount(table.codes.ravel(), minlength=encoder.n_levels)
+        in_use = np.concatenate([np.full(encoder.n_numeric_inputs, len(table)), counts])
+        return np.sort(np.argsort(-in_use, kind="stable")[:_MOST_LINEAR_INPUTS])
+
+    def features(self) -> Floats:
+        features = np.ones((len(self.table), len(self._inputs) + 1))
+        for chunk in self.table.chunks(256):
+            features[chunk, :-1] = self.table.batch(chunk).dense()[:, self._inputs].numpy()
         return features
 
-    @torch.no_grad()
-    def move(self, change: Floats) -> None:
-        """Add ``change``, of shape (n_features, n_outputs), to the layer."""
-        layer = self._layer
-        step = torch.tensor(change, **tensor_options(self._module))
-        if isinstance(layer, InputLayer):
-            width, inputs = layer.linear.in_features, torch.tensor(self._inputs)
-            numeric = inputs < width
-            layer.linear.weight[:, inputs[numeric]] += step[:-1][numeric].T
-            layer.levels[inputs[~numeric] - width] += step[:-1][~numeric]
-            layer.linear.bias.add_(step[-1])
-            return
-        assert isinstance(layer, nn.Linear)
+    def move(self, net: FittedNet, change: Tensor) -> None:
+        layer, inputs = net.architecture.linear_layer, torch.tensor(self._inputs)
+        assert layer is not None
+        width = layer.linear.in_features
+        numeric = inputs < width
+        layer.linear.weight[:, inputs[numeric]] += change[:-1][numeric].T
+        layer.levels[inputs[~numeric] - width] += change[:-1][~numeric]
+        layer.linear.bias.add_(change[-1])
+
+
+class LastLayerHead(Head):
+    """The last linear layer that a module calls, if its output has the shape of the logits."""
+
+    def applies(self) -> bool:
+        self._module = self.net.copy().module  # hooks on a published net would see other threads
+        self._calls: list[tuple[str, Tensor, Tensor]] = []
+        for name, layer in self._module.named_modules():
+            if isinstance(layer, nn.Linear):
+                layer.register_forward_hook(partial(self._note, name))
+        _, logits = next(evaluate(self._module, self.table[:2]))
+        if not self._calls:
+            return False
+        self._name, _, output = self._calls[-1]
+        widths = (1, 2) if logits.ndim == 1 else logits.shape[1:]
+        fits = any(output.shape == (len(logits), width) for width in widths)
+        return fits and isinstance(self._module.get_submodule(self._name).weight, nn.Parameter)
+
+    def _note(self, name: str, _: nn.Module, inputs: tuple[Tensor, ...], output: Tensor) -> None:
+        self._calls[:] = [(name, inputs[0], output)]
+
+    def features(self) -> Floats:
+        n_bias = self._module.get_submodule(self._name).bias is not None
+        chunks = evaluate(self._module, self.table)
+        parts = (F.pad(self._calls[-1][1][:n], (0, int(n_bias)), value=1) for n, _ in chunks)
+        return concatenate(parts, len(self.table)).numpy()
+
+    def move(self, net: FittedNet, change: Tensor) -> None:
+        layer: Any = net.module.get_submodule(self._name)
         if layer.out_features == 2:
-            step = torch.cat([-step, step], dim=1) / 2
-        layer.weight.add_(step[: layer.in_features].T)
+            change = torch.cat([-change, change], dim=1) / 2
+        layer.weight.add_(change[: layer.in_features].T)
         if layer.bias is not None:
-            layer.bias.add_(step[-1])
+            layer.bias.add_(change[-1])
+
+
+HEADS: list[type[Head]] = [LinearModelHead, LastLayerHead]
+
+
+def find_head(net: FittedNet, table: EncodedTable) -> Head | None:
+    """The first kind of head that the net has, if any."""
+    return next((head for kind in HEADS if (head := kind(net, table)).applies()), None)

@@ -4,18 +4,22 @@ Nets trained from one seed under different bounds stay in one valley of the loss
 two of them is a good start for a bound between theirs, and needs at most the last-layer repair.
 """
 
-import copy
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from functools import cached_property
 from itertools import pairwise
-from typing import Any
+from typing import Any, TypeGuard
 
 import numpy as np
 from sklearn.base import clone
 
-from skfairdro._data.batch import EncodedTable
-from skfairdro._estimator.classifier import probabilities
-from skfairdro._utils.types import Floats
+from skfairdro._data.containers import as_table
+from skfairdro._data.encoder import EncodedTable
+from skfairdro._data.labels import class_indices
+from skfairdro._models.info import describe
+from skfairdro._models.verdict import FairnessRequest
+from skfairdro._utils.types import Estimator, Indices
+from skfairdro._utils.validation import draw_seed
 from skfairdro.fairness._classifier import ConstrainedNNClassifier
 from skfairdro.fairness._enforce import enforce
 from skfairdro.fairness._task import FairnessTask
@@ -26,7 +30,7 @@ _RIDGE = 0.01  # a training error this far above the two ends' means that they s
 _PROBE_ROWS = 8192  # enough to measure that
 
 
-def has_path(model: Any) -> bool:
+def has_path(model: Estimator) -> TypeGuard[ConstrainedNNClassifier]:
     """Whether a repaired net can stand in for a fit of ``model``."""
     return isinstance(model, ConstrainedNNClassifier) and model.repair and model.confidence is None
 
@@ -37,7 +41,7 @@ def fit_path(
     """Yield each of some distinct bounds, loosest first, with a model that was fitted under it."""
     model = clone(model)
     if model.random_state is None:
-        model.set_params(random_state=model._draw_seed())
+        model.set_params(random_state=draw_seed(None))
 
     def fit(bound: float) -> ConstrainedNNClassifier:
         return clone(model).set_params(bound=bound).fit(X, y, sensitive_features=sensitive_features)
@@ -51,8 +55,10 @@ def fit_path(
         return
     middle = min(binding, key=lambda bound: abs(bound - (reached + binding[-1]) / 2))
     anchors = {first: loosest} | {bound: fit(bound) for bound in dict.fromkeys([middle, rest[-1]])}
-    rows, task = loosest._pose(X, y, None, sensitive_features)
-    table = loosest._encode(rows)
+    rows, ones = as_table(X), np.ones(len(target := class_indices(y, loosest.classes_)))
+    request, classes = FairnessRequest.of(vars(model)), loosest.classes_.tolist()
+    task = FairnessTask.read(request, rows, target, ones, classes, sensitive_features)
+    table = loosest.encoder_.transform(rows)
     for loose, tight in pairwise(anchors):
         segment = _Segment(anchors[loose], anchors[tight], table, task)
         for bound in binding:
@@ -64,50 +70,50 @@ def fit_path(
 class _Segment:
     """The nets on the line from a loosely to a tightly bounded one."""
 
-    def __init__(self, loose: Any, tight: Any, table: EncodedTable, task: FairnessTask) -> None:
-        self._loose, self._tight, self._table, self._problem = loose, tight, table, task
+    def __init__(
+        self,
+        loose: ConstrainedNNClassifier,
+        tight: ConstrainedNNClassifier,
+        table: EncodedTable,
+        task: FairnessTask,
+    ) -> None:
+        self._model, self._table, self._task = loose, table, task
+        self._ends = [net for end in (loose, tight) if (net := describe(end).net)]
         self._gaps = {0.0: np.max(loose.gap_), 1.0: np.max(tight.gap_)}  # by share of the way
-        self._errors: list[float] = []
         self._probe = np.arange(0, len(table), len(table) // _PROBE_ROWS + 1)
 
     def at(self, bound: float) -> ConstrainedNNClassifier | None:
-        """A net that meets ``bound``, or None if the line holds no good one."""
-        gaps, table = self._gaps, self._table
+        """A model that meets ``bound``, or None if the line holds no good one."""
+        gaps, table, task = self._gaps, self._table, self._task
         if gaps[0] <= bound:
-            return self._loose
+            return self._model
         if not gaps[1] <= bound < gaps[0]:
             return None
-        task = replace(self._problem, bounds=[(c, bound) for c, _ in self._problem.bounds])
+        bounds = [(criterion, bound) for criterion, _ in task.bounds]
+        task = replace(task, bounds=bounds, request=replace(task.request, bound=bound))
         for _ in range(_TRIES):
             start = max(share for share, gap in gaps.items() if gap > bound)
             end = min(share for share, gap in gaps.items() if gap <= bound)
             share = float(np.interp(bound - _NEAR / 2, [gaps[end], gaps[start]], [end, start]))
-            model = self._blend(share).set_params(bound=bound)
-            logits = enforce(model, table, task, may_repair=False)
-            predicted, proba = model._decide(logits), probabilities(logits)
-            gaps[share] = np.max([cells.gap(predicted, proba) for cells, _ in task.constraints])
+            net, found = enforce(self._ends[0].towards(self._ends[1], share), table, task, False)
+            gaps[share] = np.max([c.gap(found.predicted, found.proba) for c, _ in task.constraints])
             if bound - _NEAR <= gaps[share] <= bound:
                 break
         if not gaps[share] <= bound:
-            logits = enforce(model, table, task, may_repair=True)
-        model.__dict__.update(task.verdict(logits, model._cut))
-        sound = self._error(model, logits[self._probe]) <= self._expected_error(bound) + _RIDGE
-        return model if model.feasible_ and sound else None
-
-    def _blend(self, share: float) -> ConstrainedNNClassifier:
-        model: Any = object.__new__(type(self._loose))  # a shallow copy, without saving its state
-        model.__dict__.update(vars(self._loose), module_=copy.deepcopy(self._loose.module_))
-        ends = model.module_.state_dict().values(), self._tight.module_.state_dict().values()
-        for own, other in zip(*ends, strict=True):
-            if own.is_floating_point():
-                own.lerp_(other, share)
+            net, found = enforce(net, table, task, True)
+        result, expected = task.verdict(found), np.interp(bound, [gaps[1], gaps[0]], self._errors)
+        if not result.feasible or self._error(found.predicted[self._probe]) > expected + _RIDGE:
+            return None
+        model = object.__new__(type(self._model))  # a shallow copy, without saving its state
+        model.__dict__.update(vars(self._model), bound=bound)
+        model._publish(net, result)
         return model
 
-    def _error(self, model: Any, logits: Floats) -> float:
-        return float(np.mean(model._decide(logits) != self._problem.y[self._probe]))
+    def _error(self, predicted: Indices) -> float:
+        return float(np.mean(predicted != self._task.y[self._probe]))
 
-    def _expected_error(self, bound: float) -> float:
-        if not self._errors:
-            ends, rows = (self._tight, self._loose), self._table[self._probe]
-            self._errors = [self._error(end, end._logits(rows)) for end in ends]
-        return float(np.interp(bound, [self._gaps[1], self._gaps[0]], self._errors))
+    @cached_property
+    def _errors(self) -> list[float]:
+        """The training errors of the tight end and of the loose one."""
+        rows = self._table[self._probe]
+        return [self._error(net.predictions(rows).predicted) for net in reversed(self._ends)]

@@ -7,7 +7,8 @@ from typing import Any
 from numpy.typing import ArrayLike
 
 from skfairdro._data.containers import check_aligned
-from skfairdro._models.stack import is_smoothed, layers
+from skfairdro._models.info import is_smoothed
+from skfairdro._utils.types import Classifier, Model
 from skfairdro._utils.validation import check_parameters, integer, number
 from skfairdro._version import __version__
 from skfairdro.inspection import _tables
@@ -22,14 +23,14 @@ from skfairdro.inspection._guarantee import read_guarantee
 from skfairdro.inspection._inputs import AuditInputs, read_inputs
 from skfairdro.inspection._report import AuditReport
 from skfairdro.inspection._robustness import assess_robustness
-from skfairdro.inspection._scorecard import linear_owner, scorecard
+from skfairdro.inspection._scorecard import linear_net, scorecard
 
 _RULES = {"confidence": number(0.5, 1, "[)"), "max_certified_rows": integer(0)}
 _LIBRARIES = ("numpy", "pandas", "scipy", "scikit-learn", "torch")
 
 
 def audit(
-    model: Any = None,
+    model: Classifier | None = None,
     X: Any = None,
     y: ArrayLike | None = None,
     *,
@@ -105,7 +106,7 @@ def audit(
     )
     reference = _tables.find_reference(audited, reference_group)
     settings = _settings(audited, reference, confidence)
-    guarantee = read_guarantee(model, audited.decisions.groups, settings["pos_label"])
+    guarantee = read_guarantee(audited.stack, audited.decisions.groups, settings["pos_label"])
     gaps = _tables.gap_table(audited, guarantee.bounds)
     summary = describe_decisions(audited) + describe_gaps(audited, gaps)
     overall = changes = flips = None
@@ -134,7 +135,7 @@ def audit(
         flips=flips,
         radii=robustness.radii,
         shift=robustness.shift,
-        scorecard=None if linear_owner(model) is None else scorecard(model),
+        scorecard=None if model is None or linear_net(audited.stack) is None else scorecard(model),
         robustness_notes=list(robustness.notes),
         settings=settings,
         parameters=_parameters(model),
@@ -154,12 +155,11 @@ def _baseline_decisions(audited: AuditInputs, baseline: Any) -> Any:
 
 def _settings(audited: AuditInputs, reference: int | None, confidence: float) -> dict[str, Any]:
     decisions = audited.decisions
-    head = next(layers(audited.model), None)
-    votes = head is not None and is_smoothed(head.model)
+    votes = is_smoothed(audited.stack.outer.model)
     return {
         "n_rows": audited.n_rows,
         "classes": decisions.classes,
-        "pos_label": None if decisions.positive is None else decisions.classes[decisions.positive],
+        "pos_label": decisions.pos_label,
         "sensitive_features": list(decisions.groups.names),
         "reference_group": None if reference is None else decisions.groups.labels[reference],
         "min_group_size": decisions.min_group_size,
@@ -168,7 +168,7 @@ def _settings(audited: AuditInputs, reference: int | None, confidence: float) ->
     }
 
 
-def _parameters(model: Any) -> dict[str, Any]:
+def _parameters(model: Model | None) -> dict[str, Any]:
     if model is None:
         return {}
     parameters = model.get_params(deep=True) if hasattr(model, "get_params") else {}

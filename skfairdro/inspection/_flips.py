@@ -1,15 +1,20 @@
 """How many decisions change when only a sensitive input changes."""
 
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
-from scipy import sparse
 
-from skfairdro._data.columns import as_table, column_names, densify
-from skfairdro._data.containers import take_rows
+from skfairdro._data.containers import (
+    as_table,
+    column_names,
+    indexable,
+    take_columns,
+    take_rows,
+    write_columns,
+)
+from skfairdro._data.proxies import repeating_columns
 from skfairdro.inspection._inputs import AuditInputs
 
 MOST_VALUES = 12
@@ -32,12 +37,11 @@ def flip_table(audited: AuditInputs) -> pd.DataFrame:
     groups, table = audited.decisions.groups, as_table(audited.X)
     known = np.flatnonzero(groups.atoms >= 0)
     names, found = column_names(table), []
-    for name, by_atom in zip(groups.names, groups.atom_codes.T, strict=True):
-        codes = by_atom[groups.atoms[known]]
-        repeats = _determined_inputs(table, known, codes)
-        repeats = sorted({*repeats, *(j for j, other in enumerate(names) if other == name)})
+    by_column = zip(repeating_columns(table, groups).items(), groups.atom_codes.T, strict=False)
+    for (name, repeats), by_atom in by_column:
         if not repeats:
             continue
+        codes = by_atom[groups.atoms[known]]
         flipped = np.zeros(len(known), dtype=bool)
         values = pd.Series(codes).value_counts().index[:MOST_VALUES]
         for value in values:
@@ -56,46 +60,8 @@ def _decide_rows(audited: AuditInputs, rows: NDArray, repeats: list[int], donor:
     """The decisions for some rows, with their ``repeats`` taken from the row ``donor``."""
     X = take_rows(audited.X, rows)
     if repeats:
-        X = _overwrite(X, repeats, take_rows(audited.X, np.full(len(rows), donor)))
+        donors = take_columns(take_rows(indexable(audited.X), [donor]), repeats)
+        X = write_columns(indexable(X), repeats, take_rows(donors, np.zeros(len(rows), np.intp)))
     part = replace(audited, sensitive_features=take_rows(audited.sensitive_features, rows))
+    assert audited.model is not None
     return part.decide(audited.model, X, "predict")
-
-
-def _overwrite(X: Any, repeats: list[int], donors: Any) -> Any:
-    """``X`` with some columns of ``donors``, in the same container and types."""
-    if isinstance(X, pd.DataFrame):
-        X = X.copy()
-        for j in repeats:
-            X.isetitem(j, donors.iloc[:, j].array)
-        return X
-    if hasattr(X, "with_columns"):
-        return X.with_columns(donors[:, repeats])
-    if sparse.issparse(X):
-        taken = np.isin(np.arange(X.shape[1]), repeats)
-        return (X.multiply(~taken) + donors.multiply(taken)).tocsr()
-    X, donors = (np.array(v, dtype=None if hasattr(v, "shape") else object) for v in (X, donors))
-    X[:, repeats] = donors[:, repeats]
-    return X
-
-
-def _determined_inputs(table: Any, rows: NDArray, codes: NDArray) -> list[int]:
-    """The columns that vary, but never among rows with the same code."""
-    if len(rows) < 4 * len(np.unique(codes)):
-        return []  # with so few rows to a value, any column could pass by chance
-    few = slice(None, None, len(rows) // _FIRST_LOOK + 1)
-    sample = _frame(take_rows(table, rows[few]))
-    suspects = [j for j, (_, v) in enumerate(sample.items()) if _follows(v, codes[few], least=1)]
-    columns = (_frame(getattr(table, "iloc", table)[:, [j]]).iloc[rows, 0] for j in suspects)
-    return [j for j, v in zip(suspects, columns, strict=True) if _follows(v, codes, least=2)]
-
-
-def _follows(column: pd.Series, codes: NDArray, least: int) -> bool:
-    """Whether the codes determine the column, and it has at least ``least`` values."""
-    values, distinct = pd.factorize(column, use_na_sentinel=False)
-    example = np.zeros(codes.max() + 1, dtype=np.intp)
-    example[codes] = values
-    return len(distinct) >= least and bool((example[codes] == values).all())
-
-
-def _frame(table: Any) -> pd.DataFrame:
-    return pd.DataFrame(densify(table))

@@ -7,15 +7,15 @@ from typing import Any
 import numpy as np
 import pandas as pd
 from sklearn.frozen import FrozenEstimator
+from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import TargetEncoder
 from sklearn.utils import get_tags
 
 from skfairdro._data.groups.membership import Groups
-from skfairdro._models.stack import Layer, bounds_shift, layers
-from skfairdro._utils.text import some
-from skfairdro.fairness import ConstrainedNNClassifier
+from skfairdro._models.stack import ModelStack, NestedModel
+from skfairdro._models.verdict import FairnessResult
+from skfairdro._utils.text import percent, some, spoken
 from skfairdro.fairness._task import pair_bounds
-from skfairdro.inspection._wording import percent, spoken
 from skfairdro.metrics._criteria import Criterion
 
 
@@ -28,46 +28,43 @@ class Guarantee:
     bounds: dict[Criterion, float] = field(default_factory=dict)
 
 
-def read_guarantee(model: Any, groups: Groups, pos_label: Any) -> Guarantee:
+def read_guarantee(stack: ModelStack, groups: Groups, pos_label: Any) -> Guarantee:
     """The fairness guarantee for the model's own ``predict``, these groups and this outcome."""
-    chain = list(layers(model))
-    fair = next((x for x in chain if isinstance(x.model, ConstrainedNNClassifier)), None)
-    if fair is None or fair.model.constraint is None:
-        known = "these decisions" if model is None else "this model"
+    fair, request = stack.fair, stack.request
+    if fair is None or request.constraint is None:
+        known = "these decisions" if stack.outer.model is None else "this model"
         return _none(f"none is known for {known}. The figures describe the audited rows.")
-    # A wrapper that trained the net under the bound has its own verdict. One that bounds shift
-    # hands on predictions unchanged. Any other changes them.
-    holder = next(
-        x.model for x in chain if "feasible_" in vars(x.model) or not bounds_shift(x.model)
-    )
-    if "feasible_" not in vars(holder):
+    if (result := stack.decider.info.result) is None:
         return _none(
-            f"the network inside was trained under a bound, but {type(holder).__name__} changes "
-            "its decisions, which voids that bound."
+            f"the network inside was trained under a bound, but "
+            f"{type(stack.decider.model).__name__} changes its decisions, which voids that bound."
         )
     if encoders := [step for step in _steps(fair) if isinstance(step, TargetEncoder)]:
         return _none(
             f"{type(encoders[0]).__name__} gave the network other values in training than it "
             "gives now, which voids the bound."
         )
-    if fair.model._asked != fair.model._request():
+    now, then = (
+        (pair_bounds(r.constraint, r.bound), r.confidence) for r in (request, result.request)
+    )
+    if now != then:
         return _none("the model's constraint, bound or confidence was changed after it was fitted.")
-    bounds = dict(pair_bounds(fair.model.constraint, fair.model.bound))
-    if pos_label != holder.pos_label_ and any(criterion.needs_pos_label for criterion in bounds):
+    bounds = dict(now[0])
+    if pos_label != result.pos_label and any(criterion.needs_pos_label for criterion in bounds):
         return _none(
-            f"the model's bound takes {holder.pos_label_!r} as the favourable outcome, and this "
+            f"the model's bound takes {result.pos_label!r} as the favourable outcome, and this "
             f"audit takes {pos_label!r}."
         )
-    if np.isnan(holder.gap_).all():
+    if np.isnan(result.gap).all():
         return _none("the gap could not be measured in training, as with only one group.")
-    trained, table = _describe_groups(holder.groups_.index), holder.groups_
+    trained, table = _describe_groups(result.groups.index), result.groups
     unseen = _unseen(groups, table.index)
     if len(unseen) == groups.n_groups:
         return _none(
             f"the model's bound concerns the groups {trained}, and says nothing about the groups "
             "audited here."
         )
-    scope, sentences = _promise(holder, fair, bounds, trained)
+    scope, sentences = _promise(result, fair, bounds, trained)
     uncovered = [*unseen, *(_label(key) for key in table.index[~table["counted"].astype(bool)])]
     if scope != "none" and uncovered:
         sentences.append(
@@ -82,12 +79,12 @@ def read_guarantee(model: Any, groups: Groups, pos_label: Any) -> Guarantee:
 
 
 def _promise(
-    holder: Any, fair: Layer, bounds: dict[Criterion, float], trained: str
+    result: FairnessResult, fair: NestedModel, bounds: dict[Criterion, float], trained: str
 ) -> tuple[str, list[str]]:
-    confidence, gaps = fair.model.confidence, np.atleast_1d(holder.gap_)
+    confidence, gaps = result.request.confidence, np.atleast_1d(result.gap)
     asked = " and ".join(f"the {spoken(c.name)} gap is at most {b:g}" for c, b in bounds.items())
     found = " and ".join(f"{gap:.4f}" for gap in gaps)
-    if not holder.feasible_:
+    if not result.feasible:
         why = (
             f"it reached {found} on its training rows"
             if confidence is None
@@ -101,17 +98,17 @@ def _promise(
             "That is no guarantee for new people, for other measures of fairness, or at another "
             "cut-off.",
         ]
-        if fair.upstream:
+        if fair.steps:
             sentences.append("It assumes that the Pipeline transforms rows as it did in training.")
         return "training rows", sentences
-    if fair.searched or any(_learns(step) for steps in fair.upstream for _, step in steps.steps):
+    if fair.searched or any(map(_learns, fair.steps)):
         cause = "a search" if fair.searched else "an earlier step of the Pipeline"
         return "none", _none(
             f"the model passed its test that {asked}, but {cause} had seen the tested rows, which "
             f"voids the {percent(confidence)} confidence."
         ).sentences
     upper = " and ".join(
-        f"{math.ceil(round(u * 1e4, 6)) / 1e4:g}" for u in np.atleast_1d(holder.gap_upper_bound_)
+        f"{math.ceil(round(u * 1e4, 6)) / 1e4:g}" for u in np.atleast_1d(result.gap_upper_bound)
     )
     return "population", [
         f"Guaranteed with {percent(confidence)} confidence for the population that the training "
@@ -126,15 +123,15 @@ def _none(reason: str) -> Guarantee:
     return Guarantee("none", [f"No fairness guarantee applies: {reason}"])
 
 
-def _steps(layer: Layer) -> list[Any]:
+def _steps(nested: NestedModel) -> list[Any]:
     """Every transformer before the model, however deeply nested."""
-    parts = [part for steps in layer.upstream for part in steps.get_params(deep=True).values()]
+    parts = [*nested.steps, *make_pipeline(*nested.steps).get_params().values()]
     return [part for part in parts if hasattr(part, "fit") and not isinstance(part, type)]
 
 
 def _learns(step: Any) -> bool:
     """Whether a step may remember rows. Even without labels, an encoder can."""
-    if step is None or isinstance(step, str | FrozenEstimator):
+    if isinstance(step, FrozenEstimator):
         return False
     return not hasattr(step, "__sklearn_tags__") or get_tags(step).requires_fit
 

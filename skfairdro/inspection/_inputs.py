@@ -1,9 +1,8 @@
 """What an audit looks at: the rows, their groups and the decisions made about them."""
 
 import inspect
-import reprlib
-import warnings
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -11,11 +10,13 @@ import numpy as np
 from skfairdro._data.containers import check_aligned
 from skfairdro._data.groups.encode import encode_groups
 from skfairdro._data.groups.membership import Groups
-from skfairdro._models.stack import fairness_settings, layers, own_sensitive_features
-from skfairdro._utils.text import target_name
-from skfairdro._utils.types import Floats, Indices
+from skfairdro._data.labels import class_indices, distinct_labels
+from skfairdro._models.stack import ModelStack
+from skfairdro._models.verdict import FairnessRequest
+from skfairdro._utils.text import warn
+from skfairdro._utils.types import Classifier, Floats, Indices, Model
 from skfairdro.metrics._criteria import RateSet
-from skfairdro.metrics._decisions import Decisions, read_decisions, read_labels
+from skfairdro.metrics._decisions import Decisions, read_decisions
 
 
 @dataclass(frozen=True)
@@ -26,7 +27,7 @@ class AuditInputs:
     ``favourable`` says whether the positive class is known to be the outcome that people want.
     """
 
-    model: Any
+    model: Classifier | None
     X: Any
     y: Any
     sensitive_features: Any
@@ -41,22 +42,24 @@ class AuditInputs:
 
     @property
     def predicted(self) -> Indices:
-        assert self.decisions.predicted is not None
         return self.decisions.predicted
 
-    def decide(self, model: Any, X: Any, name: str) -> Indices:
+    @cached_property
+    def stack(self) -> ModelStack:
+        """For logged decisions, its one entry has no model."""
+        return ModelStack.of(self.model)
+
+    def decide(self, model: Model, X: Any, name: str) -> Indices:
         """The class indices that a model gives to rows of this case."""
         return self.indices(_predict(model, X, self.sensitive_features), name)
 
     def indices(self, labels: Any, name: str) -> Indices:
         """Labels as indices into the classes."""
-        codes, found = read_labels(labels, name)
-        _check_known(found, self.decisions.classes, name)
-        return np.array([self.decisions.classes.index(label) for label in found])[codes]
+        return class_indices(labels, self.decisions.classes, name)
 
 
 def read_inputs(
-    model: Any,
+    model: Classifier | None,
     X: Any,
     y: Any,
     sensitive_features: Any,
@@ -68,21 +71,22 @@ def read_inputs(
 ) -> AuditInputs:
     """Check the arguments and ask the model. A setting that is None follows the model."""
     _check_source(model, X, y_pred, y_proba)
+    stack = ModelStack.of(model)
     if sensitive_features is None:
-        sensitive_features = own_sensitive_features(model, X)
+        sensitive_features = stack.sensitive_features(X)
     if sensitive_features is None:
         raise ValueError(
             "sensitive_features is needed: each row's group. It may be left out only for a model "
             "that has sensitive_columns."
         )
     check_aligned(X=X, y=y, y_pred=y_pred, sensitive_features=sensitive_features)
-    settings = fairness_settings(model) | {k: v for k, v in given.items() if v is not None}
+    settings = stack.request.overridden(**given)
     classes = getattr(model, "classes_", None)
     groups = _read_rows(y, classes, sensitive_features, settings)  # refusals come before the work
     if model is not None:
         y_pred = _predict(model, X, sensitive_features)
         y_proba = model.predict_proba(X) if hasattr(model, "predict_proba") else None
-    favourable = not _outcome_is_a_guess(model, settings["pos_label"])
+    favourable = not _outcome_is_a_guess(stack, settings.pos_label)
     decisions = read_decisions(
         y,
         y_pred,
@@ -91,26 +95,28 @@ def read_inputs(
         y_proba=y_proba,
         classes=classes,
         groups=groups,
-        pos_label=settings["pos_label"],
-        min_group_size=settings["min_group_size"],
+        pos_label=settings.pos_label,
+        min_group_size=settings.min_group_size,
     )
     favourable &= decisions.positive is not None
     audited = AuditInputs(
         model, X, y, sensitive_features, decisions, decisions.proba, favourable, alpha
     )
-    if y is not None and y_proba is None and hasattr(model, "decision_function"):
+    if (
+        y is not None
+        and y_proba is None
+        and model is not None
+        and hasattr(model, "decision_function")
+    ):
         return replace(audited, scores=_margins(model.decision_function(X), len(decisions.classes)))
     return audited
 
 
-def _read_rows(y: Any, classes: Any, sensitive_features: Any, settings: dict[str, Any]) -> Groups:
+def _read_rows(y: Any, classes: Any, sensitive_features: Any, settings: FairnessRequest) -> Groups:
     """Check the labels against the model's classes, and encode the groups."""
     if y is not None:
-        found = read_labels(y, "y")[1]
-        if classes is not None:
-            _check_known(found, np.asarray(classes).tolist(), target_name(y))
-    names = ("missing_groups", "subgroup_depth", "min_group_size")
-    groups = encode_groups(sensitive_features, **{name: settings[name] for name in names})
+        class_indices(y, distinct_labels(y, "y")[1] if classes is None else classes)
+    groups = encode_groups(sensitive_features, **settings.grouping)
     if not groups.n_groups:
         raise ValueError(
             "sensitive_features leaves no group to report on: it has no rows, every value is "
@@ -119,7 +125,7 @@ def _read_rows(y: Any, classes: Any, sensitive_features: Any, settings: dict[str
     return groups
 
 
-def _check_source(model: Any, X: Any, y_pred: Any, y_proba: Any) -> None:
+def _check_source(model: object, X: Any, y_pred: Any, y_proba: Any) -> None:
     if model is None:
         if y_pred is None:
             raise ValueError("Pass a fitted model and X, or logged decisions as y_pred.")
@@ -137,36 +143,25 @@ def _check_source(model: Any, X: Any, y_pred: Any, y_proba: Any) -> None:
         raise ValueError("X is None; pass the rows for the model to decide on.")
 
 
-def _predict(model: Any, X: Any, sensitive_features: Any) -> Any:
+def _predict(model: Model, X: Any, sensitive_features: Any) -> Any:
     """Post-processing methods need the groups in order to predict."""
     if "sensitive_features" in inspect.signature(model.predict).parameters:
-        return model.predict(X, sensitive_features=sensitive_features)
+        return model.predict(X, sensitive_features=sensitive_features)  # type: ignore[call-arg]
     return model.predict(X)
 
 
-def _check_known(found: list, classes: list, name: str) -> None:
-    if unknown := [label for label in found if label not in classes]:
-        raise ValueError(
-            f"{name} has the labels {reprlib.repr(unknown)}, which are not among the classes "
-            f"{reprlib.repr(classes)}. Spell them the same, with no stray spaces, letter case or "
-            "dots, or drop those rows."
-        )
-
-
-def _outcome_is_a_guess(model: Any, pos_label: Any) -> bool:
+def _outcome_is_a_guess(stack: ModelStack, pos_label: Any) -> bool:
     """Whether a fair model took its ``pos_label_`` by default, from labels that do not tell."""
-    owners = [
-        layer.model
-        for layer in layers(model)
-        if getattr(layer.model, "pos_label_", None) is not None
-    ]
-    if pos_label is not None or not owners or set(owners[0].classes_.tolist()) <= {-1, 0, 1}:
+    fair = next((nested.info for nested in stack if nested.info.result and nested.info.net), None)
+    if pos_label is not None or not (fair and fair.result and fair.net):
         return False
-    warnings.warn(
-        f"Neither the model nor the call says which of {owners[0].classes_.tolist()} is the "
-        f"favourable outcome. Rates are those of {owners[0].pos_label_!r}, and impact ratios are "
-        "left out. Pass pos_label.",
-        stacklevel=4,
+    classes, assumed = fair.net.labels, fair.result.pos_label
+    if assumed is None or set(classes) <= {-1, 0, 1}:
+        return False
+    warn(
+        f"Neither the model nor the call says which of {classes} is the "
+        f"favourable outcome. Rates are those of {assumed!r}, and impact ratios are "
+        "left out. Pass pos_label."
     )
     return True
 

@@ -8,20 +8,12 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from skfairdro._data.containers import take_rows
-from skfairdro._models.stack import Layer, bounds_shift, is_smoothed, layers
-from skfairdro._utils.text import some
+from skfairdro._models.info import bounds_shift, is_smoothed
+from skfairdro._models.stack import NestedModel
+from skfairdro._utils.text import count_of_rows, some, spoken
 from skfairdro.inspection._inputs import AuditInputs
-from skfairdro.inspection._wording import rows as count_of
-from skfairdro.inspection._wording import spoken
 from skfairdro.metrics._criteria import Criterion, DemographicParity
-
-_SHIFTED_CRITERIA = (
-    "demographic_parity",
-    "equalized_odds",
-    "equal_opportunity",
-    "predictive_equality",
-    "error_parity",
-)
+from skfairdro.wdro._worst_case.gap import is_derived
 
 
 @dataclass(frozen=True)
@@ -38,25 +30,25 @@ def assess_robustness(
     audited: AuditInputs, most_rows: int, criteria: list[Criterion]
 ) -> Robustness:
     """Certify the model that makes the decisions, on a seeded sample if there are many rows."""
-    layer = next(layers(audited.model), None)
-    smoothed = layer is not None and is_smoothed(layer.model)
-    if layer is None or not most_rows or not (smoothed or bounds_shift(layer.model)):
+    nested = audited.stack.outer
+    smoothed = is_smoothed(nested.model)
+    if not most_rows or not (smoothed or bounds_shift(nested.model)):
         return Robustness("Nothing is claimed here about changed or shifted inputs.")
     if not smoothed and audited.y is None:
         return Robustness("Nothing is claimed here about shifted inputs: that needs the labels.")
-    rows, which = np.arange(audited.n_rows), f"all {count_of(audited.n_rows)}"
+    rows, which = np.arange(audited.n_rows), f"all {count_of_rows(audited.n_rows)}"
     if audited.n_rows > most_rows:
         rows = np.sort(np.random.default_rng(0).choice(rows, most_rows, replace=False))
-        which = f"a random sample of {most_rows:,} of the {count_of(audited.n_rows)}"
+        which = f"a random sample of {most_rows:,} of the {count_of_rows(audited.n_rows)}"
     if smoothed:
-        return _radii(audited, layer, rows, which)
-    criterion = next((c for c in criteria if c.name in _SHIFTED_CRITERIA), DemographicParity())
-    return _shift(audited, layer, rows, which, criterion)
+        return _radii(audited, nested, rows, which)
+    criterion = next((c for c in criteria if is_derived(c)), DemographicParity())
+    return _shift(audited, nested, rows, which, criterion)
 
 
-def _radii(audited: AuditInputs, layer: Layer, rows: NDArray, which: str) -> Robustness:
-    model, decisions = layer.model, audited.decisions
-    found = model.certify(layer.inputs(take_rows(audited.X, rows)))
+def _radii(audited: AuditInputs, nested: NestedModel, rows: NDArray, which: str) -> Robustness:
+    model, decisions = nested.model, audited.decisions
+    found = model.certify(nested.inputs(take_rows(audited.X, rows)))
     radius, label = found["radius"].to_numpy(), audited.indices(found["label"], "certify")
     classes = label if decisions.y is None else decisions.y[rows]
     groups = decisions.groups.take(rows)
@@ -72,10 +64,11 @@ def _radii(audited: AuditInputs, layer: Layer, rows: NDArray, which: str) -> Rob
         index=pd.MultiIndex.from_tuples(parts, names=["by", "rows"]),
         columns=["count", "abstained", "low_radius", "median_radius", "certified"],
     )
+    units, fixed = found.attrs["feature_scale"], found.attrs["held_fixed"]
     median = float(table["median_radius"].iloc[0])
     headline = (
         f"In {which}, half of the decisions are certified to stay the same if one input changes "
-        f"by up to: {_moves(model.feature_scale_, median)}."
+        f"by up to: {_moves(units, median)}."
         if median > 0
         else f"In {which}, at least half of the decisions could not be certified as stable."
     )
@@ -83,14 +76,14 @@ def _radii(audited: AuditInputs, layer: Layer, rows: NDArray, which: str) -> Rob
         f"Certified on {which}. Each row's certificate is wrong with probability at most "
         f"{model.alpha:g}. It says that the winner of the vote, with unlimited votes, is "
         "stable; not that it is right.",
-        f"A radius of 1 allows one of: {_moves(model.feature_scale_, 1)}. Changes to several "
-        f"inputs combine in the L{found.attrs['norm']:g} norm. {_fixed(model.fixed_features_)}",
+        f"A radius of 1 allows one of: {_moves(units, 1)}. Changes to several "
+        f"inputs combine in the L{found.attrs['norm']:g} norm. {_fixed(fixed)}",
         f"“Certified” is the share of rows that are {'' if decisions.y is None else 'right and '}"
         f"certified at radius {asked:g}. “Abstained” rows have no certificate. Nine rows in "
         "ten reach the “low radius”. Classes are the "
         f"{'predicted' if decisions.y is None else 'true'} ones.",
     )
-    return Robustness(headline + _transformed(layer), notes, radii=table)
+    return Robustness(headline + _transformed(nested), notes, radii=table)
 
 
 def _summarise(radius: NDArray, passes: NDArray) -> tuple:
@@ -101,15 +94,15 @@ def _summarise(radius: NDArray, passes: NDArray) -> tuple:
 
 
 def _shift(
-    audited: AuditInputs, layer: Layer, rows: NDArray, which: str, criterion: Criterion
+    audited: AuditInputs, nested: NestedModel, rows: NDArray, which: str, criterion: Criterion
 ) -> Robustness:
-    model, decisions = layer.model, audited.decisions
-    X, y = layer.inputs(take_rows(audited.X, rows)), take_rows(audited.y, rows)
+    model, decisions = nested.model, audited.decisions
+    X, y = nested.inputs(take_rows(audited.X, rows)), take_rows(audited.y, rows)
     radii = np.unique(model.radius * np.array([1.0, 2.0, 4.0]))
     gap = {
         "sensitive_features": take_rows(audited.sensitive_features, rows),
         "constraint": criterion,
-        "pos_label": None if decisions.positive is None else decisions.classes[decisions.positive],
+        "pos_label": decisions.pos_label,
     }
     notes = []
     for arguments in (gap, {}):  # the gap has conditions of its own, such as two large groups
@@ -123,7 +116,7 @@ def _shift(
     names = {"loss": certificate.loss.name, "error": "error_rate", "gap": criterion.name}
     table = certificate.to_frame().replace({"quantity": names}).set_index(["quantity", "radius"])
     how = {1: "on average", 2: "in root mean square", np.inf: "each"}.get(
-        model.order, "in that mean"
+        certificate.order, "in that mean"
     )
     error = certificate[0].error
     headline = (
@@ -133,11 +126,11 @@ def _shift(
         f"{np.ceil(error.upper * 1000 - 1e-9) / 1000:.1%}. That covers shifts of those rows, not "
         "of the whole population."
     )
-    labels = "Labels stay." if model.label_cost == np.inf else "Labels may change too."
+    labels = "Labels stay." if certificate.label_cost == np.inf else "Labels may change too."
     notes = [
-        f"The ball of shifts is centred on {which} (Wasserstein order {model.order:g}, norm "
-        f"{model.norm:g}). The worst case lies between “lower”, which a shifted table attains, "
-        "and “upper”, which is proved. Sampling error is not included.",
+        f"The ball of shifts is centred on {which} (Wasserstein order {certificate.order:g}, "
+        f"norm {certificate.norm:g}). The worst case lies between “lower”, which a shifted table "
+        "attains, and “upper”, which is proved. Sampling error is not included.",
         f"A radius of 1 allows, {how}, one of: {_moves(certificate.scale, 1)}. {labels} "
         f"{_fixed(certificate.fixed)}",
         *notes,
@@ -149,7 +142,7 @@ def _shift(
         ),
     ]
     table = table[["empirical", "lower", "upper"]]
-    return Robustness(headline + _transformed(layer), tuple(notes), shift=table)
+    return Robustness(headline + _transformed(nested), tuple(notes), shift=table)
 
 
 def _moves(scale: dict[Any, float], radius: float) -> str:
@@ -168,5 +161,5 @@ def _fixed(names: list) -> str:
     )
 
 
-def _transformed(layer: Layer) -> str:
-    return " These are the columns after the Pipeline's earlier steps." if layer.upstream else ""
+def _transformed(nested: NestedModel) -> str:
+    return " These are the columns after the Pipeline's earlier steps." if nested.steps else ""

@@ -6,11 +6,14 @@ import numpy as np
 import pandas as pd
 from sklearn.utils.validation import check_is_fitted
 
-from skfairdro._models.stack import bounds_shift, is_smoothed, layers
-from skfairdro.networks import TabularNet
+from skfairdro._data.encoder import ColumnEncoder
+from skfairdro._models.info import Role
+from skfairdro._models.net import FittedNet
+from skfairdro._models.stack import ModelStack
+from skfairdro._utils.types import Model
 
 
-def scorecard(model: Any) -> pd.DataFrame:
+def scorecard(model: Model) -> pd.DataFrame:
     """The points that a linear model gives for each unit of a number and for each level.
 
     A row's score is the intercept, plus each numeric value times its coefficient, plus the
@@ -42,39 +45,32 @@ def scorecard(model: Any) -> pd.DataFrame:
     ['own', 'rent', '(other)']
     """
     check_is_fitted(model)
-    owner = linear_owner(model)
-    if owner is None:
+    stack = ModelStack.of(model)
+    if (net := linear_net(stack)) is None:
         raise ValueError(
             "scorecard needs a model that decides with a linear net of this package: "
             "hidden_layer_sizes=() and module='mlp', neither smoothed nor recalibrated."
         )
-    terms = _terms(owner.encoder_, owner.module_.stem)
+    terms = _terms(net.encoder, net.architecture.linear_layer)
     keys, values = [key for key, _ in terms], np.array([points for _, points in terms])
     index = pd.MultiIndex.from_tuples(keys, names=["feature", "level"])
-    if values.shape[1] > 1:
-        return pd.DataFrame(values, index, owner.classes_)
-    if not hasattr(owner, "classes_"):
-        return pd.DataFrame(values, index, ["coefficient"])
-    classes = owner.classes_.tolist()
-    label = getattr(owner, "pos_label_", classes[1])
-    sign = 1 if label == classes[1] else -1
+    if net.n_classes != 2:
+        return pd.DataFrame(values, index, ["coefficient"] if net.classes is None else net.classes)
+    second, result = net.labels[1], stack.decider.info.result
+    label = second if result is None else result.pos_label
+    sign = 1 if label == second else -1
     card = pd.DataFrame(sign * values + 0.0, index, ["coefficient"])
-    card.attrs = {"label": label, "cutoff": sign * float(owner._cut) + 0.0}
+    card.attrs = {"label": label, "cutoff": sign * float(net.cut) + 0.0}
     return card
 
 
-def linear_owner(model: Any) -> Any:
-    """The estimator whose linear net makes the model's decisions; None if there is none."""
-    for layer in layers(model):
-        net = getattr(layer.model, "module_", None)
-        if isinstance(net, TabularNet) and not is_smoothed(layer.model):
-            return None if len(net.body) else layer.model
-        if not bounds_shift(layer.model):
-            break
-    return None
+def linear_net(stack: ModelStack) -> FittedNet | None:
+    """The linear net that makes the model's decisions; None if there is none."""
+    net, role = stack.decider.info.net, stack.decider.info.role
+    return net if net and net.architecture.linear_layer and role is not Role.SMOOTHING else None
 
 
-def _terms(encoder: Any, stem: Any) -> list[tuple[tuple, np.ndarray]]:
+def _terms(encoder: ColumnEncoder, stem: Any) -> list[tuple[tuple, np.ndarray]]:
     """Each term's feature and level, and its points for each output."""
     weight, bias, levels = (
         p.detach().cpu().double().numpy()

@@ -9,21 +9,19 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from skfairdro._utils.types import Indices
-from skfairdro.fairness._population import gap_interval
 from skfairdro.inspection._inputs import AuditInputs
-from skfairdro.inspection._statistics import auc_interval, mean_interval
-from skfairdro.metrics._cells import divide
+from skfairdro.metrics._cells import RateCells, divide
 from skfairdro.metrics._criteria import (
     CRITERIA,
     ERROR_RATE,
     RATES,
     SELECTION_RATE,
     Criterion,
-    RateCriterion,
     RateSet,
     is_binomial,
 )
-from skfairdro.metrics._intervals import clopper_pearson
+from skfairdro.metrics._gap_intervals import gap_interval
+from skfairdro.metrics._intervals import auc_interval, clopper_pearson, mean_interval
 from skfairdro.metrics._subgroups import search_subgroups
 
 SUBGROUP_DEPTH = 3
@@ -76,10 +74,9 @@ def gap_table(audited: AuditInputs, bounds: dict[Criterion, float]) -> pd.DataFr
     for criterion in _measurable(audited, bounds):
         cells = audited.decisions.cells(criterion)
         gap = cells.gap(audited.predicted, audited.decisions.proba)
-        has_interval = is_binomial(criterion) and not np.isnan(gap)
-        ends = (
-            gap_interval(cells, audited.predicted, audited.alpha) if has_interval else (np.nan,) * 2
-        )
+        ends = np.nan, np.nan
+        if isinstance(cells, RateCells) and is_binomial(criterion) and not np.isnan(gap):
+            ends = gap_interval(cells, audited.predicted, audited.alpha)
         rows[criterion.name] = [gap, *ends, bounds.get(criterion, np.nan), cells.coverage]
     columns = ["gap", "gap_low", "gap_high", "bound", "coverage"]
     return pd.DataFrame.from_dict(rows, orient="index", columns=columns).rename_axis("criterion")
@@ -122,7 +119,7 @@ def baseline_tables(audited: AuditInputs, baseline: Indices) -> tuple[pd.DataFra
     if decisions.positive is not None:
         rows["selection_rate"] = [np.mean(predicted == decisions.positive) for predicted in both]
     for criterion in _measurable(audited, {}):
-        if isinstance(criterion, RateCriterion):
+        if criterion.on_decisions:
             rows[criterion.name] = list(map(decisions.cells(criterion).gap, both))
     overall = pd.DataFrame.from_dict(rows, orient="index", columns=["audited", "baseline"])
     overall["change"] = overall["audited"] - overall["baseline"]
@@ -142,7 +139,7 @@ def _measurable(audited: AuditInputs, bounds: dict[Criterion, float]) -> list[Cr
         criterion
         for criterion in dict.fromkeys([*(kind() for kind in CRITERIA.values()), *bounds])
         if (audited.y is not None or not criterion.needs_labels)
-        and (decisions.proba is not None or isinstance(criterion, RateCriterion))
+        and (decisions.proba is not None or criterion.on_decisions)
         and (
             (audited.favourable or not criterion.needs_pos_label)
             if binary

@@ -1,35 +1,72 @@
-"""The one implementation of the fairness gap, for fit, metrics and scorers."""
+"""The one implementation of each kind of gap and of its derivative, for fit, metrics and scorers.
 
+Every criterion compares sums, by group, of some score of each row. ``Cells.row_scores`` gives
+those scores in a differentiable form, and all solvers take their gradients from it.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, Self, overload
 
 import numpy as np
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import ArrayLike
+from scipy.special import expit, softmax
 
 from skfairdro._data.groups.membership import Groups
-from skfairdro._utils.types import Floats, Mask
-from skfairdro._utils.validation import check_sample_weight
-from skfairdro.metrics._criteria import Criterion, MeanCriterion, RateCriterion
+from skfairdro._models.predictions import Predictions
+from skfairdro._utils.text import count_of_rows
+from skfairdro._utils.types import Floats, Indices, Mask
+from skfairdro.metrics._criteria import Criterion, MeanCriterion, RateCriterion, Wasserstein
 from skfairdro.metrics._transport import farthest_pair
+
+Pullback = Callable[[Floats], Floats]
+"""From a gradient in some values to the gradient in the logits behind them."""
+
+
+@dataclass(frozen=True, eq=False)
+class GroupedRows:
+    """Labelled, weighted and grouped rows.
+
+    ``y`` holds indices into ``classes``, or numbers if ``classes`` is None; it is None without
+    labels. ``positive`` is the index of the favourable class; None compares each class against
+    the rest. A cell counts if it has ``min_group_size`` rows, and at least one.
+    """
+
+    groups: Groups
+    y: Any
+    weight: Floats
+    classes: list[Any] | None
+    positive: int | None
+    min_group_size: int
+
+    @property
+    def pos_label(self) -> Any:
+        return (
+            None if self.classes is None or self.positive is None else self.classes[self.positive]
+        )
+
+    def take(self, rows: Indices) -> Self:
+        """Some of the rows, in the same groups."""
+        return replace(
+            self, groups=self.groups.take(rows), y=self.y[rows], weight=self.weight[rows]
+        )
+
+    @overload
+    def cells(self, criterion: RateCriterion) -> "RateCells": ...
+    @overload
+    def cells(self, criterion: Criterion) -> "Cells": ...
+    def cells(self, criterion: Criterion) -> "Cells":
+        """``criterion`` on these rows."""
+        if self.y is None and criterion.needs_labels:
+            raise ValueError(f"{criterion.name} needs the true labels, and y_true is None.")
+        return next(CELLS[kind] for kind in CELLS if isinstance(criterion, kind))(criterion, self)
 
 
 class Cells:
-    """A criterion on given rows. A cell is one rate of one group, for one class.
+    """A criterion on given rows. A cell is one statistic of one group, for one class.
 
     Which cells count is settled here, from the labels and groups alone.
-
-    Parameters
-    ----------
-    criterion : Criterion
-    groups : Groups
-    y : array of shape (n_rows,)
-        Class indices.
-    n_classes : int
-    positive : int or None
-        The index of the favourable class; None compares each class against the rest.
-    sample_weight : array of shape (n_rows,), optional
-    min_group_size : int
-        A cell counts if it has this many rows, and at least one.
 
     Attributes
     ----------
@@ -40,41 +77,29 @@ class Cells:
         probabilities the shape is (1, 1, n_groups).
     counted : bool array, of the same shape
     comparable : bool
-        Whether some rate has two cells that count.
+        Whether some statistic has two cells that count.
+    ratio : bool
+        Whether the gap is 1 minus the lowest over the highest, and not their difference.
     """
 
-    def __init__(
-        self,
-        criterion: Criterion,
-        groups: Groups,
-        y: ArrayLike,
-        *,
-        n_classes: int,
-        positive: int | None,
-        sample_weight: ArrayLike | None = None,
-        min_group_size: int = 1,
-    ) -> None:
-        self.criterion = criterion
-        self.groups = groups
-        self.y = np.asarray(y, dtype=np.intp)
-        self.n_classes = n_classes
-        self.positive = positive
-        self.weight = check_sample_weight(sample_weight, len(self.y))
-        self.min_group_size = min_group_size
-        self.classes = list(range(n_classes)) if positive is None else [positive]
-        rows = groups.crosstab(self.y, n_classes, self.weight > 0)
-        self.sizes = np.rint(self._enters @ rows.T).astype(np.intp)
-        self.counted = self.sizes >= max(min_group_size, 1)
+    ratio = False
+
+    def __init__(self, criterion: Criterion, rows: GroupedRows) -> None:
+        self.criterion, self.rows = criterion, rows
+        self.groups, self.weight, self.positive = rows.groups, rows.weight, rows.positive
+        self.n_classes = 1 if rows.classes is None else len(rows.classes)
+        self.classes = list(range(self.n_classes)) if rows.positive is None else [rows.positive]
+        unlabelled = rows.y is None or rows.classes is None
+        self.y = np.zeros(len(self.weight), np.intp) if unlabelled else np.asarray(rows.y, np.intp)
+        counts = self.groups.crosstab(self.y, self.n_classes, self.weight > 0)
+        self.sizes = np.rint(self._enters @ counts.T).astype(np.intp)
+        self.counted = self.sizes >= max(rows.min_group_size, 1)
         self.comparable = bool((self.counted.sum(axis=-1) >= 2).any())
 
     @cached_property
     def _enters(self) -> Mask:
-        """Whether a row of each true class can enter a rate: (classes, rates, n_classes)."""
-        if not isinstance(self.criterion, RateCriterion):
-            return np.ones((1, 1, self.n_classes), dtype=bool)
-        by_actual = np.array([np.any(rate.denominator, axis=1) for rate in self.criterion.rates])
-        actual = np.equal.outer(self.classes, np.arange(self.n_classes)).astype(np.intp)
-        return by_actual[:, actual].transpose(1, 0, 2)
+        """Whether a row of each true class can enter a cell: (classes, rates, n_classes)."""
+        return np.ones((1, 1, self.n_classes), dtype=bool)
 
     @cached_property
     def coverage(self) -> float:
@@ -89,6 +114,79 @@ class Cells:
         concerned = (self.weight > 0) & (enters.sum(axis=0) > 0)[self.y]
         counts = concerned & ~left_out[self.groups.atoms, self.y]
         return float(counts.sum() / max(concerned.sum(), 1))
+
+    def values(self, predicted: Any, proba: Any = None) -> Floats:
+        """Each cell's statistic; NaN where it is undefined."""
+        raise NotImplementedError
+
+    def row_scores(self, rows: Indices, logits: Floats, cut: float) -> tuple[Floats, Pullback]:
+        """The differentiable scores of some rows, with a column for each of ``classes``."""
+        raise NotImplementedError
+
+    def gap(self, predicted: Any, proba: Any = None) -> float:
+        """The gap; NaN if no two cells can be compared, or if a counted rate is undefined.
+
+        ``predicted`` holds class indices. ``proba``, of shape (n_rows, n_classes), is needed by
+        the criteria on probabilities.
+        """
+        if not self.comparable:
+            return np.nan
+        return float(self.spreads(self.values(predicted, proba)).max())
+
+    def spreads(self, values: Floats) -> Floats:
+        """The gap of each class and rate, given each cell's value; 0 where no cell counts."""
+        highest = values.max(axis=-1, where=self.counted, initial=-np.inf)
+        lowest = values.min(axis=-1, where=self.counted, initial=np.inf)
+        present = self.counted.any(axis=-1)
+        highest, lowest = np.where(present, highest, 1), np.where(present, lowest, 1)
+        return 1 - divide(lowest, highest) if self.ratio else highest - lowest
+
+    def left_out(self) -> list[str]:
+        """The cells that do not count, as text."""
+        whole = self._enters.all()  # then a group's cells all have the same rows
+        return [
+            f"{self.groups.titles[group]} ({'' if whole else self._name(c, r)}"
+            f"{count_of_rows(self.sizes[c, r, group])})"
+            for group, c, r in np.argwhere(~self.counted.transpose(2, 0, 1)).tolist()
+            if not whole or c == r == 0
+        ]
+
+    def _name(self, c: int, r: int) -> str:
+        raise NotImplementedError
+
+
+class RateCells(Cells):
+    """Rates of decisions. Their differentiable stand-in is a sigmoid or a softmax."""
+
+    criterion: RateCriterion
+
+    def __init__(self, criterion: RateCriterion, rows: GroupedRows) -> None:
+        self.ratio = criterion.ratio
+        rates = [(rate.numerator, rate.denominator) for rate in criterion.rates]
+        # Indexed by numerator or denominator, rate, actual and predicted class.
+        self.entries = np.array(rates, dtype=np.float64).transpose(1, 0, 2, 3)
+        # What a row adds when its prediction turns positive.
+        self.adds = self.entries[..., 1] - self.entries[..., 0]
+        super().__init__(criterion, rows)
+
+    @cached_property
+    def _enters(self) -> Mask:
+        base, slope = self.by_true_class[:, 1] != 0
+        return (base | slope).transpose(1, 2, 0)
+
+    @cached_property
+    def by_true_class(self) -> Floats:
+        """What a row adds if it is predicted negative, and what more if positive.
+
+        Each is indexed by numerator or denominator, true class, class compared and rate.
+        """
+        actual = np.equal.outer(np.arange(self.n_classes), self.classes).astype(np.intp)
+        return np.array([self.entries[..., 0], self.adds]).transpose(0, 1, 3, 2)[:, :, actual]
+
+    def _name(self, c: int, r: int) -> str:
+        classes = self.rows.classes or []
+        of = f" of class {classes[c]!r}" if self.positive is None else ""
+        return f"{self.criterion.rates[r].name}{of}, "
 
     def confusion(self, predicted: ArrayLike, rows: Any = slice(None)) -> Floats:
         """Weighted confusion matrices, of shape (len(classes), n_groups, actual, predicted).
@@ -111,61 +209,79 @@ class Cells:
 
     def fractions(self, predicted: ArrayLike) -> tuple[Floats, Floats]:
         """The weighted numerators and denominators of the rates, each shaped like ``sizes``."""
-        assert isinstance(self.criterion, RateCriterion)
         confusion = self.confusion(predicted)
         parts = np.stack([rate.fraction(confusion) for rate in self.criterion.rates], axis=2)
         return parts[0], parts[1]
 
-    def values(self, predicted: ArrayLike | None, proba: ArrayLike | None = None) -> NDArray:
-        """Each cell's rate, or mean under a ``MeanCriterion``; NaN where it is undefined."""
-        if isinstance(self.criterion, MeanCriterion):
-            rows = self.criterion.row_values(self.y, self._probabilities(proba))
-            sums = self.groups.totals(self.weight * rows), self.groups.totals(self.weight)
-            return divide(*sums)[None, None]
-        return divide(*self.fractions(np.asarray(predicted)))
+    def values(self, predicted: Any, proba: Any = None) -> Floats:
+        return divide(*self.fractions(predicted))
 
-    def gap(self, predicted: ArrayLike | None, proba: ArrayLike | None = None) -> float:
-        """The gap; NaN if no two cells can be compared, or if a counted rate is undefined.
+    def effects(self, values: Floats) -> Floats:
+        """How each rate moves, times its denominator, when one row turns positive.
 
-        ``predicted`` holds class indices. ``proba``, of shape (n_rows, n_classes), is needed by
-        the criteria on probabilities.
+        ``values`` are the rates, shaped like ``sizes``. A last axis is added for whether the row's
+        true class is the positive one.
         """
+        return self.adds[0][:, None] - values[..., None] * self.adds[1][:, None]
+
+    def row_scores(self, rows: Indices, logits: Floats, cut: float) -> tuple[Floats, Pullback]:
+        if logits.ndim == 1:
+            soft, sign = expit(logits - cut), 1 if self.positive else -1
+            scores = soft if self.positive else 1 - soft
+            return scores[:, None], lambda gradient: gradient[:, 0] * (soft * (1 - soft) * sign)
+        soft = softmax(logits, axis=1)
+        return soft, lambda gradient: soft * (gradient - (gradient * soft).sum(1, keepdims=True))
+
+
+class MeanCells(Cells):
+    """The mean of a criterion's row values."""
+
+    criterion: MeanCriterion
+
+    def values(self, predicted: Any, proba: Any = None) -> Floats:
+        values = self.criterion.row_values(self._targets, _given(proba, self.criterion))
+        sums = self.groups.totals(self.weight * values), self.groups.totals(self.weight)
+        return divide(*sums)[None, None]
+
+    @property
+    def _targets(self) -> Any:
+        return self.y if self.rows.y is None else np.asarray(self.rows.y)
+
+    def row_scores(self, rows: Indices, logits: Floats, cut: float) -> tuple[Floats, Pullback]:
+        y, proba = self._targets[rows], Predictions(logits, cut, self.rows.classes is None).proba
+
+        def pullback(gradient: Floats) -> Floats:
+            slopes = self.criterion.row_slopes(y, proba) * gradient
+            return slopes[:, -1] if logits.ndim == 1 else slopes
+
+        return self.criterion.row_values(y, proba)[:, None], pullback
+
+
+class DistributionCells(Cells):
+    """The distribution of the favourable class's probability."""
+
+    def gap(self, predicted: Any, proba: Any = None) -> float:
         if not self.comparable:
             return np.nan
-        if isinstance(self.criterion, RateCriterion | MeanCriterion):
-            return float(self.spreads(self.values(predicted, proba)).max())
-        scores = self._probabilities(proba)[:, self.classes[0]]
+        scores = _given(proba, self.criterion)[:, self.classes[0]]
         return farthest_pair(self.groups, np.flatnonzero(self.counted), scores, self.weight)[0]
 
-    def spreads(self, values: NDArray) -> Floats:
-        """The gap of each class and rate, given each cell's value; 0 where no cell counts."""
-        highest = values.max(axis=-1, where=self.counted, initial=-np.inf)
-        lowest = values.min(axis=-1, where=self.counted, initial=np.inf)
-        present = self.counted.any(axis=-1)
-        highest, lowest = np.where(present, highest, 1), np.where(present, lowest, 1)
-        if isinstance(self.criterion, RateCriterion) and self.criterion.ratio:
-            return 1 - divide(lowest, highest)
-        return highest - lowest
+    def row_scores(self, rows: Indices, logits: Floats, cut: float) -> tuple[Floats, Pullback]:
+        score = expit(logits)  # either class's probability gives the same distances
+        return score[:, None], lambda gradient: gradient[:, 0] * score * (1 - score)
 
-    def left_out(self, classes: ArrayLike | None = None) -> list[str]:
-        """The cells that do not count, as text; ``classes`` are the labels to call classes by."""
-        labels = list(range(self.n_classes)) if classes is None else np.asarray(classes).tolist()
-        rates = self.criterion.rates if isinstance(self.criterion, RateCriterion) else ()
-        whole = self._enters.all()  # then a group's cells all have the same rows
-        found = []
-        for group, c, r in np.argwhere(~self.counted.transpose(2, 0, 1)).tolist():
-            size = f"{self.sizes[c, r, group]} row{'' if self.sizes[c, r, group] == 1 else 's'}"
-            if not whole:
-                of = f" of class {labels[c]!r}" if self.positive is None else ""
-                found.append(f"{self.groups.titles[group]} ({rates[r].name}{of}, {size})")
-            elif c == r == 0:
-                found.append(f"{self.groups.titles[group]} ({size})")
-        return found
 
-    def _probabilities(self, proba: ArrayLike | None) -> Floats:
-        if proba is None:
-            raise ValueError(f"{self.criterion.name} compares probabilities, and none were given.")
-        return np.asarray(proba, dtype=np.float64)
+CELLS: dict[type[Criterion], Callable[[Any, GroupedRows], Cells]] = {
+    RateCriterion: RateCells,
+    MeanCriterion: MeanCells,
+    Wasserstein: DistributionCells,
+}
+
+
+def _given(proba: ArrayLike | None, criterion: Criterion) -> Floats:
+    if proba is None:
+        raise ValueError(f"{criterion.name} compares probabilities, and none were given.")
+    return np.asarray(proba, dtype=np.float64)
 
 
 def divide(numerator: ArrayLike, denominator: ArrayLike) -> Floats:

@@ -78,11 +78,14 @@ class Criterion:
         Whether the gap depends on which class is the favourable one.
     multiclass : bool
         Whether the gap has a meaning for more than two classes.
+    on_decisions : bool
+        Whether it compares hard predictions, and not probabilities.
     """
 
     name: str
     needs_pos_label: bool = False
     multiclass: bool = True
+    on_decisions: bool = False
 
     @property
     def needs_labels(self) -> bool:
@@ -126,6 +129,7 @@ class RateCriterion(Criterion):
 
     rates: tuple[Rate, ...]
     ratio: bool = False
+    on_decisions = True
 
     @property
     def needs_labels(self) -> bool:
@@ -276,19 +280,18 @@ def resolve_criteria(constraint: Any) -> list[Criterion]:
     return [resolve_criterion(item) for item in listed]
 
 
-def resolve_pos_label(classes: Any, pos_label: Any, criteria: Iterable[Criterion]) -> Any:
-    """The favourable class, as it stands in ``classes``; None for more than two classes.
+def find_positive(labels: list, pos_label: Any, criteria: Iterable[Criterion]) -> int | None:
+    """The index of the favourable class among ``labels``; None for more than two classes.
 
     It defaults to the last class, unless that would be a guess that changes a criterion's gap.
     """
-    labels = np.asarray(classes).tolist()
     if len(labels) > 2:
         _check_multiclass(labels, pos_label, criteria)
         return None
     if pos_label is not None:
         if np.ndim(pos_label) or pos_label not in labels:
             raise ValueError(f"pos_label={pos_label!r} is not one of the labels {labels}.")
-        return labels[labels.index(pos_label)]
+        return labels.index(pos_label)
     if not (set(labels) <= {0, 1} or set(labels) <= {-1, 1}):
         for criterion in criteria:
             if criterion.needs_pos_label:
@@ -296,7 +299,7 @@ def resolve_pos_label(classes: Any, pos_label: Any, criteria: Iterable[Criterion
                     f"{criterion.name} depends on which class is the favourable one, and the "
                     f"labels are {labels}. Say which with pos_label."
                 )
-    return labels[-1]
+    return len(labels) - 1
 
 
 def _check_multiclass(labels: list, pos_label: Any, criteria: Iterable[Criterion]) -> None:

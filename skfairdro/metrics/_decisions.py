@@ -1,52 +1,30 @@
 """Labels, predictions and groups, checked and encoded together."""
 
 import reprlib
-import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
-from numbers import Real
 from typing import Any
 
 import numpy as np
-import pandas as pd
 from numpy.typing import NDArray
 
 from skfairdro._data.containers import check_aligned, count_rows
 from skfairdro._data.groups.encode import encode_groups
 from skfairdro._data.groups.membership import Groups
-from skfairdro._utils.limits import CLASSES
-from skfairdro._utils.text import SLIPS, spelling
-from skfairdro._utils.types import Floats, Indices
+from skfairdro._data.labels import distinct_labels, warn_of_slips
+from skfairdro._utils.types import Floats
 from skfairdro._utils.validation import check_sample_weight
-from skfairdro.metrics._cells import Cells
-from skfairdro.metrics._criteria import Criterion, resolve_pos_label
+from skfairdro.metrics._cells import GroupedRows
+from skfairdro.metrics._criteria import Criterion, find_positive
 
 
-@dataclass(frozen=True)
-class Decisions:
-    """Rows as the metrics need them. ``y`` and ``predicted`` are indices into ``classes``."""
+@dataclass(frozen=True, eq=False)
+class Decisions(GroupedRows):
+    """Grouped rows with what a model said of them. ``predicted`` holds class indices."""
 
-    classes: list
-    positive: int | None
-    y: Indices | None
-    predicted: Indices | None
+    classes: list[Any]
+    predicted: Any
     proba: Floats | None
-    groups: Groups
-    weight: Floats
-    min_group_size: int
-
-    def cells(self, criterion: Criterion) -> Cells:
-        if self.y is None and criterion.needs_labels:
-            raise ValueError(f"{criterion.name} needs the true labels, and y_true is None.")
-        return Cells(
-            criterion,
-            self.groups,
-            np.zeros(len(self.weight), dtype=np.intp) if self.y is None else self.y,
-            n_classes=len(self.classes),
-            positive=self.positive,
-            sample_weight=self.weight,
-            min_group_size=self.min_group_size,
-        )
 
 
 def read_decisions(
@@ -80,10 +58,11 @@ def read_decisions(
     if groups is None:
         groups = encode_groups(sensitive_features, min_group_size=min_group_size, **grouping)
     given = {"y_true": y_true, "y_pred": y_pred, "the model's classes_": classes}
-    read = {name: read_labels(values, name) for name, values in given.items() if values is not None}
+    read = {
+        name: distinct_labels(values, name) for name, values in given.items() if values is not None
+    }
     labels = _unite({name: distinct for name, (_, distinct) in read.items()}, pos_label)
-    pos_label = resolve_pos_label(labels, pos_label, criteria)
-    positive = None if pos_label is None else labels.index(pos_label)
+    positive = find_positive(labels, pos_label, criteria)
     indices = {
         name: np.array([labels.index(label) for label in distinct], dtype=np.intp)[codes]
         for name, (codes, distinct) in read.items()
@@ -92,26 +71,7 @@ def read_decisions(
     proba = None if y_proba is None else _read_proba(y_proba, columns, len(labels), positive)
     weight = check_sample_weight(sample_weight, n_rows)
     y, predicted = indices.get("y_true"), indices.get("y_pred")
-    return Decisions(labels, positive, y, predicted, proba, groups, weight, min_group_size)
-
-
-def read_labels(values: Any, name: str) -> tuple[Indices, list]:
-    """Each row's code, and the distinct labels that the codes point into."""
-    if isinstance(column := getattr(values, "name", None), str) and column:
-        name = f"{name} (column {column!r})"
-    array = np.asarray(values, dtype=None if hasattr(values, "__array__") else object)
-    if array.ndim != 1 and array.shape[1:] != (1,):
-        raise ValueError(f"{name} has shape {array.shape}; pass one label for each row.")
-    codes, distinct = pd.factorize(array.ravel())
-    if (codes < 0).any():
-        raise ValueError(f"{name} has missing values. Drop those rows, or fill in their labels.")
-    if any(isinstance(label, Real) and not float(label).is_integer() for label in distinct[:1000]):
-        raise ValueError(
-            f"{name} holds continuous values such as {reprlib.repr(distinct[:3].tolist())}, "
-            "where class labels are needed. Pass the output of predict, or apply a threshold."
-        )
-    CLASSES.check(len(distinct), name)
-    return codes, [label.item() if isinstance(label, np.generic) else label for label in distinct]
+    return Decisions(groups, y, weight, labels, positive, min_group_size, predicted, proba)
 
 
 def _unite(found: dict[str, list], pos_label: Any) -> list:
@@ -121,12 +81,7 @@ def _unite(found: dict[str, list], pos_label: Any) -> list:
     except TypeError as error:
         held = "; ".join(f"{name} has {reprlib.repr(labels)}" for name, labels in found.items())
         raise ValueError(f"The labels mix text and numbers: {held}. Use one coding.") from error
-    if len({spelling(str(label)) for label in labels}) < len(labels):
-        warnings.warn(
-            f"Some of the labels {reprlib.repr(labels)} differ only in {SLIPS}, and "
-            "count as different classes. If they are the same, clean them.",
-            stacklevel=4,
-        )
+    warn_of_slips(labels, " or ".join(found))
     if len(labels) >= 2:
         return labels
     if not labels:

@@ -1,6 +1,5 @@
 """The fairness gap and the rates behind it, from labels and predictions."""
 
-import warnings
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,12 +8,11 @@ import pandas as pd
 from numpy.typing import ArrayLike
 from sklearn.exceptions import UndefinedMetricWarning
 
-from skfairdro._utils.text import some
+from skfairdro._utils.text import some, warn
 from skfairdro.metrics._cells import Cells
 from skfairdro.metrics._criteria import (
     RATES,
     Criterion,
-    RateCriterion,
     RateSet,
     resolve_criteria,
 )
@@ -86,7 +84,7 @@ def fairness_gap(
     array([0., 1.])
     """
     criteria = resolve_criteria(constraint)
-    on_rates = any(isinstance(criterion, RateCriterion) for criterion in criteria)
+    on_rates = any(criterion.on_decisions for criterion in criteria)
     moved = y_proba is None and not on_rates and _looks_like_probabilities(y_pred)
     decisions = read_decisions(
         y_true,
@@ -168,7 +166,7 @@ min_group_size, subgroup_depth
 
 def measure_gap(decisions: Decisions, criterion: Criterion) -> float:
     """One criterion's gap, with a warning for whatever it does not cover."""
-    if isinstance(criterion, RateCriterion):
+    if criterion.on_decisions:
         if decisions.predicted is None:
             raise ValueError(f"{criterion.name} needs predicted labels, and y_pred is None.")
     elif decisions.proba is None:
@@ -178,11 +176,11 @@ def measure_gap(decisions: Decisions, criterion: Criterion) -> float:
         )
     cells = decisions.cells(criterion)
     gap = cells.gap(decisions.predicted, decisions.proba)
-    warn_of_omissions(cells, gap, decisions.classes)
+    warn_of_omissions(cells, gap)
     return gap
 
 
-def warn_of_omissions(cells: Cells, gap: float, classes: list) -> None:
+def warn_of_omissions(cells: Cells, gap: float) -> None:
     """Name the cells that a gap leaves out, and say why a gap is NaN."""
     findings = []
     if not cells.comparable:
@@ -190,14 +188,14 @@ def warn_of_omissions(cells: Cells, gap: float, classes: list) -> None:
     elif np.isnan(gap):
         findings.append("is NaN: a rate has a denominator of zero, such as no positive predictions")
     if not cells.counted.all():
-        names = some(cells.left_out(classes), "; ", most=10)
+        names = some(cells.left_out(), "; ", most=10)
         findings.append(
             f"leaves out {names}, under min_group_size="
-            f"{max(cells.min_group_size, 1)} (coverage {cells.coverage:.1%})"
+            f"{max(cells.rows.min_group_size, 1)} (coverage {cells.coverage:.1%})"
         )
     if findings:
         message = f"The {cells.criterion.name} gap {'. It '.join(findings)}."
-        warnings.warn(message, UndefinedMetricWarning, stacklevel=4)
+        warn(message, UndefinedMetricWarning)
 
 
 def _looks_like_probabilities(values: Any) -> bool:

@@ -1,8 +1,12 @@
-"""Exact confidence intervals for rates."""
+"""Confidence intervals: exact for a rate, and approximate for a mean and for the AUC."""
+
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 from scipy import special
+
+from skfairdro._utils.types import Floats, Mask
 
 
 def clopper_pearson(hits: ArrayLike, trials: ArrayLike, alpha: float) -> tuple[NDArray, NDArray]:
@@ -15,3 +19,47 @@ def clopper_pearson(hits: ArrayLike, trials: ArrayLike, alpha: float) -> tuple[N
     low = special.betaincinv(np.maximum(hits, 1), misses + 1, alpha / 2)
     high = 1 - special.betaincinv(np.maximum(misses, 1), hits + 1, alpha / 2)
     return np.where(hits > 0, low, 0.0), np.where(misses > 0, high, 1.0)
+
+
+def lower_bound(successes: Any, trials: Any, alpha: float) -> Floats:
+    """The Clopper-Pearson bound: above the true probability with chance at most ``alpha``."""
+    return clopper_pearson(successes, trials, 2 * alpha)[0]
+
+
+Estimate = tuple[float, float, float]
+
+
+_UNDEFINED = (np.nan, np.nan, np.nan)
+
+
+def auc_interval(scores: NDArray, positive: Mask, alpha: float) -> Estimate:
+    """The area under the ROC curve, with an approximate interval.
+
+    The interval is that of a binomial rate with DeLong's variance, so it stays within 0 and 1 and
+    does not shrink to a point when a few rows happen to be perfectly ranked.
+    """
+    ones, zeros = np.sort(scores[positive]), np.sort(scores[~positive])
+    if not len(ones) or not len(zeros):
+        return _UNDEFINED
+    above, below = _share_below(zeros, ones), _share_below(ones, zeros)
+    auc = float(above.mean())
+    trials = float(min(len(ones), len(zeros)))
+    if trials > 1 and (variance := sum(v.var(ddof=1) / len(v) for v in (above, below))) > 1e-20:
+        trials = min(auc * (1 - auc) / variance, len(ones) * len(zeros))
+    low, high = clopper_pearson(auc * trials, trials, alpha)
+    return auc, float(low), float(high)
+
+
+def mean_interval(probabilities: NDArray, alpha: float) -> Estimate:
+    """A mean probability, with Student's interval."""
+    n, mean = len(probabilities), float(probabilities.mean())
+    if n < 2:
+        return mean, 0.0, 1.0
+    half = special.stdtrit(n - 1, 1 - alpha / 2) * probabilities.std(ddof=1) / np.sqrt(n)
+    return mean, max(mean - half, 0.0), min(mean + half, 1.0)
+
+
+def _share_below(ordered: NDArray, values: NDArray) -> NDArray:
+    """The share of ``ordered`` that is under each value, with ties counting a half."""
+    ends = ordered.searchsorted(values, "left") + ordered.searchsorted(values, "right")
+    return ends / (2 * len(ordered))

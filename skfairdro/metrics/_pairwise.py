@@ -109,7 +109,7 @@ def wasserstein_distance(y_score: ArrayLike, *, sensitive_features: Any, **optio
     decisions = read_decisions(None, None, sensitive_features, [], **options)
     cells = decisions.cells(Wasserstein())
     distance = cells.gap(None, np.column_stack([scores, scores]))
-    warn_of_omissions(cells, distance, decisions.classes)
+    warn_of_omissions(cells, distance)
     return distance
 
 
@@ -129,5 +129,5 @@ def _largest_sum(
         if both.sum() >= 2
     ]
     largest = float(np.max(ranges)) if ranges else np.nan
-    warn_of_omissions(cells, largest, decisions.classes)
+    warn_of_omissions(cells, largest)
     return largest

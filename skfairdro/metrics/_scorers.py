@@ -1,22 +1,20 @@
 """Scorers for searches and cross-validation. Higher is better, so gaps and losses are negated."""
 
 import inspect
+from dataclasses import dataclass
 from typing import Any, ClassVar
 
 from sklearn import get_config
 from sklearn.base import BaseEstimator
 from sklearn.utils.metadata_routing import UNUSED
 
-from skfairdro._data.containers import check_aligned, take_columns
-from skfairdro._models.stack import (
-    bounds_shift,
-    fairness_settings,
-    is_smoothed,
-    layers,
-    own_sensitive_features,
-)
+from skfairdro._data.containers import check_aligned
+from skfairdro._data.names import sensitive_table
+from skfairdro._models.info import bounds_shift, is_smoothed
+from skfairdro._models.stack import ModelStack
+from skfairdro._utils.types import Classifier, Model
 from skfairdro._utils.validation import NONE, check_parameters, number
-from skfairdro.metrics._criteria import Criterion, RateCriterion, resolve_criterion
+from skfairdro.metrics._criteria import Criterion, resolve_criterion
 from skfairdro.metrics._decisions import read_decisions
 from skfairdro.metrics._gaps import measure_gap
 
@@ -125,7 +123,7 @@ class Scorer(BaseEstimator):
     __metadata_request__score: ClassVar = {"estimator": UNUSED}
     score: Any
 
-    def __call__(self, estimator: Any, X: Any, y: Any = None, **metadata: Any) -> float:
+    def __call__(self, estimator: Model, X: Any, y: Any = None, **metadata: Any) -> float:
         return self.score(estimator, X, y, **metadata)
 
     def _accept_sample_weight(self) -> bool:
@@ -133,45 +131,34 @@ class Scorer(BaseEstimator):
         return "sample_weight" in inspect.signature(self.score).parameters
 
 
+@dataclass(repr=False, eq=False)
 class FairnessScorer(Scorer):
     """What :func:`fairness_scorer` returns."""
 
     __metadata_request__score: ClassVar = {"sensitive_features": True}
 
-    def __init__(
-        self,
-        constraint: str | Criterion,
-        sensitive_columns: Any = None,
-        pos_label: Any = None,
-        missing_groups: str | None = None,
-        min_group_size: int | None = None,
-        subgroup_depth: int | None = None,
-    ) -> None:
-        self.constraint = constraint
-        self.sensitive_columns = sensitive_columns
-        self.pos_label = pos_label
-        self.missing_groups = missing_groups
-        self.min_group_size = min_group_size
-        self.subgroup_depth = subgroup_depth
+    constraint: str | Criterion
+    sensitive_columns: Any = None
+    pos_label: Any = None
+    missing_groups: str | None = None
+    min_group_size: int | None = None
+    subgroup_depth: int | None = None
 
     def score(
         self,
-        estimator: Any,
+        estimator: Classifier,
         X: Any,
         y: Any,
         sensitive_features: Any = None,
         sample_weight: Any = None,
     ) -> float:
+        stack = ModelStack.of(estimator)
         if sensitive_features is None:
-            sensitive_features = self._find_groups(estimator, X)
+            sensitive_features = self._find_groups(stack, X)
         check_aligned(X=X, y=y, sensitive_features=sensitive_features)
-        settings = {
-            name: followed if getattr(self, name) is None else getattr(self, name)
-            for name, followed in fairness_settings(estimator).items()
-            if name != "sensitive_columns"
-        }
+        request = stack.request.overridden(**self.get_params(deep=False))
         criterion = resolve_criterion(self.constraint)
-        on_rates = isinstance(criterion, RateCriterion)
+        on_rates = criterion.on_decisions
         decisions = read_decisions(
             y,
             estimator.predict(X) if on_rates else None,
@@ -180,14 +167,15 @@ class FairnessScorer(Scorer):
             y_proba=None if on_rates else estimator.predict_proba(X),
             classes=getattr(estimator, "classes_", None),
             sample_weight=sample_weight,
-            **settings,
+            pos_label=request.pos_label,
+            **request.grouping,
         )
         return -measure_gap(decisions, criterion)
 
-    def _find_groups(self, estimator: Any, X: Any) -> Any:
+    def _find_groups(self, stack: ModelStack, X: Any) -> Any:
         if self.sensitive_columns is not None:
-            return take_columns(X, self.sensitive_columns)
-        found = own_sensitive_features(estimator, X)
+            return sensitive_table(X, self.sensitive_columns)
+        found = stack.sensitive_features(X)
         if found is None:
             routing = "on" if get_config()["enable_metadata_routing"] else "off"
             raise ValueError(
@@ -197,35 +185,35 @@ class FairnessScorer(Scorer):
         return found
 
 
+@dataclass(repr=False, eq=False)
 class WorstClassScorer(Scorer):
     """What :func:`worst_class_scorer` returns."""
 
-    def __init__(self, radius: float) -> None:
-        self.radius = radius
+    radius: float
 
-    def score(self, estimator: Any, X: Any, y: Any) -> float:
-        layer = next(layers(estimator))
-        if not is_smoothed(layer.model):
-            raise TypeError(_wrong_model("worst_class_scorer", "SmoothedClassifier", layer.model))
-        table = layer.model.class_certified_accuracy(layer.inputs(X), y, self.radius)
+    def score(self, estimator: Model, X: Any, y: Any) -> float:
+        nested = ModelStack.of(estimator).outer
+        if not is_smoothed(nested.model):
+            raise TypeError(_wrong_model("worst_class_scorer", "SmoothedClassifier", nested.model))
+        table = nested.model.class_certified_accuracy(nested.inputs(X), y, self.radius)
         return float(table["certified_accuracy"].min())
 
 
+@dataclass(repr=False, eq=False)
 class WDROScorer(Scorer):
     """What :func:`wdro_scorer` returns."""
 
-    def __init__(self, radius: float | None = None) -> None:
-        self.radius = radius
+    radius: float | None = None
 
-    def score(self, estimator: Any, X: Any, y: Any) -> float:
-        layer = next(layers(estimator))
-        if not bounds_shift(layer.model):
+    def score(self, estimator: Model, X: Any, y: Any) -> float:
+        nested = ModelStack.of(estimator).outer
+        if not bounds_shift(nested.model):
             needed = "WDROBoundEstimator or WDROBoundRegressor"
-            raise TypeError(_wrong_model("wdro_scorer", needed, layer.model))
-        return -float(layer.model.certify(layer.inputs(X), y, radius=self.radius).loss.upper)
+            raise TypeError(_wrong_model("wdro_scorer", needed, nested.model))
+        return -float(nested.model.certify(nested.inputs(X), y, radius=self.radius).loss.upper)
 
 
-def _wrong_model(scorer: str, needed: str, model: Any) -> str:
+def _wrong_model(scorer: str, needed: str, model: Model) -> str:
     return (
         f"{scorer} needs a {needed}, alone or as the last step of a Pipeline; "
         f"got {type(model).__name__}."

@@ -133,7 +133,7 @@ def search_subgroups(
     """:func:`worst_subgroups` on rows that are already read."""
     groups = decisions.groups
     by_atom = replace(decisions, groups=groups.by_atom()).cells(RateSet(rate.name, rate))
-    hits, sizes = (part[0, 0] for part in by_atom.fractions(np.asarray(decisions.predicted)))
+    hits, sizes = (part[0, 0] for part in by_atom.fractions(decisions.predicted))
     if not sizes.any():
         raise ValueError(f"No row enters {rate.name}, so there are no subgroups to compare.")
     depth = min(depth or len(groups.names), len(groups.names))

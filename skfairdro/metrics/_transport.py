@@ -4,11 +4,12 @@ from collections.abc import Iterable
 
 import numpy as np
 from numpy.typing import NDArray
+from scipy.stats import wasserstein_distance
 
 from skfairdro._data.groups.membership import Groups
 from skfairdro._utils.types import Floats
 
-Distribution = tuple[Floats, Floats]  # sorted values, their masses
+Distribution = tuple[Floats, Floats]  # values, and their weights
 
 
 def farthest_pair(
@@ -22,8 +23,7 @@ def farthest_pair(
 
     def distribution(group: int) -> Distribution:
         rows = groups.rows_of(group)
-        rows = rows[np.argsort(scores[rows])]
-        return scores[rows], weight[rows] / weight[rows].sum()
+        return scores[rows], weight[rows]
 
     order = [int(group) for group in among]
     reach = dict.fromkeys(order, np.inf)
@@ -44,8 +44,4 @@ def farthest_pair(
 
 
 def _distance(first: Distribution, second: Distribution) -> float:
-    """The area between two distribution functions; the stable sort merges two sorted runs."""
-    values = np.concatenate([first[0], second[0]])
-    order = np.argsort(values, kind="stable")
-    excess = np.cumsum(np.concatenate([first[1], -second[1]])[order])
-    return float(np.abs(excess[:-1]) @ np.diff(values[order]))
+    return float(wasserstein_distance(first[0], second[0], first[1], second[1]))

@@ -10,8 +10,9 @@ from sklearn.metrics import check_scoring, make_scorer
 from sklearn.pipeline import Pipeline
 
 from skfairdro._data.containers import take_rows
-from skfairdro._models.stack import own_sensitive_features
-from skfairdro._utils.types import Floats, Indices
+from skfairdro._models.stack import ModelStack
+from skfairdro._models.verdict import FairnessRequest
+from skfairdro._utils.types import Estimator, Floats, Indices
 from skfairdro.fairness._path import fit_path, has_path
 
 
@@ -33,26 +34,19 @@ class Fold:
     sensitive_features: Any
 
 
-def last_step(estimator: Any) -> Any:
-    """The estimator at the end of any Pipelines."""
-    return last_step(estimator[-1]) if isinstance(estimator, Pipeline) else estimator
-
-
-def find_bound(estimator: Any) -> tuple[str, Any]:
-    """The last step's parameter that sets the bound, and the classifier that owns it."""
-    model, name = last_step(estimator), "bound"
-    while model is not None and not hasattr(model, "constraint"):
-        model, name = getattr(model, "estimator", None), f"estimator__{name}"
-    if not hasattr(model, "bound"):
+def find_request(estimator: Estimator) -> tuple[str, FairnessRequest]:
+    """The parameter that sets the bound, and the fairness parameters beside it."""
+    stack = ModelStack.of(estimator, fitted=False)
+    if stack.fair is None:
         raise TypeError(
             "estimator must be a ConstrainedNNClassifier, alone, inside a wrapper or as the last "
-            f"step of a Pipeline; got {type(last_step(estimator)).__name__}."
+            f"step of a Pipeline; got {type(stack.outer.model).__name__}."
         )
-    return name, model
+    return f"{stack.fair.prefix}bound", stack.request
 
 
 def run_fold(
-    estimator: Any,
+    estimator: Estimator,
     data: tuple[Any, Any, Any],
     split: tuple[Indices, Indices],
     bounds: Sequence[float],
@@ -75,16 +69,17 @@ def run_fold(
     outcomes, measured = {}, None
     X, y, groups = (take_rows(part, train) for part in data)
     for bound, model in _fit_all(clone(estimator), X, y, groups, bounds):
-        if last_step(model) is not measured:  # bounds that do not bind share a model
+        stack = ModelStack.of(model)
+        if stack.outer.model is not measured:  # bounds that do not bind share a model
             proba = model.predict_proba(X_test) if with_proba else None
             outcome = Outcome(scorer(model, X_test, y_test), predictions.pop(), proba)
-        outcomes[bound], measured = outcome, last_step(model)
-    groups = own_sensitive_features(model, data[0]) if with_groups else None
+        outcomes[bound], measured = outcome, stack.outer.model
+    groups = stack.sensitive_features(data[0]) if with_groups else None
     return Fold(outcomes, model.classes_, groups)
 
 
 def _fit_all(
-    estimator: Any, X: Any, y: Any, sensitive_features: Any, bounds: Sequence[float]
+    estimator: Estimator, X: Any, y: Any, sensitive_features: Any, bounds: Sequence[float]
 ) -> Iterator[tuple[float, Any]]:
     """A fitted model for each bound. A Pipeline's transformers are fitted once, and shared."""
     if isinstance(estimator, Pipeline):
@@ -95,7 +90,7 @@ def _fit_all(
     elif has_path(estimator):
         yield from fit_path(estimator, X, y, sensitive_features, bounds)
     else:
-        name, _ = find_bound(estimator)
+        name, _ = find_request(estimator)
         for bound in bounds:
             model = clone(estimator).set_params(**{name: bound})
             yield bound, model.fit(X, y, sensitive_features=sensitive_features)

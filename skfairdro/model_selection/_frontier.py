@@ -1,6 +1,7 @@
 """A score against the held-out fairness gap, over many bounds."""
 
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -10,15 +11,16 @@ from sklearn.utils.parallel import Parallel, delayed
 
 from skfairdro._data.containers import check_aligned, take_rows
 from skfairdro._data.groups.encode import encode_groups
-from skfairdro._utils.types import Indices
+from skfairdro._models.verdict import FairnessRequest
+from skfairdro._utils.types import Estimator, Indices
 from skfairdro._utils.validation import check_parameters, number, sequence
-from skfairdro.fairness._population import gap_interval
 from skfairdro.fairness._task import pair_bounds
-from skfairdro.metrics._cells import Cells
-from skfairdro.metrics._criteria import Criterion, RateCriterion, is_binomial
+from skfairdro.metrics._cells import RateCells
+from skfairdro.metrics._criteria import Criterion, is_binomial
 from skfairdro.metrics._decisions import Decisions, read_decisions
+from skfairdro.metrics._gap_intervals import gap_interval
 from skfairdro.metrics._gaps import warn_of_omissions
-from skfairdro.model_selection._folds import Fold, find_bound, run_fold
+from skfairdro.model_selection._folds import Fold, find_request, run_fold
 
 _COLUMNS = ["bound", "gap", "gap_low", "gap_high"]
 _ALPHA = 0.05
@@ -26,7 +28,7 @@ _RESAMPLES = 100
 
 
 def fairness_frontier(
-    estimator: Any,
+    estimator: Estimator,
     X: Any,
     y: Any,
     *,
@@ -89,13 +91,13 @@ def fairness_frontier(
     >>> frontier["gap"].is_monotonic_increasing
     True
     """
-    _, owner = find_bound(estimator)
+    _, request = find_request(estimator)
     asked, scorers = _check_bounds(bounds), _name_scores(scoring)
-    criteria = [criterion for criterion, _ in pair_bounds(owner.constraint, max(asked))]
+    criteria = [criterion for criterion, _ in pair_bounds(request.constraint, max(asked))]
     if not criteria:
         raise ValueError("The estimator has constraint=None, so there is no bound to vary.")
     check_aligned(X=X, y=y, sensitive_features=sensitive_features)
-    _check_groups(owner, sensitive_features)
+    _check_groups(request, sensitive_features)
     splits = _split(cv, X, y)
     distinct = list(dict.fromkeys(asked))
     folds = Parallel(n_jobs=n_jobs)(
@@ -105,7 +107,7 @@ def fairness_frontier(
             split,
             distinct,
             scorers,
-            with_proba=not all(isinstance(criterion, RateCriterion) for criterion in criteria),
+            with_proba=not all(criterion.on_decisions for criterion in criteria),
             # One fold's transformers read every row's group, so that all get the same labels.
             with_groups=sensitive_features is None and index == 0,
         )
@@ -116,7 +118,7 @@ def fairness_frontier(
     tested = np.asarray(y)[rows], take_rows(groups, rows)
     points: dict[float, list[float]] = {}
     for bound in distinct:
-        decisions = _pool(folds, bound, *tested, owner, criteria)
+        decisions = _pool(folds, bound, *tested, request, criteria)
         gaps = [_gap(decisions, criterion, warn=not points) for criterion in criteria]
         scores = [[fold.outcomes[bound].scores[name] for name in scorers] for fold in folds]
         means = np.average(scores, axis=0, weights=[len(test) for _, test in splits])
@@ -143,19 +145,14 @@ def _name_scores(scoring: Any) -> dict[str, Any]:
     return named
 
 
-def _check_groups(owner: Any, sensitive_features: Any) -> None:
+def _check_groups(request: FairnessRequest, sensitive_features: Any) -> None:
     if sensitive_features is not None:
-        encode_groups(sensitive_features, **_grouping(owner))
-    elif owner.sensitive_columns is None:
+        encode_groups(sensitive_features, **request.grouping)
+    elif request.sensitive_columns is None:
         raise ValueError(
             "There are no groups to compare. Pass sensitive_features, or set the estimator's "
             "sensitive_columns."
         )
-
-
-def _grouping(owner: Any) -> dict[str, Any]:
-    names = ("missing_groups", "min_group_size", "subgroup_depth")
-    return {name: getattr(owner, name) for name in names}
 
 
 def _split(cv: Any, X: Any, y: Any) -> list[tuple[Indices, Indices]]:
@@ -172,7 +169,12 @@ def _split(cv: Any, X: Any, y: Any) -> list[tuple[Indices, Indices]]:
 
 
 def _pool(
-    folds: list[Fold], bound: float, y: Any, groups: Any, owner: Any, criteria: list[Criterion]
+    folds: list[Fold],
+    bound: float,
+    y: Any,
+    groups: Any,
+    request: FairnessRequest,
+    criteria: list[Criterion],
 ) -> Decisions:
     """The decisions of all folds at one bound, as if one model had made them."""
     outcomes = [fold.outcomes[bound] for fold in folds]
@@ -189,33 +191,25 @@ def _pool(
         criteria,
         y_proba=np.vstack(blocks) if blocks else None,
         classes=classes,
-        pos_label=owner.pos_label,
-        **_grouping(owner),
+        pos_label=request.pos_label,
+        **request.grouping,
     )
 
 
 def _gap(decisions: Decisions, criterion: Criterion, warn: bool) -> tuple[float, float, float]:
     """The gap and its interval: binomial for shares of rows, and otherwise by the bootstrap."""
-    cells, predicted = decisions.cells(criterion), np.asarray(decisions.predicted)
+    cells, predicted = decisions.cells(criterion), decisions.predicted
     gap = cells.gap(predicted, decisions.proba)
     if warn or np.isnan(gap):
-        warn_of_omissions(cells, gap, decisions.classes)
+        warn_of_omissions(cells, gap)
     if np.isnan(gap):
         return gap, np.nan, np.nan
-    if is_binomial(criterion):
+    if isinstance(cells, RateCells) and is_binomial(criterion):
         return gap, *gap_interval(cells, predicted, _ALPHA)
     rng = np.random.default_rng(0)
-    resampled = [
-        Cells(
-            criterion,
-            cells.groups,
-            cells.y,
-            n_classes=cells.n_classes,
-            positive=cells.positive,
-            sample_weight=rng.exponential(size=len(predicted)),
-            min_group_size=cells.min_group_size,
-        ).gap(predicted, decisions.proba)
-        for _ in range(_RESAMPLES)
-    ]
+    samples = (
+        replace(decisions, weight=rng.exponential(size=len(predicted))) for _ in range(_RESAMPLES)
+    )
+    resampled = [rows.cells(criterion).gap(predicted, decisions.proba) for rows in samples]
     reach = float(np.quantile(np.abs(np.subtract(resampled, gap)), 1 - _ALPHA))
     return gap, max(gap - reach, 0.0), gap + reach

@@ -3,12 +3,22 @@
 from collections.abc import Sequence
 
 import torch
+from torch import nn
 
-from skfairdro.networks._residual import resnet
-from skfairdro.networks._tabular import TabularNet, mlp
-from skfairdro.networks._transformer import transformer
+from skfairdro.networks._architecture import Architecture, BuiltIn
+from skfairdro.networks._mlp import MLP
+from skfairdro.networks._residual import ResNet
+from skfairdro.networks._tabular import TabularNet
+from skfairdro.networks._transformer import Transformer
 
-ARCHITECTURES = {"mlp": mlp, "resnet": resnet, "transformer": transformer}
+ARCHITECTURES: dict[str, type[BuiltIn]] = {"mlp": MLP, "resnet": ResNet, "transformer": Transformer}
+
+
+def architecture_of(module: nn.Module) -> Architecture:
+    """What is known of ``module``. This is the one test of whether a net is built in."""
+    if type(module) is TabularNet:
+        return ARCHITECTURES[module.spec["name"]](module)
+    return Architecture(module)
 
 
 def build_network(
@@ -20,14 +30,12 @@ def build_network(
     seed: int = 0,
 ) -> TabularNet:
     """The network ``name``, for a table with ``level_counts`` levels in its categorical columns."""
-    sizes = {
+    spec = {
+        "name": name,
         "n_numeric": int(n_numeric),
         "level_counts": [int(count) for count in level_counts],
         "hidden_layer_sizes": [int(size) for size in hidden_layer_sizes],
         "n_outputs": int(n_outputs),
     }
-    generator = torch.Generator().manual_seed(seed)
-    stem, body = ARCHITECTURES[name](
-        n_numeric, level_counts, hidden_layer_sizes, n_outputs, generator
-    )
-    return TabularNet(stem, body, {"name": name, **sizes})
+    stem, body = ARCHITECTURES[name].build(spec, torch.Generator().manual_seed(seed))
+    return TabularNet(stem, body, spec)

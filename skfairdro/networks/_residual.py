@@ -1,10 +1,12 @@
 """Residual blocks, and the residual network for tables."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from skfairdro.networks._architecture import BuiltIn
 from skfairdro.networks._tabular import InputLayer, linear_layer
 
 
@@ -57,23 +59,21 @@ def dense_block(width: int, inner: int, generator: torch.Generator) -> ResidualB
     )
 
 
-def resnet(
-    n_numeric: int,
-    level_counts: Sequence[int],
-    hidden_layer_sizes: Sequence[int],
-    n_outputs: int,
-    generator: torch.Generator,
-) -> tuple[nn.Module, nn.Sequential]:
-    """The stem and body of a network with a residual block for each hidden size.
+class ResNet(BuiltIn):
+    """A residual block for each hidden size.
 
     The blocks add to a stream as wide as the first size, which a linear layer reads at the end.
     """
-    if not len(hidden_layer_sizes):
-        raise ValueError(
-            "module='resnet' has one block for each of hidden_layer_sizes, which is empty. "
-            "Give at least one size, or use module='mlp' for a linear model."
-        )
-    width = hidden_layer_sizes[0]
-    stem = InputLayer(n_numeric, sum(level_counts), width, generator)
-    blocks = [dense_block(width, inner, generator) for inner in hidden_layer_sizes]
-    return stem, nn.Sequential(*blocks, linear_layer(width, n_outputs, generator))
+
+    @staticmethod
+    def build(
+        spec: Mapping[str, Any], generator: torch.Generator
+    ) -> tuple[nn.Module, nn.Sequential]:
+        if not (sizes := spec["hidden_layer_sizes"]):
+            raise ValueError(
+                "module='resnet' has one block for each of hidden_layer_sizes, which is empty. "
+                "Give at least one size, or use module='mlp' for a linear model."
+            )
+        stem = InputLayer(spec["n_numeric"], sum(spec["level_counts"]), sizes[0], generator)
+        blocks = [dense_block(sizes[0], inner, generator) for inner in sizes]
+        return stem, nn.Sequential(*blocks, linear_layer(sizes[0], spec["n_outputs"], generator))

@@ -1,8 +1,6 @@
 """The frame that the built-in networks share: a stem that reads columns, then a body."""
 
 import math
-from collections.abc import Sequence
-from itertools import pairwise
 from typing import Any
 
 import torch
@@ -36,9 +34,12 @@ class InputLayer(nn.Module):
         self.levels = nn.Parameter(torch.zeros(n_levels, width, dtype=torch.float32))
 
     def forward(self, numeric: Tensor, codes: Tensor) -> Tensor:
-        output = self.linear(numeric)
-        if codes.shape[1]:
-            output = output + F.embedding_bag(codes, self.levels, mode="sum")
+        if codes.shape[1] and numeric.dtype != torch.float64:
+            return self.linear(numeric) + F.embedding_bag(codes, self.levels, mode="sum")
+        output = self.linear(numeric) if numeric.shape[1] else self.linear.bias
+        # embedding_bag is slower than this in float64, and ONNX makes it a loop over the rows.
+        for column in range(codes.shape[1]):
+            output = self.levels.index_select(0, codes[:, column]).add_(output)
         return output
 
 
@@ -60,19 +61,3 @@ class TabularNet(nn.Module):
         if codes is None:
             codes = numeric.new_empty((len(numeric), 0), dtype=torch.int64)
         return self.body(self.stem(numeric, codes))
-
-
-def mlp(
-    n_numeric: int,
-    level_counts: Sequence[int],
-    hidden_layer_sizes: Sequence[int],
-    n_outputs: int,
-    generator: torch.Generator,
-) -> tuple[nn.Module, nn.Sequential]:
-    """The stem and body of a ReLU network; without hidden layers, of a linear model."""
-    widths = [*hidden_layer_sizes, n_outputs]
-    stem = InputLayer(n_numeric, sum(level_counts), widths[0], generator)
-    body = nn.Sequential()
-    for n_inputs, width in pairwise(widths):
-        body.extend([nn.ReLU(), linear_layer(n_inputs, width, generator)])
-    return stem, body

@@ -1,12 +1,14 @@
 """A transformer for tables whose attention has a finite Lipschitz constant."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from skfairdro.networks._architecture import BuiltIn
 from skfairdro.networks._residual import dense_block
 from skfairdro.networks._tabular import linear_layer
 
@@ -84,22 +86,21 @@ class L2Attention(nn.Module):
         return attend(tokens, self.query, self.value)
 
 
-def transformer(
-    n_numeric: int,
-    level_counts: Sequence[int],
-    hidden_layer_sizes: Sequence[int],
-    n_outputs: int,
-    generator: torch.Generator,
-) -> tuple[nn.Module, nn.Sequential]:
-    """The stem and body of one transformer block, whose tokens a ReLU network then reads."""
-    stem = TokenLayer(n_numeric, level_counts, generator)
-    body = nn.Sequential(
-        L2Attention(TOKEN_WIDTH, N_HEADS, generator),
-        dense_block(TOKEN_WIDTH, TOKEN_WIDTH, generator),
-        nn.Flatten(),
-    )
-    width = stem.bias.numel()
-    for size in hidden_layer_sizes:
-        body.extend([linear_layer(width, size, generator), nn.ReLU()])
-        width = size
-    return stem, body.append(linear_layer(width, n_outputs, generator))
+class Transformer(BuiltIn):
+    """One transformer block, whose tokens a ReLU network then reads."""
+
+    @staticmethod
+    def build(
+        spec: Mapping[str, Any], generator: torch.Generator
+    ) -> tuple[nn.Module, nn.Sequential]:
+        stem = TokenLayer(spec["n_numeric"], spec["level_counts"], generator)
+        body = nn.Sequential(
+            L2Attention(TOKEN_WIDTH, N_HEADS, generator),
+            dense_block(TOKEN_WIDTH, TOKEN_WIDTH, generator),
+            nn.Flatten(),
+        )
+        width = stem.bias.numel()
+        for size in spec["hidden_layer_sizes"]:
+            body.extend([linear_layer(width, size, generator), nn.ReLU()])
+            width = size
+        return stem, body.append(linear_layer(width, spec["n_outputs"], generator))

@@ -1,6 +1,6 @@
 """What a fitted smoothed classifier answers: labels, radii and certified accuracy."""
 
-import warnings
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -8,16 +8,19 @@ import pandas as pd
 from numpy.typing import NDArray
 from sklearn.utils.validation import check_is_fitted
 
-from skfairdro._data.columns import densify
-from skfairdro._data.containers import check_aligned
+from skfairdro._data.containers import as_container, check_aligned, densify
 from skfairdro._data.labels import class_indices, read_labels
-from skfairdro._data.movement import Movement
+from skfairdro._data.movable_rows import MovableRows
 from skfairdro._estimator.classifier import NetClassifier
+from skfairdro._estimator.wrapper import Wrapper
+from skfairdro._models.info import ModelInfo, Role, Smoothing
 from skfairdro._utils.limits import CLASSES
+from skfairdro._utils.norms import NORM
+from skfairdro._utils.text import warn
 from skfairdro._utils.types import Floats, Mask
-from skfairdro._utils.validation import BOOLEAN, NONE, Rule, check_parameters, number, sequence
+from skfairdro._utils.validation import BOOLEAN, NONE, check_parameters, number, sequence
 from skfairdro.smoothing._confusion import MarginConfusion
-from skfairdro.smoothing._foreign import EstimatorVoter, RawRows
+from skfairdro.smoothing._foreign import EstimatorVoter
 from skfairdro.smoothing._noise import NOISES, Noise, NoiseDraws
 from skfairdro.smoothing._reach import check_reachable, largest_radius
 from skfairdro.smoothing._reports import class_table, worst_class_summary
@@ -30,7 +33,7 @@ _ARGUMENTS = {
     "confidence": number(0, 1, "()"),
     "fresh_noise": BOOLEAN,
     "by_column": BOOLEAN,
-    "norm": NONE | Rule("1, 2 or numpy.inf", lambda v: np.isscalar(v) and v in (1, 2, np.inf)),
+    "norm": NONE | NORM,
 }
 
 
@@ -38,20 +41,22 @@ def _check_arguments(**given: Any) -> None:
     check_parameters({name: _ARGUMENTS[name] for name in given}, given)
 
 
-class Certifier(NetClassifier):
+class Certifier(Wrapper, NetClassifier):
     """The fitted half of ``SmoothedClassifier``."""
 
     n_samples: int
     alpha: float
     margin: float
     n_jobs: int | None
-    estimator_: Any
-    feature_scale_: dict[Any, float]
-    fixed_features_: list[Any]
     _smoothing: tuple[str, float]  # the noise and sigma of the fit
     _n_samples_at_fit: int
-    _movement: Movement
     _container: str  # the kind of X that a foreign estimator was fitted on
+
+    def __skfairdro_info__(self) -> ModelInfo:
+        info, smoothing = super().__skfairdro_info__(), None
+        if "_movement" in vars(self):
+            smoothing = Smoothing(*self._smoothing, self._movement, self.seed_, self.n_samples)
+        return replace(info, role=Role.SMOOTHING, smoothing=smoothing)
 
     def predict(self, X: Any) -> NDArray[Any]:
         """The label with most of ``n_samples`` votes. It never abstains; see :meth:`certify`.
@@ -132,7 +137,7 @@ class Certifier(NetClassifier):
         norm = self._noise.norm if norm is None else norm
         columns = {"label": self.classes_[selected], "radius": radii, "abstained": radii <= 0}
         if by_column or norm != self._noise.norm:
-            values = self._encode(X).values[:, self._movement.columns]
+            values = self.encoder_.transform(X).values[:, self._movement.columns]
             present = ~np.isnan(densify(values))
             columns["radius"] = convert_norm(radii, present.sum(axis=1), self._noise.norm, norm)
         if by_column:
@@ -232,10 +237,9 @@ class Certifier(NetClassifier):
         _check_arguments(confidence=confidence)
         rows, target, classes, asked = self._labelled(X, y, radius, n_samples)
         if absent := np.delete(classes, target).tolist():
-            warnings.warn(
+            warn(
                 f"y has no rows of the classes {absent[:20]}, so nothing is known of them and "
-                "worst_class_lower is 0. Pass rows of every class.",
-                stacklevel=2,
+                "worst_class_lower is 0. Pass rows of every class."
             )
         selected, radii = self._certify(rows, n_samples, False)
         radii = np.where(selected == target, radii, 0.0)
@@ -253,28 +257,28 @@ class Certifier(NetClassifier):
 
     def _rows(self, X: Any) -> Any:
         """``X`` as the voter reads it."""
-        check_is_fitted(self, "feature_scale_")
+        check_is_fitted(self, "encoder_")
         live = ("n_samples", "n_jobs")
         check_parameters({name: self._rules[name] for name in live}, vars(self))
-        at_fit = getattr(self, "_n_samples_at_fit", self.n_samples)
-        if hasattr(self, "feasible_") and self.n_samples != at_fit:
+        at_fit = self._n_samples_at_fit
+        if self._fairness is not None and self.n_samples != at_fit:
             raise ValueError(
                 f"n_samples is {self.n_samples}, but the fairness bound was kept on predictions "
                 f"with n_samples={at_fit}. Set it back, or fit again."
             )
-        table = self._encode(X)
-        if hasattr(self, "module_"):
+        table = self._encode(X, self.encoder_)
+        if self._net is not None:
             return table
-        return RawRows.read(X, table, self._movement, self._container)
+        X = as_container(X, self._container, table.encoder.names)
+        return MovableRows.read(X, table.encoder, self._movement)
 
     def _counter(self, fresh_noise: bool = False) -> VoteCounter:
         noise, movement = self._noise, self._movement
         voter: Voter
-        if hasattr(self, "module_"):
-            model = self.module_, self.encoder_, movement
-            voter = net_voter(*model, noise.sigma, self._n_classes, self._cut)
+        if self._net is not None:
+            voter = net_voter(self._net, movement, noise.sigma)
         else:
-            voter = EstimatorVoter(self.estimator_, self.classes_, movement)
+            voter = EstimatorVoter(self.estimator_, self.classes_)
         seed = np.random.default_rng().integers(2**63) if fresh_noise else self.seed_
         return VoteCounter(voter, NoiseDraws(noise, len(movement.columns), int(seed)))
 
@@ -301,7 +305,7 @@ class Certifier(NetClassifier):
         unseen = [label for label in found.tolist() if label not in classes.tolist()]
         if 0 < len(unseen) < len(found):  # if no label is known, they are the wrong labels
             classes = np.append(classes, unseen)
-        return rows, class_indices(labels, classes), classes, asked
+        return rows, class_indices(y, classes, whose="model's "), classes, asked
 
     def _certified(
         self, X: Any, y: Any, radius: Any, n_samples: int, fresh_noise: bool
@@ -319,5 +323,5 @@ class Certifier(NetClassifier):
 
     def _confusion(self, rows: Any, y: Any, weight: Any, n_classes: int) -> MarginConfusion:
         counts = self._vote(self._counter().counts, rows, n_draws=self.n_samples)
-        shares = np.pad(counts, [(0, 0), (0, n_classes - self._n_classes)]) / counts[0].sum()
+        shares = np.pad(counts, [(0, 0), (0, n_classes - len(self.classes_))]) / counts[0].sum()
         return MarginConfusion.measure(shares, y, weight, self.margin)

@@ -1,34 +1,32 @@
 """The smoothed classifier, and how each kind of base classifier is fitted."""
 
+from dataclasses import KW_ONLY, dataclass
 from typing import Any, ClassVar, Self
 
 import numpy as np
 import pandas as pd
-from sklearn.frozen import FrozenEstimator
+from sklearn.base import BaseEstimator
 
-from skfairdro._data.containers import take_rows
-from skfairdro._data.labels import class_weights
+from skfairdro._data.containers import as_container, container_of, take_rows
+from skfairdro._data.encoder import EncodedTable
+from skfairdro._data.labels import class_indices, class_weights
+from skfairdro._data.movable_rows import MovableRows
 from skfairdro._data.movement import Movement
-from skfairdro._estimator.small_tables import repeat_weighted, sort_small
-from skfairdro._estimator.wrapper import (
-    adopt_frozen_classes,
-    fit_inner_net,
-    fit_keywords,
-    follow_input_tags,
-    owns_net,
-    refuse_changed_estimator,
-    seeded_clone,
-    share_net,
-)
-from skfairdro._utils.validation import Rule
+from skfairdro._estimator.wrapper import Wrapped
+from skfairdro._models.info import Role, describe
+from skfairdro._models.net import FittedNet
+from skfairdro._models.paths import type_columns
+from skfairdro._models.verdict import FairnessResult
+from skfairdro._training.extras import TrainingExtras
+from skfairdro._utils.types import Estimator, Floats
+from skfairdro._utils.validation import Rule, check_sample_weight
 from skfairdro.smoothing._certifier import Certifier
-from skfairdro.smoothing._extras import SmoothingHost
-from skfairdro.smoothing._foreign import RawRows, container_of
-from skfairdro.smoothing._foreign_columns import type_columns
+from skfairdro.smoothing._extras import SmoothingExtras
 from skfairdro.smoothing._noise import NoiseDraws, NoiseUse
-from skfairdro.smoothing._options import RULES, refuse_idle_options
+from skfairdro.smoothing._options import RULES, refuse_criteria_on_probabilities
 
 
+@dataclass(repr=False, eq=False)
 class SmoothedClassifier(Certifier):
     """A classifier that votes under noise, and certifies how far each row can move.
 
@@ -168,72 +166,24 @@ class SmoothedClassifier(Certifier):
     True
     """
 
+    estimator: Estimator | None = None
+    sigma: float = 0.25
+    _: KW_ONLY
+    noise: str = "gaussian"
+    feature_scale: Any = None
+    n_samples: int = 1000
+    alpha: float = 0.001
+    eigenvalue_penalty: float = 0.0
+    margin: float = 0.1
+    n_confusion_samples: int = 100
+    class_weight: Any = None
+    adversarial: bool = False
+    target_radius: float | None = None
+    noisy_copies: int = 0
+    n_jobs: int | None = None
+
     __metadata_request__fit: ClassVar = {"sensitive_features": True}
     _rules: ClassVar[dict[str, Rule]] = RULES
-
-    def __init__(
-        self,
-        estimator: Any = None,
-        sigma: float = 0.25,
-        *,
-        noise: str = "gaussian",
-        feature_scale: Any = None,
-        n_samples: int = 1000,
-        alpha: float = 0.001,
-        eigenvalue_penalty: float = 0.0,
-        margin: float = 0.1,
-        n_confusion_samples: int = 100,
-        class_weight: Any = None,
-        adversarial: bool = False,
-        target_radius: float | None = None,
-        noisy_copies: int = 0,
-        hidden_layer_sizes: Any = (64, 32),
-        module: Any = "mlp",
-        categorical_features: Any = "from_dtype",
-        max_epochs: int | str = "auto",
-        batch_size: int | str = "auto",
-        learning_rate: float | str = "auto",
-        weight_decay: float = 0.1,
-        shrinkage: float = 1.0,
-        callbacks: Any = None,
-        device: Any = "cpu",
-        warm_start: bool = False,
-        checkpoint: Any = None,
-        n_jobs: int | None = None,
-        random_state: Any = None,
-        verbose: int = 0,
-    ) -> None:
-        self.estimator = estimator
-        self.sigma = sigma
-        self.noise = noise
-        self.feature_scale = feature_scale
-        self.n_samples = n_samples
-        self.alpha = alpha
-        self.eigenvalue_penalty = eigenvalue_penalty
-        self.margin = margin
-        self.n_confusion_samples = n_confusion_samples
-        self.class_weight = class_weight
-        self.adversarial = adversarial
-        self.target_radius = target_radius
-        self.noisy_copies = noisy_copies
-        self.hidden_layer_sizes = hidden_layer_sizes
-        self.module = module
-        self.categorical_features = categorical_features
-        self.max_epochs = max_epochs
-        self.batch_size = batch_size
-        self.learning_rate = learning_rate
-        self.weight_decay = weight_decay
-        self.shrinkage = shrinkage
-        self.callbacks = callbacks
-        self.device = device
-        self.warm_start = warm_start
-        self.checkpoint = checkpoint
-        self.n_jobs = n_jobs
-        self.random_state = random_state
-        self.verbose = verbose
-
-    def __sklearn_tags__(self) -> Any:
-        return follow_input_tags(super().__sklearn_tags__(), self.estimator)
 
     def fit(
         self, X: Any, y: Any, sample_weight: Any = None, sensitive_features: Any = None
@@ -256,71 +206,86 @@ class SmoothedClassifier(Certifier):
         self
         """
         with self._fitting(resume=self.warm_start):
-            refuse_idle_options(self)
-            refuse_changed_estimator(self)
+            if self._wrapped is Wrapped.OUR_NET:
+                refuse_criteria_on_probabilities(self._net_parameters["constraint"])
             for name in ("confusion_matrix_", "worst_class_error_bound_"):  # of a warm start
                 self.__dict__.pop(name, None)
             self._smoothing = self.noise, float(self.sigma)
-            self._n_samples_at_fit = self.n_samples
-            self.seed_ = getattr(self, "seed_", None) or self._draw_seed()
-            adopt_frozen_classes(self)
-            table, target, weight = self._read(X, y, sample_weight)
-            keywords = {"sample_weight": sample_weight, "sensitive_features": sensitive_features}
-            if isinstance(self.estimator, FrozenEstimator):
-                self._adopt(X)
-            elif self.estimator is None:
-                self._fit_net(table, target, weight)
-            elif owns_net(self.estimator):
-                fit_inner_net(self, SmoothingHost(self, self._noise), X, y, **keywords)
-            else:
-                self._fit_foreign(X, target, weight, keywords)
-            self._movement = movement = Movement.resolve(self.encoder_, self.feature_scale)
-            self.feature_scale_ = dict(zip(movement.names, movement.scale.tolist(), strict=True))
-            self.fixed_features_ = list(movement.fixed)
+            self._n_samples_at_fit, self._container = self.n_samples, container_of(X)
+            target, weight = self._fit_wrapped(X, y, sample_weight, sensitive_features)
+            self._movement = Movement.resolve(self.encoder_, self.feature_scale)
             if self.eigenvalue_penalty:
                 self._record_confusion(X, target, weight)
         return self
 
-    def _fit_net(self, X: Any, target: Any, weight: Any) -> None:
-        X, target, weight = repeat_weighted(X, target, weight)
-        table, target, weight = sort_small(self._start(X), target, weight)
+    def _idle_options(self) -> tuple[str, ...]:
+        idle, certified = super()._idle_options(), self.class_weight == "certified"
+        untrained = ("eigenvalue_penalty", "adversarial", "target_radius")
+        match self._wrapped:
+            case Wrapped.NOTHING:
+                return ("noisy_copies",)
+            case Wrapped.OUR_NET:
+                return (*idle, "noisy_copies", *["class_weight"] * (not certified))
+            case Wrapped.FOREIGN:
+                return (*idle, *untrained, *["class_weight"] * certified)
+        typed = ["categorical_features"] * (describe(self._frozen).role is Role.NET)
+        return (*idle, *untrained, "class_weight", "noisy_copies", *typed)
+
+    def _extras(self, n_rows: int) -> TrainingExtras:
+        class_weight = self._net_parameters["class_weight"]
+        return SmoothingExtras(self.get_params(deep=False), self.seed_, class_weight).extras()
+
+    def _train_own_net(
+        self, net: FittedNet, table: EncodedTable, y: Any, weight: Floats, extras: TrainingExtras
+    ) -> None:
         if self.class_weight != "certified":
-            weight = class_weights(self.class_weight, self.classes_, target, weight)
-        self._train(table, target, weight, SmoothingHost(self, self._noise).methods(self))
+            weight = class_weights(self.class_weight, self.classes_, y, weight)
+        super()._train_own_net(net, table, y, weight, extras)
 
-    def _fit_foreign(self, X: Any, target: Any, weight: Any, keywords: dict[str, Any]) -> None:
-        self.estimator_ = seeded_clone(self)
-        self.encoder_ = type_columns(self.estimator, X, self.categorical_features)
-        self._container = container_of(X)
-        movement = Movement.resolve(self.encoder_, self.feature_scale)
-        if self.class_weight is not None:
-            weight = class_weights(self.class_weight, self.classes_, target, weight)
-            keywords["sample_weight"] = weight / weight.mean()
-        labels, keywords = self.classes_[target], fit_keywords(self.estimator_, **keywords)
-        if self.noisy_copies:
-            rows = RawRows.read(X, self._encode(X), movement, self._container)
-            copies = np.tile(np.arange(len(rows)), self.noisy_copies)
-            noise_draws = NoiseDraws(self._noise, len(movement.columns), self.seed_)
-            draws = np.concatenate(list(noise_draws.blocks(NoiseUse.TRAIN, len(copies))))
-            X, labels = rows.moved(copies, draws * movement.scale), labels[copies]
-            keywords = {name: take_rows(value, copies) for name, value in keywords.items()}
-        self.estimator_.fit(X, labels, **keywords)
+    def _adopt(self, net: FittedNet | None, result: FairnessResult | None) -> None:
+        """The vote is that of this very net, whatever becomes of ``estimator_``."""
+        self.__dict__.update(_net=net, _fairness=result)
 
-    def _adopt(self, X: Any) -> None:
-        """Take a frozen estimator as it stands."""
-        self.estimator_, inner = self.estimator, self.estimator.estimator
-        if owns_net(inner):
-            share_net(self, inner)
-            self._encode(X)
+    def _use_frozen(self, X: Any) -> None:
+        inner = self._frozen
+        if (info := describe(inner)).role is Role.NET:
+            self._adopt(info.net, None)
+            for name in ("history_", "n_iter_", "n_features_in_", "feature_names_in_"):
+                self.__dict__.pop(name, None)
+                self.__dict__.update({name: vars(inner)[name]} if name in vars(inner) else {})
+            self._encode(X, self.encoder_)
             return
         names = getattr(inner, "feature_names_in_", None)
-        if names is not None and container_of(X) == "array":
-            X = pd.DataFrame(X, columns=names).infer_objects()
-        self.encoder_ = type_columns(inner, X, self.categorical_features)
-        self._container = container_of(X)
+        if names is not None and self._container == "array":
+            X, self._container = as_container(X, "pandas", names), "pandas"
+        super()._use_frozen(X)
+
+    def _fit_foreign(self, X: Any, y: Any, sample_weight: Any, groups: Any) -> Estimator:
+        target = class_indices(y, self.classes_)
+        labels = self.classes_[target]
+        if self.class_weight is not None:
+            weight = check_sample_weight(sample_weight, len(target))
+            weight = class_weights(self.class_weight, self.classes_, target, weight)
+            sample_weight = weight / weight.mean()
+        if not self.noisy_copies:
+            return super()._fit_foreign(X, labels, sample_weight, groups)
+        model = self._clone_estimator()
+        if any(isinstance(part, BaseEstimator) for part in model.get_params().values()):
+            # Only a fitted composite shows which columns it reads as categories.
+            model = super()._fit_foreign(X, labels, sample_weight, groups)
+        encoder = type_columns(model, X, self.categorical_features)
+        movement = Movement.resolve(encoder, self.feature_scale)
+        copies = np.tile(np.arange(len(target)), self.noisy_copies)
+        draws = NoiseDraws(self._noise, len(movement.columns), self.seed_)
+        X = MovableRows.read(X, encoder, movement).noisy(
+            copies, draws.first(NoiseUse.TRAIN, len(copies))
+        )
+        return super()._fit_foreign(
+            X, *(take_rows(v, copies) for v in (labels, sample_weight, groups))
+        )
 
     def _record_confusion(self, X: Any, target: Any, weight: Any) -> None:
-        confusion = self._confusion(self._rows(X), target, weight, self._n_classes)
+        confusion = self._confusion(self._rows(X), target, weight, len(self.classes_))
         self.confusion_matrix_ = pd.DataFrame(
             confusion.matrix, index=self.classes_, columns=self.classes_
         )

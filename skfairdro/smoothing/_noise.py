@@ -1,4 +1,4 @@
-"""The smoothing distributions, the radii that they certify, and repeatable banks of draws."""
+"""The smoothing distributions, the radii that they certify, and repeatable draws."""
 
 import math
 from collections.abc import Iterator
@@ -11,6 +11,7 @@ import torch
 from scipy.special import ndtr, ndtri
 from torch import Tensor
 
+from skfairdro._models.info import Smoothing
 from skfairdro._utils.types import Floats
 
 FIRST_BLOCK = 128
@@ -102,8 +103,17 @@ class NoiseDraws:
     n_columns: int
     seed: int
 
+    @classmethod
+    def of(cls, smoothing: Smoothing) -> "NoiseDraws":
+        noise = NOISES[smoothing.noise](smoothing.sigma)
+        return cls(noise, len(smoothing.movement.columns), int(smoothing.seed))
+
+    def first(self, use: NoiseUse, n_draws: int) -> Floats:
+        """The ``blocks`` as one array."""
+        return np.concatenate(list(self.blocks(use, n_draws)))
+
     def blocks(self, use: NoiseUse, n_draws: int) -> Iterator[Floats]:
-        """The first ``n_draws`` of a stream, as (draws, columns) blocks.
+        """The first ``n_draws`` for one use, as (draws, columns) blocks.
 
         A block ends at every power of two from ``FIRST_BLOCK`` on, for tests that stop early.
         """

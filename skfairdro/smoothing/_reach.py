@@ -1,9 +1,9 @@
 """What a number of samples can certify, and what to tell the user who asks for more."""
 
 import math
-import warnings
 from typing import Any
 
+from skfairdro._utils.text import warn
 from skfairdro._utils.validation import check_parameters, integer, number
 from skfairdro.smoothing._noise import Noise
 from skfairdro.smoothing._statistics import certified_radius, samples_needed
@@ -36,8 +36,7 @@ def check_reachable(radius: float, n_samples: int, alpha: float, noise: Noise) -
     remedy = "No practical number of samples reaches it: fit with a larger sigma."
     if math.isfinite(needed) and needed <= _MOST_SAMPLES_ADVISED:
         remedy = f"Raise n_samples to at least {needed:,}, or fit with a larger sigma."
-    warnings.warn(
+    warn(
         f"No row can be certified at radius {radius:g}: with sigma={noise.sigma:g} and "
-        f"alpha={alpha:g}, n_samples={n_samples:,} reaches at most {largest:.3g}. {remedy}",
-        stacklevel=2,
+        f"alpha={alpha:g}, n_samples={n_samples:,} reaches at most {largest:.3g}. {remedy}"
     )

@@ -6,8 +6,7 @@ import numpy as np
 import pandas as pd
 
 from skfairdro._utils.types import Indices, Mask
-from skfairdro.metrics._intervals import clopper_pearson
-from skfairdro.smoothing._statistics import lower_bound
+from skfairdro.metrics._intervals import clopper_pearson, lower_bound
 
 
 def class_table(certified: Mask, y: Indices, classes: Any, confidence: float) -> pd.DataFrame:

@@ -9,13 +9,8 @@ import numpy as np
 from scipy.special import bdtrc
 
 from skfairdro._utils.types import Floats
-from skfairdro.metrics._intervals import clopper_pearson
+from skfairdro.metrics._intervals import lower_bound
 from skfairdro.smoothing._noise import FIRST_BLOCK, Noise
-
-
-def lower_bound(successes: Any, trials: Any, alpha: float) -> Floats:
-    """The Clopper-Pearson bound: above the true probability with chance at most ``alpha``."""
-    return clopper_pearson(successes, trials, 2 * alpha)[0]
 
 
 def certified_radius(votes: Any, n_samples: int, alpha: float, noise: Noise) -> Floats:

@@ -8,8 +8,8 @@ from torch import Tensor, nn
 
 from skfairdro._data.batch import Batch
 from skfairdro._data.movement import Movement
-from skfairdro._training.extras import TrainingMethod
-from skfairdro._training.state import TrainingState
+from skfairdro._training.state import TrainingMethod, TrainingState
+from skfairdro._utils.norms import steepest
 from skfairdro.smoothing._noise import Noise
 
 _ATTACK_DRAWS = 2
@@ -75,14 +75,6 @@ class AdversarialTraining(NoisyTraining):
                 _ATTACK_DRAWS, -1
             )
             (gradient,) = torch.autograd.grad(-log_probability.logsumexp(dim=0).sum(), delta)
-            delta = delta.detach() + self.radius * _steepest(gradient, self.noise.norm)
+            delta = delta.detach() + self.radius * steepest(gradient, self.noise.norm)
             delta = delta.renorm(self.noise.norm, 0, self.radius)
         return delta
-
-
-def _steepest(gradient: Tensor, norm: int) -> Tensor:
-    """For each row, the move of unit l1 or l2 norm that gains most."""
-    if norm == 2:
-        return nn.functional.normalize(gradient, dim=1, eps=1e-20)
-    largest = gradient.abs().argmax(dim=1, keepdim=True)
-    return torch.zeros_like(gradient).scatter_(1, largest, gradient.gather(1, largest).sign())

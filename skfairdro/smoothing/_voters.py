@@ -11,12 +11,14 @@ import torch
 from numpy.typing import NDArray
 from torch import nn
 
-from skfairdro._data.batch import Batch, EncodedTable
-from skfairdro._data.encoder import ColumnEncoder
+from skfairdro._data.batch import Batch
+from skfairdro._data.encoder import ColumnEncoder, EncodedTable
 from skfairdro._data.movement import Movement
-from skfairdro._models.forward import dense_input, forward, tensor_options
+from skfairdro._models.forward import tensor_options
+from skfairdro._models.net import FittedNet
 from skfairdro._utils.types import Floats, Indices, Mask
-from skfairdro.networks import TabularNet
+from skfairdro.networks._architecture import is_altered
+from skfairdro.networks._build import architecture_of
 from skfairdro.networks._tabular import InputLayer
 from skfairdro.smoothing._noise import NoiseDraws, NoiseUse
 from skfairdro.smoothing._voting import Voter
@@ -39,8 +41,7 @@ class NetVoter(Voter):
     def logits(self, read: Any, active: Indices, draws: Any) -> Iterator[NDArray[Any]]:
         """The net's outputs as (rows, outputs, draws), for some of ``active`` at a time."""
         options = tensor_options(self.module)
-        moves = np.zeros((len(draws), read.encoder.n_numeric_inputs))
-        moves[:, self.movement.columns] = draws * self.movement.step
+        moves = self.movement.on_inputs(draws, read.encoder.n_numeric_inputs)
         for row in active:
             batch = read.batch([row])
             # Add in float64 and round the sum: the net must see a function of x + e alone.
@@ -51,7 +52,7 @@ class NetVoter(Voter):
             codes = batch.codes.to(options["device"]).repeat(len(draws), 1)
             noisy = Batch(numeric.to(**options), codes, batch.n_levels, np.full(len(draws), row))
             with torch.no_grad():
-                logits = forward(self.module, noisy)
+                logits = architecture_of(self.module).forward(noisy)
             yield logits.reshape(len(draws), -1).T[None].double().cpu().numpy()
 
     def count(self, read: Any, active: Indices, draws: Any) -> NDArray[np.int64]:
@@ -119,7 +120,7 @@ class LinearStartVoter(NetVoter):
                 if isinstance(self.first, InputLayer):
                     starts.append(self.first(batch.numeric, batch.codes).numpy())
                 else:
-                    starts.append(self.first(dense_input(batch)).numpy())
+                    starts.append(self.first(batch.dense()).numpy())
             absent = np.zeros(batch.numeric.shape, bool) if batch.missing is None else batch.missing
             missing.append(np.asarray(absent)[:, self.movement.columns])
         offsets = [offset[:, :, None] for offset in self._offsets(np.concatenate(starts))]
@@ -206,23 +207,6 @@ def _array(tensor: Any) -> Floats:
     return tensor.detach().to("cpu", torch.float64).numpy().copy()
 
 
-def _layers(module: nn.Module) -> list[nn.Module]:
-    """The parts that ``module`` applies in turn to flat rows, as far as its type tells."""
-    if type(module) is TabularNet:
-        return [module.stem, *module.body]
-    if type(module) is nn.Sequential:
-        return [layer for part in module for layer in _layers(part)]
-    return [module]
-
-
-def _is_altered(module: nn.Module) -> bool:
-    """Whether hooks or a replaced ``forward`` may make some part do more than its type says."""
-    return any(
-        part._forward_hooks or part._forward_pre_hooks or "forward" in vars(part)
-        for part in module.modules()
-    )
-
-
 def _precision(encoder: ColumnEncoder, movement: Movement, sigma: float) -> Any:
     """Float32, unless the noise is so faint beside some column's values that rounding nears it."""
     size = encoder.std + np.abs(encoder.median - encoder.center)
@@ -230,22 +214,16 @@ def _precision(encoder: ColumnEncoder, movement: Movement, sigma: float) -> Any:
     return np.float64 if faint.any() else np.float32
 
 
-def net_voter(
-    module: nn.Module,
-    encoder: ColumnEncoder,
-    movement: Movement,
-    sigma: float,
-    n_classes: int,
-    cut: float,
-) -> NetVoter:
-    """The fastest voter for ``module``, which must be in evaluation mode."""
-    common = movement, n_classes, cut
-    layers = _layers(module)
+def net_voter(net: FittedNet, movement: Movement, sigma: float) -> NetVoter:
+    """The fastest voter for ``net``, whose module must be in evaluation mode."""
+    module, layers = net.module, net.architecture.layers()
+    common = movement, net.n_classes, net.cut
     plain = [layer for layer in layers if type(layer) not in _NO_OPS]
-    if _is_altered(module) or not plain or type(plain[0]) not in (nn.Linear, InputLayer):
+    altered = any(map(is_altered, module.modules()))
+    if altered or not plain or type(plain[0]) not in (nn.Linear, InputLayer):
         return NetVoter(module, *common)
     first, *rest = plain
     is_relu_net = [type(layer) for layer in rest] == [nn.ReLU, nn.Linear] * (len(rest) // 2)
     if is_relu_net and tensor_options(module)["device"].type == "cpu":
-        return ReluVoter(first, rest, _precision(encoder, movement, sigma), sigma, *common)
+        return ReluVoter(first, rest, _precision(net.encoder, movement, sigma), sigma, *common)
     return LinearStartVoter(first, layers[layers.index(first) + 1 :], *common)

@@ -1,4 +1,4 @@
-"""Votes of a base classifier under a bank of noise, in tasks that run on any joblib backend."""
+"""Votes of a base classifier under noise, in tasks that run on any joblib backend."""
 
 import math
 import operator
@@ -42,7 +42,7 @@ class Voter:
 
 @dataclass(frozen=True)
 class VoteCounter:
-    """A voter and a bank. Each method takes one task's rows and is a pure function of them."""
+    """A voter and its noise. Each method is a pure function of one task's rows."""
 
     voter: Voter
     noise_draws: NoiseDraws

@@ -13,8 +13,7 @@ from torch.nn import functional as F
 
 from skfairdro._data.batch import Batch
 from skfairdro._data.movement import Movement
-from skfairdro._training.extras import TrainingMethod
-from skfairdro._training.state import TrainingState
+from skfairdro._training.state import TrainingMethod, TrainingState
 from skfairdro._utils.types import Floats, Indices
 from skfairdro.smoothing._confusion import MarginConfusion
 from skfairdro.smoothing._noise import Noise
@@ -44,8 +43,9 @@ class _WorstClassMethod(TrainingMethod):
         counts = np.zeros((len(rows), training.n_classes), dtype=np.int64)
         order = training.rng.permutation(len(rows))
         with evaluating(training.module):
-            model = training.module, training.table.encoder, self.movement
-            voter = net_voter(*model, self.noise.sigma, training.n_classes, training.cut)
+            voter = net_voter(
+                replace(training.net, cut=training.cut), self.movement, self.noise.sigma
+            )
             for start in range(0, len(rows), _ROWS_SHARING_DRAWS):
                 some = order[start : start + _ROWS_SHARING_DRAWS]
                 read = voter.read(training.table[rows[some]])
@@ -68,6 +68,8 @@ class EigenvaluePenalty(_WorstClassMethod):
     by its cross-entropy with the margin taken off its own logit. ``strength`` is the penalty's
     weight: one number, or one a class.
     """
+
+    key = "EigenvaluePenalty"
 
     def __init__(
         self, noise: Noise, movement: Movement, strength: Any, margin: float, n_draws: int
@@ -119,6 +121,8 @@ class CertifiedReweighting(_WorstClassMethod):
     In each of a few rounds, spread over the steps after the first ``delay`` of them, a class's
     log weight grows by the share of its rows that have too few votes to certify ``radius``.
     """
+
+    key = "CertifiedReweighting"
 
     def __init__(self, noise: Noise, movement: Movement, radius: float, delay: float) -> None:
         super().__init__(noise, movement)

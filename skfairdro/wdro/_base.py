@@ -1,43 +1,30 @@
 """What the classifier and the regressor share: fitting, and reading rows for a certificate."""
 
-import copy
 import math
-import warnings
-from dataclasses import replace
+from dataclasses import KW_ONLY, dataclass, replace
+from functools import partial
 from typing import Any, ClassVar, Self
 
 import numpy as np
 from numpy.typing import NDArray
-from sklearn.frozen import FrozenEstimator
-from sklearn.utils import get_tags
 from sklearn.utils.validation import check_is_fitted
 
-from skfairdro._data.batch import EncodedTable
-from skfairdro._data.containers import check_aligned
 from skfairdro._data.movement import FEATURE_SCALE, Movement
-from skfairdro._estimator.base import NetEstimator
-from skfairdro._estimator.small_tables import repeat_weighted, sort_small
-from skfairdro._estimator.wrapper import (
-    NET_PARAMETERS,
-    adopt_frozen_classes,
-    fit_inner_net,
-    fit_keywords,
-    follow_input_tags,
-    owns_net,
-    refuse_changed_estimator,
-    refuse_options,
-    seeded_clone,
-)
+from skfairdro._estimator.wrapper import Wrapped, Wrapper
+from skfairdro._models.info import ModelInfo, Role, describe
+from skfairdro._training.extras import TrainingExtras
 from skfairdro._training.losses import Loss
 from skfairdro._utils import limits
-from skfairdro._utils.types import Floats
+from skfairdro._utils.norms import NORM
+from skfairdro._utils.text import warn
+from skfairdro._utils.types import Estimator, Floats
 from skfairdro._utils.validation import NONE, Rule, check_parameters, number, options, sequence
-from skfairdro.wdro._ball import NORM, Ball
-from skfairdro.wdro._bounds.provers import column_types, view_model
+from skfairdro.wdro._ball import Ball
+from skfairdro.wdro._bounds.provers import view_model
 from skfairdro.wdro._certificate import Bracket, Certificate, stack
 from skfairdro.wdro._losses import LOSSES
 from skfairdro.wdro._network.lipschitz import METHODS as CONSTANTS
-from skfairdro.wdro._robust_training.extras import RobustHost
+from skfairdro.wdro._robust_training.extras import RobustTraining
 from skfairdro.wdro._robust_training.methods import METHODS
 from skfairdro.wdro._worst_case.brackets import loss_brackets
 from skfairdro.wdro._worst_case.rounding import computes_in_single, rounding_notes
@@ -48,32 +35,21 @@ _TUNED_FROM_ROWS = 200
 _TUNED_TO_CLASSES = 8
 
 
-def estimator_rule(kind: str) -> Rule:
-    """None, or a scikit-learn model that does not declare itself of another ``kind``."""
-
-    def accepts(value: Any) -> bool:
-        if isinstance(value, type) or not (hasattr(value, "fit") and hasattr(value, "predict")):
-            return False
-        declared = get_tags(value).estimator_type if hasattr(value, "__sklearn_tags__") else None
-        return declared in (None, kind)
-
-    return NONE | Rule(f"a scikit-learn {kind} (a torch module goes in module)", accepts)
-
-
-class RobustEstimator(NetEstimator):
+@dataclass(repr=False, eq=False)
+class RobustEstimator(Wrapper):
     """Trains against a ball of distributions, and brackets its loss over that ball."""
 
-    estimator: Any
-    radius: float
-    order: float
-    norm: float
-    label_cost: float
-    feature_scale: Any
-    loss: str
-    training: str | None
+    estimator: Estimator | None = None
+    radius: float = 0.01
+    _: KW_ONLY
+    order: float = 1
+    norm: float = 2
+    label_cost: float = math.inf
+    feature_scale: Any = None
+    loss: str = "log_loss"
+    training: str | None = "auto"
 
     _rules: ClassVar[dict[str, Rule]] = {
-        **NetEstimator._rules,
         "radius": number(0),
         "order": number(1, ends="[]"),
         "norm": NORM,
@@ -82,8 +58,17 @@ class RobustEstimator(NetEstimator):
         "training": options("auto", *METHODS) | NONE,
     }
 
-    def __sklearn_tags__(self) -> Any:
-        return follow_input_tags(super().__sklearn_tags__(), self.estimator)
+    def __skfairdro_info__(self) -> ModelInfo:
+        info = replace(super().__skfairdro_info__(), role=Role.SHIFT)
+        if info.inner is None or self._encoder is not None:
+            return info
+        # Our predictions are the estimator's own, so the verdict is whatever it has now.
+        inner = describe(info.inner)
+        return replace(info, net=inner.net, encoder=inner.encoder, result=inner.result)
+
+    @property
+    def _movement(self) -> Movement:  # type: ignore[override]
+        return Movement.resolve(self.encoder_, self.feature_scale)
 
     def _loss(self) -> Loss:
         return LOSSES[self.loss]
@@ -93,63 +78,29 @@ class RobustEstimator(NetEstimator):
 
     def _fit_and_bound(self, X: Any, y: Any, sample_weight: Any, sensitive_features: Any) -> Self:
         with self._fitting(resume=self.warm_start):
-            self._refuse_idle_options()
-            refuse_changed_estimator(self)
-            adopt_frozen_classes(self)
-            table, target, weight = self._read(X, y, sample_weight)
-            check_aligned(X=table, sensitive_features=sensitive_features)
-            keywords = {"sample_weight": sample_weight, "sensitive_features": sensitive_features}
-            host = RobustHost(
-                self._ball(self.radius),
-                LOSSES[self.loss],
-                self.feature_scale,
-                self.training,
-                len(target),
-                alone=self.estimator is None,
-            )
-            if self.estimator is None:
-                self._fit_net(table, target, weight, host)
-            elif owns_net(self.estimator):
-                fit_inner_net(self, host, X, y, **keywords)
-            else:
-                host.training = None
-                self._fit_foreign(X, y, keywords)
-            self.training_ = host.training
+            target, weight = self._fit_wrapped(X, y, sample_weight, sensitive_features)
+            net = describe(self).net
+            self.training_ = net and self._robust_training().resolve(net)
             self._bound_training_rows(self._sample(X, target, weight, "auto"))
         return self
 
-    def _refuse_idle_options(self) -> None:
-        if self.estimator is None:
-            return
-        name = type(self.estimator).__name__
-        idle: tuple[str, ...] = NET_PARAMETERS
-        if owns_net(self.estimator):
-            reason = f"the net and its training belong to {name}"
-            idle += ("categorical_features",)
-            idle += () if self.training is None else ("loss",)
-        else:
-            frozen = isinstance(self.estimator, FrozenEstimator)
-            reason = "a frozen estimator is not trained" if frozen else f"{name} trains itself"
-            idle += ("warm_start",) if self.training is None else ("warm_start", "training")
-        refuse_options(self, idle, reason)
+    def _idle_options(self) -> tuple[str, ...]:
+        if self._wrapped is Wrapped.NOTHING or self.training is None:
+            return super()._idle_options()
+        return (
+            *super()._idle_options(),
+            "loss" if self._wrapped is Wrapped.OUR_NET else "training",
+        )
 
-    def _fit_net(self, X: Any, target: NDArray[Any], weight: Any, host: RobustHost) -> None:
-        X, target, weight = repeat_weighted(X, target, weight)
-        self._train_net(*sort_small(self._start(X), target, weight), host)
+    def _robust_training(self) -> RobustTraining:
+        untrained = self.training == "auto" and self._net_parameters["max_epochs"] == 0
+        training, alone = None if untrained else self.training, self.estimator is None
+        return RobustTraining(
+            self._ball(self.radius), LOSSES[self.loss], self.feature_scale, training, alone
+        )
 
-    def _train_net(
-        self, table: EncodedTable, target: NDArray[Any], weight: Any, host: RobustHost
-    ) -> None:
-        self._train(table, target, weight, host.methods(self))
-
-    def _fit_foreign(self, X: Any, y: Any, keywords: dict[str, Any]) -> None:
-        if isinstance(self.estimator, FrozenEstimator):
-            self.estimator_ = self.estimator
-        else:
-            self.estimator_ = seeded_clone(self)
-            keywords = fit_keywords(self.estimator_, **keywords)
-            self.estimator_.fit(copy.deepcopy(X), y, **keywords)  # it may work in place
-        self.encoder_ = column_types(self.estimator_, X, self.categorical_features)
+    def _extras(self, n_rows: int) -> TrainingExtras:
+        return TrainingExtras(partial(self._robust_training().methods, n_rows))
 
     def _bound_training_rows(self, sample: Sample) -> None:
         """Set the bounds of ``fit``: valid for all rows, from a short search."""
@@ -159,10 +110,8 @@ class RobustEstimator(NetEstimator):
         self.empirical_loss_ = bracket.empirical
         self.lower_bound_, self.upper_bound_ = bracket.lower, bracket.upper
         self.reason_ = bracket.reason
-        self.feature_scale_ = dict(zip(sample.view.names, sample.view.scale.tolist(), strict=True))
-        self.fixed_features_ = list(sample.view.fixed)
         if bracket.upper == math.inf and sample.view.reason is None:
-            warnings.warn(str(bracket.reason), stacklevel=4)
+            warn(str(bracket.reason))
 
     def _sample(
         self, X: Any, target: NDArray[Any], weight: Any, method: str, feature_scale: Any = None
@@ -173,7 +122,7 @@ class RobustEstimator(NetEstimator):
         n_movable = len(Movement.resolve(self.encoder_, feature_scale).columns)
         limits.MOVABLE_CELLS.check(len(target) * n_movable, "X")
         view = view_model(
-            getattr(self, "estimator_", self),
+            vars(self).get("estimator_", self),
             X,
             feature_scale,
             encoder=self.encoder_,
@@ -191,7 +140,7 @@ class RobustEstimator(NetEstimator):
             view, X, target, weight, classes, loss, norm, method, local, saturates, single
         )
 
-    def _pose(
+    def _read_sample(
         self, X: Any, y: Any, radius: Any, sample_weight: Any, method: str
     ) -> tuple[Sample, list[Ball]]:
         """Check the arguments of ``certify``: the sample, and a ball for each distinct radius."""
@@ -229,8 +178,8 @@ class RobustEstimator(NetEstimator):
             order=ball.order,
             norm=ball.norm,
             label_cost=ball.label_cost,
-            scale=dict(zip(view.names, view.scale.tolist(), strict=True)),
-            fixed=list(view.fixed),
+            scale=view.movement.units,
+            fixed=list(view.movement.fixed),
             n_rows=len(sample),
             **arranged,
             **scope,

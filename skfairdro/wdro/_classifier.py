@@ -1,6 +1,5 @@
 """The classifier that brackets its loss, error and fairness gap under a shift."""
 
-import math
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, ClassVar, Self
@@ -11,6 +10,7 @@ from sklearn.utils.validation import check_is_fitted
 
 from skfairdro._data.groups.encode import MISSING_GROUPS
 from skfairdro._estimator.classifier import NetClassifier
+from skfairdro._estimator.wrapper import estimator_rule
 from skfairdro._utils.types import Floats
 from skfairdro._utils.validation import (
     BOOLEAN,
@@ -21,7 +21,7 @@ from skfairdro._utils.validation import (
     number,
     options,
 )
-from skfairdro.wdro._base import RobustEstimator, estimator_rule
+from skfairdro.wdro._base import RobustEstimator
 from skfairdro.wdro._certificate import Certificate
 from skfairdro.wdro._worst_case.brackets import (
     decision_brackets,
@@ -38,8 +38,8 @@ _CERTIFY_RULES = {
 }
 
 
-def _offers(method: str) -> Callable[[Any], bool]:
-    def check(self: Any) -> bool:
+def _offers(method: str) -> Callable[["WDROBoundEstimator"], bool]:
+    def check(self: "WDROBoundEstimator") -> bool:
         if self.estimator is None:
             return method != "predict_proba" or self.loss != "hinge"
         return hasattr(getattr(self, "estimator_", self.estimator), method)
@@ -145,59 +145,9 @@ class WDROBoundEstimator(RobustEstimator, NetClassifier):
     __metadata_request__fit: ClassVar = {"sensitive_features": True}
 
     _rules: ClassVar[dict[str, Rule]] = {
-        **RobustEstimator._rules,
         "estimator": estimator_rule("classifier"),
         "loss": options("log_loss", "hinge"),
     }
-
-    def __init__(
-        self,
-        estimator: Any = None,
-        radius: float = 0.01,
-        *,
-        order: float = 1,
-        norm: float = 2,
-        label_cost: float = math.inf,
-        feature_scale: Any = None,
-        loss: str = "log_loss",
-        training: str | None = "auto",
-        hidden_layer_sizes: Any = (64, 32),
-        module: Any = "mlp",
-        categorical_features: Any = "from_dtype",
-        max_epochs: int | str = "auto",
-        batch_size: int | str = "auto",
-        learning_rate: float | str = "auto",
-        weight_decay: float = 0.1,
-        shrinkage: float = 1.0,
-        callbacks: Any = None,
-        device: Any = "cpu",
-        warm_start: bool = False,
-        checkpoint: Any = None,
-        random_state: Any = None,
-        verbose: int = 0,
-    ) -> None:
-        self.estimator = estimator
-        self.radius = radius
-        self.order = order
-        self.norm = norm
-        self.label_cost = label_cost
-        self.feature_scale = feature_scale
-        self.loss = loss
-        self.training = training
-        self.hidden_layer_sizes = hidden_layer_sizes
-        self.module = module
-        self.categorical_features = categorical_features
-        self.max_epochs = max_epochs
-        self.batch_size = batch_size
-        self.learning_rate = learning_rate
-        self.weight_decay = weight_decay
-        self.shrinkage = shrinkage
-        self.callbacks = callbacks
-        self.device = device
-        self.warm_start = warm_start
-        self.checkpoint = checkpoint
-        self.random_state = random_state
-        self.verbose = verbose
 
     def fit(
         self, X: Any, y: Any, sample_weight: Any = None, sensitive_features: Any = None
@@ -280,9 +230,9 @@ class WDROBoundEstimator(RobustEstimator, NetClassifier):
         if confidence is not None and sample_weight is not None:
             raise ValueError("confidence needs unweighted rows; leave it or sample_weight out.")
         check_is_fitted(self, "upper_bound_")
-        groups, settings = find_groups(self, X, sensitive_features, settings)
-        sample, balls = self._pose(X, y, radius, sample_weight, method)
-        request = gap_request(sample, groups, constraint, settings, balls[0], per_group, confidence)
+        groups, fairness = find_groups(self, X, sensitive_features, settings)
+        sample, balls = self._read_sample(X, y, radius, sample_weight, method)
+        request = gap_request(sample, groups, constraint, fairness, balls[0], per_group, confidence)
         if request is not None and request.feature_scale is not None:
             held = self._sample(X, sample.y, sample.weight, method, request.feature_scale)
             request = replace(request, sample=held)
@@ -301,18 +251,18 @@ class WDROBoundEstimator(RobustEstimator, NetClassifier):
 
     def predict(self, X: Any) -> NDArray[Any]:
         """The label of each row of ``X``."""
-        return self.estimator_.predict(X) if hasattr(self, "estimator_") else super().predict(X)
+        return self.estimator_.predict(X) if "estimator_" in vars(self) else super().predict(X)
 
     @available_if(_offers("predict_proba"))
     def predict_proba(self, X: Any) -> Floats:
         """The probability of each of ``classes_``. A net trained on the hinge loss has none."""
-        if hasattr(self, "estimator_"):
+        if "estimator_" in vars(self):
             return self.estimator_.predict_proba(X)
         return super().predict_proba(X)
 
     @available_if(_offers("decision_function"))
     def decision_function(self, X: Any) -> Floats:
         """The logits; for two classes, one a row, positive where ``classes_[1]`` is predicted."""
-        if hasattr(self, "estimator_"):
+        if "estimator_" in vars(self):
             return self.estimator_.decision_function(X)
         return super().decision_function(X)

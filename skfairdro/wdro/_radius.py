@@ -8,14 +8,13 @@ from typing import Any
 import numpy as np
 from scipy.spatial.distance import cdist
 
-from skfairdro._data.batch import EncodedTable
-from skfairdro._data.encoder import ColumnEncoder
+from skfairdro._data.encoder import ColumnEncoder, EncodedTable
 from skfairdro._data.movement import Movement
 from skfairdro._utils.limits import PROFILE_COLUMNS, TRANSPORT_ROWS
+from skfairdro._utils.norms import NORM
 from skfairdro._utils.optional import require
 from skfairdro._utils.types import Floats
 from skfairdro._utils.validation import NONE, check_parameters, integer, number, options
-from skfairdro.wdro._ball import NORM
 
 _METRICS = {1: "cityblock", 2: "euclidean", math.inf: "chebyshev"}
 _SEED = NONE | integer(0)
@@ -145,7 +144,7 @@ def estimate_radius(
         distance=_wasserstein(first, second, order, norm),
         floor=_wasserstein(pool[:n_old], pool[n_old:], order, norm),
         n_rows=(n_old, n_new),
-        scale=dict(zip(movement.names, movement.scale.tolist(), strict=True)),
+        scale=movement.units,
         fixed=movement.fixed,
     )
 

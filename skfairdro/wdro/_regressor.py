@@ -1,25 +1,26 @@
 """The regressor that brackets its loss under a shift."""
 
 import math
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any, ClassVar, Self
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from sklearn.base import RegressorMixin
 from sklearn.utils import check_array, column_or_1d
 
-from skfairdro._data.batch import EncodedTable
+from skfairdro._data.encoder import EncodedTable
+from skfairdro._estimator.wrapper import estimator_rule
+from skfairdro._models.net import FittedNet
+from skfairdro._training.extras import TrainingExtras
 from skfairdro._utils.types import Floats
 from skfairdro._utils.validation import Rule, options
-from skfairdro.networks import TabularNet
-from skfairdro.wdro._base import RobustEstimator, estimator_rule
+from skfairdro.wdro._base import RobustEstimator
 from skfairdro.wdro._certificate import Certificate
-from skfairdro.wdro._robust_training.extras import RobustHost
 from skfairdro.wdro._worst_case.brackets import loss_brackets
 
 
+@dataclass(repr=False, eq=False, kw_only=True)
 class WDROBoundRegressor(RegressorMixin, RobustEstimator):
     """A regressor with a proved bracket on its loss when the data shifts.
 
@@ -107,60 +108,13 @@ class WDROBoundRegressor(RegressorMixin, RobustEstimator):
     (2903, 3312, 3312)
     """
 
+    order: float = 2
+    loss: str = "squared_error"
+
     _rules: ClassVar[dict[str, Rule]] = {
-        **RobustEstimator._rules,
         "estimator": estimator_rule("regressor"),
         "loss": options("squared_error", "absolute_error"),
     }
-
-    def __init__(
-        self,
-        estimator: Any = None,
-        radius: float = 0.01,
-        *,
-        order: float = 2,
-        norm: float = 2,
-        label_cost: float = math.inf,
-        feature_scale: Any = None,
-        loss: str = "squared_error",
-        training: str | None = "auto",
-        hidden_layer_sizes: Any = (64, 32),
-        module: Any = "mlp",
-        categorical_features: Any = "from_dtype",
-        max_epochs: int | str = "auto",
-        batch_size: int | str = "auto",
-        learning_rate: float | str = "auto",
-        weight_decay: float = 0.1,
-        shrinkage: float = 1.0,
-        callbacks: Any = None,
-        device: Any = "cpu",
-        warm_start: bool = False,
-        checkpoint: Any = None,
-        random_state: Any = None,
-        verbose: int = 0,
-    ) -> None:
-        self.estimator = estimator
-        self.radius = radius
-        self.order = order
-        self.norm = norm
-        self.label_cost = label_cost
-        self.feature_scale = feature_scale
-        self.loss = loss
-        self.training = training
-        self.hidden_layer_sizes = hidden_layer_sizes
-        self.module = module
-        self.categorical_features = categorical_features
-        self.max_epochs = max_epochs
-        self.batch_size = batch_size
-        self.learning_rate = learning_rate
-        self.weight_decay = weight_decay
-        self.shrinkage = shrinkage
-        self.callbacks = callbacks
-        self.device = device
-        self.warm_start = warm_start
-        self.checkpoint = checkpoint
-        self.random_state = random_state
-        self.verbose = verbose
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
         """Train, and bracket the worst loss around the training rows.
@@ -198,39 +152,38 @@ class WDROBoundRegressor(RegressorMixin, RobustEstimator):
         Certificate
             With ``loss``; ``error`` and ``gap`` are None.
         """
-        sample, balls = self._pose(X, y, radius, sample_weight, method)
+        sample, balls = self._read_sample(X, y, radius, sample_weight, method)
         losses = loss_brackets(sample, balls, thorough=True)
         return self._certificate(sample, radius, {"loss": losses})
 
     def predict(self, X: Any) -> Floats:
         """The prediction for each row of ``X``."""
-        if hasattr(self, "estimator_"):
+        if "estimator_" in vars(self):
             return np.ravel(self.estimator_.predict(X))
-        return self._logits(self._encode(X))
+        return self._predictions(X).predicted
 
     def _encode_target(self, y: Any) -> Floats:
         values = check_array(y, ensure_2d=False, dtype=np.float64, copy=True, input_name="y")
         return column_or_1d(values, warn=True)
 
-    def _train_net(
-        self, table: EncodedTable, target: NDArray[Any], weight: Any, host: RobustHost
+    def _train_own_net(
+        self, net: FittedNet, table: EncodedTable, y: Any, weight: Floats, extras: TrainingExtras
     ) -> None:
         """Train a built-in net on the standardised target, then fold that into its last layer."""
-        if not isinstance(self.module_, TabularNet):
-            self._train(table, target, weight, host.methods(self))
-            return
-        center = float(np.average(target, weights=weight))
-        scale = math.sqrt(np.average((target - center) ** 2, weights=weight)) or 1.0
-        host.ball = replace(host.ball, label_cost=host.ball.label_cost * scale)
-        if hasattr(self, "history_"):  # a warm start
-            _rescale(self.module_, 1 / scale, -center / scale)
-        self._train(table, (target - center) / scale, weight, host.methods(self))
-        _rescale(self.module_, scale, center)
+        if not net.architecture.built_in:
+            return super()._train_own_net(net, table, y, weight, extras)
+        center = float(np.average(y, weights=weight))
+        scale = math.sqrt(np.average((y - center) ** 2, weights=weight)) or 1.0
+        robust = self._robust_training()
+        robust = replace(robust, ball=replace(robust.ball, label_cost=self.label_cost * scale))
+        if "history_" in vars(self):  # a warm start
+            _rescale(net, 1 / scale, -center / scale)
+        self._train(net, table, (y - center) / scale, weight, robust.methods(len(y), net, 0))
+        _rescale(net, scale, center)
 
 
-def _rescale(net: TabularNet, factor: float, offset: float) -> None:
+def _rescale(net: FittedNet, factor: float, offset: float) -> None:
     """Make the net return ``factor`` times its output plus ``offset``."""
-    last = net.body[-1] if len(net.body) else net.stem
     with torch.no_grad():
-        for name, parameter in last.named_parameters():
+        for name, parameter in net.architecture.layers()[-1].named_parameters():
             parameter.mul_(factor).add_(offset if name.endswith("bias") else 0)

@@ -85,12 +85,12 @@ def test_a_diverging_run_is_a_result(tmp_path, factors):
     assert len(list(tmp_path.glob("sweep*.png"))) == 1
 
 
-def test_dask_gives_the_serial_results(tmp_path):
+def test_dask_gives_the_serial_results(tmp_path, loopback):
     distributed = pytest.importorskip("distributed")
     trials = [Trial("primal_dual", seed, **QUICK) for seed in range(2)]
     serial = _fairness.collect(trials, tmp_path / "serial", None)
     options = {"processes": False, "n_workers": 2, "threads_per_worker": 1}
-    with distributed.Client(dashboard_address=None, **options), joblib.parallel_config("dask"):
+    with distributed.Client(**loopback, **options), joblib.parallel_config("dask"):
         spread = _fairness.collect(trials, tmp_path / "dask", 2)
     assert [r["histograms"] for r in spread] == [r["histograms"] for r in serial]
 

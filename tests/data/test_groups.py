@@ -9,8 +9,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy import sparse
 
-from skfairdro._data.containers import check_aligned, take_columns
+from skfairdro._data.containers import check_aligned
 from skfairdro._data.groups.encode import encode_groups
+from skfairdro._data.names import sensitive_table
 
 CONTAINERS = {
     "list": list,
@@ -172,7 +173,7 @@ def test_a_random_fold_is_aligned_and_a_shuffled_column_is_not():
 def test_sensitive_columns_are_taken_from_any_table(convert):
     X = convert(pd.DataFrame({"x": [5, 6, 7], "s": [1, 0, 1]}))
     for columns in [1, [-1], *(["s", ["s"]] if hasattr(X, "columns") else [])]:
-        assert encode_groups(take_columns(X, columns)).atoms.tolist() == [1, 0, 1]
+        assert encode_groups(sensitive_table(X, columns)).atoms.tolist() == [1, 0, 1]
     for columns in ["sex", [2], []]:
         with pytest.raises(ValueError, match="sensitive_columns"):
-            take_columns(X, columns)
+            sensitive_table(X, columns)

@@ -7,12 +7,12 @@ from numpy.testing import assert_allclose
 from scipy.special import expit
 
 from skfairdro._data.groups.encode import encode_groups
-from skfairdro._estimator.classifier import probabilities
+from skfairdro._models.predictions import Predictions, probabilities
 from skfairdro.fairness._auto._bands import Band, band_shape, multiplier_step, shortest_move
 from skfairdro.fairness._auto._constraint import Linearization
 from skfairdro.fairness._auto._multipliers import make_constraint
 from skfairdro.fairness._cutoff import Cutoff
-from skfairdro.metrics._cells import Cells
+from skfairdro.metrics._cells import GroupedRows
 from skfairdro.metrics._criteria import resolve_criterion
 
 seeds = st.integers(0, 10**6)
@@ -67,20 +67,12 @@ def test_slopes_predict_how_the_exact_values_move(constraint, n_classes):
         ).cumsum(axis=1)
     ).sum(axis=1)
     positive = 1 if n_classes == 2 else None
-    cells = Cells(
-        resolve_criterion(constraint),
-        encode_groups(group),
-        y,
-        n_classes=n_classes,
-        positive=positive,
-    )
+    rows = GroupedRows(encode_groups(group), y, np.ones(len(y)), [*range(n_classes)], positive, 1)
+    cells = rows.cells(resolve_criterion(constraint))
     change = rng.normal(size=(3, n_outputs)) / 10
-    ends = [
-        Linearization(features, logits + sign * (features @ change).squeeze(), 0.0)
-        for sign in (-1, 1)
-    ]
+    ends = [Predictions(logits + sign * (features @ change).squeeze()) for sign in (-1, 1)]
     before, after = (cells.values(end.predicted, end.proba)[:, 0] for end in ends)
-    point = Linearization(features, logits, 0.0, bandwidth=0.03)
+    point = Linearization(logits, features=features, bandwidth=0.03)
     orders = np.argsort(cells.values(point.predicted, point.proba)[:, 0])
     actual = np.take_along_axis(after - before, orders, axis=1) / 2
     predicted = [

@@ -11,7 +11,7 @@ from scipy import stats
 from sklearn.exceptions import ConvergenceWarning
 
 from skfairdro import ConstrainedNNClassifier, SmoothedClassifier, WDROBoundEstimator
-from skfairdro._training.extras import Host
+from skfairdro._training.extras import TrainingExtras
 from skfairdro.fairness import _confidence
 from skfairdro.fairness._confidence import fixed_sequence, split_rows
 from skfairdro.metrics import Rate, RateCriterion, fairness_gap
@@ -28,11 +28,11 @@ def draw(n, seed=0, n_classes=2):
     return X, np.digitize(merit, [0] if n_classes == 2 else [-1, 1]), group
 
 
-def fit(X, y, group, host=None, **settings):
+def fit(X, y, group, vote=None, **settings):
     quick = {"hidden_layer_sizes": (), "max_epochs": 6, "learning_rate": 0.1, "random_state": 0}
     model = ConstrainedNNClassifier(**quick | {"confidence": 0.95, "bound": 0.15} | settings)
-    if host:
-        return model, model._fit(X, y, sensitive_features=group, host=host)
+    if vote:
+        return model, model._fit(X, y, None, group, TrainingExtras(vote=vote))
     return model.fit(X, y, sensitive_features=group)
 
 
@@ -146,18 +146,21 @@ def test_overlapping_subgroups_are_certified():
 
 
 def test_a_wrappers_own_predictions_are_what_is_tested():
-    class Unfair(Host):
-        def scores(self, model, table):
+    class Unfair:
+        def scores(self, net, table):
             return table.values[:, 0]
 
-    class Shifted(Host):
-        def scores(self, model, table):
-            return model._logits(table) - 0.1
+        def decide(self, net, table):
+            return (self.scores(net, table) > net.cut) * 1
+
+    class Shifted(Unfair):
+        def scores(self, net, table):
+            return net.predictions(table).logits - 0.1
 
     with pytest.warns(ConvergenceWarning, match="not certified"):
-        assert not fit(*draw(4000), host=Unfair())[1]["feasible_"]
-    inner, verdict = fit(*draw(4000), host=Shifted())
-    assert verdict["feasible_"]
+        assert not fit(*draw(4000), vote=Unfair())[1].feasible
+    inner, verdict = fit(*draw(4000), vote=Shifted())
+    assert verdict.feasible
     assert not inner.feasible_
     assert np.isnan(inner.gap_upper_bound_)
 

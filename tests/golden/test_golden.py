@@ -9,7 +9,7 @@ import pandas as pd
 import pytest
 from sklearn.base import clone
 
-from skfairdro._models.packing import FORMAT_VERSION
+from skfairdro._estimator.saving import FORMAT_VERSION
 
 HERE = Path(__file__).parent
 WRITER = runpy.run_path(str(HERE / "write.py"))

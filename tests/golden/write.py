@@ -30,7 +30,7 @@ from skfairdro import (
     metrics,
     networks,
 )
-from skfairdro._models.packing import FORMAT_VERSION
+from skfairdro._estimator.saving import FORMAT_VERSION
 from skfairdro.fairness import solvers
 from skfairdro.model_selection import best_within
 

@@ -15,8 +15,8 @@ from sklearn.model_selection import FixedThresholdClassifier
 from sklearn.svm import LinearSVC
 
 from skfairdro import ConstrainedNNClassifier, SmoothedClassifier, WDROBoundEstimator, audit
-from skfairdro.inspection._statistics import auc_interval
 from skfairdro.metrics import fairness_gap, group_rates
+from skfairdro.metrics._intervals import auc_interval
 
 
 def opening(report):

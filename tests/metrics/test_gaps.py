@@ -25,7 +25,7 @@ from skfairdro.metrics import (
     sufficiency,
     wasserstein_distance,
 )
-from skfairdro.metrics._cells import Cells
+from skfairdro.metrics._cells import GroupedRows
 
 
 def sample(seed=0, n=400, n_classes=2, n_groups=3):
@@ -154,7 +154,7 @@ def test_small_groups_zero_weights_and_missing_values_stay_out():
 
 def test_coverage_counts_a_row_only_if_its_own_cell_counts():
     y, groups = [1, 1, 0, 0, 1, 0, 0, 0], encode_groups(list("aaaabbbb"))
-    cells = Cells(EqualizedOdds(), groups, y, n_classes=2, positive=1, min_group_size=2)
+    cells = GroupedRows(groups, y, np.ones(8), [0, 1], 1, min_group_size=2).cells(EqualizedOdds())
     assert cells.sizes.tolist() == [[[2, 1], [2, 3]]]
     assert cells.coverage == 7 / 8
 

@@ -3,6 +3,7 @@ import pickle
 import numpy as np
 import pandas as pd
 import pytest
+import sklearn
 from sklearn import config_context
 from sklearn.base import clone
 from sklearn.calibration import CalibratedClassifierCV
@@ -80,11 +81,13 @@ def test_a_dictionary_of_scorers_takes_weights_without_routing():
     scoring = {"accuracy": "accuracy", "fairness": fairness_scorer(sensitive_columns="s")}
     search = GridSearchCV(LogisticRegression(), {}, scoring=scoring, cv=[(rows, rows)])
     search.set_params(refit="fairness").fit(X, y, sample_weight=weight)
-    gaps = [
+    plain, weighted = (
         fairness_gap(y, search.predict(X), sensitive_features=s, sample_weight=w)
-        for w in (weight, None)  # scikit-learn 1.6 keeps the weights from scorers
-    ]
-    assert -search.best_score_ in gaps
+        for w in (None, weight)
+    )
+    assert plain != weighted
+    # scikit-learn 1.6 keeps the weights from scorers.
+    assert -search.best_score_ == (plain if sklearn.__version__.startswith("1.6.") else weighted)
 
 
 @pytest.mark.filterwarnings("ignore")

@@ -5,13 +5,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy import stats
 
+from skfairdro.metrics._intervals import lower_bound
 from skfairdro.smoothing._confusion import MarginConfusion
 from skfairdro.smoothing._noise import Gaussian, NoiseDraws, NoiseUse, Uniform
 from skfairdro.smoothing._statistics import (
     SequentialTest,
     certified_radius,
     convert_norm,
-    lower_bound,
     samples_needed,
 )
 

@@ -1,4 +1,5 @@
 import tracemalloc
+from dataclasses import replace
 
 import joblib
 import numpy as np
@@ -9,7 +10,8 @@ from sklearn.linear_model import LogisticRegression
 from torch import nn
 
 from skfairdro import SmoothedClassifier
-from skfairdro.smoothing._extras import SmoothingHost
+from skfairdro._models.predictions import decide
+from skfairdro.smoothing._extras import SmoothingExtras
 from skfairdro.smoothing._noise import NoiseUse
 from skfairdro.smoothing._voters import LinearStartVoter, NetVoter, ReluVoter
 
@@ -68,7 +70,7 @@ def test_counts_equal_a_plain_loop_on_the_same_noise(name, n_classes):
     for row in range(12):
         noisy = X.iloc[[row] * 300].copy()
         noisy[list(SCALE)] += draws * list(SCALE.values())
-        votes = model._decide(model._logits(model._encode(noisy)))
+        votes = model._predictions(noisy).predicted
         expected.append(np.bincount(votes, minlength=n_classes) / 300)
     assert np.max(expected, axis=1).min() < 0.9
     np.testing.assert_array_equal(model.predict_proba(X[:12]), expected)
@@ -88,11 +90,11 @@ def test_tied_logits_give_one_vote_to_the_first_class():
 def test_predict_equals_the_vote_shares_and_the_hosts_scores(n_classes, n_samples):
     X, y = make_frame(n_classes=n_classes)
     model = SmoothedClassifier(sigma=1, n_samples=n_samples, max_epochs=20, random_state=0)
-    model.fit(X, y)._cut = 0.1
+    model._net = net = replace(model.fit(X, y)._net, cut=0.1)
     predicted = model.predict(X)
-    scores = SmoothingHost(model, model._noise).scores(model, model._encode(X))
+    scores = SmoothingExtras(model.get_params(), model.seed_).scores(net, net.encoder.transform(X))
     np.testing.assert_array_equal(predicted, model.predict_proba(X).argmax(axis=1))
-    np.testing.assert_array_equal(predicted, model._decide(scores))
+    np.testing.assert_array_equal(predicted, decide(scores, net.cut))
 
 
 @pytest.fixture
@@ -149,7 +151,7 @@ def test_verbose_shows_progress_and_changes_nothing(fitted, capsys):
     assert "120/120" in capsys.readouterr().err
 
 
-def test_dask_workers_give_the_serial_results(fitted):
+def test_dask_workers_give_the_serial_results(fitted, loopback):
     distributed = pytest.importorskip("distributed")
     net, X, y = fitted
     numbers = X[["b", "c"]]
@@ -160,7 +162,7 @@ def test_dask_workers_give_the_serial_results(fitted):
         return pd.concat([*tables, net.class_certified_accuracy(X, y, 0.3)])
 
     serial = answers()
-    cluster = distributed.LocalCluster(n_workers=2, processes=False, dashboard_address=None)
+    cluster = distributed.LocalCluster(n_workers=2, **loopback, processes=False)
     with cluster, distributed.Client(cluster), joblib.parallel_config(backend="dask"):
         pd.testing.assert_frame_equal(answers(), serial, rtol=0)
 

@@ -16,6 +16,7 @@ from torch import nn
 
 from skfairdro import ConstrainedNNClassifier
 from skfairdro._data.encoder import ColumnEncoder
+from skfairdro._models.net import FittedNet
 from skfairdro._training.losses import CrossEntropy
 from skfairdro._training.schedule import Schedule
 from skfairdro._training.state import TrainingState
@@ -54,17 +55,15 @@ def test_hand_derived_gradients_match_autograd(people, hidden, n_classes):
     ).double()
     nn.init.normal_(module.stem.levels)
     run = TrainingState(
-        module,
+        FittedNet(encoder, module, np.arange(n_classes), seed=0),
         encoder.transform(X.assign(again=X["job"])),
         rng.integers(n_classes, size=50),
         rng.random(50),
-        n_classes=n_classes,
         loss=CrossEntropy(),
         methods=[],
         schedule=Schedule(1, 50, 1, 0.1),
         shrinkage=1,
         rows_seen=50,
-        seed=0,
     )
     batch = run.batch(np.arange(50))
     assert run.by_hand

@@ -343,7 +343,7 @@ def test_training_constant_is_certified_and_has_the_right_gradient(name, norm):
     step = np.array([0.5, 2.0])
 
     def constant():
-        return training_constant(module, 3, 0, np.array([0, 2]), step, norm)
+        return training_constant(module, 3, np.array([0, 2]), step, norm)
 
     assert constant() >= steepest_seen(module, 3, pairs(3), norm, [0.5, 0, 2]).max()
     weights = [p for p in module.parameters() if p.ndim > 1 and p.numel()]
@@ -358,7 +358,7 @@ def test_training_constant_is_certified_and_has_the_right_gradient(name, norm):
 @pytest.mark.parametrize("name", ["mlp", "resnet", "transformer"])
 def test_training_constant_has_a_gradient_at_zero_weights(name):
     module = randomized(build_network(name, 2, [], [4, 4], 1), 0, 0.0)
-    training_constant(module, 2, 0, np.arange(2), np.ones(2), 2).backward()
+    training_constant(module, 2, np.arange(2), np.ones(2), 2).backward()
     assert all(p.grad.isfinite().all() for p in module.parameters() if p.grad is not None)
 
 

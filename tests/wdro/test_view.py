@@ -28,6 +28,7 @@ from sklearn.tree import DecisionTreeClassifier
 from torch import nn
 
 from skfairdro import ConstrainedNNClassifier, SmoothedClassifier
+from skfairdro._models.predictions import decide
 from skfairdro.networks import ResidualBlock
 from skfairdro.wdro._bounds.provers import view_model
 from skfairdro.wdro._parsing.modules import Uncertifiable
@@ -61,7 +62,7 @@ def frame():
 
 
 def moves(view):
-    return np.random.default_rng(1).normal(size=(len(ROWS), len(view.names))) * 2
+    return np.random.default_rng(1).normal(size=(len(ROWS), len(view.movement.names))) * 2
 
 
 def assert_reads(model, X, feature_scale="std", tolerance=1e-9):
@@ -71,7 +72,7 @@ def assert_reads(model, X, feature_scale="std", tolerance=1e-9):
     logits, moved = view.logits(ROWS, moves(view)), view.shifted(ROWS, moves(view))
     np.testing.assert_allclose(softmax(logits, 1), model.predict_proba(moved), atol=tolerance)
     np.testing.assert_allclose(view.outputs(moved), logits, atol=100 * tolerance)
-    np.testing.assert_array_equal(view.decide(logits), view.predictions(moved))
+    np.testing.assert_array_equal(decide(np.asarray(logits), view.cut), view.predictions(moved))
     return view
 
 
@@ -145,7 +146,7 @@ def test_margins_are_the_decision_function(model):
     X, y = data()
     view = view_model(model := clone(model).fit(X, y), X, {1: 2.0, 3: 5.0}, response="margin")
     np.testing.assert_allclose(view.weights[1], np.ravel(model.coef_)[[1, 3]] * [2, 5])
-    assert view.black_box.method == "decision_function" and view.fixed == [0, 2]
+    assert view.black_box.method == "decision_function" and view.movement.fixed == [0, 2]
 
 
 def test_one_against_rest_probabilities_are_not_linear():
@@ -194,7 +195,10 @@ def columns(*parts, **options):
 def test_pipelines_are_folded_and_encoded_columns_stay(steps, final):
     X, y = frame()
     view = assert_reads(clone(make_pipeline(*steps, final)).fit(X, y), X)
-    assert (view.names, view.fixed) == (["age", "hours", "pay", "debt"], ["code", "job"])
+    assert (view.movement.names, view.movement.fixed) == (
+        ["age", "hours", "pay", "debt"],
+        ["code", "job"],
+    )
 
 
 def test_a_column_transformer_is_followed_by_name():
@@ -288,7 +292,7 @@ def test_our_estimator_keeps_its_cut_its_withheld_columns_and_its_missing_cells(
     model = ConstrainedNNClassifier(bound=1, max_epochs=5, random_state=0, **options).fit(X, y)
     for table in (X, X.drop(columns="sex"), X[["sex", *X.columns[:-1]]]):
         view = assert_reads(model, table)
-        assert view.fixed == ["code", "job", "sex"]
+        assert view.movement.fixed == ["code", "job", "sex"]
         assert view.cut == pytest.approx(np.log(0.52 / 0.48))
         assert view.shifted(ROWS, moves(view)).pay.isna().tolist() == [True, False, False] * 6 + [
             True,
@@ -413,7 +417,7 @@ def test_an_unread_module_gives_its_own_gradient_and_no_training_constant():
     (gradient,) = torch.autograd.grad(view_model(module, data()[0]).logits([0], delta)[0, 1], delta)
     np.testing.assert_allclose(gradient, 2 * module[0].weight.detach())
     with pytest.raises(Uncertifiable, match="Doubled"):
-        training_constant(module, 4, 0, np.arange(4), np.ones(4), 2)
+        training_constant(module, 4, np.arange(4), np.ones(4), 2)
 
 
 def test_shared_and_in_place_layers_are_read_as_they_run():
@@ -440,7 +444,7 @@ def test_margins_are_measured_from_the_models_cut(kind):
     logits, moved = view.logits(ROWS, moves(view)), view.shifted(ROWS, moves(view))
     assert (view.reason is None) == (kind is ConstrainedNNClassifier)
     np.testing.assert_allclose(logits[:, 1], model.decision_function(moved))
-    np.testing.assert_array_equal(view.decide(logits), model.predict(moved))
+    np.testing.assert_array_equal(decide(np.asarray(logits), view.cut), model.predict(moved))
 
 
 def test_a_model_that_answers_at_random_is_refused():

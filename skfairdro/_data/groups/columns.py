@@ -1,8 +1,6 @@
 """Sensitive columns as integer codes, whatever container they came in."""
 
 import reprlib
-import warnings
-from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass
 from numbers import Real
@@ -13,9 +11,9 @@ import pandas as pd
 from numpy.typing import NDArray
 from scipy import sparse
 
-from skfairdro._data.containers import check_aligned, count_rows
+from skfairdro._data.containers import as_table, check_aligned, count_rows, other_frame
 from skfairdro._utils.limits import GROUPS
-from skfairdro._utils.text import spelling
+from skfairdro._utils.text import spelling, twins, warn
 from skfairdro._utils.types import Indices
 
 _PLACEHOLDERS = {"", "?", "nan", "<na>"}
@@ -59,9 +57,8 @@ def _split(table: Any) -> list[tuple[Any, Any]]:
     if isinstance(table, Mapping):
         check_aligned(**{f"sensitive_features[{key!r}]": value for key, value in table.items()})
         return [(key, _as_array(value)) for key, value in table.items()]
-    if hasattr(table, "columns"):
-        names = getattr(table, "column_names", table.columns)
-        return [(name, _as_array(table[name])) for name in names]
+    if other_frame(table) is not None:
+        return _split(as_table(table))
     array = _as_array(table)
     if array.dtype.names:
         return [(name, array[name]) for name in array.dtype.names]
@@ -123,17 +120,14 @@ def _warn_of_suspect_values(column: SensitiveColumn) -> None:
             f"has {n_levels:,} distinct values in {n_rows:,} rows, and each is a group. It looks "
             "like an identifier or a continuous value: drop or bin it.",
         )
-    spellings = defaultdict(list)
-    for level in column.levels:
-        spellings[spelling(str(level))].append(level)
-    if twins := [same for same in spellings.values() if len(same) > 1]:
+    if same := twins(column.levels):
         _warn(
             column,
             f"has labels that differ only in letter case, outer spaces, a final dot or type: "
-            f"{', '.join(map(repr, twins[:10]))}. They count as different groups; if they are "
+            f"{', '.join(map(repr, same[:10]))}. They count as different groups; if they are "
             "the same, clean them, for example with .str.strip().str.lower().",
         )
-    if blanks := [level for text in sorted(_PLACEHOLDERS) for level in spellings.get(text, [])]:
+    if blanks := [level for level in column.levels if spelling(str(level)) in _PLACEHOLDERS]:
         _warn(
             column,
             f"has the text {reprlib.repr(blanks)}, which counts as a group of its own. If it "
@@ -142,4 +136,4 @@ def _warn_of_suspect_values(column: SensitiveColumn) -> None:
 
 
 def _warn(column: SensitiveColumn, finding: str) -> None:
-    warnings.warn(f"{subject(column.name)} {finding}", UserWarning, stacklevel=6)
+    warn(f"{subject(column.name)} {finding}")

@@ -1,12 +1,14 @@
 """Combinations of column values: atoms, and the overlapping subgroups over them."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 from scipy import sparse
 
+from skfairdro._data.groups.membership import Groups
 from skfairdro._utils.limits import SUBGROUPS
 
 
@@ -62,3 +64,18 @@ def find_conjunctions(
     blocks.sort(key=lambda block: block[0])
     membership = sparse.vstack([block[2] for block in blocks], format="csr", dtype=np.float64)
     return np.concatenate([block[1] for block in blocks]), membership
+
+
+def with_every_value(groups: Groups) -> Groups:
+    """Subgroups, with any value of a single column put back that was dropped as too small."""
+    if groups.n_groups == groups.n_atoms and (groups.codes >= 0).all():
+        return groups
+    codes, members = [groups.codes], [groups.membership]
+    alone = (groups.codes >= 0).sum(axis=1) == 1
+    for column, values in enumerate(groups.atom_codes.T):
+        dropped = np.setdiff1d(values, groups.codes[alone, column])
+        codes.append(np.where(np.arange(len(groups.names)) == column, dropped[:, None], -1))
+        atoms = np.flatnonzero(np.isin(values, dropped))
+        entries = np.ones(len(atoms)), (np.searchsorted(dropped, values[atoms]), atoms)
+        members.append(sparse.csr_array(entries, shape=(len(dropped), groups.n_atoms)))
+    return replace(groups, codes=np.vstack(codes), membership=sparse.vstack(members, "csr"))

@@ -116,3 +116,9 @@ def _texts(levels: list) -> list[str]:
     texts = [str(level) for level in levels]
     distinct = {text.strip() for text in texts} - {""}
     return texts if len(distinct) == len(texts) else [repr(level) for level in levels]
+
+
+def no_groups(n_rows: int) -> Groups:
+    """Rows for which no sensitive column was given."""
+    none = np.zeros((0, 0), dtype=np.int32)
+    return Groups((), (), none, np.full(n_rows, -1), none, sparse.csr_array((0, 0)))

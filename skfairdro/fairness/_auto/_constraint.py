@@ -1,47 +1,36 @@
 """What the default solver needs from a constraint, whatever its kind."""
 
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 from scipy import sparse
 
-from skfairdro._estimator.classifier import decide, probabilities
+from skfairdro._models.predictions import Predictions
 from skfairdro._utils.types import Floats, Indices, Mask
 from skfairdro.fairness._auto._bands import Band, extremes, multiplier_step
 from skfairdro.metrics._cells import Cells
 
 
-@dataclass(frozen=True)
-class Linearization:
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Linearization(Predictions):
     """A model as the repair sees it: ``logits`` move by ``features @ change``."""
 
     features: Floats
-    logits: Floats
-    cut: float
     floating: bool = False  # the cut follows the logits, to keep a selection rate
-    bandwidth: float = (
-        np.nan
-    )  # the width over which a decision is smoothed, to give it a derivative
-
-    @cached_property
-    def predicted(self) -> Indices:
-        return decide(self.logits, self.cut)
-
-    @cached_property
-    def proba(self) -> Floats:
-        return probabilities(self.logits)
+    bandwidth: float = np.nan  # the width over which a decision is smoothed, for a derivative
 
 
 class Constraint:
     """One criterion with its bound, on the training rows.
 
-    ``multipliers`` holds one number a cell: its multiplier over its share of the rows, which is the
+    ``multipliers`` holds each cell's Lagrange multiplier over its share of the rows, which is the
     weight with which the cell's rows are pushed. That keeps its meaning from one table to the
     next, so it is what warm starts and streams carry.
     """
+
+    min_steps = 0
 
     def __init__(self, cells: Cells, bound: float) -> None:
         self.cells, self.bound = cells, bound
@@ -53,11 +42,16 @@ class Constraint:
         self._atoms_to_groups = self.groups.membership.T
 
     def refresh(self) -> None:
-        """Prepare ``gradient`` for the present ``multipliers``."""
+        """Prepare ``coefficients`` for the present ``multipliers``."""
         raise NotImplementedError
 
     def gradient(self, rows: Indices, logits: NDArray[Any], cut: float) -> NDArray[Any]:
         """The derivative in the logits of each row's part of the Lagrangian."""
+        scores, pullback = self.cells.row_scores(rows, logits, cut)
+        return pullback(self.coefficients(rows, scores) * self.weight[rows, None])
+
+    def coefficients(self, rows: Indices, scores: Floats) -> Floats:
+        """What multiplies each of the rows' ``scores`` in the Lagrangian."""
         raise NotImplementedError
 
     def update(self, rows: Indices, logits: NDArray[Any], cut: float) -> None:
@@ -101,8 +95,3 @@ def step_multipliers(
 def extreme_cells(values: Floats, usable: Mask, count: int) -> Indices:
     """Up to ``count`` usable cells from each end of the values."""
     return np.flatnonzero(usable)[extremes(values[usable], count)]
-
-
-def binary_or_all(by_class: NDArray[Any]) -> NDArray[Any]:
-    """Derivatives in each class's logit, as derivatives in the net's logits."""
-    return by_class[:, 1] if by_class.shape[1] == 2 else by_class

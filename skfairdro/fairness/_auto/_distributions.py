@@ -35,10 +35,8 @@ class WassersteinConstraint(Constraint):
     def refresh(self) -> None:
         self._table = self.by_atom(self._slopes)
 
-    def gradient(self, rows: Indices, logits: NDArray[Any], cut: float) -> NDArray[Any]:
-        score = expit(logits)
-        multipliers = self._table[self.groups.atoms[rows], _bin(score, _BINS)] * self.weight[rows]
-        return multipliers * score * (1 - score)
+    def coefficients(self, rows: Indices, scores: Floats) -> Floats:
+        return self._table[self.groups.atoms[rows, None], _bin(scores, _BINS)]
 
     def update(self, rows: Indices, logits: NDArray[Any], cut: float) -> None:
         if len(self._counted) < 2:
@@ -57,13 +55,14 @@ class WassersteinConstraint(Constraint):
         self._slopes[self._counted] = slopes / self._share[:, None]
 
     def bands(self, point: Linearization, target: float) -> list[Band]:
-        score = expit(point.logits)
+        scores, pullback = self.cells.row_scores(np.arange(len(self.weight)), point.logits, 0)
+        score = scores[:, 0]
         span = np.ptp(score) + 1e-300
         bins = _bin((score - score.min()) / span, _FINE_BINS)
         curves = _cumulative(self.groups.crosstab(bins, _FINE_BINS, self.weight)[self._counted])
         partner, distance = _farthest(curves)
         worst = np.argsort(-distance)[:_MOST_PAIRS]
-        by_row = self.weight * score * (1 - score)
+        by_row = pullback(self.weight[:, None])
         values, slopes = [], []
         for first, second in {tuple(sorted((g, partner[g]))) for g in worst.tolist()}:
             pair = self._counted[[first, second]]

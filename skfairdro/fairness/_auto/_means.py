@@ -5,18 +5,15 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from skfairdro._estimator.classifier import probabilities
-from skfairdro._utils.types import Indices
+from skfairdro._utils.types import Floats, Indices
 from skfairdro.fairness._auto._bands import Band
 from skfairdro.fairness._auto._constraint import (
     Constraint,
     Linearization,
-    binary_or_all,
     extreme_cells,
     step_multipliers,
 )
 from skfairdro.metrics._cells import Cells
-from skfairdro.metrics._criteria import MeanCriterion
 
 _GAIN = 0.45
 _CELLS = 80  # from each end, that the repair watches; each costs a pass over its rows
@@ -24,23 +21,21 @@ _LEAST_MULTIPLIER = -1.5
 
 
 class MeanConstraint(Constraint):
+    min_steps = 1600  # a group's loss answers slowly, and a faster multiplier overshoots
+
     def __init__(self, cells: Cells, bound: float) -> None:
         super().__init__(cells, bound)
-        assert isinstance(cells.criterion, MeanCriterion)
-        self._criterion = cells.criterion
         self._share = self.groups.totals(self.weight) / len(self.weight)
 
     def refresh(self) -> None:
         # Far below -1 a row's loss is rewarded without end, and training runs away.
         self._table = np.maximum(self.by_atom(self.multipliers[0, 0]), _LEAST_MULTIPLIER)
 
-    def gradient(self, rows: Indices, logits: NDArray[Any], cut: float) -> NDArray[Any]:
-        slopes = self._criterion.row_slopes(self.cells.y[rows], probabilities(logits))
-        multipliers = self._table[self.groups.atoms[rows]] * self.weight[rows]
-        return binary_or_all(slopes * multipliers[:, None])
+    def coefficients(self, rows: Indices, scores: Floats) -> Floats:
+        return self._table[self.groups.atoms[rows], None]
 
     def update(self, rows: Indices, logits: NDArray[Any], cut: float) -> None:
-        values = self._criterion.row_values(self.cells.y[rows], probabilities(logits))
+        values = self.cells.row_scores(rows, logits, cut)[0][:, 0]
         groups, weight = self.groups.take(rows), self.weight[rows] / len(rows)
         seen = groups.totals(weight * values), groups.totals(weight)
         active = self.cells.counted[0, 0]
@@ -51,8 +46,8 @@ class MeanConstraint(Constraint):
     def bands(self, point: Linearization, target: float) -> list[Band]:
         values = self.cells.values(None, point.proba)[0, 0]
         chosen = extreme_cells(values, self.cells.counted[0, 0], _CELLS)
-        by_row = binary_or_all(self._criterion.row_slopes(self.cells.y, point.proba))
-        by_row = by_row.reshape(len(by_row), -1) * self.weight[:, None]
+        _, pullback = self.cells.row_scores(np.arange(len(self.weight)), point.logits, point.cut)
+        by_row = pullback(self.weight[:, None]).reshape(len(self.weight), -1)
         slopes = []
         for group in chosen:
             rows = self.groups.rows_of(group)

@@ -10,29 +10,26 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from skfairdro._data.batch import Batch
-from skfairdro._training.extras import TrainingMethod
-from skfairdro._training.state import TrainingState
+from skfairdro._training.state import TrainingMethod, TrainingState
 from skfairdro._utils.types import Floats, Indices
 from skfairdro.fairness._auto._constraint import Constraint
 from skfairdro.fairness._auto._distributions import WassersteinConstraint
 from skfairdro.fairness._auto._means import MeanConstraint
 from skfairdro.fairness._auto._rates import RateConstraint
-from skfairdro.metrics._cells import Cells
-from skfairdro.metrics._criteria import MeanCriterion, RateCriterion
+from skfairdro.metrics._cells import Cells, DistributionCells, MeanCells, RateCells
 
 _MIN_WINDOW = 4
 _FEWEST_UPDATES, _MOST_UPDATES = 64, 200
-# A group's loss answers slowly to its weight, and a faster multiplier overshoots.
-_STEPS_FOR_MEANS = 1600
+CONSTRAINTS: dict[type[Cells], Any] = {
+    RateCells: RateConstraint,
+    MeanCells: MeanConstraint,
+    DistributionCells: WassersteinConstraint,
+}
 
 
 def make_constraint(cells: Cells, bound: float) -> Constraint:
-    """The term of the right kind for a criterion."""
-    if isinstance(cells.criterion, RateCriterion):
-        return RateConstraint(cells, bound)
-    if isinstance(cells.criterion, MeanCriterion):
-        return MeanConstraint(cells, bound)
-    return WassersteinConstraint(cells, bound)
+    """The constraint of the right kind for a criterion."""
+    return CONSTRAINTS[type(cells)](cells, bound)
 
 
 class Multipliers(TrainingMethod):
@@ -41,10 +38,11 @@ class Multipliers(TrainingMethod):
     ``state`` remembers every group that was ever seen, by label, as a chunk may lack some.
     """
 
+    key = "Multipliers"
+
     def __init__(self, constraints: Sequence[tuple[Cells, float]]) -> None:
         self._bounds = constraints
-        if any(isinstance(cells.criterion, MeanCriterion) for cells, _ in constraints):
-            self.min_steps = _STEPS_FOR_MEANS
+        self.min_steps = max(CONSTRAINTS[type(cells)].min_steps for cells, _ in constraints)
 
     def start(self, training: TrainingState) -> None:
         self._constraints = [make_constraint(cells, bound) for cells, bound in self._bounds]

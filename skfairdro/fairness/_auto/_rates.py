@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from scipy import sparse
 from scipy.special import expit
 
-from skfairdro._estimator.classifier import decide
+from skfairdro._models.predictions import decide
 from skfairdro._utils.types import Floats, Indices
 from skfairdro.fairness._auto._bands import Band, band_shape
 from skfairdro.fairness._auto._constraint import (
@@ -17,8 +17,7 @@ from skfairdro.fairness._auto._constraint import (
     extreme_cells,
     step_multipliers,
 )
-from skfairdro.metrics._cells import Cells, divide
-from skfairdro.metrics._criteria import RateCriterion
+from skfairdro.metrics._cells import RateCells, divide
 
 _GAIN = 1.5
 _CELLS = 3000  # from each end, that the repair watches; fewer when each has a slope a class
@@ -26,15 +25,12 @@ _REACH = 6  # a smoothed decision is flat this many widths from the boundary
 
 
 class RateConstraint(Constraint):
-    def __init__(self, cells: Cells, bound: float) -> None:
+    cells: RateCells
+
+    def __init__(self, cells: RateCells, bound: float) -> None:
         super().__init__(cells, bound)
-        assert isinstance(cells.criterion, RateCriterion)
-        self._criterion = cells.criterion
-        # What a row adds to a numerator and a denominator when its prediction turns positive.
-        tables = np.array([(rate.numerator, rate.denominator) for rate in self._criterion.rates])
-        self._adds = (tables[..., 1] - tables[..., 0]).transpose(1, 0, 2)  # part, rate, actual
-        self._entries = tables.reshape(-1, 2, 4).transpose(1, 0, 2)[:, None]  # part, 1, rate, entry
-        self._varying = bool(self._adds[1].any())
+        self._entries = cells.entries.reshape(2, 1, -1, 4)
+        self._varying = bool(cells.adds[1].any())
         self._sums = np.array(cells.fractions(cells.y)) / cells.weight.sum()
         if self._varying:
             self._sums[1] += 1e-3 * cells.sizes / len(cells.y)
@@ -44,26 +40,19 @@ class RateConstraint(Constraint):
         self._gain = _GAIN / max(1, overlap**0.5 / 2)
         if cells.positive is not None:
             self._slots = 2 * self.groups.atoms + (cells.y == cells.positive)
-            self._sign = 1 if cells.positive else -1
 
     def refresh(self) -> None:
-        rate = self._sums[0] / np.maximum(self._sums[1], 1e-300) if self._varying else 0
-        by_actual = self.multipliers[..., None] * self._adds[0][:, None]
-        by_actual -= (self.multipliers * rate)[..., None] * self._adds[1][:, None]
+        rates = self._sums[0] / np.maximum(self._sums[1], 1e-300)
+        by_actual = self.multipliers[..., None] * self.cells.effects(rates)
         by_group = by_actual.sum(axis=1).transpose(1, 0, 2)  # group, class, actual
         self._table = self.by_atom(by_group.reshape(len(by_group), -1))
 
-    def gradient(self, rows: Indices, logits: NDArray[Any], cut: float) -> NDArray[Any]:
-        if logits.ndim == 1:
-            soft = expit(logits - cut)
-            multipliers = self._table.take(self._slots[rows]) * self.weight[rows]
-            return multipliers * (soft * (1 - soft) * self._sign)
+    def coefficients(self, rows: Indices, scores: Floats) -> Floats:
+        if self.cells.positive is not None:
+            return self._table.take(self._slots[rows])[:, None]
         table = self._table[self.groups.atoms[rows]].reshape(len(rows), -1, 2)
-        actual = self.cells.y[rows, None] == np.arange(logits.shape[1])
-        multipliers = np.where(actual, table[..., 1], table[..., 0]) * self.weight[rows, None]
-        soft = np.exp(logits - logits.max(axis=1, keepdims=True))
-        soft /= soft.sum(axis=1, keepdims=True)
-        return soft * (multipliers - (multipliers * soft).sum(axis=1, keepdims=True))
+        actual = self.cells.y[rows, None] == np.arange(scores.shape[1])
+        return np.where(actual, table[..., 1], table[..., 0])
 
     def update(self, rows: Indices, logits: NDArray[Any], cut: float) -> None:
         confusion = self.cells.confusion(decide(logits, cut), rows)
@@ -71,7 +60,7 @@ class RateConstraint(Constraint):
         seen = self._entries @ entries / max(self.cells.weight[rows].sum(), 1e-300)
         if self._varying:
             self._sums += 0.3 * (seen - self._sums)
-        shape = band_shape(self.bound, self._criterion.ratio)
+        shape = band_shape(self.bound, self.cells.ratio)
         for event in np.ndindex(self.multipliers.shape[:2]):
             share = self._sums[1][event]
             active = self.cells.counted[event] & (share > 0)
@@ -87,12 +76,12 @@ class RateConstraint(Constraint):
     def bands(self, point: Linearization, target: float) -> list[Band]:
         numerators, denominators = self.cells.fractions(point.predicted)
         values = divide(numerators, denominators)
-        shape = band_shape(target, self._criterion.ratio)
-        spreads = self.cells.spreads(values)
+        shape = band_shape(target, self.cells.ratio)
+        spreads, effects = self.cells.spreads(values), self.cells.effects(values)
         bands = []
         for index, label in enumerate(self.cells.classes):
             boundary = _Boundary(self, point, label)
-            for rate, adds in enumerate(self._adds.transpose(1, 0, 2)):
+            for rate, adds in enumerate(self.cells.adds.transpose(1, 0, 2)):
                 counted, value = self.cells.counted[index, rate], values[index, rate]
                 if (undefined := np.flatnonzero(counted & np.isnan(value))[:25]).size:
                     # Such a cell first needs a few rows in its denominator.
@@ -102,7 +91,7 @@ class RateConstraint(Constraint):
                     value, counted & ~np.isnan(value), _CELLS // len(values) ** 2 + 25
                 )
                 if len(chosen) > 1 and not (len(values) > 1 and spreads[index, rate] < target / 2):
-                    effect = adds[0] - value[chosen, None] * adds[1]
+                    effect = effects[index, rate, chosen]
                     effect *= self.cells.weight.mean() / denominators[index, rate, chosen, None]
                     bands.append(Band(value[chosen], boundary.slopes(chosen, effect), *shape))
         return bands

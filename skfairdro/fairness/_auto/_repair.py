@@ -2,11 +2,12 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 from scipy.linalg import solve_triangular
 
-from skfairdro._estimator.classifier import probabilities
+from skfairdro._models.predictions import Predictions, probabilities
 from skfairdro._utils.types import Floats
 from skfairdro.fairness._auto._bands import shortest_move
 from skfairdro.fairness._auto._constraint import Constraint, Linearization
@@ -19,26 +20,31 @@ _NEAR_SHARE = 0.04
 _METRIC_ROWS = 4096
 
 
-def excess(constraints: Sequence[tuple[Cells, float]], point: Linearization) -> float:
+def excess(constraints: Sequence[tuple[Cells, float]], point: Predictions) -> float:
     """How far the worst gap is above its bound; infinite if one is undefined.
 
     A gap exactly at a positive bound counts as above it, so that no rounding can make it so.
     """
     over = [cells.gap(point.predicted, point.proba) - b * (1 - 1e-9) for cells, b in constraints]
-    return float(np.nan_to_num(over, nan=np.inf).max())
+    return float(np.nan_to_num(over, nan=np.inf).max(initial=-np.inf))
 
 
 def repair(
-    constraints: Sequence[Constraint], features: Floats, logits: Floats, cutoff: Cutoff, seed: int
+    constraints: Sequence[Constraint],
+    features: Floats,
+    before: Predictions,
+    cutoff: Cutoff,
+    seed: int,
 ) -> tuple[Floats, bool]:
-    """A change (n_features, n_outputs) to the weights behind ``logits``, and whether it suffices.
+    """A change (n_features, n_outputs) to the weights behind ``before``, and whether it suffices.
 
     Each step takes the exact gaps, the derivatives of smoothed ones, and the move that would
     close them at the least cost in loss. Rates move in jumps, so a round of steps may miss; small
     tables get more rounds, each from a disturbed start and with another smoothing. A model that
     predicts one class is the last resort. If the bounds cannot be met, the closest is returned.
     """
-    descent = _Descent(constraints, features, logits, cutoff)
+    descent = _Descent(constraints, features, before, cutoff)
+    logits = before.logits
     start = np.zeros((features.shape[1], 1 if logits.ndim == 1 else logits.shape[1]))
     rng = np.random.default_rng(seed)
     best = descent.measure(start)
@@ -67,24 +73,32 @@ class _Trial:
 
 class _Descent:
     def __init__(
-        self, constraints: Sequence[Constraint], features: Floats, logits: Floats, cutoff: Cutoff
+        self,
+        constraints: Sequence[Constraint],
+        features: Floats,
+        before: Predictions,
+        cutoff: Cutoff,
     ) -> None:
-        self.constraints, self.features, self.logits, self.cutoff = (
-            constraints,
-            features,
-            logits,
-            cutoff,
-        )
+        self.constraints, self.features, self.cutoff = constraints, features, cutoff
+        self.logits, self.regression = before.logits, before.regression
         self.sample = slice(None, None, len(features) // _METRIC_ROWS + 1)
         self.weight = constraints[0].weight
         self.whiten = _whitening(
-            features[self.sample], logits[self.sample], self.weight[self.sample]
+            features[self.sample], self.weight[self.sample] + 0.01, self._curvature()
         )
+
+    def _curvature(self) -> Any:
+        """About the second derivative of each sampled row's loss in its logits."""
+        if self.regression:
+            return 1.0
+        return 1.01 - np.square(probabilities(self.logits[self.sample])).sum(axis=1)
 
     def measure(self, change: Floats) -> _Trial:
         moved = self.logits + (self.features @ change).reshape(self.logits.shape)
         cut = self.cutoff.cut(moved, self.weight)
-        point = Linearization(self.features, moved, cut, self.cutoff.floating)
+        point = Linearization(
+            moved, cut, self.regression, features=self.features, floating=self.cutoff.floating
+        )
         return _Trial(change, point, excess([(t.cells, t.bound) for t in self.constraints], point))
 
     def step(self, trial: _Trial, slack: float, widen: float) -> _Trial:
@@ -111,10 +125,9 @@ def _apply(slopes: Floats, whiten: Floats) -> Floats:
     return (slopes.reshape(len(slopes), -1, len(whiten)) @ whiten).reshape(len(slopes), -1)
 
 
-def _whitening(features: Floats, logits: Floats, weight: Floats) -> Floats:
+def _whitening(features: Floats, weight: Floats, curvature: Floats) -> Floats:
     """A basis in which the loss rises as the squared length of a change, to second order."""
-    curvature = (weight + 0.01) * (1.01 - np.square(probabilities(logits)).sum(axis=1))
-    hessian = (features.T * curvature) @ features / len(features)
+    hessian = (features.T * (weight * curvature)) @ features / len(features)
     ridge = 1e-4 * np.diag(hessian) + 1e-6 * np.diag(hessian).mean() + 1e-300
     factor = np.linalg.cholesky(hessian + np.diag(ridge))
     return solve_triangular(factor, np.eye(len(factor)), lower=True).T

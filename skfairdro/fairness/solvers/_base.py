@@ -6,8 +6,8 @@ from typing import Any, ClassVar, Self
 
 from sklearn.base import BaseEstimator
 
-from skfairdro._training.extras import TrainingMethod
-from skfairdro._utils.validation import BOOLEAN, Rule, check_parameters, integer, options
+from skfairdro._training.state import TrainingMethod
+from skfairdro._utils.validation import BOOLEAN, Rule, check_parameters, inherited, integer, options
 from skfairdro.fairness.solvers._problem import Problem
 from skfairdro.fairness.solvers._stepper import SolverStepper
 from skfairdro.metrics._cells import Cells
@@ -62,7 +62,7 @@ class Solver(BaseEstimator):
     @classmethod
     def paper(cls, **changes: Any) -> Self:
         """The solver with its authors' settings, except for ``changes``."""
-        return cls(**(_PUBLISHED | cls._paper | changes))
+        return cls(**(_PUBLISHED | inherited(cls, "_paper") | changes))
 
     def initial(self) -> dict[str, float]:
         """The vectors in ``state`` that have an entry for each constraint, and where they start."""
@@ -78,12 +78,7 @@ class Solver(BaseEstimator):
     def training_method(self, constraints: Sequence[tuple[Cells, float]]) -> TrainingMethod:
         """What the engine runs, for each criterion on the training rows with its bound."""
         check_parameters(
-            {f"solver__{name}": rule for name, rule in (Solver._rules | self._rules).items()},
+            {f"solver__{name}": rule for name, rule in inherited(type(self), "_rules").items()},
             {f"solver__{name}": value for name, value in vars(self).items()},
         )
-        return SolverStepper(self, constraints)
-
-    @property
-    def _uses_optimizer(self) -> bool:
-        """Whether the estimator's ``learning_rate`` and ``weight_decay`` have any effect."""
-        return getattr(self, "tau", None) is None
+        return SolverStepper(self, constraints, self._min_steps)

@@ -12,8 +12,6 @@ from skfairdro._training.state import TrainingState
 from skfairdro._utils.types import Indices
 from skfairdro.fairness.solvers._problem import Vector
 from skfairdro.fairness.solvers._surrogate import Surrogate
-from skfairdro.networks import TabularNet
-from skfairdro.networks._backprop import Backprop
 
 # Both keep steps stable on the rarest levels, which are seldom seen and strongly shrunk.
 _EXTRA_ROWS = 64
@@ -43,8 +41,7 @@ class NetworkProblem:
         parts = self._buffer.split([value.numel() for value in self._values])
         self._parts = [part.view_as(value) for part, value in zip(parts, self._values, strict=True)]
         self.n_constraints = sum(len(surrogate.keys) for surrogate in surrogates)
-        by_hand = isinstance(training.module, TabularNet) and Backprop.supports(training.module)
-        self._backprop = Backprop(training.module) if by_hand else None  # type: ignore[arg-type]
+        self._backprop = training.architecture.gradients()
         self._follow_run()
 
     @property
@@ -186,7 +183,7 @@ def _weight_units(training: TrainingState) -> Tensor:
     of one over the root of its frequency is the same as standardising its one-hot column. The
     units are powers of two, so converting loses nothing.
     """
-    levels = training.module.stem.levels if isinstance(training.module, TabularNet) else None
+    levels = training.architecture.level_weights
     units = [torch.ones_like(parameter) for parameter in training.parameters]
     for unit, parameter in zip(units, training.parameters, strict=True):
         if parameter is levels:

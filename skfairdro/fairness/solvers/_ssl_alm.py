@@ -43,8 +43,8 @@ class SSLALM(ALM):
     mu: float = 0.5
     beta: float = 0.5
 
-    _paper: ClassVar[dict[str, Any]] = ALM._paper | {"mu": 2.0, "beta": 0.5}
-    _rules: ClassVar[dict[str, Rule]] = ALM._rules | {"mu": number(0), "beta": number(0, 1, "(]")}
+    _paper: ClassVar[dict[str, Any]] = {"mu": 2.0, "beta": 0.5}
+    _rules: ClassVar[dict[str, Rule]] = {"mu": number(0), "beta": number(0, 1, "(]")}
 
     def initial(self) -> dict[str, float]:
         return super().initial() | {"slack_average": 0.0}

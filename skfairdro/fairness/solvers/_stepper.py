@@ -1,31 +1,38 @@
 """The training method through which the engine runs a solver."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from typing import Any, Protocol
 
 import numpy as np
 
 from skfairdro._data.batch import Batch
-from skfairdro._training.extras import Stepper
-from skfairdro._training.state import TrainingState
+from skfairdro._training.state import Stepper, TrainingState
 from skfairdro.fairness.solvers._network import NetworkProblem
+from skfairdro.fairness.solvers._problem import Problem
 from skfairdro.fairness.solvers._surrogate import Surrogate
 from skfairdro.metrics._cells import Cells
 
-if TYPE_CHECKING:
-    from skfairdro.fairness.solvers._base import Solver
+
+class StepRule(Protocol):
+    """A ``Solver``, as its stepper sees it."""
+
+    constraint_batch_size: int | str
+    hard_rates: bool
+    anneal: bool
+
+    def initial(self) -> dict[str, float]: ...
+    def step(self, problem: Problem, state: dict[str, Any]) -> None: ...
+    def finish(self, problem: Problem, state: dict[str, Any]) -> None: ...
 
 
 class SolverStepper(Stepper):
     """Gives a solver its problem at each step, and keeps its state."""
 
-    def __init__(self, solver: "Solver", constraints: Sequence[tuple[Cells, float]]) -> None:
-        self.solver, self.constraints = solver, constraints
-        self.min_steps = solver._min_steps
-
-    @property
-    def key(self) -> str:
-        return type(self.solver).__name__
+    def __init__(
+        self, solver: StepRule, constraints: Sequence[tuple[Cells, float]], min_steps: int
+    ) -> None:
+        self.solver, self.constraints, self.min_steps = solver, constraints, min_steps
+        self.key = type(solver).__name__  # public, so never renamed
 
     def start(self, training: TrainingState) -> None:
         solver, surrogates, keys = self.solver, [], []

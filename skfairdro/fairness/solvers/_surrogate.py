@@ -9,11 +9,9 @@ feasible set alone and lets one step size serve any number of groups.
 import numpy as np
 
 from skfairdro._utils.types import Floats
-from skfairdro.fairness.solvers import _statistics
 from skfairdro.fairness.solvers._sampling import Sampler, StratifiedBatch
-from skfairdro.fairness.solvers._statistics import Pullback
-from skfairdro.metrics._cells import Cells
-from skfairdro.metrics._criteria import RateCriterion, Wasserstein
+from skfairdro.fairness.solvers._statistics import STATISTICS
+from skfairdro.metrics._cells import Cells, DistributionCells, Pullback
 
 _SAMPLE_ROWS = 512
 _MIN_ROWS = 32
@@ -30,10 +28,7 @@ class Surrogate:
         groups = np.flatnonzero(counted.any(axis=1))
         self.counted = counted = counted[groups]
         self.sampler = Sampler(cells, groups)
-        self._transport = isinstance(cells.criterion, Wasserstein)
-        self._rates, self._ratio = None, False
-        if isinstance(cells.criterion, RateCriterion):
-            self._rates, self._ratio = _statistics.Rates(cells, hard), cells.criterion.ratio
+        self._transport, self._hard = isinstance(cells, DistributionCells), hard
         automatic = max(_SAMPLE_ROWS // self.sampler.n_strata, _MIN_ROWS)
         # Sampling noise inflates a distance between distributions, so that needs more rows.
         self.size = automatic * (4 if self._transport else 1) if size == "auto" else int(size)
@@ -59,17 +54,16 @@ class Surrogate:
         ``running``, shaped like ``counted``, is a moving average of each cell's deviation from the
         mean. It places the centre, and is then updated in place.
         """
-        if self._transport:
-            return self._distances(*_statistics.distributions(sample, logits))
-        if self._rates is not None:
-            return self._spreads(*self._rates(sample, logits, cut), running)
-        return self._spreads(*_statistics.means(self.cells, sample, logits), running)
+        found = STATISTICS[type(self.cells)](self.cells, sample, logits, cut, self._hard)
+        return self._distances(*found) if self._transport else self._spreads(*found, running)
 
     def _spreads(
         self, values: Floats, to_logits: Pullback, running: Floats
     ) -> tuple[Floats, Pullback]:
-        # For a ratio, the band round the centre is in proportion to the centre.
-        fixed, relative = (0, 2 * self.bound / (2 - self.bound)) if self._ratio else (self.bound, 0)
+        # For a ratio, the band around the centre is in proportion to the centre.
+        fixed, relative = (
+            (0, 2 * self.bound / (2 - self.bound)) if self.cells.ratio else (self.bound, 0)
+        )
         centre = mean = (self._share * values).sum(axis=0)
         if self._many.any():
             # The mean is inside the band, so zero is a harmless value for cells that do not count.

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from skfairdro.inspection._wording import spoken
+from skfairdro._utils.text import spoken
 
 _UNSORTED_ROWS = 12
 _HEADINGS = {"count": "rows", "auc": "AUC", "base_rate": "observed rate"}

@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from skfairdro._utils.text import percent, spoken
 from skfairdro.inspection._document.layout import Section, TextTable, chart, tabulate
 from skfairdro.inspection._tables import SUBGROUP_DEPTH, SUBGROUP_ROWS
-from skfairdro.inspection._wording import percent, spoken
 
 _MOST_ROWS = 120
 _ERROR_RATES = ["true_positive_rate", "false_positive_rate", "precision", "error_rate"]

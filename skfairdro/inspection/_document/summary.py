@@ -1,17 +1,14 @@
 """The sentences that open a report."""
 
-from typing import Any
-
 import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from skfairdro._models.stack import is_smoothed, layers
-from skfairdro._utils.text import some
+from skfairdro._models.info import is_smoothed
+from skfairdro._utils.text import count_of_rows, percent, some, spoken
 from skfairdro.inspection._document.layout import interval
 from skfairdro.inspection._inputs import AuditInputs
 from skfairdro.inspection._tables import SUBGROUP_ROWS
-from skfairdro.inspection._wording import percent, rows, spoken
 from skfairdro.metrics._criteria import DemographicParity
 
 _ERROR_GAPS = {
@@ -48,14 +45,14 @@ def describe_gaps(audited: AuditInputs, gaps: pd.DataFrame) -> list[str]:
     decisions = audited.decisions
     cells = decisions.cells(DemographicParity())
     if not cells.comparable:
-        least = rows(max(decisions.min_group_size, 1))
+        least = count_of_rows(max(decisions.min_group_size, 1))
         return [f"There are no two groups of at least {least} to compare, so no gap is measured."]
     values = cells.values(audited.predicted)
     widest = int(cells.spreads(values).argmax())
     rates = np.where(cells.counted[widest, 0], values[widest, 0], np.nan)
     ends = np.argsort(rates, kind="stable")[[0, cells.counted[widest, 0].sum() - 1]]
     titles, sizes = decisions.groups.titles, cells.sizes[widest, 0]
-    low, high = (f"{rates[g]:.1%} in group “{titles[g]}” ({rows(sizes[g])})" for g in ends)
+    low, high = (f"{rates[g]:.1%} in group “{titles[g]}” ({count_of_rows(sizes[g])})" for g in ends)
     label = decisions.classes[cells.classes[widest]]
     sentences = [f"The share who received “{label}” ranges from {low} to {high}."]
     if sizes[ends].min() < SUBGROUP_ROWS:
@@ -68,7 +65,7 @@ def describe_gaps(audited: AuditInputs, gaps: pd.DataFrame) -> list[str]:
     if not cells.counted.all():
         sentences.append(f"Too small to count in the gaps: {some(cells.left_out(), '; ')}.")
     if missing := int((decisions.groups.atoms < 0).sum()):
-        sentences.append(f"Left out of all groups for a missing value: {rows(missing)}.")
+        sentences.append(f"Left out of all groups for a missing value: {count_of_rows(missing)}.")
     return sentences
 
 
@@ -97,21 +94,21 @@ def describe_baseline(audited: AuditInputs, baseline: NDArray, overall: pd.DataF
 
 
 def _name(audited: AuditInputs) -> str:
-    return type(next(layers(audited.model)).model).__name__
+    return type(audited.stack.outer.model).__name__
 
 
 def _cutoff(audited: AuditInputs, positive: int) -> str:
     """The model's own cut-off if it states one, or else what these rows show of it."""
     decisions = audited.decisions
-    model: Any = None if audited.model is None else next(layers(audited.model)).model
+    model, result = audited.stack.outer.model, audited.stack.outer.info.result
     if is_smoothed(model):
         return (
             "There is no cut-off on a score: a majority of votes on noisy copies of a row decides."
         )
-    if getattr(model, "threshold_", None) is not None and hasattr(model, "pos_label_"):
+    if result is not None and result.threshold is not None:
         return (
-            f"The cut-off: “{model.pos_label_}” is given when the model's probability of it is "
-            f"above {model.threshold_:.4g}."
+            f"The cut-off: “{result.pos_label}” is given when the model's probability of it is "
+            f"above {result.threshold:.4g}."
         )
     if decisions.proba is None:
         return "The cut-off is not known, as there are no probabilities."

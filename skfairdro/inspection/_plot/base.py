@@ -1,10 +1,11 @@
 """What the Displays share."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
-from skfairdro._models.stack import Layer, layers
+from skfairdro._models.stack import ModelStack, NestedModel
 from skfairdro._utils.optional import require
+from skfairdro._utils.types import Model
 
 
 class Display:
@@ -33,10 +34,12 @@ def add_legend(ax: Any, handles: Sequence[Any], labels: Sequence[Any], **options
         text.set(text=label, parse_math=False)
 
 
-def deciding_layer(estimator: Any, display: type, needed: str, suits: Any) -> Layer:
+def outer_model(
+    estimator: Model, display: type, needed: str, suits: Callable[[Any], bool]
+) -> NestedModel:
     """The model that makes the decisions, if it ``suits`` the display."""
-    layer = next(layers(estimator), None)
-    if layer is None or not suits(layer.model):
-        found = type(estimator if layer is None else layer.model).__name__
+    nested = ModelStack.of(estimator).outer
+    if not suits(nested.model):
+        found = type(nested.model).__name__
         raise TypeError(f"{display.__name__} needs {needed}; got {found}.")
-    return layer
+    return nested

@@ -6,12 +6,13 @@ from typing import Any, Self
 import numpy as np
 import pandas as pd
 
+from skfairdro._utils.text import spoken
+from skfairdro._utils.types import Classifier, Estimator
 from skfairdro._utils.validation import check_parameters, number
 from skfairdro.inspection._document.sections import heading, titles
 from skfairdro.inspection._inputs import read_inputs
 from skfairdro.inspection._plot.base import Display, add_legend
 from skfairdro.inspection._tables import group_table
-from skfairdro.inspection._wording import spoken
 from skfairdro.model_selection import fairness_frontier
 
 _DEFAULT_RATES = ("selection_rate", "true_positive_rate", "false_positive_rate")
@@ -86,7 +87,7 @@ class GroupRatesDisplay(Display):
     @classmethod
     def from_estimator(
         cls,
-        estimator: Any,
+        estimator: Classifier,
         X: Any,
         y: Any = None,
         *,
@@ -124,7 +125,7 @@ class GroupRatesDisplay(Display):
 
 
 def _rates(
-    model: Any, X: Any, y: Any, groups: Any, confidence: float, options: dict
+    model: Classifier | None, X: Any, y: Any, groups: Any, confidence: float, options: dict
 ) -> pd.DataFrame:
     check_parameters({"confidence": number(0, 1, "()")}, {"confidence": confidence})
     return group_table(
@@ -188,7 +189,7 @@ class FrontierDisplay(Display):
     @classmethod
     def from_estimator(
         cls,
-        estimator: Any,
+        estimator: Estimator,
         X: Any,
         y: Any,
         *,

@@ -8,8 +8,9 @@ import pandas as pd
 from sklearn.utils.validation import check_is_fitted
 
 from skfairdro._utils.optional import require
-from skfairdro.inspection._plot.base import Display, deciding_layer
-from skfairdro.inspection._wording import spoken
+from skfairdro._utils.text import spoken
+from skfairdro._utils.types import Model
+from skfairdro.inspection._plot.base import Display, outer_model
 
 
 class TrainingHistoryDisplay(Display):
@@ -75,7 +76,7 @@ class TrainingHistoryDisplay(Display):
     @classmethod
     def from_estimator(
         cls,
-        estimator: Any,
+        estimator: Model,
         *,
         columns: str | Sequence[str] | None = None,
         ax: Any = None,
@@ -84,5 +85,5 @@ class TrainingHistoryDisplay(Display):
         """Plot the history of a fitted estimator, which may be inside a Pipeline or search."""
         check_is_fitted(estimator)
         needed = "an estimator that trained a net"
-        layer = deciding_layer(estimator, cls, needed, lambda model: hasattr(model, "history_"))
-        return cls(layer.model.history_).plot(ax, columns=columns, **style)
+        nested = outer_model(estimator, cls, needed, lambda model: "history_" in vars(model))
+        return cls(nested.model.history_).plot(ax, columns=columns, **style)

@@ -7,9 +7,10 @@ import pandas as pd
 from sklearn.utils.validation import check_is_fitted
 
 from skfairdro._data.containers import check_aligned
-from skfairdro._models.stack import bounds_shift, is_smoothed
-from skfairdro.inspection._plot.base import Display, add_legend, deciding_layer
-from skfairdro.inspection._wording import spoken
+from skfairdro._models.info import bounds_shift, is_smoothed
+from skfairdro._utils.text import spoken
+from skfairdro._utils.types import Model
+from skfairdro.inspection._plot.base import Display, add_legend, outer_model
 
 _NAMED_CLASSES = 8
 
@@ -78,7 +79,7 @@ class CertifiedAccuracyDisplay(Display):
     @classmethod
     def from_estimator(
         cls,
-        estimator: Any,
+        estimator: Model,
         X: Any,
         y: Any,
         *,
@@ -89,8 +90,8 @@ class CertifiedAccuracyDisplay(Display):
         """Certify the rows with a fitted :class:`~skfairdro.SmoothedClassifier`, and plot."""
         check_is_fitted(estimator)
         check_aligned(X=X, y=y)
-        layer = deciding_layer(estimator, cls, "a SmoothedClassifier", is_smoothed)
-        return cls(layer.model.certify(layer.inputs(X), n_samples), y).plot(ax, **style)
+        nested = outer_model(estimator, cls, "a SmoothedClassifier", is_smoothed)
+        return cls(nested.model.certify(nested.inputs(X), n_samples), y).plot(ax, **style)
 
 
 def _survival(ax: Any, radii: pd.Series, **style: Any) -> Any:
@@ -165,7 +166,7 @@ class ShiftCurveDisplay(Display):
     @classmethod
     def from_estimator(
         cls,
-        estimator: Any,
+        estimator: Model,
         X: Any,
         y: Any,
         *,
@@ -180,7 +181,7 @@ class ShiftCurveDisplay(Display):
         ``options``, such as ``sensitive_features`` and ``per_group``, go to ``certify``.
         """
         check_is_fitted(estimator)
-        layer = deciding_layer(estimator, cls, "a WDRO estimator", bounds_shift)
-        radii = np.linspace(0, 4 * layer.model.radius, 17) if radii is None else radii
-        certificate = layer.model.certify(layer.inputs(X), y, radius=radii, **options)
+        nested = outer_model(estimator, cls, "a WDRO estimator", bounds_shift)
+        radii = np.linspace(0, 4 * nested.model.radius, 17) if radii is None else radii
+        certificate = nested.model.certify(nested.inputs(X), y, radius=radii, **options)
         return cls(certificate).plot(ax, quantity=quantity, name=name)

@@ -8,9 +8,10 @@ from itertools import accumulate
 import torch
 from torch import Tensor
 
+from skfairdro._utils.norms import dual_norm
 from skfairdro.wdro._network.circuit import Circuit, Terms
 from skfairdro.wdro._network.ellipsoids import unit_constants
-from skfairdro.wdro._network.stages import Activation, dual_norm
+from skfairdro.wdro._network.stages import Activation
 
 _MARGIN = 1 + 1e-10
 _MOST_WORK = 2e6  # multiplications a row, for the range of one gate's inputs

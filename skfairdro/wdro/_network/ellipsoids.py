@@ -6,8 +6,9 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch import Tensor
 
+from skfairdro._utils.norms import dual_norm
 from skfairdro.wdro._network.circuit import Circuit, Gate, Network, Terms
-from skfairdro.wdro._network.stages import Affine, chain_gain, dual_norm, spectral_norm
+from skfairdro.wdro._network.stages import Affine, chain_gain, spectral_norm
 
 # Each ellipsoid's diagonal is inflated by this share for each of its dimensions.
 _ROUNDING = 2e-15

@@ -8,9 +8,10 @@ from scipy.linalg import orth
 from scipy.optimize import nnls
 from torch import Tensor
 
+from skfairdro._utils.norms import dual_norm
 from skfairdro._utils.types import Floats, Indices
 from skfairdro.wdro._network.circuit import Circuit, Network, Terms
-from skfairdro.wdro._network.stages import dual_norm, run
+from skfairdro.wdro._network.stages import run
 
 _CHUNK = 4096
 _ROUNDING = 1e-14

@@ -7,19 +7,11 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from skfairdro._utils.norms import steepest
+
 _N_TRIALS = 256
 _N_STARTS = 8
 _N_STEPS = 30
-
-
-def steepest_move(gradient: Tensor, norm: float) -> Tensor:
-    """The move of length 1 in ``norm`` with the largest product with each row of ``gradient``."""
-    if norm == 2:
-        return F.normalize(gradient, dim=1, eps=1e-300)
-    if norm == math.inf:
-        return gradient.sign()
-    largest = gradient.abs().argmax(1, keepdim=True)
-    return torch.zeros_like(gradient).scatter(1, largest, gradient.gather(1, largest).sign())
 
 
 def find_rays(
@@ -50,6 +42,6 @@ def find_rays(
         best_moves[better], best[better] = moves[better], values[better]
         # Whole steps first, which end the search for a linear model, then shorter and shorter.
         length = min(1.0, 0.85 ** (step - 4))
-        moves = (1 - length) * moves + length * steepest_move(gradient.nan_to_num(0, 0, 0), norm)
+        moves = (1 - length) * moves + length * steepest(gradient.nan_to_num(0, 0, 0), norm)
     best, start = best.unflatten(0, (-1, _N_STARTS)).max(1)
     return best_moves[torch.arange(len(best)) * _N_STARTS + start], best

@@ -13,16 +13,10 @@ from scipy.special import lambertw
 from torch import Tensor
 from torch.nn import functional as F
 
+from skfairdro._utils.norms import dual_norm
 from skfairdro.networks._transformer import attend
 
 Function = Callable[[Tensor], Tensor]
-
-
-def dual_norm(vectors: Tensor, norm: float) -> Tensor:
-    """The largest ``v . u`` over moves ``u`` of length 1 in ``norm``, along the last axis."""
-    if not vectors.shape[-1]:
-        return vectors.sum(-1)
-    return torch.linalg.vector_norm(vectors, {1: math.inf, 2: 2, math.inf: 1}[norm], dim=-1)
 
 
 def spectral_norm(matrix: Tensor) -> Tensor:

@@ -12,17 +12,18 @@ import torch
 from scipy import sparse
 from scipy.special import logit
 from sklearn import linear_model
+from sklearn.base import BaseEstimator
 from sklearn.discriminant_analysis import LinearDiscriminantAnalysis
 from sklearn.neural_network import MLPClassifier, MLPRegressor
 from sklearn.svm import LinearSVC, LinearSVR
 from sklearn.utils import check_array
 from torch import Tensor, nn
 
-from skfairdro._data.columns import densify
-from skfairdro._data.containers import count_rows
-from skfairdro._models.forward import dense_input, tensor_options
-from skfairdro._models.paths import is_ours, overridden, unknown_model
-from skfairdro.networks import TabularNet
+from skfairdro._data.containers import count_rows, densify
+from skfairdro._models.forward import concatenate, tensor_options
+from skfairdro._models.info import Role, describe
+from skfairdro._models.net import FittedNet
+from skfairdro._utils.types import Model
 from skfairdro.wdro._network import stages as st
 from skfairdro.wdro._network.stages import Affine, Opaque, Stage, dense
 from skfairdro.wdro._parsing.modules import Uncertifiable, read_module
@@ -63,34 +64,36 @@ class ParsedModel:
 
     def apply(self, X: Any, n_stages: int | None = None) -> Tensor:
         """The rows of ``X`` after the first ``n_stages`` stages, or after all."""
-        result, done = torch.empty(0), 0
         with torch.no_grad():
-            for x, first in self.inputs(X):
-                part = st.run(self.stages[first:n_stages], x)
-                if not done:  # filled in place, as a list of the parts would double the peak
-                    result = part.new_empty((count_rows(X, "X"), *part.shape[1:]))
-                result[done : done + len(part)] = part
-                done += len(part)
-        return result
+            parts = (st.run(self.stages[first:n_stages], x) for x, first in self.inputs(X))
+            return concatenate(parts, count_rows(X, "X"))
 
 
-def read_estimator(model: Any, sample: Any, regression: bool, response: str) -> ParsedModel:
+def read_estimator(
+    model: Model | nn.Module, sample: Any, regression: bool, response: str
+) -> ParsedModel:
     """Read a final estimator, which accepts the rows ``sample``."""
     if isinstance(model, nn.Module):
         stages, width, reason = _module_stages(model, sample.shape[1])
         stages = stages if regression else class_logits(stages, width)
         return _on_matrix(stages, sample.shape[1], reason)
-    if why := overridden(model):
-        raise Uncertifiable(why)
-    if is_ours(model):
-        return _our_net(model, regression, response)
+    if (info := describe(model)).net is not None and info.role is not Role.SMOOTHING:
+        return _our_net(info.net, regression, response)
     if type(model) in _LINEAR:
         return _linear(model, regression, response)
     if type(model) in (MLPClassifier, MLPRegressor):
         return _perceptron(model)
     if type(model) in _SKORCH:
         return _skorch(model, sample, regression)
-    raise Uncertifiable(unknown_model(model))
+    raise Uncertifiable(_unknown_model(model))
+
+
+def _unknown_model(model: Model) -> str:
+    """The reason that a model of this type gets no upper bound."""
+    return (
+        f"{type(model).__name__} is not among the models that can be certified, which are known "
+        "by their exact type: our nets, linear models, MLPClassifier, MLPRegressor and skorch nets."
+    )
 
 
 def class_logits(stages: Sequence[Stage], width: int) -> list[Stage]:
@@ -143,37 +146,36 @@ def _module_stages(module: nn.Module, n_inputs: int) -> tuple[list[Stage], int, 
     return [Opaque(call, math.inf)], width, reason
 
 
-def _our_net(model: Any, regression: bool, response: str) -> ParsedModel:
-    module, encoder = model.module_, model.encoder_
-    built_in = isinstance(module, TabularNet)
-    n_inputs = encoder.n_numeric_inputs + (0 if built_in else sum(encoder.level_counts))
-    if built_in:
+def _our_net(net: FittedNet, regression: bool, response: str) -> ParsedModel:
+    module, architecture = net.module, net.architecture
+    n_inputs = architecture.n_inputs(net.encoder)
+    if architecture.built_in:
         (stages, width), reason = read_module(module, n_inputs), None
     else:
         stages, width, reason = _module_stages(module, n_inputs)
 
     def inputs(X: Any) -> Iterator[tuple[Tensor, int]]:
-        table = model._encode(X)
+        table = net.encoder.transform(X)
         for chunk in table.chunks():
-            if built_in:
-                batch = table.batch(chunk, **tensor_options(module))
-                yield module.stem(batch.numeric, batch.codes).flatten(1).cpu().double(), 1
+            if architecture.built_in:
+                batch, stem = table.batch(chunk, **tensor_options(module)), architecture.layers()[0]
+                yield stem(batch.numeric, batch.codes).flatten(1).cpu().double(), 1
             else:
-                yield dense_input(table.batch(chunk)), 0
+                yield table.batch(chunk).dense(), 0
 
     stages = stages if regression else class_logits(stages, width)
-    cut = float(model._cut)
+    cut = float(net.cut)
     if cut and response == "margin":  # decision_function is measured from the cut
         stages, cut = [*stages, dense(_tensor(np.eye(2)), _tensor([0, -cut]))], 0.0
     return ParsedModel(stages, n_inputs, inputs, cut, reason)
 
 
-def _through_exp(stages: Sequence[Stage], model: Any) -> ParsedModel:
+def _through_exp(stages: Sequence[Stage], model: BaseEstimator) -> ParsedModel:
     reason = f"{type(model).__name__} predicts through exp, which has no Lipschitz constant."
     return _on_matrix([*stages, Opaque(torch.exp, math.inf)], model.n_features_in_, reason)
 
 
-def _linear(model: Any, regression: bool, response: str) -> ParsedModel:
+def _linear(model: BaseEstimator, regression: bool, response: str) -> ParsedModel:
     matrix = torch.atleast_2d(_tensor(model.coef_)).T
     n_inputs, width = matrix.shape
     stages: list[Stage] = [dense(matrix, _tensor(model.intercept_).flatten().expand(width))]
@@ -188,7 +190,7 @@ def _linear(model: Any, regression: bool, response: str) -> ParsedModel:
     return _on_matrix(class_logits(stages, width), n_inputs)
 
 
-def _probability_link(model: Any, width: int) -> list[Stage]:
+def _probability_link(model: BaseEstimator, width: int) -> list[Stage]:
     """The stages from a linear classifier's scores to the logits of its ``predict_proba``."""
     if getattr(model, "loss", None) == "modified_huber":
         raise Uncertifiable(
@@ -206,7 +208,7 @@ def _probability_link(model: Any, width: int) -> list[Stage]:
     return [st.LOG_SIGMOID] if against_rest else []
 
 
-def _perceptron(model: Any) -> ParsedModel:
+def _perceptron(model: BaseEstimator) -> ParsedModel:
     stages: list[Stage] = []
     for weight, bias in zip(model.coefs_, model.intercepts_, strict=True):
         stages += _ACTIVATIONS[model.activation] if stages else []
@@ -220,7 +222,7 @@ def _perceptron(model: Any) -> ParsedModel:
     return _on_matrix(stages, len(model.coefs_[0]))
 
 
-def _skorch(net: Any, sample: Any, regression: bool) -> ParsedModel:
+def _skorch(net: skorch.NeuralNet, sample: Any, regression: bool) -> ParsedModel:
     net.predict(copy.deepcopy(sample))  # as any prediction does, this sets evaluation mode
     if (
         net.dataset is not skorch.dataset.Dataset

@@ -10,7 +10,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from skfairdro._utils.validation import own_method
 from skfairdro.networks import ResidualBlock, TabularNet
+from skfairdro.networks._architecture import is_altered
 from skfairdro.networks._tabular import InputLayer
 from skfairdro.networks._transformer import L2Attention, TokenLayer
 from skfairdro.wdro._network import stages as st
@@ -32,8 +34,8 @@ def read_module(
     For ``training`` the stages follow the parameters' gradients, and describe the module as it
     will be in evaluation mode. A ``TabularNet`` starts with its stem on the numeric columns.
     """
-    registry = torch.nn.modules.module
-    if registry._global_forward_hooks or registry._global_forward_pre_hooks:
+    registry = torch.nn.modules.module  # torch has no public way to list hooks
+    if registry._global_forward_hooks or registry._global_forward_pre_hooks:  # noqa: SLF001
         raise Uncertifiable("A global forward hook is registered, and may change any layer.")
     stages, shape = _Reader("module", training).read(module, (n_inputs,))
     if len(shape) > 1:
@@ -62,15 +64,14 @@ class _Reader:
 
     def check(self, layer: nn.Module) -> None:
         """Refuse a layer that may not compute what its type does."""
-        if layer._forward_hooks or layer._forward_pre_hooks:
+        if name := own_method(layer):
+            raise self.refusal(layer, f"has its own {name}, set on the instance")
+        if is_altered(layer):
             raise self.refusal(layer, "has a forward hook, which may change what it computes")
-        for name, value in vars(layer).items():
-            if callable(value) and hasattr(type(layer), name):
-                raise self.refusal(layer, f"has its own {name}, set on the instance")
-        for tensor in layer._parameters.values():
-            if tensor is not None and type(tensor) not in (Tensor, nn.Parameter):
+        for tensor in layer.parameters(recurse=False):
+            if type(tensor) not in (Tensor, nn.Parameter):
                 raise self.refusal(layer, f"has weights of type {type(tensor).__name__}")
-            if tensor is not None and tensor.dtype not in (torch.float32, torch.float64):
+            if tensor.dtype not in (torch.float32, torch.float64):
                 raise self.refusal(layer, f"computes in {tensor.dtype}; use float32 or float64")
 
     def check_mode(self, layer: nn.Module) -> None:
@@ -103,7 +104,8 @@ def _why_unknown(layer: nn.Module) -> str:
 
 def _sequential(reader: _Reader, layer: nn.Sequential, shape: Shape) -> Read:
     stages: list[Stage] = []
-    for name, child in zip(layer._modules, layer, strict=True):  # children() drops repeats
+    for name, child in layer._modules.items():  # noqa: SLF001  # children() drops repeats
+        assert child is not None
         more, shape = reader.inside(name).read(child, shape)
         stages += more
     return stages, shape

@@ -8,7 +8,6 @@ from scipy import sparse
 from torch import Tensor, nn
 
 from skfairdro._utils.types import Floats, Indices
-from skfairdro.networks import TabularNet
 from skfairdro.wdro._network.circuit import build_circuit, fold
 from skfairdro.wdro._network.ellipsoids import fast_constant, product_constant
 from skfairdro.wdro._parsing.estimators import class_logits
@@ -21,8 +20,7 @@ _MOST_PAIRED_CLASSES = 64
 
 def training_constant(
     module: nn.Module,
-    n_numeric: int,
-    n_levels: int,
+    n_inputs: int,
     columns: Indices,
     step: Floats,
     norm: float,
@@ -33,7 +31,6 @@ def training_constant(
     It bounds the slope of every difference of two logits, or of the prediction, when a unit of
     move changes the numeric inputs ``columns`` by ``step``. Raises ``Uncertifiable`` if none does.
     """
-    n_inputs = n_numeric + (0 if isinstance(module, TabularNet) else n_levels)
     stages, width = read_module(module, n_inputs, training=True)
     coordinates = np.arange(len(columns)), columns
     moves = sparse.coo_array((step, coordinates), shape=(len(columns), n_inputs))

@@ -7,8 +7,8 @@ import torch
 from scipy.optimize import minimize
 from torch import Tensor
 from torch.nn import functional as F
+from torch.nn.utils import parameters_to_vector, vector_to_parameters
 
-from skfairdro._models.forward import forward
 from skfairdro._training.state import TrainingState
 from skfairdro._utils.types import Floats
 from skfairdro.wdro._losses import as_columns, margins, soft_maximum
@@ -47,20 +47,15 @@ class ConvexFinish(LipschitzPenalty):
         variables = [*training.parameters, surplus]
 
         def assign(point: Floats) -> None:
-            parts = torch.tensor(point).split([variable.numel() for variable in variables])
-            with torch.no_grad():
-                for variable, part in zip(variables, parts, strict=True):
-                    variable.copy_(part.view_as(variable))
+            vector_to_parameters(torch.tensor(point, device=device), variables)
 
         def value_and_gradient(point: Floats, smoothing: float) -> tuple[float, Floats]:
             assign(point)
             value = self._objective(training, surplus[0].square(), smoothing)
             parts = torch.autograd.grad(value, variables, materialize_grads=True)
-            return value.item(), torch.cat(
-                [part.flatten() for part in parts]
-            ).cpu().detach().numpy()
+            return value.item(), parameters_to_vector(parts).cpu().numpy()
 
-        point = torch.cat([v.detach().flatten() for v in variables]).cpu().numpy()
+        point = parameters_to_vector(variables).detach().cpu().numpy()
         options = {"maxcor": 40, "maxiter": 400, "maxls": 50, "ftol": 1e-13, "gtol": 1e-8}
         for smoothing in _SMOOTHINGS:
             point = minimize(
@@ -71,7 +66,7 @@ class ConvexFinish(LipschitzPenalty):
 
     def _objective(self, training: TrainingState, surplus: Tensor, smoothing: float) -> Tensor:
         loss, radius, label_cost = self.loss, self.ball.radius, self.ball.label_cost
-        logits = torch.cat([forward(training.module, batch) for batch in self._batches])
+        logits = torch.cat([training.logits(batch) for batch in self._batches])
         losses = loss.of(margins(as_columns(logits, loss.regression), self._y), smoothing)
         value, slope = self._weight @ losses, self._smooth_slope(training, smoothing)
         if loss.squared:
@@ -82,7 +77,7 @@ class ConvexFinish(LipschitzPenalty):
             value = value + radius * (slope + surplus) + self._weight @ soft_maximum(net, smoothing)
         else:
             value = value + radius * slope
-        levels = training.module.get_parameter("stem.levels")
+        levels = training.architecture.level_weights
         return value + sum(
             (prior * p.square()).sum() for p, prior in training.priors if p is levels
         )

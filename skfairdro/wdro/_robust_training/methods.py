@@ -1,4 +1,4 @@
-"""The three ways to train against the worst case, as methods of the training engine."""
+"""The three ways to train against the worst case, as methods of the training loop."""
 
 import math
 from dataclasses import replace
@@ -10,12 +10,12 @@ from torch.nn import functional as F
 
 from skfairdro._data.batch import Batch
 from skfairdro._data.movement import Movement
-from skfairdro._training.extras import TrainingMethod
-from skfairdro._training.state import TrainingState
-from skfairdro.wdro._ball import DUAL_NORM, Ball, steepest, unit
+from skfairdro._training.state import TrainingMethod, TrainingState
+from skfairdro._utils.norms import dual_norm, steepest, unit
+from skfairdro.wdro._allocation import allocate
+from skfairdro.wdro._ball import Ball
 from skfairdro.wdro._losses import MarginLoss, as_columns, margins, worst_labels
 from skfairdro.wdro._robust_training.constant import training_constant
-from skfairdro.wdro._worst_case.allocation import allocate
 
 _STEPS_PER_CONSTANT = 4
 
@@ -81,12 +81,14 @@ class LipschitzPenalty(RobustMethod):
     is linearised every few steps.
     """
 
+    key = "LipschitzPenalty"
+
     def logit_gradient(
         self, batch: Batch, logits: Tensor, training: TrainingState
     ) -> Tensor | None:
         """Also notes how fast the bound rises with the constant, for ``weight_gradients``."""
         if training.step % _STEPS_PER_CONSTANT == 0 or "constant" not in self.state:
-            self._linearise(batch, training)
+            self._linearise(training)
         self._factor = self.ball.radius
         if not (self.loss.squared or self.ball.labels_move):
             return None
@@ -104,11 +106,10 @@ class LipschitzPenalty(RobustMethod):
         return [self._factor * gradient.to(parameter.device) for gradient, parameter in pairs]
 
     @torch.enable_grad()
-    def _linearise(self, batch: Batch, training: TrainingState) -> None:
+    def _linearise(self, training: TrainingState) -> None:
         constant = training_constant(
             training.module,
-            batch.numeric.shape[1],
-            batch.n_levels,
+            training.architecture.n_inputs(training.table.encoder),
             self.movement.columns,
             self.movement.step,
             self.ball.norm,
@@ -134,7 +135,7 @@ class GradientPenalty(RobustMethod):
     def penalty(self, batch: Batch, logits: Tensor, training: TrainingState) -> Tensor:
         assert batch.weight is not None
         scores, gradients = self.gradients(batch, self.no_moves(batch), training, keep=True)
-        slopes = torch.linalg.vector_norm(gradients, DUAL_NORM[self.ball.norm], dim=1)
+        slopes = dual_norm(gradients, self.ball.norm)
         if self.loss.regression:
             slopes = slopes.clamp(min=1 / self.ball.label_cost)
         slopes = slopes * self.loss.rate(scores) * (batch.weight > 0)
@@ -202,9 +203,7 @@ class Adversary(RobustMethod):
         directions = self.no_moves(batch)
         for _ in range(2):
             gradients = self.gradients(batch, distance * directions, training, keep=False)[1]
-            towards = steepest(gradients.cpu().numpy(), self.ball.norm)
-            blend = unit(directions.cpu().numpy() + towards, self.ball.norm)
-            directions = directions.new_tensor(blend)
+            directions = unit(directions + steepest(gradients, self.ball.norm), self.ball.norm)
         return directions
 
 

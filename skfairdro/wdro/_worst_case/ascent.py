@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from skfairdro._utils.norms import steepest, unit
 from skfairdro._utils.types import Floats, Indices
-from skfairdro.wdro._ball import steepest, unit
 from skfairdro.wdro._worst_case.sample import Objective, Sample
 
 

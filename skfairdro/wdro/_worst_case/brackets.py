@@ -39,7 +39,7 @@ def _why_infinite(sample: Sample, ball: Ball) -> str:
     if sample.view.reason is not None:
         return sample.view.reason
     if not sample.loss.squared or ball.order >= 2:
-        return "The model's Lipschitz constant overflows."
+        return "The model has no finite Lipschitz constant, which a finite order needs."
     certain = sample.linear or ball.labels_move
     return (
         f"The worst case is infinite{'' if certain else ' unless the predictions are bounded'}: "

@@ -7,10 +7,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from skfairdro._utils.norms import dual_norm, length, steepest
 from skfairdro._utils.types import Floats, Indices
-from skfairdro.wdro._ball import Ball, dual_length, length, steepest
+from skfairdro.wdro._allocation import knapsack
+from skfairdro.wdro._ball import Ball
 from skfairdro.wdro._losses import margins
-from skfairdro.wdro._worst_case.allocation import knapsack
 from skfairdro.wdro._worst_case.ascent import climb, random_directions
 from skfairdro.wdro._worst_case.sample import BUDGET, Sample, Shift, join, margins_at
 
@@ -48,7 +49,7 @@ class BoundaryDistances:
         values, gradients = sample.gradient(self._crossing, sample.everyone, self.moves)
         with np.errstate(divide="ignore", invalid="ignore"):
             linearised = np.nan_to_num(
-                -values / dual_length(gradients, sample.norm), nan=np.inf, posinf=np.inf
+                -values / dual_norm(gradients, sample.norm), nan=np.inf, posinf=np.inf
             )
         self._estimate = np.maximum(linearised, self.certified)
 
@@ -124,7 +125,7 @@ class BoundaryDistances:
             if step == _N_ROUGH:
                 moves = np.where(np.isnan(best), moves, best)
             values, gradients = sample.gradient(self._crossing, rows, moves)
-            lengths, slopes = length(moves, norm), dual_length(gradients, norm)
+            lengths, slopes = length(moves, norm), dual_norm(gradients, norm)
             better = (values >= 0) & (lengths < shortest)
             best[better], shortest[better] = moves[better], lengths[better]
             needed = ((gradients * moves).sum(axis=1) - values) / np.where(

@@ -2,13 +2,13 @@
 
 import math
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, TypeGuard
 
 import numpy as np
 
 from skfairdro._utils.types import Floats
-from skfairdro.metrics._cells import Cells
+from skfairdro.metrics._cells import RateCells
 from skfairdro.metrics._criteria import CRITERIA, Criterion, Rate, RateCriterion, is_binomial
 from skfairdro.wdro._ball import Ball
 from skfairdro.wdro._certificate import Bracket, Witness
@@ -20,7 +20,7 @@ from skfairdro.wdro._worst_case.sample import join
 _EXTREME_GROUPS = 32
 
 
-def is_derived(criterion: Criterion) -> bool:
+def is_derived(criterion: Criterion) -> TypeGuard[RateCriterion]:
     """Whether the gap is a difference of shares, among rows that decisions do not choose."""
     if not isinstance(criterion, RateCriterion) or criterion.ratio:
         return False
@@ -28,7 +28,7 @@ def is_derived(criterion: Criterion) -> bool:
     return is_binomial(criterion) and bool((bottoms[..., 0] == bottoms[..., 1]).all())
 
 
-def check_criterion(criterion: Criterion, labels_move: bool) -> None:
+def check_criterion(criterion: Criterion, labels_move: bool) -> RateCriterion:
     """Refuse a criterion whose worst case is not derived."""
     if not is_derived(criterion):
         derived = ", ".join(repr(name) for name, kind in CRITERIA.items() if is_derived(kind()))
@@ -36,13 +36,13 @@ def check_criterion(criterion: Criterion, labels_move: bool) -> None:
             f"constraint={criterion.name!r} has no derived worst case under a shift. Use one of "
             f"{derived}."
         )
-    assert isinstance(criterion, RateCriterion)
     parts = [part for rate in criterion.rates for part in (rate.numerator, rate.denominator)]
     if labels_move and any(tuple(part[0]) != tuple(part[1]) for part in parts):
         raise ValueError(
             f"constraint={criterion.name!r} depends on the labels, which a finite label_cost lets "
             "change. Use 'demographic_parity', or set label_cost=inf."
         )
+    return criterion
 
 
 def _by_label(rate: Rate) -> bool:
@@ -71,7 +71,7 @@ class WorstGap:
     def __init__(
         self,
         away: BoundaryDistances,
-        cells: Cells,
+        cells: RateCells,
         largest: Ball,
         per_group: bool,
         confidence: float | None,
@@ -91,7 +91,6 @@ class WorstGap:
     def _contests(self) -> Iterator[tuple[list[_Side], list[_Side]]]:
         """For each rate that can be compared, every group's side upwards and downwards."""
         cells = self.cells
-        assert isinstance(cells.criterion, RateCriterion)
         values = cells.values(self.sample.predicted)
         for c, r in np.argwhere(cells.counted.sum(axis=-1) >= 2):
             groups, rate = np.flatnonzero(cells.counted[c, r]).tolist(), cells.criterion.rates[r]
@@ -174,14 +173,7 @@ class WorstGap:
         after = sample.predicted.copy()
         after[moved.rows] = np.concatenate(lands)
         predicted = np.where(shift.distance > 0, after[shift.rows], sample.predicted[shift.rows])
-        shifted = Cells(
-            cells.criterion,
-            cells.groups.take(shift.rows),
-            shift.y,
-            n_classes=cells.n_classes,
-            positive=cells.positive,
-            sample_weight=weight,
-        )
+        shifted = replace(cells.rows.take(shift.rows), weight=weight).cells(cells.criterion)
         gap = float(cells.spreads(shifted.values(predicted)).max())
         return (
             (gap, sample.witness(shift, weight)) if gap > self.empirical else (self.empirical, None)

@@ -10,11 +10,12 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from skfairdro._utils.norms import dual_norm, length, steepest, unit
 from skfairdro._utils.types import Floats, Indices
-from skfairdro.wdro._ball import Ball, dual_length, length, steepest, unit
+from skfairdro.wdro._allocation import allocate
+from skfairdro.wdro._ball import Ball
 from skfairdro.wdro._certificate import Witness
 from skfairdro.wdro._losses import margins, worst_labels
-from skfairdro.wdro._worst_case.allocation import allocate
 from skfairdro.wdro._worst_case.ascent import climb, random_directions
 from skfairdro.wdro._worst_case.sample import BUDGET, Sample, Shift, join, margins_at
 
@@ -41,7 +42,7 @@ class _LossAttack:
         self._targets = torch.tensor(y)
         still = np.broadcast_to(0.0, (len(sample), sample.n_movable))
         self.scores, gradients = sample.gradient(self.score, sample.everyone, still)
-        self.steepness = dual_length(gradients, sample.norm)
+        self.steepness = dual_norm(gradients, sample.norm)
         self.directions = steepest(gradients, sample.norm)
         # A change of score that matters: one logit, or a typical residual.
         self.notable = (float(self.scores.mean()) or 1.0) if sample.loss.regression else 1.0

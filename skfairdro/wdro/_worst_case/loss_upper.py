@@ -9,10 +9,10 @@ import numpy as np
 import torch
 
 from skfairdro._utils.types import Floats, Indices, Mask
+from skfairdro.wdro._allocation import allocate
 from skfairdro.wdro._ball import Ball
 from skfairdro.wdro._closed_forms import per_row_bracket, relabelling_bound, squared_bound
 from skfairdro.wdro._losses import worst_labels
-from skfairdro.wdro._worst_case.allocation import allocate
 from skfairdro.wdro._worst_case.sample import Sample, margins_at
 
 # Distances, in radii, at which the dual reads each row's largest loss.
@@ -63,10 +63,14 @@ def _loss(sample: Sample, margins: Floats) -> Floats:
 def lipschitz_bound(sample: Sample, ball: Ball) -> float:
     """The bound from global constants, valid at every order."""
     if _relabels(sample, ball):
+        if np.isinf(sample.label_slopes).any():
+            return math.inf
         gains = _loss(sample, _relabelled_margins(sample, sample.everyone)) - sample.losses
         slope = sample.label_slopes.max()
         return sample.empirical + relabelling_bound(gains, sample.weight, slope, ball)
     slopes = _slopes(sample, sample.everyone, ball).max(axis=1)
+    if np.isinf(slopes).any():
+        return math.inf
     if sample.loss.squared:
         return squared_bound(sample.empirical, slopes[sample.weight > 0].max(), ball)
     return per_row_bracket(sample.losses, slopes, ball.radius, sample_weight=sample.weight)[1]
@@ -116,7 +120,7 @@ class _Envelope:
         losses = np.empty((len(self.rows), len(distances)))
         for part in self.sample.chunks(len(self.rows), len(distances) + 1):
             caps = self.caps[part]
-            margins = caps[:, below] + self.slopes[part, None] * beyond
+            margins = caps[:, below] + np.where(beyond > 0, self.slopes[part, None], 0) * beyond
             margins[:, inside] = np.minimum(margins[:, inside], caps[:, below[inside] + 1])
             losses[part] = _loss(self.sample, margins)
         return losses

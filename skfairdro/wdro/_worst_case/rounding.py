@@ -1,20 +1,21 @@
 """Models that compute in less than float64, and where their rounding is no longer negligible."""
 
-from typing import Any
-
 import numpy as np
 import torch
 from torch import nn
 
 from skfairdro._models.forward import tensor_options
-from skfairdro._models.stack import layers
-from skfairdro._utils.types import Floats
+from skfairdro._models.stack import ModelStack
+from skfairdro._utils.types import Floats, Model
 from skfairdro.wdro._worst_case.sample import Sample
 
 
-def computes_in_single(model: Any) -> bool:
+def computes_in_single(model: Model) -> bool:
     """Whether ``model`` predicts through a torch module that is not float64."""
-    modules = (getattr(layer.model, "module_", None) for layer in layers(model))
+    modules = (
+        nested.info.net.module if nested.info.net else getattr(nested.model, "module_", None)
+        for nested in ModelStack.of(model)
+    )
     return any(
         isinstance(module, nn.Module) and tensor_options(module)["dtype"] != torch.float64
         for module in modules
@@ -29,7 +30,7 @@ def rounding_notes(sample: Sample, radii: Floats) -> list[str]:
     coarse = steps > 0.01 * radii[radii > 0].min() * sample.view.scale
     if not coarse.any():
         return []
-    names = [sample.view.names[j] for j in np.flatnonzero(coarse)[:5]]
+    names = [sample.view.movement.names[j] for j in np.flatnonzero(coarse)[:5]]
     return [
         f"The module computes in float32, which rounds the columns {names} by over 1% of the "
         "radius. The upper bounds are for exact arithmetic, and the module itself may exceed "

@@ -11,9 +11,9 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from skfairdro._data.columns import as_table, densify, number_block
+from skfairdro._data.containers import densify
+from skfairdro._utils.norms import dual_norm
 from skfairdro._utils.types import Floats, Indices
-from skfairdro.wdro._ball import dual_length
 from skfairdro.wdro._bounds.view import ModelView
 from skfairdro.wdro._certificate import Witness
 from skfairdro.wdro._losses import MarginLoss, margins
@@ -104,9 +104,7 @@ class Sample:
 
     def raw_values(self) -> Floats:
         """The movable columns of X, with NaN where a cell is missing."""
-        table, positions = as_table(self.X), self.view.positions.tolist()
-        values = number_block(table, positions, self.view.names)
-        return densify(values)
+        return densify(self.view.table.values)
 
     def loss_at(self, outputs: Floats, y: NDArray[Any]) -> Floats:
         return self.loss.of(torch.from_numpy(margins_at(outputs, y))).numpy()
@@ -184,7 +182,7 @@ class Sample:
             partial = np.flatnonzero(~movable.all(axis=1))
             for label, found in self.by_label(y[partial]):
                 for k, weights in enumerate(self.directions(label) @ self.view.weights):
-                    exact = dual_length(movable[partial[found]] * weights, self.norm)
+                    exact = dual_norm(movable[partial[found]] * weights, self.norm)
                     slopes[partial[found], k] = exact * (1 + 1e-12)
         return slopes
 

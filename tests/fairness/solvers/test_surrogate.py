@@ -3,9 +3,9 @@ import pytest
 from numpy.testing import assert_allclose
 
 from skfairdro._data.groups.encode import encode_groups
-from skfairdro._estimator.classifier import decide, probabilities
+from skfairdro._models.predictions import decide, probabilities
 from skfairdro.fairness.solvers._surrogate import Surrogate
-from skfairdro.metrics._cells import Cells
+from skfairdro.metrics._cells import GroupedRows
 from skfairdro.metrics._criteria import CRITERIA
 
 N_ROWS, CUT = 400, 0.3
@@ -29,9 +29,8 @@ def make_cells(name, n_classes=2, layout="two", positive=0, weighted=True):
     logits = rng.normal(size=(N_ROWS, n_classes))
     logits[:, 1] += 0.3 * columns[:, 0]
     positive = positive if n_classes == 2 else None
-    cells = Cells(
-        CRITERIA[name](), groups, y, n_classes=n_classes, positive=positive, sample_weight=weight
-    )
+    weight = np.ones(N_ROWS) if weight is None else weight
+    cells = GroupedRows(groups, y, weight, [*range(n_classes)], positive, 1).cells(CRITERIA[name]())
     return cells, logits[:, 1] if n_classes == 2 else logits
 
 
@@ -95,7 +94,9 @@ def test_small_samples_are_unbiased(name, weighted):
 def test_size_is_linear_in_the_number_of_groups():
     groups = encode_groups(np.arange(100_000) % 2000)
     y = np.random.default_rng(0).integers(2, size=100_000)
-    cells = Cells(CRITERIA["demographic_parity"](), groups, y, n_classes=2, positive=1)
+    cells = GroupedRows(groups, y, np.ones(len(y)), [0, 1], 1, 1).cells(
+        CRITERIA["demographic_parity"]()
+    )
     surrogate = Surrogate(cells, 0.05, "auto", hard=True)
     assert len(set(surrogate.keys)) == 2 * 2000
     assert len(surrogate.sampler.draw(surrogate.size, np.random.default_rng(0)).rows) == 32 * 2000

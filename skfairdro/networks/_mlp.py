@@ -1,9 +1,12 @@
-"""Forward and backward passes of the built-in MLP without autograd.
+"""The built-in MLP, with forward and backward passes that do without autograd.
 
 On nets this small, recording and replaying the graph costs as much as the arithmetic.
 """
 
+from collections.abc import Mapping
 from functools import lru_cache
+from itertools import pairwise
+from typing import Any
 
 import numpy as np
 import torch
@@ -11,10 +14,31 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from skfairdro._data.batch import Batch
-from skfairdro._models.forward import as_logits
-from skfairdro.networks import TabularNet
+from skfairdro.networks._architecture import BuiltIn, as_logits, is_altered
+from skfairdro.networks._tabular import InputLayer, TabularNet, linear_layer
 
 _relu_backward = torch.ops.aten.threshold_backward.default
+
+
+class MLP(BuiltIn):
+    """A ReLU network; without hidden layers, a linear model."""
+
+    @staticmethod
+    def build(
+        spec: Mapping[str, Any], generator: torch.Generator
+    ) -> tuple[nn.Module, nn.Sequential]:
+        widths = [*spec["hidden_layer_sizes"], spec["n_outputs"]]
+        stem = InputLayer(spec["n_numeric"], sum(spec["level_counts"]), widths[0], generator)
+        body = nn.Sequential()
+        for n_inputs, width in pairwise(widths):
+            body.extend([nn.ReLU(), linear_layer(n_inputs, width, generator)])
+        return stem, body
+
+    def gradients(self) -> "Backprop | None":
+        kinds = list(map(type, self.layers()))
+        plain = kinds == [InputLayer, *[nn.ReLU, nn.Linear] * (len(kinds) // 2)]
+        plain &= not any(map(is_altered, self.module.modules()))
+        return Backprop(self.module) if plain and self.level_weights.is_cpu else None
 
 
 class Backprop:
@@ -30,16 +54,7 @@ class Backprop:
         self._level_values = self._levels.detach()
         self._inputs: list[Tensor] = []
 
-    @staticmethod
-    def supports(module: nn.Module) -> bool:
-        return (
-            type(module) is TabularNet
-            and module.spec["name"] == "mlp"
-            and next(module.parameters()).is_cpu
-        )
-
     def forward(self, batch: Batch) -> Tensor:
-        """The logits of ``batch``."""
         self._inputs = [batch.numeric.detach()]
         output = F.linear(self._inputs[0], *self._values[0])
         if batch.n_levels:
@@ -51,7 +66,6 @@ class Backprop:
         return as_logits(output)
 
     def backward(self, batch: Batch, logit_gradient: Tensor) -> None:
-        """Set each trainable parameter's ``grad``, given the gradient in the last logits."""
         gradient = logit_gradient.reshape(len(batch), -1)
         for depth in reversed(range(len(self._layers))):
             (weight, bias), inputs = self._layers[depth], self._inputs[depth]

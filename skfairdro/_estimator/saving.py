@@ -1,0 +1,73 @@
+"""Saved estimators: the format version, and how a file of an earlier format is brought up to it."""
+
+from dataclasses import fields, replace
+from typing import Any
+
+from skfairdro._models.info import describe
+from skfairdro._models.net import FittedNet
+from skfairdro._models.packing import pack, unpack
+from skfairdro._models.verdict import FairnessRequest, FairnessResult
+from skfairdro._utils.validation import defaults
+from skfairdro.metrics._criteria import CRITERIA
+
+FORMAT_VERSION = 2
+
+# An absent parameter gets its default, unless it is listed here with the value that keeps the
+# behaviour from before it existed.
+BEHAVIOUR_BEFORE: dict[str, Any] = {}
+
+Attributes = dict[str, Any]
+
+
+def dump_state(attributes: Attributes) -> Attributes:
+    """An estimator's attributes as a state to pickle."""
+    return {**pack(dict(attributes)), "format_version": FORMAT_VERSION}
+
+
+def load_state(kind: type, state: Attributes) -> Attributes:
+    """The attributes that an estimator of this ``kind`` has today. A newer format is refused."""
+    state = dict(state)
+    version = state.pop("format_version")
+    if version > FORMAT_VERSION:
+        raise ValueError(
+            f"This model was saved in format version {version}, and this release of skfairdro "
+            f"reads up to version {FORMAT_VERSION}. Upgrade skfairdro to open it."
+        )
+    absent = {name: BEHAVIOUR_BEFORE.get(name, value) for name, value in defaults(kind).items()}
+    attributes = absent | unpack(state)
+    for migrate in _MIGRATIONS[version - 1 :]:
+        migrate(attributes)
+    return attributes
+
+
+def _from_format_1(saved: Attributes) -> None:
+    """Format 1 held the net and the verdict as loose attributes, and copies in every wrapper."""
+    encoder, module, cut = (saved.pop(name, None) for name in ("encoder_", "module_", "_cut"))
+    names = [part.name for part in fields(FairnessResult)[1:]]
+    verdict = {name: saved.pop(f"{name}_") for name in names if f"{name}_" in saved}
+    for derived in ("feature_scale_", "fixed_features_"):
+        saved.pop(derived, None)
+    inner = describe(saved.get("estimator_"))
+    if module is None:
+        saved.update({} if encoder is None else {"_encoder": encoder})
+    elif "estimator_" not in saved or "_smoothing" in saved:  # WDRO now reads its estimator's
+        saved["_net"] = FittedNet(
+            encoder, module, saved.get("classes_"), saved["seed_"], cut or 0.0
+        )
+        if verdict:
+            request = inner.result.request if inner.result else _request_at_fit(saved)
+            saved["_fairness"] = FairnessResult(request, **verdict)
+
+
+def _request_at_fit(saved: Attributes) -> FairnessRequest:
+    """Format 1 kept the criteria's names, their bounds and the confidence of the last fit."""
+    request, (pairs, confidence) = FairnessRequest.of(saved), saved.pop("_asked")
+    names, bounds = [name for name, _ in pairs], [bound for _, bound in pairs]
+    constraint = request.constraint
+    listed = constraint if isinstance(constraint, list | tuple) else [constraint]
+    if names != [getattr(each, "name", each) for each in listed]:
+        constraint = names if names and set(names) <= set(CRITERIA) else None
+    return replace(request, constraint=constraint, bound=bounds, confidence=confidence)
+
+
+_MIGRATIONS = [_from_format_1]

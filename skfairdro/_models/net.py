@@ -1,0 +1,60 @@
+"""A fitted net, as one value."""
+
+import copy
+from dataclasses import dataclass, replace
+from typing import Any
+
+from numpy.typing import NDArray
+from torch import nn
+
+from skfairdro._data.encoder import ColumnEncoder, EncodedTable
+from skfairdro._models.forward import predict_logits
+from skfairdro._models.predictions import Predictions
+from skfairdro.networks._architecture import Architecture
+from skfairdro.networks._build import architecture_of
+
+
+@dataclass(frozen=True, eq=False)
+class FittedNet:
+    """An encoder, a module in evaluation mode and a cut-off: all that predicting needs.
+
+    Nothing changes any of them. Training and the repair work on a ``copy``, so that a net which
+    an estimator has published can serve one thread while another fits. ``classes`` is None for a
+    regressor, and ``cut`` is the logit above which a binary net decides for class 1.
+    """
+
+    encoder: ColumnEncoder
+    module: nn.Module
+    classes: NDArray[Any] | None
+    seed: int
+    cut: float = 0.0
+
+    @property
+    def architecture(self) -> Architecture:
+        return architecture_of(self.module)
+
+    @property
+    def labels(self) -> list[Any]:
+        """The classes as plain values; none for a regressor."""
+        return [] if self.classes is None else self.classes.tolist()
+
+    @property
+    def n_classes(self) -> int:
+        return len(self.labels)
+
+    def predictions(self, table: EncodedTable) -> Predictions:
+        """The one way from rows to decisions, for ``predict`` and for every reported gap."""
+        return Predictions(predict_logits(self.module, table), self.cut, self.classes is None)
+
+    def copy(self) -> "FittedNet":
+        """The same net, with a module of its own that the caller may change."""
+        return replace(self, module=copy.deepcopy(self.module))
+
+    def towards(self, other: "FittedNet", share: float) -> "FittedNet":
+        """The net whose weights lie ``share`` of the way to those of ``other``."""
+        net = self.copy()
+        ends = net.module.state_dict().values(), other.module.state_dict().values()
+        for own, end in zip(*ends, strict=True):
+            if own.is_floating_point():
+                own.lerp_(end, share)
+        return net

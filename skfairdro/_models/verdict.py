@@ -1,0 +1,58 @@
+"""What a fair estimator is asked for, and what it found."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, fields, replace
+from typing import Any
+
+import pandas as pd
+
+
+@dataclass(frozen=True, eq=False)
+class FairnessRequest:
+    """The parameters that define a gap and bound it, as the user gave them.
+
+    The defaults are those of the metrics, for a model that has no such parameters.
+    """
+
+    constraint: Any = None
+    bound: Any = None
+    confidence: float | None = None
+    pos_label: Any = None
+    threshold: float = 0.5
+    selection_rate: float | None = None
+    sensitive_columns: Any = None
+    missing_groups: str = "raise"
+    min_group_size: int = 1
+    subgroup_depth: int | None = None
+
+    @classmethod
+    def of(cls, parameters: Mapping[str, Any]) -> "FairnessRequest":
+        """The request among an estimator's ``parameters``."""
+        return cls(**{part.name: parameters[part.name] for part in fields(cls)})
+
+    def overridden(self, **given: Any) -> "FairnessRequest":
+        """This request, with those of the ``given`` values that are not None in place."""
+        return replace(self, **{name: value for name, value in given.items() if value is not None})
+
+    @property
+    def grouping(self) -> dict[str, Any]:
+        """The arguments of ``encode_groups``."""
+        names = ("missing_groups", "min_group_size", "subgroup_depth")
+        return {name: getattr(self, name) for name in names}
+
+
+@dataclass(frozen=True, eq=False)
+class FairnessResult:
+    """The verdict on one model's predictions, with the request that it answers.
+
+    The other fields are the estimator's fitted attributes, without their last underscore.
+    """
+
+    request: FairnessRequest
+    gap: Any
+    feasible: bool
+    coverage: Any
+    gap_upper_bound: Any
+    groups: pd.DataFrame
+    pos_label: Any
+    threshold: float | None
