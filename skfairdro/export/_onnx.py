@@ -95,7 +95,7 @@ def _predictor(model: Model) -> tuple[Model, FittedNet, Smoothing | None]:
     decider, piped = stack.decider, isinstance(model, Pipeline)
     if decider.info.role is Role.FOREIGN or decider.steps or decider.searched or piped:
         advice = "They read raw columns, and need no Pipeline; skl2onnx exports other models."
-        other = model if stack.outer is decider else stack.outer.info.inner
+        other = model if stack.outer is decider or decider.steps else decider.model
         raise TypeError(
             f"{type(other).__name__} cannot be exported: to_onnx takes skfairdro's estimators. "
             + ("Pass its best_estimator_." if decider.searched else advice)
