@@ -98,10 +98,10 @@ def test_a_regression_criterion_is_measured_and_repaired(people):
     request = FairnessRequest(MeanPrediction(), 0.1)
     task = FairnessTask.read(request, X, pay, np.ones(len(X)), None, group)
     table = net.encoder.transform(X)
-    assert task.verdict(net.predictions(table)).gap > 0.4
+    assert task.verdict(net, table, net.predictions(table)).gap > 0.4
     net, measured = enforce(net, table, task, may_repair=True)
     means = pd.Series(net.predictions(table).predicted).groupby(group).mean()
-    assert task.verdict(measured).gap == pytest.approx(np.ptp(means))
+    assert task.verdict(net, table, measured).gap == pytest.approx(np.ptp(means))
     assert 0.05 < np.ptp(means) <= 0.1
 
 

@@ -17,7 +17,8 @@ class Batch:
 
     ``numeric`` holds the scaled numeric columns and then the missing-value indicators, ``codes``
     one of ``n_levels`` codes for each categorical column, ``missing`` which numeric cells were
-    missing, and ``rows`` the positions in the table.
+    missing, and ``rows`` the positions in the table. ``numeric`` is sparse only if that was asked
+    for.
     """
 
     numeric: Tensor

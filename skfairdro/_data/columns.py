@@ -9,9 +9,11 @@ from pandas.api import types
 from scipy import sparse
 
 from skfairdro._data.containers import column_at
+from skfairdro._utils.text import warn
 from skfairdro._utils.types import Floats, Indices
 
 _NUMBER_KINDS = {"integer", "floating", "mixed-integer-float", "decimal", "boolean", "empty"}
+_DATE_KINDS = {"date", "datetime", "datetime64", "time", "timedelta", "timedelta64", "period"}
 _NEARLY_ALL = 0.9
 
 
@@ -29,10 +31,20 @@ def is_categorical(column: Any, name: Hashable) -> bool:
         return True
     if dtype.kind in "biufcmM" or (kind := types.infer_dtype(column)) in _NUMBER_KINDS:
         return False
+    if kind in _DATE_KINDS:
+        raise _dates_refused(name)
     if dtype.name == "object" and kind != "string" and not all(map(types.is_hashable, column)):
-        return False  # reading it as numbers names the value that is neither number nor text
+        warn(f"Column {name!r} holds lists or dicts, so each of its values is read as text.")
+        return True
     _refuse_numbers_as_text(column, name)
     return True
+
+
+def _dates_refused(name: Hashable) -> ValueError:
+    return ValueError(
+        f"Column {name!r} holds dates or durations. Turn them into numbers, such as days "
+        "since a fixed date, or drop the column."
+    )
 
 
 def _refuse_numbers_as_text(column: Any, name: Hashable) -> None:
@@ -63,7 +75,12 @@ def distinct(column: Any) -> tuple[Indices, list[Any]]:
         return np.where(present, np.cumsum(present) - 1, -1)[codes], values
     if column.dtype.kind == "f":
         column = numbers(column, "")
-    codes, uniques = pd.factorize(column)
+    try:
+        codes, uniques = pd.factorize(column)
+    except TypeError:
+        codes, uniques = pd.factorize(
+            pd.Series(column).map(lambda v: v if types.is_hashable(v) else str(v))
+        )
     values = uniques.tolist()
     if set(map(type, values)) <= {str, int, float}:
         return codes, values
@@ -76,10 +93,7 @@ def numbers(column: Any, name: Hashable) -> Floats:
     if kind == "c":
         raise ValueError(f"Complex data not supported, in column {name!r}.")
     if kind in "mM":
-        raise ValueError(
-            f"Column {name!r} holds dates or durations. Turn them into numbers, such as days "
-            "since a fixed date, or drop the column."
-        )
+        raise _dates_refused(name)
     if kind in "biuf" and isinstance(column.dtype, np.dtype):
         return np.asarray(column, dtype=np.float64)
     if kind in "biuf":

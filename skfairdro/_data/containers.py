@@ -11,7 +11,7 @@ from typing import Any
 import narwhals.stable.v2 as nw
 import numpy as np
 import pandas as pd
-from narwhals.dependencies import is_into_dataframe
+from narwhals.dependencies import is_into_dataframe, is_into_series
 from scipy import sparse
 from sklearn.utils import check_array
 
@@ -23,24 +23,57 @@ def other_frame(X: Any) -> nw.DataFrame[Any] | None:
     return nw.from_native(X, eager_only=True)
 
 
-def as_table(X: Any) -> Any:
-    """``X`` as a pandas frame, a 2-d array or a CSR matrix, with at least one row and column."""
+def as_table(X: Any, min_rows: int = 1) -> Any:
+    """``X`` as a pandas frame, a 2-d array or a CSR matrix, with at least one column."""
     if (frame := other_frame(X)) is not None:
         X = pd.DataFrame({column.name: _as_pandas(column) for column in frame.iter_columns()})
     if isinstance(X, pd.DataFrame):
-        if X.empty:
+        if len(X) < min_rows or not X.shape[1]:
             raise ValueError(f"X has shape {X.shape}; it needs at least one row and one column.")
-        return X
+        return in_native_order(X)
     if isinstance(X, list | tuple):
         X = np.asarray(X, dtype=object)  # numbers stay numbers beside text
-    X = check_array(X, accept_sparse="csr", dtype=None, ensure_all_finite=False, input_name="X")
-    return sparse.csr_array(X, dtype=np.float64) if sparse.issparse(X) else X
+    X = check_array(
+        X,
+        accept_sparse="csr",
+        dtype=None,
+        ensure_all_finite=False,
+        ensure_min_samples=min_rows,
+        input_name="X",
+    )
+    return sparse.csr_array(X, dtype=np.float64) if sparse.issparse(X) else in_native_order(X)
 
 
 def _as_pandas(column: Any) -> Any:
     if column.dtype in (nw.Categorical, nw.Enum):
         return pd.Categorical(column.to_numpy())
+    if column.dtype.is_integer() and column.null_count():  # floats would merge large integers
+        return pd.arrays.IntegerArray(column.fill_null(0).to_numpy(), column.is_null().to_numpy())
     return column.to_numpy()
+
+
+def as_column(values: Any) -> Any:
+    """A series of another library as a pandas array; anything else as it is."""
+    if isinstance(values, pd.Series) or not is_into_series(values):
+        return values
+    return _as_pandas(nw.from_native(values, series_only=True))
+
+
+def in_native_order(values: Any) -> Any:
+    """An array, series or frame in this machine's byte order, as pandas and torch need."""
+    if isinstance(values, pd.DataFrame):
+        dtypes = values.dtypes.tolist()
+        swapped = [j for j, dtype in enumerate(dtypes) if _is_swapped(dtype)]
+        values = values.copy() if swapped else values
+        for j in swapped:
+            values.isetitem(j, in_native_order(values.iloc[:, j].to_numpy()))
+    elif _is_swapped(getattr(values, "dtype", None)):
+        values = values.astype(values.dtype.newbyteorder("="))
+    return values
+
+
+def _is_swapped(dtype: Any) -> bool:
+    return isinstance(dtype, np.dtype) and not dtype.isnative
 
 
 def indexable(X: Any) -> Any:
@@ -140,7 +173,9 @@ def take_rows(container: Any, rows: Any) -> Any:
         return {name: take_rows(column, rows) for name, column in container.items()}
     if hasattr(container, "to_pylist"):
         return container.take(rows)
-    return getattr(container, "iloc", container)[rows]
+    if isinstance(container, pd.DataFrame | pd.Series):
+        return in_native_order(container).iloc[rows]
+    return container[rows]
 
 
 def take_columns(X: Any, positions: list[int]) -> Any:

@@ -1,8 +1,9 @@
 """What ``fit`` learns about the columns of X, and the encoding that follows from it."""
 
 from collections.abc import Hashable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import compress
 from typing import Any
 
 import numpy as np
@@ -10,16 +11,20 @@ import pandas as pd
 import torch
 from numpy.typing import NDArray
 from scipy import sparse
+from torch import Tensor
 
 from skfairdro._data.batch import Batch
 from skfairdro._data.columns import distinct, is_categorical, number_block
 from skfairdro._data.containers import as_table, column_at, column_names
-from skfairdro._data.levels import check_unseen, find_levels
+from skfairdro._data.levels import check_new_levels, find_levels
 from skfairdro._data.names import listed_categoricals
+from skfairdro._data.screening import Seen, screen_missing
+from skfairdro._data.summary import count_missing, summarise
 from skfairdro._utils.text import warn
 from skfairdro._utils.types import Floats, Indices, Mask
 
 _CELLS_AT_ONCE = 2**21
+_WIDE = 2**14  # columns
 
 
 @dataclass(frozen=True, eq=False)
@@ -30,6 +35,9 @@ class ColumnEncoder:
     median; if the column had any at ``fit``, it also gets an indicator. Each categorical column
     owns a run of codes: one for rare and unseen levels, then one for each of its ``levels``,
     among which ``None`` stands for a missing value.
+
+    A ``compact`` encoder keeps a wide sparse table sparse: it centres nothing, and leaves out the
+    columns that were all zero.
     """
 
     names: list[Hashable]
@@ -43,6 +51,11 @@ class ColumnEncoder:
     median: Floats
     binary: Mask  # numeric columns of 0 and 1, which are treated as levels are
     flagged: Indices  # numeric columns that have an indicator
+    # A model saved in format 1 has these defaults, and so keeps its coding.
+    spread: Floats | None = None  # the median distance from the median, where there is one
+    seen: Seen | None = None
+    averages_unseen: bool = False  # training sets the code of unseen levels to an average one
+    compact: bool = False
 
     @classmethod
     def fit(
@@ -59,32 +72,61 @@ class ColumnEncoder:
         """
         X = as_table(X)
         names = column_names(X)
-        kept = [position for position in range(len(names)) if position not in withheld]
+        kept = np.delete(np.arange(len(names)), list(withheld)).tolist()
         if not kept:
             raise ValueError(
                 "sensitive_columns names every column of X; none is left to learn from."
             )
-        _warn_of_unnamed([names[j] for j in kept])
+        if isinstance(X, pd.DataFrame):
+            _warn_of_unnamed([names[j] for j in kept])
         categorical = _categorical_positions(X, names, kept, categorical_features)
         levels = [find_levels(column_at(X, j), names[j], stream) for j in categorical]
-        numeric = sorted(set(kept) - set(categorical))
-        block = number_block(X, numeric, [names[j] for j in numeric])
-        summaries = [_summarise(column, X.shape[0]) for column in _nonzero_values(block)]
-        mean, std, median, binary, has_missing = np.array(summaries).reshape(-1, 5).T.copy()
-        scaled = (binary == 0) & standardize
-        return cls(
+        numeric = np.setdiff1d(kept, categorical)
+        compact = standardize and sparse.issparse(X) and X.shape[1] > _WIDE
+        if compact and not stream and len(used := np.intersect1d(numeric, X.indices)):
+            numeric = used
+        block = number_block(X, numeric.tolist(), [names[j] for j in numeric])
+        found = summarise(block)
+        scaled = ~found.binary & standardize
+        scale = found.largest if compact else found.std
+        encoder = cls(
             names=names,
             withheld=list(withheld),
-            numeric=numeric,
+            numeric=numeric.tolist(),
             categorical=categorical,
             levels=levels,
-            center=np.where(scaled, mean, 0.0),
-            scale=np.where(scaled & (std > 0), std, 1.0),
-            std=std,
-            median=median,
-            binary=binary > 0,
-            flagged=np.flatnonzero(has_missing),
+            center=np.where(scaled & (not compact), found.mean, 0.0),
+            scale=np.where(scaled & (scale > 0), scale, 1.0),
+            std=found.std,
+            median=found.median,
+            binary=found.binary,
+            flagged=np.flatnonzero(found.missing),
+            spread=found.spread,
+            averages_unseen=standardize,
+            compact=compact,
         )
+        return encoder.having_seen(X, found.missing)
+
+    def having_seen(self, X: Any, missing: Floats | None = None) -> "ColumnEncoder":
+        """The same coding, for which the values of the table ``X`` are not unknown."""
+        if missing is None:
+            missing = count_missing(self.transform(X).values) / X.shape[0]
+        shares, rare, rare_share = [], [], []
+        for position, (_, known) in zip(self.categorical, self._codes, strict=True):
+            rows, found = distinct(column_at(X, position))
+            counts = np.bincount(rows + 1, minlength=len(found) + 1) / len(rows)
+            uncoded = [value not in known for value in found]
+            shares.append(counts[0])
+            rare.append(list(compress(found, uncoded)))
+            rare_share.append(float(counts[1:] @ uncoded))
+        return replace(self, seen=Seen(np.append(missing, shares), rare, rare_share))
+
+    @cached_property
+    def known(self) -> Seen:
+        """``seen``, or as much of it as the coding tells."""
+        missing = np.append(np.zeros(len(self.numeric)), [None in each for each in self.levels]) / 2
+        missing[self.flagged] = 0.5
+        return self.seen or Seen(missing, [[] for _ in self.levels], [0.1] * len(self.levels))
 
     @property
     def n_numeric_inputs(self) -> int:
@@ -123,8 +165,14 @@ class ColumnEncoder:
             if isinstance(X, pd.DataFrame) and set(X.columns) == set(self.names):
                 _check_names(X.columns.tolist(), self.names)
             return dict(zip(kept, kept, strict=True))
-        if X.shape[1] == len(kept):
-            return {position: index for index, position in enumerate(kept)}
+        if X.shape[1] == len(self.names) - len(self.withheld):
+            return dict(
+                zip(
+                    kept,
+                    np.subtract(kept, np.searchsorted(sorted(self.withheld), kept)).tolist(),
+                    strict=True,
+                )
+            )
         raise ValueError(
             f"X has {X.shape[1]} features, but the model is expecting {len(self.names)} features "
             "as input."
@@ -141,20 +189,34 @@ class ColumnEncoder:
                     "withhold it, or pass it as sensitive_features."
                 )
 
-    def transform(self, X: Any) -> "EncodedTable":
-        """Read ``X`` into numbers and codes."""
+    def transform(self, X: Any, handle_unknown: str = "ignore") -> "EncodedTable":
+        """Read ``X`` into numbers and codes, and act on values that the fit did not see."""
         X = as_table(X)
-        where = self.locate(X)
+        where, read = self.locate(X), self.numeric + self.categorical
         values = number_block(
             X, [where[j] for j in self.numeric], [self.names[j] for j in self.numeric]
         )
         codes = np.empty((X.shape[0], len(self.categorical)), dtype=np.int32)
+        missing = np.zeros(len(self.categorical), dtype=np.intp)
         for index, position in enumerate(self.categorical):
             rows, found = distinct(column_at(X, where[position]))
             other, known = self._codes[index]
-            if unseen := [value for value in found if value not in known]:
-                check_unseen(unseen, len(found), self.levels[index], self.names[position])
+            if any(value not in known for value in found):
+                rare = self.known.rare[index], self.known.rare_share[index]
+                check_new_levels(
+                    self.names[position], rows, found, self.levels[index], *rare, handle_unknown
+                )
             codes[:, index] = np.array([known.get(v, other) for v in [*found, None]])[rows]
+            missing[index] = np.count_nonzero(rows < 0)
+        if handle_unknown != "ignore":
+            counts = np.append(count_missing(values), missing)
+            screen_missing(
+                counts,
+                len(codes),
+                self.known.missing,
+                lambda j: self.names[read[j]],
+                handle_unknown,
+            )
         return EncodedTable(self, values, codes)
 
 
@@ -176,11 +238,18 @@ class EncodedTable:
         return EncodedTable(self.encoder, self.values[rows], self.codes[rows])
 
     def batch(
-        self, rows: Any = slice(None), dtype: torch.dtype = torch.float64, device: Any = "cpu"
+        self,
+        rows: Any = slice(None),
+        dtype: torch.dtype = torch.float64,
+        device: Any = "cpu",
+        keep_sparse: bool = False,
     ) -> Batch:
-        """The given rows (positions or a slice) as tensors."""
+        """Some rows (positions or a slice) as tensors, which ``keep_sparse`` may leave sparse."""
         encoder = self.encoder
         rows = np.arange(*rows.indices(len(self))) if isinstance(rows, slice) else np.asarray(rows)
+        codes = torch.from_numpy(self.codes.take(rows, axis=0)).to(device, torch.int64)
+        if keep_sparse and self.stays_sparse:
+            return Batch(self._sparse(rows).to(device, dtype), codes, encoder.n_levels, rows)
         dense = not sparse.issparse(self.values)
         values = self.values.take(rows, axis=0) if dense else self.values[rows].toarray()
         missing = np.isnan(values)
@@ -193,20 +262,47 @@ class EncodedTable:
             values = np.hstack([values, missing[:, encoder.flagged]])
         return Batch(
             numeric=torch.from_numpy(values).to(device, dtype),
-            codes=torch.from_numpy(self.codes.take(rows, axis=0)).to(device, torch.int64),
+            codes=codes,
             n_levels=encoder.n_levels,
             rows=rows,
             missing=torch.from_numpy(missing).to(device) if any_missing else None,
         )
+
+    @property
+    def stays_sparse(self) -> bool:
+        return self.encoder.compact and sparse.issparse(self.values)
+
+    def _sparse(self, rows: Indices) -> Tensor:
+        encoder, cells = self.encoder, self.values[rows].tocoo()
+        (row, column), missing = cells.coords, np.isnan(cells.data)
+        values = np.where(missing, encoder.median[column], cells.data) / encoder.scale[column]
+        flags = missing & np.isin(column, encoder.flagged)
+        flag_columns = len(encoder.numeric) + encoder.flagged.searchsorted(column[flags])
+        places = np.array([np.append(row, row[flags]), np.append(column, flag_columns)])
+        shape = len(rows), encoder.n_numeric_inputs
+        return torch.sparse_coo_tensor(
+            torch.from_numpy(places),
+            torch.from_numpy(np.append(values, np.ones(flags.sum()))),
+            shape,
+            check_invariants=False,
+        )
+
+    def checksums(self) -> Floats:
+        """A number for each row that another row is unlikely to share."""
+        values = self.values.copy() if sparse.issparse(self.values) else np.nan_to_num(self.values)
+        if sparse.issparse(values):
+            values.data = np.nan_to_num(values.data)
+        mixed = values @ (np.sin(1.0 + np.arange(values.shape[1])) / self.encoder.scale)
+        return np.sin(mixed + self.codes @ np.cos(np.arange(self.codes.shape[1])))
 
     def rows_at_once(self, most: int) -> int:
         """How many rows, up to ``most``, may be dense at one time."""
         width = self.encoder.n_numeric_inputs + self.codes.shape[1]
         return max(1, min(most, _CELLS_AT_ONCE // width))
 
-    def chunks(self, most: int = 2048) -> Iterator[slice]:
+    def chunks(self, most: int = 2048, keep_sparse: bool = False) -> Iterator[slice]:
         """Slices that cover the table in pieces of bounded memory."""
-        size = self.rows_at_once(most)
+        size = most if keep_sparse and self.stays_sparse else self.rows_at_once(most)
         return (slice(start, start + size) for start in range(0, len(self), size))
 
 
@@ -240,31 +336,3 @@ def _check_names(found: list[Hashable], expected: list[Hashable]) -> None:
             f"Expected {expected[:20]}, got {found[:20]}."
         )
     raise ValueError(message)
-
-
-def _nonzero_values(block: Any) -> Iterator[Floats]:
-    """The non-zero values of each column, which is all that sparse and dense tables share."""
-    columns = block.T
-    if sparse.issparse(block):
-        by_column = block.tocsc()
-        by_column.sum_duplicates()
-        columns = np.split(by_column.data, by_column.indptr[1:-1])[: block.shape[1]]
-    return (column[column != 0] for column in columns)
-
-
-def _summarise(nonzero: Floats, n_rows: int) -> tuple[float, ...]:
-    """Mean, standard deviation, median, whether all is 0 or 1, and whether any is missing."""
-    n_zeros = n_rows - len(nonzero)
-    present = nonzero[~np.isnan(nonzero)]
-    has_missing = len(present) < len(nonzero)
-    if not len(present):
-        return 0, 0, 0, False, has_missing
-    if not n_zeros and (present == present[0]).all():
-        return present[0], 0, present[0], False, has_missing
-    count = len(present) + n_zeros
-    size = np.abs(present).max()  # squares of very large or small values would leave float64
-    unit = present / size
-    mean = unit.sum() / count
-    std = np.sqrt((np.square(unit - mean).sum() + n_zeros * mean**2) / count)
-    median = 0.0 if n_zeros > count / 2 else np.median(np.append(present, np.zeros(n_zeros)))
-    return mean * size, std * size, float(median), bool((present == 1).all()), has_missing

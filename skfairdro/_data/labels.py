@@ -11,6 +11,7 @@ from sklearn.utils import column_or_1d
 from sklearn.utils.multiclass import check_classification_targets
 
 from skfairdro._data.columns import distinct
+from skfairdro._data.containers import as_column, in_native_order
 from skfairdro._utils import limits
 from skfairdro._utils.text import SLIPS, column_subject, count_of_rows, twins, warn
 from skfairdro._utils.types import Floats, Indices
@@ -19,10 +20,11 @@ from skfairdro._utils.types import Floats, Indices
 def read_labels(y: Any, name: str = "y", warn_of_shape: bool = False) -> NDArray[Any]:
     """``y`` as a 1-d array of the labels' own type, with none missing."""
     subject = column_subject(y, name)
-    typed = isinstance(y, pd.Series | list | tuple) and not isinstance(
-        getattr(y, "dtype", None), np.dtype
-    )
-    labels = np.asarray(y, dtype=object if typed else None)
+    y = as_column(y)
+    typed = isinstance(
+        y, pd.Series | pd.api.extensions.ExtensionArray | list | tuple
+    ) and not isinstance(getattr(y, "dtype", None), np.dtype)
+    labels = in_native_order(np.asarray(y, dtype=object if typed else None))
     if labels.ndim != 1 and labels.shape[1:] != (1,):
         raise ValueError(
             f"{subject} has shape {labels.shape}; y should be a 1d array, with one label for "

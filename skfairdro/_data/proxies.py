@@ -6,6 +6,7 @@ import numpy as np
 import pandas as pd
 from scipy import sparse
 
+from skfairdro._data.columns import distinct, holds_numbers
 from skfairdro._data.containers import column_names, take_columns, take_rows
 from skfairdro._data.groups.membership import Groups
 from skfairdro._utils.types import Indices, Mask
@@ -14,20 +15,24 @@ _FIRST_LOOK = 200
 _ROWS_A_VALUE = 4  # with fewer, any column could pass by chance
 
 
-def repeating_columns(table: Any, groups: Groups) -> dict[str, list[int]]:
+def repeating_columns(
+    table: Any, groups: Groups, by_name: bool = True, defining: bool = False
+) -> dict[str, list[int]]:
     """For each sensitive column, the positions of the columns of ``table`` that repeat it.
 
-    Such a column has its name, or varies but never among rows with the same value of it, as a
-    copy in another coding and its one-hot columns do.
+    Such a column varies, but never among rows with the same sensitive value, as a copy in another
+    coding and its one-hot columns do. ``by_name`` adds a column of the same name, and ``defining``
+    one from which the sensitive value follows, as "62 or over" does from age.
     """
     known, names, found = np.flatnonzero(groups.atoms >= 0), column_names(table), {}
     for name, by_atom in zip(groups.names, groups.atom_codes.T, strict=True):
-        repeats = _determined(table, known, by_atom[groups.atoms[known]])
-        found[name] = sorted({*repeats, *(j for j, other in enumerate(names) if other == name)})
+        repeats = _determined(table, known, by_atom[groups.atoms[known]], defining)
+        named = [j for j, other in enumerate(names if by_name else ()) if other == name]
+        found[name] = sorted({*repeats, *named})
     return found
 
 
-def _determined(table: Any, rows: Indices, codes: Indices) -> list[int]:
+def _determined(table: Any, rows: Indices, codes: Indices, defining: bool) -> list[int]:
     """The columns that vary in ``rows``, but never among those with the same code."""
     _, examples = np.unique(codes, return_index=True)
     if not 2 <= len(examples) <= len(rows) / _ROWS_A_VALUE:
@@ -37,22 +42,37 @@ def _determined(table: Any, rows: Indices, codes: Indices) -> list[int]:
     suspects = np.arange(table.shape[1])
     if sparse.issparse(table):  # such a column is not zero in some example
         suspects = np.unique(table[rows[examples]].indices)
-    suspects = suspects[_follow(take_columns(sample, suspects.tolist()), codes[few])].tolist()
-    return [j for j in suspects if _follow(take_rows(take_columns(table, [j]), rows), codes)[0]]
+    sample, found = take_columns(sample, suspects.tolist()), []
+    for test in (_follow, _define)[: 1 + defining]:
+        for j in suspects[test(sample, codes[few], True)].tolist():
+            found += [j] * bool(test(take_rows(take_columns(table, [j]), rows), codes, False)[0])
+    return found
 
 
-def _follow(columns: Any, codes: Indices) -> Mask:
+def _define(columns: Any, codes: Indices, first_look: bool) -> Mask:
+    """Which columns give the code, by a few cuts of a number or by levels that many rows share."""
+    result = []
+    for _, column in pd.DataFrame(columns).items():
+        values, levels = distinct(column)
+        example = np.zeros(len(levels) + 1, dtype=np.intp)
+        example[values] = codes
+        known = values >= 0
+        gives = (example[values] == codes)[known].all() and len(np.unique(codes[known])) > 1
+        if gives and holds_numbers(column) and len(levels) * _ROWS_A_VALUE > len(codes):
+            in_order = example[np.argsort(levels)]
+            gives = np.count_nonzero(np.diff(in_order)) <= len(np.unique(codes))
+        elif gives:
+            gives = first_look or len(levels) * _ROWS_A_VALUE <= len(codes)
+        result.append(gives)
+    return np.array(result, dtype=bool)
+
+
+def _follow(columns: Any, codes: Indices, first_look: bool) -> Mask:
+    """Which columns the code gives."""
     if isinstance(columns, pd.DataFrame) or columns.dtype.kind not in "biuf":
         parts = pd.DataFrame(columns).items()
-        columns = np.column_stack([_numbered(column) for _, column in parts])
+        columns = np.column_stack([distinct(column)[0] for _, column in parts])
     columns = np.nan_to_num(columns, nan=np.inf)
     example = np.zeros(codes.max() + 1, dtype=np.intp)
     example[codes] = np.arange(len(codes))
     return (columns == columns[example[codes]]).all(axis=0) & (columns != columns[0]).any(axis=0)
-
-
-def _numbered(column: pd.Series) -> Indices:
-    try:
-        return pd.factorize(column)[0]
-    except TypeError:  # lists or dicts, which only another library's model can read
-        return pd.factorize(column.astype(str))[0]

@@ -17,18 +17,22 @@ from numpy.typing import NDArray
 from sklearn.utils.validation import check_is_fitted, validate_data
 from torch import nn
 
-from skfairdro._data.containers import as_table, check_aligned
+from skfairdro._data.containers import as_table, check_aligned, take_rows
 from skfairdro._data.encoder import ColumnEncoder, EncodedTable
+from skfairdro._data.screening import HANDLE_UNKNOWN
 from skfairdro._estimator.saving import dump_state, load_state
 from skfairdro._models.info import DescribedModel, ModelInfo, Role, describe
 from skfairdro._models.modules import adopt_module, check_unchanged, resolve_device
 from skfairdro._models.net import FittedNet
 from skfairdro._models.packing import pack
 from skfairdro._models.predictions import Predictions
+from skfairdro._models.probe import warn_of_probabilities
 from skfairdro._models.threads import threads_for
 from skfairdro._models.verdict import FairnessResult
 from skfairdro._training.checkpoint import (
     Checkpoint,
+    behaviour,
+    callback_identity,
     method_states,
     optimizer_state,
     restore_methods,
@@ -82,6 +86,7 @@ class NetEstimator(DescribedModel):
     hidden_layer_sizes: Any = (64, 32)
     module: Any = "mlp"
     categorical_features: Any = "from_dtype"
+    handle_unknown: str = "warn"
     max_epochs: int | str = "auto"
     batch_size: int | str = "auto"
     learning_rate: float | str = "auto"
@@ -102,6 +107,7 @@ class NetEstimator(DescribedModel):
     _rules: ClassVar[dict[str, Rule]] = {
         "hidden_layer_sizes": sequence(integer(1)) | integer(1),
         "module": _ARCHITECTURE | instance(nn.Module, "an instance of torch.nn.Module"),
+        "handle_unknown": HANDLE_UNKNOWN,
         "max_epochs": options("auto") | integer(0),
         "batch_size": options("auto") | integer(1),
         "learning_rate": options("auto") | POSITIVE,
@@ -121,11 +127,15 @@ class NetEstimator(DescribedModel):
         tags = super().__sklearn_tags__()
         tags.input_tags.allow_nan = True
         tags.input_tags.sparse = True
+        tags.input_tags.categorical = tags.input_tags.string = True
         return tags
 
     def __skfairdro_info__(self) -> ModelInfo:
         net = self._net
-        return ModelInfo(Role.NET, net, net.encoder if net else None, result=self._fairness)
+        encoder = net.encoder if net else None
+        return ModelInfo(
+            Role.NET, net, encoder, result=self._fairness, handle_unknown=self.handle_unknown
+        )
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "module_" and self._net is not None:
@@ -142,7 +152,12 @@ class NetEstimator(DescribedModel):
         check_parameters(inherited(type(self), "_rules"), vars(self))
 
     def _fit(
-        self, X: Any, y: Any, sample_weight: Any, sensitive_features: Any, extras: TrainingExtras
+        self,
+        X: Any,
+        y: Any,
+        extras: TrainingExtras,
+        sample_weight: Any = None,
+        sensitive_features: Any = None,
     ) -> FairnessResult:
         """Fit with a wrapper's ``extras``. Returns the verdict on that wrapper's predictions."""
         raise NotImplementedError
@@ -192,7 +207,12 @@ class NetEstimator(DescribedModel):
         return len(vars(self).get("history_", ()))
 
     def _start(
-        self, X: Any, extras: TrainingExtras, withheld: Sequence[int] = (), stream: bool = False
+        self,
+        X: Any,
+        weight: Floats,
+        extras: TrainingExtras,
+        withheld: Sequence[int] = (),
+        stream: bool = False,
     ) -> tuple[FittedNet, EncodedTable]:
         """The net to train, which is new unless this fit resumes another; and ``X`` for it."""
         device = resolve_device(self.device)
@@ -200,10 +220,15 @@ class NetEstimator(DescribedModel):
         built_in = isinstance(self.module, str)
         if (net := self._net) is not None:
             check_unchanged(net.module, self.module, sizes)
-            encoder, table = net.encoder, self._encode(X, net.encoder)
+            screening = "warn" if self.handle_unknown == "error" else self.handle_unknown
+            encoder, table = net.encoder, self._encode(X, net.encoder, screening)
             encoder.check_withheld(X, withheld)
         else:
-            encoder = ColumnEncoder.fit(X, self.categorical_features, built_in, withheld, stream)
+            counted = X if weight.all() else take_rows(X, np.flatnonzero(weight))
+            encoder = ColumnEncoder.fit(
+                counted, self.categorical_features, built_in, withheld, stream
+            )
+            encoder = encoder if weight.all() else encoder.having_seen(X)
             table = encoder.transform(X)
         if built_in and not self._epochs_done:
             table = replace(table, encoder=extras.rescale(encoder))
@@ -219,7 +244,9 @@ class NetEstimator(DescribedModel):
             module.to(device, torch.float64).eval()
         else:
             module = adopt_module(self.module, table, n_classes, device, self.seed_)
-        return FittedNet(table.encoder, module, classes, self.seed_), table
+        started = FittedNet(table.encoder, module, classes, self.seed_)
+        started.architecture.warn_of_scale(table, resumed=net is not None)
+        return started, table
 
     def _train(
         self,
@@ -248,7 +275,7 @@ class NetEstimator(DescribedModel):
             self.history_ = pd.DataFrame({"epoch": [], "train_loss": []})
         self.n_iter_ = 0
         if not schedule.n_epochs or not any(p.requires_grad for p in net.module.parameters()):
-            return
+            return warn_of_probabilities(net, table)
         restore_methods(methods, carried.get("methods", {}))
         checkpoint = None if stream else self._checkpoint(net, table, y, weight, methods)
         with training_precision(net), threads_for(net.module):
@@ -273,8 +300,15 @@ class NetEstimator(DescribedModel):
             "steps": carried.get("steps", 0) + training.step,
             "rows": n_rows,
         }
+        if net.encoder.averages_unseen:
+            counts = np.bincount(
+                table.codes.ravel(), weight.repeat(table.codes.shape[1]), net.encoder.n_levels
+            )
+            self._carried["levels"] = counts + carried.get("levels", 0)
+            net.architecture.average_unseen(self._carried["levels"])
         if stream:
             self._carried["optimizer"] = optimizer_state(training.optimizer)
+        warn_of_probabilities(net, table)
         self.n_iter_ = len(epochs)
         epochs["epoch"] += len(self.history_)
         earlier = [self.history_] if len(self.history_) else []
@@ -296,15 +330,22 @@ class NetEstimator(DescribedModel):
         settings = {k: v for k, v in self.get_params(deep=False).items() if k not in ignored}
         identity = [settings, dict(net.module.state_dict()), table.values, table.codes, y, weight]
         identity += [[type(method).__name__, vars(method)] for method in methods]
+        identity += [behaviour(net, table), callback_identity(self.callbacks)]
         return Checkpoint(Path(self.checkpoint), joblib.hash(pack(identity)))
 
-    def _encode(self, X: Any, encoder: ColumnEncoder) -> EncodedTable:
+    @property
+    def _screening(self) -> str:
+        """What to do with values that the fit did not see. It may be set after the fit."""
+        check_parameters({"handle_unknown": HANDLE_UNKNOWN}, vars(self))
+        return self.handle_unknown
+
+    def _encode(self, X: Any, encoder: ColumnEncoder, screening: str | None = None) -> EncodedTable:
         """Check new rows against the columns seen at fit, and encode them."""
         X = as_table(X)
         by_name = isinstance(X, pd.DataFrame) and "feature_names_in_" in vars(self)
         if not by_name and (not encoder.withheld or X.shape[1] == self.n_features_in_):
             validate_data(self, X, reset=False, skip_check_array=True)
-        return encoder.transform(X)
+        return encoder.transform(X, screening or self._screening)
 
     def _predictions(self, X: Any) -> Predictions:
         """The net's answers. It is read once, as another thread may publish a new one."""

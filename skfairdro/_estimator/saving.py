@@ -3,12 +3,15 @@
 from dataclasses import fields, replace
 from typing import Any
 
+import numpy as np
+
 from skfairdro._models.info import describe
 from skfairdro._models.net import FittedNet
 from skfairdro._models.packing import pack, unpack
 from skfairdro._models.verdict import FairnessRequest, FairnessResult
+from skfairdro._utils.text import warn
 from skfairdro._utils.validation import defaults
-from skfairdro.metrics._criteria import CRITERIA
+from skfairdro.metrics._criteria import CRITERIA, RateCriterion, resolve_criteria
 
 FORMAT_VERSION = 2
 
@@ -43,7 +46,7 @@ def load_state(kind: type, state: Attributes) -> Attributes:
 def _from_format_1(saved: Attributes) -> None:
     """Format 1 held the net and the verdict as loose attributes, and copies in every wrapper."""
     encoder, module, cut = (saved.pop(name, None) for name in ("encoder_", "module_", "_cut"))
-    names = [part.name for part in fields(FairnessResult)[1:]]
+    names = [part.name for part in fields(FairnessResult)[1:8]]
     verdict = {name: saved.pop(f"{name}_") for name in names if f"{name}_" in saved}
     for derived in ("feature_scale_", "fixed_features_"):
         saved.pop(derived, None)
@@ -56,7 +59,11 @@ def _from_format_1(saved: Attributes) -> None:
         )
         if verdict:
             request = inner.result.request if inner.result else _request_at_fit(saved)
-            saved["_fairness"] = FairnessResult(request, **verdict)
+            result = FairnessResult(request, **verdict, fingerprint=saved["_net"].fingerprint())
+            untrained = not saved["_net"].architecture.built_in and not len(saved["history_"])
+            saved["_fairness"] = _corrected(
+                replace(result, pretrained=untrained), saved["classes_"]
+            )
 
 
 def _request_at_fit(saved: Attributes) -> FairnessRequest:
@@ -68,6 +75,30 @@ def _request_at_fit(saved: Attributes) -> FairnessRequest:
     if names != [getattr(each, "name", each) for each in listed]:
         constraint = names if names and set(names) <= set(CRITERIA) else None
     return replace(request, constraint=constraint, bound=bounds, confidence=confidence)
+
+
+def _corrected(result: FairnessResult, classes: Any) -> FairnessResult:
+    """Withdraw the gaps that format 1 measured wrongly, and the claim that rested on them."""
+    constraint = result.request.constraint
+    criteria = [] if constraint is None else resolve_criteria(constraint)
+    wrong = np.zeros(max(len(criteria), 1), dtype=bool)
+    for index, criterion in enumerate(criteria):
+        rates = criterion.rates if isinstance(criterion, RateCriterion) else ()
+        if len(classes) > 2:
+            wrong[index] = bool(rates) and all(rate.counts_errors for rate in rates)
+        elif len(rates) > 1:  # one of them may have had no two groups to compare
+            wrong[index] = result.groups["counted"].sum() < 2
+    if not wrong.any():
+        return result
+    warn(
+        f"This model's gap in {criteria[wrong.argmax()].name} was saved by a release that did not "
+        "measure all of it, so gap_ is now NaN and feasible_ False. Its predictions are unchanged. "
+        "Call enforce_bound, or fit again, for a new verdict."
+    )
+    gap, upper = (np.where(wrong, np.nan, value) for value in (result.gap, result.gap_upper_bound))
+    if not np.ndim(result.gap):
+        gap, upper = gap.item(), upper.item()
+    return replace(result, gap=gap, gap_upper_bound=upper, feasible=False)
 
 
 _MIGRATIONS = [_from_format_1]

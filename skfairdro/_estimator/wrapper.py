@@ -11,17 +11,21 @@ from numpy.typing import NDArray
 from sklearn.base import clone
 from sklearn.frozen import FrozenEstimator
 from sklearn.utils import get_tags
+from sklearn.utils.metadata_routing import MetadataRouter, MethodMapping
 from sklearn.utils.validation import check_is_fitted
 
 from skfairdro._data.containers import check_aligned
 from skfairdro._data.encoder import ColumnEncoder, EncodedTable
 from skfairdro._data.movement import Movement
+from skfairdro._data.summary import warn_of_outliers
 from skfairdro._estimator.base import NetEstimator
-from skfairdro._estimator.routing import fit_keywords
+from skfairdro._estimator.routing import route
 from skfairdro._estimator.small_tables import repeat_weighted, sort_small
 from skfairdro._models.info import ModelInfo, Role, describe
 from skfairdro._models.net import FittedNet
 from skfairdro._models.paths import type_columns
+from skfairdro._models.probe import check_module
+from skfairdro._models.stack import ModelStack
 from skfairdro._models.verdict import FairnessResult
 from skfairdro._training.extras import TrainingExtras
 from skfairdro._utils.types import Estimator, Floats, Model
@@ -73,13 +77,37 @@ class Wrapper(NetEstimator):
         tags = super().__sklearn_tags__()
         if hasattr(self.estimator, "__sklearn_tags__"):
             inner = get_tags(self.estimator).input_tags
-            tags.input_tags.allow_nan, tags.input_tags.sparse = inner.allow_nan, inner.sparse
+            for name in ("allow_nan", "sparse", "categorical", "string"):
+                setattr(tags.input_tags, name, getattr(inner, name))
         return tags
+
+    def get_metadata_routing(self) -> MetadataRouter:
+        """This estimator's own requests, and those of ``estimator`` for its ``fit``.
+
+        Returns
+        -------
+        sklearn.utils.metadata_routing.MetadataRouter
+        """
+        router = MetadataRouter(owner=type(self).__name__).add_self_request(self)
+        if self._wrapped in (Wrapped.OUR_NET, Wrapped.FOREIGN):
+            mapping = MethodMapping().add(caller="fit", callee="fit")
+            router.add(estimator=self.estimator, method_mapping=mapping)
+        return router
+
+    @property
+    def _screening(self) -> str:
+        return (
+            describe(self).handle_unknown if super()._screening == "warn" else self.handle_unknown
+        )
 
     def __skfairdro_info__(self) -> ModelInfo:
         info = super().__skfairdro_info__()
         encoder = info.encoder or self._encoder
-        return replace(info, encoder=encoder, inner=vars(self).get("estimator_"))
+        inner, screening = vars(self).get("estimator_"), self.handle_unknown
+        if screening == "warn" and inner is not None:  # the default follows an estimator of ours
+            ours = [n.info for n in ModelStack.of(inner) if n.info.net and not n.steps]
+            screening = ours[0].handle_unknown if ours else screening
+        return replace(info, encoder=encoder, inner=inner, handle_unknown=screening)
 
     @property
     def _wrapped(self) -> Wrapped:
@@ -110,16 +138,19 @@ class Wrapper(NetEstimator):
         raise NotImplementedError
 
     def _fit_wrapped(
-        self, X: Any, y: Any, sample_weight: Any, sensitive_features: Any
+        self, X: Any, y: Any, metadata: Mapping[str, Any]
     ) -> tuple[NDArray[Any], Floats]:
         """Fit or take over whatever is wrapped. Returns the encoded targets and their weights."""
         self._refuse_idle_options()
+        others = [name for name in metadata if name not in ("sample_weight", "sensitive_features")]
+        if others and self._wrapped in (Wrapped.NOTHING, Wrapped.FROZEN):
+            raise TypeError(f"fit got {others}, and there is no estimator to fit with them.")
         if self._wrapped is Wrapped.FROZEN:
             check_is_fitted(self._frozen)
             if hasattr(self.estimator, "classes_"):  # the rows at hand need not show them all
                 self.classes_ = np.asarray(self.estimator.classes_)
-        table, target, weight = self._read(X, y, sample_weight)
-        check_aligned(X=table, sensitive_features=sensitive_features)
+        table, target, weight = self._read(X, y, metadata["sample_weight"])
+        check_aligned(X=table, sensitive_features=metadata.get("sensitive_features"))
         match self._wrapped:
             case Wrapped.NOTHING:
                 self._fit_own_net(*repeat_weighted(table, target, weight))
@@ -129,20 +160,27 @@ class Wrapper(NetEstimator):
                     parameters = inner.get_params(deep=False) | {"warm_start": True}
                     inner = copy.deepcopy(self.estimator_).set_params(**parameters)
                 # The one call by which an estimator of this package trains another.
-                result = inner._fit(X, y, sample_weight, sensitive_features, extras)  # noqa: SLF001
+                result = inner._fit(X, y, extras, **route(self.estimator, metadata))  # noqa: SLF001
                 self.estimator_, self.history_, self.n_iter_ = inner, inner.history_, inner.n_iter_
                 self._adopt(describe(inner).net, result)
             case Wrapped.FROZEN:
                 self.estimator_ = self.estimator
                 self._use_frozen(X)
             case Wrapped.FOREIGN:
-                self.estimator_ = self._fit_foreign(X, y, sample_weight, sensitive_features)
+                self.estimator_ = self._fit_foreign(X, y, metadata)
                 self._encoder = type_columns(self.estimator_, X, self.categorical_features)
+        encoder = self.encoder_
+        if isinstance(self.feature_scale, str):
+            names, use = [encoder.names[j] for j in encoder.numeric], "feature_scale='std' takes"
+            warn_of_outliers(
+                names, encoder.std, encoder.spread, use, "give feature_scale as a dict"
+            )
         return target, weight
 
     def _fit_own_net(self, X: Any, target: NDArray[Any], weight: Floats) -> None:
         extras = self._extras(len(target))
-        net, table = self._start(X, extras)
+        net, table = self._start(X, weight, extras)
+        check_module(net, table)
         self._train_own_net(net, *sort_small(table, target, weight), extras)
         self._net = net
 
@@ -157,10 +195,10 @@ class Wrapper(NetEstimator):
     def _use_frozen(self, X: Any) -> None:
         self._encoder = type_columns(self.estimator, X, self.categorical_features)
 
-    def _fit_foreign(self, X: Any, y: Any, sample_weight: Any, groups: Any) -> Estimator:
+    def _fit_foreign(self, X: Any, y: Any, metadata: Mapping[str, Any]) -> Estimator:
         estimator = self._clone_estimator()
         # It may work in place.
-        estimator.fit(copy.deepcopy(X), y, **fit_keywords(estimator, sample_weight, groups))
+        estimator.fit(copy.deepcopy(X), y, **route(estimator, metadata))
         return estimator
 
     def _clone_estimator(self) -> Any:

@@ -1,6 +1,7 @@
 """A model's own answers, asked for through its public methods."""
 
 import copy
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,10 +10,13 @@ import pandas as pd
 import skorch
 import torch
 from numpy.typing import NDArray
+from scipy.special import softmax
 from torch import nn
 
+from skfairdro._data.screening import unscreened
 from skfairdro._models.forward import tensor_options
 from skfairdro._models.predictions import decide
+from skfairdro._models.probe import require_row_wise
 from skfairdro._utils.types import Floats, Indices
 
 
@@ -64,18 +68,23 @@ class BlackBox:
             return labels.astype(np.intp)  # skorch predicts positions
         return pd.Index(self.model.classes_).get_indexer(labels)
 
-    def check_repeatable(self, X: Any) -> None:
-        """Refuse a model that answers at random: an attack would keep its unlucky draws."""
-        same = np.allclose(self.scores(X), self.scores(X), rtol=1e-4, atol=1e-6, equal_nan=True)
-        if not same or not (self.regression or (self.predictions(X) == self.predictions(X)).all()):
-            raise ValueError(
-                "estimator gives the same row different predictions, so no shift can be shown to "
-                "change them. Pass a model whose predict is not random."
-            )
+    def check_row_wise(self, rows_at: Callable[[Indices], Any], n_rows: int) -> None:
+        """Refuse a model that is not a function of one row: an attack would keep its luck."""
+
+        def answer(rows: Indices) -> Floats:
+            scores = self.scores(rows_at(rows))
+            if self.regression:
+                return scores
+            return np.column_stack([self.predictions(rows_at(rows)), softmax(scores, axis=1)])
+
+        require_row_wise(answer, n_rows, "estimator")
 
     def _call(self, method: str, X: Any) -> NDArray[Any]:
         if method != "forward":
-            return np.asarray(getattr(self.model, method)(copy.deepcopy(X)))  # it may work in place
+            with unscreened():
+                return np.asarray(
+                    getattr(self.model, method)(copy.deepcopy(X))
+                )  # it may work in place
         module = self.model
         if any(part.training for part in module.modules()):
             module = copy.deepcopy(module).eval()

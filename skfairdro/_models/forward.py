@@ -29,11 +29,14 @@ def evaluate(module: nn.Module, table: EncodedTable) -> Iterator[tuple[int, Tens
     always gets blocks of one size, padded by repeating the last row.
     """
     options, architecture = tensor_options(module), architecture_of(module)
+    keep_sparse = architecture.reads_sparse
     padded = options["dtype"] != torch.float64
-    for chunk in table.chunks(_BLOCK if padded else 2048):
+    for chunk in table.chunks(_BLOCK if padded else 2048, keep_sparse):
         rows = np.arange(chunk.start, chunk.stop if padded else min(chunk.stop, len(table)))
         with torch.no_grad():
-            logits = architecture.forward(table.batch(rows.clip(max=len(table) - 1), **options))
+            logits = architecture.forward(
+                table.batch(rows.clip(max=len(table) - 1), keep_sparse=keep_sparse, **options)
+            )
         yield min(chunk.stop, len(table)) - chunk.start, logits
 
 

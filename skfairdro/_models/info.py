@@ -49,6 +49,7 @@ class ModelInfo:
     request: FairnessRequest | None = None
     result: FairnessResult | None = None
     smoothing: Smoothing | None = None
+    handle_unknown: str = "ignore"
 
 
 class DescribedModel(BaseEstimator):

@@ -1,11 +1,13 @@
 """A fitted net, as one value."""
 
 import copy
+import hashlib
 from dataclasses import dataclass, replace
 from typing import Any
 
+import numpy as np
 from numpy.typing import NDArray
-from torch import nn
+from torch import Tensor, nn
 
 from skfairdro._data.encoder import ColumnEncoder, EncodedTable
 from skfairdro._models.forward import predict_logits
@@ -45,6 +47,14 @@ class FittedNet:
     def predictions(self, table: EncodedTable) -> Predictions:
         """The one way from rows to decisions, for ``predict`` and for every reported gap."""
         return Predictions(predict_logits(self.module, table), self.cut, self.classes is None)
+
+    def fingerprint(self) -> str:
+        """A digest of the weights and the cut, by which a change from outside is noticed."""
+        digest = hashlib.sha256(np.float64(self.cut).tobytes())
+        for tensor in self.module.state_dict().values():
+            if isinstance(tensor, Tensor) and not nn.parameter.is_lazy(tensor):
+                digest.update(tensor.cpu().double().numpy().tobytes())
+        return digest.hexdigest()
 
     def copy(self) -> "FittedNet":
         """The same net, with a module of its own that the caller may change."""

@@ -14,7 +14,7 @@ from sklearn.frozen import FrozenEstimator
 from sklearn.impute import SimpleImputer
 from sklearn.pipeline import Pipeline
 
-from skfairdro._data.columns import holds_numbers
+from skfairdro._data.columns import distinct, holds_numbers
 from skfairdro._data.containers import (
     as_table,
     column_at,
@@ -155,16 +155,9 @@ def type_columns(model: Model, X: Any, categorical_features: Any = "from_dtype")
     if isinstance(table, pd.DataFrame) or table.dtype.kind not in "biuf":
         fixed |= {j for j in range(len(names)) if not holds_numbers(column_at(table, j))}
     # Identifiers, dates and free text are the model's business: they are not even read.
-    unread = [j for j in sorted(fixed) if not _has_few_levels(column_at(table, j))]
+    unread = [j for j in sorted(fixed) if len(distinct(column_at(table, j))[1]) > _MANY_LEVELS]
     mask = [j in fixed for j in range(len(names))]
     return ColumnEncoder.fit(table, mask, standardize=False, withheld=unread[: len(names) - 1])
-
-
-def _has_few_levels(column: Any) -> bool:
-    try:
-        return len(pd.unique(column)) <= _MANY_LEVELS
-    except TypeError:  # lists or dicts
-        return False
 
 
 def _members(model: Model) -> list[Model]:

@@ -91,7 +91,7 @@ def _open(nested: NestedModel, fitted: bool) -> Iterator[NestedModel]:
     if isinstance(model, Pipeline):
         *before, (name, inner) = model.steps
         steps = [step for _, step in before if step not in (None, "passthrough")]
-        samplers = [step for step in steps if hasattr(step, "fit_resample")]
+        samplers = [step for step in steps if is_sampler(step)]
         steps = [step for step in steps if step not in samplers]
         nested = replace(
             nested, steps=(*nested.steps, *steps), samplers=(*nested.samplers, *samplers)
@@ -108,6 +108,11 @@ def _open(nested: NestedModel, fitted: bool) -> Iterator[NestedModel]:
             return
     doubt, prefix = nested.doubt or doubt_about(model), f"{nested.prefix}{name}__"
     yield from _open(replace(nested, model=inner, doubt=doubt, prefix=prefix), fitted)
+
+
+def is_sampler(step: object) -> bool:
+    """Whether a Pipeline's step resamples, as imbalanced-learn's do, and so acts only in a fit."""
+    return hasattr(step, "fit_resample")
 
 
 def _wrapped(model: Any) -> Any:

@@ -4,7 +4,12 @@ from collections.abc import Mapping
 from dataclasses import dataclass, fields, replace
 from typing import Any
 
+import numpy as np
 import pandas as pd
+
+from skfairdro._data.encoder import EncodedTable
+from skfairdro._data.groups.membership import Groups
+from skfairdro._utils.types import Floats
 
 
 @dataclass(frozen=True, eq=False)
@@ -45,7 +50,10 @@ class FairnessRequest:
 class FairnessResult:
     """The verdict on one model's predictions, with the request that it answers.
 
-    The other fields are the estimator's fitted attributes, without their last underscore.
+    The next seven fields are the estimator's fitted attributes, without their last underscore.
+    ``fingerprint`` is that of the net, and ``checksums`` are the sums of those of the rows: in
+    all, then in each group. ``left_out`` names subgroups that were too small to be listed.
+    ``pretrained`` says that the user's module knew the labels before this fit.
     """
 
     request: FairnessRequest
@@ -56,3 +64,13 @@ class FairnessResult:
     groups: pd.DataFrame
     pos_label: Any
     threshold: float | None
+    fingerprint: str
+    checksums: Floats | None = None
+    left_out: tuple[str, ...] = ()
+    pretrained: bool = False
+
+
+def group_checksums(groups: Groups, table: EncodedTable) -> Floats:
+    """The sum of the rows' checksums in all, and then in each group."""
+    rows = table.checksums()
+    return np.append(rows.sum(), groups.totals(rows))

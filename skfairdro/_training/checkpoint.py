@@ -1,15 +1,23 @@
 """What training carries beside the weights, and a file from which it resumes."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from numbers import Real
 from pathlib import Path
 from typing import Any
 
 import joblib
 import torch
+from skorch.callbacks import EarlyStopping, GradientNormClipping, LRScheduler, ParamMapper
 
+from skfairdro._data.encoder import EncodedTable
+from skfairdro._models.modules import seeded_globally
+from skfairdro._models.net import FittedNet
 from skfairdro._models.packing import pack, unpack
 from skfairdro._training.state import TrainingMethod, TrainingState
+from skfairdro._utils.text import warn
+
+_SCHEDULERS = (torch.optim.lr_scheduler.LRScheduler,)
 
 
 def method_states(methods: Sequence[TrainingMethod]) -> dict[str, Any]:
@@ -44,12 +52,16 @@ class Checkpoint:
     def path(self) -> Path:
         return self.folder / f"{self.fingerprint}.joblib"
 
-    def save(self, training: TrainingState, history: list[dict[str, Any]]) -> None:
+    def save(
+        self, training: TrainingState, history: list[dict[str, Any]], callbacks: list[Any]
+    ) -> None:
         state = {
             "module": dict(training.module.state_dict()),
             "optimizer": optimizer_state(training.optimizer),
             "methods": method_states(training.methods),
             "history": history,
+            "settings": [{**group, "params": None} for group in training.optimizer.param_groups],
+            "callbacks": {key: _callback_state(each) for key, each in _keyed(callbacks)},
             "global_generator": torch.get_rng_state(),  # dropout in the user's module
         }
         self.folder.mkdir(parents=True, exist_ok=True)
@@ -57,15 +69,79 @@ class Checkpoint:
         joblib.dump(pack(state), partial)
         partial.replace(self.path)
 
-    def restore(self, training: TrainingState) -> list[dict[str, Any]]:
-        """Put ``training`` where the file left off, if there is one; return the epochs done."""
+    def load(self) -> dict[str, Any] | None:
+        """What was saved, if there is a file that can be read."""
         if not self.path.exists():
-            return []
-        state = unpack(joblib.load(self.path))
-        training.module.load_state_dict(state["module"])
-        restore_optimizer(training.optimizer, state["optimizer"])
-        restore_methods(training.methods, state["methods"])
-        if not training.architecture.built_in:
-            torch.set_rng_state(state["global_generator"])
-        training.go_to_epoch(len(state["history"]))
-        return [{**epoch, "batches": []} for epoch in state["history"]]
+            return None
+        try:
+            return unpack(joblib.load(self.path))
+        except Exception as error:  # a damaged pickle can raise anything
+            warn(
+                f"The checkpoint {self.path} cannot be read ({error!r}), so this fit starts afresh."
+            )
+            return None
+
+
+def restore_training(training: TrainingState, saved: dict[str, Any]) -> None:
+    """Put the weights, the optimizer and the methods where a checkpoint left them."""
+    training.module.load_state_dict(saved["module"])
+    restore_optimizer(training.optimizer, saved["optimizer"])
+    restore_methods(training.methods, saved["methods"])
+    if not training.architecture.built_in:
+        torch.set_rng_state(saved["global_generator"])
+    training.go_to_epoch(len(saved["history"]))
+
+
+def restore_callbacks(training: TrainingState, callbacks: list[Any], saved: dict[str, Any]) -> None:
+    """The same for callbacks that have begun, and for the learning rate that they may set."""
+    for group, settings in zip(training.optimizer.param_groups, saved["settings"], strict=True):
+        group.update(settings, params=group["params"])
+    for key, callback in _keyed(callbacks):
+        for name, value in saved["callbacks"].get(key, {}).items():
+            if isinstance(own := getattr(callback, name, None), _SCHEDULERS):
+                own.load_state_dict(value)
+            else:
+                setattr(callback, name, value)
+
+
+def _keyed(callbacks: list[Any]) -> Iterator[tuple[str, Any]]:
+    """Each callback under its class and its rank in it, so that others may come and go."""
+    names = [type(callback).__name__ for callback in callbacks]
+    return ((f"{name}/{names[:i].count(name)}", callbacks[i]) for i, name in enumerate(names))
+
+
+def _callback_state(callback: Any) -> dict[str, Any]:
+    """What a callback has learnt, as far as it is numbers, weights or a scheduler."""
+    learnt = {name: value for name, value in vars(callback).items() if name.endswith("_")}
+    return {
+        name: value.state_dict() if isinstance(value, _SCHEDULERS) else value
+        for name, value in learnt.items()
+        if isinstance(value, (Real, *_SCHEDULERS)) or name == "best_model_weights_"
+    }
+
+
+def callback_identity(callbacks: Any) -> list[Any]:
+    """The callbacks that shape the weights, with their settings. Others may differ on resuming."""
+    listed = [each[1] if isinstance(each, tuple) else each for each in callbacks or ()]
+    shaping = EarlyStopping | GradientNormClipping | LRScheduler | ParamMapper
+    return [
+        [
+            type(each).__name__,
+            {k: getattr(v, "__qualname__", v) for k, v in vars(each).items() if k[-1] != "_"},
+        ]
+        for each in listed
+        if isinstance(each, shaping)
+    ]
+
+
+def behaviour(net: FittedNet, table: EncodedTable) -> list[Any]:
+    """What tells one module from another with the same weights: its layers, code and outputs."""
+    methods = {type(part).__qualname__: type(part).forward for part in net.module.modules()}
+    code = {
+        name: getattr(getattr(method, "__code__", None), "co_names", None)
+        for name, method in methods.items()
+    }
+    with seeded_globally(net.seed):
+        outputs = net.predictions(table[:64]).logits
+    layers = [part.extra_repr() for part in net.module.modules()]
+    return [code, layers, [f"{value:.3g}" for value in outputs.ravel()]]

@@ -25,9 +25,12 @@ class TrainingExtras:
     """Pure functions of the net.
 
     ``methods`` also gets the number of epochs that it has been trained for. ``rescale`` gives the
-    encoder for a built-in net that has not been trained yet.
+    encoder for a built-in net that has not been trained yet. ``causes`` say why the wrapper may
+    have left a model of no use, and ``weights_classes`` that it gives up accuracy for some class.
     """
 
     methods: Callable[[FittedNet, int], list[TrainingMethod]] = lambda net, epochs_before: []
     rescale: Callable[[ColumnEncoder], ColumnEncoder] = lambda encoder: encoder
     vote: Vote | None = None
+    causes: Callable[[ColumnEncoder], list[str]] = lambda encoder: []
+    weights_classes: bool = False

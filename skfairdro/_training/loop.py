@@ -18,7 +18,7 @@ from tqdm.auto import tqdm
 
 from skfairdro._models.modules import seeded_globally
 from skfairdro._models.net import FittedNet
-from skfairdro._training.checkpoint import Checkpoint
+from skfairdro._training.checkpoint import Checkpoint, restore_callbacks, restore_training
 from skfairdro._training.optimizer import AdamW
 from skfairdro._training.state import TrainingState
 
@@ -95,11 +95,15 @@ class TrainingLoop(ClassifierMixin, NeuralNet):
         rows = np.random.default_rng(training.seed).permutation(len(training.table))
         n_valid = math.ceil(_VALIDATION_SHARE * len(rows)) if self._validates else 0
         datasets = {"dataset_train": rows[n_valid:], "dataset_valid": rows[:n_valid]}
-        if checkpoint is not None:
-            self.history.extend(checkpoint.restore(training))
+        callbacks = [callback for _, callback in self.callbacks_]
+        if saved := checkpoint and checkpoint.load():
+            restore_training(training, saved)
         for method in training.methods:
             method.start(training)
         self.notify("on_train_begin", X=training.table, y=training.y)
+        if saved:
+            self.history.extend({**epoch, "batches": []} for epoch in saved["history"])
+            restore_callbacks(training, callbacks, saved)
         epochs = range(len(self.history), training.n_epochs)
         try:
             with tqdm(epochs, unit="epoch", disable=not self.verbose) as bar:
@@ -107,7 +111,7 @@ class TrainingLoop(ClassifierMixin, NeuralNet):
                     self._run_epoch(epoch, datasets)
                     bar.set_postfix(loss=self.history[-1]["train_loss"], refresh=False)
                     if checkpoint is not None:
-                        checkpoint.save(training, self._records())
+                        checkpoint.save(training, self._records(), callbacks)
         except _StopTraining:
             pass
         self.notify("on_train_end", X=training.table, y=training.y)

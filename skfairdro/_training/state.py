@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator, Sequence
 from functools import cached_property
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -124,6 +125,9 @@ class TrainingState:
         self.priors = [(weights, weights.new_tensor(prior * strength)) for weights, prior in priors]
         self._normalises = any("BatchNorm" in type(m).__name__ for m in module.modules())
         closed_form = all(type(m).penalty is TrainingMethod.penalty for m in methods)
+        moved = any(type(m).prepare is not TrainingMethod.prepare for m in methods)
+        self._sparse = self.architecture.reads_sparse and table.stays_sparse
+        self._sparse &= closed_form and not moved
         self._backprop = self.architecture.gradients() if closed_form else None
 
     def go_to_epoch(self, epoch: int) -> None:
@@ -134,7 +138,7 @@ class TrainingState:
 
     def batch(self, rows: Any) -> Batch:
         """The given rows as they are in the table, with labels and weights."""
-        batch = self.table.batch(rows, **self._options)
+        batch = self.table.batch(rows, keep_sparse=self._sparse, **self._options)
         y = torch.from_numpy(self.y[batch.rows])
         batch.y = y.to(**self._options) if y.is_floating_point() else y.to(batch.codes)
         batch.weight = torch.from_numpy(self.weight[batch.rows]).to(**self._options)
@@ -144,6 +148,9 @@ class TrainingState:
         """``rows`` in that order, in batches of nearly equal size, encoded many at a time."""
         n_batches = math.ceil(len(rows) / self.batch_size)
         edges = (np.arange(n_batches + 1) * len(rows) // n_batches).tolist()
+        if self._sparse:
+            yield from (self.batch(rows[start:stop]) for start, stop in pairwise(edges))
+            return
         at_once = max(1, self.table.rows_at_once(32_768) // self.batch_size)
         for first in range(0, n_batches, at_once):
             inner = edges[first : first + at_once + 1]

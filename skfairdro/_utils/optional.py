@@ -7,6 +7,7 @@ _EXTRAS = {
     "folktables": "acs",
     "matplotlib": "plot",
     "onnx": "onnx",
+    "onnxruntime": "onnx",
     "onnxscript": "onnx",
     "ot": "transport",
 }

@@ -10,6 +10,7 @@ from sklearn.base import clone
 from sklearn.model_selection import train_test_split
 
 from skfairdro._utils.optional import require
+from skfairdro.benchmark._arguments import output_folder
 from skfairdro.datasets import load_acs_income
 from skfairdro.fairness import ConstrainedNNClassifier
 from skfairdro.inspection import GroupRatesDisplay, ShiftCurveDisplay, audit
@@ -31,6 +32,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
+    output_folder(args.output)
+    if args.plot:
+        require("matplotlib")
     acs = load_acs_income("CO")
     table = acs.data.assign(sex=acs.sensitive["SEX"].map({1: "men", 2: "women"}))
     X, X_test, y, y_test = train_test_split(
@@ -64,7 +68,6 @@ def run(args: argparse.Namespace) -> None:
     print(f"   Worst case round {_CERTIFIED_ROWS:,} test rows, attained below and proved above:")
     _show(certificate.to_frame().set_index("quantity")[["empirical", "lower", "upper"]])
 
-    args.output.mkdir(parents=True, exist_ok=True)
     path = (args.output / "report.html").resolve()
     audit(robust, X_test, y_test, baseline=free, max_certified_rows=_CERTIFIED_ROWS).to_html(path)
     _say(f"4. The report on the test rows: {path}")

@@ -12,7 +12,7 @@ from tqdm.auto import tqdm
 
 from skfairdro._utils.optional import require
 from skfairdro._version import __version__
-from skfairdro.benchmark._arguments import count
+from skfairdro.benchmark._arguments import count, output_folder
 from skfairdro.benchmark._fairness_report import summarise, write_plots
 from skfairdro.benchmark._fairness_trial import (
     ATTRIBUTES,
@@ -64,6 +64,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     """Run what the output folder does not hold yet, then write the tables and plots."""
     require("matplotlib")  # before the long part
+    output_folder(args.output)
     trials = plan(args)
     results = collect(trials, args.output / "runs", args.n_jobs)
     runs = pd.DataFrame([result["summary"] for result in results])
@@ -95,7 +96,7 @@ def collect(trials: list[Trial], folder: Path, n_jobs: int | None) -> list[dict[
     """The result of each trial. Each is stored as it arrives, and is not computed twice."""
     folder.mkdir(parents=True, exist_ok=True)
     paths = {t: folder / f"{joblib.hash(repr((__version__, t)))}.json" for t in trials}
-    missing = [trial for trial, path in paths.items() if not path.exists()]
+    missing = [trial for trial, path in paths.items() if not _is_whole(path)]
     parallel = joblib.Parallel(n_jobs=n_jobs, return_as="generator")
     results = parallel(joblib.delayed(run_trial)(trial) for trial in missing)
     bar = tqdm(results, total=len(paths), initial=len(paths) - len(missing), unit="fit")
@@ -104,6 +105,15 @@ def collect(trials: list[Trial], folder: Path, n_jobs: int | None) -> list[dict[
         partial.write_text(json.dumps(result), encoding="utf-8")
         partial.replace(paths[trial])
     return [json.loads(path.read_text(encoding="utf-8")) for path in paths.values()]
+
+
+def _is_whole(path: Path) -> bool:
+    """Whether a run's file is there and complete. One that was cut short is run again."""
+    try:
+        return path.exists() and "summary" in json.loads(path.read_text(encoding="utf-8"))
+    except ValueError:
+        print(f"{path} is damaged, so that run is repeated.")
+        return False
 
 
 def _bound(text: str) -> float:

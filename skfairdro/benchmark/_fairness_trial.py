@@ -97,7 +97,7 @@ def run_trial(trial: Trial) -> dict[str, Any]:
         warnings.simplefilter("ignore")  # a missed bound is a result here, and is in the table
         try:
             extras = TrainingExtras(lambda *_: [tracer])  # no public argument sees every step
-            model._fit(train.X, train.y, None, train.groups, extras)  # noqa: SLF001
+            model._fit(train.X, train.y, extras, None, train.groups)  # noqa: SLF001
         except ValueError as error:
             if "diverged" not in str(error):
                 raise

@@ -13,7 +13,7 @@ from joblib import Parallel, delayed
 from tqdm.auto import tqdm
 
 from skfairdro._utils.optional import require
-from skfairdro.benchmark._arguments import count
+from skfairdro.benchmark._arguments import count, output_folder
 from skfairdro.benchmark._smoothing_plots import plot_results
 from skfairdro.datasets import load_letter, load_satimage
 from skfairdro.smoothing import SmoothedClassifier
@@ -127,8 +127,7 @@ def run_tasks(
 def run(args: argparse.Namespace) -> None:
     """Run the comparison, print its summary, and write the tables and the plots."""
     require("matplotlib")  # before the long part
-    output = Path(args.output)
-    output.mkdir(parents=True, exist_ok=True)
+    output = output_folder(args.output)
     tasks = [load_task(name) for name in dict.fromkeys(args.datasets)]
     results = run_tasks(tasks, args.seeds, n_jobs=args.n_jobs)
     summary = summarise(results)

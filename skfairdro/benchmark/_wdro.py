@@ -13,6 +13,7 @@ from sklearn.model_selection import train_test_split
 from tqdm.auto import tqdm
 
 from skfairdro._utils.optional import require
+from skfairdro.benchmark._arguments import output_folder
 from skfairdro.benchmark._wdro_shift import embedded_states, plot_shift, read_states, state_shift
 from skfairdro.datasets import load_acs_income, load_satimage
 from skfairdro.wdro import Bracket, WDROBoundEstimator
@@ -141,8 +142,7 @@ def run(args: argparse.Namespace) -> None:
     if args.national is None and args.states:
         raise ValueError("--states needs --national: only Colorado and Oklahoma are embedded.")
     states = embedded_states() if args.national is None else read_states(args.national, args.states)
-    output = Path(args.output)
-    output.mkdir(parents=True, exist_ok=True)
+    output = output_folder(args.output)
     runs = [
         delayed(tightness)(data, 0, args.methods, module=module, training=training)
         for data in args.datasets

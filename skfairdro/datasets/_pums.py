@@ -43,6 +43,11 @@ def locate(root: Path, state: str, year: int, download_if_missing: bool) -> Path
     for candidate in (path, path.with_suffix(".csv.gz")):
         if candidate.is_file():
             return candidate
+    if (state, year) == ("PR", 2020):
+        raise ValueError(
+            "The Census Bureau published no 2020 file for Puerto Rico: that year's experimental "
+            "release covers the states and DC. Leave PR out of states, or choose another year."
+        )
     folder = "experimental/2020/data/pums" if year == 2020 else f"data/pums/{year}"
     url = f"{_SERVER}/{folder}/1-Year/csv_p{state.lower()}.zip"
     if not download_if_missing:

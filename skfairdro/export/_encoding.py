@@ -45,7 +45,9 @@ def encode(graph: Graph, encoder: ColumnEncoder, layout: Layout) -> EncodedNames
     encoded = EncodedNames(None, graph.add("Concat", *codes, axis=1) if codes else None, None)
     if encoder.numeric:
         encoded.numeric, encoded.missing = _scaled(graph, block(encoder.numeric), encoder)
-    return encoded
+    # Loops and reshapes fail on no rows, so there is always one more, which the outputs drop.
+    parts = (part and graph.add("Pad", part, [0, 0, 1, 0]) for part in vars(encoded).values())
+    return EncodedNames(*parts)
 
 
 def _scaled(graph: Graph, values: str, encoder: ColumnEncoder) -> tuple[str, str]:

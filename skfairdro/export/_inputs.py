@@ -2,7 +2,7 @@
 
 import json
 from collections import Counter
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from numbers import Real
 from typing import Any
 
@@ -13,6 +13,9 @@ from numpy.typing import NDArray
 from skfairdro._data.columns import distinct, number_block
 from skfairdro._data.containers import as_table, column_at, densify
 from skfairdro._data.encoder import ColumnEncoder
+from skfairdro._data.levels import check_new_levels
+from skfairdro._data.screening import screen_missing
+from skfairdro._data.summary import count_missing
 
 METADATA_KEY = "skfairdro.columns"
 MATRIX = "X"
@@ -22,11 +25,18 @@ _MISSING_TEXT = ("<NA>", "nan", "None")
 
 @dataclass
 class InputColumn:
-    """A column that the net reads. For a text input, ``missing`` lists what means no value."""
+    """A column that the net reads. For a text input, ``missing`` lists what means no value.
+
+    The other fields are what the fit saw, as in ``Seen``. An older file lacks them.
+    """
 
     name: str
     position: int
     missing: list[str] | None = None
+    missing_share: float = 0.0
+    levels: list[Any] | None = None
+    rare: list[Any] = field(default_factory=list)
+    rare_share: float = 0.0
 
 
 @dataclass
@@ -37,15 +47,24 @@ class Layout:
     n_columns: int  # at fit, with the withheld ones
     named: bool
     matrix: bool
+    handle_unknown: str = "ignore"
 
     @classmethod
-    def of(cls, encoder: ColumnEncoder) -> "Layout":
+    def of(cls, encoder: ColumnEncoder, handle_unknown: str) -> "Layout":
         named = encoder.names != list(range(len(encoder.names)))
-        levels = dict(zip(encoder.categorical, encoder.levels, strict=True))
-        columns = []
-        for position in sorted(encoder.numeric + encoder.categorical):
+        seen, columns = encoder.known, []
+        for index, position in enumerate(encoder.numeric + encoder.categorical):
             name = str(encoder.names[position]) if named else f"x{position}"
-            columns.append(InputColumn(name, position, _missing_text(levels.get(position), name)))
+            column = InputColumn(name, position, missing_share=float(seen.missing[index]))
+            if (at := index - len(encoder.numeric)) >= 0:
+                column.missing = _missing_text(encoder.levels[at], name)
+                column.levels = [_plain(level) for level in encoder.levels[at] if level is not None]
+                column.rare, column.rare_share = (
+                    list(map(_plain, seen.rare[at])),
+                    seen.rare_share[at],
+                )
+            columns.append(column)
+        columns.sort(key=lambda column: column.position)
         for name, times in Counter(column.name for column in columns).items():
             if times > 1 or not name:
                 raise ValueError(
@@ -53,7 +72,7 @@ class Layout:
                     "input. Rename the columns and fit again."
                 )
         matrix = not named and all(column.missing is None for column in columns)
-        return cls(columns, len(encoder.names), named, matrix)
+        return cls(columns, len(encoder.names), named, matrix, handle_unknown)
 
     def to_json(self) -> str:
         return json.dumps(asdict(self))
@@ -101,7 +120,8 @@ def onnx_inputs(session: Any, X: Any) -> dict[str, NDArray[Any]]:
     session : onnxruntime.InferenceSession
         A session on a model from :func:`to_onnx`.
     X : DataFrame, array or sparse matrix of shape (n_samples, n_features)
-        Raw rows, as for ``predict``. A frame's columns are found by name; others are ignored.
+        Raw rows, as for ``predict``, with its warnings and refusals. A frame's columns are found
+        by name; others are ignored.
 
     Returns
     -------
@@ -112,22 +132,47 @@ def onnx_inputs(session: Any, X: Any) -> dict[str, NDArray[Any]]:
     if METADATA_KEY not in described:
         raise ValueError("session runs a model that did not come from skfairdro.to_onnx.")
     layout = Layout.from_json(described[METADATA_KEY])
-    table = as_table(X)
-    positions = layout.locate(table)
+    table = as_table(X, min_rows=0)
+    positions, columns = layout.locate(table), layout.columns
+    texts, missing = {}, np.zeros(len(columns), dtype=np.intp)
+    for index, (column, position) in enumerate(zip(columns, positions, strict=True)):
+        if column.levels is not None or column.missing is not None:
+            rows, found = distinct(column_at(table, position))
+            found, missing[index] = list(map(_plain, found)), np.count_nonzero(rows < 0)
+            if column.levels is not None:
+                seen = column.levels, column.rare, column.rare_share
+                check_new_levels(column.name, rows, found, *seen, layout.handle_unknown)
+            texts[index] = _spelt(found, column)[rows]
+    numeric = [index for index in range(len(columns)) if index not in texts]
+    block = number_block(table, [positions[j] for j in numeric], [columns[j].name for j in numeric])
+    missing[numeric] = count_missing(block)
+    shares = np.array([column.missing_share for column in columns])
+    screen_missing(
+        missing, table.shape[0], shares, lambda j: columns[j].name, layout.handle_unknown
+    )
+    values = dict(zip(numeric, np.ascontiguousarray(densify(block).T), strict=True)) | texts
     if layout.matrix:
-        block = number_block(table, positions, list(positions))
-        return {MATRIX: densify(block)}
-    return {
-        column.name: _values(table, position, column)
-        for column, position in zip(layout.columns, positions, strict=True)
-    }
+        return {MATRIX: np.column_stack([values[j] for j in range(len(columns))])}
+    return {column.name: values[j] for j, column in enumerate(columns)}
 
 
-def _values(table: Any, position: int, column: InputColumn) -> NDArray[Any]:
-    if column.missing is None:
-        block = number_block(table, [position], [column.name])
-        return densify(block)[:, 0]
-    rows, values = distinct(column_at(table, position))
-    # Text that happens to spell a missing value is an unseen level, and must stay one.
-    texts = [f"{text} (text)" if text in column.missing else text for text in map(str, values)]
-    return np.array([*texts, column.missing[0]], dtype=object)[rows]
+def _plain(level: Any) -> Any:
+    """A level as JSON can hold it."""
+    return level if isinstance(level, str | int | float) else str(level)
+
+
+def _spelt(found: list[Any], column: InputColumn) -> NDArray[Any]:
+    """Each distinct value as the graph's input takes it, and then the missing value."""
+    if column.missing is None:  # text among numbers is an unseen level, as infinity is
+        return np.array(
+            [*(np.inf if isinstance(v, str) else v for v in found), np.nan], dtype=float
+        )
+    known = {level: str(level) for level in column.levels or ()}
+    texts = [known.get(value, str(value)) for value in found]
+    # A new value that happens to spell a level, or a missing value, must stay an unseen one.
+    taken = {*column.missing, *known.values()}
+    texts = [
+        f"{text} (new)" if text in taken and value not in known else text
+        for value, text in zip(found, texts, strict=True)
+    ]
+    return np.array([*texts, column.missing[0]], dtype=object)

@@ -11,6 +11,7 @@ from sklearn.utils.validation import check_is_fitted
 from skfairdro._models.info import Role, Smoothing
 from skfairdro._models.net import FittedNet
 from skfairdro._models.stack import ModelStack
+from skfairdro._utils.optional import require
 from skfairdro._utils.types import Model
 from skfairdro._version import __version__
 from skfairdro.export._encoding import EncodedNames, encode
@@ -67,11 +68,12 @@ def to_onnx(model: Model, path: str | os.PathLike[str] | None = None) -> Any:
     True
     """
     graph = Graph()
+    screening = ModelStack.of(model).outer.info.handle_unknown
     model, net, smoothing = _predictor(model)
-    layout = Layout.of(net.encoder)
+    layout = Layout.of(net.encoder, screening)
     rows = encode(graph, net.encoder, layout)
     if net.classes is None:
-        graph.output("prediction", logits(graph, net, rows), np.float64, [ROWS])
+        _output(graph, "prediction", logits(graph, net, rows), np.float64, [ROWS])
     else:
         _classify(graph, net, smoothing, rows, hasattr(model, "predict_proba"))
     helper = graph.onnx.helper
@@ -84,9 +86,34 @@ def to_onnx(model: Model, path: str | os.PathLike[str] | None = None) -> Any:
     )
     helper.set_model_props(exported, {METADATA_KEY: layout.to_json()})
     graph.onnx.checker.check_model(exported)
+    _try_out(exported)
     if path is not None:
         Path(path).write_bytes(exported.SerializeToString())
     return exported
+
+
+def _try_out(exported: Any) -> None:
+    """Refuse a graph that onnxruntime cannot load, or cannot run on no rows, one or several."""
+    runtime = require("onnxruntime")
+    options = runtime.SessionOptions()
+    options.log_severity_level = 4
+    try:
+        session = runtime.InferenceSession(
+            exported.SerializeToString(), options, ["CPUExecutionProvider"]
+        )
+        for n_rows in (0, 1, 3):
+            blank = {
+                each.name: np.zeros((n_rows, *each.shape[1:]))
+                if "double" in each.type
+                else np.full(n_rows, "", dtype=object)
+                for each in session.get_inputs()
+            }
+            session.run(None, blank)
+    except Exception as error:  # onnxruntime's errors share no base class
+        raise ValueError(
+            f"module cannot be exported, as onnxruntime does not run its graph: {error} Some "
+            "activations exist there in float32 only; if so, convert the module with .float()."
+        ) from error
 
 
 def _predictor(model: Model) -> tuple[Model, FittedNet, Smoothing | None]:
@@ -130,8 +157,13 @@ def _classify(
         else:
             name, shape = "scores", [ROWS] if n_classes == 2 else shape
             values = graph.add("Sub", scores, np.float64(net.cut))
-    graph.output("label", graph.add("Gather", classes, index), classes.dtype, [ROWS])
-    graph.output(name, values, np.float64, shape)  # type: ignore[arg-type]
+    _output(graph, "label", graph.add("Gather", classes, index), classes.dtype, [ROWS])
+    _output(graph, name, values, np.float64, shape)
+
+
+def _output(graph: Graph, name: str, value: str, dtype: Any, shape: list[Any]) -> None:
+    """Give out ``value`` without the row that ``encode`` added."""
+    graph.output(name, graph.add("Slice", value, [0], [-1], [0]), dtype, shape)
 
 
 def _labels(classes: Any) -> Any:

@@ -17,6 +17,8 @@ from skfairdro._data.names import sensitive_positions
 from skfairdro._estimator.classifier import NetClassifier
 from skfairdro._models.info import ModelInfo
 from skfairdro._models.net import FittedNet
+from skfairdro._models.predictions import Predictions
+from skfairdro._models.probe import check_module
 from skfairdro._models.verdict import FairnessRequest, FairnessResult
 from skfairdro._training.extras import TrainingExtras, Vote
 from skfairdro._training.state import TrainingMethod
@@ -31,7 +33,7 @@ from skfairdro._utils.validation import (
     sequence,
 )
 from skfairdro.fairness._auto._multipliers import Multipliers
-from skfairdro.fairness._confidence import HeldOutTest, check_certifiable, refuse
+from skfairdro.fairness._confidence import HeldOutTest, check_certifiable, knows_the_labels, refuse
 from skfairdro.fairness._cutoff import FloatingCut
 from skfairdro.fairness._enforce import enforce, place_cut
 from skfairdro.fairness._task import FairnessTask
@@ -94,6 +96,9 @@ class ConstrainedNNClassifier(NetClassifier):
         returns one logit or one a class.
     categorical_features : "from_dtype" or list, default="from_dtype"
         Category and text columns are categorical; list names or positions to add others.
+    handle_unknown : {"warn", "error", "ignore"}, default="warn"
+        For a level that ``fit`` did not see, or a missing value in a column that had none.
+        ``"warn"`` names a column in which most rows are so, and ``"error"`` refuses any such row.
     max_epochs : int or "auto", default="auto"
         Passes over the rows. ``"auto"`` follows the numbers of rows and classes.
     batch_size : int or "auto", default="auto"
@@ -124,9 +129,10 @@ class ConstrainedNNClassifier(NetClassifier):
         The gap on the training rows, one for each criterion of a list. NaN if there is nothing
         to compare.
     feasible_ : bool
-        Whether every bound is met. False if there is no bound or nothing to compare.
+        Whether every bound is met. False if there is no bound, or if some rate has no two groups
+        to compare.
     coverage_ : float or ndarray
-        The share of rows that count towards each gap.
+        The share of rows that count towards each gap, in every group or subgroup that has them.
     gap_upper_bound_ : float or ndarray
         With ``confidence``, an upper bound on the population's gap at that confidence, which is
         often ``bound`` itself; otherwise NaN.
@@ -242,7 +248,7 @@ class ConstrainedNNClassifier(NetClassifier):
         -------
         self
         """
-        self._fit(X, y, sample_weight, sensitive_features, TrainingExtras())
+        self._fit(X, y, TrainingExtras(), sample_weight, sensitive_features)
         return self
 
     def partial_fit(
@@ -287,12 +293,14 @@ class ConstrainedNNClassifier(NetClassifier):
             if classes is not None:
                 self._declare_classes(find_classes(read_labels(classes), classes))
             X, task = self._read_task(X, y, sample_weight, sensitive_features)
-            net, table = self._start(X, TrainingExtras(), self._withheld(X), stream=True)
+            net, table = self._start(
+                X, task.weight, TrainingExtras(), self._withheld(X), stream=True
+            )
             if self._net is None:
                 task.warn_of_inputs(X, net.encoder.withheld)
             self._train_under(task, net, table, [], stream=True)
             net, measured = place_cut(net, table, task)
-            self._publish(net, task.verdict(measured))
+            self._publish(net, task.verdict(net, table, measured))
         return self
 
     def enforce_bound(
@@ -324,12 +332,20 @@ class ConstrainedNNClassifier(NetClassifier):
                 refuse("enforce_bound", "the repaired net would not be the one that was tested")
             X, task = self._read_task(X, y, sample_weight, sensitive_features)
             task.warn_of_cells()
-            net, table = self._start(X, TrainingExtras(), self._withheld(X))
-            self._publish(*_repaired(net, table, task, True, None))
+            net, table = self._start(X, task.weight, TrainingExtras(), self._withheld(X))
+            check_module(net, table)
+            net, measured, result = _repaired(net, table, task, True, None)
+            task.warn_of_use(measured, [], self.class_weight is not None)
+            self._publish(net, result)
         return self
 
     def _fit(
-        self, X: Any, y: Any, sample_weight: Any, sensitive_features: Any, extras: TrainingExtras
+        self,
+        X: Any,
+        y: Any,
+        extras: TrainingExtras,
+        sample_weight: Any = None,
+        sensitive_features: Any = None,
     ) -> FairnessResult:
         with self._fitting(resume=self.warm_start):
             X, task = self._read_task(X, y, sample_weight, sensitive_features)
@@ -339,23 +355,28 @@ class ConstrainedNNClassifier(NetClassifier):
             if self.confidence is not None and task.groups.n_groups > 1:
                 test = HeldOutTest.split(task, self.confidence, self.seed_)
                 rows, trained = take_rows(X, test.train_rows), test.tightened
-            net, table = self._start(rows, extras, self._withheld(X))
+            net, table = self._start(rows, trained.weight, extras, self._withheld(X))
             if test is None:
                 task.warn_of_cells()
             else:
                 everything = net.encoder.transform(X)
+                pretrained = knows_the_labels(net, table, trained.y)
             trained.warn_of_inputs(rows, net.encoder.withheld)
             self._train_under(trained, net, table, extras.methods(net, self._epochs_done))
             if test is None:
-                net, result = _repaired(net, table, task, self.repair, extras.vote)
+                net, measured, result = _repaired(net, table, task, self.repair, extras.vote)
             else:
                 table = everything
-                net, result = test.certify(net, table, self.repair, extras.vote)
+                net, measured, result = test.certify(net, table, self.repair, extras.vote)
+                net = replace(net, encoder=net.encoder.having_seen(X))
+                result = replace(result, pretrained=pretrained)
+            weighted = self.class_weight is not None or extras.weights_classes
+            task.warn_of_use(measured, extras.causes(net.encoder), weighted)
             own = result
             if (
                 extras.vote is not None
             ):  # the net's own predictions were neither repaired nor tested
-                own = task.verdict(net.predictions(table))
+                own = task.verdict(net, table, net.predictions(table))
                 own = replace(own, feasible=own.feasible and test is None)
             self._publish(net, own)
         return result
@@ -393,10 +414,14 @@ class ConstrainedNNClassifier(NetClassifier):
         methods: list[TrainingMethod],
         stream: bool = False,
     ) -> None:
+        if task.constraints:  # now for a quick refusal, and again once no weights are zero
+            check_module(net, table)
         floating = [FloatingCut(task.cutoff, task.weight)] if task.cutoff.floating else []
         methods = [*methods, *floating, *self._solver_methods(task, stream)]
         weight = class_weights(self.class_weight, self.classes_, task.y, task.weight)
         self._train(replace(net, cut=task.cutoff.fixed_cut), table, task.y, weight, methods, stream)
+        if task.constraints:
+            check_module(net, table)
 
     def _solver_methods(self, task: FairnessTask, stream: bool) -> list[TrainingMethod]:
         # In a chunk with one group, the multipliers that earlier chunks set still apply.
@@ -414,10 +439,10 @@ class ConstrainedNNClassifier(NetClassifier):
 
 def _repaired(
     net: FittedNet, table: EncodedTable, task: FairnessTask, may_repair: bool, vote: Vote | None
-) -> tuple[FittedNet, FairnessResult]:
+) -> tuple[FittedNet, Predictions, FairnessResult]:
     """Enforce the bounds on the training rows, and say if they are missed."""
     net, measured = enforce(net, table, task, may_repair, vote)
-    result = task.verdict(measured)
+    result = task.verdict(net, table, measured)
     advice = "Loosen bound, or raise min_group_size or max_epochs."
-    task.warn_of_result(result, measured, advice if may_repair else "Set repair=True.")
-    return net, result
+    task.warn_of_result(result, advice if may_repair else "Set repair=True.")
+    return net, measured, result

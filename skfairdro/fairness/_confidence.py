@@ -14,8 +14,8 @@ from scipy.special import ndtri
 from sklearn.exceptions import ConvergenceWarning
 
 from skfairdro._data.encoder import EncodedTable
-from skfairdro._data.groups.conjunctions import with_every_value
 from skfairdro._models.net import FittedNet
+from skfairdro._models.predictions import Predictions
 from skfairdro._models.verdict import FairnessResult
 from skfairdro._training.extras import Vote
 from skfairdro._utils.text import warn
@@ -107,11 +107,10 @@ class HeldOutTest:
 
     def certify(
         self, net: FittedNet, table: EncodedTable, may_repair: bool, vote: Vote | None
-    ) -> tuple[FittedNet, FairnessResult]:
-        """The net that the test chooses, from one trained on ``train``; and the verdict on it."""
+    ) -> tuple[FittedNet, Predictions, FairnessResult]:
+        """From a net trained on ``train``: the one that is chosen, its predictions and verdict."""
         task, held_table = self.task, table[self.held_rows]
-        tested = replace(task, groups=with_every_value(task.groups))
-        held = _on_rates(tested.take(self.held_rows))
+        held = _on_rates(task.take(self.held_rows))
         n_candidates, candidate = self._candidates(net, table[self.train_rows], may_repair, vote)
 
         def test(index: int) -> Floats:
@@ -122,14 +121,14 @@ class HeldOutTest:
         chosen, upper = fixed_sequence(test, n_candidates, bounds)
         net = candidate(chosen)
         measured = measure(net, table, vote)
-        result = replace(task.verdict(measured), gap_upper_bound=task.one_each(upper))
+        result = replace(task.verdict(net, table, measured), gap_upper_bound=task.one_each(upper))
         if (upper > bounds).any():
             result = replace(result, feasible=False)
-            _warn_of_failure(tested, measured.predicted, upper, self.alpha)
-        elif not result.feasible:
+            _warn_of_failure(task, measured.predicted, upper, self.alpha)
+        elif not result.feasible or task.groups.dropped.texts:
             task.warn_of_cells()
-        task.warn_of_result(result, measured, "Loosen bound, or add rows.")
-        return net, result
+        task.warn_of_result(result, "Loosen bound, or add rows.")
+        return net, measured, result
 
     def _candidates(
         self, net: FittedNet, table: EncodedTable, may_repair: bool, vote: Vote | None
@@ -208,3 +207,20 @@ def _warn_of_failure(task: FairnessTask, predicted: Indices, upper: Floats, alph
 def _round_up(count: float) -> int:
     unit = 10 ** max(int(np.log10(count)) - 1, 0)
     return int(np.ceil(count / unit)) * unit
+
+
+def knows_the_labels(net: FittedNet, table: EncodedTable, y: Indices) -> bool:
+    """Whether the user's module, before this fit, predicts better than chance can explain."""
+    if net.architecture.built_in:
+        return False
+    shares = np.bincount(y, minlength=net.n_classes) / len(y)
+    proba = net.predictions(table).proba[np.arange(len(y)), y]
+    gains = np.log(proba.clip(1e-12)) - np.log(shares[y])
+    pretrained = gains.mean() > 0.02 + 4 * gains.std() / np.sqrt(len(y))
+    if pretrained:
+        warn(
+            "module was trained before this fit. The test behind confidence holds only if it never "
+            "saw these rows, which cannot be checked, so audit will claim no guarantee. Pass an "
+            "untrained module."
+        )
+    return bool(pretrained)

@@ -56,7 +56,10 @@ class LinearModelHead(Head):
     def _inputs(self) -> Indices:
         encoder, table = self.net.encoder, self.table
         counts = np.bincount(table.codes.ravel(), minlength=encoder.n_levels)
-        in_use = np.concatenate([np.full(encoder.n_numeric_inputs, len(table)), counts])
+        numeric = np.full(encoder.n_numeric_inputs, len(table))
+        if table.stays_sparse:
+            numeric = np.bincount(table.values.indices, minlength=len(numeric))
+        in_use = np.concatenate([numeric, counts])
         return np.sort(np.argsort(-in_use, kind="stable")[:_MOST_LINEAR_INPUTS])
 
     def features(self) -> Floats:

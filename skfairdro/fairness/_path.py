@@ -101,7 +101,10 @@ class _Segment:
                 break
         if not gaps[share] <= bound:
             net, found = enforce(net, table, task, True)
-        result, expected = task.verdict(found), np.interp(bound, [gaps[1], gaps[0]], self._errors)
+        result, expected = (
+            task.verdict(net, table, found),
+            np.interp(bound, [gaps[1], gaps[0]], self._errors),
+        )
         if not result.feasible or self._error(found.predicted[self._probe]) > expected + _RIDGE:
             return None
         model = object.__new__(type(self._model))  # a shallow copy, without saving its state

@@ -37,6 +37,7 @@ def _expected_fractions(cells: RateCells, predicted: Indices | None) -> Floats:
         return np.array(cells.fractions(predicted))
     perfect = cells.confusion(cells.y)
     prior = perfect.sum(axis=(1, 2), keepdims=True) / perfect[0].sum()
+    prior = np.full(2, 0.5) if cells.by_own_class else prior
     confusion = (perfect + perfect.sum(axis=-1, keepdims=True) * prior) / 2
     return np.stack([rate.fraction(confusion) for rate in cells.criterion.rates], axis=2)
 

@@ -11,12 +11,15 @@ import pandas as pd
 from sklearn.exceptions import ConvergenceWarning
 
 from skfairdro._data.containers import column_names
-from skfairdro._data.groups.encode import encode_groups
+from skfairdro._data.encoder import EncodedTable
+from skfairdro._data.groups.encode import read_groups
 from skfairdro._data.groups.membership import no_groups
 from skfairdro._data.names import sensitive_table
 from skfairdro._data.proxies import repeating_columns
+from skfairdro._estimator.usefulness import warn_if_useless
+from skfairdro._models.net import FittedNet
 from skfairdro._models.predictions import Predictions
-from skfairdro._models.verdict import FairnessRequest, FairnessResult
+from skfairdro._models.verdict import FairnessRequest, FairnessResult, group_checksums
 from skfairdro._utils.text import some, warn
 from skfairdro._utils.types import Floats, Indices
 from skfairdro.fairness._cutoff import Cutoff
@@ -77,7 +80,7 @@ class FairnessTask(GroupedRows):
             sensitive_features = sensitive_table(X, request.sensitive_columns)
         groups = no_groups(len(y))
         if sensitive_features is not None:
-            groups = encode_groups(sensitive_features, n_rows=len(y), **request.grouping)
+            groups = read_groups(sensitive_features, n_rows=len(y), **request.grouping)
         cutoff = Cutoff.checked(
             request.threshold, request.selection_rate, len(classes or ()), positive
         )
@@ -96,8 +99,8 @@ class FairnessTask(GroupedRows):
         """The constraints that have two groups to compare."""
         return [(cells, bound) for cells, bound in self.constraints if cells.comparable]
 
-    def verdict(self, measured: Predictions) -> FairnessResult:
-        """Whether some predictions for these rows meet the bounds, and the figures behind that."""
+    def verdict(self, net: FittedNet, table: EncodedTable, measured: Predictions) -> FairnessResult:
+        """Whether the predictions ``measured`` for these rows meet the bounds."""
         gaps = np.full(max(len(self.bounds), 1), np.nan)
         coverage = np.zeros(len(gaps))
         for index, (cells, _) in enumerate(self.constraints):
@@ -113,6 +116,9 @@ class FairnessTask(GroupedRows):
             groups=self._group_table(measured.predicted),
             pos_label=self.pos_label,
             threshold=None if self.positive is None else self.cutoff.as_threshold(measured.cut),
+            fingerprint=net.fingerprint(),
+            checksums=group_checksums(self.groups, table),
+            left_out=tuple(self.groups.dropped.texts),
         )
 
     def one_each(self, values: Floats) -> Any:
@@ -151,6 +157,12 @@ class FairnessTask(GroupedRows):
                     f"There are no two groups to compare for {name}, so the net is trained "
                     f"without that bound ({cause})."
                 )
+            elif not cells.defined:
+                warn(
+                    f"The bound on {name} cannot be met in full, so feasible_ will be False: one "
+                    f"of its rates has no two groups to compare (under {size}: {left_out}). The "
+                    "net is trained under the others. Add rows, or choose another constraint."
+                )
             elif left_out:
                 warn(
                     f"The bound on {name} covers {cells.coverage:.1%} of the rows. Left out, "
@@ -167,22 +179,29 @@ class FairnessTask(GroupedRows):
                     "or name it in sensitive_columns."
                 )
 
-    def warn_of_result(self, result: FairnessResult, measured: Predictions, advice: str) -> None:
-        """Say if a bound was missed, or if the model predicts one class."""
+    def warn_of_result(self, result: FairnessResult, advice: str) -> None:
+        """Say if a bound was missed."""
         for (cells, bound), gap in zip(self.constraints, np.atleast_1d(result.gap), strict=False):
-            if cells.comparable and not gap <= bound:
+            if cells.defined and not gap <= bound:
                 found = f"is {gap:.4g}" if gap > bound else "is undefined, as a group's rate is,"
                 warn(
                     f"The gap in {cells.criterion.name} {found} on the training rows (coverage "
                     f"{cells.coverage:.1%}), which misses bound={bound:g}. {advice}",
                     ConvergenceWarning,
                 )
-        if self.classes and not np.ptp(measured.predicted):
-            warn(
-                f"The model predicts one class, {self.classes[measured.predicted[0]]!r}, for every "
-                "training row, so it is of no use whatever its gap. Loosen bound, or set "
-                "threshold, selection_rate or class_weight if a class is rare."
-            )
+
+    def warn_of_use(self, measured: Predictions, causes: Sequence[str], weighted: bool) -> None:
+        """Say if the model is of no use whatever its gap. ``weighted`` is by class."""
+        if self.comparable:
+            causes = [
+                *causes,
+                f"the bound is too tight for {self.groups.n_groups:,} groups (loosen bound, or "
+                "merge groups)",
+            ]
+        chosen_cut = weighted or self.cutoff.floating or self.cutoff.threshold != 0.5
+        warn_if_useless(
+            measured.predicted, self.y, self.weight, self.classes or [], causes, chosen_cut
+        )
 
 
 def _some(names: Sequence[str]) -> str:

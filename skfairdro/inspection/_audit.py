@@ -7,6 +7,7 @@ from typing import Any
 from numpy.typing import ArrayLike
 
 from skfairdro._data.containers import check_aligned
+from skfairdro._data.screening import unscreened
 from skfairdro._models.info import is_smoothed
 from skfairdro._utils.types import Classifier, Model
 from skfairdro._utils.validation import check_parameters, integer, number
@@ -18,7 +19,7 @@ from skfairdro.inspection._document.summary import (
     describe_flips,
     describe_gaps,
 )
-from skfairdro.inspection._flips import flip_table, is_random
+from skfairdro.inspection._flips import depends_on_more, flip_table
 from skfairdro.inspection._guarantee import read_guarantee
 from skfairdro.inspection._inputs import AuditInputs, read_inputs
 from skfairdro.inspection._report import AuditReport
@@ -106,7 +107,8 @@ def audit(
     )
     reference = _tables.find_reference(audited, reference_group)
     settings = _settings(audited, reference, confidence)
-    guarantee = read_guarantee(audited.stack, audited.decisions.groups, settings["pos_label"])
+    dependence = None if model is None else depends_on_more(audited)
+    guarantee = read_guarantee(audited, dependence)
     gaps = _tables.gap_table(audited, guarantee.bounds)
     summary = describe_decisions(audited) + describe_gaps(audited, gaps)
     overall = changes = flips = None
@@ -114,11 +116,14 @@ def audit(
         others = _baseline_decisions(audited, baseline)
         overall, changes = _tables.baseline_tables(audited, others)
         summary += describe_baseline(audited, others, overall)
-    if model is not None and is_random(audited):
-        summary.append("The model decides partly at random; this audit describes one draw.")
+    if dependence is not None:
+        how = "decides partly at random" if "random" in dependence else dependence
+        summary.append(f"The model {how}; this audit describes one call of its predict.")
     elif model is not None:
         flips = flip_table(audited)
-    robustness = assess_robustness(audited, max_certified_rows, list(guarantee.bounds))
+    certified_rows = 0 if dependence else max_certified_rows
+    with unscreened():
+        robustness = assess_robustness(audited, certified_rows, list(guarantee.bounds))
     return AuditReport(
         summary=[
             *summary,

@@ -1,13 +1,16 @@
 """How many decisions change when only a sensitive input changes."""
 
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
+from skfairdro._data.columns import holds_numbers, numbers
 from skfairdro._data.containers import (
     as_table,
+    column_at,
     column_names,
     indexable,
     take_columns,
@@ -15,29 +18,40 @@ from skfairdro._data.containers import (
     write_columns,
 )
 from skfairdro._data.proxies import repeating_columns
+from skfairdro._data.screening import unscreened
+from skfairdro._models.probe import row_dependence
+from skfairdro._utils.types import Indices
 from skfairdro.inspection._inputs import AuditInputs
 
 MOST_VALUES = 12
-_FIRST_LOOK = 500
+_FIRST_LOOK = 256
 
 
-def is_random(audited: AuditInputs) -> bool:
-    """Whether the model answers differently when asked twice about the same rows."""
-    rows = np.arange(min(audited.n_rows, _FIRST_LOOK))
-    first, second = (_decide_rows(audited, rows, [], 0) for _ in range(2))
-    return not np.array_equal(first, second)
+def depends_on_more(audited: AuditInputs) -> str | None:
+    """How the model's answer for a row depends on more than that row, if it is seen to."""
+
+    def answer(rows: Indices) -> Any:
+        decided = _decide_rows(audited, rows, [], 0)
+        if audited.model is None or audited.decisions.proba is None:
+            return decided
+        return np.column_stack([decided, audited.model.predict_proba(take_rows(audited.X, rows))])
+
+    return row_dependence(answer, audited.n_rows, _FIRST_LOOK)
 
 
 def flip_table(audited: AuditInputs) -> pd.DataFrame:
     """For each sensitive column that X repeats, the rows whose decision some other value changes.
 
-    All the inputs that the column determines, such as its one-hot columns, change together. The
-    values tried are the ``MOST_VALUES`` commonest.
+    All the inputs that the column determines, such as its one-hot columns, change together, and so
+    does one that defines it, such as age: to the median of the other group. The values tried are
+    the ``MOST_VALUES`` commonest.
     """
     groups, table = audited.decisions.groups, as_table(audited.X)
     known = np.flatnonzero(groups.atoms >= 0)
     names, found = column_names(table), []
-    by_column = zip(repeating_columns(table, groups).items(), groups.atom_codes.T, strict=False)
+    by_column = zip(
+        repeating_columns(table, groups, defining=True).items(), groups.atom_codes.T, strict=False
+    )
     for (name, repeats), by_atom in by_column:
         if not repeats:
             continue
@@ -46,7 +60,7 @@ def flip_table(audited: AuditInputs) -> pd.DataFrame:
         values = pd.Series(codes).value_counts().index[:MOST_VALUES]
         for value in values:
             if len(others := np.flatnonzero(codes != value)):
-                rows, donor = known[others], known[np.argmax(codes == value)]
+                rows, donor = known[others], _typical(table, repeats[0], known[codes == value])
                 flipped[others] |= (
                     _decide_rows(audited, rows, repeats, donor) != audited.predicted[rows]
                 )
@@ -54,6 +68,14 @@ def flip_table(audited: AuditInputs) -> pd.DataFrame:
         found.append((name, listed, len(values), len(known), flipped.sum(), flipped.mean()))
     columns = ["sensitive_feature", "inputs", "values_tried", "count", "flipped", "share"]
     return pd.DataFrame(found, columns=columns).set_index("sensitive_feature")
+
+
+def _typical(table: Any, position: int, rows: Indices) -> int:
+    """The one of ``rows`` that has the median of a numeric column, or else the first."""
+    column = take_rows(column_at(table, position), rows)
+    return int(
+        rows[np.argsort(numbers(column, ""))[(len(rows) - 1) // 2] if holds_numbers(column) else 0]
+    )
 
 
 def _decide_rows(audited: AuditInputs, rows: NDArray, repeats: list[int], donor: int) -> NDArray:
@@ -64,4 +86,5 @@ def _decide_rows(audited: AuditInputs, rows: NDArray, repeats: list[int], donor:
         X = write_columns(indexable(X), repeats, take_rows(donors, np.zeros(len(rows), np.intp)))
     part = replace(audited, sensitive_features=take_rows(audited.sensitive_features, rows))
     assert audited.model is not None
-    return part.decide(audited.model, X, "predict")
+    with unscreened():
+        return part.decide(audited.model, X, "predict")

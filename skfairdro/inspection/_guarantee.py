@@ -1,22 +1,27 @@
-"""What a model's fairness bound does and does not promise, given how the model is wrapped."""
+"""What a model's fairness bound promises to an audit, and under which assumptions."""
 
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 import pandas as pd
-from sklearn.frozen import FrozenEstimator
-from sklearn.pipeline import make_pipeline
-from sklearn.preprocessing import TargetEncoder
-from sklearn.utils import get_tags
 
-from skfairdro._data.groups.membership import Groups
-from skfairdro._models.stack import ModelStack, NestedModel
+from skfairdro._models.stack import NestedModel
 from skfairdro._models.verdict import FairnessResult
 from skfairdro._utils.text import percent, some, spoken
+from skfairdro._utils.types import Mask
 from skfairdro.fairness._task import pair_bounds
-from skfairdro.metrics._criteria import Criterion
+from skfairdro.inspection._inputs import AuditInputs
+from skfairdro.inspection._recognition import (
+    GroupMatch,
+    label_parts,
+    learns,
+    own_names,
+    unrecognised_model,
+)
+from skfairdro.metrics._criteria import Criterion, RateCriterion, is_binomial
+from skfairdro.metrics._gap_intervals import gap_interval
 
 
 @dataclass(frozen=True)
@@ -28,8 +33,12 @@ class Guarantee:
     bounds: dict[Criterion, float] = field(default_factory=dict)
 
 
-def read_guarantee(stack: ModelStack, groups: Groups, pos_label: Any) -> Guarantee:
-    """The fairness guarantee for the model's own ``predict``, these groups and this outcome."""
+def read_guarantee(audited: AuditInputs, dependence: str | None) -> Guarantee:
+    """The fairness guarantee for the model's own ``predict``, these groups and this outcome.
+
+    There is none unless each is recognised. ``dependence`` is what ``row_dependence`` found.
+    """
+    stack, groups, pos_label = audited.stack, audited.decisions.groups, audited.decisions.pos_label
     fair, request = stack.fair, stack.request
     if fair is None or request.constraint is None:
         known = "these decisions" if stack.outer.model is None else "this model"
@@ -39,11 +48,10 @@ def read_guarantee(stack: ModelStack, groups: Groups, pos_label: Any) -> Guarant
             f"the network inside was trained under a bound, but "
             f"{type(stack.decider.model).__name__} changes its decisions, which voids that bound."
         )
-    if encoders := [step for step in _steps(fair) if isinstance(step, TargetEncoder)]:
-        return _none(
-            f"{type(encoders[0]).__name__} gave the network other values in training than it "
-            "gives now, which voids the bound."
-        )
+    if reason := unrecognised_model(stack.decider, fair, result):
+        return _none(reason)
+    if dependence is not None:
+        return _none(f"the model {dependence}.")
     now, then = (
         (pair_bounds(r.constraint, r.bound), r.confidence) for r in (request, result.request)
     )
@@ -58,24 +66,38 @@ def read_guarantee(stack: ModelStack, groups: Groups, pos_label: Any) -> Guarant
     if np.isnan(result.gap).all():
         return _none("the gap could not be measured in training, as with only one group.")
     trained, table = _describe_groups(result.groups.index), result.groups
-    unseen = _unseen(groups, table.index)
-    if len(unseen) == groups.n_groups:
-        return _none(
-            f"the model's bound concerns the groups {trained}, and says nothing about the groups "
-            "audited here."
-        )
+    match = GroupMatch(audited, result)
+    if reason := match.mismatch(lambda: _excess(audited, bounds, match.places >= 0)):
+        return _none(f"the model's bound concerns the groups {trained}, {reason}.")
+    unseen = [title for title, place in zip(groups.titles, match.places, strict=True) if place < 0]
     scope, sentences = _promise(result, fair, bounds, trained)
-    uncovered = [*unseen, *(_label(key) for key in table.index[~table["counted"].astype(bool)])]
+    uncovered = [
+        *unseen,
+        *(_label(key) for key in table.index[~table["counted"].astype(bool)]),
+        *result.left_out,
+    ]
     if scope != "none" and uncovered:
         sentences.append(
             f"The bound does not fully cover {some(uncovered, '; ')}: too few or no training rows."
         )
-    if scope != "none" and not (_named(groups.names) and _named(table.index.names)):
+    if scope != "none" and not match.named:
         sentences.append(
             "The audited groups have the same labels as those; without column names, that they "
             "are the same attribute was not checked."
         )
     return Guarantee(scope, sentences, bounds)
+
+
+def _excess(audited: AuditInputs, bounds: dict[Criterion, float], among: Mask) -> float:
+    """How far a gap ``among`` some groups is above its bound, beyond what chance could explain."""
+    excess, groups = [-1.0], audited.decisions.groups
+    groups = replace(groups, codes=groups.codes[among], membership=groups.membership[among])
+    for criterion, bound in bounds.items():
+        labelled = audited.y is not None or not criterion.needs_labels
+        if labelled and isinstance(criterion, RateCriterion) and is_binomial(criterion):
+            cells = replace(audited.decisions, groups=groups).cells(criterion)
+            excess.append(gap_interval(cells, audited.predicted, 1e-6)[0] - bound)
+    return max(excess)
 
 
 def _promise(
@@ -98,10 +120,13 @@ def _promise(
             "That is no guarantee for new people, for other measures of fairness, or at another "
             "cut-off.",
         ]
-        if fair.steps:
-            sentences.append("It assumes that the Pipeline transforms rows as it did in training.")
-        return "training rows", sentences
-    if fair.searched or any(map(_learns, fair.steps)):
+        return "training rows", sentences + _assumptions(fair, population=False)
+    if result.pretrained:
+        return "none", _none(
+            f"the model passed its test that {asked}, but its module was trained before, and may "
+            f"have seen the tested rows, which would void the {percent(confidence)} confidence."
+        ).sentences
+    if fair.searched or any(map(learns, fair.steps)):
         cause = "a search" if fair.searched else "an earlier step of the Pipeline"
         return "none", _none(
             f"the model passed its test that {asked}, but {cause} had seen the tested rows, which "
@@ -116,32 +141,26 @@ def _promise(
         "That assumes independent rows, and a model not picked from several for passing. "
         "It is no guarantee if the population changes, for other measures of fairness, or at "
         "another cut-off.",
+        *_assumptions(fair, population=True),
     ]
+
+
+def _assumptions(fair: NestedModel, population: bool) -> list[str]:
+    """What a claim takes on trust about the parts that this package did not make."""
+    parts = ["the Pipeline transforms rows as it did in training"] * bool(fair.steps)
+    if population and fair.steps:
+        parts.append("no step of the Pipeline was fitted or tuned on the training rows")
+    if population and fair.info.net and not fair.info.net.architecture.built_in:
+        parts.append("the module that was passed in had never seen the training rows")
+    return [f"It assumes that {', and that '.join(parts)}."] * bool(parts)
 
 
 def _none(reason: str) -> Guarantee:
     return Guarantee("none", [f"No fairness guarantee applies: {reason}"])
 
 
-def _steps(nested: NestedModel) -> list[Any]:
-    """Every transformer before the model, however deeply nested."""
-    parts = [*nested.steps, *make_pipeline(*nested.steps).get_params().values()]
-    return [part for part in parts if hasattr(part, "fit") and not isinstance(part, type)]
-
-
-def _learns(step: Any) -> bool:
-    """Whether a step may remember rows. Even without labels, an encoder can."""
-    if isinstance(step, FrozenEstimator):
-        return False
-    return not hasattr(step, "__sklearn_tags__") or get_tags(step).requires_fit
-
-
-def _named(names: Any) -> list[str]:
-    return [name for name in names if not name.startswith("sensitive_feature_")]
-
-
 def _describe_groups(index: pd.Index) -> str:
-    names = _named(index.names)
+    names = own_names(index.names)
     return (
         "of " + " and ".join(f"“{name}”" for name in names)
         if names
@@ -149,19 +168,5 @@ def _describe_groups(index: pd.Index) -> str:
     )
 
 
-def _unseen(groups: Groups, trained: pd.Index) -> list[str]:
-    """The audited groups that were not groups in training; all, if the columns' names differ."""
-    if _named(groups.names) and _named(trained.names) and list(groups.names) != list(trained.names):
-        return groups.titles
-    known = set(map(_key, trained))
-    pairs = zip(groups.titles, groups.index(), strict=True)
-    return [title for title, label in pairs if _key(label) not in known]
-
-
-def _key(label: Any) -> tuple:
-    parts = label if isinstance(label, tuple) else (label,)
-    return tuple(None if pd.isna(part) is True else part for part in parts)
-
-
 def _label(label: Any) -> str:
-    return ", ".join(str(part) for part in _key(label) if part is not None)
+    return ", ".join(str(part) for part in label_parts(label) if part is not None)

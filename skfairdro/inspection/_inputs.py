@@ -8,9 +8,10 @@ from typing import Any
 import numpy as np
 
 from skfairdro._data.containers import check_aligned
-from skfairdro._data.groups.encode import encode_groups
+from skfairdro._data.groups.encode import read_groups
 from skfairdro._data.groups.membership import Groups
 from skfairdro._data.labels import class_indices, distinct_labels
+from skfairdro._data.screening import unscreened
 from skfairdro._models.stack import ModelStack
 from skfairdro._models.verdict import FairnessRequest
 from skfairdro._utils.text import warn
@@ -85,7 +86,8 @@ def read_inputs(
     groups = _read_rows(y, classes, sensitive_features, settings)  # refusals come before the work
     if model is not None:
         y_pred = _predict(model, X, sensitive_features)
-        y_proba = model.predict_proba(X) if hasattr(model, "predict_proba") else None
+        with unscreened():
+            y_proba = model.predict_proba(X) if hasattr(model, "predict_proba") else None
     favourable = not _outcome_is_a_guess(stack, settings.pos_label)
     decisions = read_decisions(
         y,
@@ -116,7 +118,7 @@ def _read_rows(y: Any, classes: Any, sensitive_features: Any, settings: Fairness
     """Check the labels against the model's classes, and encode the groups."""
     if y is not None:
         class_indices(y, distinct_labels(y, "y")[1] if classes is None else classes)
-    groups = encode_groups(sensitive_features, **settings.grouping)
+    groups = read_groups(sensitive_features, **settings.grouping)
     if not groups.n_groups:
         raise ValueError(
             "sensitive_features leaves no group to report on: it has no rows, every value is "

@@ -67,15 +67,16 @@ def _radii(audited: AuditInputs, nested: NestedModel, rows: NDArray, which: str)
     units, fixed = found.attrs["feature_scale"], found.attrs["held_fixed"]
     median = float(table["median_radius"].iloc[0])
     headline = (
-        f"In {which}, half of the decisions are certified to stay the same if one input changes "
-        f"by up to: {_moves(units, median)}."
+        f"In {which}, for half of the rows the winner of unlimited votes is certified to hold if "
+        f"one input changes by up to: {_moves(units, median)}."
         if median > 0
-        else f"In {which}, at least half of the decisions could not be certified as stable."
+        else f"In {which}, for at least half of the rows the vote could not be certified as stable."
     )
     notes = (
         f"Certified on {which}. Each row's certificate is wrong with probability at most "
         f"{model.alpha:g}. It says that the winner of the vote, with unlimited votes, is "
-        "stable; not that it is right.",
+        "stable; not that it is right. predict counts a limited number of votes, so its decision "
+        "can differ from that winner where the vote is close, also inside the radius.",
         f"A radius of 1 allows one of: {_moves(units, 1)}. Changes to several "
         f"inputs combine in the L{found.attrs['norm']:g} norm. {_fixed(fixed)}",
         f"“Certified” is the share of rows that are {'' if decisions.y is None else 'right and '}"

@@ -77,7 +77,9 @@ class Cells:
         probabilities the shape is (1, 1, n_groups).
     counted : bool array, of the same shape
     comparable : bool
-        Whether some statistic has two cells that count.
+        Whether some statistic has two cells that count, so that training can act on it.
+    defined : bool
+        Whether every statistic has, so that there is a gap. A class without rows is excused.
     ratio : bool
         Whether the gap is 1 minus the lowest over the highest, and not their difference.
     """
@@ -88,13 +90,19 @@ class Cells:
         self.criterion, self.rows = criterion, rows
         self.groups, self.weight, self.positive = rows.groups, rows.weight, rows.positive
         self.n_classes = 1 if rows.classes is None else len(rows.classes)
-        self.classes = list(range(self.n_classes)) if rows.positive is None else [rows.positive]
+        self.classes = self._classes_compared()
         unlabelled = rows.y is None or rows.classes is None
         self.y = np.zeros(len(self.weight), np.intp) if unlabelled else np.asarray(rows.y, np.intp)
         counts = self.groups.crosstab(self.y, self.n_classes, self.weight > 0)
         self.sizes = np.rint(self._enters @ counts.T).astype(np.intp)
         self.counted = self.sizes >= max(rows.min_group_size, 1)
-        self.comparable = bool((self.counted.sum(axis=-1) >= 2).any())
+        pairs = self.counted.sum(axis=-1) >= 2
+        absent = (self.sizes.sum(axis=-1) == 0) & (len(self.classes) > 1)
+        self.comparable = bool(pairs.any())
+        self.defined = self.comparable and bool((pairs | absent).all())
+
+    def _classes_compared(self) -> list[int]:
+        return list(range(self.n_classes)) if self.positive is None else [self.positive]
 
     @cached_property
     def _enters(self) -> Mask:
@@ -105,11 +113,12 @@ class Cells:
     def coverage(self) -> float:
         """The share of rows that count, among those of positive weight that the rates concern.
 
-        A row counts if, for each rate that it can enter, one of its groups has a cell that counts.
+        A row counts if every cell that it can enter does, in each of its groups and subgroups.
         """
         enters = self._enters.reshape(-1, self.n_classes)
         counted = self.counted.reshape(len(enters), self.groups.n_groups)
-        unseen = (self.groups.membership.T @ counted.T.astype(np.float64)) == 0
+        unseen = (self.groups.membership.T @ (~counted).T.astype(np.float64)) > 0
+        unseen[self.groups.dropped.atoms] = True
         left_out = np.vstack([unseen @ enters, np.ones(self.n_classes, dtype=bool)])  # last: -1
         concerned = (self.weight > 0) & (enters.sum(axis=0) > 0)[self.y]
         counts = concerned & ~left_out[self.groups.atoms, self.y]
@@ -124,13 +133,15 @@ class Cells:
         raise NotImplementedError
 
     def gap(self, predicted: Any, proba: Any = None) -> float:
-        """The gap; NaN if no two cells can be compared, or if a counted rate is undefined.
+        """The gap; NaN if a statistic has no two cells to compare, or a counted one is undefined.
 
         ``predicted`` holds class indices. ``proba``, of shape (n_rows, n_classes), is needed by
         the criteria on probabilities.
         """
-        if not self.comparable:
-            return np.nan
+        return self.partial_gap(predicted, proba) if self.defined else np.nan
+
+    def partial_gap(self, predicted: Any, proba: Any = None) -> float:
+        """The gap in the statistics that can be compared. It guides training, and is no verdict."""
         return float(self.spreads(self.values(predicted, proba)).max())
 
     def spreads(self, values: Floats) -> Floats:
@@ -144,12 +155,13 @@ class Cells:
     def left_out(self) -> list[str]:
         """The cells that do not count, as text."""
         whole = self._enters.all()  # then a group's cells all have the same rows
-        return [
+        cells = [
             f"{self.groups.titles[group]} ({'' if whole else self._name(c, r)}"
             f"{count_of_rows(self.sizes[c, r, group])})"
             for group, c, r in np.argwhere(~self.counted.transpose(2, 0, 1)).tolist()
             if not whole or c == r == 0
         ]
+        return cells + self.groups.dropped.texts
 
     def _name(self, c: int, r: int) -> str:
         raise NotImplementedError
@@ -162,12 +174,25 @@ class RateCells(Cells):
 
     def __init__(self, criterion: RateCriterion, rows: GroupedRows) -> None:
         self.ratio = criterion.ratio
+        # Against the rest, an error is spread thinly over the classes. So with many classes each
+        # row is compared with its own, and a "positive" prediction is a right one.
+        errors = all(rate.counts_errors for rate in criterion.rates)
+        self.by_own_class = errors and rows.positive is None
         rates = [(rate.numerator, rate.denominator) for rate in criterion.rates]
         # Indexed by numerator or denominator, rate, actual and predicted class.
         self.entries = np.array(rates, dtype=np.float64).transpose(1, 0, 2, 3)
         # What a row adds when its prediction turns positive.
         self.adds = self.entries[..., 1] - self.entries[..., 0]
         super().__init__(criterion, rows)
+
+    def _classes_compared(self) -> list[int]:
+        return [0] if self.by_own_class else super()._classes_compared()
+
+    def targets(self, y: Indices) -> Indices:
+        """For rows of the true classes ``y``, the class that is positive in each comparison."""
+        if self.by_own_class:
+            return y[:, None]
+        return np.broadcast_to(self.classes, (len(y), len(self.classes)))
 
     @cached_property
     def _enters(self) -> Mask:
@@ -180,7 +205,8 @@ class RateCells(Cells):
 
         Each is indexed by numerator or denominator, true class, class compared and rate.
         """
-        actual = np.equal.outer(np.arange(self.n_classes), self.classes).astype(np.intp)
+        y = np.arange(self.n_classes)
+        actual = (self.targets(y) == y[:, None]).astype(np.intp)
         return np.array([self.entries[..., 0], self.adds]).transpose(0, 1, 3, 2)[:, :, actual]
 
     def _name(self, c: int, r: int) -> str:
@@ -199,6 +225,8 @@ class RateCells(Cells):
             kinds = 2 * (y == self.positive) + (predicted == self.positive)
             return groups.crosstab(kinds, 4, weight).reshape(1, -1, 2, 2)
         right = predicted == y
+        if self.by_own_class:
+            return groups.crosstab(2 + right, 4, weight).reshape(1, -1, 2, 2)
         hits = groups.crosstab(y, self.n_classes, weight * right).T
         misses = groups.crosstab(y, self.n_classes, weight * ~right).T
         alarms = groups.crosstab(predicted, self.n_classes, weight * ~right).T
@@ -230,6 +258,9 @@ class RateCells(Cells):
             scores = soft if self.positive else 1 - soft
             return scores[:, None], lambda gradient: gradient[:, 0] * (soft * (1 - soft) * sign)
         soft = softmax(logits, axis=1)
+        if self.by_own_class:
+            own = self.y[rows, None] == np.arange(self.n_classes)
+            return soft[own][:, None], lambda gradient: gradient * soft[own][:, None] * (own - soft)
         return soft, lambda gradient: soft * (gradient - (gradient * soft).sum(1, keepdims=True))
 
 
@@ -260,9 +291,7 @@ class MeanCells(Cells):
 class DistributionCells(Cells):
     """The distribution of the favourable class's probability."""
 
-    def gap(self, predicted: Any, proba: Any = None) -> float:
-        if not self.comparable:
-            return np.nan
+    def partial_gap(self, predicted: Any, proba: Any = None) -> float:
         scores = _given(proba, self.criterion)[:, self.classes[0]]
         return farthest_pair(self.groups, np.flatnonzero(self.counted), scores, self.weight)[0]
 

@@ -41,6 +41,12 @@ class Rate:
         """Whether the rate depends on the true labels."""
         return self.numerator[0] != self.numerator[1] or self.denominator[0] != self.denominator[1]
 
+    @property
+    def counts_errors(self) -> bool:
+        """Whether the rate tells only right decisions from wrong ones, as accuracy does."""
+        parts = np.array([self.numerator, self.denominator])
+        return bool((parts == parts[:, ::-1, ::-1]).all())
+
     def fraction(self, confusion: NDArray) -> tuple[NDArray, NDArray]:
         """Numerators and denominators for confusion matrices of shape (..., 2, 2)."""
         entries = confusion.reshape(*confusion.shape[:-2], 4)
@@ -106,7 +112,8 @@ class RateCriterion(Criterion):
     """A criterion on hard predictions: each of ``rates`` must be alike between groups.
 
     The gap is the largest, over the rates, of the highest group's rate minus the lowest group's.
-    With more than two classes it is also the largest over classes, each against the rest.
+    With more than two classes it is also the largest over classes, each against the rest, except
+    that the error rate counts every wrong decision.
 
     Attributes
     ----------
@@ -168,7 +175,7 @@ class EqualizedOdds(RateCriterion):
 
 
 class ErrorParity(RateCriterion):
-    """Groups have the same error rate."""
+    """Groups have the same error rate: the share of wrong decisions, however many classes."""
 
     name = "error_parity"
     rates = (ERROR_RATE,)

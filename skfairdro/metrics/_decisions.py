@@ -9,9 +9,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from skfairdro._data.containers import check_aligned, count_rows
-from skfairdro._data.groups.encode import encode_groups
+from skfairdro._data.groups.encode import read_groups
 from skfairdro._data.groups.membership import Groups
 from skfairdro._data.labels import distinct_labels, warn_of_slips
+from skfairdro._utils.text import warn
 from skfairdro._utils.types import Floats
 from skfairdro._utils.validation import check_sample_weight
 from skfairdro.metrics._cells import GroupedRows
@@ -56,12 +57,14 @@ def read_decisions(
     if not n_rows:
         raise ValueError("sensitive_features has no rows; there is nothing to compare.")
     if groups is None:
-        groups = encode_groups(sensitive_features, min_group_size=min_group_size, **grouping)
+        groups = read_groups(sensitive_features, min_group_size=min_group_size, **grouping)
     given = {"y_true": y_true, "y_pred": y_pred, "the model's classes_": classes}
     read = {
         name: distinct_labels(values, name) for name, values in given.items() if values is not None
     }
     labels = _unite({name: distinct for name, (_, distinct) in read.items()}, pos_label)
+    if classes is None and len(read) == 2:
+        _check_one_coding(read["y_true"][1], read["y_pred"][1], n_rows)
     positive = find_positive(labels, pos_label, criteria)
     indices = {
         name: np.array([labels.index(label) for label in distinct], dtype=np.intp)[codes]
@@ -72,6 +75,17 @@ def read_decisions(
     weight = check_sample_weight(sample_weight, n_rows)
     y, predicted = indices.get("y_true"), indices.get("y_pred")
     return Decisions(groups, y, weight, labels, positive, min_group_size, predicted, proba)
+
+
+def _check_one_coding(true: list, predicted: list, n_rows: int) -> None:
+    """Labels and predictions that each have a class which the other lacks are suspect."""
+    if set(true) <= set(predicted) or set(predicted) <= set(true):
+        return
+    found = f"The true labels are {sorted(true)[:10]} and the predictions {sorted(predicted)[:10]}"
+    if len(true) == len(predicted) == 2 and n_rows >= 20:
+        raise ValueError(f"{found}: two codings of the same classes. Use one for both.")
+    if len(true) > 1:
+        warn(f"{found}. If these are two codings of the same classes, use one for both.")
 
 
 def _unite(found: dict[str, list], pos_label: Any) -> list:

@@ -3,9 +3,12 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from skfairdro._utils.types import Indices
+from skfairdro._utils.types import Floats, Indices
 from skfairdro.metrics._cells import RateCells
-from skfairdro.metrics._proportions import largest_gap_bound, largest_gap_floor
+from skfairdro.metrics._intervals import clopper_pearson
+from skfairdro.metrics._proportions import largest_gap_bound, largest_gap_floor, rate_gap
+
+_MOST_SHARP_CLASSES = 12  # the sharp limits take a search for each class
 
 
 def gap_upper_bound(cells: RateCells, predicted: Indices, alpha: float) -> float:
@@ -23,6 +26,8 @@ def gap_upper_bound(cells: RateCells, predicted: Indices, alpha: float) -> float
 def gap_interval(cells: RateCells, predicted: Indices, alpha: float) -> tuple[float, float]:
     """Limits on the population's gap among the counted cells, each wrong at most ``alpha / 2``."""
     hits, trials = _counts(cells, predicted)
+    if len(cells.classes) > _MOST_SHARP_CLASSES:
+        return _quick_interval(hits, trials, cells, alpha)
     low = high = 0.0
     for at, counted in enumerate(cells.counted.reshape(hits.shape)):
         if counted.sum() >= 2:
@@ -31,6 +36,23 @@ def gap_interval(cells: RateCells, predicted: Indices, alpha: float) -> tuple[fl
             low = max(low, largest_gap_floor(*counts, alpha / 2 / len(hits), *rest))
             high = max(high, largest_gap_bound(*counts, alpha / 2, *rest))
     return low, high
+
+
+def _quick_interval(
+    hits: NDArray, trials: NDArray, cells: RateCells, alpha: float
+) -> tuple[float, float]:
+    """The same limits from each rate's own. The upper needs only the worst pair's to be right."""
+    counted = cells.counted.reshape(hits.shape)
+
+    def widest(tops: Floats, bottoms: Floats) -> float:
+        top, bottom = (
+            np.where(counted, tops, 0).max(axis=1),
+            np.where(counted, bottoms, 1).min(axis=1),
+        )
+        return float(rate_gap(top, bottom, cells.ratio)[counted.sum(axis=1) >= 2].max(initial=0))
+
+    floor = widest(*clopper_pearson(hits, trials, alpha / 2 / counted.sum()))
+    return floor, widest(*clopper_pearson(hits, trials, alpha / 2)[::-1])
 
 
 def _counts(cells: RateCells, predicted: Indices) -> NDArray[np.int64]:

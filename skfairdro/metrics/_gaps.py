@@ -35,7 +35,8 @@ def fairness_gap(
     """The highest group's rate minus the lowest group's, on the given rows.
 
     With a model's own settings and training rows, this is its ``gap_``. With more than two
-    classes it is the largest gap over classes, each against the rest.
+    classes it is the largest gap over classes, each against the rest; ``error_parity`` compares
+    the share of all wrong decisions.
 
     Parameters
     ----------
@@ -66,7 +67,7 @@ def fairness_gap(
     Returns
     -------
     float, or ndarray for a list of criteria
-        NaN, with a warning, if there are no two groups to compare or a rate is undefined.
+        NaN, with a warning, if any rate has no two groups to compare, or is undefined.
 
     See Also
     --------
@@ -183,12 +184,13 @@ def measure_gap(decisions: Decisions, criterion: Criterion) -> float:
 def warn_of_omissions(cells: Cells, gap: float) -> None:
     """Name the cells that a gap leaves out, and say why a gap is NaN."""
     findings = []
-    if not cells.comparable:
-        findings.append("is NaN: there are no two groups to compare")
+    if not cells.defined:
+        which = " in one of its rates" * cells.comparable
+        findings.append(f"is NaN: there are no two groups to compare{which}")
     elif np.isnan(gap):
         findings.append("is NaN: a rate has a denominator of zero, such as no positive predictions")
-    if not cells.counted.all():
-        names = some(cells.left_out(), "; ", most=10)
+    if left_out := cells.left_out():
+        names = some(left_out, "; ", most=10)
         findings.append(
             f"leaves out {names}, under min_group_size="
             f"{max(cells.rows.min_group_size, 1)} (coverage {cells.coverage:.1%})"

@@ -128,6 +128,6 @@ def _largest_sum(
         )
         if both.sum() >= 2
     ]
-    largest = float(np.max(ranges)) if ranges else np.nan
+    largest = float(np.max(ranges)) if ranges and cells.defined else np.nan
     warn_of_omissions(cells, largest)
     return largest

@@ -4,13 +4,15 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+import pandas as pd
 from numpy.typing import NDArray
 from sklearn.base import clone
 from sklearn.metrics import check_scoring, make_scorer
 from sklearn.pipeline import Pipeline
 
 from skfairdro._data.containers import take_rows
-from skfairdro._models.stack import ModelStack
+from skfairdro._models.stack import ModelStack, is_sampler
 from skfairdro._models.verdict import FairnessRequest
 from skfairdro._utils.types import Estimator, Floats, Indices
 from skfairdro.fairness._path import fit_path, has_path
@@ -83,10 +85,14 @@ def _fit_all(
 ) -> Iterator[tuple[float, Any]]:
     """A fitted model for each bound. A Pipeline's transformers are fitted once, and shared."""
     if isinstance(estimator, Pipeline):
-        head, (name, last) = estimator[:-1], estimator.steps[-1]
-        X = head.fit_transform(X, y) if head.steps else X
+        *head, (name, last) = estimator.steps
+        for _, step in head:
+            if is_sampler(step):
+                X, y, sensitive_features = _resampled(step, X, y, sensitive_features)
+            elif step not in (None, "passthrough"):
+                X = Pipeline([("step", step)]).fit_transform(X, y)
         for bound, model in _fit_all(last, X, y, sensitive_features, bounds):
-            yield bound, Pipeline([*head.steps, (name, model)])
+            yield bound, type(estimator)([*head, (name, model)])
     elif has_path(estimator):
         yield from fit_path(estimator, X, y, sensitive_features, bounds)
     else:
@@ -94,3 +100,19 @@ def _fit_all(
         for bound in bounds:
             model = clone(estimator).set_params(**{name: bound})
             yield bound, model.fit(X, y, sensitive_features=sensitive_features)
+
+
+def _resampled(sampler: Any, X: Any, y: Any, sensitive_features: Any) -> tuple[Any, Any, Any]:
+    """The rows that a sampler gives, with their groups."""
+    X, y = sampler.fit_resample(X, y)
+    if sensitive_features is None:
+        return X, y, None
+    if (rows := getattr(sampler, "sample_indices_", None)) is None:
+        raise ValueError(
+            f"The sampler {type(sampler).__name__} makes new rows, whose groups are not known. "
+            "Use one that repeats or drops rows, or class_weight in its place."
+        )
+    groups = take_rows(sensitive_features, rows)
+    if isinstance(groups, pd.DataFrame | pd.Series):
+        groups = groups.set_axis(getattr(X, "index", range(len(rows))))
+    return X, np.asarray(y), groups

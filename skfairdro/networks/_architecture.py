@@ -8,7 +8,10 @@ import torch
 from torch import Tensor, nn
 
 from skfairdro._data.batch import Batch
-from skfairdro._data.encoder import ColumnEncoder
+from skfairdro._data.encoder import ColumnEncoder, EncodedTable
+from skfairdro._data.summary import warn_of_outliers
+from skfairdro._utils.text import some, warn
+from skfairdro._utils.types import Floats
 from skfairdro._utils.validation import own_method
 from skfairdro.networks._tabular import InputLayer, TabularNet
 
@@ -19,6 +22,7 @@ _PRIOR_PER_COLUMN = 0.3
 _MAX_WEIGHT_PRIOR = 5.0
 # A linear model has no later layers to scale shrunken weights up again.
 _LINEAR_PRIOR = 1.0
+_FAR = 30  # standard deviations
 
 
 class Gradients(Protocol):
@@ -48,6 +52,7 @@ class Architecture:
     """The user's module, of which nothing is assumed. ``BuiltIn`` knows more."""
 
     built_in = False
+    reads_sparse = False  # whether a batch's numeric part may be a sparse tensor
 
     def __init__(self, module: nn.Module) -> None:
         self.module = module
@@ -80,6 +85,12 @@ class Architecture:
         """The weights that are shrunk, each with its prior: a number, or an array like it."""
         return []
 
+    def average_unseen(self, counts: Floats) -> None:
+        """Make unseen levels act as average ones, given the weight of the rows with each code."""
+
+    def warn_of_scale(self, table: EncodedTable, resumed: bool) -> None:
+        """Name the columns of a table to train on whose scaling hides their values."""
+
     def gradients(self) -> Gradients | None:
         """Passes that are derived by hand, if there are any for the module as it stands."""
         return None
@@ -103,6 +114,33 @@ class BuiltIn(Architecture):
 
     def n_inputs(self, encoder: ColumnEncoder) -> int:
         return encoder.n_numeric_inputs
+
+    def warn_of_scale(self, table: EncodedTable, resumed: bool) -> None:
+        encoder = table.encoder
+        names = [encoder.names[j] for j in encoder.numeric]
+        if encoder.compact:
+            return
+        if not resumed:
+            use, remedy = "This net divides it by", "use module='curves', which reads ranks"
+            return warn_of_outliers(names, encoder.std, encoder.spread, use, remedy)
+        rows = np.linspace(0, len(table) - 1, table.rows_at_once(512)).astype(np.intp)
+        sizes = table.batch(rows).numeric[:, : len(names)].square().mean(0).sqrt()
+        if far := [names[j] for j in np.flatnonzero(sizes > _FAR)]:
+            warn(
+                f"Column {some(map(repr, far))} lies far outside the scale that the first fit or "
+                "chunk fixed, as when it was empty there, and may swamp the others. Start from "
+                "rows that are typical of all, or use module='curves'."
+            )
+
+    @torch.no_grad()
+    def average_unseen(self, counts: Floats) -> None:
+        sizes = self.module.spec["level_counts"]
+        for weights, count in zip(
+            self.level_weights.split(sizes), np.split(counts, np.cumsum(sizes)), strict=False
+        ):
+            if total := count[1:].sum():
+                unseen = np.append(True, count[1:] == 0)
+                weights[unseen] = weights.new_tensor(count[1:] / total) @ weights[1:]
 
     @property
     def linear_layer(self) -> InputLayer | None:

@@ -23,6 +23,8 @@ _relu_backward = torch.ops.aten.threshold_backward.default
 class MLP(BuiltIn):
     """A ReLU network; without hidden layers, a linear model."""
 
+    reads_sparse = True
+
     @staticmethod
     def build(
         spec: Mapping[str, Any], generator: torch.Generator
@@ -71,7 +73,9 @@ class Backprop:
             (weight, bias), inputs = self._layers[depth], self._inputs[depth]
             if not weight.requires_grad:
                 weight.grad = None
-            elif inputs.shape[1] < 16:  # BLAS is slow when the result has few columns
+            elif (
+                inputs.shape[1] < 16 or inputs.is_sparse
+            ):  # BLAS is slow when the result has few columns
                 weight.grad = inputs.t().mm(gradient).t().contiguous()
             else:
                 weight.grad = gradient.t().mm(inputs)

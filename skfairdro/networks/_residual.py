@@ -65,6 +65,8 @@ class ResNet(BuiltIn):
     The blocks add to a stream as wide as the first size, which a linear layer reads at the end.
     """
 
+    reads_sparse = True
+
     @staticmethod
     def build(
         spec: Mapping[str, Any], generator: torch.Generator

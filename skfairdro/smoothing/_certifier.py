@@ -1,6 +1,7 @@
 """What a fitted smoothed classifier answers: labels, radii and certified accuracy."""
 
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -8,12 +9,14 @@ import pandas as pd
 from numpy.typing import NDArray
 from sklearn.utils.validation import check_is_fitted
 
-from skfairdro._data.containers import as_container, check_aligned, densify
+from skfairdro._data.containers import as_container, check_aligned, densify, take_rows
 from skfairdro._data.labels import class_indices, read_labels
 from skfairdro._data.movable_rows import MovableRows
 from skfairdro._estimator.classifier import NetClassifier
 from skfairdro._estimator.wrapper import Wrapper
+from skfairdro._models.black_box import BlackBox
 from skfairdro._models.info import ModelInfo, Role, Smoothing
+from skfairdro._models.probe import check_module
 from skfairdro._utils.limits import CLASSES
 from skfairdro._utils.norms import NORM
 from skfairdro._utils.text import warn
@@ -21,8 +24,8 @@ from skfairdro._utils.types import Floats, Mask
 from skfairdro._utils.validation import BOOLEAN, NONE, check_parameters, number, sequence
 from skfairdro.smoothing._confusion import MarginConfusion
 from skfairdro.smoothing._foreign import EstimatorVoter
-from skfairdro.smoothing._noise import NOISES, Noise, NoiseDraws
-from skfairdro.smoothing._reach import check_reachable, largest_radius
+from skfairdro.smoothing._noise import NOISES, Noise, NoiseDraws, NoiseUse
+from skfairdro.smoothing._reach import check_reachable, largest_radius, warn_of_few_votes
 from skfairdro.smoothing._reports import class_table, worst_class_summary
 from skfairdro.smoothing._statistics import SequentialTest, certified_radius, convert_norm, reaches
 from skfairdro.smoothing._voters import net_voter
@@ -50,6 +53,7 @@ class Certifier(Wrapper, NetClassifier):
     n_jobs: int | None
     _smoothing: tuple[str, float]  # the noise and sigma of the fit
     _n_samples_at_fit: int
+    _base_is_checked = False  # a model from format 1 is checked when it certifies
     _container: str  # the kind of X that a foreign estimator was fitted on
 
     def __skfairdro_info__(self) -> ModelInfo:
@@ -103,6 +107,9 @@ class Certifier(Wrapper, NetClassifier):
         by_column: bool = False,
     ) -> pd.DataFrame:
         """For each row, a label and a distance within which the smoothed classifier keeps it.
+
+        That is the ideal classifier, with unlimited votes. :meth:`predict` estimates it from
+        ``n_samples`` votes, and may differ where the vote is close, also inside the radius.
 
         The distance is ``|(x' - x) / scale|`` over the columns of ``feature_scale_``. Other
         columns and missing cells are held fixed. For each row, the chance of a wrong certificate
@@ -255,7 +262,7 @@ class Certifier(Wrapper, NetClassifier):
         name, sigma = self._smoothing
         return NOISES[name](sigma)
 
-    def _rows(self, X: Any) -> Any:
+    def _rows(self, X: Any, screening: str | None = None) -> Any:
         """``X`` as the voter reads it."""
         check_is_fitted(self, "encoder_")
         live = ("n_samples", "n_jobs")
@@ -266,11 +273,26 @@ class Certifier(Wrapper, NetClassifier):
                 f"n_samples is {self.n_samples}, but the fairness bound was kept on predictions "
                 f"with n_samples={at_fit}. Set it back, or fit again."
             )
-        table = self._encode(X, self.encoder_)
+        table = self._encode(X, self.encoder_, screening)
         if self._net is not None:
             return table
         X = as_container(X, self._container, table.encoder.names)
         return MovableRows.read(X, table.encoder, self._movement)
+
+    def _check_base(self, rows: Any) -> None:
+        """Refuse a base classifier that is not a function of one row, as every radius assumes."""
+        if self._net is not None:
+            return check_module(self._net, rows)
+        draws = NoiseDraws(self._noise, len(self._movement.columns), self.seed_)
+        chosen = np.linspace(0, len(rows) - 1, 64).astype(np.intp)
+        noisy = rows.noisy(chosen, draws.first(NoiseUse.TRAIN, len(chosen)))
+        box = BlackBox(self.estimator_, self.estimator_, False, "probability")
+        return box.check_row_wise(partial(take_rows, noisy), len(chosen))
+
+    def _before_certifying(self, rows: Any) -> None:
+        if not self._base_is_checked:
+            self._check_base(rows)
+        warn_of_few_votes(self.n_samples)
 
     def _counter(self, fresh_noise: bool = False) -> VoteCounter:
         noise, movement = self._noise, self._movement
@@ -288,6 +310,7 @@ class Certifier(Wrapper, NetClassifier):
     def _certify(self, rows: Any, n_samples: int, fresh_noise: bool) -> tuple[Any, Any]:
         """The index of each row's class, and its radius."""
         largest_radius(n_samples, self.alpha, self._noise)
+        self._before_certifying(rows)
         counter = self._counter(fresh_noise)
         selected, votes = self._vote(counter.candidates, rows, n_draws=int(n_samples)).T
         return selected, certified_radius(votes, n_samples, self.alpha, self._noise)
@@ -317,6 +340,7 @@ class Certifier(Wrapper, NetClassifier):
             selected, radii = self._certify(rows, n_samples, fresh_noise)
             certified = np.stack([(selected == target) & reaches(radii, r) for r in asked])
         else:
+            self._before_certifying(rows)
             test = SequentialTest.plan(asked[0], int(n_samples), self.alpha, self._noise)
             certified = self._vote(self._counter(fresh_noise).passes, rows, target, test=test)[None]
         return certified, target, classes

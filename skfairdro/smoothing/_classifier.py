@@ -1,5 +1,6 @@
 """The smoothed classifier, and how each kind of base classifier is fitted."""
 
+from collections.abc import Mapping
 from dataclasses import KW_ONLY, dataclass
 from typing import Any, ClassVar, Self
 
@@ -7,23 +8,27 @@ import numpy as np
 import pandas as pd
 from sklearn.base import BaseEstimator
 
-from skfairdro._data.containers import as_container, container_of, take_rows
+from skfairdro._data.containers import as_container, container_of, indexable, take_rows
 from skfairdro._data.encoder import EncodedTable
 from skfairdro._data.labels import class_indices, class_weights
 from skfairdro._data.movable_rows import MovableRows
 from skfairdro._data.movement import Movement
+from skfairdro._data.screening import unscreened
+from skfairdro._estimator.usefulness import warn_if_useless
 from skfairdro._estimator.wrapper import Wrapped
 from skfairdro._models.info import Role, describe
 from skfairdro._models.net import FittedNet
 from skfairdro._models.paths import type_columns
 from skfairdro._models.verdict import FairnessResult
 from skfairdro._training.extras import TrainingExtras
-from skfairdro._utils.types import Estimator, Floats
+from skfairdro._utils.types import Estimator, Floats, Indices
 from skfairdro._utils.validation import Rule, check_sample_weight
 from skfairdro.smoothing._certifier import Certifier
 from skfairdro.smoothing._extras import SmoothingExtras
 from skfairdro.smoothing._noise import NoiseDraws, NoiseUse
 from skfairdro.smoothing._options import RULES, refuse_criteria_on_probabilities
+
+_TRIAL_ROWS, _TRIAL_VOTES = 500, 25
 
 
 @dataclass(repr=False, eq=False)
@@ -50,7 +55,8 @@ class SmoothedClassifier(Certifier):
         column's standard deviation; with a dict such as ``{"AGEP": 5, "WKHP": 10}`` those units,
         and no other column moves. Categorical columns and missing cells never move.
     n_samples : int, default=1000
-        Votes a row in :meth:`predict` and :meth:`predict_proba`.
+        Votes a row in :meth:`predict` and :meth:`predict_proba`. Radii are about the winner of
+        unlimited votes, which ``predict`` finds the more surely, the more it has.
     alpha : float, default=0.001
         The most probability with which a row's certificate is wrong.
     eigenvalue_penalty : float, default=0.0
@@ -78,6 +84,9 @@ class SmoothedClassifier(Certifier):
         certified. It receives numeric columns unscaled.
     categorical_features : "from_dtype" or list, default="from_dtype"
         Columns to treat as categorical, beside those of category or text type.
+    handle_unknown : {"warn", "error", "ignore"}, default="warn"
+        For a level that ``fit`` did not see, or a missing value in a column that had none.
+        ``"warn"`` names a column in which most rows are so, and ``"error"`` refuses any such row.
     max_epochs : int or "auto", default="auto"
         Passes over the rows. ``"auto"`` follows the numbers of rows and classes.
     batch_size : int or "auto", default="auto"
@@ -186,7 +195,12 @@ class SmoothedClassifier(Certifier):
     _rules: ClassVar[dict[str, Rule]] = RULES
 
     def fit(
-        self, X: Any, y: Any, sample_weight: Any = None, sensitive_features: Any = None
+        self,
+        X: Any,
+        y: Any,
+        sample_weight: Any = None,
+        sensitive_features: Any = None,
+        **fit_params: Any,
     ) -> Self:
         """Train the base classifier, a net under fresh noise at every step.
 
@@ -200,6 +214,9 @@ class SmoothedClassifier(Certifier):
             Weights the loss, and the rates of a fair ``estimator``.
         sensitive_features : array-like of shape (n_samples,) or (n_samples, n_columns), optional
             Passed on to an ``estimator`` that takes it, and otherwise unused.
+        **fit_params : dict
+            For the ``fit`` of ``estimator``. Under metadata routing it gets what it has requested,
+            and the arguments above unless it has declined them.
 
         Returns
         -------
@@ -212,11 +229,27 @@ class SmoothedClassifier(Certifier):
                 self.__dict__.pop(name, None)
             self._smoothing = self.noise, float(self.sigma)
             self._n_samples_at_fit, self._container = self.n_samples, container_of(X)
-            target, weight = self._fit_wrapped(X, y, sample_weight, sensitive_features)
+            own = {"sample_weight": sample_weight, "sensitive_features": sensitive_features}
+            target, weight = self._fit_wrapped(X, y, own | fit_params)
             self._movement = Movement.resolve(self.encoder_, self.feature_scale)
+            with unscreened():
+                self._try_out(X, target, weight)
             if self.eigenvalue_penalty:
                 self._record_confusion(X, target, weight)
         return self
+
+    def _try_out(self, X: Any, target: Indices, weight: Floats) -> None:
+        """Refuse a base that is no function of one row, and warn of a vote that is of no use."""
+        chosen = np.unique(np.linspace(0, len(target) - 1, _TRIAL_ROWS).astype(np.intp))
+        rows = self._rows(take_rows(indexable(X), chosen), "ignore")
+        self._check_base(rows)
+        self._base_is_checked = True
+        if self._wrapped is not Wrapped.OUR_NET and weight[chosen].any():  # which says so itself
+            votes = self._counter().plurality(rows, min(self.n_samples, _TRIAL_VOTES))
+            extras, classes = self._extras(0), self.classes_.tolist()
+            on_purpose = extras.weights_classes or self.estimator is not None
+            causes = extras.causes(self.encoder_)
+            warn_if_useless(votes, target[chosen], weight[chosen], classes, causes, on_purpose)
 
     def _idle_options(self) -> tuple[str, ...]:
         idle, certified = super()._idle_options(), self.class_weight == "certified"
@@ -253,26 +286,26 @@ class SmoothedClassifier(Certifier):
             for name in ("history_", "n_iter_", "n_features_in_", "feature_names_in_"):
                 self.__dict__.pop(name, None)
                 self.__dict__.update({name: vars(inner)[name]} if name in vars(inner) else {})
-            self._encode(X, self.encoder_)
+            self._encode(X, self.encoder_, "ignore")
             return
         names = getattr(inner, "feature_names_in_", None)
         if names is not None and self._container == "array":
             X, self._container = as_container(X, "pandas", names), "pandas"
         super()._use_frozen(X)
 
-    def _fit_foreign(self, X: Any, y: Any, sample_weight: Any, groups: Any) -> Estimator:
+    def _fit_foreign(self, X: Any, y: Any, metadata: Mapping[str, Any]) -> Estimator:
         target = class_indices(y, self.classes_)
         labels = self.classes_[target]
         if self.class_weight is not None:
-            weight = check_sample_weight(sample_weight, len(target))
+            weight = check_sample_weight(metadata["sample_weight"], len(target))
             weight = class_weights(self.class_weight, self.classes_, target, weight)
-            sample_weight = weight / weight.mean()
+            metadata = {**metadata, "sample_weight": weight / weight.mean()}
         if not self.noisy_copies:
-            return super()._fit_foreign(X, labels, sample_weight, groups)
+            return super()._fit_foreign(X, labels, metadata)
         model = self._clone_estimator()
         if any(isinstance(part, BaseEstimator) for part in model.get_params().values()):
             # Only a fitted composite shows which columns it reads as categories.
-            model = super()._fit_foreign(X, labels, sample_weight, groups)
+            model = super()._fit_foreign(X, labels, metadata)
         encoder = type_columns(model, X, self.categorical_features)
         movement = Movement.resolve(encoder, self.feature_scale)
         copies = np.tile(np.arange(len(target)), self.noisy_copies)
@@ -280,12 +313,15 @@ class SmoothedClassifier(Certifier):
         X = MovableRows.read(X, encoder, movement).noisy(
             copies, draws.first(NoiseUse.TRAIN, len(copies))
         )
-        return super()._fit_foreign(
-            X, *(take_rows(v, copies) for v in (labels, sample_weight, groups))
-        )
+        by_row = {
+            k: take_rows(v, copies)
+            for k, v in metadata.items()
+            if np.shape(v)[:1] == target.shape or isinstance(v, Mapping)
+        }
+        return super()._fit_foreign(X, labels[copies], {**metadata, **by_row})
 
     def _record_confusion(self, X: Any, target: Any, weight: Any) -> None:
-        confusion = self._confusion(self._rows(X), target, weight, len(self.classes_))
+        confusion = self._confusion(self._rows(X, "ignore"), target, weight, len(self.classes_))
         self.confusion_matrix_ = pd.DataFrame(
             confusion.matrix, index=self.classes_, columns=self.classes_
         )

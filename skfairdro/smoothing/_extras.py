@@ -8,6 +8,7 @@ import numpy as np
 
 from skfairdro._data.encoder import ColumnEncoder, EncodedTable
 from skfairdro._data.movement import Movement
+from skfairdro._estimator.usefulness import large_moves
 from skfairdro._models.net import FittedNet
 from skfairdro._training.extras import TrainingExtras
 from skfairdro._training.state import TrainingMethod
@@ -35,7 +36,11 @@ class SmoothingExtras:
     class_weight: Any = None
 
     def extras(self) -> TrainingExtras:
-        return TrainingExtras(self.methods, self.rescale, vote=self)
+        lifts = self.settings["eigenvalue_penalty"] or self.settings["class_weight"] is not None
+        return TrainingExtras(self.methods, self.rescale, self, self.causes, bool(lifts))
+
+    def causes(self, encoder: ColumnEncoder) -> list[str]:
+        return large_moves(self._movement(encoder), encoder, self._noise.sigma, "sigma")
 
     @property
     def _noise(self) -> Noise:

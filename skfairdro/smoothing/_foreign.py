@@ -7,6 +7,7 @@ from numpy.typing import NDArray
 
 from skfairdro._data.labels import class_indices
 from skfairdro._data.movable_rows import MovableRows
+from skfairdro._data.screening import unscreened
 from skfairdro._utils.types import Indices, Model
 from skfairdro.smoothing._voting import Voter
 
@@ -25,7 +26,8 @@ class EstimatorVoter(Voter):
         for start in range(0, len(active), size):
             rows = active[start : start + size]
             noisy = read.noisy(rows.repeat(len(draws)), np.tile(draws, (len(rows), 1)))
-            votes = class_indices(self.estimator.predict(noisy), self.classes, "predict")
+            with unscreened():
+                votes = class_indices(self.estimator.predict(noisy), self.classes, "predict")
             cells = votes + self.n_classes * np.arange(len(rows)).repeat(len(draws))
             counts.append(np.bincount(cells, minlength=len(rows) * self.n_classes))
         return np.concatenate(counts).reshape(-1, self.n_classes)

@@ -3,6 +3,8 @@
 import math
 from typing import Any
 
+from scipy.special import bdtr
+
 from skfairdro._utils.text import warn
 from skfairdro._utils.validation import check_parameters, integer, number
 from skfairdro.smoothing._noise import Noise
@@ -40,3 +42,13 @@ def check_reachable(radius: float, n_samples: int, alpha: float, noise: Noise) -
         f"No row can be certified at radius {radius:g}: with sigma={noise.sigma:g} and "
         f"alpha={alpha:g}, n_samples={n_samples:,} reaches at most {largest:.3g}. {remedy}"
     )
+
+
+def warn_of_few_votes(n_samples: int) -> None:
+    """Warn if ``predict`` has too few votes to stand for the classifier that is certified."""
+    if (chance := float(bdtr(n_samples // 2, n_samples, 0.6))) > 0.01:
+        warn(
+            f"With n_samples={n_samples}, predict misses the certified label {chance:.0%} of the "
+            "time where 60% of all votes would go to it. Radii are about the winner of unlimited "
+            "votes: raise n_samples to 200 or more for predict to follow them."
+        )

@@ -1,6 +1,8 @@
 """What the classifier and the regressor share: fitting, and reading rows for a certificate."""
 
 import math
+from collections.abc import Mapping
+from contextlib import nullcontext
 from dataclasses import KW_ONLY, dataclass, replace
 from functools import partial
 from typing import Any, ClassVar, Self
@@ -9,9 +11,13 @@ import numpy as np
 from numpy.typing import NDArray
 from sklearn.utils.validation import check_is_fitted
 
+from skfairdro._data.encoder import ColumnEncoder
 from skfairdro._data.movement import FEATURE_SCALE, Movement
+from skfairdro._data.screening import unscreened
+from skfairdro._estimator.usefulness import large_moves, warn_if_useless
 from skfairdro._estimator.wrapper import Wrapped, Wrapper
 from skfairdro._models.info import ModelInfo, Role, describe
+from skfairdro._models.predictions import decide
 from skfairdro._training.extras import TrainingExtras
 from skfairdro._training.losses import Loss
 from skfairdro._utils import limits
@@ -76,13 +82,34 @@ class RobustEstimator(Wrapper):
     def _ball(self, radius: float) -> Ball:
         return Ball(float(radius), float(self.order), float(self.norm), float(self.label_cost))
 
-    def _fit_and_bound(self, X: Any, y: Any, sample_weight: Any, sensitive_features: Any) -> Self:
+    def _fit_and_bound(self, X: Any, y: Any, metadata: Mapping[str, Any]) -> Self:
         with self._fitting(resume=self.warm_start):
-            target, weight = self._fit_wrapped(X, y, sample_weight, sensitive_features)
+            target, weight = self._fit_wrapped(X, y, metadata)
             net = describe(self).net
             self.training_ = net and self._robust_training().resolve(net)
-            self._bound_training_rows(self._sample(X, target, weight, "auto"))
+            sample = self._sample(X, target, weight, "auto")
+            if self._wrapped is not Wrapped.OUR_NET:  # which has said so itself
+                labels = [] if sample.classes is None else sample.classes.tolist()
+                predicted = (
+                    decide(sample.logits, sample.view.cut) if labels else sample.logits[:, 0]
+                )
+                causes = self._causes(self.encoder_) if self.training_ else []
+                warn_if_useless(
+                    predicted, target, weight, labels, causes, self.estimator is not None
+                )
+            self._bound_training_rows(sample)
         return self
+
+    def _causes(self, encoder: ColumnEncoder) -> list[str]:
+        movement = Movement.resolve(encoder, self.feature_scale)
+        return large_moves(movement, encoder, self.radius, "radius")
+
+    def _ask(self, method: str, X: Any) -> Any:
+        """The estimator's own answer, for rows that ``handle_unknown`` lets through."""
+        if self.handle_unknown == "error":
+            self.encoder_.transform(X, "error")
+        with unscreened() if self._screening != "warn" else nullcontext():
+            return getattr(self.estimator_, method)(X)
 
     def _idle_options(self) -> tuple[str, ...]:
         if self._wrapped is Wrapped.NOTHING or self.training is None:
@@ -100,7 +127,7 @@ class RobustEstimator(Wrapper):
         )
 
     def _extras(self, n_rows: int) -> TrainingExtras:
-        return TrainingExtras(partial(self._robust_training().methods, n_rows))
+        return TrainingExtras(partial(self._robust_training().methods, n_rows), causes=self._causes)
 
     def _bound_training_rows(self, sample: Sample) -> None:
         """Set the bounds of ``fit``: valid for all rows, from a short search."""
@@ -149,6 +176,7 @@ class RobustEstimator(Wrapper):
         radii = self._radii(radius)
         check_parameters({"method": options(*CONSTANTS)}, {"method": method})
         _, target, weight = self._read(X, y, sample_weight)
+        self.encoder_.transform(X, self._screening)
         balls = [self._ball(each) for each in np.unique(radii)]
         return self._sample(X, target, weight, method), balls
 

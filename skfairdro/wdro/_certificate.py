@@ -138,6 +138,9 @@ class Certificate:
         For each column that moves, the raw change that counts as a distance of one.
     fixed : list
         The columns that were held fixed. Missing cells never move either.
+    fixed_for_gap : tuple
+        The columns of ``scale`` that moved for the loss and the error, but not for the gap, as
+        they repeat the groups.
     n_rows : int
     per_group : bool
         Whether, for the gap, each group had its own budget; for rates within a true label, each
@@ -169,6 +172,7 @@ class Certificate:
     per_group: bool = False
     confidence: float | None = None
     notes: list[str] = field(default_factory=list)
+    fixed_for_gap: tuple[Hashable, ...] = ()
 
     def _brackets(self) -> dict[str, Bracket]:
         values = {part.name: getattr(self, part.name) for part in fields(self)}

@@ -90,6 +90,9 @@ class WDROBoundEstimator(RobustEstimator, NetClassifier):
         ``max_epochs=0`` it is only certified.
     categorical_features : "from_dtype" or list, default="from_dtype"
         Category and text columns are categorical; list names or positions to add others.
+    handle_unknown : {"warn", "error", "ignore"}, default="warn"
+        For a level that ``fit`` did not see, or a missing value in a column that had none.
+        ``"warn"`` names a column in which most rows are so, and ``"error"`` refuses any such row.
     max_epochs, batch_size, learning_rate : number or "auto", default="auto"
     weight_decay : float, default=0.1
     shrinkage : float, default=1.0
@@ -150,7 +153,12 @@ class WDROBoundEstimator(RobustEstimator, NetClassifier):
     }
 
     def fit(
-        self, X: Any, y: Any, sample_weight: Any = None, sensitive_features: Any = None
+        self,
+        X: Any,
+        y: Any,
+        sample_weight: Any = None,
+        sensitive_features: Any = None,
+        **fit_params: Any,
     ) -> Self:
         """Train, and bracket the worst loss around the training rows.
 
@@ -162,12 +170,16 @@ class WDROBoundEstimator(RobustEstimator, NetClassifier):
             Weights the loss, and the rows at the centre of the ball.
         sensitive_features : array-like of shape (n_samples,) or (n_samples, n_columns), optional
             Passed on to an ``estimator`` that takes it, and otherwise unused.
+        **fit_params : dict
+            For the ``fit`` of ``estimator``. Under metadata routing it gets what it has requested,
+            and the arguments above unless it has declined them.
 
         Returns
         -------
         self
         """
-        return self._fit_and_bound(X, y, sample_weight, sensitive_features)
+        own = {"sample_weight": sample_weight, "sensitive_features": sensitive_features}
+        return self._fit_and_bound(X, y, own | fit_params)
 
     def certify(
         self,
@@ -195,7 +207,8 @@ class WDROBoundEstimator(RobustEstimator, NetClassifier):
             By default the estimator's. A list gives a curve, for little more than one radius.
         sensitive_features : array-like of shape (n_samples,) or (n_samples, n_columns), optional
             Each row's group, which moves with it. By default a fair model's ``sensitive_columns``.
-            An input column that repeats one of these is held fixed for the gap.
+            An input whose values repeat one of these is held fixed for the gap, whatever its name,
+            and is listed in the certificate's ``fixed_for_gap``.
         constraint : str or Criterion, default="demographic_parity"
             Or ``"equalized_odds"``, ``"equal_opportunity"``, ``"predictive_equality"`` or
             ``"error_parity"``.
@@ -246,23 +259,24 @@ class WDROBoundEstimator(RobustEstimator, NetClassifier):
             {"loss": losses, "error": errors, "gap": gaps},
             per_group=bool(per_group),
             confidence=confidence,
+            fixed_for_gap=() if request is None else tuple(request.held),
             notes=[] if request is None else request.notes,
         )
 
     def predict(self, X: Any) -> NDArray[Any]:
         """The label of each row of ``X``."""
-        return self.estimator_.predict(X) if "estimator_" in vars(self) else super().predict(X)
+        return self._ask("predict", X) if "estimator_" in vars(self) else super().predict(X)
 
     @available_if(_offers("predict_proba"))
     def predict_proba(self, X: Any) -> Floats:
         """The probability of each of ``classes_``. A net trained on the hinge loss has none."""
         if "estimator_" in vars(self):
-            return self.estimator_.predict_proba(X)
+            return self._ask("predict_proba", X)
         return super().predict_proba(X)
 
     @available_if(_offers("decision_function"))
     def decision_function(self, X: Any) -> Floats:
         """The logits; for two classes, one a row, positive where ``classes_[1]`` is predicted."""
         if "estimator_" in vars(self):
-            return self.estimator_.decision_function(X)
+            return self._ask("decision_function", X)
         return super().decision_function(X)

@@ -60,6 +60,9 @@ class WDROBoundRegressor(RegressorMixin, RobustEstimator):
         ``max_epochs=0`` it is only certified.
     categorical_features : "from_dtype" or list, default="from_dtype"
         Category and text columns are categorical; list names or positions to add others.
+    handle_unknown : {"warn", "error", "ignore"}, default="warn"
+        For a level that ``fit`` did not see, or a missing value in a column that had none.
+        ``"warn"`` names a column in which most rows are so, and ``"error"`` refuses any such row.
     max_epochs, batch_size, learning_rate : number or "auto", default="auto"
     weight_decay : float, default=0.1
     shrinkage : float, default=1.0
@@ -116,7 +119,7 @@ class WDROBoundRegressor(RegressorMixin, RobustEstimator):
         "loss": options("squared_error", "absolute_error"),
     }
 
-    def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
+    def fit(self, X: Any, y: Any, sample_weight: Any = None, **fit_params: Any) -> Self:
         """Train, and bracket the worst loss around the training rows.
 
         Parameters
@@ -125,12 +128,15 @@ class WDROBoundRegressor(RegressorMixin, RobustEstimator):
         y : array-like of shape (n_samples,)
         sample_weight : array-like of shape (n_samples,), optional
             Weights the loss, and the rows at the centre of the ball.
+        **fit_params : dict
+            For the ``fit`` of ``estimator``. Under metadata routing it gets what it has requested,
+            and the arguments above unless it has declined them.
 
         Returns
         -------
         self
         """
-        return self._fit_and_bound(X, y, sample_weight, None)
+        return self._fit_and_bound(X, y, {"sample_weight": sample_weight, **fit_params})
 
     def certify(
         self, X: Any, y: Any, radius: Any = None, *, sample_weight: Any = None, method: str = "auto"
@@ -159,7 +165,7 @@ class WDROBoundRegressor(RegressorMixin, RobustEstimator):
     def predict(self, X: Any) -> Floats:
         """The prediction for each row of ``X``."""
         if "estimator_" in vars(self):
-            return np.ravel(self.estimator_.predict(X))
+            return np.ravel(self._ask("predict", X))
         return self._predictions(X).predicted
 
     def _encode_target(self, y: Any) -> Floats:

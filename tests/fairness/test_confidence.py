@@ -32,7 +32,7 @@ def fit(X, y, group, vote=None, **settings):
     quick = {"hidden_layer_sizes": (), "max_epochs": 6, "learning_rate": 0.1, "random_state": 0}
     model = ConstrainedNNClassifier(**quick | {"confidence": 0.95, "bound": 0.15} | settings)
     if vote:
-        return model, model._fit(X, y, None, group, TrainingExtras(vote=vote))
+        return model, model._fit(X, y, TrainingExtras(vote=vote), None, group)
     return model.fit(X, y, sensitive_features=group)
 
 

@@ -56,7 +56,7 @@ def test_gaps_match_fairlearn(constraint, weighted):
     assert fairness_gap(y, pred, constraint=constraint, **shared) == pytest.approx(expected)
 
 
-@pytest.mark.parametrize("constraint", list(REFERENCES)[:-1])
+@pytest.mark.parametrize("constraint", [c for c in list(REFERENCES)[:-1] if c != "error_parity"])
 def test_multiclass_is_the_largest_gap_of_one_class_against_the_rest(constraint):
     y, pred, s, w = sample(n_classes=4)
     gap = partial(fairness_gap, sensitive_features=s, sample_weight=w, constraint=constraint)

@@ -136,7 +136,8 @@ def test_noisy_copies_teach_the_estimator_to_ignore_a_fragile_column():
     y = np.arange(300) % 2
     X = np.column_stack([0.01 * y, 3 * y + rng.normal(size=300)])
     model = SmoothedClassifier(DecisionTreeClassifier(max_depth=2), sigma=0.5, random_state=0)
-    assert model.fit(X, y).certified_accuracy(X, y, 0.25, 200) == 0
+    with pytest.warns(UserWarning, match="one class.*sigma=0.5 is 100 times"):
+        assert model.fit(X, y).certified_accuracy(X, y, 0.25, 200) == 0
     model.set_params(noisy_copies=3).fit(X, y, sample_weight=[1.0] * 300)
     assert model.certified_accuracy(X, y, 0.25, 200) > 0.8
 

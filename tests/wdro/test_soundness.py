@@ -86,7 +86,7 @@ def worst_gap_on_grid(reference, model, X, y, groups, constraint, per_group):
         if constraint != "equalized_odds":
             within = [np.ones(len(y), dtype=bool)]
         if constraint == "error_parity":
-            hit = hit != (y == label)[:, None]
+            hit = predicted != y[:, None]
         for rows in within:
             for a, b in permutations(np.unique(groups), 2):
                 high, low = rows & (groups == a), rows & (groups == b)

@@ -11,7 +11,14 @@ import pandas as pd
 from numpy.typing import NDArray
 from scipy import sparse
 
-from skfairdro._data.containers import as_table, check_aligned, count_rows, other_frame
+from skfairdro._data.containers import (
+    as_column,
+    as_table,
+    check_aligned,
+    count_rows,
+    in_native_order,
+    other_frame,
+)
 from skfairdro._utils.limits import GROUPS
 from skfairdro._utils.text import spelling, twins, warn
 from skfairdro._utils.types import Indices
@@ -56,9 +63,11 @@ def _split(table: Any) -> list[tuple[Any, Any]]:
         return _split(table.toarray())
     if isinstance(table, Mapping):
         check_aligned(**{f"sensitive_features[{key!r}]": value for key, value in table.items()})
-        return [(key, _as_array(value)) for key, value in table.items()]
+        return [(key, _split(value)[0][1]) for key, value in table.items()]
     if other_frame(table) is not None:
         return _split(as_table(table))
+    if (column := as_column(table)) is not table:
+        return [(getattr(table, "name", None) or None, column)]
     array = _as_array(table)
     if array.dtype.names:
         return [(name, array[name]) for name in array.dtype.names]
@@ -80,6 +89,7 @@ def _as_array(values: Any) -> NDArray:
 
 def _encode(name: Any, values: Any) -> SensitiveColumn:
     name = None if name is None else str(name)
+    values = in_native_order(values)
     if values.dtype == np.float16:
         values = values.astype(np.float64)
     try:

@@ -1,15 +1,19 @@
 """Combinations of column values: atoms, and the overlapping subgroups over them."""
 
 from collections.abc import Iterator
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 from scipy import sparse
 
-from skfairdro._data.groups.membership import Groups
+from skfairdro._data.groups.membership import Dropped, Groups
 from skfairdro._utils.limits import SUBGROUPS
+from skfairdro._utils.text import count_of_rows
+from skfairdro._utils.types import Mask
+
+_MOST_NAMED = 4
 
 
 def refine(parts: NDArray, n_parts: int, codes: NDArray, n_codes: int) -> tuple[NDArray, NDArray]:
@@ -25,30 +29,55 @@ def refine(parts: NDArray, n_parts: int, codes: NDArray, n_codes: int) -> tuple[
     return (np.cumsum(occurs) - 1)[keys], np.flatnonzero(occurs)
 
 
+@dataclass
+class SmallConjunctions:
+    """The atoms of all that are too small; and of those on several columns, the largest few."""
+
+    atoms: Mask
+    count: int = 0
+    largest: list[tuple[int, list[int]]] = field(default_factory=list)
+
+    def add(self, codes: NDArray, sizes: NDArray) -> None:
+        self.count += len(sizes)
+        best = [(int(sizes[i]), codes[i].tolist()) for i in np.argsort(-sizes)[:_MOST_NAMED]]
+        self.largest = sorted([*self.largest, *best], reverse=True)[:_MOST_NAMED]
+
+    def describe(self, groups: Groups) -> Dropped:
+        codes = np.array([codes for _, codes in self.largest]).reshape(-1, len(groups.names))
+        named = zip(replace(groups, codes=codes.astype(int)).titles, self.largest, strict=True)
+        texts = [f"{title} ({count_of_rows(size)})" for title, (size, _) in named]
+        more = [f"{self.count - len(texts):,} smaller subgroups"] * (self.count > len(texts))
+        return Dropped(np.flatnonzero(self.atoms), texts + more)
+
+
 def find_conjunctions(
     atom_codes: NDArray, atom_sizes: NDArray, depth: int, min_size: int
-) -> tuple[NDArray, sparse.csr_array]:
+) -> tuple[NDArray, sparse.csr_array, SmallConjunctions]:
     """Every conjunction of up to ``depth`` columns that holds at least ``min_size`` rows.
 
     Returns their codes (-1 in a free column) and their membership over the atoms, with the
-    conjunctions of fewest columns first. One that is too small is never extended.
+    conjunctions of fewest columns first. One that is too small is noted, and never extended.
     """
     n_atoms, n_columns = atom_codes.shape
     depth = min(depth, n_columns)
     subject = f"sensitive_features with subgroup_depth={depth}"
     columns = np.ascontiguousarray(atom_codes.T)
 
+    small = SmallConjunctions(np.zeros(n_atoms, dtype=bool))
+
     def extend(codes: NDArray, atoms: NDArray, parts: NDArray, used: tuple) -> Iterator[tuple]:
         for j in range(used[-1] + 1 if used else 0, n_columns):
             n_levels = int(columns[j].max()) + 1
             split, keys = refine(parts, len(codes), columns[j][atoms], n_levels)
-            large = np.bincount(split, atom_sizes[atoms]) >= min_size
+            sizes = np.bincount(split, atom_sizes[atoms])
+            large, longer = sizes >= min_size, codes[keys // n_levels]
+            longer[:, j], inside = keys % n_levels, large[split]
+            small.atoms[atoms[~inside]] = True
+            if used:
+                small.add(longer[~large], sizes[~large])
             if not large.any():
                 continue
-            longer = codes[keys[large] // n_levels]
-            longer[:, j] = keys[large] % n_levels
-            inside = large[split]
-            found = longer, atoms[inside], (np.cumsum(large) - 1)[split[inside]], (*used, j)
+            found = longer[large], atoms[inside], (np.cumsum(large) - 1)[split[inside]], (*used, j)
             yield found
             if len(used) + 1 < depth:
                 yield from extend(*found)
@@ -63,7 +92,7 @@ def find_conjunctions(
         blocks.append((len(used), codes, sparse.csr_array(entries, shape=(len(codes), n_atoms))))
     blocks.sort(key=lambda block: block[0])
     membership = sparse.vstack([block[2] for block in blocks], format="csr", dtype=np.float64)
-    return np.concatenate([block[1] for block in blocks]), membership
+    return np.concatenate([block[1] for block in blocks]), membership, small
 
 
 def with_every_value(groups: Groups) -> Groups:

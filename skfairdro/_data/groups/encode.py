@@ -1,6 +1,7 @@
 """From ``sensitive_features`` to groups."""
 
 import math
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -8,7 +9,7 @@ from numpy.typing import NDArray
 from scipy import sparse
 
 from skfairdro._data.groups.columns import SensitiveColumn, read_columns, subject
-from skfairdro._data.groups.conjunctions import find_conjunctions, refine
+from skfairdro._data.groups.conjunctions import find_conjunctions, refine, with_every_value
 from skfairdro._data.groups.membership import Groups
 from skfairdro._utils.limits import GROUPS, MEMBERSHIPS
 from skfairdro._utils.types import Mask
@@ -46,17 +47,26 @@ def encode_groups(
         )
     known = _known_rows(columns, missing_groups)
     atoms, atom_codes = _find_atoms(columns, known, subgroup_depth)
+    small = None
     if subgroup_depth is None or not len(atom_codes):
         codes, membership = atom_codes, sparse.eye_array(len(atom_codes), format="csr")
     else:
         sizes = np.bincount(atoms[known]).astype(np.float64)
-        codes, membership = find_conjunctions(atom_codes, sizes, subgroup_depth, min_group_size)
+        codes, membership, small = find_conjunctions(
+            atom_codes, sizes, subgroup_depth, min_group_size
+        )
     names = tuple(
         f"sensitive_feature_{j}" if column.name is None else column.name
         for j, column in enumerate(columns)
     )
     levels = tuple(column.levels for column in columns)
-    return Groups(names, levels, codes, atoms, atom_codes, membership)
+    groups = Groups(names, levels, codes, atoms, atom_codes, membership)
+    return groups if small is None else replace(groups, dropped=small.describe(groups))
+
+
+def read_groups(sensitive_features: Any, **options: Any) -> Groups:
+    """``encode_groups`` with every value of each column as a group, so that a rare one shows."""
+    return with_every_value(encode_groups(sensitive_features, **options))
 
 
 def _known_rows(columns: list[SensitiveColumn], missing_groups: str) -> Mask:

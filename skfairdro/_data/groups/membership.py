@@ -1,6 +1,6 @@
 """Which rows belong to which groups."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
@@ -10,6 +10,14 @@ from numpy.typing import ArrayLike, NDArray
 from scipy import sparse
 
 from skfairdro._utils.types import Floats, Indices
+
+
+@dataclass(frozen=True, eq=False)
+class Dropped:
+    """The conjunctions that were too small to be subgroups: their atoms, and a few as text."""
+
+    atoms: Indices = field(default_factory=lambda: np.zeros(0, np.intp))
+    texts: list[str] = field(default_factory=list)
 
 
 @dataclass(frozen=True, eq=False)
@@ -33,6 +41,7 @@ class Groups:
         Each atom's values.
     membership : sparse array of shape (n_groups, n_atoms)
         One where the group holds the atom: the identity unless there are subgroups.
+    dropped : Dropped
     """
 
     names: tuple[str, ...]
@@ -41,6 +50,7 @@ class Groups:
     atoms: Indices
     atom_codes: NDArray[np.integer]
     membership: sparse.csr_array
+    dropped: Dropped = field(default_factory=Dropped)
 
     @property
     def n_groups(self) -> int:
@@ -84,7 +94,7 @@ class Groups:
     def by_atom(self) -> "Groups":
         """The same rows, with each atom as a group."""
         identity = sparse.eye_array(self.n_atoms, format="csr")
-        return replace(self, codes=self.atom_codes, membership=identity)
+        return replace(self, codes=self.atom_codes, membership=identity, dropped=Dropped())
 
     def totals(self, values: ArrayLike) -> Floats:
         """Sum row values of shape (n,) or (n, k) by group."""

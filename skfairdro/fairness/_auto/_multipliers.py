@@ -60,7 +60,7 @@ class Multipliers(TrainingMethod):
         for key, array in self._remembered():
             stored = np.zeros((*array.shape[:-1], len(slots)))
             stored[..., self._present] = array
-            if key in self.state:
+            if key in self.state and self.state[key].shape[:-1] == array.shape[:-1]:
                 stored[..., : self.state[key].shape[-1]] = self.state[key]
             self.state[key], array[...] = stored, stored[..., self._present]
         for constraint in self._constraints:

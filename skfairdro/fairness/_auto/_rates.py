@@ -51,7 +51,7 @@ class RateConstraint(Constraint):
         if self.cells.positive is not None:
             return self._table.take(self._slots[rows])[:, None]
         table = self._table[self.groups.atoms[rows]].reshape(len(rows), -1, 2)
-        actual = self.cells.y[rows, None] == np.arange(scores.shape[1])
+        actual = self.cells.y[rows, None] == self.cells.targets(self.cells.y[rows])
         return np.where(actual, table[..., 1], table[..., 0])
 
     def update(self, rows: Indices, logits: NDArray[Any], cut: float) -> None:
@@ -79,7 +79,7 @@ class RateConstraint(Constraint):
         shape = band_shape(target, self.cells.ratio)
         spreads, effects = self.cells.spreads(values), self.cells.effects(values)
         bands = []
-        for index, label in enumerate(self.cells.classes):
+        for index, label in enumerate(self.cells.targets(self.cells.y).T):
             boundary = _Boundary(self, point, label)
             for rate, adds in enumerate(self.cells.adds.transpose(1, 0, 2)):
                 counted, value = self.cells.counted[index, rate], values[index, rate]
@@ -98,16 +98,19 @@ class RateConstraint(Constraint):
 
 
 class _Boundary:
-    """The rows that are close to gaining or losing one predicted class."""
+    """The rows that are close to gaining or losing a class, which ``label`` gives for each."""
 
-    def __init__(self, constraint: RateConstraint, point: Linearization, label: int) -> None:
+    def __init__(self, constraint: RateConstraint, point: Linearization, label: Indices) -> None:
         self.constraint, self.point, self.label = constraint, point, label
         logits = point.logits
         if logits.ndim == 1:
             margin, rival = logits - point.cut, None
         else:
-            others = np.where(np.arange(logits.shape[1]) == label, -np.inf, logits)
-            margin, rival = logits[:, label] - others.max(axis=1), others.argmax(axis=1)
+            others = np.where(np.arange(logits.shape[1]) == label[:, None], -np.inf, logits)
+            margin, rival = (
+                logits[np.arange(len(label)), label] - others.max(axis=1),
+                others.argmax(axis=1),
+            )
         near = np.flatnonzero(np.abs(margin) < _REACH * point.bandwidth)
         soft = expit(margin[near] / point.bandwidth)
         density = constraint.weight[near] * soft * (1 - soft) / point.bandwidth
@@ -121,7 +124,7 @@ class _Boundary:
     def slopes(self, chosen: Indices, effect: Floats) -> Floats:
         """Each chosen cell's derivative, given the ``effect`` of one row by its actual class."""
         cell, row = self.constraint.members(chosen, self.rows).coords
-        actual = self.constraint.cells.y[self.rows] == self.label
+        actual = self.constraint.cells.y[self.rows] == self.label[self.rows]
         entries = effect[cell, actual[row].astype(np.intp)] * self.density[row]
         n_outputs = 1 if self.rival is None else self.point.logits.shape[1]
         total = np.zeros((len(chosen) * n_outputs, self.features.shape[1]))
@@ -134,7 +137,7 @@ class _Boundary:
     def _outputs(self, row: NDArray[Any]) -> Iterator[tuple[Any, int]]:
         """The logits that a row's margin depends on, each with its sign."""
         if self.rival is None:
-            yield 0, 1 if self.label else -1
+            yield 0, 1 if self.constraint.cells.positive else -1
         else:
-            yield self.label, 1
+            yield self.label[self.rows[row]], 1
             yield self.rival[row], -1

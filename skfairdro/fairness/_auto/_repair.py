@@ -25,7 +25,9 @@ def excess(constraints: Sequence[tuple[Cells, float]], point: Predictions) -> fl
 
     A gap exactly at a positive bound counts as above it, so that no rounding can make it so.
     """
-    over = [cells.gap(point.predicted, point.proba) - b * (1 - 1e-9) for cells, b in constraints]
+    over = [
+        cells.partial_gap(point.predicted, point.proba) - b * (1 - 1e-9) for cells, b in constraints
+    ]
     return float(np.nan_to_num(over, nan=np.inf).max(initial=-np.inf))
 
 

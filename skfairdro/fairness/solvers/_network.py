@@ -149,7 +149,7 @@ class NetworkProblem:
     def _trace(self, rows: Indices) -> tuple[Vector, Callable[[Vector], Tensor]]:
         """The logits that ``predict`` would see, and their pullback to the weights."""
         training, backprop = self._training, self._backprop
-        batch = training.table.batch(rows, self._units.dtype, self._units.device)
+        batch = training.batch(rows)
         if backprop is None:
             training.module.eval()
             logits = training.logits(batch)

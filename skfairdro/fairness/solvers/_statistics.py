@@ -44,7 +44,7 @@ def rates(
 
     if not hard:
         return smoothed()[0].reshape(len(sample.starts), -1), pullback
-    numerator, denominator = fraction(decide(logits, cut)[:, None] == cells.classes)
+    numerator, denominator = fraction(decide(logits, cut)[:, None] == cells.targets(y))
     values = numerator / np.maximum(denominator, _TINY)
     if denominator.min() < _TINY:
         values = np.where(denominator < _TINY, smoothed()[0], values)

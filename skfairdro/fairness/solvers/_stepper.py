@@ -41,7 +41,8 @@ class SolverStepper(Stepper):
                 surrogate = Surrogate(cells, bound, solver.constraint_batch_size, solver.hard_rates)
                 surrogates.append(surrogate)
                 keys += [f"{position} {key}" for key in surrogate.keys]
-        if self.state.get("keys") != keys:
+        shapes = [running.shape for running in self.state.get("running", ())]
+        if self.state.get("keys") != keys or shapes != [s.counted.shape for s in surrogates]:
             self._match_constraints(keys)
             self.state["running"] = [np.zeros(s.counted.shape) for s in surrogates]
         self._problem = NetworkProblem(training, surrogates, self.state["running"], solver.anneal)

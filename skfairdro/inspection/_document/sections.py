@@ -85,7 +85,11 @@ def _groups(report: Any) -> Iterator[Section]:
         "the model was not trained on."
     ]
     if (reference := settings["reference_group"]) is not None:
-        named = ", ".join(map(str, reference)) if isinstance(reference, tuple) else reference
+        named = (
+            ", ".join(str(v) for v in reference if v is not None)
+            if isinstance(reference, tuple)
+            else reference
+        )
         notes.append(f"The impact ratio divides the selection rate by that of group “{named}”.")
     yield Section(
         "Decisions by group",

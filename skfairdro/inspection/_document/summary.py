@@ -62,7 +62,7 @@ def describe_gaps(audited: AuditInputs, gaps: pd.DataFrame) -> list[str]:
     bounded = gaps.dropna(subset=["gap", "bound"])
     sentences += [_against_bound(str(name), row) for name, row in bounded.iterrows()]
     sentences += _largest_error_gap(gaps)
-    if not cells.counted.all():
+    if cells.left_out():
         sentences.append(f"Too small to count in the gaps: {some(cells.left_out(), '; ')}.")
     if missing := int((decisions.groups.atoms < 0).sum()):
         sentences.append(f"Left out of all groups for a missing value: {count_of_rows(missing)}.")

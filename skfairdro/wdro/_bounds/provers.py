@@ -8,6 +8,7 @@ import numpy as np
 import skorch
 import torch
 from scipy.special import softmax
+from torch import nn
 
 from skfairdro._data.encoder import ColumnEncoder
 from skfairdro._data.movable_rows import MovableRows
@@ -55,8 +56,8 @@ def view_model(
     view = ModelView(movement, table, black_box, table.movable(), n_outputs, cut, decider.doubt)
     if view.reason is None:
         view = _prove(view, decider, ColumnPaths.trace(stack, X), encoder.std[movement.columns])
-    if not view.differentiable:
-        black_box.check_repeatable(view.shifted(_probe_rows(view)))
+    if view.reason is not None and not isinstance(model, nn.Module):
+        black_box.check_row_wise(view.shifted, len(table))
     return view
 
 

@@ -95,19 +95,17 @@ class WorstGap:
         for c, r in np.argwhere(cells.counted.sum(axis=-1) >= 2):
             groups, rate = np.flatnonzero(cells.counted[c, r]).tolist(), cells.criterion.rates[r]
             ups, downs = (
-                [self._side(cells.classes[c], rate, g, sign, values[c, r, g]) for g in groups]
-                for sign in (1, -1)
+                [self._side(c, rate, g, sign, values[c, r, g]) for g in groups] for sign in (1, -1)
             )
             yield ups, downs
 
-    def _side(self, label: int, rate: Rate, group: int, sign: int, value: float) -> _Side:
+    def _side(self, compared: int, rate: Rate, group: int, sign: int, value: float) -> _Side:
         sample, numerator = self.sample, np.array(rate.numerator)
         rows = self.cells.groups.rows_of(group)
+        label = self.cells.targets(sample.y[rows])[:, compared]
         enters = np.array(rate.denominator)[(sample.y[rows] == label).astype(np.intp), 0]
-        rows = rows[enters * sample.weight[rows] > 0]
-        actual, chosen = (np.array([sample.y[rows], sample.predicted[rows]]) == label).astype(
-            np.intp
-        )
+        rows, label = (part[enters * sample.weight[rows] > 0] for part in (rows, label))
+        actual, chosen = (np.array([sample.y[rows], sample.predicted[rows]]) == label) * 1
         weight = sample.weight[rows]
         change = numerator[actual, 1 - chosen] - numerator[actual, chosen]
         gains = sign * change * weight / weight.sum()
@@ -116,7 +114,10 @@ class WorstGap:
         for budget in np.unique(budgets):
             owned = budgets == budget
             counted = weight / weight[owned].sum() if self.separate else weight
-            kinds = [(self._towards(label), chosen == 0), (self.boundary[None], chosen == 1)]
+            kinds = [
+                (self._towards(k), (chosen == 0) & (label == k)) for k in np.unique(label).tolist()
+            ]
+            kinds.append((self.boundary[None], chosen == 1))
             masks = [(boundary, kind & owned & (gains > 0)) for boundary, kind in kinds]
             pools.append(
                 [KnapsackItems(boundary, rows[m], gains[m], counted[m]) for boundary, m in masks]

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from skfairdro._data.containers import as_table, check_aligned
-from skfairdro._data.groups.encode import encode_groups
+from skfairdro._data.groups.encode import read_groups
 from skfairdro._data.groups.membership import Groups
 from skfairdro._data.proxies import repeating_columns
 from skfairdro._models.stack import ModelStack
@@ -32,13 +32,15 @@ _CELLS_SHOWN = 5
 class GapRequest:
     """The cells of a gap, and the sample whose moves it covers.
 
-    ``feature_scale`` is set if sensitive inputs must be held fixed, and leaves them out.
+    ``held`` are the inputs that repeat the groups and so stay fixed. If there are any,
+    ``feature_scale`` leaves them out.
     """
 
     sample: Sample
     cells: RateCells
     per_group: bool
     feature_scale: dict[Hashable, float] | None
+    held: list[Hashable]
     notes: list[str]
 
 
@@ -55,7 +57,7 @@ def find_groups(
         _refuse_without_groups([name for name, value in given.items() if value is not None])
         return None, settings
     check_aligned(X=table, sensitive_features=sensitive_features)
-    return encode_groups(sensitive_features, **settings.grouping), settings
+    return read_groups(sensitive_features, **settings.grouping), settings
 
 
 def _refuse_without_groups(names: list[str]) -> None:
@@ -81,11 +83,15 @@ def gap_request(
     cells = _find_cells(sample, groups, check_criterion(criterion, ball.labels_move), settings)
     _check_budgets(cells, ball, per_group, confidence)
     notes, units = [], None
-    if not cells.counted.all():
+    if cells.left_out():
         notes.append(
             f"Too small to count in the gap: {some(cells.left_out(), '; ', _CELLS_SHOWN)}."
         )
-    repeats = {j for found in repeating_columns(as_table(sample.X), groups).values() for j in found}
+    repeats = {
+        j
+        for found in repeating_columns(as_table(sample.X), groups, by_name=False).values()
+        for j in found
+    }
     movement, positions = sample.view.movement, sample.view.table.positions
     if held := [name for name, j in zip(movement.names, positions, strict=True) if j in repeats]:
         units = {name: unit for name, unit in movement.units.items() if name not in held}
@@ -95,7 +101,7 @@ def gap_request(
                 "another column in feature_scale."
             )
         notes.append(f"Also held fixed for the gap, as they define the groups: {held}.")
-    return GapRequest(sample, cells, bool(per_group), units, notes)
+    return GapRequest(sample, cells, bool(per_group), units, held, notes)
 
 
 def _find_cells(
@@ -114,10 +120,10 @@ def _find_cells(
             f"{some(cells.left_out(), '; ', _CELLS_SHOWN)}. Merge those groups, or raise "
             "min_group_size."
         )
-    if not cells.comparable:
+    if not cells.defined:
         raise ValueError(
             f"sensitive_features has no two groups with at least {max(settings.min_group_size, 1)} "
-            "rows to compare. Pass more rows, merge groups, or lower min_group_size."
+            "rows to compare in each rate. Pass more rows, merge groups, or lower min_group_size."
         )
     return cells
 

@@ -1,0 +1,84 @@
+"""New rows against what the fit saw: columns that went blank, and levels that are new."""
+
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from scipy.special import bdtrc
+
+from skfairdro._utils.text import count_of_rows, some, warn
+from skfairdro._utils.types import Floats
+from skfairdro._utils.validation import options
+
+HANDLE_UNKNOWN = options("warn", "error", "ignore")
+
+_SCREENING = ContextVar("screening", default=True)
+
+
+@contextmanager
+def unscreened() -> Iterator[None]:
+    """Warn of nothing for a while: the package's own copies of a few rows are no sample."""
+    token = _SCREENING.set(False)
+    try:
+        yield
+    finally:
+        _SCREENING.reset(token)
+
+
+@dataclass(frozen=True, eq=False)
+class Seen:
+    """What a fit saw, beyond what it gave a code.
+
+    ``missing`` is the share of missing cells in each numeric and then each categorical column.
+    ``rare`` holds each categorical column's levels that have no code of their own, and
+    ``rare_share`` the share of rows in them, which foretells the share of new levels.
+    """
+
+    missing: Floats
+    rare: list[list[Any]]
+    rare_share: list[float]
+
+
+def screen_missing(
+    counts: Any, n_rows: int, at_fit: Floats, names: Callable[[int], Hashable], handle_unknown: str
+) -> None:
+    """Act on the number of missing cells in each column, given their shares ``at_fit``."""
+    for j in np.flatnonzero(counts).tolist():
+        if handle_unknown == "error" and not at_fit[j]:
+            raise ValueError(
+                f"Column {names(j)!r} is missing in {count_of_rows(counts[j])}, and never was at "
+                "fit. handle_unknown='error' refuses such rows: fill the values in."
+            )
+        if _is_a_break(counts[j], n_rows, at_fit[j], handle_unknown):
+            warn(
+                f"Column {names(j)!r} is missing in {counts[j] / n_rows:.0%} of these rows, "
+                f"against {at_fit[j]:.0%} at fit, so their predictions do without it. Check its "
+                "source."
+            )
+
+
+def screen_levels(
+    name: Hashable, new: list[Any], count: int, n_rows: int, at_fit: float, handle_unknown: str
+) -> None:
+    """Act on the levels ``new``, which ``count`` rows have and the fit did not see."""
+    if new and handle_unknown == "error":
+        raise ValueError(
+            f"Column {name!r} has levels that the fit did not see: {some(map(repr, new))}. "
+            "handle_unknown='error' refuses such rows."
+        )
+    if _is_a_break(count, n_rows, at_fit, handle_unknown):
+        warn(
+            f"Column {name!r} has a level that the fit did not see in {count / n_rows:.0%} of "
+            f"these rows, such as {new[0]!r}, so their predictions do without it. Another coding "
+            "is the usual cause: lost leading zeros, or dates in another unit."
+        )
+
+
+def _is_a_break(count: int, n_rows: int, at_fit: float, handle_unknown: str) -> bool:
+    """Whether most rows are affected, and more than a somewhat higher share could explain."""
+    if 2 * count <= n_rows or handle_unknown == "ignore" or not _SCREENING.get():
+        return False
+    return bdtrc(count - 1, n_rows, max(at_fit + (1 - at_fit) / 5, 0.2)) < 1e-6
