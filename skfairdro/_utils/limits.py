@@ -66,3 +66,11 @@ EXPORTED_NOISE = Limit(
     "values of noise (n_samples times numeric columns)",
     "An ONNX file holds them all, and at most 2 GB: lower n_samples.",
 )
+EXPLAINED_COLUMNS = Limit(
+    1_000,
+    "columns to explain",
+    "The work grows with their square: explain a Pipeline that makes them from fewer raw columns.",
+)
+REFERENCE_CELLS = Limit(
+    20_000_000, "cells", "The model scores a row for each of them: pass a sample of the rows."
+)

@@ -1,9 +1,11 @@
-"""Audits, scorecards and plots of fitted models."""
+"""Audits, reasons, scorecards and plots of fitted models."""
 
 from skfairdro.inspection._audit import audit
 from skfairdro.inspection._plot.fairness import FrontierDisplay, GroupRatesDisplay
 from skfairdro.inspection._plot.history import TrainingHistoryDisplay
+from skfairdro.inspection._plot.reasons import ReasonsDisplay
 from skfairdro.inspection._plot.robustness import CertifiedAccuracyDisplay, ShiftCurveDisplay
+from skfairdro.inspection._reasons.explain import contributions, reason_codes
 from skfairdro.inspection._report import AuditReport
 from skfairdro.inspection._scorecard import scorecard
 
@@ -12,8 +14,11 @@ __all__ = [
     "CertifiedAccuracyDisplay",
     "FrontierDisplay",
     "GroupRatesDisplay",
+    "ReasonsDisplay",
     "ShiftCurveDisplay",
     "TrainingHistoryDisplay",
     "audit",
+    "contributions",
+    "reason_codes",
     "scorecard",
 ]

@@ -53,6 +53,7 @@ class Architecture:
 
     built_in = False
     reads_sparse = False  # whether a batch's numeric part may be a sparse tensor
+    additive_stem = False  # whether its stem gives a sum of one term for each raw column
 
     def __init__(self, module: nn.Module) -> None:
         self.module = module

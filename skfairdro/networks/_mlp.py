@@ -24,6 +24,7 @@ class MLP(BuiltIn):
     """A ReLU network; without hidden layers, a linear model."""
 
     reads_sparse = True
+    additive_stem = True
 
     @staticmethod
     def build(

@@ -1,0 +1,1 @@
+"""Shapley values by raw column, and the reasons that they give."""
