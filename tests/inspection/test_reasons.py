@@ -26,7 +26,7 @@ from skfairdro._utils import limits
 from skfairdro.inspection import ReasonsDisplay, contributions, reason_codes
 from skfairdro.inspection._reasons import explain, model_game, shapley
 
-NET = {"hidden_layer_sizes": (128, 64), "max_epochs": 8, "random_state": 0}
+NET = {"module": "mlp", "hidden_layer_sizes": (128, 64), "max_epochs": 8, "random_state": 0}
 
 
 class Formula:
@@ -218,6 +218,23 @@ def test_an_altered_net_is_explained_as_it_is(change, request):
         module.stem = Bent(module.stem)
     found = contributions(model, X[:2], reference=X[:9])
     assert_close(found, brute_force(model.decision_function, X[:2], X[:9]))
+
+
+class Curved(Bent):
+    """Each column's term is curved, and that of ``debt`` joins its value with its indicator."""
+
+    levels = property(lambda self: self.stem.levels)
+
+    def forward(self, numeric, codes):
+        return self.stem(numeric.cos(), codes) + (numeric[:, [1]] + numeric[:, [3]]).exp()
+
+
+def test_a_stem_need_only_be_additive(only_the_stem):
+    X, y = loans()
+    model = fair_net(X, y)
+    model.module_.stem = Curved(model.module_.stem)
+    found = contributions(model, X[:8], reference=X[:20])
+    assert_close(found, brute_force(model.decision_function, X[:8], X[:20]))
 
 
 def test_a_search_over_a_pipeline_is_explained_by_raw_column():
