@@ -1,12 +1,16 @@
 """What training carries beside the weights, and a file from which it resumes."""
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+import functools
+from argparse import Namespace
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, is_dataclass, replace
 from numbers import Real
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 import joblib
+import numpy as np
 import torch
 from skorch.callbacks import EarlyStopping, GradientNormClipping, LRScheduler, ParamMapper
 
@@ -135,13 +139,45 @@ def callback_identity(callbacks: Any) -> list[Any]:
 
 
 def behaviour(net: FittedNet, table: EncodedTable) -> list[Any]:
-    """What tells one module from another with the same weights: its layers, code and outputs."""
-    methods = {type(part).__qualname__: type(part).forward for part in net.module.modules()}
-    code = {
-        name: getattr(getattr(method, "__code__", None), "co_names", None)
-        for name, method in methods.items()
-    }
+    """What tells one module from another with the same weights.
+
+    That is its layers, their code and plain attributes, and its outputs in use and in training.
+    """
+    parts, inherited = list(net.module.modules()), vars(torch.nn.Module())
+    code = {type(part).__qualname__: _plain(type(part).forward) for part in parts}
+    layers = [
+        [part.extra_repr(), {k: _plain(v) for k, v in vars(part).items() if k not in inherited}]
+        for part in parts
+    ]
+    modules = [net.module] if net.architecture.built_in else [net.module, net.copy().module.train()]
+    rows = table[np.arange(64) % len(table)]
     with seeded_globally(net.seed):
-        outputs = net.predictions(table[:64]).logits
-    layers = [part.extra_repr() for part in net.module.modules()]
-    return [code, layers, [f"{value:.3g}" for value in outputs.ravel()]]
+        outputs = np.ravel([replace(net, module=each).predictions(rows).logits for each in modules])
+    return [code, layers, [f"{value:.3g}" for value in outputs]]
+
+
+def _plain(value: Any, depth: int = 4) -> Any:
+    """``value`` as data that is the same in every process: no address, and no order of a set."""
+    if value is None or isinstance(value, Real | str | bytes):
+        return value
+    if isinstance(value, torch.Tensor):
+        return list(value.shape)  # a cache as often as a setting; the outputs show the latter
+    if isinstance(value, np.ndarray | np.generic):
+        return joblib.hash(value)
+    if not depth or isinstance(value, torch.nn.Module):
+        return type(value).__qualname__
+    if isinstance(value, set | frozenset):
+        return sorted(str(_plain(item, depth - 1)) for item in value)
+    if isinstance(value, functools.partial):
+        value = [value.func, value.args, value.keywords]
+    elif (code := getattr(value, "__code__", None)) is not None:
+        value = [value.__qualname__, code.co_names, code.co_consts, value.__defaults__]
+    elif hasattr(value, "__qualname__"):
+        return value.__qualname__
+    elif is_dataclass(value) or isinstance(value, SimpleNamespace | Namespace):
+        value = getattr(value, "__dict__", None)
+    if isinstance(value, Mapping):
+        return {str(key): _plain(item, depth - 1) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_plain(item, depth - 1) for item in value]
+    return type(value).__qualname__
