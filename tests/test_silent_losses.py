@@ -3,6 +3,7 @@
 import copy
 import re
 import warnings
+from functools import partial
 
 import numpy as np
 import pandas as pd
@@ -17,6 +18,7 @@ from sklearn.frozen import FrozenEstimator
 from sklearn.linear_model import LogisticRegression
 from skorch.callbacks import Callback, EarlyStopping, LRScheduler
 from torch import nn
+from torch.nn import functional as F
 
 from skfairdro import (
     ConstrainedNNClassifier,
@@ -273,6 +275,49 @@ def test_a_checkpoint_belongs_to_one_module_and_a_damaged_one_is_named(people, t
         file.write_bytes(file.read_bytes()[:99])
     with pytest.warns(UserWarning, match=r"\.joblib cannot be read"):
         np.testing.assert_array_equal(model.fit(X, y).predict_proba(X), expected)
+
+
+class Dropping(nn.Linear):
+    """It drops inputs in training, by a share or by a function."""
+
+    def __init__(self, drop):
+        super().__init__(2, 1)
+        nn.init.zeros_(self.weight), nn.init.zeros_(self.bias)  # so no output tells them apart
+        self.drop = drop
+
+    def forward(self, x):
+        drop = self.drop if callable(self.drop) else partial(F.dropout, p=self.drop)
+        return super().forward(drop(x, training=self.training))
+
+
+def test_a_checkpoint_belongs_to_one_value_of_a_plain_attribute(people, tmp_path):
+    X, y = people[0][["age", "hours"]] / 40 - 1, people[1]
+    drops = [0.0, 0.8, partial(F.dropout, p=0.1), partial(F.dropout, p=0.2)]
+    for drop in drops * 2:
+        kept, afresh = (
+            fair(None, module=Dropping(drop), checkpoint=folder).fit(X, y).predict_proba(X)
+            for folder in (tmp_path, None)
+        )
+        np.testing.assert_array_equal(kept, afresh)
+    assert len(list(tmp_path.iterdir())) == len(drops)
+
+
+@pytest.mark.parametrize("wrapper", [WDROBoundEstimator, partial(SmoothedClassifier, sigma=0.1)])
+def test_feature_scale_may_name_a_column_that_a_wide_sparse_table_never_uses(people, wrapper):
+    X, y, _ = people
+    cells = np.arange(len(y)).repeat(2), np.tile([7, 9000], len(y))
+    values = (X[["age", "hours"]] - 42).to_numpy().ravel()
+    wide = sparse.csr_array((values, cells), shape=(len(y), 20_000))
+    model = wrapper(fair(None), feature_scale={3: 1, 7: 2}, random_state=0).fit(wide, y)
+    if isinstance(model, SmoothedClassifier):
+        found = model.certify(wide[:2], 200).attrs
+        units, fixed = found["feature_scale"], found["held_fixed"]
+    else:
+        found = model.certify(wide[:50], y[:50])
+        units, fixed = found.scale, found.fixed
+    assert units == {7: 2} and set(fixed) == set(range(20_000)) - {7}
+    with pytest.raises(ValueError, match="all zero at fit"):
+        model.set_params(feature_scale={3: 1}).fit(wide, y)
 
 
 @pytest.mark.parametrize(

@@ -43,8 +43,9 @@ class Movement:
         if not len(columns):
             raise ValueError(
                 "No column can move: categorical and sensitive columns never do, nor do constant "
-                "ones under feature_scale='std' or those that a dict leaves out. Pass X with a "
-                "numeric column, and name it in feature_scale if that is a dict."
+                "ones under feature_scale='std', those that a dict leaves out, or those of a wide "
+                "sparse table that were all zero at fit. Pass X with a numeric column, and name "
+                "it in feature_scale if that is a dict."
             )
         positions = np.array(encoder.numeric)[columns]
         moving = set(positions.tolist())
@@ -81,10 +82,12 @@ class Movement:
 
 
 def _listed_scales(encoder: ColumnEncoder, units: dict[Any, Any]) -> Floats:
+    """A named column that a compact encoder left out is read by nothing, and so stays fixed."""
     scale = np.zeros(len(encoder.numeric))
+    places = {position: place for place, position in enumerate(encoder.numeric)}
     for column, unit in units.items():
         position, *_ = positions_of([column], encoder.names, "feature_scale")
-        if position not in encoder.numeric:
+        if position in encoder.withheld or position in encoder.categorical:
             kind = "withheld from the net" if position in encoder.withheld else "categorical"
             raise ValueError(
                 f"feature_scale names {column!r}, which is {kind} and never moves. Remove it."
@@ -94,5 +97,6 @@ def _listed_scales(encoder: ColumnEncoder, units: dict[Any, Any]) -> Floats:
                 f"feature_scale gives {column!r} the unit {unit!r}; a unit is a positive number. "
                 "To hold a column fixed, leave it out."
             )
-        scale[encoder.numeric.index(position)] = unit
+        if position in places:
+            scale[places[position]] = unit
     return scale
