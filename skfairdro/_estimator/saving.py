@@ -1,5 +1,6 @@
 """Saved estimators: the format version, and how a file of an earlier format is brought up to it."""
 
+import math
 from dataclasses import fields, replace
 from typing import Any
 
@@ -11,7 +12,7 @@ from skfairdro._models.packing import pack, unpack
 from skfairdro._models.verdict import FairnessRequest, FairnessResult
 from skfairdro._utils.text import warn
 from skfairdro._utils.validation import defaults
-from skfairdro.metrics._criteria import CRITERIA, RateCriterion, resolve_criteria
+from skfairdro.metrics._criteria import CRITERIA, Criterion, RateCriterion, resolve_criteria
 
 FORMAT_VERSION = 2
 
@@ -61,9 +62,8 @@ def _from_format_1(saved: Attributes) -> None:
             request = inner.result.request if inner.result else _request_at_fit(saved)
             result = FairnessResult(request, **verdict, fingerprint=saved["_net"].fingerprint())
             untrained = not saved["_net"].architecture.built_in and not len(saved["history_"])
-            saved["_fairness"] = _corrected(
-                replace(result, pretrained=untrained), saved["classes_"]
-            )
+            result = _corrected(replace(result, pretrained=untrained), saved["classes_"])
+            saved["_fairness"] = _with_known_coverage(result)
 
 
 def _request_at_fit(saved: Attributes) -> FairnessRequest:
@@ -81,13 +81,11 @@ def _corrected(result: FairnessResult, classes: Any) -> FairnessResult:
     """Withdraw the gaps that format 1 measured wrongly, and the claim that rested on them."""
     constraint = result.request.constraint
     criteria = [] if constraint is None else resolve_criteria(constraint)
-    wrong = np.zeros(max(len(criteria), 1), dtype=bool)
-    for index, criterion in enumerate(criteria):
-        rates = criterion.rates if isinstance(criterion, RateCriterion) else ()
-        if len(classes) > 2:
-            wrong[index] = bool(rates) and all(rate.counts_errors for rate in rates)
-        elif len(rates) > 1:  # one of them may have had no two groups to compare
-            wrong[index] = result.groups["counted"].sum() < 2
+    whole_groups = int(result.groups["counted"].sum())
+    wrong = np.array(
+        [_mismeasured(each, len(classes), whole_groups) for each in criteria] or [False]
+    )
+    wrong &= ~np.isnan(result.gap)  # without a gap, as without groups, nothing was claimed
     if not wrong.any():
         return result
     warn(
@@ -99,6 +97,38 @@ def _corrected(result: FairnessResult, classes: Any) -> FairnessResult:
     if not np.ndim(result.gap):
         gap, upper = gap.item(), upper.item()
     return replace(result, gap=gap, gap_upper_bound=upper, feasible=False)
+
+
+def _mismeasured(criterion: Criterion, n_classes: int, whole_groups: int) -> bool:
+    """Whether format 1 may have left out part of a gap. ``whole_groups`` had every cell counted."""
+    rates = criterion.rates if isinstance(criterion, RateCriterion) else ()
+    if n_classes > 2 and rates and all(rate.counts_errors for rate in rates):
+        return True
+    # Of several rates that each concern some of the labels, one may have had no two groups.
+    by_label = any(not all(map(any, rate.denominator)) for rate in rates)
+    return by_label and (n_classes > 2 or len(rates) > 1) and whole_groups < 2
+
+
+def _with_known_coverage(result: FairnessResult) -> FairnessResult:
+    """Format 1 took a row for covered if any subgroup of it counted, and noted none it dropped."""
+    table, depth = result.groups, result.request.subgroup_depth
+    fixed = table.index.to_frame(index=False).notna()  # the columns that each group has a value in
+    if result.request.constraint is None or fixed.to_numpy().all():
+        return result
+    # With nothing dropped, the subgroups on each set of columns hold every row.
+    totals = table["count"].groupby([column.to_numpy() for _, column in fixed.items()]).sum()
+    depth = max(depth or 0, int(fixed.sum(axis=1).max()))
+    n_sets = sum(math.comb(fixed.shape[1], size) for size in range(1, depth + 1))
+    dropped = len(totals) < n_sets or totals.nunique() > 1
+    if not dropped and table["counted"].all():
+        return result
+    warn(
+        "This model's bound leaves out subgroups that were under min_group_size, and the release "
+        "that saved it took their rows for covered, so coverage_ is unknown and now NaN. Its "
+        "predictions and gap_ are unchanged. Call enforce_bound, or fit again, to measure it."
+    )
+    left_out = ("some subgroups, which the saved model does not name",) * dropped
+    return replace(result, coverage=result.coverage * np.nan, left_out=left_out)
 
 
 _MIGRATIONS = [_from_format_1]
