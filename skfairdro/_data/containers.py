@@ -44,6 +44,14 @@ def as_table(X: Any, min_rows: int = 1) -> Any:
     return sparse.csr_array(X, dtype=np.float64) if sparse.issparse(X) else in_native_order(X)
 
 
+def table_or_none(X: Any) -> Any:
+    """``as_table(X)``, or None for rows that only a model can read, such as texts or images."""
+    try:
+        return as_table(X)
+    except (TypeError, ValueError):
+        return None
+
+
 def _as_pandas(column: Any) -> Any:
     if column.dtype in (nw.Categorical, nw.Enum):
         return pd.Categorical(column.to_numpy())

@@ -16,7 +16,7 @@ from torch import nn
 from skfairdro._data.screening import unscreened
 from skfairdro._models.forward import tensor_options
 from skfairdro._models.predictions import decide
-from skfairdro._models.probe import require_row_wise
+from skfairdro._models.probe import require_row_wise, telling_rows
 from skfairdro._utils.types import Floats, Indices
 
 
@@ -77,7 +77,7 @@ class BlackBox:
                 return scores
             return np.column_stack([self.predictions(rows_at(rows)), softmax(scores, axis=1)])
 
-        require_row_wise(answer, n_rows, "estimator")
+        require_row_wise(answer, n_rows, "estimator", telling_rows(rows_at(np.arange(n_rows))))
 
     def _call(self, method: str, X: Any) -> NDArray[Any]:
         if method != "forward":

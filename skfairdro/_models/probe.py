@@ -1,63 +1,161 @@
 """Whether a model is a function of one row, which every guarantee here assumes."""
 
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
+import pandas as pd
 import torch
+from scipy import sparse
 from torch import nn
 
+from skfairdro._data.columns import distinct, holds_numbers, numbers
+from skfairdro._data.containers import column_at, table_or_none
 from skfairdro._data.encoder import EncodedTable
 from skfairdro._data.screening import unscreened
 from skfairdro._models.forward import tensor_options
 from skfairdro._models.net import FittedNet
 from skfairdro._utils.text import warn
-from skfairdro._utils.types import Floats, Indices
+from skfairdro._utils.types import Floats, Indices, Mask
 
 _N_ROWS = 64
+_MOST_SETS = 48
+_MOST_ALONE = 8  # of those sets; the others are cut to one row
+_MOST_ALIKE = 32
+_N_UNDECIDED = 2
+_MOST_COLUMNS = 256
+_CROWD = 200  # copies of a row, among which one other lies beyond the 1st or 99th percentile
 
 Answer = Callable[[Indices], Any]
 """A model's scores or class indices for the rows at some positions, asked in one call."""
 
 
-def row_dependence(answer: Answer, n_rows: int, most: int = _N_ROWS) -> str | None:
+def telling_rows(X: Any) -> list[Indices]:
+    """Sets of rows that a step which works by batch would change most, the likeliest first.
+
+    The rows of a set are alike in one column: it is missing, or has its last or its rarest level,
+    or its largest or its smallest value.
+    """
+    if (table := table_or_none(X)) is None:
+        return []
+    missing, varied, extreme = [], [], []
+    if sparse.issparse(table):  # its cells, as if they were one column
+        columns: Any = [table.data] if table.nnz else []
+    else:
+        columns = (column_at(table, j) for j in _columns_to_read(table))
+    for column in columns:
+        if holds_numbers(column) and column.dtype.kind != "c":
+            values = numbers(column, "")
+            absent = np.isnan(values)
+            ends = np.fmax.reduce(values), np.fmin.reduce(values)
+            extreme += [_some_of(values == end) for end in ends]
+        else:
+            codes, levels = distinct(column)
+            absent = codes < 0
+            if levels:
+                last = max(range(len(levels)), key=lambda code: str(levels[code]))
+                rarest = np.bincount(codes[~absent]).argmin()
+                varied += [_some_of(codes == code) for code in {last, int(rarest)}]
+        missing.append(_some_of(absent))
+    extreme.sort(key=len, reverse=True)  # a value that many rows share may be read as a level
+    sets = [rows for rows in (*missing, *varied, *extreme) if len(rows)][:_MOST_SETS]
+    if sparse.issparse(table):
+        sets = [table.indptr.searchsorted(cells, side="right") - 1 for cells in sets]
+    return sets[:_MOST_ALONE] + [rows[:1] for rows in sets[_MOST_ALONE:]]
+
+
+def spread_rows(n_rows: int, most: int, telling: Sequence[Indices] = ()) -> Indices:
+    """Up to ``most`` evenly spaced positions, and the ``telling`` ones."""
+    return np.unique(np.concatenate([np.linspace(0, n_rows - 1, most).astype(np.intp), *telling]))
+
+
+def _some_of(chosen: Mask) -> Indices:
+    rows = np.flatnonzero(chosen)
+    return rows[spread_rows(len(rows), _MOST_ALIKE)] if len(rows) else rows
+
+
+def _columns_to_read(table: Any) -> list[int]:
+    """All the columns, or in a wide table those that have missing cells first."""
+    if table.shape[1] <= _MOST_COLUMNS:
+        return list(range(table.shape[1]))
+    complete = ~np.asarray(pd.isna(table)).any(axis=0)
+    return np.argsort(complete, kind="stable")[:_MOST_COLUMNS].tolist()
+
+
+def row_dependence(
+    answer: Answer, n_rows: int, most: int = _N_ROWS, telling: Sequence[Indices] = ()
+) -> str | None:
     """How a row's answer depends on more than that row, if a few trials show that it does.
 
-    The same rows are asked twice, and then in other orders and in other company: the highest
-    scores alone, and the lowest, whose statistics differ most from those of the whole.
+    Evenly spaced rows and the ``telling`` ones are asked twice. Then they are asked in another
+    order and in other company: beside the highest scores or the lowest, whose statistics differ
+    most from those of the whole; lost in a crowd of copies of the opposite extreme; and alone.
     """
-    rows = np.unique(np.linspace(0, n_rows - 1, most).astype(np.intp))
+    rows = spread_rows(n_rows, most, telling)
     rows = rows if len(rows) > 1 else rows.repeat(2)
+    sets = [rows.searchsorted(each) for each in telling]
+    special = np.array([each[0] for each in sets], dtype=np.intp)
 
     def ask(chosen: Any) -> Floats:
         with unscreened():
             return np.asarray(answer(rows[chosen]), np.float64).reshape(len(rows[chosen]), -1)
 
     first = ask(slice(None))
-    size = 1 + np.abs(first[np.isfinite(first)]).max(initial=0)
-    if not np.allclose(ask(slice(None)), first, rtol=0, atol=1e-5 * size, equal_nan=True):
+    sizes = np.abs(first).max(axis=1, where=np.isfinite(first), initial=0, keepdims=True)
+    size = 1 + sizes.clip(np.quantile(sizes, 0.9))  # an outlier loosens only its own test
+    if not np.isclose(ask(slice(None)), first, rtol=0, atol=1e-5 * size, equal_nan=True).all():
         return "gives the same row different predictions at random"
-    order, part = np.argsort(first[:, -1], kind="stable"), max(len(rows) // 4, 2)
-    for chosen in (order[:part], order[::-1][:part], order[::-1], order[[0, 0]]):
+
+    def agrees(chosen: Any) -> bool | None:
+        """Whether some rows get their first answers again; None if their types are refused."""
         try:
             with np.errstate(all="ignore"), warnings.catch_warnings(action="ignore"):
                 found = ask(chosen)
-        except ValueError:  # as when a batch has no spread to divide by
-            found = np.full_like(first[chosen], np.inf)
+        except (ArithmeticError, LookupError, ValueError):
+            return False  # as when a batch has no spread to divide by, or no value to fill in
+        except (AttributeError, TypeError):
+            return None
         # Enough for the rounding of float32 products of another shape.
-        if not np.allclose(found, first[chosen], rtol=0, atol=1e-3 * size, equal_nan=True):
-            return "gives a row other predictions in the company of other rows"
-    return None
+        slack = 1e-3 * size[chosen]
+        return bool(np.isclose(found, first[chosen], rtol=0, atol=slack, equal_nan=True).all())
+
+    order, part = np.argsort(first[:, -1], kind="stable"), max(len(rows) // 4, 2)
+    plain = order[~np.isin(order, special)] if len(set(special)) < len(order) else order
+    low, high = plain[[0, -1]].tolist()
+    # A probability near 0 or 1 hardly shows a change.
+    undecided = np.argsort(np.abs(first[:, -1] - first[[low, high], -1].mean()))[:_N_UNDECIDED]
+
+    def agrees_alone(alike: Indices) -> bool:
+        """One row is asked as two copies, since a module may squeeze a single output."""
+        if (same := agrees(np.resize(alike, max(len(alike), 2)))) is not None:
+            return same
+        # A sound step may take a column with nothing but missing cells for one of another type.
+        return all(agrees(np.append(alike, other)) for other in (low, high))
+
+    in_company = (
+        np.append(order[:part], special),
+        np.append(order[::-1][:part], special),
+        order[::-1],
+        [low] * _CROWD + [high],
+        [high] * _CROWD + [low],
+    )
+    alone = [*undecided[:, None], *sets[:_MOST_ALONE]]
+    if all(map(agrees, in_company)) and all(map(agrees_alone, alone)):
+        return None
+    return "gives a row other predictions in the company of other rows"
 
 
-def require_row_wise(answer: Answer, n_rows: int, subject: str) -> None:
+def require_row_wise(
+    answer: Answer, n_rows: int, subject: str, telling: Sequence[Indices] = ()
+) -> None:
     """Refuse a model that is not a function of one row."""
-    if (how := row_dependence(answer, n_rows)) is not None:
+    if (how := row_dependence(answer, n_rows, telling=telling)) is not None:
         raise ValueError(
             f"{subject} {how}, so nothing can be guaranteed of them. The usual causes are dropout "
             "that stays on (pass training=self.training to F.dropout), normalisation without "
-            "running statistics, and a step that scales each batch by itself."
+            "running statistics, and a step that scales, clips, codes or fills in each batch by "
+            "itself."
         )
 
 

@@ -9,17 +9,17 @@ from numpy.typing import NDArray
 
 from skfairdro._data.columns import holds_numbers, numbers
 from skfairdro._data.containers import (
-    as_table,
     column_at,
     column_names,
     indexable,
+    table_or_none,
     take_columns,
     take_rows,
     write_columns,
 )
 from skfairdro._data.proxies import repeating_columns
 from skfairdro._data.screening import unscreened
-from skfairdro._models.probe import row_dependence
+from skfairdro._models.probe import row_dependence, telling_rows
 from skfairdro._utils.types import Indices
 from skfairdro.inspection._inputs import AuditInputs
 
@@ -36,17 +36,19 @@ def depends_on_more(audited: AuditInputs) -> str | None:
             return decided
         return np.column_stack([decided, audited.model.predict_proba(take_rows(audited.X, rows))])
 
-    return row_dependence(answer, audited.n_rows, _FIRST_LOOK)
+    return row_dependence(answer, audited.n_rows, _FIRST_LOOK, telling_rows(audited.X))
 
 
-def flip_table(audited: AuditInputs) -> pd.DataFrame:
+def flip_table(audited: AuditInputs) -> pd.DataFrame | None:
     """For each sensitive column that X repeats, the rows whose decision some other value changes.
 
     All the inputs that the column determines, such as its one-hot columns, change together, and so
     does one that defines it, such as age: to the median of the other group. The values tried are
-    the ``MOST_VALUES`` commonest.
+    the ``MOST_VALUES`` commonest. It is None if X has no columns, as with texts.
     """
-    groups, table = audited.decisions.groups, as_table(audited.X)
+    groups, table = audited.decisions.groups, table_or_none(audited.X)
+    if table is None:
+        return None
     known = np.flatnonzero(groups.atoms >= 0)
     names, found = column_names(table), []
     by_column = zip(

@@ -16,7 +16,7 @@ from skfairdro._estimator.classifier import NetClassifier
 from skfairdro._estimator.wrapper import Wrapper
 from skfairdro._models.black_box import BlackBox
 from skfairdro._models.info import ModelInfo, Role, Smoothing
-from skfairdro._models.probe import check_module
+from skfairdro._models.probe import check_module, spread_rows, telling_rows
 from skfairdro._utils.limits import CLASSES
 from skfairdro._utils.norms import NORM
 from skfairdro._utils.text import warn
@@ -284,13 +284,15 @@ class Certifier(Wrapper, NetClassifier):
         if self._net is not None:
             return check_module(self._net, rows)
         draws = NoiseDraws(self._noise, len(self._movement.columns), self.seed_)
-        chosen = np.linspace(0, len(rows) - 1, 64).astype(np.intp)
+        chosen = spread_rows(len(rows), 64, telling_rows(rows.X))
+        chosen = np.resize(chosen, max(len(chosen), 64))
         noisy = rows.noisy(chosen, draws.first(NoiseUse.TRAIN, len(chosen)))
         box = BlackBox(self.estimator_, self.estimator_, False, "probability")
         return box.check_row_wise(partial(take_rows, noisy), len(chosen))
 
     def _before_certifying(self, rows: Any) -> None:
-        if not self._base_is_checked:
+        # Rows vote together, and these may show what the training rows did not, as by a blank cell.
+        if not self._base_is_checked or (self._net is None and len(rows) > 1):
             self._check_base(rows)
         warn_of_few_votes(self.n_samples)
 

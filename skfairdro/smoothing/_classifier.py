@@ -19,6 +19,7 @@ from skfairdro._estimator.wrapper import Wrapped
 from skfairdro._models.info import Role, describe
 from skfairdro._models.net import FittedNet
 from skfairdro._models.paths import type_columns
+from skfairdro._models.probe import spread_rows, telling_rows
 from skfairdro._models.verdict import FairnessResult
 from skfairdro._training.extras import TrainingExtras
 from skfairdro._utils.types import Estimator, Floats, Indices
@@ -240,11 +241,12 @@ class SmoothedClassifier(Certifier):
 
     def _try_out(self, X: Any, target: Indices, weight: Floats) -> None:
         """Refuse a base that is no function of one row, and warn of a vote that is of no use."""
-        chosen = np.unique(np.linspace(0, len(target) - 1, _TRIAL_ROWS).astype(np.intp))
-        rows = self._rows(take_rows(indexable(X), chosen), "ignore")
-        self._check_base(rows)
+        X, chosen = indexable(X), spread_rows(len(target), _TRIAL_ROWS)
+        tried = chosen if self._net else spread_rows(len(target), _TRIAL_ROWS, telling_rows(X))
+        self._check_base(self._rows(take_rows(X, tried), "ignore"))
         self._base_is_checked = True
         if self._wrapped is not Wrapped.OUR_NET and weight[chosen].any():  # which says so itself
+            rows = self._rows(take_rows(X, chosen), "ignore")
             votes = self._counter().plurality(rows, min(self.n_samples, _TRIAL_VOTES))
             extras, classes = self._extras(0), self.classes_.tolist()
             on_purpose = extras.weights_classes or self.estimator is not None
