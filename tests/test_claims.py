@@ -1,9 +1,11 @@
 """Whatever `feasible_`, a certificate or an audit claims is true when it is measured directly."""
 
 import re
+import warnings
 
 import numpy as np
 import pandas as pd
+import polars as pl
 import pytest
 import torch
 from hypothesis import given, settings
@@ -12,13 +14,23 @@ from imblearn.over_sampling import RandomOverSampler
 from imblearn.pipeline import make_pipeline as make_resampling_pipeline
 from sklearn.base import clone
 from sklearn.calibration import CalibratedClassifierCV
-from sklearn.decomposition import NMF
+from sklearn.compose import make_column_transformer
+from sklearn.decomposition import NMF, PCA
 from sklearn.exceptions import UndefinedMetricWarning
+from sklearn.feature_extraction.text import TfidfVectorizer
 from sklearn.frozen import FrozenEstimator
+from sklearn.impute import SimpleImputer
 from sklearn.linear_model import LogisticRegression
 from sklearn.model_selection import FixedThresholdClassifier
 from sklearn.pipeline import make_pipeline
-from sklearn.preprocessing import FunctionTransformer, MinMaxScaler, StandardScaler, TargetEncoder
+from sklearn.preprocessing import (
+    FunctionTransformer,
+    MinMaxScaler,
+    OneHotEncoder,
+    StandardScaler,
+    TargetEncoder,
+)
+from sklearn.tree import DecisionTreeClassifier
 from torch import nn
 from torch.nn import functional as F
 
@@ -206,28 +218,64 @@ def test_a_rate_that_one_of_two_groups_lacks_leaves_the_gap_undefined(n_classes,
     assert audit(model, X, y, sensitive_features=group).guarantee == "none"
 
 
-@pytest.mark.parametrize("n_classes", [2, 3])
-def test_a_wrong_verdict_of_format_1_is_withdrawn_when_it_opens(n_classes):
-    X, y, group, _ = draw(600, n_classes=n_classes)
-    y[group == 0] *= n_classes == 3
-    model = fair("error_parity" if n_classes == 3 else "equalized_odds", 1)
-    state = vars(model.fit(X, y, sensitive_features=group)).copy()
+def reopened(model, **verdict):
+    """``model`` as it opens from format 1, where ``verdict`` replaces some fitted attributes."""
+    state = vars(model).copy()
     net, result = state.pop("_net"), state.pop("_fairness")
-    names = ("coverage", "gap_upper_bound", "groups", "pos_label", "threshold")
-    state |= {f"{name}_": getattr(result, name) for name in names} | {
-        "gap_": 0.0,
-        "feasible_": True,
-    }
-    state |= {
-        "encoder_": net.encoder,
-        "module_": net.module,
-        "_asked": [[[model.constraint, 1]], None],
-    }
+    names = ("gap", "feasible", "coverage", "gap_upper_bound", "groups", "pos_label", "threshold")
+    state |= {f"{name}_": getattr(result, name) for name in names} | verdict
+    asked = [[model.constraint, model.bound]], None
+    state |= {"encoder_": net.encoder, "module_": net.module, "_asked": asked}
     opened = object.__new__(ConstrainedNNClassifier)
+    opened.__setstate__(pack(state) | {"format_version": 1})
+    return opened
+
+
+@pytest.mark.parametrize(
+    ("n_classes", "constraint"),
+    [(2, "equalized_odds"), (3, "error_parity"), (3, "equal_opportunity"), (3, "equalized_odds")],
+)
+def test_a_wrong_verdict_of_format_1_is_withdrawn_when_it_opens(n_classes, constraint):
+    X, y, group, _ = draw(600, n_classes=n_classes)
+    y[(group == 0) & (y == n_classes - 1)] = 0
+    model = fair(constraint, 1).fit(X, y, sensitive_features=group)
     with pytest.warns(UserWarning, match="did not measure all of it"):
-        opened.__setstate__(pack(state) | {"format_version": 1})
+        opened = reopened(model, gap_=0.0, feasible_=True)
     assert np.isnan(opened.gap_) and not opened.feasible_
     np.testing.assert_array_equal(opened.predict(X), model.predict(X))
+
+
+@pytest.mark.parametrize(("depth", "n_rare"), [(1, 25), (2, 50)])
+def test_the_coverage_of_format_1_is_unknown_where_it_dropped_subgroups(depth, n_rare):
+    X, y, sex, race = draw(1000)
+    race[:n_rare], sex[:n_rare] = 2, np.arange(n_rare) < 9
+    columns = pd.DataFrame({"sex": sex, "race": race})
+    model = fair(bound=0.3, subgroup_depth=depth).fit(X, y, sensitive_features=columns)
+    with pytest.warns(UserWarning, match="coverage_ is unknown"):
+        opened = reopened(model, coverage_=1.0, groups_=model.groups_.query("counted"))
+    assert np.isnan(opened.coverage_) and opened.feasible_ and opened.gap_ == model.gap_
+    assert "not fully cover" in " ".join(audit(opened, X, y, sensitive_features=columns).summary)
+
+
+@pytest.mark.parametrize(
+    ("constraint", "groups"),
+    [
+        ("equalized_odds", "none"),
+        ("error_parity", "none"),
+        ("equal_opportunity", "one column"),
+        ("demographic_parity", "one lacks a class"),
+        ("demographic_parity", "subgroups"),
+    ],
+)
+def test_a_right_verdict_of_format_1_opens_unchanged_and_in_silence(constraint, groups):
+    X, y, group, other = draw(1200, n_classes=3)
+    y[(group == 0) & (y == 2) & (groups == "one lacks a class")] = 0
+    given = {"none": None, "subgroups": np.c_[group, other]}.get(groups, group)
+    model = fair(constraint, 1, subgroup_depth=2).fit(X, y, sensitive_features=given)
+    with warnings.catch_warnings(action="error"):
+        opened = reopened(model)
+    for name in ("gap_", "feasible_", "coverage_"):
+        np.testing.assert_equal(getattr(opened, name), getattr(model, name))
 
 
 @pytest.mark.parametrize(
@@ -265,6 +313,109 @@ def test_unnamed_groups_keep_the_claim_on_new_rows_unless_they_belie_it():
         audit(model, X[4000:], sensitive_features=group[4000:]).summary
     )
     assert audit(model, X[4000:], sensitive_features=other[4000:]).guarantee == "none"
+
+
+def claim(model, X, y, groups=None):
+    report = audit(model, X, y, sensitive_features=groups, max_certified_rows=0)
+    return report.guarantee, " ".join(report.summary)
+
+
+@pytest.mark.parametrize("confidence", [None, 0.9])
+@pytest.mark.parametrize("constraint", ["demographic_parity", "equal_opportunity"])
+def test_other_groups_of_the_same_name_and_sizes_are_told_by_their_rates(constraint, confidence):
+    rng = np.random.default_rng(0)
+    race, X = pd.Series(rng.integers(1, 4, 12_000), name="race"), rng.normal(size=(12_000, 2))
+    X[:, 0] += 1.5 * (race == 2) - 1.5 * (race == 3)
+    y = (X.sum(axis=1) + rng.normal(size=12_000) > 0) * 1
+    model = fair(constraint, 0.15, confidence=confidence)
+    model.fit(X[:8000], y[:8000], sensitive_features=(race == 1)[:8000])
+    for labels in (y[8000:], None):
+        scope, text = claim(model, X[8000:], labels, (race == 1)[8000:])
+        assert scope != "none" and "are the same attribute" in text
+        assert claim(model, X[8000:], labels, (race == 2)[8000:])[0] == "none"
+    assert "same attribute" not in claim(model, X[:8000], y[:8000], (race == 1)[:8000])[1]
+
+
+@pytest.mark.parametrize(("fitted", "audited"), [(0.5, 0.3), (0.015, 0.05)])
+def test_other_groups_of_the_same_name_and_rates_are_told_by_their_sizes(fitted, audited):
+    X, y, _, _ = draw(12_000)
+    age = pd.Series(np.random.default_rng(1).random(12_000), name="age")
+    model = fair(bound=0.3).fit(X[:6000], y[:6000], sensitive_features=(age < fitted)[:6000])
+    assert claim(model, X[6000:], None, (age < fitted)[6000:])[0] == "training rows"
+    assert claim(model, X[6000:], None, (age < audited)[6000:])[0] == "none"
+
+
+def test_groups_that_the_model_reads_itself_keep_the_claim_in_another_mix():
+    X, y, group, other = draw(6000)
+    X = pd.DataFrame(X, columns=list("abc")).assign(sex=group)
+    model = fair(sensitive_columns="sex").fit(X[:2000], y[:2000])
+    new = X[2000:][((group == 0) | (other + y == 2))[2000:]]
+    scope, text = claim(model, new, None)
+    assert scope == "training rows" and "same attribute" not in text
+    assert claim(model, new, None, 1 - new["sex"])[0] == "none"
+
+
+@pytest.mark.parametrize("frame", [pd.DataFrame, pl.DataFrame])
+def test_a_default_label_is_no_name(frame):
+    X, y, group, other = draw(8000)
+    model = fair().fit(X[:4000], y[:4000], sensitive_features=frame(group[:4000]))
+    for honest in (frame(group[4000:]), pd.DataFrame(group[4000:]), group[4000:]):
+        assert "was not checked" in claim(model, X[4000:], None, honest)[1]
+    assert claim(model, X[4000:], None, frame(other[4000:]))[0] == "none"
+    assert claim(model, X[4000:], None, pd.Series(group[4000:], name=1))[0] == "none"
+
+
+@pytest.mark.parametrize(
+    ("pca", "expected"),
+    [
+        (PCA(2), "training rows"),
+        (PCA(2, whiten=True), "training rows"),
+        (PCA(2, svd_solver="randomized", random_state=0), "none"),
+        (PCA(whiten=True, svd_solver="full"), "none"),
+    ],
+)
+def test_pca_is_trusted_only_where_it_projects_as_it_did_in_training(pca, expected):
+    X, y, group, _ = draw(600)
+    X = np.c_[X, X[:, 0] + X[:, 1]]
+    for step in (clone(pca), make_column_transformer((pca, [0, 1, 2, 3]))):
+        model = make_pipeline(step, fair())
+        model.fit(X, y, constrainednnclassifier__sensitive_features=group)
+        assert model[-1].feasible_ and claim(model, X, y, group)[0] == expected
+
+
+@pytest.mark.parametrize("weighted", [False, True])
+def test_the_training_rows_are_not_claimed_when_they_break_the_bound(weighted):
+    X, y, group, _ = draw(600)
+    model = make_pipeline(StandardScaler(), fair(bound=0.02))
+    weights = np.where(y == group, 0.4, 1.3) if weighted else None
+    given = {"sensitive_features": group, "sample_weight": weights}
+    model.fit(X, y, **{f"constrainednnclassifier__{name}": value for name, value in given.items()})
+    assert claim(model, X, y, group)[0] == "training rows"
+    model[0].fit(X * [0.5, 1, 1])
+    assert direct_gap("demographic_parity", y, model.predict(X), group) > 0.02
+    scope, text = claim(model, X, y, group)
+    assert scope == "none" and "no longer transform" in text
+
+
+@pytest.mark.parametrize("container", [list, pd.Series, np.array])
+@pytest.mark.parametrize(
+    "last",
+    [
+        LogisticRegression(),
+        fair(bound=0.5, hidden_layer_sizes=()),
+        SmoothedClassifier(fair(bound=0.5), 0.1, n_samples=31, random_state=0),
+        WDROBoundEstimator(fair(bound=0.5), random_state=0),
+    ],
+)
+def test_a_pipeline_on_texts_is_audited(container, last):
+    _, y, group, _ = draw(200)
+    texts = container([f"{'good' if label else 'bad'} word{i % 7}" for i, label in enumerate(y)])
+    ours = not isinstance(last, LogisticRegression)
+    model = make_pipeline(TfidfVectorizer(), clone(last))
+    model.fit(texts, y, **{f"{model.steps[-1][0]}__sensitive_features": group} if ours else {})
+    report = audit(model, texts, y, sensitive_features=group, max_certified_rows=3)
+    assert report.guarantee == ("training rows" if ours else "none") and report.flips is None
+    assert str(report) and report.to_dict()
 
 
 def test_a_module_is_an_assumption_and_a_pretrained_one_voids_the_confidence():
@@ -305,9 +456,64 @@ def test_a_step_that_scales_by_batch_is_refused(wrapper):
     X, y, _, _ = draw(200)
     with pytest.raises(ValueError, match="company of other rows"):
         wrapper(make_pipeline(FunctionTransformer(by_batch), LogisticRegression())).fit(X, y)
-    outside = make_pipeline(FunctionTransformer(by_batch), wrapper(max_epochs=1)).fit(X, y)
+    inner = wrapper(max_epochs=20, random_state=0)  # a constant one would depend on nothing
+    outside = make_pipeline(FunctionTransformer(by_batch), inner).fit(X, y)
     report = audit(outside, X, y, sensitive_features=y)
     assert report.radii is None and report.shift is None and "company" in " ".join(report.summary)
+
+
+def applicants(seed, blank=0.01):
+    """Rows with a level that matters, and a few blank cells."""
+    rng = np.random.default_rng(seed)
+    X = pd.DataFrame({"a": 3 * rng.normal(size=1000), "k": rng.choice(["no", "yes"], 1000)})
+    y = (X["a"] + 1.5 * (X["k"] == "yes") + 0.3 * rng.normal(size=1000) > 0) * 1
+    return X.assign(a=X["a"].mask(rng.random(1000) < blank)), y
+
+
+def numeric(X):
+    return X.assign(k=(X["k"] == "yes") * 1.0)
+
+
+def by_its_mean(X):
+    return numeric(X).fillna(numeric(X).mean())
+
+
+def by_its_codes(X):
+    return X.assign(k=X["k"].astype("category").cat.codes).fillna(0)
+
+
+def by_its_quantiles(X):
+    X = numeric(X).fillna(0)
+    return X.clip(X.quantile(0.01), X.quantile(0.99), axis=1)
+
+
+@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("step", [by_its_mean, by_its_codes, by_its_quantiles])
+@pytest.mark.parametrize("last", [LogisticRegression(), DecisionTreeClassifier(max_depth=4)])
+def test_a_step_that_depends_on_the_batch_in_a_few_rows_is_refused(step, last, seed):
+    X, y = applicants(seed)
+    model = make_pipeline(FunctionTransformer(step), clone(last)).fit(X, y)
+    for wrapper in (SmoothedClassifier, WDROBoundEstimator):
+        with pytest.raises(ValueError, match="company of other rows"):
+            wrapper(FrozenEstimator(model), random_state=0).fit(X, y)
+    assert "company of other rows" in claim(model, X, y, X["k"])[1]
+
+
+def test_a_foreign_base_is_tested_again_on_the_rows_that_it_certifies():
+    base = make_pipeline(FunctionTransformer(by_its_mean), LogisticRegression())
+    model = SmoothedClassifier(base, random_state=0).fit(*applicants(0, blank=0))
+    with pytest.raises(ValueError, match="company of other rows"):
+        model.certify(pd.DataFrame({"a": [np.nan, 5], "k": "no"}), 200)
+
+
+def test_steps_that_learn_their_statistics_at_fit_are_not_refused():
+    X, y = applicants(0)
+    X.loc[::90, "k"], X.loc[7, "k"], X.loc[8, "a"] = np.nan, "rare", 1e7
+    steps = make_column_transformer((SimpleImputer(), ["a"]), (OneHotEncoder(), ["k"]))
+    base = make_pipeline(steps, DecisionTreeClassifier(max_depth=4))
+    model = SmoothedClassifier(base, n_samples=31, random_state=0).fit(X, y)
+    assert len(model.certify(X[:100], 200)) == 100
+    assert "company" not in claim(model, X, y, y)[1]
 
 
 def test_a_certificate_says_what_moved_whatever_the_groups_are_called(people):

@@ -1,7 +1,7 @@
 """What a model's fairness bound promises to an audit, and under which assumptions."""
 
 import math
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -10,7 +10,6 @@ import pandas as pd
 from skfairdro._models.stack import NestedModel
 from skfairdro._models.verdict import FairnessResult
 from skfairdro._utils.text import percent, some, spoken
-from skfairdro._utils.types import Mask
 from skfairdro.fairness._task import pair_bounds
 from skfairdro.inspection._inputs import AuditInputs
 from skfairdro.inspection._recognition import (
@@ -20,8 +19,7 @@ from skfairdro.inspection._recognition import (
     own_names,
     unrecognised_model,
 )
-from skfairdro.metrics._criteria import Criterion, RateCriterion, is_binomial
-from skfairdro.metrics._gap_intervals import gap_interval
+from skfairdro.metrics._criteria import Criterion
 
 
 @dataclass(frozen=True)
@@ -66,8 +64,13 @@ def read_guarantee(audited: AuditInputs, dependence: str | None) -> Guarantee:
     if np.isnan(result.gap).all():
         return _none("the gap could not be measured in training, as with only one group.")
     trained, table = _describe_groups(result.groups.index), result.groups
-    match = GroupMatch(audited, result)
-    if reason := match.mismatch(lambda: _excess(audited, bounds, match.places >= 0)):
+    match = GroupMatch(audited, result, bounds)
+    if match.broken_on_training_rows():
+        return _none(
+            "the audited groups are exactly as large as in training and their gap is above the "
+            "bound, so the Pipeline may no longer transform the training rows as it did then."
+        )
+    if reason := match.mismatch():
         return _none(f"the model's bound concerns the groups {trained}, {reason}.")
     unseen = [title for title, place in zip(groups.titles, match.places, strict=True) if place < 0]
     scope, sentences = _promise(result, fair, bounds, trained)
@@ -85,19 +88,12 @@ def read_guarantee(audited: AuditInputs, dependence: str | None) -> Guarantee:
             "The audited groups have the same labels as those; without column names, that they "
             "are the same attribute was not checked."
         )
+    elif scope != "none" and not match.proved:
+        sentences.append(
+            "It assumes that the audited groups are the same attribute as those: they have its "
+            "name and labels, which a column derived from it can have too."
+        )
     return Guarantee(scope, sentences, bounds)
-
-
-def _excess(audited: AuditInputs, bounds: dict[Criterion, float], among: Mask) -> float:
-    """How far a gap ``among`` some groups is above its bound, beyond what chance could explain."""
-    excess, groups = [-1.0], audited.decisions.groups
-    groups = replace(groups, codes=groups.codes[among], membership=groups.membership[among])
-    for criterion, bound in bounds.items():
-        labelled = audited.y is not None or not criterion.needs_labels
-        if labelled and isinstance(criterion, RateCriterion) and is_binomial(criterion):
-            cells = replace(audited.decisions, groups=groups).cells(criterion)
-            excess.append(gap_interval(cells, audited.predicted, 1e-6)[0] - bound)
-    return max(excess)
 
 
 def _promise(
