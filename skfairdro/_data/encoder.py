@@ -36,8 +36,8 @@ class ColumnEncoder:
     owns a run of codes: one for rare and unseen levels, then one for each of its ``levels``,
     among which ``None`` stands for a missing value.
 
-    A ``compact`` encoder keeps a wide sparse table sparse: it centres nothing, and leaves out the
-    columns that were all zero.
+    A ``compact`` encoder keeps a wide sparse table sparse: it centres no column that is mostly
+    zero, and may leave out those that were all zero.
     """
 
     names: list[Hashable]
@@ -278,14 +278,19 @@ class EncodedTable:
         values = np.where(missing, encoder.median[column], cells.data) / encoder.scale[column]
         flags = missing & np.isin(column, encoder.flagged)
         flag_columns = len(encoder.numeric) + encoder.flagged.searchsorted(column[flags])
-        places = np.array([np.append(row, row[flags]), np.append(column, flag_columns)])
-        shape = len(rows), encoder.n_numeric_inputs
-        return torch.sparse_coo_tensor(
-            torch.from_numpy(places),
-            torch.from_numpy(np.append(values, np.ones(flags.sum()))),
-            shape,
+        centred = np.flatnonzero(encoder.center)  # a cell is the sum of its entries
+        places = [
+            np.concatenate([row, row[flags], np.arange(len(rows)).repeat(len(centred))]),
+            np.concatenate([column, flag_columns, np.tile(centred, len(rows))]),
+        ]
+        shifts = np.tile(-encoder.center[centred] / encoder.scale[centred], len(rows))
+        tensor = torch.sparse_coo_tensor(
+            torch.from_numpy(np.array(places)),
+            torch.from_numpy(np.concatenate([values, np.ones(flags.sum()), shifts])),
+            (len(rows), encoder.n_numeric_inputs),
             check_invariants=False,
         )
+        return tensor.coalesce() if len(centred) else tensor
 
     def checksums(self) -> Floats:
         """A number for each row that another row is unlikely to share."""

@@ -20,27 +20,28 @@ from torch import nn
 from skfairdro._data.containers import as_table, check_aligned, take_rows
 from skfairdro._data.encoder import ColumnEncoder, EncodedTable
 from skfairdro._data.screening import HANDLE_UNKNOWN
+from skfairdro._estimator.choice import NetChoice
 from skfairdro._estimator.saving import dump_state, load_state
 from skfairdro._models.info import DescribedModel, ModelInfo, Role, describe
-from skfairdro._models.modules import adopt_module, check_unchanged, resolve_device
+from skfairdro._models.modules import adopt_module, resolve_device
 from skfairdro._models.net import FittedNet
 from skfairdro._models.packing import pack
 from skfairdro._models.predictions import Predictions
 from skfairdro._models.probe import warn_of_probabilities
-from skfairdro._models.threads import threads_for
+from skfairdro._models.threads import one_thread, threads_for
 from skfairdro._models.verdict import FairnessResult
 from skfairdro._training.checkpoint import (
     Checkpoint,
     behaviour,
     callback_identity,
     method_states,
-    optimizer_state,
     restore_methods,
     restore_optimizer,
 )
 from skfairdro._training.extras import TrainingExtras
 from skfairdro._training.loop import TrainingLoop, training_precision
 from skfairdro._training.losses import CrossEntropy, Loss
+from skfairdro._training.members import OutOfBag
 from skfairdro._training.schedule import Schedule
 from skfairdro._training.state import TrainingMethod, TrainingState
 from skfairdro._utils.types import Floats
@@ -59,7 +60,8 @@ from skfairdro._utils.validation import (
     options,
     sequence,
 )
-from skfairdro.networks._build import ARCHITECTURES, build_network
+from skfairdro.networks._architecture import FirstFit
+from skfairdro.networks._build import ARCHITECTURES, network_for
 
 _PRIVATE_STATE = ("_net", "_fairness", "_carried", "_encoder", "_movement")
 _ARCHITECTURE = Rule(
@@ -105,8 +107,10 @@ class NetEstimator(DescribedModel):
     encoder_ = declared("encoder")
     module_ = declared("net.module")
     _rules: ClassVar[dict[str, Rule]] = {
-        "hidden_layer_sizes": sequence(integer(1)) | integer(1),
-        "module": _ARCHITECTURE | instance(nn.Module, "an instance of torch.nn.Module"),
+        "hidden_layer_sizes": options("auto") | sequence(integer(1)) | integer(1),
+        "module": options("auto")
+        | _ARCHITECTURE
+        | instance(nn.Module, "an instance of torch.nn.Module"),
         "handle_unknown": HANDLE_UNKNOWN,
         "max_epochs": options("auto") | integer(0),
         "batch_size": options("auto") | integer(1),
@@ -209,44 +213,56 @@ class NetEstimator(DescribedModel):
     def _start(
         self,
         X: Any,
+        y: NDArray[Any],
         weight: Floats,
         extras: TrainingExtras,
         withheld: Sequence[int] = (),
         stream: bool = False,
     ) -> tuple[FittedNet, EncodedTable]:
         """The net to train, which is new unless this fit resumes another; and ``X`` for it."""
-        device = resolve_device(self.device)
-        sizes = np.atleast_1d(self.hidden_layer_sizes).tolist()
-        built_in = isinstance(self.module, str)
+        device, choice = resolve_device(self.device), NetChoice.of(vars(self))
         if (net := self._net) is not None:
-            check_unchanged(net.module, self.module, sizes)
+            choice.check_continues(net)
             screening = "warn" if self.handle_unknown == "error" else self.handle_unknown
-            encoder, table = net.encoder, self._encode(X, net.encoder, screening)
-            encoder.check_withheld(X, withheld)
+            table = self._encode(X, net.encoder, screening)
+            net.encoder.check_withheld(X, withheld)
+            if net.architecture.may_rescale and not self._epochs_done:
+                table = replace(table, encoder=extras.rescale(net.encoder))
+            module, classes = copy.deepcopy(net.module).to(device), net.classes
         else:
-            counted = X if weight.all() else take_rows(X, np.flatnonzero(weight))
-            encoder = ColumnEncoder.fit(
-                counted, self.categorical_features, built_in, withheld, stream
-            )
-            encoder = encoder if weight.all() else encoder.having_seen(X)
-            table = encoder.transform(X)
-        if built_in and not self._epochs_done:
-            table = replace(table, encoder=extras.rescale(encoder))
-        classes = vars(self).get("classes_")
-        n_classes = 0 if classes is None else len(classes)
-        if net is not None:
-            module = copy.deepcopy(net.module).to(device)
-        elif built_in:
-            shape = encoder.n_numeric_inputs, encoder.level_counts, sizes
-            module = build_network(
-                self.module, *shape, n_classes if n_classes > 2 else 1, self.seed_
-            )
-            module.to(device, torch.float64).eval()
-        else:
-            module = adopt_module(self.module, table, n_classes, device, self.seed_)
+            name, classes = choice.architecture(extras.robust), vars(self).get("classes_")
+            table = self._first_table(X, weight, name, extras, withheld, stream)
+            n_classes = 0 if classes is None else len(classes)
+            signs = choice.signs(name, table.encoder, n_classes)
+            if name is None:
+                module = adopt_module(self.module, table, n_classes, device, self.seed_)
+            else:
+                fit = FirstFit(table, y, weight, n_classes, signs, stream)
+                with one_thread():
+                    module = network_for(name, choice.sizes, fit, self.seed_)
+                module.to(device, torch.float64).eval()
         started = FittedNet(table.encoder, module, classes, self.seed_)
-        started.architecture.warn_of_scale(table, resumed=net is not None)
+        started.architecture.meet(table, weight, resumed=net is not None)
         return started, table
+
+    def _first_table(
+        self,
+        X: Any,
+        weight: Floats,
+        name: str | None,
+        extras: TrainingExtras,
+        withheld: Sequence[int],
+        stream: bool,
+    ) -> EncodedTable:
+        """``X`` under a new coding for the built-in net ``name``, or else the user's module."""
+        counted = X if weight.all() else take_rows(X, np.flatnonzero(weight))
+        encoder = ColumnEncoder.fit(
+            counted, self.categorical_features, name is not None, withheld, stream
+        )
+        encoder = encoder if weight.all() else encoder.having_seen(X)
+        if name is not None:
+            encoder = extras.rescale(ARCHITECTURES[name].encoding(encoder))
+        return encoder.transform(X)
 
     def _train(
         self,
@@ -259,14 +275,14 @@ class NetEstimator(DescribedModel):
     ) -> None:
         """Train a net from ``_start`` in place; with ``stream``, by one more pass."""
         carried = vars(self).get("_carried", {})
+        methods = [*methods, OutOfBag()] if net.architecture.n_members > 1 else methods
         schedule = Schedule.plan(
             len(table),
-            net.n_classes,
+            net.architecture.pace(len(table), net.n_classes),
             1 if stream else self.max_epochs,
             self.batch_size,
             self.learning_rate,
             max((method.min_steps for method in methods), default=0),
-            net.architecture.linear_layer is not None,
         )
         n_rows = len(table) + (carried.get("rows", 0) if stream else 0)
         if stream:
@@ -307,7 +323,7 @@ class NetEstimator(DescribedModel):
             self._carried["levels"] = counts + carried.get("levels", 0)
             net.architecture.average_unseen(self._carried["levels"])
         if stream:
-            self._carried["optimizer"] = optimizer_state(training.optimizer)
+            self._carried["optimizer"] = training.optimizer.moments
         warn_of_probabilities(net, table)
         self.n_iter_ = len(epochs)
         epochs["epoch"] += len(self.history_)

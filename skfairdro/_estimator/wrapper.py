@@ -179,7 +179,7 @@ class Wrapper(NetEstimator):
 
     def _fit_own_net(self, X: Any, target: NDArray[Any], weight: Floats) -> None:
         extras = self._extras(len(target))
-        net, table = self._start(X, weight, extras)
+        net, table = self._start(X, target, weight, extras)
         check_module(net, table)
         self._train_own_net(net, *sort_small(table, target, weight), extras)
         self._net = net

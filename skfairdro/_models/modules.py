@@ -57,14 +57,3 @@ def adopt_module(
             f"{' or '.join(map(str, shapes))} is needed: one logit, or one a class."
         )
     return module
-
-
-def check_unchanged(fitted: nn.Module, module: Any, layer_sizes: list[int]) -> None:
-    """Refuse to resume a net whose architecture is no longer the one that is asked for."""
-    spec = fitted.spec if isinstance(fitted, TabularNet) else None
-    built = spec and (spec["name"], spec["hidden_layer_sizes"])
-    if built != ((module, layer_sizes) if isinstance(module, str) else None):
-        raise ValueError(
-            "module or hidden_layer_sizes has changed since the fit that this one continues. "
-            "Fit once with warm_start=False to start afresh."
-        )

@@ -18,6 +18,7 @@ from skfairdro._data.encoder import EncodedTable
 from skfairdro._models.modules import seeded_globally
 from skfairdro._models.net import FittedNet
 from skfairdro._models.packing import pack, unpack
+from skfairdro._training.optimizer import AdamW
 from skfairdro._training.state import TrainingMethod, TrainingState
 from skfairdro._utils.text import warn
 
@@ -36,13 +37,9 @@ def restore_methods(methods: Sequence[TrainingMethod], states: dict[str, Any]) -
         method.state.update(unpack(pack(states.get(method.key, {}))))
 
 
-def optimizer_state(optimizer: torch.optim.Optimizer) -> dict[int, Any]:
-    """The optimizer's moments, without its settings."""
-    return optimizer.state_dict()["state"]
-
-
-def restore_optimizer(optimizer: torch.optim.Optimizer, state: dict[int, Any]) -> None:
-    optimizer.load_state_dict({**optimizer.state_dict(), "state": unpack(pack(state))})
+def restore_optimizer(optimizer: AdamW, moments: dict[int, Any]) -> None:
+    """Give the optimizer a copy of some saved moments."""
+    optimizer.moments = unpack(pack(moments))
 
 
 @dataclass(frozen=True)
@@ -61,7 +58,7 @@ class Checkpoint:
     ) -> None:
         state = {
             "module": dict(training.module.state_dict()),
-            "optimizer": optimizer_state(training.optimizer),
+            "optimizer": training.optimizer.moments,
             "methods": method_states(training.methods),
             "history": history,
             "settings": [{**group, "params": None} for group in training.optimizer.param_groups],

@@ -27,6 +27,7 @@ class TrainingExtras:
     ``methods`` also gets the number of epochs that it has been trained for. ``rescale`` gives the
     encoder for a built-in net that has not been trained yet. ``causes`` say why the wrapper may
     have left a model of no use, and ``weights_classes`` that it gives up accuracy for some class.
+    ``robust`` says that it trains the net against moved rows.
     """
 
     methods: Callable[[FittedNet, int], list[TrainingMethod]] = lambda net, epochs_before: []
@@ -34,3 +35,4 @@ class TrainingExtras:
     vote: Vote | None = None
     causes: Callable[[ColumnEncoder], list[str]] = lambda encoder: []
     weights_classes: bool = False
+    robust: bool = False

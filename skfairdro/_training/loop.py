@@ -117,6 +117,7 @@ class TrainingLoop(ClassifierMixin, NeuralNet):
         self.notify("on_train_end", X=training.table, y=training.y)
         for method in training.methods:
             method.finish(training)
+        training.project()
         self._check_convergence(self.history[-1]["train_loss"] / _BLOW_UP)
         return self._records()
 
@@ -162,7 +163,6 @@ class TrainingLoop(ClassifierMixin, NeuralNet):
     def _quiet_epoch(self, order: Any) -> float:
         """The same steps when no callback listens: the loss is added up many batches at once."""
         training = self.training
-        step = self.optimizer_.quick_step if training.by_hand else self.optimizer_.step
         if training.stepper is not None:
             return float(
                 np.mean([self._step_by_solver(batch) for batch in training.batches(order)])
@@ -172,7 +172,7 @@ class TrainingLoop(ClassifierMixin, NeuralNet):
             seen = []
             for batch in map(training.prepare, some):
                 seen.append((training.backward(batch), batch.y, batch.weight))
-                self._descend(step)
+                self._descend(self.optimizer_.quick_step)
             logits, y, weight = map(torch.cat, zip(*seen, strict=True))
             loss = training.loss.rows(logits, y).dot(weight).item()
             self._watch(loss / len(y))
@@ -191,6 +191,7 @@ class TrainingLoop(ClassifierMixin, NeuralNet):
                 self.training.step
             )
         result = step()
+        self.training.project()
         self.training.step += 1
         return result
 

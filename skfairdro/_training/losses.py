@@ -17,6 +17,10 @@ class Loss:
             logits = logits.detach().requires_grad_()
             return torch.autograd.grad(self.rows(logits, y).sum(), logits)[0]
 
+    def best_constant(self, logits: Tensor, y: Tensor, weight: Tensor) -> Tensor:
+        """About the best output for all rows at once, shaped like one row of ``logits``."""
+        return y.dot(weight) / weight.sum()
+
 
 class CrossEntropy(Loss):
     """Cross-entropy of one logit a row (two classes) or one a class, on class indices."""
@@ -25,6 +29,11 @@ class CrossEntropy(Loss):
         if logits.ndim == 1:
             return F.binary_cross_entropy_with_logits(logits, y.to(logits.dtype), reduction="none")
         return F.cross_entropy(logits, y, reduction="none")
+
+    def best_constant(self, logits: Tensor, y: Tensor, weight: Tensor) -> Tensor:
+        totals = weight.new_full((2,) if logits.ndim == 1 else logits.shape[1:], 0.5)
+        logs = totals.index_add_(0, y, weight).log()
+        return logs.diff() if logits.ndim == 1 else logs - logs.mean()
 
     def gradient(self, logits: Tensor, y: Tensor) -> Tensor:
         if logits.ndim == 1:

@@ -1,41 +1,65 @@
-"""AdamW with a step that goes straight to the fused kernel."""
+"""AdamW that goes straight to torch's fused kernel."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
 
-class AdamW(torch.optim.AdamW):
-    """On a small net, the checks and hooks around ``step`` take three times as long as it does."""
+class AdamW(torch.optim.Optimizer):
+    """The steps of ``torch.optim.AdamW``, for one group of parameters.
+
+    Each of torch's own methods that is replaced here imports its compiler, which takes longer than
+    most fits, and on a small net their checks take three times as long as the step.
+    """
 
     def __init__(self, parameters: list[Tensor], learning_rate: float, weight_decay: float) -> None:
-        super().__init__(parameters, lr=learning_rate, weight_decay=weight_decay, fused=True)
-        self._moments: list[Any] = []
+        settings = {"betas": (0.9, 0.999), "eps": 1e-8, "weight_decay": weight_decay}
+        super().__init__(parameters, {"lr": learning_rate, **settings})
+        self._moving: tuple[bool, ...] = ()
+
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        self.param_groups.append(self.defaults | param_group)
+
+    @property
+    def moments(self) -> dict[int, Any]:
+        """The state of each parameter that has one, by its position."""
+        parameters = self.param_groups[0]["params"]
+        return {index: self.state[p] for index, p in enumerate(parameters) if p in self.state}
+
+    @moments.setter
+    def moments(self, moments: dict[int, Any]) -> None:
+        for index, state in moments.items():
+            parameter = self.param_groups[0]["params"][index]
+            self.state[parameter] = {name: value.to(parameter) for name, value in state.items()}
+            self.state[parameter]["step"] = state["step"].to(parameter.device, torch.float32)
+        self._moving = ()
+
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        self.quick_step()
 
     def quick_step(self) -> None:
-        """The same update as ``step``, if every parameter has a gradient. Use one or the other."""
+        """``step`` without the hooks that torch and its schedulers put around it."""
         group = self.param_groups[0]
-        parameters = group["params"]
-        if not self._moments:
-            self.step()
-            states = [self.state[parameter] for parameter in parameters]
-            self._count = states[0]["step"]
-            for state in states:
-                state["step"] = self._count
-            self._moments = [
-                [state[name] for state in states] for name in ("exp_avg", "exp_avg_sq")
-            ]
-            self._weights = [parameter.detach() for parameter in parameters]
+        gradients = [parameter.grad for parameter in group["params"]]
+        moving = tuple(gradient is not None for gradient in gradients)
+        if not any(moving):
             return
-        self._count += 1
+        if moving != self._moving:
+            self._moving, self._arguments = (
+                moving,
+                self._gather([p for p in group["params"] if p.grad is not None]),
+            )
+        counts, (weights, steps, averages, squares) = self._arguments
+        counts += 1
         torch._fused_adamw_(
-            self._weights,
-            [parameter.grad for parameter in parameters],
-            self._moments[0],
-            self._moments[1],
+            weights,
+            [gradient for gradient in gradients if gradient is not None],
+            averages,
+            squares,
             [],
-            [self._count] * len(parameters),
+            steps,
             lr=group["lr"],
             beta1=group["betas"][0],
             beta2=group["betas"][1],
@@ -44,3 +68,19 @@ class AdamW(torch.optim.AdamW):
             amsgrad=False,
             maximize=False,
         )
+
+    def _gather(self, parameters: list[Tensor]) -> tuple[Tensor, list[list[Tensor]]]:
+        """The counts of steps as one tensor, and the kernel's arguments, which view it."""
+        for parameter in parameters:
+            if parameter not in self.state:
+                self.state[parameter] = {
+                    "step": parameter.new_zeros((), dtype=torch.float32),
+                    "exp_avg": torch.zeros_like(parameter),
+                    "exp_avg_sq": torch.zeros_like(parameter),
+                }
+        counts = torch.stack([self.state[parameter]["step"] for parameter in parameters])
+        for parameter, count in zip(parameters, counts, strict=True):
+            self.state[parameter]["step"] = count
+        names = "step", "exp_avg", "exp_avg_sq"
+        states = [[self.state[parameter][name] for parameter in parameters] for name in names]
+        return counts, [[parameter.detach() for parameter in parameters], *states]

@@ -3,9 +3,8 @@
 import math
 from dataclasses import dataclass
 
-LEARNING_RATE = 0.005
-_LINEAR_RATE = 0.05  # the weights of a single layer have much further to go
-_MIN_STEPS = 500
+from skfairdro.networks._architecture import Pace
+
 _MIN_EPOCHS = 6
 _MAX_EPOCHS = 200
 _WARM_UP = 0.2
@@ -25,25 +24,22 @@ class Schedule:
     def plan(
         cls,
         n_rows: int,
-        n_classes: int,
+        pace: Pace,
         max_epochs: int | str,
         batch_size: int | str,
         learning_rate: float | str,
         min_steps: int = 0,
-        linear: bool = False,
     ) -> "Schedule":
         """Resolve the ``"auto"`` values for a table of this size."""
         if isinstance(batch_size, str):
-            # More classes mean finer boundaries, which take more and smaller steps.
-            batch_size = 2 ** int(math.log2(max(n_rows / max(n_classes, 2) / 20, 1)))
-            batch_size = min(max(batch_size, 128), 1024)
+            batch_size = pace.batch_size
         batch_size = min(int(batch_size), n_rows)
         steps_per_epoch = math.ceil(n_rows / batch_size)
         if isinstance(max_epochs, str):
-            steps = max(min_steps, _MIN_STEPS * min(max(n_classes - 1, 1), 20))
+            steps = max(min_steps, pace.n_steps)
             max_epochs = min(max(math.ceil(steps / steps_per_epoch), _MIN_EPOCHS), _MAX_EPOCHS)
         if isinstance(learning_rate, str):
-            learning_rate = _LINEAR_RATE if linear else LEARNING_RATE
+            learning_rate = pace.learning_rate
         return cls(int(max_epochs), batch_size, steps_per_epoch, float(learning_rate))
 
     @property

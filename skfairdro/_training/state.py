@@ -16,6 +16,7 @@ from skfairdro._data.encoder import EncodedTable
 from skfairdro._models.forward import tensor_options
 from skfairdro._models.net import FittedNet
 from skfairdro._training.losses import Loss
+from skfairdro._training.optimizer import AdamW
 from skfairdro._training.schedule import Schedule
 from skfairdro._utils.types import Floats, Indices
 
@@ -57,6 +58,12 @@ class TrainingMethod:
         """What to add to the gradient of the loss in the (detached) logits."""
         return None
 
+    def member_weights(
+        self, batch: Batch, logits: Tensor, training: "TrainingState"
+    ) -> Tensor | None:
+        """A factor on the loss by member and row, given the logits of each member."""
+        return None
+
     def weight_gradients(self, training: "TrainingState") -> Sequence[Tensor]:
         """What to add to each parameter's gradient, asked after ``logit_gradient``."""
         return ()
@@ -91,7 +98,7 @@ class TrainingState:
     with a mean of one, and ``cut`` the logit above which a binary net decides for class 1.
     """
 
-    optimizer: torch.optim.Optimizer
+    optimizer: AdamW
 
     def __init__(
         self,
@@ -120,15 +127,27 @@ class TrainingState:
         self.go_to_epoch(0)
         self._options = tensor_options(module)
         self.architecture = net.architecture
-        strength = shrinkage / max(rows_seen, _FEW_ROWS)
-        priors = self.architecture.priors(table.encoder) if shrinkage else []
-        self.priors = [(weights, weights.new_tensor(prior * strength)) for weights, prior in priors]
+        self.project = self.architecture.projection()
+        self._several = self.architecture.n_members > 1
+        self._shrinkage, self._restraint = shrinkage / max(rows_seen, _FEW_ROWS), math.nan
+        self.restrain(1.0)
         self._normalises = any("BatchNorm" in type(m).__name__ for m in module.modules())
         closed_form = all(type(m).penalty is TrainingMethod.penalty for m in methods)
         moved = any(type(m).prepare is not TrainingMethod.prepare for m in methods)
         self._sparse = self.architecture.reads_sparse and table.stays_sparse
         self._sparse &= closed_form and not moved
-        self._backprop = self.architecture.gradients() if closed_form else None
+        unmoved = None if moved else table
+        self._backprop = self.architecture.gradients(unmoved) if closed_form else None
+
+    def restrain(self, restraint: float) -> None:
+        """Set ``priors`` to those that the architecture gives at this ``restraint``."""
+        if restraint != self._restraint:
+            priors = self.architecture.priors(self.table.encoder, restraint)
+            self.priors = [
+                (weights, weights.new_tensor(prior * self._shrinkage))
+                for weights, prior in (priors if self._shrinkage else [])
+            ]
+        self._restraint = restraint
 
     def go_to_epoch(self, epoch: int) -> None:
         """Start the epoch's own random streams, so that a resumed run draws the same."""
@@ -177,21 +196,17 @@ class TrainingState:
         assert batch.weight is not None
         return self.losses(batch, logits).dot(batch.weight) / len(batch)
 
-    @property
-    def by_hand(self) -> bool:
-        """Whether ``backward`` does without autograd."""
-        return self._backprop is not None
-
     def backward(self, batch: Batch) -> Tensor:
         """Set the gradients of the objective on a prepared batch, and return its logits."""
-        if self._backprop is None:
-            self.module.zero_grad()
-            logits = self.logits(batch)
-            (self.mean_loss(batch, logits) + self._method_terms(batch, logits)).backward()
-            logits = logits.detach()
-        else:
+        if self._backprop is not None:
             logits = self._backprop.forward(batch)
-            self._backprop.backward(batch, self._logit_gradient(batch, logits))
+            each = self._backprop.each_member if self._several else None
+            self._backprop.backward(batch, self._logit_gradient(batch, logits, each))
+        else:
+            self.module.zero_grad()
+            logits, loss = self._traced_loss(batch)
+            (loss + self._method_terms(batch, logits)).backward()
+            logits = logits.detach()
         for parameter, prior in self.priors:
             if (gradient := parameter.grad) is not None:
                 gradient.addcmul_(parameter.detach(), prior, value=2)
@@ -204,15 +219,41 @@ class TrainingState:
         for method in self.methods:
             yield from zip(self.parameters, method.weight_gradients(self), strict=False)
 
-    def _logit_gradient(self, batch: Batch, logits: Tensor) -> Tensor:
+    def _traced_loss(self, batch: Batch) -> tuple[Tensor, Tensor]:
+        """The logits, and a value whose gradient is that of the loss."""
+        if not self._several:
+            logits = self.logits(batch)
+            return logits, self.mean_loss(batch, logits)
+        each = self.architecture.each_member(batch)
+        return each.mean(0), (each * self._member_gradient(batch, each.detach())).sum()
+
+    def _logit_gradient(self, batch: Batch, logits: Tensor, each: Tensor | None) -> Tensor:
+        """The objective's gradient in the logits, or in those of ``each`` member."""
         assert batch.y is not None and batch.weight is not None
-        weight = batch.weight / len(batch)
-        gradient = self.loss.gradient(logits, batch.y)
-        gradient = gradient * (weight if logits.ndim == 1 else weight[:, None])
+        if each is None:
+            weight = batch.weight / len(batch)
+            gradient = self.loss.gradient(logits, batch.y)
+            gradient = gradient * (weight if logits.ndim == 1 else weight[:, None])
+        else:
+            gradient = self._member_gradient(batch, each)
         for method in self.methods:
             if (extra := method.logit_gradient(batch, logits, self)) is not None:
-                gradient += extra
+                gradient.add_(extra, alpha=1 if each is None else 1 / len(each))
         return gradient
+
+    def _member_gradient(self, batch: Batch, each: Tensor) -> Tensor:
+        """The gradient of the mean of the members' own losses, which keeps them different."""
+        assert batch.y is not None and batch.weight is not None
+        weight = batch.weight / (len(batch) * len(each))
+        for method in self.methods:
+            if (factor := method.member_weights(batch, each, self)) is not None:
+                weight = weight * factor
+        if each.ndim == 2:
+            return (
+                self.loss.gradient(each.flatten(), torch.cat([batch.y] * len(each))).view_as(each)
+                * weight
+            )
+        return torch.stack([self.loss.gradient(own, batch.y) for own in each]) * weight[..., None]
 
     def _method_terms(self, batch: Batch, logits: Tensor) -> Tensor | float:
         total: Tensor | float = 0.0

@@ -18,7 +18,7 @@ from skfairdro._data.groups.encode import encode_groups
 from skfairdro._models.forward import predict_logits
 from skfairdro._models.predictions import probabilities
 from skfairdro._training.extras import TrainingExtras
-from skfairdro._training.schedule import LEARNING_RATE
+from skfairdro.networks._architecture import LEARNING_RATE
 from skfairdro._training.state import TrainingMethod, TrainingState
 from skfairdro._utils.types import Floats, Indices
 from skfairdro.datasets import load_acs_income

@@ -14,6 +14,7 @@ from skfairdro._data.encoder import EncodedTable
 from skfairdro._data.groups.encode import MISSING_GROUPS
 from skfairdro._data.labels import class_weights, find_classes, read_labels
 from skfairdro._data.names import sensitive_positions
+from skfairdro._estimator.choice import MONOTONIC_CST
 from skfairdro._estimator.classifier import NetClassifier
 from skfairdro._models.info import ModelInfo
 from skfairdro._models.net import FittedNet
@@ -89,11 +90,17 @@ class ConstrainedNNClassifier(NetClassifier):
     subgroup_depth : int, optional
         Constrain every conjunction of up to this many sensitive columns that has
         ``min_group_size`` rows. By default the groups are the combinations of all columns.
-    hidden_layer_sizes : tuple of int, default=(64, 32)
-        The widths of the hidden layers; ``()`` is a linear model.
-    module : {"mlp", "resnet", "transformer"} or torch.nn.Module, default="mlp"
-        Your own module is copied with its weights, receives numeric columns unscaled, and
-        returns one logit or one a class.
+    monotonic_cst : dict or array-like, optional
+        For each numeric column, by name or in the order of X: 1 if the probability of
+        ``classes_[1]`` may only rise with it, -1 if it may only fall, and 0 if it is free. This
+        holds between any two non-missing values. For two classes and the ``"curves"`` net.
+    hidden_layer_sizes : tuple of int or "auto", default="auto"
+        The widths of the hidden layers. ``()`` is a linear model, or with ``module="curves"`` an
+        additive one. ``"auto"`` follows the net.
+    module : {"auto", "curves", "mlp", "resnet", "transformer"} or torch.nn.Module, default="auto"
+        ``"auto"`` is ``"curves"``, which learns a curve for each numeric column, unless other
+        settings call for ``"mlp"``: see :doc:`/guide/networks`. Your own module is copied with its
+        weights, receives numeric columns unscaled, and returns one logit or one a class.
     categorical_features : "from_dtype" or list, default="from_dtype"
         Category and text columns are categorical; list names or positions to add others.
     handle_unknown : {"warn", "error", "ignore"}, default="warn"
@@ -102,14 +109,14 @@ class ConstrainedNNClassifier(NetClassifier):
     max_epochs : int or "auto", default="auto"
         Passes over the rows. ``"auto"`` follows the numbers of rows and classes.
     batch_size : int or "auto", default="auto"
-        ``"auto"`` is 128 to 1,024 rows, by the size of the table.
+        ``"auto"`` is 128 to 4,096 rows, by the net and the size of the table.
     learning_rate : float or "auto", default="auto"
         The peak of AdamW's one-cycle schedule.
     weight_decay : float, default=0.1
         AdamW's decay.
     shrinkage : float, default=1.0
         Scales a penalty on a built-in net's squared weights, which fades as one over the number
-        of rows and is strongest on category levels.
+        of rows.
     callbacks : list, optional
         skorch callbacks. They are copied before use.
     device : str or torch.device, default="cpu"
@@ -190,6 +197,9 @@ class ConstrainedNNClassifier(NetClassifier):
     missing_groups: str = "raise"
     min_group_size: int = 30
     subgroup_depth: int | None = None
+    monotonic_cst: Any = None
+    hidden_layer_sizes: Any = "auto"
+    module: Any = "auto"
 
     __metadata_request__fit: ClassVar = {"sensitive_features": True}
     __metadata_request__partial_fit: ClassVar = {"sensitive_features": True}
@@ -204,6 +214,7 @@ class ConstrainedNNClassifier(NetClassifier):
         "missing_groups": MISSING_GROUPS,
         "min_group_size": integer(0),
         "subgroup_depth": NONE | integer(1),
+        "monotonic_cst": MONOTONIC_CST,
     }
 
     def __skfairdro_info__(self) -> ModelInfo:
@@ -294,7 +305,7 @@ class ConstrainedNNClassifier(NetClassifier):
                 self._declare_classes(find_classes(read_labels(classes), classes))
             X, task = self._read_task(X, y, sample_weight, sensitive_features)
             net, table = self._start(
-                X, task.weight, TrainingExtras(), self._withheld(X), stream=True
+                X, task.y, task.weight, TrainingExtras(), self._withheld(X), stream=True
             )
             if self._net is None:
                 task.warn_of_inputs(X, net.encoder.withheld)
@@ -332,7 +343,7 @@ class ConstrainedNNClassifier(NetClassifier):
                 refuse("enforce_bound", "the repaired net would not be the one that was tested")
             X, task = self._read_task(X, y, sample_weight, sensitive_features)
             task.warn_of_cells()
-            net, table = self._start(X, task.weight, TrainingExtras(), self._withheld(X))
+            net, table = self._start(X, task.y, task.weight, TrainingExtras(), self._withheld(X))
             check_module(net, table)
             net, measured, result = _repaired(net, table, task, True, None)
             task.warn_of_use(measured, [], self.class_weight is not None)
@@ -355,7 +366,7 @@ class ConstrainedNNClassifier(NetClassifier):
             if self.confidence is not None and task.groups.n_groups > 1:
                 test = HeldOutTest.split(task, self.confidence, self.seed_)
                 rows, trained = take_rows(X, test.train_rows), test.tightened
-            net, table = self._start(rows, trained.weight, extras, self._withheld(X))
+            net, table = self._start(rows, trained.y, trained.weight, extras, self._withheld(X))
             if test is None:
                 task.warn_of_cells()
             else:

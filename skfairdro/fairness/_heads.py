@@ -2,19 +2,27 @@
 
 from abc import ABC, abstractmethod
 from functools import cached_property, partial
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from skfairdro._data.batch import Batch
 from skfairdro._data.encoder import EncodedTable
 from skfairdro._models.forward import concatenate, evaluate, tensor_options
 from skfairdro._models.net import FittedNet
 from skfairdro._utils.types import Floats, Indices
+from skfairdro.networks._curves.architecture import Curves
+from skfairdro.networks._curves.layers import CurveLayer
+from skfairdro.networks._curves.signs import directions
+from skfairdro.networks._tabular import InputLayer
 
 _MOST_LINEAR_INPUTS = 256
+_CURVES_FEATURES = 36, 72  # the fewest and the most, between which they fit in _MOST_CELLS
+_MOST_CELLS = 2**24
+_FEWEST_FREE = 12
 
 
 class Head(ABC):
@@ -54,13 +62,7 @@ class LinearModelHead(Head):
 
     @cached_property
     def _inputs(self) -> Indices:
-        encoder, table = self.net.encoder, self.table
-        counts = np.bincount(table.codes.ravel(), minlength=encoder.n_levels)
-        numeric = np.full(encoder.n_numeric_inputs, len(table))
-        if table.stays_sparse:
-            numeric = np.bincount(table.values.indices, minlength=len(numeric))
-        in_use = np.concatenate([numeric, counts])
-        return np.sort(np.argsort(-in_use, kind="stable")[:_MOST_LINEAR_INPUTS])
+        return np.sort(np.argsort(-_rows_in_use(self.table), kind="stable")[:_MOST_LINEAR_INPUTS])
 
     def features(self) -> Floats:
         features = np.ones((len(self.table), len(self._inputs) + 1))
@@ -69,13 +71,100 @@ class LinearModelHead(Head):
         return features
 
     def move(self, net: FittedNet, change: Tensor) -> None:
-        layer, inputs = net.architecture.linear_layer, torch.tensor(self._inputs)
+        layer = net.architecture.linear_layer
         assert layer is not None
-        width = layer.linear.in_features
-        numeric = inputs < width
-        layer.linear.weight[:, inputs[numeric]] += change[:-1][numeric].T
-        layer.levels[inputs[~numeric] - width] += change[:-1][~numeric]
-        layer.linear.bias.add_(change[-1])
+        _add_to_inputs(layer, self._inputs, change)
+
+
+class CurvesHead(Head):
+    """The liveliest last hidden units of a curves net, and the commonest inputs that skip them.
+
+    A monotone net offers only weights without a sign to keep, unless those are too few.
+    """
+
+    def applies(self) -> bool:
+        return isinstance(self.net.architecture, Curves)
+
+    @cached_property
+    @torch.no_grad()
+    def _chosen(self) -> tuple[Indices, Indices]:
+        """The units, counted through all members, and the inputs."""
+        curves, table = cast(Curves, self.net.architecture), self.table
+        most = int(np.clip(_MOST_CELLS // len(table), *_CURVES_FEATURES))
+        rows = table[:: len(table) // table.rows_at_once(2048) + 1]
+        hidden = self._hidden(rows.batch(**tensor_options(curves.module)))
+        size, signed = (
+            hidden.std(0, correction=0).cpu().numpy() if len(hidden.T) else np.empty(0),
+            False,
+        )
+        in_use = _rows_in_use(table)
+        if curves.members is not None:
+            last = curves.members.weights[-1]
+            size = np.where(size > 1e-3, size * (last.norm(dim=2).ravel().cpu().numpy() + 0.01), 0)
+            signed = directions(last.shape[1]).repeat(len(last)).numpy() != 0
+        if curves.monotone:
+            free_size, free_use = np.where(signed, 0, size), in_use.copy()
+            free_use[list(curves.monotone)] = 0
+            if np.count_nonzero(free_size) + np.count_nonzero(free_use) >= _FEWEST_FREE:
+                size, in_use = free_size, free_use
+        units = _largest(size, 2 * most // 3)
+        return units, _largest(in_use, most - len(units) if len(size) else 3 * most)
+
+    def _hidden(self, batch: Batch) -> Tensor:
+        curves = cast(Curves, self.net.architecture)
+        if curves.members is None:
+            return torch.empty(len(batch), 0, dtype=batch.numeric.dtype, device=batch.codes.device)
+        hidden = curves.members.last_hidden(curves.stem(batch.numeric, batch.codes))
+        return hidden.transpose(0, 1).flatten(1)
+
+    @torch.no_grad()
+    def features(self) -> Floats:
+        curves, table = cast(Curves, self.net.architecture), self.table
+        (units, inputs), width = self._chosen, table.encoder.n_numeric_inputs
+        numeric, levels = torch.tensor(inputs[inputs < width]), inputs[inputs >= width] - width
+        owners = np.cumsum(table.encoder.level_counts).searchsorted(levels, side="right")
+        features = np.ones((len(table), len(units) + len(inputs) + 1))
+        for chunk in table.chunks(keep_sparse=True):
+            batch = table.batch(chunk, keep_sparse=True, **tensor_options(curves.module))
+            scores = curves.stem.look_up(batch.numeric).scores.cpu().index_select(1, numeric)
+            parts = self._hidden(batch)[:, units].cpu(), scores.to_dense()
+            features[chunk, :-1] = np.hstack([*parts, table.codes[chunk][:, owners] == levels])
+        return features
+
+    def move(self, net: FittedNet, change: Tensor) -> None:
+        curves, (units, inputs) = cast(Curves, net.architecture), self._chosen
+        direct = change[len(units) :]
+        if (members := curves.members) is not None:
+            members.weights[-1].flatten(0, 1)[units] += members.n_members * change[: len(units)]
+            direct = F.pad(
+                direct.repeat(1, members.n_members) / members.gain, (members.n_hidden, 0)
+            )
+        _add_to_inputs(curves.stem, inputs, direct)
+        curves.projection()()
+
+
+def _rows_in_use(table: EncodedTable) -> Indices:
+    """For each numeric input and then each level, about how many rows it is not zero in."""
+    encoder = table.encoder
+    numeric = np.full(encoder.n_numeric_inputs, len(table))
+    if table.stays_sparse:
+        numeric = np.bincount(table.values.indices, minlength=len(numeric))
+    return np.concatenate([numeric, np.bincount(table.codes.ravel(), minlength=encoder.n_levels)])
+
+
+def _largest(values: Any, most: int) -> Indices:
+    """The positions, in order, of up to ``most`` of the largest positive values."""
+    order = np.argsort(-values, kind="stable")[:most]
+    return np.sort(order[values[order] > 0])
+
+
+def _add_to_inputs(stem: InputLayer | CurveLayer, inputs: Indices, change: Tensor) -> None:
+    """Add a row of ``change`` to the weights of each sorted input, and its last to the bias."""
+    width = stem.linear.in_features
+    n_numeric = int(inputs.searchsorted(width))
+    stem.linear.weight[:, inputs[:n_numeric].tolist()] += change[:n_numeric].T
+    stem.levels[(inputs[n_numeric:] - width).tolist()] += change[n_numeric:-1]
+    stem.linear.bias.add_(change[-1])
 
 
 class LastLayerHead(Head):
@@ -113,7 +202,7 @@ class LastLayerHead(Head):
             layer.bias.add_(change[-1])
 
 
-HEADS: list[type[Head]] = [LinearModelHead, LastLayerHead]
+HEADS: list[type[Head]] = [LinearModelHead, CurvesHead, LastLayerHead]
 
 
 def find_head(net: FittedNet, table: EncodedTable) -> Head | None:

@@ -1,17 +1,19 @@
 """What the rest of the package may ask of a module, whoever built it."""
 
-from collections.abc import Mapping
-from typing import Any, Protocol
+import math
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from skfairdro._data.batch import Batch
 from skfairdro._data.encoder import ColumnEncoder, EncodedTable
 from skfairdro._data.summary import warn_of_outliers
 from skfairdro._utils.text import some, warn
-from skfairdro._utils.types import Floats
+from skfairdro._utils.types import Floats, Indices
 from skfairdro._utils.validation import own_method
 from skfairdro.networks._tabular import InputLayer, TabularNet
 
@@ -23,16 +25,43 @@ _MAX_WEIGHT_PRIOR = 5.0
 # A linear model has no later layers to scale shrunken weights up again.
 _LINEAR_PRIOR = 1.0
 _FAR = 30  # standard deviations
+LEARNING_RATE = 0.005
+_LINEAR_RATE = 0.05  # the weights of a single layer have much further to go
+
+
+class FirstFit(NamedTuple):
+    """The rows that a new net is built for, and the monotone sign of each numeric column."""
+
+    table: EncodedTable
+    y: NDArray[Any]
+    weight: Floats
+    n_classes: int  # zero for a regressor
+    signs: Indices
+    stream: bool
+
+
+class Pace(NamedTuple):
+    """What ``"auto"`` means for a net: the batch size, the fewest steps and the peak rate."""
+
+    batch_size: int
+    n_steps: int
+    learning_rate: float
 
 
 class Gradients(Protocol):
     """A net's passes without autograd: one forward pass at a time, and its gradients."""
 
+    each_member: Tensor
+    """For a net of several members, the logits of each in the last pass."""
+
     def forward(self, batch: Batch) -> Tensor:
         """The logits of ``batch``."""
 
     def backward(self, batch: Batch, logit_gradient: Tensor) -> None:
-        """Set each trainable parameter's ``grad``, given the gradient in the last logits."""
+        """Set each trainable parameter's ``grad``, given the gradient in the last logits.
+
+        That gradient may also be in the logits of each member.
+        """
 
 
 def as_logits(output: Tensor) -> Tensor:
@@ -55,12 +84,44 @@ class Architecture:
     reads_sparse = False  # whether a batch's numeric part may be a sparse tensor
     additive_stem = False  # whether its stem gives a sum of one term for each raw column
 
+    may_rescale = False  # whether the untrained net suits any scale of its inputs
+    keeps_signs = False  # whether it can be monotone in chosen columns
+
     def __init__(self, module: nn.Module) -> None:
         self.module = module
 
     def forward(self, batch: Batch) -> Tensor:
         """The logits of ``batch``, shaped as ``as_logits`` gives them."""
         return as_logits(self.module(batch.dense().clone()))  # it may work in place
+
+    @property
+    def n_members(self) -> int:
+        """How many nets, each with a loss of its own, the logits are the mean of."""
+        return 1
+
+    def each_member(self, batch: Batch) -> Tensor:
+        """The logits of each member, stacked."""
+        return self.forward(batch)[None]
+
+    @property
+    def monotone(self) -> dict[int, int]:
+        """The sign of each numeric column, by its rank among those, in which it is monotone."""
+        return {}
+
+    def projection(self) -> Callable[[], None]:
+        """A function that restores, after any change of the weights, the signs that they need."""
+        return lambda: None
+
+    def pace(self, n_rows: int, n_classes: int) -> Pace:
+        """More classes mean finer boundaries, which take more and smaller steps."""
+        batch_size = 2 ** int(math.log2(max(n_rows / max(n_classes, 2) / 20, 1)))
+        rate = LEARNING_RATE if self.linear_layer is None else _LINEAR_RATE
+        return Pace(min(max(batch_size, 128), 1024), 500 * min(max(n_classes - 1, 1), 20), rate)
+
+    @property
+    def n_dense_weights(self) -> int | None:
+        """How many weights take part in matrix products, if that is known."""
+        return None
 
     def n_inputs(self, encoder: ColumnEncoder) -> int:
         """The width of the module's first argument."""
@@ -82,26 +143,47 @@ class Architecture:
             return [self.module]
         return [layer for part in self.module for layer in Architecture(part).layers()]
 
-    def priors(self, encoder: ColumnEncoder) -> list[tuple[Tensor, Any]]:
-        """The weights that are shrunk, each with its prior: a number, or an array like it."""
+    def priors(self, encoder: ColumnEncoder, restraint: float = 1.0) -> list[tuple[Tensor, Any]]:
+        """The weights that are shrunk, each with its prior: a number, or an array like it.
+
+        A net of several members has some that grow with ``restraint``.
+        """
         return []
 
     def average_unseen(self, counts: Floats) -> None:
         """Make unseen levels act as average ones, given the weight of the rows with each code."""
 
-    def warn_of_scale(self, table: EncodedTable, resumed: bool) -> None:
-        """Name the columns of a table to train on whose scaling hides their values."""
+    def meet(self, table: EncodedTable, weight: Floats, resumed: bool) -> None:
+        """Prepare to train on ``table``, and name the columns whose scaling hides their values."""
 
-    def gradients(self) -> Gradients | None:
-        """Passes that are derived by hand, if there are any for the module as it stands."""
+    def gradients(self, table: EncodedTable | None = None) -> Gradients | None:
+        """Passes that are derived by hand, if there are any for the module as it stands.
+
+        Give ``table`` if every batch will hold rows of it, unmoved.
+        """
         return None
 
 
 class BuiltIn(Architecture):
     """A ``TabularNet``. A new architecture implements ``build`` and joins ``ARCHITECTURES``."""
 
-    built_in = True
+    built_in = may_rescale = True
     module: TabularNet
+
+    @staticmethod
+    def encoding(encoder: ColumnEncoder) -> ColumnEncoder:
+        """The coding that the net reads, from the standardising one."""
+        return encoder
+
+    @staticmethod
+    def default_sizes(encoder: ColumnEncoder) -> list[int]:
+        """What ``hidden_layer_sizes="auto"`` means."""
+        return [64, 32]
+
+    @staticmethod
+    def lay_out(fit: FirstFit) -> tuple[dict[str, Any], dict[str, Tensor]]:
+        """What the rows decide: more entries for the spec, and the values of some buffers."""
+        return {}, {}
 
     @staticmethod
     def build(
@@ -116,7 +198,7 @@ class BuiltIn(Architecture):
     def n_inputs(self, encoder: ColumnEncoder) -> int:
         return encoder.n_numeric_inputs
 
-    def warn_of_scale(self, table: EncodedTable, resumed: bool) -> None:
+    def meet(self, table: EncodedTable, weight: Floats, resumed: bool) -> None:
         encoder = table.encoder
         names = [encoder.names[j] for j in encoder.numeric]
         if encoder.compact:
@@ -132,6 +214,16 @@ class BuiltIn(Architecture):
                 "chunk fixed, as when it was empty there, and may swamp the others. Start from "
                 "rows that are typical of all, or use module='curves'."
             )
+
+    @property
+    def n_dense_weights(self) -> int:
+        return sum(p.numel() for p in self.module.parameters()) - self.level_weights.numel()
+
+    @torch.no_grad()
+    def scale_output(self, factor: float, offset: float) -> None:
+        """Make the net return ``factor`` times its output plus ``offset``."""
+        for name, parameter in self.layers()[-1].named_parameters():
+            parameter.mul_(factor).add_(offset if name.endswith("bias") else 0)
 
     @torch.no_grad()
     def average_unseen(self, counts: Floats) -> None:
@@ -155,7 +247,7 @@ class BuiltIn(Architecture):
     def layers(self) -> list[nn.Module]:
         return [self.module.stem, *self.module.body]
 
-    def priors(self, encoder: ColumnEncoder) -> list[tuple[Tensor, Any]]:
+    def priors(self, encoder: ColumnEncoder, restraint: float = 1.0) -> list[tuple[Tensor, Any]]:
         indicators = np.append(encoder.binary, np.ones(len(encoder.flagged), dtype=bool))
         n_columns = len(encoder.numeric) + len(encoder.categorical)
         level = _LINEAR_PRIOR if self.linear_layer else _LEVEL_PRIOR

@@ -1,17 +1,24 @@
 """Built-in networks by name."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import nn
 
-from skfairdro.networks._architecture import Architecture, BuiltIn
+from skfairdro.networks._architecture import Architecture, BuiltIn, FirstFit
+from skfairdro.networks._curves.architecture import Curves
 from skfairdro.networks._mlp import MLP
 from skfairdro.networks._residual import ResNet
 from skfairdro.networks._tabular import TabularNet
 from skfairdro.networks._transformer import Transformer
 
-ARCHITECTURES: dict[str, type[BuiltIn]] = {"mlp": MLP, "resnet": ResNet, "transformer": Transformer}
+ARCHITECTURES: dict[str, type[BuiltIn]] = {
+    "curves": Curves,
+    "mlp": MLP,
+    "resnet": ResNet,
+    "transformer": Transformer,
+}
 
 
 def architecture_of(module: nn.Module) -> Architecture:
@@ -28,6 +35,7 @@ def build_network(
     hidden_layer_sizes: Sequence[int],
     n_outputs: int,
     seed: int = 0,
+    **layout: Any,
 ) -> TabularNet:
     """The network ``name``, for a table with ``level_counts`` levels in its categorical columns."""
     spec = {
@@ -36,6 +44,18 @@ def build_network(
         "level_counts": [int(count) for count in level_counts],
         "hidden_layer_sizes": [int(size) for size in hidden_layer_sizes],
         "n_outputs": int(n_outputs),
+        **layout,
     }
     stem, body = ARCHITECTURES[name].build(spec, torch.Generator().manual_seed(seed))
     return TabularNet(stem, body, spec)
+
+
+def network_for(name: str, sizes: list[int] | None, fit: FirstFit, seed: int) -> TabularNet:
+    """A new network ``name`` for the rows of ``fit``; without ``sizes``, of its default ones."""
+    kind, encoder = ARCHITECTURES[name], fit.table.encoder
+    layout, buffers = kind.lay_out(fit)
+    sizes = kind.default_sizes(encoder) if sizes is None else sizes
+    shape = encoder.n_numeric_inputs, encoder.level_counts, sizes
+    network = build_network(name, *shape, fit.n_classes if fit.n_classes > 2 else 1, seed, **layout)
+    network.load_state_dict(buffers, strict=False)
+    return network

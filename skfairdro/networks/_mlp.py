@@ -4,20 +4,18 @@ On nets this small, recording and replaying the graph costs as much as the arith
 """
 
 from collections.abc import Mapping
-from functools import lru_cache
 from itertools import pairwise
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
 from skfairdro._data.batch import Batch
+from skfairdro._data.encoder import EncodedTable
 from skfairdro.networks._architecture import BuiltIn, as_logits, is_altered
+from skfairdro.networks._passes import LookUp, relu_backward
 from skfairdro.networks._tabular import InputLayer, TabularNet, linear_layer
-
-_relu_backward = torch.ops.aten.threshold_backward.default
 
 
 class MLP(BuiltIn):
@@ -37,7 +35,7 @@ class MLP(BuiltIn):
             body.extend([nn.ReLU(), linear_layer(n_inputs, width, generator)])
         return stem, body
 
-    def gradients(self) -> "Backprop | None":
+    def gradients(self, table: EncodedTable | None = None) -> "Backprop | None":
         kinds = list(map(type, self.layers()))
         plain = kinds == [InputLayer, *[nn.ReLU, nn.Linear] * (len(kinds) // 2)]
         plain &= not any(map(is_altered, self.module.modules()))
@@ -47,6 +45,8 @@ class MLP(BuiltIn):
 class Backprop:
     """One forward pass at a time, and the gradients that follow from it."""
 
+    each_member: Tensor
+
     def __init__(self, module: TabularNet) -> None:
         stem: nn.Module = module.stem
         linear = [m for m in (*stem.children(), *module.body) if isinstance(m, nn.Linear)]
@@ -54,15 +54,15 @@ class Backprop:
         self._levels = stem.get_parameter("levels")
         # The same weights, out of autograd's sight.
         self._values = [(weight.detach(), bias.detach()) for weight, bias in self._layers]
-        self._level_values = self._levels.detach()
+        self._level_values = self._levels.detach().numpy()
         self._inputs: list[Tensor] = []
 
     def forward(self, batch: Batch) -> Tensor:
         self._inputs = [batch.numeric.detach()]
         output = F.linear(self._inputs[0], *self._values[0])
         if batch.n_levels:
-            starts = _row_starts(*batch.codes.shape)
-            output += _bag_sums(self._level_values, batch.codes.ravel(), starts)
+            self._look_up = LookUp(batch.codes.numpy(), batch.n_levels)
+            output += torch.from_numpy(self._look_up.sums(self._level_values))
         for weight, bias in self._values[1:]:
             self._inputs.append(output.relu_())
             output = F.linear(output, weight, bias)
@@ -82,26 +82,10 @@ class Backprop:
                 weight.grad = gradient.t().mm(inputs)
             bias.grad = gradient.sum(0) if bias.requires_grad else None
             if depth:
-                gradient = _relu_backward(gradient.mm(self._values[depth][0]), inputs, 0)
+                gradient = relu_backward(gradient.mm(self._values[depth][0]), inputs, 0)
         trained = batch.n_levels and self._levels.requires_grad
-        self._levels.grad = _sum_by_level(gradient, batch) if trained else None
-
-
-@lru_cache(maxsize=8)
-def _row_starts(n_rows: int, n_columns: int) -> Tensor:
-    return torch.arange(0, n_rows * n_columns, n_columns)
-
-
-def _bag_sums(values: Tensor, rows: Tensor, starts: Tensor) -> Tensor:
-    """The sum of ``values[rows]`` over each run of ``rows`` from one start to the next."""
-    return torch.embedding_bag(values, rows, starts)[0]
-
-
-def _sum_by_level(values: Tensor, batch: Batch) -> Tensor:
-    """For each level, the sum of ``values`` over its rows: the transpose of the look-up."""
-    codes = batch.codes.numpy().ravel()
-    # A narrow integer type makes the stable sort a radix sort.
-    order = codes.astype(np.min_scalar_type(batch.n_levels)).argsort(kind="stable")
-    counts = np.bincount(codes, minlength=batch.n_levels)
-    rows = torch.from_numpy(order // batch.codes.shape[1])
-    return _bag_sums(values, rows, torch.from_numpy(counts.cumsum() - counts))
+        self._levels.grad = (
+            torch.from_numpy(self._look_up.transposed(gradient.contiguous().numpy()))
+            if trained
+            else None
+        )

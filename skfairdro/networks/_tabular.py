@@ -8,11 +8,13 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 
-def linear_layer(n_inputs: int, n_outputs: int, generator: torch.Generator) -> nn.Linear:
+def linear_layer(
+    n_inputs: int, n_outputs: int, generator: torch.Generator, size: float = 1.0
+) -> nn.Linear:
     """A linear layer whose first weights come from ``generator``, not the global one."""
     layer = nn.Linear(1, 1, device="meta")
     layer.in_features, layer.out_features = n_inputs, n_outputs
-    limit = 1 / math.sqrt(max(n_inputs, 1))
+    limit = size / math.sqrt(max(n_inputs, 1))
     for name, shape in (("weight", (n_outputs, n_inputs)), ("bias", (n_outputs,))):
         values = torch.empty(shape, dtype=torch.float32)
         setattr(layer, name, nn.Parameter(values.uniform_(-limit, limit, generator=generator)))
@@ -34,21 +36,25 @@ class InputLayer(nn.Module):
         self.levels = nn.Parameter(torch.zeros(n_levels, width, dtype=torch.float32))
 
     def forward(self, numeric: Tensor, codes: Tensor) -> Tensor:
-        if codes.shape[1] and numeric.dtype != torch.float64:
-            return self.linear(numeric) + F.embedding_bag(codes, self.levels, mode="sum")
-        output = self.linear(numeric) if numeric.shape[1] else self.linear.bias
-        # embedding_bag is slower than this in float64, and ONNX makes it a loop over the rows.
-        for column in range(codes.shape[1]):
-            output = self.levels.index_select(0, codes[:, column]).add_(output)
-        return output
+        return add_levels(self.linear, self.levels, numeric, codes)
+
+
+def add_levels(linear: nn.Linear, levels: Tensor, numeric: Tensor, codes: Tensor) -> Tensor:
+    """``linear`` of the numeric inputs, plus the row of ``levels`` for each code."""
+    if codes.shape[1] and numeric.dtype != torch.float64:
+        return linear(numeric) + F.embedding_bag(codes, levels, mode="sum")
+    output = linear(numeric) if numeric.shape[1] else linear.bias
+    # embedding_bag is slower than this in float64, and ONNX makes it a loop over the rows.
+    for column in range(codes.shape[1]):
+        output = levels.index_select(0, codes[:, column]).add_(output)
+    return output
 
 
 class TabularNet(nn.Module):
     """A built-in network: ``body(stem(numeric, codes))``.
 
-    ``stem.levels`` holds the weights of the category levels, and the last linear layer gives the
-    output. ``spec`` holds the architecture's name and sizes. An estimator builds it, as its
-    ``module_``.
+    ``stem.levels`` holds the weights of the category levels, and ``spec`` the architecture's
+    name and sizes. An estimator builds it, as its ``module_``.
     """
 
     def __init__(self, stem: nn.Module, body: nn.Sequential, spec: dict[str, Any]) -> None:

@@ -37,7 +37,9 @@ class SmoothingExtras:
 
     def extras(self) -> TrainingExtras:
         lifts = self.settings["eigenvalue_penalty"] or self.settings["class_weight"] is not None
-        return TrainingExtras(self.methods, self.rescale, self, self.causes, bool(lifts))
+        return TrainingExtras(
+            self.methods, self.rescale, self, self.causes, bool(lifts), robust=True
+        )
 
     def causes(self, encoder: ColumnEncoder) -> list[str]:
         return large_moves(self._movement(encoder), encoder, self._noise.sigma, "sigma")

@@ -127,7 +127,8 @@ class RobustEstimator(Wrapper):
         )
 
     def _extras(self, n_rows: int) -> TrainingExtras:
-        return TrainingExtras(partial(self._robust_training().methods, n_rows), causes=self._causes)
+        methods = partial(self._robust_training().methods, n_rows)
+        return TrainingExtras(methods, causes=self._causes, robust=self.training is not None)
 
     def _bound_training_rows(self, sample: Sample) -> None:
         """Set the bounds of ``fit``: valid for all rows, from a short search."""

@@ -5,7 +5,6 @@ from dataclasses import dataclass, replace
 from typing import Any, ClassVar, Self
 
 import numpy as np
-import torch
 from sklearn.base import RegressorMixin
 from sklearn.utils import check_array, column_or_1d
 
@@ -15,6 +14,7 @@ from skfairdro._models.net import FittedNet
 from skfairdro._training.extras import TrainingExtras
 from skfairdro._utils.types import Floats
 from skfairdro._utils.validation import Rule, options
+from skfairdro.networks._architecture import BuiltIn
 from skfairdro.wdro._base import RobustEstimator
 from skfairdro.wdro._certificate import Certificate
 from skfairdro.wdro._worst_case.brackets import loss_brackets
@@ -176,20 +176,13 @@ class WDROBoundRegressor(RegressorMixin, RobustEstimator):
         self, net: FittedNet, table: EncodedTable, y: Any, weight: Floats, extras: TrainingExtras
     ) -> None:
         """Train a built-in net on the standardised target, then fold that into its last layer."""
-        if not net.architecture.built_in:
+        if not isinstance(architecture := net.architecture, BuiltIn):
             return super()._train_own_net(net, table, y, weight, extras)
         center = float(np.average(y, weights=weight))
         scale = math.sqrt(np.average((y - center) ** 2, weights=weight)) or 1.0
         robust = self._robust_training()
         robust = replace(robust, ball=replace(robust.ball, label_cost=self.label_cost * scale))
         if "history_" in vars(self):  # a warm start
-            _rescale(net, 1 / scale, -center / scale)
+            architecture.scale_output(1 / scale, -center / scale)
         self._train(net, table, (y - center) / scale, weight, robust.methods(len(y), net, 0))
-        _rescale(net, scale, center)
-
-
-def _rescale(net: FittedNet, factor: float, offset: float) -> None:
-    """Make the net return ``factor`` times its output plus ``offset``."""
-    with torch.no_grad():
-        for name, parameter in net.architecture.layers()[-1].named_parameters():
-            parameter.mul_(factor).add_(offset if name.endswith("bias") else 0)
+        architecture.scale_output(scale, center)

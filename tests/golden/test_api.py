@@ -11,7 +11,7 @@ NOW = runpy.run_path(str(HERE / "write_api.py"))["interface"]()
 RELEASES = sorted((HERE / "api").glob("*.json"))
 # A default may change only to a value that chooses for the user, and gives the old one wherever
 # the call depends on it.
-NEW_DEFAULTS = {}
+NEW_DEFAULTS = {("module", "'mlp'"): "'auto'", ("hidden_layer_sizes", "(64, 32)"): "'auto'"}
 
 
 def breaks(old, new):

@@ -41,7 +41,7 @@ class NetworkProblem:
         parts = self._buffer.split([value.numel() for value in self._values])
         self._parts = [part.view_as(value) for part, value in zip(parts, self._values, strict=True)]
         self.n_constraints = sum(len(surrogate.keys) for surrogate in surrogates)
-        self._backprop = training.architecture.gradients()
+        self._backprop = training.architecture.gradients(training.table)
         self._follow_run()
 
     @property

@@ -56,7 +56,7 @@ def view_model(
     view = ModelView(movement, table, black_box, table.movable(), n_outputs, cut, decider.doubt)
     if view.reason is None:
         view = _prove(view, decider, ColumnPaths.trace(stack, X), encoder.std[movement.columns])
-    if view.reason is not None and not isinstance(model, nn.Module):
+    if (view.reason is not None or decider.steps) and not isinstance(model, nn.Module):
         black_box.check_row_wise(view.shifted, len(table))
     return view
 

@@ -1,0 +1,166 @@
+"""The curves net, as the rest of the package sees it."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from typing import Any, cast
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from skfairdro._data.batch import Batch
+from skfairdro._data.encoder import ColumnEncoder, EncodedTable
+from skfairdro._utils.text import some, warn
+from skfairdro._utils.types import Floats
+from skfairdro.networks._architecture import BuiltIn, FirstFit, Pace, is_altered
+from skfairdro.networks._curves.backprop import CurvesBackprop
+from skfairdro.networks._curves.layers import CLIP, CurveLayer, Members
+from skfairdro.networks._curves.layout import lay_out, place_grids, spread_rows
+from skfairdro.networks._curves.priors import stem_priors, weight_prior
+from skfairdro.networks._curves.signs import Limits, sign_limits
+
+_N_MEMBERS = 4
+_WIDE = 512  # numeric columns, past which none has knots
+_VERY_WIDE = 2048  # inputs, past which the first layer is most of the work
+
+
+class Curves(BuiltIn):
+    """A ``CurveLayer`` under ``Members``; without hidden layers, an additive model."""
+
+    reads_sparse = additive_stem = keeps_signs = True
+    may_rescale = False
+
+    @staticmethod
+    def encoding(encoder: ColumnEncoder) -> ColumnEncoder:
+        """Distances from the median in typical distances, which no outlier can change."""
+        assert encoder.spread is not None
+        return replace(
+            encoder,
+            center=np.where(encoder.binary, 0.0, encoder.median),
+            scale=np.where(encoder.binary | (encoder.spread == 0), 1.0, encoder.spread),
+            compact=encoder.compact or len(encoder.numeric) > _WIDE,
+        )
+
+    @staticmethod
+    def default_sizes(encoder: ColumnEncoder) -> list[int]:
+        return [12, 12] if encoder.n_numeric_inputs > _VERY_WIDE else [32, 32]
+
+    @staticmethod
+    def lay_out(fit: FirstFit) -> tuple[dict[str, Any], dict[str, Tensor]]:
+        return lay_out(fit)
+
+    @staticmethod
+    @torch.no_grad()
+    def build(
+        spec: Mapping[str, Any], generator: torch.Generator
+    ) -> tuple[nn.Module, nn.Sequential]:
+        sizes, n_outputs = spec["hidden_layer_sizes"], spec["n_outputs"]
+        members = Members(_N_MEMBERS, [*sizes, n_outputs], generator) if sizes else None
+        n_hidden = members.n_hidden if members else 0
+        stem = CurveLayer(spec, n_hidden + n_outputs * (_N_MEMBERS if sizes else 1), generator)
+        stem.linear.weight[n_hidden:] = stem.linear.bias[n_hidden:] = 0
+        (members.biases[-1] if members else stem.linear.bias).fill_(spec["base_score"])
+        if spec["monotone"]:  # a weight of the wrong sign starts with the right one
+            for weights, low, high in sign_limits(stem, members, spec["monotone"]):
+                weights.copy_(weights.clamp(low, high) + (-weights).clamp(low, high))
+        return stem, nn.Sequential(*([members] if members else []))
+
+    @property
+    def stem(self) -> CurveLayer:
+        return cast(CurveLayer, self.module.stem)
+
+    @property
+    def members(self) -> Members | None:
+        return cast(Members, self.module.body[0]) if self.module.body else None
+
+    @property
+    def n_members(self) -> int:
+        return self.members.n_members if self.members else 1
+
+    @property
+    def n_dense_weights(self) -> int:
+        return sum(p.numel() for p in self.module.body.parameters())
+
+    @property
+    def monotone(self) -> dict[int, int]:
+        return dict(self.module.spec["monotone"])
+
+    def pace(self, n_rows: int, n_classes: int) -> Pace:
+        batch_size = 256 if n_rows <= 3000 else 2 ** int(np.log2(np.clip(n_rows / 64, 512, 4096)))
+        rate = 0.015 if self.members else 0.03
+        return Pace(batch_size, 800 + 200 * min(max(n_classes - 2, 0), 20), rate)
+
+    def each_member(self, batch: Batch) -> Tensor:
+        assert self.members is not None
+        return self.members.each(self.stem(batch.numeric, batch.codes)).squeeze(2)
+
+    def gradients(self, table: EncodedTable | None = None) -> CurvesBackprop | None:
+        plain = list(map(type, self.layers())) in ([CurveLayer], [CurveLayer, Members])
+        plain &= not any(map(is_altered, self.module.modules())) and self.level_weights.is_cpu
+        return CurvesBackprop(self.stem, self.members, table) if plain else None
+
+    def priors(self, encoder: ColumnEncoder, restraint: float = 1.0) -> list[tuple[Tensor, Any]]:
+        stem, members = self.stem, self.members
+        n_hidden = members.n_hidden if members else 0
+        by_name = stem_priors(self.module.spec, n_hidden, stem.linear.out_features, restraint)
+        priors = [(stem.get_parameter(name), prior) for name, prior in by_name.items()]
+        priors += [(w, weight_prior(restraint)) for w in (members.weights if members else ())]
+        # The loss is the mean of the members' losses.
+        return [(weights, prior / self.n_members) for weights, prior in priors if weights.numel()]
+
+    def sign_limits(self) -> list[Limits]:
+        """The weights that keep the net monotone, with their limits."""
+        monotone = self.module.spec["monotone"]
+        return sign_limits(self.stem, self.members, monotone) if monotone else []
+
+    def projection(self) -> Callable[[], None]:
+        limits = self.sign_limits()
+
+        def project() -> None:
+            for weights, low, high in limits:
+                weights.clamp_(low, high)
+
+        return project
+
+    @torch.no_grad()
+    def scale_output(self, factor: float, offset: float) -> None:
+        if (members := self.members) is None:
+            return super().scale_output(factor, offset)
+        for tensor in (members.weights[-1], members.biases[-1], members.gain):
+            tensor.mul_(factor)
+        members.biases[-1].add_(offset)
+
+    def meet(self, table: EncodedTable, weight: Floats, resumed: bool) -> None:
+        """Give knots to columns that have had one value so far, and name those past their knots."""
+        if not resumed:
+            return
+        stem, rows = self.stem, spread_rows(table, np.flatnonzero(weight))
+        ends = torch.tensor([[-CLIP, CLIP]], dtype=torch.float64)
+        if not stem.wide:
+            if (flat := (stem.knots[:, 0] == stem.knots[:, -1]).nonzero()[:, 0].tolist()) != []:
+                self._place_again(table[rows], flat)
+            ends = stem.knots[:, [0, -1]].cpu()
+        batch = table.batch(rows[:: len(rows) // table.rows_at_once(512) + 1])
+        values = batch.numeric[:, : stem.n_columns].float().double()
+        outside = (values < ends[:, 0]) | (values > ends[:, 1])
+        if batch.missing is not None:
+            outside &= ~batch.missing
+        encoder, counts = table.encoder, outside.sum(0).numpy()
+        if len(far := np.flatnonzero(counts > max(len(batch) / 2, 30))):
+            warn(
+                f"Column {some(repr(encoder.names[encoder.numeric[j]]) for j in far)} lies mostly "
+                "outside the range that the first fit or chunk fixed, where its curve is flat. "
+                "Start from rows that are typical of all."
+            )
+
+    @torch.no_grad()
+    def _place_again(self, table: EncodedTable, columns: list[int]) -> None:
+        """A flat column has had no effect, and has none after this until it is trained."""
+        stem, grids = self.stem, place_grids(table)
+        curved = stem.curved.tolist()
+        for j in columns:
+            stem.linear.weight[:, j] = 0
+            stem.knots[j] = torch.tensor(grids[j].knots)
+            stem.scores[j] = torch.tensor(grids[j].scores).float()
+            if j in curved:
+                stem.passed[curved.index(j)] = torch.tensor(grids[j].passed).float()
