@@ -15,7 +15,7 @@ _WATCHED_SHARE = 0.7  # of the epochs; after that every member learns every row
 _STEPS_BETWEEN = 10
 _FEWEST_ROWS, _MOST_ROWS = 200, 40_000
 _UNWATCHED, _MILD, _MOST = 10.0, 3.0, 300.0
-_OVERCONFIDENT = 0.85
+_OVERCONFIDENT = 0.95
 _LOST_SHARE = 0.15
 _FACTORS = (0, 0.15, 0.3, 0.45, 0.6, 0.7, 0.8, 0.9, 1, 1.1, 1.25)
 

@@ -18,7 +18,6 @@ from skfairdro._data.groups.encode import encode_groups
 from skfairdro._models.forward import predict_logits
 from skfairdro._models.predictions import probabilities
 from skfairdro._training.extras import TrainingExtras
-from skfairdro.networks._architecture import LEARNING_RATE
 from skfairdro._training.state import TrainingMethod, TrainingState
 from skfairdro._utils.types import Floats, Indices
 from skfairdro.datasets import load_acs_income
@@ -26,6 +25,7 @@ from skfairdro.fairness import ConstrainedNNClassifier
 from skfairdro.fairness.solvers import SOLVERS, Penalty
 from skfairdro.metrics._cells import Cells, GroupedRows
 from skfairdro.metrics._criteria import resolve_criterion
+from skfairdro.networks._architecture import LEARNING_RATE
 
 METHODS = ["sgd", *SOLVERS, "auto"]
 STEP_SIZES = {

@@ -92,7 +92,7 @@ class CurvesHead(Head):
         curves, table = cast(Curves, self.net.architecture), self.table
         most = int(np.clip(_MOST_CELLS // len(table), *_CURVES_FEATURES))
         rows = table[:: len(table) // table.rows_at_once(2048) + 1]
-        hidden = self._hidden(rows.batch(**tensor_options(curves.module)))
+        hidden = _hidden(curves, rows.batch(**tensor_options(curves.module)))
         size, signed = (
             hidden.std(0, correction=0).cpu().numpy() if len(hidden.T) else np.empty(0),
             False,
@@ -110,16 +110,9 @@ class CurvesHead(Head):
         units = _largest(size, 2 * most // 3)
         return units, _largest(in_use, most - len(units) if len(size) else 3 * most)
 
-    def _hidden(self, batch: Batch) -> Tensor:
-        curves = cast(Curves, self.net.architecture)
-        if curves.members is None:
-            return torch.empty(len(batch), 0, dtype=batch.numeric.dtype, device=batch.codes.device)
-        hidden = curves.members.last_hidden(curves.stem(batch.numeric, batch.codes))
-        return hidden.transpose(0, 1).flatten(1)
-
     @torch.no_grad()
     def features(self) -> Floats:
-        curves, table = cast(Curves, self.net.architecture), self.table
+        curves, table = Curves(self.net.copy().module.float()), self.table  # a guide may be rough
         (units, inputs), width = self._chosen, table.encoder.n_numeric_inputs
         numeric, levels = torch.tensor(inputs[inputs < width]), inputs[inputs >= width] - width
         owners = np.cumsum(table.encoder.level_counts).searchsorted(levels, side="right")
@@ -127,7 +120,7 @@ class CurvesHead(Head):
         for chunk in table.chunks(keep_sparse=True):
             batch = table.batch(chunk, keep_sparse=True, **tensor_options(curves.module))
             scores = curves.stem.look_up(batch.numeric).scores.cpu().index_select(1, numeric)
-            parts = self._hidden(batch)[:, units].cpu(), scores.to_dense()
+            parts = _hidden(curves, batch)[:, units].cpu(), scores.to_dense()
             features[chunk, :-1] = np.hstack([*parts, table.codes[chunk][:, owners] == levels])
         return features
 
@@ -141,6 +134,14 @@ class CurvesHead(Head):
             )
         _add_to_inputs(curves.stem, inputs, direct)
         curves.projection()()
+
+
+def _hidden(curves: Curves, batch: Batch) -> Tensor:
+    """The last hidden units of all members, side by side."""
+    if curves.members is None:
+        return torch.empty(len(batch), 0, dtype=batch.numeric.dtype, device=batch.codes.device)
+    hidden = curves.members.last_hidden(curves.stem(batch.numeric, batch.codes))
+    return hidden.transpose(0, 1).flatten(1)
 
 
 def _rows_in_use(table: EncodedTable) -> Indices:

@@ -20,6 +20,7 @@ from skfairdro.networks._curves.priors import stem_priors, weight_prior
 from skfairdro.networks._curves.signs import Limits, sign_limits
 
 _N_MEMBERS = 4
+_LARGER_BATCHES_FROM = 3000, 16_000, 120_000, 500_000  # rows
 _WIDE = 512  # numeric columns, past which none has knots
 _VERY_WIDE = 2048  # inputs, past which the first layer is most of the work
 
@@ -43,7 +44,8 @@ class Curves(BuiltIn):
 
     @staticmethod
     def default_sizes(encoder: ColumnEncoder) -> list[int]:
-        return [12, 12] if encoder.n_numeric_inputs > _VERY_WIDE else [32, 32]
+        """With one logit the first layer is then 48 or 112 wide, which suits the look-ups."""
+        return [11, 12] if encoder.n_numeric_inputs > _VERY_WIDE else [27, 24]
 
     @staticmethod
     def lay_out(fit: FirstFit) -> tuple[dict[str, Any], dict[str, Tensor]]:
@@ -86,9 +88,11 @@ class Curves(BuiltIn):
         return dict(self.module.spec["monotone"])
 
     def pace(self, n_rows: int, n_classes: int) -> Pace:
-        batch_size = 256 if n_rows <= 3000 else 2 ** int(np.log2(np.clip(n_rows / 64, 512, 4096)))
-        rate = 0.015 if self.members else 0.03
-        return Pace(batch_size, 800 + 200 * min(max(n_classes - 2, 0), 20), rate)
+        """A step costs as much as 500 of its rows, so batches are large and few."""
+        batch_size = 256 * 2 ** int(np.searchsorted(_LARGER_BATCHES_FROM, n_rows))
+        return Pace(
+            batch_size, 350 + 150 * min(max(n_classes - 2, 0), 20), 0.02 if self.members else 0.04
+        )
 
     def each_member(self, batch: Batch) -> Tensor:
         assert self.members is not None
@@ -103,7 +107,9 @@ class Curves(BuiltIn):
         stem, members = self.stem, self.members
         n_hidden = members.n_hidden if members else 0
         by_name = stem_priors(self.module.spec, n_hidden, stem.linear.out_features, restraint)
-        priors = [(stem.get_parameter(name), prior) for name, prior in by_name.items()]
+        priors: list[tuple[Tensor, Any]] = [
+            (stem.get_parameter(name), prior) for name, prior in by_name.items()
+        ]
         priors += [(w, weight_prior(restraint)) for w in (members.weights if members else ())]
         # The loss is the mean of the members' losses.
         return [(weights, prior / self.n_members) for weights, prior in priors if weights.numel()]

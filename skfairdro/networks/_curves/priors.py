@@ -15,8 +15,8 @@ from skfairdro.networks._curves.layers import SKIP_GAIN
 
 _WEIGHT = 0.3
 _SKIPPING_LINE = 0.015
-_INCREMENT = 2.0
-_LEVEL_OR_SPIKE = 15.0
+_INCREMENT = 4.0
+_LEVEL_OR_SPIKE = 8.0
 _LEAST_VARIANCE = 1e-3
 
 
