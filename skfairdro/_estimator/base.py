@@ -43,7 +43,7 @@ from skfairdro._training.loop import TrainingLoop, training_precision
 from skfairdro._training.losses import CrossEntropy, Loss
 from skfairdro._training.members import OutOfBag
 from skfairdro._training.schedule import Schedule
-from skfairdro._training.state import TrainingMethod, TrainingState
+from skfairdro._training.state import Stepper, TrainingMethod, TrainingState
 from skfairdro._utils.types import Floats
 from skfairdro._utils.validation import (
     BOOLEAN,
@@ -276,9 +276,11 @@ class NetEstimator(DescribedModel):
         """Train a net from ``_start`` in place; with ``stream``, by one more pass."""
         carried = vars(self).get("_carried", {})
         methods = [*methods, OutOfBag()] if net.architecture.n_members > 1 else methods
+        stepped = any(isinstance(method, Stepper) for method in methods)
+        free = not stream and not stepped and self.batch_size == "auto"
         schedule = Schedule.plan(
             len(table),
-            net.architecture.pace(len(table), net.n_classes),
+            net.architecture.pace(len(table), net.n_classes, free),
             1 if stream else self.max_epochs,
             self.batch_size,
             self.learning_rate,

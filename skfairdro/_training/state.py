@@ -196,6 +196,11 @@ class TrainingState:
         assert batch.weight is not None
         return self.losses(batch, logits).dot(batch.weight) / len(batch)
 
+    @property
+    def by_hand(self) -> bool:
+        """Whether ``backward`` does without autograd."""
+        return self._backprop is not None
+
     def backward(self, batch: Batch) -> Tensor:
         """Set the gradients of the objective on a prepared batch, and return its logits."""
         if self._backprop is not None:

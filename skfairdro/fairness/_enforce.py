@@ -59,7 +59,9 @@ def enforce(
         for attempt in range(_ROUNDS):
             targets = [make_constraint(c, bound * 0.97**attempt) for c, bound in task.comparable]
             start = measured if vote is None else Predictions(vote.scores(net, table))
-            change, met = repair(targets, features, start, task.cutoff, net.seed + attempt)
+            change, met = repair(
+                targets, features, start, task.cutoff, net.seed + attempt, head.limits(net)
+            )
             net, measured = place_cut(head.moved(net, change), table, task, vote)
             # A tighter target would be missed too.
             if excess(task.comparable, measured) <= 0 or (not met and (attempt or linear)):

@@ -16,13 +16,11 @@ from skfairdro._models.net import FittedNet
 from skfairdro._utils.types import Floats, Indices
 from skfairdro.networks._curves.architecture import Curves
 from skfairdro.networks._curves.layers import CurveLayer
-from skfairdro.networks._curves.signs import directions
 from skfairdro.networks._tabular import InputLayer
 
 _MOST_LINEAR_INPUTS = 256
 _CURVES_FEATURES = 36, 72  # the fewest and the most, between which they fit in _MOST_CELLS
 _MOST_CELLS = 2**24
-_FEWEST_FREE = 12
 
 
 class Head(ABC):
@@ -45,6 +43,10 @@ class Head(ABC):
     @abstractmethod
     def move(self, net: FittedNet, change: Tensor) -> None:
         """Add ``change``, of shape (n_features, n_outputs), to a copy of the net."""
+
+    def limits(self, net: FittedNet) -> Floats | None:
+        """For a net with one output, the least and the greatest change of each weight."""
+        return None
 
     def moved(self, net: FittedNet, change: Floats) -> FittedNet:
         """``net``, which may have been moved before, with ``change`` added."""
@@ -77,10 +79,7 @@ class LinearModelHead(Head):
 
 
 class CurvesHead(Head):
-    """The liveliest last hidden units of a curves net, and the commonest inputs that skip them.
-
-    A monotone net offers only weights without a sign to keep, unless those are too few.
-    """
+    """The liveliest last hidden units of a curves net, and the commonest inputs that skip them."""
 
     def applies(self) -> bool:
         return isinstance(self.net.architecture, Curves)
@@ -93,20 +92,10 @@ class CurvesHead(Head):
         most = int(np.clip(_MOST_CELLS // len(table), *_CURVES_FEATURES))
         rows = table[:: len(table) // table.rows_at_once(2048) + 1]
         hidden = _hidden(curves, rows.batch(**tensor_options(curves.module)))
-        size, signed = (
-            hidden.std(0, correction=0).cpu().numpy() if len(hidden.T) else np.empty(0),
-            False,
-        )
-        in_use = _rows_in_use(table)
+        size, in_use = np.empty(0), _rows_in_use(table)
         if curves.members is not None:
-            last = curves.members.weights[-1]
-            size = np.where(size > 1e-3, size * (last.norm(dim=2).ravel().cpu().numpy() + 0.01), 0)
-            signed = directions(last.shape[1]).repeat(len(last)).numpy() != 0
-        if curves.monotone:
-            free_size, free_use = np.where(signed, 0, size), in_use.copy()
-            free_use[list(curves.monotone)] = 0
-            if np.count_nonzero(free_size) + np.count_nonzero(free_use) >= _FEWEST_FREE:
-                size, in_use = free_size, free_use
+            spread, weights = hidden.std(0, correction=0), curves.members.weights[-1].norm(dim=2)
+            size = (spread * (spread > 1e-3) * (weights.ravel() + 0.01)).cpu().numpy()
         units = _largest(size, 2 * most // 3)
         return units, _largest(in_use, most - len(units) if len(size) else 3 * most)
 
@@ -123,6 +112,23 @@ class CurvesHead(Head):
             parts = _hidden(curves, batch)[:, units].cpu(), scores.to_dense()
             features[chunk, :-1] = np.hstack([*parts, table.codes[chunk][:, owners] == levels])
         return features
+
+    def limits(self, net: FittedNet) -> Floats | None:
+        """Those that keep a monotone net's signs."""
+        curves, (units, inputs) = cast(Curves, net.architecture), self._chosen
+        if not (signed := curves.sign_limits()):
+            return None
+        *layers, lines, _ = (
+            torch.stack([low - own, high - own]).cpu() for own, low, high in signed
+        )
+        limits = np.tile([[-np.inf], [np.inf]], len(units) + len(inputs) + 1)
+        if (members := curves.members) is not None:
+            limits[:, : len(units)] = layers[-1].flatten(1).numpy()[:, units] / members.n_members
+            lines = lines[:, members.n_hidden :] * float(members.gain)
+        numeric = inputs[inputs < lines.shape[2]]
+        shared = torch.stack([lines[0].amax(0), lines[1].amin(0)]).numpy()
+        limits[:, len(units) : len(units) + len(numeric)] = shared[:, numeric]
+        return limits
 
     def move(self, net: FittedNet, change: Tensor) -> None:
         curves, (units, inputs) = cast(Curves, net.architecture), self._chosen

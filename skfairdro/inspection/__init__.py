@@ -1,6 +1,7 @@
 """Audits, reasons, scorecards and plots of fitted models."""
 
 from skfairdro.inspection._audit import audit
+from skfairdro.inspection._plot.curves import CurvesDisplay
 from skfairdro.inspection._plot.fairness import FrontierDisplay, GroupRatesDisplay
 from skfairdro.inspection._plot.history import TrainingHistoryDisplay
 from skfairdro.inspection._plot.reasons import ReasonsDisplay
@@ -12,6 +13,7 @@ from skfairdro.inspection._scorecard import scorecard
 __all__ = [
     "AuditReport",
     "CertifiedAccuracyDisplay",
+    "CurvesDisplay",
     "FrontierDisplay",
     "GroupRatesDisplay",
     "ReasonsDisplay",

@@ -1,30 +1,37 @@
-"""The coefficients of a linear model, in raw units and level names."""
+"""The points of a linear or additive model, in raw units and level names."""
 
 from typing import Any
 
 import numpy as np
 import pandas as pd
+import torch
 from sklearn.utils.validation import check_is_fitted
 
-from skfairdro._data.encoder import ColumnEncoder
+from skfairdro._data.encoder import ColumnEncoder, EncodedTable
+from skfairdro._models.forward import tensor_options
 from skfairdro._models.info import Role
 from skfairdro._models.net import FittedNet
 from skfairdro._models.stack import ModelStack
-from skfairdro._utils.types import Model
+from skfairdro._utils.types import Floats, Model
+from skfairdro.networks._curves.architecture import Curves
 
 
 def scorecard(model: Model) -> pd.DataFrame:
-    """The points that a linear model gives for each unit of a number and for each level.
+    """The points that a linear or additive model gives for each number and for each level.
 
     A row's score is the intercept, plus each numeric value times its coefficient, plus the
     coefficient of each of its levels. For two classes the score is the log-odds of ``pos_label_``
     (or of ``classes_[1]``), and that class is predicted when it is above ``attrs["cutoff"]``.
 
+    An additive model gives a number points by range instead: the ``coefficient`` of the range that
+    it lies in, plus the range's ``slope`` times the distance from its lower end.
+
     Parameters
     ----------
     model : estimator
-        A fitted estimator of this package with ``hidden_layer_sizes=()``. At the end of a
-        Pipeline, the units are those of the columns that reach it.
+        A fitted estimator of this package with ``hidden_layer_sizes=()``, which is additive with
+        ``module="curves"``. At the end of a Pipeline, the units are those of the columns that
+        reach it.
 
     Returns
     -------
@@ -32,7 +39,9 @@ def scorecard(model: Model) -> pd.DataFrame:
         Indexed by ``feature`` and ``level``, with the column ``coefficient``; for more than two
         classes, a column for each. The level of a numeric column is ``"(per unit)"``.
         ``"(missing)"`` gives the points of a missing value, and ``"(other)"`` those of a rare or
-        unseen level.
+        unseen level. In an additive model, a numeric column's levels are ``pandas.Interval``
+        objects, there is a ``slope`` column too, and for more than two classes each of the two has
+        a column for each class.
 
     Examples
     --------
@@ -46,20 +55,29 @@ def scorecard(model: Model) -> pd.DataFrame:
     """
     check_is_fitted(model)
     stack = ModelStack.of(model)
-    if (net := linear_net(stack)) is None:
+    net = None if stack.decider.info.role is Role.SMOOTHING else stack.decider.info.net
+    curves = net and net.architecture
+    if net and isinstance(curves, Curves) and curves.members is None:
+        terms, columns = _curve_terms(net.encoder, curves), ["coefficient", "slope"]
+    elif net := linear_net(stack):
+        terms, columns = _terms(net.encoder, net.architecture.linear_layer), ["coefficient"]
+    else:
         raise ValueError(
-            "scorecard needs a model that decides with a linear net of this package: "
-            "hidden_layer_sizes=() and module='mlp', neither smoothed nor recalibrated."
+            "scorecard needs a model that decides with a linear net of this package, or an "
+            "additive one: hidden_layer_sizes=() and module='mlp' or 'curves', neither smoothed "
+            "nor recalibrated."
         )
-    terms = _terms(net.encoder, net.architecture.linear_layer)
     keys, values = [key for key, _ in terms], np.array([points for _, points in terms])
     index = pd.MultiIndex.from_tuples(keys, names=["feature", "level"])
+    if net.n_classes > 2:
+        by_class = pd.MultiIndex.from_product([columns, net.labels])
+        return pd.DataFrame(values, index, by_class if len(columns) > 1 else net.classes)
     if net.n_classes != 2:
-        return pd.DataFrame(values, index, ["coefficient"] if net.classes is None else net.classes)
+        return pd.DataFrame(values, index, columns)
     second, result = net.labels[1], stack.decider.info.result
     label = second if result is None else result.pos_label
     sign = 1 if label == second else -1
-    card = pd.DataFrame(sign * values + 0.0, index, ["coefficient"])
+    card = pd.DataFrame(sign * values + 0.0, index, columns)
     card.attrs = {"label": label, "cutoff": sign * float(net.cut) + 0.0}
     return card
 
@@ -83,6 +101,44 @@ def _terms(encoder: ColumnEncoder, stem: Any) -> list[tuple[tuple, np.ndarray]]:
     for i, position in enumerate(encoder.numeric):
         name = encoder.names[position]
         terms += [((name, "(per unit)"), slopes[:, i]), ((name, "(missing)"), missing[:, i])]
+    return terms + _level_terms(encoder, levels)
+
+
+@torch.no_grad()
+def _curve_terms(encoder: ColumnEncoder, curves: Curves) -> list[tuple[tuple, np.ndarray]]:
+    """Each term's feature and level, with its points and then its slopes for each output.
+
+    A numeric column gives no points at its median.
+    """
+    stem, n_columns = curves.stem, len(encoder.numeric)
+    levels = stem.levels.cpu().double().numpy()
+    first_codes = np.cumsum([0, *encoder.level_counts], dtype=np.int32)[:-1]
+
+    def scores(column: int, values: Floats) -> Floats:
+        rows = np.tile(encoder.median, (len(values), 1))
+        rows[:, column : column + 1] = values[:, None]
+        table = EncodedTable(encoder, rows, np.tile(first_codes, (len(values), 1)))
+        batch = table.batch(**tensor_options(stem))
+        return stem(batch.numeric, batch.codes).cpu().double().numpy()
+
+    typical = scores(n_columns, np.zeros(1))[0]
+    flat = np.zeros_like(typical)
+    terms: list[tuple[tuple, np.ndarray]] = [
+        (("(intercept)", ""), np.append(typical - levels[first_codes].sum(0), flat))
+    ]
+    for column, position in enumerate(encoder.numeric):
+        name, bends = encoder.names[position], curves.bends(encoder, column)
+        found = scores(column, np.append(bends, np.nan)) - typical
+        points, slopes = found[:-1], np.diff(found[:-1], axis=0) / np.diff(bends)[:, None]
+        ranges = pd.IntervalIndex.from_breaks([-np.inf, *bends, np.inf], closed="left")
+        rows = np.hstack([np.vstack([points[:1], points]), np.vstack([flat, slopes, flat])])
+        terms += zip([(name, each) for each in ranges], rows, strict=True)
+        terms.append(((name, "(missing)"), np.append(found[-1], flat)))
+    return terms + _level_terms(encoder, np.hstack([levels, np.zeros_like(levels)]))
+
+
+def _level_terms(encoder: ColumnEncoder, levels: Floats) -> list[tuple[tuple, np.ndarray]]:
+    terms: list[tuple[tuple, np.ndarray]] = []
     blocks = np.split(levels, np.cumsum(encoder.level_counts))
     for position, known, block in zip(encoder.categorical, encoder.levels, blocks, strict=False):
         labels = ["(missing)" if level is None else level for level in known] + ["(other)"]

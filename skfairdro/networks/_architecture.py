@@ -112,11 +112,16 @@ class Architecture:
         """A function that restores, after any change of the weights, the signs that they need."""
         return lambda: None
 
-    def pace(self, n_rows: int, n_classes: int) -> Pace:
-        """More classes mean finer boundaries, which take more and smaller steps."""
+    def pace(self, n_rows: int, n_classes: int, free: bool = True) -> Pace:
+        """``free`` is False for a stream, a solver with steps of its own, or a set batch size."""
+        # More classes mean finer boundaries, which take more and smaller steps.
         batch_size = 2 ** int(math.log2(max(n_rows / max(n_classes, 2) / 20, 1)))
         rate = LEARNING_RATE if self.linear_layer is None else _LINEAR_RATE
         return Pace(min(max(batch_size, 128), 1024), 500 * min(max(n_classes - 1, 1), 20), rate)
+
+    def step_sizes(self) -> list[tuple[Tensor, Any]]:
+        """Weights that a plain gradient step should move in other units, each with its unit."""
+        return []
 
     @property
     def n_dense_weights(self) -> int | None:
@@ -181,7 +186,7 @@ class BuiltIn(Architecture):
         return [64, 32]
 
     @staticmethod
-    def lay_out(fit: FirstFit) -> tuple[dict[str, Any], dict[str, Tensor]]:
+    def lay_out(fit: FirstFit, sizes: list[int]) -> tuple[dict[str, Any], dict[str, Tensor]]:
         """What the rows decide: more entries for the spec, and the values of some buffers."""
         return {}, {}
 

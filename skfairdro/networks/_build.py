@@ -53,8 +53,8 @@ def build_network(
 def network_for(name: str, sizes: list[int] | None, fit: FirstFit, seed: int) -> TabularNet:
     """A new network ``name`` for the rows of ``fit``; without ``sizes``, of its default ones."""
     kind, encoder = ARCHITECTURES[name], fit.table.encoder
-    layout, buffers = kind.lay_out(fit)
     sizes = kind.default_sizes(encoder) if sizes is None else sizes
+    layout, buffers = kind.lay_out(fit, sizes)
     shape = encoder.n_numeric_inputs, encoder.level_counts, sizes
     network = build_network(name, *shape, fit.n_classes if fit.n_classes > 2 else 1, seed, **layout)
     network.load_state_dict(buffers, strict=False)

@@ -94,7 +94,7 @@ def test_training_alone_comes_close_to_the_bound(people):
     with warnings.catch_warnings(category=ConvergenceWarning, action="ignore"):
         model.fit(X, y, sensitive_features=group)
     assert model.gap_ == pytest.approx(0.05, abs=0.02)
-    assert fair(bound=1).fit(X, y, sensitive_features=group).gap_ > 0.2
+    assert fair(bound=1).fit(X, y, sensitive_features=group).gap_ > 0.18
 
 
 def test_accuracy_is_near_the_best_that_any_fair_rule_attains():

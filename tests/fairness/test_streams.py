@@ -18,10 +18,11 @@ def gap(model, X, y, group):
     return demographic_parity_difference(y, model.predict(X), sensitive_features=group)
 
 
-def test_multipliers_carry_across_chunks_too_short_to_settle_them(people):
+@pytest.mark.parametrize(("module", "free_gap"), [("mlp", 0.2), ("curves", 0.17)])
+def test_multipliers_carry_across_chunks_too_short_to_settle_them(people, module, free_gap):
     chunks = np.split(np.arange(1200), 4) * 10
-    assert gap(stream(*people, chunks), *people) < 0.12
-    assert gap(stream(*people, chunks, constraint=None), *people) > 0.2
+    assert gap(stream(*people, chunks, module=module), *people) < 0.12
+    assert gap(stream(*people, chunks, module=module, constraint=None), *people) > free_gap
 
 
 def test_the_optimizer_carries_across_chunks(people):

@@ -102,10 +102,11 @@ def only_the_stem(monkeypatch):
     monkeypatch.setattr(explain, "ModelGame", lambda *_: pytest.fail("the slow path was taken"))
 
 
+@pytest.mark.parametrize("module", ["mlp", "curves"])
 @pytest.mark.parametrize("sizes", [(128, 64), ()])
-def test_a_net_matches_brute_force(sizes, only_the_stem):
+def test_a_net_matches_brute_force(sizes, module, only_the_stem):
     X, y = loans()
-    model = fair_net(X, y, hidden_layer_sizes=sizes)
+    model = fair_net(X, y, hidden_layer_sizes=sizes, module=module)
     found = contributions(model, X[:8], reference=X[100:160])
     assert_close(found, brute_force(model.decision_function, X[:8], X[100:160]))
     assert found.index.equals(X.index[:8]) and found.columns.equals(X.columns)

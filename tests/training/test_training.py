@@ -18,6 +18,7 @@ from skfairdro import ConstrainedNNClassifier
 from skfairdro._data.encoder import ColumnEncoder
 from skfairdro._models.net import FittedNet
 from skfairdro._training.losses import CrossEntropy
+from skfairdro._training.optimizer import AdamW
 from skfairdro._training.schedule import Schedule
 from skfairdro._training.state import TrainingState
 from skfairdro.datasets import load_acs_income
@@ -76,11 +77,26 @@ def test_hand_derived_gradients_match_autograd(people, hidden, n_classes):
         assert_allclose(parameter.grad, gradient, atol=1e-12)
 
 
-def test_the_quick_loop_takes_the_steps_of_skorch_and_torch(people):
+@pytest.mark.parametrize("module", ["mlp", "curves"])
+def test_the_quick_loop_takes_the_steps_of_skorch(people, module):
     X, y, _ = people
-    quick, listened = net().fit(X, y), net(callbacks=[callbacks.Callback()]).fit(X, y)
+    quick = net(module=module).fit(X, y)
+    listened = net(module=module, callbacks=[callbacks.Callback()]).fit(X, y)
     assert_array_equal(quick.predict_proba(X), listened.predict_proba(X))
     assert_allclose(quick.history_["train_loss"], listened.history_["train_loss"], rtol=1e-5)
+
+
+def test_the_optimizer_takes_the_steps_of_torch_also_where_a_gradient_is_absent():
+    generator = torch.Generator().manual_seed(0)
+    ours, theirs = ([nn.Parameter(torch.ones(size)) for size in (3, 20)] for _ in range(2))
+    optimizers = AdamW(ours, 0.1, 0.2), torch.optim.AdamW(theirs, 0.1, weight_decay=0.2)
+    for step in range(9):
+        for index, (own, other) in enumerate(zip(ours, theirs, strict=True)):
+            absent = (step + index) % 4 == 0
+            own.grad = other.grad = None if absent else torch.randn(len(own), generator=generator)
+        for optimizer in optimizers:
+            optimizer.step()
+    assert_allclose(torch.cat(ours).detach(), torch.cat(theirs).detach(), atol=1e-6)
 
 
 @pytest.mark.parametrize("labels", [[0, 2], ["no", "yes"], [False, True], [-1, 1]])
@@ -174,7 +190,7 @@ def test_skorch_callbacks_score_and_stop(people):
 
 def test_skorch_callbacks_clip_freeze_and_schedule(people):
     X, y, _ = people
-    start = net(max_epochs=0).fit(X, y).module_
+    start = net(max_epochs=0, module="mlp").fit(X, y).module_
     frozen = net(callbacks=[callbacks.Freezer("stem*")]).fit(X, y).module_
     assert torch.equal(frozen.stem.linear.weight, start.stem.linear.weight)
     assert not torch.equal(frozen.body[-1].weight, start.body[-1].weight)
@@ -208,12 +224,15 @@ def test_the_progress_bar_follows_verbose(people, capsys):
     "params",
     [
         {"constraint": ["predictive_parity", "wasserstein"], "selection_rate": 0.3},
+        {"constraint": "demographic_parity", "module": "curves", "batch_size": 100},
+        {"constraint": "demographic_parity", "module": "curves", "solver": "ssl_alm"},
         {"constraint": "demographic_parity", "module": own_module()},
         {"constraint": "equalized_odds", "solver": "pbm"},
     ],
 )
 def test_an_interrupted_fit_resumes_to_the_same_result(people, tmp_path, params):
     X, y, group = people
+    params = {"module": "mlp", **params}
     whole = net(max_epochs=6, **params).fit(X, y, sensitive_features=group)
     model = net(max_epochs=6, checkpoint=tmp_path, callbacks=[Interrupt(4)], **params)
     with pytest.raises(KeyboardInterrupt):
@@ -235,11 +254,12 @@ def test_a_linear_model_fits_as_well_as_logistic_regression():
     assert log_loss(y[1::2], linear.predict_proba(X[1::2])) < best + 0.005
 
 
-def test_a_warm_start_carries_on(people):
+@pytest.mark.parametrize(("module", "fall"), [("mlp", 0.1), ("curves", 0.05)])
+def test_a_warm_start_carries_on(people, module, fall):
     X, y, _ = people
-    model = net(warm_start=True).fit(X, y).fit(X, y)
+    model = net(warm_start=True, module=module).fit(X, y).fit(X, y)
     assert model.history_["epoch"].tolist() == [1, 2, 3, 4, 5, 6]
-    assert model.history_["train_loss"][3] < model.history_["train_loss"][0] - 0.1
+    assert model.history_["train_loss"][3] < model.history_["train_loss"][0] - fall
     with pytest.raises(ValueError, match="hidden_layer_sizes has changed"):
         model.set_params(hidden_layer_sizes=(3,)).fit(X, y)
 

@@ -9,7 +9,7 @@ from scipy.linalg import solve_triangular
 
 from skfairdro._models.predictions import Predictions, probabilities
 from skfairdro._utils.types import Floats
-from skfairdro.fairness._auto._bands import shortest_move
+from skfairdro.fairness._auto._bands import Band, shortest_move
 from skfairdro.fairness._auto._constraint import Constraint, Linearization
 from skfairdro.fairness._cutoff import Cutoff
 from skfairdro.metrics._cells import Cells
@@ -37,6 +37,7 @@ def repair(
     before: Predictions,
     cutoff: Cutoff,
     seed: int,
+    limits: Floats | None = None,
 ) -> tuple[Floats, bool]:
     """A change (n_features, n_outputs) to the weights behind ``before``, and whether it suffices.
 
@@ -44,8 +45,9 @@ def repair(
     close them at the least cost in loss. Rates move in jumps, so a round of steps may miss; small
     tables get more rounds, each from a disturbed start and with another smoothing. A model that
     predicts one class is the last resort. If the bounds cannot be met, the closest is returned.
+    ``limits`` holds the least and the greatest change of each weight of a single output.
     """
-    descent = _Descent(constraints, features, before, cutoff)
+    descent = _Descent(constraints, features, before, cutoff, limits)
     logits = before.logits
     start = np.zeros((features.shape[1], 1 if logits.ndim == 1 else logits.shape[1]))
     rng = np.random.default_rng(seed)
@@ -80,7 +82,9 @@ class _Descent:
         features: Floats,
         before: Predictions,
         cutoff: Cutoff,
+        limits: Floats | None,
     ) -> None:
+        self.limits = limits
         self.constraints, self.features, self.cutoff = constraints, features, cutoff
         self.logits, self.regression = before.logits, before.regression
         self.sample = slice(None, None, len(features) // _METRIC_ROWS + 1)
@@ -96,6 +100,7 @@ class _Descent:
         return 1.01 - np.square(probabilities(self.logits[self.sample])).sum(axis=1)
 
     def measure(self, change: Floats) -> _Trial:
+        change = change if self.limits is None else change.clip(*self.limits[:, :, None])
         moved = self.logits + (self.features @ change).reshape(self.logits.shape)
         cut = self.cutoff.cut(moved, self.weight)
         point = Linearization(
@@ -113,6 +118,7 @@ class _Descent:
         if not bands:
             return trial
         white = [replace(band, slopes=_apply(band.slopes, self.whiten)) for band in bands]
+        white += self._within_limits(trial.change, white)
         move = self.whiten @ shortest_move(white).reshape(trial.change.shape[1], -1).T
         size = np.sqrt(np.mean(np.square(self.features[self.sample] @ move)))
         move *= min(_DAMPING, max(2 * bandwidth, 0.2) / max(size, 1e-300))
@@ -121,6 +127,16 @@ class _Descent:
             if moved.excess <= trial.excess:
                 break
         return moved
+
+    def _within_limits(self, change: Floats, others: list[Band]) -> list[Band]:
+        """The limits as one more band, with slopes of the same size as those of the ``others``."""
+        if self.limits is None or not np.isfinite(self.limits).any():
+            return []
+        side, weight = np.nonzero(np.isfinite(self.limits))
+        size = max(np.linalg.norm(band.slopes, axis=1).max() for band in others)
+        factor = (2 * side - 1) * size / np.linalg.norm(self.whiten[weight], axis=1)
+        values = factor * (change[weight, 0] - self.limits[side, weight])
+        return [Band(values, factor[:, None] * self.whiten[weight], None, 0.0)]
 
 
 def _apply(slopes: Floats, whiten: Floats) -> Floats:

@@ -16,6 +16,7 @@ from skfairdro.fairness.solvers._surrogate import Surrogate
 # Both keep steps stable on the rarest levels, which are seldom seen and strongly shrunk.
 _EXTRA_ROWS = 64
 _RAREST = 1 / 256
+_PRIOR_ROOM = 8  # a unit is at most one over the root of this times its prior, which may grow
 
 
 class NetworkProblem:
@@ -190,4 +191,9 @@ def _weight_units(training: TrainingState) -> Tensor:
             counts = np.bincount(training.table.codes.ravel(), minlength=len(unit))
             share = ((counts + _EXTRA_ROWS) / len(training.table)).clip(_RAREST, 1)
             unit.mul_(unit.new_tensor(2 ** np.round(-np.log2(share) / 2))[:, None])
+        for weights, size in training.architecture.step_sizes():
+            if weights is parameter:
+                unit.mul_(unit.new_tensor(size))
+                for prior in (prior for shrunk, prior in training.priors if shrunk is parameter):
+                    unit.clamp_(max=2 ** (prior * _PRIOR_ROOM).rsqrt().log2().floor())
     return parameters_to_vector(units)

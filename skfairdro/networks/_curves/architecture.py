@@ -48,8 +48,9 @@ class Curves(BuiltIn):
         return [11, 12] if encoder.n_numeric_inputs > _VERY_WIDE else [27, 24]
 
     @staticmethod
-    def lay_out(fit: FirstFit) -> tuple[dict[str, Any], dict[str, Tensor]]:
-        return lay_out(fit)
+    def lay_out(fit: FirstFit, sizes: list[int]) -> tuple[dict[str, Any], dict[str, Tensor]]:
+        """An additive model has no spikes, so that its scorecard has few ranges."""
+        return lay_out(fit, spikes_allowed=bool(sizes))
 
     @staticmethod
     @torch.no_grad()
@@ -87,12 +88,47 @@ class Curves(BuiltIn):
     def monotone(self) -> dict[int, int]:
         return dict(self.module.spec["monotone"])
 
-    def pace(self, n_rows: int, n_classes: int) -> Pace:
+    def bends(self, encoder: ColumnEncoder, column: int) -> Floats:
+        """The raw values at which a numeric column's curve may bend, without their rounding."""
+        stem = self.stem
+        points = stem.knots.new_tensor([-CLIP, CLIP]) if stem.wide else stem.knots[column]
+        if column in (spiked := stem.spiked.tolist()):
+            spikes, reach = (
+                stem.spikes[spiked.index(column)],
+                stem.half_widths[spiked.index(column)],
+            )
+            points = torch.cat([points, spikes - reach, spikes, spikes + reach])
+        distances = (points.cpu().double().numpy() * encoder.scale[column]).tolist()
+        center = float(encoder.center[column])
+        # Float32 keeps six digits of a point's distance from the centre.
+        return np.unique(
+            [
+                round(center + d, 5 - int(np.floor(np.log10(abs(d))))) if d else center
+                for d in distances
+            ]
+        )
+
+    def pace(self, n_rows: int, n_classes: int, free: bool = True) -> Pace:
         """A step costs as much as 500 of its rows, so batches are large and few."""
+        if not free:
+            return super().pace(n_rows, n_classes)._replace(learning_rate=0.01)
         batch_size = 256 * 2 ** int(np.searchsorted(_LARGER_BATCHES_FROM, n_rows))
         return Pace(
             batch_size, 350 + 150 * min(max(n_classes - 2, 0), 20), 0.02 if self.members else 0.04
         )
+
+    def step_sizes(self) -> list[tuple[Tensor, Any]]:
+        """A member's loss counts for a quarter, and each increment moves half of its curve."""
+        hidden = np.arange(len(self.stem.linear.bias)) < (
+            self.members.n_hidden if self.members else 0
+        )
+        stem, by_output = self.stem, np.where(hidden, 2.0, 1.0)
+        sizes: list[tuple[Tensor, Any]] = [
+            (stem.increments, by_output / 2),
+            (stem.heights, 4 * by_output),
+        ]
+        sizes += [(stem.levels, by_output / 2), (stem.linear.weight, by_output[:, None] / 2)]
+        return sizes
 
     def each_member(self, batch: Batch) -> Tensor:
         assert self.members is not None

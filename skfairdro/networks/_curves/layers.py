@@ -121,7 +121,7 @@ class Members(nn.Module):
         for n_inputs, width in pairwise(widths):
             layer = linear_layer(n_inputs, n_members * width, generator, _FIRST_WEIGHTS)
             weight = layer.weight.detach().view(n_members, width, n_inputs)
-            self.weights.append(weight.mT.contiguous())
+            self.weights.append(weight.mT.clone(memory_format=torch.contiguous_format))
             self.biases.append(layer.bias.detach().view(n_members, 1, width) / _FIRST_WEIGHTS)
         self.register_buffer("gain", torch.tensor(SKIP_GAIN, dtype=torch.float32))
 

@@ -28,18 +28,20 @@ _SPIKE_GAIN = 2.0
 _OPEN_MIND = 0.03
 
 
-def lay_out(fit: FirstFit) -> tuple[dict[str, Any], dict[str, Tensor]]:
+def lay_out(fit: FirstFit, spikes_allowed: bool) -> tuple[dict[str, Any], dict[str, Tensor]]:
     """The entries that a curves net adds to its spec, and the values of its stem's buffers."""
     encoder = fit.table.encoder
     n_columns, wide = len(encoder.numeric), encoder.compact
-    rows = _sample(fit)
+    rows = spread_rows(fit.table, np.flatnonzero(fit.weight))
     table, weight = fit.table[rows], fit.weight[rows] / fit.weight[rows].mean()
     targets = _targets(fit.y[rows], weight, fit.n_classes)
     grids = [] if wide else place_grids(table)
     # Two values need no more than a line. A stream's column may have none yet.
     n_knots = np.array([len(np.unique(grid.knots)) for grid in grids])
     curved = np.flatnonzero((n_knots > 2) | (fit.stream & (n_knots == 1)))
-    spiked = np.flatnonzero([len(grid.spikes) and not fit.signs[j] for j, grid in enumerate(grids)])
+    spiked = np.flatnonzero(
+        [spikes_allowed and len(grid.spikes) and not fit.signs[j] for j, grid in enumerate(grids)]
+    )
     lines, terms = _terms(table, grids, curved, spiked)
     found = [ev.weigh_terms(lines, terms, y, weight, fit.n_classes > 0) for y in targets]
     variance, gain = np.mean(found, axis=0).reshape(-1, 2).T
@@ -85,10 +87,6 @@ def spread_rows(table: EncodedTable, rows: Indices) -> Indices:
     if len(rows) <= most:
         return rows
     return np.sort(np.random.default_rng(0).choice(rows, most, replace=False))
-
-
-def _sample(fit: FirstFit) -> Indices:
-    return spread_rows(fit.table, np.flatnonzero(fit.weight))
 
 
 def _targets(y: Floats, weight: Floats, n_classes: int) -> list[Floats]:

@@ -24,7 +24,10 @@ def directions(n_units: int) -> Tensor:
 def sign_limits(
     stem: CurveLayer, members: Members | None, monotone: Sequence[Sequence[int]]
 ) -> list[Limits]:
-    """The limits for ``monotone``, which pairs each constrained column with its sign."""
+    """The limits for ``monotone``, which pairs each constrained column with its sign.
+
+    They are those of each layer of the members, of the stem's lines and of its increments.
+    """
     columns = torch.zeros(stem.linear.in_features, dtype=torch.int64)
     for column, sign in monotone:
         columns[column] = sign
