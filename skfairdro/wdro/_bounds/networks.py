@@ -2,6 +2,7 @@
 
 import copy
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -13,7 +14,7 @@ from torch import Tensor
 
 from skfairdro._models.paths import ColumnPaths
 from skfairdro._models.stack import NestedModel
-from skfairdro._utils.types import Floats
+from skfairdro._utils.types import Floats, Indices
 from skfairdro._utils.validation import check_parameters, options
 from skfairdro.wdro._bounds.view import ModelView, as_floats
 from skfairdro.wdro._network.circuit import Network, build_circuit, fold
@@ -28,25 +29,34 @@ _FAR = 1e6
 _VALUES_AT_ONCE = 2**18
 
 
-def prove_network(view: ModelView, decider: NestedModel, traced: ColumnPaths) -> "NetworkView":
-    """Read the final estimator, and fold the units and the scalers into its first layer."""
-    table, box = view.table, view.black_box
+def link_moves(view: ModelView, traced: ColumnPaths) -> tuple[Indices, Indices, Floats]:
+    """For each input of the model that moves: its movable column, itself, and its step."""
+    table = view.table
     if blocked := [traced.blocked[j] for j in table.positions if j in traced.blocked]:
         raise Uncertifiable(blocked[0])
-    n_rows, n_moves = table.values.shape
-    sample = decider.inputs(table.shifted(np.arange(min(2, n_rows))))
-    parsed = read_estimator(decider.model, sample, box.regression, box.response)
     move = {position: index for index, position in enumerate(table.positions)}
     links = [(move[j], k, factor) for k, (j, factor) in traced.paths.items() if j in move]
     indices, inputs, factors = np.array(links).reshape(-1, 3).T
     indices, inputs = indices.astype(np.intp), inputs.astype(np.intp)
-    shape = n_moves, parsed.n_inputs
-    moves = sparse.coo_array((factors * table.scale[indices], (indices, inputs)), shape=shape)
+    return indices, inputs, factors * table.scale[indices]
+
+
+def table_parts(view: ModelView, decider: NestedModel) -> Iterator[Any]:
+    """The rows as the final estimator receives them, in parts of bounded memory."""
+    n_rows, n_moves = view.table.values.shape
+    for part in np.array_split(np.arange(n_rows), min(n_rows, -(-n_rows * n_moves // 2**22))):
+        yield decider.inputs(view.table.shifted(part))
+
+
+def prove_network(view: ModelView, decider: NestedModel, traced: ColumnPaths) -> "NetworkView":
+    """Read the final estimator, and fold the units and the scalers into its first layer."""
+    table, box = view.table, view.black_box
+    indices, inputs, steps = link_moves(view, traced)
+    sample = decider.inputs(table.shifted(np.arange(min(2, len(table)))))
+    parsed = read_estimator(decider.model, sample, box.regression, box.response)
+    moves = sparse.coo_array((steps, (indices, inputs)), shape=(len(view.scale), parsed.n_inputs))
     leading, network = fold(parsed.stages, moves)
-    parts = np.array_split(np.arange(n_rows), min(n_rows, -(-n_rows * n_moves // 2**22)))
-    origin = torch.cat(
-        [parsed.apply(decider.inputs(table.shifted(p)), len(leading)) for p in parts]
-    )
+    origin = torch.cat([parsed.apply(part, len(leading)) for part in table_parts(view, decider)])
     known: dict[str, Any] = vars(view) | {"cut": parsed.cut, "reason": parsed.reason}
     return NetworkView(**known, decider=decider, parsed=parsed, network=network, origin=origin)
 

@@ -19,14 +19,18 @@ from skfairdro._models.paths import ColumnPaths, type_columns
 from skfairdro._models.predictions import decide
 from skfairdro._models.stack import ModelStack, NestedModel
 from skfairdro._utils.types import Floats, Indices
+from skfairdro.wdro._bounds.curves import prove_curves
 from skfairdro.wdro._bounds.networks import prove_network
 from skfairdro.wdro._bounds.view import ModelView
 from skfairdro.wdro._parsing.modules import Uncertifiable
 
-Prover = Callable[[ModelView, NestedModel, ColumnPaths], ModelView]
-"""From the black box, the deciding model and its columns to a view; or ``Uncertifiable``."""
+Prover = Callable[[ModelView, NestedModel, ColumnPaths], ModelView | None]
+"""From the black box, the deciding model and its columns to a view; or ``Uncertifiable``.
 
-PROVERS: list[Prover] = [prove_network]
+None leaves a model of another kind to the other provers.
+"""
+
+PROVERS: list[Prover] = [prove_network, prove_curves]
 
 _N_PROBES = 48
 
@@ -73,7 +77,8 @@ def _prove(view: ModelView, decider: NestedModel, traced: ColumnPaths, std: Floa
     """The first prover's view that agrees with the real model, or the last one's reason."""
     for prover in PROVERS:
         try:
-            proved = prover(view, decider, traced)
+            if (proved := prover(view, decider, traced)) is None:
+                continue
             _compare(proved, std)
         except Uncertifiable as refusal:
             reason = str(refusal)

@@ -1,6 +1,7 @@
 """Any fitted model, seen from some rows as a float64 function of their moves."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -25,7 +26,8 @@ class ModelView:
 
     This class only asks the real model, and proves nothing. A prover's subclass gives ``logits``
     as it has read them, and ``bound``. Gradients, ``weights``, ``lipschitz`` and ``rays`` are
-    further abilities that it may lack.
+    further abilities that it may lack. A ``bounded`` view is flat far from the rows, and has
+    ``spans`` and ``leap``; its ``bound`` is finite at an infinite radius too.
 
     Attributes
     ----------
@@ -48,6 +50,7 @@ class ModelView:
     reason: str | None
 
     differentiable: ClassVar[bool] = False
+    bounded: ClassVar[bool] = False
 
     @property
     def scale(self) -> Floats:
@@ -103,6 +106,21 @@ class ModelView:
         """(D, m) unit moves along which each ``direction . logits`` keeps rising, and slopes."""
         n_directions = len(np.atleast_2d(directions))
         return np.zeros((n_directions, len(self.scale))), np.zeros(n_directions)
+
+    def spans(self, rows: ArrayLike) -> Floats:
+        """For each row, a distance within which it reaches every output that it can reach."""
+        return np.full(np.shape(rows), math.inf)
+
+    def leap(
+        self,
+        objective: Callable[[Tensor, Indices], Tensor],
+        rows: Indices,
+        start: Floats,
+        radii: Floats,
+        norm: float,
+    ) -> Floats:
+        """Moves within ``radii`` that may beat the moves ``start``, past what gradients see."""
+        return start
 
 
 def as_floats(values: Any) -> Floats:

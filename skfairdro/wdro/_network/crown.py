@@ -18,7 +18,7 @@ _MOST_WORK = 2e6  # multiplications a row, for the range of one gate's inputs
 
 
 @dataclass(frozen=True)
-class _Strip:
+class Strip:
     """A gate's output changes by ``slope * change of input + offset``, give or take ``width``."""
 
     slope: Tensor
@@ -69,8 +69,8 @@ class Crown:
         ``centres`` holds the gates' inputs at the rows themselves. The last pass is made twice,
         since neither choice of lower line for a ReLU is always the better.
         """
-        strips: list[_Strip] = []
-        sides: list[_Strip] = []
+        strips: list[Strip] = []
+        sides: list[Strip] = []
         substitute = partial(_substitute, self._circuit, self._readers, regions, strips)
         for index, (gate, centre) in enumerate(zip(self._circuit.gates, centres, strict=True)):
             if self._costly[index]:
@@ -79,8 +79,8 @@ class Crown:
                 shift, reach = substitute(self._readers[index])
                 middle = centre + shift
             arguments = gate.activation, centre, middle - reach, middle + reach
-            strips.append(_enclose(*arguments))
-            sides.append(_enclose_by_side(*arguments) or strips[-1])
+            strips.append(enclose(*arguments))
+            sides.append(enclose_by_side(*arguments) or strips[-1])
         output = {key: matrix @ directions.T for key, matrix in self._circuit.output.items()}
         output = _enter(output, self._inputs)
         rise = torch.add(*substitute(output))
@@ -98,9 +98,9 @@ def _substitute(
     circuit: Circuit,
     readers: Sequence[Terms],
     regions: RowRegions,
-    strips: Sequence[_Strip],
+    strips: Sequence[Strip],
     terms: Terms,
-    below: Sequence[_Strip] | None = None,
+    below: Sequence[Strip] | None = None,
 ) -> tuple[Tensor, Tensor]:
     """Substitute the strips backwards: ``terms`` lies within ``shift`` plus or minus ``reach``.
 
@@ -135,19 +135,19 @@ def _dot(weight: Tensor, values: Tensor) -> Tensor:
     return values @ weight.T if weight.ndim == 2 else (weight @ values[:, :, None])[:, :, 0]
 
 
-def _enclose(activation: Activation, centre: Tensor, low: Tensor, high: Tensor) -> _Strip:
+def enclose(activation: Activation, centre: Tensor, low: Tensor, high: Tensor) -> Strip:
     """The narrowest strip parallel to the chord over ``[low, high]``."""
     if activation.turning is None:
         width = activation.spread * torch.maximum(high - centre, centre - low)
-        return _Strip(torch.full_like(low, activation.middle), torch.zeros_like(low), width)
+        return Strip(torch.full_like(low, activation.middle), torch.zeros_like(low), width)
     chord = (activation(high) - activation(low)) / (high - low)
     slope = chord.nan_to_num(activation.middle).clamp(activation.low, activation.high)
     return _strip(activation, centre, slope, [low, high, *activation.turning(slope)])
 
 
-def _enclose_by_side(
+def enclose_by_side(
     activation: Activation, centre: Tensor, low: Tensor, high: Tensor
-) -> _Strip | None:
+) -> Strip | None:
     """For a ReLU, the strip parallel to its longer linear piece."""
     if activation.leak is None:
         return None
@@ -155,9 +155,9 @@ def _enclose_by_side(
     return _strip(activation, centre, slope, [low, high, torch.zeros_like(low)])
 
 
-def _strip(activation: Activation, centre: Tensor, slope: Tensor, points: list[Tensor]) -> _Strip:
+def _strip(activation: Activation, centre: Tensor, slope: Tensor, points: list[Tensor]) -> Strip:
     """The strip with this slope, given the ends of the range and then the turning points."""
     inside = torch.stack(points).clamp(points[0], points[1])
     error = activation(inside) - slope * inside - (activation(centre) - slope * centre)
     least, most = error.amin(0), error.amax(0)
-    return _Strip(slope, (most + least) / 2, (most - least) / 2)
+    return Strip(slope, (most + least) / 2, (most - least) / 2)

@@ -163,11 +163,19 @@ def _our_net(net: FittedNet, regression: bool, response: str) -> ParsedModel:
             else:
                 yield table.batch(chunk).dense(), 0
 
+    stages, cut = net_outputs(net, stages, width, regression, response)
+    return ParsedModel(stages, n_inputs, inputs, cut, reason)
+
+
+def net_outputs(
+    net: FittedNet, stages: list[Stage], width: int, regression: bool, response: str
+) -> tuple[list[Stage], float]:
+    """The stages of a net's module, carried on to the outputs of its view; and the cut there."""
     stages = stages if regression else class_logits(stages, width)
     cut = float(net.cut)
     if cut and response == "margin":  # decision_function is measured from the cut
-        stages, cut = [*stages, dense(_tensor(np.eye(2)), _tensor([0, -cut]))], 0.0
-    return ParsedModel(stages, n_inputs, inputs, cut, reason)
+        return [*stages, dense(_tensor(np.eye(2)), _tensor([0, -cut]))], 0.0
+    return stages, cut
 
 
 def _through_exp(stages: Sequence[Stage], model: BaseEstimator) -> ParsedModel:

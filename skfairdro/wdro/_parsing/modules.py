@@ -13,6 +13,7 @@ from torch.nn import functional as F
 from skfairdro._utils.validation import own_method
 from skfairdro.networks import ResidualBlock, TabularNet
 from skfairdro.networks._architecture import is_altered
+from skfairdro.networks._curves.layers import CurveLayer
 from skfairdro.networks._tabular import InputLayer
 from skfairdro.networks._transformer import L2Attention, TokenLayer
 from skfairdro.wdro._network import stages as st
@@ -34,13 +35,24 @@ def read_module(
     For ``training`` the stages follow the parameters' gradients, and describe the module as it
     will be in evaluation mode. A ``TabularNet`` starts with its stem on the numeric columns.
     """
-    registry = torch.nn.modules.module  # torch has no public way to list hooks
-    if registry._global_forward_hooks or registry._global_forward_pre_hooks:  # noqa: SLF001
-        raise Uncertifiable("A global forward hook is registered, and may change any layer.")
+    _check_global_hooks()
     stages, shape = _Reader("module", training).read(module, (n_inputs,))
     if len(shape) > 1:
         raise Uncertifiable(f"The module returns an array of shape {shape} for each row.")
     return stages, math.prod(shape)
+
+
+def check_layers(module: nn.Module) -> None:
+    """Refuse a module in which any layer may not compute what its type does."""
+    _check_global_hooks()
+    for path, layer in module.named_modules(prefix="module"):
+        _Reader(path, False).check(layer)
+
+
+def _check_global_hooks() -> None:
+    registry = torch.nn.modules.module  # torch has no public way to list hooks
+    if registry._global_forward_hooks or registry._global_forward_pre_hooks:  # noqa: SLF001
+        raise Uncertifiable("A global forward hook is registered, and may change any layer.")
 
 
 @dataclass(frozen=True)
@@ -127,6 +139,9 @@ def _tabular(reader: _Reader, layer: TabularNet, shape: Shape) -> Read:
     elif type(stem) is TokenLayer:
         first = [dense(inner.weights(stem.matrix()), inner.weights(stem.bias).flatten())]
         shape = tuple(stem.bias.shape)
+    elif type(stem) is CurveLayer:
+        why = "have no Lipschitz penalty" if reader.training else "are read only in an estimator"
+        raise inner.refusal(stem, f"learns curves, which {why}")
     else:
         raise inner.refusal(stem, _why_unknown(stem))
     body, shape = reader.inside("body").read(layer.body, shape)

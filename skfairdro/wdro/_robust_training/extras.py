@@ -7,6 +7,7 @@ from skfairdro._data.movement import Movement
 from skfairdro._models.net import FittedNet
 from skfairdro._training.state import TrainingMethod
 from skfairdro._utils import limits
+from skfairdro.networks._curves.architecture import Curves
 from skfairdro.wdro._ball import Ball
 from skfairdro.wdro._losses import MarginLoss
 from skfairdro.wdro._parsing.modules import Uncertifiable, read_module
@@ -26,6 +27,11 @@ class RobustTraining:
 
     def resolve(self, net: FittedNet) -> str | None:
         """The method for ``net``: by default the Lipschitz penalty, if the net has a constant."""
+        if self.training == "gradient" and isinstance(net.architecture, Curves):
+            raise ValueError(
+                "training='gradient' cannot apply to a curves net, whose gradient at a row says "
+                "little of a move past the next knot. Use training='adversarial'."
+            )
         if self.training not in ("auto", "lipschitz"):
             return self.training
         try:

@@ -42,3 +42,21 @@ def climb(
         blend = 0.7 ** (step + 1)
         current = unit((1 - blend) * current + blend * towards, sample.norm)
     return best, best_value
+
+
+def leaps(
+    sample: Sample, objective: Objective, rows: Indices, radii: Floats, start: Floats, n_steps: int
+) -> tuple[Floats, Floats]:
+    """The best move found within each row's radius, and ``objective`` there, for a bounded view.
+
+    Each step leaps from the last, while that gains. The moves ``start`` are within the radii.
+    """
+    best, best_value = start.copy(), sample.evaluate(objective, rows, start)
+    active = np.arange(len(rows))
+    for _ in range(n_steps):
+        moves = sample.view.leap(objective, rows[active], best[active], radii[active], sample.norm)
+        values = sample.evaluate(objective, rows[active], moves)
+        better = values > best_value[active]
+        active = active[better]
+        best[active], best_value[active] = moves[better], values[better]
+    return best, best_value

@@ -12,7 +12,7 @@ from skfairdro._utils.types import Floats, Indices
 from skfairdro.wdro._allocation import knapsack
 from skfairdro.wdro._ball import Ball
 from skfairdro.wdro._losses import margins
-from skfairdro.wdro._worst_case.ascent import climb, random_directions
+from skfairdro.wdro._worst_case.ascent import climb, leaps, random_directions
 from skfairdro.wdro._worst_case.sample import BUDGET, Sample, Shift, join, margins_at
 
 _FEW_ROWS = 2048
@@ -20,6 +20,8 @@ _MOST_BLIND_ROWS = 512
 # How far each projection onto the linearised boundary goes past it. The last ones polish.
 _OVERSHOOTS = (0.02, 0.02, 0.05, 0.05, 0.1, 0.02, 0.02, 0.004, 0.004, 1e-9)
 _N_ROUGH = 7
+_N_HALVINGS = 8
+_PILOT_ROWS = 256
 
 
 class BoundaryDistances:
@@ -51,7 +53,8 @@ class BoundaryDistances:
             linearised = np.nan_to_num(
                 -values / dual_norm(gradients, sample.norm), nan=np.inf, posinf=np.inf
             )
-        self._estimate = np.maximum(linearised, self.certified)
+        # The gradient of a bounded model says little of what lies a short way off.
+        self._estimate = np.maximum(0 if sample.view.bounded else linearised, self.certified)
 
     def _relevant(self, rows: Indices, leads: Floats) -> Floats:
         """``leads`` of the rivals, with minus infinity for those that are not the target."""
@@ -85,9 +88,15 @@ class BoundaryDistances:
         estimate = self._estimate[rows]
         if ball.order == math.inf:
             horizon = ball.radius
-        elif len(rows) <= _FEW_ROWS:
+        elif len(rows) <= (_PILOT_ROWS if self.sample.view.bounded else _FEW_ROWS):
             horizon = math.inf
         else:
+            if self.sample.view.bounded:
+                pilot = np.random.default_rng(0).choice(len(rows), _PILOT_ROWS, replace=False)
+                moves = self._leap(rows[pilot], np.full(len(pilot), np.inf))
+                estimate = np.nan_to_num(length(moves, self.sample.norm), nan=np.inf)
+                # Half the cost, for the rows that the pilot missed and the proof's slack.
+                weight = weight[pilot] * len(rows) / len(pilot) / 2
             left_out = estimate[knapsack(weight, weight * ball.cost(estimate)) < 1]
             horizon = left_out.min(initial=math.inf)
         self._horizon[rows] = np.maximum(self._horizon[rows], 1.25 * horizon)
@@ -100,14 +109,17 @@ class BoundaryDistances:
         attacked = wanted[near | (len(wanted) <= _FEW_ROWS)]
         for part in sample.chunks(len(attacked) if sample.view.differentiable else 0):
             self._verify(attacked[part], self._project(attacked[part]))
+        for part in sample.chunks(len(attacked) if sample.view.bounded else 0):
+            rows = attacked[part]
+            self._verify(rows, self._leap(rows, np.minimum(self.found, self._horizon)[rows]))
         missed = attacked[np.isinf(self.found[attacked])]
-        if len(missed) and not sample.linear:
+        if len(missed) and not sample.linear and not sample.view.bounded:
             closest = np.argsort(-self._relevant(missed, self._leads[missed]).max(axis=1))
             missed = missed[closest[:_MOST_BLIND_ROWS]]
             self._verify(missed, self._search(missed))
         if sample.local and sample.view.reason is None and not sample.linear:
             for part in sample.chunks(len(wanted)):
-                self._tighten(wanted[part])
+                (self._halve if sample.view.bounded else self._tighten)(wanted[part])
         if not sample.single and (self.found < 0.99 * self.certified).any():
             raise RuntimeError(
                 "A decision changed nearer to its row than was proved possible, so no certificate "
@@ -156,6 +168,27 @@ class BoundaryDistances:
                 sample, self._crossing, rows[left], distance, starts, 3, rng
             )
             best[left[values >= 0]] = distance * directions[left[values >= 0]]
+        return self._shortened(rows, best)
+
+    def _leap(self, rows: Indices, limits: Floats) -> Floats:
+        """Bisect the radius, up to ``limits``, within which leaps cross. NaN if none does."""
+        sample = self.sample
+        best = np.full((len(rows), sample.n_movable), np.nan)
+        low, high = self.certified[rows], np.minimum(limits, sample.view.spans(rows))
+        radii, active = high * (1 - 1e-9), np.flatnonzero(low < high)
+        for _ in range(_N_HALVINGS):
+            still = np.zeros((len(active), sample.n_movable))
+            moves, values = leaps(sample, self._crossing, rows[active], radii[active], still, 2)
+            crossed, missed = active[values >= 0], active[values < 0]
+            best[crossed], low[missed] = moves[values >= 0], radii[missed]
+            high[crossed] = length(best[crossed], sample.norm)
+            active = active[low[active] < 0.97 * high[active]]
+            radii[active] = _between(low[active], high[active])
+        return self._shortened(rows, best)
+
+    def _shortened(self, rows: Indices, best: Floats) -> Floats:
+        """Bisect each move that crosses, which is each that is not NaN."""
+        sample = self.sample
         crossed = np.flatnonzero(~np.isnan(best[:, 0]))
         low, high = np.zeros((len(crossed), 1)), np.ones((len(crossed), 1))
         for _ in range(10):
@@ -179,6 +212,22 @@ class BoundaryDistances:
             done = rows[~pending]
             self.moves[done], self.lands[done] = stored[~pending], lands[~pending]
             self.found[done] = length(stored[~pending], self.sample.norm)
+
+    def _halve(self, rows: Indices) -> None:
+        """Raise ``certified`` by bisection, for a model whose bound rises in steps."""
+        sample = self.sample
+        shift = margins_at(np.tile(self._cut, (len(rows), 1)), self.predicted[rows])
+        radii = np.minimum(self.found[rows], self._horizon[rows])
+        high, active = np.minimum(radii, sample.view.spans(rows)), np.arange(len(rows))
+        for _ in range(_N_HALVINGS + 1):
+            some, radius = rows[active], radii[active]
+            leads = sample.reach(some, self.predicted[some], radius) - shift[active]
+            safe = self._relevant(some, leads).max(axis=1) < 0
+            proved = np.where(safe, radius + self._safe_distance(some, leads), 0)
+            self.certified[some] = np.maximum(self.certified[some], proved)
+            high[active[~safe]] = np.minimum(high[active], radius)[~safe]
+            active = active[self.certified[some] < 0.98 * high[active]]
+            radii[active] = _between(self.certified[rows[active]], high[active])
 
     def _tighten(self, rows: Indices) -> None:
         """Raise ``certified`` by false position on the largest ball that is proved safe."""
@@ -205,6 +254,11 @@ class BoundaryDistances:
             share = np.minimum(at_low[active] / (at_low[active] - at_high[active]), 0.998)
             radii[active] = low[active] + share * (high[active] - low[active])
             radii[active] = np.maximum(radii[active], 1.01 * self.certified[rows[active]])
+
+
+def _between(low: Floats, high: Floats) -> Floats:
+    """The geometric mean, but no less than an eighth of ``high``."""
+    return np.maximum(np.sqrt(low * high), high / 8)
 
 
 @dataclass(frozen=True)

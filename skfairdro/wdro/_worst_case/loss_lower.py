@@ -16,7 +16,7 @@ from skfairdro.wdro._allocation import allocate
 from skfairdro.wdro._ball import Ball
 from skfairdro.wdro._certificate import Witness
 from skfairdro.wdro._losses import margins, worst_labels
-from skfairdro.wdro._worst_case.ascent import climb, random_directions
+from skfairdro.wdro._worst_case.ascent import climb, leaps, random_directions
 from skfairdro.wdro._worst_case.sample import BUDGET, Sample, Shift, join, margins_at
 
 _LADDER_CELLS = 2**25
@@ -79,8 +79,13 @@ class _LossAttack:
         size = min(size, max(_LADDER_CELLS // (len(rungs) * sample.n_movable), 16))
         if not sample.view.differentiable:
             size = 512 if thorough else 128
-        promise = self.rates(self.notable) * np.maximum(self.steepness, 1e-300)
+        # The gradient of a bounded model says little of what lies a short way off.
+        steepness = 1.0 if sample.view.bounded else np.maximum(self.steepness, 1e-300)
+        promise = self.rates(self.notable) * steepness
         rows = np.sort(np.argsort(-promise * (sample.weight > 0), kind="stable")[:size])
+        if sample.view.bounded:
+            yield from self._leaps(rows, rungs, 3 if thorough else 1)
+            return
         n_steps = 0 if sample.linear else 8 if thorough else 2
         rays = self._ray_starts(rows) if _uses_rays(sample, thorough) else []
         best = self.directions[rows]
@@ -90,6 +95,13 @@ class _LossAttack:
             )
             best, _ = climb(sample, self.score, rows, distance, starts, n_steps, rng)
             yield self.option(rows, distance * best)
+
+    def _leaps(self, rows: Indices, rungs: Floats, n_steps: int) -> Iterator[_Option]:
+        best = np.zeros((len(rows), self.sample.n_movable))
+        for distance in rungs:
+            radii = np.full(len(rows), distance)
+            best, _ = leaps(self.sample, self.score, rows, radii, best, n_steps)
+            yield self.option(rows, best)
 
     def _ray_starts(self, rows: Indices) -> list[Floats]:
         """For each row, the directions in which its largest margins rise fastest far away."""
@@ -110,7 +122,7 @@ def _spread(rates: Floats, weight: Floats, ball: Ball) -> Floats:
 def _uses_rays(sample: Sample, thorough: bool) -> bool:
     """A linear model's rays are known; a network's take a search for each pair of classes."""
     affordable = thorough and sample.view.n_outputs <= _MOST_RAY_CLASSES
-    return sample.linear or (affordable and sample.view.differentiable)
+    return sample.linear or (affordable and sample.view.differentiable and not sample.view.bounded)
 
 
 def _ray_directions(sample: Sample, rows: Indices, y: NDArray[Any], which: Indices) -> Floats:
@@ -155,7 +167,12 @@ def _rungs(attack: _LossAttack, balls: Sequence[Ball], thorough: bool) -> Floats
     ends = [] if order == 1 else [0.3 * radii.min(), 30 * radii.max()]
     if order < 1.5:
         ends += [0.05 * natural, max(50 * natural, 4 * radii.max())]
-    ratio = 1.5 if thorough and attack.sample.view.differentiable else 3
+    view = attack.sample.view
+    ratio = 1.5 if thorough and view.differentiable else 3
+    if view.bounded:
+        span = float(np.median(view.spans(attack.sample.everyone[:2048])))
+        farthest = min(span, radii.max() * 1e4 ** (1 / order))
+        ends, ratio = [min(radii.min(), farthest or 1) / 2, farthest or 1], 2 if thorough else 3
     count = math.ceil(math.log(max(ends) / min(ends), ratio)) + 1
     return np.geomspace(min(ends), max(ends), min(count, 40))
 

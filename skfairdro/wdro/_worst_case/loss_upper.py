@@ -13,6 +13,7 @@ from skfairdro.wdro._allocation import allocate
 from skfairdro.wdro._ball import Ball
 from skfairdro.wdro._closed_forms import per_row_bracket, relabelling_bound, squared_bound
 from skfairdro.wdro._losses import worst_labels
+from skfairdro.wdro._worst_case.loss_bounded import bounded_losses, has_ceiling
 from skfairdro.wdro._worst_case.sample import Sample, margins_at
 
 # Distances, in radii, at which the dual reads each row's largest loss.
@@ -30,6 +31,8 @@ def upper_losses(sample: Sample, balls: Sequence[Ball], thorough: bool) -> Float
         return np.full(len(balls), np.inf)
     bounds = np.array([lipschitz_bound(sample, ball) for ball in balls])
     order = balls[0].order
+    if has_ceiling(sample, balls[0]):
+        return np.minimum(bounds, bounded_losses(sample, balls))
     if order == math.inf:
         return np.minimum(bounds, [pointwise_bound(sample, ball) for ball in balls])
     # At order 1 the dual's price is at least the constant; for a regression loss it reproduces

@@ -189,9 +189,10 @@ class Sample:
     def reach(self, rows: Indices, y: NDArray[Any], radii: Floats) -> Floats:
         """An upper bound on each margin of each row, anywhere within its radius."""
         bounds = np.empty((len(rows), self.label_slopes.shape[1]))
+        method = self.method if self.local else "fast"
         for label, found in self.by_label(y):
             bounds[found] = self.view.bound(
-                rows[found], radii[found], self.directions(label), self.norm, self.method
+                rows[found], radii[found], self.directions(label), self.norm, method
             )
         return bounds - np.outer(y, [1, -1]) if self.loss.regression else bounds
 

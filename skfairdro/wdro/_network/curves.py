@@ -1,0 +1,90 @@
+"""One column's piecewise-linear curve, and what it does within some distance of each row."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+
+@dataclass(frozen=True)
+class Curve:
+    """Vectors ``values`` at two or more increasing ``points``: straight between, flat outside.
+
+    A move of 1 changes its input by ``step``, which is not zero.
+    """
+
+    points: Tensor
+    values: Tensor
+    step: float
+
+    def locate(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        """The point below each ``x``, and the share of the way to the next."""
+        points = self.points
+        below = torch.searchsorted(points[1:-1], x.detach().contiguous())
+        return below, ((x - points[below]) / points.diff()[below]).clamp(0, 1)
+
+    def __call__(self, x: Tensor) -> Tensor:
+        below, share = self.locate(x)
+        return F.embedding(below, self.values).addcmul_(
+            F.embedding(below, self._rises), share[..., None]
+        )
+
+    def along(self, weights: Tensor, x: Tensor) -> Tensor:
+        """``weights . curve(x)`` for weights (rows, D, width) and x (rows, S), as (rows, D, S)."""
+        below, share = self.locate(x)
+        table, below = weights @ self.values.T, below[:, None].expand(-1, weights.shape[1], -1)
+        return torch.lerp(table.gather(2, below), table.gather(2, below + 1), share[:, None])
+
+    @cached_property
+    def _rises(self) -> Tensor:
+        return self.values.diff(dim=0)
+
+    @property
+    def slopes(self) -> Tensor:
+        """The change of the vector per unit of move, on each straight piece."""
+        return self._rises / self.points.diff()[:, None] * self.step
+
+    def farthest(self, x: Tensor) -> Tensor:
+        """The length of move past which the curve is flat on both sides of each ``x``."""
+        return torch.maximum(x - self.points[0], self.points[-1] - x) / abs(self.step)
+
+    def corners(self, x: Tensor, radii: Tensor) -> Tensor:
+        """For each row, inputs within its radius whose values span all the values there.
+
+        They are the points inside the interval and, where the curve reaches them, its ends.
+        """
+        low, high = self._interval(x, radii)
+        first = (torch.searchsorted(self.points, low, right=True) - 1).clamp(min=0)
+        last = torch.searchsorted(self.points, high).clamp(max=len(self.points) - 1)
+        index = first[:, None] + torch.arange(int((last - first).max()) + 1)
+        return self.points[index.minimum(last[:, None])].clamp(low[:, None], high[:, None])
+
+    def extremes(self, x: Tensor, radii: Tensor) -> tuple[Tensor, Tensor]:
+        """The least and the greatest of each entry of the vector within each row's radius."""
+        low, high = self._interval(x, radii)
+        least, most = self(torch.stack([low, high])).aminmax(dim=0)
+        first = torch.searchsorted(self.points, low)
+        count = torch.searchsorted(self.points, high, right=True) - first
+        rows = count.nonzero()[:, 0]
+        # Two runs of 2^level points, one from each end, cover the points inside.
+        level = torch.frexp(count[rows].double()).exponent.long() - 1
+        lowest, highest = self._runs
+        for start in (first[rows], (first + count)[rows] - 2**level):
+            least[rows] = least[rows].minimum(lowest[level, start])
+            most[rows] = most[rows].maximum(highest[level, start])
+        return least, most
+
+    def _interval(self, x: Tensor, radii: Tensor) -> tuple[Tensor, Tensor]:
+        return x - radii * abs(self.step), x + radii * abs(self.step)
+
+    @cached_property
+    def _runs(self) -> tuple[Tensor, Tensor]:
+        """At ``[level, start]``, the extremes of ``2^level`` values from ``start``."""
+        lowest, highest, n_points = [self.values], [self.values], len(self.points)
+        for level in range(n_points.bit_length() - 1):
+            later = (torch.arange(n_points) + 2**level).clamp(max=n_points - 1)
+            lowest.append(lowest[-1].minimum(lowest[-1][later]))
+            highest.append(highest[-1].maximum(highest[-1][later]))
+        return torch.stack(lowest), torch.stack(highest)
