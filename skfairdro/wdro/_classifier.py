@@ -80,12 +80,12 @@ class WDROBoundEstimator(RobustEstimator, NetClassifier):
         probabilities, cross-entropy reads ``decision_function`` as logits.
     training : {"auto", "lipschitz", "gradient", "adversarial"} or None, default="auto"
         Descend the certified bound, its first-order estimate, the loss on attacked rows, or the
-        plain loss. ``"auto"`` is ``"lipschitz"`` for a net, ``"adversarial"`` for a module that
-        cannot be certified, and None for any other ``estimator``.
+        plain loss. ``"auto"`` is ``"lipschitz"`` for a net, ``"adversarial"`` for a curves
+        net or a module that cannot be certified, and None for any other ``estimator``.
     hidden_layer_sizes : tuple of int, default=(64, 32)
         The widths of the hidden layers. ``()`` is a linear model, which the Lipschitz penalty
         trains to the optimum of its bound, without ``weight_decay``.
-    module : {"mlp", "resnet", "transformer"} or torch.nn.Module, default="mlp"
+    module : {"mlp", "curves", "resnet", "transformer"} or torch.nn.Module, default="mlp"
         Your own module is copied with its weights and receives numeric columns unscaled. With
         ``max_epochs=0`` it is only certified.
     categorical_features : "from_dtype" or list, default="from_dtype"
@@ -226,7 +226,8 @@ class WDROBoundEstimator(RobustEstimator, NetClassifier):
             As in :func:`skfairdro.metrics.fairness_gap`. By default those of a fair model.
         method : {"auto", "product", "fast", "tuned", "exact"}, default="auto"
             ``"auto"`` uses the best affordable Lipschitz constant and bounds around each row.
-            The others use one global constant alone, which is quicker and looser.
+            The others use one global constant alone, and for a curves net interval arithmetic
+            too, which is quicker and looser.
 
         Returns
         -------

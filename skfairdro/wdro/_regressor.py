@@ -55,7 +55,7 @@ class WDROBoundRegressor(RegressorMixin, RobustEstimator):
     hidden_layer_sizes : tuple of int, default=(64, 32)
         The widths of the hidden layers. ``()`` is a linear model, which the Lipschitz penalty
         trains to the optimum of its bound, without ``weight_decay``.
-    module : {"mlp", "resnet", "transformer"} or torch.nn.Module, default="mlp"
+    module : {"mlp", "curves", "resnet", "transformer"} or torch.nn.Module, default="mlp"
         Your own module is copied with its weights and receives numeric columns unscaled. With
         ``max_epochs=0`` it is only certified.
     categorical_features : "from_dtype" or list, default="from_dtype"

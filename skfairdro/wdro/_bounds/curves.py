@@ -3,7 +3,7 @@
 import copy
 import math
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, cast
 
@@ -31,8 +31,9 @@ from skfairdro.wdro._network.trunk import Trunk, box_rise, curve_constants, trun
 from skfairdro.wdro._parsing.curves import read_curve, read_curves_net
 from skfairdro.wdro._parsing.estimators import ParsedModel, net_outputs
 
-_VALUES_AT_ONCE = 2**21
-_ROWS_AT_ONCE = 256
+_VALUES_AT_ONCE = 2**22
+_ROWS_AT_ONCE = 512
+_TIGHT_ROWS_AT_ONCE = 256  # each holds a vector for each corner
 
 
 def prove_curves(view: ModelView, decider: NestedModel, traced: ColumnPaths) -> ModelView | None:
@@ -142,6 +143,7 @@ class CurvesView(_LinkedView):
     origin: Tensor
     trunk: Trunk
     tail: list[Stage]
+    _constants: dict[tuple[float, bytes], Floats] = field(default_factory=dict)
 
     bounded = True
 
@@ -180,22 +182,27 @@ class CurvesView(_LinkedView):
                 "The 'exact' Lipschitz constant cannot apply to a curves net with hidden layers: "
                 "use 'auto' instead."
             )
-        constants = curve_constants(self.curves, self.trunk, self._on_trunk(directions), norm)
-        return self._stretch(norm) * constants.numpy()
+        vectors = self._on_trunk(directions)
+        if (key := (norm, vectors.numpy().tobytes())) not in self._constants:
+            self._constants[key] = curve_constants(self.curves, self.trunk, vectors, norm).numpy()
+        return self._stretch(norm) * self._constants[key]
 
     def spans(self, rows: ArrayLike) -> Floats:
-        rows = np.asarray(rows)
-        inputs = self.inputs[torch.tensor(rows)].T
-        lengths = torch.stack([c.farthest(x) for c, x in zip(self.curves, inputs, strict=True)], 1)
-        return (lengths.numpy() * self.movable[rows][:, self.links]).sum(axis=1)
+        return self._spans[np.asarray(rows)]
+
+    @cached_property
+    def _spans(self) -> Floats:
+        parts = zip(self.curves, self.inputs.T, self.links, strict=True)
+        lengths = (curve.farthest(x).numpy() * self.movable[:, j] for curve, x, j in parts)
+        return sum(lengths, np.zeros(len(self.inputs)))
 
     def _regions(
-        self, rows: Indices, radii: Floats, norm: float, n_directions: int
+        self, rows: Indices, radii: Floats, norm: float, n_directions: int, most_rows: int
     ) -> Iterator[tuple[Indices, CurveRegions]]:
         """The rows in chunks of like radius, each with its positions among ``rows``."""
         radii = np.minimum(radii, self.spans(rows))
         most = max(len(self.curves) * N_RINGS, *(max(c.values.shape) for c in self.curves))
-        size = min(max(_VALUES_AT_ONCE // (3 * n_directions * most), 4), _ROWS_AT_ONCE)
+        size = min(max(_VALUES_AT_ONCE // (3 * n_directions * most), 4), most_rows)
         order = np.argsort(radii, kind="stable")
         for part in (order[start : start + size] for start in range(0, len(rows), size)):
             inputs = self.inputs[torch.tensor(rows[part])]
@@ -216,8 +223,11 @@ class CurvesView(_LinkedView):
         radii = np.broadcast_to(np.asarray(radii, dtype=np.float64), rows.shape)
         slopes = torch.from_numpy(self.lipschitz(directions, norm, method))
         rise = (torch.tensor(radii)[:, None] * slopes).nan_to_num(0.0, math.inf)
-        prove = trunk_rise if method == "auto" else box_rise
-        for part, regions in self._regions(rows, self._stretch(norm) * radii, norm, len(vectors)):
+        prove, most = (
+            (trunk_rise, _TIGHT_ROWS_AT_ONCE) if method == "auto" else (box_rise, _ROWS_AT_ONCE)
+        )
+        radii = self._stretch(norm) * radii
+        for part, regions in self._regions(rows, radii, norm, len(vectors), most):
             found = prove(self.trunk, self._state(rows[part]), regions, vectors)
             rise[part] = rise[part].minimum(found)
         return self.logits(rows).numpy() @ np.atleast_2d(as_floats(directions)).T + rise.numpy()
@@ -232,7 +242,7 @@ class CurvesView(_LinkedView):
     ) -> Floats:
         """The trunk is taken as linear at ``start``, and the curves as they are."""
         moves = np.zeros(start.shape)
-        for part, regions in self._regions(rows, radii, norm, 1):
+        for part, regions in self._regions(rows, radii, norm, 1, _ROWS_AT_ONCE):
             with torch.enable_grad():
                 state = self._state(rows[part], start[part]).requires_grad_()
                 values = objective(run(self.tail, self.trunk(state)), rows[part])

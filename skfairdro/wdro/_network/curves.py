@@ -21,9 +21,8 @@ class Curve:
 
     def locate(self, x: Tensor) -> tuple[Tensor, Tensor]:
         """The point below each ``x``, and the share of the way to the next."""
-        points = self.points
-        below = torch.searchsorted(points[1:-1], x.detach().contiguous())
-        return below, ((x - points[below]) / points.diff()[below]).clamp(0, 1)
+        below = torch.searchsorted(self.points[1:-1], x.detach().contiguous())
+        return below, ((x - self.points.take(below)) / self._gaps.take(below)).clamp(0, 1)
 
     def __call__(self, x: Tensor) -> Tensor:
         below, share = self.locate(x)
@@ -38,13 +37,17 @@ class Curve:
         return torch.lerp(table.gather(2, below), table.gather(2, below + 1), share[:, None])
 
     @cached_property
+    def _gaps(self) -> Tensor:
+        return self.points.diff()
+
+    @cached_property
     def _rises(self) -> Tensor:
         return self.values.diff(dim=0)
 
     @property
     def slopes(self) -> Tensor:
         """The change of the vector per unit of move, on each straight piece."""
-        return self._rises / self.points.diff()[:, None] * self.step
+        return self._rises / self._gaps[:, None] * self.step
 
     def farthest(self, x: Tensor) -> Tensor:
         """The length of move past which the curve is flat on both sides of each ``x``."""
@@ -59,21 +62,25 @@ class Curve:
         first = (torch.searchsorted(self.points, low, right=True) - 1).clamp(min=0)
         last = torch.searchsorted(self.points, high).clamp(max=len(self.points) - 1)
         index = first[:, None] + torch.arange(int((last - first).max()) + 1)
-        return self.points[index.minimum(last[:, None])].clamp(low[:, None], high[:, None])
+        return self.points.take(index.minimum(last[:, None])).clamp(low[:, None], high[:, None])
 
     def extremes(self, x: Tensor, radii: Tensor) -> tuple[Tensor, Tensor]:
         """The least and the greatest of each entry of the vector within each row's radius."""
         low, high = self._interval(x, radii)
-        least, most = self(torch.stack([low, high])).aminmax(dim=0)
+        ends = self(torch.stack([low, high]))
+        least, most = torch.minimum(*ends), torch.maximum(*ends)
         first = torch.searchsorted(self.points, low)
         count = torch.searchsorted(self.points, high, right=True) - first
-        rows = count.nonzero()[:, 0]
+        if not len(rows := count.nonzero()[:, 0]):
+            return least, most
         # Two runs of 2^level points, one from each end, cover the points inside.
         level = torch.frexp(count[rows].double()).exponent.long() - 1
         lowest, highest = self._runs
-        for start in (first[rows], (first + count)[rows] - 2**level):
-            least[rows] = least[rows].minimum(lowest[level, start])
-            most[rows] = most[rows].maximum(highest[level, start])
+        starts = torch.stack([first[rows], (first + count)[rows] - 2**level])
+        starts += level * len(self.points)
+        for end, runs, pick in ((least, lowest, torch.minimum), (most, highest, torch.maximum)):
+            inside = pick(*F.embedding(starts, runs))
+            end.index_copy_(0, rows, pick(end.index_select(0, rows), inside))
         return least, most
 
     def _interval(self, x: Tensor, radii: Tensor) -> tuple[Tensor, Tensor]:
@@ -81,10 +88,10 @@ class Curve:
 
     @cached_property
     def _runs(self) -> tuple[Tensor, Tensor]:
-        """At ``[level, start]``, the extremes of ``2^level`` values from ``start``."""
+        """For each level in turn, the extremes of the ``2^level`` values from each point on."""
         lowest, highest, n_points = [self.values], [self.values], len(self.points)
         for level in range(n_points.bit_length() - 1):
             later = (torch.arange(n_points) + 2**level).clamp(max=n_points - 1)
             lowest.append(lowest[-1].minimum(lowest[-1][later]))
             highest.append(highest[-1].maximum(highest[-1][later]))
-        return torch.stack(lowest), torch.stack(highest)
+        return torch.cat(lowest), torch.cat(highest)

@@ -182,7 +182,7 @@ class BoundaryDistances:
             crossed, missed = active[values >= 0], active[values < 0]
             best[crossed], low[missed] = moves[values >= 0], radii[missed]
             high[crossed] = length(best[crossed], sample.norm)
-            active = active[low[active] < 0.97 * high[active]]
+            active = active[low[active] < 0.93 * high[active]]
             radii[active] = _between(low[active], high[active])
         return self._shortened(rows, best)
 
@@ -219,14 +219,15 @@ class BoundaryDistances:
         shift = margins_at(np.tile(self._cut, (len(rows), 1)), self.predicted[rows])
         radii = np.minimum(self.found[rows], self._horizon[rows])
         high, active = np.minimum(radii, sample.view.spans(rows)), np.arange(len(rows))
-        for _ in range(_N_HALVINGS + 1):
+        radii = np.where(self.found[rows] < self._horizon[rows], 0.7 * radii, radii)
+        for _ in range(_N_HALVINGS):
             some, radius = rows[active], radii[active]
             leads = sample.reach(some, self.predicted[some], radius) - shift[active]
             safe = self._relevant(some, leads).max(axis=1) < 0
             proved = np.where(safe, radius + self._safe_distance(some, leads), 0)
             self.certified[some] = np.maximum(self.certified[some], proved)
             high[active[~safe]] = np.minimum(high[active], radius)[~safe]
-            active = active[self.certified[some] < 0.98 * high[active]]
+            active = active[self.certified[some] < 0.96 * high[active]]
             radii[active] = _between(self.certified[rows[active]], high[active])
 
     def _tighten(self, rows: Indices) -> None:
@@ -257,8 +258,8 @@ class BoundaryDistances:
 
 
 def _between(low: Floats, high: Floats) -> Floats:
-    """The geometric mean, but no less than an eighth of ``high``."""
-    return np.maximum(np.sqrt(low * high), high / 8)
+    """The geometric mean, but no less than a quarter of ``high``."""
+    return np.maximum(np.sqrt(low * high), high / 4)
 
 
 @dataclass(frozen=True)

@@ -18,6 +18,7 @@ from skfairdro.wdro._worst_case.sample import Sample, margins_at
 
 _RATIO, _MOST_RUNGS = 1.07, 200
 _N_ROUNDS, _N_QUICK_ROUNDS = 20, 5
+_FAR = 3000
 _PILOT_ROWS = 2048
 _MOST_RELABELLED_CLASSES = 12
 _PRICE_FACTORS = np.array([0.8, 0.95, 1, 1.05, 1.25])
@@ -30,11 +31,13 @@ def has_ceiling(sample: Sample, ball: Ball) -> bool:
     return sample.view.bounded and (few or not ball.labels_move)
 
 
-def _losses_within(sample: Sample, rows: Indices, radii: Floats, relabelled: bool) -> Floats:
+def _losses_within(
+    sample: Sample, rows: Indices, radii: Floats, relabelled: bool, quick: bool = False
+) -> Floats:
     """A bound on each row's loss within its radius: under its own label, or under any other."""
     y, n_classes = sample.y[rows], sample.view.n_outputs
     labels = [(y + k) % n_classes for k in range(1, n_classes)] if relabelled else [y]
-    margins = np.array([sample.reach(rows, each, radii) for each in labels])
+    margins = np.array([sample.reach(rows, each, radii, quick) for each in labels])
     return sample.loss.of(torch.from_numpy(margins)).amax(0).numpy()
 
 
@@ -59,7 +62,9 @@ class _Ladder:
         self.losses[:, 1:-1] = sample.loss.outer(scores + rises)
         self.proved = np.zeros(self.losses.shape, dtype=bool)
         self.proved[:, 0] = True
-        self._prove(np.arange(len(rows)), np.full(len(rows), len(radii) - 1))
+        # A far ceiling costs too much of the budget for its tightness to matter.
+        enough = np.inf if radii[-2] > _FAR * radii[1] else -np.inf
+        self._prove(np.arange(len(rows)), np.full(len(rows), len(radii) - 1), enough)
 
     def costs(self, ball: Ball) -> Floats:
         """Each step is valued at its far end, and priced at its near end."""
@@ -67,8 +72,13 @@ class _Ladder:
             np.append(0, self.radii[:-1]) + (ball.label_cost if self.relabelled else 0)
         )
 
-    def _prove(self, places: Indices, rungs: Indices) -> None:
-        found = _losses_within(self.sample, self.rows[places], self.radii[rungs], self.relabelled)
+    def _prove(self, places: Indices, rungs: Indices, enough: Floats | float = -np.inf) -> None:
+        """Bound some rows at a rung each: quickly, and tightly if that is above ``enough``."""
+        sample, rows, radii = self.sample, self.rows[places], self.radii[rungs]
+        found = _losses_within(sample, rows, radii, self.relabelled, quick=True)
+        if sample.local and (loose := ~(found <= enough)).any():
+            tight = _losses_within(sample, rows[loose], radii[loose], self.relabelled)
+            found[loose] = np.fmin(found[loose], tight)
         within = np.arange(len(self.radii)) <= rungs[:, None]
         self.losses[places] = np.fmin(self.losses[places], np.where(within, found[:, None], np.inf))
         self.proved[places, rungs] = True
@@ -79,10 +89,14 @@ class _Ladder:
         places = np.flatnonzero(~self.proved[:, rung])
         self._prove(places, np.full(len(places), rung))
 
-    def refine(self, places: Indices, rungs: Indices) -> None:
-        """Prove a bound half way from each of some unproved rungs to the next proved one."""
+    def refine(self, places: Indices, rungs: Indices, settled: Floats, charges: Floats) -> None:
+        """Prove a bound half way from each of some unproved rungs to the next proved one.
+
+        A row passes over a rung whose loss, less that rung's charge, is under ``settled``.
+        """
         above = self.proved[places] & (np.arange(len(self.radii)) > rungs[:, None])
-        self._prove(places, (rungs + above.argmax(axis=1)) // 2)
+        middle = (rungs + above.argmax(axis=1)) // 2
+        self._prove(places, middle, settled + charges[(rungs + middle) // 2])
 
 
 def _options(ladders: Sequence[_Ladder], ball: Ball) -> tuple[Floats, Floats]:
@@ -104,7 +118,8 @@ def _settle(ladders: Sequence[_Ladder], ball: Ball, weight: Floats, price: float
             return
         kinds, rungs = np.divmod(net[places].argmax(axis=1), len(ladders[0].radii))
         for kind in np.unique(kinds):
-            ladders[kind].refine(places[kinds == kind], rungs[kinds == kind])
+            ladder, some = ladders[kind], places[kinds == kind]
+            ladder.refine(some, rungs[kinds == kind], settled[some], current * ladder.costs(ball))
 
 
 def _pointwise(sample: Sample, ball: Ball) -> float:

@@ -84,7 +84,7 @@ class _LossAttack:
         promise = self.rates(self.notable) * steepness
         rows = np.sort(np.argsort(-promise * (sample.weight > 0), kind="stable")[:size])
         if sample.view.bounded:
-            yield from self._leaps(rows, rungs, 3 if thorough else 1)
+            yield from self._leaps(rows, rungs, 2 if thorough else 1)
             return
         n_steps = 0 if sample.linear else 8 if thorough else 2
         rays = self._ray_starts(rows) if _uses_rays(sample, thorough) else []
@@ -172,7 +172,7 @@ def _rungs(attack: _LossAttack, balls: Sequence[Ball], thorough: bool) -> Floats
     if view.bounded:
         span = float(np.median(view.spans(attack.sample.everyone[:2048])))
         farthest = min(span, radii.max() * 1e4 ** (1 / order))
-        ends, ratio = [min(radii.min(), farthest or 1) / 2, farthest or 1], 2 if thorough else 3
+        ends, ratio = [min(radii.min(), farthest or 1) / 2, farthest or 1], 2.5 if thorough else 4
     count = math.ceil(math.log(max(ends) / min(ends), ratio)) + 1
     return np.geomspace(min(ends), max(ends), min(count, 40))
 

@@ -186,10 +186,10 @@ class Sample:
                     slopes[partial[found], k] = exact * (1 + 1e-12)
         return slopes
 
-    def reach(self, rows: Indices, y: NDArray[Any], radii: Floats) -> Floats:
+    def reach(self, rows: Indices, y: NDArray[Any], radii: Floats, quick: bool = False) -> Floats:
         """An upper bound on each margin of each row, anywhere within its radius."""
         bounds = np.empty((len(rows), self.label_slopes.shape[1]))
-        method = self.method if self.local else "fast"
+        method = self.method if self.local and not quick else "fast"
         for label, found in self.by_label(y):
             bounds[found] = self.view.bound(
                 rows[found], radii[found], self.directions(label), self.norm, method
