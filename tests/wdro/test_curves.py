@@ -327,3 +327,21 @@ def test_altered_net_gets_no_upper_bound(alter, reason):
     model, X, _ = scrambled(0)
     alter(model.module_)
     assert reason in view_model(model, X[:9]).reason
+
+
+@pytest.mark.parametrize("norm", NORMS)
+@pytest.mark.parametrize("sizes", [(), (6, 5)])
+def test_many_columns_share_the_radius(sizes, norm):
+    X = np.column_stack([table(5)[0], np.random.default_rng(0).normal(size=(700, 4))])
+    model, X, _ = scrambled(5, sizes=sizes, X=X)
+    view, rows = view_model(model, X[:30]), np.arange(30)
+    assert_attack_fails(model, X[:30], norm, [0.03, 1], view)
+    start = model.decision_function(X[:30])
+    for radius in (0.002, 0.05, 0.5, 4):
+        bound, moves = view.bound(rows, radius, [0, 1], norm)[:, 0], np.zeros((30, 6))
+        for _ in range(3):
+            moves = view.leap(lambda out, _: out[:, 1], rows, moves, np.full(30, radius), norm)
+            reached = model.decision_function(X[:30] + moves)
+            assert (np.linalg.norm(moves, norm, axis=1) <= radius * (1 + 1e-12)).all()
+            assert (reached <= bound + 1e-9).all()
+        assert sizes or (bound - start).mean() <= 1.15 * (reached - start).mean()
