@@ -15,6 +15,7 @@ from sklearn.preprocessing import MinMaxScaler, StandardScaler
 
 from skfairdro import ConstrainedNNClassifier, WDROBoundEstimator, WDROBoundRegressor
 from skfairdro.metrics import fairness_gap
+from skfairdro.networks._curves.architecture import Curves
 from skfairdro.wdro._bounds.provers import view_model
 from skfairdro.wdro._network import trunk
 
@@ -38,13 +39,19 @@ def scrambled(seed, n_classes=2, sizes=(4, 3), X=None):
     """A curves net with large random weights, which decides differently among its rows."""
     data, y = table(seed, n_classes)
     X = data if X is None else X
-    options = {"module": "curves", "hidden_layer_sizes": sizes, "max_epochs": 0, "random_state": 0}
+    options = {"module": "curves", "max_epochs": 0, "random_state": 0}
+    options["hidden_layer_sizes"] = sizes or (1,)
     model = (
         ConstrainedNNClassifier(None, **options)
         if n_classes
         else WDROBoundRegressor(training=None, **options)
     ).fit(X, y)
     module, generator = model.module_, torch.Generator().manual_seed(seed)
+    if not sizes:  # an additive net that keeps the spikes, which a fit would not give it
+        buffers, module.spec["hidden_layer_sizes"] = dict(module.stem.named_buffers()), []
+        module.stem, module.body = Curves.build(module.spec, torch.Generator())
+        module.stem.load_state_dict(buffers, strict=False)
+        module.double().eval()
     with torch.no_grad():
         for name, weights in module.named_parameters():
             size = 0.4 if "increments" in name else 1
