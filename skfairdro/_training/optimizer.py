@@ -36,6 +36,10 @@ class AdamW(torch.optim.Optimizer):
             self.state[parameter]["step"] = state["step"].to(parameter.device, torch.float32)
         self._moving = ()
 
+    def scale_decay(self, factor: float) -> None:
+        """Set the weight decay to ``factor`` times the first one."""
+        self.param_groups[0]["weight_decay"] = factor * self.defaults["weight_decay"]
+
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         self.quick_step()
 

@@ -85,6 +85,7 @@ class Architecture:
     additive_stem = False  # whether its stem gives a sum of one term for each raw column
 
     may_rescale = False  # whether the untrained net suits any scale of its inputs
+    decay_under_push = 0.0  # how many times its weight decay a multiplier of one adds
     keeps_signs = False  # whether it can be monotone in chosen columns
 
     def __init__(self, module: nn.Module) -> None:

@@ -63,7 +63,8 @@ def test_a_place_among_the_points_is_what_interpolation_finds(seen, asked):
     below, share = (p.numpy()[:, 0] for p in among_knots(torch.tensor(asked)[:, None], knots))
     found = heights[below] + share * np.diff(heights)[below]
     assert_allclose(found, np.interp(asked, grid.knots, heights), atol=1e-9)
-    assert (np.diff(grid.scores) >= 0).all() and {min(seen), max(seen)} <= set(grid.knots)
+    assert (np.diff(grid.scores) >= 0).all()
+    assert_allclose(grid.knots[[0, -1]], [min(seen), max(seen)], atol=1e-19)
     if len(grid.spikes):
         asked = np.concatenate([asked, grid.spikes + grid.half_widths / 2.0])
         spikes, first = np.unique(grid.spikes, return_index=True)

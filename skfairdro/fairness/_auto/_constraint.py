@@ -36,6 +36,7 @@ class Constraint:
         self.cells, self.bound = cells, bound
         self.groups = cells.groups
         self.weight = cells.weight / cells.weight.mean()
+        self.share = self.groups.totals(self.weight) / len(self.weight)
         self.multipliers = np.zeros(cells.counted.shape)
         # All that training carries on, with the groups on the last axis.
         self.remembered: list[Floats] = [self.multipliers]

@@ -27,7 +27,7 @@ class WassersteinConstraint(Constraint):
     def __init__(self, cells: Cells, bound: float) -> None:
         super().__init__(cells, bound)
         self._counted = np.flatnonzero(cells.counted[0, 0])
-        self._share = self.groups.totals(self.weight)[self._counted] / len(self.weight)
+        self._share = self.share[self._counted]
         self._histograms = np.zeros((self.groups.n_groups, _BINS))
         self._slopes = np.zeros_like(self._histograms)
         self.remembered += [self._histograms.T, self._slopes.T]

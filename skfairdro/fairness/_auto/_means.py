@@ -13,7 +13,6 @@ from skfairdro.fairness._auto._constraint import (
     extreme_cells,
     step_multipliers,
 )
-from skfairdro.metrics._cells import Cells
 
 _GAIN = 0.45
 _CELLS = 80  # from each end, that the repair watches; each costs a pass over its rows
@@ -22,10 +21,6 @@ _LEAST_MULTIPLIER = -1.5
 
 class MeanConstraint(Constraint):
     min_steps = 1600  # a group's loss answers slowly, and a faster multiplier overshoots
-
-    def __init__(self, cells: Cells, bound: float) -> None:
-        super().__init__(cells, bound)
-        self._share = self.groups.totals(self.weight) / len(self.weight)
 
     def refresh(self) -> None:
         # Far below -1 a row's loss is rewarded without end, and training runs away.
@@ -39,9 +34,7 @@ class MeanConstraint(Constraint):
         groups, weight = self.groups.take(rows), self.weight[rows] / len(rows)
         seen = groups.totals(weight * values), groups.totals(weight)
         active = self.cells.counted[0, 0]
-        step_multipliers(
-            self.multipliers[0, 0], seen, self._share, active, _GAIN, (1.0, self.bound)
-        )
+        step_multipliers(self.multipliers[0, 0], seen, self.share, active, _GAIN, (1.0, self.bound))
 
     def bands(self, point: Linearization, target: float) -> list[Band]:
         values = self.cells.values(None, point.proba)[0, 0]

@@ -36,7 +36,7 @@ class RateConstraint(Constraint):
             self._sums[1] += 1e-3 * cells.sizes / len(cells.y)
             self.remembered.append(self._sums)
         # A row in many subgroups is pulled by all their multipliers at once.
-        overlap = self.groups.totals(self.weight).sum() / len(self.weight)
+        overlap = self.share.sum()
         self._gain = _GAIN / max(1, overlap**0.5 / 2)
         if cells.positive is not None:
             self._slots = 2 * self.groups.atoms + (cells.y == cells.positive)

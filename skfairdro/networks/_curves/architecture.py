@@ -30,6 +30,7 @@ class Curves(BuiltIn):
 
     reads_sparse = additive_stem = keeps_signs = True
     may_rescale = False
+    decay_under_push = 15.0
 
     @staticmethod
     def encoding(encoder: ColumnEncoder) -> ColumnEncoder:

@@ -13,6 +13,7 @@ N_KNOTS = 32
 N_SPIKES = 255
 _SPIKE_ROWS = 5
 _LARGEST = 1e30  # differences between knots must fit in float32
+_SMALLEST = 1e-20  # so that no two knots are within _TINY of each other
 _TINY = 1e-30
 
 
@@ -33,6 +34,7 @@ class Grid(NamedTuple):
 def place_grid(column: Floats) -> Grid:
     """The points for a column's non-missing values. All are exact in float32."""
     single = column.clip(-_LARGEST, _LARGEST).astype(np.float32)
+    single[np.abs(single) < _SMALLEST] = 0
     values, counts = np.unique(single if len(single) else [0], return_counts=True)
     values, ranks = values.astype(np.float64), (counts.cumsum() - counts / 2) / counts.sum()
     chosen = np.arange(len(values))
