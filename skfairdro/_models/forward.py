@@ -1,6 +1,7 @@
 """Running a module over a whole table."""
 
 from collections.abc import Iterable, Iterator
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -8,10 +9,12 @@ import torch
 from torch import Tensor, nn
 
 from skfairdro._data.encoder import EncodedTable
+from skfairdro._utils.cores import side_by_side
 from skfairdro._utils.types import Floats
 from skfairdro.networks._build import architecture_of
 
 _BLOCK = 256
+_HALVED_FROM = 100_000  # rows
 
 
 def tensor_options(module: nn.Module) -> dict[str, Any]:
@@ -53,4 +56,12 @@ def concatenate(parts: Iterable[Tensor], n_rows: int) -> Tensor:
 
 def predict_logits(module: nn.Module, table: EncodedTable) -> Floats:
     """The logits of every row of ``table``."""
+    if len(table) < _HALVED_FROM or not architecture_of(module).built_in:
+        return _logits(module, table)
+    half = len(table) // 2
+    halves = [partial(_logits, module, rows) for rows in (table[:half], table[half:])]
+    return np.concatenate(side_by_side(halves))
+
+
+def _logits(module: nn.Module, table: EncodedTable) -> Floats:
     return concatenate((logits[:n] for n, logits in evaluate(module, table)), len(table)).numpy()

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import nn
+from torch.nn import functional as F
 
 from skfairdro._data.batch import Batch
 from skfairdro._data.encoder import ColumnEncoder, EncodedTable
@@ -19,6 +20,8 @@ from skfairdro._models.net import FittedNet
 from skfairdro._utils.types import Floats, Indices, Mask
 from skfairdro.networks._architecture import is_altered
 from skfairdro.networks._build import architecture_of
+from skfairdro.networks._curves.architecture import Curves
+from skfairdro.networks._curves.layers import CurveLayer, Members
 from skfairdro.networks._tabular import InputLayer
 from skfairdro.smoothing._noise import NoiseDraws, NoiseUse
 from skfairdro.smoothing._voting import Voter
@@ -203,6 +206,46 @@ class ReluVoter(LinearStartVoter):
             yield np.add(values, read.offsets[-1][rows], out=out[-1])
 
 
+class CurvesVoter(NetVoter):
+    """For a float32 curves net on the CPU: the copies of several rows are looked up together.
+
+    Each row still has products of its own, so that its rounding does not depend on the others.
+    """
+
+    @torch.no_grad()
+    def logits(self, read: Any, active: Indices, draws: Any) -> Iterator[NDArray[Any]]:
+        curves, n_draws = Curves(self.module), len(draws)
+        stem, members = curves.stem, curves.members
+        table = stem.table() if len(stem.curved) + len(stem.spiked) else None
+        moves = torch.from_numpy(self.movement.on_inputs(draws, read.encoder.n_numeric_inputs))
+        size = max(1, 2 * _CELLS_IN_CACHE // (n_draws * max(stem.linear.weight.shape)))
+        for start in range(0, len(active), size):
+            batch = read.batch(active[start : start + size])
+            # Add in float64 and round the sum: the net must see a function of x + e alone.
+            present = torch.ones_like(batch.numeric)
+            if batch.missing is not None:
+                present[:, : stem.n_columns] = ~batch.missing
+            numeric = torch.addcmul(batch.numeric[:, None], present[:, None], moves).float()
+            scores, places, weight = stem.look_up(numeric.flatten(0, 1))
+            output = _by_row(scores.view(len(batch), n_draws, -1), stem.linear.weight.T)
+            output += (stem.linear.bias + stem.levels[batch.codes].sum(1))[:, None]
+            if table is not None:
+                found = F.embedding_bag(places, table, mode="sum", per_sample_weights=weight)
+                output += found.view_as(output)
+            if members is not None:
+                parts = members.split(output.flatten(0, 1))
+                hidden, skip = (part.unflatten(1, (len(batch), n_draws)) for part in parts)
+                for weights, bias in zip(members.weights, members.biases, strict=True):
+                    hidden = _by_row(hidden.relu_(), weights[:, None]).add_(bias[:, None])
+                output = sum(hidden.add_(members.gain * skip)) / members.n_members
+            yield output.mT.numpy()
+
+
+def _by_row(values: Any, weights: Any) -> Any:
+    """``values @ weights``, as numpy makes it: one product for each matrix in turn."""
+    return torch.from_numpy(values.numpy() @ weights.detach().numpy())
+
+
 def _array(tensor: Any) -> Floats:
     return tensor.detach().to("cpu", torch.float64).numpy().copy()
 
@@ -220,6 +263,10 @@ def net_voter(net: FittedNet, movement: Movement, sigma: float) -> NetVoter:
     common = movement, net.n_classes, net.cut
     plain = [layer for layer in layers if type(layer) not in _NO_OPS]
     altered = any(map(is_altered, module.modules()))
+    if not altered and list(map(type, layers)) in ([CurveLayer], [CurveLayer, Members]):
+        single = _precision(net.encoder, movement, sigma) is np.float32
+        if single and tensor_options(module)["device"].type == "cpu":
+            return CurvesVoter(net.copy().module.float(), *common)
     if altered or not plain or type(plain[0]) not in (nn.Linear, InputLayer):
         return NetVoter(module, *common)
     first, *rest = plain

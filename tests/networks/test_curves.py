@@ -19,12 +19,14 @@ from skorch.callbacks import Callback
 from torch import nn
 
 from skfairdro import ConstrainedNNClassifier, SmoothedClassifier, WDROBoundEstimator
+from skfairdro._data.movement import Movement
 from skfairdro._models.info import describe
 from skfairdro.export import onnx_inputs, to_onnx
 from skfairdro.inspection import CurvesDisplay, scorecard
 from skfairdro.metrics import fairness_gap
 from skfairdro.networks._curves import evidence
 from skfairdro.networks._curves.knots import N_KNOTS, among_knots, among_spikes, place_grid
+from skfairdro.smoothing._voters import NetVoter, net_voter
 
 
 def net(**params):
@@ -257,6 +259,23 @@ def test_a_saved_or_exported_net_gives_the_same_scores(n_classes):
     assert_array_equal(pickle.loads(pickle.dumps(model)).predict_proba(asked), expected)
     session = runtime.InferenceSession(to_onnx(model).SerializeToString())
     assert_allclose(session.run(None, onnx_inputs(session, asked))[1], expected, atol=1e-9)
+
+
+@pytest.mark.parametrize(("n_classes", "sizes"), [(2, "auto"), (3, (6,)), (2, ())])
+def test_the_quick_voter_gives_the_logits_of_the_net_whatever_the_other_rows(n_classes, sizes):
+    X, y = claims(n_classes=n_classes)
+    model = net(module="curves", hidden_layer_sizes=sizes, max_epochs=3).fit(X, y)
+    fitted, rows = describe(model).net, model.encoder_.transform(X[:40])
+    movement = Movement.resolve(fitted.encoder, {"amount": 20, "debt": 1})
+    quick, plain = net_voter(fitted, movement, 1), NetVoter(fitted.module, movement, n_classes, 0)
+    draws = np.random.default_rng(0).normal(size=(77, 2))
+
+    def logits(voter, active):
+        return np.concatenate(list(voter.logits(rows, np.array(active), draws)))
+
+    assert type(quick) is not NetVoter and X["debt"][:40].isna().any()
+    assert_allclose(logits(quick, range(40)), logits(plain, range(40)), atol=1e-3)
+    assert_array_equal(logits(quick, [33, 7]), logits(quick, range(40))[[33, 7]])
 
 
 def test_smoothing_trains_and_certifies_curves(people):
