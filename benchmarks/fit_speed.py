@@ -1,4 +1,4 @@
-"""The speed of fit and predict on Colorado, as ratios to peers in the same run, on one thread."""
+"""The plain MLP's fit and predict on Colorado, as ratios to peers in the same run."""
 
 import math
 import warnings
@@ -60,7 +60,9 @@ def main():
     warnings.simplefilter("ignore")
     acs = load_acs_income("CO")
     X, X_test, y, y_test, sex, _ = split(acs.data, acs.target, acs.sensitive["SEX"], 0)
-    ours = ConstrainedNNClassifier(bound=BOUND, random_state=0).fit(X, y, sensitive_features=sex)
+    ours = ConstrainedNNClassifier(bound=BOUND, module="mlp", random_state=0).fit(
+        X, y, sensitive_features=sex
+    )
     epochs = ours.n_iter_
     mlp = MLPClassifier(
         (64, 32), batch_size=BATCH, max_iter=epochs, learning_rate_init=0.003, random_state=0

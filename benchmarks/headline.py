@@ -20,6 +20,14 @@ def table(name, *index):
 
 
 def accuracy_rows():
+    mean = table("accuracy", "table").loc["**Mean**"]
+    yield (
+        "Mean test AUC on ten raw tables",
+        mean["AUC, default"],
+        f"{mean['AUC, LightGBM']}, LightGBM",
+    )
+    ours, peer = mean["CPU s, default under the bound"], mean["CPU s, LightGBM"]
+    yield "Mean time of those fits, under a bound", f"{ours} s", f"{peer} s, LightGBM without one"
     fits = table("feasibility_by_table", "table")[["met", "fits"]].astype(int).sum()
     yield "Training bound met: 7 criteria, 6 tables", f"{fits['met']} of {fits['fits']} fits", ""
     for place, peers in (
@@ -52,8 +60,8 @@ def accuracy_rows():
 def speed_rows():
     fit = table("fit_speed", "peer")
     for what, peer in (
-        ("Whole fit", "ExponentiatedGradient round MLPClassifier"),
-        ("One epoch, with the bound", "an epoch of unconstrained MLPClassifier"),
+        ("Whole fit of the plain MLP", "ExponentiatedGradient round MLPClassifier"),
+        ("One epoch of it, with the bound", "an epoch of unconstrained MLPClassifier"),
     ):
         row = fit.loc[peer]
         yield (

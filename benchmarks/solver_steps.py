@@ -26,6 +26,7 @@ def ours(X, y, sex, size, smoothed):
     model = ConstrainedNNClassifier(
         bound=BOUND,
         solver=(SSLALM if smoothed else ALM).paper(constraint_batch_size=size // 2),
+        module="mlp",
         repair=False,
         batch_size=size,
         shrinkage=0,

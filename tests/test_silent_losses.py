@@ -28,6 +28,7 @@ from skfairdro import (
     audit,
     to_onnx,
 )
+from skfairdro._data.containers import as_table
 from skfairdro.export import onnx_inputs
 from skfairdro.metrics import fairness_gap
 
@@ -190,6 +191,13 @@ def test_other_frames_keep_names_categories_and_large_integers(people, convert):
         model.predict(convert(dict(reversed(rows.items()))))
     groups = convert(rows)["job"]
     assert len(audit(y_pred=y, sensitive_features=groups, missing_groups="ignore").groups) == 3
+
+
+def test_a_null_in_an_arrow_dictionary_stays_missing():
+    home = pa.array(["own", None, "rent", None]).dictionary_encode()
+    read = as_table(pa.table({"home": home}))["home"]
+    assert read.isna().tolist() == [False, True, False, True]
+    assert read.dropna().tolist() == ["own", "rent"]
 
 
 def test_an_arrow_dictionary_of_codes_stays_categorical(people):

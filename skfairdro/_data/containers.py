@@ -54,12 +54,10 @@ def table_or_none(X: Any) -> Any:
 
 def _as_pandas(column: Any) -> Any:
     if column.dtype in (nw.Categorical, nw.Enum):
-        # Arrow's conversion would give a null the value of another cell.
-        return (
-            pd.Categorical(np.where(column.is_null().to_numpy(), None, column.to_numpy()))
-            if column.null_count()
-            else pd.Categorical(column.to_numpy())
-        )
+        # Arrow's conversion gives a null the value of another cell.
+        values = pd.Categorical(column.to_numpy())
+        values[column.is_null().to_numpy()] = np.nan
+        return values
     if column.dtype.is_integer() and column.null_count():  # floats would merge large integers
         return pd.arrays.IntegerArray(column.fill_null(0).to_numpy(), column.is_null().to_numpy())
     return column.to_numpy()

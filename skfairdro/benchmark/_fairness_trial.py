@@ -136,9 +136,13 @@ def load_rows(trial: Trial) -> tuple[Split, Split]:
 
 
 def build_model(trial: Trial) -> ConstrainedNNClassifier:
-    """The estimator for a trial. ``"auto"`` always has its defaults, the repair included."""
+    """The paper's net for a trial. ``"auto"`` always has its defaults, the repair included."""
     model = ConstrainedNNClassifier(
-        trial.criterion, trial.bound, min_group_size=_MIN_GROUP_SIZE, random_state=trial.seed
+        trial.criterion,
+        trial.bound,
+        min_group_size=_MIN_GROUP_SIZE,
+        module="mlp",
+        random_state=trial.seed,
     )
     if trial.solver != "auto":
         kind = Penalty if trial.solver == "sgd" else SOLVERS[trial.solver]

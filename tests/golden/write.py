@@ -75,6 +75,7 @@ def models(X, score):
     unfitted = {
         "fair": (fair(pos_label="yes", selection_rate=0.3, **subgroups), hired),
         "confident": (fair(bound=0.4, confidence=0.9, module="resnet"), score > 0.5),
+        "monotone": (fair(module="curves", monotonic_cst={"hours": 1}), hired),
         "smoothed": (SmoothedClassifier(eigenvalue_penalty=1, **SMALL | units), grade),
         "smoothed_fair": (SmoothedClassifier(fair(), noise="uniform", **units), hired),
         "robust": (WDROBoundEstimator(module="transformer", **SMALL | units), grade),
@@ -139,6 +140,11 @@ def compositions(X, score):
         stream.set_params(sensitive_columns=None)
         stream.set_params(learning_rate="auto" if solver == "ssl_alm" else 0.05)
         found[f"stream_{solver}"] = feed(stream, X[:300], hired[:300])
+    whole_hours = X.assign(hours=X["hours"].round())
+    curves = clone(fair).set_params(module="curves")
+    curves.fit(whole_hours, hired ^ (whole_hours["hours"] % 3 == 0))
+    assert curves.module_.spec["spiked"]
+    found["spiked_frozen"] = WDROBoundEstimator(FrozenEstimator(curves), **units).fit(X, hired)
     robust = found["robust_frozen"]
     return found | {
         "scorers": [metrics.worst_class_scorer(0.1), metrics.wdro_scorer(0.1)],

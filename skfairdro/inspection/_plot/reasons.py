@@ -78,7 +78,7 @@ class ReasonsDisplay(Display):
         ax.grid(False, axis="y")
         ax.set(axisbelow=True, ylim=(len(bars) - 0.5, -0.5))
         ax.use_sticky_edges = False
-        ax.margins(x=0.2)
+        ax.margins(x=0.3)
         unit = _UNITS.get(self.contributions.attrs.get("score"), "score")
         outcome = "the favourable class" if self.pos_label is None else f"class {self.pos_label}"
         ax.set_xlabel(f"Contribution to the {unit} of {outcome}", parse_math=False)

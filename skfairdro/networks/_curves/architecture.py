@@ -102,7 +102,7 @@ class Curves(BuiltIn):
         distances = (points.cpu().double().numpy() * encoder.scale[column]).tolist()
         center = float(encoder.center[column])
         # Float32 keeps six digits of a point's distance from the centre.
-        return np.unique(
+        return 0.0 + np.unique(
             [
                 round(center + d, 5 - int(np.floor(np.log10(abs(d))))) if d else center
                 for d in distances
