@@ -140,9 +140,7 @@ def compositions(X, score):
         stream.set_params(sensitive_columns=None)
         stream.set_params(learning_rate="auto" if solver == "ssl_alm" else 0.05)
         found[f"stream_{solver}"] = feed(stream, X[:300], hired[:300])
-    whole_hours = X.assign(hours=X["hours"].round())
-    curves = clone(fair).set_params(module="curves")
-    curves.fit(whole_hours, hired ^ (whole_hours["hours"] % 3 == 0))
+    curves = clone(fair).set_params(module="curves").fit(X, X["age"] % 3 == 0)
     assert curves.module_.spec["spiked"]
     found["spiked_frozen"] = WDROBoundEstimator(FrozenEstimator(curves), **units).fit(X, hired)
     robust = found["robust_frozen"]
