@@ -113,6 +113,13 @@ def as_container(X: Any, container: str, names: Sequence[Hashable]) -> Any:
     return table if container == "pandas" else X
 
 
+def has_single(X: Any) -> bool:
+    """Whether some column holds floats of less than 64 bits."""
+    table = X if sparse.issparse(X) else as_table(X)
+    dtypes = table.dtypes if isinstance(table, pd.DataFrame) else [table.dtype]
+    return any(dtype.kind == "f" and getattr(dtype, "itemsize", 8) < 8 for dtype in dtypes)
+
+
 def densify(values: Any) -> Any:
     """A sparse matrix as an array; anything else as it is."""
     return values.toarray() if sparse.issparse(values) else values

@@ -163,7 +163,7 @@ class RobustEstimator(Wrapper):
             raise ValueError(f"estimator has {view.n_outputs} outputs, where y needs {wanted}.")
         norm, weight = float(self.norm), weight / weight.sum()
         saturates = loss.name == "log_loss" and not hasattr(self, "decision_function")
-        local, single = method == "auto", computes_in_single(self)
+        local, single = method == "auto", computes_in_single(self, X)
         return Sample(
             view, X, target, weight, classes, loss, norm, method, local, saturates, single
         )

@@ -1,6 +1,7 @@
 """Try to break the bounds of curves nets, by brute force through the model's own outputs."""
 
 import math
+import warnings
 from itertools import product
 
 import numpy as np
@@ -10,6 +11,7 @@ import torch
 from scipy import sparse
 from sklearn.compose import ColumnTransformer
 from sklearn.frozen import FrozenEstimator
+from sklearn.metrics import log_loss
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import MinMaxScaler, StandardScaler
 
@@ -240,6 +242,21 @@ def test_scalers_and_a_column_that_is_read_twice(norm):
     columns = ColumnTransformer(steps, transformer_weights={"b": -3, "c": 0}).fit(X)
     net, *_ = scrambled(1, sizes=(), X=columns.transform(X))
     assert_attack_fails(make_pipeline(columns, net), X[:20], norm, [0.01, 0.2, 3])
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_a_scaler_that_rounds_float32_rows_gets_no_false_bound(dtype):
+    rng = np.random.default_rng(0)
+    steps = rng.integers(60, size=3000)
+    X = np.column_stack([3e5 + steps / 20, rng.normal(size=3000)]).astype(dtype)
+    y = (steps % 3 == 0) ^ (rng.random(3000) < 0.03)
+    fair = ConstrainedNNClassifier(None, random_state=0)
+    model = make_pipeline(StandardScaler(), fair).fit(X.astype(np.float64), y)
+    with warnings.catch_warnings(action="ignore"):
+        wrapper = WDROBoundEstimator(FrozenEstimator(model)).fit(X[:60], y[:60])
+        loss = wrapper.certify(X[:60], y[:60], radius=1e-9).loss
+    assert loss.upper >= log_loss(y[:60], model.predict_proba(X[:60])) - 1e-9
+    assert np.isfinite(loss.upper) == (dtype is np.float64)
 
 
 @pytest.mark.parametrize("sizes", [(), (4, 3)])

@@ -10,6 +10,7 @@ import torch
 from scipy.special import softmax
 from torch import nn
 
+from skfairdro._data.containers import has_single
 from skfairdro._data.encoder import ColumnEncoder
 from skfairdro._data.movable_rows import MovableRows
 from skfairdro._data.movement import Movement
@@ -80,6 +81,8 @@ def _prove(view: ModelView, decider: NestedModel, traced: ColumnPaths, std: Floa
             if (proved := prover(view, decider, traced)) is None:
                 continue
             _compare(proved, std)
+            if decider.steps and has_single(view.table.X):
+                _compare_as_given(proved)
         except Uncertifiable as refusal:
             reason = str(refusal)
         else:
@@ -89,6 +92,17 @@ def _prove(view: ModelView, decider: NestedModel, traced: ColumnPaths, std: Floa
 
 def _probe_rows(view: ModelView) -> Indices:
     return np.linspace(0, len(view.table) - 1, _N_PROBES).astype(np.intp)
+
+
+def _compare_as_given(view: ModelView) -> None:
+    """Refuse float32 rows that the steps round so coarsely that the model's outputs change."""
+    rows, black_box = np.arange(len(view.table)), view.black_box
+    given, exact = black_box.scores(view.table.X), black_box.scores(view.shifted(rows))
+    if not np.allclose(given, exact, rtol=1e-3, atol=1e-3):
+        raise Uncertifiable(
+            "X has float32 columns, and the Pipeline's steps round them enough to change the "
+            "model's outputs. Convert X to float64, for the fit too."
+        )
 
 
 def _compare(view: ModelView, std: Floats) -> None:
