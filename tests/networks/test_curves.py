@@ -196,6 +196,19 @@ def test_they_stay_loose_for_a_sharp_interaction():
     assert auc(net().fit(X[:2000], y[:2000]), X[2000:], y[2000:]) > 0.995
 
 
+@pytest.mark.parametrize("mostly_zero", [False, True])
+def test_a_hundred_columns_are_learnt_as_well_as_by_the_plain_net(mostly_zero):
+    rng = np.random.default_rng(0)
+    X = rng.normal(size=(5000, 100))
+    merit = X[:, 0] * X[:, 1] + X[:, 2] / 2
+    if mostly_zero:
+        X = rng.random(X.shape) * (rng.random(X.shape) < 0.05)
+        merit = X @ rng.normal(size=100)
+    y = merit + rng.normal(0, 0.1, 5000) > np.median(merit)
+    ours, plain = (net(module=name).fit(X[:3500], y[:3500]) for name in ("curves", "mlp"))
+    assert ours.score(X[3500:], y[3500:]) > plain.score(X[3500:], y[3500:]) - 0.015
+
+
 def test_thousands_of_levels_are_learnt():
     rng = np.random.default_rng(0)
     codes = rng.integers(1500, size=12_000)

@@ -14,7 +14,8 @@ from skfairdro._utils.text import some, warn
 from skfairdro._utils.types import Floats
 from skfairdro.networks._architecture import BuiltIn, FirstFit, Pace, is_altered
 from skfairdro.networks._curves.backprop import CurvesBackprop
-from skfairdro.networks._curves.layers import CLIP, CurveLayer, Members
+from skfairdro.networks._curves.knots import CLIP, MOST_CURVED
+from skfairdro.networks._curves.layers import CurveLayer, Members
 from skfairdro.networks._curves.layout import lay_out, place_grids, spread_rows
 from skfairdro.networks._curves.priors import stem_priors, weight_prior
 from skfairdro.networks._curves.signs import Limits, sign_limits
@@ -114,9 +115,10 @@ class Curves(BuiltIn):
         if not free:
             return super().pace(n_rows, n_classes)._replace(learning_rate=0.01)
         batch_size = 256 * 2 ** int(np.searchsorted(_LARGER_BATCHES_FROM, n_rows))
-        return Pace(
-            batch_size, 350 + 150 * min(max(n_classes - 2, 0), 20), 0.02 if self.members else 0.04
-        )
+        rate = 0.02 if self.members else 0.04
+        if self.members and not self.stem.wide:  # a step of each of many weights adds up
+            rate *= min(MOST_CURVED / max(self.stem.n_columns, 1), 1) ** 0.5
+        return Pace(batch_size, 350 + 150 * min(max(n_classes - 2, 0), 20), rate)
 
     def step_sizes(self) -> list[tuple[Tensor, Any]]:
         """A member's loss counts for a quarter, and each increment moves half of its curve."""

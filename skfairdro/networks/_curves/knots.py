@@ -11,6 +11,8 @@ from skfairdro._utils.types import Floats, Indices
 
 N_KNOTS = 32
 N_SPIKES = 255
+MOST_CURVED = 32  # columns that learn increments
+CLIP = 8.0  # where a score that is the value itself turns flat, in encoded units
 _SPIKE_ROWS = 5
 _LARGEST = 1e30  # differences between knots must fit in float32
 _SMALLEST = 1e-20  # so that no two knots are within _TINY of each other
@@ -31,8 +33,12 @@ class Grid(NamedTuple):
     half_widths: Floats
 
 
-def place_grid(column: Floats) -> Grid:
-    """The points for a column's non-missing values. All are exact in float32."""
+def place_grid(column: Floats, crowded: bool = False) -> Grid:
+    """The points for a column's non-missing values. All are exact in float32.
+
+    Ranks make a jump beside a value that most rows have. In a ``crowded`` table no increments may
+    be left to undo it, so there such a column is scored by its values.
+    """
     single = column.clip(-_LARGEST, _LARGEST).astype(np.float32)
     single[np.abs(single) < _SMALLEST] = 0
     values, counts = np.unique(single if len(single) else [0], return_counts=True)
@@ -44,6 +50,8 @@ def place_grid(column: Floats) -> Grid:
         chosen = np.unique(middles.searchsorted(np.linspace(middles[0], middles[-1], N_KNOTS)))
     chosen = _filled(chosen, N_KNOTS)
     scores = np.array([-0.5, 0.5]) if len(values) == 2 else ndtri(ranks)
+    if crowded and len(values) > 2 and counts.max() > counts.sum() / 2:
+        scores = (values - values[counts.argmax()]).clip(-CLIP, CLIP)
     passed = (1 - (ranks[chosen][1:] + ranks[chosen][:-1]) / 2) * (np.diff(chosen) > 0)
     return Grid(values[chosen], scores[chosen], passed, *_place_spikes(values, counts))
 

@@ -8,10 +8,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from skfairdro.networks._curves.knots import N_KNOTS, N_SPIKES, among_knots, among_spikes
+from skfairdro.networks._curves.knots import CLIP, N_KNOTS, N_SPIKES, among_knots, among_spikes
 from skfairdro.networks._tabular import add_levels, linear_layer
 
-CLIP = 8.0  # where the straight lines of a wide table turn flat, in encoded units
 SKIP_GAIN = 2.0
 _FIRST_WEIGHTS = 2.0  # times the usual size, which leaves fewer units dead
 

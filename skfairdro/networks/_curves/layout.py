@@ -11,6 +11,7 @@ from skfairdro._utils.types import Floats, Indices
 from skfairdro.networks._architecture import FirstFit
 from skfairdro.networks._curves import evidence as ev
 from skfairdro.networks._curves.knots import (
+    MOST_CURVED,
     N_KNOTS,
     N_SPIKES,
     Grid,
@@ -21,7 +22,7 @@ from skfairdro.networks._curves.knots import (
 from skfairdro.networks._curves.layers import clipped
 
 _MOST_ROWS, _MOST_CELLS = 50_000, 2**21
-_MOST_CURVED, _MOST_SPIKED = 32, 6
+_MOST_SPIKED = 6
 _MOST_CLASSES = 3  # that are weighed, each against the rest
 _SPIKE_GAIN = 2.0
 # Where the evidence is partial: later chunks or other classes may need a column after all.
@@ -49,7 +50,7 @@ def lay_out(fit: FirstFit, spikes_allowed: bool) -> tuple[dict[str, Any], dict[s
         variance = np.maximum(variance, _OPEN_MIND)
     edges = np.cumsum([len(encoder.categorical), len(curved)])
     (of_levels, of_curves, of_spikes), gains = np.split(variance, edges), np.split(gain, edges)
-    curves = _best(gains[1], _MOST_CURVED, -np.inf)
+    curves = _best(gains[1], MOST_CURVED, -np.inf)
     spikes = _best(gains[2], _MOST_SPIKED, _SPIKE_GAIN)
     spec = {
         "n_columns": n_columns,
@@ -76,7 +77,8 @@ def place_grids(table: EncodedTable) -> list[Grid]:
     batch = table.batch()
     values = batch.numeric[:, : len(table.encoder.numeric)].numpy()
     present = np.ones(values.shape, bool) if batch.missing is None else ~batch.missing.numpy()
-    return [place_grid(column[known]) for column, known in zip(values.T, present.T, strict=True)]
+    columns, crowded = zip(values.T, present.T, strict=True), values.shape[1] > MOST_CURVED
+    return [place_grid(column[known], crowded) for column, known in columns]
 
 
 def spread_rows(table: EncodedTable, rows: Indices) -> Indices:

@@ -19,7 +19,7 @@ from skfairdro._models.stack import NestedModel
 from skfairdro._utils.types import Floats, Indices
 from skfairdro._utils.validation import check_parameters, options
 from skfairdro.networks._curves.architecture import Curves
-from skfairdro.networks._curves.layers import CLIP
+from skfairdro.networks._curves.knots import CLIP
 from skfairdro.wdro._bounds.networks import NetworkView, link_moves, table_parts
 from skfairdro.wdro._bounds.view import ModelView, as_floats
 from skfairdro.wdro._network.circuit import Network
