@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from skfairdro._data.encoder import ColumnEncoder, EncodedTable
 from skfairdro._models.forward import predict_logits
+from skfairdro._models.link import IDENTITY, Link
 from skfairdro._models.predictions import Predictions
 from skfairdro.networks._architecture import Architecture
 from skfairdro.networks._build import architecture_of
@@ -22,7 +23,8 @@ class FittedNet:
 
     Nothing changes any of them. Training and the repair work on a ``copy``, so that a net which
     an estimator has published can serve one thread while another fits. ``classes`` is None for a
-    regressor, and ``cut`` is the logit above which a binary net decides for class 1.
+    regressor, whose ``link`` gives its predictions. ``cut`` is the logit above which a binary net
+    decides for class 1.
     """
 
     encoder: ColumnEncoder
@@ -30,6 +32,7 @@ class FittedNet:
     classes: NDArray[Any] | None
     seed: int
     cut: float = 0.0
+    link: Link = IDENTITY
 
     @property
     def architecture(self) -> Architecture:
@@ -46,7 +49,8 @@ class FittedNet:
 
     def predictions(self, table: EncodedTable) -> Predictions:
         """The one way from rows to decisions, for ``predict`` and for every reported gap."""
-        return Predictions(predict_logits(self.module, table), self.cut, self.classes is None)
+        logits = predict_logits(self.module, table)
+        return Predictions(logits, self.cut, self.classes is None, link=self.link)
 
     def fingerprint(self) -> str:
         """A digest of the weights and the cut, by which a change from outside is noticed."""

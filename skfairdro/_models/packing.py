@@ -17,6 +17,7 @@ from torch import Tensor, nn
 from skfairdro._data.encoder import ColumnEncoder
 from skfairdro._data.movement import Movement
 from skfairdro._data.screening import Seen
+from skfairdro._models.link import Link
 from skfairdro._models.net import FittedNet
 from skfairdro._models.verdict import FairnessRequest, FairnessResult
 from skfairdro.networks import TabularNet
@@ -29,6 +30,7 @@ _RECORDS: dict[str, Any] = {
     "columns": ColumnEncoder,
     "movement": Movement,
     "seen": Seen,
+    "link": Link,
     "net": FittedNet,
     "fairness_request": FairnessRequest,
     "fairness_result": FairnessResult,

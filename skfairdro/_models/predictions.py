@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy.special import expit, softmax
 
+from skfairdro._models.link import IDENTITY, Link
 from skfairdro._utils.types import Floats, Indices
 
 
@@ -27,7 +28,7 @@ def decide(logits: Floats, cut: float) -> Indices:
 
 @dataclass(frozen=True, eq=False)
 class Predictions:
-    """What a net's ``logits`` stand for. In ``regression`` they are the predictions themselves.
+    """What a net's ``logits`` stand for. In ``regression``, ``link`` makes them predictions.
 
     ``votes`` are the decisions of a wrapper that does not decide by the logits.
     """
@@ -36,14 +37,15 @@ class Predictions:
     cut: float = 0.0
     regression: bool = False
     votes: Indices | None = None
+    link: Link = IDENTITY
 
     @cached_property
     def predicted(self) -> NDArray[Any]:
         if self.votes is not None:
             return self.votes
-        return self.logits if self.regression else decide(self.logits, self.cut)
+        return self.link.mean(self.logits) if self.regression else decide(self.logits, self.cut)
 
     @cached_property
     def proba(self) -> Floats:
         """A column for each class; in regression, the predictions as one column."""
-        return self.logits[:, None] if self.regression else probabilities(self.logits)
+        return self.predicted[:, None] if self.regression else probabilities(self.logits)
