@@ -63,7 +63,8 @@ def fetch_acs(
     Bunch
         ``data``, a DataFrame with its categorical columns typed as such; ``target``, a Series of
         0 and 1; ``sensitive``, a DataFrame of ``SEX`` and ``RAC1P``, which are not in ``data``;
-        ``feature_names``; and ``DESCR``.
+        ``sample_weight``, a Series of the person weight ``PWGTP``: the number of people that a row
+        stands for; ``feature_names``; and ``DESCR``.
 
     Raises
     ------
@@ -103,10 +104,13 @@ def fetch_acs(
         f"{name}, {year}, {', '.join(codes)}: target 1 is {meaning}.\n\n"
         "From the American Community Survey's 1-Year Public Use Microdata Sample, whose data\n"
         "dictionary explains the columns. U.S. Census Bureau; public domain. No attempt may be\n"
-        "made to identify a respondent. Rows are not survey-weighted. The task is that of Ding,\n"
-        "Hardt, Miller and Schmidt (2021), less the people whose outcome is not recorded.\n"
+        "made to identify a respondent. Each row is one respondent, and sample_weight holds the\n"
+        "number of people that it stands for. The task is that of Ding, Hardt, Miller and Schmidt\n"
+        "(2021), less the people whose outcome is not recorded.\n"
     )
-    return make_acs_bunch(features, target, description)
+    bunch = make_acs_bunch(features, target, description)
+    bunch.sample_weight = people["PWGTP"]
+    return bunch
 
 
 def _check_states(states: Any) -> list[str]:

@@ -107,6 +107,16 @@ def test_tasks_match_folktables_except_that_blanks_are_not_invented(task, tmp_pa
     pd.testing.assert_frame_equal(pickle.loads(pickle.dumps(acs)).data, acs.data)
 
 
+def test_each_person_keeps_the_weight_of_the_file(tmp_path):
+    first, second = (people(seed).assign(PWGTP=lambda rows: 3 * rows.AGEP) for seed in (0, 1))
+    put(tmp_path, first)
+    put(tmp_path, second, "psam_p02.csv")
+    acs = fetch_acs("income", states=["AK", "AL"], data_home=tmp_path)
+    assert len(acs.data) < 600 and "PWGTP" not in acs.data
+    expected = (3.0 * acs.data["AGEP"]).rename("PWGTP")
+    pd.testing.assert_series_equal(acs.sample_weight, expected)
+
+
 def test_later_years_come_back_in_the_names_and_codes_of_2018(tmp_path):
     old = people().assign(RELP=[0, 1, 1, 13, 12, 17] * 50, JWTR=[1, 3, 4, 5, 11] * 60)
     new = old.drop(columns=["RELP", "JWTR"]).rename(columns={"ST": "STATE"})
