@@ -47,6 +47,10 @@ class FittedNet:
     def n_classes(self) -> int:
         return len(self.labels)
 
+    def encode(self, X: Any, handle_unknown: str = "ignore") -> EncodedTable:
+        """The user's rows, in their own container, as the table that ``predictions`` takes."""
+        return self.encoder.transform(X, handle_unknown)
+
     def predictions(self, table: EncodedTable) -> Predictions:
         """The one way from rows to decisions, for ``predict`` and for every reported gap."""
         logits = predict_logits(self.module, table)
