@@ -25,6 +25,7 @@ from skfairdro.inspection._inputs import AuditInputs, read_inputs
 from skfairdro.inspection._report import AuditReport
 from skfairdro.inspection._robustness import assess_robustness
 from skfairdro.inspection._scorecard import linear_net, scorecard
+from skfairdro.inspection._weights import weighted_rows
 
 _RULES = {"confidence": number(0.5, 1, "[)"), "max_certified_rows": integer(0)}
 _LIBRARIES = ("numpy", "pandas", "scipy", "scikit-learn", "torch")
@@ -41,6 +42,7 @@ def audit(
     reference_group: Any = None,
     baseline: Any = None,
     y_proba: ArrayLike | None = None,
+    sample_weight: ArrayLike | None = None,
     missing_groups: str | None = None,
     min_group_size: int | None = None,
     confidence: float = 0.95,
@@ -69,6 +71,9 @@ def audit(
         Another fitted classifier, or other decisions on the same rows, to compare with.
     y_proba : array-like of shape (n_rows,) or (n_rows, n_classes), optional
         Logged probabilities to go with ``y_pred``: of the favourable outcome, or of each class.
+    sample_weight : array-like of shape (n_rows,), optional
+        Survey weights: how many people each row stands for. Rates, gaps and scores are then
+        weighted, and their intervals are approximate. A row of zero weight is absent.
     missing_groups, min_group_size : optional
         As in :func:`~skfairdro.metrics.fairness_gap`. By default they follow the model.
     confidence : float, default=0.95
@@ -93,13 +98,20 @@ def audit(
     'none'
     """
     check_parameters(_RULES, locals())
-    audited = read_inputs(
-        model,
-        X,
-        y,
-        sensitive_features,
+    weight, rows = weighted_rows(
+        sample_weight,
+        X=X,
+        y=y,
+        sensitive_features=sensitive_features,
         y_pred=y_pred,
         y_proba=y_proba,
+        baseline=None if hasattr(baseline, "predict") else baseline,
+    )
+    baseline = baseline if (decided := rows.pop("baseline")) is None else decided
+    audited = read_inputs(
+        model,
+        **rows,
+        weight=weight,
         alpha=1 - confidence,
         pos_label=pos_label,
         missing_groups=missing_groups,
@@ -127,7 +139,7 @@ def audit(
     return AuditReport(
         summary=[
             *summary,
-            *describe_flips(flips),
+            *describe_flips(audited, flips),
             *guarantee.sentences,
             robustness.headline,
         ],
@@ -169,6 +181,7 @@ def _settings(audited: AuditInputs, reference: int | None, confidence: float) ->
         "reference_group": None if reference is None else decisions.groups.labels[reference],
         "min_group_size": decisions.min_group_size,
         "confidence": confidence,
+        "weighted": audited.weighted,
         "scores": None if decisions.proba is None else "vote shares" if votes else "probabilities",
     }
 

@@ -67,7 +67,8 @@ def flip_table(audited: AuditInputs) -> pd.DataFrame | None:
                     _decide_rows(audited, rows, repeats, donor) != audited.predicted[rows]
                 )
         listed = ", ".join(str(names[j]) for j in repeats)
-        found.append((name, listed, len(values), len(known), flipped.sum(), flipped.mean()))
+        share = np.average(flipped, weights=audited.decisions.weight[known])
+        found.append((name, listed, len(values), len(known), flipped.sum(), share))
     columns = ["sensitive_feature", "inputs", "values_tried", "count", "flipped", "share"]
     return pd.DataFrame(found, columns=columns).set_index("sensitive_feature")
 

@@ -65,6 +65,8 @@ def read_guarantee(audited: AuditInputs, dependence: str | None) -> Guarantee:
         return _none("the gap could not be measured in training, as with only one group.")
     trained, table = _describe_groups(result.groups.index), result.groups
     match = GroupMatch(audited, result, bounds)
+    if reason := match.other_weights():
+        return _none(f"{reason}.")
     if match.broken_on_training_rows():
         return _none(
             "the audited groups are exactly as large as in training and their gap is above the "
@@ -83,6 +85,8 @@ def read_guarantee(audited: AuditInputs, dependence: str | None) -> Guarantee:
         sentences.append(
             f"The bound does not fully cover {some(uncovered, '; ')}: too few or no training rows."
         )
+    if scope != "none" and audited.weighted:
+        sentences.append("It does not hold for other weights than those of the fit.")
     if scope != "none" and not match.named:
         sentences.append(
             "The audited groups have the same labels as those; without column names, that they "

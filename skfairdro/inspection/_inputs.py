@@ -6,6 +6,7 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
+from sklearn.base import BaseEstimator, is_regressor
 
 from skfairdro._data.containers import check_aligned
 from skfairdro._data.groups.encode import read_groups
@@ -15,7 +16,7 @@ from skfairdro._data.screening import unscreened
 from skfairdro._models.stack import ModelStack
 from skfairdro._models.verdict import FairnessRequest
 from skfairdro._utils.text import warn
-from skfairdro._utils.types import Classifier, Floats, Indices, Model
+from skfairdro._utils.types import Classifier, Floats, Indices, Mask, Model
 from skfairdro.metrics._criteria import RateSet
 from skfairdro.metrics._decisions import Decisions, read_decisions
 
@@ -46,6 +47,15 @@ class AuditInputs:
         return self.decisions.predicted
 
     @cached_property
+    def weighted(self) -> bool:
+        """Whether the rows have unequal weights. None is zero."""
+        return bool((self.decisions.weight != 1).any())
+
+    def share(self, rows: Mask) -> float:
+        """The weighted share of some rows."""
+        return float(np.average(rows, weights=self.decisions.weight))
+
+    @cached_property
     def stack(self) -> ModelStack:
         """For logged decisions, its one entry has no model."""
         return ModelStack.of(self.model)
@@ -68,11 +78,13 @@ def read_inputs(
     y_pred: Any,
     y_proba: Any,
     alpha: float,
+    weight: Floats | None = None,
     **given: Any,
 ) -> AuditInputs:
     """Check the arguments and ask the model. A setting that is None follows the model."""
     _check_source(model, X, y_pred, y_proba)
     stack = ModelStack.of(model)
+    _refuse_regressor(stack)
     if sensitive_features is None:
         sensitive_features = stack.sensitive_features(X)
     if sensitive_features is None:
@@ -98,6 +110,7 @@ def read_inputs(
         classes=classes,
         groups=groups,
         pos_label=settings.pos_label,
+        sample_weight=weight,
         min_group_size=settings.min_group_size,
     )
     favourable &= decisions.positive is not None
@@ -143,6 +156,16 @@ def _check_source(model: object, X: Any, y_pred: Any, y_proba: Any) -> None:
         )
     elif X is None:
         raise ValueError("X is None; pass the rows for the model to decide on.")
+
+
+def _refuse_regressor(stack: ModelStack) -> None:
+    model = stack.outer.model
+    if isinstance(model, BaseEstimator) and is_regressor(model):
+        raise ValueError(
+            f"audit covers classifiers, and {type(model).__name__} is a regressor. Measure its gap "
+            "with skfairdro.metrics.fairness_gap, or turn its predictions into decisions and pass "
+            "those as y_pred."
+        )
 
 
 def _predict(model: Model, X: Any, sensitive_features: Any) -> Any:

@@ -155,15 +155,32 @@ class GroupMatch:
             )
         return None
 
+    def other_weights(self) -> str | None:
+        """Why a weighted audit describes another population than the verdict does."""
+        if not self.audited.weighted:
+            return None
+        if self.result.request.confidence is not None or self._fitted_hits is not None:
+            return "the model's bound counts every row once, and this audit weights them"
+        if self._same_sizes and self._breaks_a_bound():
+            return (
+                "the audited groups are exactly as large as in training and their weighted gap is "
+                "above the bound, so these may not be the weights that it was kept under"
+            )
+        return None
+
     def broken_on_training_rows(self) -> bool:
         """Whether these may be the training rows, reaching the net changed, and break a bound."""
-        fair, counts = self.audited.stack.fair, self._counts
+        fair = self.audited.stack.fair
         claimed = self.result.feasible and self.result.request.confidence is None
-        alike = self._complete and not self._renamed() and np.array_equal(counts[0], counts[1])
-        if not (claimed and alike and fair and fair.steps) or self._agree_with_rows is not None:
+        if not (claimed and self._same_sizes and fair and fair.steps):
+            return False
+        if self._agree_with_rows is not None:
             return False
         if self.result.checksums is None and self._fitted_hits is None and self._is_binary:
             return False  # the bound was on weighted rates, and nothing shows that rows changed
+        return self._breaks_a_bound()
+
+    def _breaks_a_bound(self) -> bool:
         predicted, proba = self.audited.predicted, self.audited.decisions.proba
         return any(
             cells.gap(predicted, proba) > bound + 1e-9
@@ -182,6 +199,10 @@ class GroupMatch:
     @property
     def _complete(self) -> bool:
         return bool(self._shared.all()) and len(self.places) == len(self.result.groups)
+
+    @property
+    def _same_sizes(self) -> bool:
+        return self._complete and not self._renamed() and np.array_equal(*self._counts)
 
     @property
     def _is_binary(self) -> bool:

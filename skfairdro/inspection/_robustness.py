@@ -40,6 +40,8 @@ def assess_robustness(
     if audited.n_rows > most_rows:
         rows = np.sort(np.random.default_rng(0).choice(rows, most_rows, replace=False))
         which = f"a random sample of {most_rows:,} of the {count_of_rows(audited.n_rows)}"
+    if audited.weighted:
+        which += " (unweighted)" if smoothed else " (weighted)"
     if smoothed:
         return _radii(audited, nested, rows, which)
     criterion = next((c for c in criteria if is_derived(c)), DemographicParity())
@@ -105,10 +107,10 @@ def _shift(
         "constraint": criterion,
         "pos_label": decisions.pos_label,
     }
-    notes = []
+    notes, weight = [], decisions.weight[rows] if audited.weighted else None
     for arguments in (gap, {}):  # the gap has conditions of its own, such as two large groups
         try:
-            certificate = model.certify(X, y, radius=radii, **arguments)
+            certificate = model.certify(X, y, radius=radii, sample_weight=weight, **arguments)
             break
         except ValueError as refusal:
             notes.append(f"The gap under shift is left out. {refusal}")

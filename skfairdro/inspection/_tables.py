@@ -20,7 +20,7 @@ from skfairdro.metrics._criteria import (
     RateSet,
     is_binomial,
 )
-from skfairdro.metrics._gap_intervals import gap_interval
+from skfairdro.metrics._gap_intervals import binomial_counts, gap_interval
 from skfairdro.metrics._intervals import auc_interval, clopper_pearson, mean_interval
 from skfairdro.metrics._subgroups import search_subgroups
 
@@ -33,9 +33,13 @@ def group_table(audited: AuditInputs, reference: int | None = None) -> pd.DataFr
     decisions = audited.decisions
     rates = [rate for rate in RATES.values() if audited.y is not None or not rate.needs_labels]
     cells = decisions.cells(RateSet("audit", *rates))
-    tables = []
-    for label, hits, trials in zip(cells.classes, *cells.fractions(audited.predicted), strict=True):
-        columns: dict[str, Any] = {"count": cells.sizes[0, 0], "counted": cells.counted[0, 0]}
+    sizes: dict[str, Any] = {"count": cells.sizes[0, 0], "counted": cells.counted[0, 0]}
+    if audited.weighted:
+        total, squares = (decisions.groups.totals(decisions.weight**k) for k in (1, 2))
+        sizes["effective_count"] = divide(total**2, squares)
+    tables, counts = [], binomial_counts(cells, audited.predicted)
+    for label, hits, trials in zip(cells.classes, *counts, strict=True):
+        columns = dict(sizes)
         for rate, k, n in zip(rates, hits, trials, strict=True):
             columns |= _estimate(rate.name, divide(k, n), *clopper_pearson(k, n, audited.alpha))
             if rate is SELECTION_RATE and decisions.positive is not None:
@@ -115,9 +119,9 @@ def baseline_tables(audited: AuditInputs, baseline: Indices) -> tuple[pd.DataFra
     both = (audited.predicted, baseline)
     rows = {}
     if decisions.y is not None:
-        rows["accuracy"] = [np.mean(predicted == decisions.y) for predicted in both]
+        rows["accuracy"] = [audited.share(predicted == decisions.y) for predicted in both]
     if decisions.positive is not None:
-        rows["selection_rate"] = [np.mean(predicted == decisions.positive) for predicted in both]
+        rows["selection_rate"] = [audited.share(each == decisions.positive) for each in both]
     for criterion in _measurable(audited, {}):
         if criterion.on_decisions:
             rows[criterion.name] = list(map(decisions.cells(criterion).gap, both))
@@ -128,7 +132,13 @@ def baseline_tables(audited: AuditInputs, baseline: Indices) -> tuple[pd.DataFra
     if audited.favourable:
         counts["gained"] = changed & (audited.predicted == decisions.positive)
         counts["lost"] = changed & (baseline == decisions.positive)
-    by_group = {name: groups.totals(values).astype(np.int64) for name, values in counts.items()}
+    by_group: dict[str, Any] = {
+        name: groups.totals(v).astype(np.int64) for name, v in counts.items()
+    }
+    if audited.weighted:
+        total = groups.totals(decisions.weight)
+        for name in list(counts)[1:]:
+            by_group[f"{name}_share"] = groups.totals(decisions.weight * counts[name]) / total
     return overall.rename_axis("measure"), pd.DataFrame(by_group, index=groups.index())
 
 
@@ -174,11 +184,12 @@ def _score_columns(audited: AuditInputs, label: int) -> dict[str, NDArray]:
         return {}
     scores, found = audited.scores[:, label], dict[str, list]()
     for rows in map(decisions.groups.rows_of, range(decisions.groups.n_groups)):
+        rest = audited.alpha, decisions.weight[rows]
         if decisions.y is not None:
-            auc = auc_interval(scores[rows], decisions.y[rows] == label, audited.alpha)
+            auc = auc_interval(scores[rows], decisions.y[rows] == label, *rest)
             found.setdefault("auc", []).append(auc)
         if decisions.proba is not None:
-            found.setdefault("mean_score", []).append(mean_interval(scores[rows], audited.alpha))
+            found.setdefault("mean_score", []).append(mean_interval(scores[rows], *rest))
     columns: dict[str, NDArray] = {}
     for name, estimates in found.items():
         columns |= _estimate(name, *np.transpose(estimates))

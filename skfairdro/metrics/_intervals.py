@@ -49,34 +49,55 @@ Estimate = tuple[float, float, float]
 _UNDEFINED = (np.nan, np.nan, np.nan)
 
 
-def auc_interval(scores: NDArray, positive: Mask, alpha: float) -> Estimate:
+def effective_size(weight: Floats) -> float:
+    """Kish's size: the number of rows of equal weight whose mean is as precise."""
+    return float(weight.sum() ** 2 / (weight @ weight))
+
+
+def auc_interval(
+    scores: NDArray, positive: Mask, alpha: float, weight: Floats | None = None
+) -> Estimate:
     """The area under the ROC curve, with an approximate interval.
 
     The interval is that of a binomial rate with DeLong's variance, so it stays within 0 and 1 and
     does not shrink to a point when a few rows happen to be perfectly ranked.
     """
-    ones, zeros = np.sort(scores[positive]), np.sort(scores[~positive])
-    if not len(ones) or not len(zeros):
+    if positive.all() or not positive.any():
         return _UNDEFINED
-    above, below = _share_below(zeros, ones), _share_below(ones, zeros)
-    auc = float(above.mean())
-    trials = float(min(len(ones), len(zeros)))
-    if trials > 1 and (variance := sum(v.var(ddof=1) / len(v) for v in (above, below))) > 1e-20:
-        trials = min(auc * (1 - auc) / variance, len(ones) * len(zeros))
+    weight = np.ones(len(scores)) if weight is None else weight
+    ones, zeros = (scores[positive], weight[positive]), (scores[~positive], weight[~positive])
+    auc, variance, n_ones = _mean(_share_below(*zeros, ones[0]), ones[1])
+    _, more_variance, n_zeros = _mean(_share_below(*ones, zeros[0]), zeros[1])
+    trials, variance = min(n_ones, n_zeros), variance + more_variance
+    if 1e-20 < variance < np.inf:
+        trials = min(auc * (1 - auc) / variance, n_ones * n_zeros)
     low, high = clopper_pearson(auc * trials, trials, alpha)
     return auc, float(low), float(high)
 
 
-def mean_interval(probabilities: NDArray, alpha: float) -> Estimate:
+def mean_interval(probabilities: NDArray, alpha: float, weight: Floats | None = None) -> Estimate:
     """A mean probability, with Student's interval."""
-    n, mean = len(probabilities), float(probabilities.mean())
-    if n < 2:
+    mean, variance, n = _mean(
+        probabilities, np.ones(len(probabilities)) if weight is None else weight
+    )
+    if variance == np.inf:
         return mean, 0.0, 1.0
-    half = special.stdtrit(n - 1, 1 - alpha / 2) * probabilities.std(ddof=1) / np.sqrt(n)
+    half = special.stdtrit(n - 1, 1 - alpha / 2) * np.sqrt(variance)
     return mean, max(mean - half, 0.0), min(mean + half, 1.0)
 
 
-def _share_below(ordered: NDArray, values: NDArray) -> NDArray:
-    """The share of ``ordered`` that is under each value, with ties counting a half."""
-    ends = ordered.searchsorted(values, "left") + ordered.searchsorted(values, "right")
-    return ends / (2 * len(ordered))
+def _mean(values: NDArray, weight: Floats) -> tuple[float, float, float]:
+    """A weighted mean, its variance and Kish's size. The variance is as in ``effective_counts``."""
+    mean, size = float(np.average(values, weights=weight)), effective_size(weight)
+    if size < 2:
+        return mean, np.inf, size
+    spread = max(np.average((values - mean) ** 2, weights=each) for each in (weight, weight**2))
+    return mean, float(spread / (size - 1)), size
+
+
+def _share_below(scores: NDArray, weight: Floats, values: NDArray) -> NDArray:
+    """The share of the weight whose score is under each value, with ties counting a half."""
+    order = np.argsort(scores)
+    ordered, below = scores[order], np.append(0, np.cumsum(weight[order]))
+    ends = sum(below[ordered.searchsorted(values, side)] for side in ("left", "right"))
+    return ends / (2 * below[-1])

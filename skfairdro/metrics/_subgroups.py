@@ -6,15 +6,16 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-from numpy.typing import ArrayLike
+from numpy.typing import ArrayLike, NDArray
 
 from skfairdro._data.groups.membership import Groups
 from skfairdro._utils.limits import SEARCH_COLUMNS
+from skfairdro._utils.types import Floats
 from skfairdro._utils.validation import NONE, check_parameters, integer, number, options
 from skfairdro.metrics._criteria import RATES, Rate, RateSet
 from skfairdro.metrics._decisions import Decisions, read_decisions
-from skfairdro.metrics._intervals import clopper_pearson
-from skfairdro.metrics._search import SubgroupSearch
+from skfairdro.metrics._intervals import clopper_pearson, effective_counts
+from skfairdro.metrics._search import AtomWeights, SubgroupSearch
 
 _RULES = {
     "rate": options(*RATES),
@@ -130,27 +131,45 @@ def search_subgroups(
     size_weight: float,
     alpha: float,
 ) -> pd.DataFrame:
-    """:func:`worst_subgroups` on rows that are already read."""
-    groups = decisions.groups
-    by_atom = replace(decisions, groups=groups.by_atom()).cells(RateSet(rate.name, rate))
-    hits, sizes = (part[0, 0] for part in by_atom.fractions(decisions.predicted))
+    """:func:`worst_subgroups` on rows that are already read. ``min_size`` counts rows."""
+    groups, weight = decisions.groups, decisions.weight
+    hits, sizes = _sums_by_atom(decisions, rate, weight > 0)
     if not sizes.any():
         raise ValueError(f"No row enters {rate.name}, so there are no subgroups to compare.")
     depth = min(depth or len(groups.names), len(groups.names))
-    bad = hits if highest else sizes - hits
-    search = SubgroupSearch(
-        groups.atom_codes, sizes, bad, k=k, min_size=min_size, size_weight=size_weight
-    )
-    found = search.run(depth)
-    count = np.array([finding.size for finding in found], dtype=np.intp)
-    successes = np.array([f.bad if highest else f.size - f.bad for f in found], dtype=np.intp)
+    sums, weights = [hits, sizes], None
+    if (weight != 1).any():
+        sums = [*_sums_by_atom(decisions, rate, weight), *_sums_by_atom(decisions, rate, weight**2)]
+        parts = sums[0], sums[1] - sums[0]
+        weights = AtomWeights(parts[not highest], parts[highest], weight[weight > 0].min())
+    found = SubgroupSearch(
+        groups.atom_codes,
+        sizes,
+        hits if highest else sizes - hits,
+        k=k,
+        min_size=min_size,
+        size_weight=size_weight,
+        weights=weights,
+    ).run(depth)
+    totals = np.zeros((len(sums), len(found)))
+    for i, codes in enumerate(np.array(finding.codes) for finding in found):
+        inside = (groups.atom_codes[:, codes >= 0] == codes[codes >= 0]).all(axis=1)
+        totals[:, i] = [part[inside].sum() for part in sums]
+    successes, trials = effective_counts(*totals) if weights else totals
     candidates, tests = _count_candidates(groups, depth, len(groups.atoms) // min_size)
-    low, high = clopper_pearson(successes, count, alpha / max(tests, 1))
+    low, high = clopper_pearson(successes, trials, alpha / max(tests, 1))
     table = _describe(groups, [finding.codes for finding in found])
-    table = table.assign(count=count, rate=successes / count, rate_low=low, rate_high=high)
-    table["overall_rate"] = hits.sum() / sizes.sum()
+    table["count"] = np.array([finding.size for finding in found], dtype=np.intp)
+    table = table.assign(rate=totals[0] / totals[1], rate_low=low, rate_high=high)
+    table["overall_rate"] = sums[0].sum() / sums[1].sum()
     table.attrs["n_candidates"] = candidates
     return table
+
+
+def _sums_by_atom(decisions: Decisions, rate: Rate, weight: NDArray) -> list[Floats]:
+    """The numerator and the denominator of the rate in each atom, under ``weight``."""
+    rows = replace(decisions, groups=decisions.groups.by_atom(), weight=weight.astype(np.float64))
+    return [part[0, 0] for part in rows.cells(RateSet(rate.name, rate)).fractions(rows.predicted)]
 
 
 def _describe(groups: Groups, conjunctions: list[tuple[int, ...]]) -> pd.DataFrame:

@@ -12,7 +12,12 @@ import pandas as pd
 from skfairdro._utils.text import spoken
 
 _UNSORTED_ROWS = 12
-_HEADINGS = {"count": "rows", "auc": "AUC", "base_rate": "observed rate"}
+_HEADINGS = {
+    "count": "rows",
+    "effective_count": "effective rows",
+    "auc": "AUC",
+    "base_rate": "observed rate",
+}
 # A proved bound is rounded away from the claim that it supports.
 _ROUNDING = {
     "upper": ROUND_CEILING,

@@ -84,6 +84,14 @@ def _groups(report: Any) -> Iterator[Section]:
         f"{percent(settings['confidence'])} intervals, each on its own, for independent rows that "
         "the model was not trained on."
     ]
+    if settings.get("weighted"):
+        table = table.assign(effective_count=table["effective_count"].round().astype(int))
+        notes.append(
+            "Rates are weighted. Their intervals are approximate: they allow for unequal weights, "
+            "but not for a sample drawn in clusters, such as households. “Effective rows” of equal "
+            "weight would be about as precise."
+        )
+    shown = ["count", "effective_count", "selection_rate", "impact_ratio"]
     if (reference := settings["reference_group"]) is not None:
         named = (
             ", ".join(str(v) for v in reference if v is not None)
@@ -94,7 +102,7 @@ def _groups(report: Any) -> Iterator[Section]:
     yield Section(
         "Decisions by group",
         notes + cut,
-        [tabulate(table, corner, labels, ["count", "selection_rate", "impact_ratio"])],
+        [tabulate(table, corner, labels, shown)],
         [chart("Selection rate", labels, _estimates(table, "selection_rate"))],
     )
     if "error_rate" in table:
@@ -134,7 +142,8 @@ def _gaps(report: Any) -> Iterator[Section]:
     note = (
         "A gap is the distance between the two groups furthest apart, and 0 is equal treatment. "
         "Only a gap with a bound was constrained in training; closing one gap often widens "
-        "another. Coverage is the share of the rows concerned that count."
+        "another. Coverage is the share of the rows concerned that count"
+        f"{', unweighted' * report.settings.get('weighted', False)}."
     )
     table = tabulate(gaps, "criterion", labels, ["gap", "bound", "coverage"])
     shown = gaps.dropna(subset="gap_low")
@@ -175,6 +184,8 @@ def _baseline(report: Any) -> Iterator[Section]:
     notes = ["Both sets of decisions are on the same rows."]
     if "gained" in changes:
         notes[0] += " “Gained” and “lost” count favourable outcomes, against the baseline."
+    if "changed_share" in changes:
+        notes[0] += " Counts are of rows, and shares are of the group's weight."
     yield Section("Against the baseline", notes + cut, tables)
 
 
@@ -187,6 +198,8 @@ def _flips(report: Any) -> Iterator[Section]:
         if flips.empty
         else "A decision is “flipped” if another value of these inputs changes it, all else equal."
     )
+    if len(flips) and report.settings.get("weighted"):
+        note += " The share is weighted."
     tables = [tabulate(flips, "sensitive column", flips.index, list(flips))] if len(flips) else []
     yield Section("Sensitive inputs", [f"{note} Other inputs may still stand in for one."], tables)
 

@@ -10,6 +10,7 @@ from skfairdro.inspection._document.layout import interval
 from skfairdro.inspection._inputs import AuditInputs
 from skfairdro.inspection._tables import SUBGROUP_ROWS
 from skfairdro.metrics._criteria import DemographicParity
+from skfairdro.metrics._intervals import effective_size
 
 _ERROR_GAPS = {
     "equal_opportunity": "the share of rightful cases that receive the outcome",
@@ -27,11 +28,17 @@ def describe_decisions(audited: AuditInputs) -> list[str]:
     if decisions.y is None:
         opening += ". No true outcomes were given, so it says nothing about errors."
     else:
-        opening += f", of which {np.mean(audited.predicted == decisions.y):.1%} were right."
+        opening += f", of which {audited.share(audited.predicted == decisions.y):.1%} were right."
+    if audited.weighted:
+        size = count_of_rows(round(effective_size(decisions.weight)))
+        opening += (
+            " Shares, gaps and scores are weighted, and counts are of rows. The weights leave "
+            f"about the precision of {size} of equal weight, and intervals are approximate."
+        )
     if decisions.positive is None:
         return [opening, "There are several outcomes; each is compared against the rest."]
     label = decisions.classes[decisions.positive]
-    share = f"{np.mean(audited.predicted == decisions.positive):.1%} received it"
+    share = f"{audited.share(audited.predicted == decisions.positive):.1%} received it"
     outcome = (
         f"The favourable outcome is “{label}”; {share}."
         if audited.favourable
@@ -69,13 +76,13 @@ def describe_gaps(audited: AuditInputs, gaps: pd.DataFrame) -> list[str]:
     return sentences
 
 
-def describe_flips(flips: pd.DataFrame | None) -> list[str]:
+def describe_flips(audited: AuditInputs, flips: pd.DataFrame | None) -> list[str]:
     """Whether the decisions depend directly on a sensitive input."""
     if flips is None:
         return []
     return [
         f"The model uses “{name}” directly: changing it alone changes {row['flipped']:,} "
-        f"decisions ({row['share']:.1%})."
+        f"decisions ({row['share']:.1%}{' by weight' * audited.weighted})."
         for name, row in flips.iterrows()
         if row["flipped"]
     ]
@@ -83,7 +90,7 @@ def describe_flips(flips: pd.DataFrame | None) -> list[str]:
 
 def describe_baseline(audited: AuditInputs, baseline: NDArray, overall: pd.DataFrame) -> list[str]:
     """How the audited decisions differ from the baseline's."""
-    parts = [f"{np.mean(audited.predicted != baseline):.1%} of the decisions differ"]
+    parts = [f"{audited.share(audited.predicted != baseline):.1%} of the decisions differ"]
     if "accuracy" in overall.index:
         after, before, _ = overall.loc["accuracy"]
         parts.append(f"accuracy goes from {before:.1%} to {after:.1%}")
