@@ -17,6 +17,7 @@ from skfairdro import (
     WDROBoundEstimator,
     WDROBoundRegressor,
 )
+from skfairdro._data.groups.comparisons import GroupData
 from skfairdro._models.info import describe
 from skfairdro._models.verdict import FairnessRequest
 from skfairdro.fairness import _heads
@@ -96,7 +97,7 @@ def test_a_regression_criterion_is_measured_and_repaired(people):
     pay = (X["hours"] + 0.2 * X["age"]).to_numpy() / 10
     net = describe(WDROBoundRegressor(training=None, max_epochs=9, random_state=0).fit(X, pay)).net
     request = FairnessRequest(MeanPrediction(), 0.1)
-    task = FairnessTask.read(request, X, pay, np.ones(len(X)), None, group)
+    task = FairnessTask.read(request, X, pay, np.ones(len(X)), None, GroupData(group))
     table = net.encoder.transform(X)
     assert task.verdict(net, table, net.predictions(table)).gap > 0.4
     net, measured = enforce(net, table, task, may_repair=True)

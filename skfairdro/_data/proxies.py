@@ -5,13 +5,15 @@ from typing import Any
 import numpy as np
 import pandas as pd
 from scipy import sparse
+from scipy.stats import rankdata
 
 from skfairdro._data.columns import distinct, holds_numbers
 from skfairdro._data.containers import column_names, take_columns, take_rows
 from skfairdro._data.groups.membership import Groups
-from skfairdro._utils.types import Indices, Mask
+from skfairdro._utils.types import Floats, Indices, Mask
 
 _FIRST_LOOK = 200
+_SAME_RANKS = 0.99
 _ROWS_A_VALUE = 4  # with fewer, any column could pass by chance
 
 
@@ -25,11 +27,33 @@ def repeating_columns(
     one from which the sensitive value follows, as "62 or over" does from age.
     """
     known, names, found = np.flatnonzero(groups.atoms >= 0), column_names(table), {}
-    for name, by_atom in zip(groups.names, groups.atom_codes.T, strict=True):
+    columns = list(zip(groups.names, groups.atom_codes.T, strict=True))
+    for name, by_atom in [] if groups.estimated else columns[groups.n_controls :]:
         repeats = _determined(table, known, by_atom[groups.atoms[known]], defining)
         named = [j for j, other in enumerate(names if by_name else ()) if other == name]
         found[name] = sorted({*repeats, *named})
     return found
+
+
+def copying_column(values: Any, proba: Floats) -> int | None:
+    """The first column of a float matrix that is a column of ``proba`` in other units, if any.
+
+    Their ranks agree. A group that is known for certain has no estimate to cancel.
+    """
+    rows = np.arange(0, len(proba), len(proba) // _FIRST_LOOK // 5 + 1)
+    proba, values = proba[rows], values[rows]
+    if not (proba % 1).any():
+        return None
+    dense = np.arange(values.shape[1])
+    if sparse.issparse(values):  # such a column is seldom zero
+        dense = np.flatnonzero(np.bincount(values.indices) > len(rows) / 4)
+        values = values[:, dense].toarray()
+    ranks = [
+        rankdata(np.nan_to_num(part), axis=0) - (len(rows) + 1) / 2 for part in (values, proba)
+    ]
+    first, second = (part / (np.linalg.norm(part, axis=0) + 1e-9) for part in ranks)
+    found = np.flatnonzero(np.abs(first.T @ second).max(axis=1, initial=0) > _SAME_RANKS)
+    return int(dense[found[0]]) if len(found) else None
 
 
 def _determined(table: Any, rows: Indices, codes: Indices, defining: bool) -> list[int]:

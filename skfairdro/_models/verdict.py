@@ -29,11 +29,12 @@ class FairnessRequest:
     missing_groups: str = "raise"
     min_group_size: int = 1
     subgroup_depth: int | None = None
+    reference_group: Any = None
 
     @classmethod
     def of(cls, parameters: Mapping[str, Any]) -> "FairnessRequest":
         """The request among an estimator's ``parameters``."""
-        return cls(**{part.name: parameters[part.name] for part in fields(cls)})
+        return cls(**{part.name: parameters.get(part.name, part.default) for part in fields(cls)})
 
     def overridden(self, **given: Any) -> "FairnessRequest":
         """This request, with those of the ``given`` values that are not None in place."""
@@ -45,6 +46,12 @@ class FairnessRequest:
         names = ("missing_groups", "min_group_size", "subgroup_depth")
         return {name: getattr(self, name) for name in names}
 
+    @property
+    def comparing(self) -> dict[str, Any]:
+        """The arguments of ``read_comparisons``."""
+        attributes = list(self.bound) if isinstance(self.bound, Mapping) else False
+        return {"attributes": attributes, "reference_group": self.reference_group, **self.grouping}
+
 
 @dataclass(frozen=True, eq=False)
 class FairnessResult:
@@ -54,6 +61,15 @@ class FairnessResult:
     ``fingerprint`` is that of the net, and ``checksums`` are the sums of those of the rows: in
     all, then in each group. ``left_out`` names subgroups that were too small to be listed.
     ``pretrained`` says that the user's module knew the labels before this fit.
+
+    Where attributes are bounded one at a time, ``parts`` holds the verdict on each, with a request
+    for that attribute alone. A verdict without parts says what was compared: ``reference`` is the
+    label of the reference group, ``controls`` names the first levels of the index of ``groups``,
+    which are strata, and ``estimated`` says that the groups were probabilities.
+
+    ``validation`` is the verdict on ``X_val``, if ``confidence`` tested those rows. ``incumbent``
+    is ``"fitted"`` or ``"frozen"`` if the net corrects an estimator, and ``cross_fitted_gap`` is
+    the gap on the out-of-fold scores of one that was fitted.
     """
 
     request: FairnessRequest
@@ -68,6 +84,18 @@ class FairnessResult:
     checksums: Floats | None = None
     left_out: tuple[str, ...] = ()
     pretrained: bool = False
+    parts: "dict[str, FairnessResult] | None" = None
+    reference: Any = None
+    controls: tuple[str, ...] = ()
+    estimated: bool = False
+    validation: "FairnessResult | None" = None
+    cross_fitted_gap: Any = None
+    incumbent: str | None = None
+
+    def failed(self) -> "FairnessResult":
+        """The same figures, with the claim withdrawn from every part."""
+        parts = self.parts and {name: part.failed() for name, part in self.parts.items()}
+        return replace(self, feasible=False, parts=parts)
 
 
 def group_checksums(groups: Groups, table: EncodedTable) -> Floats:

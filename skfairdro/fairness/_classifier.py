@@ -1,50 +1,27 @@
 """The classifier that trains under a fairness bound."""
 
 from collections.abc import Mapping
-from dataclasses import KW_ONLY, dataclass, replace
+from dataclasses import KW_ONLY, dataclass
 from typing import Any, ClassVar, Self
 
 import numpy as np
 from numpy.typing import NDArray
-from sklearn.base import clone
-from sklearn.utils.validation import check_is_fitted
 
-from skfairdro._data.containers import check_aligned, take_rows
-from skfairdro._data.encoder import EncodedTable
-from skfairdro._data.groups.encode import MISSING_GROUPS
+from skfairdro._data.groups.comparisons import GroupData
 from skfairdro._data.labels import class_weights, find_classes, read_labels
-from skfairdro._data.names import sensitive_positions
-from skfairdro._estimator.choice import MONOTONIC_CST
 from skfairdro._estimator.classifier import NetClassifier
-from skfairdro._models.info import ModelInfo
-from skfairdro._models.net import FittedNet
-from skfairdro._models.predictions import Predictions
-from skfairdro._models.probe import check_module
-from skfairdro._models.verdict import FairnessRequest, FairnessResult
-from skfairdro._training.extras import TrainingExtras, Vote
-from skfairdro._training.state import TrainingMethod
-from skfairdro._utils.validation import (
-    BOOLEAN,
-    NONE,
-    Rule,
-    instance,
-    integer,
-    number,
-    options,
-    sequence,
-)
-from skfairdro.fairness._auto._multipliers import Multipliers
-from skfairdro.fairness._confidence import HeldOutTest, check_certifiable, knows_the_labels, refuse
-from skfairdro.fairness._cutoff import FloatingCut
-from skfairdro.fairness._enforce import enforce, place_cut
+from skfairdro._training.extras import TrainingExtras
+from skfairdro._utils.types import Floats
+from skfairdro._utils.validation import NONE, Rule, instance, number, options
+from skfairdro.fairness._base import GROUP_REQUESTS, FairEstimator
+from skfairdro.fairness._confidence import refuse
 from skfairdro.fairness._task import FairnessTask
-from skfairdro.fairness.solvers import resolve_solver
 
 _SHARE = number(0, 1, "()")
 
 
 @dataclass(repr=False, eq=False)
-class ConstrainedNNClassifier(NetClassifier):
+class ConstrainedNNClassifier(NetClassifier, FairEstimator):
     """A neural network whose fairness gap on the training rows is at most ``bound``.
 
     The gap is the highest minus the lowest group rate of the hard predictions of ``predict``,
@@ -58,8 +35,12 @@ class ConstrainedNNClassifier(NetClassifier):
         ``"equalized_odds"``, ``"error_parity"``, ``"predictive_parity"``,
         ``"disparate_impact"``, ``"loss_parity"`` or ``"wasserstein"``. None trains without a
         bound.
-    bound : float or list of float, default=0.05
-        The largest gap allowed: one for all criteria, or one each.
+    bound : float, list of float or dict, default=0.05
+        The largest gap allowed: one for all criteria, or one each. A dict by sensitive column
+        bounds each of those attributes on its own.
+    reference_group : label or dict, optional
+        Compare each other group with this one alone, and count only being worse off. With several
+        sensitive columns, a dict by column; each column is then compared on its own.
     solver : str or Solver, default="auto"
         ``"auto"``, or a published method: ``"ssl_alm"``, ``"alm"``, ``"switching"``,
         ``"ghost"``, ``"pbm"``, ``"primal_dual"``, ``"penalty"`` or an object from
@@ -67,10 +48,11 @@ class ConstrainedNNClassifier(NetClassifier):
     repair : bool, default=True
         After training, move the last layer until the exact gap is within the bound.
     confidence : float, optional
-        Hold out half of the rows, and set ``feasible_`` only if a test on them shows that
-        the bound holds on the population. For one fit on independent rows, the chance that
-        ``feasible_`` is True while the population's gap exceeds ``bound`` is at most
-        ``1 - confidence``. For criteria on rates, without ``sample_weight`` or ``warm_start``.
+        Set ``feasible_`` only if a test shows that the bound holds on the population. The test is
+        on ``X_val``, or else on half of the rows, which are held out. For one fit on independent
+        rows, the chance that ``feasible_`` is True while the population's gap exceeds ``bound`` is
+        at most ``1 - confidence``. For criteria on rates, without ``sample_weight``,
+        ``sensitive_proba`` or ``warm_start``.
     pos_label : label, optional
         The favourable class. Criteria that depend on it need it, unless the labels are 0/1,
         -1/1 or boolean. Otherwise it defaults to ``classes_[1]``.
@@ -132,15 +114,16 @@ class ConstrainedNNClassifier(NetClassifier):
 
     Attributes
     ----------
-    gap_ : float or ndarray
-        The gap on the training rows, one for each criterion of a list. NaN if there is nothing
-        to compare.
+    gap_ : float, ndarray, Series or DataFrame
+        The gap on the training rows, one for each criterion of a list. Attributes that are bounded
+        on their own have a row each. NaN if there is nothing to compare. With ``sensitive_proba``
+        it is the larger of two estimates, and no bound on the true gap.
     feasible_ : bool
         Whether every bound is met. False if there is no bound, or if some rate has no two groups
         to compare.
-    coverage_ : float or ndarray
+    coverage_ : shaped like gap_
         The share of rows that count towards each gap, in every group or subgroup that has them.
-    gap_upper_bound_ : float or ndarray
+    gap_upper_bound_ : shaped like gap_
         With ``confidence``, an upper bound on the population's gap at that confidence, which is
         often ``bound`` itself; otherwise NaN.
     groups_ : DataFrame
@@ -186,61 +169,35 @@ class ConstrainedNNClassifier(NetClassifier):
     constraint: Any = "demographic_parity"
     bound: Any = 0.05
     _: KW_ONLY
-    solver: Any = "auto"
-    repair: bool = True
     confidence: float | None = None
     pos_label: Any = None
     threshold: float = 0.5
     selection_rate: float | None = None
     class_weight: Any = None
-    sensitive_columns: Any = None
-    missing_groups: str = "raise"
-    min_group_size: int = 30
-    subgroup_depth: int | None = None
-    monotonic_cst: Any = None
-    hidden_layer_sizes: Any = "auto"
-    module: Any = "auto"
 
-    __metadata_request__fit: ClassVar = {"sensitive_features": True}
-    __metadata_request__partial_fit: ClassVar = {"sensitive_features": True}
+    __metadata_request__fit: ClassVar = GROUP_REQUESTS
+    __metadata_request__partial_fit: ClassVar = GROUP_REQUESTS
 
     _rules: ClassVar[dict[str, Rule]] = {
-        "bound": number(0) | sequence(number(0)),
-        "repair": BOOLEAN,
         "confidence": NONE | _SHARE,
         "threshold": _SHARE,
         "selection_rate": NONE | _SHARE,
         "class_weight": NONE | options("balanced") | instance(Mapping, "a dict by label"),
-        "missing_groups": MISSING_GROUPS,
-        "min_group_size": integer(0),
-        "subgroup_depth": NONE | integer(1),
-        "monotonic_cst": MONOTONIC_CST,
     }
 
-    def __skfairdro_info__(self) -> ModelInfo:
-        return replace(super().__skfairdro_info__(), request=FairnessRequest.of(vars(self)))
-
-    def set_params(self, **params: Any) -> Self:
-        """Set parameters. A solver given by name becomes an object to take ``solver__*`` ones.
-
-        Parameters
-        ----------
-        **params : dict
-            The parameters to set.
-
-        Returns
-        -------
-        self
-        """
-        if nested := [name for name in params if name.startswith("solver__")]:
-            solver = params.get("solver", self.solver)
-            if solver == "auto":
-                raise ValueError(f"{nested[0]} cannot apply: solver='auto' has no settings.")
-            params["solver"] = clone(resolve_solver(solver))
-        return super().set_params(**params)
-
     def fit(
-        self, X: Any, y: Any, sample_weight: Any = None, sensitive_features: Any = None
+        self,
+        X: Any,
+        y: Any,
+        sample_weight: Any = None,
+        sensitive_features: Any = None,
+        *,
+        control_features: Any = None,
+        sensitive_proba: Any = None,
+        X_val: Any = None,
+        y_val: Any = None,
+        sensitive_features_val: Any = None,
+        control_features_val: Any = None,
     ) -> Self:
         """Train under the bound.
 
@@ -254,12 +211,31 @@ class ConstrainedNNClassifier(NetClassifier):
             Weights both the loss and the rates.
         sensitive_features : array-like of shape (n_samples,) or (n_samples, n_columns), optional
             Each row's group, matched by position. Not needed with ``sensitive_columns``.
+        control_features : array-like of shape (n_samples,) or (n_samples, n_columns), optional
+            Each row's stratum. Groups are compared within strata, and the gap is the largest.
+        sensitive_proba : DataFrame of shape (n_samples, n_groups), optional
+            In place of ``sensitive_features``: each row's probability of being in each group.
+        X_val, y_val, sensitive_features_val, control_features_val : optional
+            Other rows for ``confidence`` to test, so that all of X trains. The claim is then about
+            their population. ``y_val`` is needed only by criteria that use labels.
 
         Returns
         -------
         self
         """
-        self._fit(X, y, TrainingExtras(), sample_weight, sensitive_features)
+        self._fit(
+            X,
+            y,
+            TrainingExtras(),
+            sample_weight,
+            sensitive_features,
+            control_features,
+            sensitive_proba,
+            X_val=X_val,
+            y_val=y_val,
+            sensitive_features_val=sensitive_features_val,
+            control_features_val=control_features_val,
+        )
         return self
 
     def partial_fit(
@@ -269,6 +245,9 @@ class ConstrainedNNClassifier(NetClassifier):
         classes: Any = None,
         sample_weight: Any = None,
         sensitive_features: Any = None,
+        *,
+        control_features: Any = None,
+        sensitive_proba: Any = None,
     ) -> Self:
         """Make one pass over a chunk, carrying on from the multipliers and optimizer so far.
 
@@ -288,6 +267,8 @@ class ConstrainedNNClassifier(NetClassifier):
             Weights both the loss and the rates.
         sensitive_features : array-like of shape (n_samples,) or (n_samples, n_columns), optional
             Each row's group. A chunk may lack a group.
+        control_features, sensitive_proba : optional
+            As in :meth:`fit`.
 
         Returns
         -------
@@ -303,102 +284,16 @@ class ConstrainedNNClassifier(NetClassifier):
                 )
             if classes is not None:
                 self._declare_classes(find_classes(read_labels(classes), classes))
-            X, task = self._read_task(X, y, sample_weight, sensitive_features)
-            net, table = self._start(
-                X, task.y, task.weight, TrainingExtras(), self._withheld(X), stream=True
-            )
-            if self._net is None:
-                task.warn_of_inputs(X, net.encoder.withheld)
-            self._train_under(task, net, table, [], stream=True)
-            net, measured = place_cut(net, table, task)
-            self._publish(net, task.verdict(net, table, measured))
+            data = GroupData(sensitive_features, control_features, sensitive_proba)
+            self._fit_chunk(X, y, sample_weight, data)
         return self
 
-    def enforce_bound(
-        self, X: Any, y: Any, sample_weight: Any = None, sensitive_features: Any = None
-    ) -> Self:
-        """Repair a fitted model, without training, so that the bound holds on these rows.
+    @property
+    def _weights_classes(self) -> bool:
+        return self.class_weight is not None
 
-        Afterwards ``gap_``, ``feasible_`` and ``groups_`` describe these rows, exactly as they
-        describe the training rows after ``fit``.
-
-        Parameters
-        ----------
-        X : DataFrame, array or sparse matrix of shape (n_samples, n_features)
-            A sample of the rows on which the bound matters.
-        y : array-like of shape (n_samples,)
-            The labels.
-        sample_weight : array-like of shape (n_samples,), optional
-            Weights the rates.
-        sensitive_features : array-like of shape (n_samples,) or (n_samples, n_columns), optional
-            Each row's group.
-
-        Returns
-        -------
-        self
-        """
-        check_is_fitted(self, "encoder_")
-        with self._fitting(resume=True):
-            if self.confidence is not None:
-                refuse("enforce_bound", "the repaired net would not be the one that was tested")
-            X, task = self._read_task(X, y, sample_weight, sensitive_features)
-            task.warn_of_cells()
-            net, table = self._start(X, task.y, task.weight, TrainingExtras(), self._withheld(X))
-            check_module(net, table)
-            net, measured, result = _repaired(net, table, task, True, None)
-            task.warn_of_use(measured, [], self.class_weight is not None)
-            self._publish(net, result)
-        return self
-
-    def _fit(
-        self,
-        X: Any,
-        y: Any,
-        extras: TrainingExtras,
-        sample_weight: Any = None,
-        sensitive_features: Any = None,
-    ) -> FairnessResult:
-        with self._fitting(resume=self.warm_start):
-            X, task = self._read_task(X, y, sample_weight, sensitive_features)
-            test, rows, trained = None, X, task
-            if self.confidence is not None:
-                check_certifiable(task, sample_weight, self.warm_start)
-            if self.confidence is not None and task.groups.n_groups > 1:
-                test = HeldOutTest.split(task, self.confidence, self.seed_)
-                rows, trained = take_rows(X, test.train_rows), test.tightened
-            net, table = self._start(rows, trained.y, trained.weight, extras, self._withheld(X))
-            if test is None:
-                task.warn_of_cells()
-            else:
-                everything = net.encoder.transform(X)
-                pretrained = knows_the_labels(net, table, trained.y)
-            trained.warn_of_inputs(rows, net.encoder.withheld)
-            self._train_under(trained, net, table, extras.methods(net, self._epochs_done))
-            if test is None:
-                net, measured, result = _repaired(net, table, task, self.repair, extras.vote)
-            else:
-                table = everything
-                net, measured, result = test.certify(net, table, self.repair, extras.vote)
-                net = replace(net, encoder=net.encoder.having_seen(X))
-                result = replace(result, pretrained=pretrained)
-            weighted = self.class_weight is not None or extras.weights_classes
-            task.warn_of_use(measured, extras.causes(net.encoder), weighted)
-            own = result
-            if (
-                extras.vote is not None
-            ):  # the net's own predictions were neither repaired nor tested
-                own = task.verdict(net, table, net.predictions(table))
-                own = replace(own, feasible=own.feasible and test is None)
-            self._publish(net, own)
-        return result
-
-    def _publish(self, net: FittedNet, result: FairnessResult) -> None:
-        """Replace the net and its verdict in one step, as another thread may be predicting."""
-        self.__dict__.update(_net=net, _fairness=result)
-
-    def _withheld(self, X: Any) -> list[int]:
-        columns = self.sensitive_columns
-        return [] if columns is None else sensitive_positions(X, columns)
+    def _loss_weight(self, task: FairnessTask) -> Floats:
+        return class_weights(self.class_weight, self.classes_, task.y, task.weight)
 
     def _declare_classes(self, classes: NDArray[Any]) -> None:
         known = self.__dict__.setdefault("classes_", classes)
@@ -407,53 +302,3 @@ class ConstrainedNNClassifier(NetClassifier):
                 f"classes={classes.tolist()} is not the same as on the first call to "
                 f"partial_fit, {known.tolist()}."
             )
-
-    def _read_task(
-        self, X: Any, y: Any, sample_weight: Any, sensitive_features: Any
-    ) -> tuple[Any, FairnessTask]:
-        """Check the arguments of a fit: X as a table, and what the fit must achieve on it."""
-        table, target, weight = self._read(X, y, sample_weight)
-        check_aligned(X=X, y=y, sample_weight=sample_weight, sensitive_features=sensitive_features)
-        request, classes = FairnessRequest.of(vars(self)), self.classes_.tolist()
-        return table, FairnessTask.read(request, table, target, weight, classes, sensitive_features)
-
-    def _train_under(
-        self,
-        task: FairnessTask,
-        net: FittedNet,
-        table: EncodedTable,
-        methods: list[TrainingMethod],
-        stream: bool = False,
-    ) -> None:
-        if task.constraints:  # now for a quick refusal, and again once no weights are zero
-            check_module(net, table)
-        floating = [FloatingCut(task.cutoff, task.weight)] if task.cutoff.floating else []
-        methods = [*methods, *floating, *self._solver_methods(task, stream)]
-        weight = class_weights(self.class_weight, self.classes_, task.y, task.weight)
-        self._train(replace(net, cut=task.cutoff.fixed_cut), table, task.y, weight, methods, stream)
-        if task.constraints:
-            check_module(net, table)
-
-    def _solver_methods(self, task: FairnessTask, stream: bool) -> list[TrainingMethod]:
-        # In a chunk with one group, the multipliers that earlier chunks set still apply.
-        constraints = task.constraints if stream else task.comparable
-        if isinstance(self.solver, str) and self.solver == "auto":
-            return [Multipliers(constraints)] if constraints else []
-        solver = resolve_solver(self.solver)
-        if self.learning_rate != "auto" and vars(solver).get("tau") is not None:
-            raise ValueError(
-                f"learning_rate cannot apply: {solver!r} takes steps of its own. Set its step "
-                "sizes instead, such as solver__tau."
-            )
-        return [solver.training_method(constraints)] if constraints else []
-
-
-def _repaired(
-    net: FittedNet, table: EncodedTable, task: FairnessTask, may_repair: bool, vote: Vote | None
-) -> tuple[FittedNet, Predictions, FairnessResult]:
-    """Enforce the bounds on the training rows, and say if they are missed."""
-    net, measured = enforce(net, table, task, may_repair, vote)
-    result = task.verdict(net, table, measured)
-    advice = "Loosen bound, or raise min_group_size or max_epochs."
-    task.warn_of_result(result, advice if may_repair else "Set repair=True.")
-    return net, measured, result

@@ -13,6 +13,7 @@ import numpy as np
 from scipy.special import ndtri
 from sklearn.exceptions import ConvergenceWarning
 
+from skfairdro._data.containers import take_rows
 from skfairdro._data.encoder import EncodedTable
 from skfairdro._models.net import FittedNet
 from skfairdro._models.predictions import Predictions
@@ -23,6 +24,7 @@ from skfairdro._utils.types import Floats, Indices
 from skfairdro.fairness._enforce import enforce, measure, place_cut
 from skfairdro.fairness._sample_size import rows_needed, standard_error
 from skfairdro.fairness._task import FairnessTask
+from skfairdro.fairness._validation_rows import check_not_repeated
 from skfairdro.metrics._cells import RateCells
 from skfairdro.metrics._criteria import Criterion, is_binomial
 from skfairdro.metrics._gap_intervals import gap_upper_bound
@@ -38,6 +40,8 @@ def check_certifiable(task: FairnessTask, sample_weight: Any, warm_start: bool) 
         refuse("sample_weight", "the test counts independent rows of equal weight")
     if warm_start:
         refuse("warm_start=True", "an earlier fit may have seen the rows that are held out")
+    if task.groups.estimated:
+        refuse("sensitive_proba", "an estimate from probabilities does not bound the true gap")
     if not task.bounds:
         refuse("constraint=None", "there is no bound to certify")
     for criterion, bound in task.bounds:
@@ -79,22 +83,47 @@ def fixed_sequence(
 
 @dataclass(frozen=True)
 class HeldOutTest:
-    """A task in two parts: rows to train on, and rows on which the bounds are tested."""
+    """A task, the rows of it to train on, and the ``held`` rows on which the bounds are tested.
+
+    Those are its ``held_rows``, or else the rows of ``X_val``, which shape nothing but the test.
+    """
 
     task: FairnessTask
     train_rows: Indices
-    held_rows: Indices
+    held: FairnessTask
     alpha: float
+    held_rows: Indices | None = None
+    X_val: Any = None
 
     @classmethod
     def split(cls, task: FairnessTask, confidence: float, seed: int) -> "HeldOutTest":
-        test = cls(task, *split_rows(len(task.y), seed), 1 - confidence)
+        train_rows, held_rows = split_rows(len(task.y), seed)
+        test = cls(task, train_rows, task.take(held_rows), 1 - confidence, held_rows)
         _check_classes(test.train)
         return test
+
+    @classmethod
+    def on_rows(
+        cls, task: FairnessTask, held: FairnessTask, X_val: Any, confidence: float
+    ) -> "HeldOutTest":
+        return cls(task, np.arange(len(task.y)), held, 1 - confidence, X_val=X_val)
 
     @cached_property
     def train(self) -> FairnessTask:
         return self.task.take(self.train_rows)
+
+    def training_part(self, X: Any) -> Any:
+        return X if self.held_rows is None else take_rows(X, self.train_rows)
+
+    def held_table(
+        self, table: EncodedTable, encode: Callable[[Any], EncodedTable]
+    ) -> EncodedTable:
+        """The rows to test, given the ``table`` of all the task's rows."""
+        if self.held_rows is not None:
+            return table[self.held_rows]
+        held = encode(self.X_val)
+        check_not_repeated(table.checksums(), held.checksums())
+        return held
 
     @cached_property
     def tightened(self) -> FairnessTask:
@@ -106,11 +135,15 @@ class HeldOutTest:
         return replace(self.train, bounds=targets)
 
     def certify(
-        self, net: FittedNet, table: EncodedTable, may_repair: bool, vote: Vote | None
+        self,
+        net: FittedNet,
+        table: EncodedTable,
+        held_table: EncodedTable,
+        may_repair: bool,
+        vote: Vote | None,
     ) -> tuple[FittedNet, Predictions, FairnessResult]:
         """From a net trained on ``train``: the one that is chosen, its predictions and verdict."""
-        task, held_table = self.task, table[self.held_rows]
-        held = _on_rates(task.take(self.held_rows))
+        task, held = self.task, _on_rates(self.held)
         n_candidates, candidate = self._candidates(net, table[self.train_rows], may_repair, vote)
 
         def test(index: int) -> Floats:
@@ -121,10 +154,13 @@ class HeldOutTest:
         chosen, upper = fixed_sequence(test, n_candidates, bounds)
         net = candidate(chosen)
         measured = measure(net, table, vote)
-        result = replace(task.verdict(net, table, measured), gap_upper_bound=task.one_each(upper))
+        result = task.verdict(net, table, measured, upper)
+        tested, share, answers = task, HELD_SHARE, measured
+        if self.held_rows is None:
+            tested, share, answers = self.held, 1.0, measure(net, held_table, vote)
+            result = replace(result, validation=tested.verdict(net, held_table, answers, upper))
         if (upper > bounds).any():
-            result = replace(result, feasible=False)
-            _warn_of_failure(task, measured.predicted, upper, self.alpha)
+            _warn_of_failure(tested, answers.predicted, upper, self.alpha, share)
         elif not result.feasible or task.groups.dropped.texts:
             task.warn_of_cells()
         task.warn_of_result(result, "Loosen bound, or add rows.")
@@ -143,10 +179,12 @@ class HeldOutTest:
         for cells, bound in _on_rates(train):
             error = standard_error(cells, measured.predicted)
             room = bound - _width(error, self.alpha)
-            if room <= 0 or not may_repair:  # no fairer model would be any likelier to pass
-                return 1, lambda _: accurate
+            if (room <= 0 and self.held_rows is not None) or not may_repair:
+                return 1, lambda _: accurate  # no fairer model would be any likelier to pass
             # Four errors of the held-out gap, but no nearer zero than the training rows can tell.
             target = max(room - 4 * error / np.sqrt(HELD_SHARE), error / 4)
+            if self.held_rows is None:  # X_val may be small, or from another population
+                target = min(error, bound) / 4
             tighter.append((cells.criterion, target))
         fair, _ = enforce(accurate, table, replace(train, bounds=tighter), True, vote)
 
@@ -178,16 +216,19 @@ def _width(training_error: float, alpha: float) -> float:
     return max(-ndtri(alpha), 0) * training_error * np.sqrt((1 - HELD_SHARE) / HELD_SHARE)
 
 
-def _warn_of_failure(task: FairnessTask, predicted: Indices, upper: Floats, alpha: float) -> None:
+def _warn_of_failure(
+    task: FairnessTask, predicted: Indices, upper: Floats, alpha: float, share: float
+) -> None:
+    """``share`` is that of the task's rows that were tested."""
     for (cells, bound), limit in zip(_on_rates(task), upper, strict=True):
         if limit <= bound:
             continue
         rows = cells.groups.totals(cells.weight)
-        needed = rows_needed(cells, predicted, bound, alpha, HELD_SHARE)
+        needed = rows_needed(cells, predicted, bound, alpha, share)
         short = [at for at in np.argsort(rows / needed) if rows[at] < needed[at]]
         advice = (
-            "The groups look large enough, so this is chance or overfitting. Refitting on the "
-            "same rows until the test passes voids the guarantee."
+            f"The groups look large enough, so this is {'a shift, ' * (share == 1)}chance or "
+            "overfitting. Refitting on the same rows until the test passes voids the guarantee."
         )
         if short:
             named = "; ".join(
@@ -198,7 +239,7 @@ def _warn_of_failure(task: FairnessTask, predicted: Indices, upper: Floats, alph
             more = f"; and {len(short) - _MOST_NAMED:,} more" if short[_MOST_NAMED:] else ""
             advice = f"Too few rows: {named}{more}. Add rows, merge groups or loosen bound."
         warn(
-            f"The bound {bound:g} on {cells.criterion.name} is not certified at confidence="
+            f"The bound {bound:g} on {task.name(cells)} is not certified at confidence="
             f"{1 - alpha:.12g}: the held-out rows allow a gap of up to {limit:.3g}. {advice}",
             ConvergenceWarning,
         )

@@ -15,6 +15,7 @@ from sklearn.base import clone
 
 from skfairdro._data.containers import as_table
 from skfairdro._data.encoder import EncodedTable
+from skfairdro._data.groups.comparisons import GroupData
 from skfairdro._data.labels import class_indices
 from skfairdro._models.info import describe
 from skfairdro._models.verdict import FairnessRequest
@@ -57,7 +58,7 @@ def fit_path(
     anchors = {first: loosest} | {bound: fit(bound) for bound in dict.fromkeys([middle, rest[-1]])}
     rows, ones = as_table(X), np.ones(len(target := class_indices(y, loosest.classes_)))
     request, classes = FairnessRequest.of(vars(model)), loosest.classes_.tolist()
-    task = FairnessTask.read(request, rows, target, ones, classes, sensitive_features)
+    task = FairnessTask.read(request, rows, target, ones, classes, GroupData(sensitive_features))
     table = loosest.encoder_.transform(rows)
     for loose, tight in pairwise(anchors):
         segment = _Segment(anchors[loose], anchors[tight], table, task)

@@ -21,9 +21,10 @@ def rows_needed(
 ) -> Floats:
     """About how many rows each group needs, both parts together, for a fair model to pass."""
     hits, trials = _expected_fractions(cells, predicted)
-    ordered_pairs = hits.size * (cells.groups.n_groups - 1)
+    ordered_pairs = hits.size * max(len(cells.groups.strata[0]) - 1, 1)
     # The test's own width, plus the chance gap between the held-out rows and the training rows.
-    errors = max(-ndtri(alpha), 0) - ndtri((1 - _POWER) / ordered_pairs) / np.sqrt(1 - held_share)
+    chance = 1 / np.sqrt(1 - held_share) if held_share < 1 else np.sqrt(2)
+    errors = max(-ndtri(alpha), 0) - ndtri((1 - _POWER) / ordered_pairs) * chance
     held_trials = 2 * _row_variance(cells, hits, trials) * (errors / bound) ** 2
     rows = cells.groups.totals(cells.weight)
     usual = (trials.sum(axis=-1, keepdims=True) + 1) / (rows.sum() + 1)

@@ -1,10 +1,10 @@
 """The bounds that a fit must meet on some rows, and the verdict on its predictions."""
 
 import copy
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import pandas as pd
@@ -12,19 +12,28 @@ from sklearn.exceptions import ConvergenceWarning
 
 from skfairdro._data.containers import column_names
 from skfairdro._data.encoder import EncodedTable
-from skfairdro._data.groups.encode import read_groups
+from skfairdro._data.groups.comparisons import Comparisons, GroupData, read_comparisons
 from skfairdro._data.groups.membership import no_groups
+from skfairdro._data.groups.probabilities import group_probabilities
 from skfairdro._data.names import sensitive_table
-from skfairdro._data.proxies import repeating_columns
+from skfairdro._data.proxies import copying_column, repeating_columns
 from skfairdro._estimator.usefulness import warn_if_useless
+from skfairdro._models.link import IDENTITY, Link
 from skfairdro._models.net import FittedNet
 from skfairdro._models.predictions import Predictions
 from skfairdro._models.verdict import FairnessRequest, FairnessResult, group_checksums
 from skfairdro._utils.text import some, warn
 from skfairdro._utils.types import Floats, Indices
 from skfairdro.fairness._cutoff import Cutoff
-from skfairdro.metrics._cells import Cells, GroupedRows, RateCells, divide
-from skfairdro.metrics._criteria import Criterion, find_positive, resolve_criteria
+from skfairdro.metrics._cells import Cells, GroupedRows, RateCells
+from skfairdro.metrics._criteria import (
+    Criterion,
+    DemographicParity,
+    check_one_sided,
+    find_positive,
+    resolve_criteria,
+)
+from skfairdro.metrics._gaps import shape_gaps, stack_tables
 
 _MOST_NAMED = 10
 
@@ -49,11 +58,23 @@ def pair_bounds(constraint: Any, bound: Any) -> list[tuple[Criterion, float]]:
     return pairs
 
 
+def bound_of(bound: Any, attribute: str | None) -> Any:
+    """The bound or bounds on one attribute, from the parameter ``bound``."""
+    if not isinstance(bound, Mapping):
+        return bound
+    by_name = {str(name): value for name, value in bound.items()}
+    return by_name.get(str(attribute), next(iter(by_name.values())))  # any, if it is unnamed
+
+
 @dataclass(frozen=True, eq=False)
 class FairnessTask(GroupedRows):
-    """A request on some rows. ``bounds`` may be tighter than those that it asks for."""
+    """A request on some rows. ``groups`` are those of the first of its ``comparisons``.
+
+    ``bounds`` has every criterion for each comparison in turn, and may be tighter than the request.
+    """
 
     request: FairnessRequest
+    comparisons: Comparisons
     bounds: list[tuple[Criterion, float]]
     cutoff: Cutoff
 
@@ -65,33 +86,55 @@ class FairnessTask(GroupedRows):
         y: Any,
         weight: Floats,
         classes: list[Any] | None,
-        sensitive_features: Any,
+        data: GroupData,
+        link: Link = IDENTITY,
+        chunk: bool = False,
     ) -> "FairnessTask":
-        """Check a request against the table ``X``, its encoded targets and its groups."""
-        bounds = pair_bounds(request.constraint, request.bound)
-        criteria = [criterion for criterion, _ in bounds]
+        """Check a request against the table ``X``, its encoded targets (or None) and its groups."""
+        criteria = [c for c, _ in pair_bounds(request.constraint, bound_of(request.bound, None))]
         positive = None if classes is None else find_positive(classes, request.pos_label, criteria)
-        if request.sensitive_columns is not None:
-            if sensitive_features is not None:
-                raise ValueError(
-                    "The groups are given twice, by sensitive_columns and by sensitive_features. "
-                    "Use one of the two."
-                )
-            sensitive_features = sensitive_table(X, request.sensitive_columns)
-        groups = no_groups(len(y))
-        if sensitive_features is not None:
-            groups = read_groups(sensitive_features, n_rows=len(y), **request.grouping)
+        if y is None and (labelled := [c.name for c in criteria if c.needs_labels]):
+            raise ValueError(f"{labelled[0]} depends on the true targets, and y is None.")
+        comparisons = _read_groups(request, X, data, chunk)
+        if any(groups.reference is not None for groups in comparisons.values()):
+            check_one_sided(criteria, classes, request.pos_label)
+        bounds = [
+            pair
+            for attribute in comparisons
+            for pair in pair_bounds(request.constraint, bound_of(request.bound, attribute))
+        ]
         cutoff = Cutoff.checked(
             request.threshold, request.selection_rate, len(classes or ()), positive
         )
         request = copy.deepcopy(request)  # the user may change a list in place
-        return cls(
-            groups, y, weight, classes, positive, request.min_group_size, request, bounds, cutoff
-        )
+        rows = next(iter(comparisons.values())), y, weight, classes, positive
+        return cls(*rows, request.min_group_size, request, comparisons, bounds, cutoff, link=link)
+
+    def take(self, rows: Indices) -> Self:
+        comparisons = {name: groups.take(rows) for name, groups in self.comparisons.items()}
+        return replace(super().take(rows), comparisons=comparisons)
+
+    @cached_property
+    def parts(self) -> dict[str, "FairnessTask"]:
+        """A task for each attribute that is bounded on its own."""
+        each, parts = len(self.bounds) // len(self.comparisons), {}
+        for index, (name, groups) in enumerate(self.comparisons.items()):
+            if name is not None:
+                bound, reference = bound_of(self.request.bound, name), groups.reference_label
+                parts[name] = replace(
+                    self,
+                    groups=groups,
+                    comparisons={None: groups},
+                    bounds=self.bounds[index * each : (index + 1) * each],
+                    request=replace(self.request, bound=bound, reference_group=reference),
+                )
+        return parts
 
     @cached_property
     def constraints(self) -> list[tuple[Cells, float]]:
-        """The cells of each criterion, with its bound. There are none without groups."""
+        """The cells behind each of ``bounds``, with that bound. There are none without groups."""
+        if self.parts:
+            return [pair for part in self.parts.values() for pair in part.constraints]
         return [(self.cells(c), bound) for c, bound in self.bounds if self.groups.names]
 
     @property
@@ -99,47 +142,102 @@ class FairnessTask(GroupedRows):
         """The constraints that have two groups to compare."""
         return [(cells, bound) for cells, bound in self.constraints if cells.comparable]
 
-    def verdict(self, net: FittedNet, table: EncodedTable, measured: Predictions) -> FairnessResult:
-        """Whether the predictions ``measured`` for these rows meet the bounds."""
+    def name(self, cells: Cells) -> str:
+        """How a message refers to one of the constraints."""
+        by = f" by {cells.groups.names[-1]!r}" if self.parts else ""
+        return cells.criterion.name + by + " (estimated)" * cells.groups.estimated
+
+    def verdict(
+        self,
+        net: FittedNet,
+        table: EncodedTable,
+        measured: Predictions,
+        upper: Floats | None = None,
+    ) -> FairnessResult:
+        """Whether the predictions ``measured`` for these rows meet the bounds.
+
+        ``upper`` has a limit on the population's gap for each bound, which must then meet it too.
+        """
+        if self.parts:
+            return self._joint_verdict(net, table, measured, upper)
         gaps = np.full(max(len(self.bounds), 1), np.nan)
         coverage = np.zeros(len(gaps))
         for index, (cells, _) in enumerate(self.constraints):
             gaps[index] = cells.gap(measured.predicted, measured.proba)
             coverage[index] = cells.coverage
-        met = [gap <= bound for gap, (_, bound) in zip(gaps, self.bounds, strict=False)]
+        worst = gaps if upper is None else np.maximum(gaps, upper)
+        met = [gap <= bound for gap, (_, bound) in zip(worst, self.bounds, strict=False)]
+        groups = self.groups
         return FairnessResult(
             request=self.request,
             gap=self.one_each(gaps),
             feasible=bool(met and all(met)),
             coverage=self.one_each(coverage),
-            gap_upper_bound=self.one_each(np.full_like(gaps, np.nan)),
-            groups=self._group_table(measured.predicted),
+            gap_upper_bound=self.one_each(np.full_like(gaps, np.nan) if upper is None else upper),
+            groups=self._group_table(measured),
             pos_label=self.pos_label,
             threshold=None if self.positive is None else self.cutoff.as_threshold(measured.cut),
             fingerprint=net.fingerprint(),
-            checksums=group_checksums(self.groups, table),
-            left_out=tuple(self.groups.dropped.texts),
+            checksums=group_checksums(groups, table),
+            left_out=tuple(groups.dropped.texts),
+            reference=groups.reference_label,
+            controls=() if groups.estimated else groups.names[: groups.n_controls],
+            estimated=groups.estimated,
+        )
+
+    def _joint_verdict(
+        self, net: FittedNet, table: EncodedTable, measured: Predictions, upper: Floats | None
+    ) -> FairnessResult:
+        limits = [None] * len(self.parts) if upper is None else np.split(upper, len(self.parts))
+        parts = {
+            name: part.verdict(net, table, measured, limit)
+            for (name, part), limit in zip(self.parts.items(), limits, strict=True)
+        }
+        figures: dict[str, Any] = {
+            name: self.one_each(np.ravel([getattr(part, name) for part in parts.values()]))
+            for name in ("gap", "coverage", "gap_upper_bound")
+        }
+        return replace(
+            next(iter(parts.values())),
+            request=self.request,
+            feasible=all(part.feasible for part in parts.values()),
+            groups=stack_tables({name: part.groups for name, part in parts.items()}),
+            checksums=None,
+            reference=None,
+            parts=parts,
+            **figures,
         )
 
     def one_each(self, values: Floats) -> Any:
-        """An array for a list of criteria, or else a float."""
-        return values if isinstance(self.request.constraint, list | tuple) else float(values[0])
+        """A figure for each of ``bounds``, in the shape of ``gap_``."""
+        return shape_gaps(values, self.request.constraint, list(self.parts))
 
-    def _group_table(self, predicted: Indices) -> pd.DataFrame:
+    def _group_table(self, measured: Predictions) -> pd.DataFrame:
         if not self.groups.names:
             return pd.DataFrame({"count": [], "counted": []})
-        groups, positive = self.groups, self.positive
-        columns: dict[str, Any] = {"count": groups.totals(self.weight > 0).astype(np.int64)}
-        columns["counted"] = columns["count"] >= max(self.min_group_size, 1)
-        if positive is not None:
-            selected = groups.totals(self.weight * (predicted == positive))
-            columns["selection_rate"] = divide(selected, groups.totals(self.weight))
-        for cells, _ in self.constraints:
+        counts = np.rint(self.groups.totals(self.weight > 0)).astype(np.int64)
+        columns: dict[str, Any] = {"count": counts}
+        columns["counted"] = counts >= max(self.min_group_size, 1)
+        shown = [cells for cells, _ in self.constraints]
+        for cells in shown:
             columns["counted"] &= cells.counted.all(axis=(0, 1))
-            if positive is not None and isinstance(cells, RateCells):
-                names = (rate.name for rate in cells.criterion.rates)
-                columns.update(zip(names, cells.values(predicted)[0], strict=True))
-        return pd.DataFrame(columns, index=groups.index())
+        if self.positive is not None:
+            for cells in [self.cells(DemographicParity()), *shown]:
+                if isinstance(cells, RateCells):
+                    names = (rate.name for rate in cells.criterion.rates)
+                    columns.update(zip(names, cells.values(measured.predicted)[0], strict=True))
+        return pd.DataFrame(columns, index=self.groups.index())
+
+    def refuse_probabilities_in(self, table: EncodedTable) -> None:
+        """A net that reads the groups' probabilities can cancel the estimates and stay unfair."""
+        if not self.groups.estimated:
+            return
+        if (found := copying_column(table.values, group_probabilities(self.groups))) is not None:
+            name = table.encoder.names[table.encoder.numeric[found]]
+            raise ValueError(
+                f"Column {name!r} of X repeats a column of sensitive_proba. A model that reads it "
+                "can hide its gap from both estimates. Drop it from X."
+            )
 
     def warn_of_cells(self) -> None:
         """Say what cannot be compared, which is known before training."""
@@ -149,7 +247,7 @@ class FairnessTask(GroupedRows):
                 "neither sensitive_features was passed to fit nor sensitive_columns set."
             )
         for cells, _ in self.constraints:
-            name, left_out = cells.criterion.name, _some(cells.left_out())
+            name, left_out = self.name(cells), _some(cells.left_out())
             size = f"min_group_size={self.min_group_size}"
             if not cells.comparable:
                 cause = f"under {size}: {left_out}" if left_out else "there is only one group"
@@ -171,7 +269,10 @@ class FairnessTask(GroupedRows):
 
     def warn_of_inputs(self, X: Any, withheld: Sequence[int]) -> None:
         """Name the columns of the table ``X`` that the net reads and that repeat a group."""
-        for sensitive, repeats in repeating_columns(X, self.groups).items() if self.bounds else ():
+        found = [
+            repeating_columns(X, groups) for groups in self.comparisons.values() if self.bounds
+        ]
+        for sensitive, repeats in (pair for each in found for pair in each.items()):
             if read := [column_names(X)[j] for j in repeats if j not in withheld]:
                 warn(
                     f"Column {some(map(repr, read))} of X repeats the sensitive feature "
@@ -181,17 +282,19 @@ class FairnessTask(GroupedRows):
 
     def warn_of_result(self, result: FairnessResult, advice: str) -> None:
         """Say if a bound was missed."""
-        for (cells, bound), gap in zip(self.constraints, np.atleast_1d(result.gap), strict=False):
+        for (cells, bound), gap in zip(self.constraints, np.ravel(result.gap), strict=False):
             if cells.defined and not gap <= bound:
                 found = f"is {gap:.4g}" if gap > bound else "is undefined, as a group's rate is,"
                 warn(
-                    f"The gap in {cells.criterion.name} {found} on the training rows (coverage "
+                    f"The gap in {self.name(cells)} {found} on the training rows (coverage "
                     f"{cells.coverage:.1%}), which misses bound={bound:g}. {advice}",
                     ConvergenceWarning,
                 )
 
     def warn_of_use(self, measured: Predictions, causes: Sequence[str], weighted: bool) -> None:
         """Say if the model is of no use whatever its gap. ``weighted`` is by class."""
+        if self.y is None:
+            return
         if self.comparable:
             causes = [
                 *causes,
@@ -202,6 +305,21 @@ class FairnessTask(GroupedRows):
         warn_if_useless(
             measured.predicted, self.y, self.weight, self.classes or [], causes, chosen_cut
         )
+
+
+def _read_groups(request: FairnessRequest, X: Any, data: GroupData, chunk: bool) -> Comparisons:
+    if request.sensitive_columns is not None:
+        if data.sensitive_features is not None:
+            raise ValueError(
+                "The groups are given twice, by sensitive_columns and by sensitive_features. "
+                "Use one of the two."
+            )
+        data = data._replace(sensitive_features=sensitive_table(X, request.sensitive_columns))
+    if data.has_groups:
+        return read_comparisons(data, chunk=chunk, **request.comparing)
+    if data.control_features is not None:
+        raise ValueError("control_features divides the groups, and no sensitive_features is given.")
+    return {None: no_groups(X.shape[0])}
 
 
 def _some(names: Sequence[str]) -> str:

@@ -5,7 +5,7 @@ those scores in a differentiable form, and all solvers take their gradients from
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, Self, overload
 
@@ -14,10 +14,18 @@ from numpy.typing import ArrayLike
 from scipy.special import expit, softmax
 
 from skfairdro._data.groups.membership import Groups
+from skfairdro._data.groups.probabilities import with_linear_estimate
+from skfairdro._models.link import IDENTITY, Link
 from skfairdro._models.predictions import Predictions
 from skfairdro._utils.text import count_of_rows
 from skfairdro._utils.types import Floats, Indices, Mask
-from skfairdro.metrics._criteria import Criterion, MeanCriterion, RateCriterion, Wasserstein
+from skfairdro.metrics._criteria import (
+    Criterion,
+    MeanCriterion,
+    RateCriterion,
+    Wasserstein,
+    check_one_sided,
+)
 from skfairdro.metrics._transport import farthest_pair
 
 Pullback = Callable[[Floats], Floats]
@@ -30,7 +38,8 @@ class GroupedRows:
 
     ``y`` holds indices into ``classes``, or numbers if ``classes`` is None; it is None without
     labels. ``positive`` is the index of the favourable class; None compares each class against
-    the rest. A cell counts if it has ``min_group_size`` rows, and at least one.
+    the rest. A cell counts if it has ``min_group_size`` rows, and at least one. ``link`` gives a
+    regressor's predictions from its scores.
     """
 
     groups: Groups
@@ -39,6 +48,7 @@ class GroupedRows:
     classes: list[Any] | None
     positive: int | None
     min_group_size: int
+    link: Link = field(default=IDENTITY, kw_only=True)
 
     @property
     def pos_label(self) -> Any:
@@ -48,9 +58,8 @@ class GroupedRows:
 
     def take(self, rows: Indices) -> Self:
         """Some of the rows, in the same groups."""
-        return replace(
-            self, groups=self.groups.take(rows), y=self.y[rows], weight=self.weight[rows]
-        )
+        y = None if self.y is None else self.y[rows]
+        return replace(self, groups=self.groups.take(rows), y=y, weight=self.weight[rows])
 
     @overload
     def cells(self, criterion: RateCriterion) -> "RateCells": ...
@@ -75,7 +84,10 @@ class Cells:
     sizes : int array of shape (len(classes), n_rates, n_groups)
         The rows of positive weight that can enter each cell's denominator. For a criterion on
         probabilities the shape is (1, 1, n_groups).
+    large : bool array, of the same shape
+        Whether a cell has ``min_group_size`` rows.
     counted : bool array, of the same shape
+        With strata or a reference, a cell counts only if it has another to be compared with.
     comparable : bool
         Whether some statistic has two cells that count, so that training can act on it.
     defined : bool
@@ -96,10 +108,40 @@ class Cells:
         counts = self.groups.crosstab(self.y, self.n_classes, self.weight > 0)
         self.sizes = np.rint(self._enters @ counts.T).astype(np.intp)
         self.counted = self.sizes >= max(rows.min_group_size, 1)
+        self.large = self.counted.copy()
+        for stratum in () if self.groups.all_pairs else self.groups.strata:
+            self.counted[..., stratum] &= self._has_pair(stratum)[..., None]
+        if self.groups.estimated:
+            self.groups = with_linear_estimate(self.groups, self.weight, self._label_parts())
         pairs = self.counted.sum(axis=-1) >= 2
         absent = (self.sizes.sum(axis=-1) == 0) & (len(self.classes) > 1)
         self.comparable = bool(pairs.any())
         self.defined = self.comparable and bool((pairs | absent).all())
+
+    def _has_pair(self, stratum: Indices) -> Mask:
+        large, reference = self.large[..., stratum], self.groups.is_reference[stratum]
+        anchored = self.groups.reference is None or large[..., reference].any(axis=-1)
+        return (large.sum(axis=-1) >= 2) & anchored
+
+    def _label_parts(self) -> Indices:
+        """The rows within which group probabilities give a linear estimate: all, or by label."""
+        raise ValueError(
+            f"sensitive_proba cannot estimate {self.criterion.name} here: it needs a mean over all "
+            "rows, or over those of one of two labels. Choose another constraint."
+        )
+
+    @cached_property
+    def ends(self) -> Mask:
+        """Which cells may be the higher end of a gap, and which the lower: (2, rates, groups).
+
+        Against a reference, only it can be at the end that is better off.
+        """
+        ends = np.ones((2, *self.sizes.shape[1:]), dtype=bool)
+        if self.groups.reference is not None:
+            check_one_sided([self.criterion], self.rows.classes, self.rows.pos_label)
+            for rate, direction in enumerate(self.criterion.directions):
+                ends[int(direction < 0), rate] = self.groups.is_reference
+        return ends
 
     def _classes_compared(self) -> list[int]:
         return list(range(self.n_classes)) if self.positive is None else [self.positive]
@@ -115,6 +157,9 @@ class Cells:
 
         A row counts if every cell that it can enter does, in each of its groups and subgroups.
         """
+        if self.groups.estimated:  # the expected share
+            known = np.average(self.groups.atoms >= 0, weights=self.weight > 0)
+            return float(known * self.sizes[self.counted].sum() / max(self.sizes.sum(), 1))
         enters = self._enters.reshape(-1, self.n_classes)
         counted = self.counted.reshape(len(enters), self.groups.n_groups)
         unseen = (self.groups.membership.T @ (~counted).T.astype(np.float64)) > 0
@@ -146,9 +191,14 @@ class Cells:
 
     def spreads(self, values: Floats) -> Floats:
         """The gap of each class and rate, given each cell's value; 0 where no cell counts."""
-        highest = values.max(axis=-1, where=self.counted, initial=-np.inf)
-        lowest = values.min(axis=-1, where=self.counted, initial=np.inf)
-        present = self.counted.any(axis=-1)
+        return np.max([self._spreads(values, stratum) for stratum in self.groups.strata], axis=0)
+
+    def _spreads(self, values: Floats, stratum: Indices) -> Floats:
+        values, counted = values[..., stratum], self.counted[..., stratum]
+        high, low = self.ends[..., stratum]
+        highest = values.max(axis=-1, where=counted & high, initial=-np.inf)
+        lowest = values.min(axis=-1, where=counted & low, initial=np.inf)
+        present = counted.any(axis=-1)
         highest, lowest = np.where(present, highest, 1), np.where(present, lowest, 1)
         return 1 - divide(lowest, highest) if self.ratio else highest - lowest
 
@@ -157,7 +207,8 @@ class Cells:
         whole = self._enters.all()  # then a group's cells all have the same rows
         cells = [
             f"{self.groups.titles[group]} ({'' if whole else self._name(c, r)}"
-            f"{count_of_rows(self.sizes[c, r, group])})"
+            f"{count_of_rows(self.sizes[c, r, group])}"
+            f"{', with no group to compare' if self.large[c, r, group] else ''})"
             for group, c, r in np.argwhere(~self.counted.transpose(2, 0, 1)).tolist()
             if not whole or c == r == 0
         ]
@@ -187,6 +238,12 @@ class RateCells(Cells):
 
     def _classes_compared(self) -> list[int]:
         return [0] if self.by_own_class else super()._classes_compared()
+
+    def _label_parts(self) -> Indices:
+        enters, fixed = self._enters, not self.adds[1].any()
+        if fixed and enters.all():
+            return np.zeros_like(self.y)
+        return self.y if fixed and (enters.sum(axis=-1) == 1).all() else super()._label_parts()
 
     def targets(self, y: Indices) -> Indices:
         """For rows of the true classes ``y``, the class that is positive in each comparison."""
@@ -232,7 +289,7 @@ class RateCells(Cells):
         alarms = groups.crosstab(predicted, self.n_classes, weight * ~right).T
         total = (hits + misses).sum(axis=0)
         rest = total - hits - misses - alarms
-        rest[rest < 1e-12 * total] = 0  # rounding must not make an empty entry look occupied
+        rest[abs(rest) < 1e-12 * total] = 0  # rounding must not make an empty entry look occupied
         return np.stack([rest, alarms, misses, hits], axis=-1).reshape(self.n_classes, -1, 2, 2)
 
     def fractions(self, predicted: ArrayLike) -> tuple[Floats, Floats]:
@@ -269,6 +326,9 @@ class MeanCells(Cells):
 
     criterion: MeanCriterion
 
+    def _label_parts(self) -> Indices:
+        return np.zeros_like(self.y)
+
     def values(self, predicted: Any, proba: Any = None) -> Floats:
         values = self.criterion.row_values(self._targets, _given(proba, self.criterion))
         sums = self.groups.totals(self.weight * values), self.groups.totals(self.weight)
@@ -293,7 +353,8 @@ class DistributionCells(Cells):
 
     def partial_gap(self, predicted: Any, proba: Any = None) -> float:
         scores = _given(proba, self.criterion)[:, self.classes[0]]
-        return farthest_pair(self.groups, np.flatnonzero(self.counted), scores, self.weight)[0]
+        among = [stratum[self.counted[0, 0, stratum]] for stratum in self.groups.strata]
+        return max(farthest_pair(self.groups, g, scores, self.weight)[0] for g in among if len(g))
 
     def row_scores(self, rows: Indices, logits: Floats, cut: float) -> tuple[Floats, Pullback]:
         score = expit(logits)  # either class's probability gives the same distances

@@ -47,6 +47,16 @@ class Rate:
         parts = np.array([self.numerator, self.denominator])
         return bool((parts == parts[:, ::-1, ::-1]).all())
 
+    @property
+    def direction(self) -> int:
+        """1 if a group with a higher rate is better off, -1 if it is worse off, and else 0."""
+        adds, varies = np.diff([self.numerator, self.denominator])[..., 0]
+        if varies.any() or not adds.any():
+            return 0
+        if self.counts_errors:
+            return int(np.sign(adds[1]))
+        return int((adds >= 0).all()) - int((adds <= 0).all())
+
     def fraction(self, confusion: NDArray) -> tuple[NDArray, NDArray]:
         """Numerators and denominators for confusion matrices of shape (..., 2, 2)."""
         entries = confusion.reshape(*confusion.shape[:-2], 4)
@@ -92,6 +102,11 @@ class Criterion:
     needs_pos_label: bool = False
     multiclass: bool = True
     on_decisions: bool = False
+
+    @property
+    def directions(self) -> tuple[int, ...]:
+        """For each statistic, 1 if more is better for a group, -1 if worse, and 0 if neither."""
+        return (0,)
 
     @property
     def needs_labels(self) -> bool:
@@ -142,6 +157,11 @@ class RateCriterion(Criterion):
     def needs_labels(self) -> bool:
         """Whether the gap depends on the true labels."""
         return any(rate.needs_labels for rate in self.rates)
+
+    @property
+    def directions(self) -> tuple[int, ...]:
+        """The direction of each rate."""
+        return tuple(rate.direction for rate in self.rates)
 
 
 class DemographicParity(RateCriterion):
@@ -222,6 +242,7 @@ class LossParity(MeanCriterion):
     """Groups have the same mean cross-entropy, in nats."""
 
     name = "loss_parity"
+    directions = (-1,)
 
     def row_values(self, y: Indices, proba: Floats) -> Floats:
         """Each row's cross-entropy, kept finite as in :func:`sklearn.metrics.log_loss`."""
@@ -309,13 +330,28 @@ def find_positive(labels: list, pos_label: Any, criteria: Iterable[Criterion]) -
     return len(labels) - 1
 
 
+def check_one_sided(criteria: Iterable[Criterion], labels: list | None, pos_label: Any) -> None:
+    """Refuse a reference group where it is not known what it means to be worse off."""
+    for criterion in criteria:
+        if not all(criterion.directions):
+            raise ValueError(
+                f"reference_group cannot apply to {criterion.name}, in which neither direction is "
+                "the worse one for a group. Leave it out, or choose another constraint."
+            )
+        rates = criterion.rates if isinstance(criterion, RateCriterion) else ()
+        if labels is not None and not all(rate.counts_errors for rate in rates):
+            one_sided = RateSet(f"{criterion.name} against a reference_group", needs_pos_label=True)
+            one_sided.multiclass = False
+            find_positive(labels, pos_label, [one_sided])
+
+
 def _check_multiclass(labels: list, pos_label: Any, criteria: Iterable[Criterion]) -> None:
     found = f"there are {len(labels)} classes: {reprlib.repr(labels)}"
     for criterion in criteria:
         if not criterion.multiclass:
             raise ValueError(
                 f"{criterion.name} is defined for two classes only, and {found}. Use a criterion "
-                "such as demographic_parity, or make the labels binary."
+                "such as error_parity, or make the labels binary."
             )
     if pos_label is not None:
         raise ValueError(

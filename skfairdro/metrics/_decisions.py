@@ -1,14 +1,15 @@
 """Labels, predictions and groups, checked and encoded together."""
 
 import reprlib
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from skfairdro._data.containers import check_aligned, count_rows
+from skfairdro._data.groups.comparisons import GroupData, read_comparisons
 from skfairdro._data.groups.encode import read_groups
 from skfairdro._data.groups.membership import Groups
 from skfairdro._data.labels import distinct_labels, warn_of_slips
@@ -16,7 +17,7 @@ from skfairdro._utils.text import warn
 from skfairdro._utils.types import Floats
 from skfairdro._utils.validation import check_sample_weight
 from skfairdro.metrics._cells import GroupedRows
-from skfairdro.metrics._criteria import Criterion, find_positive
+from skfairdro.metrics._criteria import Criterion, check_one_sided, find_positive
 
 
 @dataclass(frozen=True, eq=False)
@@ -46,7 +47,11 @@ def read_decisions(
 
     ``classes`` are a model's, if there is one; ``groups`` are given if they are already encoded.
     """
-    n_rows = count_rows(sensitive_features, "sensitive_features")
+    n_rows = (
+        count_rows(sensitive_features, "sensitive_features")
+        if groups is None
+        else len(groups.atoms)
+    )
     check_aligned(
         y_true=y_true,
         y_pred=y_pred,
@@ -75,6 +80,28 @@ def read_decisions(
     weight = check_sample_weight(sample_weight, n_rows)
     y, predicted = indices.get("y_true"), indices.get("y_pred")
     return Decisions(groups, y, weight, labels, positive, min_group_size, predicted, proba)
+
+
+def read_compared(
+    y_true: Any,
+    y_pred: Any,
+    data: GroupData,
+    criteria: Sequence[Criterion],
+    comparing: Mapping[str, Any],
+    **options: Any,
+) -> dict[str | None, Decisions]:
+    """``read_decisions`` for each comparison. ``comparing`` is for ``read_comparisons``."""
+    if not data.has_groups:
+        raise ValueError("Pass each row's group as sensitive_features, or sensitive_proba.")
+    arrays = {name: options.get(name) for name in ("y_proba", "sample_weight")}
+    check_aligned(y_true=y_true, y_pred=y_pred, **data.given, **arrays)
+    comparisons = read_comparisons(data, **comparing)
+    first = next(iter(comparisons.values()))
+    options |= {"groups": first, "min_group_size": comparing["min_group_size"]}
+    decisions = read_decisions(y_true, y_pred, None, criteria, **options)
+    if any(groups.reference is not None for groups in comparisons.values()):
+        check_one_sided(criteria, decisions.classes, options.get("pos_label"))
+    return {name: replace(decisions, groups=groups) for name, groups in comparisons.items()}
 
 
 def _check_one_coding(true: list, predicted: list, n_rows: int) -> None:

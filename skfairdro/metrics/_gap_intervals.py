@@ -5,12 +5,12 @@ from dataclasses import replace
 import numpy as np
 from numpy.typing import NDArray
 
-from skfairdro._utils.types import Floats, Indices
+from skfairdro._utils.types import Floats, Indices, Mask
 from skfairdro.metrics._cells import RateCells
 from skfairdro.metrics._intervals import clopper_pearson, effective_counts
 from skfairdro.metrics._proportions import largest_gap_bound, largest_gap_floor, rate_gap
 
-_MOST_SHARP_CLASSES = 12  # the sharp limits take a search for each class
+_MOST_SHARP_CLASSES = _MOST_SHARP_STRATA = 12  # the sharp limits take a search for each
 
 
 def gap_upper_bound(cells: RateCells, predicted: Indices, alpha: float) -> float:
@@ -20,8 +20,9 @@ def gap_upper_bound(cells: RateCells, predicted: Indices, alpha: float) -> float
     """
     hits, trials = _counts(cells, predicted)
     return max(
-        largest_gap_bound(*counts, alpha, cells.ratio, cells.groups.codes)
-        for counts in zip(hits, trials, strict=True)
+        largest_gap_bound(hits[at, s], trials[at, s], alpha, *_pairing(cells, at, s))
+        for at in range(len(hits))
+        for s in cells.groups.strata
     )
 
 
@@ -31,16 +32,22 @@ def gap_interval(cells: RateCells, predicted: Indices, alpha: float) -> tuple[fl
     With unequal weights they are approximate.
     """
     hits, trials = _counts(cells, predicted)
-    if len(cells.classes) > _MOST_SHARP_CLASSES:
+    if len(cells.classes) > _MOST_SHARP_CLASSES or len(cells.groups.strata) > _MOST_SHARP_STRATA:
         return _quick_interval(hits, trials, cells, alpha)
     low = high = 0.0
+    share = alpha / 2 / len(hits) / len(cells.groups.strata)
     for at, counted in enumerate(cells.counted.reshape(hits.shape)):
-        if counted.sum() >= 2:
-            counts = hits[at, counted], trials[at, counted]
-            rest = cells.ratio, cells.groups.codes[counted]
-            low = max(low, largest_gap_floor(*counts, alpha / 2 / len(hits), *rest))
-            high = max(high, largest_gap_bound(*counts, alpha / 2, *rest))
+        for stratum in cells.groups.strata:
+            if len(among := stratum[counted[stratum]]) >= 2:
+                counts, rest = (hits[at, among], trials[at, among]), _pairing(cells, at, among)
+                low = max(low, largest_gap_floor(*counts, share, *rest))
+                high = max(high, largest_gap_bound(*counts, alpha / 2, *rest))
     return low, high
+
+
+def _pairing(cells: RateCells, at: int, among: Indices) -> tuple[bool, NDArray[np.integer], Mask]:
+    """How the groups ``among`` are compared in row ``at`` of the counts."""
+    return cells.ratio, cells.groups.codes[among], cells.ends[:, at % cells.ends.shape[1], among]
 
 
 def _quick_interval(
@@ -48,16 +55,19 @@ def _quick_interval(
 ) -> tuple[float, float]:
     """The same limits from each rate's own. The upper needs only the worst pair's to be right."""
     counted = cells.counted.reshape(hits.shape)
+    high, low = np.tile(cells.ends, (1, len(cells.classes), 1)) & counted
 
     def widest(tops: Floats, bottoms: Floats) -> float:
-        top, bottom = (
-            np.where(counted, tops, 0).max(axis=1),
-            np.where(counted, bottoms, 1).min(axis=1),
+        tops, bottoms = np.where(high, tops, 0), np.where(low, bottoms, 1)
+        return max(
+            rate_gap(tops[:, s].max(axis=1), bottoms[:, s].min(axis=1), cells.ratio).max(
+                initial=0, where=counted[:, s].sum(axis=1) >= 2
+            )
+            for s in cells.groups.strata
         )
-        return float(rate_gap(top, bottom, cells.ratio)[counted.sum(axis=1) >= 2].max(initial=0))
 
     floor = widest(*clopper_pearson(hits, trials, alpha / 2 / counted.sum()))
-    return floor, widest(*clopper_pearson(hits, trials, alpha / 2)[::-1])
+    return float(floor), float(widest(*clopper_pearson(hits, trials, alpha / 2)[::-1]))
 
 
 def binomial_counts(cells: RateCells, predicted: Indices) -> tuple[Floats, Floats]:

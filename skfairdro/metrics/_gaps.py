@@ -1,6 +1,6 @@
 """The fairness gap and the rates behind it, from labels and predictions."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -8,22 +8,26 @@ import pandas as pd
 from numpy.typing import ArrayLike
 from sklearn.exceptions import UndefinedMetricWarning
 
+from skfairdro._data.groups.comparisons import GroupData
 from skfairdro._utils.text import some, warn
+from skfairdro._utils.types import Floats
 from skfairdro.metrics._cells import Cells
 from skfairdro.metrics._criteria import (
+    PRECISION,
     RATES,
     Criterion,
+    Rate,
     RateSet,
     resolve_criteria,
 )
-from skfairdro.metrics._decisions import Decisions, read_decisions
+from skfairdro.metrics._decisions import Decisions, read_compared
 
 
 def fairness_gap(
     y_true: ArrayLike | None,
     y_pred: ArrayLike,
     *,
-    sensitive_features: Any,
+    sensitive_features: Any = None,
     constraint: str | Criterion | Sequence[str | Criterion] = "demographic_parity",
     pos_label: Any = None,
     sample_weight: ArrayLike | None = None,
@@ -31,6 +35,10 @@ def fairness_gap(
     min_group_size: int = 1,
     subgroup_depth: int | None = None,
     y_proba: ArrayLike | None = None,
+    by_attribute: bool = False,
+    reference_group: Any = None,
+    control_features: Any = None,
+    sensitive_proba: Any = None,
 ) -> Any:
     """The highest group's rate minus the lowest group's, on the given rows.
 
@@ -63,10 +71,22 @@ def fairness_gap(
         Compare all conjunctions of up to this many sensitive columns, which overlap.
     y_proba : array-like of shape (n_rows, n_classes) or (n_rows,), optional
         The output of ``predict_proba``, or the probability of the favourable class.
+    by_attribute : bool, default=False
+        Compare the groups of each sensitive column on their own, as a dict of bounds does.
+    reference_group : label or dict, optional
+        Compare each other group with this one alone, and count only being worse off: getting the
+        favourable class less often, or having more error or loss. With several sensitive columns,
+        a dict by column, which implies ``by_attribute``.
+    control_features : array-like of shape (n_rows,) or (n_rows, n_columns), optional
+        Each row's stratum. Groups are compared within strata, and the gap is the largest.
+    sensitive_proba : DataFrame of shape (n_rows, n_groups), optional
+        In place of ``sensitive_features``: each row's probability of being in each group. The
+        result is then the larger of two **estimates**, neither of which bounds the true gap.
 
     Returns
     -------
     float, or ndarray for a list of criteria
+        By attribute, a Series or a DataFrame with a row for each.
         NaN, with a warning, if any rate has no two groups to compare, or is undefined.
 
     See Also
@@ -87,39 +107,71 @@ def fairness_gap(
     criteria = resolve_criteria(constraint)
     on_rates = any(criterion.on_decisions for criterion in criteria)
     moved = y_proba is None and not on_rates and _looks_like_probabilities(y_pred)
-    decisions = read_decisions(
+    compared = read_compared(
         y_true,
         None if moved else y_pred,
-        sensitive_features,
+        GroupData(sensitive_features, control_features, sensitive_proba),
         criteria,
+        {
+            "attributes": bool(by_attribute),
+            "reference_group": reference_group,
+            "missing_groups": missing_groups,
+            "min_group_size": min_group_size,
+            "subgroup_depth": subgroup_depth,
+        },
         y_proba=y_pred if moved else y_proba,
         pos_label=pos_label,
         sample_weight=sample_weight,
-        missing_groups=missing_groups,
-        min_group_size=min_group_size,
-        subgroup_depth=subgroup_depth,
     )
-    gaps = [measure_gap(decisions, criterion) for criterion in criteria]
-    return np.array(gaps) if isinstance(constraint, list | tuple) else gaps[0]
+    gaps = [measure_gap(rows, criterion) for rows in compared.values() for criterion in criteria]
+    return shape_gaps(np.array(gaps), constraint, [name for name in compared if name is not None])
+
+
+def shape_gaps(values: Floats, constraint: Any, attributes: list[str]) -> Any:
+    """A figure for each criterion, for each of ``attributes`` in turn, as the user gets them."""
+    listed = isinstance(constraint, list | tuple)
+    if not attributes:
+        return values if listed else float(values[0])
+    index = pd.Index(attributes, name="attribute")
+    if not listed:
+        return pd.Series(values, index)
+    names = [criterion.name for criterion in resolve_criteria(constraint)]
+    return pd.DataFrame(values.reshape(len(index), -1), index, names)
+
+
+def stack_tables(tables: Mapping[str, pd.DataFrame]) -> pd.DataFrame:
+    """The tables of several attributes as one, whose last level is the ``group``."""
+    first = next(iter(tables.values()))
+    keys = [
+        (name, *(key if first.index.nlevels > 1 else [key]))
+        for name, table in tables.items()
+        for key in table.index
+    ]
+    names = ["attribute", *first.index.names[:-1], "group"]
+    index = pd.MultiIndex.from_frame(pd.DataFrame(keys, dtype=object), names=names)
+    return pd.concat(tables.values(), ignore_index=True).set_axis(index)
 
 
 def group_rates(
     y_true: ArrayLike | None,
     y_pred: ArrayLike,
     *,
-    sensitive_features: Any,
+    sensitive_features: Any = None,
     pos_label: Any = None,
     sample_weight: ArrayLike | None = None,
     missing_groups: str = "raise",
     min_group_size: int = 1,
     subgroup_depth: int | None = None,
+    by_attribute: bool = False,
+    control_features: Any = None,
+    sensitive_proba: Any = None,
 ) -> pd.DataFrame:
     """The size and the rates of each group.
 
     Parameters
     ----------
     y_true, y_pred, sensitive_features, pos_label, sample_weight, missing_groups, \
-min_group_size, subgroup_depth
+min_group_size, subgroup_depth, by_attribute, control_features, sensitive_proba
         As in :func:`fairness_gap`.
 
     Returns
@@ -129,7 +181,8 @@ min_group_size, subgroup_depth
         are ``count`` (rows of positive weight), ``selection_rate`` and, given ``y_true``,
         ``base_rate``, ``true_positive_rate``, ``false_positive_rate``, ``precision`` and
         ``error_rate``. A rate is NaN if it is undefined or rests on fewer than
-        ``min_group_size`` rows.
+        ``min_group_size`` rows. With ``sensitive_proba`` each group has a row for the
+        ``"weighted"`` and one for the ``"linear"`` estimate, and there is no ``precision``.
 
     Examples
     --------
@@ -141,23 +194,33 @@ min_group_size, subgroup_depth
     {'f': nan, 'm': 1.0}
     """
     rates = [rate for rate in RATES.values() if y_true is not None or not rate.needs_labels]
-    criterion = RateSet("group_rates", *rates, needs_pos_label=True)
-    decisions = read_decisions(
+    rates = [rate for rate in rates if sensitive_proba is None or rate is not PRECISION]
+    compared = read_compared(
         y_true,
         y_pred,
-        sensitive_features,
-        [criterion],
+        GroupData(sensitive_features, control_features, sensitive_proba),
+        [RateSet("group_rates", *rates, needs_pos_label=True)],
+        {
+            "attributes": bool(by_attribute),
+            "missing_groups": missing_groups,
+            "min_group_size": min_group_size,
+            "subgroup_depth": subgroup_depth,
+        },
         pos_label=pos_label,
         sample_weight=sample_weight,
-        missing_groups=missing_groups,
-        min_group_size=min_group_size,
-        subgroup_depth=subgroup_depth,
     )
-    cells, index = decisions.cells(criterion), decisions.groups.index()
-    values = np.where(cells.counted, cells.values(decisions.predicted), np.nan)
-    names = [rate.name for rate in rates]
+    tables = {str(name): _rate_table(decisions, rates) for name, decisions in compared.items()}
+    return stack_tables(tables) if by_attribute else tables["None"]
+
+
+def _rate_table(decisions: Decisions, rates: list[Rate]) -> pd.DataFrame:
+    # A linear estimate is fitted on the rows that its rate concerns, so each has its own cells.
+    sets = [[rate] for rate in rates] if decisions.groups.estimated else [rates]
+    each = [decisions.cells(RateSet("group_rates", *some_rates)) for some_rates in sets]
+    values = np.hstack([np.where(c.large, c.values(decisions.predicted), np.nan) for c in each])
+    names, index = [rate.name for rate in rates], decisions.groups.index()
     tables = [
-        pd.DataFrame({"count": cells.sizes[0, 0], **dict(zip(names, block, strict=True))}, index)
+        pd.DataFrame({"count": each[0].sizes[0, 0], **dict(zip(names, block, strict=True))}, index)
         for block in values
     ]
     if decisions.positive is not None:

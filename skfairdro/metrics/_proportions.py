@@ -68,22 +68,27 @@ def largest_gap_bound(
     alpha: float,
     ratio: bool = False,
     codes: NDArray[np.integer] | None = None,
+    ends: Mask | None = None,
 ) -> float:
     """Bound the gap between the highest and lowest of two or more rates.
 
     It is the largest bound over ordered pairs, each at the full ``alpha``: it can be too low only
     if the bound of the one truly worst pair is. ``codes`` are those of the groups, if they are
     subgroups; a pair that may share rows gets half of ``alpha`` for each rate instead.
+    ``ends`` says which rates may be the first of a pair, and which the second.
     """
     if not trials.all():
         return 1.0
     low, high = clopper_pearson(hits, trials, _box_error(alpha))
     near_low, near_high = clopper_pearson(hits, trials, alpha)
     tops, bottoms = np.argsort(-high), np.argsort(low)
-    best = 0.0
-    if len(hits) > _EXTREMES:  # no pair's bound passes the corner of its box
-        corners = rate_gap(high[tops[[0, _EXTREMES]]], low[bottoms[[_EXTREMES, 0]]], ratio)
-        best = max(best, corners.max())
+    if ends is not None:
+        tops, bottoms = tops[ends[0, tops]], bottoms[ends[1, bottoms]]
+    # No pair's bound passes the corner of its box.
+    best = max(
+        rate_gap(high[tops[_EXTREMES:]], low[bottoms[0]], ratio).max(initial=0),
+        rate_gap(high[tops[0]], low[bottoms[_EXTREMES:]], ratio).max(initial=0),
+    )
     pairs = [(i, j) for i in tops[:_EXTREMES] for j in bottoms[:_EXTREMES] if i != j]
     highs, lows = np.transpose(pairs)
     split = rate_gap(near_high[highs], near_low[lows], ratio)
@@ -107,11 +112,13 @@ def largest_gap_floor(
     alpha: float,
     ratio: bool = False,
     codes: NDArray[np.integer] | None = None,
+    ends: Mask | None = None,
 ) -> float:
     """Bound the same gap from below. Any pair could be too high, so they share ``alpha``."""
-    alpha /= len(hits) * (len(hits) - 1)
+    first, second = np.ones((2, len(hits)), dtype=bool) if ends is None else ends
+    alpha /= first.sum() * second.sum() - (first & second).sum()
     low, high = clopper_pearson(hits, trials, alpha)
-    i, j = int(low.argmax()), int(high.argmin())
+    i, j = int(np.where(first, low, -1).argmax()), int(np.where(second, high, 2).argmin())
     if i == j or _may_overlap(codes, i, j):
         return max(float(rate_gap(low[i], high[j], ratio)), 0.0)
     back = pair_bound(Count(hits[j], trials[j]), Count(hits[i], trials[i]), alpha, ratio)

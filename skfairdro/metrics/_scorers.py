@@ -4,18 +4,21 @@ import inspect
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
+import numpy as np
 from sklearn import get_config
 from sklearn.base import BaseEstimator
 from sklearn.utils.metadata_routing import UNUSED
 
 from skfairdro._data.containers import check_aligned
+from skfairdro._data.groups.comparisons import GroupData
 from skfairdro._data.names import sensitive_table
 from skfairdro._models.info import bounds_shift, is_smoothed
 from skfairdro._models.stack import ModelStack
+from skfairdro._utils.text import warn
 from skfairdro._utils.types import Classifier, Model
 from skfairdro._utils.validation import NONE, check_parameters, number
 from skfairdro.metrics._criteria import Criterion, resolve_criterion
-from skfairdro.metrics._decisions import read_decisions
+from skfairdro.metrics._decisions import read_compared
 from skfairdro.metrics._gaps import measure_gap
 
 ROUTING_ADVICE = (
@@ -33,11 +36,14 @@ def fairness_scorer(
     missing_groups: str | None = None,
     min_group_size: int | None = None,
     subgroup_depth: int | None = None,
+    reference_group: Any = None,
 ) -> Any:
     """A scorer for any classifier: minus its :func:`fairness_gap` on the scored rows.
 
-    It requests ``sensitive_features`` through metadata routing. Without routing, the groups must
-    be columns of X, named in ``sensitive_columns`` here or in the model.
+    It requests ``sensitive_features``, ``control_features`` and ``sensitive_proba`` through
+    metadata routing. Without routing, the groups must be columns of X, named in
+    ``sensitive_columns`` here or in the model. If the model bounds each attribute on its own, the
+    score is minus the largest of their gaps.
 
     Parameters
     ----------
@@ -45,15 +51,16 @@ def fairness_scorer(
         As in :func:`fairness_gap`.
     sensitive_columns : list of str or int, optional
         The columns of the scored X that define the groups.
-    pos_label, missing_groups, min_group_size, subgroup_depth : optional
+    pos_label, missing_groups, min_group_size, subgroup_depth, reference_group : optional
         As in :func:`fairness_gap`. Each one left out follows the scored model, also inside a
         Pipeline, search or wrapper.
 
     Returns
     -------
     callable
-        ``scorer(model, X, y, sensitive_features=None, sample_weight=None)``. Like scikit-learn's
-        scorers it has ``set_score_request``.
+        ``scorer(model, X, y, sensitive_features=None, sample_weight=None,
+        control_features=None, sensitive_proba=None)``. Like scikit-learn's scorers it has
+        ``set_score_request``.
 
     Examples
     --------
@@ -66,7 +73,13 @@ def fairness_scorer(
     """
     resolve_criterion(constraint)
     return FairnessScorer(
-        constraint, sensitive_columns, pos_label, missing_groups, min_group_size, subgroup_depth
+        constraint,
+        sensitive_columns,
+        pos_label,
+        missing_groups,
+        min_group_size,
+        subgroup_depth,
+        reference_group,
     )
 
 
@@ -135,7 +148,7 @@ class Scorer(BaseEstimator):
 class FairnessScorer(Scorer):
     """What :func:`fairness_scorer` returns."""
 
-    __metadata_request__score: ClassVar = {"sensitive_features": True}
+    __metadata_request__score: ClassVar = dict.fromkeys(GroupData._fields, True)
 
     constraint: str | Criterion
     sensitive_columns: Any = None
@@ -143,6 +156,7 @@ class FairnessScorer(Scorer):
     missing_groups: str | None = None
     min_group_size: int | None = None
     subgroup_depth: int | None = None
+    reference_group: Any = None
 
     def score(
         self,
@@ -151,26 +165,35 @@ class FairnessScorer(Scorer):
         y: Any,
         sensitive_features: Any = None,
         sample_weight: Any = None,
+        control_features: Any = None,
+        sensitive_proba: Any = None,
     ) -> float:
         stack = ModelStack.of(estimator)
-        if sensitive_features is None:
+        if sensitive_features is None and sensitive_proba is None:
             sensitive_features = self._find_groups(stack, X)
-        check_aligned(X=X, y=y, sensitive_features=sensitive_features)
+        data = GroupData(sensitive_features, control_features, sensitive_proba)
+        check_aligned(X=X, y=y, **data.given)
+        result = stack.fair and stack.fair.info.result
+        if result and result.controls and control_features is None:
+            warn(
+                f"The model's bound holds within strata of {list(result.controls)}, and the scorer "
+                "received no control_features, so it measures the gap over all rows."
+            )
         request = stack.request.overridden(**self.get_params(deep=False))
         criterion = resolve_criterion(self.constraint)
         on_rates = criterion.on_decisions
-        decisions = read_decisions(
+        compared = read_compared(
             y,
             estimator.predict(X) if on_rates else None,
-            sensitive_features,
+            data,
             [criterion],
+            request.comparing | {"inherited": self.reference_group is None},
             y_proba=None if on_rates else estimator.predict_proba(X),
             classes=getattr(estimator, "classes_", None),
             sample_weight=sample_weight,
             pos_label=request.pos_label,
-            **request.grouping,
         )
-        return -measure_gap(decisions, criterion)
+        return -float(np.max([measure_gap(rows, criterion) for rows in compared.values()]))
 
     def _find_groups(self, stack: ModelStack, X: Any) -> Any:
         if self.sensitive_columns is not None:

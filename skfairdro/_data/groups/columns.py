@@ -24,6 +24,7 @@ from skfairdro._utils.text import spelling, twins, warn
 from skfairdro._utils.types import Indices
 
 _PLACEHOLDERS = {"", "?", "nan", "<na>"}
+_MOST_FRACTIONS = 20
 
 
 @dataclass(frozen=True)
@@ -33,22 +34,47 @@ class SensitiveColumn:
     name: str | None
     codes: Indices
     levels: list
+    argument: str = "sensitive_features"
+
+    @property
+    def subject(self) -> str:
+        return subject(self.name, self.argument)
 
 
-def read_columns(sensitive_features: Any) -> list[SensitiveColumn]:
-    """Encode each column of ``sensitive_features``, and warn of values that look mistaken."""
-    count_rows(sensitive_features, "sensitive_features")
-    columns = [_encode(name, values) for name, values in _split(sensitive_features)]
-    if not columns:
-        raise ValueError("sensitive_features has no columns; pass at least one.")
+def read_columns(given: Any, argument: str = "sensitive_features") -> list[SensitiveColumn]:
+    """Encode each column of what was ``given``, and warn of values that look mistaken."""
+    count_rows(given, argument)
+    parts = _split(given)
+    if not parts:
+        raise ValueError(f"{argument} has no columns; pass at least one.")
+    if argument == "sensitive_features":
+        _refuse_probabilities([values for _, values in parts])
+    columns = [_encode(name, values, argument) for name, values in parts]
     for column in columns:
         _warn_of_suspect_values(column)
     return columns
 
 
-def subject(name: str | None) -> str:
+def subject(name: str | None, argument: str) -> str:
     """How a message refers to a sensitive column."""
-    return "sensitive_features" if name is None else f"sensitive_features column {name!r}"
+    return argument if name is None else f"{argument} column {name!r}"
+
+
+def _refuse_probabilities(columns: list[Any]) -> None:
+    """A few levels between 0 and 1 may be codes. Many are not, nor are columns that sum to one."""
+    if any(column.dtype.kind != "f" for column in columns):
+        return
+    values = np.column_stack([pd.Series(in_native_order(c), dtype=np.float64) for c in columns])
+    values = values[~np.isnan(values).any(axis=1)]
+    if not ((values >= 0) & (values <= 1)).all():
+        return
+    fractions = len(np.unique(values[values % 1 > 0]))
+    if fractions > _MOST_FRACTIONS or (fractions and np.allclose(values.sum(1), 1, atol=0.02)):
+        raise ValueError(
+            "sensitive_features looks like probabilities, and each distinct value would be a "
+            "group. Pass a frame with a column for each group as sensitive_proba, or bin the "
+            "values."
+        )
 
 
 def _split(table: Any) -> list[tuple[Any, Any]]:
@@ -87,7 +113,7 @@ def _as_array(values: Any) -> NDArray:
     return np.asarray(values, dtype=None if hasattr(values, "__array__") else object)
 
 
-def _encode(name: Any, values: Any) -> SensitiveColumn:
+def _encode(name: Any, values: Any, argument: str) -> SensitiveColumn:
     name = None if name is None else str(name)
     values = in_native_order(values)
     if values.dtype == np.float16:
@@ -96,10 +122,10 @@ def _encode(name: Any, values: Any) -> SensitiveColumn:
         codes, distinct = pd.factorize(values)
     except TypeError as error:
         raise ValueError(
-            f"{subject(name)} must hold one plain value in each row, such as text or a number "
-            f"({error}). Pass several attributes as the columns of a table."
+            f"{subject(name, argument)} must hold one plain value in each row, such as text or a "
+            f"number ({error}). Pass several attributes as the columns of a table."
         ) from error
-    GROUPS.check(len(distinct), subject(name))
+    GROUPS.check(len(distinct), subject(name, argument))
     levels = [
         level.item() if isinstance(level, np.number | np.bool_ | np.str_) else level
         for level in (pd.Index(distinct) if distinct.dtype.kind in "mM" else distinct).tolist()
@@ -112,7 +138,7 @@ def _encode(name: Any, values: Any) -> SensitiveColumn:
         kept.sort(key=lambda i: _sort_key(levels[i]))
     rank = np.full(len(levels) + 1, -1, dtype=np.intp)
     rank[kept] = np.arange(len(kept))
-    return SensitiveColumn(name, rank[codes], [levels[i] for i in kept])
+    return SensitiveColumn(name, rank[codes], [levels[i] for i in kept], argument)
 
 
 def _sort_key(level: Any) -> tuple:
@@ -146,4 +172,4 @@ def _warn_of_suspect_values(column: SensitiveColumn) -> None:
 
 
 def _warn(column: SensitiveColumn, finding: str) -> None:
-    warn(f"{subject(column.name)} {finding}")
+    warn(f"{column.subject} {finding}")

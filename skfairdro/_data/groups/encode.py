@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy import sparse
 
-from skfairdro._data.groups.columns import SensitiveColumn, read_columns, subject
+from skfairdro._data.groups.columns import SensitiveColumn, read_columns
 from skfairdro._data.groups.conjunctions import find_conjunctions, refine, with_every_value
 from skfairdro._data.groups.membership import Groups
 from skfairdro._utils.limits import GROUPS, MEMBERSHIPS
@@ -37,7 +37,6 @@ def encode_groups(
     small. With it they are the conjunctions of up to that many columns that have at least
     ``min_group_size`` rows. A row with a missing value is refused, or is in no group.
     """
-    check_parameters(_RULES, locals())
     columns = read_columns(sensitive_features)
     found = len(columns[0].codes)
     if n_rows is not None and found != n_rows:
@@ -45,6 +44,17 @@ def encode_groups(
             f"sensitive_features has {found:,} rows, but the data has {n_rows:,}. Pass one value "
             "for each row, or a table with a column for each attribute."
         )
+    return groups_of(columns, missing_groups, subgroup_depth, min_group_size)
+
+
+def groups_of(
+    columns: list[SensitiveColumn],
+    missing_groups: str = "raise",
+    subgroup_depth: int | None = None,
+    min_group_size: int = 1,
+) -> Groups:
+    """``encode_groups`` for columns that have been read."""
+    check_parameters(_RULES, locals())
     known = _known_rows(columns, missing_groups)
     atoms, atom_codes = _find_atoms(columns, known, subgroup_depth)
     small = None
@@ -55,8 +65,9 @@ def encode_groups(
         codes, membership, small = find_conjunctions(
             atom_codes, sizes, subgroup_depth, min_group_size
         )
+    n_controls = sum(column.argument == "control_features" for column in columns)
     names = tuple(
-        f"sensitive_feature_{j}" if column.name is None else column.name
+        f"sensitive_feature_{j - n_controls}" if column.name is None else column.name
         for j, column in enumerate(columns)
     )
     levels = tuple(column.levels for column in columns)
@@ -75,7 +86,7 @@ def _known_rows(columns: list[SensitiveColumn], missing_groups: str) -> Mask:
         known &= column.codes >= 0
         if missing_groups == "raise" and not known.all():
             raise ValueError(
-                f"{subject(column.name)} has missing values. Fill them in with a label of their "
+                f"{column.subject} has missing values. Fill them in with a label of their "
                 "own, or set missing_groups='ignore' to leave those rows out of the gap."
             )
     return known

@@ -1,5 +1,7 @@
 """Which rows belong to which groups."""
 
+import re
+from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
@@ -9,7 +11,10 @@ import pandas as pd
 from numpy.typing import ArrayLike, NDArray
 from scipy import sparse
 
-from skfairdro._utils.types import Floats, Indices
+from skfairdro._utils.types import Floats, Indices, Mask
+
+# The labels that pandas, polars and NumPy give to columns that have no name.
+DEFAULT_LABEL = re.compile(r"(?:column_|Unnamed: |f)?(\d+)")
 
 
 @dataclass(frozen=True, eq=False)
@@ -42,6 +47,12 @@ class Groups:
     membership : sparse array of shape (n_groups, n_atoms)
         One where the group holds the atom: the identity unless there are subgroups.
     dropped : Dropped
+    n_controls : int
+        How many of the first columns define strata. Groups are compared only within a stratum.
+    reference : tuple of int or None
+        The codes, in the other columns, of the group with which alone the others are compared.
+    estimated : bool
+        Whether rows are members in part, as ``probabilities`` describes. Each row is then an atom.
     """
 
     names: tuple[str, ...]
@@ -51,6 +62,42 @@ class Groups:
     atom_codes: NDArray[np.integer]
     membership: sparse.csr_array
     dropped: Dropped = field(default_factory=Dropped)
+    n_controls: int = 0
+    reference: tuple[int, ...] | None = None
+    estimated: bool = False
+
+    @property
+    def all_pairs(self) -> bool:
+        """Whether every group is compared with every other."""
+        return not self.n_controls and self.reference is None
+
+    @cached_property
+    def strata(self) -> list[Indices]:
+        """The groups of each stratum."""
+        if not self.n_controls or not self.n_groups:
+            return [np.arange(self.n_groups)]
+        strata, each = np.unique(self.codes[:, : self.n_controls], axis=0, return_inverse=True)
+        return [np.flatnonzero(each == stratum) for stratum in range(len(strata))]
+
+    @cached_property
+    def is_reference(self) -> Mask:
+        """Which group of each stratum is the reference."""
+        if self.reference is None:
+            return np.zeros(self.n_groups, dtype=bool)
+        return (self.codes[:, self.n_controls :] == self.reference).all(axis=1)
+
+    @property
+    def reference_label(self) -> Any:
+        """The reference's value, or a tuple for several columns; None if there is none."""
+        if self.reference is None or not self.is_reference.any():
+            return None
+        levels = self.levels[self.n_controls :]
+        label = tuple(values[code] for values, code in zip(levels, self.reference, strict=True))
+        return label[0] if len(label) == 1 else label
+
+    def two_sided(self) -> "Groups":
+        """The same groups, without a reference."""
+        return replace(self, reference=None)
 
     @property
     def n_groups(self) -> int:
@@ -126,6 +173,12 @@ def _texts(levels: list) -> list[str]:
     texts = [str(level) for level in levels]
     distinct = {text.strip() for text in texts} - {""}
     return texts if len(distinct) == len(texts) else [repr(level) for level in levels]
+
+
+def own_names(names: Iterable[str]) -> list[str]:
+    """The names that the user gave to sensitive and control columns."""
+    ours = "sensitive_feature_", "control_feature_"
+    return [name for name in names if not (name.startswith(ours) or DEFAULT_LABEL.fullmatch(name))]
 
 
 def no_groups(n_rows: int) -> Groups:

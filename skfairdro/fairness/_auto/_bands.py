@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 from scipy.optimize import nnls
 
-from skfairdro._utils.types import Floats, Indices
+from skfairdro._utils.types import Floats, Indices, Mask
 
 _WORKING_VALUES = 15
 _WORKING_ROUNDS = 8
@@ -20,22 +20,29 @@ def band_shape(bound: float, ratio: bool) -> tuple[float, float]:
     return (max(1 - bound, 1e-9), 0.0) if ratio else (1.0, bound)
 
 
-def multiplier_step(pushed: Floats, steps: Floats, shrink: float, width: float) -> Floats:
+def multiplier_step(
+    pushed: Floats, steps: Floats, shrink: float, width: float, ends: Mask | None = None
+) -> Floats:
     """One proximal ascent step on the signed multipliers of a band.
 
     ``pushed`` is ``multipliers + steps * values``, with positive ``steps``. A multiplier stays
     positive above the band and negative below it. The top of the band is put where the two
-    sides balance, which is the root of a decreasing piecewise linear function.
+    sides balance, which is the root of a decreasing piecewise linear function. ``ends`` says which
+    values must stay under the top, and which above the bottom; by default all must do both.
     """
+    high, low = (1.0, 1.0) if ends is None else ends
     lower = pushed + steps * width
     # As the top rises past a knot, a cell stops pushing down, or starts pushing up.
     knots = np.concatenate([pushed / steps, lower / (steps * shrink)])
     order = knots.argsort()
-    slopes = np.concatenate([-steps, shrink**2 * steps])[order].cumsum() + steps.sum()
-    offsets = np.concatenate([-pushed, shrink * lower])[order].cumsum() + pushed.sum()
+    slopes = np.concatenate([-high * steps, low * shrink**2 * steps])[order].cumsum()
+    slopes += (high * steps).sum()
+    offsets = np.concatenate([-high * pushed, low * shrink * lower])[order].cumsum()
+    offsets += (high * pushed).sum()
     knots = knots[order]
     top = np.interp(0, slopes * knots - offsets, knots)
-    return np.maximum(pushed - steps * top, 0) + np.minimum(lower - steps * shrink * top, 0)
+    above, below = pushed - steps * top, lower - steps * shrink * top
+    return high * np.maximum(above, 0) + low * np.minimum(below, 0)
 
 
 @dataclass(frozen=True)
@@ -49,6 +56,14 @@ class Band:
     slopes: Floats
     shrink: float | None
     width: float
+
+
+def against_first(band: Band, direction: int) -> Band:
+    """The band's limit only from the first value down to the others, or with -1 up to them."""
+    assert band.shrink is not None
+    high, low = (slice(1), slice(1, None))[::direction]
+    values, slopes = (band.shrink * part[high] - part[low] for part in (band.values, band.slopes))
+    return Band(values, slopes, None, band.width)
 
 
 def extremes(values: Floats, count: int) -> Indices:

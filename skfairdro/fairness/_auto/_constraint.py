@@ -1,5 +1,6 @@
 """What the default solver needs from a constraint, whatever its kind."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,7 +10,13 @@ from scipy import sparse
 
 from skfairdro._models.predictions import Predictions
 from skfairdro._utils.types import Floats, Indices, Mask
-from skfairdro.fairness._auto._bands import Band, extremes, multiplier_step
+from skfairdro.fairness._auto._bands import (
+    Band,
+    against_first,
+    band_shape,
+    extremes,
+    multiplier_step,
+)
 from skfairdro.metrics._cells import Cells
 
 
@@ -69,30 +76,38 @@ class Constraint:
         return np.concatenate([sums, np.zeros((1, *sums.shape[1:]))])
 
     def members(self, chosen: Indices, rows: Indices) -> sparse.coo_array:
-        """Which of ``rows``, all in some atom, belong to each of the ``chosen`` groups."""
+        """How far each of ``rows``, all in some atom, belongs to each of the ``chosen`` groups."""
         return self.groups.membership[chosen].tocsc()[:, self.groups.atoms[rows]].tocoo()
 
+    def step(
+        self, event: tuple[int, ...], seen: tuple[Floats, Floats], share: Floats, gain: float
+    ) -> None:
+        """Update the multipliers of one class and rate, a band for each stratum.
 
-def step_multipliers(
-    multipliers: Floats,
-    seen: tuple[Floats, Floats],
-    share: Floats,
-    active: Mask,
-    gain: float,
-    shape: tuple[float, float],
-) -> None:
-    """Update ``multipliers`` in place for the ``active`` cells of one band.
+        ``seen`` holds each cell's numerator and denominator on recent rows, as shares of those
+        rows. A cell's step is in proportion to how much of it was seen.
+        """
+        multipliers, shape = self.multipliers[event], band_shape(self.bound, self.cells.ratio)
+        active = self.cells.counted[event] & (share > 0) & (seen[1] >= 0)
+        for stratum in self.groups.strata:
+            ends = self.cells.ends[:, event[1], at := stratum[active[stratum]]]
+            if len(at) >= 2 and ends.any(axis=1).all():
+                pushed = multipliers[at] * share[at] + gain * seen[0][at]
+                steps = gain * seen[1][at] + 1e-12
+                multipliers[at] = multiplier_step(pushed, steps, *shape, ends) / share[at]
 
-    ``seen`` holds each cell's numerator and denominator on recent rows, as shares of those
-    rows. A cell's step is in proportion to how much of it was seen.
-    """
-    if active.sum() < 2:
-        return
-    steps = gain * seen[1][active] + 1e-12
-    pushed = multipliers[active] * share[active] + gain * seen[0][active]
-    multipliers[active] = multiplier_step(pushed, steps, *shape) / share[active]
+    def watched(self, values: Floats, usable: Mask, count: int) -> Iterator[Indices]:
+        """For each stratum with a pair: its reference, then up to ``count`` cells from each end."""
+        for stratum in self.groups.strata:
+            among = stratum[usable[stratum]]
+            reference = self.groups.is_reference[among]
+            if len(among) >= 2 and (self.groups.reference is None or reference.any()):
+                others = among[~reference]
+                yield np.append(among[reference], others[extremes(values[others], count)])
 
-
-def extreme_cells(values: Floats, usable: Mask, count: int) -> Indices:
-    """Up to ``count`` usable cells from each end of the values."""
-    return np.flatnonzero(usable)[extremes(values[usable], count)]
+    def band(self, rate: int, values: Floats, slopes: Floats, target: float) -> Band:
+        """The band of some ``watched`` cells."""
+        band = Band(values, slopes, *band_shape(target, self.cells.ratio))
+        if self.groups.reference is None:
+            return band
+        return against_first(band, self.cells.criterion.directions[rate])

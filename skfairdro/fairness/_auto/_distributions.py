@@ -28,6 +28,7 @@ class WassersteinConstraint(Constraint):
         super().__init__(cells, bound)
         self._counted = np.flatnonzero(cells.counted[0, 0])
         self._share = self.share[self._counted]
+        self._strata = [np.flatnonzero(np.isin(self._counted, s)) for s in self.groups.strata]
         self._histograms = np.zeros((self.groups.n_groups, _BINS))
         self._slopes = np.zeros_like(self._histograms)
         self.remembered += [self._histograms.T, self._slopes.T]
@@ -44,7 +45,7 @@ class WassersteinConstraint(Constraint):
         seen = self.groups.take(rows).crosstab(_bin(expit(logits), _BINS), _BINS, self.weight[rows])
         self._histograms += 0.25 * (seen - self._histograms)
         curves = _cumulative(self._histograms[self._counted])
-        partner, distance = _farthest(curves)
+        partner, distance = _farthest(curves, self._strata)
         multipliers = self.multipliers[0, 0]
         own = np.maximum(multipliers[self._counted] + _GAIN * (distance - self.bound), 0)
         multipliers[self._counted] = own
@@ -60,7 +61,7 @@ class WassersteinConstraint(Constraint):
         span = np.ptp(score) + 1e-300
         bins = _bin((score - score.min()) / span, _FINE_BINS)
         curves = _cumulative(self.groups.crosstab(bins, _FINE_BINS, self.weight)[self._counted])
-        partner, distance = _farthest(curves)
+        partner, distance = _farthest(curves, self._strata)
         worst = np.argsort(-distance)[:_MOST_PAIRS]
         by_row = pullback(self.weight[:, None])
         values, slopes = [], []
@@ -93,8 +94,12 @@ def _soft_sign(difference: Floats, bound: float) -> Floats:
     return np.clip(difference / max(bound / 2, 1e-6), -1, 1)
 
 
-def _farthest(curves: Floats) -> tuple[Indices, Floats]:
-    """For each curve, the farthest of the 50 most outlying ones, and the mean distance to it."""
-    outlying = np.argsort(-np.abs(curves - curves.mean(axis=0)).sum(axis=1))[:50]
-    distances = cdist(curves, curves[outlying], "cityblock") / curves.shape[1]
-    return outlying[distances.argmax(axis=1)], distances.max(axis=1)
+def _farthest(curves: Floats, strata: list[Indices]) -> tuple[Indices, Floats]:
+    """For each curve, the farthest of its stratum's 50 most outlying, and their mean distance."""
+    partner, distance = np.zeros(len(curves), np.intp), np.zeros(len(curves))
+    for stratum in filter(len, strata):
+        own = curves[stratum]
+        outlying = stratum[np.argsort(-np.abs(own - own.mean(axis=0)).sum(axis=1))[:50]]
+        distances = cdist(own, curves[outlying], "cityblock") / curves.shape[1]
+        partner[stratum], distance[stratum] = outlying[distances.argmax(axis=1)], distances.max(1)
+    return partner, distance

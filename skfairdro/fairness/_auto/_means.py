@@ -4,14 +4,13 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
+from scipy import sparse
 
 from skfairdro._utils.types import Floats, Indices
 from skfairdro.fairness._auto._bands import Band
 from skfairdro.fairness._auto._constraint import (
     Constraint,
     Linearization,
-    extreme_cells,
-    step_multipliers,
 )
 
 _GAIN = 0.45
@@ -33,16 +32,17 @@ class MeanConstraint(Constraint):
         values = self.cells.row_scores(rows, logits, cut)[0][:, 0]
         groups, weight = self.groups.take(rows), self.weight[rows] / len(rows)
         seen = groups.totals(weight * values), groups.totals(weight)
-        active = self.cells.counted[0, 0]
-        step_multipliers(self.multipliers[0, 0], seen, self.share, active, _GAIN, (1.0, self.bound))
+        self.step((0, 0), seen, self.share, _GAIN)
 
     def bands(self, point: Linearization, target: float) -> list[Band]:
         values = self.cells.values(None, point.proba)[0, 0]
-        chosen = extreme_cells(values, self.cells.counted[0, 0], _CELLS)
         _, pullback = self.cells.row_scores(np.arange(len(self.weight)), point.logits, point.cut)
-        by_row = pullback(self.weight[:, None]).reshape(len(self.weight), -1)
-        slopes = []
-        for group in chosen:
-            rows = self.groups.rows_of(group)
-            slopes.append((by_row[rows].T @ point.features[rows]).ravel() / self.weight[rows].sum())
-        return [Band(values[chosen], np.array(slopes), 1.0, target)]
+        by_row = pullback(self.weight[:, None]).reshape(len(self.weight), -1) / len(self.weight)
+        grouped, bands = np.flatnonzero(self.groups.atoms >= 0), []
+        for chosen in self.watched(values, self.cells.counted[0, 0], _CELLS):
+            members = self.members(chosen, grouped)
+            entries = members.data, (members.row, grouped[members.col])
+            members = sparse.csr_array(entries, (len(chosen), len(by_row)))
+            slopes = np.hstack([(members * output) @ point.features for output in by_row.T])
+            bands.append(self.band(0, values[chosen], slopes / self.share[chosen, None], target))
+        return bands

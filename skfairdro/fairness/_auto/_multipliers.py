@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -52,24 +53,28 @@ class Multipliers(TrainingMethod):
         self._window = math.ceil(steps / updates)
         self._recent: list[tuple[Indices, NDArray[Any]]] = []
         slots: dict[Any, int] = {}
-        labels = self._constraints[0].groups.labels
-        for label in (*self.state.get("labels", ()), *labels):
+        labels = [constraint.groups.labels for constraint in self._constraints]
+        for label in chain(self.state.get("labels", ()), *labels):
             slots.setdefault(label, len(slots))
-        self._present = np.array([slots[label] for label in labels], dtype=np.intp)
+        self._present = [np.array([slots[label] for label in own], np.intp) for own in labels]
         self.state["labels"] = list(slots)
-        for key, array in self._remembered():
+        for key, array, present in self._remembered():
             stored = np.zeros((*array.shape[:-1], len(slots)))
-            stored[..., self._present] = array
+            stored[..., present] = array
             if key in self.state and self.state[key].shape[:-1] == array.shape[:-1]:
                 stored[..., : self.state[key].shape[-1]] = self.state[key]
-            self.state[key], array[...] = stored, stored[..., self._present]
+            self.state[key], array[...] = stored, stored[..., present]
         for constraint in self._constraints:
             constraint.refresh()
 
-    def _remembered(self) -> Iterator[tuple[str, Floats]]:
+    def _remembered(self) -> Iterator[tuple[str, Floats, Indices]]:
         for index, constraint in enumerate(self._constraints):
             for part, array in enumerate(constraint.remembered):
-                yield f"{index}/{constraint.cells.criterion.name}/{part}", array
+                yield (
+                    f"{index}/{constraint.cells.criterion.name}/{part}",
+                    array,
+                    self._present[index],
+                )
 
     def start_epoch(self, training: TrainingState) -> None:
         """A push by group is one more thing to learn by heart, so weights decay faster under it."""
@@ -80,8 +85,8 @@ class Multipliers(TrainingMethod):
     def end_epoch(self, training: TrainingState) -> None:
         if self._recent:
             self._update(training.cut)
-        for key, array in self._remembered():
-            self.state[key][..., self._present] = array
+        for key, array, present in self._remembered():
+            self.state[key][..., present] = array
 
     def logit_gradient(self, batch: Batch, logits: Tensor, training: TrainingState) -> Tensor:
         values = logits.cpu().numpy()

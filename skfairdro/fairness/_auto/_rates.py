@@ -10,12 +10,10 @@ from scipy.special import expit
 
 from skfairdro._models.predictions import decide
 from skfairdro._utils.types import Floats, Indices
-from skfairdro.fairness._auto._bands import Band, band_shape
+from skfairdro.fairness._auto._bands import Band
 from skfairdro.fairness._auto._constraint import (
     Constraint,
     Linearization,
-    extreme_cells,
-    step_multipliers,
 )
 from skfairdro.metrics._cells import RateCells, divide
 
@@ -60,23 +58,12 @@ class RateConstraint(Constraint):
         seen = self._entries @ entries / max(self.cells.weight[rows].sum(), 1e-300)
         if self._varying:
             self._sums += 0.3 * (seen - self._sums)
-        shape = band_shape(self.bound, self.cells.ratio)
         for event in np.ndindex(self.multipliers.shape[:2]):
-            share = self._sums[1][event]
-            active = self.cells.counted[event] & (share > 0)
-            step_multipliers(
-                self.multipliers[event],
-                (seen[0][event], seen[1][event]),
-                share,
-                active,
-                self._gain,
-                shape,
-            )
+            self.step(event, (seen[0][event], seen[1][event]), self._sums[1][event], self._gain)
 
     def bands(self, point: Linearization, target: float) -> list[Band]:
         numerators, denominators = self.cells.fractions(point.predicted)
         values = divide(numerators, denominators)
-        shape = band_shape(target, self.cells.ratio)
         spreads, effects = self.cells.spreads(values), self.cells.effects(values)
         bands = []
         for index, label in enumerate(self.cells.targets(self.cells.y).T):
@@ -87,13 +74,14 @@ class RateConstraint(Constraint):
                     # Such a cell first needs a few rows in its denominator.
                     slopes = boundary.slopes(undefined, np.tile(-adds[1], (len(undefined), 1)))
                     bands.append(Band(np.full(len(undefined), 3.0), slopes, None, 0.0))
-                chosen = extreme_cells(
-                    value, counted & ~np.isnan(value), _CELLS // len(values) ** 2 + 25
-                )
-                if len(chosen) > 1 and not (len(values) > 1 and spreads[index, rate] < target / 2):
+                if len(values) > 1 and spreads[index, rate] < target / 2:
+                    continue
+                most = _CELLS // len(values) ** 2 + 25
+                for chosen in self.watched(value, counted & ~np.isnan(value), most):
                     effect = effects[index, rate, chosen]
                     effect *= self.cells.weight.mean() / denominators[index, rate, chosen, None]
-                    bands.append(Band(value[chosen], boundary.slopes(chosen, effect), *shape))
+                    slopes = boundary.slopes(chosen, effect)
+                    bands.append(self.band(rate, value[chosen], slopes, target))
         return bands
 
 
@@ -123,9 +111,9 @@ class _Boundary:
 
     def slopes(self, chosen: Indices, effect: Floats) -> Floats:
         """Each chosen cell's derivative, given the ``effect`` of one row by its actual class."""
-        cell, row = self.constraint.members(chosen, self.rows).coords
+        cell, row = (members := self.constraint.members(chosen, self.rows)).coords
         actual = self.constraint.cells.y[self.rows] == self.label[self.rows]
-        entries = effect[cell, actual[row].astype(np.intp)] * self.density[row]
+        entries = effect[cell, actual[row].astype(np.intp)] * self.density[row] * members.data
         n_outputs = 1 if self.rival is None else self.point.logits.shape[1]
         total = np.zeros((len(chosen) * n_outputs, self.features.shape[1]))
         for output, sign in self._outputs(row):

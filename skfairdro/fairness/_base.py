@@ -1,0 +1,304 @@
+"""The fit under a fairness bound, which the classifier and the regressor share."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any, ClassVar, Self
+
+from sklearn.base import clone
+from sklearn.utils.validation import check_is_fitted
+
+from skfairdro._data.containers import as_table, check_aligned
+from skfairdro._data.encoder import EncodedTable
+from skfairdro._data.groups.comparisons import GroupData
+from skfairdro._data.groups.encode import MISSING_GROUPS
+from skfairdro._data.names import sensitive_positions
+from skfairdro._estimator.base import NetEstimator
+from skfairdro._estimator.choice import MONOTONIC_CST
+from skfairdro._models.info import ModelInfo
+from skfairdro._models.link import IDENTITY, Link
+from skfairdro._models.net import FittedNet
+from skfairdro._models.predictions import Predictions
+from skfairdro._models.probe import check_module
+from skfairdro._models.verdict import FairnessRequest, FairnessResult
+from skfairdro._training.extras import TrainingExtras, Vote
+from skfairdro._training.state import TrainingMethod
+from skfairdro._utils.types import Floats
+from skfairdro._utils.validation import (
+    BOOLEAN,
+    NONE,
+    Rule,
+    check_sample_weight,
+    integer,
+    number,
+    sequence,
+)
+from skfairdro.fairness._auto._multipliers import Multipliers
+from skfairdro.fairness._confidence import HeldOutTest, check_certifiable, knows_the_labels, refuse
+from skfairdro.fairness._cutoff import FloatingCut
+from skfairdro.fairness._enforce import enforce, place_cut
+from skfairdro.fairness._task import FairnessTask
+from skfairdro.fairness._validation_rows import ValidationRows
+from skfairdro.fairness.solvers import resolve_solver
+
+_BOUND = number(0) | sequence(number(0))
+_BY_ATTRIBUTE = Rule(
+    "a dict of those by sensitive column",
+    lambda v: isinstance(v, Mapping) and len(v) > 0 and all(map(_BOUND.accepts, v.values())),
+)
+GROUP_REQUESTS = dict.fromkeys(GroupData._fields, True)
+
+
+@dataclass(repr=False, eq=False, kw_only=True)
+class FairEstimator(NetEstimator):
+    """A ``NetEstimator`` with a ``constraint`` and a ``bound``, which its subclasses declare."""
+
+    solver: Any = "auto"
+    repair: bool = True
+    reference_group: Any = None
+    sensitive_columns: Any = None
+    missing_groups: str = "raise"
+    min_group_size: int = 30
+    subgroup_depth: int | None = None
+    monotonic_cst: Any = None
+    hidden_layer_sizes: Any = "auto"
+    module: Any = "auto"
+
+    _rules: ClassVar[dict[str, Rule]] = {
+        "bound": _BOUND | _BY_ATTRIBUTE,
+        "repair": BOOLEAN,
+        "missing_groups": MISSING_GROUPS,
+        "min_group_size": integer(0),
+        "subgroup_depth": NONE | integer(1),
+        "monotonic_cst": MONOTONIC_CST,
+    }
+
+    def __skfairdro_info__(self) -> ModelInfo:
+        return replace(super().__skfairdro_info__(), request=self._request)
+
+    @property
+    def _request(self) -> FairnessRequest:
+        return FairnessRequest.of(vars(self))
+
+    def set_params(self, **params: Any) -> Self:
+        """Set parameters. A solver given by name becomes an object to take ``solver__*`` ones.
+
+        Parameters
+        ----------
+        **params : dict
+            The parameters to set.
+
+        Returns
+        -------
+        self
+        """
+        if nested := [name for name in params if name.startswith("solver__")]:
+            solver = params.get("solver", self.solver)
+            if solver == "auto":
+                raise ValueError(f"{nested[0]} cannot apply: solver='auto' has no settings.")
+            params["solver"] = clone(resolve_solver(solver))
+        return super().set_params(**params)
+
+    def enforce_bound(
+        self,
+        X: Any,
+        y: Any = None,
+        sample_weight: Any = None,
+        sensitive_features: Any = None,
+        *,
+        control_features: Any = None,
+        sensitive_proba: Any = None,
+    ) -> Self:
+        """Repair a fitted model, without training, so that the bound holds on these rows.
+
+        Afterwards ``gap_``, ``feasible_`` and ``groups_`` describe these rows, exactly as they
+        describe the training rows after ``fit``.
+
+        Parameters
+        ----------
+        X : DataFrame, array or sparse matrix of shape (n_samples, n_features)
+            A sample of the rows on which the bound matters.
+        y : array-like of shape (n_samples,), optional
+            The targets. None will do for criteria that do not use them.
+        sample_weight : array-like of shape (n_samples,), optional
+            Weights the rates.
+        sensitive_features, control_features, sensitive_proba : optional
+            As in :meth:`fit`.
+
+        Returns
+        -------
+        self
+        """
+        check_is_fitted(self, "encoder_")
+        data = GroupData(sensitive_features, control_features, sensitive_proba)
+        with self._fitting(resume=True):
+            if self._request.confidence is not None:
+                refuse("enforce_bound", "the repaired net would not be the one that was tested")
+            X, task = self._read_task(X, y, sample_weight, data, unlabelled=True)
+            task.warn_of_cells()
+            net, table = self._start(X, task.y, task.weight, TrainingExtras(), self._withheld(X))
+            task.refuse_probabilities_in(table)
+            check_module(net, table)
+            net, measured, result = _repaired(net, table, task, True, None)
+            task.warn_of_use(measured, [], self._weights_classes)
+            self._publish(net, result)
+        return self
+
+    def _fit(
+        self,
+        X: Any,
+        y: Any,
+        extras: TrainingExtras,
+        sample_weight: Any = None,
+        sensitive_features: Any = None,
+        control_features: Any = None,
+        sensitive_proba: Any = None,
+        **validation: Any,
+    ) -> FairnessResult:
+        """``validation`` holds the arguments of ``fit`` that end in ``_val``."""
+        data = GroupData(sensitive_features, control_features, sensitive_proba)
+        with self._fitting(resume=self.warm_start):
+            X, task = self._read_task(X, y, sample_weight, data)
+            test = self._plan_test(task, sample_weight, ValidationRows(**validation))
+            rows, trained = (X, task) if test is None else (test.training_part(X), test.tightened)
+            net, table = self._start(rows, trained.y, trained.weight, extras, self._withheld(X))
+            net = replace(net, link=task.link)
+            if test is None:
+                task.warn_of_cells()
+            else:
+                everything = net.encoder.transform(X)
+                held = test.held_table(everything, lambda X: self._encode(X, net.encoder, "warn"))
+                pretrained = knows_the_labels(net, table, trained.y)
+            trained.warn_of_inputs(rows, net.encoder.withheld)
+            trained.refuse_probabilities_in(table)
+            self._train_under(trained, net, table, extras.methods(net, self._epochs_done))
+            if test is None:
+                net, measured, result = _repaired(net, table, task, self.repair, extras.vote)
+            else:
+                table = everything
+                net, measured, result = test.certify(net, table, held, self.repair, extras.vote)
+                net = replace(net, encoder=net.encoder.having_seen(X))
+                result = replace(result, pretrained=pretrained)
+            weighted = self._weights_classes or extras.weights_classes
+            task.warn_of_use(measured, extras.causes(net.encoder), weighted)
+            own = result
+            if extras.vote is not None:  # the net's own decisions were neither repaired nor tested
+                own = task.verdict(net, table, net.predictions(table))
+                own = own if test is None else own.failed()
+            self._publish(net, own)
+        return result
+
+    def _plan_test(
+        self, task: FairnessTask, sample_weight: Any, validation: ValidationRows
+    ) -> HeldOutTest | None:
+        """The test that ``confidence`` asks for, if there are groups to compare."""
+        confidence = task.request.confidence
+        validation.check(confidence, task)
+        if confidence is None:
+            return None
+        check_certifiable(task, sample_weight, self.warm_start)
+        if validation.X_val is not None:
+            X, held = self._read_task(
+                validation.X_val, validation.y_val, None, validation.data, unlabelled=True
+            )
+            return HeldOutTest.on_rows(task, validation.matched(held, task), X, confidence)
+        if all(groups.n_groups < 2 for groups in task.comparisons.values()):
+            return None
+        return HeldOutTest.split(task, confidence, self.seed_)
+
+    def _fit_chunk(self, X: Any, y: Any, sample_weight: Any, data: GroupData) -> None:
+        """One pass of ``partial_fit``, inside ``_fitting``."""
+        X, task = self._read_task(X, y, sample_weight, data, chunk=self._net is not None)
+        withheld = self._withheld(X)
+        net, table = self._start(X, task.y, task.weight, TrainingExtras(), withheld, stream=True)
+        if self._net is None:
+            task.warn_of_inputs(X, net.encoder.withheld)
+        task.refuse_probabilities_in(table)
+        self._train_under(task, net, table, [], stream=True)
+        net, measured = place_cut(net, table, task)
+        self._publish(net, task.verdict(net, table, measured))
+
+    def _publish(self, net: FittedNet, result: FairnessResult) -> None:
+        """Replace the net and its verdict in one step, as another thread may be predicting."""
+        self.__dict__.update(_net=net, _fairness=result)
+
+    def _withheld(self, X: Any) -> list[int]:
+        columns = self.sensitive_columns
+        return [] if columns is None else sensitive_positions(X, columns)
+
+    def _read_task(
+        self,
+        X: Any,
+        y: Any,
+        sample_weight: Any,
+        data: GroupData,
+        unlabelled: bool = False,
+        chunk: bool = False,
+    ) -> tuple[Any, FairnessTask]:
+        """Check the arguments of a fit: X as a table, and what the fit must achieve on it."""
+        if y is None and unlabelled:
+            table, target = as_table(X), None
+            weight = check_sample_weight(sample_weight, table.shape[0])
+        else:
+            table, target, weight = self._read(X, y, sample_weight)
+        check_aligned(X=X, y=y, sample_weight=sample_weight, **data.given)
+        classes = None if (found := vars(self).get("classes_")) is None else found.tolist()
+        link = self._link(target, weight)
+        return table, FairnessTask.read(
+            self._request, table, target, weight, classes, data, link, chunk
+        )
+
+    def _link(self, y: Any, weight: Floats) -> Link:
+        return IDENTITY
+
+    @property
+    def _weights_classes(self) -> bool:
+        return False
+
+    def _loss_weight(self, task: FairnessTask) -> Floats:
+        return task.weight
+
+    def _train_under(
+        self,
+        task: FairnessTask,
+        net: FittedNet,
+        table: EncodedTable,
+        methods: list[TrainingMethod],
+        stream: bool = False,
+    ) -> None:
+        if task.constraints:  # now for a quick refusal, and again once no weights are zero
+            check_module(net, table)
+        floating = [FloatingCut(task.cutoff, task.weight)] if task.cutoff.floating else []
+        methods = [*methods, *floating, *self._solver_methods(task, stream)]
+        weight = self._loss_weight(task)
+        self._train(replace(net, cut=task.cutoff.fixed_cut), table, task.y, weight, methods, stream)
+        if task.constraints:
+            check_module(net, table)
+
+    def _solver_methods(self, task: FairnessTask, stream: bool) -> list[TrainingMethod]:
+        # In a chunk with one group, the multipliers that earlier chunks set still apply.
+        constraints = task.constraints if stream else task.comparable
+        if isinstance(self.solver, str) and self.solver == "auto":
+            return [Multipliers(constraints)] if constraints else []
+        solver = resolve_solver(self.solver)
+        if self.learning_rate != "auto" and vars(solver).get("tau") is not None:
+            raise ValueError(
+                f"learning_rate cannot apply: {solver!r} takes steps of its own. Set its step "
+                "sizes instead, such as solver__tau."
+            )
+        if any(not groups.all_pairs for groups in task.comparisons.values()):
+            raise ValueError(
+                f"solver={self.solver!r} compares every group with every other, so it cannot take "
+                "reference_group, control_features or sensitive_proba. Use solver='auto'."
+            )
+        return [solver.training_method(constraints)] if constraints else []
+
+
+def _repaired(
+    net: FittedNet, table: EncodedTable, task: FairnessTask, may_repair: bool, vote: Vote | None
+) -> tuple[FittedNet, Predictions, FairnessResult]:
+    """Enforce the bounds on the training rows, and say if they are missed."""
+    net, measured = enforce(net, table, task, may_repair, vote)
+    result = task.verdict(net, table, measured)
+    advice = "Loosen bound, or raise min_group_size or max_epochs."
+    task.warn_of_result(result, advice if may_repair else "Set repair=True.")
+    return net, measured, result

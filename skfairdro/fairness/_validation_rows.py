@@ -1,0 +1,93 @@
+"""The rows that a user sets aside for ``confidence``, and the checks that they can serve."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from skfairdro._data.containers import check_aligned
+from skfairdro._data.groups.comparisons import GroupData
+from skfairdro._data.groups.membership import own_names
+from skfairdro._utils.text import some
+from skfairdro._utils.types import Floats
+from skfairdro.fairness._task import FairnessTask
+
+
+@dataclass(frozen=True)
+class ValidationRows:
+    """The arguments of ``fit`` that end in ``_val``."""
+
+    X_val: Any = None
+    y_val: Any = None
+    sensitive_features_val: Any = None
+    control_features_val: Any = None
+
+    @property
+    def data(self) -> GroupData:
+        return GroupData(self.sensitive_features_val, self.control_features_val)
+
+    def check(self, confidence: float | None, task: FairnessTask) -> None:
+        """Refuse arguments that do not go with each other, or with the training ``task``."""
+        if not (given := [name for name, value in vars(self).items() if value is not None]):
+            return
+        if confidence is None:
+            raise ValueError(
+                f"{given[0]} is for the rows that confidence tests, and has no other use. Set "
+                "confidence, or leave it out."
+            )
+        if self.X_val is None:
+            raise ValueError(f"{given[0]} was given without X_val, the rows that it describes.")
+        check_aligned(**vars(self))
+        if not task.groups.names:
+            raise ValueError("X_val tests a gap, and the training rows have no sensitive_features.")
+        needed = {
+            "sensitive_features": task.request.sensitive_columns is None,
+            "control_features": task.groups.n_controls > 0 and not task.groups.estimated,
+        }
+        for name, used in needed.items():
+            if used != (f"{name}_val" in given) and not task.groups.estimated:
+                raise ValueError(f"With X_val, pass {name}_val exactly when {name} is passed.")
+        if self.y_val is None and (named := [c.name for c, _ in task.bounds if c.needs_labels]):
+            raise ValueError(f"{named[0]} needs the labels of X_val. Pass y_val.")
+
+    @staticmethod
+    def matched(held: FairnessTask, train: FairnessTask) -> FairnessTask:
+        """``held``, if it has the attributes and all the groups of the training rows."""
+        both = [[g.names for g in task.comparisons.values()] for task in (train, held)]
+        named = [own_names(sum(names, ())) for names in both]
+        if len(both[0]) != len(both[1]) or (all(named) and named[0] != named[1]):
+            raise ValueError(
+                f"The groups of X_val come from the columns {named[1]}, and those of the training "
+                f"rows from {named[0]}. Pass the same attributes for both."
+            )
+        for then, now in zip(train.comparisons.values(), held.comparisons.values(), strict=True):
+            found = set(now.labels)
+            if absent := [
+                t for t, g in zip(then.titles, then.labels, strict=True) if g not in found
+            ]:
+                raise ValueError(
+                    f"X_val has no row in the group {some(absent, '; ')}, so it cannot test the "
+                    "bound. Check that sensitive_features_val is coded as in training."
+                )
+        return held
+
+
+def check_not_repeated(train: Floats, held: Floats) -> None:
+    """Refuse held-out rows, given as checksums, that are largely copies of training rows.
+
+    Rows of few columns repeat by chance. By Good and Turing's estimate, a new row equals one that
+    training had just once about as often as a training row has exactly one twin.
+    """
+    train, held = train.round(9), held.round(9)
+    values, counts = np.unique(train, return_counts=True)
+    found = np.isin(held, values[counts == 1]).sum()
+    expected = len(held) * (2 * (counts == 2).sum() + 1) / len(train)
+    # Twice the estimate leaves room for a population that has shifted.
+    copied = found > 2 * expected + 5 * np.sqrt(expected)
+    same = np.sort(train), train[: len(held)], train[-len(held) :]
+    in_step = any(map(np.array_equal, same, (np.sort(held), held, held))) and len(values) > 1
+    if copied or in_step:
+        raise ValueError(
+            "X_val repeats rows of X, so a test on it would not hold for new rows. Pass rows that "
+            "were kept out of training."
+        )
