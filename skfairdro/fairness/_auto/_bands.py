@@ -30,7 +30,7 @@ def multiplier_step(
     sides balance, which is the root of a decreasing piecewise linear function. ``ends`` says which
     values must stay under the top, and which above the bottom; by default all must do both.
     """
-    high, low = (1.0, 1.0) if ends is None else ends
+    high, low = (1.0, 1.0) if ends is None else 1.0 * ends
     lower = pushed + steps * width
     # As the top rises past a knot, a cell stops pushing down, or starts pushing up.
     knots = np.concatenate([pushed / steps, lower / (steps * shrink)])
