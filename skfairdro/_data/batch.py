@@ -18,7 +18,7 @@ class Batch:
     ``numeric`` holds the scaled numeric columns and then the missing-value indicators, ``codes``
     one of ``n_levels`` codes for each categorical column, ``missing`` which numeric cells were
     missing, and ``rows`` the positions in the table. ``numeric`` is sparse only if that was asked
-    for.
+    for. An incumbent's scores are the ``offset`` of the logits, and the last numeric inputs too.
     """
 
     numeric: Tensor
@@ -28,6 +28,7 @@ class Batch:
     missing: Tensor | None = None
     y: Tensor | None = None
     weight: Tensor | None = None
+    offset: Tensor | None = None
 
     def __len__(self) -> int:
         return len(self.rows)

@@ -203,6 +203,11 @@ def take_columns(X: Any, positions: list[int]) -> Any:
     return densify(getattr(X, "iloc", X)[:, positions])
 
 
+def keep_columns(X: Any, positions: list[int]) -> Any:
+    """Some columns of an ``indexable`` container, in the same kind, also if that is sparse."""
+    return X[:, positions] if sparse.issparse(X) else take_columns(X, positions)
+
+
 def write_columns(X: Any, positions: list[int], values: Any) -> Any:
     """A copy of an ``indexable`` container with ``values`` in some columns, in their own types.
 

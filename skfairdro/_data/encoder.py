@@ -25,6 +25,7 @@ from skfairdro._utils.types import Floats, Indices, Mask
 
 _CELLS_AT_ONCE = 2**21
 _WIDE = 2**14  # columns
+_SCORE_UNIT = 4.0  # of an incumbent's scores, as inputs
 
 
 @dataclass(frozen=True, eq=False)
@@ -38,6 +39,9 @@ class ColumnEncoder:
 
     A ``compact`` encoder keeps a wide sparse table sparse: it centres no column that is mostly
     zero, and may leave out those that were all zero.
+
+    A net that corrects an incumbent also reads ``n_scores`` scores, which ``transform`` cannot
+    give: its tables come from ``FittedNet.encode``.
     """
 
     names: list[Hashable]
@@ -56,6 +60,7 @@ class ColumnEncoder:
     seen: Seen | None = None
     averages_unseen: bool = False  # training sets the code of unseen levels to an average one
     compact: bool = False
+    n_scores: int = 0
 
     @classmethod
     def fit(
@@ -130,8 +135,8 @@ class ColumnEncoder:
 
     @property
     def n_numeric_inputs(self) -> int:
-        """The width of a batch's numeric part: the numeric columns, then their indicators."""
-        return len(self.numeric) + len(self.flagged)
+        """The width of a batch's numeric part: the numeric columns, indicators and scores."""
+        return len(self.numeric) + len(self.flagged) + self.n_scores
 
     @property
     def level_counts(self) -> list[int]:
@@ -156,11 +161,10 @@ class ColumnEncoder:
         Withheld columns may be absent from ``X``. Frame columns in another order are refused.
         """
         kept = sorted(self.numeric + self.categorical)
-        if isinstance(X, pd.DataFrame) and self.names != list(range(len(self.names))):
-            withheld = {self.names[j] for j in self.withheld}
-            found = [(j, name) for j, name in enumerate(X.columns.tolist()) if name not in withheld]
-            _check_names([name for _, name in found], [self.names[j] for j in kept])
-            return dict(zip(kept, (j for j, _ in found), strict=True))
+        if self._by_name(X):
+            found, names = self.visible(X), X.columns.tolist()
+            _check_names([names[j] for j in found], [self.names[j] for j in kept])
+            return dict(zip(kept, found, strict=True))
         if X.shape[1] == len(self.names):
             if isinstance(X, pd.DataFrame) and set(X.columns) == set(self.names):
                 _check_names(X.columns.tolist(), self.names)
@@ -177,6 +181,17 @@ class ColumnEncoder:
             f"X has {X.shape[1]} features, but the model is expecting {len(self.names)} features "
             "as input."
         )
+
+    def visible(self, X: Any) -> list[int]:
+        """The positions in the table ``X`` of all its columns that are not withheld."""
+        if self._by_name(X):
+            withheld = {self.names[j] for j in self.withheld}
+            return [j for j, name in enumerate(X.columns.tolist()) if name not in withheld]
+        present = self.withheld if X.shape[1] == len(self.names) else []
+        return np.delete(np.arange(X.shape[1]), present).tolist()
+
+    def _by_name(self, X: Any) -> bool:
+        return isinstance(X, pd.DataFrame) and self.names != list(range(len(self.names)))
 
     def check_withheld(self, X: Any, positions: Sequence[int]) -> None:
         """Refuse to withhold some columns of the table ``X`` if the net already reads one."""
@@ -230,12 +245,14 @@ class EncodedTable:
     encoder: ColumnEncoder
     values: Any
     codes: NDArray[np.int32]
+    scores: Floats | None = None  # an incumbent's
 
     def __len__(self) -> int:
         return len(self.codes)
 
     def __getitem__(self, rows: Any) -> "EncodedTable":
-        return EncodedTable(self.encoder, self.values[rows], self.codes[rows])
+        scores = None if self.scores is None else self.scores[rows]
+        return EncodedTable(self.encoder, self.values[rows], self.codes[rows], scores)
 
     def batch(
         self,
@@ -248,8 +265,19 @@ class EncodedTable:
         encoder = self.encoder
         rows = np.arange(*rows.indices(len(self))) if isinstance(rows, slice) else np.asarray(rows)
         codes = torch.from_numpy(self.codes.take(rows, axis=0)).to(device, torch.int64)
+        if encoder.n_scores and self.scores is None:
+            raise TypeError(
+                "This net corrects the scores of an estimator, and these rows were encoded "
+                "without them."
+            )
+        offset, score_inputs = None, np.empty((len(rows), 0))
+        if self.scores is not None:
+            scores = self.scores.take(rows, axis=0)
+            offset = torch.from_numpy(scores).to(device, dtype)
+            score_inputs = scores.reshape(len(rows), encoder.n_scores) / _SCORE_UNIT
         if keep_sparse and self.stays_sparse:
-            return Batch(self._sparse(rows).to(device, dtype), codes, encoder.n_levels, rows)
+            numeric = self._sparse(rows, score_inputs).to(device, dtype)
+            return Batch(numeric, codes, encoder.n_levels, rows, offset=offset)
         dense = not sparse.issparse(self.values)
         values = self.values.take(rows, axis=0) if dense else self.values[rows].toarray()
         missing = np.isnan(values)
@@ -258,32 +286,35 @@ class EncodedTable:
             values = np.where(missing, encoder.median, values)
         values -= encoder.center
         values /= encoder.scale
-        if len(encoder.flagged):
-            values = np.hstack([values, missing[:, encoder.flagged]])
+        if len(encoder.flagged) or encoder.n_scores:
+            values = np.hstack([values, missing[:, encoder.flagged], score_inputs])
         return Batch(
             numeric=torch.from_numpy(values).to(device, dtype),
             codes=codes,
             n_levels=encoder.n_levels,
             rows=rows,
             missing=torch.from_numpy(missing).to(device) if any_missing else None,
+            offset=offset,
         )
 
     @property
     def stays_sparse(self) -> bool:
         return self.encoder.compact and sparse.issparse(self.values)
 
-    def _sparse(self, rows: Indices) -> Tensor:
+    def _sparse(self, rows: Indices, score_inputs: Floats) -> Tensor:
         encoder, cells = self.encoder, self.values[rows].tocoo()
         (row, column), missing = cells.coords, np.isnan(cells.data)
         values = np.where(missing, encoder.median[column], cells.data) / encoder.scale[column]
         flags = missing & np.isin(column, encoder.flagged)
         flag_columns = len(encoder.numeric) + encoder.flagged.searchsorted(column[flags])
         centred = np.flatnonzero(encoder.center)  # a cell is the sum of its entries
+        full = np.append(centred, encoder.n_numeric_inputs + np.arange(-encoder.n_scores, 0))
         places = [
-            np.concatenate([row, row[flags], np.arange(len(rows)).repeat(len(centred))]),
-            np.concatenate([column, flag_columns, np.tile(centred, len(rows))]),
+            np.concatenate([row, row[flags], np.arange(len(rows)).repeat(len(full))]),
+            np.concatenate([column, flag_columns, np.tile(full, len(rows))]),
         ]
-        shifts = np.tile(-encoder.center[centred] / encoder.scale[centred], len(rows))
+        shifts = np.tile(-encoder.center[centred] / encoder.scale[centred], (len(rows), 1))
+        shifts = np.hstack([shifts, score_inputs]).ravel()
         tensor = torch.sparse_coo_tensor(
             torch.from_numpy(np.array(places)),
             torch.from_numpy(np.concatenate([values, np.ones(flags.sum()), shifts])),

@@ -5,6 +5,7 @@ import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from functools import partial
 from operator import attrgetter
 from pathlib import Path
 from typing import Any, ClassVar, cast
@@ -21,8 +22,12 @@ from skfairdro._data.containers import as_table, check_aligned, take_rows
 from skfairdro._data.encoder import ColumnEncoder, EncodedTable
 from skfairdro._data.screening import HANDLE_UNKNOWN
 from skfairdro._estimator.choice import NetChoice
+from skfairdro._estimator.correction.checks import categorical_for
+from skfairdro._estimator.correction.fitting import Correction, continued_incumbent
 from skfairdro._estimator.saving import dump_state, load_state
+from skfairdro._models.incumbent import cross_fitted
 from skfairdro._models.info import DescribedModel, ModelInfo, Role, describe
+from skfairdro._models.link import IDENTITY, Link
 from skfairdro._models.modules import adopt_module, resolve_device
 from skfairdro._models.net import FittedNet
 from skfairdro._models.packing import pack
@@ -76,7 +81,7 @@ def declared(path: str) -> Any:
         value = attrgetter(path)(describe(model))
         if value is None and "." not in path:
             raise AttributeError(f"{type(model).__name__} has no {path} until it is fitted.")
-        return value.copy() if isinstance(value, np.ndarray | pd.DataFrame) else value
+        return value.copy() if isinstance(value, np.ndarray | pd.Series | pd.DataFrame) else value
 
     return property(read, doc=":meta private:")
 
@@ -106,6 +111,7 @@ class NetEstimator(DescribedModel):
 
     encoder_ = declared("encoder")
     module_ = declared("net.module")
+    cross_fitted_gap_ = declared("result.cross_fitted_gap")
     _rules: ClassVar[dict[str, Rule]] = {
         "hidden_layer_sizes": options("auto") | sequence(integer(1)) | integer(1),
         "module": options("auto")
@@ -206,6 +212,10 @@ class NetEstimator(DescribedModel):
     def _loss(self) -> Loss:
         return CrossEntropy()
 
+    def _link(self, y: Any, weight: Floats) -> Link:
+        """How the scores of a new net are to stand to a regressor's predictions."""
+        return IDENTITY
+
     @property
     def _epochs_done(self) -> int:
         return len(vars(self).get("history_", ()))
@@ -218,32 +228,70 @@ class NetEstimator(DescribedModel):
         extras: TrainingExtras,
         withheld: Sequence[int] = (),
         stream: bool = False,
+        correction: Correction | None = None,
     ) -> tuple[FittedNet, EncodedTable]:
-        """The net to train, which is new unless this fit resumes another; and ``X`` for it."""
-        device, choice = resolve_device(self.device), NetChoice.of(vars(self))
-        if (net := self._net) is not None:
-            choice.check_continues(net)
-            screening = "warn" if self.handle_unknown == "error" else self.handle_unknown
-            table = self._encode(X, net.encoder, screening)
-            net.encoder.check_withheld(X, withheld)
-            if net.architecture.may_rescale and not self._epochs_done:
-                table = replace(table, encoder=extras.rescale(net.encoder))
-            module, classes = copy.deepcopy(net.module).to(device), net.classes
+        """The net to train, which is new unless this fit resumes another; and ``X`` for it.
+
+        With a ``correction``, ``X`` is in the user's own container.
+        """
+        if self._net is None:
+            net, table = self._new_net(X, y, weight, extras, withheld, stream, correction)
         else:
-            name, classes = choice.architecture(extras.robust), vars(self).get("classes_")
-            table = self._first_table(X, weight, name, extras, withheld, stream)
-            n_classes = 0 if classes is None else len(classes)
-            signs = choice.signs(name, table.encoder, n_classes)
-            if name is None:
-                module = adopt_module(self.module, table, n_classes, device, self.seed_)
-            else:
-                fit = FirstFit(table, y, weight, n_classes, signs, stream)
-                with one_thread():
-                    module = network_for(name, choice.sizes, fit, self.seed_)
-                module.to(device, torch.float64).eval()
-        started = FittedNet(table.encoder, module, classes, self.seed_)
-        started.architecture.meet(table, weight, resumed=net is not None)
-        return started, table
+            net, table = self._resumed_net(self._net, X, extras, withheld, correction)
+        net.architecture.meet(table, weight, resumed=self._net is not None)
+        return net, table
+
+    def _new_net(
+        self,
+        X: Any,
+        y: NDArray[Any],
+        weight: Floats,
+        extras: TrainingExtras,
+        withheld: Sequence[int],
+        stream: bool,
+        correction: Correction | None,
+    ) -> tuple[FittedNet, EncodedTable]:
+        device, choice = resolve_device(self.device), NetChoice.of(vars(self))
+        name, classes = choice.architecture(extras.robust), vars(self).get("classes_")
+        encode = partial(self._first_table, as_table(X), weight, name, extras, withheld, stream)
+        table = encode(self.categorical_features)
+        n_classes, link = 0 if classes is None else len(classes), self._link(y, weight)
+        signs, incumbent = choice.signs(name, table.encoder, n_classes), None
+        if correction is not None:
+            scored = correction.score(table, X, y, weight, classes, link)
+            (incumbent,) = scored.scorers
+            categorical = categorical_for(incumbent, X, table.encoder)
+            table = scored.recoded(table if categorical is None else encode(categorical))
+        if name is None:
+            module = adopt_module(self.module, table, n_classes, device, self.seed_)
+        else:
+            guides = correction.guides if correction else None
+            fit = FirstFit(
+                cross_fitted(table) or table, y, weight, n_classes, signs, stream, guides
+            )
+            with one_thread():
+                module = network_for(name, choice.sizes, fit, self.seed_)
+            module.to(device, torch.float64).eval()
+        return FittedNet(table.encoder, module, classes, self.seed_, 0.0, link, incumbent), table
+
+    def _resumed_net(
+        self,
+        net: FittedNet,
+        X: Any,
+        extras: TrainingExtras,
+        withheld: Sequence[int],
+        correction: Correction | None,
+    ) -> tuple[FittedNet, EncodedTable]:
+        device = resolve_device(self.device)
+        NetChoice.of(vars(self)).check_continues(net)
+        net = replace(net, incumbent=continued_incumbent(net.incumbent, correction))
+        screening = "warn" if self.handle_unknown == "error" else self.handle_unknown
+        table = self._encode(X, net.encoder, screening)
+        net.encoder.check_withheld(as_table(X), withheld)
+        if net.architecture.may_rescale and not self._epochs_done:
+            table = replace(table, encoder=extras.rescale(net.encoder))
+        module = copy.deepcopy(net.module).to(device)
+        return replace(net, encoder=table.encoder, module=module, cut=0.0), net.scored(table, X)
 
     def _first_table(
         self,
@@ -253,16 +301,22 @@ class NetEstimator(DescribedModel):
         extras: TrainingExtras,
         withheld: Sequence[int],
         stream: bool,
+        categorical_features: Any,
     ) -> EncodedTable:
         """``X`` under a new coding for the built-in net ``name``, or else the user's module."""
         counted = X if weight.all() else take_rows(X, np.flatnonzero(weight))
         encoder = ColumnEncoder.fit(
-            counted, self.categorical_features, name is not None, withheld, stream
+            counted, categorical_features, name is not None, withheld, stream
         )
         encoder = encoder if weight.all() else encoder.having_seen(X)
         if name is not None:
             encoder = extras.rescale(ARCHITECTURES[name].encoding(encoder))
         return encoder.transform(X)
+
+    def _record_no_epochs(self) -> None:
+        if not self._epochs_done:
+            self.history_ = pd.DataFrame({"epoch": [], "train_loss": []})
+        self.n_iter_ = 0
 
     def _train(
         self,
@@ -273,9 +327,17 @@ class NetEstimator(DescribedModel):
         methods: Sequence[TrainingMethod],
         stream: bool = False,
     ) -> None:
-        """Train a net from ``_start`` in place; with ``stream``, by one more pass."""
+        """Train a net from ``_start`` in place; with ``stream``, by one more pass.
+
+        A correction learns on out-of-fold scores, and its loss keeps it near those, not the labels.
+        """
         carried = vars(self).get("_carried", {})
-        methods = [*methods, OutOfBag()] if net.architecture.n_members > 1 else methods
+        if net.incumbent is not None:
+            table = cross_fitted(table) or table
+            assert table.scores is not None
+            y = net.incumbent.targets(table.scores)
+        elif net.architecture.n_members > 1:
+            methods = [*methods, OutOfBag()]
         stepped = any(isinstance(method, Stepper) for method in methods)
         free = not stream and not stepped and self.batch_size == "auto"
         schedule = Schedule.plan(
@@ -289,9 +351,7 @@ class NetEstimator(DescribedModel):
         n_rows = len(table) + (carried.get("rows", 0) if stream else 0)
         if stream:
             schedule = replace(schedule, steps_before=carried.get("steps", 0))
-        if not self._epochs_done:
-            self.history_ = pd.DataFrame({"epoch": [], "train_loss": []})
-        self.n_iter_ = 0
+        self._record_no_epochs()
         if not schedule.n_epochs or not any(p.requires_grad for p in net.module.parameters()):
             return warn_of_probabilities(net, table)
         restore_methods(methods, carried.get("methods", {}))
@@ -344,7 +404,7 @@ class NetEstimator(DescribedModel):
             return None
         if self.random_state is None:
             raise ValueError("checkpoint needs a random_state, to resume the same fit. Set one.")
-        ignored = ("callbacks", "checkpoint", "device", "module", "verbose")
+        ignored = ("callbacks", "checkpoint", "device", "estimator", "module", "verbose")
         settings = {k: v for k, v in self.get_params(deep=False).items() if k not in ignored}
         identity = [settings, dict(net.module.state_dict()), table.values, table.codes, y, weight]
         identity += [[type(method).__name__, vars(method)] for method in methods]
@@ -370,4 +430,4 @@ class NetEstimator(DescribedModel):
         if (net := self._net) is None:
             check_is_fitted(self, "encoder_")
         assert net is not None
-        return net.predictions(self._encode(X, net.encoder))
+        return net.predictions(net.scored(self._encode(X, net.encoder), X))

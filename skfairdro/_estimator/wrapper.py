@@ -8,7 +8,6 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from sklearn.base import clone
 from sklearn.frozen import FrozenEstimator
 from sklearn.utils import get_tags
 from sklearn.utils.metadata_routing import MetadataRouter, MethodMapping
@@ -19,6 +18,7 @@ from skfairdro._data.encoder import ColumnEncoder, EncodedTable
 from skfairdro._data.movement import Movement
 from skfairdro._data.summary import warn_of_outliers
 from skfairdro._estimator.base import NetEstimator
+from skfairdro._estimator.cloning import seeded_clone
 from skfairdro._estimator.routing import route
 from skfairdro._estimator.small_tables import repeat_weighted, sort_small
 from skfairdro._models.info import ModelInfo, Role, describe
@@ -29,7 +29,7 @@ from skfairdro._models.stack import ModelStack
 from skfairdro._models.verdict import FairnessResult
 from skfairdro._training.extras import TrainingExtras
 from skfairdro._utils.types import Estimator, Floats, Model
-from skfairdro._utils.validation import NONE, Rule, defaults, draw_seed
+from skfairdro._utils.validation import NONE, Rule, defaults
 
 NET_PARAMETERS = (
     *("hidden_layer_sizes", "module", "max_epochs", "batch_size", "learning_rate"),
@@ -60,6 +60,15 @@ def estimator_rule(kind: str) -> Rule:
     )
 
 
+def reading_like(tags: Any, estimator: Any) -> Any:
+    """``tags``, changed to accept the inputs that ``estimator`` does, if it declares them."""
+    if hasattr(estimator, "__sklearn_tags__") and not isinstance(estimator, type):
+        inner = get_tags(estimator).input_tags
+        for name in ("allow_nan", "sparse", "categorical", "string"):
+            setattr(tags.input_tags, name, getattr(inner, name))
+    return tags
+
+
 class Wrapper(NetEstimator):
     """Works on a net of its own, on one of our estimators, or on any other, fitted or frozen."""
 
@@ -74,12 +83,7 @@ class Wrapper(NetEstimator):
     fixed_features_ = property(lambda self: list(self._movement.fixed), doc=":meta private:")
 
     def __sklearn_tags__(self) -> Any:
-        tags = super().__sklearn_tags__()
-        if hasattr(self.estimator, "__sklearn_tags__"):
-            inner = get_tags(self.estimator).input_tags
-            for name in ("allow_nan", "sparse", "categorical", "string"):
-                setattr(tags.input_tags, name, getattr(inner, name))
-        return tags
+        return reading_like(super().__sklearn_tags__(), self.estimator)
 
     def get_metadata_routing(self) -> MetadataRouter:
         """This estimator's own requests, and those of ``estimator`` for its ``fit``.
@@ -125,6 +129,13 @@ class Wrapper(NetEstimator):
     def _net_parameters(self) -> Mapping[str, Any]:
         """The parameters of whichever estimator trains the net."""
         return vars(self.estimator if self._wrapped is Wrapped.OUR_NET else self)
+
+    @property
+    def _corrects(self) -> bool:
+        """Whether ``estimator`` is one of ours whose net will correct an estimator of its own."""
+        return (
+            self._wrapped is Wrapped.OUR_NET and vars(self.estimator).get("estimator") is not None
+        )
 
     def _idle_options(self) -> tuple[str, ...]:
         """The parameters that can have no effect on this ``estimator``."""
@@ -202,16 +213,7 @@ class Wrapper(NetEstimator):
         return estimator
 
     def _clone_estimator(self) -> Any:
-        """A copy of ``estimator``, in which every unset seed follows ours."""
-        estimator = clone(self.estimator)
-        unset = [
-            name
-            for name, value in estimator.get_params().items()
-            if name.rpartition("__")[2] == "random_state" and value is None
-        ]
-        if self.random_state is None or not unset:
-            return estimator
-        return estimator.set_params(**dict.fromkeys(unset, draw_seed(self.random_state)))
+        return seeded_clone(self.estimator, self.random_state)
 
     def _refuse_idle_options(self) -> None:
         """Refuse a parameter that is set but has no effect, and a warm start that cannot be one."""
@@ -226,6 +228,11 @@ class Wrapper(NetEstimator):
             if value is default[name] or np.array_equal(np.array(value, object), default[name]):
                 continue
             reason = self._wrapped.value.format(type(self.estimator).__name__)
+            if self._corrects and name not in (*NET_PARAMETERS, "categorical_features"):
+                raise ValueError(
+                    f"{name} cannot apply: the net only corrects the scores of another estimator, "
+                    f"which cannot be trained for robustness. Leave it at {default[name]!r}."
+                )
             elsewhere = "" if self.estimator is None else ", or set it on an estimator that has it"
             raise ValueError(
                 f"{name} cannot apply: {reason}. Leave it at its default, "

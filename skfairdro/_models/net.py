@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from skfairdro._data.encoder import ColumnEncoder, EncodedTable
 from skfairdro._models.forward import predict_logits
+from skfairdro._models.incumbent import Incumbent, ScoredTable
 from skfairdro._models.link import IDENTITY, Link
 from skfairdro._models.predictions import Predictions
 from skfairdro.networks._architecture import Architecture
@@ -25,6 +26,8 @@ class FittedNet:
     an estimator has published can serve one thread while another fits. ``classes`` is None for a
     regressor, whose ``link`` gives its predictions. ``cut`` is the logit above which a binary net
     decides for class 1.
+
+    With an ``incumbent``, the module gives only a correction, which is added to that one's scores.
     """
 
     encoder: ColumnEncoder
@@ -33,6 +36,7 @@ class FittedNet:
     seed: int
     cut: float = 0.0
     link: Link = IDENTITY
+    incumbent: Incumbent | None = None
 
     @property
     def architecture(self) -> Architecture:
@@ -49,7 +53,20 @@ class FittedNet:
 
     def encode(self, X: Any, handle_unknown: str = "ignore") -> EncodedTable:
         """The user's rows, in their own container, as the table that ``predictions`` takes."""
-        return self.encoder.transform(X, handle_unknown)
+        return self.scored(self.encoder.transform(X, handle_unknown), X)
+
+    def scored(self, table: EncodedTable, X: Any) -> EncodedTable:
+        """The encoder's ``table`` of ``X``, with the incumbent's scores if there is one."""
+        return table if self.incumbent is None else ScoredTable.of(table, X, (self.incumbent,))
+
+    def refuse_incumbent(self, user: str) -> None:
+        """Raise if ``user``, which reads only the module, would miss an incumbent."""
+        if self.incumbent is not None:
+            raise TypeError(
+                f"{user} cannot apply to a model with estimator="
+                f"{type(self.incumbent.estimator).__name__}: its net is only a correction to that "
+                "estimator's scores."
+            )
 
     def predictions(self, table: EncodedTable) -> Predictions:
         """The one way from rows to decisions, for ``predict`` and for every reported gap."""
@@ -57,8 +74,13 @@ class FittedNet:
         return Predictions(logits, self.cut, self.classes is None, link=self.link)
 
     def fingerprint(self) -> str:
-        """A digest of the weights and the cut, by which a change from outside is noticed."""
+        """A digest of the weights and the cut, by which a change from outside is noticed.
+
+        It also changes if the incumbent no longer gives the scores that it gave at the fit.
+        """
         digest = hashlib.sha256(np.float64(self.cut).tobytes())
+        if self.incumbent is not None:
+            digest.update(bytes([self.incumbent.is_unchanged()]))
         for tensor in self.module.state_dict().values():
             if isinstance(tensor, Tensor) and not nn.parameter.is_lazy(tensor):
                 digest.update(tensor.cpu().double().numpy().tobytes())

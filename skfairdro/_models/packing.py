@@ -17,6 +17,7 @@ from torch import Tensor, nn
 from skfairdro._data.encoder import ColumnEncoder
 from skfairdro._data.movement import Movement
 from skfairdro._data.screening import Seen
+from skfairdro._models.incumbent import Incumbent
 from skfairdro._models.link import Link
 from skfairdro._models.net import FittedNet
 from skfairdro._models.verdict import FairnessRequest, FairnessResult
@@ -31,6 +32,7 @@ _RECORDS: dict[str, Any] = {
     "movement": Movement,
     "seen": Seen,
     "link": Link,
+    "incumbent": Incumbent,
     "net": FittedNet,
     "fairness_request": FairnessRequest,
     "fairness_result": FairnessResult,
@@ -86,7 +88,15 @@ def _describe_pandas(value: Any) -> tuple[str, dict[str, Any]] | None:
     """pandas objects do not pickle across its versions, and skops cannot save most of them."""
     if isinstance(value, pd.DataFrame):
         values = [pd.Index(column, name="") for _, column in value.items()]
-        return "frame", {"index": value.index, "columns": value.columns, "values": values}
+        parts = {"index": value.index, "columns": value.columns, "values": values}
+        typed = {j: dtype for j, dtype in enumerate(value.dtypes) if not _is_inferred(dtype)}
+        return "frame", parts | ({"dtypes": typed} if typed else {})
+    if isinstance(value, pd.CategoricalDtype):
+        return "categories", {"categories": value.categories, "ordered": value.ordered}
+    if isinstance(value, pd.api.extensions.ExtensionDtype):
+        return "dtype", {"dtype": str(value)}
+    if value is pd.NA:
+        return "missing", {}
     if isinstance(value, pd.Series):
         return "series", {"index": value.index, "values": pd.Index(value), "name": value.name}
     if isinstance(value, pd.MultiIndex):
@@ -105,6 +115,11 @@ def _describe_pandas(value: Any) -> tuple[str, dict[str, Any]] | None:
     return None
 
 
+def _is_inferred(dtype: Any) -> bool:
+    """Whether a column gets its type back from its values alone."""
+    return isinstance(dtype, np.dtype | pd.DatetimeTZDtype) or str(dtype) == "str"
+
+
 def _tensor_parts(tensor: Tensor) -> dict[str, Any]:
     dtype = str(tensor.dtype).removeprefix("torch.")
     tensor = tensor.float() if dtype == "bfloat16" else tensor  # numpy has no such type
@@ -121,8 +136,10 @@ def _network(spec: dict[str, Any], weights: dict[str, Tensor]) -> TabularNet:
     return network.eval()
 
 
-def _frame(index: pd.Index, columns: pd.Index, values: list[pd.Index]) -> pd.DataFrame:
-    frame = pd.DataFrame(dict(enumerate(values)), index=range(len(index)))
+def _frame(
+    index: pd.Index, columns: pd.Index, values: list[pd.Index], dtypes: Any = None
+) -> pd.DataFrame:
+    frame = pd.DataFrame(dict(enumerate(values)), index=range(len(index))).astype(dtypes or {})
     return frame.set_axis(index).set_axis(columns, axis=1)
 
 
@@ -135,6 +152,9 @@ _BUILDERS: dict[str, Callable[..., Any]] = {
     "tensor": _tensor,
     "network": _network,
     "frame": _frame,
+    "categories": pd.CategoricalDtype,
+    "dtype": pd.api.types.pandas_dtype,
+    "missing": lambda: pd.NA,
     "series": lambda index, values, name: pd.Series(values, index).rename(name),
     "multi_index": pd.MultiIndex,
     "index": _index,

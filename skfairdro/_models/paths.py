@@ -71,6 +71,8 @@ class ColumnPaths:
             where = net.encoder.locate(as_table(rows))
             inputs = {where[j]: k for k, j in enumerate(net.encoder.numeric)}
             self.encoded |= {source for j, (source, _) in paths.items() if j not in inputs}
+            if net.incumbent is not None:
+                return {}  # a column also reaches the logits through the incumbent
             return {
                 inputs[j]: (source, factor / net.encoder.scale[inputs[j]])
                 for j, (source, factor) in paths.items()

@@ -23,7 +23,10 @@ class Loss:
 
 
 class CrossEntropy(Loss):
-    """Cross-entropy of one logit a row (two classes) or one a class, on class indices."""
+    """Cross-entropy of one logit a row (two classes) or one a class.
+
+    The targets are class indices, or probabilities in the shape of the logits.
+    """
 
     def rows(self, logits: Tensor, y: Tensor) -> Tensor:
         if logits.ndim == 1:
@@ -38,4 +41,6 @@ class CrossEntropy(Loss):
     def gradient(self, logits: Tensor, y: Tensor) -> Tensor:
         if logits.ndim == 1:
             return logits.sigmoid().sub_(y)
+        if y.ndim == 2:
+            return logits.softmax(dim=1).sub_(y)
         return logits.softmax(dim=1).scatter_add_(1, y[:, None], logits.new_full((len(y), 1), -1))

@@ -134,6 +134,7 @@ def _predictor(model: Model) -> tuple[Model, FittedNet, Smoothing | None]:
             f"A SmoothedClassifier around {type(base).__name__} cannot be exported: its vote needs "
             "a built-in net, or a torch module passed as module."
         )
+    decider.info.net.refuse_incumbent("to_onnx")
     return decider.model, decider.info.net, decider.info.smoothing
 
 

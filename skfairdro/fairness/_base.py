@@ -5,17 +5,23 @@ from dataclasses import dataclass, replace
 from typing import Any, ClassVar, Self
 
 from sklearn.base import clone
+from sklearn.utils import get_tags
 from sklearn.utils.validation import check_is_fitted
 
-from skfairdro._data.containers import as_table, check_aligned
+from skfairdro._data.containers import as_table, check_aligned, indexable
 from skfairdro._data.encoder import EncodedTable
 from skfairdro._data.groups.comparisons import GroupData
 from skfairdro._data.groups.encode import MISSING_GROUPS
 from skfairdro._data.names import sensitive_positions
-from skfairdro._estimator.base import NetEstimator
+from skfairdro._estimator.base import NetEstimator, declared
 from skfairdro._estimator.choice import MONOTONIC_CST
+from skfairdro._estimator.cloning import holds_frozen
+from skfairdro._estimator.correction.checks import check_unseen
+from skfairdro._estimator.correction.fitting import Correction
+from skfairdro._estimator.correction.folds import CV
+from skfairdro._estimator.wrapper import estimator_rule, reading_like
+from skfairdro._models.incumbent import ScoredTable
 from skfairdro._models.info import ModelInfo
-from skfairdro._models.link import IDENTITY, Link
 from skfairdro._models.net import FittedNet
 from skfairdro._models.predictions import Predictions
 from skfairdro._models.probe import check_module
@@ -27,6 +33,7 @@ from skfairdro._utils.validation import (
     BOOLEAN,
     NONE,
     Rule,
+    check_parameters,
     check_sample_weight,
     integer,
     number,
@@ -36,6 +43,13 @@ from skfairdro.fairness._auto._multipliers import Multipliers
 from skfairdro.fairness._confidence import HeldOutTest, check_certifiable, knows_the_labels, refuse
 from skfairdro.fairness._cutoff import FloatingCut
 from skfairdro.fairness._enforce import enforce, place_cut
+from skfairdro.fairness._incumbent import (
+    check_options,
+    full_verdict,
+    group_guides,
+    needs_no_correction,
+    warn_of_misses,
+)
 from skfairdro.fairness._task import FairnessTask
 from skfairdro.fairness._validation_rows import ValidationRows
 from skfairdro.fairness.solvers import resolve_solver
@@ -52,6 +66,8 @@ GROUP_REQUESTS = dict.fromkeys(GroupData._fields, True)
 class FairEstimator(NetEstimator):
     """A ``NetEstimator`` with a ``constraint`` and a ``bound``, which its subclasses declare."""
 
+    estimator: Any = None
+    cv: Any = 5
     solver: Any = "auto"
     repair: bool = True
     reference_group: Any = None
@@ -63,7 +79,9 @@ class FairEstimator(NetEstimator):
     hidden_layer_sizes: Any = "auto"
     module: Any = "auto"
 
+    estimator_ = declared("net.incumbent.estimator")
     _rules: ClassVar[dict[str, Rule]] = {
+        "cv": CV,
         "bound": _BOUND | _BY_ATTRIBUTE,
         "repair": BOOLEAN,
         "missing_groups": MISSING_GROUPS,
@@ -71,6 +89,9 @@ class FairEstimator(NetEstimator):
         "subgroup_depth": NONE | integer(1),
         "monotonic_cst": MONOTONIC_CST,
     }
+
+    def __sklearn_tags__(self) -> Any:
+        return reading_like(super().__sklearn_tags__(), self.estimator)
 
     def __skfairdro_info__(self) -> ModelInfo:
         return replace(super().__skfairdro_info__(), request=self._request)
@@ -135,8 +156,8 @@ class FairEstimator(NetEstimator):
                 refuse("enforce_bound", "the repaired net would not be the one that was tested")
             X, task = self._read_task(X, y, sample_weight, data, unlabelled=True)
             task.warn_of_cells()
-            net, table = self._start(X, task.y, task.weight, TrainingExtras(), self._withheld(X))
-            task.refuse_probabilities_in(table)
+            net, table = self._start_under(task, X, TrainingExtras())
+            check_unseen(table, task.y)
             check_module(net, table)
             net, measured, result = _repaired(net, table, task, True, None)
             task.warn_of_use(measured, [], self._weights_classes)
@@ -160,32 +181,61 @@ class FairEstimator(NetEstimator):
             X, task = self._read_task(X, y, sample_weight, data)
             test = self._plan_test(task, sample_weight, ValidationRows(**validation))
             rows, trained = (X, task) if test is None else (test.training_part(X), test.tightened)
-            net, table = self._start(rows, trained.y, trained.weight, extras, self._withheld(X))
-            net = replace(net, link=task.link)
+            net, table = self._start_under(trained, rows, extras)
             if test is None:
                 task.warn_of_cells()
             else:
-                everything = net.encoder.transform(X)
-                held = test.held_table(everything, lambda X: self._encode(X, net.encoder, "warn"))
+                everything, held = self._tested_tables(test, net, X, table)
                 pretrained = knows_the_labels(net, table, trained.y)
-            trained.warn_of_inputs(rows, net.encoder.withheld)
-            trained.refuse_probabilities_in(table)
-            self._train_under(trained, net, table, extras.methods(net, self._epochs_done))
+            trained.warn_of_inputs(as_table(rows), net.encoder.withheld)
+            if not self._epochs_done and needs_no_correction(net, table, trained, extras.vote):
+                self._record_no_epochs()
+            else:
+                self._train_under(trained, net, table, extras.methods(net, self._epochs_done))
             if test is None:
                 net, measured, result = _repaired(net, table, task, self.repair, extras.vote)
             else:
                 table = everything
                 net, measured, result = test.certify(net, table, held, self.repair, extras.vote)
-                net = replace(net, encoder=net.encoder.having_seen(X))
+                net = replace(net, encoder=net.encoder.having_seen(as_table(X)))
                 result = replace(result, pretrained=pretrained)
             weighted = self._weights_classes or extras.weights_classes
             task.warn_of_use(measured, extras.causes(net.encoder), weighted)
             own = result
             if extras.vote is not None:  # the net's own decisions were neither repaired nor tested
-                own = task.verdict(net, table, net.predictions(table))
+                own = full_verdict(task, net, table, net.predictions(table))
                 own = own if test is None else own.failed()
             self._publish(net, own)
         return result
+
+    def _start_under(
+        self, task: FairnessTask, X: Any, extras: TrainingExtras, stream: bool = False
+    ) -> tuple[FittedNet, EncodedTable]:
+        """The net to train for ``task``, and the rows ``X`` for it."""
+        columns, correction = self.sensitive_columns, None
+        withheld = [] if columns is None else sensitive_positions(as_table(X), columns)
+        if self.estimator is not None:
+            check_options(vars(self), stream)
+            same_cut = task.cutoff.threshold == 0.5 and not task.cutoff.floating
+            guides = group_guides(task)
+            correction = Correction(self.estimator, self.cv, self.seed_, guides, same_cut)
+        net, table = self._start(X, task.y, task.weight, extras, withheld, stream, correction)
+        task.refuse_probabilities_in(table)
+        return net, table
+
+    def _tested_tables(
+        self, test: HeldOutTest, net: FittedNet, X: Any, trained: EncodedTable
+    ) -> tuple[EncodedTable, EncodedTable]:
+        """All the rows of ``X``, some of which are the table ``trained``; and those to test."""
+        table = trained
+        if test.held_rows is not None:
+            table = net.encode(X)
+            if isinstance(table, ScoredTable) and isinstance(trained, ScoredTable):
+                table = table.around(trained, test.train_rows)
+        held = test.held_table(table, lambda X: net.scored(self._encode(X, net.encoder, "warn"), X))
+        if test.held_rows is None:
+            check_unseen(held, test.held.y)
+        return table, held
 
     def _plan_test(
         self, task: FairnessTask, sample_weight: Any, validation: ValidationRows
@@ -201,6 +251,11 @@ class FairEstimator(NetEstimator):
                 validation.X_val, validation.y_val, None, validation.data, unlabelled=True
             )
             return HeldOutTest.on_rows(task, validation.matched(held, task), X, confidence)
+        if holds_frozen(self.estimator):
+            raise ValueError(
+                "confidence around a frozen estimator needs X_val: rows that the estimator never "
+                "saw, in its fit or its tuning. It may have seen any row of X."
+            )
         if all(groups.n_groups < 2 for groups in task.comparisons.values()):
             return None
         return HeldOutTest.split(task, confidence, self.seed_)
@@ -208,22 +263,20 @@ class FairEstimator(NetEstimator):
     def _fit_chunk(self, X: Any, y: Any, sample_weight: Any, data: GroupData) -> None:
         """One pass of ``partial_fit``, inside ``_fitting``."""
         X, task = self._read_task(X, y, sample_weight, data, chunk=self._net is not None)
-        withheld = self._withheld(X)
-        net, table = self._start(X, task.y, task.weight, TrainingExtras(), withheld, stream=True)
+        net, table = self._start_under(task, X, TrainingExtras(), stream=True)
         if self._net is None:
-            task.warn_of_inputs(X, net.encoder.withheld)
-        task.refuse_probabilities_in(table)
+            task.warn_of_inputs(as_table(X), net.encoder.withheld)
         self._train_under(task, net, table, [], stream=True)
         net, measured = place_cut(net, table, task)
-        self._publish(net, task.verdict(net, table, measured))
+        self._publish(net, full_verdict(task, net, table, measured))
 
     def _publish(self, net: FittedNet, result: FairnessResult) -> None:
         """Replace the net and its verdict in one step, as another thread may be predicting."""
         self.__dict__.update(_net=net, _fairness=result)
 
-    def _withheld(self, X: Any) -> list[int]:
-        columns = self.sensitive_columns
-        return [] if columns is None else sensitive_positions(X, columns)
+    def _check_parameters(self) -> None:
+        super()._check_parameters()
+        check_parameters({"estimator": estimator_rule(get_tags(self).estimator_type)}, vars(self))
 
     def _read_task(
         self,
@@ -234,7 +287,10 @@ class FairEstimator(NetEstimator):
         unlabelled: bool = False,
         chunk: bool = False,
     ) -> tuple[Any, FairnessTask]:
-        """Check the arguments of a fit: X as a table, and what the fit must achieve on it."""
+        """Check the arguments of a fit: X, and what the fit must achieve on it.
+
+        X comes back as a table, or for an ``estimator`` in the user's own container.
+        """
         if y is None and unlabelled:
             table, target = as_table(X), None
             weight = check_sample_weight(sample_weight, table.shape[0])
@@ -242,13 +298,9 @@ class FairEstimator(NetEstimator):
             table, target, weight = self._read(X, y, sample_weight)
         check_aligned(X=X, y=y, sample_weight=sample_weight, **data.given)
         classes = None if (found := vars(self).get("classes_")) is None else found.tolist()
-        link = self._link(target, weight)
-        return table, FairnessTask.read(
-            self._request, table, target, weight, classes, data, link, chunk
-        )
-
-    def _link(self, y: Any, weight: Floats) -> Link:
-        return IDENTITY
+        link = self._link(target, weight) if self._net is None else self._net.link
+        task = FairnessTask.read(self._request, table, target, weight, classes, data, link, chunk)
+        return table if self.estimator is None else indexable(X), task
 
     @property
     def _weights_classes(self) -> bool:
@@ -298,7 +350,7 @@ def _repaired(
 ) -> tuple[FittedNet, Predictions, FairnessResult]:
     """Enforce the bounds on the training rows, and say if they are missed."""
     net, measured = enforce(net, table, task, may_repair, vote)
-    result = task.verdict(net, table, measured)
+    result = full_verdict(task, net, table, measured, vote)
     advice = "Loosen bound, or raise min_group_size or max_epochs."
-    task.warn_of_result(result, advice if may_repair else "Set repair=True.")
+    warn_of_misses(task, result, advice if may_repair else "Set repair=True.")
     return net, measured, result

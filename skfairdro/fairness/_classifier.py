@@ -38,6 +38,13 @@ class ConstrainedNNClassifier(NetClassifier, FairEstimator):
     bound : float, list of float or dict, default=0.05
         The largest gap allowed: one for all criteria, or one each. A dict by sensitive column
         bounds each of those attributes on its own.
+    estimator : classifier, optional
+        A classifier or Pipeline with ``predict_proba`` or ``decision_function``, whose scores the
+        net then only corrects: see :doc:`/guide/incumbent`. A copy is fitted, unless it is a
+        :class:`~sklearn.frozen.FrozenEstimator`. If it meets the bound, no decision changes.
+    cv : int, splitter or list of splits, default=5
+        The folds that give out-of-fold scores of an ``estimator`` that is not frozen. The
+        correction is learnt on those, and a copy fitted on all rows serves ``predict``.
     reference_group : label or dict, optional
         Compare each other group with this one alone, and count only being worse off. With several
         sensitive columns, a dict by column; each column is then compared on its own.
@@ -63,8 +70,8 @@ class ConstrainedNNClassifier(NetClassifier, FairEstimator):
     class_weight : dict or "balanced", optional
         Weights the loss, not the gap.
     sensitive_columns : name, position or list of these, optional
-        Columns of X that define the groups. They are withheld from the net, and ``predict``
-        works with or without them.
+        Columns of X that define the groups. They are withheld from the net and from
+        ``estimator``, and ``predict`` works with or without them.
     missing_groups : {"raise", "ignore"}, default="raise"
         With ``"ignore"``, rows without a group train but stay out of the gap.
     min_group_size : int, default=30
@@ -118,9 +125,12 @@ class ConstrainedNNClassifier(NetClassifier, FairEstimator):
         The gap on the training rows, one for each criterion of a list. Attributes that are bounded
         on their own have a row each. NaN if there is nothing to compare. With ``sensitive_proba``
         it is the larger of two estimates, and no bound on the true gap.
+    cross_fitted_gap_ : shaped like gap_, or None
+        With an ``estimator`` that is not frozen, the gap when each row is scored by a copy that
+        had not seen it. This is closer to what new rows get.
     feasible_ : bool
-        Whether every bound is met. False if there is no bound, or if some rate has no two groups
-        to compare.
+        Whether every bound is met, by both of those gaps. False if there is no bound, or if some
+        rate has no two groups to compare.
     coverage_ : shaped like gap_
         The share of rows that count towards each gap, in every group or subgroup that has them.
     gap_upper_bound_ : shaped like gap_
@@ -134,8 +144,10 @@ class ConstrainedNNClassifier(NetClassifier, FairEstimator):
         The favourable class. None for more than two classes.
     classes_ : ndarray
         The labels.
+    estimator_ : classifier
+        The fitted ``estimator``, if one was given.
     module_ : torch.nn.Module
-        The trained net.
+        The trained net. With an ``estimator`` it gives only the correction.
     history_ : DataFrame
         A row for each epoch.
     n_iter_ : int

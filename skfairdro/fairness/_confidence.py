@@ -22,6 +22,7 @@ from skfairdro._training.extras import Vote
 from skfairdro._utils.text import warn
 from skfairdro._utils.types import Floats, Indices
 from skfairdro.fairness._enforce import enforce, measure, place_cut
+from skfairdro.fairness._incumbent import full_verdict, warn_of_misses
 from skfairdro.fairness._sample_size import rows_needed, standard_error
 from skfairdro.fairness._task import FairnessTask
 from skfairdro.fairness._validation_rows import check_not_repeated
@@ -154,16 +155,17 @@ class HeldOutTest:
         chosen, upper = fixed_sequence(test, n_candidates, bounds)
         net = candidate(chosen)
         measured = measure(net, table, vote)
-        result = task.verdict(net, table, measured, upper)
+        result = full_verdict(task, net, table, measured, vote, upper)
         tested, share, answers = task, HELD_SHARE, measured
         if self.held_rows is None:
             tested, share, answers = self.held, 1.0, measure(net, held_table, vote)
-            result = replace(result, validation=tested.verdict(net, held_table, answers, upper))
+            validation = full_verdict(tested, net, held_table, answers, vote, upper)
+            result = replace(result, validation=validation)
         if (upper > bounds).any():
             _warn_of_failure(tested, answers.predicted, upper, self.alpha, share)
         elif not result.feasible or task.groups.dropped.texts:
             task.warn_of_cells()
-        task.warn_of_result(result, "Loosen bound, or add rows.")
+        warn_of_misses(task, result, "Loosen bound, or add rows.")
         return net, measured, result
 
     def _candidates(

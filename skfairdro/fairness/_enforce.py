@@ -5,6 +5,7 @@ from dataclasses import replace
 import numpy as np
 
 from skfairdro._data.encoder import EncodedTable
+from skfairdro._models.incumbent import cross_fitted
 from skfairdro._models.net import FittedNet
 from skfairdro._models.predictions import Predictions
 from skfairdro._models.threads import threads_for
@@ -15,6 +16,7 @@ from skfairdro.fairness._heads import find_head
 from skfairdro.fairness._task import FairnessTask
 
 _ROUNDS = 12
+_TURNS = 4
 
 
 def measure(net: FittedNet, table: EncodedTable, vote: Vote | None) -> Predictions:
@@ -46,6 +48,35 @@ def enforce(
 ) -> tuple[FittedNet, Predictions]:
     """A net that meets the task's bounds if a repair can make it, and its predictions.
 
+    Rows with out-of-fold scores have two gaps, which are repaired in turn. Where they conflict, the
+    out-of-fold one is kept: it is the one that new rows will get.
+    """
+    if (unseen := cross_fitted(table)) is None or not may_repair:
+        return _enforce_on(net, table, task, may_repair, vote)
+    net = fallback = _enforce_on(net, unseen, task, True, vote)[0]
+    for turn in range(_TURNS):
+        net, measured = _enforce_on(net, table, task, True, vote, 0.8**turn)
+        if excess(task.comparable, measured) > 0 or not np.ptp(measured.predicted):
+            break
+        if excess(task.comparable, measure(net, unseen, vote)) <= 0:
+            return net, measured
+        cutoff = replace(
+            task.cutoff, threshold=task.cutoff.as_threshold(net.cut), selection_rate=None
+        )
+        net, _ = _enforce_on(net, unseen, replace(task, cutoff=cutoff), True, vote, 0.8**turn)
+    return fallback, measure(fallback, table, vote)
+
+
+def _enforce_on(
+    net: FittedNet,
+    table: EncodedTable,
+    task: FairnessTask,
+    may_repair: bool,
+    vote: Vote | None,
+    aim: float = 1.0,
+) -> tuple[FittedNet, Predictions]:
+    """The same for one set of scores. A repair aims for the share ``aim`` of each bound.
+
     The repair takes the logits to be linear in the head, as a vote or the user's module need not
     be. So each repair is measured, and repeated with a target a little further inside the bounds.
     """
@@ -57,7 +88,8 @@ def enforce(
             return net, measured
         features, linear = head.features(), vote is None and net.architecture.built_in
         for attempt in range(_ROUNDS):
-            targets = [make_constraint(c, bound * 0.97**attempt) for c, bound in task.comparable]
+            share = aim * 0.97**attempt
+            targets = [make_constraint(c, bound * share) for c, bound in task.comparable]
             start = measured if vote is None else Predictions(vote.scores(net, table))
             change, met = repair(
                 targets, features, start, task.cutoff, net.seed + attempt, head.limits(net)

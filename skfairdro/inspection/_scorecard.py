@@ -56,6 +56,8 @@ def scorecard(model: Model) -> pd.DataFrame:
     check_is_fitted(model)
     stack = ModelStack.of(model)
     net = None if stack.decider.info.role is Role.SMOOTHING else stack.decider.info.net
+    if net is not None:
+        net.refuse_incumbent("scorecard")
     curves = net and net.architecture
     if net and isinstance(curves, Curves) and curves.members is None:
         terms, columns = _curve_terms(net.encoder, curves), ["coefficient", "slope"]
@@ -85,7 +87,8 @@ def scorecard(model: Model) -> pd.DataFrame:
 def linear_net(stack: ModelStack) -> FittedNet | None:
     """The linear net that makes the model's decisions; None if there is none."""
     net, role = stack.decider.info.net, stack.decider.info.role
-    return net if net and net.architecture.linear_layer and role is not Role.SMOOTHING else None
+    alone = net and net.incumbent is None and role is not Role.SMOOTHING
+    return net if net and alone and net.architecture.linear_layer else None
 
 
 def _terms(encoder: ColumnEncoder, stem: Any) -> list[tuple[tuple, np.ndarray]]:

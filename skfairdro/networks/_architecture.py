@@ -38,6 +38,8 @@ class FirstFit(NamedTuple):
     n_classes: int  # zero for a regressor
     signs: Indices
     stream: bool
+    # For a net that corrects an incumbent: the 0/1 columns whose chances the correction follows.
+    guides: list[Floats] | None = None
 
 
 class Pace(NamedTuple):
@@ -69,6 +71,11 @@ def as_logits(output: Tensor) -> Tensor:
     if output.ndim == 1 or output.shape[1] > 2:
         return output
     return output[:, 0] if output.shape[1] == 1 else output[:, 1] - output[:, 0]
+
+
+def with_offset(logits: Tensor, batch: Batch) -> Tensor:
+    """``logits``, of one net or of each member, plus an incumbent's scores if there are any."""
+    return logits if batch.offset is None else logits + batch.offset
 
 
 def is_altered(module: nn.Module) -> bool:
@@ -199,7 +206,14 @@ class BuiltIn(Architecture):
         raise NotImplementedError
 
     def forward(self, batch: Batch) -> Tensor:
-        return as_logits(self.module(batch.numeric, batch.codes))
+        if self.corrects and batch.offset is None:
+            raise TypeError("This net corrects the scores of an estimator, and was given none.")
+        return with_offset(as_logits(self.module(batch.numeric, batch.codes)), batch)
+
+    @property
+    def corrects(self) -> bool:
+        """Whether the logits are an incumbent's scores plus the module's output."""
+        return bool(self.module.spec.get("corrects"))
 
     def n_inputs(self, encoder: ColumnEncoder) -> int:
         return encoder.n_numeric_inputs
@@ -228,8 +242,12 @@ class BuiltIn(Architecture):
     @torch.no_grad()
     def scale_output(self, factor: float, offset: float) -> None:
         """Make the net return ``factor`` times its output plus ``offset``."""
-        for name, parameter in self.layers()[-1].named_parameters():
+        for name, parameter in self.own_layers()[-1].named_parameters():
             parameter.mul_(factor).add_(offset if name.endswith("bias") else 0)
+
+    def start_at_zero(self) -> None:
+        """Make a new net return zero for every row, in a way that it can learn from."""
+        self.scale_output(0.0, 0.0)
 
     @torch.no_grad()
     def average_unseen(self, counts: Floats) -> None:
@@ -251,10 +269,18 @@ class BuiltIn(Architecture):
         return self.module.get_parameter("stem.levels")
 
     def layers(self) -> list[nn.Module]:
+        if self.corrects:
+            raise TypeError("This net corrects the scores of an estimator, which are in no layer.")
+        return self.own_layers()
+
+    def own_layers(self) -> list[nn.Module]:
+        """The module's layers, which give only the correction if it ``corrects``."""
         return [self.module.stem, *self.module.body]
 
     def priors(self, encoder: ColumnEncoder, restraint: float = 1.0) -> list[tuple[Tensor, Any]]:
-        indicators = np.append(encoder.binary, np.ones(len(encoder.flagged), dtype=bool))
+        indicators = np.append(
+            encoder.binary, np.repeat([True, False], [len(encoder.flagged), encoder.n_scores])
+        )
         n_columns = len(encoder.numeric) + len(encoder.categorical)
         level = _LINEAR_PRIOR if self.linear_layer else _LEVEL_PRIOR
         other = (

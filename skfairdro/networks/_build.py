@@ -55,7 +55,10 @@ def network_for(name: str, sizes: list[int] | None, fit: FirstFit, seed: int) ->
     kind, encoder = ARCHITECTURES[name], fit.table.encoder
     sizes = kind.default_sizes(encoder) if sizes is None else sizes
     layout, buffers = kind.lay_out(fit, sizes)
+    layout |= {"corrects": True} if encoder.n_scores else {}
     shape = encoder.n_numeric_inputs, encoder.level_counts, sizes
     network = build_network(name, *shape, fit.n_classes if fit.n_classes > 2 else 1, seed, **layout)
     network.load_state_dict(buffers, strict=False)
+    if encoder.n_scores:
+        kind(network).start_at_zero()
     return network

@@ -13,7 +13,7 @@ from torch.nn import functional as F
 
 from skfairdro._data.batch import Batch
 from skfairdro._data.encoder import EncodedTable
-from skfairdro.networks._architecture import BuiltIn, as_logits, is_altered
+from skfairdro.networks._architecture import BuiltIn, as_logits, is_altered, with_offset
 from skfairdro.networks._passes import LookUp, relu_backward
 from skfairdro.networks._tabular import InputLayer, TabularNet, linear_layer
 
@@ -36,7 +36,7 @@ class MLP(BuiltIn):
         return stem, body
 
     def gradients(self, table: EncodedTable | None = None) -> "Backprop | None":
-        kinds = list(map(type, self.layers()))
+        kinds = list(map(type, self.own_layers()))
         plain = kinds == [InputLayer, *[nn.ReLU, nn.Linear] * (len(kinds) // 2)]
         plain &= not any(map(is_altered, self.module.modules()))
         return Backprop(self.module) if plain and self.level_weights.is_cpu else None
@@ -66,7 +66,7 @@ class Backprop:
         for weight, bias in self._values[1:]:
             self._inputs.append(output.relu_())
             output = F.linear(output, weight, bias)
-        return as_logits(output)
+        return with_offset(as_logits(output), batch)
 
     def backward(self, batch: Batch, logit_gradient: Tensor) -> None:
         gradient = logit_gradient.reshape(len(batch), -1)

@@ -16,11 +16,12 @@ from skfairdro._estimator.classifier import NetClassifier
 from skfairdro._estimator.wrapper import Wrapper
 from skfairdro._models.black_box import BlackBox
 from skfairdro._models.info import ModelInfo, Role, Smoothing
-from skfairdro._models.probe import check_module, spread_rows, telling_rows
+from skfairdro._models.net import FittedNet
+from skfairdro._models.probe import check_module, require_row_wise, spread_rows, telling_rows
 from skfairdro._utils.limits import CLASSES
 from skfairdro._utils.norms import NORM
 from skfairdro._utils.text import warn
-from skfairdro._utils.types import Floats, Mask
+from skfairdro._utils.types import Floats, Indices, Mask
 from skfairdro._utils.validation import BOOLEAN, NONE, check_parameters, number, sequence
 from skfairdro.smoothing._confusion import MarginConfusion
 from skfairdro.smoothing._foreign import EstimatorVoter
@@ -42,6 +43,10 @@ _ARGUMENTS = {
 
 def _check_arguments(**given: Any) -> None:
     check_parameters({name: _ARGUMENTS[name] for name in given}, given)
+
+
+def _logits_of(net: FittedNet, X: Any, rows: Indices) -> Floats:
+    return net.predictions(net.encode(take_rows(X, rows))).logits
 
 
 class Certifier(Wrapper, NetClassifier):
@@ -275,24 +280,34 @@ class Certifier(Wrapper, NetClassifier):
             )
         table = self._encode(X, self.encoder_, screening)
         if self._net is not None:
-            return table
+            return self._net.scored(table, X)
         X = as_container(X, self._container, table.encoder.names)
         return MovableRows.read(X, table.encoder, self._movement)
 
+    @property
+    def _asks_estimator(self) -> bool:
+        """Whether a vote runs code that is not ours."""
+        return self._net is None or self._net.incumbent is not None
+
     def _check_base(self, rows: Any) -> None:
         """Refuse a base classifier that is not a function of one row, as every radius assumes."""
-        if self._net is not None:
+        if self._net is not None and not self._asks_estimator:
             return check_module(self._net, rows)
+        if self._net is not None:
+            rows = MovableRows.read(rows.X, rows.encoder, self._movement)
         draws = NoiseDraws(self._noise, len(self._movement.columns), self.seed_)
         chosen = spread_rows(len(rows), 64, telling_rows(rows.X))
         chosen = np.resize(chosen, max(len(chosen), 64))
         noisy = rows.noisy(chosen, draws.first(NoiseUse.TRAIN, len(chosen)))
+        if (net := self._net) is not None:
+            answer = partial(_logits_of, net, noisy)
+            return require_row_wise(answer, len(chosen), "estimator", telling_rows(noisy))
         box = BlackBox(self.estimator_, self.estimator_, False, "probability")
         return box.check_row_wise(partial(take_rows, noisy), len(chosen))
 
     def _before_certifying(self, rows: Any) -> None:
         # Rows vote together, and these may show what the training rows did not, as by a blank cell.
-        if not self._base_is_checked or (self._net is None and len(rows) > 1):
+        if not self._base_is_checked or (self._asks_estimator and len(rows) > 1):
             self._check_base(rows)
         warn_of_few_votes(self.n_samples)
 

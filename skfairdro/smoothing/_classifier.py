@@ -242,7 +242,8 @@ class SmoothedClassifier(Certifier):
     def _try_out(self, X: Any, target: Indices, weight: Floats) -> None:
         """Refuse a base that is no function of one row, and warn of a vote that is of no use."""
         X, chosen = indexable(X), spread_rows(len(target), _TRIAL_ROWS)
-        tried = chosen if self._net else spread_rows(len(target), _TRIAL_ROWS, telling_rows(X))
+        telling = telling_rows(X) if self._asks_estimator else ()
+        tried = spread_rows(len(target), _TRIAL_ROWS, telling)
         self._check_base(self._rows(take_rows(X, tried), "ignore"))
         self._base_is_checked = True
         if self._wrapped is not Wrapped.OUR_NET and weight[chosen].any():  # which says so itself
@@ -259,6 +260,8 @@ class SmoothedClassifier(Certifier):
         match self._wrapped:
             case Wrapped.NOTHING:
                 return ("noisy_copies",)
+            case Wrapped.OUR_NET if self._corrects:
+                return (*idle, *untrained, "noisy_copies", "class_weight")
             case Wrapped.OUR_NET:
                 return (*idle, "noisy_copies", *["class_weight"] * (not certified))
             case Wrapped.FOREIGN:

@@ -14,8 +14,11 @@ from torch.nn import functional as F
 
 from skfairdro._data.batch import Batch
 from skfairdro._data.encoder import ColumnEncoder, EncodedTable
+from skfairdro._data.movable_rows import MovableRows
 from skfairdro._data.movement import Movement
-from skfairdro._models.forward import tensor_options
+from skfairdro._data.screening import unscreened
+from skfairdro._models.forward import predict_logits, tensor_options
+from skfairdro._models.incumbent import ScoredTable
 from skfairdro._models.net import FittedNet
 from skfairdro._utils.types import Floats, Indices, Mask
 from skfairdro.networks._architecture import is_altered
@@ -23,6 +26,7 @@ from skfairdro.networks._build import architecture_of
 from skfairdro.networks._curves.architecture import Curves
 from skfairdro.networks._curves.layers import CurveLayer, Members
 from skfairdro.networks._tabular import InputLayer
+from skfairdro.smoothing._foreign import noisy_copies
 from skfairdro.smoothing._noise import NoiseDraws, NoiseUse
 from skfairdro.smoothing._voting import Voter
 
@@ -92,6 +96,20 @@ def _margin(logits: NDArray[Any]) -> NDArray[Any]:
     """The logit of the second of two classes, in a new array. NaN is a vote for the first."""
     margin = logits[:, 0] if logits.shape[1] == 1 else logits[:, 1] - logits[:, 0]
     return np.fmax(margin, -np.inf)
+
+
+class CorrectionVoter(NetVoter):
+    """For a net that corrects an incumbent, which has to score every noisy row anew."""
+
+    def read(self, rows: ScoredTable) -> tuple[ScoredTable, MovableRows]:
+        return rows, MovableRows.read(rows.X, rows.encoder, self.movement)
+
+    def logits(self, read: Any, active: Indices, draws: Any) -> Iterator[NDArray[Any]]:
+        table, movable = read
+        for rows, noisy in noisy_copies(movable, active, draws):
+            with unscreened():
+                logits = predict_logits(self.module, table.variants(noisy, rows))
+            yield logits.reshape(len(rows) // len(draws), len(draws), -1).transpose(0, 2, 1)
 
 
 @dataclass
@@ -259,8 +277,10 @@ def _precision(encoder: ColumnEncoder, movement: Movement, sigma: float) -> Any:
 
 def net_voter(net: FittedNet, movement: Movement, sigma: float) -> NetVoter:
     """The fastest voter for ``net``, whose module must be in evaluation mode."""
-    module, layers = net.module, net.architecture.layers()
     common = movement, net.n_classes, net.cut
+    if net.incumbent is not None:
+        return CorrectionVoter(net.module, *common)
+    module, layers = net.module, net.architecture.layers()
     plain = [layer for layer in layers if type(layer) not in _NO_OPS]
     altered = any(map(is_altered, module.modules()))
     if not altered and list(map(type, layers)) in ([CurveLayer], [CurveLayer, Members]):

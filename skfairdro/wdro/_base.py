@@ -116,11 +116,12 @@ class RobustEstimator(Wrapper):
             return super()._idle_options()
         return (
             *super()._idle_options(),
-            "loss" if self._wrapped is Wrapped.OUR_NET else "training",
+            "loss" if self._wrapped is Wrapped.OUR_NET and not self._corrects else "training",
         )
 
     def _robust_training(self) -> RobustTraining:
         untrained = self.training == "auto" and self._net_parameters["max_epochs"] == 0
+        untrained |= self._corrects
         training, alone = None if untrained else self.training, self.estimator is None
         return RobustTraining(
             self._ball(self.radius), LOSSES[self.loss], self.feature_scale, training, alone
@@ -128,7 +129,8 @@ class RobustEstimator(Wrapper):
 
     def _extras(self, n_rows: int) -> TrainingExtras:
         methods = partial(self._robust_training().methods, n_rows)
-        return TrainingExtras(methods, causes=self._causes, robust=self.training is not None)
+        robust = self.training is not None and not self._corrects
+        return TrainingExtras(methods, causes=self._causes, robust=robust)
 
     def _bound_training_rows(self, sample: Sample) -> None:
         """Set the bounds of ``fit``: valid for all rows, from a short search."""

@@ -95,6 +95,8 @@ class CurvesDisplay(Display):
         check_is_fitted(estimator)
         decider = ModelStack.of(estimator).decider
         net = None if decider.info.role is Role.SMOOTHING else decider.info.net
+        if net is not None:
+            net.refuse_incumbent("CurvesDisplay")
         if net is None or not isinstance(curves := net.architecture, Curves):
             raise TypeError("CurvesDisplay needs a model that decides with a module='curves' net.")
         encoder = net.encoder

@@ -247,6 +247,8 @@ def _values(
     rows, values = range(len(scores), n_rows), np.zeros((n_rows - len(scores), n_columns))
     net = None if decider.steps or decider.doubt else decider.info.net
     read = list(range(n_columns) if net is None else net.encoder.locate(pool.table).values())
+    if net is not None and net.incumbent is not None:
+        read = net.encoder.visible(pool.table)
     if net is not None and decider.info.role is not Role.SMOOTHING and has_additive_stem(net):
         game = StemGame(net, net.encoder.transform(pool.table))
         tried = np.linspace(0, len(scores) - 1, 32).astype(np.intp)

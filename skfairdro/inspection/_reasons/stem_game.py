@@ -25,7 +25,7 @@ def has_additive_stem(net: FittedNet) -> bool:
     registry = torch.nn.modules.module  # torch has no public way to list hooks
     hooked = registry._global_forward_hooks or registry._global_forward_pre_hooks  # noqa: SLF001
     altered = bool(hooked) or any(map(is_altered, net.module.modules()))
-    return net.architecture.additive_stem and not altered
+    return net.architecture.additive_stem and net.incumbent is None and not altered
 
 
 class StemGame:

@@ -12,7 +12,7 @@ from skfairdro._data.batch import Batch
 from skfairdro._data.encoder import ColumnEncoder, EncodedTable
 from skfairdro._utils.text import some, warn
 from skfairdro._utils.types import Floats
-from skfairdro.networks._architecture import BuiltIn, FirstFit, Pace, is_altered
+from skfairdro.networks._architecture import BuiltIn, FirstFit, Pace, is_altered, with_offset
 from skfairdro.networks._curves.backprop import CurvesBackprop
 from skfairdro.networks._curves.knots import CLIP, MOST_CURVED
 from skfairdro.networks._curves.layers import CurveLayer, Members
@@ -135,10 +135,11 @@ class Curves(BuiltIn):
 
     def each_member(self, batch: Batch) -> Tensor:
         assert self.members is not None
-        return self.members.each(self.stem(batch.numeric, batch.codes)).squeeze(2)
+        each = self.members.each(self.stem(batch.numeric, batch.codes))
+        return with_offset(each.squeeze(2), batch)
 
     def gradients(self, table: EncodedTable | None = None) -> CurvesBackprop | None:
-        plain = list(map(type, self.layers())) in ([CurveLayer], [CurveLayer, Members])
+        plain = list(map(type, self.own_layers())) in ([CurveLayer], [CurveLayer, Members])
         plain &= not any(map(is_altered, self.module.modules())) and self.level_weights.is_cpu
         return CurvesBackprop(self.stem, self.members, table) if plain else None
 
@@ -174,6 +175,13 @@ class Curves(BuiltIn):
         for tensor in (members.weights[-1], members.biases[-1], members.gain):
             tensor.mul_(factor)
         members.biases[-1].add_(offset)
+
+    @torch.no_grad()
+    def start_at_zero(self) -> None:
+        if (members := self.members) is None:
+            return super().start_at_zero()
+        members.weights[-1].zero_()  # the inputs that skip the members start at zero anyway
+        members.biases[-1].zero_()
 
     def meet(self, table: EncodedTable, weight: Floats, resumed: bool) -> None:
         """Give knots to columns that have had one value so far, and name those past their knots."""

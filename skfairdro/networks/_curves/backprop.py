@@ -14,6 +14,7 @@ from torch import Tensor
 from skfairdro._data.batch import Batch
 from skfairdro._data.encoder import EncodedTable
 from skfairdro._utils.cores import side_by_side
+from skfairdro.networks._architecture import with_offset
 from skfairdro.networks._curves.layers import CurveLayer, Members
 from skfairdro.networks._passes import Array, LookUp, relu_backward
 
@@ -94,8 +95,8 @@ class CurvesBackprop:
         self._passes = side_by_side([partial(_Pass, self, part) for part in parts])
         each = np.concatenate([done.logits for done in self._passes], axis=1)
         self._shape, each = each.shape, each[:, :, 0] if each.shape[2] == 1 else each
-        self.each_member = torch.from_numpy(each)
-        return torch.from_numpy(each.sum(0) / len(each))
+        self.each_member = with_offset(torch.from_numpy(each), batch)
+        return with_offset(torch.from_numpy(each.sum(0) / len(each)), batch)
 
     @np.errstate(all="ignore")
     def backward(self, batch: Batch, logit_gradient: Tensor) -> None:

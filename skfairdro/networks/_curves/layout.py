@@ -35,7 +35,10 @@ def lay_out(fit: FirstFit, spikes_allowed: bool) -> tuple[dict[str, Any], dict[s
     n_columns, wide = len(encoder.numeric), encoder.compact
     rows = spread_rows(fit.table, np.flatnonzero(fit.weight))
     table, weight = fit.table[rows], fit.weight[rows] / fit.weight[rows].mean()
-    targets = _targets(fit.y[rows], weight, fit.n_classes)
+    if fit.guides:
+        targets, binary = [guide[rows] for guide in fit.guides], True
+    else:
+        targets, binary = _targets(fit.y[rows], weight, fit.n_classes), fit.n_classes > 0
     grids = [] if wide else place_grids(table)
     # Two values need no more than a line. A stream's column may have none yet.
     n_knots = np.array([len(np.unique(grid.knots)) for grid in grids])
@@ -44,7 +47,7 @@ def lay_out(fit: FirstFit, spikes_allowed: bool) -> tuple[dict[str, Any], dict[s
         [spikes_allowed and len(grid.spikes) and not fit.signs[j] for j, grid in enumerate(grids)]
     )
     lines, terms = _terms(table, grids, curved, spiked)
-    found = [ev.weigh_terms(lines, terms, y, weight, fit.n_classes > 0) for y in targets]
+    found = [ev.weigh_terms(lines, terms, y, weight, binary) for y in targets]
     variance, gain = np.mean(found, axis=0).reshape(-1, 2).T
     if fit.stream or fit.n_classes > _MOST_CLASSES:
         variance = np.maximum(variance, _OPEN_MIND)
@@ -64,7 +67,7 @@ def lay_out(fit: FirstFit, spikes_allowed: bool) -> tuple[dict[str, Any], dict[s
             "levels": of_levels.tolist(),
             "increments": of_curves[curves].tolist(),
             "heights": of_spikes[spikes].tolist(),
-            "lines": _line_variance(table, targets, weight, fit.n_classes > 0) if wide else 0.0,
+            "lines": _line_variance(table, targets, weight, binary) if wide else 0.0,
         },
     }
     owners = {"passed": spec["curved"], "spikes": spec["spiked"], "half_widths": spec["spiked"]}

@@ -29,7 +29,7 @@ from skfairdro.wdro._network.separable import N_RINGS, CurveRegions, best_moves
 from skfairdro.wdro._network.stages import Affine, Stage, run
 from skfairdro.wdro._network.trunk import Trunk, box_rise, curve_constants, trunk_rise
 from skfairdro.wdro._parsing.curves import read_curve, read_curves_net
-from skfairdro.wdro._parsing.estimators import ParsedModel, net_outputs
+from skfairdro.wdro._parsing.estimators import ParsedModel, net_outputs, require_no_incumbent
 
 _VALUES_AT_ONCE = 2**22
 _ROWS_AT_ONCE = 512
@@ -41,6 +41,7 @@ def prove_curves(view: ModelView, decider: NestedModel, traced: ColumnPaths) -> 
     net, box = decider.info.net, view.black_box
     if net is None or decider.info.role is Role.SMOOTHING or type(net.architecture) is not Curves:
         return None
+    require_no_incumbent(net)
     links = link_moves(view, traced)
     moves, columns, steps = (part[links[2] != 0] for part in links)
     stem, trunk = read_curves_net(net.module)

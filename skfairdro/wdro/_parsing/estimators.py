@@ -146,7 +146,17 @@ def _module_stages(module: nn.Module, n_inputs: int) -> tuple[list[Stage], int, 
     return [Opaque(call, math.inf)], width, reason
 
 
+def require_no_incumbent(net: FittedNet) -> None:
+    """Refuse to take a net's module for the whole model, if it is only a correction."""
+    if net.incumbent is not None:
+        raise Uncertifiable(
+            f"The model adds a net's correction to the scores of "
+            f"{type(net.incumbent.estimator).__name__}, and such a sum cannot be certified."
+        )
+
+
 def _our_net(net: FittedNet, regression: bool, response: str) -> ParsedModel:
+    require_no_incumbent(net)
     module, architecture = net.module, net.architecture
     n_inputs = architecture.n_inputs(net.encoder)
     if architecture.built_in:

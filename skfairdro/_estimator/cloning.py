@@ -1,0 +1,37 @@
+"""Copies of the user's estimator, and the parts of it that no copy forgets."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from sklearn.base import clone
+from torch import nn
+
+from skfairdro._utils.validation import draw_seed
+
+
+def seeded_clone(estimator: Any, random_state: Any) -> Any:
+    """An unfitted copy of ``estimator``, in which every unset seed follows ``random_state``."""
+    estimator = clone(estimator)
+    unset = [
+        name
+        for name, value in estimator.get_params().items()
+        if name.rpartition("__")[2] == "random_state" and value is None
+    ]
+    if random_state is None or not unset:
+        return estimator
+    return estimator.set_params(**dict.fromkeys(unset, draw_seed(random_state)))
+
+
+def holds_frozen(value: Any) -> bool:
+    """Whether a copy of ``value`` keeps what it has learnt, in a step or even a search's grid.
+
+    So does a ``FrozenEstimator``, whatever else is its own clone, and a torch module.
+    """
+    if isinstance(value, nn.Module):
+        return True
+    if hasattr(value, "get_params") and not isinstance(value, type):
+        if clone(value) is value:
+            return True
+        value = value.get_params(deep=False)
+    parts = value.values() if isinstance(value, Mapping) else value
+    return isinstance(value, Mapping | list | tuple) and any(map(holds_frozen, parts))

@@ -1,0 +1,1 @@
+"""Taking over the estimator whose scores a net will correct."""

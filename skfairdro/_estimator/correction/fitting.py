@@ -1,0 +1,139 @@
+"""From the ``estimator`` parameter to a table of scores for the training rows."""
+
+import copy
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, replace
+from typing import Any
+
+import joblib
+import numpy as np
+from numpy.typing import NDArray
+from sklearn.frozen import FrozenEstimator
+from sklearn.utils.validation import check_is_fitted
+
+from skfairdro._data.containers import as_table, column_names, container_of, take_rows
+from skfairdro._data.encoder import EncodedTable
+from skfairdro._estimator.cloning import holds_frozen, seeded_clone
+from skfairdro._estimator.correction import checks
+from skfairdro._estimator.correction.calibration import calibrated
+from skfairdro._estimator.correction.folds import split_folds
+from skfairdro._estimator.routing import route
+from skfairdro._models.incumbent import Incumbent, ScoredTable, scores_by, visible_rows
+from skfairdro._models.link import Link
+from skfairdro._utils.types import Floats, Indices
+
+_FITS: ContextVar[dict[str, ScoredTable] | None] = ContextVar("fits", default=None)
+
+
+@contextmanager
+def remembering(fits: dict[str, ScoredTable] | None) -> Iterator[None]:
+    """Keep fitted estimators in ``fits`` for a while, and take them from there for the same rows.
+
+    The models that are fitted meanwhile may differ only in their bounds.
+    """
+    token = _FITS.set(fits)
+    try:
+        yield
+    finally:
+        _FITS.reset(token)
+
+
+@dataclass(frozen=True, eq=False)
+class Correction:
+    """The parameters of a fit that corrects ``estimator``.
+
+    ``guides`` are as in ``FirstFit``. ``same_cut`` says that no other cut-off was asked for.
+    """
+
+    estimator: Any
+    cv: Any
+    seed: int
+    guides: list[Floats]
+    same_cut: bool = True
+
+    @property
+    def frozen(self) -> bool:
+        """Whether there is nothing to fit."""
+        return isinstance(self.estimator, FrozenEstimator)
+
+    def score(
+        self,
+        table: EncodedTable,
+        X: Any,
+        y: NDArray[Any],
+        weight: Floats,
+        classes: NDArray[Any] | None,
+        link: Link,
+    ) -> ScoredTable:
+        """``table``, which encodes ``X``, as scored by a new incumbent: its only scorer."""
+        rows, fits = visible_rows(X, table.encoder), _FITS.get()
+        method = checks.score_methods(self.estimator, classes is None)[0]
+        reads = container_of(rows), column_names(as_table(rows))
+        blank = Incumbent(None, holds_frozen(self.estimator), method, *reads, classes, link)
+        if fits is None:
+            return self._score(blank, table, X, y, weight)
+        if (key := joblib.hash([X, y, weight])) not in fits:
+            with remembering(None):  # the estimator may have an estimator of its own
+                fits[key] = self._score(blank, table, X, y, weight)
+        return fits[key]
+
+    def _score(
+        self, blank: Incumbent, table: EncodedTable, X: Any, y: NDArray[Any], weight: Floats
+    ) -> ScoredTable:
+        rows = visible_rows(X, table.encoder)
+
+        def fitted(part: Indices) -> Any:
+            estimator = seeded_clone(self.estimator, self.seed)
+            labels = y[part] if blank.classes is None else blank.classes[y[part]]
+            weights = {"sample_weight": None if (weight == 1).all() else weight[part]}
+            # It may work in place.
+            estimator.fit(copy.deepcopy(take_rows(rows, part)), labels, **route(estimator, weights))
+            return estimator
+
+        if self.frozen:
+            check_is_fitted(self.estimator.estimator)
+            incumbent = replace(blank, estimator=self.estimator.estimator)
+            checks.check_blind(incumbent, checks.tried_rows(X), table.encoder)
+        else:
+            trains, fold = split_folds(self.cv, rows, y, blank.classes, self.seed)
+            incumbent = replace(blank, estimator=fitted(np.arange(len(y))))
+        tried = checks.tried_rows(rows)
+        checks.check_row_wise(incumbent, tried)
+        incumbent = checks.following_predict(incumbent, tried, self.same_cut)
+        outputs = unseen = incumbent.outputs(rows)
+        if not self.frozen:
+            copies = [replace(incumbent, estimator=fitted(train)) for train in trains]
+            unseen = np.empty_like(outputs)
+            for k, each in enumerate(copies):
+                unseen[fold == k] = each.outputs(take_rows(rows, np.flatnonzero(fold == k)))
+        incumbent = checks.with_probe(calibrated(incumbent, unseen, y, weight), rows)
+        scores = incumbent.scores(rows, outputs)
+        incumbent = replace(incumbent, fitted_on=None if self.frozen else float(scores.sum()))
+        scored = ScoredTable.of(table, X, (incumbent,), scores=scores)
+        if self.frozen:
+            checks.warn_if_memorised(incumbent, scored.scores, y)
+            return scored
+        scorers = tuple(replace(incumbent, estimator=each.estimator) for each in copies)
+        folds = ScoredTable.of(table, X, scorers, fold, scores_by(scorers, fold, rows, unseen))
+        if incumbent.frozen:
+            checks.warn_if_memorised(incumbent, folds.scores, y)
+        return replace(scored, cross_fitted=folds)
+
+
+def continued_incumbent(
+    incumbent: Incumbent | None, correction: Correction | None
+) -> Incumbent | None:
+    """The ``incumbent`` of a net that is resumed, if it is still the one that is asked for."""
+    if incumbent is None and correction is None:
+        return None
+    if incumbent is not None and correction is not None:
+        if correction.frozen:  # perhaps a copy of the same one
+            incumbent = replace(incumbent, estimator=correction.estimator.estimator, frozen=True)
+        if incumbent.is_unchanged():
+            return incumbent
+    raise ValueError(
+        "estimator has changed since the fit that this one continues. Fit once with "
+        "warm_start=False to start afresh."
+    )
