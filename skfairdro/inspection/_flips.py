@@ -44,10 +44,11 @@ def flip_table(audited: AuditInputs) -> pd.DataFrame | None:
 
     All the inputs that the column determines, such as its one-hot columns, change together, and so
     does one that defines it, such as age: to the median of the other group. The values tried are
-    the ``MOST_VALUES`` commonest. It is None if X has no columns, as with texts.
+    the ``MOST_VALUES`` commonest. It is None if X has no columns, as with texts, or if
+    no row's group is known.
     """
     groups, table = audited.decisions.groups, table_or_none(audited.X)
-    if table is None:
+    if table is None or not groups.n_groups:
         return None
     known = np.flatnonzero(groups.atoms >= 0)
     names, found = column_names(table), []

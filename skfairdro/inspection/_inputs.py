@@ -9,14 +9,13 @@ import numpy as np
 from sklearn.base import BaseEstimator, is_regressor
 
 from skfairdro._data.containers import check_aligned
-from skfairdro._data.groups.encode import read_groups
-from skfairdro._data.groups.membership import Groups
+from skfairdro._data.groups.comparisons import GroupData
 from skfairdro._data.labels import class_indices, distinct_labels
 from skfairdro._data.screening import unscreened
 from skfairdro._models.stack import ModelStack
-from skfairdro._models.verdict import FairnessRequest
 from skfairdro._utils.text import warn
 from skfairdro._utils.types import Classifier, Floats, Indices, Mask, Model
+from skfairdro.inspection._comparisons import Comparison, find_comparisons, pooled_groups
 from skfairdro.metrics._criteria import RateSet
 from skfairdro.metrics._decisions import Decisions, read_decisions
 
@@ -27,6 +26,8 @@ class AuditInputs:
 
     ``scores`` rank the rows for each class: probabilities, or else the decision function.
     ``favourable`` says whether the positive class is known to be the outcome that people want.
+    The groups of ``decisions`` have no reference. They pool all the ``comparisons``, and in each of
+    ``parts`` they are those of its one.
     """
 
     model: Classifier | None
@@ -37,6 +38,30 @@ class AuditInputs:
     scores: Floats | None
     favourable: bool
     alpha: float
+    comparisons: dict[str | None, Comparison]
+
+    @cached_property
+    def parts(self) -> dict[str | None, "AuditInputs"]:
+        """The same rows for each comparison alone."""
+        return {
+            name: replace(
+                self,
+                decisions=replace(self.decisions, groups=comparison.groups.two_sided()),
+                comparisons={name: comparison},
+            )
+            for name, comparison in self.comparisons.items()
+        }
+
+    @property
+    def comparison(self) -> Comparison:
+        """That of one of the ``parts``."""
+        (comparison,) = self.comparisons.values()
+        return comparison
+
+    @cached_property
+    def against_reference(self) -> Decisions:
+        """The decisions of one of the ``parts``, in groups that have its reference, if any."""
+        return replace(self.decisions, groups=self.comparison.groups)
 
     @property
     def n_rows(self) -> int:
@@ -45,6 +70,11 @@ class AuditInputs:
     @property
     def predicted(self) -> Indices:
         return self.decisions.predicted
+
+    @property
+    def estimated(self) -> bool:
+        """Whether the groups are known only as probabilities."""
+        return any(comparison.groups.estimated for comparison in self.comparisons.values())
 
     @cached_property
     def weighted(self) -> bool:
@@ -73,29 +103,36 @@ def read_inputs(
     model: Classifier | None,
     X: Any,
     y: Any,
-    sensitive_features: Any,
+    data: GroupData,
     *,
     y_pred: Any,
     y_proba: Any,
     alpha: float,
     weight: Floats | None = None,
+    reference_group: Any = None,
+    by_attribute: bool | None = None,
     **given: Any,
 ) -> AuditInputs:
     """Check the arguments and ask the model. A setting that is None follows the model."""
     _check_source(model, X, y_pred, y_proba)
     stack = ModelStack.of(model)
     _refuse_regressor(stack)
-    if sensitive_features is None:
-        sensitive_features = stack.sensitive_features(X)
-    if sensitive_features is None:
+    if own_columns := not data.has_groups:
+        data = data._replace(sensitive_features=stack.sensitive_features(X))
+    if not data.has_groups:
         raise ValueError(
             "sensitive_features is needed: each row's group. It may be left out only for a model "
-            "that has sensitive_columns."
+            "that has sensitive_columns, or with sensitive_proba in its place."
         )
-    check_aligned(X=X, y=y, y_pred=y_pred, sensitive_features=sensitive_features)
-    settings = stack.request.overridden(**given)
+    check_aligned(X=X, y=y, y_pred=y_pred, y_proba=y_proba, **data.given)
+    settings, sensitive_features = stack.request.overridden(**given), data.sensitive_features
     classes = getattr(model, "classes_", None)
-    groups = _read_rows(y, classes, sensitive_features, settings)  # refusals come before the work
+    if y is not None:  # refusals come before the work
+        class_indices(y, distinct_labels(y, "y")[1] if classes is None else classes)
+    result = stack.fair.info.result if stack.fair else None
+    comparisons = find_comparisons(
+        data, settings, result, reference_group, by_attribute, own_columns
+    )
     if model is not None:
         y_pred = _predict(model, X, sensitive_features)
         with unscreened():
@@ -108,14 +145,15 @@ def read_inputs(
         [RateSet("The impact ratio", needs_pos_label=favourable)],
         y_proba=y_proba,
         classes=classes,
-        groups=groups,
+        groups=pooled_groups(data, comparisons, settings),
         pos_label=settings.pos_label,
         sample_weight=weight,
         min_group_size=settings.min_group_size,
     )
     favourable &= decisions.positive is not None
+    _check_reference(reference_group, decisions, favourable)
     audited = AuditInputs(
-        model, X, y, sensitive_features, decisions, decisions.proba, favourable, alpha
+        model, X, y, sensitive_features, decisions, decisions.proba, favourable, alpha, comparisons
     )
     if (
         y is not None
@@ -127,17 +165,14 @@ def read_inputs(
     return audited
 
 
-def _read_rows(y: Any, classes: Any, sensitive_features: Any, settings: FairnessRequest) -> Groups:
-    """Check the labels against the model's classes, and encode the groups."""
-    if y is not None:
-        class_indices(y, distinct_labels(y, "y")[1] if classes is None else classes)
-    groups = read_groups(sensitive_features, **settings.grouping)
-    if not groups.n_groups:
+def _check_reference(reference_group: Any, decisions: Decisions, favourable: bool) -> None:
+    """With many classes no outcome is favourable, but a group can still have more errors."""
+    by_errors = decisions.positive is None and decisions.y is not None
+    if reference_group is not None and not (favourable or by_errors):
         raise ValueError(
-            "sensitive_features leaves no group to report on: it has no rows, every value is "
-            "missing, or every subgroup has fewer rows than min_group_size."
+            "reference_group sets the base of the impact ratio, which needs two classes and "
+            "a pos_label. Pass pos_label, or leave reference_group out."
         )
-    return groups
 
 
 def _check_source(model: object, X: Any, y_pred: Any, y_proba: Any) -> None:

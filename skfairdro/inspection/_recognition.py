@@ -3,15 +3,13 @@
 Each function gives the reason why not, or None once it has recognised them.
 """
 
-import re
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
 import numpy as np
-import pandas as pd
 from scipy.stats import chi2_contingency
 from sklearn.base import TransformerMixin
 from sklearn.compose import ColumnTransformer
@@ -22,11 +20,14 @@ from sklearn.preprocessing import TargetEncoder
 from sklearn.utils import get_tags
 
 from skfairdro._data.containers import as_table
-from skfairdro._data.groups.encode import encode_groups
+from skfairdro._data.groups.columns import read_columns
+from skfairdro._data.groups.encode import groups_of
+from skfairdro._data.groups.membership import DEFAULT_LABEL, own_names
 from skfairdro._data.names import sensitive_table
 from skfairdro._models.stack import NestedModel
 from skfairdro._models.verdict import FairnessResult, group_checksums
 from skfairdro._utils.types import Floats, Indices, Mask
+from skfairdro.inspection._comparisons import attribute_names, control_names, reference_of, typed
 from skfairdro.inspection._inputs import AuditInputs
 from skfairdro.metrics._cells import Cells, RateCells
 from skfairdro.metrics._criteria import Criterion, is_binomial
@@ -45,8 +46,6 @@ _CONSISTENT = (
 )
 _BY_CHANCE = 1e-6
 _FAR_ABOVE = 0.05
-# The labels that pandas, polars and NumPy give to columns that have no name.
-_DEFAULT_LABEL = re.compile(r"(?:column_|Unnamed: |f)?(\d+)")
 
 
 def unrecognised_model(
@@ -127,9 +126,9 @@ class GroupMatch:
 
     @cached_property
     def places(self) -> Indices:
-        known = {_typed(label): i for i, label in enumerate(self.result.groups.index)}
+        known = {typed(label): i for i, label in enumerate(self.result.groups.index)}
         labels = self.audited.decisions.groups.index()
-        return np.array([known.get(_typed(label), -1) for label in labels], dtype=np.intp)
+        return np.array([known.get(typed(label), -1) for label in labels], dtype=np.intp)
 
     @property
     def named(self) -> bool:
@@ -141,18 +140,57 @@ class GroupMatch:
         """Whether the model's own sensitive columns or training rows show the same groups."""
         return bool(self._agree_with_columns or self._agree_with_rows)
 
-    def mismatch(self) -> str | None:
-        """Why these are not the groups that were bounded."""
+    @property
+    def same_rows(self) -> bool:
+        """Whether these are the verdict's own rows, in its groups and strata."""
+        return bool(self._agree_with_rows)
+
+    def other_strata(self) -> str | None:
+        """Why these are not the strata within which the groups were bounded."""
+        groups, then = self.audited.decisions.groups, self.result.controls
+        if not (now := control_names(groups)):
+            return "and this audit was given no control_features" if then else None
+        if not then:
+            return "and not within strata"
+        strata = [
+            {typed(label)[: len(then)] for label in index}
+            for index in (groups.index(), self.result.groups.index)
+        ]
+        if len(now) != len(then) or _other_names(now, then) or not strata[0] <= strata[1]:
+            return "and this audit has other strata"
+        return None
+
+    def other_reference(self) -> str | None:
+        """Why a one-sided bound is not on this comparison. A two-sided one is on any reference."""
+        now, then = reference_of(self.audited.comparison.groups), self.result.reference
+        if then is None or (now is not None and typed(now) == typed(then) and not self._renamed()):
+            return None
+        return "and this audit has another comparison"
+
+    def mismatch(self, shifted: bool = False) -> str | None:
+        """Why these are not the groups that were bounded.
+
+        A verdict on a population that may be ``shifted`` from the training rows' must fit the
+        audited rows too, whatever proves their attribute.
+        """
         shared = self._shared
-        if self._renamed() or shared.sum() < 2 or not (self.named or shared.all()):
+        most = max(shared[stratum].sum() for stratum in self.audited.decisions.groups.strata)
+        if self._renamed() or most < 2 or not (self.named or shared.all()):
             return "and says nothing about the groups audited here"
-        if self._agree_with_columns is False or self._agree_with_rows is False:
-            return "and the groups audited here divide the same people in another way"
-        if not self.proved and (self._other_mix() or self._other_rates() or self._above_bound()):
+        if reason := self.contradiction():
+            return reason
+        certain = self.same_rows if shifted or self.result.controls else self.proved
+        if not certain and (self._other_mix() or self._other_rates() or self._above_bound()):
             return (
                 "and the groups audited here share their labels but not their sizes or rates, so "
                 "they cannot be recognised as the same attribute in the same population"
             )
+        return None
+
+    def contradiction(self) -> str | None:
+        """How the model's own sensitive columns or the verdict's rows show other groups."""
+        if self._agree_with_columns is False or self._agree_with_rows is False:
+            return "and the groups audited here divide the same people in another way"
         return None
 
     def other_weights(self) -> str | None:
@@ -190,7 +228,8 @@ class GroupMatch:
 
     @property
     def _names(self) -> tuple[list[str], list[str]]:
-        return list(self.audited.decisions.groups.names), list(self.result.groups.index.names)
+        then = self.result.groups.index.names[len(self.result.controls) :]
+        return attribute_names(self.audited.decisions.groups), list(then)
 
     @property
     def _shared(self) -> Mask:
@@ -225,15 +264,7 @@ class GroupMatch:
         return hits.round() if np.allclose(hits, hits.round(), rtol=0, atol=1e-6) else None
 
     def _renamed(self) -> bool:
-        now, then = self._names
-        if self.named:
-            return now != then
-        # Default labels name no attribute, but column 0 of a table is not its column 1.
-        now, then = (
-            [found[1] for name in names if (found := _DEFAULT_LABEL.fullmatch(name))]
-            for names in (now, then)
-        )
-        return bool(now and then) and now != then
+        return _other_names(*self._names)
 
     def _other_mix(self) -> bool:
         """Whether the groups' shares clearly differ from the fit's: by 5 points, or twofold."""
@@ -248,7 +279,9 @@ class GroupMatch:
 
     def _constraints(self) -> list[tuple[Cells, float]]:
         """The cells of the groups that both have, for each bound that the labels let us measure."""
-        decisions, among = self.audited.decisions, self._shared
+        audited, among = self.audited, self._shared
+        one_sided = self.result.reference is not None
+        decisions = audited.against_reference if one_sided else audited.decisions
         groups = decisions.groups
         groups = replace(groups, codes=groups.codes[among], membership=groups.membership[among])
         size = self.result.request.min_group_size  # a smaller cell was never bounded
@@ -294,17 +327,21 @@ class GroupMatch:
         if columns is None or self._rows.shape[1] != len(net.encoder.names):
             return None
         with warnings.catch_warnings(action="ignore"):
-            own = encode_groups(
-                sensitive_table(self._rows, columns, fitted=True),
-                missing_groups="ignore",
-                subgroup_depth=1,
-            )
-        groups, known = self.audited.decisions.groups, set(map(_typed, self.result.groups.index))
+            read = read_columns(sensitive_table(self._rows, columns, fitted=True))
+        if (attribute := self.audited.comparison.attribute) is not None:
+            read = [column for column in read if column.name == attribute]
+        if not read:
+            return None
+        own, groups = groups_of(read, "ignore", 1), self.audited.decisions.groups
+        known = {typed(label)[groups.n_controls :] for label in self.result.groups.index}
         # The last label is that of a row in no group.
-        now, then = ([*map(_typed, each.by_atom().index()), None] for each in (groups, own))
+        now, then = (
+            [*(typed(label)[each.n_controls :] for label in each.by_atom().index()), None]
+            for each in (groups, own)
+        )
         pairs = np.unique([groups.atoms, own.atoms], axis=1).T.tolist()
         others = [(now[i], then[j]) for i, j in pairs if now[i] != then[j]]
-        if any(given in known and read is not None for given, read in others):
+        if any(given in known and found is not None for given, found in others):
             return False
         return None if others else True
 
@@ -315,7 +352,7 @@ class GroupMatch:
         assert net is not None
         if (then := self.result.checksums) is None:
             return None
-        now = group_checksums(self.audited.decisions.groups, net.encoder.transform(self._rows))
+        now = group_checksums(self.audited.decisions.groups, net.encode(self._rows))
         if not np.isclose(now[0], then[0], rtol=0, atol=1e-6):
             return None
         if np.allclose(now[1:][shared], then[1:][self.places[shared]], rtol=0, atol=1e-6):
@@ -324,21 +361,13 @@ class GroupMatch:
         return False if shared.all() or (self._counts[0] == self._counts[1]).any() else None
 
 
-def own_names(names: Any) -> list[str]:
-    """The names that the user gave to sensitive columns."""
-    return [
-        name
-        for name in names
-        if not (name.startswith("sensitive_feature_") or _DEFAULT_LABEL.fullmatch(name))
-    ]
-
-
-def label_parts(label: Any) -> tuple[Any, ...]:
-    """A group's value in each sensitive column, with None in a free one."""
-    parts = label if isinstance(label, tuple) else (label,)
-    return tuple(None if pd.isna(part) is True else part for part in parts)
-
-
-def _typed(label: Any) -> tuple[Any, ...]:
-    """A key under which True is not 1."""
-    return tuple((isinstance(part, bool | np.bool_), part) for part in label_parts(label))
+def _other_names(now: Sequence[str], then: Sequence[str]) -> bool:
+    """Whether the names of two sets of columns show that they are not the same."""
+    if own_names(now) and own_names(then):
+        return list(now) != list(then)
+    # Default labels name no attribute, but column 0 of a table is not its column 1.
+    now, then = (
+        [found[1] for name in names if (found := DEFAULT_LABEL.fullmatch(name))]
+        for names in (now, then)
+    )
+    return bool(now and then) and now != then

@@ -19,21 +19,26 @@ class AuditReport:
     """What :func:`~skfairdro.audit` found. A table that does not apply is None.
 
     It holds counts and rates, and neither the rows nor the audited model's weights, except in a
-    scorecard.
+    scorecard. Where attributes are reported one at a time, ``groups``, ``gaps``, ``baseline`` and
+    ``changes`` have ``attribute`` as their first level.
 
     Attributes
     ----------
     summary : list of str
         The opening sentences.
     guarantee : {"population", "training rows", "none"}
-        Where the model's fairness bound is known to hold, for the audited groups.
+        Where the model's fairness bound is known to hold, for all the audited groups.
     groups : DataFrame
         A row for each group; with more than two classes, for each class and group. ``count``,
         whether it ``counted`` in the gaps, the rates of :func:`~skfairdro.metrics.group_rates`,
         ``impact_ratio``, ``auc`` and ``mean_score``. Each has ``_low`` and ``_high`` columns.
+        With weights there is also the ``effective_count``. With ``sensitive_proba`` a group has a
+        row for each estimate, and there are no intervals or scores.
     gaps : DataFrame
         For each criterion: ``gap``, ``gap_low``, ``gap_high``, the model's ``bound`` if it has
-        one, and ``coverage``.
+        one, and ``coverage``. With a reference group, ``one_sided_gap`` and its interval count only
+        being worse off than that group. With ``sensitive_proba``, ``gap`` is the larger of the
+        estimates ``gap_weighted`` and ``gap_linear``.
     subgroups : DataFrame or None
         The lowest selection rates and highest error rates among conjunctions of up to three
         sensitive columns.
@@ -83,15 +88,13 @@ class AuditReport:
         Returns
         -------
         dict
-            A table is a list of rows; a group's label is under ``"group"``. NaN is None, and
-            infinity is the text ``"inf"``.
+            A table is a list of rows; a group's label is under ``"group"``, and its stratum's
+            under ``"stratum"``. NaN is None, and infinity is the text ``"inf"``.
         """
         found = {part.name: getattr(self, part.name) for part in fields(self)}
         for name in ("groups", "changes"):
             if found[name] is not None:
-                found[name] = _one_group_level(
-                    found[name], len(self.settings["sensitive_features"])
-                )
+                found[name] = _plain_levels(found[name], self.settings)
         return plain(found)
 
     def to_html(self, path: str | os.PathLike | None = None) -> str:
@@ -137,12 +140,16 @@ def plain(value: Any) -> Any:
     return value if isinstance(value, str | int | float | None) else str(value)
 
 
-def _one_group_level(table: pd.DataFrame, n_columns: int) -> pd.DataFrame:
-    """The table with its sensitive columns as one level, whose name cannot clash with a column."""
-    index = table.index
-    if index.nlevels == n_columns:
-        return table.set_axis(index.to_flat_index().rename("group"))
-    labels = index.droplevel(0).to_flat_index()
-    table = table.set_axis(index.get_level_values(0))
-    table.insert(0, "group", labels)
-    return table
+def _plain_levels(table: pd.DataFrame, settings: dict[str, Any]) -> pd.DataFrame:
+    """The table with ``stratum`` and ``group`` in place of levels whose names could be columns'."""
+    n_columns = 1 if settings.get("by_attribute") else len(settings["sensitive_features"]) or 1
+    sizes = {"group": n_columns, "stratum": len(settings.get("control_features", ()))}
+    levels = [table.index.get_level_values(j) for j in range(table.index.nlevels)]
+    table = table.reset_index(drop=True)
+    for name, size in sizes.items():
+        if size:
+            last, levels = levels[-size:], levels[:-size]
+            table.insert(0, name, last[0] if size == 1 else list(zip(*last, strict=True)))
+    for level in reversed(levels):
+        table.insert(0, level.name, level)
+    return table.set_index(table.columns[0])

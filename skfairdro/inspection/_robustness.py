@@ -108,7 +108,14 @@ def _shift(
         "pos_label": decisions.pos_label,
     }
     notes, weight = [], decisions.weight[rows] if audited.weighted else None
-    for arguments in (gap, {}):  # the gap has conditions of its own, such as two large groups
+    attempts: list[dict[str, Any]] = [gap, {}]
+    if not _is_plain(audited):
+        del attempts[0]
+        notes.append(
+            "The gap under shift is left out: it covers neither attributes one at a time, nor "
+            "one-sided gaps, strata or estimates."
+        )
+    for arguments in attempts:  # the gap has conditions of its own, such as two large groups
         try:
             certificate = model.certify(X, y, radius=radii, sample_weight=weight, **arguments)
             break
@@ -146,6 +153,12 @@ def _shift(
     ]
     table = table[["empirical", "lower", "upper"]]
     return Robustness(headline + _transformed(nested), tuple(notes), shift=table)
+
+
+def _is_plain(audited: AuditInputs) -> bool:
+    """Whether the audit judges one set of known groups, each against every other."""
+    only = audited.comparisons.get(None)
+    return only is not None and not (only.one_sided or only.groups.n_controls)
 
 
 def _moves(scale: dict[Any, float], radius: float) -> str:

@@ -77,6 +77,8 @@ def auc_interval(
 
 def mean_interval(probabilities: NDArray, alpha: float, weight: Floats | None = None) -> Estimate:
     """A mean probability, with Student's interval."""
+    if not len(probabilities):
+        return _UNDEFINED
     mean, variance, n = _mean(
         probabilities, np.ones(len(probabilities)) if weight is None else weight
     )

@@ -16,6 +16,12 @@ _HEADINGS = {
     "count": "rows",
     "effective_count": "effective rows",
     "auc": "AUC",
+    "gap_weighted": "weighted estimate",
+    "gap_linear": "linear estimate",
+    "one_sided_gap": "one-sided gap",
+    "one_sided_gap_weighted": "one-sided, weighted",
+    "one_sided_gap_linear": "one-sided, linear",
+    "one_sided_coverage": "its coverage",
     "base_rate": "observed rate",
 }
 # A proved bound is rounded away from the claim that it supports.

@@ -48,6 +48,7 @@ def _environment() -> jinja2.Environment:
 
 
 def _heading(title: str) -> list[str]:
+    title = _printable(title)
     return [title, "=" * len(title)]
 
 

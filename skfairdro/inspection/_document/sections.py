@@ -1,14 +1,17 @@
 """What each table of a report shows, and how to read it."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
+from skfairdro._data.groups.probabilities import ESTIMATES
 from skfairdro._utils.text import percent, spoken
-from skfairdro.inspection._document.layout import Section, TextTable, chart, tabulate
-from skfairdro.inspection._tables import SUBGROUP_DEPTH, SUBGROUP_ROWS
+from skfairdro.inspection._comparisons import label_text
+from skfairdro.inspection._document.layout import Chart, Section, TextTable, chart, tabulate
+from skfairdro.inspection._tables import ONE_SIDED, SUBGROUP_DEPTH, SUBGROUP_ROWS
 
 _MOST_ROWS = 120
 _ERROR_RATES = ["true_positive_rate", "false_positive_rate", "precision", "error_rate"]
@@ -27,8 +30,36 @@ _MEANINGS = {
 
 def sections_of(report: Any) -> list[Section]:
     """The sections that an ``AuditReport`` has material for."""
-    parts = (_groups, _gaps, _subgroups, _baseline, _flips, _radii, _shift, _scorecard)
-    return [section for part in parts for section in part(report)]
+    each = list(_attributes(report))
+
+    def by_attribute(*parts: Callable[[Any], Iterator[Section]]) -> list[Section]:
+        return [
+            replace(section, title=section.title + suffix)
+            for suffix, alone in each
+            for part in parts
+            for section in part(alone)
+        ]
+
+    rest = (section for part in (_flips, _radii, _shift, _scorecard) for section in part(report))
+    return [*by_attribute(_groups, _gaps), *_subgroups(report), *by_attribute(_baseline), *rest]
+
+
+def _attributes(report: Any) -> Iterator[tuple[str, Any]]:
+    """The end of a title, and the report as if of that attribute alone, for each that it has."""
+    settings = report.settings
+    if not settings.get("by_attribute"):
+        yield "", report
+        return
+    for name in settings["sensitive_features"]:
+        tables = {
+            part: table.loc[table.index.get_level_values(0) == name].droplevel(0)
+            for part in ("groups", "gaps", "baseline", "changes")
+            if (table := getattr(report, part)) is not None
+        }
+        for part in {"groups", "changes"} & set(tables):
+            tables[part] = tables[part].rename_axis([*tables[part].index.names[:-1], name])
+        own = {key: settings[key][name] for key in ("reference_group", "one_sided_bound")}
+        yield f": {name}", replace(report, settings=settings | own, **tables)
 
 
 def titles(index: pd.Index) -> list[str]:
@@ -70,53 +101,76 @@ def _estimates(table: pd.DataFrame, name: str) -> pd.DataFrame:
     return table[[name, f"{name}_low", f"{name}_high"]]
 
 
+def _charts(table: pd.DataFrame, labels: list[str], names: list[str]) -> list[Chart]:
+    """A chart of each of those columns that has intervals."""
+    return [
+        chart(spoken(name).capitalize(), labels, _estimates(table, name))
+        for name in names
+        if f"{name}_low" in table
+    ]
+
+
+def _group_notes(settings: dict[str, Any], outcome: str, has_ratios: bool) -> list[str]:
+    notes = [f"The selection rate is the share who received {outcome}. "]
+    if settings.get("estimated"):
+        notes[0] += (
+            "Every figure is an estimate, and rows are those expected from the probabilities. The "
+            "weighted estimate counts each row in a group by its probability. The linear one fits "
+            "the decisions to the probabilities by least squares, and can lie outside 0 to 1."
+        ) + " Both use the survey weights." * settings["weighted"]
+    else:
+        notes[0] += (
+            f"Ranges are {percent(settings['confidence'])} intervals, each on its own, for "
+            "independent rows that the model was not trained on."
+        )
+        if settings.get("weighted"):
+            notes.append(
+                "Rates are weighted. Their intervals are approximate: they allow for unequal "
+                "weights, but not for a sample drawn in clusters, such as households. “Effective "
+                "rows” of equal weight would be about as precise."
+            )
+    if has_ratios:
+        reference = settings["reference_group"]
+        base = (
+            "the most favoured group" if reference is None else f"group “{label_text(reference)}”"
+        )
+        within = " in the same stratum" * bool(settings.get("control_features"))
+        notes.append(f"The impact ratio divides the selection rate by that of {base}{within}.")
+    return notes
+
+
 def _groups(report: Any) -> Iterator[Section]:
     settings = report.settings
     table, cut = _shorten(report.groups, report.groups["selection_rate"], "groups")
+    why = "not counted" if settings.get("control_features") else "too small to count"
     labels = [
-        title if counted else f"{title} (too small to count)"
+        title if counted else f"{title} ({why})"
         for title, counted in zip(titles(table.index), table["counted"], strict=True)
     ]
-    corner = heading(table.index)
+    corner, kind = heading(table.index), " (estimates)" * settings.get("estimated", False)
     outcome = "each outcome" if settings["pos_label"] is None else f"“{settings['pos_label']}”"
-    notes = [
-        f"The selection rate is the share who received {outcome}. Ranges are "
-        f"{percent(settings['confidence'])} intervals, each on its own, for independent rows that "
-        "the model was not trained on."
-    ]
-    if settings.get("weighted"):
+    has_ratios = "impact_ratio" in table and table["impact_ratio"].notna().any()
+    if "effective_count" in table:
         table = table.assign(effective_count=table["effective_count"].round().astype(int))
-        notes.append(
-            "Rates are weighted. Their intervals are approximate: they allow for unequal weights, "
-            "but not for a sample drawn in clusters, such as households. “Effective rows” of equal "
-            "weight would be about as precise."
-        )
     shown = ["count", "effective_count", "selection_rate", "impact_ratio"]
-    if (reference := settings["reference_group"]) is not None:
-        named = (
-            ", ".join(str(v) for v in reference if v is not None)
-            if isinstance(reference, tuple)
-            else reference
-        )
-        notes.append(f"The impact ratio divides the selection rate by that of group “{named}”.")
     yield Section(
-        "Decisions by group",
-        notes + cut,
+        f"Decisions by group{kind}",
+        _group_notes(settings, outcome, has_ratios) + cut,
         [tabulate(table, corner, labels, shown)],
-        [chart("Selection rate", labels, _estimates(table, "selection_rate"))],
+        _charts(table, labels, ["selection_rate"]),
     )
     if "error_rate" in table:
         note = (
             f"The true positive rate is the share who received {outcome} among those for whom it "
-            "was the true outcome; the false positive rate, among the others. Precision is the "
-            "share of those who received it for whom it was true. A dash is undefined."
+            "was the true outcome; the false positive rate, among the others. "
         )
-        charts = [
-            chart(spoken(name).capitalize(), labels, _estimates(table, name))
-            for name in _ERROR_RATES[:2]
-        ]
+        if "precision" in table:
+            note += "Precision is the share of those who received it for whom it was true. "
         yield Section(
-            "Errors by group", [note], [tabulate(table, corner, labels, _ERROR_RATES)], charts
+            f"Errors by group{kind}",
+            [f"{note}A dash is undefined."],
+            [tabulate(table, corner, labels, _ERROR_RATES)],
+            _charts(table, labels, _ERROR_RATES[:2]),
         )
     if "auc" in table or "mean_score" in table:
         scores = tabulate(table, corner, labels, ["auc", "mean_score", "base_rate"])
@@ -135,20 +189,40 @@ def _score_notes(table: pd.DataFrame, kind: str | None) -> list[str]:
 
 
 def _gaps(report: Any) -> Iterator[Section]:
-    gaps = report.gaps
+    gaps, settings = report.gaps, report.settings
     labels = [
         f"{spoken(name)} ({_MEANINGS[name]})" if name in _MEANINGS else name for name in gaps.index
     ]
-    note = (
-        "A gap is the distance between the two groups furthest apart, and 0 is equal treatment. "
-        "Only a gap with a bound was constrained in training; closing one gap often widens "
-        "another. Coverage is the share of the rows concerned that count"
-        f"{', unweighted' * report.settings.get('weighted', False)}."
-    )
-    table = tabulate(gaps, "criterion", labels, ["gap", "bound", "coverage"])
-    shown = gaps.dropna(subset="gap_low")
-    charts = [chart("Gap", list(map(spoken, shown.index)), _estimates(shown, "gap"))]
-    yield Section("Gaps", [note], [table], charts if len(shown) else [])
+    within = " in any one stratum" * bool(settings.get("control_features"))
+    notes = [
+        f"A gap is the distance between the two groups furthest apart{within}, and 0 is equal "
+        "treatment. Only a gap with a bound was constrained in training; closing one gap often "
+        "widens another. Coverage is the share of the rows concerned that count"
+        f"{', unweighted' * settings.get('weighted', False)}."
+    ]
+    estimated, one_sided_bound = settings.get("estimated", False), settings.get("one_sided_bound")
+    kinds = [f"_{name}" for name in ESTIMATES] if estimated else [""]
+    if estimated:
+        notes.append("These are estimates. Neither bounds the true gap, from above or from below.")
+    columns = [*(f"gap{kind}" for kind in kinds), *["bound"] * (not one_sided_bound), "coverage"]
+    tables, drawn = [tabulate(gaps, "criterion", labels, columns)], {"gap": "Gap"}
+    if ONE_SIDED in gaps and gaps[ONE_SIDED].notna().any():
+        notes.append(
+            f"A one-sided gap is the most by which a group is worse off than group "
+            f"“{label_text(settings['reference_group'])}”: it receives the favourable outcome less "
+            "often, or has more error or loss. A dash marks a criterion that has no direction, or "
+            "too few rows."
+        )
+        columns = [f"{ONE_SIDED}{kind}" for kind in kinds]
+        columns += [*["bound"] * bool(one_sided_bound), "one_sided_coverage"]
+        tables.append(tabulate(gaps, "criterion", labels, columns))
+        drawn[ONE_SIDED] = "One-sided gap"
+    charts = [
+        chart(title, list(map(spoken, shown.index)), _estimates(shown, name))
+        for name, title in drawn.items()
+        if len(shown := gaps.dropna(subset=f"{name}_low"))
+    ]
+    yield Section("Gaps" + " (estimates)" * estimated, notes, tables, charts)
 
 
 def _subgroups(report: Any) -> Iterator[Section]:
@@ -160,6 +234,8 @@ def _subgroups(report: Any) -> Iterator[Section]:
         f"From all combinations of up to {SUBGROUP_DEPTH} sensitive columns with at least {least} "
         "rows. The intervals are widened to allow for the search."
     )
+    if report.settings.get("by_attribute") or report.settings.get("control_features"):
+        note += " This search crosses the attributes and has no strata, unlike the gaps above."
     tables = [
         tabulate(
             part,
@@ -172,16 +248,26 @@ def _subgroups(report: Any) -> Iterator[Section]:
     yield Section("Worst subgroups", [note], tables)
 
 
+def _measure(name: str) -> str:
+    """A criterion or another measure, in words."""
+    criterion = name.removeprefix("one_sided_")
+    return (
+        "one-sided " * (criterion != name) + spoken(criterion) + " gap" * (criterion in _MEANINGS)
+    )
+
+
 def _baseline(report: Any) -> Iterator[Section]:
     if report.baseline is None:
         return
-    labels = [spoken(name) + " gap" * (name in _MEANINGS) for name in report.baseline.index]
-    changes, cut = _shorten(report.changes, report.changes["changed"], "changes")
-    tables = [
-        tabulate(report.baseline, "measure", labels, list(report.baseline)),
-        tabulate(changes, heading(changes.index), titles(changes.index), list(changes)),
-    ]
+    labels = [_measure(name) for name in report.baseline.index]
+    tables = [tabulate(report.baseline, "measure", labels, list(report.baseline))]
     notes = ["Both sets of decisions are on the same rows."]
+    if report.changes is None:
+        notes[0] += " Each gap is the larger of its two estimates."
+        yield Section("Against the baseline", notes, tables)
+        return
+    changes, cut = _shorten(report.changes, report.changes["changed"], "changes")
+    tables.append(tabulate(changes, heading(changes.index), titles(changes.index), list(changes)))
     if "gained" in changes:
         notes[0] += " “Gained” and “lost” count favourable outcomes, against the baseline."
     if "changed_share" in changes:
@@ -222,7 +308,7 @@ def _shift(report: Any) -> Iterator[Section]:
     shift = report.shift
     if shift is None:
         return
-    names = {name: spoken(name) + " gap" * (name in _MEANINGS) for name, _ in shift.index}
+    names = {name: _measure(name) for name, _ in shift.index}
     labels = [f"{names[name]}, radius {radius:g}" for name, radius in shift.index]
     charts = []
     for name, part in shift.groupby(level="quantity", sort=False):

@@ -1,23 +1,15 @@
 """The sentences that open a report."""
 
+from collections.abc import Mapping
+
 import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
 from skfairdro._models.info import is_smoothed
-from skfairdro._utils.text import count_of_rows, percent, some, spoken
-from skfairdro.inspection._document.layout import interval
+from skfairdro._utils.text import count_of_rows
 from skfairdro.inspection._inputs import AuditInputs
-from skfairdro.inspection._tables import SUBGROUP_ROWS
-from skfairdro.metrics._criteria import DemographicParity
 from skfairdro.metrics._intervals import effective_size
-
-_ERROR_GAPS = {
-    "equal_opportunity": "the share of rightful cases that receive the outcome",
-    "predictive_equality": "the share of other cases that receive the outcome wrongly",
-    "error_parity": "the share of wrong decisions",
-    "predictive_parity": "the share of cases given the outcome that merit it",
-}
 
 
 def describe_decisions(audited: AuditInputs) -> list[str]:
@@ -47,35 +39,6 @@ def describe_decisions(audited: AuditInputs) -> list[str]:
     return [opening, f"{outcome} {_cutoff(audited, decisions.positive)}"]
 
 
-def describe_gaps(audited: AuditInputs, gaps: pd.DataFrame) -> list[str]:
-    """The groups furthest apart, the four-fifths rule, and the bounds on these rows."""
-    decisions = audited.decisions
-    cells = decisions.cells(DemographicParity())
-    if not cells.comparable:
-        least = count_of_rows(max(decisions.min_group_size, 1))
-        return [f"There are no two groups of at least {least} to compare, so no gap is measured."]
-    values = cells.values(audited.predicted)
-    widest = int(cells.spreads(values).argmax())
-    rates = np.where(cells.counted[widest, 0], values[widest, 0], np.nan)
-    ends = np.argsort(rates, kind="stable")[[0, cells.counted[widest, 0].sum() - 1]]
-    titles, sizes = decisions.groups.titles, cells.sizes[widest, 0]
-    low, high = (f"{rates[g]:.1%} in group “{titles[g]}” ({count_of_rows(sizes[g])})" for g in ends)
-    label = decisions.classes[cells.classes[widest]]
-    sentences = [f"The share who received “{label}” ranges from {low} to {high}."]
-    if sizes[ends].min() < SUBGROUP_ROWS:
-        sentences[0] += " The share in so small a group is very uncertain."
-    if audited.favourable and not np.isnan(gaps.loc["disparate_impact", "gap"]):
-        sentences[0] += " " + _four_fifths(gaps.loc["disparate_impact"], audited.alpha)
-    bounded = gaps.dropna(subset=["gap", "bound"])
-    sentences += [_against_bound(str(name), row) for name, row in bounded.iterrows()]
-    sentences += _largest_error_gap(gaps)
-    if cells.left_out():
-        sentences.append(f"Too small to count in the gaps: {some(cells.left_out(), '; ')}.")
-    if missing := int((decisions.groups.atoms < 0).sum()):
-        sentences.append(f"Left out of all groups for a missing value: {count_of_rows(missing)}.")
-    return sentences
-
-
 def describe_flips(audited: AuditInputs, flips: pd.DataFrame | None) -> list[str]:
     """Whether the decisions depend directly on a sensitive input."""
     if flips is None:
@@ -88,15 +51,23 @@ def describe_flips(audited: AuditInputs, flips: pd.DataFrame | None) -> list[str
     ]
 
 
-def describe_baseline(audited: AuditInputs, baseline: NDArray, overall: pd.DataFrame) -> list[str]:
-    """How the audited decisions differ from the baseline's."""
+def describe_baseline(
+    audited: AuditInputs, baseline: NDArray, tables: Mapping[str | None, pd.DataFrame]
+) -> list[str]:
+    """How the audited decisions differ from the baseline's. There is a table a comparison."""
     parts = [f"{audited.share(audited.predicted != baseline):.1%} of the decisions differ"]
-    if "accuracy" in overall.index:
-        after, before, _ = overall.loc["accuracy"]
+    if "accuracy" in (first := next(iter(tables.values()))).index:
+        after, before, _ = first.loc["accuracy"]
         parts.append(f"accuracy goes from {before:.1%} to {after:.1%}")
-    after, before, change = overall.loc["demographic_parity"]
-    if not np.isnan(change):
-        parts.append(f"the demographic parity gap goes from {before:.3f} to {after:.3f}")
+    for name, table in tables.items():
+        one_sided = "one_sided_demographic_parity" in table.index
+        after, before, change = table.loc[f"{'one_sided_' * one_sided}demographic_parity"]
+        if not np.isnan(change):
+            kind = "estimated " * audited.estimated + "one-sided " * one_sided
+            by = "" if name is None else f" by “{name}”"
+            parts.append(
+                f"the {kind}demographic parity gap{by} goes from {before:.3f} to {after:.3f}"
+            )
     return [f"Against the baseline, {'; '.join(parts)}."]
 
 
@@ -126,39 +97,3 @@ def _cutoff(audited: AuditInputs, positive: int) -> str:
     if refused <= 0.5 <= accepted:
         return "The decisions agree with a cut-off of 0.5 on its probability."
     return f"The cut-off on its probability lies between {refused:.4g} and {accepted:.4g}."
-
-
-def _four_fifths(row: pd.Series, alpha: float) -> str:
-    ratio, high, low = 1 - row[["gap", "gap_low", "gap_high"]]
-    passes = row["gap"] <= 0.2 + 1e-12
-    sure = low >= 0.8 if passes else high < 0.8
-    return (
-        f"The lower share is {ratio:.3f} of the higher, which {'meets' if passes else 'fails'} the "
-        f"four-fifths rule{'' if sure else ', though more rows could show otherwise'} "
-        f"({percent(1 - alpha)} interval {interval(low, high)})."
-    )
-
-
-def _largest_error_gap(gaps: pd.DataFrame) -> list[str]:
-    """The best-established difference in a kind of error that no bound covers."""
-    on_errors = gaps.reindex(list(_ERROR_GAPS))
-    clear = on_errors[on_errors["bound"].isna() & (on_errors["gap_low"] > 0)]
-    if clear.empty:
-        return []
-    name = clear["gap_low"].idxmax()
-    return [
-        f"Errors also differ between groups: {_ERROR_GAPS[name]} differs by "
-        f"{100 * clear.loc[name, 'gap']:.1f} points (the {spoken(name)} gap)."
-    ]
-
-
-def _against_bound(name: str, row: pd.Series) -> str:
-    verdict = "within" if row["gap"] <= row["bound"] else "above"
-    chance = ""
-    if verdict == "above" and not np.isnan(row["gap_low"]):
-        clear = row["gap_low"] > row["bound"]
-        chance = ", by more than chance explains" if clear else ", by an amount that may be chance"
-    return (
-        f"On these rows the {spoken(name)} gap is {row['gap']:.4f}, {verdict} the model's bound of "
-        f"{row['bound']:g}{chance}."
-    )

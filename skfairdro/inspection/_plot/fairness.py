@@ -6,13 +6,14 @@ from typing import Any, Self
 import numpy as np
 import pandas as pd
 
+from skfairdro._data.groups.comparisons import GroupData
 from skfairdro._utils.text import spoken
 from skfairdro._utils.types import Classifier, Estimator
 from skfairdro._utils.validation import check_parameters, number
 from skfairdro.inspection._document.sections import heading, titles
 from skfairdro.inspection._inputs import read_inputs
 from skfairdro.inspection._plot.base import Display, add_legend
-from skfairdro.inspection._tables import group_table
+from skfairdro.inspection._tables import by_attribute, group_table
 from skfairdro.model_selection import fairness_frontier
 
 _DEFAULT_RATES = ("selection_rate", "true_positive_rate", "false_positive_rate")
@@ -128,9 +129,10 @@ def _rates(
     model: Classifier | None, X: Any, y: Any, groups: Any, confidence: float, options: dict
 ) -> pd.DataFrame:
     check_parameters({"confidence": number(0, 1, "()")}, {"confidence": confidence})
-    return group_table(
-        read_inputs(model, X, y, groups, y_proba=None, alpha=1 - confidence, **options)
-    )
+    data = GroupData(groups)
+    audited = read_inputs(model, X, y, data, y_proba=None, alpha=1 - confidence, **options)
+    tables = {name: group_table(part) for name, part in audited.parts.items()}
+    return by_attribute(tables, of_groups=True)
 
 
 class FrontierDisplay(Display):

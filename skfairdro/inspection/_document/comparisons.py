@@ -1,0 +1,220 @@
+"""The opening sentences on the gaps between groups."""
+
+from collections.abc import Mapping
+
+import numpy as np
+import pandas as pd
+
+from skfairdro._data.groups.probabilities import ESTIMATES
+from skfairdro._utils.text import count_of_rows, percent, some, spoken
+from skfairdro._utils.types import Floats, Indices, Mask
+from skfairdro.inspection._comparisons import control_names
+from skfairdro.inspection._document.layout import interval
+from skfairdro.inspection._document.phrases import by, listed
+from skfairdro.inspection._estimates import copied_input
+from skfairdro.inspection._guarantee import Guarantee
+from skfairdro.inspection._inputs import AuditInputs
+from skfairdro.inspection._tables import ONE_SIDED, SUBGROUP_ROWS
+from skfairdro.metrics._cells import RateCells
+from skfairdro.metrics._criteria import DemographicParity
+from skfairdro.metrics._proportions import rate_gap
+
+_ERROR_GAPS = {
+    "equal_opportunity": "the share of rightful cases that receive the outcome",
+    "predictive_equality": "the share of other cases that receive the outcome wrongly",
+    "error_parity": "the share of wrong decisions",
+    "predictive_parity": "the share of cases given the outcome that merit it",
+}
+
+
+def describe_comparisons(
+    audited: AuditInputs,
+    gaps: Mapping[str | None, pd.DataFrame],
+    claims: Mapping[str | None, Guarantee],
+) -> list[str]:
+    """How the groups are compared, and then what each comparison shows."""
+    parts, sentences = audited.parts, []
+    if audited.estimated:
+        return _estimates(parts[None], gaps[None])
+    if None not in parts:
+        sentences.append(f"The attributes {listed(parts)} are each compared on their own.")
+    if controls := control_names(next(iter(parts.values())).decisions.groups):
+        sentences.append(
+            f"Groups are compared only within each stratum of {listed(controls)}, and a gap is the "
+            "largest in any stratum. Differences between the strata are not judged."
+        )
+    for name, part in parts.items():
+        sentences += [by(name, text) for text in _gaps(part, gaps[name], claims[name].one_sided)]
+    return sentences
+
+
+def _gaps(audited: AuditInputs, gaps: pd.DataFrame, one_sided_bound: bool) -> list[str]:
+    """The groups furthest apart, the four-fifths rule, and the bounds on these rows."""
+    decisions, one_sided = audited.decisions, audited.comparison.one_sided
+    cells = decisions.cells(DemographicParity())
+    if not cells.comparable:
+        least = count_of_rows(max(decisions.min_group_size, 1))
+        where = " in any stratum" * bool(decisions.groups.n_controls)
+        return [
+            f"There are no two groups of at least {least} to compare{where}, so no gap is measured."
+        ]
+    sentences = [_range(audited, cells)]
+    if audited.favourable and not one_sided:
+        ratio = _estimate(gaps, "disparate_impact", "gap")
+        sentences[0] += _four_fifths(ratio, audited.alpha, "The lower share", "the higher")
+    if audited.favourable and audited.comparison.groups.reference is not None:
+        sentences.append(_against_reference(audited, gaps))
+    column = ONE_SIDED if one_sided_bound else "gap"
+    for name, bound in gaps["bound"].dropna().items():
+        gap, low, _ = _estimate(gaps, str(name), column)
+        if not np.isnan(gap):
+            title = f"{'one-sided ' * one_sided_bound}{spoken(str(name))}"
+            sentences.append(_against_bound(title, gap, low, bound))
+    sentences += _largest_error_gap(gaps)
+    if left_out := cells.left_out():
+        sentences.append(f"Too small to count in the gaps: {some(left_out, '; ')}.")
+    if missing := int((decisions.groups.atoms < 0).sum()):
+        sentences.append(f"Left out of all groups for a missing value: {count_of_rows(missing)}.")
+    return sentences
+
+
+def _estimate(gaps: pd.DataFrame, criterion: str, column: str) -> Floats:
+    """A gap and the two ends of its interval."""
+    return gaps.loc[criterion].reindex([column, f"{column}_low", f"{column}_high"]).to_numpy()
+
+
+def _extremes(rates: Floats, stratum: Indices, counted: Mask) -> Indices:
+    """The counted groups of a stratum with the lowest and with the highest rate."""
+    among = stratum[counted[stratum]]
+    return among[np.argsort(rates[among], kind="stable")[[0, -1]]]
+
+
+def _widest(rates: Floats, pairs: list[Indices], ratio: bool) -> Indices:
+    """Of pairs of a lower and a higher group, that with the largest gap; 0 over 0 has none."""
+    low, high = rates[np.transpose(pairs)]
+    return pairs[int(np.argmax(rate_gap(high, low, ratio) * (high > 0)))]
+
+
+def _in_group(audited: AuditInputs, cells: RateCells, rates: Floats, group: int) -> str:
+    title, size = audited.decisions.groups.titles[group], count_of_rows(cells.sizes[0, 0, group])
+    return f"{rates[group]:.1%} in group “{title}” ({size})"
+
+
+def _range(audited: AuditInputs, cells: RateCells) -> str:
+    """The selection rates furthest apart: as a ratio, if there is a favourable outcome."""
+    values, groups = cells.values(audited.predicted), cells.groups
+    widest = int(cells.spreads(values).argmax())
+    rates, counted = values[widest, 0], cells.counted[widest, 0]
+    pairs = [_extremes(rates, each, counted) for each in groups.strata if counted[each].any()]
+    ends = _widest(rates, pairs, audited.favourable)
+    low, high = (_in_group(audited, cells, rates, group) for group in ends)
+    label = audited.decisions.classes[cells.classes[widest]]
+    opening = "Where groups differ most, the" if groups.n_controls else "The"
+    sentence = f"{opening} share who received “{label}” ranges from {low} to {high}."
+    if cells.sizes[widest, 0, ends].min() < SUBGROUP_ROWS:
+        sentence += " The share in so small a group is very uncertain."
+    return sentence
+
+
+def _against_reference(audited: AuditInputs, gaps: pd.DataFrame) -> str:
+    """The group that is worst off beside the reference, and the four-fifths rule for it."""
+    cells = audited.against_reference.cells(DemographicParity())
+    groups, reference = cells.groups, audited.comparison.reference_text
+    if not cells.comparable:
+        return f"The reference “{reference}” has too few rows to compare another group with."
+    rates, counted = cells.values(audited.predicted)[0, 0], cells.counted[0, 0]
+    pairs = [
+        np.append(
+            _extremes(rates, each, counted & ~groups.is_reference)[0],
+            each[groups.is_reference[each]],
+        )
+        for each in groups.strata
+        if counted[each].any()
+    ]
+    lowest, base = _widest(rates, pairs, ratio=True)
+    ratio, opening = _estimate(gaps, "disparate_impact", ONE_SIDED), "Counting only"
+    opening += f" groups that are worse off than the reference “{reference}”,"
+    if rates[lowest] >= rates[base]:
+        rule = _four_fifths(
+            ratio, audited.alpha, "The lowest share", "the reference's", capped=True
+        )
+        return f"{opening} there is none: no group received the outcome less often.{rule}"
+    rule = _four_fifths(ratio, audited.alpha, "That", "the reference's share")
+    return f"{opening} the worst off has {_in_group(audited, cells, rates, lowest)}.{rule}"
+
+
+def _four_fifths(gap: Floats, alpha: float, lower: str, higher: str, capped: bool = False) -> str:
+    """The rule's verdict on a gap in disparate impact, after a space; nothing if that is NaN."""
+    if np.isnan(gap[0]):
+        return ""
+    ratio, high, low = 1 - gap
+    passes = gap[0] <= 0.2 + 1e-12
+    sure = low >= 0.8 if passes else high < 0.8
+    size = "at least" if capped else f"{ratio:.3f} of"
+    return (
+        f" {lower} is {size} {higher}, which {'meets' if passes else 'fails'} the four-fifths rule"
+        f"{'' if sure else ', though more rows could show otherwise'} ({percent(1 - alpha)} "
+        f"interval {interval(low, high)}{' or more' * capped})."
+    )
+
+
+def _largest_error_gap(gaps: pd.DataFrame) -> list[str]:
+    """The best-established difference in a kind of error that no bound covers."""
+    on_errors = gaps.reindex(list(_ERROR_GAPS))
+    clear = on_errors[on_errors["bound"].isna() & (on_errors["gap_low"] > 0)]
+    if clear.empty:
+        return []
+    name = clear["gap_low"].idxmax()
+    return [
+        f"Errors also differ between groups: {_ERROR_GAPS[name]} differs by "
+        f"{100 * clear.loc[name, 'gap']:.1f} points (the {spoken(name)} gap)."
+    ]
+
+
+def _against_bound(title: str, gap: float, low: float, bound: float) -> str:
+    verdict, chance = "within" if gap <= bound else "above", ""
+    if gap > bound and not np.isnan(low):
+        chance = (
+            ", by more than chance explains" if low > bound else ", by an amount that may be chance"
+        )
+    return (
+        f"On these rows the {title} gap is {gap:.4f}, {verdict} the model's bound of "
+        f"{bound:g}{chance}."
+    )
+
+
+def _estimates(audited: AuditInputs, gaps: pd.DataFrame) -> list[str]:
+    """Both estimates of the gap in selection rates, and what they cannot show."""
+    comparison, decisions = audited.comparison, audited.decisions
+    sentences = [
+        "Groups are known only as probabilities, so every figure by group is an estimate, made in "
+        "two ways: weighted and linear. Neither bounds the true gap, which can be larger than both."
+    ]
+
+    def both(criterion: str, column: str, ratio: bool = False) -> str | None:
+        found = gaps.loc[criterion].reindex([f"{column}_{name}" for name in ESTIMATES])
+        if found.isna().any():
+            return None
+        weighted, linear = 1 - found if ratio else found
+        return f"{weighted:.3f} by the weighted estimate and {linear:.3f} by the linear one"
+
+    subjects = {"gap": ("The", "the highest")}
+    if ONE_SIDED in gaps:
+        worse = f"Counting only groups that are worse off than “{comparison.reference_text}”, the"
+        subjects[ONE_SIDED] = worse, "the reference's"
+    for column, (opening, base) in subjects.items():
+        if gap := both("demographic_parity", column):
+            sentences.append(f"{opening} demographic parity gap is {gap}.")
+            if audited.favourable and (ratio := both("disparate_impact", column, ratio=True)):
+                sentences[-1] += f" The lowest share over {base} is {ratio}."
+    sentences.append(
+        "Inputs that track the probabilities within a group, as a postcode does, weaken both "
+        "estimates: a model that reads them can look fair here and not be."
+    )
+    if (column := copied_input(audited)) is not None:
+        sentences[-1] += f" Column “{column}” of X repeats them, so do not rely on either."
+    if left_out := decisions.cells(DemographicParity()).left_out():
+        sentences.append(f"Too small to count, by expected rows: {some(left_out, '; ')}.")
+    if missing := int((decisions.groups.atoms < 0).sum()):
+        sentences.append(f"Left out for missing probabilities: {count_of_rows(missing)}.")
+    return sentences

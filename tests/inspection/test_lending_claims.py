@@ -1,0 +1,185 @@
+"""A guarantee names its comparison, and every other comparison loses it."""
+
+import copy
+
+import numpy as np
+import pandas as pd
+import pytest
+
+from skfairdro import ConstrainedNNClassifier, audit
+
+pytestmark = pytest.mark.filterwarnings("ignore")
+QUICK = {"hidden_layer_sizes": (), "max_epochs": 10, "learning_rate": 0.1, "random_state": 0}
+BOUNDS = {"bound": {"sex": 0.05, "age": 0.1}, "reference_group": {"age": "young"}}
+
+
+def draw(n, seed=0, share_of_women=0.5):
+    rng = np.random.default_rng(seed)
+    people = pd.DataFrame(
+        {
+            "sex": np.where(rng.random(n) < share_of_women, "f", "m"),
+            "age": rng.choice(["young", "old"], n),
+            "band": rng.choice(["low", "high"], n),
+        }
+    )
+    X = pd.DataFrame(rng.normal(size=(n, 3)), columns=list("abc"))
+    X = X.assign(a=X.a + (people.sex == "m"), b=X.b + 1.5 * (people.age == "old"))
+    return X, 1 * (X.sum(axis=1) + rng.normal(size=n) > 1), people
+
+
+def claim(model, X, groups=None, **options):
+    report = audit(model, X, sensitive_features=groups, **options)
+    text = " ".join(report.summary)
+    assert ("No fairness guarantee" in text.replace("no fairness", "No fairness")) == (
+        report.guarantee == "none"
+    )
+    return report.guarantee, text
+
+
+@pytest.fixture(scope="module")
+def rows():
+    return draw(1500)
+
+
+@pytest.fixture(scope="module")
+def by_attribute(rows):
+    X, y, people = rows
+    model = ConstrainedNNClassifier(**BOUNDS, **QUICK)
+    return model.fit(X, y, sensitive_features=people[["sex", "age"]])
+
+
+def test_the_audit_follows_the_models_bounds_and_reference(rows, by_attribute):
+    X, _, people = rows
+    report = audit(by_attribute, X, sensitive_features=people[["age", "sex"]])
+    gaps, text = report.gaps.xs("demographic_parity", level=1), " ".join(report.summary)
+    assert report.guarantee == "training rows"
+    assert gaps.bound.to_dict() == BOUNDS["bound"]
+    assert gaps.gap["sex"] == by_attribute.gap_["sex"] <= 0.05
+    assert gaps.one_sided_gap["age"] == by_attribute.gap_["age"] == 0
+    assert gaps.gap["age"] > 0.2 and "above the model's bound" not in text and "fails" not in text
+    assert "“age”, counting only where a group receives “1” less often than the reference" in text
+    assert "may be better off than “young” by any amount" in text
+    assert "same attribute" not in text  # the training rows prove it
+
+
+def test_one_bounded_attribute_keeps_its_claim_and_no_other_has_one(rows, by_attribute):
+    X, _, people = rows
+    new_X, _, new = draw(1500, seed=1)
+    for X_, each in [(X, people), (new_X, new)]:
+        for kept in (each.sex, each.age, each.age.to_numpy(), each[["age", "sex"]].to_numpy()):
+            assert claim(by_attribute, X_, kept)[0] == "training rows"
+        for lost in (each.band, each.sex + each.age, each.sex.rename("age"), each.age.rename("x")):
+            assert claim(by_attribute, X_, lost)[0] == "none"
+        assert claim(by_attribute, X_, each[["sex", "age"]], by_attribute=False)[0] == "none"
+    scope, text = claim(by_attribute, X, people)
+    assert scope == "none" and text.count("Guaranteed") == 2 and "By “band”: no fairness" in text
+    swapped = people.age.map({"young": "old", "old": "young"})
+    assert claim(by_attribute, X, swapped)[0] == claim(by_attribute, new_X, swapped)[0] == "none"
+    swapped = new.age.map({"young": "old", "old": "young"})
+    assert claim(by_attribute, new_X, swapped)[0] == "none"
+
+
+def test_another_reference_outcome_or_stratum_withdraws_the_claim(rows, by_attribute):
+    X, _, people = rows
+    for options in (
+        {"reference_group": "old"},
+        {"reference_group": {"age": "old"}},
+        {"reference_group": {"age": None}},
+        {"pos_label": 0},
+        {"control_features": people.band},
+    ):
+        scope, text = claim(by_attribute, X, people.age, **options)
+        assert scope == "none" and "the model's bound of" not in text
+    assert claim(by_attribute, X, people.age, reference_group="young")[0] == "training rows"
+    for options in ({"reference_group": "f"}, {"pos_label": 0}):  # a two-sided bound covers these
+        assert claim(by_attribute, X, people.sex, **options)[0] == "training rows"
+    for change in (
+        {"reference_group": {"age": "old"}},
+        {"reference_group": None},
+        {"bound": {"sex": 0.01, "age": 0.1}},
+        {"bound": 0.05},
+    ):
+        assert claim(copy.copy(by_attribute).set_params(**change), X, people.sex)[0] == "none"
+
+
+def test_a_crossed_bound_is_not_claimed_by_attribute(rows):
+    X, y, people = rows
+    both = people[["sex", "age"]]
+    model = ConstrainedNNClassifier(bound=0.2, **QUICK).fit(X, y, sensitive_features=both)
+    assert claim(model, X, both)[0] == "training rows"
+    assert claim(model, X, both, by_attribute=True)[0] == "none"
+    assert claim(model, X, both.age, control_features=both.sex)[0] == "none"
+    model.set_params(subgroup_depth=1).fit(X, y, sensitive_features=both)
+    report = audit(model, X, sensitive_features=both, reference_group=("f", None))
+    assert report.guarantee == "training rows" and report.groups.impact_ratio.iloc[0] == 1
+    assert claim(model, X, both, reference_group={"sex": "m"})[0] == "none"
+
+
+def test_a_missed_bound_leaves_the_other_attributes_claim_only_without_confidence(rows):
+    X, y, people = rows
+    both, bound = people[["sex", "age"]], {"sex": 0.9, "age": 0.001}
+    for options, expected in [({"repair": False}, "training rows"), ({"confidence": 0.9}, "none")]:
+        model = ConstrainedNNClassifier(bound=bound, **options, **QUICK)
+        assert not model.fit(X, y, sensitive_features=both).feasible_
+        assert claim(model, X, both)[0] == claim(model, X, both.age)[0] == "none"
+        assert claim(model, X, both.sex)[0] == expected
+
+
+def test_the_models_own_columns_prove_each_attribute(rows):
+    X, y, people = rows
+    model = ConstrainedNNClassifier(sensitive_columns=list(people), **BOUNDS, **QUICK)
+    model.fit(X.join(people), y)
+    new_X, _, new = draw(600, seed=1)
+    scope, text = claim(model, new_X.join(new))
+    assert scope == "training rows" and "same attribute" not in text and "band" not in text
+    shuffled = new.sex.sample(frac=1, random_state=0).set_axis(new.index)
+    assert "in another way" in claim(model, new_X.join(new), shuffled)[1]
+
+
+def test_a_bound_within_strata_is_claimed_for_those_strata_alone(rows):
+    X, y, people = rows
+    sex, band = people.sex, people.band
+    model = ConstrainedNNClassifier(bound=0.08, **QUICK)
+    model.fit(X, y, sensitive_features=sex, control_features=band)
+    scope, text = claim(model, X, sex, control_features=band)
+    assert scope == "training rows" and "“sex” within each stratum of “band”" in text
+    assert f"gap is {model.gap_:.4f}, within" in text and "strata are defined" not in text
+    assert "no control_features" in claim(model, X, sex)[1]
+    assert claim(model, X, people[["band", "sex"]])[0] == "none"
+    assert claim(model, X, band, control_features=sex)[0] == "none"
+    other = pd.Series(np.where(X.c > 0, "low", "high"), name="band")
+    for strata in (other, band.rename("x"), band.mask(X.c > 1, "top"), people[["band", "age"]]):
+        assert claim(model, X, sex, control_features=strata)[0] == "none"
+    X, _, new = draw(1500, seed=1)
+    scope, text = claim(model, X, new.sex, control_features=new.band)
+    assert scope == "training rows" and "strata are defined as in the fit" in text
+    other = pd.Series(np.where(X.c > 0, "low", "high"), name="band")
+    assert claim(model, X, new.sex, control_features=other)[0] == "none"
+
+
+def test_probabilities_never_give_a_guarantee(rows, by_attribute):
+    X, y, people = rows
+    woman = (people.sex == "f") * 0.6 + np.random.default_rng(0).random(len(X)) * 0.4
+    proba = pd.DataFrame({"f": woman, "m": 1 - woman})
+    model = ConstrainedNNClassifier(**QUICK).fit(X, y, sensitive_proba=proba)
+    assert model.feasible_
+    report = audit(model, X, sensitive_proba=proba)
+    assert report.guarantee == "none"
+    assert report.gaps.gap["demographic_parity"] == pytest.approx(model.gap_)
+    scope, text = claim(model, X, people.sex)
+    assert scope == "none" and "kept on estimates" in text
+    assert claim(by_attribute, X, sensitive_proba=proba)[0] == "none"
+
+
+@pytest.mark.parametrize("bound", [0.2, {"sex": 0.2}])
+def test_a_test_on_x_val_is_claimed_for_its_population(rows, bound):
+    X, y, people = rows
+    (X_val, _, val), (X_new, _, new) = (draw(2000, seed, share_of_women=0.2) for seed in (1, 2))
+    model = ConstrainedNNClassifier(bound=bound, confidence=0.9, **QUICK)
+    model.fit(X, y, sensitive_features=people.sex, X_val=X_val, sensitive_features_val=val.sex)
+    scope, text = claim(model, X_new, new.sex)
+    assert scope == "population" and "population that the rows of X_val were drawn from" in text
+    scope, text = claim(model, X_val, val.sex)
+    assert scope == "population" and "same attribute" not in text
+    assert claim(model, X, people.sex)[0] == "none"
+    assert claim(model, X_val, val.sex[::-1].set_axis(val.index))[0] == "none"
