@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from skfairdro._utils.types import Floats, Indices, Mask
-from skfairdro.metrics._cells import RateCells
+from skfairdro.metrics._cells import RateCells, divide
 from skfairdro.metrics._intervals import clopper_pearson, effective_counts
 from skfairdro.metrics._proportions import largest_gap_bound, largest_gap_floor, rate_gap
 
@@ -81,7 +81,11 @@ def binomial_counts(cells: RateCells, predicted: Indices) -> tuple[Floats, Float
 
     if np.array_equal(weight, weight > 0):
         return sums(weight)
-    return effective_counts(*sums(weight), *sums(weight**2))
+    # A cell may lack its group's few heavy rows by chance, so it allows for three: the most that
+    # can be expected where none is seen. A ratio of these powers is near the largest square.
+    squares, totals = sums(weight**2), cells.groups.totals
+    unseen = divide(totals(weight**4), totals(weight**2)) - divide(sums(weight**4)[1], squares[1])
+    return effective_counts(*sums(weight), *squares, 3 * np.nan_to_num(unseen).clip(0))
 
 
 def _counts(cells: RateCells, predicted: Indices) -> NDArray[np.int64]:

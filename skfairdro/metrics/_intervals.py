@@ -27,19 +27,20 @@ def lower_bound(successes: Any, trials: Any, alpha: float) -> Floats:
 
 
 def effective_counts(
-    hits: Floats, trials: Floats, square_hits: Floats, square_trials: Floats
+    hits: Floats, trials: Floats, square_hits: Floats, square_trials: Floats, unseen: Any = 0.0
 ) -> tuple[Floats, Floats]:
     """The hits and trials of an unweighted sample that says no more about a weighted rate.
 
     The arguments are sums of the weights and of their squares. The size is the smaller of Kish's
     and of Korn and Graubard's, which matches the rate's estimated variance. The first is too large
     if the rarer outcome has the heavier rows; the second, if the sample missed such rows by chance.
+    ``unseen`` is added to the sum of squares, for heavy rows that could have been among these.
     """
     rate = np.clip(hits / np.where(trials > 0, trials, 1), 0, 1)
     spread = rate * (1 - rate)
     residuals = (1 - rate) ** 2 * square_hits + rate**2 * (square_trials - square_hits)
     squares = np.maximum(square_trials, residuals / np.where(spread > 1e-12, spread, np.inf))
-    size = trials**2 / np.where(squares > 0, squares, np.inf)
+    size = trials**2 / np.where(squares > 0, squares + unseen, np.inf)
     return rate * size, size
 
 

@@ -4,9 +4,14 @@ import numpy as np
 import pytest
 from scipy.special import expit
 
-from skfairdro.metrics._criteria import DemographicParity, DisparateImpact, EqualizedOdds
+from skfairdro.metrics._criteria import (
+    DemographicParity,
+    DisparateImpact,
+    EqualizedOdds,
+    PredictiveEquality,
+)
 from skfairdro.metrics._decisions import read_decisions
-from skfairdro.metrics._gap_intervals import gap_interval
+from skfairdro.metrics._gap_intervals import binomial_counts, gap_interval
 from skfairdro.metrics._intervals import clopper_pearson, effective_counts
 
 
@@ -53,3 +58,15 @@ def test_equal_weights_change_nothing_and_zero_weights_remove_rows(criterion, si
     y, decided, group, kept = rng.random((4, 300)) < 0.6
     expected = interval(criterion, y[kept], decided[kept], group[kept], None)
     assert interval(criterion, y, decided, group, size * kept) == expected
+
+
+def test_a_rate_is_covered_where_its_rows_often_lack_the_heavy_ones():
+    rng, criterion, covered = np.random.default_rng(0), PredictiveEquality(), []
+    heavy = np.arange(200) < 10  # one in ten of them is a negative, and all are selected
+    truth = (190 * 0.5 * 0.05 + 20) / (190 * 0.5 + 20)
+    for _ in range(200):
+        y, decided = rng.random(200) < np.where(heavy, 0.9, 0.5), heavy | (rng.random(200) < 0.05)
+        rows = read_decisions(y, decided, [0] * 200, [criterion], sample_weight=1 + 19 * heavy)
+        low, high = clopper_pearson(*binomial_counts(rows.cells(criterion), rows.predicted), 0.05)
+        covered.append(low <= truth <= high)
+    assert np.mean(covered) > 0.93
