@@ -7,6 +7,7 @@ Every fit is logged as it ends, so an interrupted run carries on where it stoppe
 import itertools
 import warnings
 from pathlib import Path
+from typing import NamedTuple
 
 import _common
 import numpy as np
@@ -23,43 +24,126 @@ from skfairdro import ConstrainedNNClassifier
 METHODS = ["confidence=0.95", "confidence=None", "fairlearn"]
 SIZES = [5_000, 20_000]
 CRITERIA = ["demographic_parity", "equalized_odds"]
-BOUNDS = {2: 0.05, 4: 0.10}  # by the number of groups
+BOUNDS = {2: 0.05, 3: 0.10, 4: 0.10}  # by the number of groups
+CROSSED = [2, 4]
+ATTRIBUTES = {"sex": 2, "race": 3}
+REFERENCES = {3: 0}  # the three races are compared only with White
+SOUTH = ["AL", "AR", "FL", "GA", "KY", "LA", "MS", "NC", "OK", "SC", "TN", "TX", "VA", "WV"]
 SETTING = ["rows", "criterion", "groups"]
 KEY = ["method", *SETTING, "seed"]
 LOGGED = [*KEY, "claimed", "upper", "gap", "accuracy"]
 STAGES = [45_000, 120_000, 300_000, None]
 
 
+class Case(NamedTuple):
+    """A fit with ``confidence=0.95`` and the options of fair lending."""
+
+    criterion: str
+    attributes: tuple[str, ...]
+    x_val: bool = False
+    shifted: bool = False
+
+
+CASES = {
+    "each attribute": Case(CRITERIA[0], ("sex", "race")),
+    "each attribute, odds": Case(CRITERIA[1], ("sex", "race")),
+    "X_val": Case(CRITERIA[0], ("sex",), x_val=True),
+    "X_val and y_val, odds": Case(CRITERIA[1], ("sex",), x_val=True),
+    "X_val from the South, each attribute": Case(CRITERIA[0], ("sex", "race"), True, True),
+}
+CASE_ROWS = 10_000  # to train on, and as many to test
+
+
 class Population:
     def __init__(self, folder):
         X, y, sensitive = _common.load_national(folder)
         order = np.random.default_rng(0).permutation(len(y))
-        self.X, self.y = X.iloc[order], y.to_numpy()[order]
-        female = (sensitive["SEX"] == 2).to_numpy(int)[order]
-        self.groups = {2: female, 4: female + 2 * (sensitive["RAC1P"] == 1).to_numpy()[order]}
+        self.X, self.y, sensitive = X.iloc[order], y.to_numpy()[order], sensitive.iloc[order]
+        female, race = (sensitive["SEX"] == 2).to_numpy(int), sensitive["RAC1P"].to_numpy(int)
+        self.groups = {2: female, 3: race.clip(max=3) - 1, 4: female + 2 * (race == 1)}
+        self.everyone, self.south = np.arange(len(y)), sensitive["STATE"].isin(SOUTH).to_numpy()
         one_hot = OneHotEncoder(min_frequency=0.001), _common.ACS_CATEGORIES
         encoder = make_column_transformer(one_hot, remainder=StandardScaler())
         self.one_hot = encoder.fit_transform(self.X).tocsr()
 
-    def measure(self, predict, criterion, n_groups, limits):
-        """The gap and the accuracy, on enough rows to tell on which side of each limit it is."""
+    def gap(self, rows, predicted, criterion, n_groups):
+        """The gap on some rows, and its standard error if they were drawn with replacement."""
+        cells = self.groups[n_groups][rows] + n_groups * self.y[rows] * (criterion == CRITERIA[1])
+        counts = np.bincount(cells)
+        rates = np.bincount(cells, predicted) / counts
+        by_label = rates.reshape(-1, n_groups)
+        top = by_label[:, REFERENCES[n_groups]] if n_groups in REFERENCES else by_label.max(axis=1)
+        variance = np.sort(rates * (1 - rates) / counts)[-2:].sum()
+        return (top - by_label.min(axis=1)).max(), np.sqrt(variance)
+
+    def measure(self, predict, criterion, limits, among):
+        """Gaps and the accuracy, on enough of the rows ``among`` to tell each from its limits.
+
+        ``limits`` and the gaps are keyed by the number of groups.
+        """
         predicted = np.empty(0)
         for stop in STAGES:
-            predicted = np.append(predicted, predict(slice(len(predicted), stop)))
-            y, groups = self.y[:stop], self.groups[n_groups][:stop]
-            cells = groups + n_groups * y * (criterion == "equalized_odds")
-            counts = np.bincount(cells)
-            rates = np.bincount(cells, predicted) / counts
-            gap = np.ptp(rates.reshape(-1, n_groups), axis=1).max()
-            variance = np.sort(rates * (1 - rates) / counts)[-2:].sum()
-            error = np.sqrt(variance * (1 - len(y) / len(self.y)))
-            if all(abs(gap - limit) > 4 * error for limit in limits):
+            rows = among[:stop]
+            predicted = np.append(predicted, predict(rows[len(predicted) :]))
+            found = {n: self.gap(rows, predicted, criterion, n) for n in limits}
+            unseen = np.sqrt(1 - len(rows) / len(among))
+            if not unseen or not any(
+                abs(gap - limit) <= 4 * error * unseen
+                for n, (gap, error) in found.items()
+                for limit in limits[n]
+            ):
                 break
-        return gap, np.mean((predicted == y)[: STAGES[0]])
+        accuracy = np.mean((predicted == self.y[rows])[: STAGES[0]])
+        return {n: gap for n, (gap, _) in found.items()}, accuracy
+
+
+def outcomes(population, predict, criterion, claimed, uppers, among):
+    """For each number of groups in ``uppers``: the claim, upper bound, true gap and accuracy."""
+    limits = {n: [BOUNDS[n] if claimed else np.nan, upper] for n, upper in uppers.items()}
+    gaps, accuracy = population.measure(predict, criterion, limits, among)
+    return {n: (claimed, upper, gaps[n], accuracy) for n, upper in uppers.items()}
+
+
+def run_case(population, case, seed):
+    """The ``outcomes`` of one fit, on the population that its tested rows come from."""
+    rng, everyone = np.random.default_rng([seed, CASE_ROWS]), population.everyone
+    south = population.south
+    source, target = (everyone[~south], everyone[south]) if case.shifted else (everyone, everyone)
+    rows, held = rng.choice(source, CASE_ROWS), rng.choice(target, CASE_ROWS)
+    sizes = {name: ATTRIBUTES[name] for name in case.attributes}
+    people = pd.DataFrame({name: population.groups[n] for name, n in sizes.items()})
+    model = ConstrainedNNClassifier(
+        case.criterion,
+        {name: BOUNDS[n] for name, n in sizes.items()},
+        reference_group={name: REFERENCES[n] for name, n in sizes.items() if n in REFERENCES},
+        confidence=0.95,
+        random_state=seed,
+    )
+
+    def given(rows):
+        return population.X.iloc[rows].reset_index(drop=True), people.iloc[rows].to_dict("list")
+
+    validation = {}
+    if case.x_val:
+        validation["X_val"], validation["sensitive_features_val"] = given(held)
+        if case.criterion == CRITERIA[1]:
+            validation["y_val"] = population.y[held]
+    else:
+        rows = np.append(rows, held)
+    X, groups = given(rows)
+    model.fit(X, population.y[rows], sensitive_features=groups, **validation)
+    uppers = {n: model.gap_upper_bound_[name] for name, n in sizes.items()}
+
+    def predict(part):
+        return model.predict(population.X.iloc[part])
+
+    return outcomes(population, predict, case.criterion, model.feasible_, uppers, target)
 
 
 def run(population, method, n_rows, criterion, n_groups, seed):
-    """Whether one fit claims its bound, its upper bound, and its true gap and accuracy."""
+    """The ``outcomes`` of one fit."""
+    if method in CASES:
+        return run_case(population, CASES[method], seed)
     rows = np.random.default_rng([seed, n_rows]).integers(len(population.y), size=n_rows)
     groups, bound = population.groups[n_groups], BOUNDS[n_groups]
     if method == "fairlearn":
@@ -72,7 +156,7 @@ def run(population, method, n_rows, criterion, n_groups, seed):
         model.fit(X[rows], population.y[rows], sensitive_features=groups[rows])
 
         def predict(part):
-            return model.predict(X[part], sensitive_features=groups[part], random_state=part.start)
+            return model.predict(X[part], sensitive_features=groups[part], random_state=len(part))
 
     else:
         confidence = 0.95 if method == METHODS[0] else None
@@ -83,17 +167,35 @@ def run(population, method, n_rows, criterion, n_groups, seed):
         def predict(part):
             return model.predict(population.X.iloc[part])
 
-    limits = [limit for limit in (bound if claimed else np.nan, upper) if np.isfinite(limit)]
-    return claimed, upper, *population.measure(predict, criterion, n_groups, limits)
+    return outcomes(population, predict, criterion, claimed, {n_groups: upper}, population.everyone)
 
 
 def share(flags):
     return f"{flags.sum()}/{len(flags)} ({flags.mean():.1%})"
 
 
+def report_cases(log, folder):
+    table = []
+    for name in CASES:
+        lines = log[log["method"] == name]  # one for each attribute of each fit
+        fits, above = lines.groupby("seed"), lines["gap"] > lines["upper"]
+        table.append(
+            {
+                "options": name,
+                "certified": share(fits["claimed"].all()),
+                "claimed and broken": share(fits["false"].any()),
+                "gap above gap_upper_bound_": share(above),
+                "accuracy, %": 100 * lines["accuracy"].mean(),
+            }
+        )
+    _common.report(folder, "confidence_options", pd.DataFrame(table), ".2f")
+
+
 def report(log, folder):
     log = log.assign(bound=log["groups"].map(BOUNDS))
     log["false"] = log["claimed"] & (log["gap"] > log["bound"])
+    report_cases(log, folder)
+    log = log[log["method"].isin(METHODS)]
     shares = log.groupby([*SETTING, "bound", "method"])["false"].agg(share).unstack()
     _common.report(folder, "confidence_coverage", shares.reset_index(), ".2f")
     table = []
@@ -124,16 +226,17 @@ def main():
     if not args.log.exists():
         args.log.write_text(",".join(LOGGED) + "\n")
     done = set(pd.read_csv(args.log)[KEY].itertuples(index=False, name=None))
-    tasks = [
-        (method, *setting, seed)
-        for seed in range(args.samples)
-        for method in (METHODS if seed < args.baseline_samples else METHODS[:1])
-        for setting in itertools.product(SIZES, CRITERIA, BOUNDS)
-    ]
+    cases = [(name, CASE_ROWS, case.criterion, ATTRIBUTES["sex"]) for name, case in CASES.items()]
+    tasks = []
+    for seed in range(args.samples):
+        methods = METHODS if seed < args.baseline_samples else METHODS[:1]
+        plain = itertools.product(methods, SIZES, CRITERIA, CROSSED)
+        tasks += [(*setting, seed) for setting in (*plain, *cases)]
     for task in tqdm([task for task in tasks if task not in done], disable=None):
-        line = ",".join(map(str, [*task, *run(population, *task)]))
+        found = run(population, *task)
+        lines = [",".join(map(str, [*task[:3], n, task[4], *rest])) for n, rest in found.items()]
         with args.log.open("a") as file:
-            print(line, file=file)
+            print(*lines, sep="\n", file=file)
     report(pd.read_csv(args.log), args.output)
 
 

@@ -13,7 +13,7 @@ from skfairdro._data.proxies import copying_column
 from skfairdro._utils.types import Floats
 from skfairdro.inspection._inputs import AuditInputs
 from skfairdro.metrics._cells import Cells
-from skfairdro.metrics._criteria import RATES, Criterion, Rate, RateSet
+from skfairdro.metrics._criteria import RATES, SELECTION_RATE, Criterion, Rate, RateSet
 
 _ROWS_READ = 1000
 
@@ -29,8 +29,9 @@ def can_estimate(audited: AuditInputs, criterion: Criterion) -> bool:
 
 def estimated_rates(audited: AuditInputs) -> dict[Rate, Floats]:
     """Each rate that can be estimated, with a row for each class that is compared."""
+    # Beside another rate, errors are those of each class against the rest, as in measured groups.
     each = {
-        rate: RateSet(rate.name, rate)
+        rate: RateSet(rate.name, rate, *[SELECTION_RATE] * rate.counts_errors)
         for rate in RATES.values()
         if audited.y is not None or not rate.needs_labels
     }

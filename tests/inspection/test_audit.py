@@ -208,7 +208,7 @@ def test_mistakes_are_refused_by_name(people):
         ({"y": labels.where(X.a > 0)}, "column 'income'.* missing"),
         ({"sensitive_features": sex[::-1]}, "pandas indexes"),
         ({"sensitive_features": None}, "sensitive_features is needed"),
-        ({"reference_group": "x"}, "reference_group='x'"),
+        ({"reference_group": "x"}, "reference_group 'x'"),
         ({"baseline": y}, "baseline has the labels"),
         ({"y_pred": labels}, "model=None"),
         ({"model": None}, "y_pred"),
