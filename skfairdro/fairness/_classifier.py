@@ -186,6 +186,9 @@ class ConstrainedNNClassifier(NetClassifier, FairEstimator):
     threshold: float = 0.5
     selection_rate: float | None = None
     class_weight: Any = None
+    # Repeated, as the first base would otherwise restore the defaults of NetEstimator.
+    hidden_layer_sizes: Any = "auto"
+    module: Any = "auto"
 
     __metadata_request__fit: ClassVar = GROUP_REQUESTS
     __metadata_request__partial_fit: ClassVar = GROUP_REQUESTS
