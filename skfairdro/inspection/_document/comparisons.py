@@ -151,10 +151,11 @@ def _four_fifths(gap: Floats, alpha: float, lower: str, higher: str, capped: boo
     passes = gap[0] <= 0.2 + 1e-12
     sure = low >= 0.8 if passes else high < 0.8
     size = "at least" if capped else f"{ratio:.3f} of"
+    span = f"from {np.floor(low * 1000) / 1000:.3f} upwards" if capped else interval(low, high)
     return (
         f" {lower} is {size} {higher}, which {'meets' if passes else 'fails'} the four-fifths rule"
         f"{'' if sure else ', though more rows could show otherwise'} ({percent(1 - alpha)} "
-        f"interval {interval(low, high)}{' or more' * capped})."
+        f"interval {span})."
     )
 
 
