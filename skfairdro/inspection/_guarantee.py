@@ -11,8 +11,8 @@ from skfairdro._models.verdict import FairnessRequest, FairnessResult
 from skfairdro._utils.text import some
 from skfairdro.fairness._task import pair_bounds
 from skfairdro.inspection._comparisons import label_text
-from skfairdro.inspection._document.phrases import by, listed
 from skfairdro.inspection._inputs import AuditInputs
+from skfairdro.inspection._phrases import by, listed
 from skfairdro.inspection._promise import Promise
 from skfairdro.inspection._recognition import GroupMatch, unrecognised_model
 from skfairdro.metrics._criteria import Criterion
@@ -118,9 +118,8 @@ def _model_without_claim(audited: AuditInputs, dependence: str | None) -> str | 
         return f"the model {dependence}."
     if _terms(request) != _terms(result.request):
         return "the model's constraint, bound or confidence was changed after it was fitted."
-    if not np.array_equal(
-        *(np.array(r.reference_group, object) for r in (request, result.request))
-    ):
+    now, then = (np.array(each.reference_group, object) for each in (request, result.request))
+    if not np.array_equal(now, then):
         return "the model's reference_group was changed after it was fitted."
     return None
 

@@ -12,7 +12,7 @@ from skfairdro._models.verdict import FairnessResult
 from skfairdro._utils.text import percent, some, spoken
 from skfairdro._utils.types import Floats
 from skfairdro.inspection._comparisons import label_parts, label_text
-from skfairdro.inspection._document.phrases import listed
+from skfairdro.inspection._phrases import listed
 from skfairdro.inspection._recognition import learns
 from skfairdro.metrics._criteria import Criterion, RateCriterion
 

@@ -39,9 +39,9 @@ def gap_interval(cells: RateCells, predicted: Indices, alpha: float) -> tuple[fl
     for at, counted in enumerate(cells.counted.reshape(hits.shape)):
         for stratum in cells.groups.strata:
             if len(among := stratum[counted[stratum]]) >= 2:
-                counts, rest = (hits[at, among], trials[at, among]), _pairing(cells, at, among)
-                low = max(low, largest_gap_floor(*counts, share, *rest))
-                high = max(high, largest_gap_bound(*counts, alpha / 2, *rest))
+                k, n, pairing = hits[at, among], trials[at, among], _pairing(cells, at, among)
+                low = max(low, largest_gap_floor(k, n, share, *pairing))
+                high = max(high, largest_gap_bound(k, n, alpha / 2, *pairing))
     return low, high
 
 

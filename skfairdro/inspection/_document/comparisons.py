@@ -10,10 +10,10 @@ from skfairdro._utils.text import count_of_rows, percent, some, spoken
 from skfairdro._utils.types import Floats, Indices, Mask
 from skfairdro.inspection._comparisons import control_names
 from skfairdro.inspection._document.layout import interval
-from skfairdro.inspection._document.phrases import by, listed
 from skfairdro.inspection._estimates import copied_input
 from skfairdro.inspection._guarantee import Guarantee
 from skfairdro.inspection._inputs import AuditInputs
+from skfairdro.inspection._phrases import by, listed
 from skfairdro.inspection._tables import ONE_SIDED, SUBGROUP_ROWS
 from skfairdro.metrics._cells import RateCells
 from skfairdro.metrics._criteria import DemographicParity
@@ -212,8 +212,8 @@ def _estimates(audited: AuditInputs, gaps: pd.DataFrame) -> list[str]:
         "Inputs that track the probabilities within a group, as a postcode does, weaken both "
         "estimates: a model that reads them can look fair here and not be."
     )
-    if (column := copied_input(audited)) is not None:
-        sentences[-1] += f" Column “{column}” of X repeats them, so do not rely on either."
+    if (copied := copied_input(audited)) is not None:
+        sentences[-1] += f" Column “{copied}” of X repeats them, so do not rely on either."
     if left_out := decisions.cells(DemographicParity()).left_out():
         sentences.append(f"Too small to count, by expected rows: {some(left_out, '; ')}.")
     if missing := int((decisions.groups.atoms < 0).sum()):
