@@ -10,7 +10,6 @@ from skfairdro._data.groups.membership import own_names
 from skfairdro._models.stack import NestedModel
 from skfairdro._models.verdict import FairnessResult
 from skfairdro._utils.text import percent, some, spoken
-from skfairdro._utils.types import Floats
 from skfairdro.inspection._comparisons import label_parts, label_text
 from skfairdro.inspection._phrases import listed
 from skfairdro.inspection._recognition import learns
@@ -70,50 +69,43 @@ class Promise:
     def obstacle(self) -> str | None:
         """Why nothing is promised even about the right groups."""
         asked, confidence, fair = self._asked, self._confidence, self.fair
-        if confidence is None:
-            if self.verdict.feasible and not (self._cross_fitted > self._limits).any():
-                return None
-            return f"the model was asked that {asked}, but it reached {self._reached}."
-        level = f"{percent(confidence)} confidence"
         if not self.result.feasible:  # an attribute that passed alone would be picked for passing
-            others = " together with its other bounds" * (self.verdict.feasible is True)
-            return (
-                f"the model was asked that {asked}, but that could not be confirmed{others} with "
-                f"{level}."
-            )
+            return f"the model was asked that {asked}, but {self._failure}.{self._out_of_fold}"
+        if confidence is None:
+            return None
+        level = f"{percent(confidence)} confidence"
         passed = f"the model passed its test that {asked}, but"
         if self.result.pretrained:
             return (
                 f"{passed} its module was trained before, and may have seen the tested rows, which "
                 f"would void the {level}."
             )
+        if self.on_x_val and fair.steps:
+            return (
+                f"{passed} X_val may not have gone through the Pipeline's earlier steps as other "
+                f"rows do, which would void the {level}."
+            )
         if fair.searched or any(map(learns, fair.steps)):
             cause = "a search" if fair.searched else "an earlier step of the Pipeline"
-            seen = "may have seen" if self.on_x_val else "had seen"
-            return f"{passed} {cause} {seen} the tested rows, which voids the {level}."
+            return f"{passed} {cause} had seen the tested rows, which voids the {level}."
         return None
 
     def claim(self) -> str:
         """The guarantee, if there is no ``obstacle``."""
         if (confidence := self._confidence) is None:
-            crossed = self._cross_fitted
             return (
                 f"Guaranteed on the rows of the model's last fit only: {self.comparison}, "
                 f"{self._asked} (it was {_figures(self.verdict.gap)}, with that fit's weights, if "
-                "any)."
-            ) + bool(len(crossed)) * (
-                " The estimator inside was fitted on those rows. With each row scored by a copy "
-                f"that had not seen it, the gap was {_figures(crossed)}, which is closer to what "
-                "new rows get."
+                f"any).{self._out_of_fold}"
             )
         upper = " and ".join(
             f"{math.ceil(round(limit * 1e4, 6)) / 1e4:g}"
             for limit in np.atleast_1d(self.verdict.gap_upper_bound)
         )
-        rows = "the rows of X_val" if self.on_x_val else "the training rows"
         return (
-            f"Guaranteed with {percent(confidence)} confidence for the population that {rows} "
-            f"were drawn from: {self.comparison}, {self._asked} (certified: {upper})."
+            f"Guaranteed with {percent(confidence)} confidence for the population that "
+            f"{self._rows} were drawn from: {self.comparison}, {self._asked} (certified: "
+            f"{upper}).{self._out_of_fold}"
         )
 
     def caveats(self) -> list[str]:
@@ -153,28 +145,29 @@ class Promise:
         )
 
     @property
-    def _limits(self) -> Floats:
-        """The bounds beside ``_cross_fitted``."""
-        return np.resize(self.verdict.request.bound, len(self._cross_fitted))
+    def _rows(self) -> str:
+        return "the rows of X_val" if self.on_x_val else "the training rows"
 
     @property
-    def _cross_fitted(self) -> Floats:
-        """The gaps on out-of-fold scores; none if no estimator was cross-fitted."""
-        gaps: Any = self.result.cross_fitted_gap
-        if gaps is None:
-            return np.zeros(0)
-        return np.ravel(gaps if self.attribute is None else gaps.loc[self.attribute])
+    def _failure(self) -> str:
+        """What went wrong, in a model that is not feasible."""
+        if (confidence := self._confidence) is not None:
+            others = " together with its other bounds" * self.verdict.feasible
+            return f"that could not be confirmed{others} with {percent(confidence)} confidence"
+        if self.verdict.feasible:
+            return "it missed its bound on another attribute"
+        return f"it reached {_figures(self.verdict.gap)} on its training rows"
 
     @property
-    def _reached(self) -> str:
-        reached = f"{_figures(self.verdict.gap)} on its training rows"
-        if len(self._cross_fitted):
-            reached += (
-                f", and {_figures(self._cross_fitted)} with each row scored by a copy of its "
-                "estimator that had not seen it. The second is closer to what new rows get, and "
-                "both must meet the bound"
-            )
-        return reached
+    def _out_of_fold(self) -> str:
+        """A sentence on the gap of a cross-fitted estimator, after a space; else nothing."""
+        if (gaps := self.verdict.cross_fitted_gap) is None:
+            return ""
+        return (
+            " With each training row scored by a copy of the model's estimator that had not seen "
+            f"it, the gap was {_figures(gaps)} (cross_fitted_gap_). That is closer to what new "
+            "rows get, and it must meet the bound too."
+        )
 
     def _worse_off(self, criterion: Criterion) -> str:
         if not isinstance(criterion, RateCriterion):
@@ -185,8 +178,10 @@ class Promise:
 
     def _assumptions(self) -> list[str]:
         """What a claim takes on trust about the parts that this package did not make."""
-        fair, rows = self.fair, "the rows of X_val" if self.on_x_val else "the training rows"
+        fair, rows = self.fair, self._rows
         parts = ["the Pipeline transforms rows as it did in training"] * bool(fair.steps)
+        if self.result.incumbent is not None:
+            parts.append("the model's estimator is unchanged, which was checked on a few rows")
         if self._confidence is not None:
             if fair.steps:
                 parts.append(f"no step of the Pipeline was fitted or tuned on {rows}")
@@ -194,7 +189,7 @@ class Promise:
                 parts.append(f"the module that was passed in had never seen {rows}")
             if self.result.incumbent == "frozen":
                 parts.append(f"the frozen estimator never saw {rows}, in its fit or its tuning")
-            elif self.on_x_val:
+            if self.on_x_val:
                 parts.append("the rows of X_val played no part in choosing the model's settings")
         return [f"It assumes that {', and that '.join(parts)}."] * bool(parts)
 

@@ -54,7 +54,9 @@ def unrecognised_model(
     """Whether the decisions come from the net that was measured, on rows as it saw them."""
     if doubt := decider.doubt or fair.doubt:
         return doubt
-    if decider.info.net is None or decider.info.net.fingerprint() != result.fingerprint:
+    if (net := decider.info.net) is None or net.fingerprint() != result.fingerprint:
+        if net and net.incumbent and not net.incumbent.is_unchanged():
+            return "the model's estimator no longer gives the scores that it gave at the fit."
         return "the network's weights were changed after its gap was measured."
     if fair.samplers:
         return (

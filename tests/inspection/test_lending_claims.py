@@ -5,8 +5,13 @@ import copy
 import numpy as np
 import pandas as pd
 import pytest
+from sklearn.ensemble import RandomForestClassifier
+from sklearn.frozen import FrozenEstimator
+from sklearn.linear_model import LogisticRegression
+from sklearn.pipeline import Pipeline
+from sklearn.preprocessing import FunctionTransformer
 
-from skfairdro import ConstrainedNNClassifier, audit
+from skfairdro import ConstrainedNNClassifier, WDROBoundEstimator, audit
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 QUICK = {"hidden_layer_sizes": (), "max_epochs": 10, "learning_rate": 0.1, "random_state": 0}
@@ -115,14 +120,15 @@ def test_a_crossed_bound_is_not_claimed_by_attribute(rows):
     assert claim(model, X, both, reference_group={"sex": "m"})[0] == "none"
 
 
-def test_a_missed_bound_leaves_the_other_attributes_claim_only_without_confidence(rows):
+def test_a_missed_bound_withdraws_the_claim_on_every_attribute(rows):
     X, y, people = rows
     both, bound = people[["sex", "age"]], {"sex": 0.9, "age": 0.001}
-    for options, expected in [({"repair": False}, "training rows"), ({"confidence": 0.9}, "none")]:
+    for options, reason in [({"repair": False}, "another"), ({"confidence": 0.9}, "its other")]:
         model = ConstrainedNNClassifier(bound=bound, **options, **QUICK)
         assert not model.fit(X, y, sensitive_features=both).feasible_
         assert claim(model, X, both)[0] == claim(model, X, both.age)[0] == "none"
-        assert claim(model, X, both.sex)[0] == expected
+        scope, text = claim(model, X, both.sex)
+        assert scope == "none" and reason in text.partition("No fairness guarantee")[2]
 
 
 def test_the_models_own_columns_prove_each_attribute(rows):
@@ -183,3 +189,62 @@ def test_a_test_on_x_val_is_claimed_for_its_population(rows, bound):
     assert scope == "population" and "same attribute" not in text
     assert claim(model, X, people.sex)[0] == "none"
     assert claim(model, X_val, val.sex[::-1].set_axis(val.index))[0] == "none"
+
+
+def test_x_val_behind_a_pipeline_gives_no_claim(rows):
+    X, y, people = rows
+    X_val, _, val = draw(2000, seed=1)
+    model = ConstrainedNNClassifier(bound=0.2, confidence=0.9, **QUICK)
+    pipeline = Pipeline([("shift", FunctionTransformer(lambda X: X + 1)), ("net", model)])
+    given = {"sensitive_features": people.sex, "X_val": X_val, "sensitive_features_val": val.sex}
+    pipeline.fit(X, y, **{f"net__{name}": value for name, value in given.items()})
+    scope, text = claim(pipeline, X_val, val.sex)
+    assert model.feasible_ and scope == "none" and "X_val may not have gone through" in text
+
+
+def test_a_frozen_estimator_is_assumed_not_to_have_seen_x_val_and_may_not_change(rows):
+    X, y, people = rows
+    X_val, y_val, val = draw(2000, seed=1)
+    incumbent = LogisticRegression().fit(X, y)
+    model = ConstrainedNNClassifier(
+        bound=0.2, estimator=FrozenEstimator(incumbent), confidence=0.9, **QUICK
+    )
+    model.fit(X, y, sensitive_features=people.sex, X_val=X_val, sensitive_features_val=val.sex)
+    scope, text = claim(model, X_val, val.sex)
+    assert scope == "population" and "frozen estimator never saw the rows of X_val" in text
+    assert "cross_fitted_gap_" not in text
+    incumbent.fit(X_val, y_val)
+    scope, text = claim(model, X_val, val.sex)
+    assert scope == "none" and "no longer gives the scores" in text
+
+
+def test_a_cross_fitted_estimator_shows_its_gap_and_needs_both_to_hold(rows):
+    X, y, people = rows
+    both = people[["sex", "age"]]
+    model = ConstrainedNNClassifier(estimator=LogisticRegression(), cv=2, **BOUNDS, **QUICK)
+    scope, text = claim(model.fit(X, y, sensitive_features=both), X, both)
+    assert scope == "training rows"
+    assert f"was {model.cross_fitted_gap_['sex']:.4f} (cross_fitted_gap_)" in text
+    forest = RandomForestClassifier(10, bootstrap=False)
+    model.set_params(estimator=forest).fit(X, y, sensitive_features=both)
+    assert not model.feasible_ and model.cross_fitted_gap_["sex"] <= 0.05 < model.gap_["sex"]
+    new_X, _, new = draw(1500, seed=1)
+    for given in [(X, both), (X, both.age), (new_X, new.sex)]:
+        assert claim(model, *given)[0] == "none"
+    assert f"was {model.cross_fitted_gap_['sex']:.4f} (cross_fitted" in claim(model, X, both)[1]
+
+
+def test_flips_and_shift_ask_the_whole_model(rows):
+    X, y, people = (part[:300] for part in rows)
+    X = X.assign(is_f=1.0 * (people.sex == "f"))
+    incumbent = FrozenEstimator(LogisticRegression().fit(X, y | (X.is_f == 0) & (X.c > 0)))
+    model = ConstrainedNNClassifier(bound=0.9, estimator=incumbent, **QUICK)
+    model.fit(X, y, sensitive_features=people.sex)  # the correction stays at zero
+    report = audit(model, X, y, sensitive_features=people.sex)
+    flipped = incumbent.predict(X) != incumbent.predict(X.assign(is_f=1 - X.is_f))
+    assert report.flips.flipped["sex"] == flipped.sum() > 0 and report.scorecard is None
+    wrapper = WDROBoundEstimator(FrozenEstimator(model), radius=0.05).fit(X, y)
+    shift = audit(wrapper, X, y, sensitive_features=people.sex, max_certified_rows=300).shift
+    exact = WDROBoundEstimator(incumbent, radius=0.05).fit(X, y).certify(X, y).error
+    found = shift.loc["error_rate", 0.05]
+    assert found.empirical == pytest.approx(exact.empirical) and found.upper >= exact.lower
