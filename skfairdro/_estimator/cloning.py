@@ -9,9 +9,21 @@ from torch import nn
 from skfairdro._utils.validation import draw_seed
 
 
+def _clone(value: Any) -> Any:
+    """``clone``, also where an estimator copies a parameter, as CatBoost does ``cat_features``."""
+    try:
+        return clone(value, safe=False)
+    except RuntimeError:
+        if isinstance(value, list | tuple):
+            return type(value)(map(_clone, value))
+        if not hasattr(value, "get_params"):
+            raise
+        return type(value)(**{k: _clone(v) for k, v in value.get_params(deep=False).items()})
+
+
 def seeded_clone(estimator: Any, random_state: Any) -> Any:
     """An unfitted copy of ``estimator``, in which every unset seed follows ``random_state``."""
-    estimator = clone(estimator)
+    estimator = _clone(estimator)
     unset = [
         name
         for name, value in estimator.get_params().items()
@@ -30,7 +42,7 @@ def holds_frozen(value: Any) -> bool:
     if isinstance(value, nn.Module):
         return True
     if hasattr(value, "get_params") and not isinstance(value, type):
-        if clone(value) is value:
+        if _clone(value) is value:
             return True
         value = value.get_params(deep=False)
     parts = value.values() if isinstance(value, Mapping) else value

@@ -1,11 +1,13 @@
 """After training: place the cut and, if a bound is missed, repair the net."""
 
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from skfairdro._data.encoder import EncodedTable
-from skfairdro._models.incumbent import cross_fitted
+from skfairdro._models.incumbent import ScoredTable, cross_fitted
 from skfairdro._models.net import FittedNet
 from skfairdro._models.predictions import Predictions
 from skfairdro._models.threads import threads_for
@@ -14,9 +16,10 @@ from skfairdro.fairness._auto._multipliers import make_constraint
 from skfairdro.fairness._auto._repair import excess, repair
 from skfairdro.fairness._heads import find_head
 from skfairdro.fairness._task import FairnessTask
+from skfairdro.metrics._cells import Cells
 
 _ROUNDS = 12
-_TURNS = 4
+_MOST_COST = 0.02  # the share by which out-of-fold errors may grow, to meet the other gap too
 
 
 def measure(net: FittedNet, table: EncodedTable, vote: Vote | None) -> Predictions:
@@ -48,54 +51,59 @@ def enforce(
 ) -> tuple[FittedNet, Predictions]:
     """A net that meets the task's bounds if a repair can make it, and its predictions.
 
-    Rows with out-of-fold scores have two gaps, which are repaired in turn. Where they conflict, the
-    out-of-fold one is kept: it is the one that new rows will get.
+    Rows with out-of-fold scores have two gaps, and one repair is to meet both. Where they conflict,
+    the out-of-fold one is kept: it is the one that new rows will get.
     """
     if (unseen := cross_fitted(table)) is None or not may_repair:
-        return _enforce_on(net, table, task, may_repair, vote)
-    net = fallback = _enforce_on(net, unseen, task, True, vote)[0]
-    for turn in range(_TURNS):
-        net, measured = _enforce_on(net, table, task, True, vote, 0.8**turn)
-        if excess(task.comparable, measured) > 0 or not np.ptp(measured.predicted):
-            break
-        if excess(task.comparable, measure(net, unseen, vote)) <= 0:
-            return net, measured
-        cutoff = replace(
-            task.cutoff, threshold=task.cutoff.as_threshold(net.cut), selection_rate=None
-        )
-        net, _ = _enforce_on(net, unseen, replace(task, cutoff=cutoff), True, vote, 0.8**turn)
-    return fallback, measure(fallback, table, vote)
+        return _enforce_on(net, table, task, task.comparable, may_repair, vote)
+    assert isinstance(table, ScoredTable)
+    kept, before = _enforce_on(net, unseen, task, task.comparable, True, vote)
+    if excess(task.comparable, before) <= 0:
+        twice, n_rows = task.take(np.tile(np.arange(len(table)), 2)), len(table)
+        own, other = (replace(twice, weight=np.kron(half, task.weight)) for half in np.eye(2))
+        bounds = own.comparable + other.comparable
+        net, both = _enforce_on(kept, table.followed_by(unseen), own, bounds, True, vote)
+        if excess(bounds, both) <= 0 and _as_good(both.predicted[n_rows:], before, task):
+            return net, measure(net, table, vote)
+    return kept, measure(kept, table, vote)
+
+
+def _as_good(predicted: NDArray[Any], before: Predictions, task: FairnessTask) -> bool:
+    """Whether ``predicted`` errs little more than ``before`` did, beyond what chance explains."""
+    errors = np.array([before.predicted, predicted]) - task.y
+    old, new = task.weight * (errors**2 if before.regression else errors != 0)
+    chance = 2 * np.std(new - old) / np.sqrt(len(old))
+    return bool(new.mean() <= (1 + _MOST_COST) * old.mean() + chance)
 
 
 def _enforce_on(
     net: FittedNet,
     table: EncodedTable,
     task: FairnessTask,
+    bounds: list[tuple[Cells, float]],
     may_repair: bool,
     vote: Vote | None,
-    aim: float = 1.0,
 ) -> tuple[FittedNet, Predictions]:
-    """The same for one set of scores. A repair aims for the share ``aim`` of each bound.
+    """The same for some ``bounds`` on the rows as they are scored, at the task's cut-off.
 
     The repair takes the logits to be linear in the head, as a vote or the user's module need not
     be. So each repair is measured, and repeated with a target a little further inside the bounds.
     """
     with threads_for(net.module):
         net, measured = place_cut(net, table, task, vote)
-        if not may_repair or excess(task.comparable, measured) <= 0:
+        if not may_repair or excess(bounds, measured) <= 0:
             return net, measured
         if (head := find_head(net, table)) is None:
             return net, measured
         features, linear = head.features(), vote is None and net.architecture.built_in
         for attempt in range(_ROUNDS):
-            share = aim * 0.97**attempt
-            targets = [make_constraint(c, bound * share) for c, bound in task.comparable]
+            targets = [make_constraint(c, bound * 0.97**attempt) for c, bound in bounds]
             start = measured if vote is None else Predictions(vote.scores(net, table))
             change, met = repair(
                 targets, features, start, task.cutoff, net.seed + attempt, head.limits(net)
             )
             net, measured = place_cut(head.moved(net, change), table, task, vote)
             # A tighter target would be missed too.
-            if excess(task.comparable, measured) <= 0 or (not met and (attempt or linear)):
+            if excess(bounds, measured) <= 0 or (not met and (attempt or linear)):
                 break
     return net, measured
