@@ -28,7 +28,7 @@ from skfairdro.wdro._worst_case.brackets import (
     loss_brackets,
     without_population_bound,
 )
-from skfairdro.wdro._worst_case.gap_request import find_groups, gap_request
+from skfairdro.wdro._worst_case.gap_request import comparison_notes, find_groups, gap_request
 
 _CERTIFY_RULES = {
     "per_group": BOOLEAN,
@@ -123,7 +123,7 @@ class WDROBoundEstimator(RobustEstimator, NetClassifier):
         The fitted ``estimator``, if one was given.
     module_, history_, n_iter_
         The trained net, a row for each epoch, and their number.
-    gap_, feasible_, groups_, coverage_, threshold_, pos_label_, gap_upper_bound_
+    gap_, feasible_, groups_, coverage_, threshold_, pos_label_, gap_upper_bound_, cross_fitted_gap_
         With a ``ConstrainedNNClassifier`` as ``estimator``, its figures for the training rows.
     classes_ : ndarray
     n_features_in_ : int
@@ -208,7 +208,8 @@ class WDROBoundEstimator(RobustEstimator, NetClassifier):
         sensitive_features : array-like of shape (n_samples,) or (n_samples, n_columns), optional
             Each row's group, which moves with it. By default a fair model's ``sensitive_columns``.
             An input whose values repeat one of these is held fixed for the gap, whatever its name,
-            and is listed in the certificate's ``fixed_for_gap``.
+            and is listed in the certificate's ``fixed_for_gap``. Every group is compared with every
+            other, whatever the model's ``reference_group``, strata or bounds by attribute.
         constraint : str or Criterion, default="demographic_parity"
             Or ``"equalized_odds"``, ``"equal_opportunity"``, ``"predictive_equality"`` or
             ``"error_parity"``.
@@ -261,7 +262,7 @@ class WDROBoundEstimator(RobustEstimator, NetClassifier):
             per_group=bool(per_group),
             confidence=confidence,
             fixed_for_gap=() if request is None else tuple(request.held),
-            notes=[] if request is None else request.notes,
+            notes=[] if request is None else comparison_notes(self, request.cells) + request.notes,
         )
 
     def predict(self, X: Any) -> NDArray[Any]:

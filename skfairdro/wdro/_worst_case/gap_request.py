@@ -11,7 +11,7 @@ from skfairdro._data.groups.encode import read_groups
 from skfairdro._data.groups.membership import Groups
 from skfairdro._data.proxies import repeating_columns
 from skfairdro._models.stack import ModelStack
-from skfairdro._models.verdict import FairnessRequest
+from skfairdro._models.verdict import FairnessRequest, FairnessResult
 from skfairdro._utils.text import some
 from skfairdro._utils.types import Model
 from skfairdro.metrics._cells import GroupedRows, RateCells
@@ -58,6 +58,30 @@ def find_groups(
         return None, settings
     check_aligned(X=table, sensitive_features=sensitive_features)
     return read_groups(sensitive_features, **settings.grouping), settings
+
+
+def comparison_notes(model: Model, cells: RateCells) -> list[str]:
+    """Say what the gap compares, if that is not the comparison which the model bounds."""
+    fair, groups = ModelStack.of(model).fair, cells.groups
+    if fair is None or fair.info.result is None or not (ways := _ways_of(fair.info.result)):
+        return []
+    by = f"the combinations of {list(groups.names)}" if len(groups.names) > 1 else "the groups"
+    return [
+        f"The gap here is between every two of {by}, in either direction and without strata. It "
+        f"is not the model's gap_, which is measured {' and '.join(ways)}."
+    ]
+
+
+def _ways_of(result: FairnessResult) -> list[str]:
+    """How a verdict's comparison differs from that of every group with every other."""
+    parts = list((result.parts or {}).values()) or [result]
+    ways = {
+        "for each attribute on its own": result.parts is not None,
+        "against a reference_group": any(part.reference is not None for part in parts),
+        "within the strata of control_features": any(part.controls for part in parts),
+        "from sensitive_proba": result.estimated,
+    }
+    return [way for way, used in ways.items() if used]
 
 
 def _refuse_without_groups(names: list[str]) -> None:
