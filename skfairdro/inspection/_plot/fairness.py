@@ -165,8 +165,9 @@ class FrontierDisplay(Display):
         self, ax: Any = None, *, score: str | None = None, name: str | None = None, **style: Any
     ) -> Self:
         """Draw the column ``score``, by default the first. ``name`` goes in the legend."""
-        table = self.frontier.sort_values("bound")
-        scores = [c for c in table if c not in ("bound", "gap", "gap_low", "gap_high")]
+        table = self.frontier.sort_values("gap" if self.frontier["bound"].dtype == "O" else "bound")
+        others = [c for c in table if c not in ("bound", "gap", "gap_low", "gap_high")]
+        scores = sorted(others, key=lambda c: str(c).startswith("gap_"))  # an attribute's gap
         score = scores[0] if score is None else score
         if score not in scores:
             raise ValueError(f"score must be one of {scores}; got {score!r}.")
@@ -179,7 +180,8 @@ class FrontierDisplay(Display):
         last = np.full(2, np.inf)
         for bound, point in zip(table["bound"], table[["gap", score]].to_numpy(), strict=True):
             if (np.abs(point - last) > spans).any():
-                ax.annotate(f"{bound:g}", point, (-5, 5), textcoords="offset points", ha="right")
+                label = str(bound) if isinstance(bound, dict) else f"{bound:g}"
+                ax.annotate(label, point, (-5, 5), textcoords="offset points", ha="right")
                 last = point
         ax.margins(y=0.1)
         ax.set_xlabel("Held-out gap, with its 95% interval (points are labelled by bound)")
@@ -195,8 +197,9 @@ class FrontierDisplay(Display):
         X: Any,
         y: Any,
         *,
-        bounds: Sequence[float],
+        bounds: Sequence[Any],
         sensitive_features: Any = None,
+        control_features: Any = None,
         scoring: Any = "accuracy",
         cv: Any = None,
         n_jobs: int | None = None,
@@ -210,6 +213,7 @@ class FrontierDisplay(Display):
             X,
             y,
             sensitive_features=sensitive_features,
+            control_features=control_features,
             bounds=bounds,
             scoring=scoring,
             cv=cv,
