@@ -4,7 +4,7 @@ Nets trained from one seed under different bounds stay in one valley of the loss
 two of them is a good start for a bound between theirs, and needs at most the last-layer repair.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 from itertools import pairwise
@@ -33,11 +33,18 @@ _PROBE_ROWS = 8192  # enough to measure that
 
 def has_path(model: Estimator) -> TypeGuard[ConstrainedNNClassifier]:
     """Whether a repaired net can stand in for a fit of ``model``."""
-    return isinstance(model, ConstrainedNNClassifier) and model.repair and model.confidence is None
+    if not isinstance(model, ConstrainedNNClassifier):
+        return False
+    return model.repair and model.confidence is None and model.estimator is None
+
+
+def for_each_attribute(bound: float, own: Any) -> Any:
+    """``bound`` as a parameter, in place of a model's ``own``, which may name attributes."""
+    return dict.fromkeys(own, bound) if isinstance(own, Mapping) else bound
 
 
 def fit_path(
-    model: ConstrainedNNClassifier, X: Any, y: Any, sensitive_features: Any, bounds: Sequence[float]
+    model: ConstrainedNNClassifier, X: Any, y: Any, data: GroupData, bounds: Sequence[float]
 ) -> Iterator[tuple[float, ConstrainedNNClassifier]]:
     """Yield each of some distinct bounds, loosest first, with a model that was fitted under it."""
     model = clone(model)
@@ -45,11 +52,12 @@ def fit_path(
         model.set_params(random_state=draw_seed(None))
 
     def fit(bound: float) -> ConstrainedNNClassifier:
-        return clone(model).set_params(bound=bound).fit(X, y, sensitive_features=sensitive_features)
+        asked = for_each_attribute(bound, model.bound)
+        return clone(model).set_params(bound=asked).fit(X, y, **data.given)
 
     first, *rest = sorted(bounds, reverse=True)
     loosest = fit(first)
-    reached = min(first, np.max(loosest.gap_))
+    reached = min(first, _largest_gap(loosest))
     yield from ((bound, loosest) for bound in [first, *rest] if bound >= reached)
     binding = [bound for bound in rest if bound < reached]
     if not binding:
@@ -57,8 +65,8 @@ def fit_path(
     middle = min(binding, key=lambda bound: abs(bound - (reached + binding[-1]) / 2))
     anchors = {first: loosest} | {bound: fit(bound) for bound in dict.fromkeys([middle, rest[-1]])}
     rows, ones = as_table(X), np.ones(len(target := class_indices(y, loosest.classes_)))
-    request, classes = FairnessRequest.of(vars(model)), loosest.classes_.tolist()
-    task = FairnessTask.read(request, rows, target, ones, classes, GroupData(sensitive_features))
+    request, classes = FairnessRequest.of(vars(loosest)), loosest.classes_.tolist()
+    task = FairnessTask.read(request, rows, target, ones, classes, data)
     table = loosest.encoder_.transform(rows)
     for loose, tight in pairwise(anchors):
         segment = _Segment(anchors[loose], anchors[tight], table, task)
@@ -66,6 +74,10 @@ def fit_path(
             if tight < bound < loose:
                 yield bound, segment.at(bound) or fit(bound)
         yield tight, anchors[tight]
+
+
+def _largest_gap(model: ConstrainedNNClassifier) -> float:
+    return np.ravel(model.gap_).max()
 
 
 class _Segment:
@@ -80,7 +92,7 @@ class _Segment:
     ) -> None:
         self._model, self._table, self._task = loose, table, task
         self._ends = [net for end in (loose, tight) if (net := describe(end).net)]
-        self._gaps = {0.0: np.max(loose.gap_), 1.0: np.max(tight.gap_)}  # by share of the way
+        self._gaps = {0.0: _largest_gap(loose), 1.0: _largest_gap(tight)}  # by share of the way
         self._probe = np.arange(0, len(table), len(table) // _PROBE_ROWS + 1)
 
     def at(self, bound: float) -> ConstrainedNNClassifier | None:
@@ -91,7 +103,8 @@ class _Segment:
         if not gaps[1] <= bound < gaps[0]:
             return None
         bounds = [(criterion, bound) for criterion, _ in task.bounds]
-        task = replace(task, bounds=bounds, request=replace(task.request, bound=bound))
+        asked = for_each_attribute(bound, task.request.bound)
+        task = replace(task, bounds=bounds, request=replace(task.request, bound=asked))
         for _ in range(_TRIES):
             start = max(share for share, gap in gaps.items() if gap > bound)
             end = min(share for share, gap in gaps.items() if gap <= bound)
@@ -109,7 +122,7 @@ class _Segment:
         if not result.feasible or self._error(found.predicted[self._probe]) > expected + _RIDGE:
             return None
         model = object.__new__(type(self._model))  # a shallow copy, without saving its state
-        model.__dict__.update(vars(self._model), bound=bound)
+        model.__dict__.update(vars(self._model), bound=asked)
         model._publish(net, result)
         return model
 

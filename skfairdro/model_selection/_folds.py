@@ -2,20 +2,28 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import takewhile
 from typing import Any
 
 import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
-from sklearn.base import clone
+from sklearn.base import clone, is_classifier
 from sklearn.metrics import check_scoring, make_scorer
 from sklearn.pipeline import Pipeline
 
 from skfairdro._data.containers import take_rows
+from skfairdro._data.groups.comparisons import GroupData
+from skfairdro._estimator.correction.fitting import remembering
+from skfairdro._models.info import Role
 from skfairdro._models.stack import ModelStack, is_sampler
 from skfairdro._models.verdict import FairnessRequest
 from skfairdro._utils.types import Estimator, Floats, Indices
-from skfairdro.fairness._path import fit_path, has_path
+from skfairdro._utils.validation import draw_seed
+from skfairdro.fairness._path import fit_path, for_each_attribute, has_path
+
+Bound = float | tuple[float, ...]
+"""One bound for every attribute, or one for each of those that the model's ``bound`` names."""
 
 
 @dataclass(frozen=True)
@@ -31,7 +39,7 @@ class Outcome:
 class Fold:
     """The outcome at each bound and, if asked for, all rows' ``sensitive_columns``."""
 
-    outcomes: dict[float, Outcome]
+    outcomes: dict[Bound, Outcome]
     classes: NDArray[Any]
     sensitive_features: Any
 
@@ -39,7 +47,7 @@ class Fold:
 def find_request(estimator: Estimator) -> tuple[str, FairnessRequest]:
     """The parameter that sets the bound, and the fairness parameters beside it."""
     stack = ModelStack.of(estimator, fitted=False)
-    if stack.fair is None:
+    if stack.fair is None or not is_classifier(stack.fair.model):
         raise TypeError(
             "estimator must be a ConstrainedNNClassifier, alone, inside a wrapper or as the last "
             f"step of a Pipeline; got {type(stack.outer.model).__name__}."
@@ -49,9 +57,9 @@ def find_request(estimator: Estimator) -> tuple[str, FairnessRequest]:
 
 def run_fold(
     estimator: Estimator,
-    data: tuple[Any, Any, Any],
+    data: tuple[Any, Any, GroupData],
     split: tuple[Indices, Indices],
-    bounds: Sequence[float],
+    bounds: Sequence[Bound],
     scoring: dict[str, Any],
     *,
     with_proba: bool,
@@ -69,50 +77,73 @@ def run_fold(
     # Scorers share one call to predict, so the predictions are collected as one more score.
     scorer = check_scoring(estimator, scoring={**scoring, "gap": make_scorer(keep)})
     outcomes, measured = {}, None
-    X, y, groups = (take_rows(part, train) for part in data)
+    X, y, groups = take_rows(data[0], train), take_rows(data[1], train), data[2].take(train)
     for bound, model in _fit_all(clone(estimator), X, y, groups, bounds):
         stack = ModelStack.of(model)
         if stack.outer.model is not measured:  # bounds that do not bind share a model
             proba = model.predict_proba(X_test) if with_proba else None
             outcome = Outcome(scorer(model, X_test, y_test), predictions.pop(), proba)
         outcomes[bound], measured = outcome, stack.outer.model
-    groups = stack.sensitive_features(data[0]) if with_groups else None
-    return Fold(outcomes, model.classes_, groups)
+    columns = stack.sensitive_features(data[0]) if with_groups else None
+    return Fold(outcomes, model.classes_, columns)
 
 
 def _fit_all(
-    estimator: Estimator, X: Any, y: Any, sensitive_features: Any, bounds: Sequence[float]
-) -> Iterator[tuple[float, Any]]:
+    estimator: Estimator, X: Any, y: Any, groups: GroupData, bounds: Sequence[Bound]
+) -> Iterator[tuple[Bound, Any]]:
     """A fitted model for each bound. A Pipeline's transformers are fitted once, and shared."""
     if isinstance(estimator, Pipeline):
         *head, (name, last) = estimator.steps
         for _, step in head:
             if is_sampler(step):
-                X, y, sensitive_features = _resampled(step, X, y, sensitive_features)
+                X, y, groups = _resampled(step, X, y, groups)
             elif step not in (None, "passthrough"):
                 X = Pipeline([("step", step)]).fit_transform(X, y)
-        for bound, model in _fit_all(last, X, y, sensitive_features, bounds):
+        for bound, model in _fit_all(last, X, y, groups, bounds):
             yield bound, type(estimator)([*head, (name, model)])
-    elif has_path(estimator):
-        yield from fit_path(estimator, X, y, sensitive_features, bounds)
-    else:
-        name, _ = find_request(estimator)
-        for bound in bounds:
-            model = clone(estimator).set_params(**{name: bound})
-            yield bound, model.fit(X, y, sensitive_features=sensitive_features)
+        return
+    if has_path(estimator) and (numbers := [b for b in bounds if isinstance(b, float)]):
+        yield from fit_path(estimator, X, y, groups, numbers)
+        bounds = [bound for bound in bounds if bound not in numbers]
+    yield from _fit_each(estimator, X, y, groups, bounds)
 
 
-def _resampled(sampler: Any, X: Any, y: Any, sensitive_features: Any) -> tuple[Any, Any, Any]:
+def _fit_each(
+    estimator: Any, X: Any, y: Any, groups: GroupData, bounds: Sequence[Bound]
+) -> Iterator[tuple[Bound, Any]]:
+    """A fit for each bound. The estimator that a net corrects is fitted once, and shared."""
+    name, request = find_request(estimator)
+    stack = ModelStack.of(estimator, fitted=False)
+    around = takewhile(lambda nested: nested is not stack.fair, stack)
+    # Another library's wrapper may vary more than the bound, as a search does.
+    ours = all(nested.info.role is not Role.FOREIGN for nested in around)
+    fits: dict[str, Any] | None = {} if ours else None
+    if ours and estimator.random_state is None:  # confidence then holds out the same rows
+        estimator = clone(estimator).set_params(random_state=draw_seed(None))
+    for bound in bounds:
+        asked = (
+            for_each_attribute(bound, request.bound)
+            if isinstance(bound, float)
+            else dict(zip(request.bound, bound, strict=True))
+        )
+        with remembering(fits):
+            model = clone(estimator).set_params(**{name: asked}).fit(X, y, **groups.given)
+        yield bound, model
+
+
+def _resampled(sampler: Any, X: Any, y: Any, groups: GroupData) -> tuple[Any, Any, GroupData]:
     """The rows that a sampler gives, with their groups."""
     X, y = sampler.fit_resample(X, y)
-    if sensitive_features is None:
-        return X, y, None
+    if not groups.given:
+        return X, y, groups
     if (rows := getattr(sampler, "sample_indices_", None)) is None:
         raise ValueError(
             f"The sampler {type(sampler).__name__} makes new rows, whose groups are not known. "
             "Use one that repeats or drops rows, or class_weight in its place."
         )
-    groups = take_rows(sensitive_features, rows)
-    if isinstance(groups, pd.DataFrame | pd.Series):
-        groups = groups.set_axis(getattr(X, "index", range(len(rows))))
-    return X, np.asarray(y), groups
+    index = getattr(X, "index", range(len(rows)))
+    parts = (
+        part.set_axis(index) if isinstance(part, pd.DataFrame | pd.Series) else part
+        for part in groups.take(rows)
+    )
+    return X, np.asarray(y), GroupData(*parts)

@@ -6,25 +6,30 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+from sklearn.base import clone
 from sklearn.model_selection import check_cv
 from sklearn.utils.parallel import Parallel, delayed
 
-from skfairdro._data.containers import check_aligned, take_rows
-from skfairdro._data.groups.encode import encode_groups
+from skfairdro._data.containers import check_aligned
+from skfairdro._data.groups.comparisons import GroupData, read_comparisons
 from skfairdro._models.verdict import FairnessRequest
 from skfairdro._utils.types import Estimator, Indices
-from skfairdro._utils.validation import check_parameters, number, sequence
+from skfairdro._utils.validation import Rule, check_parameters, number, sequence
 from skfairdro.fairness._task import pair_bounds
 from skfairdro.metrics._cells import RateCells
 from skfairdro.metrics._criteria import Criterion, is_binomial
-from skfairdro.metrics._decisions import Decisions, read_decisions
+from skfairdro.metrics._decisions import Decisions, read_compared
 from skfairdro.metrics._gap_intervals import gap_interval
 from skfairdro.metrics._gaps import warn_of_omissions
-from skfairdro.model_selection._folds import Fold, find_request, run_fold
+from skfairdro.model_selection._folds import Bound, Fold, find_request, run_fold
 
 _COLUMNS = ["bound", "gap", "gap_low", "gap_high"]
 _ALPHA = 0.05
 _RESAMPLES = 100
+_BOUND = number(0) | Rule(
+    "a dict of those by sensitive column",
+    lambda v: isinstance(v, Mapping) and len(v) > 0 and all(map(number(0).accepts, v.values())),
+)
 
 
 def fairness_frontier(
@@ -33,7 +38,8 @@ def fairness_frontier(
     y: Any,
     *,
     sensitive_features: Any = None,
-    bounds: Iterable[float],
+    control_features: Any = None,
+    bounds: Iterable[float | Mapping[Any, float]],
     scoring: Any = "accuracy",
     cv: Any = None,
     n_jobs: int | None = None,
@@ -42,8 +48,9 @@ def fairness_frontier(
 
     The gap is measured once, on the out-of-fold predictions of all rows together; a mean of
     per-fold gaps would be biased upwards. Each fold trains under three of the bounds and starts
-    the others from those nets. With ``confidence``, ``repair=False`` or a wrapper, every bound
-    gets a fit of its own.
+    the others from those nets. With ``confidence``, ``repair=False``, a wrapper or a dict of
+    bounds, each gets a fit of its own. So does the correction of a model's ``estimator``, but that
+    estimator is fitted and cross-fitted only once a fold.
 
     Parameters
     ----------
@@ -56,8 +63,12 @@ def fairness_frontier(
         The labels.
     sensitive_features : array-like of shape (n_samples,) or (n_samples, n_columns), optional
         Each row's group. Not needed with ``sensitive_columns``. No metadata routing is needed.
-    bounds : list of float
-        The values to try for ``bound``. Each applies to all of the estimator's criteria.
+    control_features : array-like of shape (n_samples,) or (n_samples, n_columns), optional
+        Each row's stratum. Groups are compared within strata, in the fits and in the gap.
+    bounds : list of float or dict
+        The values to try for ``bound``. Each applies to all of the estimator's criteria. Dicts by
+        sensitive column must all name the same ones. A number applies to each of those, or to each
+        that the estimator's own ``bound`` names.
     scoring : str, callable, list or dict, default="accuracy"
         One or several scikit-learn scores.
     cv : int, splitter or list of splits, optional
@@ -69,9 +80,10 @@ def fairness_frontier(
     -------
     DataFrame
         A row for each of ``bounds``, in order. ``gap`` is the held-out gap, the largest if there
-        are several criteria, and ``gap_low`` and ``gap_high`` are an approximate 95% interval for
-        it on the population. Each score, a mean over folds weighted by their sizes, has a column
-        under its name (``score`` for a callable).
+        are several criteria or attributes, and ``gap_low`` and ``gap_high`` are an approximate 95%
+        interval for it on the population. An attribute that is compared on its own has a column
+        too, such as ``gap_sex``. Each score, a mean over folds weighted by their sizes, has a
+        column under its name (``score`` for a callable).
 
     See Also
     --------
@@ -91,19 +103,27 @@ def fairness_frontier(
     >>> frontier["gap"].is_monotonic_increasing
     True
     """
-    _, request = find_request(estimator)
-    asked, scorers = _check_bounds(bounds), _name_scores(scoring)
-    criteria = [criterion for criterion, _ in pair_bounds(request.constraint, max(asked))]
+    parameter, request = find_request(estimator)
+    given, scorers = _check_bounds(bounds), _name_scores(scoring)
+    if by_attribute := next((bound for bound in given if isinstance(bound, dict)), None):
+        estimator = clone(estimator).set_params(**{parameter: by_attribute})
+        request = replace(request, bound=by_attribute)
+    asked: list[Bound] = [
+        tuple(bound[name] for name in request.bound) if isinstance(bound, dict) else bound
+        for bound in given
+    ]
+    criteria = [c for c, _ in pair_bounds(request.constraint, np.hstack(asked).max())]
     if not criteria:
         raise ValueError("The estimator has constraint=None, so there is no bound to vary.")
-    check_aligned(X=X, y=y, sensitive_features=sensitive_features)
-    _check_groups(request, sensitive_features)
+    data = GroupData(sensitive_features, control_features)
+    check_aligned(X=X, y=y, **data.given)
+    _check_groups(request, data)
     splits = _split(cv, X, y)
     distinct = list(dict.fromkeys(asked))
     folds = Parallel(n_jobs=n_jobs)(
         delayed(run_fold)(
             estimator,
-            (X, y, sensitive_features),
+            (X, y, data),
             split,
             distinct,
             scorers,
@@ -113,25 +133,39 @@ def fairness_frontier(
         )
         for index, split in enumerate(splits)
     )
-    groups = folds[0].sensitive_features if sensitive_features is None else sensitive_features
+    if sensitive_features is None:
+        data = data._replace(sensitive_features=folds[0].sensitive_features)
     rows = np.concatenate([test for _, test in splits])
-    tested = np.asarray(y)[rows], take_rows(groups, rows)
-    points: dict[float, list[float]] = {}
+    tested = np.asarray(y)[rows], data.take(rows)
+    points: dict[Bound, list[float]] = {}
     for bound in distinct:
-        decisions = _pool(folds, bound, *tested, request, criteria)
-        gaps = [_gap(decisions, criterion, warn=not points) for criterion in criteria]
+        gaps = {
+            name: np.max([_gap(decisions, each, warn=not points) for each in criteria], axis=0)
+            for name, decisions in _pool(folds, bound, *tested, request, criteria).items()
+        }
+        own = {f"gap_{name}": gap for name, (gap, _, _) in gaps.items() if name is not None}
         scores = [[fold.outcomes[bound].scores[name] for name in scorers] for fold in folds]
         means = np.average(scores, axis=0, weights=[len(test) for _, test in splits])
-        points[bound] = [bound, *np.max(gaps, axis=0), *means]
-    return pd.DataFrame([points[bound] for bound in asked], columns=[*_COLUMNS, *scorers])
+        points[bound] = [*np.max(list(gaps.values()), axis=0), *own.values(), *means]
+    if taken := sorted(own.keys() & {*_COLUMNS, *scorers}):
+        raise ValueError(f"Two columns would be named {taken[0]!r}. Rename that attribute.")
+    table = [[shown, *points[bound]] for shown, bound in zip(given, asked, strict=True)]
+    return pd.DataFrame(table, columns=[*_COLUMNS, *own, *scorers])
 
 
-def _check_bounds(bounds: Any) -> list[float]:
-    listed = list(bounds) if isinstance(bounds, Iterable) else bounds
-    check_parameters({"bounds": sequence(number(0))}, {"bounds": listed})
+def _check_bounds(bounds: Any) -> list[Any]:
+    """Each bound as a float, or as a dict of floats."""
+    listable = isinstance(bounds, Iterable) and not isinstance(bounds, Mapping)
+    listed = list(bounds) if listable else bounds
+    check_parameters({"bounds": sequence(_BOUND)}, {"bounds": listed})
     if not listed:
         raise ValueError("bounds is empty; pass the bounds to try, such as [0.01, 0.05, 0.1].")
-    return [float(bound) for bound in listed]
+    if len({frozenset(bound) for bound in listed if isinstance(bound, Mapping)}) > 1:
+        raise ValueError("The dicts in bounds must all name the same attributes.")
+    return [
+        {name: float(v) for name, v in b.items()} if isinstance(b, Mapping) else float(b)
+        for b in listed
+    ]
 
 
 def _name_scores(scoring: Any) -> dict[str, Any]:
@@ -145,9 +179,9 @@ def _name_scores(scoring: Any) -> dict[str, Any]:
     return named
 
 
-def _check_groups(request: FairnessRequest, sensitive_features: Any) -> None:
-    if sensitive_features is not None:
-        encode_groups(sensitive_features, **request.grouping)
+def _check_groups(request: FairnessRequest, data: GroupData) -> None:
+    if data.has_groups:
+        read_comparisons(data, **request.comparing)
     elif request.sensitive_columns is None:
         raise ValueError(
             "There are no groups to compare. Pass sensitive_features, or set the estimator's "
@@ -170,12 +204,12 @@ def _split(cv: Any, X: Any, y: Any) -> list[tuple[Indices, Indices]]:
 
 def _pool(
     folds: list[Fold],
-    bound: float,
+    bound: Bound,
     y: Any,
-    groups: Any,
+    groups: GroupData,
     request: FairnessRequest,
     criteria: list[Criterion],
-) -> Decisions:
+) -> dict[str | None, Decisions]:
     """The decisions of all folds at one bound, as if one model had made them."""
     outcomes = [fold.outcomes[bound] for fold in folds]
     classes = np.unique(np.concatenate([fold.classes for fold in folds]))
@@ -184,15 +218,15 @@ def _pool(
         for outcome, fold in zip(outcomes, folds, strict=True)
         if outcome.proba is not None
     ]
-    return read_decisions(
+    return read_compared(
         y,
         np.concatenate([outcome.predicted for outcome in outcomes]),
         groups,
         criteria,
+        request.comparing,
         y_proba=np.vstack(blocks) if blocks else None,
         classes=classes,
         pos_label=request.pos_label,
-        **request.grouping,
     )
 
 

@@ -5,13 +5,16 @@ import pytest
 import sklearn
 from scipy import sparse
 from sklearn.base import clone
+from sklearn.frozen import FrozenEstimator
 from sklearn.linear_model import LogisticRegression
 from sklearn.model_selection import ShuffleSplit, StratifiedKFold, cross_val_predict
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
-from skfairdro import ConstrainedNNClassifier
+from skfairdro import ConstrainedNNClassifier, SmoothedClassifier
+from skfairdro._data.groups.comparisons import GroupData
 from skfairdro.fairness import _path
+from skfairdro.inspection import FrontierDisplay
 from skfairdro.metrics import fairness_gap
 from skfairdro.model_selection import fairness_frontier
 
@@ -61,18 +64,19 @@ def test_points_match_pooled_predictions_of_fresh_fits():
 def test_every_model_on_the_path_meets_its_bound_after_three_fits(fits):
     X, y, group = rows()
     bounds = np.linspace(0.02, 0.4, 10).tolist()
-    path = dict(_path.fit_path(net(random_state=None), X, y, group, bounds))
+    path = dict(_path.fit_path(net(random_state=None), X, y, GroupData(group), bounds))
     for bound in bounds:
         assert fairness_gap(y, path[bound].predict(X), sensitive_features=group) <= bound
     assert len(path) == 10
     fits.clear()
-    dict(_path.fit_path(net(), X, y, group, bounds))
+    dict(_path.fit_path(net(), X, y, GroupData(group), bounds))
     assert len(fits) == 3
 
 
 def test_a_poor_start_is_replaced_by_a_fresh_fit(fits, monkeypatch):
+    X, y, group = rows()
     monkeypatch.setattr(_path, "_RIDGE", -1)
-    dict(_path.fit_path(net(), *rows(), BOUNDS))
+    dict(_path.fit_path(net(), X, y, GroupData(group), BOUNDS))
     assert sorted(fits) == sorted(BOUNDS)
 
 
@@ -155,3 +159,92 @@ def test_bad_arguments_are_refused_before_any_fit(settings, message, fits):
     with pytest.raises((ValueError, TypeError), match=message):
         frontier(**{"model": net(), "X": X, "y": y, "group": group} | settings)
     assert not fits
+
+
+def two_attributes():
+    X, y, group = rows()
+    old = X["b"] + np.random.default_rng(1).normal(size=len(X)) > 0.5
+    return X, y, pd.DataFrame({"sex": group, "age": np.where(old, "old", "young")})
+
+
+def spread(predicted, by):
+    return np.ptp(pd.Series(predicted).groupby(np.asarray(by)).mean())
+
+
+def test_dicts_of_bounds_give_a_gap_for_each_attribute():
+    X, y, groups = two_attributes()
+    bounds = [{"sex": 0.05, "age": 0.6}, {"age": 0.05, "sex": 0.6}, 0.1]
+    found = frontier(net(), X, y, groups, bounds=bounds)
+    assert list(found) == ["bound", "gap", "gap_low", "gap_high", "gap_sex", "gap_age", "accuracy"]
+    assert found["bound"].tolist() == bounds
+    assert FrontierDisplay(found).plot().ax_.get_ylabel() == "accuracy"
+    for point, bound in zip(
+        found.itertuples(), [*bounds[:2], {"sex": 0.1, "age": 0.1}], strict=True
+    ):
+        params = {"sensitive_features": groups}
+        fresh = cross_val_predict(net(bound=bound), X, y, cv=2, params=params)
+        gaps = spread(fresh, groups["sex"]), spread(fresh, groups["age"])
+        assert (point.gap_sex, point.gap_age, point.gap) == pytest.approx((*gaps, max(gaps)))
+    with pytest.raises(ValueError, match="must all name the same attributes"):
+        frontier(net(), X, y, groups, bounds=[{"sex": 0.1}, {"age": 0.1}])
+    with pytest.raises(ValueError, match="'race', which is not a sensitive column"):
+        frontier(net(), X, y, groups, bounds=[{"race": 0.1}])
+
+
+def test_a_number_applies_to_each_attribute_of_the_models_own_bound(fits):
+    X, y, groups = two_attributes()
+    model = net(bound={"sex": 0.9, "age": 0.9})
+    for bound, found in _path.fit_path(model, X, y, GroupData(groups), BOUNDS):
+        gaps = [spread(found.predict(X), groups[name]) for name in groups]
+        assert found.gap_.tolist() == pytest.approx(gaps) and max(gaps) <= bound
+    assert len(fits) < len(BOUNDS) and fits[-1] == {"sex": 0.02, "age": 0.02}
+
+
+def test_the_gap_follows_a_reference_group_and_strata():
+    X, y, group = rows()
+    stratum = (X["c"] > 0).to_numpy()
+    for reference in (0, 1):
+        model = net(reference_group=reference)
+        found = frontier(model, X, y, group, control_features=stratum, bounds=[0.1])
+        params = {"sensitive_features": group, "control_features": stratum}
+        fresh = cross_val_predict(model.set_params(bound=0.1), X, y, cv=2, params=params)
+        rates = pd.Series(fresh).groupby([stratum, group]).mean().unstack()
+        worse = (rates[reference] - rates[1 - reference]).clip(lower=0).max()
+        assert found["gap"].item() == pytest.approx(worse)
+        assert (worse > 0) == (reference == 1)
+
+
+class Counted(LogisticRegression):
+    fitted_rows: list = []  # noqa: RUF012  # shared by all copies
+
+    def fit(self, X, y):
+        self.fitted_rows.append(len(X))
+        return super().fit(X, y)
+
+
+@pytest.mark.parametrize(
+    "model",
+    [
+        net(estimator=Counted(), cv=3),
+        net(estimator=Counted(), cv=3, confidence=0.9, random_state=None, max_epochs=1),
+        SmoothedClassifier(net(estimator=Counted(), cv=3), n_samples=5, random_state=0),
+    ],
+    ids=["alone", "confidence", "smoothed"],
+)
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_an_estimator_is_fitted_and_cross_fitted_once_a_fold(model):
+    Counted.fitted_rows.clear()
+    frontier(model, *rows(600), bounds=[0.1, 0.2, 0.3])
+    assert len(Counted.fitted_rows) == 2 * (1 + 3)
+
+
+@pytest.mark.parametrize("frozen", [False, True])
+def test_points_around_an_estimator_are_those_of_fresh_fits(frozen):
+    X, y, group = rows()
+    own = FrozenEstimator(LogisticRegression().fit(*rows(300)[:2])) if frozen else Counted()
+    for point in frontier(net(estimator=own), X, y, group, bounds=[0.9, 0.05]).itertuples():
+        model, params = net(estimator=own, bound=point.bound), {"sensitive_features": group}
+        fresh = cross_val_predict(model, X, y, cv=2, params=params)
+        assert (point.gap, point.accuracy) == pytest.approx(
+            (spread(fresh, group), np.mean(fresh == y))
+        )

@@ -10,6 +10,7 @@ from numpy.testing import assert_array_equal
 from torch import nn
 
 from skfairdro import ConstrainedNNClassifier, SmoothedClassifier
+from skfairdro._data.groups.comparisons import GroupData
 from skfairdro._models.info import describe
 from skfairdro.export import onnx_inputs, to_onnx
 from skfairdro.fairness._path import fit_path
@@ -94,7 +95,7 @@ def test_signs_hold_in_a_stream_a_frontier_a_vote_and_an_onnx_file():
     session = runtime.InferenceSession(to_onnx(stream).SerializeToString())
     smoothed = SmoothedClassifier(monotone(constraint=None), n_samples=20, random_state=0).fit(X, y)
     bounds = [0.3, 0.1, 0.07, 0.04, 0.01]
-    frontier = fit_path(monotone(), X, y, group, bounds)
+    frontier = fit_path(monotone(), X, y, GroupData(group), bounds)
     for score in (
         lambda rows: session.run(None, onnx_inputs(session, rows))[1][:, 1],
         smoothed.estimator_.decision_function,
