@@ -17,6 +17,12 @@ from skfairdro._utils.text import SLIPS, column_subject, count_of_rows, twins, w
 from skfairdro._utils.types import Floats, Indices
 
 
+def read_numbers(y: Any, name: str = "y") -> Floats:
+    """A regressor's targets or predictions, as one finite number a row."""
+    values = check_array(y, ensure_2d=False, dtype=np.float64, copy=True, input_name=name)
+    return column_or_1d(values, warn=True)
+
+
 def read_labels(y: Any, name: str = "y", warn_of_shape: bool = False) -> NDArray[Any]:
     """``y`` as a 1-d array of the labels' own type, with none missing."""
     subject = column_subject(y, name)

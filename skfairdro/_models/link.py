@@ -6,7 +6,7 @@ import numpy as np
 
 from skfairdro._utils.types import Floats
 
-_LARGEST_LOG = 30.0
+LARGEST_LOG = 30.0
 
 
 @dataclass(frozen=True)
@@ -20,10 +20,18 @@ class Link:
     scale: float = 1.0
     power: float = 0.0
 
+    @classmethod
+    def fitted(cls, y: Floats, weight: Floats, power: float) -> "Link":
+        """The link under which a score of zero predicts the mean, and y has a scale of one."""
+        mean = float(np.average(y, weights=weight))
+        if power:
+            return cls(0.0, mean, power)
+        return cls(mean, float(np.sqrt(np.average((y - mean) ** 2, weights=weight))) or 1.0)
+
     def mean(self, scores: Floats) -> Floats:
         """The predictions, in the units of y."""
         if self.power:
-            return self.scale * np.exp(scores.clip(-_LARGEST_LOG, _LARGEST_LOG))
+            return self.scale * np.exp(scores.clip(-LARGEST_LOG, LARGEST_LOG))
         return self.center + self.scale * scores
 
     def slope(self, scores: Floats) -> Floats:
@@ -33,8 +41,12 @@ class Link:
     def score(self, mean: Floats) -> Floats:
         """The inverse of ``mean``. Under a logarithm, what is not positive counts as tiny."""
         if self.power:
-            return np.log(np.maximum(mean / self.scale, np.exp(-_LARGEST_LOG)))
-        return (mean - self.center) / self.scale
+            return np.log(np.maximum(mean / self.scale, np.exp(-LARGEST_LOG)))
+        return self.standardised(mean)
+
+    def standardised(self, y: Floats) -> Floats:
+        """Targets as the training loss takes them."""
+        return (y - self.center) / self.scale
 
 
 IDENTITY = Link()

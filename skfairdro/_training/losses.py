@@ -4,6 +4,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+_LARGEST_LOG = 12.0  # one row's gradient must not drown the rest
+
 
 class Loss:
     """A loss of each row. Subclasses may replace ``gradient`` with a closed form."""
@@ -20,6 +22,31 @@ class Loss:
     def best_constant(self, logits: Tensor, y: Tensor, weight: Tensor) -> Tensor:
         """About the best output for all rows at once, shaped like one row of ``logits``."""
         return y.dot(weight) / weight.sum()
+
+
+class HalfDeviance(Loss):
+    """Half the Tweedie deviance of ``power``, of scores that above power 0 are logarithms."""
+
+    def __init__(self, power: float) -> None:
+        self.power = power
+
+    def rows(self, logits: Tensor, y: Tensor) -> Tensor:
+        if not self.power:
+            return (logits - y).square() / 2
+        if self.power == 1:
+            return y.xlogy(y) - y * logits - y + logits.exp()
+        a, b = 1 - self.power, 2 - self.power
+        return y**b / (a * b) - y * (a * logits).exp() / a + (b * logits).exp() / b
+
+    def gradient(self, logits: Tensor, y: Tensor) -> Tensor:
+        if not self.power:
+            return logits - y
+        logits = logits.clamp(-_LARGEST_LOG, _LARGEST_LOG)
+        return (logits.exp() - y) * ((1 - self.power) * logits).exp()
+
+    def best_constant(self, logits: Tensor, y: Tensor, weight: Tensor) -> Tensor:
+        mean = super().best_constant(logits, y, weight)
+        return mean.clamp(min=1e-3).log() if self.power else mean
 
 
 class CrossEntropy(Loss):

@@ -9,6 +9,7 @@ from sklearn.pipeline import Pipeline
 from sklearn.utils.validation import check_is_fitted
 
 from skfairdro._models.info import Role, Smoothing
+from skfairdro._models.link import IDENTITY, LARGEST_LOG, Link
 from skfairdro._models.net import FittedNet
 from skfairdro._models.stack import ModelStack
 from skfairdro._utils.optional import require
@@ -73,7 +74,7 @@ def to_onnx(model: Model, path: str | os.PathLike[str] | None = None) -> Any:
     layout = Layout.of(net.encoder, screening)
     rows = encode(graph, net.encoder, layout)
     if net.classes is None:
-        _output(graph, "prediction", logits(graph, net, rows), np.float64, [ROWS])
+        _output(graph, "prediction", _linked(graph, net.link, logits(graph, net, rows)), np.float64, [ROWS])
     else:
         _classify(graph, net, smoothing, rows, hasattr(model, "predict_proba"))
     helper = graph.onnx.helper
@@ -136,6 +137,16 @@ def _predictor(model: Model) -> tuple[Model, FittedNet, Smoothing | None]:
         )
     decider.info.net.refuse_incumbent("to_onnx")
     return decider.model, decider.info.net, decider.info.smoothing
+
+
+def _linked(graph: Graph, link: Link, scores: str) -> str:
+    """A regressor's predictions, as ``Link.mean`` gives them."""
+    if link == IDENTITY:
+        return scores
+    if link.power:
+        limit = np.float64(LARGEST_LOG)
+        scores = graph.add("Exp", graph.add("Clip", scores, -limit, limit))
+    return graph.add("Add", graph.add("Mul", scores, np.float64(link.scale)), np.float64(link.center))
 
 
 def _classify(

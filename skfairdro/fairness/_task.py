@@ -33,7 +33,8 @@ from skfairdro.metrics._criteria import (
     find_positive,
     resolve_criteria,
 )
-from skfairdro.metrics._gaps import shape_gaps, stack_tables
+from skfairdro.metrics._gaps import group_means, shape_gaps, stack_tables
+from skfairdro.metrics._regression import suited
 
 _MOST_NAMED = 10
 
@@ -92,6 +93,7 @@ class FairnessTask(GroupedRows):
     ) -> "FairnessTask":
         """Check a request against the table ``X``, its encoded targets (or None) and its groups."""
         criteria = [c for c, _ in pair_bounds(request.constraint, bound_of(request.bound, None))]
+        criteria = [suited(c, link.power if classes is None else None) for c in criteria]
         positive = None if classes is None else find_positive(classes, request.pos_label, criteria)
         if y is None and (labelled := [c.name for c in criteria if c.needs_labels]):
             raise ValueError(f"{labelled[0]} depends on the true targets, and y is None.")
@@ -221,6 +223,8 @@ class FairnessTask(GroupedRows):
         shown = [cells for cells, _ in self.constraints]
         for cells in shown:
             columns["counted"] &= cells.counted.all(axis=(0, 1))
+        if self.regression:
+            columns |= group_means(self, measured.predicted)
         if self.positive is not None:
             for cells in [self.cells(DemographicParity()), *shown]:
                 if isinstance(cells, RateCells):

@@ -26,10 +26,13 @@ from skfairdro.metrics._criteria import (
     Wasserstein,
     check_one_sided,
 )
+from skfairdro.metrics._regression import DevianceParity, suited
 from skfairdro.metrics._transport import farthest_pair
 
 Pullback = Callable[[Floats], Floats]
 """From a gradient in some values to the gradient in the logits behind them."""
+
+_WINDOW = 5.0  # in standard deviations of y, or under a logarithmic link in means of y
 
 
 @dataclass(frozen=True, eq=False)
@@ -56,6 +59,10 @@ class GroupedRows:
             None if self.classes is None or self.positive is None else self.classes[self.positive]
         )
 
+    @property
+    def regression(self) -> bool:
+        return self.classes is None
+
     def take(self, rows: Indices) -> Self:
         """Some of the rows, in the same groups."""
         y = None if self.y is None else self.y[rows]
@@ -67,6 +74,7 @@ class GroupedRows:
     def cells(self, criterion: Criterion) -> "Cells": ...
     def cells(self, criterion: Criterion) -> "Cells":
         """``criterion`` on these rows."""
+        criterion = suited(criterion, self.link.power if self.regression else None)
         if self.y is None and criterion.needs_labels:
             raise ValueError(f"{criterion.name} needs the true labels, and y_true is None.")
         return next(CELLS[kind] for kind in CELLS if isinstance(criterion, kind))(criterion, self)
@@ -168,6 +176,11 @@ class Cells:
         concerned = (self.weight > 0) & (enters.sum(axis=0) > 0)[self.y]
         counts = concerned & ~left_out[self.groups.atoms, self.y]
         return float(counts.sum() / max(concerned.sum(), 1))
+
+    @property
+    def unit(self) -> float:
+        """The size of one of the ``row_scores`` in the units of the gap. It suits the solvers."""
+        return 1.0
 
     def values(self, predicted: Any, proba: Any = None) -> Floats:
         """Each cell's statistic; NaN where it is undefined."""
@@ -338,18 +351,36 @@ class MeanCells(Cells):
     def _targets(self) -> Any:
         return self.y if self.rows.y is None else np.asarray(self.rows.y)
 
+    @property
+    def unit(self) -> float:
+        link = self.rows.link
+        if isinstance(self.criterion, DevianceParity):
+            return 2 * link.scale ** (2 - link.power)  # the scores are then the training loss
+        return link.scale
+
     def row_scores(self, rows: Indices, logits: Floats, cut: float) -> tuple[Floats, Pullback]:
-        y, proba = self._targets[rows], Predictions(logits, cut, self.rows.classes is None).proba
+        link, regression = self.rows.link, self.rows.regression
+        logits = logits.astype(np.float64) if regression else logits
+        y, proba = self._targets[rows], Predictions(logits, cut, regression, link=link).proba
 
         def pullback(gradient: Floats) -> Floats:
             slopes = self.criterion.row_slopes(y, proba) * gradient
+            if regression:
+                return slopes[:, 0] * link.slope(logits) / self.unit
             return slopes[:, -1] if logits.ndim == 1 else slopes
 
-        return self.criterion.row_values(y, proba)[:, None], pullback
+        return self.criterion.row_values(y, proba)[:, None] / self.unit, pullback
 
 
 class DistributionCells(Cells):
-    """The distribution of the favourable class's probability."""
+    """The distribution of the favourable class's probability, or of a regressor's predictions.
+
+    The scores of the latter are scaled so that nearly all lie from 0 to 1.
+    """
+
+    @property
+    def unit(self) -> float:
+        return _WINDOW * self.rows.link.scale if self.rows.regression else 1.0
 
     def partial_gap(self, predicted: Any, proba: Any = None) -> float:
         scores = _given(proba, self.criterion)[:, self.classes[0]]
@@ -357,6 +388,9 @@ class DistributionCells(Cells):
         return max(farthest_pair(self.groups, g, scores, self.weight)[0] for g in among if len(g))
 
     def row_scores(self, rows: Indices, logits: Floats, cut: float) -> tuple[Floats, Pullback]:
+        if self.rows.regression:
+            link = Link(0.5, 1 / _WINDOW, self.rows.link.power)
+            return link.mean(logits)[:, None], lambda gradient: gradient[:, 0] * link.slope(logits)
         score = expit(logits)  # either class's probability gives the same distances
         return score[:, None], lambda gradient: gradient[:, 0] * score * (1 - score)
 

@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from skfairdro._utils.types import Floats, Indices
+from skfairdro._utils.validation import BOOLEAN, NONE, check_parameters
 
 Entries = tuple[tuple[float, float], tuple[float, float]]
 
@@ -227,7 +228,11 @@ class RateSet(RateCriterion):
 
 
 class MeanCriterion(Criterion):
-    """A criterion on probabilities: the mean of a row value must be alike between groups."""
+    """A criterion on probabilities: the mean of a row value must be alike between groups.
+
+    For a regressor, ``y`` holds the targets, the one column of ``proba`` holds the predictions,
+    and the slopes are derivatives in those.
+    """
 
     def row_values(self, y: Indices, proba: Floats) -> Floats:
         """One value a row, from class indices and probabilities of shape (n_rows, n_classes)."""
@@ -239,7 +244,7 @@ class MeanCriterion(Criterion):
 
 
 class LossParity(MeanCriterion):
-    """Groups have the same mean cross-entropy, in nats."""
+    """Groups have the same mean cross-entropy, in nats; for a regressor, its own mean loss."""
 
     name = "loss_parity"
     directions = (-1,)
@@ -253,8 +258,62 @@ class LossParity(MeanCriterion):
         return proba - (y[:, None] == np.arange(proba.shape[1]))
 
 
+class LevelCriterion(MeanCriterion):
+    """A criterion on how high a regressor's predictions are."""
+
+    def __init__(self, higher_is_better: bool | None = None) -> None:
+        self.higher_is_better = higher_is_better
+        check_parameters({"higher_is_better": NONE | BOOLEAN}, vars(self))
+
+    def __repr__(self) -> str:
+        given = self.higher_is_better
+        return f"{type(self).__name__}({'' if given is None else f'higher_is_better={given}'})"
+
+    @property
+    def directions(self) -> tuple[int, ...]:
+        """1 if higher predictions are better for a group, -1 if worse, and 0 if that is unsaid."""
+        return (0 if self.higher_is_better is None else 2 * int(self.higher_is_better) - 1,)
+
+    def row_slopes(self, y: Any, proba: Floats) -> Floats:
+        """The derivative of each row's value in its prediction, which is one."""
+        return np.ones_like(proba)
+
+
+class MeanParity(LevelCriterion):
+    """Groups get the same mean prediction.
+
+    Parameters
+    ----------
+    higher_is_better : bool, optional
+        True for a wage and False for a price. Only ``reference_group`` needs it.
+    """
+
+    name = "mean_parity"
+    needs_labels = False
+
+    def row_values(self, y: Any, proba: Floats) -> Floats:
+        """Each row's prediction."""
+        return proba[:, 0]
+
+
+class ResidualParity(LevelCriterion):
+    """Groups are overestimated by the same amount: the mean of the prediction minus the target.
+
+    Parameters
+    ----------
+    higher_is_better : bool, optional
+        True for a wage and False for a price. Only ``reference_group`` needs it.
+    """
+
+    name = "residual_parity"
+
+    def row_values(self, y: Any, proba: Floats) -> Floats:
+        """Each row's prediction minus its target."""
+        return proba[:, 0] - y
+
+
 class Wasserstein(Criterion):
-    """Groups have the same distribution of positive-class probabilities.
+    """Groups have the same distribution of positive-class probabilities, or of predicted numbers.
 
     The gap is the largest 1-Wasserstein distance between two groups. For a pair of groups, that
     distance is their demographic parity gap averaged over all thresholds from 0 to 1.
@@ -279,6 +338,9 @@ CRITERIA: dict[str, type[Criterion]] = {
         Wasserstein,
     )
 }
+REGRESSION_CRITERIA: dict[str, type[Criterion]] = {
+    kind.name: kind for kind in (MeanParity, ResidualParity)
+}
 
 
 def is_binomial(criterion: Criterion) -> bool:
@@ -294,10 +356,11 @@ def resolve_criterion(constraint: Any) -> Criterion:
     """The criterion that a name or an object stands for."""
     if isinstance(constraint, RateCriterion | MeanCriterion | Wasserstein):
         return constraint
-    if isinstance(constraint, str) and constraint in CRITERIA:
-        return CRITERIA[constraint]()
+    named = CRITERIA | REGRESSION_CRITERIA
+    if isinstance(constraint, str) and constraint in named:
+        return named[constraint]()
     raise ValueError(
-        f"constraint must be one of {', '.join(map(repr, CRITERIA))}, or a criterion object from "
+        f"constraint must be one of {', '.join(map(repr, named))}, or a criterion object from "
         f"skfairdro.metrics such as DemographicParity(); got {constraint!r}."
     )
 
@@ -333,6 +396,12 @@ def find_positive(labels: list, pos_label: Any, criteria: Iterable[Criterion]) -
 def check_one_sided(criteria: Iterable[Criterion], labels: list | None, pos_label: Any) -> None:
     """Refuse a reference group where it is not known what it means to be worse off."""
     for criterion in criteria:
+        if isinstance(criterion, LevelCriterion) and criterion.higher_is_better is None:
+            raise ValueError(
+                f"reference_group cannot apply to {criterion.name} until it is known which "
+                f"direction is the worse one. Pass constraint={type(criterion).__name__}("
+                "higher_is_better=...), from skfairdro.metrics."
+            )
         if not all(criterion.directions):
             raise ValueError(
                 f"reference_group cannot apply to {criterion.name}, in which neither direction is "

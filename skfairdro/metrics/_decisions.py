@@ -12,19 +12,24 @@ from skfairdro._data.containers import check_aligned, count_rows
 from skfairdro._data.groups.comparisons import GroupData, read_comparisons
 from skfairdro._data.groups.encode import read_groups
 from skfairdro._data.groups.membership import Groups
-from skfairdro._data.labels import distinct_labels, warn_of_slips
+from skfairdro._data.labels import distinct_labels, read_numbers, warn_of_slips
+from skfairdro._models.link import Link
 from skfairdro._utils.text import warn
 from skfairdro._utils.types import Floats
 from skfairdro._utils.validation import check_sample_weight
 from skfairdro.metrics._cells import GroupedRows
 from skfairdro.metrics._criteria import Criterion, check_one_sided, find_positive
+from skfairdro.metrics._regression import check_targets, suited
 
 
 @dataclass(frozen=True, eq=False)
 class Decisions(GroupedRows):
-    """Grouped rows with what a model said of them. ``predicted`` holds class indices."""
+    """Grouped rows with what a model said of them. ``predicted`` holds class indices.
 
-    classes: list[Any]
+    For a regressor it holds the predictions, as does the one column of ``proba``.
+    """
+
+    classes: Any
     predicted: Any
     proba: Floats | None
 
@@ -88,9 +93,13 @@ def read_compared(
     data: GroupData,
     criteria: Sequence[Criterion],
     comparing: Mapping[str, Any],
+    power: float | None = None,
     **options: Any,
 ) -> dict[str | None, Decisions]:
-    """``read_decisions`` for each comparison. ``comparing`` is for ``read_comparisons``."""
+    """``read_decisions`` for each comparison. ``comparing`` is for ``read_comparisons``.
+
+    With the ``power`` of a loss, the predictions are a regressor's.
+    """
     if not data.has_groups:
         raise ValueError("Pass each row's group as sensitive_features, or sensitive_proba.")
     arrays = {name: options.get(name) for name in ("y_proba", "sample_weight")}
@@ -98,10 +107,35 @@ def read_compared(
     comparisons = read_comparisons(data, **comparing)
     first = next(iter(comparisons.values()))
     options |= {"groups": first, "min_group_size": comparing["min_group_size"]}
-    decisions = read_decisions(y_true, y_pred, None, criteria, **options)
+    criteria = [suited(criterion, power) for criterion in criteria]
+    if power is None:
+        decisions = read_decisions(y_true, y_pred, None, criteria, **options)
+    else:
+        decisions = _read_quantities(y_true, y_pred, power, **options)
     if any(groups.reference is not None for groups in comparisons.values()):
         check_one_sided(criteria, decisions.classes, options.get("pos_label"))
     return {name: replace(decisions, groups=groups) for name, groups in comparisons.items()}
+
+
+def _read_quantities(
+    y_true: Any,
+    y_pred: Any,
+    power: float,
+    *,
+    groups: Groups,
+    min_group_size: int,
+    sample_weight: Any = None,
+    **of_classes: Any,
+) -> Decisions:
+    if given := [name for name, value in of_classes.items() if value is not None]:
+        raise ValueError(f"{given[0]} is for a classifier, and the criterion is a regressor's.")
+    y, predicted = None if y_true is None else read_numbers(y_true, "y_true"), read_numbers(y_pred, "y_pred")
+    if y is not None:
+        check_targets(y, power, "y_true")
+    if power and (predicted <= 0).any():
+        raise ValueError("y_pred must be above zero for the Poisson and Tweedie losses.")
+    rows = groups, y, check_sample_weight(sample_weight, len(predicted)), None, None, min_group_size
+    return Decisions(*rows, predicted, predicted[:, None], link=Link(power=power))
 
 
 def _check_one_coding(true: list, predicted: list, n_rows: int) -> None:
@@ -148,6 +182,7 @@ def _read_proba(y_proba: Any, columns: NDArray, n_classes: int, positive: int | 
     else:
         raise ValueError(
             f"y_proba has shape {given.shape}, and there are {len(columns)} classes. Pass a "
-            "column for each class, in sorted order, as predict_proba gives."
+            "column for each class, in sorted order, as predict_proba gives. For a regressor's "
+            "predictions, pass loss."
         )
     return proba

@@ -11,16 +11,21 @@ from sklearn.exceptions import UndefinedMetricWarning
 from skfairdro._data.groups.comparisons import GroupData
 from skfairdro._utils.text import some, warn
 from skfairdro._utils.types import Floats
-from skfairdro.metrics._cells import Cells
+from skfairdro.metrics._cells import Cells, GroupedRows
 from skfairdro.metrics._criteria import (
     PRECISION,
     RATES,
     Criterion,
+    LevelCriterion,
+    LossParity,
+    MeanParity,
     Rate,
     RateSet,
+    ResidualParity,
     resolve_criteria,
 )
 from skfairdro.metrics._decisions import Decisions, read_compared
+from skfairdro.metrics._regression import DEFAULT_POWER, loss_power
 
 
 def fairness_gap(
@@ -39,6 +44,8 @@ def fairness_gap(
     reference_group: Any = None,
     control_features: Any = None,
     sensitive_proba: Any = None,
+    loss: str | None = None,
+    power: float = DEFAULT_POWER,
 ) -> Any:
     """The highest group's rate minus the lowest group's, on the given rows.
 
@@ -58,6 +65,7 @@ def fairness_gap(
         ``"demographic_parity"``, ``"equal_opportunity"``, ``"predictive_equality"``,
         ``"equalized_odds"``, ``"error_parity"``, ``"predictive_parity"``, ``"disparate_impact"``
         (1 minus lowest over highest) or, on probabilities, ``"loss_parity"`` or ``"wasserstein"``.
+        For a regressor's predictions, those last two, ``"mean_parity"`` or ``"residual_parity"``.
     pos_label : label, optional
         The favourable class. Needed if the criterion depends on it, unless the labels are 0/1,
         -1/1 or boolean.
@@ -82,6 +90,11 @@ def fairness_gap(
     sensitive_proba : DataFrame of shape (n_rows, n_groups), optional
         In place of ``sensitive_features``: each row's probability of being in each group. The
         result is then the larger of two **estimates**, neither of which bounds the true gap.
+    loss : {"squared_error", "poisson", "tweedie"}, optional
+        Says that the predictions are a regressor's, and which loss ``"loss_parity"`` compares.
+        Left out, it is the squared error wherever the values cannot be a classifier's.
+    power : float, default=1.5
+        The power of the ``"tweedie"`` loss, between 1 and 2.
 
     Returns
     -------
@@ -106,7 +119,11 @@ def fairness_gap(
     """
     criteria = resolve_criteria(constraint)
     on_rates = any(criterion.on_decisions for criterion in criteria)
-    moved = y_proba is None and not on_rates and _looks_like_probabilities(y_pred)
+    on_levels = any(isinstance(criterion, LevelCriterion) for criterion in criteria)
+    scores_only = y_proba is None and not on_rates
+    numbers = loss is not None or on_levels or (scores_only and _are_quantities(y_true, y_pred))
+    moved = scores_only and not numbers and _looks_like_probabilities(y_pred)
+    of_loss = loss_power("squared_error" if loss is None else loss, power)
     compared = read_compared(
         y_true,
         None if moved else y_pred,
@@ -119,6 +136,7 @@ def fairness_gap(
             "min_group_size": min_group_size,
             "subgroup_depth": subgroup_depth,
         },
+        power=of_loss if numbers else None,
         y_proba=y_pred if moved else y_proba,
         pos_label=pos_label,
         sample_weight=sample_weight,
@@ -165,13 +183,15 @@ def group_rates(
     by_attribute: bool = False,
     control_features: Any = None,
     sensitive_proba: Any = None,
+    loss: str | None = None,
+    power: float = DEFAULT_POWER,
 ) -> pd.DataFrame:
     """The size and the rates of each group.
 
     Parameters
     ----------
     y_true, y_pred, sensitive_features, pos_label, sample_weight, missing_groups, \
-min_group_size, subgroup_depth, by_attribute, control_features, sensitive_proba
+min_group_size, subgroup_depth, by_attribute, control_features, sensitive_proba, loss, power
         As in :func:`fairness_gap`.
 
     Returns
@@ -183,6 +203,7 @@ min_group_size, subgroup_depth, by_attribute, control_features, sensitive_proba
         ``error_rate``. A rate is NaN if it is undefined or rests on fewer than
         ``min_group_size`` rows. With ``sensitive_proba`` each group has a row for the
         ``"weighted"`` and one for the ``"linear"`` estimate, and there is no ``precision``.
+        With ``loss``, the rates are ``mean_prediction``, ``mean_residual`` and ``mean_loss``.
 
     Examples
     --------
@@ -199,13 +220,14 @@ min_group_size, subgroup_depth, by_attribute, control_features, sensitive_proba
         y_true,
         y_pred,
         GroupData(sensitive_features, control_features, sensitive_proba),
-        [RateSet("group_rates", *rates, needs_pos_label=True)],
+        [RateSet("group_rates", *rates, needs_pos_label=True)] if loss is None else [],
         {
             "attributes": bool(by_attribute),
             "missing_groups": missing_groups,
             "min_group_size": min_group_size,
             "subgroup_depth": subgroup_depth,
         },
+        power=None if loss is None else loss_power(loss, power),
         pos_label=pos_label,
         sample_weight=sample_weight,
     )
@@ -214,6 +236,12 @@ min_group_size, subgroup_depth, by_attribute, control_features, sensitive_proba
 
 
 def _rate_table(decisions: Decisions, rates: list[Rate]) -> pd.DataFrame:
+    if decisions.regression:
+        cells, means = decisions.cells(MeanParity()), group_means(decisions, decisions.predicted)
+        table = pd.DataFrame(means, decisions.groups.index())
+        table[~cells.large[0, 0]] = np.nan
+        table.insert(0, "count", cells.sizes[0, 0])
+        return table
     # A linear estimate is fitted on the rows that its rate concerns, so each has its own cells.
     sets = [[rate] for rate in rates] if decisions.groups.estimated else [rates]
     each = [decisions.cells(RateSet("group_rates", *some_rates)) for some_rates in sets]
@@ -226,6 +254,16 @@ def _rate_table(decisions: Decisions, rates: list[Rate]) -> pd.DataFrame:
     if decisions.positive is not None:
         return tables[0]
     return pd.concat(tables, keys=decisions.classes, names=["class"])
+
+
+def group_means(rows: GroupedRows, predicted: Floats) -> dict[str, Floats]:
+    """Each group's mean of a regressor's predictions and, given targets, residuals and losses."""
+    kinds = {"prediction": MeanParity(), "residual": ResidualParity(), "loss": LossParity()}
+    return {
+        f"mean_{name}": rows.cells(criterion).values(None, predicted[:, None])[0, 0]
+        for name, criterion in kinds.items()
+        if rows.y is not None or not criterion.needs_labels
+    }
 
 
 def measure_gap(decisions: Decisions, criterion: Criterion) -> float:
@@ -261,6 +299,18 @@ def warn_of_omissions(cells: Cells, gap: float) -> None:
     if findings:
         message = f"The {cells.criterion.name} gap {'. It '.join(findings)}."
         warn(message, UndefinedMetricWarning)
+
+
+def _are_quantities(y_true: Any, y_pred: Any) -> bool:
+    """Whether there are fractions where a classifier has none: in targets, or past 0 and 1."""
+    targets, predicted = np.asarray(y_true), np.asarray(y_pred)
+    if targets.dtype.kind == "f" and (targets % 1 > 0).any():
+        return True
+    if predicted.dtype.kind != "f" or predicted.size != len(np.atleast_1d(predicted)):
+        return False
+    labels = targets.dtype.kind != "O" and len(np.unique(targets)) <= 2
+    beyond = ((predicted < 0) | (predicted > 1 + 1e-6)) & (predicted % 1 > 0)
+    return not labels and bool(beyond.any())
 
 
 def _looks_like_probabilities(values: Any) -> bool:

@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 from sklearn import get_config
-from sklearn.base import BaseEstimator
+from sklearn.base import BaseEstimator, is_regressor
 from sklearn.utils.metadata_routing import UNUSED
 
 from skfairdro._data.containers import check_aligned
@@ -17,7 +17,7 @@ from skfairdro._models.stack import ModelStack
 from skfairdro._utils.text import warn
 from skfairdro._utils.types import Classifier, Model
 from skfairdro._utils.validation import NONE, check_parameters, number
-from skfairdro.metrics._criteria import Criterion, resolve_criterion
+from skfairdro.metrics._criteria import Criterion, LevelCriterion, resolve_criterion
 from skfairdro.metrics._decisions import read_compared
 from skfairdro.metrics._gaps import measure_gap
 
@@ -38,12 +38,13 @@ def fairness_scorer(
     subgroup_depth: int | None = None,
     reference_group: Any = None,
 ) -> Any:
-    """A scorer for any classifier: minus its :func:`fairness_gap` on the scored rows.
+    """A scorer for any model: minus its :func:`fairness_gap` on the scored rows.
 
     It requests ``sensitive_features``, ``control_features`` and ``sensitive_proba`` through
     metadata routing. Without routing, the groups must be columns of X, named in
     ``sensitive_columns`` here or in the model. If the model bounds each attribute on its own, the
-    score is minus the largest of their gaps.
+    score is minus the largest of their gaps. For a regressor, ``"loss_parity"`` compares the loss
+    of a :class:`~skfairdro.ConstrainedNNRegressor`, and the squared error of any other.
 
     Parameters
     ----------
@@ -181,13 +182,15 @@ class FairnessScorer(Scorer):
             )
         request = stack.request.overridden(**self.get_params(deep=False))
         criterion = resolve_criterion(self.constraint)
-        on_rates = criterion.on_decisions
+        power = _loss_power(stack, criterion)
+        on_rates = criterion.on_decisions or power is not None
         compared = read_compared(
             y,
             estimator.predict(X) if on_rates else None,
             data,
             [criterion],
             request.comparing | {"inherited": self.reference_group is None},
+            power,
             y_proba=None if on_rates else estimator.predict_proba(X),
             classes=getattr(estimator, "classes_", None),
             sample_weight=sample_weight,
@@ -234,6 +237,16 @@ class WDROScorer(Scorer):
             needed = "WDROBoundEstimator or WDROBoundRegressor"
             raise TypeError(_wrong_model("wdro_scorer", needed, nested.model))
         return -float(nested.model.certify(nested.inputs(X), y, radius=self.radius).loss.upper)
+
+
+def _loss_power(stack: ModelStack, criterion: Criterion) -> float | None:
+    """The power of a regressor's loss; None for a classifier."""
+    model = stack.outer.model
+    declared = hasattr(model, "__sklearn_tags__")
+    if not (is_regressor(model) if declared else isinstance(criterion, LevelCriterion)):
+        return None
+    net = stack.fair and stack.fair.info.net
+    return net.link.power if net else 0.0
 
 
 def _wrong_model(scorer: str, needed: str, model: Model) -> str:

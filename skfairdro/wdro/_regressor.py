@@ -1,15 +1,14 @@
 """The regressor that brackets its loss under a shift."""
 
-import math
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar, Self
 
-import numpy as np
 from sklearn.base import RegressorMixin
-from sklearn.utils import check_array, column_or_1d
 
 from skfairdro._data.encoder import EncodedTable
+from skfairdro._data.labels import read_numbers
 from skfairdro._estimator.wrapper import estimator_rule
+from skfairdro._models.link import Link
 from skfairdro._models.net import FittedNet
 from skfairdro._training.extras import TrainingExtras
 from skfairdro._utils.types import Floats
@@ -169,8 +168,7 @@ class WDROBoundRegressor(RegressorMixin, RobustEstimator):
         return self._predictions(X).predicted
 
     def _encode_target(self, y: Any) -> Floats:
-        values = check_array(y, ensure_2d=False, dtype=np.float64, copy=True, input_name="y")
-        return column_or_1d(values, warn=True)
+        return read_numbers(y)
 
     def _train_own_net(
         self, net: FittedNet, table: EncodedTable, y: Any, weight: Floats, extras: TrainingExtras
@@ -178,11 +176,11 @@ class WDROBoundRegressor(RegressorMixin, RobustEstimator):
         """Train a built-in net on the standardised target, then fold that into its last layer."""
         if not isinstance(architecture := net.architecture, BuiltIn):
             return super()._train_own_net(net, table, y, weight, extras)
-        center = float(np.average(y, weights=weight))
-        scale = math.sqrt(np.average((y - center) ** 2, weights=weight)) or 1.0
+        link = Link.fitted(y, weight, 0.0)
+        center, scale = link.center, link.scale
         robust = self._robust_training()
         robust = replace(robust, ball=replace(robust.ball, label_cost=self.label_cost * scale))
         if "history_" in vars(self):  # a warm start
             architecture.scale_output(1 / scale, -center / scale)
-        self._train(net, table, (y - center) / scale, weight, robust.methods(len(y), net, 0))
+        self._train(net, table, link.standardised(y), weight, robust.methods(len(y), net, 0))
         architecture.scale_output(scale, center)

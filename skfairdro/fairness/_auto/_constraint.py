@@ -37,10 +37,14 @@ class Constraint:
     next, so it is what warm starts and streams carry.
     """
 
-    min_steps = 0
+    @staticmethod
+    def min_steps(cells: Cells) -> int:
+        """The fewest steps of training in which the multipliers can settle."""
+        return 0
 
     def __init__(self, cells: Cells, bound: float) -> None:
         self.cells, self.bound = cells, bound
+        self.width = bound / cells.unit  # the bound on the scale of the rows' scores
         self.groups = cells.groups
         self.weight = cells.weight / cells.weight.mean()
         self.share = self.groups.totals(self.weight) / len(self.weight)
@@ -87,7 +91,7 @@ class Constraint:
         ``seen`` holds each cell's numerator and denominator on recent rows, as shares of those
         rows. A cell's step is in proportion to how much of it was seen.
         """
-        multipliers, shape = self.multipliers[event], band_shape(self.bound, self.cells.ratio)
+        multipliers, shape = self.multipliers[event], band_shape(self.width, self.cells.ratio)
         active = self.cells.counted[event] & (share > 0) & (seen[1] >= 0)
         for stratum in self.groups.strata:
             ends = self.cells.ends[:, event[1], at := stratum[active[stratum]]]

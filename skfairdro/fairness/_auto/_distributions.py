@@ -9,7 +9,6 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 from scipy.spatial.distance import cdist
-from scipy.special import expit
 
 from skfairdro._utils.types import Floats, Indices
 from skfairdro.fairness._auto._bands import Band
@@ -19,6 +18,8 @@ from skfairdro.metrics._transport import farthest_pair
 
 _GAIN = 1.5
 _BINS = 32
+# A regressor's scores fill less of their range, and answer a push less.
+_REGRESSION_GAIN, _REGRESSION_BINS = 7.5, 128
 _FINE_BINS = 512
 _MOST_PAIRS = 12
 
@@ -29,7 +30,9 @@ class WassersteinConstraint(Constraint):
         self._counted = np.flatnonzero(cells.counted[0, 0])
         self._share = self.share[self._counted]
         self._strata = [np.flatnonzero(np.isin(self._counted, s)) for s in self.groups.strata]
-        self._histograms = np.zeros((self.groups.n_groups, _BINS))
+        regression = cells.rows.regression
+        self._gain, self._bins = (_REGRESSION_GAIN, _REGRESSION_BINS) if regression else (_GAIN, _BINS)
+        self._histograms = np.zeros((self.groups.n_groups, self._bins))
         self._slopes = np.zeros_like(self._histograms)
         self.remembered += [self._histograms.T, self._slopes.T]
 
@@ -37,27 +40,28 @@ class WassersteinConstraint(Constraint):
         self._table = self.by_atom(self._slopes)
 
     def coefficients(self, rows: Indices, scores: Floats) -> Floats:
-        return self._table[self.groups.atoms[rows, None], _bin(scores, _BINS)]
+        return self._table[self.groups.atoms[rows, None], _bin(scores, self._bins)]
 
     def update(self, rows: Indices, logits: NDArray[Any], cut: float) -> None:
         if len(self._counted) < 2:
             return
-        seen = self.groups.take(rows).crosstab(_bin(expit(logits), _BINS), _BINS, self.weight[rows])
+        bins = _bin(self.cells.row_scores(rows, logits, cut)[0][:, 0], self._bins)
+        seen = self.groups.take(rows).crosstab(bins, self._bins, self.weight[rows])
         self._histograms += 0.25 * (seen - self._histograms)
         curves = _cumulative(self._histograms[self._counted])
         partner, distance = _farthest(curves, self._strata)
         multipliers = self.multipliers[0, 0]
-        own = np.maximum(multipliers[self._counted] + _GAIN * (distance - self.bound), 0)
+        own = np.maximum(multipliers[self._counted] + self._gain * (distance - self.width), 0)
         multipliers[self._counted] = own
         multiplier = own * np.minimum(self._share, self._share[partner]) / 2
-        push = multiplier[:, None] * _soft_sign(curves[partner] - curves, self.bound)
+        push = multiplier[:, None] * _soft_sign(curves[partner] - curves, self.width)
         slopes = push.copy()
         np.subtract.at(slopes, partner, push)
         self._slopes[self._counted] = slopes / self._share[:, None]
 
     def bands(self, point: Linearization, target: float) -> list[Band]:
         scores, pullback = self.cells.row_scores(np.arange(len(self.weight)), point.logits, 0)
-        score = scores[:, 0]
+        score, target = scores[:, 0], target / self.cells.unit
         span = np.ptp(score) + 1e-300
         bins = _bin((score - score.min()) / span, _FINE_BINS)
         curves = _cumulative(self.groups.crosstab(bins, _FINE_BINS, self.weight)[self._counted])
@@ -80,7 +84,7 @@ class WassersteinConstraint(Constraint):
 
 
 def _bin(score: NDArray[Any], n_bins: int) -> Indices:
-    return np.minimum((np.nan_to_num(score) * n_bins).astype(np.intp), n_bins - 1)
+    return (np.nan_to_num(score) * n_bins).clip(0, n_bins - 1).astype(np.intp)
 
 
 def _cumulative(histograms: Floats) -> Floats:

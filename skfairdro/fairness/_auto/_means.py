@@ -12,6 +12,8 @@ from skfairdro.fairness._auto._constraint import (
     Constraint,
     Linearization,
 )
+from skfairdro.metrics._cells import Cells
+from skfairdro.metrics._criteria import LevelCriterion
 
 _GAIN = 0.45
 _CELLS = 80  # from each end, that the repair watches; each costs a pass over its rows
@@ -19,11 +21,16 @@ _LEAST_MULTIPLIER = -1.5
 
 
 class MeanConstraint(Constraint):
-    min_steps = 1600  # a group's loss answers slowly, and a faster multiplier overshoots
+    @staticmethod
+    def min_steps(cells: Cells) -> int:
+        """A group's loss answers slowly, and a faster multiplier overshoots."""
+        return 0 if isinstance(cells.criterion, LevelCriterion) else 1600
 
     def refresh(self) -> None:
-        # Far below -1 a row's loss is rewarded without end, and training runs away.
-        self._table = np.maximum(self.by_atom(self.multipliers[0, 0]), _LEAST_MULTIPLIER)
+        self._table = self.by_atom(self.multipliers[0, 0])
+        if not isinstance(self.cells.criterion, LevelCriterion):
+            # Far below -1 a row's loss is rewarded without end, and training runs away.
+            self._table = np.maximum(self._table, _LEAST_MULTIPLIER)
 
     def coefficients(self, rows: Indices, scores: Floats) -> Floats:
         return self._table[self.groups.atoms[rows], None]
@@ -35,7 +42,8 @@ class MeanConstraint(Constraint):
         self.step((0, 0), seen, self.share, _GAIN)
 
     def bands(self, point: Linearization, target: float) -> list[Band]:
-        values = self.cells.values(None, point.proba)[0, 0]
+        values = self.cells.values(None, point.proba)[0, 0] / self.cells.unit
+        target /= self.cells.unit
         _, pullback = self.cells.row_scores(np.arange(len(self.weight)), point.logits, point.cut)
         by_row = pullback(self.weight[:, None]).reshape(len(self.weight), -1) / len(self.weight)
         grouped, bands = np.flatnonzero(self.groups.atoms >= 0), []

@@ -43,7 +43,7 @@ class Multipliers(TrainingMethod):
 
     def __init__(self, constraints: Sequence[tuple[Cells, float]]) -> None:
         self._bounds = constraints
-        self.min_steps = max(CONSTRAINTS[type(cells)].min_steps for cells, _ in constraints)
+        self.min_steps = max(CONSTRAINTS[type(cells)].min_steps(cells) for cells, _ in constraints)
 
     def start(self, training: TrainingState) -> None:
         self._constraints = [make_constraint(cells, bound) for cells, bound in self._bounds]

@@ -26,7 +26,8 @@ def excess(constraints: Sequence[tuple[Cells, float]], point: Predictions) -> fl
     A gap exactly at a positive bound counts as above it, so that no rounding can make it so.
     """
     over = [
-        cells.partial_gap(point.predicted, point.proba) - b * (1 - 1e-9) for cells, b in constraints
+        (cells.partial_gap(point.predicted, point.proba) - bound * (1 - 1e-9)) / cells.unit
+        for cells, bound in constraints
     ]
     return float(np.nan_to_num(over, nan=np.inf).max(initial=-np.inf))
 
@@ -86,7 +87,7 @@ class _Descent:
     ) -> None:
         self.limits = limits
         self.constraints, self.features, self.cutoff = constraints, features, cutoff
-        self.logits, self.regression = before.logits, before.regression
+        self.logits, self.regression, self.link = before.logits, before.regression, before.link
         self.sample = slice(None, None, len(features) // _METRIC_ROWS + 1)
         self.weight = constraints[0].weight
         self.whiten = _whitening(
@@ -96,7 +97,8 @@ class _Descent:
     def _curvature(self) -> Any:
         """About the second derivative of each sampled row's loss in its logits."""
         if self.regression:
-            return 1.0
+            power = self.link.power
+            return np.exp((2 - power) * self.logits[self.sample].clip(-5, 5)) if power else 1.0
         return 1.01 - np.square(probabilities(self.logits[self.sample])).sum(axis=1)
 
     def measure(self, change: Floats) -> _Trial:
@@ -104,7 +106,7 @@ class _Descent:
         moved = self.logits + (self.features @ change).reshape(self.logits.shape)
         cut = self.cutoff.cut(moved, self.weight)
         point = Linearization(
-            moved, cut, self.regression, features=self.features, floating=self.cutoff.floating
+            moved, cut, self.regression, link=self.link, features=self.features, floating=self.cutoff.floating,
         )
         return _Trial(change, point, excess([(t.cells, t.bound) for t in self.constraints], point))
 

@@ -74,7 +74,7 @@ def distributions(
     areas = (scores - np.arange(_N_BINS) / _N_BINS).clip(0, 1 / _N_BINS)
 
     def pullback(gradient: Floats) -> Floats:
-        bins = np.nan_to_num(scores * _N_BINS).astype(np.intp).clip(max=_N_BINS - 1)
+        bins = np.nan_to_num(scores * _N_BINS).clip(0, _N_BINS - 1).astype(np.intp)
         return to_logits(gradient[sample.group[:, None], bins] * sample.weight[:, None])
 
     return sample.totals(sample.weight[:, None] * areas), pullback

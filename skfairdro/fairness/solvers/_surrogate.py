@@ -22,7 +22,7 @@ class Surrogate:
     """The constraints for one comparable criterion. Arrays are (groups, statistics)."""
 
     def __init__(self, cells: Cells, bound: float, size: int | str, hard: bool) -> None:
-        self.cells, self.bound = cells, bound
+        self.cells, self.bound = cells, bound / cells.unit
         counted = cells.counted.reshape(-1, cells.groups.n_groups).T
         counted = counted & (counted.sum(axis=0) >= 2)
         groups = np.flatnonzero(counted.any(axis=1))
