@@ -81,7 +81,10 @@ def load(folder, name):
 
 
 def fit_lightgbm(X, y, seed, **options):
-    """Find the number of trees by early stopping on an eighth of the rows, then refit on all."""
+    """Find the number of trees by early stopping on an eighth of the rows, then refit on all.
+
+    With an ``objective`` among the options, it is a regressor.
+    """
     settings = {
         "learning_rate": 0.03,
         "num_leaves": 20,
@@ -92,8 +95,11 @@ def fit_lightgbm(X, y, seed, **options):
         "verbose": -1,
         "random_state": seed,
     } | options
-    parts = train_test_split(X, y, test_size=1 / 8, stratify=y, random_state=seed)
-    probe = lightgbm.LGBMClassifier(n_estimators=2000, **settings)
+    regression = "objective" in options
+    kind = lightgbm.LGBMRegressor if regression else lightgbm.LGBMClassifier
+    strata = None if regression else y
+    parts = train_test_split(X, y, test_size=1 / 8, stratify=strata, random_state=seed)
+    probe = kind(n_estimators=2000, **settings)
     stopping = [lightgbm.early_stopping(50, verbose=False)]
     probe.fit(parts[0], parts[2], eval_X=parts[1], eval_y=parts[3], callbacks=stopping)
-    return lightgbm.LGBMClassifier(n_estimators=probe.best_iteration_, **settings).fit(X, y)
+    return kind(n_estimators=probe.best_iteration_, **settings).fit(X, y)

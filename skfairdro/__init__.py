@@ -2,13 +2,14 @@
 
 from skfairdro._version import __version__
 from skfairdro.export import to_onnx
-from skfairdro.fairness import ConstrainedNNClassifier
+from skfairdro.fairness import ConstrainedNNClassifier, ConstrainedNNRegressor
 from skfairdro.inspection import audit
 from skfairdro.smoothing import SmoothedClassifier
 from skfairdro.wdro import WDROBoundEstimator, WDROBoundRegressor
 
 __all__ = [
     "ConstrainedNNClassifier",
+    "ConstrainedNNRegressor",
     "SmoothedClassifier",
     "WDROBoundEstimator",
     "WDROBoundRegressor",

@@ -94,7 +94,7 @@ class Stepper(TrainingMethod):
 class TrainingState:
     """The state of training.
 
-    ``y`` holds class indices (or regression targets), ``weight`` each row's weight in the loss
+    ``y`` holds class indices (or standardised targets), ``weight`` each row's weight in the loss
     with a mean of one, and ``cut`` the logit above which a binary net decides for class 1.
     """
 
@@ -114,6 +114,7 @@ class TrainingState:
         rows_seen: int,
     ) -> None:
         self.net, self.module, module = net, net.module, net.module
+        y = y if net.n_classes else net.link.standardised(y)
         self.table, self.y, self.weight = table, y, weight / weight.mean()
         self.n_classes, self.loss, self.methods, self.cut = net.n_classes, loss, methods, net.cut
         self.schedule, self.seed = schedule, net.seed

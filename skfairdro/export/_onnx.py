@@ -74,7 +74,13 @@ def to_onnx(model: Model, path: str | os.PathLike[str] | None = None) -> Any:
     layout = Layout.of(net.encoder, screening)
     rows = encode(graph, net.encoder, layout)
     if net.classes is None:
-        _output(graph, "prediction", _linked(graph, net.link, logits(graph, net, rows)), np.float64, [ROWS])
+        _output(
+            graph,
+            "prediction",
+            _linked(graph, net.link, logits(graph, net, rows)),
+            np.float64,
+            [ROWS],
+        )
     else:
         _classify(graph, net, smoothing, rows, hasattr(model, "predict_proba"))
     helper = graph.onnx.helper
@@ -146,7 +152,9 @@ def _linked(graph: Graph, link: Link, scores: str) -> str:
     if link.power:
         limit = np.float64(LARGEST_LOG)
         scores = graph.add("Exp", graph.add("Clip", scores, -limit, limit))
-    return graph.add("Add", graph.add("Mul", scores, np.float64(link.scale)), np.float64(link.center))
+    return graph.add(
+        "Add", graph.add("Mul", scores, np.float64(link.scale)), np.float64(link.center)
+    )
 
 
 def _classify(

@@ -129,7 +129,10 @@ def _read_quantities(
 ) -> Decisions:
     if given := [name for name, value in of_classes.items() if value is not None]:
         raise ValueError(f"{given[0]} is for a classifier, and the criterion is a regressor's.")
-    y, predicted = None if y_true is None else read_numbers(y_true, "y_true"), read_numbers(y_pred, "y_pred")
+    y, predicted = (
+        None if y_true is None else read_numbers(y_true, "y_true"),
+        read_numbers(y_pred, "y_pred"),
+    )
     if y is not None:
         check_targets(y, power, "y_true")
     if power and (predicted <= 0).any():

@@ -75,6 +75,6 @@ def check_targets(y: Floats, power: float, name: str) -> None:
     """Refuse targets for which the loss is not defined."""
     if power and (y < 0).any():
         raise ValueError(
-            f"{name} has negative values, such as {y.min():g}, which the Poisson and Tweedie losses "
-            "cannot take. Use loss='squared_error'."
+            f"{name} has negative values, such as {y.min():g}, which the Poisson and Tweedie "
+            "losses cannot take. Use loss='squared_error'."
         )

@@ -19,6 +19,8 @@ from skfairdro.fairness._auto._bands import (
 )
 from skfairdro.metrics._cells import Cells
 
+_STEEPEST_LOG = 0.7
+
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Linearization(Predictions):
@@ -60,7 +62,11 @@ class Constraint:
     def gradient(self, rows: Indices, logits: NDArray[Any], cut: float) -> NDArray[Any]:
         """The derivative in the logits of each row's part of the Lagrangian."""
         scores, pullback = self.cells.row_scores(rows, logits, cut)
-        return pullback(self.coefficients(rows, scores) * self.weight[rows, None])
+        gradient = pullback(self.coefficients(rows, scores) * self.weight[rows, None])
+        if not self.cells.rows.link.power:
+            return gradient
+        # Through an exponential, a push upwards would grow faster than the loss that resists it.
+        return np.maximum(gradient, gradient * np.exp(-np.maximum(logits - _STEEPEST_LOG, 0)))
 
     def coefficients(self, rows: Indices, scores: Floats) -> Floats:
         """What multiplies each of the rows' ``scores`` in the Lagrangian."""

@@ -31,7 +31,9 @@ class WassersteinConstraint(Constraint):
         self._share = self.share[self._counted]
         self._strata = [np.flatnonzero(np.isin(self._counted, s)) for s in self.groups.strata]
         regression = cells.rows.regression
-        self._gain, self._bins = (_REGRESSION_GAIN, _REGRESSION_BINS) if regression else (_GAIN, _BINS)
+        self._gain, self._bins = (
+            (_REGRESSION_GAIN, _REGRESSION_BINS) if regression else (_GAIN, _BINS)
+        )
         self._histograms = np.zeros((self.groups.n_groups, self._bins))
         self._slopes = np.zeros_like(self._histograms)
         self.remembered += [self._histograms.T, self._slopes.T]

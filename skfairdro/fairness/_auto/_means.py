@@ -14,8 +14,10 @@ from skfairdro.fairness._auto._constraint import (
 )
 from skfairdro.metrics._cells import Cells
 from skfairdro.metrics._criteria import LevelCriterion
+from skfairdro.metrics._regression import DevianceParity
 
 _GAIN = 0.45
+_USUAL_LOSS = 0.4  # of a classifier, which the gain suits
 _CELLS = 80  # from each end, that the repair watches; each costs a pass over its rows
 _LEAST_MULTIPLIER = -1.5
 
@@ -39,7 +41,10 @@ class MeanConstraint(Constraint):
         values = self.cells.row_scores(rows, logits, cut)[0][:, 0]
         groups, weight = self.groups.take(rows), self.weight[rows] / len(rows)
         seen = groups.totals(weight * values), groups.totals(weight)
-        self.step((0, 0), seen, self.share, _GAIN)
+        gain = _GAIN
+        if isinstance(self.cells.criterion, DevianceParity):  # which may be of any size
+            gain *= _USUAL_LOSS / max(weight @ values, 1e-6)
+        self.step((0, 0), seen, self.share, gain)
 
     def bands(self, point: Linearization, target: float) -> list[Band]:
         values = self.cells.values(None, point.proba)[0, 0] / self.cells.unit

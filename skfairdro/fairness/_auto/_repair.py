@@ -106,7 +106,12 @@ class _Descent:
         moved = self.logits + (self.features @ change).reshape(self.logits.shape)
         cut = self.cutoff.cut(moved, self.weight)
         point = Linearization(
-            moved, cut, self.regression, link=self.link, features=self.features, floating=self.cutoff.floating,
+            moved,
+            cut,
+            self.regression,
+            link=self.link,
+            features=self.features,
+            floating=self.cutoff.floating,
         )
         return _Trial(change, point, excess([(t.cells, t.bound) for t in self.constraints], point))
 
