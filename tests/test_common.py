@@ -9,21 +9,31 @@ from sklearn.utils.estimator_checks import parametrize_with_checks
 
 from skfairdro import (
     ConstrainedNNClassifier,
+    ConstrainedNNRegressor,
     SmoothedClassifier,
     WDROBoundEstimator,
     WDROBoundRegressor,
 )
 from skfairdro._data.containers import as_table, column_at
+from skfairdro._data.groups.comparisons import GroupData
 
 QUICK = {"max_epochs": 25, "hidden_layer_sizes": (16,), "learning_rate": 0.05}
 
 
-class Grouped(ConstrainedNNClassifier):
+class TakesGroups:
     """The checks pass no groups, so this takes them from the first column."""
 
-    def _read_task(self, X, y, sample_weight, sensitive_features):
+    def _read_task(self, X, y, sample_weight, data):
         first = pd.to_numeric(pd.Series(column_at(as_table(X), 0)), errors="coerce").to_numpy()
-        return super()._read_task(X, y, sample_weight, first > np.nanmedian(first))
+        return super()._read_task(X, y, sample_weight, GroupData(first > np.nanmedian(first)))
+
+
+class Grouped(TakesGroups, ConstrainedNNClassifier):
+    pass
+
+
+class GroupedRegressor(TakesGroups, ConstrainedNNRegressor):
+    pass
 
 
 GROUPED = Grouped(bound=0.9, min_group_size=1, **QUICK)
@@ -38,12 +48,15 @@ ESTIMATORS = [
     SmoothedClassifier(n_samples=100, **QUICK),
     WDROBoundEstimator(**QUICK),
     WDROBoundRegressor(**QUICK),
+    GroupedRegressor(bound=1.0, min_group_size=1, **QUICK),
+    ConstrainedNNRegressor(loss="poisson", max_epochs=25),
 ]
 MINIBATCHES = "weighted and repeated rows fall into different minibatches and scale differently"
 
 
 def expected_failures(estimator):
-    if not isinstance(getattr(estimator, "estimator", estimator), ConstrainedNNClassifier):
+    fair = ConstrainedNNClassifier, ConstrainedNNRegressor
+    if not isinstance(estimator, fair) and not isinstance(estimator.estimator, fair):
         return {}
     inner = {"check_class_weight_classifiers": "class_weight is refused: it belongs to estimator"}
     return (inner if isinstance(estimator, SmoothedClassifier) else {}) | {

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
+from sklearn.base import is_classifier
 from sklearn.frozen import FrozenEstimator
 from sklearn.utils import get_tags
 from sklearn.utils.metadata_routing import MetadataRouter, MethodMapping
@@ -119,7 +120,9 @@ class Wrapper(NetEstimator):
             return Wrapped.NOTHING
         if isinstance(self.estimator, FrozenEstimator):
             return Wrapped.FROZEN
-        return Wrapped.OUR_NET if describe(self.estimator).role is Role.NET else Wrapped.FOREIGN
+        # The fair regressor has a loss and a scale of its own, which robust training does not know.
+        ours = describe(self.estimator).role is Role.NET and is_classifier(self.estimator)
+        return Wrapped.OUR_NET if ours else Wrapped.FOREIGN
 
     @property
     def _frozen(self) -> Model:

@@ -114,7 +114,7 @@ class TrainingState:
         rows_seen: int,
     ) -> None:
         self.net, self.module, module = net, net.module, net.module
-        y = y if net.n_classes else net.link.standardised(y)
+        y = y if net.n_classes else np.asarray(net.link.standardised(y), y.dtype)
         self.table, self.y, self.weight = table, y, weight / weight.mean()
         self.n_classes, self.loss, self.methods, self.cut = net.n_classes, loss, methods, net.cut
         self.schedule, self.seed = schedule, net.seed

@@ -69,7 +69,7 @@ verbose
     groups_ : DataFrame
         A row for each group: its ``count``, whether it ``counted``, and its ``mean_prediction``,
         ``mean_residual`` and ``mean_loss``.
-    module_, history_, n_iter_, n_features_in_, feature_names_in_
+    cross_fitted_gap_, estimator_, module_, history_, n_iter_, n_features_in_, feature_names_in_
         As in :class:`ConstrainedNNClassifier`. The history is of the loss on the scaled targets.
 
     See Also
@@ -96,6 +96,7 @@ verbose
     feasible_ = declared("result.feasible")
     coverage_ = declared("result.coverage")
     groups_ = declared("result.groups")
+    cross_fitted_gap_ = declared("result.cross_fitted_gap")
 
     __metadata_request__fit: ClassVar = GROUP_REQUESTS
     __metadata_request__partial_fit: ClassVar = GROUP_REQUESTS
@@ -181,6 +182,11 @@ verbose
         return loss_power(self.loss, self.power)
 
     def _encode_target(self, y: Any) -> Floats:
+        if self._net is not None and self._net.link.power != self._power:
+            raise ValueError(
+                "loss or power has changed since the fit that this one continues. Fit once with "
+                "warm_start=False to start afresh."
+            )
         check_targets(values := read_numbers(y), self._power, "y")
         return values
 
@@ -188,15 +194,6 @@ verbose
         return HalfDeviance(self._power)
 
     def _link(self, y: Any, weight: Floats) -> Link:
-        if self._net is None:
-            if self._power and not weight @ y > 0:
-                raise ValueError(
-                    f"loss={self.loss!r} needs some target above zero, and y has none."
-                )
-            return Link.fitted(y, weight, self._power)
-        if self._net.link.power != self._power:
-            raise ValueError(
-                "loss or power has changed since the fit that this one continues. Fit once with "
-                "warm_start=False to start afresh."
-            )
-        return self._net.link
+        if self._power and not weight @ y > 0:
+            raise ValueError(f"loss={self.loss!r} needs some target above zero, and y has none.")
+        return Link.fitted(y, weight, self._power)

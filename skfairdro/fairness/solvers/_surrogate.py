@@ -39,6 +39,7 @@ class Surrogate:
         self._scale = np.where(many, np.sqrt(self._share), counted)
         self._kept = np.stack([counted, counted & many])  # above the centre, and below it
         if self._transport:
+            self._scale *= cells.unit / cells.rows.link.scale  # a regressor's scores are squeezed
             self._kept[1] = False
             self._kept[0, 1] = many  # with two groups, both constraints would be the same
         self.keys = [

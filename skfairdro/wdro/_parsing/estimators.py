@@ -22,6 +22,7 @@ from torch import Tensor, nn
 from skfairdro._data.containers import count_rows, densify
 from skfairdro._models.forward import concatenate, tensor_options
 from skfairdro._models.info import Role, describe
+from skfairdro._models.link import IDENTITY
 from skfairdro._models.net import FittedNet
 from skfairdro._utils.types import Model
 from skfairdro.wdro._network import stages as st
@@ -181,6 +182,10 @@ def net_outputs(
     net: FittedNet, stages: list[Stage], width: int, regression: bool, response: str
 ) -> tuple[list[Stage], float]:
     """The stages of a net's module, carried on to the outputs of its view; and the cut there."""
+    if (link := net.link).power:
+        raise Uncertifiable("The regressor predicts through exp, which has no Lipschitz constant.")
+    if link != IDENTITY:
+        stages = [*stages, dense(_tensor([[link.scale]]), _tensor([link.center]))]
     stages = stages if regression else class_logits(stages, width)
     cut = float(net.cut)
     if cut and response == "margin":  # decision_function is measured from the cut
