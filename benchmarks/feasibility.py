@@ -25,6 +25,13 @@ SETTINGS = [(name, {}) for name in ("colorado", "adult", "compas", "dutch", "law
 SETTINGS += [("adult", {"threshold": 0.2}), ("adult", {"selection_rate": 0.3})]
 
 
+def load(folder, name):
+    if name != "colorado":
+        return load_by_sex(folder, name)
+    acs = load_acs_income("CO")
+    return acs.data, acs.target, acs.sensitive["SEX"]
+
+
 def reference_gap(constraint, y, predicted, groups):
     y, groups = y.to_numpy(), groups.to_numpy()
     rates = np.array(
@@ -69,11 +76,7 @@ def main():
     warnings.simplefilter("ignore")
     rows = []
     for name, cutoff in SETTINGS:
-        if name == "colorado":
-            acs = load_acs_income("CO")
-            data = acs.data, acs.target, acs.sensitive["SEX"]
-        else:
-            data = load_by_sex(args.data, name)
+        data = load(args.data, name)
         title = ", ".join([name, *(f"{key}={value}" for key, value in cutoff.items())])
         for constraint, bound, seed in itertools.product(
             RATES, (0.01, 0.03, 0.1), range(args.seeds)

@@ -23,9 +23,10 @@ QUICK = {"max_epochs": 25, "hidden_layer_sizes": (16,), "learning_rate": 0.05}
 class TakesGroups:
     """The checks pass no groups, so this takes them from the first column."""
 
-    def _read_task(self, X, y, sample_weight, data):
+    def _read_task(self, X, y, sample_weight, data, **options):
         first = pd.to_numeric(pd.Series(column_at(as_table(X), 0)), errors="coerce").to_numpy()
-        return super()._read_task(X, y, sample_weight, GroupData(first > np.nanmedian(first)))
+        groups = GroupData(first > np.nanmedian(first))
+        return super()._read_task(X, y, sample_weight, groups, **options)
 
 
 class Grouped(TakesGroups, ConstrainedNNClassifier):

@@ -237,3 +237,15 @@ def test_refusals(claims, options, shift, message):
 def test_a_classifier_refuses_a_regressors_criterion(people):
     with pytest.raises(ValueError, match="compares a regressor's predictions"):
         ConstrainedNNClassifier("mean_parity").fit(people[0], people[1], None, people[2])
+
+
+def test_the_repair_spares_the_rows_of_a_rare_level():
+    rng = np.random.default_rng(0)
+    group, rows = rng.random(9000) < 0.5, np.arange(9000)
+    X = pd.DataFrame({"x": group + rng.normal(0, 2, 9000), "kind": "usual"})
+    X.loc[(rows % 3 == 1) & group & (rows < 90), "kind"] = "rare"
+    y = rng.poisson(np.exp(X["x"] / 4))
+    model = regressor(None, loss="poisson", max_epochs=5, hidden_layer_sizes=(), learning_rate=0.05)
+    before = model.fit(X, y).predict(X)
+    model.set_params(constraint="mean_parity", bound=0.2).enforce_bound(X, y, None, group)
+    assert model.feasible_ and np.abs(np.log(model.predict(X) / before)).max() < 1

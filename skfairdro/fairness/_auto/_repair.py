@@ -88,7 +88,8 @@ class _Descent:
         self.limits = limits
         self.constraints, self.features, self.cutoff = constraints, features, cutoff
         self.logits, self.regression, self.link = before.logits, before.regression, before.link
-        self.sample = slice(None, None, len(features) // _METRIC_ROWS + 1)
+        # A rare feature that the sample misses is free to move, and a prediction has no limit.
+        self.sample = slice(None, None, 1 if self.regression else len(features) // _METRIC_ROWS + 1)
         self.weight = constraints[0].weight
         self.whiten = _whitening(
             features[self.sample], self.weight[self.sample] + 0.01, self._curvature()
