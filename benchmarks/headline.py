@@ -39,7 +39,7 @@ def accuracy_rows():
         yield (
             what + (" (we lose)" if ours < peer else ""),
             ours,
-            f"{peer}, fairlearn round boosting",
+            f"{peer}, fairlearn around boosting",
         )
     claims = table("confidence_coverage", "rows", "criterion", "groups")
     claims = claims.loc[("20000", "demographic_parity", "2")]
