@@ -136,9 +136,24 @@ def test_strata_remove_a_gap_that_only_the_mix_makes():
     report = audit(y_pred=decided, sensitive_features=rows.sex, control_features=rows.job)
     assert report.gaps.loc["demographic_parity", ["gap", "coverage"]].tolist() == [0, 0.8]
     assert "meets the four-fifths" in opening(report) and "job=c, sex=f (0 rows)" in opening(report)
+    assert "covers 80.0% of the rows." in opening(report)
     first = report.to_dict()["groups"][0]
     assert (first["stratum"], first["group"], first["count"]) == ("a", "f", 300)
     assert "fails" in opening(audit(y_pred=decided, sensitive_features=rows.sex))
+
+
+def test_a_stratum_without_its_reference_is_left_out_of_the_one_sided_gap(log):
+    rows = log[(log.band == "high") | (log.age != "old")]
+    report = audit(
+        y_pred=rows.d,
+        sensitive_features=rows.age,
+        control_features=rows.band,
+        reference_group="old",
+    )
+    share = (rows.band == "high").mean()
+    assert report.gaps.one_sided_coverage["demographic_parity"] == pytest.approx(share)
+    assert f"100.0% of the rows, and the one-sided gap {share:.1%}" in opening(report)
+    assert "band=low, age=old (0 rows)" in opening(report)
 
 
 @pytest.fixture(scope="module")

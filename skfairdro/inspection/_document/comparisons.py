@@ -73,9 +73,19 @@ def _gaps(audited: AuditInputs, gaps: pd.DataFrame, one_sided_bound: bool) -> li
     sentences += _largest_error_gap(gaps)
     if left_out := cells.left_out():
         sentences.append(f"Too small to count in the gaps: {some(left_out, '; ')}.")
+        sentences[-1] += _coverage(gaps) if decisions.groups.n_controls else ""
     if missing := int((decisions.groups.atoms < 0).sum()):
         sentences.append(f"Left out of all groups for a missing value: {count_of_rows(missing)}.")
     return sentences
+
+
+def _coverage(gaps: pd.DataFrame) -> str:
+    """How much the strata that are left out take from the gaps in selection rates."""
+    row = gaps.loc["demographic_parity"]
+    text = f" The gap in selection rates covers {row['coverage']:.1%} of the rows"
+    if row.get("one_sided_coverage", np.nan) < row["coverage"]:
+        text += f", and the one-sided gap {row['one_sided_coverage']:.1%}"
+    return f"{text}."
 
 
 def _estimate(gaps: pd.DataFrame, criterion: str, column: str) -> Floats:
