@@ -46,10 +46,10 @@ class Case(NamedTuple):
 
 CASES = {
     "each attribute": Case(CRITERIA[0], ("sex", "race")),
-    "each attribute, odds": Case(CRITERIA[1], ("sex", "race")),
+    "each attribute (odds)": Case(CRITERIA[1], ("sex", "race")),
     "X_val": Case(CRITERIA[0], ("sex",), x_val=True),
-    "X_val and y_val, odds": Case(CRITERIA[1], ("sex",), x_val=True),
-    "X_val from the South, each attribute": Case(CRITERIA[0], ("sex", "race"), True, True),
+    "X_val and y_val (odds)": Case(CRITERIA[1], ("sex",), x_val=True),
+    "each attribute and X_val from the South": Case(CRITERIA[0], ("sex", "race"), True, True),
 }
 CASE_ROWS = 10_000  # to train on, and as many to test
 
