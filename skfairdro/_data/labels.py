@@ -19,7 +19,10 @@ from skfairdro._utils.types import Floats, Indices
 
 def read_numbers(y: Any, name: str = "y") -> Floats:
     """A regressor's targets or predictions, as one finite number a row."""
-    values = check_array(y, ensure_2d=False, dtype=np.float64, copy=True, input_name=name)
+    try:
+        values = check_array(y, ensure_2d=False, dtype=np.float64, copy=True, input_name=name)
+    except ValueError as error:
+        raise ValueError(f"{name} must hold a finite number in each row. {error}") from error
     return column_or_1d(values, warn=True)
 
 

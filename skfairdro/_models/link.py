@@ -34,6 +34,11 @@ class Link:
             return self.scale * np.exp(scores.clip(-LARGEST_LOG, LARGEST_LOG))
         return self.center + self.scale * scores
 
+    @property
+    def line(self) -> tuple[float, float]:
+        """The offset and factor from a score to the prediction, or above power 0 its logarithm."""
+        return (float(np.log(self.scale)), 1.0) if self.power else (self.center, self.scale)
+
     def slope(self, scores: Floats) -> Floats:
         """The derivative of ``mean``."""
         return self.mean(scores) if self.power else np.full_like(scores, self.scale)

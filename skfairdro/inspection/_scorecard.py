@@ -22,6 +22,7 @@ def scorecard(model: Model) -> pd.DataFrame:
     A row's score is the intercept, plus each numeric value times its coefficient, plus the
     coefficient of each of its levels. For two classes the score is the log-odds of ``pos_label_``
     (or of ``classes_[1]``), and that class is predicted when it is above ``attrs["cutoff"]``.
+    A regressor's score is its prediction, or under the Poisson and Tweedie losses the logarithm.
 
     An additive model gives a number points by range instead: the ``coefficient`` of the range that
     it lies in, plus the range's ``slope`` times the distance from its lower end.
@@ -75,6 +76,9 @@ def scorecard(model: Model) -> pd.DataFrame:
         by_class = pd.MultiIndex.from_product([columns, net.labels])
         return pd.DataFrame(values, index, by_class if len(columns) > 1 else net.classes)
     if net.n_classes != 2:
+        offset, factor = net.link.line
+        values *= factor
+        values[0, 0] += offset  # the intercept
         return pd.DataFrame(values, index, columns)
     second, result = net.labels[1], stack.decider.info.result
     label = second if result is None else result.pos_label

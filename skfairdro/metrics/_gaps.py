@@ -203,7 +203,7 @@ min_group_size, subgroup_depth, by_attribute, control_features, sensitive_proba,
         ``error_rate``. A rate is NaN if it is undefined or rests on fewer than
         ``min_group_size`` rows. With ``sensitive_proba`` each group has a row for the
         ``"weighted"`` and one for the ``"linear"`` estimate, and there is no ``precision``.
-        With ``loss``, the rates are ``mean_prediction``, ``mean_residual`` and ``mean_loss``.
+        For a regressor, they are ``mean_prediction``, ``mean_residual`` and ``mean_loss``.
 
     Examples
     --------
@@ -214,6 +214,7 @@ min_group_size, subgroup_depth, by_attribute, control_features, sensitive_proba,
     >>> rates["true_positive_rate"].to_dict()
     {'f': nan, 'm': 1.0}
     """
+    loss = "squared_error" if loss is None and _are_quantities(y_true, y_pred) else loss
     rates = [rate for rate in RATES.values() if y_true is not None or not rate.needs_labels]
     rates = [rate for rate in rates if sensitive_proba is None or rate is not PRECISION]
     compared = read_compared(

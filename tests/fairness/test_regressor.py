@@ -20,6 +20,7 @@ from sklearn.pipeline import make_pipeline
 from skfairdro import ConstrainedNNClassifier, ConstrainedNNRegressor, WDROBoundRegressor, to_onnx
 from skfairdro._training.losses import HalfDeviance, Loss
 from skfairdro.export import onnx_inputs
+from skfairdro.inspection import scorecard
 from skfairdro.metrics import MeanParity, fairness_gap, fairness_scorer, group_rates
 
 POWERS = {"squared_error": 0, "poisson": 1, "tweedie": 1.5}
@@ -188,6 +189,14 @@ def test_an_incumbent_is_corrected_only_if_it_must_be(claims, loss):
     assert np.corrcoef(model.predict(X), model.estimator_.predict(X))[0, 1] > 0.5
     loose = regressor(bound=500, loss=loss, estimator=FrozenEstimator(boosted.fit(X, y)))
     np.testing.assert_allclose(loose.fit(X, y, None, group).predict(X), boosted.predict(X))
+
+
+@pytest.mark.parametrize(("loss", "link"), [("squared_error", np.positive), ("poisson", np.log)])
+def test_the_scorecard_adds_up_to_the_prediction(claims, loss, link):
+    X, y = claims[0][["hours"]], claims[1]
+    model = regressor(None, loss=loss, hidden_layer_sizes=(), max_epochs=3).fit(X, y)
+    intercept, slope, _ = scorecard(model)["coefficient"]
+    np.testing.assert_allclose(intercept + slope * X["hours"], link(model.predict(X)))
 
 
 def test_a_stream_is_finished_without_targets(claims):

@@ -90,7 +90,8 @@ class CurvesDisplay(Display):
         """Plot ``columns``, by default the numeric ones, over the middle 99% of their values in X.
 
         A curve is the mean change in the logit when 100 rows of ``X`` are given each value in place
-        of the median. For an additive model that is exactly the column's term.
+        of the median. For an additive model that is exactly the column's term. A regressor's
+        score is as in :func:`scorecard`.
         """
         check_is_fitted(estimator)
         decider = ModelStack.of(estimator).decider
@@ -135,4 +136,5 @@ def _mean_change(net: FittedNet, table: EncodedTable, column: int, values: Float
             net.predictions(EncodedTable(table.encoder, rows, sample.codes)).logits.mean(0)
         )
     labels = net.labels[1:] if net.n_classes == 2 else net.labels
-    return pd.DataFrame(np.array(means[1:]) - means[0], values, labels or [""])
+    _, factor = net.link.line
+    return pd.DataFrame(factor * (np.array(means[1:]) - means[0]), values, labels or [""])
