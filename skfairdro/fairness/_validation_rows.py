@@ -4,11 +4,13 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+from scipy import sparse
 
 from skfairdro._data.containers import check_aligned
+from skfairdro._data.encoder import EncodedTable
 from skfairdro._data.groups.comparisons import GroupData
 from skfairdro._data.groups.membership import own_names
-from skfairdro._utils.text import some
+from skfairdro._utils.text import some, warn
 from skfairdro._utils.types import Floats
 from skfairdro.fairness._task import FairnessTask
 
@@ -90,4 +92,18 @@ def check_not_repeated(train: Floats, held: Floats) -> None:
         raise ValueError(
             "X_val repeats rows of X, so a test on it would not hold for new rows. Pass rows that "
             "were kept out of training."
+        )
+
+
+def warn_if_out_of_range(train: EncodedTable, held: EncodedTable) -> None:
+    """Warn of held-out rows that seem to have skipped a step, as they do in a Pipeline."""
+    if sparse.issparse(train.values) or sparse.issparse(held.values):
+        return
+    low, high = np.fmin.reduce(train.values), np.fmax.reduce(train.values)
+    outside = np.mean((held.values < low) | (held.values > high), axis=0) > 0.5
+    if names := [repr(train.encoder.names[j]) for j in np.array(train.encoder.numeric)[outside]]:
+        warn(
+            f"Most of X_val lies outside the range of X in column {some(names)}. The test holds "
+            "only for rows prepared as X_val was, and a Pipeline does not transform X_val unless "
+            "transform_input names it. Pass the Pipeline as estimator, or prepare both alike."
         )

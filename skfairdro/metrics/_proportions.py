@@ -77,7 +77,7 @@ def largest_gap_bound(
     subgroups; a pair that may share rows gets half of ``alpha`` for each rate instead.
     ``ends`` says which rates may be the first of a pair, and which the second.
     """
-    if not trials.all():
+    if len(trials) < 2 or not trials.all():
         return 1.0
     low, high = clopper_pearson(hits, trials, _box_error(alpha))
     near_low, near_high = clopper_pearson(hits, trials, alpha)

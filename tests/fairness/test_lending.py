@@ -174,3 +174,20 @@ def test_validation_rows_that_repeat_the_training_rows_are_refused(rows):
 def test_refusals(options, message):
     with pytest.raises(ValueError, match=message):
         fit_with(classifier(**options), applicants(500), applicants(500, 1))
+
+
+def test_validation_rows_that_skipped_a_step_are_warned_of():
+    (X, y, groups), (X_val, _, val) = applicants(400), applicants(2000, seed=1)
+    given = {"sensitive_features": groups["sex"], "sensitive_features_val": val["sex"]}
+    with pytest.warns(UserWarning, match="outside the range of X in column 'savings'"):
+        classifier(bound=0.5, confidence=0.9, max_epochs=1).fit(
+            X, y, X_val=X_val.assign(savings=50 + X_val["savings"]), **given
+        )
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_an_attribute_of_one_group_is_not_certified():
+    X, y, groups = applicants(400)
+    model = classifier(bound={"sex": 0.9, "age": 0.9}, confidence=0.9, max_epochs=1)
+    model.fit(X, y, sensitive_features=groups.assign(age="under 62"))
+    assert not model.feasible_ and model.gap_upper_bound_["age"] == 1
