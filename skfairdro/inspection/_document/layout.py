@@ -75,14 +75,14 @@ def tabulate(
     return TextTable(headings, list(labels), cells)
 
 
-def chart(title: str, labels: Sequence[str], estimates: pd.DataFrame) -> Chart:
-    """A chart of three columns: the point, and the two ends of its interval. Many are sorted."""
+def chart(title: str, labels: Sequence[str], estimates: pd.DataFrame, sort: bool = True) -> Chart:
+    """A chart of three columns: the point, and the two ends of its interval. Many may be sorted."""
     values = estimates.to_numpy(dtype=float)
     largest = values[np.isfinite(values)].max(initial=0.01)
     step = 10.0 ** math.floor(math.log10(largest))
     top = next(step * k for k in (1, 2, 4, 6, 8, 10) if step * k >= largest - 1e-12)
     rows = list(zip(labels, *values.T.tolist(), strict=True))
-    if len(rows) > _UNSORTED_ROWS:
+    if sort and len(rows) > _UNSORTED_ROWS:
         rows = [rows[i] for i in np.argsort(values[:, 0], kind="stable")]
     return Chart(title, rows, top)
 

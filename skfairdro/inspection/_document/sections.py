@@ -101,10 +101,10 @@ def _estimates(table: pd.DataFrame, name: str) -> pd.DataFrame:
     return table[[name, f"{name}_low", f"{name}_high"]]
 
 
-def _charts(table: pd.DataFrame, labels: list[str], names: list[str]) -> list[Chart]:
-    """A chart of each of those columns that has intervals."""
+def _charts(table: pd.DataFrame, labels: list[str], names: list[str], strata: bool) -> list[Chart]:
+    """A chart of each of those columns that has intervals. ``strata`` stay together."""
     return [
-        chart(spoken(name).capitalize(), labels, _estimates(table, name))
+        chart(spoken(name).capitalize(), labels, _estimates(table, name), sort=not strata)
         for name in names
         if f"{name}_low" in table
     ]
@@ -142,7 +142,8 @@ def _group_notes(settings: dict[str, Any], outcome: str, has_ratios: bool) -> li
 def _groups(report: Any) -> Iterator[Section]:
     settings = report.settings
     table, cut = _shorten(report.groups, report.groups["selection_rate"], "groups")
-    why = "not counted" if settings.get("control_features") else "too small to count"
+    strata = bool(settings.get("control_features"))
+    why = "not counted" if strata else "too small to count"
     labels = [
         title if counted else f"{title} ({why})"
         for title, counted in zip(titles(table.index), table["counted"], strict=True)
@@ -157,7 +158,7 @@ def _groups(report: Any) -> Iterator[Section]:
         f"Decisions by group{kind}",
         _group_notes(settings, outcome, has_ratios) + cut,
         [tabulate(table, corner, labels, shown)],
-        _charts(table, labels, ["selection_rate"]),
+        _charts(table, labels, ["selection_rate"], strata),
     )
     if "error_rate" in table:
         note = (
@@ -170,7 +171,7 @@ def _groups(report: Any) -> Iterator[Section]:
             f"Errors by group{kind}",
             [f"{note}A dash is undefined."],
             [tabulate(table, corner, labels, _ERROR_RATES)],
-            _charts(table, labels, _ERROR_RATES[:2]),
+            _charts(table, labels, _ERROR_RATES[:2], strata),
         )
     if "auc" in table or "mean_score" in table:
         scores = tabulate(table, corner, labels, ["auc", "mean_score", "base_rate"])
