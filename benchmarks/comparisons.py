@@ -21,6 +21,7 @@ TABLES = {
     "german": ("age >= 45", "housing == 'A152'"),
 }
 CRITERIA = "demographic_parity equal_opportunity equalized_odds error_parity disparate_impact"
+BOUND = 0.02
 KINDS = "by attribute", "against a reference", "within strata", "all three", "probabilities"
 
 
@@ -66,7 +67,8 @@ def run(data, conditions, kind, constraint, bound):
         groups = pd.DataFrame({"sex": sex, "other": X.eval(conditions[0])})
         if kind == "probabilities":
             rng = np.random.default_rng(len(X))
-            return {"sensitive_proba": surname_probabilities(sex == references["sex"], 1.5, rng)}
+            proba = surname_probabilities(sex == references["sex"], 1.5, rng)
+            return {"sensitive_proba": proba.set_axis(X.index)}
         strata = {"control_features": X.eval(conditions[1]).rename("stratum")} if stratified else {}
         return {"sensitive_features": groups if several else groups[["sex"]], **strata}
 
@@ -105,12 +107,12 @@ def main():
     rows = []
     for name, conditions in TABLES.items():
         data = load(args.data, name)
-        for kind, constraint, bound in itertools.product(KINDS, CRITERIA.split(), (0.01, 0.05)):
-            setting = {"table": name, "kind": kind, "criterion": constraint, "bound": bound}
-            rows.append(setting | {"seed": 0} | run(data, conditions, kind, constraint, bound))
+        for kind, constraint in itertools.product(KINDS, CRITERIA.split()):
+            setting = {"table": name, "kind": kind, "criterion": constraint, "seed": 0}
+            rows.append(setting | run(data, conditions, kind, constraint, BOUND))
     runs = pd.DataFrame(rows)
     print(runs[~runs["met"] | ~runs["truthful"]].to_string())
-    report(args.output, "comparisons", summarise(runs, ["kind", "bound"]))
+    report(args.output, "comparisons", summarise(runs, "kind"))
 
 
 if __name__ == "__main__":
