@@ -188,7 +188,7 @@ class FairEstimator(NetEstimator):
                 everything, held = self._tested_tables(test, net, X, table)
                 pretrained = knows_the_labels(net, table, trained.y)
             trained.warn_of_inputs(as_table(rows), net.encoder.withheld)
-            if not self._epochs_done and needs_no_correction(net, table, trained, extras.vote):
+            if self._net is None and needs_no_correction(net, table, trained, extras.vote):
                 self._record_no_epochs()
             else:
                 self._train_under(trained, net, table, extras.methods(net, self._epochs_done))

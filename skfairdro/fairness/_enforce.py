@@ -19,7 +19,7 @@ from skfairdro.fairness._task import FairnessTask
 from skfairdro.metrics._cells import Cells
 
 _ROUNDS = 12
-_MOST_COST = 0.02  # the share by which out-of-fold errors may grow, to meet the other gap too
+_MOST_COST = 0.05  # the share by which out-of-fold errors may grow, to meet the other gap too
 
 
 def measure(net: FittedNet, table: EncodedTable, vote: Vote | None) -> Predictions:
@@ -60,7 +60,8 @@ def enforce(
     kept, before = _enforce_on(net, unseen, task, task.comparable, True, vote)
     if excess(task.comparable, before) <= 0:
         twice, n_rows = task.take(np.tile(np.arange(len(table)), 2)), len(table)
-        own, other = (replace(twice, weight=np.kron(half, task.weight)) for half in np.eye(2))
+        first = np.arange(2 * n_rows) < n_rows
+        own, other = (replace(twice, weight=twice.weight * half) for half in (first, ~first))
         bounds = own.comparable + other.comparable
         net, both = _enforce_on(kept, table.followed_by(unseen), own, bounds, True, vote)
         if excess(bounds, both) <= 0 and _as_good(both.predicted[n_rows:], before, task):

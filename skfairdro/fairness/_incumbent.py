@@ -13,7 +13,7 @@ from torch import nn
 from skfairdro._data.encoder import EncodedTable
 from skfairdro._data.groups.membership import Groups
 from skfairdro._data.groups.probabilities import group_probabilities
-from skfairdro._models.incumbent import cross_fitted
+from skfairdro._models.incumbent import ScoredTable, cross_fitted
 from skfairdro._models.net import FittedNet
 from skfairdro._models.predictions import Predictions
 from skfairdro._models.verdict import FairnessResult
@@ -74,11 +74,17 @@ def needs_no_correction(
     net: FittedNet, table: EncodedTable, task: FairnessTask, vote: Vote | None
 ) -> bool:
     """Whether a net that has not left zero meets the bounds, on every set of scores."""
-    return net.incumbent is not None and all(
-        excess(task.comparable, place_cut(net, rows, task, vote)[1]) <= 0
-        for rows in (table, cross_fitted(table))
-        if rows is not None
-    )
+
+    def is_met(rows: ScoredTable) -> bool:
+        if vote is not None:
+            return excess(task.comparable, place_cut(net, rows, task, vote)[1]) <= 0
+        cut = task.cutoff.cut(rows.scores, task.weight)
+        own = Predictions(rows.scores, cut, net.classes is None, link=net.link)
+        return excess(task.comparable, own) <= 0
+
+    if not isinstance(table, ScoredTable):
+        return False
+    return is_met(table) and (table.cross_fitted is None or is_met(table.cross_fitted))
 
 
 def full_verdict(

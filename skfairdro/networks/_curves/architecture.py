@@ -46,7 +46,12 @@ class Curves(BuiltIn):
 
     @staticmethod
     def default_sizes(encoder: ColumnEncoder) -> list[int]:
-        """With one logit the first layer is then 48 or 112 wide, which suits the look-ups."""
+        """With one logit the first layer is then 48 or 112 wide, which suits the look-ups.
+
+        A correction has less to learn, and is 32 wide.
+        """
+        if encoder.n_scores:
+            return [7, 8]
         return [11, 12] if encoder.n_numeric_inputs > _VERY_WIDE else [27, 24]
 
     @staticmethod
@@ -118,7 +123,10 @@ class Curves(BuiltIn):
         rate = 0.02 if self.members else 0.04
         if self.members and not self.stem.wide:  # a step of each of many weights adds up
             rate *= min(MOST_CURVED / max(self.stem.n_columns, 1), 1) ** 0.5
-        return Pace(batch_size, 350 + 150 * min(max(n_classes - 2, 0), 20), rate)
+        steps = 350 + 150 * min(max(n_classes - 2, 0), 20)
+        if self.corrects:
+            return Pace(batch_size, steps // 2, 2 * rate)
+        return Pace(batch_size, steps, rate)
 
     def step_sizes(self) -> list[tuple[Tensor, Any]]:
         """A member's loss counts for a quarter, and each increment moves half of its curve."""
