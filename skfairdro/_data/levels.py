@@ -31,13 +31,13 @@ def find_levels(column: Any, name: Hashable, keep_all: bool) -> list[Any]:
         if isinstance(column.dtype, pd.CategoricalDtype):
             values = column.dtype.categories.to_numpy().tolist()
             limits.LEVELS.check(len(values), f"Column {name!r}")
-        return sorted([None, *values], key=_level_order)
+        return sorted([None, *values], key=level_order)
     counts = np.bincount(rows + 1, minlength=len(values) + 1)
     levels = [v for v, n in zip([None, *values], counts, strict=True) if n >= _MIN_LEVEL_ROWS]
-    return sorted(levels, key=_level_order)
+    return sorted(levels, key=level_order)
 
 
-def _level_order(level: Any) -> tuple[int, Any]:
+def level_order(level: Any) -> tuple[int, Any]:
     """One order whatever the container: numbers, then text, then the missing level."""
     if isinstance(level, int | float):
         return 0, level

@@ -30,7 +30,9 @@ class Movement:
     fixed: list[Hashable]
 
     @classmethod
-    def resolve(cls, encoder: ColumnEncoder, feature_scale: Any) -> "Movement":
+    def resolve(
+        cls, encoder: ColumnEncoder, feature_scale: Any, may_be_empty: bool = False
+    ) -> "Movement":
         """Apply ``feature_scale`` to the columns that ``encoder`` has seen."""
         check_parameters({"feature_scale": FEATURE_SCALE}, {"feature_scale": feature_scale})
         if feature_scale is None:
@@ -40,14 +42,14 @@ class Movement:
         else:
             scale = _listed_scales(encoder, dict(feature_scale))
         columns = np.flatnonzero(scale)
-        if not len(columns):
+        if not len(columns) and not may_be_empty:
             raise ValueError(
                 "No column can move: categorical and sensitive columns never do, nor do constant "
                 "ones under feature_scale='std', those that a dict leaves out, or those of a wide "
                 "sparse table that were all zero at fit. Pass X with a numeric column, and name "
                 "it in feature_scale if that is a dict."
             )
-        positions = np.array(encoder.numeric)[columns]
+        positions = np.array(encoder.numeric, dtype=np.intp)[columns]
         moving = set(positions.tolist())
         return cls(
             columns=columns,

@@ -68,7 +68,7 @@ from skfairdro._utils.validation import (
 from skfairdro.networks._architecture import FirstFit
 from skfairdro.networks._build import ARCHITECTURES, network_for
 
-_PRIVATE_STATE = ("_net", "_fairness", "_carried", "_encoder", "_movement")
+_PRIVATE_STATE = ("_net", "_fairness", "_carried", "_encoder", "_movement", "_observed")
 _ARCHITECTURE = Rule(
     options(*ARCHITECTURES).description, lambda name: options(*ARCHITECTURES).accepts(name)
 )

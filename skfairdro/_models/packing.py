@@ -14,6 +14,7 @@ import pandas as pd
 import torch
 from torch import Tensor, nn
 
+from skfairdro._data.domain import Observed
 from skfairdro._data.encoder import ColumnEncoder
 from skfairdro._data.movement import Movement
 from skfairdro._data.screening import Seen
@@ -32,6 +33,7 @@ _RECORDS: dict[str, Any] = {
     "movement": Movement,
     "seen": Seen,
     "link": Link,
+    "observed": Observed,
     "incumbent": Incumbent,
     "net": FittedNet,
     "fairness_request": FairnessRequest,

@@ -46,6 +46,8 @@ class ColumnPaths:
     paths: Paths = field(default_factory=dict)
     encoded: set[int] = field(default_factory=set)  # read as categories, so never moved
     blocked: dict[int, str] = field(default_factory=dict)  # pass an unknown step, and why
+    mixed: dict[int, str] = field(default_factory=dict)  # their codes pass one, and why
+    _log: list[int | str] = field(default_factory=list)  # columns encoded, and unknown steps met
 
     @classmethod
     def trace(cls, stack: ModelStack, X: Any) -> "ColumnPaths":
@@ -54,6 +56,10 @@ class ColumnPaths:
         traced = cls()
         traced.paths = traced._stack(stack, rows, {j: (j, 1.0) for j in range(rows.shape[1])})
         return traced
+
+    def obstacle(self, position: int) -> str | None:
+        """Why the inputs that a column moves may not be functions of that column alone."""
+        return self.blocked.get(position) or self.mixed.get(position)
 
     def _stack(self, stack: ModelStack, rows: Any, entering: Paths) -> Paths:
         result, names = Paths(), column_names(as_table(rows))
@@ -92,24 +98,32 @@ class ColumnPaths:
         return paths
 
     def _chain(self, steps: Sequence[Any], paths: Paths, names: list[Hashable] | None) -> Paths:
-        entering = {source for source, _ in paths.values()}
+        entering, first = {source for source, _ in paths.values()}, len(self._log)
         for step in steps:
             if step is None or (isinstance(step, str) and step == "passthrough"):
                 continue
             if isinstance(step, _ENCODERS):
                 self.encoded |= entering & self.blocked.keys()
+            before = len(self._log)
             paths, names = self._step(step, paths, names), None
+            for why in (entry for entry in self._log[before:] if isinstance(entry, str)):
+                coded = (entry for entry in self._log[first:before] if not isinstance(entry, str))
+                self.mixed = dict.fromkeys(coded, why) | self.mixed
         return paths
 
     def _step(self, step: Any, paths: Paths, names: list[Hashable] | None) -> Paths:
         sources = [source for source, _ in paths.values()]
         if isinstance(step, _ENCODERS):
             self.encoded.update(sources)
+            self._log += sources
+            if type(step) not in _ENCODERS or overridden(step):
+                self.mixed |= dict.fromkeys(sources, _unknown(step))
             return {}
         exact = type(step) in (Pipeline, FrozenEstimator, ColumnTransformer)
         factors = None if exact else _factors(step)
         if why := overridden(step) or (None if exact or factors is not None else _unknown(step)):
             self.blocked = dict.fromkeys(sources, why) | self.blocked
+            self._log.append(why)
         if isinstance(step, Pipeline):
             return self._chain([inner for _, inner in step.steps], paths, names)
         if isinstance(step, FrozenEstimator):

@@ -1,0 +1,220 @@
+"""``category_cost`` and ``feature_range``: the values that a moved row may take."""
+
+import math
+from collections.abc import Hashable, Mapping
+from dataclasses import dataclass
+from numbers import Real
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from scipy import sparse
+
+from skfairdro._data.columns import distinct, number_block
+from skfairdro._data.containers import as_table, column_at, densify
+from skfairdro._data.encoder import ColumnEncoder
+from skfairdro._data.levels import level_order
+from skfairdro._data.movement import Movement
+from skfairdro._data.names import positions_of
+from skfairdro._utils import limits
+from skfairdro._utils.types import Floats, Indices, Mask
+from skfairdro._utils.validation import NONE, POSITIVE, instance, options
+
+CATEGORY_COST = NONE | instance((Mapping, pd.Series), "a dict of costs by column")
+FEATURE_RANGE = NONE | options("observed") | instance(Mapping, "a dict of (low, high) by column")
+_MOST_UNNAMED_LEVELS = 1000
+
+
+@dataclass(frozen=True, eq=False)
+class Observed:
+    """What the training rows held: in each of an encoder's numeric columns, and in the others.
+
+    ``whole`` columns had only whole numbers, and ``integer`` ones a dtype that holds nothing else.
+    """
+
+    low: Floats
+    high: Floats
+    whole: Mask
+    integer: Mask
+    level_positions: list[int]
+    levels: list[list[Any]]
+
+    @classmethod
+    def of(cls, X: Any, encoder: ColumnEncoder, category_cost: Any, unread: bool) -> "Observed":
+        """With ``unread``, the columns that ``encoder`` withholds are categories of the model's."""
+        table = as_table(X)
+        where = locate_all(table, encoder)
+        positions = [where[j] for j in encoder.numeric]
+        block = number_block(table, positions, [encoder.names[j] for j in encoder.numeric])
+        dtypes = table.dtypes.tolist() if isinstance(table, pd.DataFrame) else None
+        integer = [(dtypes[j] if dtypes else table.dtype).kind in "biu" for j in positions]
+        named, levels = _named(category_cost, encoder, "category_cost"), {}
+        for j in encoder.categorical + (encoder.withheld if unread else []):
+            found = distinct(column_at(table, where[j]))[1]
+            if j in named or len(found) <= _MOST_UNNAMED_LEVELS:
+                limits.LEVELS.check(len(found), f"Column {encoder.names[j]!r}")
+                levels[j] = sorted(found, key=level_order)
+        return cls(*extent(block), np.array(integer, dtype=bool), [*levels], [*levels.values()])
+
+
+def extent(block: Any) -> tuple[Floats, Floats, Mask]:
+    """Each column's least and greatest value, and whether all are whole. NaN is passed over."""
+    if sparse.issparse(block):
+        low, high = (densify(end).ravel() for end in (block.nanmin(axis=0), block.nanmax(axis=0)))
+        fractions = np.bincount(block.indices, block.data % 1 > 0, block.shape[1])
+    else:
+        low, high, fractions = np.fmin.reduce(block), np.fmax.reduce(block), (block % 1 > 0).sum(0)
+    empty = np.isnan(low)
+    return np.where(empty, np.inf, low), np.where(empty, -np.inf, high), fractions == 0
+
+
+def locate_all(table: Any, encoder: ColumnEncoder) -> dict[int, int]:
+    """As ``ColumnEncoder.locate``, and also for the withheld columns that ``table`` has."""
+    where = encoder.locate(table)
+    if isinstance(table, pd.DataFrame):
+        found = {name: j for j, name in enumerate(table.columns)}
+        where |= {j: found[n] for j in encoder.withheld if (n := encoder.names[j]) in found}
+    whole = table.shape[1] == len(encoder.names)
+    return {j: j for j in encoder.withheld if whole} | where
+
+
+@dataclass(frozen=True, eq=False)
+class Domain:
+    """The columns that move: first the numeric ones of ``movement``, then the categorical ones.
+
+    A point has a number for each: a raw value, or the index of a level among that column's
+    ``levels``. It lies from ``low`` to ``high``, and is an integer where ``whole``. A change of
+    level is a step of ``cost``. ``restricted`` says that this is more than ``movement`` says.
+    """
+
+    movement: Movement
+    positions: Indices  # among the columns of X at fit
+    names: list[Hashable]
+    low: Floats
+    high: Floats
+    whole: Mask
+    cost: Floats
+    levels: list[list[Any]]
+    restricted: bool
+
+    @classmethod
+    def resolve(
+        cls,
+        encoder: ColumnEncoder,
+        feature_scale: Any,
+        category_cost: Any = None,
+        feature_range: Any = None,
+        observed: Observed | None = None,
+    ) -> "Domain":
+        """Apply the three parameters to the columns that ``encoder`` has seen."""
+        costs = _named(category_cost, encoder, "category_cost")
+        movement = Movement.resolve(encoder, feature_scale, may_be_empty=bool(costs))
+        if observed is None and (costs or feature_range is not None):
+            raise ValueError(
+                "category_cost and feature_range need the values of the training rows, which this "
+                "saved model does not hold. Fit it again."
+            )
+        levels = [_levels(encoder, observed, position, cost) for position, cost in costs.items()]
+        low, high, whole = (
+            part[movement.columns] for part in numeric_ranges(encoder, feature_range, observed)
+        )
+        return cls(
+            movement=movement,
+            positions=np.array([*movement.positions, *costs], dtype=np.intp),
+            names=movement.names + [encoder.names[j] for j in costs],
+            low=np.append(low, np.zeros(len(costs))),
+            high=np.append(high, [len(each) - 1 for each in levels]),
+            whole=np.append(whole, np.ones(len(costs), dtype=bool)),
+            cost=np.array(list(costs.values()), dtype=np.float64),
+            levels=levels,
+            restricted=bool(costs) or feature_range is not None,
+        )
+
+    @property
+    def n_numeric(self) -> int:
+        return len(self.movement.names)
+
+    @property
+    def costs(self) -> dict[Hashable, float]:
+        """For each categorical column that moves, the distance that a change counts as."""
+        return dict(zip(self.names[self.n_numeric :], self.cost.tolist(), strict=True))
+
+    @property
+    def ranges(self) -> dict[Hashable, tuple[float, float]]:
+        """The limits of each numeric column that moves and has any."""
+        ends = zip(self.movement.names, self.low.tolist(), self.high.tolist(), strict=False)
+        return {name: (a, b) for name, a, b in ends if (a, b) != (-math.inf, math.inf)}
+
+    @property
+    def fixed(self) -> list[Hashable]:
+        """The columns that never move."""
+        return [name for name in self.movement.fixed if name not in self.costs]
+
+
+def _named(given: Any, encoder: ColumnEncoder, argument: str) -> dict[int, Any]:
+    """A dict by column as one by position, in the order of the columns."""
+    pairs = () if given is None else given.items()
+    return dict(
+        sorted({positions_of([c], encoder.names, argument)[0]: v for c, v in pairs}.items())
+    )
+
+
+def _levels(encoder: ColumnEncoder, observed: Any, position: int, cost: Any) -> list[Any]:
+    name = encoder.names[position]
+    if not POSITIVE.accepts(cost):
+        raise ValueError(
+            f"category_cost gives {name!r} the cost {cost!r}; a cost is a positive number. To hold "
+            "a column fixed, leave it out."
+        )
+    if position in observed.level_positions:
+        return observed.levels[observed.level_positions.index(position)]
+    if position not in encoder.categorical + encoder.withheld:
+        raise ValueError(
+            f"category_cost names {name!r}, which is read as a number. Give it a unit in "
+            "feature_scale, or if its values are codes, name it in categorical_features."
+        )
+    raise ValueError(
+        f"category_cost names {name!r}, whose levels the fit did not record. A column that is "
+        "withheld from the net never moves. For any other, fit again with this category_cost."
+    )
+
+
+def numeric_ranges(
+    encoder: ColumnEncoder, feature_range: Any, observed: Any
+) -> tuple[Floats, Floats, Mask]:
+    """The least and greatest value of each numeric column, and whether it stays whole."""
+    if isinstance(feature_range, str):
+        return observed.low, observed.high, observed.whole
+    high, whole = np.full(len(encoder.numeric), np.inf), np.zeros(len(encoder.numeric), dtype=bool)
+    low = -high
+    for position, given in _named(feature_range, encoder, "feature_range").items():
+        name = encoder.names[position]
+        if position not in encoder.numeric:
+            raise ValueError(
+                f"feature_range names {name!r}, which is not a numeric input. A categorical column "
+                "moves among its levels if it is in category_cost."
+            )
+        j = encoder.numeric.index(position)
+        if isinstance(given, str) and given == "observed":
+            low[j], high[j], whole[j] = observed.low[j], observed.high[j], observed.whole[j]
+        else:
+            whole[j] = observed.integer[j]
+            low[j], high[j] = _limits(given, name, whole[j])
+    return low, high, whole
+
+
+def _limits(given: Any, name: Hashable, whole: bool) -> tuple[float, float]:
+    ends = list(given) if isinstance(given, tuple | list | np.ndarray) else []
+    if len(ends) != 2 or not all(e is None or (isinstance(e, Real) and e == e) for e in ends):
+        raise ValueError(
+            f"feature_range gives {name!r} the range {given!r}; a range is 'observed' or a pair "
+            "(low, high), with None for an open end."
+        )
+    low, high = -math.inf if ends[0] is None else ends[0], math.inf if ends[1] is None else ends[1]
+    low, high = (np.ceil(low), np.floor(high)) if whole else (low, high)
+    if low > high or low == math.inf or high == -math.inf:
+        kind = "whole number" if whole else "value"
+        raise ValueError(
+            f"feature_range gives {name!r} the range {given!r}, which holds no {kind}."
+        )
+    return low, high

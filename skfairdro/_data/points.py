@@ -1,0 +1,210 @@
+"""The user's rows as points of a ``Domain``, and points as rows in the user's own types."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import narwhals.stable.v2 as nw
+import numpy as np
+import pandas as pd
+
+from skfairdro._data.columns import distinct
+from skfairdro._data.containers import (
+    as_table,
+    column_at,
+    densify,
+    other_frame,
+    take_rows,
+    write_columns,
+)
+from skfairdro._data.domain import Domain, locate_all
+from skfairdro._data.encoder import ColumnEncoder
+from skfairdro._data.movable_rows import MovableRows
+from skfairdro._utils.norms import length
+from skfairdro._utils.types import Floats, Indices, Mask
+
+SHORTENING = 1 - 1e-14
+"""A move that is as long as a radius must count as within it, however its length is rounded."""
+
+
+@dataclass(frozen=True, eq=False)
+class Points:
+    """Each row of ``X`` as its ``own`` point, which is NaN where a cell is missing and stays so.
+
+    The columns are those of ``domain``, at ``positions`` in X. A row may keep its own value in a
+    column, or take one from ``low`` to ``high`` that the column can hold: an integer if it is
+    whole, and a float32 if it is ``single``. ``levels`` are the domain's, and then any others that
+    these rows have. ``dtypes`` are those in which the numeric columns are written.
+    """
+
+    X: Any
+    domain: Domain
+    positions: list[int]
+    own: Floats
+    low: Floats
+    high: Floats
+    single: Mask
+    levels: list[list[Any]]
+    dtypes: list[Any]
+
+    @classmethod
+    def read(cls, rows: MovableRows, encoder: ColumnEncoder, domain: Domain) -> "Points":
+        """``rows`` has the columns of ``domain.movement``."""
+        table, n_numeric = as_table(rows.X), domain.n_numeric
+        where = locate_all(table, encoder)
+        positions = [where[j] for j in domain.positions]
+        own, levels = [densify(rows.values)], []
+        for position, known in zip(positions[n_numeric:], domain.levels, strict=True):
+            codes, found = distinct(column_at(table, position))
+            index = {level: k for k, level in enumerate(dict.fromkeys([*known, *found]))}
+            own.append(np.array([*(index[level] for level in found), np.nan])[codes, None])
+            levels.append(list(index))
+        dtypes, low, high = (
+            [np.dtype(rows.dtype)] * n_numeric,
+            domain.low.copy(),
+            domain.high.copy(),
+        )
+        if domain.restricted:
+            dtypes = _own_dtypes(table, positions[:n_numeric], domain.whole[:n_numeric])
+        for j, dtype in enumerate(dtypes):
+            if dtype.kind in "biu":
+                held = np.iinfo(f"{dtype.kind}{dtype.itemsize}") if dtype.kind != "b" else None
+                ends = (max(held.min, -(2**53)), min(held.max, 2**53)) if held else (0, 1)
+                low[j], high[j] = max(low[j], ends[0]), min(high[j], ends[1])
+        single = np.zeros(len(positions), dtype=bool)
+        single[:n_numeric] = [dtype.kind == "f" and dtype.itemsize == 4 for dtype in dtypes]
+        return cls(rows.X, domain, positions, np.hstack(own), low, high, single, levels, dtypes)
+
+    def __len__(self) -> int:
+        return len(self.own)
+
+    @property
+    def n_numeric(self) -> int:
+        return self.domain.n_numeric
+
+    def steps(self, rows: Indices, points: Floats) -> Floats:
+        """How far each point is from its row in each column, in scaled units."""
+        change, k = np.abs(points - self.own[rows]), self.n_numeric
+        change[:, :k] /= self.domain.movement.scale
+        change[:, k:] = (change[:, k:] > 0) * self.domain.cost
+        return np.fmax(change, 0)
+
+    def distances(self, rows: Indices, points: Floats, norm: float) -> Floats:
+        return length(self.steps(rows, points), norm) * SHORTENING
+
+    def at_least(self, rows: Indices, values: Floats) -> Floats:
+        """The least allowed values that are at least ``values``; infinite if there is none."""
+        return _at_least(
+            values, self.own[rows], self.low, self.high, self.domain.whole, self.single
+        )
+
+    def at_most(self, rows: Indices, values: Floats) -> Floats:
+        """The greatest allowed values that are at most ``values``."""
+        grid = self.domain.whole, self.single
+        return 0.0 - _at_least(-values, -self.own[rows], -self.high, -self.low, *grid)
+
+    def towards(self, rows: Indices, points: Floats) -> Floats:
+        """The allowed points that go furthest from their rows to ``points``, and not past them."""
+        own = self.own[rows]
+        points = np.where(np.isnan(points), own, points)
+        return np.where(points > own, self.at_most(rows, points), self.at_least(rows, points))
+
+    def write(self, rows: Indices, points: Floats) -> Any:
+        """A copy of ``rows`` with the values of allowed ``points``, in the container of X."""
+        X, k = take_rows(self.X, rows), self.n_numeric
+        codes = np.nan_to_num(points[:, k:], nan=-1).astype(np.intp)
+        levels = [take(column) for take, column in zip(self._palettes, codes.T, strict=True)]
+        if isinstance(X, pd.DataFrame):
+            X = X.reset_index(drop=True)
+            numbers = map(_as_pandas, points[:, :k].T, self.dtypes)
+            for position, column in zip(self.positions, [*numbers, *levels], strict=True):
+                X.isetitem(position, column)
+            return X
+        if (frame := other_frame(X)) is not None:
+            moved = (
+                nw.from_native(write_columns(X, self.positions[:k], points[:, :k])) if k else frame
+            )
+            pairs = zip((frame.columns[j] for j in self.positions), self.dtypes, strict=False)
+            casts = [moved[c].cast(frame.schema[c]) for c, d in pairs if d != np.float64]
+            return (moved.with_columns(*casts, *levels) if casts or levels else moved).to_native()
+        numeric = X.dtype.kind in "biuf"
+        values = np.empty(
+            points.shape, np.result_type(X.dtype, *self.dtypes) if numeric else object
+        )
+        values[:, :k] = points[:, :k]
+        for j, column in enumerate(levels, start=k):
+            values[:, j] = column
+        return write_columns(X, self.positions, values)
+
+    @cached_property
+    def _palettes(self) -> list[Callable[[Indices], Any]]:
+        """For each categorical column, from codes to its values. Code -1 is its missing value."""
+        missing = np.isnan(self.own[:, self.n_numeric :]).T
+        parts = zip(self.positions[self.n_numeric :], self.levels, missing, strict=True)
+        return [_palette(self.X, j, known, np.flatnonzero(gone)[:1]) for j, known, gone in parts]
+
+    def describe(self, row: int, point: Floats) -> str:
+        """The move to ``point`` in words and raw units."""
+        changes = []
+        for j in np.flatnonzero(np.abs(point - self.own[row]) > 0):
+            ends = self.own[row, j], point[j]
+            if j < self.n_numeric:
+                before, after = (np.float32(v) if self.single[j] else v for v in ends)
+                texts = [np.format_float_positional(v, trim="-") for v in (before, after)]
+            else:
+                texts = [repr(self.levels[j - self.n_numeric][int(code)]) for code in ends]
+            name = self.domain.names[j]
+            name = name if isinstance(name, str) else f"column {name}"
+            changes.append(f"{name} from {texts[0]} to {texts[1]}")
+        return ", and ".join(changes)
+
+
+def _own_dtypes(table: Any, positions: list[int], whole: Mask) -> list[Any]:
+    """Each column's dtype if it can hold the values that the column may take, or else float64."""
+    frame = isinstance(table, pd.DataFrame)
+    own = [table.dtypes.iloc[j] if frame else table.dtype for j in positions]
+    holds = [
+        (dtype.kind in "biu" and (is_whole if frame else whole.all()))
+        or (dtype.kind == "f" and dtype.itemsize in (4, 8))
+        for dtype, is_whole in zip(own, whole, strict=True)
+    ]
+    return [dtype if ok else np.dtype(np.float64) for dtype, ok in zip(own, holds, strict=True)]
+
+
+def _as_pandas(values: Floats, dtype: Any) -> Any:
+    if isinstance(dtype, np.dtype):
+        return values.astype(dtype)
+    return pd.array(values, dtype="Float64").astype(dtype)
+
+
+def _palette(X: Any, position: int, levels: list[Any], blank: Indices) -> Callable[[Indices], Any]:
+    """``blank`` is a row in which the column is missing, if there is one."""
+    if (frame := other_frame(X)) is not None:
+        old = frame[:, position]
+        new = nw.new_series(old.name, [*levels, None], backend=frame.implementation)
+        typed = new.cast(old.dtype)
+        return lambda codes: typed[codes % len(typed)]
+    if not isinstance(X, pd.DataFrame):
+        column = column_at(X, position)
+        return np.array([*levels, *column[blank]], dtype=object).take
+    column = X.iloc[:, position]
+    dtype = column.dtype
+    if isinstance(dtype, pd.CategoricalDtype):
+        added = [level for level in levels if level not in dtype.categories]
+        dtype = column[:0].cat.add_categories(added).dtype if added else dtype
+    values = pd.Series([*levels, *column.iloc[blank]], dtype=dtype)
+    return lambda codes: values.take(codes).reset_index(drop=True)
+
+
+def _at_least(
+    values: Floats, own: Floats, low: Floats, high: Floats, whole: Mask, single: Mask
+) -> Floats:
+    found = np.maximum(values, low)
+    found[:, whole] = np.ceil(found[:, whole])
+    if single.any():
+        with np.errstate(over="ignore"):
+            near = found[:, single].astype(np.float32)
+        found[:, single] = np.where(near < found[:, single], np.nextafter(near, np.inf), near)
+    found[found > high] = np.inf
+    return np.where(own < values, found, np.minimum(found, own))

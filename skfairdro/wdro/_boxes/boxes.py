@@ -1,0 +1,121 @@
+"""Boxes of allowed points around rows, and what a prover must say of a model on them."""
+
+import math
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from skfairdro._data.points import SHORTENING, Points
+from skfairdro._utils.types import Floats, Indices, Mask
+
+
+class Boxes(NamedTuple):
+    """For each box, its row and the closed range of each column of the domain.
+
+    Both ends are allowed values or infinite, and both are NaN where the row's cell is missing. For
+    a categorical column they are indices into ``Points.levels``. The other columns are the row's.
+    """
+
+    rows: Indices
+    low: Floats
+    high: Floats
+
+    def take(self, index: Indices | Mask | slice) -> "Boxes":
+        return Boxes(self.rows[index], self.low[index], self.high[index])
+
+
+class BoxBounds(NamedTuple):
+    """What a prover found on some boxes.
+
+    ``upper`` is proved. The rest only guides the search. It splits a box into the values of
+    ``column`` that are at most ``cut`` and the others, or in a way of its own if ``column`` is -1
+    or either side is empty. It tries the ``point`` of each box, if there are any. But it relies on
+    ``constant``: all the model's outputs, and its decision, are the same throughout such a box.
+    """
+
+    upper: Floats
+    column: Indices
+    cut: Floats
+    constant: Mask
+    point: Floats | None = None
+
+
+@dataclass(eq=False)
+class BoxProver:
+    """Bounds a model on boxes. This class proves nothing, so the search enumerates the points.
+
+    ``reason`` says why, if nothing is proved. A model with ``steps`` is constant on each of
+    finitely many boxes, so splitting ends.
+    """
+
+    points: Points
+    reason: str | None = None
+
+    steps = False
+
+    def bound(self, boxes: Boxes, directions: Floats) -> BoxBounds:
+        """Bound ``directions[i] . outputs`` on box i, with outputs as in ``ModelView``.
+
+        A direction is one class's output less another's, or plus or minus a regressor's one.
+        """
+        n = len(boxes.rows)
+        return BoxBounds(np.full(n, np.inf), np.full(n, -1), np.zeros(n), np.zeros(n, dtype=bool))
+
+
+def whole_domain(points: Points, rows: Indices) -> Boxes:
+    """For each of ``rows``, the box of all that it may become."""
+    far = np.full((len(rows), points.own.shape[1]), np.inf)
+    return Boxes(rows, points.at_least(rows, -far), points.at_most(rows, far))
+
+
+def nearest(points: Points, boxes: Boxes) -> Floats:
+    """The point of each box that is nearest to its row, in every norm."""
+    return points.own[boxes.rows].clip(boxes.low, boxes.high)
+
+
+def is_empty(boxes: Boxes) -> Mask:
+    return ((boxes.low > boxes.high) | (boxes.low == np.inf) | (boxes.high == -np.inf)).any(axis=1)
+
+
+@np.errstate(over="ignore", invalid="ignore")
+def within(points: Points, boxes: Boxes, reach: Floats, norm: float) -> Boxes:
+    """The smallest boxes that hold all of ``boxes`` within ``reach`` of their rows; maybe empty."""
+    rows, k, domain = boxes.rows, points.n_numeric, points.domain
+    own, steps = points.own[rows], points.steps(rows, nearest(points, boxes))
+    room = np.broadcast_to(reach[:, None], own.shape)
+    if norm != math.inf:  # what the other columns must spend is not left for this one
+        spent = steps**norm
+        others = (spent.sum(axis=1, keepdims=True) - spent) * (1 - 1e-13)
+        room = np.where(others > 0, np.maximum(room**norm - others, 0) ** (1 / norm), room)
+    room = np.where(domain.whole, room / SHORTENING**4, room)
+    width = np.hstack(
+        [room[:, :k] * domain.movement.scale, np.where(room[:, k:] >= domain.cost, np.inf, 0)]
+    )
+    low = points.at_least(rows, np.maximum(boxes.low, own - width))
+    return Boxes(rows, low, points.at_most(rows, np.minimum(boxes.high, own + width)))
+
+
+def halves(points: Points, boxes: Boxes, column: Indices, cut: Floats) -> tuple[Boxes, Boxes]:
+    """The part of each box in which ``column`` is at most ``cut``, and the rest."""
+    at, low, high = (np.arange(len(cut)), column), boxes.low.copy(), boxes.high.copy()
+    low[at], high[at] = np.nextafter(cut, np.inf), cut
+    below = boxes._replace(high=points.at_most(boxes.rows, high))
+    return below, boxes._replace(low=points.at_least(boxes.rows, low))
+
+
+@np.errstate(invalid="ignore")
+def bisection(points: Points, boxes: Boxes) -> tuple[Indices, Floats]:
+    """The column in which each box is widest, and its middle. The box must hold two points."""
+    low, high, k, scale = boxes.low, boxes.high, points.n_numeric, points.domain.movement.scale
+    near, wide = nearest(points, boxes), high > low
+    widths = np.hstack([(high - low)[:, :k] / scale, wide[:, k:] * points.domain.cost])
+    column = np.where(wide, widths, -1).argmax(axis=1)
+    at = np.arange(len(column)), column
+    own, near, low, high = points.own[boxes.rows, column], near[at], low[at], high[at]
+    stride = np.maximum(np.abs(near - own), np.append(scale, points.domain.cost)[column])
+    open_ended = np.where(high == np.inf, near + stride, near - stride)
+    cut = np.where(np.isfinite(high - low), low + (high - low) / 2, open_ended)
+    # A row's own level is nearer than every other, so it is parted from them first.
+    cut = np.where((column >= k) & (near == own), np.minimum(own - (own > low), high - 1), cut)
+    return column, np.where(cut < high, np.maximum(cut, low), low)

@@ -1,0 +1,46 @@
+"""Points of a domain, random boxes among them, and every point of a box: for tests of provers."""
+
+import itertools
+
+import numpy as np
+
+from skfairdro._data.domain import Domain, Observed
+from skfairdro._data.movable_rows import MovableRows
+from skfairdro._data.points import Points
+from skfairdro._models.black_box import BlackBox
+from skfairdro._models.paths import type_columns
+from skfairdro._models.stack import ModelStack
+from skfairdro.wdro._boxes.boxes import Boxes
+from skfairdro.wdro._boxes.provers import box_prover
+
+
+def points_of(model, X, feature_scale=None, category_cost=None, feature_range=None):
+    encoder = type_columns(model, X)
+    observed = Observed.of(X, encoder, category_cost, unread=True)
+    domain = Domain.resolve(encoder, feature_scale, category_cost, feature_range, observed)
+    return Points.read(MovableRows.read(X, encoder, domain.movement, False), encoder, domain)
+
+
+def prover_of(model, X, regression=False, response="probability", **domain):
+    """The model's prover on boxes, and the black box that it must agree with."""
+    black_box = BlackBox(model, ModelStack.of(model).decider.model, regression, response)
+    return box_prover(black_box, points_of(model, X, **domain)), black_box
+
+
+def random_boxes(points, count, rng):
+    """Boxes between the values of two other rows, which need not hold their own row."""
+    rows, columns = rng.integers(len(points), size=count), np.arange(points.own.shape[1])
+    ends = points.own[rng.integers(len(points), size=(2, count, len(columns))), columns]
+    ends = np.sort([points.towards(rows, end) for end in ends], axis=0)
+    return Boxes(rows, *ends)
+
+
+def points_in(points, boxes, index, most=6):
+    """A grid of allowed points in one box, with its corners and at most ``most`` a column."""
+    axes = [
+        np.linspace(a, b, most) for a, b in zip(boxes.low[index], boxes.high[index], strict=True)
+    ]
+    rows = np.full(most, boxes.rows[index])
+    axes = points.at_most(rows, np.transpose(axes)).T
+    grid = np.array(list(itertools.product(*map(np.unique, axes))))
+    return np.full(len(grid), boxes.rows[index]), grid
