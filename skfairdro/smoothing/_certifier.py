@@ -29,6 +29,7 @@ from skfairdro.smoothing._noise import NOISES, Noise, NoiseDraws, NoiseUse
 from skfairdro.smoothing._reach import check_reachable, largest_radius, warn_of_few_votes
 from skfairdro.smoothing._reports import class_table, worst_class_summary
 from skfairdro.smoothing._statistics import SequentialTest, certified_radius, convert_norm, reaches
+from skfairdro.smoothing._table import CertifiedTable
 from skfairdro.smoothing._voters import net_voter
 from skfairdro.smoothing._voting import VoteCounter, Voter, in_tasks
 
@@ -141,7 +142,8 @@ class Certifier(Wrapper, NetClassifier):
         DataFrame
             ``label``, ``radius`` and ``abstained``, with the index of ``X``. An abstention has
             radius 0 and an uncertain label, which may differ from that of :meth:`predict`.
-            ``attrs`` records the norm, ``alpha``, the units and the columns held fixed.
+            ``attrs`` records the norm, ``alpha``, the units and the columns held fixed, and
+            printing the table names those columns.
         """
         _check_arguments(fresh_noise=fresh_noise, norm=norm, by_column=by_column)
         rows = self._rows(X)
@@ -156,14 +158,14 @@ class Certifier(Wrapper, NetClassifier):
             for (name, unit), moves in zip(self.feature_scale_.items(), present.T, strict=True):
                 columns[f"radius_{name}"] = columns["radius"] * unit * moves
         table = pd.DataFrame(columns, index=X.index if isinstance(X, pd.DataFrame) else None)
-        table.attrs = {
-            "norm": float(norm),
-            "alpha": float(self.alpha),
-            "n_samples": int(n_samples),
-            "feature_scale": dict(self.feature_scale_),
-            "held_fixed": list(self.fixed_features_),
-        }
-        return table
+        return CertifiedTable.of(
+            table,
+            self.fixed_features_,
+            norm=float(norm),
+            alpha=float(self.alpha),
+            n_samples=int(n_samples),
+            feature_scale=dict(self.feature_scale_),
+        )
 
     def certified_accuracy(
         self, X: Any, y: Any, radius: Any, n_samples: int = 10_000, fresh_noise: bool = False
@@ -220,9 +222,9 @@ class Certifier(Wrapper, NetClassifier):
         _check_arguments(confidence=confidence)
         certified, target, classes = self._certified(X, y, radius, n_samples, fresh_noise)
         tables = [class_table(rows, target, classes, confidence) for rows in certified]
-        if not np.ndim(radius):
-            return tables[0]
-        return pd.concat(tables, keys=list(radius), names=["radius"])
+        if np.ndim(radius):
+            tables = [pd.concat(tables, keys=list(radius), names=["radius"])]
+        return CertifiedTable.of(tables[0], self.fixed_features_)
 
     def worst_class_report(
         self, X: Any, y: Any, radius: Any, n_samples: int = 10_000, *, confidence: float = 0.95
@@ -258,9 +260,10 @@ class Certifier(Wrapper, NetClassifier):
         tables = (class_table(reaches(radii, r), target, classes, confidence) for r in asked)
         summaries = [worst_class_summary(table, confidence) for table in tables]
         confusion = self._confusion(rows, target, np.ones(len(rows)), len(classes))
-        return pd.DataFrame(summaries, index=pd.Index(asked, name="radius")).assign(
+        table = pd.DataFrame(summaries, index=pd.Index(asked, name="radius")).assign(
             average_radius=radii.mean(), spectral_error_bound=confusion.worst_class_bound()
         )
+        return CertifiedTable.of(table, self.fixed_features_)
 
     @property
     def _noise(self) -> Noise:
