@@ -4,6 +4,7 @@ from skfairdro.inspection._audit import audit
 from skfairdro.inspection._plot.curves import CurvesDisplay
 from skfairdro.inspection._plot.fairness import FrontierDisplay, GroupRatesDisplay
 from skfairdro.inspection._plot.history import TrainingHistoryDisplay
+from skfairdro.inspection._plot.mix import MixCurveDisplay
 from skfairdro.inspection._plot.reasons import ReasonsDisplay
 from skfairdro.inspection._plot.robustness import CertifiedAccuracyDisplay, ShiftCurveDisplay
 from skfairdro.inspection._reasons.explain import contributions, reason_codes
@@ -16,6 +17,7 @@ __all__ = [
     "CurvesDisplay",
     "FrontierDisplay",
     "GroupRatesDisplay",
+    "MixCurveDisplay",
     "ReasonsDisplay",
     "ShiftCurveDisplay",
     "TrainingHistoryDisplay",

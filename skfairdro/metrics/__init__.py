@@ -19,7 +19,7 @@ from skfairdro.metrics._criteria import (
 )
 from skfairdro.metrics._gaps import fairness_gap, group_rates
 from skfairdro.metrics._pairwise import independence, separation, sufficiency, wasserstein_distance
-from skfairdro.metrics._scorers import fairness_scorer, wdro_scorer, worst_class_scorer
+from skfairdro.metrics._scorers import fairness_scorer, mix_scorer, wdro_scorer, worst_class_scorer
 from skfairdro.metrics._subgroups import worst_subgroups
 
 __all__ = [
@@ -42,6 +42,7 @@ __all__ = [
     "fairness_scorer",
     "group_rates",
     "independence",
+    "mix_scorer",
     "separation",
     "sufficiency",
     "wasserstein_distance",

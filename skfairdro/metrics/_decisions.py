@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
+from sklearn.base import is_regressor
 
 from skfairdro._data.containers import check_aligned, count_rows
 from skfairdro._data.groups.comparisons import GroupData, read_comparisons
@@ -14,11 +15,12 @@ from skfairdro._data.groups.encode import read_groups
 from skfairdro._data.groups.membership import Groups
 from skfairdro._data.labels import distinct_labels, read_numbers, warn_of_slips
 from skfairdro._models.link import Link
+from skfairdro._models.stack import ModelStack
 from skfairdro._utils.text import warn
 from skfairdro._utils.types import Floats
 from skfairdro._utils.validation import check_sample_weight
 from skfairdro.metrics._cells import GroupedRows
-from skfairdro.metrics._criteria import Criterion, check_one_sided, find_positive
+from skfairdro.metrics._criteria import Criterion, LevelCriterion, check_one_sided, find_positive
 from skfairdro.metrics._regression import check_targets, suited
 
 
@@ -115,6 +117,16 @@ def read_compared(
     if any(groups.reference is not None for groups in comparisons.values()):
         check_one_sided(criteria, decisions.classes, options.get("pos_label"))
     return {name: replace(decisions, groups=groups) for name, groups in comparisons.items()}
+
+
+def power_of(stack: ModelStack, criterion: Criterion | None) -> float | None:
+    """The power of a regressor's loss; None for a classifier."""
+    model = stack.outer.model
+    declared = hasattr(model, "__sklearn_tags__")
+    if not (is_regressor(model) if declared else isinstance(criterion, LevelCriterion)):
+        return None
+    net = stack.fair and stack.fair.info.net
+    return net.link.power if net else 0.0
 
 
 def _read_quantities(

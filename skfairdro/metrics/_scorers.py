@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 from sklearn import get_config
-from sklearn.base import BaseEstimator, is_regressor
+from sklearn.base import BaseEstimator
 from sklearn.utils.metadata_routing import UNUSED
 
 from skfairdro._data.containers import check_aligned
@@ -17,9 +17,11 @@ from skfairdro._models.stack import ModelStack
 from skfairdro._utils.text import warn
 from skfairdro._utils.types import Classifier, Model
 from skfairdro._utils.validation import NONE, check_parameters, number
-from skfairdro.metrics._criteria import Criterion, LevelCriterion, resolve_criterion
-from skfairdro.metrics._decisions import read_compared
-from skfairdro.metrics._gaps import measure_gap
+from skfairdro.metrics._criteria import Criterion, resolve_criterion
+from skfairdro.metrics._decisions import power_of, read_compared
+from skfairdro.metrics._gaps import measure_gap, warn_of_omissions
+from skfairdro.metrics._mix.request import RATIO, check_exact, read_mix
+from skfairdro.metrics._mix.worst import worst_error, worst_gap
 
 ROUTING_ADVICE = (
     "Switch metadata routing on with sklearn.set_config(enable_metadata_routing=True) and pass "
@@ -131,6 +133,51 @@ def wdro_scorer(radius: float | None = None) -> Any:
     return WDROScorer(radius)
 
 
+def mix_scorer(
+    ratio: float = 1.5,
+    *,
+    columns: Any = None,
+    constraint: str | Criterion | None = None,
+    sensitive_columns: Any = None,
+    pos_label: Any = None,
+) -> Any:
+    """A scorer for any model: minus its worst error, or gap, under another mix of the scored rows.
+
+    Parameters
+    ----------
+    ratio : float, default=1.5
+        As in :func:`~skfairdro.wdro.worst_case_mix`.
+    columns : list of str or int, optional
+        The columns of the scored X that define the kinds of people. Without them the worst error
+        rises with the plain error, and ranks classifiers on one set of rows as accuracy does.
+    constraint : str or Criterion, optional
+        Score this gap, and not the error. The groups are found as by :func:`fairness_scorer`.
+    sensitive_columns : list of str or int, optional
+        The columns of the scored X that define the groups.
+    pos_label : label, optional
+        The favourable class; by default the scored model's.
+
+    Returns
+    -------
+    callable
+        ``scorer(model, X, y, sensitive_features=None, sample_weight=None)``.
+
+    Examples
+    --------
+    >>> from sklearn.dummy import DummyClassifier
+    >>> from skfairdro.metrics import mix_scorer
+    >>> X, y = [[0], [0], [1], [1]], [1, 0, 0, 0]
+    >>> round(mix_scorer(2, columns=[0])(DummyClassifier().fit(X, y), X, y), 6)
+    -0.375
+    """
+    check_parameters({"ratio": RATIO}, {"ratio": ratio})
+    if constraint is not None:
+        check_exact(resolve_criterion(constraint))
+    elif sensitive_columns is not None:
+        raise ValueError("sensitive_columns concerns the gap. Say which gap with constraint.")
+    return MixScorer(ratio, columns, constraint, sensitive_columns, pos_label)
+
+
 class Scorer(BaseEstimator):
     """Gets cloning, pickling, a repr and metadata routing from its base class."""
 
@@ -171,7 +218,7 @@ class FairnessScorer(Scorer):
     ) -> float:
         stack = ModelStack.of(estimator)
         if sensitive_features is None and sensitive_proba is None:
-            sensitive_features = self._find_groups(stack, X)
+            sensitive_features = _find_groups("fairness_scorer", stack, X, self.sensitive_columns)
         data = GroupData(sensitive_features, control_features, sensitive_proba)
         check_aligned(X=X, y=y, **data.given)
         result = stack.fair and stack.fair.info.result
@@ -182,7 +229,7 @@ class FairnessScorer(Scorer):
             )
         request = stack.request.overridden(**self.get_params(deep=False))
         criterion = resolve_criterion(self.constraint)
-        power = _loss_power(stack, criterion)
+        power = power_of(stack, criterion)
         on_rates = criterion.on_decisions or power is not None
         compared = read_compared(
             y,
@@ -197,18 +244,6 @@ class FairnessScorer(Scorer):
             pos_label=request.pos_label,
         )
         return -float(np.max([measure_gap(rows, criterion) for rows in compared.values()]))
-
-    def _find_groups(self, stack: ModelStack, X: Any) -> Any:
-        if self.sensitive_columns is not None:
-            return sensitive_table(X, self.sensitive_columns)
-        found = stack.sensitive_features(X)
-        if found is None:
-            routing = "on" if get_config()["enable_metadata_routing"] else "off"
-            raise ValueError(
-                f"fairness_scorer received no sensitive_features (routing is {routing}). "
-                + ROUTING_ADVICE
-            )
-        return found
 
 
 @dataclass(repr=False, eq=False)
@@ -239,14 +274,49 @@ class WDROScorer(Scorer):
         return -float(nested.model.certify(nested.inputs(X), y, radius=self.radius).loss.upper)
 
 
-def _loss_power(stack: ModelStack, criterion: Criterion) -> float | None:
-    """The power of a regressor's loss; None for a classifier."""
-    model = stack.outer.model
-    declared = hasattr(model, "__sklearn_tags__")
-    if not (is_regressor(model) if declared else isinstance(criterion, LevelCriterion)):
-        return None
-    net = stack.fair and stack.fair.info.net
-    return net.link.power if net else 0.0
+@dataclass(repr=False, eq=False)
+class MixScorer(Scorer):
+    """What :func:`mix_scorer` returns."""
+
+    __metadata_request__score: ClassVar = {"sensitive_features": True}
+
+    ratio: float
+    columns: Any = None
+    constraint: str | Criterion | None = None
+    sensitive_columns: Any = None
+    pos_label: Any = None
+
+    def score(
+        self,
+        estimator: Model,
+        X: Any,
+        y: Any,
+        sensitive_features: Any = None,
+        sample_weight: Any = None,
+    ) -> float:
+        criterion = None if self.constraint is None else resolve_criterion(self.constraint)
+        if criterion and sensitive_features is None:
+            stack = ModelStack.of(estimator)
+            sensitive_features = _find_groups("mix_scorer", stack, X, self.sensitive_columns)
+        options = criterion, self.columns, self.pos_label, sample_weight
+        request = read_mix(estimator, X, y, sensitive_features, *options)
+        if criterion is None:
+            return -worst_error(request.error, self.ratio).value
+        for cells in request.cells:
+            warn_of_omissions(cells, cells.gap(request.rows.predicted, request.rows.proba))
+        return np.nan if np.isnan(request.gap) else -worst_gap(request.gaps, self.ratio).value
+
+
+def _find_groups(scorer: str, stack: ModelStack, X: Any, sensitive_columns: Any) -> Any:
+    if sensitive_columns is not None:
+        return sensitive_table(X, sensitive_columns)
+    found = stack.sensitive_features(X)
+    if found is None:
+        routing = "on" if get_config()["enable_metadata_routing"] else "off"
+        raise ValueError(
+            f"{scorer} received no sensitive_features (routing is {routing}). {ROUTING_ADVICE}"
+        )
+    return found
 
 
 def _wrong_model(scorer: str, needed: str, model: Model) -> str:
