@@ -6,7 +6,7 @@ however few the trials. The proof is in the manual, under "Fairness on new rows"
 """
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -21,10 +21,18 @@ _EXTREMES = 48  # highest and lowest rates that are compared pair by pair
 
 
 class Count(NamedTuple):
-    """Successes in some trials."""
+    """Successes in some trials: numbers, or arrays of them.
 
-    hits: int
-    trials: int
+    With ``doubt``, it is known only that the successes are from ``hits`` to ``hits + doubt``.
+    ``hits`` must then be the end that gives the larger gap.
+    """
+
+    hits: Any
+    trials: Any
+    doubt: Any = 0
+
+    def at(self, position: int) -> "Count":
+        return Count(*(part[position] for part in np.broadcast_arrays(*self)))
 
 
 def rate_gap(high: ArrayLike, low: ArrayLike, ratio: bool) -> Floats:
@@ -77,10 +85,23 @@ def largest_gap_bound(
     subgroups; a pair that may share rows gets half of ``alpha`` for each rate instead.
     ``ends`` says which rates may be the first of a pair, and which the second.
     """
-    if not trials.all():
+    counts = Count(hits, trials)
+    return largest_pair_bound(counts, counts, alpha, ratio, codes, ends)
+
+
+def largest_pair_bound(
+    firsts: Count,
+    seconds: Count,
+    alpha: float,
+    ratio: bool = False,
+    codes: NDArray[np.integer] | None = None,
+    ends: Mask | None = None,
+) -> float:
+    """The same, where a group has one count as the first of a pair and another as the second."""
+    if not firsts.trials.all():
         return 1.0
-    low, high = clopper_pearson(hits, trials, _box_error(alpha))
-    near_low, near_high = clopper_pearson(hits, trials, alpha)
+    high, near_high = (clopper_pearson(*firsts[:2], a)[1] for a in (_box_error(alpha), alpha))
+    low, near_low = (clopper_pearson(*seconds[:2], a)[0] for a in (_box_error(alpha), alpha))
     tops, bottoms = np.argsort(-high), np.argsort(low)
     if ends is not None:
         tops, bottoms = tops[ends[0, tops]], bottoms[ends[1, bottoms]]
@@ -100,7 +121,7 @@ def largest_gap_bound(
         if _may_overlap(codes, i, j):
             best = max(best, split[at])
             continue
-        first, second = Count(hits[i], trials[i]), Count(hits[j], trials[j])
+        first, second = firsts.at(i), seconds.at(j)
         if rank == 0 or pair_bound(first, second, alpha, ratio, _COARSE) > best:
             best = max(best, pair_bound(first, second, alpha, ratio))
     return float(best)
@@ -139,7 +160,8 @@ def _box_error(alpha: float) -> float:
 
 def _grid(count: Count, error: float, steps: int) -> Floats:
     """Rates across the exact interval, closer together where the variance is smaller."""
-    low, high = clopper_pearson(*count, error)
+    lows, highs = clopper_pearson([count.hits, count.hits + count.doubt], count.trials, error)
+    low, high = lows.min(), highs.max()
     grid = np.sin(np.linspace(np.arcsin(np.sqrt(low)), np.arcsin(np.sqrt(high)), steps + 1)) ** 2
     grid[0], grid[-1] = low, high
     return grid

@@ -16,7 +16,7 @@ from skfairdro.metrics._proportions import (
     rate_gap,
 )
 
-counts = st.integers(1, 3000).flatmap(lambda n: st.builds(Count, st.integers(0, n), st.just(n)))
+counts = st.integers(1, 3000).flatmap(lambda n: st.integers(0, n).map(lambda k: Count(k, n)))
 
 
 def worst_error_rate(n, m, alpha, ratio, steps):
