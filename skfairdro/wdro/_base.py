@@ -27,7 +27,7 @@ from skfairdro._utils.types import Estimator, Floats
 from skfairdro._utils.validation import NONE, Rule, check_parameters, number, options, sequence
 from skfairdro.wdro._ball import Ball
 from skfairdro.wdro._bounds.provers import view_model
-from skfairdro.wdro._certificate import Bracket, Certificate, stack
+from skfairdro.wdro._certificate import Certificate, stack
 from skfairdro.wdro._losses import LOSSES
 from skfairdro.wdro._network.lipschitz import METHODS as CONSTANTS
 from skfairdro.wdro._robust_training.extras import RobustTraining
@@ -193,15 +193,19 @@ class RobustEstimator(Wrapper):
         return np.asarray(radius, dtype=np.float64)
 
     def _certificate(
-        self, sample: Sample, radius: Any, brackets: dict[str, list[Bracket] | None], **scope: Any
+        self, sample: Sample, radius: Any, brackets: dict[str, Any], **scope: Any
     ) -> Certificate:
         """Arrange the brackets of the distinct radii as ``radius`` asked for them."""
         radii = self._radii(radius)
         places = np.searchsorted(np.unique(radii), radii)
         arranged: dict[str, Any] = {"error": None, "gap": None}
-        for name, found in brackets.items():
-            if found is not None:
-                arranged[name] = stack([found[i] for i in places]) if radii.ndim else found[0]
+
+        def arrange(found: Any) -> Any:
+            if isinstance(found, dict):
+                return {name: arrange(each) for name, each in found.items() if each is not None}
+            return stack([found[i] for i in places]) if radii.ndim else found[0]
+
+        arranged |= arrange(brackets)
         view, ball = sample.view, self._ball(0)
         scope["notes"] = [*scope.get("notes", []), *rounding_notes(sample, radii)]
         return Certificate(

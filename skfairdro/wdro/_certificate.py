@@ -130,7 +130,10 @@ class Certificate:
     error : Bracket or None
         The share of wrong predictions; None for a regressor.
     gap : Bracket or None
-        The fairness gap; None without groups.
+        The fairness gap; None without groups. For several attributes it is the worst of theirs,
+        with the witness of the one whose ``lower`` is largest.
+    gap_by_attribute : dict of Bracket, or None
+        The gap of each attribute, if they are compared one at a time.
     radius : float or ndarray
     order, norm, label_cost : float
         The ball, as in the estimator's parameters.
@@ -147,7 +150,8 @@ class Certificate:
         group and label.
     confidence : float or None
     notes : list of str
-        Other limits: cells too small to count, sensitive inputs held fixed, coarse rounding.
+        What the gap compares, if not every two groups, and other limits: cells too small to
+        count, sensitive inputs held fixed, coarse rounding.
 
     Examples
     --------
@@ -173,6 +177,7 @@ class Certificate:
     confidence: float | None = None
     notes: list[str] = field(default_factory=list)
     fixed_for_gap: tuple[Hashable, ...] = ()
+    gap_by_attribute: dict[str, Bracket] | None = None
 
     def _brackets(self) -> dict[str, Bracket]:
         values = {part.name: getattr(self, part.name) for part in fields(self)}
@@ -188,11 +193,24 @@ class Certificate:
 
     def __getitem__(self, index: int) -> "Certificate":
         index = range(len(self))[index]
-        brackets: dict[str, Any] = {}
-        for name, bracket in self._brackets().items():
+
+        def pick(bracket: Bracket) -> Bracket:
             values: dict[str, Any] = {k: float(getattr(bracket, k)[index]) for k in _BY_RADIUS}
-            brackets[name] = replace(bracket, witness=bracket.witness[index], **values)
+            return replace(bracket, witness=bracket.witness[index], **values)
+
+        brackets: dict[str, Any] = {name: pick(b) for name, b in self._brackets().items()}
+        if self.gap_by_attribute:
+            brackets["gap_by_attribute"] = {a: pick(b) for a, b in self.gap_by_attribute.items()}
         return replace(self, radius=float(self.radius[index]), **brackets)
+
+    def _listed(self) -> dict[str, Bracket]:
+        """The rows of the table, with those of the attributes if there are several."""
+        parts = self.gap_by_attribute or {}
+        return self._brackets() | {
+            f"gap for {attribute}": replace(bracket, name=f"{bracket.name} for {attribute}")
+            for attribute, bracket in parts.items()
+            if len(parts) > 1
+        }
 
     def to_frame(self) -> pd.DataFrame:
         """The brackets as a table, with a row for each quantity and radius."""
@@ -202,12 +220,12 @@ class Certificate:
                 {"radius": np.atleast_1d(self.radius), "quantity": name}
                 | {column: getattr(bracket, column) for column in shown}
             )
-            for name, bracket in self._brackets().items()
+            for name, bracket in self._listed().items()
         ]
         return pd.concat(tables, ignore_index=True)
 
     def __repr__(self) -> str:
-        brackets = self._brackets()
+        brackets = self._listed()
         table = self.to_frame().replace({"quantity": {k: b.name for k, b in brackets.items()}})
         reasons = dict.fromkeys(b.reason for b in brackets.values() if b.reason)
         text = table.to_string(index=False, float_format="{:.4g}".format)
