@@ -106,14 +106,16 @@ def _shift(
         "sensitive_features": take_rows(audited.sensitive_features, rows),
         "constraint": criterion,
         "pos_label": decisions.pos_label,
+        "by_attribute": False,
+        "reference_group": {},
     }
     notes, weight = [], decisions.weight[rows] if audited.weighted else None
     attempts: list[dict[str, Any]] = [gap, {}]
     if not _is_plain(audited):
         del attempts[0]
         notes.append(
-            "The gap under shift is left out: it covers neither attributes one at a time, nor "
-            "one-sided gaps, strata or estimates."
+            "The gap under shift is left out: here it covers neither attributes one at a time, nor "
+            "one-sided gaps, strata or estimates. The model's certify covers the first three."
         )
     for arguments in attempts:  # the gap has conditions of its own, such as two large groups
         try:

@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 from sklearn.utils.metaestimators import available_if
 from sklearn.utils.validation import check_is_fitted
 
+from skfairdro._data.groups.comparisons import GroupData
 from skfairdro._data.groups.encode import MISSING_GROUPS
 from skfairdro._estimator.classifier import NetClassifier
 from skfairdro._estimator.wrapper import estimator_rule
@@ -28,10 +29,12 @@ from skfairdro.wdro._worst_case.brackets import (
     loss_brackets,
     without_population_bound,
 )
-from skfairdro.wdro._worst_case.gap_request import comparison_notes, find_groups, gap_request
+from skfairdro.wdro._worst_case.gap_notes import comparison_notes
+from skfairdro.wdro._worst_case.gap_request import find_groups, gap_request
 
 _CERTIFY_RULES = {
     "per_group": BOOLEAN,
+    "by_attribute": NONE | BOOLEAN,
     "confidence": NONE | number(0.5, 1),
     "missing_groups": NONE | MISSING_GROUPS,
     "min_group_size": NONE | integer(0),
@@ -195,6 +198,9 @@ class WDROBoundEstimator(RobustEstimator, NetClassifier):
         pos_label: Any = None,
         missing_groups: str | None = None,
         min_group_size: int | None = None,
+        by_attribute: bool | None = None,
+        reference_group: Any = None,
+        control_features: Any = None,
         method: str = "auto",
     ) -> Certificate:
         """Bracket the worst loss, error rate and fairness gap in a ball around these rows.
@@ -208,23 +214,30 @@ class WDROBoundEstimator(RobustEstimator, NetClassifier):
         sensitive_features : array-like of shape (n_samples,) or (n_samples, n_columns), optional
             Each row's group, which moves with it. By default a fair model's ``sensitive_columns``.
             An input whose values repeat one of these is held fixed for the gap, whatever its name,
-            and is listed in the certificate's ``fixed_for_gap``. Every group is compared with every
-            other, whatever the model's ``reference_group``, strata or bounds by attribute.
+            and is listed in the certificate's ``fixed_for_gap``.
         constraint : str or Criterion, default="demographic_parity"
-            Or ``"equalized_odds"``, ``"equal_opportunity"``, ``"predictive_equality"`` or
-            ``"error_parity"``.
+            Or ``"equalized_odds"``, ``"equal_opportunity"``, ``"predictive_equality"``,
+            ``"error_parity"`` or ``"disparate_impact"`` (1 minus the lowest rate over the highest).
         per_group : bool, default=False
             For the gap, give each group (and label, if the rate is within a label) its own
             radius. A shared budget can all be spent on the smallest group.
         confidence : float, optional
             At least 0.5. Widen the upper bounds on error and gap so that each holds, with this
             probability, for the ball around the population. The rows must be independent draws
-            that played no part in training or selecting the model. The gap needs ``per_group``
-            or ``order=inf``, and is between the groups compared here. The loss is unbounded, so
-            its upper bound becomes infinite.
+            that played no part in training or selecting the model. The gap needs ``per_group``,
+            ``order=inf`` or a radius of 0, and is between the groups compared here. The loss is
+            unbounded, so its upper bound becomes infinite.
         sample_weight : array-like of shape (n_samples,), optional
         pos_label, missing_groups, min_group_size : optional
             As in :func:`skfairdro.metrics.fairness_gap`. By default those of a fair model.
+        by_attribute : bool, optional
+            Compare the groups of each sensitive column on their own. By default that is done for
+            the columns that a fair model's ``bound`` names, if it is a dict.
+        reference_group : label or dict, optional
+            Count only how much worse off each group is than this one, as in
+            :func:`skfairdro.metrics.fairness_gap`. By default a fair model's; ``{}`` means none.
+        control_features : array-like of shape (n_samples,) or (n_samples, n_columns), optional
+            Each row's stratum, which moves with it. Groups are compared within strata.
         method : {"auto", "product", "fast", "tuned", "exact"}, default="auto"
             ``"auto"`` uses the best affordable Lipschitz constant and bounds around each row.
             The others use one global constant alone, and for a curves net interval arithmetic
@@ -239,26 +252,30 @@ class WDROBoundEstimator(RobustEstimator, NetClassifier):
             "pos_label": pos_label,
             "missing_groups": missing_groups,
             "min_group_size": min_group_size,
+            "reference_group": reference_group,
         }
-        given = {"per_group": per_group, "confidence": confidence, **settings}
-        check_parameters(_CERTIFY_RULES, given)
+        given = {"per_group": per_group, "confidence": confidence, "by_attribute": by_attribute}
+        check_parameters(_CERTIFY_RULES, given | settings)
         if confidence is not None and sample_weight is not None:
             raise ValueError("confidence needs unweighted rows; leave it or sample_weight out.")
         check_is_fitted(self, "upper_bound_")
-        groups, fairness = find_groups(self, X, sensitive_features, settings)
+        data = GroupData(sensitive_features, control_features)
+        groups, fairness = find_groups(self, X, data, by_attribute, settings)
         sample, balls = self._read_sample(X, y, radius, sample_weight, method)
-        request = gap_request(sample, groups, constraint, fairness, balls[0], per_group, confidence)
+        request = gap_request(
+            sample, groups, constraint, fairness, balls[-1], per_group, confidence
+        )
         if request is not None and request.feature_scale is not None:
             held = self._sample(X, sample.y, sample.weight, method, request.feature_scale)
             request = replace(request, sample=held)
         losses = loss_brackets(sample, balls, thorough=True)
-        errors, gaps = decision_brackets(sample, balls, confidence, request)
+        decisions = decision_brackets(sample, balls, confidence, request)
         if confidence is not None:
             losses = [without_population_bound(bracket) for bracket in losses]
         return self._certificate(
             sample,
             radius,
-            {"loss": losses, "error": errors, "gap": gaps},
+            {"loss": losses, **decisions},
             per_group=bool(per_group),
             confidence=confidence,
             fixed_for_gap=() if request is None else tuple(request.held),

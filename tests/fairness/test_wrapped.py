@@ -132,8 +132,8 @@ def test_a_frozen_model_refuses_them_by_name(wrap):
     ("settings", "given", "way"),
     [
         ({}, {}, None),
-        ({"bound": {"sex": 0.1}}, {}, "for each attribute on its own"),
-        ({"reference_group": 0}, {}, "against a reference_group"),
+        ({"bound": {"sex": 0.1}}, {}, "The gap for sex is between every two groups"),
+        ({"reference_group": 0}, {}, "with the reference 0"),
         ({}, {"control_features": np.arange(300) % 2}, "within the strata"),
         ({}, {"sensitive_features": None, "sensitive_proba": ...}, "from sensitive_proba"),
     ],
@@ -146,6 +146,7 @@ def test_a_gap_under_shift_says_what_it_compares(settings, given, way):
     model = WDROBoundEstimator(fair(**settings), training=None)
     model.fit(X, y, **{"sensitive_features": groups} | given)
     found = model.certify(X, y, sensitive_features=groups)
-    assert found.gap.empirical == pytest.approx(spread(model.predict(X), group))
+    expected = spread(model.predict(X), group) if given else model.gap_
+    assert found.gap.empirical == pytest.approx(np.max(expected))
     notes = " ".join(found.notes)
-    assert "in either direction" in notes and way in notes if way else "gap_" not in notes
+    assert (way or "") in notes and ("It is not the model's gap_" in notes) == bool(given)

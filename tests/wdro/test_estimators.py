@@ -342,7 +342,7 @@ def test_fit_refuses_by_name(people, options, message):
         ({"radius": []}, "radius is an empty"),
         ({"method": "best"}, "method must be"),
         ({"constraint": "predictive_parity"}, "no derived worst case"),
-        ({"constraint": "disparate_impact"}, "no derived worst case"),
+        ({"constraint": "disparate_impact"}, "pos_label"),
         ({"constraint": "equal_opportunity"}, "pos_label"),
         ({"constraint": "equalized_odds", "sensitive_features": [0] + [1] * 299}, "no rows"),
         ({"confidence": 0.95}, "per_group=True"),

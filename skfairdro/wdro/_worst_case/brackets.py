@@ -3,12 +3,13 @@
 import math
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
 
 from skfairdro.wdro._ball import Ball
 from skfairdro.wdro._certificate import Bracket
 from skfairdro.wdro._worst_case.distances import BoundaryDistances
 from skfairdro.wdro._worst_case.error import WorstError
-from skfairdro.wdro._worst_case.gap import WorstGap
+from skfairdro.wdro._worst_case.gap import WorstGap, worst_of
 from skfairdro.wdro._worst_case.gap_request import GapRequest
 from skfairdro.wdro._worst_case.loss_lower import lower_losses
 from skfairdro.wdro._worst_case.loss_upper import upper_losses
@@ -62,18 +63,24 @@ def decision_brackets(
     balls: Sequence[Ball],
     confidence: float | None,
     request: GapRequest | None,
-) -> tuple[list[Bracket], list[Bracket] | None]:
-    """The error rate and the gap in each ball."""
+) -> dict[str, Any]:
+    """The error rate and the gaps in each ball, by the fields of a certificate."""
     away = BoundaryDistances(sample)
-    error, gap, boundary = WorstError(away, balls[-1], confidence), None, [away]
+    error, gaps, boundary = WorstError(away, balls[-1], confidence), {}, [away]
     if request is not None:
         own = away if request.sample is sample else BoundaryDistances(request.sample)
-        gap = WorstGap(own, request.cells, balls[-1], request.per_group, confidence)
-        boundary += [other for other in gap.boundary.values() if other is not away]
+        shared: dict[int | None, BoundaryDistances] = {None: own}
+        for name, cells in request.cells.items():
+            gaps[name] = WorstGap(shared, cells, balls[-1], request.per_group, confidence)
+        boundary += [other for other in shared.values() if other is not away]
     for each in boundary:
         each.settle()
-    errors = _reconciled([error.bracket(ball) for ball in balls])
-    return errors, None if gap is None else _reconciled([gap.bracket(ball) for ball in balls])
+    curves = {name: _reconciled(gap.brackets(balls)) for name, gap in gaps.items()}
+    return {
+        "error": _reconciled([error.bracket(ball) for ball in balls]),
+        "gap": [worst_of(each) for each in zip(*curves.values(), strict=True)] or None,
+        "gap_by_attribute": curves if curves and None not in curves else None,
+    }
 
 
 def _reconciled(brackets: list[Bracket]) -> list[Bracket]:

@@ -1,28 +1,27 @@
 """The worst fairness gap: raise one group's rate and lower another's, by two knapsacks."""
 
 import math
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
-from typing import Any, TypeGuard
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from itertools import accumulate, product
+from typing import TypeGuard
 
 import numpy as np
 
-from skfairdro._utils.types import Floats
+from skfairdro._utils.types import Floats, Indices
 from skfairdro.metrics._cells import RateCells
 from skfairdro.metrics._criteria import CRITERIA, Criterion, Rate, RateCriterion, is_binomial
 from skfairdro.wdro._ball import Ball
 from skfairdro.wdro._certificate import Bracket, Witness
-from skfairdro.wdro._worst_case.distances import BoundaryDistances, KnapsackItems, attack, fill
-from skfairdro.wdro._worst_case.error import sampling_term
+from skfairdro.wdro._worst_case.distances import BoundaryDistances, KnapsackItems, attack
+from skfairdro.wdro._worst_case.gap_pairs import Contest, Pool, Side
+from skfairdro.wdro._worst_case.gap_population import population_gap
 from skfairdro.wdro._worst_case.sample import join
-
-# Pairs among this many groups at each extreme are solved; one cruder bound covers the others.
-_EXTREME_GROUPS = 32
 
 
 def is_derived(criterion: Criterion) -> TypeGuard[RateCriterion]:
-    """Whether the gap is a difference of shares, among rows that decisions do not choose."""
-    if not isinstance(criterion, RateCriterion) or criterion.ratio:
+    """Whether the gap compares shares, among rows that decisions do not choose."""
+    if not isinstance(criterion, RateCriterion):
         return False
     bottoms = np.array([rate.denominator for rate in criterion.rates])
     return is_binomial(criterion) and bool((bottoms[..., 0] == bottoms[..., 1]).all())
@@ -49,57 +48,54 @@ def _by_label(rate: Rate) -> bool:
     return rate.denominator[0][0] != rate.denominator[1][0]
 
 
-@dataclass(frozen=True)
-class _Side:
-    """One group's rate, pushed up or (with its sign changed) down.
-
-    ``pools`` has the items of each budget that the group would own under ``per_group``.
-    """
-
-    group: int
-    start: float
-    pools: list[list[KnapsackItems]]
-    term: float
-
-    def alone(self, ball: Ball, proved: bool) -> float:
-        return self.start + sum(fill(pool, ball, proved)[0] for pool in self.pools)
-
-
 class WorstGap:
-    """The gap of a sample's ``cells``. It asks the flips to settle the rows that matter."""
+    """The gap of a sample's ``cells``. It asks the boundaries to settle the rows that matter.
+
+    ``boundary`` holds the distances to any other decision, under None, and gains those to each
+    class that is needed. The gaps of several attributes share it.
+    """
 
     def __init__(
         self,
-        away: BoundaryDistances,
+        boundary: dict[int | None, BoundaryDistances],
         cells: RateCells,
         largest: Ball,
         per_group: bool,
         confidence: float | None,
     ) -> None:
-        self.sample, self.cells = away.sample, cells
+        self.boundary, self.sample, self.cells = boundary, boundary[None].sample, cells
         self.separate = per_group or largest.order == math.inf
-        self.boundary: dict[int | None, BoundaryDistances] = {None: away}
+        self.confidence = confidence
         self.empirical = cells.gap(self.sample.predicted)
-        # Each cell's rate is bounded from above and from below.
-        self.alpha = None if confidence is None else (1 - confidence) / (2 * cells.counted.sum())
         self.contests = list(self._contests())
-        for sides in (sides for contest in self.contests for sides in contest):
-            for items in (items for side in sides for pool in side.pools for items in pool):
+        for side in (side for contest in self.contests for side in contest.ups + contest.downs):
+            for items in (items for pool in side.pools for items in pool):
                 if largest.radius:
                     items.boundary.want(items.rows, items.weight, largest)
 
-    def _contests(self) -> Iterator[tuple[list[_Side], list[_Side]]]:
-        """For each rate that can be compared, every group's side upwards and downwards."""
+    def _contests(self) -> Iterator[Contest]:
+        """One for each class, rate and stratum that has cells to compare."""
         cells = self.cells
         values = cells.values(self.sample.predicted)
-        for c, r in np.argwhere(cells.counted.sum(axis=-1) >= 2):
-            groups, rate = np.flatnonzero(cells.counted[c, r]).tolist(), cells.criterion.rates[r]
-            ups, downs = (
-                [self._side(c, rate, g, sign, values[c, r, g]) for g in groups] for sign in (1, -1)
-            )
-            yield ups, downs
+        for (c, r), stratum in product(np.ndindex(values.shape[:2]), cells.groups.strata):
+            if len(among := stratum[cells.counted[c, r, stratum]]) >= 2:
+                yield self._contest(c, r, among, values[c, r])
 
-    def _side(self, compared: int, rate: Rate, group: int, sign: int, value: float) -> _Side:
+    def _contest(self, c: int, r: int, among: Indices, values: Floats) -> Contest:
+        cells = self.cells
+        rate, ends = cells.criterion.rates[r], cells.ends[:, r, among]
+        ups, downs = (
+            [
+                Side(values[group], sign, self._pools(c, rate, group, sign) if pushed else [])
+                for group, pushed in zip(among.tolist(), end, strict=True)
+            ]
+            for sign, end in zip((1, -1), ends, strict=True)
+        )
+        sizes, codes = cells.sizes[c, r, among], cells.groups.codes[among]
+        return Contest(ups, downs, ends, sizes, codes, cells.ratio)
+
+    def _pools(self, compared: int, rate: Rate, group: int, sign: int) -> list[Pool]:
+        """The rows whose change of decision moves a group's rate the way of ``sign``, by budget."""
         sample, numerator = self.sample, np.array(rate.numerator)
         rows = self.cells.groups.rows_of(group)
         label = self.cells.targets(sample.y[rows])[:, compared]
@@ -122,8 +118,7 @@ class WorstGap:
             pools.append(
                 [KnapsackItems(boundary, rows[m], gains[m], counted[m]) for boundary, m in masks]
             )
-        term = 0.0 if self.alpha is None else sampling_term(len(rows), self.alpha)
-        return _Side(group, sign * value, pools, term)
+        return pools
 
     def _towards(self, label: int) -> BoundaryDistances:
         if self.sample.view.n_outputs == 2:
@@ -132,42 +127,50 @@ class WorstGap:
             self.boundary[label] = BoundaryDistances(self.sample, label)
         return self.boundary[label]
 
-    def _pools(self, up: _Side, down: _Side) -> list[list[KnapsackItems]]:
-        """The items of a pair of groups, by the budget that pays for them."""
-        return up.pools + down.pools if self.separate else [up.pools[0] + down.pools[0]]
+    def brackets(self, balls: Sequence[Ball]) -> list[Bracket]:
+        """The bracket in each ball, by increasing radius, once the boundaries are settled."""
+        found = [self._bracket(ball) for ball in balls]
+        # A bound with a confidence must not be lowered to that of a larger ball: either may fail.
+        uppers = [bracket.upper for bracket in found]
+        uppers = uppers if self.confidence is None else list(accumulate(uppers, max))
+        return [replace(b, upper=upper) for b, upper in zip(found, uppers, strict=True)]
 
-    def _worst(self, ball: Ball, proved: bool, terms: bool = False) -> tuple[float, Any]:
-        """The largest difference between two groups' rates, and the pair that has it."""
-
-        def alone(side: _Side) -> float:
-            start = side.alone(ball, proved) if ball.radius else side.start
-            return start + terms * side.term
-
-        def together(up: _Side, down: _Side) -> float:
-            return up.start + down.start + fill(self._pools(up, down)[0], ball, proved)[0]
-
-        joint = None if self.separate or not ball.radius else together
-        found = [_worst_pair(*contest, alone, joint, proved) for contest in self.contests]
-        return max(found, key=lambda result: result[0])
-
-    def bracket(self, ball: Ball) -> Bracket:
-        """The bracket in ``ball``, once the flips are settled."""
+    def _bracket(self, ball: Ball) -> Bracket:
         reason = self.sample.view.reason if ball.radius else None
-        lower, witness = self._attained(ball) if ball.radius else (self.empirical, None)
-        upper = 1.0 if reason else min(self._worst(ball, True)[0], 1.0)
-        upper = upper if ball.radius else self.empirical
-        with_terms = upper if self.alpha is None else self._worst(ball, True, terms=True)[0]
+        lower, witness, upper = self.empirical, None, self.empirical
+        if ball.radius:
+            lower, witness = self._attained(ball)
+            worst = (self._worst(contest, ball, True)[0] for contest in self.contests)
+            upper = 1.0 if reason else min(max(0.0, *worst), 1.0)
+        widened = upper
+        if self.confidence is not None and upper < 1:
+            alpha = 1 - self.confidence
+            widened = min(max(upper, *(population_gap(c, ball, alpha) for c in self.contests)), 1.0)
         name, witness = self.cells.criterion.name, witness or self.sample.unmoved
-        with_terms = min(max(with_terms, upper), 1.0)
-        return Bracket(
-            name, self.empirical, lower, float(with_terms), witness, float(upper), reason
-        )
+        return Bracket(name, self.empirical, lower, float(widened), witness, float(upper), reason)
+
+    def _worst(self, contest: Contest, ball: Ball, proved: bool) -> tuple[float, int, int]:
+        """The largest gap and its pair. Sharing a budget gains no more than having one each."""
+
+        def shared(i: int, j: int) -> float:
+            return contest.together(i, j, ball, proved)[0]
+
+        refine = None if self.separate else shared
+        return contest.worst_pair(*contest.alone(ball, proved), refine, proved)
+
+    def _worst_pools(self, ball: Ball) -> list[Pool]:
+        """The items of the pair that the attacks drive furthest apart, by budget."""
+        found = [(self._worst(contest, ball, False), contest) for contest in self.contests]
+        (_, i, j), contest = max(found, key=lambda result: result[0][0])
+        if self.separate:
+            return contest.ups[i].pools + contest.downs[j].pools
+        return [contest.together(i, j, ball, False)[1]]
 
     def _attained(self, ball: Ball) -> tuple[float, Witness | None]:
         """Build the witness of the worst pair, and measure the whole gap on it."""
         sample, cells = self.sample, self.cells
         shifts, shares, lands = zip(
-            *(attack(pool, ball) for pool in self._pools(*self._worst(ball, False)[1])), strict=True
+            *(attack(pool, ball) for pool in self._worst_pools(ball)), strict=True
         )
         moved = join(shifts)
         shift, weight = sample.place(moved, np.concatenate(shares))
@@ -181,30 +184,11 @@ class WorstGap:
         )
 
 
-def _worst_pair(
-    ups: list[_Side],
-    downs: list[_Side],
-    alone: Callable[[_Side], float],
-    together: Callable[[_Side, _Side], float] | None,
-    proved: bool,
-) -> tuple[float, tuple[_Side, _Side]]:
-    """Branch and bound over ordered pairs: sharing a budget gains no more than having one each."""
-    highs: Floats = np.array([alone(side) for side in ups])
-    lows: Floats = np.array([alone(side) for side in downs])
-    first, second = np.argsort(-highs), np.argsort(-lows)
-    pairs = [(i, j) for i in first[:_EXTREME_GROUPS] for j in second[:_EXTREME_GROUPS] if i != j]
-    pairs.sort(key=lambda pair: -highs[pair[0]] - lows[pair[1]])
-    best, worst = -math.inf, pairs[0]
-    for i, j in pairs:
-        if highs[i] + lows[j] <= best:
-            break
-        value = highs[i] + lows[j] if together is None else together(ups[i], downs[j])
-        if value > best:
-            best, worst = value, (i, j)
-    if proved and len(ups) > _EXTREME_GROUPS:
-        others = (
-            highs[first[_EXTREME_GROUPS]] + lows.max(),
-            highs.max() + lows[second[_EXTREME_GROUPS]],
-        )
-        best = max(best, *others)
-    return float(best), (ups[worst[0]], downs[worst[1]])
+def worst_of(brackets: Sequence[Bracket]) -> Bracket:
+    """The bracket on the largest of some gaps, with the witness of the largest that is attained."""
+    return replace(
+        max(brackets, key=lambda bracket: bracket.lower),
+        empirical=max(bracket.empirical for bracket in brackets),
+        upper=max(bracket.upper for bracket in brackets),
+        sample_upper=max(bracket.sample_upper for bracket in brackets),
+    )

@@ -1,23 +1,24 @@
 """Which cells a certified gap compares, and which inputs must stay fixed for it."""
 
-from collections.abc import Hashable
-from dataclasses import dataclass
+from collections.abc import Hashable, Mapping
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
 from skfairdro._data.containers import as_table, check_aligned
-from skfairdro._data.groups.encode import read_groups
+from skfairdro._data.groups.comparisons import Comparisons, GroupData, read_comparisons
 from skfairdro._data.groups.membership import Groups
 from skfairdro._data.proxies import repeating_columns
 from skfairdro._models.stack import ModelStack
-from skfairdro._models.verdict import FairnessRequest, FairnessResult
+from skfairdro._models.verdict import FairnessRequest
 from skfairdro._utils.text import some
 from skfairdro._utils.types import Model
 from skfairdro.metrics._cells import GroupedRows, RateCells
 from skfairdro.metrics._criteria import (
     DemographicParity,
     RateCriterion,
+    check_one_sided,
     find_positive,
     resolve_criterion,
 )
@@ -30,14 +31,14 @@ _CELLS_SHOWN = 5
 
 @dataclass(frozen=True)
 class GapRequest:
-    """The cells of a gap, and the sample whose moves it covers.
+    """The cells of each attribute's gap, or under None of all together, and the sample that moves.
 
     ``held`` are the inputs that repeat the groups and so stay fixed. If there are any,
     ``feature_scale`` leaves them out.
     """
 
     sample: Sample
-    cells: RateCells
+    cells: dict[str | None, RateCells]
     per_group: bool
     feature_scale: dict[Hashable, float] | None
     held: list[Hashable]
@@ -45,43 +46,25 @@ class GapRequest:
 
 
 def find_groups(
-    model: Model, X: Any, sensitive_features: Any, given: dict[str, Any]
-) -> tuple[Groups | None, FairnessRequest]:
+    model: Model, X: Any, data: GroupData, by_attribute: bool | None, given: dict[str, Any]
+) -> tuple[Comparisons | None, FairnessRequest]:
     """The groups, if any, and the model's fairness settings with those ``given`` in their place."""
     stack, table = ModelStack.of(model), as_table(X)
     settings, encoder = stack.request.overridden(**given), stack.outer.info.encoder
     # X may come without the sensitive_columns, as predict allows.
-    if sensitive_features is None and encoder and table.shape[1] >= len(encoder.names):
-        sensitive_features = stack.sensitive_features(X)
-    if sensitive_features is None:
-        _refuse_without_groups([name for name, value in given.items() if value is not None])
+    if not data.has_groups and encoder and table.shape[1] >= len(encoder.names):
+        data = data._replace(sensitive_features=stack.sensitive_features(X))
+    if not data.has_groups:
+        asked = given | data.given | {"by_attribute": by_attribute}
+        _refuse_without_groups([name for name, value in asked.items() if value is not None])
         return None, settings
-    check_aligned(X=table, sensitive_features=sensitive_features)
-    return read_groups(sensitive_features, **settings.grouping), settings
-
-
-def comparison_notes(model: Model, cells: RateCells) -> list[str]:
-    """Say what the gap compares, if that is not the comparison which the model bounds."""
-    fair, groups = ModelStack.of(model).fair, cells.groups
-    if fair is None or fair.info.result is None or not (ways := _ways_of(fair.info.result)):
-        return []
-    by = f"the combinations of {list(groups.names)}" if len(groups.names) > 1 else "the groups"
-    return [
-        f"The gap here is between every two of {by}, in either direction and without strata. It "
-        f"is not the model's gap_, which is measured {' and '.join(ways)}."
-    ]
-
-
-def _ways_of(result: FairnessResult) -> list[str]:
-    """How a verdict's comparison differs from that of every group with every other."""
-    parts = list((result.parts or {}).values()) or [result]
-    ways = {
-        "for each attribute on its own": result.parts is not None,
-        "against a reference_group": any(part.reference is not None for part in parts),
-        "within the strata of control_features": any(part.controls for part in parts),
-        "from sensitive_proba": result.estimated,
-    }
-    return [way for way, used in ways.items() if used]
+    check_aligned(X=table, **data.given)
+    comparing = settings.comparing | {"inherited": given["reference_group"] is None}
+    if by_attribute is not None:
+        comparing["attributes"] = bool(by_attribute)
+    if isinstance(settings.reference_group, Mapping) and not settings.reference_group:
+        comparing |= {"reference_group": None, "inherited": True}
+    return read_comparisons(data, **comparing), settings
 
 
 def _refuse_without_groups(names: list[str]) -> None:
@@ -91,31 +74,31 @@ def _refuse_without_groups(names: list[str]) -> None:
 
 def gap_request(
     sample: Sample,
-    groups: Groups | None,
+    compared: Comparisons | None,
     constraint: Any,
     settings: FairnessRequest,
     ball: Ball,
     per_group: bool,
     confidence: float | None,
 ) -> GapRequest | None:
-    """Check the arguments of ``certify`` that concern the gap. None if there are no groups."""
+    """Check the arguments of ``certify`` that concern the gap. None if there are no groups.
+
+    ``ball`` is the largest.
+    """
     criterion = resolve_criterion(constraint)
-    if groups is None:
+    if compared is None:
         given = {"per_group": per_group, "constraint": criterion != DemographicParity()}
         _refuse_without_groups([name for name, is_set in given.items() if is_set])
         return None
-    cells = _find_cells(sample, groups, check_criterion(criterion, ball.labels_move), settings)
-    _check_budgets(cells, ball, per_group, confidence)
+    derived = check_criterion(criterion, ball.labels_move)
+    cells = {name: _find_cells(sample, g, derived, settings) for name, g in compared.items()}
     notes, units = [], None
-    if cells.left_out():
-        notes.append(
-            f"Too small to count in the gap: {some(cells.left_out(), '; ', _CELLS_SHOWN)}."
-        )
-    repeats = {
-        j
-        for found in repeating_columns(as_table(sample.X), groups, by_name=False).values()
-        for j in found
-    }
+    for name, each in cells.items():
+        _check_budgets(each, ball, per_group, confidence)
+        if left_out := each.left_out():
+            gap = "the gap" if name is None else f"the gap for {name}"
+            notes.append(f"Too small to count in {gap}: {some(left_out, '; ', _CELLS_SHOWN)}.")
+    repeats = _repeating(sample.X, compared)
     movement, positions = sample.view.movement, sample.view.table.positions
     if held := [name for name, j in zip(movement.names, positions, strict=True) if j in repeats]:
         units = {name: unit for name, unit in movement.units.items() if name not in held}
@@ -128,6 +111,13 @@ def gap_request(
     return GapRequest(sample, cells, bool(per_group), units, held, notes)
 
 
+def _repeating(X: Any, compared: Comparisons) -> set[int]:
+    """The positions of the columns of ``X`` that repeat a sensitive or a control column."""
+    table, crossed = as_table(X), (replace(groups, n_controls=0) for groups in compared.values())
+    found = (repeating_columns(table, groups, by_name=False) for groups in crossed)
+    return {j for by_column in found for positions in by_column.values() for j in positions}
+
+
 def _find_cells(
     sample: Sample, groups: Groups, criterion: RateCriterion, settings: FairnessRequest
 ) -> RateCells:
@@ -135,10 +125,12 @@ def _find_cells(
     assert sample.classes is not None
     classes = sample.classes.tolist()
     positive = find_positive(classes, settings.pos_label, [criterion])
+    if groups.reference is not None:
+        check_one_sided([criterion], classes, settings.pos_label)
     rows = GroupedRows(groups, sample.y, sample.weight, classes, positive, settings.min_group_size)
     cells = rows.cells(criterion)
     present = cells.sizes.any(axis=(0, 1))
-    if settings.min_group_size <= 1 and not cells.counted[..., present].all():
+    if settings.min_group_size <= 1 and not cells.large[..., present].all():
         raise ValueError(
             f"constraint={criterion.name!r} has cells with no rows, whose rates are undefined: "
             f"{some(cells.left_out(), '; ', _CELLS_SHOWN)}. Merge those groups, or raise "
@@ -148,6 +140,11 @@ def _find_cells(
         raise ValueError(
             f"sensitive_features has no two groups with at least {max(settings.min_group_size, 1)} "
             "rows to compare in each rate. Pass more rows, merge groups, or lower min_group_size."
+        )
+    if np.isnan(cells.gap(sample.predicted)):
+        raise ValueError(
+            f"constraint={criterion.name!r} is undefined on these rows: it divides by a rate of "
+            "zero, as when no row gets the favourable class. Use 'demographic_parity'."
         )
     return cells
 
@@ -161,7 +158,7 @@ def _check_budgets(cells: RateCells, ball: Ball, per_group: bool, confidence: fl
             "per_group=True needs groups that do not overlap, and the model's subgroup_depth makes "
             "them overlap. Pass one sensitive column at a time, or per_group=False."
         )
-    if confidence is None:
+    if confidence is None or not ball.radius:
         return
     if not per_group:
         raise ValueError(
