@@ -1,7 +1,7 @@
 """``category_cost`` and ``feature_range``: the values that a moved row may take."""
 
 import math
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from numbers import Real
 from typing import Any
@@ -130,6 +130,12 @@ class Domain:
             restricted=bool(costs) or feature_range is not None,
         )
 
+    def without(self, names: Sequence[Hashable]) -> tuple[Any, Any]:
+        """The ``feature_scale`` and ``category_cost`` under which some columns stay too."""
+        parts = self.movement.units, self.costs
+        units, costs = ({k: v for k, v in part.items() if k not in names} for part in parts)
+        return units, costs
+
     @property
     def n_numeric(self) -> int:
         return len(self.movement.names)
@@ -144,6 +150,11 @@ class Domain:
         """The limits of each numeric column that moves and has any."""
         ends = zip(self.movement.names, self.low.tolist(), self.high.tolist(), strict=False)
         return {name: (a, b) for name, a, b in ends if (a, b) != (-math.inf, math.inf)}
+
+    @property
+    def whole_numbers(self) -> list[Hashable]:
+        """The numeric columns that move in whole steps."""
+        return [name for name, whole in zip(self.movement.names, self.whole, strict=False) if whole]
 
     @property
     def fixed(self) -> list[Hashable]:

@@ -71,6 +71,8 @@ class MovableRows:
 
     def shifted(self, rows: Indices, delta: Any = 0) -> Any:
         """A copy of the given rows, moved by at most ``delta``."""
+        if not self.positions:
+            return take_rows(self.X, rows)
         return write_columns(take_rows(self.X, rows), self.positions, self._moved(rows, delta)[1])
 
     def noisy(self, rows: Indices, noise: Floats) -> Any:

@@ -78,7 +78,7 @@ def large_moves(movement: Movement, encoder: ColumnEncoder, size: float, name: s
     ratios = (
         size * movement.scale / np.where(encoder.std > 0, encoder.std, np.inf)[movement.columns]
     )
-    if ratios.max() < 0.2:
+    if ratios.max(initial=0) < 0.2:
         return []
     return [
         f"{name}={size:g} is {ratios.max():.3g} times the standard deviation of column "

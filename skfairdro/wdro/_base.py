@@ -1,7 +1,7 @@
 """What the classifier and the regressor share: fitting, and reading rows for a certificate."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import KW_ONLY, dataclass, replace
 from functools import partial
@@ -11,22 +11,34 @@ import numpy as np
 from numpy.typing import NDArray
 from sklearn.utils.validation import check_is_fitted
 
+from skfairdro._data.domain import CATEGORY_COST, FEATURE_RANGE, Domain, Observed
 from skfairdro._data.encoder import ColumnEncoder
 from skfairdro._data.movement import FEATURE_SCALE, Movement
+from skfairdro._data.points import Points
 from skfairdro._data.screening import unscreened
 from skfairdro._estimator.usefulness import large_moves, warn_if_useless
 from skfairdro._estimator.wrapper import Wrapped, Wrapper
 from skfairdro._models.info import ModelInfo, Role, describe
 from skfairdro._models.predictions import decide
+from skfairdro._models.stack import ModelStack
 from skfairdro._training.extras import TrainingExtras
 from skfairdro._training.losses import Loss
 from skfairdro._utils import limits
 from skfairdro._utils.norms import NORM
 from skfairdro._utils.text import warn
 from skfairdro._utils.types import Estimator, Floats
-from skfairdro._utils.validation import NONE, Rule, check_parameters, number, options, sequence
+from skfairdro._utils.validation import (
+    NONE,
+    Rule,
+    check_parameters,
+    integer,
+    number,
+    options,
+    sequence,
+)
 from skfairdro.wdro._ball import Ball
 from skfairdro.wdro._bounds.provers import view_model
+from skfairdro.wdro._boxes.sample import BoxSample, with_splitting
 from skfairdro.wdro._certificate import Certificate, stack
 from skfairdro.wdro._losses import LOSSES
 from skfairdro.wdro._network.lipschitz import METHODS as CONSTANTS
@@ -52,15 +64,20 @@ class RobustEstimator(Wrapper):
     norm: float = 2
     label_cost: float = math.inf
     feature_scale: Any = None
+    category_cost: Any = None
+    feature_range: Any = None
     loss: str = "log_loss"
     training: str | None = "auto"
 
+    fixed_features_ = property(lambda self: self._domain().fixed, doc=":meta private:")
     _rules: ClassVar[dict[str, Rule]] = {
         "radius": number(0),
         "order": number(1, ends="[]"),
         "norm": NORM,
         "label_cost": number(0, ends="(]"),
         "feature_scale": FEATURE_SCALE,
+        "category_cost": CATEGORY_COST,
+        "feature_range": FEATURE_RANGE,
         "training": options("auto", *METHODS) | NONE,
     }
 
@@ -74,7 +91,13 @@ class RobustEstimator(Wrapper):
 
     @property
     def _movement(self) -> Movement:  # type: ignore[override]
-        return Movement.resolve(self.encoder_, self.feature_scale)
+        return self._domain().movement
+
+    def _domain(self, held: Sequence[Hashable] = ()) -> Domain:
+        """What may move under the present parameters, with the columns ``held`` staying too."""
+        rest = self.feature_range, vars(self).get("_observed")
+        domain = Domain.resolve(self.encoder_, self.feature_scale, self.category_cost, *rest)
+        return Domain.resolve(self.encoder_, *domain.without(held), *rest) if held else domain
 
     def _loss(self) -> Loss:
         return LOSSES[self.loss]
@@ -85,7 +108,9 @@ class RobustEstimator(Wrapper):
     def _fit_and_bound(self, X: Any, y: Any, metadata: Mapping[str, Any]) -> Self:
         with self._fitting(resume=self.warm_start):
             target, weight = self._fit_wrapped(X, y, metadata)
-            net = describe(self).net
+            net, decider = describe(self).net, ModelStack.of(self).decider.info.net
+            unread = decider is None or decider.encoder is not self.encoder_
+            self._observed = Observed.of(X, self.encoder_, self.category_cost, unread)
             self.training_ = net and self._robust_training().resolve(net)
             sample = self._sample(X, target, weight, "auto")
             if self._wrapped is not Wrapped.OUR_NET:  # which has said so itself
@@ -101,7 +126,7 @@ class RobustEstimator(Wrapper):
         return self
 
     def _causes(self, encoder: ColumnEncoder) -> list[str]:
-        movement = Movement.resolve(encoder, self.feature_scale)
+        movement = Movement.resolve(encoder, self.feature_scale, may_be_empty=True)
         return large_moves(movement, encoder, self.radius, "radius")
 
     def _ask(self, method: str, X: Any) -> Any:
@@ -124,7 +149,13 @@ class RobustEstimator(Wrapper):
         untrained |= self._corrects
         training, alone = None if untrained else self.training, self.estimator is None
         return RobustTraining(
-            self._ball(self.radius), LOSSES[self.loss], self.feature_scale, training, alone
+            self._ball(self.radius),
+            LOSSES[self.loss],
+            self.feature_scale,
+            training,
+            alone,
+            self.category_cost,
+            self.feature_range,
         )
 
     def _extras(self, n_rows: int) -> TrainingExtras:
@@ -140,24 +171,29 @@ class RobustEstimator(Wrapper):
         self.empirical_loss_ = bracket.empirical
         self.lower_bound_, self.upper_bound_ = bracket.lower, bracket.upper
         self.reason_ = bracket.reason
-        if bracket.upper == math.inf and sample.view.reason is None:
+        if bracket.upper == math.inf and sample.view.reason is None and not self.category_cost:
             warn(str(bracket.reason))
 
     def _sample(
-        self, X: Any, target: NDArray[Any], weight: Any, method: str, feature_scale: Any = None
+        self,
+        X: Any,
+        target: NDArray[Any],
+        weight: Any,
+        method: str,
+        max_splits: int | None = None,
+        held: Sequence[Hashable] = (),
+        always_split: bool = False,
     ) -> Sample:
-        """The rows as the fitted model sees them, with ``feature_scale`` in place of our own."""
-        loss = LOSSES[self.loss]
-        feature_scale = self.feature_scale if feature_scale is None else feature_scale
-        n_movable = len(Movement.resolve(self.encoder_, feature_scale).columns)
-        limits.MOVABLE_CELLS.check(len(target) * n_movable, "X")
+        """The rows as the fitted model sees them. The columns ``held`` do not move."""
+        loss, domain = LOSSES[self.loss], self._domain(held)
+        limits.MOVABLE_CELLS.check(len(target) * len(domain.names), "X")
         view = view_model(
             vars(self).get("estimator_", self),
             X,
-            feature_scale,
             encoder=self.encoder_,
             regression=loss.regression,
             response="margin" if loss.name == "hinge" else "probability",
+            movement=domain.movement,
         )
         classes = None if loss.regression else self.classes_
         if view.n_outputs != (1 if classes is None else len(classes)):
@@ -166,22 +202,31 @@ class RobustEstimator(Wrapper):
         norm, weight = float(self.norm), weight / weight.sum()
         saturates = loss.name == "log_loss" and not hasattr(self, "decision_function")
         local, single = method == "auto", computes_in_single(self, X)
-        return Sample(
+        sample = Sample(
             view, X, target, weight, classes, loss, norm, method, local, saturates, single
         )
+        closes = view.reason is None and (not max_splits or sample.linear)
+        if closes and not always_split and not domain.restricted:
+            return sample
+        points = Points.read(view.table, self.encoder_, domain)
+        return with_splitting(sample, points, max_splits, bool(self.verbose), always_split)
 
-    def _read_sample(
-        self, X: Any, y: Any, radius: Any, sample_weight: Any, method: str
-    ) -> tuple[Sample, list[Ball]]:
-        """Check the arguments of ``certify``: the sample, and a ball for each distinct radius."""
+    def _check_request(self, X: Any, max_splits: Any, method: Any = "auto") -> None:
         check_is_fitted(self, "upper_bound_")
         self._check_parameters()
-        radii = self._radii(radius)
-        check_parameters({"method": options(*CONSTANTS)}, {"method": method})
-        _, target, weight = self._read(X, y, sample_weight)
+        rules = {"method": options(*CONSTANTS), "max_splits": NONE | integer(0)}
+        check_parameters(rules, {"method": method, "max_splits": max_splits})
         self.encoder_.transform(X, self._screening)
+
+    def _read_sample(
+        self, X: Any, y: Any, radius: Any, sample_weight: Any, method: str, max_splits: Any
+    ) -> tuple[Sample, list[Ball]]:
+        """Check the arguments of ``certify``: the sample, and a ball for each distinct radius."""
+        self._check_request(X, max_splits, method)
+        radii = self._radii(radius)
+        _, target, weight = self._read(X, y, sample_weight)
         balls = [self._ball(each) for each in np.unique(radii)]
-        return self._sample(X, target, weight, method), balls
+        return self._sample(X, target, weight, method, max_splits), balls
 
     def _radii(self, radius: Any) -> Floats:
         radius = self.radius if radius is None else radius
@@ -206,15 +251,23 @@ class RobustEstimator(Wrapper):
             return stack([found[i] for i in places]) if radii.ndim else found[0]
 
         arranged |= arrange(brackets)
-        view, ball = sample.view, self._ball(0)
+        domain, ball = self._domain(), self._ball(0)
         scope["notes"] = [*scope.get("notes", []), *rounding_notes(sample, radii)]
+        if isinstance(sample, BoxSample) and sample.splitting.stopped:
+            scope["notes"].append(
+                f"The search for the worst {' and '.join(sample.splitting.stopped)} ran out of "
+                "splits. The bounds hold, and a larger max_splits may narrow them."
+            )
         return Certificate(
             radius=radii if radii.ndim else float(radii),
             order=ball.order,
             norm=ball.norm,
             label_cost=ball.label_cost,
-            scale=view.movement.units,
-            fixed=list(view.movement.fixed),
+            scale=domain.movement.units,
+            fixed=domain.fixed,
+            category_cost=domain.costs,
+            ranges=domain.ranges,
+            whole=domain.whole_numbers,
             n_rows=len(sample),
             **arranged,
             **scope,

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Hashable, Sequence
-from dataclasses import dataclass, field, fields, replace
+from dataclasses import MISSING, dataclass, field, fields, replace
 from typing import Any
 
 import numpy as np
@@ -139,10 +139,16 @@ class Certificate:
         The ball, as in the estimator's parameters.
     scale : dict
         For each column that moves, the raw change that counts as a distance of one.
+    category_cost : dict
+        For each categorical column that moves, the distance that a change of level counts as.
+    ranges : dict
+        The lowest and highest value of each numeric column that moves and has limits.
+    whole : list
+        The numeric columns that move in whole numbers.
     fixed : list
         The columns that were held fixed. Missing cells never move either.
     fixed_for_gap : tuple
-        The columns of ``scale`` that moved for the loss and the error, but not for the gap, as
+        The columns that moved for the loss and the error, but not for the gap, as
         they repeat the groups.
     n_rows : int
     per_group : bool
@@ -178,6 +184,9 @@ class Certificate:
     notes: list[str] = field(default_factory=list)
     fixed_for_gap: tuple[Hashable, ...] = ()
     gap_by_attribute: dict[str, Bracket] | None = None
+    category_cost: dict[Hashable, float] = field(default_factory=dict)
+    ranges: dict[Hashable, tuple[float, float]] = field(default_factory=dict)
+    whole: list[Hashable] = field(default_factory=list)
 
     def _brackets(self) -> dict[str, Bracket]:
         values = {part.name: getattr(self, part.name) for part in fields(self)}
@@ -231,6 +240,24 @@ class Certificate:
         text = table.to_string(index=False, float_format="{:.4g}".format)
         return "\n".join([text, *self._scope(), *self.notes, *reasons])
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """A certificate from before a field existed gets its default."""
+        made = {
+            f.name: f.default_factory() for f in fields(self) if f.default_factory is not MISSING
+        }
+        self.__dict__.update(made | state)
+
+    def _domain(self) -> list[str]:
+        """Which levels and values a row may take, in sentences."""
+        costs = [f"{cost:g} in {_column(name)}" for name, cost in self.category_cost.items()]
+        ranges = [f"{_column(name)} {a:.10g} to {b:.10g}" for name, (a, b) in self.ranges.items()]
+        sentences = {
+            "A change to any level seen at fit counts as a move of {}.": costs,
+            "A value that changes stays in its range: {}.": ranges,
+            "Moving in whole numbers: {}.": list(map(_column, self.whole)),
+        }
+        return [text.format(_some(items, "and")) for text, items in sentences.items() if items]
+
     def _scope(self) -> list[str]:
         """What the ball is, in sentences."""
         radius = np.max(self.radius)
@@ -243,7 +270,8 @@ class Certificate:
         lines = [
             f"The ball is centred on the {self.n_rows:,} rows given (order {self.order:g}, norm "
             f"{self.norm:g}).",
-            f"Radius {radius:g} allows {how} of {moves}.",
+            *[f"Radius {radius:g} allows {how} of {moves}."] * bool(self.scale),
+            *self._domain(),
             "Labels stay."
             if self.label_cost == math.inf
             else f"A change of label costs {self.label_cost:g}.",

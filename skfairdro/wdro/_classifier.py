@@ -4,10 +4,13 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, ClassVar, Self
 
+import numpy as np
+import pandas as pd
 from numpy.typing import NDArray
 from sklearn.utils.metaestimators import available_if
 from sklearn.utils.validation import check_is_fitted
 
+from skfairdro._data.containers import as_table
 from skfairdro._data.groups.comparisons import GroupData
 from skfairdro._data.groups.encode import MISSING_GROUPS
 from skfairdro._estimator.classifier import NetClassifier
@@ -23,7 +26,9 @@ from skfairdro._utils.validation import (
     options,
 )
 from skfairdro.wdro._base import RobustEstimator
+from skfairdro.wdro._boxes.sample import BoxSample
 from skfairdro.wdro._certificate import Certificate
+from skfairdro.wdro._decision_radius import radius_table
 from skfairdro.wdro._worst_case.brackets import (
     decision_brackets,
     loss_brackets,
@@ -62,9 +67,9 @@ class WDROBoundEstimator(RobustEstimator, NetClassifier):
     estimator : classifier, optional
         A model to work on in place of the built-in net. It is cloned and fitted, or in a
         ``FrozenEstimator`` used as it stands. A ``ConstrainedNNClassifier`` is trained robustly
-        under its fairness bound. Linear models, ``MLPClassifier`` and skorch nets of known layers
-        are certified, also after affine scalers in a ``Pipeline``; any other model gets lower
-        bounds, and trivial upper bounds with the reason.
+        under its fairness bound. Linear models, nets of known layers, trees, forests and boosting
+        are certified, also after scalers and encoders in a ``Pipeline``. Any other model gets
+        exact bounds if its moves are few enough to try, and else lower bounds and a reason.
     radius : float, default=0.01
         How far the rows may move, in the units of ``feature_scale``.
     order : float, default=1
@@ -76,8 +81,15 @@ class WDROBoundEstimator(RobustEstimator, NetClassifier):
         The distance that a change of label counts as. By default labels stay.
     feature_scale : None, "std" or dict, default=None
         The raw change that counts as a distance of one: the units of X, the training standard
-        deviations, or a unit for each column that may move, such as ``{"age": 5}``. Categorical
-        columns and missing cells never move.
+        deviations, or a unit for each column that may move, such as ``{"age": 5}``. Missing
+        cells never move.
+    category_cost : dict, optional
+        For each categorical column that may move, the distance that a change of level counts as.
+        It may take any level that ``fit`` saw.
+    feature_range : "observed" or dict, optional
+        ``"observed"`` keeps each numeric column within its range at ``fit``, and whole if it was.
+        A dict gives some columns ``"observed"`` or ``(low, high)``, with None for an open end; with
+        a pair, a column of integer dtype stays whole. A row may always keep its own value.
     loss : {"log_loss", "hinge"}, default="log_loss"
         Cross-entropy in nats, or the hinge loss of ``decision_function``. For a model without
         probabilities, cross-entropy reads ``decision_function`` as logits.
@@ -202,6 +214,7 @@ class WDROBoundEstimator(RobustEstimator, NetClassifier):
         reference_group: Any = None,
         control_features: Any = None,
         method: str = "auto",
+        max_splits: int | None = None,
     ) -> Certificate:
         """Bracket the worst loss, error rate and fairness gap in a ball around these rows.
 
@@ -242,6 +255,11 @@ class WDROBoundEstimator(RobustEstimator, NetClassifier):
             ``"auto"`` uses the best affordable Lipschitz constant and bounds around each row.
             The others use one global constant alone, and for a curves net interval arithmetic
             too, which is quicker and looser.
+        max_splits : int, optional
+            The most boxes to split for the loss at each radius, and again for the decisions. More
+            narrow the brackets, and any number is sound. By default up to about a million, where
+            the model is made of trees or ``category_cost`` or ``feature_range`` is set; otherwise
+            none. ``verbose`` shows the progress.
 
         Returns
         -------
@@ -261,12 +279,12 @@ class WDROBoundEstimator(RobustEstimator, NetClassifier):
         check_is_fitted(self, "upper_bound_")
         data = GroupData(sensitive_features, control_features)
         groups, fairness = find_groups(self, X, data, by_attribute, settings)
-        sample, balls = self._read_sample(X, y, radius, sample_weight, method)
+        sample, balls = self._read_sample(X, y, radius, sample_weight, method, max_splits)
         request = gap_request(
             sample, groups, constraint, fairness, balls[-1], per_group, confidence
         )
-        if request is not None and request.feature_scale is not None:
-            held = self._sample(X, sample.y, sample.weight, method, request.feature_scale)
+        if request is not None and request.held:
+            held = self._sample(X, sample.y, sample.weight, method, max_splits, request.held)
             request = replace(request, sample=held)
         losses = loss_brackets(sample, balls, thorough=True)
         decisions = decision_brackets(sample, balls, confidence, request)
@@ -281,6 +299,32 @@ class WDROBoundEstimator(RobustEstimator, NetClassifier):
             fixed_for_gap=() if request is None else tuple(request.held),
             notes=[] if request is None else comparison_notes(self, request.cells) + request.notes,
         )
+
+    def decision_radius(self, X: Any, *, max_splits: int | None = None) -> pd.DataFrame:
+        """How far each row is from the nearest row that ``predict`` decides otherwise.
+
+        Distances follow ``feature_scale``, ``category_cost``, ``feature_range`` and ``norm``.
+
+        Parameters
+        ----------
+        X : DataFrame, array or sparse matrix of shape (n_samples, n_features)
+        max_splits : int, optional
+            The most boxes to split, for all rows together. By default up to about a million.
+
+        Returns
+        -------
+        DataFrame
+            A row for each of X. ``label`` is its decision. ``lower`` is proved: no nearer row gets
+            another. It is 0 where nothing is proved, and infinite if no allowed row gets another.
+            ``upper`` is attained by the ``change``, which gives ``new_label``; it is infinite if
+            none was found. ``attrs["held_fixed"]`` lists the columns that never move.
+        """
+        self._check_request(X, max_splits)
+        n_rows = as_table(X).shape[0]
+        y, weight = np.zeros(n_rows, np.intp), np.ones(n_rows)
+        sample = self._sample(X, y, weight, "auto", max_splits, always_split=True)
+        assert isinstance(sample, BoxSample)
+        return radius_table(sample, self.encoder_, X.index if isinstance(X, pd.DataFrame) else None)
 
     def predict(self, X: Any) -> NDArray[Any]:
         """The label of each row of ``X``."""

@@ -32,9 +32,8 @@ class WDROBoundRegressor(RegressorMixin, RobustEstimator):
     ----------
     estimator : regressor, optional
         A model to work on in place of the built-in net. It is cloned and fitted, or in a
-        ``FrozenEstimator`` used as it stands. Linear models, ``MLPRegressor`` and skorch nets of
-        known layers are certified, also after affine scalers in a ``Pipeline``; any other model
-        gets a lower bound, and an infinite upper bound with the reason.
+        ``FrozenEstimator`` used as it stands. The same kinds of model are certified as by
+        :class:`WDROBoundEstimator`.
     radius : float, default=0.01
         How far the rows may move, in the units of ``feature_scale``.
     order : float, default=2
@@ -46,8 +45,9 @@ class WDROBoundRegressor(RegressorMixin, RobustEstimator):
         The distance that a change of one in the target counts as. By default targets stay.
     feature_scale : None, "std" or dict, default=None
         The raw change that counts as a distance of one: the units of X, the training standard
-        deviations, or a unit for each column that may move. Categorical columns and missing
-        cells never move.
+        deviations, or a unit for each column that may move. Missing cells never move.
+    category_cost, feature_range : optional
+        As in :class:`WDROBoundEstimator`.
     loss : {"squared_error", "absolute_error"}, default="squared_error"
         In the units of y, which needs no scaling.
     training : {"auto", "lipschitz", "gradient", "adversarial"} or None, default="auto"
@@ -139,7 +139,14 @@ class WDROBoundRegressor(RegressorMixin, RobustEstimator):
         return self._fit_and_bound(X, y, {"sample_weight": sample_weight, **fit_params})
 
     def certify(
-        self, X: Any, y: Any, radius: Any = None, *, sample_weight: Any = None, method: str = "auto"
+        self,
+        X: Any,
+        y: Any,
+        radius: Any = None,
+        *,
+        sample_weight: Any = None,
+        method: str = "auto",
+        max_splits: int | None = None,
     ) -> Certificate:
         """Bracket the worst loss in a ball around these rows.
 
@@ -151,6 +158,7 @@ class WDROBoundRegressor(RegressorMixin, RobustEstimator):
             By default the estimator's. A list gives a curve.
         sample_weight : array-like of shape (n_samples,), optional
         method : {"auto", "product", "fast", "tuned", "exact"}, default="auto"
+        max_splits : int, optional
             As in :meth:`WDROBoundEstimator.certify`.
 
         Returns
@@ -158,7 +166,7 @@ class WDROBoundRegressor(RegressorMixin, RobustEstimator):
         Certificate
             With ``loss``; ``error`` and ``gap`` are None.
         """
-        sample, balls = self._read_sample(X, y, radius, sample_weight, method)
+        sample, balls = self._read_sample(X, y, radius, sample_weight, method, max_splits)
         losses = loss_brackets(sample, balls, thorough=True)
         return self._certificate(sample, radius, {"loss": losses})
 

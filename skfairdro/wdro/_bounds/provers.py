@@ -44,21 +44,25 @@ def view_model(
     encoder: ColumnEncoder | None = None,
     regression: bool = False,
     response: str = "probability",
+    movement: Movement | None = None,
 ) -> ModelView:
     """See a fitted ``model``, or a bare torch module, from the rows of ``X``.
 
     ``encoder`` comes from :func:`type_columns` on the training rows; it says which columns are
     numbers, and what ``feature_scale="std"`` means. With ``response="margin"`` the logits are
     those of ``decision_function``, where that differs from the logits of ``predict_proba``.
+    A ``movement`` that is given takes the place of ``feature_scale``, and may be empty.
     """
     stack, encoder = ModelStack.of(model), encoder or type_columns(model, X)
-    decider, movement = stack.decider, Movement.resolve(encoder, feature_scale)
+    decider, movement = stack.decider, movement or Movement.resolve(encoder, feature_scale)
     table = MovableRows.read(X, encoder, movement, _may_need_single(decider))
     black_box = BlackBox(model, decider.model, regression, response)
     net = None if decider.doubt or black_box.method == "decision_function" else decider.info.net
     n_outputs = black_box.scores(table.shifted(np.arange(min(2, len(table))))).shape[1]
     cut = 0.0 if net is None or decider.info.role is Role.SMOOTHING else float(net.cut)
     view = ModelView(movement, table, black_box, table.movable(), n_outputs, cut, decider.doubt)
+    if not movement.names:
+        view = replace(view, reason=view.reason or "No numeric column moves.")
     if view.reason is None:
         view = _prove(view, decider, ColumnPaths.trace(stack, X), encoder.std[movement.columns])
     if (view.reason is not None or decider.steps) and not isinstance(model, nn.Module):

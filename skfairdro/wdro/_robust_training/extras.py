@@ -24,6 +24,8 @@ class RobustTraining:
     feature_scale: Any
     training: str | None
     alone: bool
+    category_cost: Any = None
+    feature_range: Any = None
 
     def resolve(self, net: FittedNet) -> str | None:
         """The method for ``net``: by default the Lipschitz penalty, if the net has a constant."""
@@ -45,7 +47,8 @@ class RobustTraining:
         return "lipschitz"
 
     def methods(self, n_rows: int, net: FittedNet, epochs_before: int) -> list[TrainingMethod]:
-        movement, method = Movement.resolve(net.encoder, self.feature_scale), self.resolve(net)
+        movement = Movement.resolve(net.encoder, self.feature_scale, bool(self.category_cost))
+        method = self.resolve(net)
         limits.MOVABLE_CELLS.check(n_rows * len(movement.columns), "X")
         if method == "lipschitz" and net.architecture.linear_layer and self.alone:
             return [ConvexFinish(self.ball, movement, self.loss)]

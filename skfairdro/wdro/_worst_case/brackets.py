@@ -5,9 +5,14 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
+
 from skfairdro.wdro._ball import Ball
+from skfairdro.wdro._boxes.distances import distances_of
+from skfairdro.wdro._boxes.losses import split_losses
+from skfairdro.wdro._boxes.sample import BoxSample
 from skfairdro.wdro._certificate import Bracket
-from skfairdro.wdro._worst_case.distances import BoundaryDistances
+from skfairdro.wdro._worst_case.distances import Distances
 from skfairdro.wdro._worst_case.error import WorstError
 from skfairdro.wdro._worst_case.gap import WorstGap, worst_of
 from skfairdro.wdro._worst_case.gap_request import GapRequest
@@ -26,7 +31,10 @@ def loss_brackets(sample: Sample, balls: Sequence[Ball], thorough: bool) -> list
         Bracket(name, empirical, empirical, empirical, sample.unmoved, empirical)
         for _ in balls[len(moving) :]
     ]
-    if moving:
+    if moving and isinstance(sample, BoxSample):
+        free = sample.unrestricted and loss_brackets(sample.unrestricted, moving, thorough)
+        brackets += split_losses(sample, moving, thorough, free or None)
+    elif moving:
         uppers = upper_losses(sample, moving, thorough).tolist()
         for (lower, witness), upper in zip(
             lower_losses(sample, moving, thorough), uppers, strict=True
@@ -65,16 +73,16 @@ def decision_brackets(
     request: GapRequest | None,
 ) -> dict[str, Any]:
     """The error rate and the gaps in each ball, by the fields of a certificate."""
-    away = BoundaryDistances(sample)
+    away = distances_of(sample)
     error, gaps, boundary = WorstError(away, balls[-1], confidence), {}, [away]
     if request is not None:
-        own = away if request.sample is sample else BoundaryDistances(request.sample)
-        shared: dict[int | None, BoundaryDistances] = {None: own}
+        own = away if request.sample is sample else distances_of(request.sample)
+        shared: dict[int | None, Distances] = {None: own}
         for name, cells in request.cells.items():
             gaps[name] = WorstGap(shared, cells, balls[-1], request.per_group, confidence)
         boundary += [other for other in shared.values() if other is not away]
     for each in boundary:
-        each.settle()
+        each.settle(np.array([ball.radius for ball in balls]))
     curves = {name: _reconciled(gap.brackets(balls)) for name, gap in gaps.items()}
     return {
         "error": _reconciled([error.bracket(ball) for ball in balls]),

@@ -1,6 +1,7 @@
 """How far each row is from another decision: a proved distance below, a verified move above."""
 
 import math
+from abc import ABC, abstractmethod
 from dataclasses import dataclass
 
 import numpy as np
@@ -24,20 +25,35 @@ _N_HALVINGS = 8
 _PILOT_ROWS = 256
 
 
-class BoundaryDistances:
+class Distances(ABC):
     """Distances to any other decision, or with ``target`` to that class.
 
     ``certified`` never exceeds the true distance. ``found`` is the length of a move in ``moves``
     after which the real model decides ``lands``, and is infinite where none is known. Work goes
     only to rows that a budget could reach: call ``want`` for each use, then ``settle``.
+    ``reason`` says why nothing is proved, if nothing is.
     """
 
     def __init__(self, sample: Sample, target: int | None = None) -> None:
-        self.sample, self.target = sample, target
-        self.predicted = sample.predicted
-        self.found = np.full(len(sample), np.inf)
-        self.moves = np.zeros((len(sample), sample.n_movable))
-        self.lands = self.predicted.copy()
+        self.sample, self.target, self.predicted = sample, target, sample.predicted
+        self.found, self.certified = np.full(len(sample), np.inf), np.zeros(len(sample))
+        self.moves, self.lands = sample.stay(sample.everyone).moves, self.predicted.copy()
+        self.reason = sample.view.reason
+
+    @abstractmethod
+    def want(self, rows: Indices, weight: Floats, ball: Ball) -> None:
+        """Note that the budget of ``ball`` may be spent on ``rows``, which have ``weight``."""
+
+    @abstractmethod
+    def settle(self, radii: Floats) -> None:
+        """Attack and certify the wanted rows, for balls of these increasing radii."""
+
+
+class BoundaryDistances(Distances):
+    """Distances under free numeric moves, from gradients and from bounds on balls."""
+
+    def __init__(self, sample: Sample, target: int | None = None) -> None:
+        super().__init__(sample, target)
         self._horizon = np.zeros(len(sample))
         self._cut = np.zeros(sample.view.n_outputs)
         self._cut[-1] = sample.view.cut if sample.view.n_outputs == 2 else 0
@@ -84,7 +100,6 @@ class BoundaryDistances:
         return (leads / torch.from_numpy(units)).max(dim=1).values  # the nearest rival
 
     def want(self, rows: Indices, weight: Floats, ball: Ball) -> None:
-        """Note that the budget of ``ball`` may be spent on ``rows``, which have ``weight``."""
         estimate = self._estimate[rows]
         if ball.order == math.inf:
             horizon = ball.radius
@@ -101,8 +116,7 @@ class BoundaryDistances:
             horizon = left_out.min(initial=math.inf)
         self._horizon[rows] = np.maximum(self._horizon[rows], 1.25 * horizon)
 
-    def settle(self) -> None:
-        """Attack the wanted rows, then certify them more tightly."""
+    def settle(self, radii: Floats) -> None:
         sample = self.sample
         wanted = np.flatnonzero((self.certified < self._horizon) & (sample.weight > 0))
         near = self._estimate[wanted] <= 1.5 * self._horizon[wanted]
@@ -266,7 +280,7 @@ def _between(low: Floats, high: Floats) -> Floats:
 class KnapsackItems:
     """Rows that gain ``gains`` by a change of decision, and whose moves count with ``weight``."""
 
-    boundary: BoundaryDistances
+    boundary: Distances
     rows: Indices
     gains: Floats
     weight: Floats

@@ -8,7 +8,7 @@ from skfairdro._utils.types import Indices
 from skfairdro.wdro._allocation import knapsack
 from skfairdro.wdro._ball import Ball
 from skfairdro.wdro._certificate import Bracket
-from skfairdro.wdro._worst_case.distances import BoundaryDistances
+from skfairdro.wdro._worst_case.distances import Distances
 from skfairdro.wdro._worst_case.sample import BUDGET, Shift
 
 
@@ -23,9 +23,7 @@ def sampling_term(n_rows: int, alpha: float) -> float:
 class WorstError:
     """The error rate of a sample, whose ``boundary`` it asks to settle the rows that matter."""
 
-    def __init__(
-        self, boundary: BoundaryDistances, largest: Ball, confidence: float | None
-    ) -> None:
+    def __init__(self, boundary: Distances, largest: Ball, confidence: float | None) -> None:
         self.boundary, self.sample = boundary, boundary.sample
         right = self.sample.predicted == self.sample.y
         self.rows = np.flatnonzero(right & (self.sample.weight > 0))
@@ -47,7 +45,7 @@ class WorstError:
             lower += float(shares @ self.weight)
             shift = self._shift(self.rows[shares > 0], ball)
             witness = self.sample.witness(*self.sample.place(shift, shares[shares > 0]))
-            reason = self.sample.view.reason
+            reason = self.boundary.reason
         upper = 1.0 if reason else min(upper, 1.0)
         return Bracket(
             "error",

@@ -12,8 +12,9 @@ from skfairdro._utils.types import Floats, Indices
 from skfairdro.metrics._cells import RateCells
 from skfairdro.metrics._criteria import CRITERIA, Criterion, Rate, RateCriterion, is_binomial
 from skfairdro.wdro._ball import Ball
+from skfairdro.wdro._boxes.distances import distances_of
 from skfairdro.wdro._certificate import Bracket, Witness
-from skfairdro.wdro._worst_case.distances import BoundaryDistances, KnapsackItems, attack
+from skfairdro.wdro._worst_case.distances import Distances, KnapsackItems, attack
 from skfairdro.wdro._worst_case.gap_pairs import Contest, Pool, Side
 from skfairdro.wdro._worst_case.gap_population import population_gap
 from skfairdro.wdro._worst_case.sample import join
@@ -57,7 +58,7 @@ class WorstGap:
 
     def __init__(
         self,
-        boundary: dict[int | None, BoundaryDistances],
+        boundary: dict[int | None, Distances],
         cells: RateCells,
         largest: Ball,
         per_group: bool,
@@ -120,11 +121,11 @@ class WorstGap:
             )
         return pools
 
-    def _towards(self, label: int) -> BoundaryDistances:
+    def _towards(self, label: int) -> Distances:
         if self.sample.view.n_outputs == 2:
             return self.boundary[None]
         if label not in self.boundary:
-            self.boundary[label] = BoundaryDistances(self.sample, label)
+            self.boundary[label] = distances_of(self.sample, label)
         return self.boundary[label]
 
     def brackets(self, balls: Sequence[Ball]) -> list[Bracket]:
@@ -136,7 +137,7 @@ class WorstGap:
         return [replace(b, upper=upper) for b, upper in zip(found, uppers, strict=True)]
 
     def _bracket(self, ball: Ball) -> Bracket:
-        reason = self.sample.view.reason if ball.radius else None
+        reason = self.boundary[None].reason if ball.radius else None
         lower, witness, upper = self.empirical, None, self.empirical
         if ball.radius:
             lower, witness = self._attained(ball)

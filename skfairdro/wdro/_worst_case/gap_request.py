@@ -33,14 +33,12 @@ _CELLS_SHOWN = 5
 class GapRequest:
     """The cells of each attribute's gap, or under None of all together, and the sample that moves.
 
-    ``held`` are the inputs that repeat the groups and so stay fixed. If there are any,
-    ``feature_scale`` leaves them out.
+    ``held`` are the inputs that repeat the groups and so stay fixed.
     """
 
     sample: Sample
     cells: dict[str | None, RateCells]
     per_group: bool
-    feature_scale: dict[Hashable, float] | None
     held: list[Hashable]
     notes: list[str]
 
@@ -92,23 +90,22 @@ def gap_request(
         return None
     derived = check_criterion(criterion, ball.labels_move)
     cells = {name: _find_cells(sample, g, derived, settings) for name, g in compared.items()}
-    notes, units = [], None
+    notes = []
     for name, each in cells.items():
         _check_budgets(each, ball, per_group, confidence)
         if left_out := each.left_out():
             gap = "the gap" if name is None else f"the gap for {name}"
             notes.append(f"Too small to count in {gap}: {some(left_out, '; ', _CELLS_SHOWN)}.")
     repeats = _repeating(sample.X, compared)
-    movement, positions = sample.view.movement, sample.view.table.positions
-    if held := [name for name, j in zip(movement.names, positions, strict=True) if j in repeats]:
-        units = {name: unit for name, unit in movement.units.items() if name not in held}
-        if not units:
+    moving = sample.moving
+    if held := [name for name, position in moving.items() if position in repeats]:
+        if len(held) == len(moving):
             raise ValueError(
                 f"Only {held} can move, and they repeat sensitive_features, which stay. Name "
                 "another column in feature_scale."
             )
         notes.append(f"Also held fixed for the gap, as they define the groups: {held}.")
-    return GapRequest(sample, cells, bool(per_group), units, held, notes)
+    return GapRequest(sample, cells, bool(per_group), held, notes)
 
 
 def _repeating(X: Any, compared: Comparisons) -> set[int]:

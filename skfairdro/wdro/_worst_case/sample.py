@@ -1,6 +1,6 @@
 """The labelled rows at the centre of the ball, as a model sees them."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
@@ -74,6 +74,11 @@ class Sample:
     @property
     def n_movable(self) -> int:
         return len(self.view.scale)
+
+    @property
+    def moving(self) -> dict[Hashable, int]:
+        """Where in X each column that moves is."""
+        return dict(zip(self.view.movement.names, self.view.table.positions, strict=True))
 
     @property
     def linear(self) -> bool:

@@ -1,0 +1,91 @@
+"""The rows at the centre of the ball, when their moves are searched by splitting boxes."""
+
+from collections.abc import Hashable
+from dataclasses import dataclass, fields
+from functools import cached_property
+
+import numpy as np
+
+from skfairdro._data.points import Points
+from skfairdro._models.predictions import decide
+from skfairdro._utils.types import Floats, Indices
+from skfairdro.wdro._boxes.boxes import BoxProver
+from skfairdro.wdro._boxes.provers import box_prover
+from skfairdro.wdro._boxes.search import Splitting
+from skfairdro.wdro._certificate import Witness
+from skfairdro.wdro._worst_case.sample import Sample, Shift
+
+_FEW_COLUMNS = 3  # in which splitting needs no help
+_N_PROBES = 256
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class BoxSample(Sample):
+    """A sample whose shifts hold points of a domain, in place of moves."""
+
+    splitting: Splitting
+
+    @property
+    def points(self) -> Points:
+        return self.splitting.points
+
+    @property
+    def moving(self) -> dict[Hashable, int]:
+        return dict(zip(self.points.domain.names, self.points.positions, strict=True))
+
+    @cached_property
+    def unrestricted(self) -> Sample | None:
+        """The same rows with free numeric moves, if bounds on those are proved and may help."""
+        points, k = self.points, self.points.n_numeric
+        small = k <= _FEW_COLUMNS and np.isfinite(points.high - points.low).all()
+        alone = small and self.splitting.prover.reason is None and self.local
+        if self.view.reason is not None or alone or not k:
+            return None
+        return Sample(**{part.name: getattr(self, part.name) for part in fields(Sample)})
+
+    @cached_property
+    def cheapest_level(self) -> Floats:
+        """For each row, the least distance of a move that changes a level."""
+        missing = np.isnan(self.points.own[:, self.points.n_numeric :])
+        return np.where(missing, np.inf, self.points.domain.cost).min(axis=1, initial=np.inf)
+
+    def stay(self, rows: Indices) -> Shift:
+        return Shift(rows, self.points.own[rows], self.y[rows], np.zeros(len(rows)))
+
+    def witness(self, shift: Shift, weight: Floats) -> Witness:
+        y = shift.y if self.classes is None else self.classes[shift.y]
+        X = self.points.write(shift.rows, shift.moves)
+        return Witness(X, y, weight, shift.rows, shift.distance)
+
+    def beyond(self, rows: Indices, numeric: Floats) -> Floats:
+        """The allowed points just past some ``numeric`` values, or else the last ones before."""
+        points = self.points
+        wanted = np.hstack([numeric, points.own[rows, points.n_numeric :]])
+        up = wanted > points.own[rows]
+        past = np.where(up, points.at_least(rows, wanted), points.at_most(rows, wanted))
+        return np.where(np.isinf(past), points.towards(rows, wanted), past)
+
+
+def with_splitting(
+    sample: Sample, points: Points, max_splits: int | None, verbose: bool, always: bool
+) -> Sample:
+    """``sample`` as a ``BoxSample``, if its domain calls for that or a prover reads its model."""
+    view, needed = sample.view, always or points.domain.restricted
+    prover = box_prover(view.black_box, points)
+    if prover.reason is None and not _decides_by_its_outputs(sample):
+        name = type(view.black_box.final).__name__
+        prover = BoxProver(points, f"{name} does not predict the class that its scores imply.")
+    if prover.reason is not None and not needed:
+        return sample
+    parts = {part.name: getattr(sample, part.name) for part in fields(Sample)}
+    return BoxSample(**parts, splitting=Splitting(prover, max_splits, verbose))
+
+
+def _decides_by_its_outputs(sample: Sample) -> bool:
+    if sample.classes is None:
+        return True
+    view, rows = sample.view, sample.everyone[:: len(sample) // _N_PROBES + 1]
+    X = view.shifted(rows)
+    wanted, outputs = view.predictions(X), view.black_box.scores(X)
+    favoured = outputs + 1e-4 * (1 + np.abs(outputs)) * np.eye(view.n_outputs)[wanted]
+    return bool((decide(favoured, view.cut) == wanted).all())

@@ -1,0 +1,44 @@
+"""For each row, the distance to the nearest row that the model decides otherwise."""
+
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from skfairdro._data.encoder import ColumnEncoder
+from skfairdro._data.points import SHORTENING
+from skfairdro._utils.text import warn
+from skfairdro.wdro._boxes.distances import BoxDistances
+from skfairdro.wdro._boxes.sample import BoxSample
+
+_FIRST_STEP = 0.05  # in standard deviations
+
+
+def radius_table(sample: BoxSample, encoder: ColumnEncoder, index: Any) -> pd.DataFrame:
+    """What ``decision_radius`` returns."""
+    assert sample.classes is not None
+    points, domain, distances = sample.points, sample.points.domain, BoxDistances(sample)
+    steps = _FIRST_STEP * encoder.std[domain.movement.columns] / domain.movement.scale
+    steps = np.append(steps[steps > 0], domain.cost)
+    distances.settle_all(float(np.median(steps)) if len(steps) else 1.0)
+    upper, found = distances.found / SHORTENING, np.isfinite(distances.found)
+    table = pd.DataFrame(
+        {
+            "label": sample.classes[distances.predicted],
+            "lower": distances.certified,
+            "upper": upper,
+            "new_label": pd.Series(sample.classes[distances.lands], dtype=object).where(found),
+            "change": [points.describe(*pair) for pair in enumerate(distances.moves)],
+        }
+    )
+    table.attrs = {
+        "feature_scale": domain.movement.units,
+        "category_cost": domain.costs,
+        "feature_range": domain.ranges,
+        "norm": sample.norm,
+        "held_fixed": domain.fixed,
+        "reason": distances.reason,
+    }
+    if distances.reason is not None:
+        warn(f"Nothing is proved, so lower is 0. {distances.reason}")
+    return table if index is None else table.set_axis(index)
