@@ -1,7 +1,6 @@
 """From a fitted model to its prover on boxes. A new one joins ``BOX_PROVERS``."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -10,33 +9,21 @@ from scipy.special import expit
 from skfairdro._data.points import Points
 from skfairdro._models.black_box import BlackBox
 from skfairdro._models.paths import ColumnPaths
-from skfairdro._models.stack import ModelStack, NestedModel
+from skfairdro._models.stack import ModelStack
 from skfairdro._utils.types import Floats, Indices
 from skfairdro.wdro._boxes.boxes import Boxes, BoxProver, whole_domain
+from skfairdro.wdro._boxes.subject import Subject
+from skfairdro.wdro._boxes.trees import read_trees
 from skfairdro.wdro._parsing.modules import Uncertifiable
 
 _N_PROBES = 96
 
-
-@dataclass(frozen=True, eq=False)
-class Subject:
-    """What a prover is to read: the model of ``black_box``, on ``points``.
-
-    ``decider`` is its final estimator, and ``traced`` leads from the columns of X to that one's
-    inputs. Each of those inputs that moves is a function of one column of X alone, and for a
-    numeric column an affine one.
-    """
-
-    black_box: BlackBox
-    points: Points
-    decider: NestedModel
-    traced: ColumnPaths
-
-
 ReadModel = Callable[[Subject], BoxProver | None]
 """None leaves a model of another kind to the others. ``Uncertifiable`` says why it is not read."""
 
-BOX_PROVERS: list[ReadModel] = []
+BOX_PROVERS: list[ReadModel] = [
+    read_trees,
+]
 
 
 def box_prover(black_box: BlackBox, points: Points) -> BoxProver:

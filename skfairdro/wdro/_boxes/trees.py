@@ -1,0 +1,168 @@
+"""Bounds on boxes for an ensemble of trees: the sum of the best leaf that each tree can reach."""
+
+import copy
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from sklearn.base import is_classifier
+
+from skfairdro._models.black_box import BlackBox
+from skfairdro._utils.types import Floats, Indices
+from skfairdro.wdro._boxes.boxes import BoxBounds, Boxes, BoxProver, nearest
+from skfairdro.wdro._boxes.subject import Subject
+from skfairdro.wdro._parsing.modules import Uncertifiable
+from skfairdro.wdro._trees.descent import Descent
+from skfairdro.wdro._trees.ensemble import Ensemble, check_size, refuse
+from skfairdro.wdro._trees.features import Features
+from skfairdro.wdro._trees.grid import Grid
+from skfairdro.wdro._trees.links import DOUBLE
+from skfairdro.wdro._trees.masks import Masks
+from skfairdro.wdro._trees.nodes import Nodes, joined
+from skfairdro.wdro._trees.read_lightgbm import read_lightgbm
+from skfairdro.wdro._trees.read_sklearn import read_sklearn
+from skfairdro.wdro._trees.read_xgboost import read_xgboost
+
+READERS = read_sklearn, read_lightgbm, read_xgboost
+
+_KEPT_CELLS = 8_000_000
+_N_PROBES = 256
+
+
+def read_trees(subject: Subject) -> BoxProver | None:
+    """The prover of a model that one of ``READERS`` knows."""
+    points, model, black_box = subject.points, subject.decider.model, subject.black_box
+    if type(model).__module__.startswith("skfairdro."):
+        return None
+    first = np.zeros(2, dtype=np.intp)
+    sample = subject.decider.inputs(copy.deepcopy(points.write(first, points.own[first])))
+    readings = (read(model, sample, black_box.method == "predict_proba") for read in READERS)
+    if (ensemble := next((found for found in readings if found is not None), None)) is None:
+        return None
+    if is_classifier(model) == black_box.regression:
+        refuse(model, f"is not a {'regressor' if black_box.regression else 'classifier'}.")
+    check_size(model, sum(len(tree.left) for tree in ensemble.trees))
+    try:
+        prover = TreeProver(subject, ensemble)
+        _check(prover, black_box)
+    except Uncertifiable:
+        raise
+    except ValueError as error:
+        refuse(model, f"or a step before it refuses a value that a row may take: {error}")
+    return prover
+
+
+class TreeProver(BoxProver):
+    """Splits where the nearest point of a box parts from the leaf that would gain it most."""
+
+    steps = True
+
+    def __init__(self, subject: Subject, ensemble: Ensemble) -> None:
+        super().__init__(subject.points)
+        self.link, self.nodes = ensemble.link, Nodes.of(ensemble.trees)
+        self.features = Features(self.points, subject.decider, ensemble, self.nodes.tests.used)
+        self.grid = Grid.of(self.features, self.nodes.tests, subject.traced)
+        engine = Masks if Masks.suit(self.nodes, self.grid) else Descent
+        self.engine: Masks | Descent = engine(self.nodes, self.grid)
+        self._channel = np.array([tree.channel for tree in ensemble.trees])
+        self._summing = np.eye(len(ensemble.offset))[self._channel]
+        # In whatever order the model and we add the leaves, the sums differ by less than this.
+        rounding = (self._summing.sum(axis=0).max() + 4) * (self.link.eps / 2 + DOUBLE)
+        rounding /= 1 - rounding
+        self._value = joined(ensemble.trees, "value")[self.nodes.leaves]
+        slack, self._offset = rounding * np.abs(self._value), ensemble.offset
+        self._least, self._most = self._value - slack, self._value + slack
+        self._error = ensemble.error + rounding * (np.abs(ensemble.offset) + ensemble.error)
+        self._capacity = max(1, _KEPT_CELLS // max(len(self._channel), len(self.features.used)))
+        self._slots = np.full(len(self.points), -1, dtype=np.int32)
+        self._kept: Any = None
+        self._n_kept = 0
+
+    def bound(self, boxes: Boxes, directions: Floats) -> BoxBounds:
+        if not len(boxes.rows):
+            return super().bound(boxes, directions)
+        starts = range(0, len(boxes.rows), self._capacity)
+        parts = (slice(start, start + self._capacity) for start in starts)
+        found = [self._bound(boxes.take(part), directions[part]) for part in parts]
+        upper, column, cut = map(np.concatenate, zip(*found, strict=True))
+        return BoxBounds(upper, column, cut, constant=column < 0)
+
+    def _bound(self, boxes: Boxes, directions: Floats) -> tuple[Floats, Indices, Floats]:
+        slots, n, size = self._slots_of(boxes.rows), len(boxes.rows), self.engine.chunk
+        point = nearest(self.points, boxes)
+        low, high, near = map(self.grid.bins, (boxes.low, boxes.high, point))
+        sums, pairs = np.empty((2, n, len(self._offset))), np.empty((2, n), dtype=np.intp)
+        signs = np.sign(directions[:, -len(self._offset) :])
+        for part in (slice(start, start + size) for start in range(0, n, size)):
+            state = self._kept[slots[part]]
+            least, most = self.engine.reach(state, low[part], high[part])
+            own = self.engine.leaf(state, near[part])
+            lows, highs = self._least.take(least), self._most.take(most)
+            sums[0, part], sums[1, part] = lows @ self._summing, highs @ self._summing
+            sign = signs[part] if signs.shape[1] == 1 else signs[part][:, self._channel]
+            gain = (np.where(sign > 0, highs, lows) - self._value.take(own)) * sign
+            at = np.arange(len(own)), np.where(least < most, gain, -1).argmax(axis=1)
+            own, least, most = own[at], least[at], most[at]
+            up = np.broadcast_to(sign, gain.shape)[at] > 0
+            pairs[:, part] = own, np.where((own == least) | (up & (own < most)), most, least)
+        sums += self._offset
+        upper = self.link.bound(sums[0] - self._error, sums[1] + self._error, directions)
+        column, cut = np.full(n, -1), np.zeros(n)
+        if len(wide := np.flatnonzero(pairs[0] != pairs[1])):
+            node = self.nodes.parting(*pairs[:, wide])
+            column[wide], cut[wide] = self._split(node, low[wide], high[wide])
+            self._part_own_level(boxes, point, column, cut)
+        return upper, column, cut
+
+    def _split(self, node: Indices, low: Indices, high: Indices) -> tuple[Indices, Floats]:
+        """Where the first test that goes both ways, from each node upwards, turns."""
+        todo = np.arange(len(node))
+        while len(todo):
+            test = self.nodes.test[node[todo]]
+            at = todo, self.grid.column[test]
+            todo = todo[(at[1] < 0) | ~self.grid.ways(test, low[at], high[at])[1]]
+            node[todo] = self.nodes.parent[node[todo]]
+        test = self.nodes.test[node]
+        at = np.arange(len(node)), self.grid.column[test]
+        return at[1], self.grid.middle_cuts(test, low[at], high[at])
+
+    def _part_own_level(self, boxes: Boxes, point: Floats, column: Indices, cut: Floats) -> None:
+        """A row's own level is nearer than every other, so it is parted from them first."""
+        index = np.flatnonzero(column >= self.points.n_numeric)
+        at, own = (index, column[index]), self.points.own[boxes.rows[index], column[index]]
+        cut[index] = np.where(point[at] == own, own - (own == boxes.high[at]), cut[index])
+
+    def _slots_of(self, rows: Indices) -> NDArray[np.int32]:
+        """Where the engine's state of each row is kept. When that is full, it starts afresh."""
+        new = np.unique(rows[self._slots[rows] < 0])
+        if self._n_kept + len(new) > self._capacity:
+            self._slots[:], self._n_kept, new = -1, 0, np.unique(rows)
+        if len(new):
+            own = self.points.own[new]
+            state = self.engine.state(self.features.at(new, own), np.isnan(own))
+            if self._kept is None:
+                shape = min(self._capacity, len(self.points)), state.shape[1]
+                self._kept = np.empty(shape, state.dtype)
+            self._slots[new] = slots = self._n_kept + np.arange(len(new))
+            self._kept[slots], self._n_kept = state, self._n_kept + len(new)
+        return self._slots[rows]
+
+
+def _check(prover: TreeProver, black_box: BlackBox) -> None:
+    """Refuse a reading whose bounds the real model passes at all, on either side of some cuts."""
+    points, rng = prover.points, np.random.default_rng(0)
+    rows = np.linspace(0, len(points) - 1, _N_PROBES).astype(np.intp)
+    probes = points.own[rows]
+    for j, cuts in enumerate(prover.grid.cuts):
+        if len(cuts := cuts[np.abs(cuts) < 1e30]):
+            probes[:, j] = rng.choice(cuts, len(rows))
+    below, above = points.at_most(rows, probes), points.at_least(rows, np.nextafter(probes, np.inf))
+    probes = np.where(rng.random(probes.shape) < 0.5, below, above)
+    probes = np.where(np.isinf(probes) | (rng.random(probes.shape) < 0.3), points.own[rows], probes)
+    with np.errstate(over="ignore"):
+        real = black_box.scores(points.write(rows, probes))
+    directions = np.eye(real.shape[1])[np.arange(len(rows)) % real.shape[1]]
+    for sign in (1, -1):
+        upper = prover.bound(Boxes(rows, probes, probes), sign * directions).upper
+        if not (upper >= sign * (real * directions).sum(axis=1)).all():
+            refuse(black_box.final, "does not give the outputs that its trees imply.")
