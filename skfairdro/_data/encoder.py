@@ -25,7 +25,7 @@ from skfairdro._utils.types import Floats, Indices, Mask
 
 _CELLS_AT_ONCE = 2**21
 _WIDE = 2**14  # columns
-_SCORE_UNIT = 4.0  # of an incumbent's scores, as inputs
+SCORE_UNIT = 4.0  # of an incumbent's scores, as inputs
 
 
 @dataclass(frozen=True, eq=False)
@@ -274,7 +274,7 @@ class EncodedTable:
         if self.scores is not None:
             scores = self.scores.take(rows, axis=0)
             offset = torch.from_numpy(scores).to(device, dtype)
-            score_inputs = scores.reshape(len(rows), encoder.n_scores) / _SCORE_UNIT
+            score_inputs = scores.reshape(len(rows), encoder.n_scores) / SCORE_UNIT
         if keep_sparse and self.stays_sparse:
             numeric = self._sparse(rows, score_inputs).to(device, dtype)
             return Batch(numeric, codes, encoder.n_levels, rows, offset=offset)

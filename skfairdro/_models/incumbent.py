@@ -26,8 +26,8 @@ from skfairdro._models.predictions import decide, probabilities
 from skfairdro._utils.types import Floats, Indices
 
 LEAST_PROBABILITY = 1e-6
-_TIE = 1e-6  # scores this close may have been equal before the rounding of float32
-_LEAD = 1e-9
+TIE = 1e-6  # scores this close may have been equal before the rounding of float32
+LEAD = 1e-9
 
 
 def visible_rows(X: Any, encoder: ColumnEncoder) -> Any:
@@ -67,7 +67,7 @@ class Incumbent:
         if container_of(rows) != self.container:
             rows = as_container(rows, self.container, self.names)
         scores = self.as_scores(self.outputs(rows) if outputs is None else outputs)
-        if self.classes is not None and len(tied := np.flatnonzero(margins(scores) <= _TIE)):
+        if self.classes is not None and len(tied := np.flatnonzero(margins(scores) <= TIE)):
             scores[tied] = _in_favour_of(self.decisions(take_rows(rows, tied)), scores[tied])
         return scores
 
@@ -86,8 +86,8 @@ class Incumbent:
         if not np.isfinite(values).all():
             raise ValueError(f"{subject} gives values that are not finite for some rows of X.")
         if values.shape[1] > 1:
-            return values[:, self._order]
-        return values[:, 0] if self.classes is None or self._order[1] else -values[:, 0]
+            return values[:, self.order]
+        return values[:, 0] if self.classes is None or self.order[1] else -values[:, 0]
 
     def as_scores(self, outputs: Floats) -> Floats:
         """``outputs`` on the scale of the net."""
@@ -121,7 +121,7 @@ class Incumbent:
             return False
 
     @cached_property
-    def _order(self) -> Indices:
+    def order(self) -> Indices:
         """Where each of our classes is among the estimator's."""
         assert self.classes is not None
         own = getattr(self.estimator, "classes_", self.classes)
@@ -142,11 +142,11 @@ def _in_favour_of(winners: Indices, scores: Floats) -> Floats:
     """Nearly tied ``scores``, moved by next to nothing so that they decide for ``winners``."""
     wrong = np.flatnonzero(decide(scores, 0.0) != winners)
     if scores.ndim == 1:
-        scores[wrong] = _LEAD * (2 * winners[wrong] - 1)
+        scores[wrong] = LEAD * (2 * winners[wrong] - 1)
         return scores
     best = scores.max(axis=1)
-    wrong = wrong[scores[wrong, winners[wrong]] >= best[wrong] - _TIE]
-    scores[wrong, winners[wrong]] = best[wrong] + _LEAD
+    wrong = wrong[scores[wrong, winners[wrong]] >= best[wrong] - TIE]
+    scores[wrong, winners[wrong]] = best[wrong] + LEAD
     return scores
 
 
