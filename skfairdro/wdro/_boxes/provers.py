@@ -12,6 +12,8 @@ from skfairdro._models.paths import ColumnPaths
 from skfairdro._models.stack import ModelStack
 from skfairdro._utils.types import Floats, Indices
 from skfairdro.wdro._boxes.boxes import Boxes, BoxProver, whole_domain
+from skfairdro.wdro._boxes.corrected import read_corrected
+from skfairdro.wdro._boxes.nets import read_net
 from skfairdro.wdro._boxes.subject import Subject
 from skfairdro.wdro._boxes.trees import read_trees
 from skfairdro.wdro._parsing.modules import Uncertifiable
@@ -23,6 +25,8 @@ ReadModel = Callable[[Subject], BoxProver | None]
 
 BOX_PROVERS: list[ReadModel] = [
     read_trees,
+    read_net,
+    lambda subject: read_corrected(subject, box_prover),
 ]
 
 

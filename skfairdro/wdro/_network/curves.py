@@ -58,15 +58,25 @@ class Curve:
 
         They are the points inside the interval and, where the curve reaches them, its ends.
         """
-        low, high = self._interval(x, radii)
+        return self.corners_between(*self._interval(x, radii))
+
+    def span(self, low: Tensor, high: Tensor) -> tuple[Tensor, Tensor]:
+        """The first and last point of the straight pieces that each interval meets."""
         first = (torch.searchsorted(self.points, low, right=True) - 1).clamp(min=0)
-        last = torch.searchsorted(self.points, high).clamp(max=len(self.points) - 1)
+        return first, torch.searchsorted(self.points, high).clamp(max=len(self.points) - 1)
+
+    def corners_between(self, low: Tensor, high: Tensor) -> Tensor:
+        """As ``corners``, for intervals that are given by their ends."""
+        first, last = self.span(low, high)
         index = first[:, None] + torch.arange(int((last - first).max()) + 1)
         return self.points.take(index.minimum(last[:, None])).clamp(low[:, None], high[:, None])
 
     def extremes(self, x: Tensor, radii: Tensor) -> tuple[Tensor, Tensor]:
         """The least and the greatest of each entry of the vector within each row's radius."""
-        low, high = self._interval(x, radii)
+        return self.extremes_between(*self._interval(x, radii))
+
+    def extremes_between(self, low: Tensor, high: Tensor) -> tuple[Tensor, Tensor]:
+        """As ``extremes``, for intervals that are given by their ends."""
         ends = self(torch.stack([low, high]))
         least, most = torch.minimum(*ends), torch.maximum(*ends)
         first = torch.searchsorted(self.points, low)
@@ -82,6 +92,16 @@ class Curve:
             inside = pick(*F.embedding(starts, runs))
             end.index_copy_(0, rows, pick(end.index_select(0, rows), inside))
         return least, most
+
+    def highest(self, weights: Tensor, low: Tensor, high: Tensor) -> tuple[Tensor, Tensor]:
+        """The largest ``weights . curve(x)`` in each interval, and an ``x`` that attains it."""
+        table, ends = weights @ self.values.T, torch.stack([low, high], 1)
+        below, share = self.locate(ends)
+        at_ends, end = torch.lerp(table.gather(1, below), table.gather(1, below + 1), share).max(1)
+        outside = (self.points < low[:, None]) | (self.points > high[:, None])
+        inside, index = table.masked_fill_(outside, -torch.inf).max(1)
+        x = torch.where(inside >= at_ends, self.points[index], ends.gather(1, end[:, None])[:, 0])
+        return inside.maximum(at_ends), x
 
     def _interval(self, x: Tensor, radii: Tensor) -> tuple[Tensor, Tensor]:
         return x - radii * abs(self.step), x + radii * abs(self.step)

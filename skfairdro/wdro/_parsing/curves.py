@@ -5,6 +5,7 @@ import copy
 import torch
 from torch import Tensor, nn
 
+from skfairdro.networks._curves.knots import CLIP
 from skfairdro.networks._curves.layers import CurveLayer, Members
 from skfairdro.wdro._network.curves import Curve
 from skfairdro.wdro._network.trunk import Trunk
@@ -63,7 +64,20 @@ def read_curve(stem: CurveLayer, column: int, step: float) -> Curve:
             f"than {_NARROWEST:g}, or its spikes overlap. Round that column, or leave it out of a "
             "feature_scale dict."
         )
-    bends = torch.cat(points).unique()
+    return _tabulated(stem, column, torch.cat(points).unique(), step)
+
+
+def read_input(stem: CurveLayer, column: int) -> Curve | Tensor:
+    """What any numeric input adds to the stem's output: a curve of it, or a slope."""
+    if stem.wide or not stem.n_columns:
+        slope, ends = stem.linear.weight[:, column], stem.knots.new_tensor([-CLIP, CLIP])
+        return Curve(ends, ends[:, None] * slope, 1.0)
+    if column < stem.n_columns:
+        return read_curve(stem, column, 1.0)
+    return stem.linear.weight[:, column]
+
+
+def _tabulated(stem: CurveLayer, column: int, bends: Tensor, step: float) -> Curve:
     if len(bends) == 1:
         bends = torch.cat([bends, bends + bends.abs() + 1])
     numeric = bends.new_zeros(len(bends), stem.linear.in_features)

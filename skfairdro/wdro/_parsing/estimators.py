@@ -89,6 +89,12 @@ def read_estimator(
     raise Uncertifiable(_unknown_model(model))
 
 
+def is_foreign_net(model: object) -> bool:
+    """Whether ``read_estimator`` knows the type of this model of another library."""
+    known = (*_LINEAR, MLPClassifier, MLPRegressor, *_SKORCH)
+    return isinstance(model, nn.Module) or type(model) in known
+
+
 def _unknown_model(model: Model) -> str:
     """The reason that a model of this type gets no upper bound."""
     return (
