@@ -46,15 +46,21 @@ class Observed:
         where = locate_all(table, encoder)
         positions = [where[j] for j in encoder.numeric]
         block = number_block(table, positions, [encoder.names[j] for j in encoder.numeric])
-        dtypes = table.dtypes.tolist() if isinstance(table, pd.DataFrame) else None
-        integer = [(dtypes[j] if dtypes else table.dtype).kind in "biu" for j in positions]
         named, levels = _named(category_cost, encoder, "category_cost"), {}
         for j in encoder.categorical + (encoder.withheld if unread else []):
             found = distinct(column_at(table, where[j]))[1]
             if j in named or len(found) <= _MOST_UNNAMED_LEVELS:
                 limits.LEVELS.check(len(found), f"Column {encoder.names[j]!r}")
                 levels[j] = sorted(found, key=level_order)
-        return cls(*extent(block), np.array(integer, dtype=bool), [*levels], [*levels.values()])
+        return cls(*extent(block), integer_dtypes(table, encoder), [*levels], [*levels.values()])
+
+
+def integer_dtypes(table: Any, encoder: ColumnEncoder) -> Mask:
+    """Which of the encoder's numeric columns have a dtype in ``table`` that holds only integers."""
+    where = encoder.locate(table)
+    dtypes = table.dtypes.tolist() if isinstance(table, pd.DataFrame) else None
+    kinds = [(dtypes[where[j]] if dtypes else table.dtype).kind for j in encoder.numeric]
+    return np.array([kind in "biu" for kind in kinds], dtype=bool)
 
 
 def extent(block: Any) -> tuple[Floats, Floats, Mask]:
