@@ -147,8 +147,8 @@ class Wrapper(NetEstimator):
             Wrapped.OUR_NET: (*NET_PARAMETERS, "categorical_features"),
         }.get(self._wrapped, (*NET_PARAMETERS, "warm_start"))
 
-    def _extras(self, n_rows: int) -> TrainingExtras:
-        """What this wrapper adds to the training of a net."""
+    def _extras(self, table: Any) -> TrainingExtras:
+        """What this wrapper adds to the training of a net on ``table``, or on some of its rows."""
         raise NotImplementedError
 
     def _fit_wrapped(
@@ -169,7 +169,7 @@ class Wrapper(NetEstimator):
             case Wrapped.NOTHING:
                 self._fit_own_net(*repeat_weighted(table, target, weight))
             case Wrapped.OUR_NET:
-                inner, extras = self._clone_estimator(), self._extras(len(target))
+                inner, extras = self._clone_estimator(), self._extras(table)
                 if "estimator_" in vars(self):  # a warm start
                     parameters = inner.get_params(deep=False) | {"warm_start": True}
                     inner = copy.deepcopy(self.estimator_).set_params(**parameters)
@@ -192,7 +192,7 @@ class Wrapper(NetEstimator):
         return target, weight
 
     def _fit_own_net(self, X: Any, target: NDArray[Any], weight: Floats) -> None:
-        extras = self._extras(len(target))
+        extras = self._extras(X)
         net, table = self._start(X, target, weight, extras)
         check_module(net, table)
         self._train_own_net(net, *sort_small(table, target, weight), extras)

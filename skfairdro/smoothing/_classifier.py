@@ -249,7 +249,7 @@ class SmoothedClassifier(Certifier):
         if self._wrapped is not Wrapped.OUR_NET and weight[chosen].any():  # which says so itself
             rows = self._rows(take_rows(X, chosen), "ignore")
             votes = self._counter().plurality(rows, min(self.n_samples, _TRIAL_VOTES))
-            extras, classes = self._extras(0), self.classes_.tolist()
+            extras, classes = self._extras(None), self.classes_.tolist()
             on_purpose = extras.weights_classes or self.estimator is not None
             causes = extras.causes(self.encoder_)
             warn_if_useless(votes, target[chosen], weight[chosen], classes, causes, on_purpose)
@@ -269,7 +269,7 @@ class SmoothedClassifier(Certifier):
         typed = ["categorical_features"] * (describe(self._frozen).role is Role.NET)
         return (*idle, *untrained, "class_weight", "noisy_copies", *typed)
 
-    def _extras(self, n_rows: int) -> TrainingExtras:
+    def _extras(self, table: Any) -> TrainingExtras:
         class_weight = self._net_parameters["class_weight"]
         return SmoothingExtras(self.get_params(deep=False), self.seed_, class_weight).extras()
 

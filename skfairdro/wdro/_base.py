@@ -158,8 +158,8 @@ class RobustEstimator(Wrapper):
             self.feature_range,
         )
 
-    def _extras(self, n_rows: int) -> TrainingExtras:
-        methods = partial(self._robust_training().methods, n_rows)
+    def _extras(self, table: Any) -> TrainingExtras:
+        methods = partial(self._robust_training().methods, table)
         robust = self.training is not None and not self._corrects
         return TrainingExtras(methods, causes=self._causes, robust=robust)
 

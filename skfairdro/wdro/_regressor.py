@@ -17,6 +17,7 @@ from skfairdro._utils.validation import Rule, options
 from skfairdro.networks._architecture import BuiltIn
 from skfairdro.wdro._base import RobustEstimator
 from skfairdro.wdro._certificate import Certificate
+from skfairdro.wdro._robust_training.methods import RobustMethod
 from skfairdro.wdro._worst_case.brackets import loss_brackets
 
 
@@ -187,9 +188,11 @@ class WDROBoundRegressor(RegressorMixin, RobustEstimator):
             return super()._train_own_net(net, table, y, weight, extras)
         link = Link.fitted(y, weight, 0.0)
         center, scale = link.center, link.scale
-        robust = self._robust_training()
-        robust = replace(robust, ball=replace(robust.ball, label_cost=self.label_cost * scale))
+        methods = extras.methods(net, 0)
+        for method in methods:
+            assert isinstance(method, RobustMethod)
+            method.ball = replace(method.ball, label_cost=self.label_cost * scale)
         if "history_" in vars(self):  # a warm start
             architecture.scale_output(1 / scale, -center / scale)
-        self._train(net, table, link.standardised(y), weight, robust.methods(len(y), net, 0))
+        self._train(net, table, link.standardised(y), weight, methods)
         architecture.scale_output(scale, center)

@@ -12,6 +12,7 @@ from skfairdro._data.batch import Batch
 from skfairdro._data.movement import Movement
 from skfairdro._training.state import TrainingMethod, TrainingState
 from skfairdro._utils.norms import dual_norm, steepest, unit
+from skfairdro._utils.types import Floats
 from skfairdro.wdro._allocation import allocate
 from skfairdro.wdro._ball import Ball
 from skfairdro.wdro._losses import MarginLoss, as_columns, margins, worst_labels
@@ -170,33 +171,45 @@ class Adversary(RobustMethod):
         training.module.train(was_training)
         weight = batch.weight.double().cpu().numpy() / len(batch)
         values = np.nan_to_num(losses.reshape(len(distances), -1).T)
-        plan = allocate(values, self.ball.cost(distances), weight)
+        plan = allocate(values, self.ball.cost(distances.T), weight)
         choice = np.where(training.rng.random(len(batch)) < plan.share, plan.dear, plan.cheap)
         return options[choice * len(batch) + np.arange(len(batch))]
 
-    def _options(self, batch: Batch, training: TrainingState) -> tuple[Batch, np.ndarray]:
+    @property
+    def rungs(self) -> Floats:
+        """The lengths of the moves that a row is offered, from zero."""
+        rungs = [1.0] if self.ball.order == math.inf else [0.5, 1, 2, 4, 8]
+        if self.ball.order < 1.5:
+            rungs = [1, 4, 16, 64, 256]  # a small share of the rows goes far
+        return self.ball.radius * np.array([0, *rungs])
+
+    def _options(self, batch: Batch, training: TrainingState) -> tuple[Batch, Floats]:
         """The batch at each of some distances, then with its labels changed if they can be."""
         assert batch.y is not None
-        ball = self.ball
-        rungs = [1.0] if ball.order == math.inf else [0.5, 1, 2, 4, 8]
-        if ball.order < 1.5:
-            rungs = [1, 4, 16, 64, 256]  # a small share of the rows goes far
-        distances = ball.radius * np.array([0, *rungs])
+        distances = self.rungs
         directions = self._directions(batch, float(np.median(distances[1:])), training)
         moves = torch.cat([directions * distance for distance in distances])
-        y = batch.y.repeat(len(distances))
-        if ball.labels_move:
+        labels, prices = self._other_labels(batch, training)
+        y, distances = (
+            torch.cat([batch.y.repeat(len(distances)), *labels]),
+            np.r_[distances, prices],
+        )
+        moves = F.pad(moves, (0, 0, 0, len(y) - len(moves)))
+        return replace(self.movement.apply(batch.repeat(len(distances)), moves), y=y), distances
+
+    def _other_labels(self, batch: Batch, training: TrainingState) -> tuple[list[Tensor], Floats]:
+        """Other labels that the unmoved rows are offered, and the distance of each offer."""
+        assert batch.y is not None
+        if self.ball.labels_move:
             with torch.no_grad():
                 logits = training.logits(batch)
             if self.loss.regression:
-                change = (batch.y - logits).sign() / ball.label_cost
-                y = torch.cat([y, *(batch.y + change * distance for distance in distances[1:])])
-                distances = np.append(distances, distances[1:])
-            elif self.relabels:
-                y = torch.cat([y, worst_labels(as_columns(logits, False), batch.y)])
-                distances = np.append(distances, ball.label_cost)
-        moves = F.pad(moves, (0, 0, 0, len(y) - len(moves)))
-        return replace(self.movement.apply(batch.repeat(len(distances)), moves), y=y), distances
+                change = (batch.y - logits).sign() / self.ball.label_cost
+                return [batch.y + change * distance for distance in self.rungs[1:]], self.rungs[1:]
+            if self.relabels:
+                worst = worst_labels(as_columns(logits, False), batch.y)
+                return [worst], np.array([self.ball.label_cost])
+        return [], np.zeros(0)
 
     def _directions(self, batch: Batch, distance: float, training: TrainingState) -> Tensor:
         """Two steps of ascent on the sphere of radius ``distance``."""
