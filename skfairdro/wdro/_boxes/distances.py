@@ -88,7 +88,7 @@ class BoxDistances(Distances, Goal):
         count = min(_N_TRIALS, _MOST_TRIED // max(len(rows), 1))
         if self.splitting.prover.reason is not None or math.isinf(radii[-1]):
             for tried in trial_points(points, rows, lengths, max(count, 8)):
-                self._try(rows, tried)
+                self._try(*tried)
 
     def _try(self, rows: Indices, points: Floats) -> None:
         distances = self.points.distances(rows, points, self.sample.norm)

@@ -129,10 +129,9 @@ class _Moves:
         lengths = ball.radius * (
             4.0 ** np.arange(5) if ball.order < math.inf else np.array([0.999])
         )
-        for tried in trial_points(
-            self.points, rows, lengths, min(_N_TRIALS, _MOST_TRIED // len(rows))
-        ):
-            self._try(rows, tried, sample.y[rows])
+        count = min(_N_TRIALS, _MOST_TRIED // len(rows))
+        for repeated, tried in trial_points(self.points, rows, lengths, count):
+            self._try(repeated, tried, sample.y[repeated])
 
     def _front(self) -> tuple[Shift, Floats]:
         """Keep only the moves that beat every shorter one of their row, in order."""

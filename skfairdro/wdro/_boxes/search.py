@@ -26,6 +26,7 @@ from skfairdro.wdro._boxes.boxes import (
 _CELLS_AT_ONCE = 2**18
 _MOST_ROWS, _MOST_POOLED_CELLS = 16_384, 2**24
 _GROWTH = 8  # a row splits one more box a round for each of this many that it has split
+_FEWEST_A_ROUND = 512  # splits; fewer would take no less time
 
 
 @dataclass
@@ -190,7 +191,8 @@ class _Search:
         order = np.lexsort((pool.distance, -first, pool.rows))
         rows = pool.rows[order]
         rank = np.arange(len(rows)) - rows.searchsorted(rows)
-        wanted = np.flatnonzero(rank < counts[rows])
+        least = min(_FEWEST_A_ROUND, most // _GROWTH) // np.count_nonzero(rank == 0)
+        wanted = np.flatnonzero(rank < np.maximum(counts[rows], least))
         chosen = np.zeros(len(rows), dtype=bool)
         chosen[order[wanted[np.argsort(rank[wanted], kind="stable")[:most]]]] = True
         return chosen
@@ -267,14 +269,17 @@ def strongest(found: list[BoxBounds], lowest: bool = False) -> BoxBounds:
         return found[0]
     uppers = np.nan_to_num([each.upper for each in found], nan=np.inf, posinf=np.inf)
     at = uppers.argmin(axis=0) if lowest else uppers.argmax(axis=0), np.arange(uppers.shape[1])
-    fields: Any = zip(*found, strict=True)
-    return BoxBounds(*(None if any(p is None for p in f) else np.array(f)[at] for f in fields))
+    fields = zip(*found, strict=True)
+    chosen: Any = (None if any(p is None for p in f) else np.array(f)[at] for f in fields)
+    return BoxBounds(*chosen)
 
 
-def trial_points(points: Points, rows: Indices, lengths: Floats, count: int) -> Iterator[Floats]:
+def trial_points(
+    points: Points, rows: Indices, lengths: Floats, count: int
+) -> Iterator[tuple[Indices, Floats]]:
     """Up to ``count`` first guesses for each row: other levels, and steps of about ``lengths``.
 
-    All rows try the same changes, so what a row finds does not depend on the others.
+    All rows try the same changes. They come in batches, each with the row of every point.
     """
     rng, k, own = np.random.default_rng(0), points.n_numeric, points.own[rows]
     scale, trials = points.domain.movement.scale, list[tuple[int, float]]()
@@ -283,10 +288,14 @@ def trial_points(points: Points, rows: Indices, lengths: Floats, count: int) -> 
     for j, levels in enumerate(points.domain.levels, start=k):
         trials += [(j, level) for level in rng.permutation(len(levels))[:count].tolist()]
     trials += [(-1, step) for step in lengths.repeat(2 * (k > 1))]
-    for j, amount in (trials[index] for index in rng.permutation(len(trials))[:count]):
-        moved = own.copy()
-        if j < 0:
-            moved[:, :k] += amount * scale * rng.choice([-1, 1], k)
-        else:
-            moved[:, j] = amount + (own[:, j] if j < k else 0)
-        yield points.towards(rows, moved)
+    trials = [trials[index] for index in rng.permutation(len(trials))[:count]]
+    size = max(_CELLS_AT_ONCE // max(own.size, 1), 1)
+    for batch in (trials[start : start + size] for start in range(0, len(trials), size)):
+        moved = np.tile(own, (len(batch), 1, 1))
+        for (j, amount), copy in zip(batch, moved, strict=True):
+            if j < 0:
+                copy[:, :k] += amount * scale * rng.choice([-1, 1], k)
+            else:
+                copy[:, j] = amount + (own[:, j] if j < k else 0)
+        repeated = np.tile(rows, len(batch))
+        yield repeated, points.towards(repeated, np.vstack(moved))
