@@ -60,7 +60,10 @@ class BoxProver:
         A direction is one class's output less another's, or plus or minus a regressor's one.
         """
         n = len(boxes.rows)
-        return BoxBounds(np.full(n, np.inf), np.full(n, -1), np.zeros(n), np.zeros(n, dtype=bool))
+        upper = np.random.default_rng(n).random(boxes.low.shape) < 0.5
+        corner = None if self.points.domain.whole.all() else np.where(upper, boxes.high, boxes.low)
+        never = np.zeros(n, dtype=bool)
+        return BoxBounds(np.full(n, np.inf), np.full(n, -1), np.zeros(n), never, corner)
 
 
 def whole_domain(points: Points, rows: Indices) -> Boxes:

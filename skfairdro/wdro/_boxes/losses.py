@@ -28,6 +28,7 @@ from skfairdro.wdro._worst_case.sample import BUDGET, Shift, join
 
 _USUAL_SPLITS, _QUICK_SPLITS = 400_000, 20_000
 _FIRST_SPLITS = 4  # for each row at the first price, which is only a guess
+_BLIND_SPLITS = 32  # for each row, where they can only find moves
 _N_PRICES = 12
 _N_TRIALS, _MOST_TRIED = 32, 60_000
 _EXACT, _ROUGH = 1e-8, 0.01  # of the mean loss, and of its rise, that may stay open
@@ -281,7 +282,8 @@ def _upper_bound(moves: _Moves, ball: Ball, allowance: Allowance) -> float:
     sample, rows, splitting = moves.sample, moves.rows, moves.sample.splitting
     provable, weight = _can_be_proved(moves, ball, allowance), sample.weight[rows]
     once = ball.order == math.inf or splitting.prover.reason is not None
-    upper, most = math.inf, math.inf if once and provable else _FIRST_SPLITS * len(rows)
+    upper, most = math.inf, math.inf if once else _FIRST_SPLITS * len(rows)
+    most = most if provable else min(_BLIND_SPLITS * len(rows), _MOST_TRIED)
     earlier: list[tuple[float, Floats]] = []
     lower, price, _ = moves.spend(ball)
     for _ in range(_N_PRICES):
