@@ -13,7 +13,10 @@ from skfairdro._models.stack import NestedModel
 from skfairdro._utils.text import count_of_rows, some, spoken
 from skfairdro.inspection._inputs import AuditInputs
 from skfairdro.metrics._criteria import Criterion, DemographicParity
+from skfairdro.wdro._certificate import Certificate, describe_domain
 from skfairdro.wdro._worst_case.gap import is_derived
+
+_LIMITED = ", and only to values that feature_range allows"
 
 
 @dataclass(frozen=True)
@@ -133,18 +136,19 @@ def _shift(
     error = certificate[0].error
     headline = (
         f"In {which}, if the inputs shift {how} by up to one of: "
-        f"{_moves(certificate.scale, radii[0])}, the error rate goes from "
+        f"{_reach(certificate, radii[0])}, the error rate goes from "
         f"{error.empirical:.1%} to at most "
         f"{np.ceil(error.upper * 1000 - 1e-9) / 1000:.1%}. That covers shifts of those rows, not "
-        "of the whole population."
+        f"of the whole population{_LIMITED * bool(certificate.ranges or certificate.whole)}."
     )
     labels = "Labels stay." if certificate.label_cost == np.inf else "Labels may change too."
     notes = [
         f"The ball of shifts is centred on {which} (Wasserstein order {certificate.order:g}, "
         f"norm {certificate.norm:g}). The worst case lies between “lower”, which a shifted table "
         "attains, and “upper”, which is proved. Sampling error is not included.",
-        f"A radius of 1 allows, {how}, one of: {_moves(certificate.scale, 1)}. {labels} "
+        f"A radius of 1 allows, {how}, one of: {_reach(certificate, 1)}. {labels} "
         f"{_fixed(certificate.fixed)}",
+        *describe_domain(certificate),
         *notes,
         *certificate.notes,
         *(
@@ -161,6 +165,18 @@ def _is_plain(audited: AuditInputs) -> bool:
     """Whether the audit judges one set of known groups, each against every other."""
     only = audited.comparisons.get(None)
     return only is not None and not (only.one_sided or only.groups.n_controls)
+
+
+def _reach(certificate: Certificate, radius: float) -> str:
+    """What a move of ``radius`` can do to each column."""
+    levels = [
+        f"{name} to another level"
+        + f", as a move of {cost / radius:g} times that" * (cost != radius)
+        for name, cost in certificate.category_cost.items()
+        if radius and (cost <= radius or certificate.order < np.inf)
+    ]
+    numbers = [_moves(certificate.scale, radius)] if certificate.scale else []
+    return "; ".join(numbers + levels) or "nothing"
 
 
 def _moves(scale: dict[Any, float], radius: float) -> str:

@@ -247,17 +247,6 @@ class Certificate:
         }
         self.__dict__.update(made | state)
 
-    def _domain(self) -> list[str]:
-        """Which levels and values a row may take, in sentences."""
-        costs = [f"{cost:g} in {_column(name)}" for name, cost in self.category_cost.items()]
-        ranges = [f"{_column(name)} {a:.10g} to {b:.10g}" for name, (a, b) in self.ranges.items()]
-        sentences = {
-            "A change to any level seen at fit counts as a move of {}.": costs,
-            "A value that changes stays in its range: {}.": ranges,
-            "Moving in whole numbers: {}.": list(map(_column, self.whole)),
-        }
-        return [text.format(_some(items, "and")) for text, items in sentences.items() if items]
-
     def _scope(self) -> list[str]:
         """What the ball is, in sentences."""
         radius = np.max(self.radius)
@@ -271,7 +260,7 @@ class Certificate:
             f"The ball is centred on the {self.n_rows:,} rows given (order {self.order:g}, norm "
             f"{self.norm:g}).",
             *[f"Radius {radius:g} allows {how} of {moves}."] * bool(self.scale),
-            *self._domain(),
+            *describe_domain(self),
             "Labels stay."
             if self.label_cost == math.inf
             else f"A change of label costs {self.label_cost:g}.",
@@ -290,6 +279,20 @@ class Certificate:
                 + (" The gap is between the groups compared here." if self.gap else "")
             )
         return lines
+
+
+def describe_domain(certificate: Certificate) -> list[str]:
+    """Which levels and values a row may take, in sentences."""
+    costs = [f"{cost:g} in {_column(name)}" for name, cost in certificate.category_cost.items()]
+    ranges = [
+        f"{_column(name)} {a:.10g} to {b:.10g}" for name, (a, b) in certificate.ranges.items()
+    ]
+    sentences = {
+        "A change to any level seen at fit counts as a move of {}.": costs,
+        "A value that changes stays in its range: {}.": ranges,
+        "Moving in whole numbers: {}.": list(map(_column, certificate.whole)),
+    }
+    return [text.format(_some(items, "and")) for text, items in sentences.items() if items]
 
 
 def _column(name: Hashable) -> str:

@@ -17,7 +17,7 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import OneHotEncoder, PolynomialFeatures, StandardScaler
 from sklearn.svm import SVR
 
-from skfairdro import ConstrainedNNClassifier, WDROBoundEstimator, WDROBoundRegressor
+from skfairdro import ConstrainedNNClassifier, WDROBoundEstimator, WDROBoundRegressor, audit
 
 SCALE, COST = {"late": 2.0, "years": 3.0}, {"home": 0.7}
 MOVES = {"feature_scale": SCALE, "category_cost": COST, "feature_range": "observed"}
@@ -233,6 +233,13 @@ def test_a_categorical_input_that_repeats_the_groups_stays_for_the_gap():
     witness = certificate.gap.witness
     assert certificate.fixed_for_gap == ("home",) and witness.distance.any()
     assert (witness.X["home"].to_numpy() == X["home"].to_numpy()[witness.source]).all()
+
+
+def test_the_audit_states_the_levels_and_ranges_that_its_bound_assumes():
+    model, (X, y) = frozen("unreadable", order=math.inf, radius=0.7), table(70, 8)
+    text = " ".join(str(audit(model, X, y, sensitive_features=X["income"] > 0)).split())
+    assert "home to another level" in text and "only to values that feature_range allows" in text
+    assert "late 0 to 3" in text
 
 
 def test_the_progress_bar_shows_the_splits(capsys):
