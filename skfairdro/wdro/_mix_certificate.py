@@ -119,7 +119,7 @@ class MixCertificate:
                 f"For the {quantity}, these grow most{among} (of {len(kinds):,} that grow):"
             )
             lines += [
-                f"  {row.kind}: from {row.share:.2%} to {row.new_share:.2%}"
+                f"  {row.kind}: from {100 * row.share:.3g}% to {100 * row.new_share:.3g}%"
                 for row in kinds[:_KINDS_SHOWN].itertuples()
             ]
         return lines

@@ -23,8 +23,7 @@ def test_command_writes_its_tables_and_plot(national, tmp_path, monkeypatch, cap
     task = _wdro.Task(X[100:], X[:100], y[100:], y[:100], sex[:100])
     monkeypatch.setattr(_wdro, "load_task", lambda name, seed: task)
     quick = partial(WDROBoundEstimator, hidden_layer_sizes=(16,), max_epochs=5)
-    for module in (_wdro, _wdro_shift):
-        monkeypatch.setattr(module, "WDROBoundEstimator", quick)
+    monkeypatch.setattr(_wdro, "WDROBoundEstimator", quick)
     parser = argparse.ArgumentParser()
     _wdro.add_arguments(parser)
     options = [
@@ -42,6 +41,17 @@ def test_command_writes_its_tables_and_plot(national, tmp_path, monkeypatch, cap
     assert len(results) == 10 and (results["ratio"] >= 1).all()
     assert pd.read_csv(tmp_path / "wdro_states.csv")["state"].tolist() == ["TX"]
     assert (tmp_path / "wdro_states.png").stat().st_size and "lipschitz" in capsys.readouterr().out
+
+
+def test_the_table_of_states_sets_both_bounds_beside_the_real_gap():
+    acs = load_acs_income("OK")
+    parts = acs.data, acs.target, acs.sensitive["SEX"]
+    rows = {"CO": slice(800), "TX": slice(800, 1000)}
+    states = {name: _wdro_shift.State(*(part[at] for part in parts)) for name, at in rows.items()}
+    row = _wdro_shift.state_shift(states)[0].iloc[0]
+    for name in ("error", "gap"):
+        assert row[f"{name} at home"] < row[f"{name}, mix of cells"] <= row[f"{name}, any mix"]
+        assert 0 < row[f"{name} there"] < row[f"{name}, ball lower"] <= row[f"{name}, ball upper"]
 
 
 def test_an_absent_state_is_named(national):

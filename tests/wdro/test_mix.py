@@ -176,7 +176,7 @@ def test_the_kinds_that_grow_are_named_in_deciles_with_the_assumptions(frame):
         f"age {band}, home {home}" for band in ("91 to 100", "missing") for home in ("own", "rent")
     }
     assert result.growing[["n_rows", "rate"]].drop_duplicates().to_numpy().tolist() == [[5, 1]]
-    for words in ("can exceed", "assumed to stay", "age 91 to 100, home own: from 4.55% to 20.45%"):
+    for words in ("can exceed", "assumed to stay", "age 91 to 100, home own: from 4.55% to 20.5%"):
         assert words in repr(result)
     assert "assumed to stay" not in repr(worst_case_mix(Log(), X, np.zeros(110, int)))
 
