@@ -13,14 +13,16 @@ from skfairdro._utils.optional import require
 from skfairdro.benchmark._arguments import output_folder
 from skfairdro.datasets import load_acs_income
 from skfairdro.fairness import ConstrainedNNClassifier
-from skfairdro.inspection import GroupRatesDisplay, ShiftCurveDisplay, audit
+from skfairdro.inspection import GroupRatesDisplay, MixCurveDisplay, audit
 from skfairdro.metrics import fairness_gap
 from skfairdro.smoothing import SmoothedClassifier
-from skfairdro.wdro import WDROBoundEstimator
+from skfairdro.wdro import WDROBoundEstimator, worst_case_mix
 
 _UNITS = {"AGEP": 5, "WKHP": 5}
 _RADIUS = 0.02
 _CERTIFIED_ROWS = 1000
+_RATIO, _KINDS = 1.5, ["AGEP", "MAR"]
+_MARITAL = {1: "married", 2: "widowed", 3: "divorced", 4: "separated", 5: "never married"}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -36,7 +38,8 @@ def run(args: argparse.Namespace) -> None:
     if args.plot:
         require("matplotlib")
     acs = load_acs_income("CO")
-    table = acs.data.assign(sex=acs.sensitive["SEX"].map({1: "men", 2: "women"}))
+    sex = acs.sensitive["SEX"].map({1: "men", 2: "women"})
+    table = acs.data.assign(MAR=acs.data["MAR"].cat.rename_categories(_MARITAL), sex=sex)
     X, X_test, y, y_test = train_test_split(
         table, acs.target, test_size=0.3, stratify=acs.target, random_state=0
     )
@@ -65,30 +68,38 @@ def run(args: argparse.Namespace) -> None:
     )
     _compare({"fair and robust": robust.fit(X, y)}, *parts)
     certificate = robust.certify(X_test[:_CERTIFIED_ROWS], y_test[:_CERTIFIED_ROWS])
-    print(f"   Worst case round {_CERTIFIED_ROWS:,} test rows, attained below and proved above:")
+    print(f"   Worst case around {_CERTIFIED_ROWS:,} test rows, attained below and proved above:")
     _show(certificate.to_frame().set_index("quantity")[["empirical", "lower", "upper"]])
+
+    _say(
+        f"4. What if other people apply, with some kinds up to {_RATIO:g} times as common or rare?"
+    )
+    _show_mix(fair, X_test, y_test)
 
     path = (args.output / "report.html").resolve()
     audit(robust, X_test, y_test, baseline=free, max_certified_rows=_CERTIFIED_ROWS).to_html(path)
-    _say(f"4. The report on the test rows: {path}")
+    _say(f"The report on the test rows: {path}")
     if args.plot:
         models = {"unconstrained": free, "fair": fair}
-        _plot(models, robust, X_test, y_test).savefig(path.with_name("demo.png"), dpi=110)
-        print(f"   The plot: {path.with_name('demo.png')}")
+        _plot(models, X_test, y_test).savefig(path.with_name("demo.png"), dpi=110)
+        print(f"The plot: {path.with_name('demo.png')}")
 
 
-def _plot(models: dict[str, Any], robust: Any, X: Any, y: Any) -> Any:
+def _plot(models: dict[str, Any], X: Any, y: Any) -> Any:
     figure = require("matplotlib.figure").Figure(figsize=(9.5, 3.4), layout="constrained")
-    axes = figure.subplot_mosaic([[name, "shift"] for name in models])
+    axes = figure.subplot_mosaic([[name, "mix"] for name in models])
     for name, model in models.items():
         GroupRatesDisplay.from_estimator(model, X, y, rates="selection_rate", ax=axes[name])
         axes[name].get_legend().remove()
         axes[name].set(title=f"{name}, on the test rows", xlabel="Share predicted over $50,000")
         axes[name].set(xlim=(0.3, 0.52), xticks=[0.3, 0.4, 0.5])
-    rows = slice(_CERTIFIED_ROWS)
-    radii = np.linspace(0, 3 * _RADIUS, 7)
-    ShiftCurveDisplay.from_estimator(robust, X[rows], y[rows], radii=radii, ax=axes["shift"])
-    axes["shift"].set_title("fair and robust, under a shift")
+    ratios = np.linspace(1, _RATIO, 11)
+    for name, model in models.items():
+        MixCurveDisplay.from_estimator(
+            model, X, y, ratios=ratios, columns=_KINDS, name=name, ax=axes["mix"]
+        )
+    axes["mix"].set(title="if the mix of ages and marital status changes", ylabel="Worst-case gap")
+    axes["mix"].set_ylim(bottom=0)
     return figure
 
 
@@ -117,6 +128,20 @@ def _show_radii(model: SmoothedClassifier, X: pd.DataFrame) -> None:
             f"   age {person.AGEP:2.0f}, {person.WKHP:2.0f} hours: {verdict:5} $50,000, "
             + ("too close to certify" if row.abstained else reach)
         )
+
+
+def _show_mix(model: ConstrainedNNClassifier, X: pd.DataFrame, y: Any) -> None:
+    mix = worst_case_mix(model, X, y, ratio=_RATIO, columns=_KINDS)
+    assert mix.growing is not None
+    print("   The fair model's exact worst case on the test rows, by age and marital status:")
+    table = mix.to_frame().set_index("quantity")[["empirical", "upper"]]
+    _show(table.set_axis(["now", "at worst"], axis=1))
+    for kind in mix.growing.query("quantity == 'gap'").groupby("group").head(1).itertuples():
+        print(
+            f"   Among {kind.group}, the worst mix for the gap takes {kind.kind} "
+            f"from {kind.share:.0%} to {kind.new_share:.0%}."
+        )
+    print("   Outcomes within a kind are assumed to stay, and a real shift can exceed the ratio.")
 
 
 def _say(text: str) -> None:
