@@ -96,7 +96,8 @@ class WDROBoundEstimator(RobustEstimator, NetClassifier):
     training : {"auto", "lipschitz", "gradient", "adversarial"} or None, default="auto"
         Descend the certified bound, its first-order estimate, the loss on attacked rows, or the
         plain loss. ``"auto"`` is ``"lipschitz"`` for a net, ``"adversarial"`` for a curves
-        net or a module that cannot be certified, and None for any other ``estimator``.
+        net, a module that cannot be certified, or with ``category_cost`` or ``feature_range``,
+        and None for any other ``estimator``.
     hidden_layer_sizes : tuple of int, default=(64, 32)
         The widths of the hidden layers. ``()`` is a linear model, which the Lipschitz penalty
         trains to the optimum of its bound, without ``weight_decay``.
