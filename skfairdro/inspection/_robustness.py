@@ -171,7 +171,7 @@ def _reach(certificate: Certificate, radius: float) -> str:
     """What a move of ``radius`` can do to each column."""
     levels = [
         f"{name} to another level"
-        + f", as a move of {cost / radius:g} times that" * (cost != radius)
+        + f", as a move of {cost / radius:g} times that" * bool(cost != radius)
         for name, cost in certificate.category_cost.items()
         if radius and (cost <= radius or certificate.order < np.inf)
     ]

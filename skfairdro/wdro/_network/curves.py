@@ -62,6 +62,7 @@ class Curve:
 
     def span(self, low: Tensor, high: Tensor) -> tuple[Tensor, Tensor]:
         """The first and last point of the straight pieces that each interval meets."""
+        low, high = low.contiguous(), high.contiguous()  # or searchsorted warns
         first = (torch.searchsorted(self.points, low, right=True) - 1).clamp(min=0)
         return first, torch.searchsorted(self.points, high).clamp(max=len(self.points) - 1)
 
