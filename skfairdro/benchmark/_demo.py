@@ -62,14 +62,20 @@ def run(args: argparse.Namespace) -> None:
     _compare({"fair and smoothed": smooth.fit(X, y)}, *parts)
     _show_radii(smooth, X_test[:200])
 
-    _say(f"3. What if people shift by {_RADIUS * _UNITS['AGEP']:g} years or hours on average?")
-    robust = WDROBoundEstimator(
-        estimator=fair, radius=_RADIUS, feature_scale=_UNITS, random_state=0
+    _say(
+        f"3. What if one form in {1 / _RADIUS:g} has a wrong answer, wherever that does most harm?"
     )
+    print(
+        f"   Another marital status counts as one wrong answer, and so do {_UNITS['AGEP']} years "
+        f"or {_UNITS['WKHP']} hours.\n   Smaller and larger slips count in proportion."
+    )
+    moves = {"feature_scale": _UNITS, "category_cost": {"MAR": 1}, "feature_range": "observed"}
+    robust = WDROBoundEstimator(estimator=fair, radius=_RADIUS, norm=1, random_state=0, **moves)
     _compare({"fair and robust": robust.fit(X, y)}, *parts)
     certificate = robust.certify(X_test[:_CERTIFIED_ROWS], y_test[:_CERTIFIED_ROWS])
     print(f"   Worst case around {_CERTIFIED_ROWS:,} test rows, attained below and proved above:")
     _show(certificate.to_frame().set_index("quantity")[["empirical", "lower", "upper"]])
+    _show_changes(robust, X_test[:200])
 
     _say(
         f"4. What if other people apply, with some kinds up to {_RATIO:g} times as common or rare?"
@@ -128,6 +134,15 @@ def _show_radii(model: SmoothedClassifier, X: pd.DataFrame) -> None:
             f"   age {person.AGEP:2.0f}, {person.WKHP:2.0f} hours: {verdict:5} $50,000, "
             + ("too close to certify" if row.abstained else reach)
         )
+    print(f"   Held fixed: {', '.join(model.fixed_features_)}.")
+
+
+def _show_changes(model: WDROBoundEstimator, X: pd.DataFrame) -> None:
+    radii = model.decision_radius(X)
+    flips = radii[np.isfinite(radii["upper"])].sort_values("upper", kind="stable")
+    print("   The smallest change that flips the decision, for three people:")
+    for row in flips.iloc[[len(flips) // 20, len(flips) // 5, len(flips) // 2]].itertuples():
+        print(f"   {'over' if row.label else 'under':5} $50,000, unless {row.change}")
 
 
 def _show_mix(model: ConstrainedNNClassifier, X: pd.DataFrame, y: Any) -> None:
