@@ -29,7 +29,8 @@ from skfairdro.wdro._worst_case.sample import BUDGET, Shift, join
 _USUAL_SPLITS, _QUICK_SPLITS = 400_000, 20_000
 _FIRST_SPLITS = 4  # for each row at the first price, which is only a guess
 _BLIND_SPLITS = 32  # for each row, where they can only find moves
-_N_PRICES = 12
+_N_PRICES, _N_HIGH_PRICES = 12, 4
+_HOPELESS = 10  # times the attained rise, which the last splits at its price would not close
 _N_TRIALS, _MOST_TRIED = 32, 60_000
 _EXACT, _ROUGH = 1e-8, 0.01  # of the mean loss, and of its rise, that may stay open
 
@@ -306,4 +307,21 @@ def _upper_bound(moves: _Moves, ball: Ball, allowance: Allowance) -> float:
             break
         most = most if ended else 4 * most
         most = allowance.left if 2 * most > allowance.left else most
+        rise = lower - sample.empirical
+        if not ended and most == allowance.left and 0 < _HOPELESS * rise < upper - lower < math.inf:
+            return _at_high_prices(moves, ball, allowance, rise, upper)
+    return upper
+
+
+def _at_high_prices(
+    moves: _Moves, ball: Ball, allowance: Allowance, cheap: float, upper: float
+) -> float:
+    """A price above ``cheap`` adds itself to the bound, but keeps the boxes near their rows."""
+    sample, rows = moves.sample, moves.rows
+    dear = upper - sample.empirical
+    for n_left in range(_N_HIGH_PRICES, 0, -1):
+        price, most = math.sqrt(cheap * dear), allowance.left / n_left
+        found = _ceilings(moves, rows, ball, price, allowance, most, _ROUGH * price)[0]
+        upper = min(upper, bound := price + float(sample.weight[rows] @ found))
+        cheap, dear = (cheap, price) if bound - sample.empirical < 2 * price else (price, dear)
     return upper
