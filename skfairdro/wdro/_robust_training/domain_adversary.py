@@ -79,8 +79,8 @@ class DomainAdversary(Adversary):
             gradients = self._gradients(batch, points, points.own, training)
             return self._ascend(points, rows, points.own[rows], gradients[rows], budgets), budgets
         changed, gains = self._worst_levels(batch, points, training)
-        masks = affordable_changes(gains[rows], points.domain.cost, budgets, self.ball.norm)
-        masks = masks[: len(self.changing)]  # for one column the two are the same
+        choices = affordable_changes(gains[rows], points.domain.cost, budgets, self.ball.norm)
+        masks = choices[: len(self.changing)]  # for one column the two are the same
         starts = np.tile(points.own[rows], (len(masks), 1))
         rows, budgets = np.tile(rows, len(masks)), np.tile(budgets, len(masks))
         chosen = np.vstack(masks)
@@ -133,11 +133,11 @@ class DomainAdversary(Adversary):
         with torch.no_grad():
             outputs = self._outputs(batch, training)
         pull = self._scores(outputs, batch.y)[1]
-        lists = [self._shortlist(batch, j, pull, training) for j in self.changing]
+        lists = [self._shortlist(batch, j, pull, training) for j in self.changing.tolist()]
         columns, levels = self.changing.repeat([len(each) for each in lists]), np.vstack(lists)
         tried = self._try(batch, everyone, columns[:, None], levels, training)
         tried = np.where(np.isnan(own.T[columns])[..., None], outputs, tried)
-        scores = self._scores(np.vstack(tried), batch.y.repeat(len(levels)))[0]
+        scores = self._scores(tried.reshape(levels.size, -1), batch.y.repeat(len(levels)))[0]
         worst = scores.reshape(levels.shape).argmax(axis=0)
         rises = ((tried - outputs) * self._scores(tried[worst, everyone], batch.y)[1]).sum(axis=-1)
         changed, gains = own.copy(), np.zeros(own.shape)
