@@ -218,3 +218,10 @@ def test_a_penalty_on_slopes_is_refused_with_changes_of_level(training):
         model.set_params(category_cost=COSTS).fit(X, score > 0)
     model.set_params(category_cost=None, feature_range="observed").fit(X, score > 0)
     assert model.training_ == training
+
+
+def test_a_table_without_numbers_is_trained_and_bounded():
+    X, score = form()
+    model = WDROBoundEstimator(radius=0.1, category_cost=COSTS, max_epochs=3, random_state=0)
+    model.fit(X[["town", "status", "job"]], score > 0)
+    assert model.empirical_loss_ < model.lower_bound_ <= model.upper_bound_ < math.inf

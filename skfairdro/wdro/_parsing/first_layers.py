@@ -131,6 +131,6 @@ def _leading(stages: Sequence[Stage], n_inputs: int) -> tuple[int, Callable[[int
     """How many affine stages come first, and the slope of their outputs in each input."""
 
     def folded(j: int) -> Any:
-        return fold(stages, sparse.coo_array(([1.0], ([0], [j])), shape=(1, n_inputs)))
+        return fold(stages, sparse.coo_array(1.0 * (np.arange(n_inputs)[None] == j)))
 
     return len(folded(0)[0]), lambda j: folded(j)[1].entry[0]
