@@ -7,6 +7,11 @@ import skorch
 import torch
 from domains import points_in, prover_of, random_boxes
 from sklearn.compose import make_column_transformer
+from sklearn.ensemble import (
+    HistGradientBoostingClassifier,
+    HistGradientBoostingRegressor,
+    RandomForestClassifier,
+)
 from sklearn.frozen import FrozenEstimator
 from sklearn.impute import SimpleImputer
 from sklearn.linear_model import LogisticRegression, Ridge, RidgeClassifier, SGDClassifier
@@ -253,10 +258,10 @@ def test_torch_modules_are_bounded(activation):
     check(net.initialize(), X.astype(np.float32), tolerance=1e-5, **moves | {"feature_range": {}})
 
 
-def test_many_columns_and_few_kept_rows_change_no_bounds_soundness(monkeypatch):
+def test_bounds_hold_past_the_limits_on_lines_and_on_kept_rows(monkeypatch):
     monkeypatch.setattr(sums, "MOST_LINES", 1)
-    monkeypatch.setattr(states, "_MOST_CELLS", 2500)
-    X, y = people(2, n=1200)
+    monkeypatch.setattr(states, "_MOST_CELLS", 150)
+    X, y = people(2)
     check(fit_ours(ours(2, module="mlp"), X, y), X)
 
 
@@ -303,22 +308,78 @@ def incumbent(final):
     return make_pipeline(steps(), final)
 
 
-@pytest.mark.parametrize("module", ["curves", "mlp"])
 @pytest.mark.parametrize(
-    ("final", "n_classes"),
+    ("final", "n_classes", "module"),
     [
-        (LogisticRegression(), 2),
-        (LogisticRegression(), 3),
-        (RidgeClassifier(), 2),
-        (Ridge(), 0),
-        (MLPClassifier((6,), max_iter=15, solver="lbfgs", alpha=0.5, random_state=0), 2),
+        (LogisticRegression(C=1e4), 2, "mlp"),
+        (RidgeClassifier(), 2, "curves"),
+        (Ridge(), 0, "curves"),
+        (HistGradientBoostingClassifier(max_iter=5), 2, "curves"),
+        (HistGradientBoostingRegressor(max_iter=5), 0, "mlp"),
+        (RandomForestClassifier(4, max_depth=6, random_state=0), 2, "curves"),
+        (RandomForestClassifier(4, max_depth=6, random_state=0), 3, "mlp"),
     ],
 )
 def test_a_correction_is_bounded_with_its_incumbent(final, n_classes, module):
     X, y = people(n_classes)
     frozen = FrozenEstimator(incumbent(final).fit(X.drop(columns="sex"), y))
     model = ours(n_classes, module=module, estimator=frozen, sensitive_columns=["sex"])
-    check(fit_ours(model, X, y), X, not n_classes)
+    check(fit_ours(model, X, y), X, not n_classes, tolerance=1e-5 if n_classes > 2 else 1e-9)
+
+
+@pytest.mark.parametrize("n_classes", [2, 3])
+def test_an_incumbents_classes_may_be_in_another_order(n_classes):
+    X, y = people(n_classes)
+    other = incumbent(LogisticRegression()).fit(X, (y + 1) % n_classes)
+    other[-1].classes_ = (other[-1].classes_ - 1) % n_classes
+    check(fit_ours(ours(n_classes, estimator=FrozenEstimator(other)), X, y), X)
+
+
+@pytest.mark.parametrize("n_classes", [2, 3])
+def test_the_scores_ranges_hold_at_ties_and_floors(n_classes):
+    X, y = people(n_classes)
+    forest = incumbent(RandomForestClassifier(2, random_state=0)).fit(X[:100], y[:100])
+    model = ours(n_classes, estimator=FrozenEstimator(forest)).fit(X, y)
+    prover, rows = prover_of(model, X, **MOVES)[0], np.arange(len(X))
+    low, high, _ = prover.scores(Boxes(rows, prover.points.own, prover.points.own))
+    real = prover.scores.incumbent.scores(X).reshape(low.shape)
+    assert {0, 0.5} <= set(forest.predict_proba(X).flat)
+    assert (low <= real).all() and (real <= high).all() and (high - low).max() < 2e-6
+
+
+@pytest.mark.parametrize("output", ["pandas", "default"])
+def test_steps_may_come_before_a_correction(output):
+    X, y = people(2)
+    first = steps(OrdinalEncoder(encoded_missing_value=-1)).set_output(transform=output)
+    first.transformers.insert(0, ("sex", OrdinalEncoder(), ["sex"]))
+    trees = HistGradientBoostingClassifier(max_iter=5)
+    final = ours(2, estimator=trees, cv=2, sensitive_columns=[0])
+    check(fit_ours(make_pipeline(first, final), X, y), X)
+
+
+def test_an_incumbent_gets_its_own_container():
+    X, y = people(2)
+    X = X[["rate", "age"]].astype(float)
+    by_name = make_pipeline(make_column_transformer((StandardScaler(), ["age"])), RidgeClassifier())
+    model = fit_ours(ours(2, estimator=FrozenEstimator(by_name.fit(X, y))), X, y)
+    check(model, X.to_numpy(), feature_scale=None, category_cost=None)
+
+
+@pytest.mark.parametrize("estimator", [None, incumbent(HistGradientBoostingClassifier(max_iter=5))])
+def test_decision_radii_are_those_of_an_enumeration(estimator):
+    X, y = people(2)
+    model = fit_ours(ours(2, estimator=estimator and FrozenEstimator(estimator.fit(X, y))), X, y)
+    moves = {"feature_scale": {"age": 5}, "category_cost": {"town": 2}, "feature_range": "observed"}
+    bounds = WDROBoundEstimator(FrozenEstimator(model), radius=0, **moves).fit(X, y)
+    rows = X[:40].assign(own=model.predict(X[:40])).reset_index()
+    grid = rows.merge(X[["age"]].drop_duplicates(), "cross", suffixes=("_was", ""))
+    grid = grid.merge(X[["town"]].drop_duplicates(), "cross", suffixes=("_was", ""))
+    distance = np.hypot((grid["age"] - grid["age_was"]) / 5, 2 * (grid["town"] != grid["town_was"]))
+    flips = model.predict(grid[X.columns]) != grid["own"]
+    nearest = distance.where(flips, np.inf).groupby(grid["index"]).min()
+    assert np.isfinite(nearest).sum() > 5
+    found = bounds.decision_radius(X[:40])
+    np.testing.assert_allclose(found[["lower", "upper"]].T, [nearest, nearest], rtol=1e-7)
 
 
 @pytest.mark.parametrize(

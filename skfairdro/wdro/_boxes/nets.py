@@ -19,7 +19,8 @@ from skfairdro.wdro._parsing.estimators import is_foreign_net
 from skfairdro.wdro._parsing.first_layers import part_estimator, part_net
 from skfairdro.wdro._parsing.modules import Uncertifiable
 
-_VALUES_AT_ONCE = 2**16  # in one layer
+_LAYER_VALUES, _CURVE_VALUES = 2**16, 2**23  # that are held at once
+_MOST_CURVES = 512
 _DOUBLE, _SINGLE = (8 * torch.finfo(kind).eps for kind in (torch.float64, torch.float32))
 
 
@@ -87,15 +88,23 @@ class BoxedNet:
             parted = part_net(net, sample, box.regression, box.response)
         self._states = States(points, decider, parted)
         self._sum, blur = self._states.column_sum(subject.traced)
-        self._width = len(blur)
-        if (relaxation := Relaxation.of(parted.stages, self._width)) is None:
+        width, curves = len(blur), self._sum.curves.values()
+        if len(curves) > _MOST_CURVES:
+            raise Uncertifiable(
+                f"{len(curves):,} columns that move are curves or categories of the net, and at "
+                f"most {_MOST_CURVES} can be split. Name fewer in feature_scale and category_cost."
+            )
+        if (relaxation := Relaxation.of(parted.stages, width)) is None:
             raise Uncertifiable(
                 f"The net of {type(decider.model).__name__} has layers other than affine ones and "
                 f"activations, such as attention, or more than {WIDEST_CIRCUIT:,} hidden units."
             )
-        self._relaxation, self._origins = relaxation, RowCache(self._origin, len(points), len(blur))
-        self._gains = relaxation.gains(torch.eye(self._width, dtype=torch.float64))
-        tops = sum((curve.values.abs().amax(0) for curve in self._sum.curves.values()), 0 * blur)
+        self._relaxation, self._origins = relaxation, RowCache(self._origin, len(points), width)
+        widest = max(32, width, *(len(layer.bias) for layer in relaxation.layers))
+        held = max((len(curve.points) for curve in curves), default=1) + len(curves) * width
+        self._at_once = max(min(_LAYER_VALUES // widest, _CURVE_VALUES // held), 1)
+        self._gains = relaxation.gains(torch.eye(width, dtype=torch.float64))
+        tops = sum((curve.values.abs().amax(0) for curve in curves), 0 * blur)
         self._size = relaxation.gains(tops, biases=True)
         coarse = bool(decider.steps) and has_single(points.X)  # the steps then work in float32
         self._blur = blur @ self._gains * (_SINGLE if coarse else _DOUBLE)
@@ -112,39 +121,29 @@ class BoxedNet:
         n, shape = len(boxes.rows), boxes.low.shape
         found = NetBounds(np.empty(n), np.empty(shape), np.empty(shape), np.empty(shape, bool))
         low, high = (torch.tensor(np.where(np.isnan(end), 0, end).T) for end in boxes[1:])
-        weights, origins = torch.tensor(directions, dtype=torch.float64), self._origins
-        size = max(_VALUES_AT_ONCE // max(self._width, 32), 1)
-        at_once = n if origins.capacity == len(self._states.points) else origins.capacity
-        for start in range(0, n, max(at_once, 1)):
-            part = slice(start, start + at_once)
-            slots = origins.slots(boxes.rows[part])
-            counts = self._sum.corner_counts(low[:, part], high[:, part])
-            # Boxes with as many vertices go together, so that few need padding.
-            order = torch.from_numpy(np.lexsort([slots.numpy(), *counts.numpy()]))
-            for chunk in order.split(size):
-                index = chunk + start
-                ends, origin = (low[:, index], high[:, index]), origins.values[slots[chunk]]
-                results = self._bound(origin, *ends, counts[:, chunk], weights[index])
-                for whole, result in zip(found, results, strict=True):
-                    whole[index.numpy()] = result.numpy()
+        weights = torch.tensor(directions, dtype=torch.float64)
+        for part, origin in self._origins.chunks(boxes.rows, self._at_once):
+            results = self._bound(origin, low[:, part], high[:, part], weights[part])
+            for whole, result in zip(found, results, strict=True):
+                whole[part] = result.numpy()
         return found
 
     def _bound(
-        self, origin: Tensor, low: Tensor, high: Tensor, counts: Tensor, directions: Tensor
+        self, origin: Tensor, low: Tensor, high: Tensor, directions: Tensor
     ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         relaxation, terms = self._relaxation, self._sum
         endless = torch.zeros_like(low, dtype=torch.bool)
         endless[terms.lines] = (high - low)[terms.lines].isinf()
         finite = low.masked_fill(endless, 0), high.masked_fill(endless, 0)
-        cloud, radii = terms.cloud(origin, *finite, counts)
+        cloud, radii = terms.cloud(origin, *finite)
         plane = relaxation.plane(relaxation.bands(cloud), directions)
         rise, point = terms.highest(plane.weights, low, high)
         upper = (plane.weights * origin).sum(1) + rise + plane.shift
-        sizes = origin.abs().add_(cloud.high.abs()).add_(cloud.low.abs()) @ self._gains
-        upper += (((sizes + self._size) * _DOUBLE + self._blur) * directions.abs()).sum(1)
+        sizes = origin.abs().add_(cloud.middle.abs()).add_(cloud.radius) @ self._gains
+        sizes += self._size + rise.abs()[:, None]
+        upper += ((sizes * _DOUBLE + self._blur) * directions.abs()).sum(1)
         shares, bounded = terms.shares(plane.blame, *finite, radii), ~endless.any(0)
         if relaxation.activations:
             upper = upper.where(bounded, torch.inf)
-        varies = endless | (terms.shares(torch.ones_like(origin), *finite, radii) != 0)
         upper = upper.nan_to_num(torch.inf, torch.inf, torch.inf)
-        return upper, point.T, (shares * bounded).nan_to_num().T, (varies & (low < high)).T
+        return upper, point.T, (shares * bounded).nan_to_num().T, terms.varies(low, high, radii).T

@@ -1,7 +1,7 @@
 """A net's first layer on a domain: a term for each column that moves, and the rest of each row."""
 
 import copy
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -133,17 +133,24 @@ class RowCache:
 
     def __init__(self, compute: Callable[[Indices], Tensor], n_rows: int, width: int) -> None:
         self._compute, self._slots, self._used = compute, np.full(n_rows, -1), 0
-        self.capacity = min(n_rows, max(_MOST_CELLS // width, 1))
-        self.values = torch.empty((self.capacity, width), dtype=torch.float64)
+        self._capacity = min(n_rows, max(_MOST_CELLS // width, 1))
+        self._values = torch.empty((self._capacity, width), dtype=torch.float64)
 
-    def slots(self, rows: Indices) -> Tensor:
-        """Where ``rows`` are among ``values``, until the next call. All of them must fit."""
+    def chunks(self, rows: Indices, size: int) -> Iterator[tuple[slice, Tensor]]:
+        """Runs of at most ``size`` of ``rows``, each with its vectors."""
+        at_once = self._capacity if self._capacity < len(self._slots) else max(len(rows), 1)
+        for start in range(0, len(rows), at_once):
+            for slots in self._slots_of(rows[start : start + at_once]).split(size):
+                yield slice(start, start := start + len(slots)), self._values.index_select(0, slots)
+
+    def _slots_of(self, rows: Indices) -> Tensor:
+        """Where the vectors of ``rows`` are, until the next call. All of them must fit."""
         new = np.unique(rows[self._slots[rows] < 0])
-        if self._used + len(new) > self.capacity:
+        if self._used + len(new) > self._capacity:
             self._slots[:], self._used, new = -1, 0, np.unique(rows)
         for start in range(0, len(new), _ROWS_AT_ONCE):
             part = new[start : start + _ROWS_AT_ONCE]
-            self.values[self._used : self._used + len(part)] = self._compute(part)
+            self._values[self._used : self._used + len(part)] = self._compute(part)
             self._slots[part] = self._used + np.arange(len(part))
             self._used += len(part)
         return torch.from_numpy(self._slots[rows])

@@ -58,17 +58,9 @@ class Curve:
 
         They are the points inside the interval and, where the curve reaches them, its ends.
         """
-        return self.corners_between(*self._interval(x, radii))
-
-    def span(self, low: Tensor, high: Tensor) -> tuple[Tensor, Tensor]:
-        """The first and last point of the straight pieces that each interval meets."""
-        low, high = low.contiguous(), high.contiguous()  # or searchsorted warns
+        low, high = self._interval(x, radii)
         first = (torch.searchsorted(self.points, low, right=True) - 1).clamp(min=0)
-        return first, torch.searchsorted(self.points, high).clamp(max=len(self.points) - 1)
-
-    def corners_between(self, low: Tensor, high: Tensor) -> Tensor:
-        """As ``corners``, for intervals that are given by their ends."""
-        first, last = self.span(low, high)
+        last = torch.searchsorted(self.points, high).clamp(max=len(self.points) - 1)
         index = first[:, None] + torch.arange(int((last - first).max()) + 1)
         return self.points.take(index.minimum(last[:, None])).clamp(low[:, None], high[:, None])
 

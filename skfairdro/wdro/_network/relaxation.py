@@ -11,9 +11,9 @@ from torch import Tensor
 from skfairdro.wdro._network.circuit import Network, Terms, build_circuit
 from skfairdro.wdro._network.crown import enclose
 from skfairdro.wdro._network.stages import Activation, Stage, run
-from skfairdro.wdro._network.sums import Cloud
+from skfairdro.wdro._network.sums import Cloud, Zonotope
 
-_TINY = 1e-300
+_TINY = 1e-100
 
 
 class Band(NamedTuple):
@@ -26,6 +26,11 @@ class Band(NamedTuple):
     width: Tensor
     radius: Tensor
     side: Tensor | None = None
+
+    def through(self, form: Zonotope) -> Zonotope:
+        """A form of the gate's outputs, from one of its inputs."""
+        rest = self.width.addcmul(self.slope.abs(), form.rest)
+        return Zonotope(self.middle.addcmul(self.slope, form.centre), form.lines * self.slope, rest)
 
 
 class Plane(NamedTuple):
@@ -58,30 +63,21 @@ class _Layer:
         return cls(terms, {key: matrix.abs() for key, matrix in terms.items()}, bias, copy)
 
     def forward(self, clouds: Sequence[Cloud]) -> Cloud:
+        """What this layer can be, by interval arithmetic and by the sources' forms."""
         if self.copy:
-            cloud, kept = clouds[next(iter(self.terms))], slice(len(self.bias))
-            centre, rest, vertices, sizes, low, high = cloud
-            parts = centre[:, kept], rest[:, kept], vertices[..., kept]
-            return Cloud(*parts, sizes, low[:, kept], high[:, kept])
-        images = [
-            (
-                (cloud := clouds[key]).centre @ matrix,
-                cloud.rest @ self.sizes[key],
-                cloud.vertices @ matrix,
-                (cloud.high + cloud.low) @ matrix,
-                (cloud.high - cloud.low) @ self.sizes[key],
-            )
-            for key, matrix in self.terms.items()
-        ]
-        centre, rest, vertices, both, apart = (
-            reduce(Tensor.add_, parts) for parts in zip(*images, strict=True)
-        )
-        middle = torch.add(self.bias, both, alpha=0.5)
-        ends = middle.sub(apart, alpha=0.5), middle.add(apart, alpha=0.5)
-        cloud = Cloud(centre.add_(self.bias), rest, vertices, cloud.sizes, *ends)
-        low, high = cloud.extent()
-        low = low.maximum(cloud.low)
-        return cloud._replace(low=low, high=high.minimum(cloud.high).maximum(low))
+            (middle, radius, form), n = clouds[next(iter(self.terms))], len(self.bias)
+            form = form and Zonotope(*(part[..., :n] for part in form))
+            return Cloud(middle[:, :n], radius[:, :n], form)
+        middle = _through([cloud.middle for cloud in clouds], self.terms).add_(self.bias)
+        radius = _through([cloud.radius for cloud in clouds], self.sizes)
+        if not (forms := [cloud.form for cloud in clouds if cloud.form is not None]):
+            return Cloud(middle, radius, None)
+        centres, lines, rests = zip(*forms, strict=True)
+        centre = _through(centres, self.terms).add_(self.bias)
+        form = Zonotope(centre, _through(lines, self.terms), _through(rests, self.sizes))
+        reach = form.lines.abs().sum(0).add_(form.rest)
+        low = (middle - radius).maximum(centre - reach)
+        return Cloud.between(low, middle.add_(radius).minimum(reach.add_(centre)), form)
 
     def backward(self, weights: Tensor, pending: Terms, matrices: Terms) -> None:
         """Add to the weights on the sources what ``weights`` on this layer amount to."""
@@ -132,13 +128,10 @@ class Relaxation:
         clouds, bands = [state], list[Band]()
         for activation, layer in zip(self.activations, self.layers, strict=False):
             cloud = layer.forward(clouds)
-            band, low, high = _band(activation, cloud.low, cloud.high)
+            band, low, high = _band(activation, cloud)
             bands.append(band)
             if len(bands) < len(self.activations):
-                centre = band.middle.addcmul(band.slope, cloud.centre)
-                rest = band.width.addcmul(band.slope.abs(), cloud.rest)
-                vertices = cloud.vertices * band.slope
-                clouds.append(Cloud(centre, rest, vertices, cloud.sizes, low, high))
+                clouds.append(Cloud.between(low, high, cloud.form and band.through(cloud.form)))
         return bands
 
     def plane(self, bands: Sequence[Band], directions: Tensor) -> Plane:
@@ -165,15 +158,19 @@ class Relaxation:
         return Plane(weights[0], shift, blames[0] if blames else torch.zeros_like(weights[0]))
 
 
-def _band(activation: Activation, low: Tensor, high: Tensor) -> tuple[Band, Tensor, Tensor]:
+def _through(sources: Sequence[Tensor], matrices: Terms) -> Tensor:
+    return reduce(Tensor.add_, (sources[key] @ matrix for key, matrix in matrices.items()))
+
+
+def _band(activation: Activation, cloud: Cloud) -> tuple[Band, Tensor, Tensor]:
     """The band parallel to the chord, and the least and greatest value of the activation."""
-    radius = (high - low).mul_(0.5).clamp_(min=_TINY)
+    centre, radius = cloud.middle, cloud.radius.clamp(min=_TINY)
+    low, high = centre - radius, centre + radius
     if activation.leak == 0:
-        above, below = high.relu(), low.clamp(max=0)
+        above, below = high.relu_(), low.clamp(max=0)
         slope = above / (above - below).clamp_(min=_TINY)
         width = below.mul_(slope).mul_(-0.5)
-        return Band(slope, width, width, radius, slope.round()), low.relu(), above
-    centre = (high + low) / 2
+        return Band(slope, width, width, radius, slope.round()), low.relu_(), above
     strip, value = enclose(activation, centre, low, high), activation(centre)
     band = Band(strip.slope, value + strip.offset - strip.slope * centre, strip.width, radius)
     if activation.low >= 0:

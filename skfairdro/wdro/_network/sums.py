@@ -5,39 +5,36 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from skfairdro.wdro._network.curves import Curve
 
-# Past these numbers, a term is known to the later layers only by the range of each entry.
-MOST_LINES = 64
-MOST_CORNERS = 8
+MOST_LINES = 64  # past which the later layers know only the range of each entry
 
 
-class Cloud(NamedTuple):
-    """For each box, a set of vectors: a sum of parts, which also lies from ``low`` to ``high``.
-
-    The parts are ``centre``; any vector of entries no larger than those of ``rest``; each of the
-    first ``sizes[0]`` ``vertices`` times a number from -1 to 1; and for each later size, a point
-    of the convex hull of that many vertices. ``vertices`` has the shape (vertex, box, entry).
+class Zonotope(NamedTuple):
+    """For each box, ``centre`` plus each of ``lines`` times a number from -1 to 1, give or take
+    ``rest`` in each entry. ``lines`` has the shape (line, box, entry).
     """
 
     centre: Tensor
+    lines: Tensor
     rest: Tensor
-    vertices: Tensor
-    sizes: list[int]
-    low: Tensor
-    high: Tensor
 
-    def extent(self) -> tuple[Tensor, Tensor]:
-        """The least and the greatest of each entry, by the parts alone."""
-        lines, *hulls = self.vertices.split(self.sizes)
-        reach = self.rest + lines.abs().sum(0) if len(lines) else self.rest
-        low, high = self.centre - reach, self.centre + reach
-        for hull in hulls:
-            low, high = low.add_(hull.amin(0)), high.add_(hull.amax(0))
-        return low, high
+
+class Cloud(NamedTuple):
+    """For each box, vectors within ``radius`` of ``middle`` in each entry, and in any ``form``."""
+
+    middle: Tensor
+    radius: Tensor
+    form: Zonotope | None
+
+    @classmethod
+    def between(cls, low: Tensor, high: Tensor, form: Zonotope | None) -> "Cloud":
+        radius = (high - low).mul_(0.5).clamp_(min=0)
+        return cls(low + radius, radius, form)
 
 
 @dataclass(frozen=True)
@@ -66,43 +63,25 @@ class ColumnSum:
             total += curve(x[column])
         return total
 
-    def corner_counts(self, low: Tensor, high: Tensor) -> Tensor:
-        """For each curve and box, the number of vertices; 0 if there are none or too many."""
-        counts = torch.zeros((len(self.curves), low.shape[1]), dtype=torch.int64)
-        for count, (column, curve) in zip(counts, self.curves.items(), strict=True):
-            first, last = curve.span(low[column], high[column])
-            count += (last - first + 1) * (low[column] < high[column])
-        return counts.masked_fill_(counts > MOST_CORNERS, 0)
-
-    def cloud(
-        self, origin: Tensor, low: Tensor, high: Tensor, counts: Tensor
-    ) -> tuple[Cloud, list[Tensor]]:
+    def cloud(self, origin: Tensor, low: Tensor, high: Tensor) -> tuple[Cloud, list[Tensor]]:
         """The values of ``origin`` plus the sum on each box, and each curve's half ranges."""
-        half = (high - low)[self.lines] / 2
-        centre = torch.addmm(origin, (low[self.lines] + half).T, self._slopes)
-        reach = half.T @ self._slopes.abs()
-        least, most, radii = centre - reach, centre + reach, []
-        if len(self.lines) <= MOST_LINES:
-            parts, rest = [half[:, :, None] * self._slopes[:, None]], torch.zeros_like(reach)
-        else:
-            parts, rest = [reach[None][:0]], reach
-        for count, (column, curve) in zip(counts, self.curves.items(), strict=True):
-            start, stop, few = low[column], high[column], count > 0
-            if few.all():
-                parts.append(curve(curve.corners_between(start, stop).T))
-                bottom, top = parts[-1].amin(0), parts[-1].amax(0)
-                radius = (top - bottom).mul_(0.5)
-            else:
-                bottom, top = curve.extremes_between(start, stop)
-                radius, many = (top - bottom).mul_(0.5), (~few).double()[:, None]
-                centre.addcmul_(bottom + radius, many)
-                rest.addcmul_(radius, many)
-                if few.any():
-                    corners = curve.corners_between(start, stop.where(few, start))
-                    parts.append(curve(corners.T).mul_(1 - many))
-            least, most = least.add_(bottom), most.add_(top)
-            radii.append(radius)
-        return Cloud(centre, rest, torch.cat(parts), [*map(len, parts)], least, most), radii
+        half, radii = (high - low)[self.lines] / 2, []
+        middle = torch.addmm(origin, (low[self.lines] + half).T, self._slopes)
+        rest = torch.zeros_like(middle)
+        for column, curve in self.curves.items():
+            # Many boxes share a range of levels or of whole numbers.
+            ends = torch.complex(low[column], high[column]).numpy()
+            ends, index = map(torch.from_numpy, np.unique(ends, return_inverse=True))
+            own = Cloud.between(
+                *curve.extremes_between(*torch.view_as_real(ends).T.contiguous()), None
+            )
+            radii.append(own.radius.index_select(0, index))
+            middle += own.middle.index_select(0, index)
+            rest += radii[-1]
+        form = None
+        if 0 < len(half) <= MOST_LINES:
+            form = Zonotope(middle, half[:, :, None] * self._slopes[:, None], rest)
+        return Cloud(middle, torch.addmm(rest, half.T, self._slopes.abs()), form), radii
 
     def highest(self, weights: Tensor, low: Tensor, high: Tensor) -> tuple[Tensor, Tensor]:
         """The largest ``weights . sum`` on each box, and a point (column, box) that attains it.
@@ -126,3 +105,11 @@ class ColumnSum:
         for column, radius in zip(self.curves, radii, strict=True):
             shares[column] += (radius * weights).sum(1)
         return shares
+
+    def varies(self, low: Tensor, high: Tensor, radii: list[Tensor]) -> Tensor:
+        """For each column and box, whether its terms take more than one value."""
+        varies = torch.zeros_like(low, dtype=torch.bool)
+        varies[self.lines] = True
+        for column, radius in zip(self.curves, radii, strict=True):
+            varies[column] |= radius.sum(1) != 0
+        return varies & (low < high)
