@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Hashable, Sequence
-from dataclasses import dataclass, field, fields, replace
+from dataclasses import MISSING, dataclass, field, fields, replace
 from typing import Any
 
 import numpy as np
@@ -130,16 +130,25 @@ class Certificate:
     error : Bracket or None
         The share of wrong predictions; None for a regressor.
     gap : Bracket or None
-        The fairness gap; None without groups.
+        The fairness gap; None without groups. For several attributes it is the worst of theirs,
+        with the witness of the one whose ``lower`` is largest.
+    gap_by_attribute : dict of Bracket, or None
+        The gap of each attribute, if they are compared one at a time.
     radius : float or ndarray
     order, norm, label_cost : float
         The ball, as in the estimator's parameters.
     scale : dict
         For each column that moves, the raw change that counts as a distance of one.
+    category_cost : dict
+        For each categorical column that moves, the distance that a change of level counts as.
+    ranges : dict
+        The lowest and highest value of each numeric column that moves and has limits.
+    whole : list
+        The numeric columns that move in whole numbers.
     fixed : list
         The columns that were held fixed. Missing cells never move either.
     fixed_for_gap : tuple
-        The columns of ``scale`` that moved for the loss and the error, but not for the gap, as
+        The columns that moved for the loss and the error, but not for the gap, as
         they repeat the groups.
     n_rows : int
     per_group : bool
@@ -147,7 +156,8 @@ class Certificate:
         group and label.
     confidence : float or None
     notes : list of str
-        Other limits: cells too small to count, sensitive inputs held fixed, coarse rounding.
+        What the gap compares, if not every two groups, and other limits: cells too small to
+        count, sensitive inputs held fixed, coarse rounding.
 
     Examples
     --------
@@ -173,6 +183,10 @@ class Certificate:
     confidence: float | None = None
     notes: list[str] = field(default_factory=list)
     fixed_for_gap: tuple[Hashable, ...] = ()
+    gap_by_attribute: dict[str, Bracket] | None = None
+    category_cost: dict[Hashable, float] = field(default_factory=dict)
+    ranges: dict[Hashable, tuple[float, float]] = field(default_factory=dict)
+    whole: list[Hashable] = field(default_factory=list)
 
     def _brackets(self) -> dict[str, Bracket]:
         values = {part.name: getattr(self, part.name) for part in fields(self)}
@@ -188,11 +202,24 @@ class Certificate:
 
     def __getitem__(self, index: int) -> "Certificate":
         index = range(len(self))[index]
-        brackets: dict[str, Any] = {}
-        for name, bracket in self._brackets().items():
+
+        def pick(bracket: Bracket) -> Bracket:
             values: dict[str, Any] = {k: float(getattr(bracket, k)[index]) for k in _BY_RADIUS}
-            brackets[name] = replace(bracket, witness=bracket.witness[index], **values)
+            return replace(bracket, witness=bracket.witness[index], **values)
+
+        brackets: dict[str, Any] = {name: pick(b) for name, b in self._brackets().items()}
+        if self.gap_by_attribute:
+            brackets["gap_by_attribute"] = {a: pick(b) for a, b in self.gap_by_attribute.items()}
         return replace(self, radius=float(self.radius[index]), **brackets)
+
+    def _listed(self) -> dict[str, Bracket]:
+        """The rows of the table, with those of the attributes if there are several."""
+        parts = self.gap_by_attribute or {}
+        return self._brackets() | {
+            f"gap for {attribute}": replace(bracket, name=f"{bracket.name} for {attribute}")
+            for attribute, bracket in parts.items()
+            if len(parts) > 1
+        }
 
     def to_frame(self) -> pd.DataFrame:
         """The brackets as a table, with a row for each quantity and radius."""
@@ -202,16 +229,23 @@ class Certificate:
                 {"radius": np.atleast_1d(self.radius), "quantity": name}
                 | {column: getattr(bracket, column) for column in shown}
             )
-            for name, bracket in self._brackets().items()
+            for name, bracket in self._listed().items()
         ]
         return pd.concat(tables, ignore_index=True)
 
     def __repr__(self) -> str:
-        brackets = self._brackets()
+        brackets = self._listed()
         table = self.to_frame().replace({"quantity": {k: b.name for k, b in brackets.items()}})
         reasons = dict.fromkeys(b.reason for b in brackets.values() if b.reason)
         text = table.to_string(index=False, float_format="{:.4g}".format)
         return "\n".join([text, *self._scope(), *self.notes, *reasons])
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """A certificate from before a field existed gets its default."""
+        made = {
+            f.name: f.default_factory() for f in fields(self) if f.default_factory is not MISSING
+        }
+        self.__dict__.update(made | state)
 
     def _scope(self) -> list[str]:
         """What the ball is, in sentences."""
@@ -225,7 +259,8 @@ class Certificate:
         lines = [
             f"The ball is centred on the {self.n_rows:,} rows given (order {self.order:g}, norm "
             f"{self.norm:g}).",
-            f"Radius {radius:g} allows {how} of {moves}.",
+            *[f"Radius {radius:g} allows {how} of {moves}."] * bool(self.scale),
+            *describe_domain(self),
             "Labels stay."
             if self.label_cost == math.inf
             else f"A change of label costs {self.label_cost:g}.",
@@ -244,6 +279,20 @@ class Certificate:
                 + (" The gap is between the groups compared here." if self.gap else "")
             )
         return lines
+
+
+def describe_domain(certificate: Certificate) -> list[str]:
+    """Which levels and values a row may take, in sentences."""
+    costs = [f"{cost:g} in {_column(name)}" for name, cost in certificate.category_cost.items()]
+    ranges = [
+        f"{_column(name)} {a:.10g} to {b:.10g}" for name, (a, b) in certificate.ranges.items()
+    ]
+    sentences = {
+        "A change to any level seen at fit counts as a move of {}.": costs,
+        "A value that changes stays in its range: {}.": ranges,
+        "Moving in whole numbers: {}.": list(map(_column, certificate.whole)),
+    }
+    return [text.format(_some(items, "and")) for text, items in sentences.items() if items]
 
 
 def _column(name: Hashable) -> str:

@@ -4,10 +4,14 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, ClassVar, Self
 
+import numpy as np
+import pandas as pd
 from numpy.typing import NDArray
 from sklearn.utils.metaestimators import available_if
 from sklearn.utils.validation import check_is_fitted
 
+from skfairdro._data.containers import as_table
+from skfairdro._data.groups.comparisons import GroupData
 from skfairdro._data.groups.encode import MISSING_GROUPS
 from skfairdro._estimator.classifier import NetClassifier
 from skfairdro._estimator.wrapper import estimator_rule
@@ -22,16 +26,20 @@ from skfairdro._utils.validation import (
     options,
 )
 from skfairdro.wdro._base import RobustEstimator
+from skfairdro.wdro._boxes.sample import BoxSample
 from skfairdro.wdro._certificate import Certificate
+from skfairdro.wdro._decision_radius import radius_table
 from skfairdro.wdro._worst_case.brackets import (
     decision_brackets,
     loss_brackets,
     without_population_bound,
 )
-from skfairdro.wdro._worst_case.gap_request import comparison_notes, find_groups, gap_request
+from skfairdro.wdro._worst_case.gap_notes import comparison_notes
+from skfairdro.wdro._worst_case.gap_request import find_groups, gap_request
 
 _CERTIFY_RULES = {
     "per_group": BOOLEAN,
+    "by_attribute": NONE | BOOLEAN,
     "confidence": NONE | number(0.5, 1),
     "missing_groups": NONE | MISSING_GROUPS,
     "min_group_size": NONE | integer(0),
@@ -59,9 +67,9 @@ class WDROBoundEstimator(RobustEstimator, NetClassifier):
     estimator : classifier, optional
         A model to work on in place of the built-in net. It is cloned and fitted, or in a
         ``FrozenEstimator`` used as it stands. A ``ConstrainedNNClassifier`` is trained robustly
-        under its fairness bound. Linear models, ``MLPClassifier`` and skorch nets of known layers
-        are certified, also after affine scalers in a ``Pipeline``; any other model gets lower
-        bounds, and trivial upper bounds with the reason.
+        under its fairness bound. Linear models, nets of known layers, trees, forests and boosting
+        are certified, also after scalers and encoders in a ``Pipeline``. Any other model gets
+        exact bounds if its moves are few enough to try, and else lower bounds and a reason.
     radius : float, default=0.01
         How far the rows may move, in the units of ``feature_scale``.
     order : float, default=1
@@ -73,15 +81,23 @@ class WDROBoundEstimator(RobustEstimator, NetClassifier):
         The distance that a change of label counts as. By default labels stay.
     feature_scale : None, "std" or dict, default=None
         The raw change that counts as a distance of one: the units of X, the training standard
-        deviations, or a unit for each column that may move, such as ``{"age": 5}``. Categorical
-        columns and missing cells never move.
+        deviations, or a unit for each column that may move, such as ``{"age": 5}``. Missing
+        cells never move.
+    category_cost : dict, optional
+        For each categorical column that may move, the distance that a change of level counts as.
+        It may take any level that ``fit`` saw.
+    feature_range : "observed" or dict, optional
+        ``"observed"`` keeps each numeric column within its range at ``fit``, and whole if it was.
+        A dict gives some columns ``"observed"`` or ``(low, high)``, with None for an open end; with
+        a pair, a column of integer dtype stays whole. A row may always keep its own value.
     loss : {"log_loss", "hinge"}, default="log_loss"
         Cross-entropy in nats, or the hinge loss of ``decision_function``. For a model without
         probabilities, cross-entropy reads ``decision_function`` as logits.
     training : {"auto", "lipschitz", "gradient", "adversarial"} or None, default="auto"
         Descend the certified bound, its first-order estimate, the loss on attacked rows, or the
         plain loss. ``"auto"`` is ``"lipschitz"`` for a net, ``"adversarial"`` for a curves
-        net or a module that cannot be certified, and None for any other ``estimator``.
+        net, a module that cannot be certified, or with ``category_cost`` or ``feature_range``,
+        and None for any other ``estimator``.
     hidden_layer_sizes : tuple of int, default=(64, 32)
         The widths of the hidden layers. ``()`` is a linear model, which the Lipschitz penalty
         trains to the optimum of its bound, without ``weight_decay``.
@@ -195,7 +211,11 @@ class WDROBoundEstimator(RobustEstimator, NetClassifier):
         pos_label: Any = None,
         missing_groups: str | None = None,
         min_group_size: int | None = None,
+        by_attribute: bool | None = None,
+        reference_group: Any = None,
+        control_features: Any = None,
         method: str = "auto",
+        max_splits: int | None = None,
     ) -> Certificate:
         """Bracket the worst loss, error rate and fairness gap in a ball around these rows.
 
@@ -208,27 +228,39 @@ class WDROBoundEstimator(RobustEstimator, NetClassifier):
         sensitive_features : array-like of shape (n_samples,) or (n_samples, n_columns), optional
             Each row's group, which moves with it. By default a fair model's ``sensitive_columns``.
             An input whose values repeat one of these is held fixed for the gap, whatever its name,
-            and is listed in the certificate's ``fixed_for_gap``. Every group is compared with every
-            other, whatever the model's ``reference_group``, strata or bounds by attribute.
+            and is listed in the certificate's ``fixed_for_gap``.
         constraint : str or Criterion, default="demographic_parity"
-            Or ``"equalized_odds"``, ``"equal_opportunity"``, ``"predictive_equality"`` or
-            ``"error_parity"``.
+            Or ``"equalized_odds"``, ``"equal_opportunity"``, ``"predictive_equality"``,
+            ``"error_parity"`` or ``"disparate_impact"`` (1 minus the lowest rate over the highest).
         per_group : bool, default=False
             For the gap, give each group (and label, if the rate is within a label) its own
             radius. A shared budget can all be spent on the smallest group.
         confidence : float, optional
             At least 0.5. Widen the upper bounds on error and gap so that each holds, with this
             probability, for the ball around the population. The rows must be independent draws
-            that played no part in training or selecting the model. The gap needs ``per_group``
-            or ``order=inf``, and is between the groups compared here. The loss is unbounded, so
-            its upper bound becomes infinite.
+            that played no part in training or selecting the model. The gap needs ``per_group``,
+            ``order=inf`` or a radius of 0, and is between the groups compared here. The loss is
+            unbounded, so its upper bound becomes infinite.
         sample_weight : array-like of shape (n_samples,), optional
         pos_label, missing_groups, min_group_size : optional
             As in :func:`skfairdro.metrics.fairness_gap`. By default those of a fair model.
+        by_attribute : bool, optional
+            Compare the groups of each sensitive column on their own. By default that is done for
+            the columns that a fair model's ``bound`` names, if it is a dict.
+        reference_group : label or dict, optional
+            Count only how much worse off each group is than this one, as in
+            :func:`skfairdro.metrics.fairness_gap`. By default a fair model's; ``{}`` means none.
+        control_features : array-like of shape (n_samples,) or (n_samples, n_columns), optional
+            Each row's stratum, which moves with it. Groups are compared within strata.
         method : {"auto", "product", "fast", "tuned", "exact"}, default="auto"
             ``"auto"`` uses the best affordable Lipschitz constant and bounds around each row.
             The others use one global constant alone, and for a curves net interval arithmetic
             too, which is quicker and looser.
+        max_splits : int, optional
+            The most boxes to split for the loss at each radius, and again for the decisions. More
+            narrow the brackets, and any number is sound. By default up to about a million, where
+            the model is made of trees or ``category_cost`` or ``feature_range`` is set; otherwise
+            none. ``verbose`` shows the progress.
 
         Returns
         -------
@@ -239,31 +271,61 @@ class WDROBoundEstimator(RobustEstimator, NetClassifier):
             "pos_label": pos_label,
             "missing_groups": missing_groups,
             "min_group_size": min_group_size,
+            "reference_group": reference_group,
         }
-        given = {"per_group": per_group, "confidence": confidence, **settings}
-        check_parameters(_CERTIFY_RULES, given)
+        given = {"per_group": per_group, "confidence": confidence, "by_attribute": by_attribute}
+        check_parameters(_CERTIFY_RULES, given | settings)
         if confidence is not None and sample_weight is not None:
             raise ValueError("confidence needs unweighted rows; leave it or sample_weight out.")
         check_is_fitted(self, "upper_bound_")
-        groups, fairness = find_groups(self, X, sensitive_features, settings)
-        sample, balls = self._read_sample(X, y, radius, sample_weight, method)
-        request = gap_request(sample, groups, constraint, fairness, balls[0], per_group, confidence)
-        if request is not None and request.feature_scale is not None:
-            held = self._sample(X, sample.y, sample.weight, method, request.feature_scale)
+        data = GroupData(sensitive_features, control_features)
+        groups, fairness = find_groups(self, X, data, by_attribute, settings)
+        sample, balls = self._read_sample(X, y, radius, sample_weight, method, max_splits)
+        request = gap_request(
+            sample, groups, constraint, fairness, balls[-1], per_group, confidence
+        )
+        if request is not None and request.held:
+            held = self._sample(X, sample.y, sample.weight, method, max_splits, request.held)
             request = replace(request, sample=held)
         losses = loss_brackets(sample, balls, thorough=True)
-        errors, gaps = decision_brackets(sample, balls, confidence, request)
+        decisions = decision_brackets(sample, balls, confidence, request)
         if confidence is not None:
             losses = [without_population_bound(bracket) for bracket in losses]
         return self._certificate(
             sample,
             radius,
-            {"loss": losses, "error": errors, "gap": gaps},
+            {"loss": losses, **decisions},
             per_group=bool(per_group),
             confidence=confidence,
             fixed_for_gap=() if request is None else tuple(request.held),
             notes=[] if request is None else comparison_notes(self, request.cells) + request.notes,
         )
+
+    def decision_radius(self, X: Any, *, max_splits: int | None = None) -> pd.DataFrame:
+        """How far each row is from the nearest row that ``predict`` decides otherwise.
+
+        Distances follow ``feature_scale``, ``category_cost``, ``feature_range`` and ``norm``.
+
+        Parameters
+        ----------
+        X : DataFrame, array or sparse matrix of shape (n_samples, n_features)
+        max_splits : int, optional
+            The most boxes to split, for all rows together. By default up to about a million.
+
+        Returns
+        -------
+        DataFrame
+            A row for each of X. ``label`` is its decision. ``lower`` is proved: no nearer row gets
+            another. It is 0 where nothing is proved, and infinite if no allowed row gets another.
+            ``upper`` is attained by the ``change``, which gives ``new_label``; it is infinite if
+            none was found. ``attrs["held_fixed"]`` lists the columns that never move.
+        """
+        self._check_request(X, max_splits)
+        n_rows = as_table(X).shape[0]
+        y, weight = np.zeros(n_rows, np.intp), np.ones(n_rows)
+        sample = self._sample(X, y, weight, "auto", max_splits, always_split=True)
+        assert isinstance(sample, BoxSample)
+        return radius_table(sample, self.encoder_, X.index if isinstance(X, pd.DataFrame) else None)
 
     def predict(self, X: Any) -> NDArray[Any]:
         """The label of each row of ``X``."""
