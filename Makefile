@@ -4,7 +4,7 @@ INSTALLED := .venv/installed
 
 .PHONY: demo test lint docs benchmarks
 
-demo: $(INSTALLED)
+demo: .venv/demo
 	$(BIN)/skfairdro demo --plot
 
 test: lint docs
@@ -20,10 +20,20 @@ docs: $(INSTALLED)
 	$(BIN)/sphinx-build -q -W --keep-going docs docs/_build
 
 # DATA is the folder of public tables that docs/benchmarks/index.md lists.
-benchmarks: $(INSTALLED)
+benchmarks: .venv/benchmarks
 	$(BIN)/python benchmarks/run_all.py --data "$(DATA)"
+
+.venv/demo: pyproject.toml
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet -e ".[plot]" "torch==2.13.0"
+	touch $@
 
 $(INSTALLED): pyproject.toml
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet -e ".[dev]"
+	touch $@
+
+# error-parity asks for NumPy 1, but runs on NumPy 2 with what is installed already.
+.venv/benchmarks: $(INSTALLED)
+	$(BIN)/pip install --quiet --no-deps dtai-veritas error-parity
 	touch $@

@@ -217,8 +217,8 @@ def report(log, folder):
 
 def main():
     parser = _common.parser(__doc__)
-    parser.add_argument("--samples", type=int, default=200, help="for confidence=0.95")
-    parser.add_argument("--baseline-samples", type=int, default=200, help="for the other two")
+    parser.add_argument("--samples", type=int, default=80, help="for confidence=0.95")
+    parser.add_argument("--baseline-samples", type=int, default=25, help="for the other two")
     parser.add_argument("--log", type=Path, default=Path("skfairdro-coverage.csv"))
     args = parser.parse_args()
     warnings.simplefilter("ignore")

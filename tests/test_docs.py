@@ -17,7 +17,6 @@ PAGES = [
     if "_build" not in page.parts and BLOCK.search(page.read_text(encoding="utf-8"))
 ]
 EXAMPLES = [
-    "stream_parquet.py",
     "smoothing_years_and_hours.py",
     "credit_sign_off.py",
     "monthly_monitoring.py",

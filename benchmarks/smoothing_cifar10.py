@@ -4,19 +4,18 @@ Train a convolutional net under Gaussian noise, fine-tune copies with and withou
 options for equal epochs, and certify test images. The defaults take a minute or two on one core and
 are far below the papers' size (ResNet-110, 50,000 images, 100,000 votes an image).
 
-``data`` is a Parquet file with the columns ``split`` ("train" or "test"), ``label`` and ``jpeg``
+It reads ``cifar10_jpeg.parquet``, with the columns ``split`` ("train" or "test"), ``label`` and ``jpeg``
 (an encoded image). Reading it needs pyarrow and Pillow.
 """
 
-import argparse
 import copy
 import io
 from itertools import pairwise
-from pathlib import Path
 
 import numpy as np
 import pandas as pd
 import torch
+from _common import parser, report
 from PIL import Image
 from torch import nn
 
@@ -46,7 +45,8 @@ class ConvNet(nn.Module):
         return self.layers((rows.view(-1, 32, 32, 3).permute(0, 3, 1, 2) - 0.5) * 4)
 
 
-def read(path, split, n_images):
+def read(folder, split, n_images):
+    path = folder / "cifar10_jpeg.parquet"
     frame = pd.read_parquet(path, filters=[("split", "==", split)])[:n_images]
     images = np.stack([np.asarray(Image.open(io.BytesIO(data))) for data in frame["jpeg"]])
     return images.reshape(len(frame), -1) / 255, CLASSES[frame["label"]]
@@ -71,28 +71,23 @@ def main(args):
     for name, recipe in RECIPES.items():
         model = copy.deepcopy(base).set_params(**recipe).fit(X[: args.tuning], y[: args.tuning])
         radii = [0, args.sigma, 2 * args.sigma]
-        report = model.worst_class_report(X_test, y_test, radii, args.samples)
-        overall = {f"overall at {r:g}": 100 * a for r, a in report["certified_accuracy"].items()}
-        worst = report.loc[args.sigma]
+        found = model.worst_class_report(X_test, y_test, radii, args.samples)
+        overall = {f"overall at {r:g}": 100 * a for r, a in found["certified_accuracy"].items()}
+        worst = found.loc[args.sigma]
         rows.append({"recipe": name, **overall, "worst class": worst["worst_class"]})
         rows[-1][f"its accuracy at {args.sigma:g}"] = 100 * worst["worst_class_accuracy"]
-    table = pd.DataFrame(rows).round(1)
-    print(table.to_string(index=False))
-    if args.markdown:
-        args.markdown.write_text(table.to_markdown(index=False) + "\n", encoding="utf-8")
+    report(args.output, "smoothing_cifar10", pd.DataFrame(rows), ".1f")
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("data", type=Path)
-    parser.add_argument("--sigma", type=float, default=0.25)
-    parser.add_argument("--train", type=int, default=10_000, help="images for Gaussian training")
-    parser.add_argument("--epochs", type=int, default=5)
-    parser.add_argument("--tuning", type=int, default=2000, help="images for fine-tuning")
-    parser.add_argument("--tuning-epochs", type=int, default=2)
-    parser.add_argument("--confusion-samples", type=int, default=16)
-    parser.add_argument("--test", type=int, default=300, help="images to certify")
-    parser.add_argument("--samples", type=int, default=400, help="votes a test image")
-    parser.add_argument("--device", default="cpu")
-    parser.add_argument("--markdown", type=Path, help="also write the table here (needs tabulate)")
-    main(parser.parse_args())
+    arguments = parser(__doc__)
+    arguments.add_argument("--sigma", type=float, default=0.25)
+    arguments.add_argument("--train", type=int, default=10_000, help="images for Gaussian training")
+    arguments.add_argument("--epochs", type=int, default=5)
+    arguments.add_argument("--tuning", type=int, default=2000, help="images for fine-tuning")
+    arguments.add_argument("--tuning-epochs", type=int, default=2)
+    arguments.add_argument("--confusion-samples", type=int, default=16)
+    arguments.add_argument("--test", type=int, default=300, help="images to certify")
+    arguments.add_argument("--samples", type=int, default=400, help="votes a test image")
+    arguments.add_argument("--device", default="cpu")
+    main(arguments.parse_args())
