@@ -4,8 +4,8 @@ Train a convolutional net under Gaussian noise, fine-tune copies with and withou
 options for equal epochs, and certify test images. The defaults take a minute or two on one core and
 are far below the papers' size (ResNet-110, 50,000 images, 100,000 votes an image).
 
-It reads ``cifar10_jpeg.parquet``, with the columns ``split`` ("train" or "test"), ``label`` and ``jpeg``
-(an encoded image). Reading it needs pyarrow and Pillow.
+It reads ``cifar10_jpeg.parquet``, with the columns ``split`` ("train" or "test"), ``label`` and
+``jpeg`` (an encoded image). Reading it needs pyarrow and Pillow.
 """
 
 import copy

@@ -23,7 +23,7 @@ def write_file(path, table, n_rows):
     rng = np.random.default_rng(0)
     rows = pa.Table.from_pandas(table, preserve_index=False)
     with pq.ParquetWriter(path, rows.schema) as writer:
-        for start in range(0, n_rows):
+        for start in range(0, n_rows, CHUNK_ROWS):
             drawn = rng.integers(len(rows), size=min(CHUNK_ROWS, n_rows - start))
             writer.write_table(rows.take(drawn))
 

@@ -1,5 +1,7 @@
 """The worst error of 100 boosted trees when every column moves, beside ``dtai-veritas``."""
 
+import contextlib
+import io
 import math
 import time
 
@@ -32,7 +34,8 @@ def peer_error(model, train, X, y, steps):
     steps = steps.mask(whole, np.floor(steps))
     lows = np.minimum((X - steps).clip(train.min(), axis=1), X).to_numpy()
     highs = np.maximum((X + steps).clip(upper=train.max(), axis=1), X).to_numpy()
-    trees = veritas.get_addtree(model, silent=True)
+    with contextlib.redirect_stdout(io.StringIO()):  # it warns of missing values at every split
+        trees = veritas.get_addtree(model, silent=True)
     against = trees, trees.negate_leaf_values()
     config = veritas.Config(veritas.HeuristicType.MAX_OUTPUT)
     config.ignore_state_when_worse_than = 0.0
