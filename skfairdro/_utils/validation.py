@@ -73,6 +73,14 @@ def sequence(item: Rule) -> Rule:
     )
 
 
+def or_by_attribute(item: Rule) -> Rule:
+    """``item``, or a dict that gives one for each of some sensitive columns."""
+    return item | Rule(
+        "a dict of those by sensitive column",
+        lambda v: isinstance(v, Mapping) and len(v) > 0 and all(map(item.accepts, v.values())),
+    )
+
+
 NONE = Rule("None", lambda value: value is None)
 BOOLEAN = instance((bool, np.bool_), "True or False")
 POSITIVE = number(0, ends="()")

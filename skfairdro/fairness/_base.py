@@ -1,6 +1,5 @@
 """The fit under a fairness bound, which the classifier and the regressor share."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar, Self
 
@@ -37,6 +36,7 @@ from skfairdro._utils.validation import (
     check_sample_weight,
     integer,
     number,
+    or_by_attribute,
     sequence,
 )
 from skfairdro.fairness._auto._multipliers import Multipliers
@@ -54,11 +54,6 @@ from skfairdro.fairness._task import FairnessTask
 from skfairdro.fairness._validation_rows import ValidationRows
 from skfairdro.fairness.solvers import resolve_solver
 
-_BOUND = number(0) | sequence(number(0))
-_BY_ATTRIBUTE = Rule(
-    "a dict of those by sensitive column",
-    lambda v: isinstance(v, Mapping) and len(v) > 0 and all(map(_BOUND.accepts, v.values())),
-)
 GROUP_REQUESTS = dict.fromkeys(GroupData._fields, True)
 
 
@@ -82,7 +77,7 @@ class FairEstimator(NetEstimator):
     estimator_ = declared("net.incumbent.estimator")
     _rules: ClassVar[dict[str, Rule]] = {
         "cv": CV,
-        "bound": _BOUND | _BY_ATTRIBUTE,
+        "bound": or_by_attribute(number(0) | sequence(number(0))),
         "repair": BOOLEAN,
         "missing_groups": MISSING_GROUPS,
         "min_group_size": integer(0),

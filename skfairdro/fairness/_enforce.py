@@ -62,7 +62,7 @@ def enforce(
         twice, n_rows = task.take(np.tile(np.arange(len(table)), 2)), len(table)
         first = np.arange(2 * n_rows) < n_rows
         own, other = (replace(twice, weight=twice.weight * half) for half in (first, ~first))
-        bounds = own.comparable + other.comparable
+        bounds = [*own.comparable, *other.comparable]
         net, both = _enforce_on(kept, table.followed_by(unseen), own, bounds, True, vote)
         if excess(bounds, both) <= 0 and _as_good(both.predicted[n_rows:], before, task):
             return net, measure(net, table, vote)

@@ -14,7 +14,7 @@ from skfairdro._data.containers import check_aligned
 from skfairdro._data.groups.comparisons import GroupData, read_comparisons
 from skfairdro._models.verdict import FairnessRequest
 from skfairdro._utils.types import Estimator, Indices
-from skfairdro._utils.validation import Rule, check_parameters, number, sequence
+from skfairdro._utils.validation import check_parameters, number, or_by_attribute, sequence
 from skfairdro.fairness._task import pair_bounds
 from skfairdro.metrics._cells import RateCells
 from skfairdro.metrics._criteria import Criterion, is_binomial
@@ -26,10 +26,6 @@ from skfairdro.model_selection._folds import Bound, Fold, find_request, run_fold
 _COLUMNS = ["bound", "gap", "gap_low", "gap_high"]
 _ALPHA = 0.05
 _RESAMPLES = 100
-_BOUND = number(0) | Rule(
-    "a dict of those by sensitive column",
-    lambda v: isinstance(v, Mapping) and len(v) > 0 and all(map(number(0).accepts, v.values())),
-)
 
 
 def fairness_frontier(
@@ -157,7 +153,7 @@ def _check_bounds(bounds: Any) -> list[Any]:
     """Each bound as a float, or as a dict of floats."""
     listable = isinstance(bounds, Iterable) and not isinstance(bounds, Mapping)
     listed = list(bounds) if listable else bounds
-    check_parameters({"bounds": sequence(_BOUND)}, {"bounds": listed})
+    check_parameters({"bounds": sequence(or_by_attribute(number(0)))}, {"bounds": listed})
     if not listed:
         raise ValueError("bounds is empty; pass the bounds to try, such as [0.01, 0.05, 0.1].")
     if len({frozenset(bound) for bound in listed if isinstance(bound, Mapping)}) > 1:
