@@ -118,7 +118,7 @@ def main():
             f"accuracy {ours.score(X_test, y_test):.3f} against {np.mean(predicted == y_test):.3f}"
         )
         rows.append(
-            (f"Whole fit, {scores}", "ExponentiatedGradient round MLPClassifier", fair, seconds)
+            (f"Whole fit, {scores}", "ExponentiatedGradient around MLPClassifier", fair, seconds)
         )
     table = pd.DataFrame(rows, columns=["what", "peer", "ours (ms)", "peer (ms)"])
     table[["ours (ms)", "peer (ms)"]] *= 1000

@@ -60,7 +60,7 @@ def accuracy_rows():
 def speed_rows():
     fit = table("fit_speed", "peer")
     for what, peer in (
-        ("Whole fit of the plain MLP", "ExponentiatedGradient round MLPClassifier"),
+        ("Whole fit of the plain MLP", "ExponentiatedGradient around MLPClassifier"),
         ("One epoch of it, with the bound", "an epoch of unconstrained MLPClassifier"),
     ):
         row = fit.loc[peer]

@@ -1,5 +1,7 @@
+import runpy
 import warnings
 from functools import partial
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -287,3 +289,17 @@ def test_what_cannot_apply_is_refused_by_name(people, params, labels, message):
     X, _, group = people
     with pytest.raises(ValueError, match=message):
         fair(**params).fit(X, np.resize(labels, len(X)), sensitive_features=group)
+
+
+def test_a_repair_does_not_settle_for_reversing_most_decisions():
+    X, score = runpy.run_path(str(Path(__file__).parents[1] / "golden" / "write.py"))["people"](400)
+    model = fair(
+        sensitive_columns=["sex", "zone"],
+        subgroup_depth=2,
+        min_group_size=2,
+        selection_rate=0.3,
+        hidden_layer_sizes=(4,),
+        max_epochs=12,
+        learning_rate=0.05,
+    ).fit(X, score > 0.5)
+    assert model.feasible_ and model.score(X, score > 0.5) > 0.6

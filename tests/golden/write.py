@@ -23,6 +23,7 @@ from torch import nn
 import skfairdro
 from skfairdro import (
     ConstrainedNNClassifier,
+    ConstrainedNNRegressor,
     SmoothedClassifier,
     WDROBoundEstimator,
     WDROBoundRegressor,
@@ -62,6 +63,11 @@ def own_module():
     )
 
 
+def logistic():
+    columns = (StandardScaler(), ["hours"]), (OneHotEncoder(), ["zone"])
+    return make_pipeline(make_column_transformer(*columns), LogisticRegression())
+
+
 def models(X, score):
     """Each fitted model by name, with its targets."""
 
@@ -72,7 +78,14 @@ def models(X, score):
     hired, grade = np.where(score > 0.5, "yes", "no"), np.digitize(score, [0, 1])
     units = {"feature_scale": {"age": 5, "hours": 4}, "random_state": 0}
     subgroups = {"sensitive_columns": ["sex", "zone"], "subgroup_depth": 2}
+    attributes = {"bound": {"sex": 0.1, "zone": 0.2}, "reference_group": {"sex": "m"}}
+    priced = ConstrainedNNRegressor(bound=0.1, sensitive_columns="sex", **SMALL)
+    moves = {"category_cost": {"job": 1}, "feature_range": "observed", "module": "mlp"}
     unfitted = {
+        "attributes": (fair(sensitive_columns=["sex", "zone"], **attributes), score > 0.5),
+        "corrected": (fair(estimator=logistic(), cv=2), score > 0.5),
+        "fair_regressor": (priced, score),
+        "robust_levels": (WDROBoundEstimator(**SMALL | units | moves), hired),
         "fair": (fair(pos_label="yes", selection_rate=0.3, **subgroups), hired),
         "confident": (fair(bound=0.4, confidence=0.9, module="resnet"), score > 0.5),
         "monotone": (fair(module="curves", monotonic_cst={"hours": 1}), hired),
@@ -122,14 +135,12 @@ def compositions(X, score):
     hired = score > 0.5
     units = {"feature_scale": {"hours": 4}, "random_state": 0}
     fair = ConstrainedNNClassifier(sensitive_columns="sex", min_group_size=2, **SMALL)
-    columns = (StandardScaler(), ["hours"]), (OneHotEncoder(), ["zone"])
-    foreign = make_pipeline(make_column_transformer(*columns), LogisticRegression())
     scoring = {"accuracy": "accuracy", "fairness": metrics.fairness_scorer()}
     search = GridSearchCV(fair, {"bound": [0.02, 0.5]}, scoring=scoring, cv=2)
     found = {
         "search": search.set_params(refit=best_within(0.3)),
-        "smoothed_foreign": SmoothedClassifier(foreign, noisy_copies=2, **units),
-        "robust_foreign": WDROBoundEstimator(foreign, **units),
+        "smoothed_foreign": SmoothedClassifier(logistic(), noisy_copies=2, **units),
+        "robust_foreign": WDROBoundEstimator(logistic(), **units),
         "smoothed_frozen": SmoothedClassifier(FrozenEstimator(clone(fair).fit(X, hired)), **units),
         "robust_frozen": WDROBoundEstimator(FrozenEstimator(clone(fair).fit(X, hired)), **units),
         "unseen_levels": clone(fair).set_params(bound=0.4, confidence=0.9),

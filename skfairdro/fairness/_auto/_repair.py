@@ -45,7 +45,8 @@ def repair(
     Each step takes the exact gaps, the derivatives of smoothed ones, and the move that would
     close them at the least cost in loss. Rates move in jumps, so a round of steps may miss; small
     tables get more rounds, each from a disturbed start and with another smoothing. A model that
-    predicts one class is the last resort. If the bounds cannot be met, the closest is returned.
+    predicts one class, or reverses most decisions, is the last resort. If the bounds cannot be met,
+    the closest is returned.
     ``limits`` holds the least and the greatest change of each weight of a single output.
     """
     descent = _Descent(constraints, features, before, cutoff, limits)
@@ -63,10 +64,15 @@ def repair(
             trial = descent.step(trial, slack, widen=2.0 ** (number % 3 - (number > 5)))
             best = min(best, trial, key=lambda t: (t.excess > 0, t.excess))
             if trial.excess <= 0:
-                if np.ptp(trial.point.predicted):
+                if _is_useful(trial.point.predicted, before):
                     return trial.change, True
                 break
     return best.change, best.excess <= 0
+
+
+def _is_useful(predicted: Floats, before: Predictions) -> bool:
+    kept = before.regression or np.mean(predicted == before.predicted) >= 0.5
+    return bool(kept and np.ptp(predicted))
 
 
 @dataclass(frozen=True)
