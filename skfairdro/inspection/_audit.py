@@ -1,46 +1,61 @@
-"""The audit of a classifier, or of logged decisions."""
+"""The audit of a model, or of logged decisions."""
 
 import platform
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from datetime import UTC, datetime
 from importlib.metadata import version
 from typing import Any
 
 import pandas as pd
 from numpy.typing import ArrayLike
 
-from skfairdro._data.containers import check_aligned
+from skfairdro._data.containers import as_table
 from skfairdro._data.groups.comparisons import GroupData
 from skfairdro._data.screening import unscreened
-from skfairdro._models.info import is_smoothed
-from skfairdro._utils.types import Classifier, Indices, Model
-from skfairdro._utils.validation import BOOLEAN, NONE, check_parameters, integer, number
+from skfairdro._utils.types import Model
+from skfairdro._utils.validation import BOOLEAN, NONE, check_parameters, instance, integer, number
 from skfairdro._version import __version__
-from skfairdro.inspection import _tables
+from skfairdro.inspection import _baseline, _tables
+from skfairdro.inspection._bounds import BOUND, find_requirements
 from skfairdro.inspection._comparisons import attribute_names, control_names, reference_of
 from skfairdro.inspection._document.comparisons import describe_comparisons
 from skfairdro.inspection._document.summary import (
     describe_baseline,
     describe_decisions,
+    describe_drift,
     describe_flips,
 )
+from skfairdro.inspection._drift import drift_table, read_reference
+from skfairdro.inspection._fingerprint import fingerprint
 from skfairdro.inspection._flips import depends_on_more, flip_table
-from skfairdro.inspection._guarantee import Guarantee, join_guarantees, read_guarantee
+from skfairdro.inspection._guarantee import Guarantee, in_brief, join_guarantees, read_guarantee
 from skfairdro.inspection._inputs import AuditInputs, read_inputs
-from skfairdro.inspection._report import AuditReport
+from skfairdro.inspection._mix import mix_table
+from skfairdro.inspection._monotone import monotone_table
+from skfairdro.inspection._performance import calibration_table, performance_table
+from skfairdro.inspection._reasons.commonest import commonest_reasons
+from skfairdro.inspection._report import TITLE, AuditReport
 from skfairdro.inspection._robustness import assess_robustness
 from skfairdro.inspection._scorecard import linear_net, scorecard
+from skfairdro.inspection._seen import seen_by_fit, shares_rows
+from skfairdro.inspection._verdicts import verdict_table
 from skfairdro.inspection._weights import weighted_rows
 
 _RULES = {
     "confidence": number(0.5, 1, "[)"),
     "max_certified_rows": integer(0),
+    "max_explained_rows": integer(0) | NONE,
     "by_attribute": BOOLEAN | NONE,
+    "bound": BOUND,
+    "title": instance(str, "a string"),
+    "label_names": instance(Mapping, "a dict from each class to its name") | NONE,
 }
 _LIBRARIES = ("numpy", "pandas", "scipy", "scikit-learn", "torch")
 
 
 def audit(
-    model: Classifier | None = None,
+    model: Model | None = None,
     X: Any = None,
     y: ArrayLike | None = None,
     *,
@@ -58,21 +73,30 @@ def audit(
     min_group_size: int | None = None,
     confidence: float = 0.95,
     max_certified_rows: int = 2000,
+    constraint: Any = None,
+    bound: Any = None,
+    reference: Any = None,
+    max_explained_rows: int | None = None,
+    title: str = TITLE,
+    label_names: Mapping[Any, str] | None = None,
 ) -> AuditReport:
-    """Report how a classifier, or a log of decisions, treats each group.
+    """Report how a model, or a log of decisions, treats each group.
+
+    Read more in the :doc:`guide </guide/audit>`.
 
     Parameters
     ----------
     model : estimator or None
-        Any fitted classifier, or None for logged decisions.
+        Any fitted classifier or regressor, or None for logged decisions.
     X : DataFrame, array or sparse matrix of shape (n_rows, n_features), or None
         The rows to decide on. The intervals hold for independent rows that the model has not seen.
     y : array-like of shape (n_rows,), optional
-        The true labels. Without them the report covers decisions and scores, but not errors.
+        The true outcomes. Without them the report covers decisions and scores, but not errors.
     sensitive_features : array-like of shape (n_rows,) or (n_rows, n_columns)
         Each row's group. By default the model's ``sensitive_columns``.
     y_pred : array-like of shape (n_rows,), optional
-        Logged decisions, in place of a model.
+        Logged decisions, in place of a model. For a regressor's predictions, also pass a
+        regressor's criterion as ``constraint``, such as ``"mean_parity"``.
     pos_label : label, optional
         The favourable outcome. Needed unless the model names it or the labels are 0/1, -1/1 or
         boolean.
@@ -81,7 +105,8 @@ def audit(
         each column on its own, and judges only being worse off than its reference. By default the
         model's; without one, ratios are relative to the group with the highest selection rate.
     baseline : estimator or array-like of shape (n_rows,), optional
-        Another fitted classifier, or other decisions on the same rows, to compare with.
+        Another fitted model, or other decisions on the same rows, to compare with. A classifier
+        with scores is also compared at the audited selection rate.
     y_proba : array-like of shape (n_rows,) or (n_rows, n_classes), optional
         Logged probabilities to go with ``y_pred``: of the favourable outcome, or of each class.
     sample_weight : array-like of shape (n_rows,), optional
@@ -102,6 +127,25 @@ def audit(
     max_certified_rows : int, default=2000
         A smoothed or WDRO model is certified on a seeded sample of at most this many rows, and
         the report says so. 0 skips that part. Everything else uses all rows.
+    constraint : str, Criterion or a list of them, optional
+        The criteria to judge. By default the model's, or else demographic parity, or for a
+        regressor mean parity.
+    bound : float, list of float or dict, optional
+        The largest gap that passes: one for all criteria, or one each. For ``"disparate_impact"``
+        the gap is 1 minus the ratio, so 0.2 is the four-fifths rule. A dict by sensitive column
+        reports each column on its own. By default the model's; without any there is no verdict.
+        It never changes what is guaranteed.
+    reference : DataFrame, array or sparse matrix, optional
+        The training rows, with the columns of ``X``. They add ``drift`` and ``reasons``, and show
+        whether the model has seen the audited rows.
+    max_explained_rows : int, optional
+        How many refused rows to find reasons for. By default up to 400 with ``reference``, and
+        none without. Without ``reference``, reasons compare a row with the audited rows.
+    title : str, default="Fairness audit"
+        The report's heading.
+    label_names : dict, optional
+        What the report calls each class, such as ``{0: "approved", 1: "declined"}``. It does not
+        say which is favourable: ``pos_label`` does.
 
     Returns
     -------
@@ -117,8 +161,13 @@ def audit(
     {'f': 0.33, 'm': 1.0}
     >>> report.guarantee
     'none'
+    >>> audit(y_pred=hired, sensitive_features=sex, bound=0.1).verdicts["verdict"].tolist()
+    ['fail']
     """
     check_parameters(_RULES, locals())
+    reference = None if reference is None else read_reference(reference, X)
+    if isinstance(bound, Mapping) and by_attribute is None and sensitive_proba is None:
+        by_attribute = True
     weight, rows = weighted_rows(
         sample_weight,
         X=X,
@@ -143,35 +192,83 @@ def audit(
         pos_label=pos_label,
         missing_groups=missing_groups,
         min_group_size=min_group_size,
+        constraint=constraint,
+        label_names=label_names,
     )
-    others = None if baseline is None else _baseline_decisions(audited, baseline, data)
-    return _report(audited, others, confidence, max_certified_rows)
+    requirements = find_requirements(audited, constraint, bound)
+    others = None if baseline is None else _baseline.read_baseline(audited, baseline, data)
+    dependence = None if model is None else depends_on_more(audited)
+    seen, drift = seen_by_fit(audited, X), None
+    if reference is not None:
+        tables = as_table(audited.X), as_table(reference)
+        seen, drift = seen or shares_rows(*tables), drift_table(*tables, audited.categorical)
+    report = _report(audited, others, dependence, drift, confidence, max_certified_rows)
+    reasons, why_not = commonest_reasons(audited, reference, max_explained_rows)
+    return replace(
+        report,
+        title=title,
+        verdicts=verdict_table(audited, requirements, _doubt(seen, dependence)),
+        mix=mix_table(audited, requirements),
+        reasons=reasons,
+        settings=report.settings
+        | {
+            "pos_label_assumed": audited.decisions.positive is not None
+            and audited.stack.request.overridden(pos_label=pos_label).pos_label is None,
+            "seen_rows": seen,
+            "n_reference_rows": None if reference is None else as_table(reference).shape[0],
+            "no_reasons": why_not,
+        },
+    )
+
+
+def _doubt(seen: bool, dependence: str | None) -> str | None:
+    """Why the intervals may not hold for new rows. Independent chance decisions are no reason."""
+    if seen:
+        return "The model has seen these rows."
+    if dependence is not None and "random" not in dependence:
+        return "A row's decision depends on other rows."
+    return None
 
 
 def _report(
-    audited: AuditInputs, baseline: Indices | None, confidence: float, max_certified_rows: int
+    audited: AuditInputs,
+    baseline: _baseline.Baseline | None,
+    dependence: str | None,
+    drift: pd.DataFrame | None,
+    confidence: float,
+    max_certified_rows: int,
 ) -> AuditReport:
+    """All that depends on no bound of the call's."""
     model, parts = audited.model, audited.parts
 
     def by_group(table: Callable[[AuditInputs], pd.DataFrame]) -> pd.DataFrame:
         return _tables.by_attribute({n: table(part) for n, part in parts.items()}, of_groups=True)
 
-    dependence = None if model is None else depends_on_more(audited)
+    def beside(others: Any) -> tuple[pd.DataFrame | None, pd.DataFrame | None]:
+        if others is None:
+            return None, None
+        tables = {name: _baseline.baseline_table(part, others) for name, part in parts.items()}
+        overall = _tables.by_attribute(tables, of_groups=False)
+        if audited.estimated:
+            return overall, None
+        return overall, by_group(lambda part: _baseline.change_table(part, others))
+
     claims = {name: read_guarantee(part, dependence) for name, part in parts.items()}
     gaps = {name: _tables.gap_table(part, claims[name].bounds) for name, part in parts.items()}
     summary = describe_decisions(audited) + describe_comparisons(audited, gaps, claims)
-    overall = changes = flips = None
-    if baseline is not None:
-        beside = {name: _tables.baseline_table(part, baseline) for name, part in parts.items()}
-        summary += describe_baseline(audited, baseline, beside)
-        overall = _tables.by_attribute(beside, of_groups=False)
-        if not audited.estimated:
-            changes = by_group(lambda part: _tables.change_table(part, baseline))
+    overall, changes = beside(baseline and baseline.own)
+    matched, matched_changes = beside(baseline and baseline.matched)
+    performance, flips, monotone = performance_table(audited), None, None
+    if baseline is not None and overall is not None:
+        summary += describe_baseline(audited, baseline, overall, matched)
+        if performance is not None:
+            performance["baseline"] = _baseline.baseline_performance(audited, baseline)
+    summary += describe_drift(drift)
     if dependence is not None:
         how = "decides partly at random" if "random" in dependence else dependence
         summary.append(f"The model {how}; this audit describes one call of its predict.")
     elif model is not None:
-        flips = flip_table(audited)
+        flips, monotone = flip_table(audited), monotone_table(audited)
     scope, promises = join_guarantees(claims)
     bounded = [criterion for claim in claims.values() for criterion in claim.bounds]
     with unscreened():
@@ -193,16 +290,17 @@ def _report(
         parameters=_parameters(model),
         versions={"skfairdro": __version__, "python": platform.python_version()}
         | {name: version(name) for name in _LIBRARIES},
+        date=datetime.now(UTC).date().isoformat(),
+        fingerprint=None if model is None else fingerprint(model),
+        guarantee_summary=in_brief(claims),
+        guarantee_notes=promises,
+        matched_baseline=matched,
+        matched_changes=matched_changes,
+        performance=performance,
+        calibration=calibration_table(audited),
+        monotone=monotone,
+        drift=drift,
     )
-
-
-def _baseline_decisions(audited: AuditInputs, baseline: Any, data: GroupData) -> Indices:
-    if not hasattr(baseline, "predict"):
-        check_aligned(**data.given, baseline=baseline)
-        return audited.indices(baseline, "baseline")
-    if audited.X is None:
-        raise ValueError("baseline is a model, so it needs X. Pass X, or the baseline's decisions.")
-    return audited.decide(baseline, audited.X, "baseline")
 
 
 def _settings(
@@ -212,7 +310,7 @@ def _settings(
     decisions, compared = audited.decisions, [each.groups for each in audited.comparisons.values()]
     references = {name: _reference(part) for name, part in audited.parts.items()}
     one_sided = {name: claim.one_sided for name, claim in claims.items()}
-    votes = is_smoothed(audited.stack.outer.model)
+    scores = "vote shares" if audited.votes else "probabilities"
     return {
         "n_rows": audited.n_rows,
         "classes": decisions.classes,
@@ -221,12 +319,15 @@ def _settings(
         "reference_group": references.get(None, references),
         "min_group_size": decisions.min_group_size,
         "confidence": confidence,
-        "scores": None if decisions.proba is None else "vote shares" if votes else "probabilities",
+        "scores": None if decisions.proba is None or audited.regression else scores,
         "weighted": audited.weighted,
         "by_attribute": None not in claims,
         "control_features": control_names(compared[0]),
         "estimated": audited.estimated,
         "one_sided_bound": one_sided.get(None, one_sided),
+        "regression": audited.regression,
+        "favourable": audited.favourable,
+        "label_names": audited.label_names,
     }
 
 

@@ -32,7 +32,7 @@ def depends_on_more(audited: AuditInputs) -> str | None:
 
     def answer(rows: Indices) -> Any:
         decided = _decide_rows(audited, rows, [], 0)
-        if audited.model is None or audited.decisions.proba is None:
+        if audited.model is None or audited.decisions.proba is None or audited.regression:
             return decided
         return np.column_stack([decided, audited.model.predict_proba(take_rows(audited.X, rows))])
 
@@ -52,6 +52,7 @@ def flip_table(audited: AuditInputs) -> pd.DataFrame | None:
         return None
     known = np.flatnonzero(groups.atoms >= 0)
     names, found = column_names(table), []
+    rounding = 1e-6 * np.abs(audited.predicted).mean() if audited.regression else 0
     by_column = zip(
         repeating_columns(table, groups, defining=True).items(), groups.atom_codes.T, strict=False
     )
@@ -64,9 +65,8 @@ def flip_table(audited: AuditInputs) -> pd.DataFrame | None:
         for value in values:
             if len(others := np.flatnonzero(codes != value)):
                 rows, donor = known[others], _typical(table, repeats[0], known[codes == value])
-                flipped[others] |= (
-                    _decide_rows(audited, rows, repeats, donor) != audited.predicted[rows]
-                )
+                moves = _decide_rows(audited, rows, repeats, donor) - audited.predicted[rows]
+                flipped[others] |= np.abs(moves) > rounding
         listed = ", ".join(str(names[j]) for j in repeats)
         share = np.average(flipped, weights=audited.decisions.weight[known])
         found.append((name, listed, len(values), len(known), flipped.sum(), share))

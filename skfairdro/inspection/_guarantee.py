@@ -17,12 +17,16 @@ from skfairdro.inspection._promise import Promise
 from skfairdro.inspection._recognition import GroupMatch, unrecognised_model
 from skfairdro.metrics._criteria import Criterion
 
+IN_FULL = "The guarantee in full"
+_UNCOVERED = "does not fully cover"
+
 
 @dataclass(frozen=True)
 class Guarantee:
     """``scope`` is "population", "training rows" or "none", and ``claim`` says so, or why not.
 
     ``bounds`` concern these groups: their gap against the reference if ``one_sided``.
+    ``terms`` and ``where`` are the two halves of the claim in brief.
     """
 
     scope: str
@@ -30,6 +34,8 @@ class Guarantee:
     caveats: list[str] = field(default_factory=list)
     bounds: dict[Criterion, float] = field(default_factory=dict)
     one_sided: bool = False
+    terms: str = ""
+    where: str = ""
 
 
 def read_guarantee(audited: AuditInputs, dependence: str | None) -> Guarantee:
@@ -74,7 +80,9 @@ def read_guarantee(audited: AuditInputs, dependence: str | None) -> Guarantee:
     if reason := promise.obstacle():
         return replace(_none(reason), bounds=bounds, one_sided=one_sided)
     caveats = [*promise.caveats(), *_caveats(audited, match, promise)]
-    return Guarantee(promise.scope, promise.claim(), caveats, bounds, one_sided)
+    return Guarantee(
+        promise.scope, promise.claim(), caveats, bounds, one_sided, promise.terms, promise.where
+    )
 
 
 def join_guarantees(claims: Mapping[str | None, Guarantee]) -> tuple[str, list[str]]:
@@ -93,6 +101,29 @@ def join_guarantees(claims: Mapping[str | None, Guarantee]) -> tuple[str, list[s
     return "none" if lost else kept[0].scope, sentences
 
 
+def in_brief(claims: Mapping[str | None, Guarantee]) -> list[str]:
+    """What ``join_guarantees`` says, in two or three sentences that claim no more."""
+    kept = [claim for claim in claims.values() if claim.scope != "none"]
+    lost = {name: claim.claim for name, claim in claims.items() if claim.scope == "none"}
+    if not kept:
+        reasons = set(lost.values())
+        if len(reasons) > 1:
+            return ["No fairness guarantee applies.", f"The reasons are under “{IN_FULL}”."]
+        return [reasons.pop(), "The figures in this report are measurements on the audited rows."]
+    terms = ", and ".join(claim.terms for claim in kept)
+    limit = "for new people" if kept[0].scope == "training rows" else "if the population changes"
+    limits = [limit]
+    if any(_UNCOVERED in caveat for claim in kept for caveat in claim.caveats):
+        limits.append("for groups that had too few rows in the fit")
+    return [
+        f"{kept[0].where}, {terms}.",
+        f"That is not guaranteed {', or '.join(limits)}"
+        + f", and nothing is guaranteed for {listed(lost)}" * bool(lost)
+        + ".",
+        f"The assumptions are listed under “{IN_FULL}”.",
+    ]
+
+
 def _model_without_claim(audited: AuditInputs, dependence: str | None) -> str | None:
     """Why no groups at all have a guarantee in this audit."""
     stack = audited.stack
@@ -101,7 +132,7 @@ def _model_without_claim(audited: AuditInputs, dependence: str | None) -> str | 
         return "the groups are known only as probabilities, and an estimate proves no bound."
     if fair is None or request.constraint is None:
         known = "these decisions" if stack.outer.model is None else "this model"
-        return f"none is known for {known}. The figures describe the audited rows."
+        return f"none is known for {known}."
     if (result := stack.decider.info.result) is None:
         return (
             f"the network inside was trained under a bound, but "
@@ -149,7 +180,7 @@ def _caveats(audited: AuditInputs, match: GroupMatch, promise: Promise) -> list[
     if uncovered:
         of = f" on “{promise.attribute}”" if promise.attribute else ""
         sentences.append(
-            f"The bound{of} does not fully cover {some(uncovered, '; ')}: too few or no "
+            f"The bound{of} {_UNCOVERED} {some(uncovered, '; ')}: too few or no "
             f"{'rows of X_val' if promise.on_x_val else 'training rows'}."
         )
     if audited.weighted:

@@ -1,23 +1,32 @@
 """What an audit looks at: the rows, their groups and the decisions made about them."""
 
 import inspect
+from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
 import numpy as np
-from sklearn.base import BaseEstimator, is_regressor
 
 from skfairdro._data.containers import check_aligned
 from skfairdro._data.groups.comparisons import GroupData
-from skfairdro._data.labels import class_indices, distinct_labels
+from skfairdro._data.labels import class_indices, distinct_labels, read_numbers
 from skfairdro._data.screening import unscreened
+from skfairdro._models.info import is_smoothed
 from skfairdro._models.stack import ModelStack
 from skfairdro._utils.text import warn
-from skfairdro._utils.types import Classifier, Floats, Indices, Mask, Model
-from skfairdro.inspection._comparisons import Comparison, find_comparisons, pooled_groups
-from skfairdro.metrics._criteria import RateSet
-from skfairdro.metrics._decisions import Decisions, read_decisions
+from skfairdro._utils.types import Classifier, Floats, Indices, Model
+from skfairdro.inspection._comparisons import (
+    Comparison,
+    attribute_names,
+    find_comparisons,
+    pooled_groups,
+)
+from skfairdro.inspection._phrases import outcome
+from skfairdro.metrics._criteria import Criterion, LevelCriterion, RateSet, resolve_criteria
+from skfairdro.metrics._decisions import Decisions, power_of, read_compared, read_decisions
+
+MOST_GROUPS_SHOWN = 12
 
 
 @dataclass(frozen=True)
@@ -27,7 +36,7 @@ class AuditInputs:
     ``scores`` rank the rows for each class: probabilities, or else the decision function.
     ``favourable`` says whether the positive class is known to be the outcome that people want.
     The groups of ``decisions`` have no reference. They pool all the ``comparisons``, and in each of
-    ``parts`` they are those of its one.
+    ``parts`` they are those of its one. A regressor's ``predicted`` holds numbers.
     """
 
     model: Classifier | None
@@ -39,6 +48,7 @@ class AuditInputs:
     favourable: bool
     alpha: float
     comparisons: dict[str | None, Comparison]
+    label_names: Mapping[Any, str] | None = None
 
     @cached_property
     def parts(self) -> dict[str | None, "AuditInputs"]:
@@ -68,8 +78,56 @@ class AuditInputs:
         return len(self.decisions.weight)
 
     @property
-    def predicted(self) -> Indices:
+    def predicted(self) -> Any:
         return self.decisions.predicted
+
+    @property
+    def regression(self) -> bool:
+        return self.decisions.regression
+
+    @property
+    def attribute(self) -> str:
+        """What one of the ``parts`` is called in a table."""
+        return ", ".join(attribute_names(self.decisions.groups)) or "sensitive_proba"
+
+    @property
+    def votes(self) -> bool:
+        """Whether the scores are shares of votes under noise."""
+        return is_smoothed(self.stack.outer.model)
+
+    @property
+    def probabilities(self) -> Floats | None:
+        """The scores, if they are meant as chances or are a regressor's predictions."""
+        return None if self.votes else self.decisions.proba
+
+    @property
+    def fitted_criteria(self) -> list[Criterion]:
+        constraint = self.stack.request.constraint
+        return [] if constraint is None else resolve_criteria(constraint)
+
+    @cached_property
+    def categorical(self) -> set[Hashable]:
+        """The columns of X that the model reads as categories, whatever their dtype."""
+        encoder = None if self.stack.outer.steps else self.stack.outer.info.encoder
+        return {encoder.names[j] for j in encoder.categorical} if encoder else set()
+
+    @cached_property
+    def largest_groups(self) -> dict[tuple[str, str], Indices]:
+        """The rows of each attribute's largest groups, by attribute and title."""
+        found = {}
+        for part in self.parts.values():
+            groups = part.decisions.groups
+            sizes = groups.totals(np.ones(self.n_rows))
+            for group in np.sort(np.argsort(-sizes, kind="stable")[:MOST_GROUPS_SHOWN]):
+                if sizes[group]:
+                    found[part.attribute, groups.titles[group]] = groups.rows_of(group).astype(
+                        np.intp
+                    )
+        return found
+
+    def outcome(self, index: int) -> str:
+        """One of the classes, for a sentence."""
+        return outcome(self.decisions.classes[index], self.label_names)
 
     @property
     def estimated(self) -> bool:
@@ -81,8 +139,8 @@ class AuditInputs:
         """Whether the rows have unequal weights. None is zero."""
         return bool((self.decisions.weight != 1).any())
 
-    def share(self, rows: Mask) -> float:
-        """The weighted share of some rows."""
+    def share(self, rows: Any) -> float:
+        """The weighted share of some rows, or the weighted mean of a number for each."""
         return float(np.average(rows, weights=self.decisions.weight))
 
     @cached_property
@@ -90,17 +148,19 @@ class AuditInputs:
         """For logged decisions, its one entry has no model."""
         return ModelStack.of(self.model)
 
-    def decide(self, model: Model, X: Any, name: str) -> Indices:
-        """The class indices that a model gives to rows of this case."""
+    def decide(self, model: Model, X: Any, name: str) -> Any:
+        """The class indices, or the numbers, that a model gives to rows of this case."""
         return self.indices(_predict(model, X, self.sensitive_features), name)
 
-    def indices(self, labels: Any, name: str) -> Indices:
-        """Labels as indices into the classes."""
+    def indices(self, labels: Any, name: str) -> Any:
+        """Labels as indices into the classes; a regressor's predictions as numbers."""
+        if self.regression:
+            return read_numbers(labels, name)
         return class_indices(labels, self.decisions.classes, name)
 
 
 def read_inputs(
-    model: Classifier | None,
+    model: Any,
     X: Any,
     y: Any,
     data: GroupData,
@@ -111,12 +171,19 @@ def read_inputs(
     weight: Floats | None = None,
     reference_group: Any = None,
     by_attribute: bool | None = None,
+    constraint: Any = None,
+    label_names: Mapping[Any, Any] | None = None,
     **given: Any,
 ) -> AuditInputs:
     """Check the arguments and ask the model. A setting that is None follows the model."""
     _check_source(model, X, y_pred, y_proba)
     stack = ModelStack.of(model)
-    _refuse_regressor(stack)
+    criteria = [] if constraint is None else resolve_criteria(constraint)
+    power = power_of(stack, next((c for c in criteria if isinstance(c, LevelCriterion)), None))
+    if power is not None:
+        _refuse_for_regressor(
+            pos_label=given["pos_label"], y_proba=y_proba, label_names=label_names
+        )
     if own_columns := not data.has_groups:
         data = data._replace(sensitive_features=stack.sensitive_features(X))
     if not data.has_groups:
@@ -127,7 +194,7 @@ def read_inputs(
     check_aligned(X=X, y=y, y_pred=y_pred, y_proba=y_proba, **data.given)
     settings, sensitive_features = stack.request.overridden(**given), data.sensitive_features
     classes = getattr(model, "classes_", None)
-    if y is not None:  # refusals come before the work
+    if y is not None and power is None:  # refusals come before the work
         class_indices(y, distinct_labels(y, "y")[1] if classes is None else classes)
     result = stack.fair.info.result if stack.fair else None
     comparisons = find_comparisons(
@@ -135,6 +202,13 @@ def read_inputs(
     )
     if model is not None:
         y_pred = _predict(model, X, sensitive_features)
+    groups = pooled_groups(data, comparisons, settings)
+    if power is not None:
+        everyone, sizes = GroupData(np.zeros(len(groups.atoms), np.intp)), {"min_group_size": 1}
+        rows = read_compared(y, y_pred, everyone, [], sizes, power, sample_weight=weight)[None]
+        rows = replace(rows, groups=groups, min_group_size=settings.min_group_size)
+        return AuditInputs(model, X, y, sensitive_features, rows, None, False, alpha, comparisons)
+    if model is not None:
         with unscreened():
             y_proba = model.predict_proba(X) if hasattr(model, "predict_proba") else None
     favourable = not _outcome_is_a_guess(stack, settings.pos_label)
@@ -145,7 +219,7 @@ def read_inputs(
         [RateSet("The impact ratio", needs_pos_label=favourable)],
         y_proba=y_proba,
         classes=classes,
-        groups=pooled_groups(data, comparisons, settings),
+        groups=groups,
         pos_label=settings.pos_label,
         sample_weight=weight,
         min_group_size=settings.min_group_size,
@@ -155,13 +229,16 @@ def read_inputs(
     audited = AuditInputs(
         model, X, y, sensitive_features, decisions, decisions.proba, favourable, alpha, comparisons
     )
+    if label_names is not None:
+        names = _read_names(label_names, decisions.classes, complete=classes is not None)
+        audited = replace(audited, label_names=names)
     if (
         y is not None
         and y_proba is None
         and model is not None
         and hasattr(model, "decision_function")
     ):
-        return replace(audited, scores=_margins(model.decision_function(X), len(decisions.classes)))
+        return replace(audited, scores=margins(model.decision_function(X), len(decisions.classes)))
     return audited
 
 
@@ -181,8 +258,8 @@ def _check_source(model: object, X: Any, y_pred: Any, y_proba: Any) -> None:
             raise ValueError("Pass a fitted model and X, or logged decisions as y_pred.")
     elif not hasattr(model, "predict"):
         raise ValueError(
-            f"model must be a fitted classifier; got {type(model).__name__}. For logged decisions, "
-            "pass model=None and y_pred."
+            f"model must be a fitted classifier or regressor; got {type(model).__name__}. For "
+            "logged decisions, pass model=None and y_pred."
         )
     elif y_pred is not None or y_proba is not None:
         raise ValueError(
@@ -193,14 +270,19 @@ def _check_source(model: object, X: Any, y_pred: Any, y_proba: Any) -> None:
         raise ValueError("X is None; pass the rows for the model to decide on.")
 
 
-def _refuse_regressor(stack: ModelStack) -> None:
-    model = stack.outer.model
-    if isinstance(model, BaseEstimator) and is_regressor(model):
-        raise ValueError(
-            f"audit covers classifiers, and {type(model).__name__} is a regressor. Measure its gap "
-            "with skfairdro.metrics.fairness_gap, or turn its predictions into decisions and pass "
-            "those as y_pred."
-        )
+def _refuse_for_regressor(**given: Any) -> None:
+    if names := [name for name, value in given.items() if value is not None]:
+        raise ValueError(f"{names[0]} is for a classifier, and this is the audit of a regressor.")
+
+
+def _read_names(given: Mapping[Any, Any], classes: list[Any], complete: bool) -> dict[Any, str]:
+    """The names of the classes. A log may lack a class, unlike a model's ``complete`` list."""
+    names = {label: str(given[label]) for label in classes if label in given}
+    if (unknown := [key for key in given if key not in names]) and (complete or not names):
+        raise ValueError(f"label_names names {unknown[0]!r}, and the classes are {classes}.")
+    if len({names.get(label, str(label)) for label in classes}) < len(classes):
+        raise ValueError("label_names gives two classes the same name.")
+    return names
 
 
 def _predict(model: Model, X: Any, sensitive_features: Any) -> Any:
@@ -226,7 +308,7 @@ def _outcome_is_a_guess(stack: ModelStack, pos_label: Any) -> bool:
     return True
 
 
-def _margins(values: Any, n_classes: int) -> Floats | None:
+def margins(values: Any, n_classes: int) -> Floats | None:
     """A decision function with a column for each class; None if it compares pairs of classes."""
     values = np.asarray(values, dtype=np.float64)
     values = np.column_stack([-values, values]) if values.ndim == 1 else values

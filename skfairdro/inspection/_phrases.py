@@ -1,6 +1,6 @@
 """Pieces of sentences that several parts of a report share."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 
@@ -14,3 +14,10 @@ def by(attribute: str | None, sentence: str) -> str:
 def listed(names: Iterable[Any]) -> str:
     """Some of the user's names, each in quotes."""
     return " and ".join(f"“{name}”" for name in names)
+
+
+def outcome(label: Any, names: Mapping[Any, str] | None) -> str:
+    """A class by the name that the user gave it. A bare number is called a class."""
+    if names and label in names:
+        return f"“{names[label]}”"
+    return f"“{label}”" if isinstance(label, str) else f"class {label}"

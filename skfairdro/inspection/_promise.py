@@ -13,7 +13,7 @@ from skfairdro._utils.text import percent, some, spoken
 from skfairdro.inspection._comparisons import label_parts, label_text
 from skfairdro.inspection._phrases import listed
 from skfairdro.inspection._recognition import learns
-from skfairdro.metrics._criteria import Criterion, RateCriterion
+from skfairdro.metrics._criteria import Criterion, DisparateImpact, LevelCriterion, RateCriterion
 
 
 @dataclass(frozen=True)
@@ -66,6 +66,32 @@ class Promise:
             text += f", counting only where a group {ways} than the reference {self._reference}"
         return text
 
+    @property
+    def terms(self) -> str:
+        """What is bounded, between whom, in one clause."""
+        by, controls = f"between the groups {self.groups}", self.verdict.controls
+        if one_sided := self.verdict.reference is not None:
+            by = f"against {self._reference} for the other groups {self.groups}"
+        if controls:
+            by += f" within each stratum of {listed(own_names(controls)) or 'control_features'}"
+        return " and ".join(
+            f"the impact ratio {by} is at least {1 - bound:.10g}"
+            if isinstance(criterion, DisparateImpact)
+            else f"the {'one-sided ' * one_sided}{spoken(criterion.name)} gap {by} is at most "
+            f"{bound:.10g}"
+            for criterion, bound in self.bounds.items()
+        )
+
+    @property
+    def where(self) -> str:
+        """On which rows, and how surely, the ``terms`` hold."""
+        if self._confidence is None:
+            return "On the rows that the model was fitted on"
+        return (
+            f"With {percent(self._confidence)} confidence, in the population that {self._rows} "
+            "were drawn from"
+        )
+
     def obstacle(self) -> str | None:
         """Why nothing is promised even about the right groups."""
         asked, confidence, fair = self._asked, self._confidence, self.fair
@@ -111,8 +137,8 @@ class Promise:
     def caveats(self) -> list[str]:
         """What the claim does not cover, and what it assumes."""
         sentences = [
-            "That is no guarantee for new people, for other measures of fairness, or at another "
-            "cut-off."
+            "That is no guarantee for new people, for other measures of fairness, or for "
+            "predictions that are changed afterwards, as by another cut-off."
             if self._confidence is None
             else "That assumes independent rows, and a model not picked from several for passing. "
             "It is no guarantee if the population changes, for other measures of fairness, or at "
@@ -170,11 +196,13 @@ class Promise:
         )
 
     def _worse_off(self, criterion: Criterion) -> str:
+        if isinstance(criterion, LevelCriterion):
+            return f"is predicted {'lower' if criterion.higher_is_better else 'higher'}"
         if not isinstance(criterion, RateCriterion):
             return "has more loss"
         if all(rate.counts_errors for rate in criterion.rates):
             return "has more errors"
-        return f"receives “{self.result.pos_label}” less often"
+        return "gets the favourable outcome less often"
 
     def _assumptions(self) -> list[str]:
         """What a claim takes on trust about the parts that this package did not make."""

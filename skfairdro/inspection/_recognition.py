@@ -10,6 +10,7 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
+from scipy.special import ndtri
 from scipy.stats import chi2_contingency
 from sklearn.base import TransformerMixin
 from sklearn.compose import ColumnTransformer
@@ -32,6 +33,7 @@ from skfairdro.inspection._inputs import AuditInputs
 from skfairdro.metrics._cells import Cells, RateCells
 from skfairdro.metrics._criteria import Criterion, is_binomial
 from skfairdro.metrics._gap_intervals import gap_interval
+from skfairdro.metrics._gaps import group_means
 from skfairdro.metrics._intervals import clopper_pearson
 
 # Their fit_transform gives what transform gives afterwards, unless a step inside does not.
@@ -138,6 +140,13 @@ class GroupMatch:
         return all(map(own_names, self._names))
 
     @property
+    def same_labels(self) -> bool:
+        """Whether the names and labels are the verdict's, which alone does not recognise them."""
+        shared = self._shared
+        most = max(shared[stratum].sum() for stratum in self.audited.decisions.groups.strata)
+        return not self._renamed() and most >= 2 and bool(self.named or shared.all())
+
+    @property
     def proved(self) -> bool:
         """Whether the model's own sensitive columns or training rows show the same groups."""
         return bool(self._agree_with_columns or self._agree_with_rows)
@@ -175,14 +184,13 @@ class GroupMatch:
         A verdict on a population that may be ``shifted`` from the training rows' must fit the
         audited rows too, whatever proves their attribute.
         """
-        shared = self._shared
-        most = max(shared[stratum].sum() for stratum in self.audited.decisions.groups.strata)
-        if self._renamed() or most < 2 or not (self.named or shared.all()):
+        if not self.same_labels:
             return "and says nothing about the groups audited here"
         if reason := self.contradiction():
             return reason
         certain = self.same_rows if shifted or self.result.controls else self.proved
-        if not certain and (self._other_mix() or self._other_rates() or self._above_bound()):
+        checks = self._other_mix, self._other_rates, self._other_means, self._above_bound
+        if not certain and any(check() for check in checks):
             return (
                 "and the groups audited here share their labels but not their sizes or rates, so "
                 "they cannot be recognised as the same attribute in the same population"
@@ -314,6 +322,19 @@ class GroupMatch:
         hits = decisions.groups.totals(chosen[decisions.predicted])[self._shared]
         low, high = clopper_pearson([hits, self._fitted_hits], self._counts, _BY_CHANCE**0.5)
         return bool((low[0] - high[1]).max() - (high[0] - low[1]).min() > _FAR_ABOVE)
+
+    def _other_means(self) -> bool:
+        """The same for a regressor's mean predictions, in units of their standard deviation."""
+        if not self.audited.regression or "mean_prediction" not in self.result.groups:
+            return False
+        decisions, shared = self.audited.decisions, self._shared
+        now = group_means(decisions, decisions.predicted)["mean_prediction"][shared]
+        moved = now - self.result.groups["mean_prediction"].to_numpy()[self.places[shared]]
+        spread, known = decisions.predicted.std(), ~np.isnan(moved)
+        errors = spread * np.sqrt((1 / self._counts.clip(1)).sum(axis=0))
+        margin = -ndtri(_BY_CHANCE**0.5 / 2) * errors
+        low = (moved - margin).max(where=known, initial=-np.inf)
+        return bool(low - (moved + margin).min(where=known, initial=np.inf) > _FAR_ABOVE * spread)
 
     @cached_property
     def _rows(self) -> Any:

@@ -2,7 +2,7 @@
 
 import math
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any
@@ -10,8 +10,10 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from skfairdro.inspection._document.opening import document_of
 from skfairdro.inspection._document.render import as_html, as_text
-from skfairdro.inspection._document.sections import sections_of
+
+TITLE = "Fairness audit"
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -19,13 +21,25 @@ class AuditReport:
     """What :func:`~skfairdro.audit` found. A table that does not apply is None.
 
     It holds counts and rates, and neither the rows nor the audited model's weights, except in a
-    scorecard. Where attributes are reported one at a time, ``groups``, ``gaps``, ``baseline`` and
-    ``changes`` have ``attribute`` as their first level.
+    scorecard. Where attributes are reported one at a time, ``groups``, ``gaps`` and the tables on
+    the baseline have ``attribute`` as their first level.
 
     Attributes
     ----------
+    verdicts : DataFrame
+        A row for each attribute and criterion. The ``protected`` and ``reference`` groups are the
+        two that set the ``gap``, which has ``gap_low`` and ``gap_high``; disparate impact also has
+        the ``ratio``, which is 1 minus the gap. The ``verdict`` is ``"pass"`` if the whole
+        interval is within the ``bound``, ``"fail"`` if it is wholly above, ``"inconclusive"``
+        otherwise, and None without a bound. ``note`` says what else ruled out a pass,
+        ``one_sided`` whether only being worse off counts, and ``bound_from`` whose bound it is.
+    title, date, fingerprint : str
+        The heading, the day of the audit (UTC) and a digest of the fitted model. Logged decisions
+        have no fingerprint, nor has a model that cannot be copied.
     summary : list of str
-        The opening sentences.
+        Every finding in sentences, with the guarantee and its assumptions.
+    guarantee_summary, guarantee_notes : list of str
+        The guarantee in two or three sentences, and the part of ``summary`` that gives it in full.
     guarantee : {"population", "training rows", "none"}
         Where the model's fairness bound is known to hold, for all the audited groups.
     groups : DataFrame
@@ -33,7 +47,8 @@ class AuditReport:
         whether it ``counted`` in the gaps, the rates of :func:`~skfairdro.metrics.group_rates`,
         ``impact_ratio``, ``auc`` and ``mean_score``. Each has ``_low`` and ``_high`` columns.
         With weights there is also the ``effective_count``. With ``sensitive_proba`` a group has a
-        row for each estimate, and there are no intervals or scores.
+        row for each estimate, and there are no intervals or scores. For a regressor the columns
+        are ``mean_prediction``, ``mean_target``, ``mean_residual`` and ``mean_loss``.
     gaps : DataFrame
         For each criterion: ``gap``, ``gap_low``, ``gap_high``, the model's ``bound`` if it has
         one, and ``coverage``. With a reference group, ``one_sided_gap`` and its interval count only
@@ -44,6 +59,23 @@ class AuditReport:
         sensitive columns.
     baseline, changes : DataFrame or None
         Accuracy and gaps beside the baseline's; and, by group, the decisions that differ.
+    matched_baseline, matched_changes : DataFrame or None
+        The same, with the baseline's cut-off moved to the audited selection rate.
+    performance : DataFrame or None
+        The ``value`` of ``accuracy``, ``auc``, ``ks`` and ``brier`` over all rows, beside the
+        ``baseline``'s. For a regressor, ``rmse``, ``mae``, ``r2`` and ``mean_residual``.
+    calibration : DataFrame or None
+        The mean ``predicted`` and ``observed`` outcome, in bins of each group's rows.
+    reasons : DataFrame or None
+        For each group, the ``share`` of its ``explained`` refusals that have each main reason.
+    monotone : DataFrame or None
+        For numeric columns, the model's ``constraint`` and the direction ``observed`` in trials.
+    drift : DataFrame or None
+        For each column, the population stability index ``psi`` against ``reference``, the shares
+        ``missing_reference``, ``missing`` and ``new``, and a ``status``: ``"blank"``,
+        ``"shifted"`` or empty.
+    mix : DataFrame or None
+        The worst error and gaps under another mix of people, with a column for each ratio.
     flips : DataFrame or None
         For each sensitive column that X repeats, the decisions that change with it alone.
     radii : DataFrame or None
@@ -81,6 +113,21 @@ class AuditReport:
     settings: dict[str, Any]
     parameters: dict[str, Any]
     versions: dict[str, str]
+    # A report that an earlier release saved has these defaults.
+    title: str = TITLE
+    date: str | None = None
+    fingerprint: str | None = None
+    verdicts: pd.DataFrame | None = None
+    guarantee_summary: Sequence[str] = ()
+    guarantee_notes: Sequence[str] = ()
+    matched_baseline: pd.DataFrame | None = None
+    matched_changes: pd.DataFrame | None = None
+    performance: pd.DataFrame | None = None
+    calibration: pd.DataFrame | None = None
+    reasons: pd.DataFrame | None = None
+    monotone: pd.DataFrame | None = None
+    drift: pd.DataFrame | None = None
+    mix: pd.DataFrame | None = None
 
     def to_dict(self) -> dict[str, Any]:
         """Every attribute in plain values, ready for ``json.dumps``.
@@ -92,7 +139,7 @@ class AuditReport:
             under ``"stratum"``. NaN is None, and infinity is the text ``"inf"``.
         """
         found = {part.name: getattr(self, part.name) for part in fields(self)}
-        for name in ("groups", "changes"):
+        for name in ("groups", "changes", "matched_changes"):
             if found[name] is not None:
                 found[name] = _plain_levels(found[name], self.settings)
         return plain(found)
@@ -110,16 +157,16 @@ class AuditReport:
         str
             The page.
         """
-        page = as_html(self.summary, sections_of(self), self._record(), whole_page=True)
+        page = as_html(document_of(self), self._record(), whole_page=True)
         if path is not None:
             Path(path).write_text(page, encoding="utf-8")
         return page
 
     def _repr_html_(self) -> str:
-        return as_html(self.summary, sections_of(self), self._record(), whole_page=False)
+        return as_html(document_of(self), self._record(), whole_page=False)
 
     def __repr__(self) -> str:
-        return as_text(self.summary, sections_of(self))
+        return as_text(document_of(self))
 
     def _record(self) -> dict[str, dict]:
         return plain({"Audit": self.settings, "Model": self.parameters, "Versions": self.versions})

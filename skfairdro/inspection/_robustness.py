@@ -36,7 +36,7 @@ def assess_robustness(
     nested = audited.stack.outer
     smoothed = is_smoothed(nested.model)
     if not most_rows or not (smoothed or bounds_shift(nested.model)):
-        return Robustness("Nothing is claimed here about changed or shifted inputs.")
+        return Robustness("Nothing is certified here about changes to a row's inputs.")
     if not smoothed and audited.y is None:
         return Robustness("Nothing is claimed here about shifted inputs: that needs the labels.")
     rows, which = np.arange(audited.n_rows), f"all {count_of_rows(audited.n_rows)}"
@@ -114,7 +114,9 @@ def _shift(
     }
     notes, weight = [], decisions.weight[rows] if audited.weighted else None
     attempts: list[dict[str, Any]] = [gap, {}]
-    if not _is_plain(audited):
+    if audited.regression:
+        del attempts[0]
+    elif not _is_plain(audited):
         del attempts[0]
         notes.append(
             "The gap under shift is left out: here it covers neither attributes one at a time, nor "
@@ -133,13 +135,18 @@ def _shift(
     how = {1: "on average", 2: "in root mean square", np.inf: "each"}.get(
         certificate.order, "in that mean"
     )
-    error = certificate[0].error
+    if audited.regression:
+        loss = certificate[0].loss
+        end = f"at most {_rounded_up(loss.upper):g}" if loss.upper < np.inf else "an unknown figure"
+        change = f"{spoken(loss.name)} goes from {loss.empirical:.4g} to {end}"
+    else:
+        error = certificate[0].error
+        upper = np.ceil(error.upper * 1000 - 1e-9) / 1000
+        change = f"error rate goes from {error.empirical:.1%} to at most {upper:.1%}"
     headline = (
-        f"In {which}, if the inputs shift {how} by up to one of: "
-        f"{_reach(certificate, radii[0])}, the error rate goes from "
-        f"{error.empirical:.1%} to at most "
-        f"{np.ceil(error.upper * 1000 - 1e-9) / 1000:.1%}. That covers shifts of those rows, not "
-        f"of the whole population{_LIMITED * bool(certificate.ranges or certificate.whole)}."
+        f"Suppose that the inputs of {which} shift {how} by up to one of: "
+        f"{_reach(certificate, radii[0])}. Then the {change}. That covers shifts of those rows, "
+        f"not of the whole population{_LIMITED * bool(certificate.ranges or certificate.whole)}."
     )
     labels = "Labels stay." if certificate.label_cost == np.inf else "Labels may change too."
     notes = [
@@ -159,6 +166,12 @@ def _shift(
     ]
     table = table[["empirical", "lower", "upper"]]
     return Robustness(headline + _transformed(nested), tuple(notes), shift=table)
+
+
+def _rounded_up(value: float) -> float:
+    """To four digits."""
+    step = 10.0 ** (np.floor(np.log10(value or 1)) - 3)
+    return float(np.ceil(value / step) * step)
 
 
 def _is_plain(audited: AuditInputs) -> bool:

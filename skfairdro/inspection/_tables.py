@@ -1,6 +1,6 @@
-"""The fairness tables of an audit: groups, gaps, subgroups and the comparison with a baseline."""
+"""The fairness tables of an audit: groups, gaps and subgroups."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -11,21 +11,26 @@ from numpy.typing import NDArray
 from skfairdro._utils.types import Indices
 from skfairdro.inspection._estimates import both_estimates, can_estimate, estimated_rates
 from skfairdro.inspection._inputs import AuditInputs
+from skfairdro.inspection._score_intervals import mean_and_margin, score_gap_interval
 from skfairdro.metrics._cells import Cells, RateCells, divide
 from skfairdro.metrics._criteria import (
     CRITERIA,
     ERROR_RATE,
     RATES,
+    REGRESSION_CRITERIA,
     SELECTION_RATE,
     Criterion,
     DemographicParity,
+    LevelCriterion,
+    MeanParity,
     RateCriterion,
     RateSet,
     is_binomial,
 )
 from skfairdro.metrics._gap_intervals import binomial_counts, gap_interval
-from skfairdro.metrics._gaps import stack_tables
+from skfairdro.metrics._gaps import group_means, stack_tables
 from skfairdro.metrics._intervals import auc_interval, clopper_pearson, mean_interval
+from skfairdro.metrics._regression import deviance
 from skfairdro.metrics._subgroups import search_subgroups
 
 ONE_SIDED = "one_sided_gap"
@@ -47,11 +52,13 @@ def group_table(audited: AuditInputs, bases: Indices | None = None) -> pd.DataFr
     ``bases`` are those of the impact ratios, as ``find_bases`` gives them.
     """
     decisions, groups = audited.decisions, audited.decisions.groups
-    cells = decisions.cells(DemographicParity())
+    cells = decisions.cells(MeanParity() if audited.regression else DemographicParity())
     sizes: dict[str, Any] = {"count": cells.sizes[0, 0], "counted": cells.counted[0, 0]}
     if audited.weighted and not groups.estimated:
         total, squares = (groups.totals(decisions.weight**k) for k in (1, 2))
         sizes["effective_count"] = np.nan_to_num(divide(total**2, squares))
+    if audited.regression:
+        return pd.DataFrame(sizes | _mean_columns(audited), index=groups.index())
     by_class = (_estimated_columns if groups.estimated else _measured_columns)(audited, bases)
     tables = [pd.DataFrame(sizes | columns, index=groups.index()) for columns in by_class]
     if decisions.positive is not None:
@@ -78,19 +85,19 @@ def find_bases(audited: AuditInputs) -> Indices | None:
 def gap_table(audited: AuditInputs, bounds: dict[Criterion, float]) -> pd.DataFrame:
     """Every gap that the rows allow, beside the ``bounds`` that the model was trained under."""
     rows = {}
-    for criterion in _measurable(audited, bounds):
+    for criterion in measurable(audited, [*audited.fitted_criteria * audited.regression, *bounds]):
         cells = audited.decisions.cells(criterion)
-        row = _gap_columns(audited, "gap", cells)
+        row = gap_columns(audited, "gap", cells)
         row |= {"bound": bounds.get(criterion, np.nan), "coverage": cells.coverage}
-        if _has_direction(audited, criterion):
+        if has_direction(audited, criterion):
             against = audited.against_reference.cells(criterion)
-            row |= _gap_columns(audited, ONE_SIDED, against)
+            row |= gap_columns(audited, ONE_SIDED, against)
             row["one_sided_coverage"] = against.coverage
         rows[criterion.name] = row
     return pd.DataFrame(list(rows.values()), pd.Index(list(rows), name="criterion"))
 
 
-def _gap_columns(audited: AuditInputs, name: str, cells: Cells) -> dict[str, float]:
+def gap_columns(audited: AuditInputs, name: str, cells: Cells) -> dict[str, float]:
     """A gap with its interval or, from probabilities, with the two estimates behind it."""
     gap = cells.gap(audited.predicted, audited.decisions.proba)
     columns = {name: gap, f"{name}_low": np.nan, f"{name}_high": np.nan}
@@ -99,10 +106,14 @@ def _gap_columns(audited: AuditInputs, name: str, cells: Cells) -> dict[str, flo
     if isinstance(cells, RateCells) and is_binomial(cells.criterion) and not np.isnan(gap):
         ends = gap_interval(cells, audited.predicted, audited.alpha)
         columns[f"{name}_low"], columns[f"{name}_high"] = ends
+    elif not isinstance(cells, RateCells) and not np.isnan(gap):
+        assert audited.decisions.proba is not None
+        ends = score_gap_interval(cells, audited.decisions.proba, gap, audited.alpha)
+        columns[f"{name}_low"], columns[f"{name}_high"] = ends
     return columns
 
 
-def _has_direction(audited: AuditInputs, criterion: Criterion) -> bool:
+def has_direction(audited: AuditInputs, criterion: Criterion) -> bool:
     """Whether there is a reference, and it is known what it means to be worse off than it."""
     rates = criterion.rates if isinstance(criterion, RateCriterion) else ()
     known = audited.favourable or all(rate.counts_errors for rate in rates)
@@ -112,7 +123,7 @@ def _has_direction(audited: AuditInputs, criterion: Criterion) -> bool:
 def subgroup_table(audited: AuditInputs) -> pd.DataFrame | None:
     """The subgroups with the lowest selection rate and the highest error rate."""
     decisions = audited.decisions
-    if not decisions.groups.n_groups:
+    if not decisions.groups.n_groups or audited.regression:
         return None
     searches = {SELECTION_RATE: decisions} if audited.favourable else {}
     if decisions.y is not None:
@@ -138,56 +149,50 @@ def subgroup_table(audited: AuditInputs) -> pd.DataFrame | None:
     return pd.concat(found, names=["measure"]).droplevel(1).set_index("subgroup", append=True)
 
 
-def baseline_table(audited: AuditInputs, baseline: Indices) -> pd.DataFrame:
-    """The accuracy and the gaps of both sets of decisions, side by side."""
-    decisions, both = audited.decisions, (audited.predicted, baseline)
-    rows = {}
-    if decisions.y is not None:
-        rows["accuracy"] = [audited.share(predicted == decisions.y) for predicted in both]
-    if decisions.positive is not None:
-        rows["selection_rate"] = [audited.share(each == decisions.positive) for each in both]
-    criteria = [criterion for criterion in _measurable(audited, {}) if criterion.on_decisions]
-    for criterion in criteria:
-        rows[criterion.name] = list(map(decisions.cells(criterion).gap, both))
-    for criterion in criteria if audited.comparison.one_sided else ():
-        if _has_direction(audited, criterion):
-            cells = audited.against_reference.cells(criterion)
-            rows[f"one_sided_{criterion.name}"] = list(map(cells.gap, both))
-    overall = pd.DataFrame.from_dict(rows, orient="index", columns=["audited", "baseline"])
-    overall["change"] = overall["audited"] - overall["baseline"]
-    return overall.rename_axis("measure")
+def measurable(audited: AuditInputs, more: Iterable[Criterion]) -> list[Criterion]:
+    """Those of the usual criteria and of ``more`` that the rows allow. A name counts once."""
+    kinds = (REGRESSION_CRITERIA if audited.regression else {}) | CRITERIA
+    criteria = {each.name: each for each in [*(kind() for kind in kinds.values()), *more]}
+    return [each for each in criteria.values() if why_not_measured(audited, each) is None]
 
 
-def change_table(audited: AuditInputs, baseline: Indices) -> pd.DataFrame:
-    """By group, the decisions that differ from the baseline's: in rows, and by weight."""
-    decisions, groups = audited.decisions, audited.decisions.groups
-    changes = {"changed": audited.predicted != baseline}
-    if audited.favourable:
-        changes["gained"] = changes["changed"] & (audited.predicted == decisions.positive)
-        changes["lost"] = changes["changed"] & (baseline == decisions.positive)
-    counted = {"count": np.ones(audited.n_rows), **changes}
-    table = pd.DataFrame({name: groups.totals(rows) for name, rows in counted.items()})
-    table, total = table.astype(np.int64), groups.totals(decisions.weight)
-    for name, rows in changes.items() if audited.weighted else ():
-        table[f"{name}_share"] = divide(groups.totals(decisions.weight * rows), total)
-    return table.set_axis(groups.index())
-
-
-def _measurable(audited: AuditInputs, bounds: dict[Criterion, float]) -> list[Criterion]:
+def why_not_measured(audited: AuditInputs, criterion: Criterion) -> str | None:
+    """What the audit lacks for a criterion, if anything."""
     decisions = audited.decisions
-    binary = decisions.positive is not None
-    return [
-        criterion
-        for criterion in dict.fromkeys([*(kind() for kind in CRITERIA.values()), *bounds])
-        if (audited.y is not None or not criterion.needs_labels)
-        and (decisions.proba is not None or criterion.on_decisions)
-        and (
-            (audited.favourable or not criterion.needs_pos_label)
-            if binary
-            else criterion.multiclass
-        )
-        and (not decisions.groups.estimated or can_estimate(audited, criterion))
-    ]
+    if audited.regression and criterion.on_decisions:
+        return "it compares a classifier's decisions, and these are a regressor's predictions"
+    if not audited.regression and isinstance(criterion, LevelCriterion):
+        return "it compares a regressor's predictions, and these are classes"
+    if audited.y is None and criterion.needs_labels:
+        return "it needs the true outcomes, y"
+    if decisions.proba is None and not criterion.on_decisions:
+        return "it needs probabilities"
+    if not audited.regression and decisions.positive is None and not criterion.multiclass:
+        return "it needs two classes"
+    if decisions.positive is not None and criterion.needs_pos_label and not audited.favourable:
+        return "it needs the favourable outcome, pos_label"
+    if decisions.groups.estimated and not can_estimate(audited, criterion):
+        return "it cannot be estimated from sensitive_proba"
+    return None
+
+
+def _mean_columns(audited: AuditInputs) -> dict[str, NDArray]:
+    """Each group's means of a regressor's rows, with intervals unless the groups are estimated."""
+    decisions, predicted = audited.decisions, audited.predicted
+    if audited.estimated:
+        return group_means(decisions, predicted)
+    values = {"mean_prediction": predicted}
+    if (y := decisions.y) is not None:
+        losses = deviance(y, predicted, decisions.link.power)
+        values |= {"mean_target": y, "mean_residual": predicted - y, "mean_loss": losses}
+    members = list(map(decisions.groups.rows_of, range(decisions.groups.n_groups)))
+    columns: dict[str, NDArray] = {}
+    for name, each in values.items():
+        found = [mean_and_margin(each[r], decisions.weight[r], audited.alpha) for r in members]
+        mean, margin = np.transpose(found)
+        low = (mean - margin).clip(0 if name == "mean_loss" else -np.inf)
+        columns |= _estimate(name, mean, low, mean + margin)
+    return columns
 
 
 def _measured_columns(audited: AuditInputs, bases: Indices | None) -> Iterator[dict[str, NDArray]]:

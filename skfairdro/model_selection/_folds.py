@@ -9,7 +9,9 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 from sklearn.base import clone, is_classifier
+from sklearn.frozen import FrozenEstimator
 from sklearn.metrics import check_scoring, make_scorer
+from sklearn.model_selection import FixedThresholdClassifier
 from sklearn.pipeline import Pipeline
 
 from skfairdro._data.containers import take_rows
@@ -21,9 +23,13 @@ from skfairdro._models.verdict import FairnessRequest
 from skfairdro._utils.types import Estimator, Floats, Indices
 from skfairdro._utils.validation import draw_seed
 from skfairdro.fairness._path import fit_path, for_each_attribute, has_path
+from skfairdro.metrics._criteria import Criterion
 
 Bound = float | tuple[float, ...]
 """One bound for every attribute, or one for each of those that the model's ``bound`` names."""
+
+BASELINE: Bound = ()
+"""Where a fold keeps the outcome of the baseline."""
 
 
 @dataclass(frozen=True)
@@ -42,6 +48,14 @@ class Fold:
     outcomes: dict[Bound, Outcome]
     classes: NDArray[Any]
     sensitive_features: Any
+
+
+def loosest_bound(estimator: Estimator, criteria: Sequence[Criterion]) -> float | None:
+    """A bound under which a correction changes nothing; None if the model is no bare correction."""
+    stack = ModelStack.of(estimator, fitted=False)
+    if stack.fair is not stack.outer or getattr(stack.outer.model, "estimator", None) is None:
+        return None
+    return 1.0 if any(criterion.on_decisions for criterion in criteria) else 1e6
 
 
 def find_request(estimator: Estimator) -> tuple[str, FairnessRequest]:
@@ -64,6 +78,7 @@ def run_fold(
     *,
     with_proba: bool,
     with_groups: bool,
+    baseline: Estimator | None = None,
 ) -> Fold:
     """Fit on one part of ``data``, which is X, y and the groups, and measure on the other."""
     train, test = split
@@ -84,8 +99,29 @@ def run_fold(
             proba = model.predict_proba(X_test) if with_proba else None
             outcome = Outcome(scorer(model, X_test, y_test), predictions.pop(), proba)
         outcomes[bound], measured = outcome, stack.outer.model
+    if baseline is not None:
+        other = _at_rate(clone(baseline).fit(X, y), stack.request, X_test, y_test)
+        proba = other.predict_proba(X_test) if with_proba else None
+        outcomes[BASELINE] = Outcome(scorer(other, X_test, y_test), predictions.pop(), proba)
     columns = stack.sensitive_features(data[0]) if with_groups else None
     return Fold(outcomes, model.classes_, columns)
+
+
+def _at_rate(model: Any, request: FairnessRequest, X: Any, y: Any) -> Any:
+    """The model with the cut-off that gives these rows the ``selection_rate``, if one is asked."""
+    if request.selection_rate is None:
+        return model
+    labels = model.classes_.tolist()
+    positive = len(labels) - 1 if request.pos_label is None else labels.index(request.pos_label)
+    if hasattr(model, "predict_proba"):
+        scores = model.predict_proba(X)[:, positive]
+    else:
+        scores = model.decision_function(X) * (1 if positive else -1)
+    cut = float(np.quantile(scores, 1 - request.selection_rate))
+    fixed = FixedThresholdClassifier(
+        FrozenEstimator(model), threshold=cut, pos_label=labels[positive]
+    )
+    return fixed.fit(X, y)
 
 
 def _fit_all(

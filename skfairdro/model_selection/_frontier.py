@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-from sklearn.base import clone
+from sklearn.base import clone, is_classifier
 from sklearn.model_selection import check_cv
 from sklearn.utils.parallel import Parallel, delayed
 
@@ -21,7 +21,14 @@ from skfairdro.metrics._criteria import Criterion, is_binomial
 from skfairdro.metrics._decisions import Decisions, read_compared
 from skfairdro.metrics._gap_intervals import gap_interval
 from skfairdro.metrics._gaps import warn_of_omissions
-from skfairdro.model_selection._folds import Bound, Fold, find_request, run_fold
+from skfairdro.model_selection._folds import (
+    BASELINE,
+    Bound,
+    Fold,
+    find_request,
+    loosest_bound,
+    run_fold,
+)
 
 _COLUMNS = ["bound", "gap", "gap_low", "gap_high"]
 _ALPHA = 0.05
@@ -39,6 +46,7 @@ def fairness_frontier(
     scoring: Any = "accuracy",
     cv: Any = None,
     n_jobs: int | None = None,
+    baseline: Estimator | None = None,
 ) -> pd.DataFrame:
     """Cross-validate a model under many bounds: what does each level of fairness cost?
 
@@ -71,6 +79,11 @@ def fairness_frontier(
         By default five stratified folds, not shuffled. No row may be in two test folds.
     n_jobs : int, optional
         How many folds to run at once, through joblib.
+    baseline : estimator, optional
+        The incumbent: a classifier to cross-validate on the same folds, which a
+        ``FrozenEstimator`` leaves as it is. It keeps its own cut-off, unless ``estimator`` has a
+        ``selection_rate`` to match. By default it is the model that ``estimator`` corrects, if
+        there is one, at the cut-off of ``estimator``.
 
     Returns
     -------
@@ -79,7 +92,9 @@ def fairness_frontier(
         are several criteria or attributes, and ``gap_low`` and ``gap_high`` are an approximate 95%
         interval for it on the population. An attribute that is compared on its own has a column
         too, such as ``gap_sex``. Each score, a mean over folds weighted by their sizes, has a
-        column under its name (``score`` for a callable).
+        column under its name (``score`` for a callable). If there is an incumbent,
+        ``attrs["baseline"]`` is a dict of its figures, which
+        :class:`~skfairdro.inspection.FrontierDisplay` marks.
 
     See Also
     --------
@@ -115,7 +130,10 @@ def fairness_frontier(
     check_aligned(X=X, y=y, **data.given)
     _check_groups(request, data)
     splits = _split(cv, X, y)
-    distinct = list(dict.fromkeys(asked))
+    if baseline is not None and not (hasattr(baseline, "fit") and is_classifier(baseline)):
+        raise TypeError(f"baseline must be a classifier; got {type(baseline).__name__}.")
+    loosest = loosest_bound(estimator, criteria) if baseline is None else None
+    distinct = list(dict.fromkeys(asked if loosest is None else [*asked, loosest]))
     folds = Parallel(n_jobs=n_jobs)(
         delayed(run_fold)(
             estimator,
@@ -126,6 +144,7 @@ def fairness_frontier(
             with_proba=not all(criterion.on_decisions for criterion in criteria),
             # One fold's transformers read every row's group, so that all get the same labels.
             with_groups=sensitive_features is None and index == 0,
+            baseline=baseline,
         )
         for index, split in enumerate(splits)
     )
@@ -134,7 +153,7 @@ def fairness_frontier(
     rows = np.concatenate([test for _, test in splits])
     tested = np.asarray(y)[rows], data.take(rows)
     points: dict[Bound, list[float]] = {}
-    for bound in distinct:
+    for bound in folds[0].outcomes:
         gaps = {
             name: np.max([_gap(decisions, each, warn=not points) for each in criteria], axis=0)
             for name, decisions in _pool(folds, bound, *tested, request, criteria).items()
@@ -146,7 +165,10 @@ def fairness_frontier(
     if taken := sorted(own.keys() & {*_COLUMNS, *scorers}):
         raise ValueError(f"Two columns would be named {taken[0]!r}. Rename that attribute.")
     table = [[shown, *points[bound]] for shown, bound in zip(given, asked, strict=True)]
-    return pd.DataFrame(table, columns=[*_COLUMNS, *own, *scorers])
+    frontier = pd.DataFrame(table, columns=[*_COLUMNS, *own, *scorers])
+    if (point := points.get(BASELINE if loosest is None else loosest)) is not None:
+        frontier.attrs["baseline"] = dict(zip(frontier.columns[1:], map(float, point), strict=True))
+    return frontier
 
 
 def _check_bounds(bounds: Any) -> list[Any]:

@@ -179,7 +179,19 @@ def test_awkward_tables_render_in_every_form(y, y_pred, groups):
 def test_names_stay_text_and_the_page_stands_alone(tmp_path):
     names = ["<script>alert(1)</script>", "$x^2$", "{{ 7 * 7 }}", "Zoë & 李", "\x1b[2J"]
     groups = pd.Series(names * 4, name="<img src=x>")
-    report = audit(y_pred=[0, 1] * 10, sensitive_features=groups, baseline=[1] * 20)
+    X = pd.DataFrame({name: np.arange(20.0) % (3 + j) for j, name in enumerate(names)})
+    y = pd.Series([0, 1] * 10)
+    report = audit(
+        LogisticRegression().fit(X, y),
+        X,
+        y,
+        sensitive_features=groups,
+        baseline=[1] * 20,
+        bound=0.1,
+        reference=X,
+        title="</title><script>",
+        label_names={0: "<img>", 1: "<script>\x1b"},
+    )
     report.to_html(tmp_path / "report.html")
     tags, links, texts = set(), [], []
 
@@ -192,7 +204,7 @@ def test_names_stay_text_and_the_page_stands_alone(tmp_path):
 
     Reader().feed((tmp_path / "report.html").read_text(encoding="utf-8"))
     assert all(texts.count(name) >= 2 for name in [*names, groups.name])
-    assert "svg" in tags
+    assert "svg" in tags and texts.count(report.title) == 2
     assert not tags & {"script", "img"}
     assert links == ["data:,"]
     assert "\x1b" not in str(report)

@@ -103,7 +103,7 @@ def test_gaps_and_ratios_match_pandas(log, strata, weighted):
     assert gaps.one_sided_gap_high["demographic_parity"] < gaps.gap_low["demographic_parity"]
     assert f"That is {ratios.min(axis=None):.3f} of the reference's" in opening(report)
     lowest = (selected.min(axis=1) / selected.max(axis=1)).min()
-    assert f"The lower share is {lowest:.3f} of the higher" in opening(report)
+    assert f"The lower rate is {lowest:.3f} of the higher" in opening(report)
 
 
 def test_a_plain_reference_keeps_the_two_sided_figures(log):
@@ -113,7 +113,7 @@ def test_a_plain_reference_keeps_the_two_sided_figures(log):
     assert against.summary[:3] == plain.summary[:3] and "fails the four-fifths" in plain.summary[2]
     assert against.gaps.one_sided_gap["demographic_parity"] == 0
     judged = opening(audit(**given, reference_group={"age": "young"}))
-    assert "there is none" in judged and "fails" not in judged
+    assert "No group has a lower selection rate" in judged and "fails" not in judged
 
 
 def test_the_intervals_of_a_one_sided_gap_within_strata_cover_it():

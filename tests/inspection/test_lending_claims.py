@@ -62,7 +62,7 @@ def test_the_audit_follows_the_models_bounds_and_reference(rows, by_attribute):
     assert gaps.gap["sex"] == by_attribute.gap_["sex"] <= 0.05
     assert gaps.one_sided_gap["age"] == by_attribute.gap_["age"] == 0
     assert gaps.gap["age"] > 0.2 and "above the model's bound" not in text and "fails" not in text
-    assert "“age”, counting only where a group receives “1” less often than the reference" in text
+    assert "“age”, counting only where a group gets the favourable outcome less often" in text
     assert "may be better off than “young” by any amount" in text
     assert "same attribute" not in text  # the training rows prove it
 

@@ -9,9 +9,8 @@ import polars as pl
 import pytest
 from scipy import stats
 from scipy.special import expit
-from sklearn.linear_model import LinearRegression, LogisticRegression
+from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import roc_auc_score
-from sklearn.pipeline import make_pipeline
 
 from skfairdro import ConstrainedNNClassifier, SmoothedClassifier, WDROBoundEstimator, audit
 from skfairdro.metrics._intervals import auc_interval, mean_interval
@@ -147,9 +146,3 @@ def test_bad_weights_are_refused_by_name(people):
     for weight in (-ones, 0 * ones, ones.mask(y > 0), ones[1:], ones[::-1], sex, 2.0, y + 1e-200):
         with pytest.raises(ValueError, match="sample_weight"):
             audit(y_pred=y, sensitive_features=sex, sample_weight=weight)
-
-
-def test_a_regressor_is_refused(people):
-    X, y, sex = people
-    with pytest.raises(ValueError, match="LinearRegression is a regressor"):
-        audit(make_pipeline(LinearRegression()).fit(X, y), X, y, sensitive_features=sex)

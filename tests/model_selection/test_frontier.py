@@ -248,3 +248,36 @@ def test_points_around_an_estimator_are_those_of_fresh_fits(frozen):
         assert (point.gap, point.accuracy) == pytest.approx(
             (spread(fresh, group), np.mean(fresh == y))
         )
+
+
+def test_the_incumbent_is_measured_on_the_same_folds_and_marked():
+    X, y, group = rows(600)
+    decided = cross_val_predict(LogisticRegression(), X, y, cv=2)
+    gap = fairness_gap(y, decided, sensitive_features=group)
+    given = frontier(net(), X, y, group, bounds=[0.1], baseline=LogisticRegression())
+    corrected = frontier(net(estimator=LogisticRegression(), cv=2), X, y, group, bounds=[0.1])
+    for table in (given, corrected):
+        point, display = table.attrs["baseline"], FrontierDisplay(table).plot()
+        assert len(table) == 1 and table.gap_high[0] < point["gap_low"] < gap
+        assert (point["gap"], point["accuracy"]) == pytest.approx((gap, np.mean(decided == y)))
+        assert display.baseline_.lines[0].get_xydata().tolist() == [[gap, point["accuracy"]]]
+        assert [text.get_text() for text in display.ax_.get_legend().get_texts()] == ["incumbent"]
+    assert FrontierDisplay(frontier(net(), X, y, group, bounds=[0.1])).plot().baseline_ is None
+    with pytest.raises(TypeError, match="baseline must be a classifier"):
+        frontier(net(), X, y, group, baseline=decided)
+
+
+@pytest.mark.parametrize("pos_label", [0, 1])
+def test_the_incumbent_gets_the_models_selection_rate(pos_label):
+    X, y, group = rows(600)
+    options = {
+        "bounds": [0.3],
+        "scoring": {"rate": lambda m, X, y: np.mean(m.predict(X) == pos_label)},
+    }
+    model = net(selection_rate=0.8, pos_label=pos_label)
+    old = FrozenEstimator(LogisticRegression().fit(X, y))
+    for table in (
+        frontier(model, X, y, group, baseline=old, **options),
+        frontier(model.set_params(estimator=old), X, y, group, **options),
+    ):
+        assert table.attrs["baseline"]["rate"] == pytest.approx(0.8, abs=0.04)

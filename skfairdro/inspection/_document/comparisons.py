@@ -1,4 +1,4 @@
-"""The opening sentences on the gaps between groups."""
+"""The findings on the gaps between groups."""
 
 from collections.abc import Mapping
 
@@ -10,20 +10,21 @@ from skfairdro._utils.text import count_of_rows, percent, some, spoken
 from skfairdro._utils.types import Floats, Indices, Mask
 from skfairdro.inspection._comparisons import control_names
 from skfairdro.inspection._document.layout import interval
+from skfairdro.inspection._document.summary import amount
 from skfairdro.inspection._estimates import copied_input
 from skfairdro.inspection._guarantee import Guarantee
 from skfairdro.inspection._inputs import AuditInputs
 from skfairdro.inspection._phrases import by, listed
 from skfairdro.inspection._tables import ONE_SIDED, SUBGROUP_ROWS
-from skfairdro.metrics._cells import RateCells
-from skfairdro.metrics._criteria import DemographicParity
+from skfairdro.metrics._cells import Cells, RateCells
+from skfairdro.metrics._criteria import DemographicParity, MeanParity
 from skfairdro.metrics._proportions import rate_gap
 
 _ERROR_GAPS = {
-    "equal_opportunity": "the share of rightful cases that receive the outcome",
-    "predictive_equality": "the share of other cases that receive the outcome wrongly",
-    "error_parity": "the share of wrong decisions",
-    "predictive_parity": "the share of cases given the outcome that merit it",
+    "equal_opportunity": "true positive rate",
+    "predictive_equality": "false positive rate",
+    "error_parity": "error rate",
+    "predictive_parity": "precision",
 }
 
 
@@ -51,25 +52,28 @@ def describe_comparisons(
 def _gaps(audited: AuditInputs, gaps: pd.DataFrame, one_sided_bound: bool) -> list[str]:
     """The groups furthest apart, the four-fifths rule, and the bounds on these rows."""
     decisions, one_sided = audited.decisions, audited.comparison.one_sided
-    cells = decisions.cells(DemographicParity())
+    cells = _main_cells(audited)
     if not cells.comparable:
         least = count_of_rows(max(decisions.min_group_size, 1))
         where = " in any stratum" * bool(decisions.groups.n_controls)
         return [
             f"There are no two groups of at least {least} to compare{where}, so no gap is measured."
         ]
-    sentences = [_range(audited, cells)]
+    sentences = [_range(audited, cells) if isinstance(cells, RateCells) else _means(audited, cells)]
     if audited.favourable and not one_sided:
         ratio = _estimate(gaps, "disparate_impact", "gap")
-        sentences[0] += _four_fifths(ratio, audited.alpha, "The lower share", "the higher")
+        sentences[0] += _four_fifths(ratio, audited.alpha, "The lower rate", "the higher")
     if audited.favourable and audited.comparison.groups.reference is not None:
+        if one_sided and decisions.groups.n_groups == 2 and gaps[ONE_SIDED].iloc[0] > 0:
+            sentences.clear()  # the next names the same two rates
         sentences.append(_against_reference(audited, gaps))
     column = ONE_SIDED if one_sided_bound else "gap"
+    show = amount if audited.regression else "{:.4f}".format
     for name, bound in gaps["bound"].dropna().items():
         gap, low, _ = _estimate(gaps, str(name), column)
         if not np.isnan(gap):
             title = f"{'one-sided ' * one_sided_bound}{spoken(str(name))}"
-            sentences.append(_against_bound(title, gap, low, bound))
+            sentences.append(_against_bound(f"{title} gap is {show(gap)}", gap, low, bound))
     sentences += _largest_error_gap(gaps)
     if left_out := cells.left_out():
         sentences.append(f"Too small to count in the gaps: {some(left_out, '; ')}.")
@@ -79,10 +83,14 @@ def _gaps(audited: AuditInputs, gaps: pd.DataFrame, one_sided_bound: bool) -> li
     return sentences
 
 
+def _main_cells(audited: AuditInputs) -> Cells:
+    return audited.decisions.cells(MeanParity() if audited.regression else DemographicParity())
+
+
 def _coverage(gaps: pd.DataFrame) -> str:
-    """How much the strata that are left out take from the gaps in selection rates."""
-    row = gaps.loc["demographic_parity"]
-    text = f" The gap in selection rates covers {row['coverage']:.1%} of the rows"
+    """How much the strata that are left out take from the first of the gaps."""
+    row = gaps.iloc[0]
+    text = f" The {spoken(str(row.name))} gap covers {row['coverage']:.1%} of the rows"
     if row.get("one_sided_coverage", np.nan) < row["coverage"]:
         text += f", and the one-sided gap {row['one_sided_coverage']:.1%}"
     return f"{text}."
@@ -118,12 +126,26 @@ def _range(audited: AuditInputs, cells: RateCells) -> str:
     pairs = [_extremes(rates, each, counted) for each in groups.strata if counted[each].any()]
     ends = _widest(rates, pairs, audited.favourable)
     low, high = (_in_group(audited, cells, rates, group) for group in ends)
-    label = audited.decisions.classes[cells.classes[widest]]
+    many = audited.decisions.positive is None
+    rate = f"share with {audited.outcome(cells.classes[widest])}" if many else "selection rate"
     opening = "Where groups differ most, the" if groups.n_controls else "The"
-    sentence = f"{opening} share who received “{label}” ranges from {low} to {high}."
+    sentence = f"{opening} {rate} ranges from {low} to {high}."
     if cells.sizes[widest, 0, ends].min() < SUBGROUP_ROWS:
-        sentence += " The share in so small a group is very uncertain."
+        sentence += " The rate in so small a group is very uncertain."
     return sentence
+
+
+def _means(audited: AuditInputs, cells: Cells) -> str:
+    """A regressor's mean predictions that are furthest apart."""
+    means, counted = cells.values(None, audited.decisions.proba)[0, 0], cells.counted[0, 0]
+    pairs = [_extremes(means, each, counted) for each in cells.groups.strata if counted[each].any()]
+    low, high = (
+        f"{amount(means[g])} in group “{cells.groups.titles[g]}” "
+        f"({count_of_rows(cells.sizes[0, 0, g])})"
+        for g in max(pairs, key=lambda pair: np.ptp(means[pair]))
+    )
+    opening = "Where groups differ most, the" if cells.groups.n_controls else "The"
+    return f"{opening} mean prediction ranges from {low} to {high}."
 
 
 def _against_reference(audited: AuditInputs, gaps: pd.DataFrame) -> str:
@@ -142,15 +164,17 @@ def _against_reference(audited: AuditInputs, gaps: pd.DataFrame) -> str:
         if counted[each].any()
     ]
     lowest, base = _widest(rates, pairs, ratio=True)
-    ratio, opening = _estimate(gaps, "disparate_impact", ONE_SIDED), "Counting only"
-    opening += f" groups that are worse off than the reference “{reference}”,"
+    ratio = _estimate(gaps, "disparate_impact", ONE_SIDED)
     if rates[lowest] >= rates[base]:
-        rule = _four_fifths(
-            ratio, audited.alpha, "The lowest share", "the reference's", capped=True
-        )
-        return f"{opening} there is none: no group received the outcome less often.{rule}"
-    rule = _four_fifths(ratio, audited.alpha, "That", "the reference's share")
-    return f"{opening} the worst off has {_in_group(audited, cells, rates, lowest)}.{rule}"
+        rule = _four_fifths(ratio, audited.alpha, "The lowest rate", "the reference's", capped=True)
+        return f"No group has a lower selection rate than the reference “{reference}”.{rule}"
+    rule = _four_fifths(ratio, audited.alpha, "That", "the reference's rate")
+    return (
+        f"The selection rate is {_in_group(audited, cells, rates, lowest)}, against "
+        f"{rates[base]:.1%} in the reference group “{reference}”."
+        + " No group is further below its reference." * (groups.n_groups > 2)
+        + rule
+    )
 
 
 def _four_fifths(gap: Floats, alpha: float, lower: str, higher: str, capped: bool = False) -> str:
@@ -177,21 +201,18 @@ def _largest_error_gap(gaps: pd.DataFrame) -> list[str]:
         return []
     name = clear["gap_low"].idxmax()
     return [
-        f"Errors also differ between groups: {_ERROR_GAPS[name]} differs by "
-        f"{100 * clear.loc[name, 'gap']:.1f} points (the {spoken(name)} gap)."
+        f"The {_ERROR_GAPS[name]} differs between groups by {100 * clear.loc[name, 'gap']:.1f} "
+        f"points. That is the {spoken(name)} gap, which the model does not bound."
     ]
 
 
-def _against_bound(title: str, gap: float, low: float, bound: float) -> str:
+def _against_bound(finding: str, gap: float, low: float, bound: float) -> str:
     verdict, chance = "within" if gap <= bound else "above", ""
     if gap > bound and not np.isnan(low):
         chance = (
             ", by more than chance explains" if low > bound else ", by an amount that may be chance"
         )
-    return (
-        f"On these rows the {title} gap is {gap:.4f}, {verdict} the model's bound of "
-        f"{bound:g}{chance}."
-    )
+    return f"On these rows the {finding}, {verdict} the model's bound of {bound:g}{chance}."
 
 
 def _estimates(audited: AuditInputs, gaps: pd.DataFrame) -> list[str]:
@@ -207,24 +228,25 @@ def _estimates(audited: AuditInputs, gaps: pd.DataFrame) -> list[str]:
         if found.isna().any():
             return None
         weighted, linear = 1 - found if ratio else found
-        return f"{weighted:.3f} by the weighted estimate and {linear:.3f} by the linear one"
+        show = amount if audited.regression else "{:.3f}".format
+        return f"{show(weighted)} by the weighted estimate and {show(linear)} by the linear one"
 
     subjects = {"gap": ("The", "the highest")}
     if ONE_SIDED in gaps:
         worse = f"Counting only groups that are worse off than “{comparison.reference_text}”, the"
         subjects[ONE_SIDED] = worse, "the reference's"
     for column, (opening, base) in subjects.items():
-        if gap := both("demographic_parity", column):
-            sentences.append(f"{opening} demographic parity gap is {gap}.")
+        if gap := both(main := str(gaps.index[0]), column):
+            sentences.append(f"{opening} {spoken(main)} gap is {gap}.")
             if audited.favourable and (ratio := both("disparate_impact", column, ratio=True)):
-                sentences[-1] += f" The lowest share over {base} is {ratio}."
+                sentences[-1] += f" The lowest selection rate over {base} is {ratio}."
     sentences.append(
         "Inputs that track the probabilities within a group, as a postcode does, weaken both "
         "estimates: a model that reads them can look fair here and not be."
     )
     if (copied := copied_input(audited)) is not None:
         sentences[-1] += f" Column “{copied}” of X repeats them, so do not rely on either."
-    if left_out := decisions.cells(DemographicParity()).left_out():
+    if left_out := _main_cells(audited).left_out():
         sentences.append(f"Too small to count, by expected rows: {some(left_out, '; ')}.")
     if missing := int((decisions.groups.atoms < 0).sum()):
         sentences.append(f"Left out for missing probabilities: {count_of_rows(missing)}.")

@@ -3,13 +3,14 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from decimal import ROUND_CEILING, ROUND_FLOOR, ROUND_HALF_EVEN, Decimal
+from decimal import ROUND_CEILING, ROUND_FLOOR, ROUND_HALF_EVEN, Context, Decimal
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from skfairdro._utils.text import spoken
+from skfairdro.metrics._criteria import CRITERIA, REGRESSION_CRITERIA
 
 _UNSORTED_ROWS = 12
 _HEADINGS = {
@@ -23,6 +24,12 @@ _HEADINGS = {
     "one_sided_gap_linear": "one-sided, linear",
     "one_sided_coverage": "its coverage",
     "base_rate": "observed rate",
+    "mean_target": "mean true value",
+    "ks": "KS",
+    "brier": "Brier score",
+    "rmse": "root mean squared error",
+    "mae": "mean absolute error",
+    "r2": "R squared",
 }
 # A proved bound is rounded away from the claim that it supports.
 _ROUNDING = {
@@ -44,11 +51,31 @@ class TextTable:
 
 @dataclass(frozen=True)
 class Chart:
-    """A point and an interval for each label, on an axis from 0 to ``top``."""
+    """A point and an interval for each label, on an axis from ``bottom`` to ``top``."""
 
     title: str
     rows: list[tuple[str, float, float, float]]
     top: float
+    bottom: float = 0.0
+    places: int = 3
+
+    def along(self, value: float) -> float:
+        """A value's place on the axis, in percent."""
+        return round(100 * min(max((value - self.bottom) / (self.top - self.bottom), 0), 1), 2)
+
+    @property
+    def ticks(self) -> list[tuple[int, str]]:
+        width = self.top - self.bottom
+        return [(at, f"{self.bottom + width * at / 100:,.8g}") for at in (0, 50, 100)]
+
+
+@dataclass(frozen=True)
+class Panel:
+    """Points around a diagonal, each as x, y and the ends of y's interval, all from 0 to 1."""
+
+    title: str
+    points: list[list[float]]
+    ends: list[str]
 
 
 @dataclass(frozen=True)
@@ -57,47 +84,125 @@ class Section:
     notes: list[str]
     tables: list[TextTable] = field(default_factory=list)
     charts: list[Chart] = field(default_factory=list)
+    panels: list[Panel] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Verdict:
+    """One line of the verdict table, as text."""
+
+    attribute: str
+    protected: str
+    reference: str
+    measure: str
+    value: str
+    span: str
+    bound: str
+    verdict: str
+    note: str
+
+
+@dataclass(frozen=True)
+class Document:
+    """A whole report. ``level`` is that of its intervals."""
+
+    title: str
+    facts: list[str]
+    alerts: list[str]
+    level: str
+    verdicts: list[Verdict]
+    verdict_notes: list[str]
+    guarantee: list[str]
+    findings: list[str]
+    sections: list[Section]
+
+    @property
+    def verdict_headings(self) -> list[str]:
+        value = f"value ({self.level} interval)" if any(r.span for r in self.verdicts) else "value"
+        return ["attribute", "protected", "reference", "measure", value, "bound", "verdict"]
 
 
 def tabulate(
+    frame: pd.DataFrame,
+    corner: str,
+    labels: Sequence[str],
+    names: Sequence[Any],
+    scaled: bool = False,
+) -> TextTable:
+    """Those of the columns ``names`` that hold something, each with its interval if it has one.
+
+    ``scaled`` numbers have units of their own, which decide how many places a column gets.
+    """
+    names = [name for name in names if name in frame and frame[name].notna().any()]
+    places = {name: places_for(frame[name]) if scaled else 3 for name in names}
+    cells = [[_cell(row, name, places[name]) for name in names] for row in frame.to_dict("records")]
+    return TextTable(_headings(corner, names), list(labels), cells)
+
+
+def tabulate_rows(
     frame: pd.DataFrame, corner: str, labels: Sequence[str], names: Sequence[Any]
 ) -> TextTable:
-    """Those of the columns ``names`` that hold something, each with its interval if it has one."""
+    """The same for a table whose rows each have units of their own."""
     names = [name for name in names if name in frame and frame[name].notna().any()]
-    columns = []
-    for name in names:
-        values = [figure(value, _ROUNDING.get(name, ROUND_HALF_EVEN)) for value in frame[name]]
-        ends = frame.reindex(columns=[f"{name}_low", f"{name}_high"]).to_numpy(dtype=float)
-        spans = [interval(low, high) if low < high else "" for low, high in ends]
-        columns.append(zip(values, spans, strict=True))
-    headings = [corner, *(_HEADINGS.get(name, spoken(name)) for name in names)]
-    cells = [list(row) for row in zip(*columns, strict=True)] or [[] for _ in labels]
-    return TextTable(headings, list(labels), cells)
+    amounts, cells = [name for name in names if "coverage" not in name], []
+    for _, row in frame.iterrows():
+        places = dict.fromkeys(amounts, places_for(row[amounts]))
+        cells.append([_cell(row, name, places.get(name, 3)) for name in names])
+    return TextTable(_headings(corner, names), list(labels), cells)
+
+
+def _cell(row: Any, name: Any, places: int) -> tuple[str, str]:
+    low, high = (row.get(f"{name}_{end}", np.nan) for end in ("low", "high"))
+    value = figure(row[name], _ROUNDING.get(name, ROUND_HALF_EVEN), places)
+    return value, interval(low, high, places) if low < high else ""
+
+
+def _headings(corner: str, names: Sequence[Any]) -> list[str]:
+    return [corner, *(_HEADINGS.get(name, spoken(name)) for name in names)]
 
 
 def chart(title: str, labels: Sequence[str], estimates: pd.DataFrame, sort: bool = True) -> Chart:
     """A chart of three columns: the point, and the two ends of its interval. Many may be sorted."""
     values = estimates.to_numpy(dtype=float)
-    largest = values[np.isfinite(values)].max(initial=0.01)
-    step = 10.0 ** math.floor(math.log10(largest))
-    top = next(step * k for k in (1, 2, 4, 6, 8, 10) if step * k >= largest - 1e-12)
+    finite = values[np.isfinite(values)]
+    top, bottom = _round_above(finite.max(initial=0.01)), -_round_above(-finite.min(initial=0))
     rows = list(zip(labels, *values.T.tolist(), strict=True))
     if sort and len(rows) > _UNSORTED_ROWS:
         rows = [rows[i] for i in np.argsort(values[:, 0], kind="stable")]
-    return Chart(title, rows, top)
+    return Chart(title, rows, top, bottom + 0.0, min(places_for(values[:, 0]), 3))
 
 
-def interval(low: float, high: float) -> str:
+def _round_above(value: float) -> float:
+    step = 10.0 ** math.floor(math.log10(value or 1))
+    return next(step * k for k in (0, 1, 2, 4, 6, 8, 10) if step * k >= value - 1e-12)
+
+
+def measure_title(name: str) -> str:
+    """A criterion's gap or another measure, in words."""
+    criterion = name.removeprefix("one_sided_")
+    gap = " gap" * (criterion in CRITERIA or criterion in REGRESSION_CRITERIA)
+    return "one-sided " * (criterion != name) + _HEADINGS.get(criterion, spoken(criterion)) + gap
+
+
+def places_for(values: Any) -> int:
+    """The decimal places that give the largest of some numbers four digits."""
+    sizes = np.abs(np.asarray(values, dtype=float))
+    largest = sizes[np.isfinite(sizes)].max(initial=0)
+    return int(np.clip(3 - math.floor(math.log10(largest)), 0, 10)) if largest else 3
+
+
+def interval(low: float, high: float, places: int = 3) -> str:
     """Two ends, rounded outwards."""
-    return f"{figure(low, ROUND_FLOOR)} to {figure(high, ROUND_CEILING)}"
+    return f"{figure(low, ROUND_FLOOR, places)} to {figure(high, ROUND_CEILING, places)}"
 
 
-def figure(value: Any, rounding: str = ROUND_HALF_EVEN) -> str:
-    """A count with separators, a number to three places, or a dash for what is undefined."""
+def figure(value: Any, rounding: str = ROUND_HALF_EVEN, places: int = 3) -> str:
+    """A count with separators, a number to some places, or a dash for what is undefined."""
     if isinstance(value, int | np.integer):
         return f"{value:,}"
     if not isinstance(value, float):
         return str(value)
     if not abs(value) < 1e15:
         return "-" if math.isnan(value) else f"{value:.3g}"
-    return str(Decimal(f"{value:.10f}").quantize(Decimal("0.001"), rounding) + 0)
+    exact = Decimal(f"{value:.{places + 7}f}")
+    return f"{exact.quantize(Decimal(10) ** -places, rounding, Context(prec=40)) + 0:,f}"

@@ -6,30 +6,35 @@ from functools import cache
 
 import jinja2
 
-from skfairdro.inspection._document.layout import Section, TextTable, figure
+from skfairdro.inspection._document.layout import Document, TextTable, figure
 
 _WIDTH = 100
 _TEXT_ROWS = 130
+_ONE_SIDED = " (one-sided)"
 _QUOTES = str.maketrans("“”", '""')  # every terminal encoding has these
 
 
-def as_text(summary: list[str], sections: list[Section]) -> str:
+def as_text(document: Document) -> str:
     """The report for a terminal."""
-    lines = _heading("Fairness audit")
-    lines += [_wrap(sentence, "- ") for sentence in summary]
-    for section in sections:
-        lines += ["", *_heading(section.title), *map(_wrap, section.notes)]
+    lines = [*_heading(document.title), _wrap(", ".join(document.facts))]
+    lines += [_wrap(alert, "! ") for alert in document.alerts]
+    if document.verdicts:
+        lines += ["", *_heading("Verdicts", "-"), *_verdict_lines(document)]
+        lines += ["", *map(_wrap, document.verdict_notes)]
+    if document.guarantee:
+        lines += ["", *_heading("What is guaranteed", "-"), _wrap(" ".join(document.guarantee))]
+    lines += ["", *_heading("Findings", "-"), *(_wrap(text, "- ") for text in document.findings)]
+    for section in document.sections:
+        lines += ["", *_heading(section.title, "-"), *map(_wrap, section.notes)]
         for table in section.tables:
             lines += ["", *_table_lines(table)]
     return "\n".join(lines)
 
 
-def as_html(
-    summary: list[str], sections: list[Section], record: dict[str, dict], *, whole_page: bool
-) -> str:
+def as_html(document: Document, record: dict[str, dict], *, whole_page: bool) -> str:
     """The report as a page, or as a fragment whose styles do not reach outside it."""
     template = _environment().get_template("page.html" if whole_page else "report.html")
-    return template.render(summary=summary, sections=sections, record=record)
+    return template.render(document=document, record=record, whole_page=whole_page)
 
 
 @cache
@@ -42,14 +47,31 @@ def _environment() -> jinja2.Environment:
         undefined=jinja2.StrictUndefined,
     )
     environment.filters["figure"] = figure
-    environment.filters["along"] = lambda value, top: f"{100 * min(value / top, 1):.2f}%"
+    environment.filters["pixel"] = lambda share: round(150 * share, 1)
     environment.tests["nan"] = math.isnan
     return environment
 
 
-def _heading(title: str) -> list[str]:
+def _heading(title: str, rule: str = "=") -> list[str]:
     title = _printable(title)
-    return [title, "=" * len(title)]
+    return [title, rule * len(title)]
+
+
+def _verdict_lines(document: Document) -> list[str]:
+    """The table, in which a value's interval and a line's note stand below it."""
+    rows, notes = [document.verdict_headings], {}
+    for row in document.verdicts:
+        names = [row.attribute, row.protected, row.reference, row.measure.removesuffix(_ONE_SIDED)]
+        rows.append([*names, row.value, row.bound, row.verdict or "-"])
+        sided = _ONE_SIDED.strip() * row.measure.endswith(_ONE_SIDED)
+        rows += [["", "", "", sided, row.span, "", ""]] * bool(sided or row.span)
+        notes[len(rows) - 1] = row.note
+    rows = [list(map(_printable, row)) for row in rows]
+    widths, lines = [max(map(len, column)) for column in zip(*rows, strict=True)], []
+    for at, cells in enumerate(rows):
+        lines.append("  ".join(map(str.ljust, cells, widths)).rstrip())
+        lines += [_wrap(notes[at], "  ")] if notes.get(at) else []
+    return lines
 
 
 def _wrap(text: str, bullet: str = "") -> str:
@@ -66,11 +88,13 @@ def _printable(text: str) -> str:
 def _table_lines(table: TextTable) -> list[str]:
     rows = [table.headings]
     for label, cells in zip(table.labels[:_TEXT_ROWS], table.cells, strict=False):
-        rows.append(
-            [label, *(f"{v} ({span.replace(' to ', '-')})" if span else v for v, span in cells)]
-        )
+        rows.append([label, *(f"{v} ({_short(span)})" if span else v for v, span in cells)])
     rows = [list(map(_printable, row)) for row in rows]
     first, *widths = (max(map(len, column)) for column in zip(*rows, strict=True))
     lines = ["  ".join([row[0].ljust(first), *map(str.rjust, row[1:], widths)]) for row in rows]
     more = len(table.labels) - _TEXT_ROWS
     return lines + [f"... and {more:,} more lines"] * (more > 0)
+
+
+def _short(span: str) -> str:
+    return span if "-" in span else span.replace(" to ", "-")

@@ -10,7 +10,17 @@ import pandas as pd
 from skfairdro._data.groups.probabilities import ESTIMATES
 from skfairdro._utils.text import percent, spoken
 from skfairdro.inspection._comparisons import label_text
-from skfairdro.inspection._document.layout import Chart, Section, TextTable, chart, tabulate
+from skfairdro.inspection._document import validation
+from skfairdro.inspection._document.layout import (
+    Chart,
+    Section,
+    TextTable,
+    chart,
+    measure_title,
+    tabulate,
+    tabulate_rows,
+)
+from skfairdro.inspection._phrases import outcome
 from skfairdro.inspection._tables import ONE_SIDED, SUBGROUP_DEPTH, SUBGROUP_ROWS
 
 _MOST_ROWS = 120
@@ -26,6 +36,13 @@ _MEANINGS = {
     "loss_parity": "mean log loss",
     "wasserstein": "distribution of scores",
 }
+_OF_REGRESSOR = {
+    "mean_parity": "mean prediction",
+    "residual_parity": "mean residual",
+    "loss_parity": "mean loss",
+    "wasserstein": "distribution of predictions",
+}
+_BY_GROUP = ("groups", "changes", "matched_changes")
 
 
 def sections_of(report: Any) -> list[Section]:
@@ -40,8 +57,16 @@ def sections_of(report: Any) -> list[Section]:
             for section in part(alone)
         ]
 
-    rest = (section for part in (_flips, _radii, _shift, _scorecard) for section in part(report))
-    return [*by_attribute(_groups, _gaps), *_subgroups(report), *by_attribute(_baseline), *rest]
+    def overall(*parts: Callable[[Any], Iterator[Section]]) -> list[Section]:
+        return [section for part in parts for section in part(report)]
+
+    return [
+        *overall(validation.performance),
+        *by_attribute(_baseline),
+        *by_attribute(_groups, _gaps),
+        *overall(_subgroups, validation.calibration, validation.reasons, validation.monotone),
+        *overall(_flips, validation.drift, validation.mix, _radii, _shift, _scorecard),
+    ]
 
 
 def _attributes(report: Any) -> Iterator[tuple[str, Any]]:
@@ -53,10 +78,10 @@ def _attributes(report: Any) -> Iterator[tuple[str, Any]]:
     for name in settings["sensitive_features"]:
         tables = {
             part: table.loc[table.index.get_level_values(0) == name].droplevel(0)
-            for part in ("groups", "gaps", "baseline", "changes")
+            for part in (*_BY_GROUP, "gaps", "baseline", "matched_baseline")
             if (table := getattr(report, part)) is not None
         }
-        for part in {"groups", "changes"} & set(tables):
+        for part in set(_BY_GROUP) & set(tables):
             tables[part] = tables[part].rename_axis([*tables[part].index.names[:-1], name])
         own = {key: settings[key][name] for key in ("reference_group", "one_sided_bound")}
         yield f": {name}", replace(report, settings=settings | own, **tables)
@@ -110,8 +135,8 @@ def _charts(table: pd.DataFrame, labels: list[str], names: list[str], strata: bo
     ]
 
 
-def _group_notes(settings: dict[str, Any], outcome: str, has_ratios: bool) -> list[str]:
-    notes = [f"The selection rate is the share who received {outcome}. "]
+def _group_notes(settings: dict[str, Any], meaning: str, has_ratios: bool) -> list[str]:
+    notes = [f"{meaning} "]
     if settings.get("estimated"):
         notes[0] += (
             "Every figure is an estimate, and rows are those expected from the probabilities. The "
@@ -120,14 +145,14 @@ def _group_notes(settings: dict[str, Any], outcome: str, has_ratios: bool) -> li
         ) + " Both use the survey weights." * settings["weighted"]
     else:
         notes[0] += (
-            f"Ranges are {percent(settings['confidence'])} intervals, each on its own, for "
-            "independent rows that the model was not trained on."
+            f"Ranges are {percent(settings['confidence'])} intervals. Each holds on its own, "
+            "for independent rows that the model has not seen."
         )
         if settings.get("weighted"):
             notes.append(
-                "Rates are weighted. Their intervals are approximate: they allow for unequal "
-                "weights, but not for a sample drawn in clusters, such as households. “Effective "
-                "rows” of equal weight would be about as precise."
+                "The figures are weighted, so their intervals are approximate. They do not allow "
+                "for a sample drawn in clusters, such as households. “Effective rows” is the "
+                "number of rows of equal weight that would be about as precise."
             )
     if has_ratios:
         reference = settings["reference_group"]
@@ -135,13 +160,18 @@ def _group_notes(settings: dict[str, Any], outcome: str, has_ratios: bool) -> li
             "the most favoured group" if reference is None else f"group “{label_text(reference)}”"
         )
         within = " in the same stratum" * bool(settings.get("control_features"))
-        notes.append(f"The impact ratio divides the selection rate by that of {base}{within}.")
+        notes[-1] += (
+            f" The impact ratio divides the selection rate by that of {base}{within}. Its interval "
+            "here is a simpler one than in the verdicts, and can be wider."
+        )
     return notes
 
 
 def _groups(report: Any) -> Iterator[Section]:
     settings = report.settings
-    table, cut = _shorten(report.groups, report.groups["selection_rate"], "groups")
+    main = "mean_prediction" if settings.get("regression") else "selection_rate"
+    table, cut = _shorten(report.groups, report.groups[main], "groups")
+    table = _with_names(table, settings)
     strata = bool(settings.get("control_features"))
     why = "not counted" if strata else "too small to count"
     labels = [
@@ -149,33 +179,52 @@ def _groups(report: Any) -> Iterator[Section]:
         for title, counted in zip(titles(table.index), table["counted"], strict=True)
     ]
     corner, kind = heading(table.index), " (estimates)" * settings.get("estimated", False)
-    outcome = "each outcome" if settings["pos_label"] is None else f"“{settings['pos_label']}”"
+    label, names = settings["pos_label"], settings.get("label_names")
+    given = "each outcome" if label is None else outcome(label, names)
     has_ratios = "impact_ratio" in table and table["impact_ratio"].notna().any()
     if "effective_count" in table:
         table = table.assign(effective_count=table["effective_count"].round().astype(int))
+    if settings.get("regression"):
+        shown = ["count", "effective_count", main, "mean_target", "mean_residual", "mean_loss"]
+        meaning = "A residual is the prediction minus the true value."
+        yield Section(
+            f"Predictions by group{kind}",
+            _group_notes(settings, meaning, has_ratios=False) + cut,
+            [tabulate(table, corner, labels, shown, scaled=True)],
+            _charts(table, labels, [main, "mean_residual"], strata),
+        )
+        return
     shown = ["count", "effective_count", "selection_rate", "impact_ratio"]
+    meaning = f"The selection rate is the share of a group whose decision is {given}."
     yield Section(
         f"Decisions by group{kind}",
-        _group_notes(settings, outcome, has_ratios) + cut,
+        _group_notes(settings, meaning, has_ratios) + cut,
         [tabulate(table, corner, labels, shown)],
         _charts(table, labels, ["selection_rate"], strata),
     )
     if "error_rate" in table:
         note = (
-            f"The true positive rate is the share who received {outcome} among those for whom it "
-            "was the true outcome; the false positive rate, among the others. "
+            f"Among the rows whose true outcome is {given}, the true positive rate is the share "
+            "with that decision. The false positive rate is that share among the other rows. "
         )
         if "precision" in table:
-            note += "Precision is the share of those who received it for whom it was true. "
+            note += "Precision is the share of those decisions that were right. "
         yield Section(
             f"Errors by group{kind}",
-            [f"{note}A dash is undefined."],
+            [f"{note}A dash marks a rate that is undefined."],
             [tabulate(table, corner, labels, _ERROR_RATES)],
             _charts(table, labels, _ERROR_RATES[:2], strata),
         )
     if "auc" in table or "mean_score" in table:
         scores = tabulate(table, corner, labels, ["auc", "mean_score", "base_rate"])
         yield Section("Scores by group", _score_notes(table, settings["scores"]), [scores])
+
+
+def _with_names(table: pd.DataFrame, settings: dict[str, Any]) -> pd.DataFrame:
+    """A table by class and group, with the names that the user gave to the classes."""
+    if settings["pos_label"] is not None or not (names := settings.get("label_names")):
+        return table
+    return table.rename(index=names, level=0)
 
 
 def _score_notes(table: pd.DataFrame, kind: str | None) -> list[str]:
@@ -191,14 +240,15 @@ def _score_notes(table: pd.DataFrame, kind: str | None) -> list[str]:
 
 def _gaps(report: Any) -> Iterator[Section]:
     gaps, settings = report.gaps, report.settings
-    labels = [
-        f"{spoken(name)} ({_MEANINGS[name]})" if name in _MEANINGS else name for name in gaps.index
-    ]
+    regression = settings.get("regression", False)
+    meanings = _OF_REGRESSOR if regression else _MEANINGS
+    labels = [f"{spoken(n)} ({meanings[n]})" if n in meanings else n for n in gaps.index]
+    lay_out = tabulate_rows if regression else tabulate
     within = " in any one stratum" * bool(settings.get("control_features"))
     notes = [
         f"A gap is the distance between the two groups furthest apart{within}, and 0 is equal "
-        "treatment. Only a gap with a bound was constrained in training; closing one gap often "
-        "widens another. Coverage is the share of the rows concerned that count"
+        "treatment. A bound here is one that the model was fitted under. Closing one gap often "
+        "widens another. Coverage is the share of the relevant rows that the gap counts"
         f"{', unweighted' * settings.get('weighted', False)}."
     ]
     estimated, one_sided_bound = settings.get("estimated", False), settings.get("one_sided_bound")
@@ -206,22 +256,22 @@ def _gaps(report: Any) -> Iterator[Section]:
     if estimated:
         notes.append("These are estimates. Neither bounds the true gap, from above or from below.")
     columns = [*(f"gap{kind}" for kind in kinds), *["bound"] * (not one_sided_bound), "coverage"]
-    tables, drawn = [tabulate(gaps, "criterion", labels, columns)], {"gap": "Gap"}
+    tables, drawn = [lay_out(gaps, "criterion", labels, columns)], {"gap": "Gap"}
     if ONE_SIDED in gaps and gaps[ONE_SIDED].notna().any():
         notes.append(
             f"A one-sided gap is the most by which a group is worse off than group "
-            f"“{label_text(settings['reference_group'])}”: it receives the favourable outcome less "
+            f"“{label_text(settings['reference_group'])}”: it gets the favourable outcome less "
             "often, or has more error or loss. A dash marks a criterion that has no direction, or "
             "too few rows."
         )
         columns = [f"{ONE_SIDED}{kind}" for kind in kinds]
         columns += [*["bound"] * bool(one_sided_bound), "one_sided_coverage"]
-        tables.append(tabulate(gaps, "criterion", labels, columns))
+        tables.append(lay_out(gaps, "criterion", labels, columns))
         drawn[ONE_SIDED] = "One-sided gap"
     charts = [
         chart(title, list(map(spoken, shown.index)), _estimates(shown, name))
         for name, title in drawn.items()
-        if len(shown := gaps.dropna(subset=f"{name}_low"))
+        if not regression and len(shown := gaps.dropna(subset=f"{name}_low"))
     ]
     yield Section("Gaps" + " (estimates)" * estimated, notes, tables, charts)
 
@@ -249,31 +299,46 @@ def _subgroups(report: Any) -> Iterator[Section]:
     yield Section("Worst subgroups", [note], tables)
 
 
-def _measure(name: str) -> str:
-    """A criterion or another measure, in words."""
-    criterion = name.removeprefix("one_sided_")
-    return (
-        "one-sided " * (criterion != name) + spoken(criterion) + " gap" * (criterion in _MEANINGS)
+def _side_by_side(
+    matched: pd.DataFrame, own: pd.DataFrame, shared: list[str], names: list[str]
+) -> pd.DataFrame:
+    cases = {"same rate": matched, "own cut-off": own}
+    return own[shared].assign(
+        **{f"{n}, {case}": table[n].to_numpy() for case, table in cases.items() for n in names}
     )
 
 
 def _baseline(report: Any) -> Iterator[Section]:
     if report.baseline is None:
         return
-    labels = [_measure(name) for name in report.baseline.index]
-    tables = [tabulate(report.baseline, "measure", labels, list(report.baseline))]
-    notes = ["Both sets of decisions are on the same rows."]
+    regression = report.settings.get("regression", False)
+    notes = ["The model and the baseline are compared on the same rows."]
+    overall, changes = report.baseline, report.changes
+    if (matched := report.matched_baseline) is not None:
+        notes[0] += (
+            " A cut-off alone moves accuracy and gaps, so the baseline is shown twice: with its "
+            "cut-off moved until it has the model's selection rate, and at its own cut-off."
+        )
+        overall = _side_by_side(matched, overall, ["audited"], ["baseline", "change"])
+        if changes is not None:
+            shown = [name for name in changes.columns[1:] if "changed" not in name]
+            changes = _side_by_side(
+                report.matched_changes, changes, ["count"], shown or list(changes)[1:]
+            )
+    lay_out = tabulate_rows if regression else tabulate
+    tables = [lay_out(overall, "measure", list(map(measure_title, overall.index)), list(overall))]
+    if changes is not None:
+        changes, cut = _shorten(changes, changes[changes.columns[1]], "changes")
+        corner, labels = heading(changes.index), titles(changes.index)
+        tables.append(tabulate(changes, corner, labels, list(changes), scaled=regression))
+        notes += cut
     if report.changes is None:
         notes[0] += " Each gap is the larger of its two estimates."
-        yield Section("Against the baseline", notes, tables)
-        return
-    changes, cut = _shorten(report.changes, report.changes["changed"], "changes")
-    tables.append(tabulate(changes, heading(changes.index), titles(changes.index), list(changes)))
-    if "gained" in changes:
-        notes[0] += " “Gained” and “lost” count favourable outcomes, against the baseline."
-    if "changed_share" in changes:
+    elif "gained" in report.changes:
+        notes[0] += " “Gained” and “lost” count favourable outcomes."
+    if report.changes is not None and "changed_share" in report.changes:
         notes[0] += " Counts are of rows, and shares are of the group's weight."
-    yield Section("Against the baseline", notes + cut, tables)
+    yield Section("Against the baseline", notes, tables)
 
 
 def _flips(report: Any) -> Iterator[Section]:
@@ -295,7 +360,8 @@ def _radii(report: Any) -> Iterator[Section]:
     if report.radii is None:
         return
     radii, cut = _shorten(report.radii, report.radii["median_radius"], "radii")
-    labels = [name if by == "all" else f"{by} {name}" for by, name in radii.index]
+    named = {("class", str(k)): v for k, v in (report.settings.get("label_names") or {}).items()}
+    labels = [n if by == "all" else f"{by} {named.get((by, n), n)}" for by, n in radii.index]
     plot = chart(
         "Radius that nine rows in ten reach",
         labels,
@@ -309,7 +375,7 @@ def _shift(report: Any) -> Iterator[Section]:
     shift = report.shift
     if shift is None:
         return
-    names = {name: _measure(name) for name, _ in shift.index}
+    names = {name: measure_title(name) for name, _ in shift.index}
     labels = [f"{names[name]}, radius {radius:g}" for name, radius in shift.index]
     charts = []
     for name, part in shift.groupby(level="quantity", sort=False):
@@ -330,10 +396,13 @@ def _scorecard(report: Any) -> Iterator[Section]:
         "points of its levels. "
     )
     if card.attrs:
-        note += f"“{card.attrs['label']}” is given if it is above {card.attrs['cutoff']:.6g}."
+        label = outcome(card.attrs["label"], report.settings.get("label_names"))
+        note += f"The decision is {label} if the score is above {card.attrs['cutoff']:.6g}."
+    elif report.settings.get("regression"):
+        note += "It is the prediction or, under the Poisson and Tweedie losses, its logarithm."
     else:
         note += "The class with the highest score is given."
     labels = [f"{feature}: {level}" if level != "" else feature for feature, level in card.index]
-    headings = ["term", *(["points"] if card.attrs else map(str, card.columns))]
+    headings = ["term", *(["points"] if card.shape[1] == 1 else map(str, card.columns))]
     cells = [[(f"{value:.6g}", "") for value in row] for row in card.to_numpy()]
     yield Section("Scorecard", [note], [TextTable(headings, labels, cells)])

@@ -1,74 +1,138 @@
-"""The sentences that open a report."""
+"""The findings on the decisions as a whole, on the baseline and on the inputs."""
 
-from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
 import pandas as pd
-from numpy.typing import NDArray
 
 from skfairdro._models.info import is_smoothed
-from skfairdro._utils.text import count_of_rows
+from skfairdro._utils.text import count_of_rows, some, spoken
+from skfairdro.inspection._baseline import Baseline
+from skfairdro.inspection._document.layout import figure, measure_title, places_for
+from skfairdro.inspection._drift import LARGE_PSI
 from skfairdro.inspection._inputs import AuditInputs
 from skfairdro.metrics._intervals import effective_size
+
+_MOST_BLANK = 3
 
 
 def describe_decisions(audited: AuditInputs) -> list[str]:
     """Who decided what, the favourable outcome and the cut-off."""
     decisions = audited.decisions
-    source = "logged decisions" if audited.model is None else f"decisions of {_name(audited)}"
+    what = "predictions" if audited.regression else "decisions"
+    source = f"logged {what}" if audited.model is None else f"{what} of {_name(audited)}"
     opening = f"This audit covers {audited.n_rows:,} {source}"
     if decisions.y is None:
         opening += ". No true outcomes were given, so it says nothing about errors."
+    elif audited.regression:
+        error = audited.share((audited.predicted - decisions.y) ** 2) ** 0.5
+        opening += f". Their root mean squared error is {amount(error)}."
     else:
         opening += f", of which {audited.share(audited.predicted == decisions.y):.1%} were right."
     if audited.weighted:
         size = count_of_rows(round(effective_size(decisions.weight)))
         opening += (
-            " Shares, gaps and scores are weighted, and counts are of rows. The weights leave "
-            f"about the precision of {size} of equal weight, and intervals are approximate."
+            " All figures but the counts of rows are weighted. They are about as precise as those "
+            f"of {size} of equal weight, and their intervals are approximate."
         )
+    if audited.regression:
+        return [opening, f"The mean prediction is {amount(audited.share(audited.predicted))}."]
     if decisions.positive is None:
-        return [opening, "There are several outcomes; each is compared against the rest."]
-    label = decisions.classes[decisions.positive]
-    share = f"{audited.share(audited.predicted == decisions.positive):.1%} received it"
+        return [opening, "There are several outcomes, and each is compared against the rest."]
+    label = audited.outcome(decisions.positive)
+    share = f"It goes to {audited.share(audited.predicted == decisions.positive):.1%}"
     outcome = (
-        f"The favourable outcome is “{label}”; {share}."
+        f"The favourable outcome is {label}."
         if audited.favourable
-        else f"No outcome was named as favourable (pos_label). Rates are of “{label}”; {share}."
+        else f"No outcome was named as favourable (pos_label), so rates are those of {label}."
     )
-    return [opening, f"{outcome} {_cutoff(audited, decisions.positive)}"]
+    cutoff = _cutoff(audited, decisions.positive)
+    return [opening, f"{outcome} {share} of the rows: that is the selection rate. {cutoff}"]
+
+
+def amount(value: float) -> str:
+    """A number in a regressor's units, to four digits."""
+    return figure(float(value), places=places_for([value]))
 
 
 def describe_flips(audited: AuditInputs, flips: pd.DataFrame | None) -> list[str]:
     """Whether the decisions depend directly on a sensitive input."""
     if flips is None:
         return []
+    what = "predictions" if audited.regression else "decisions"
     return [
         f"The model uses “{name}” directly: changing it alone changes {row['flipped']:,} "
-        f"decisions ({row['share']:.1%}{' by weight' * audited.weighted})."
+        f"{what} ({row['share']:.1%}{' by weight' * audited.weighted})."
         for name, row in flips.iterrows()
         if row["flipped"]
     ]
 
 
+def describe_drift(drift: pd.DataFrame | None) -> list[str]:
+    """The columns that went blank, and those that shifted."""
+    if drift is None:
+        return []
+    blank, shifted = (drift[drift["status"] == status] for status in ("blank", "shifted"))
+    sentences = [
+        f"Column “{name}” has gone blank: it is missing in {row.missing:.0%} of these rows, "
+        f"against {row.missing_reference:.0%} of the reference rows."
+        for name, row in blank.iloc[:_MOST_BLANK].iterrows()
+    ]
+    if len(blank) > _MOST_BLANK:
+        sentences.append(f"Also gone blank: {some(f'“{n}”' for n in blank.index[_MOST_BLANK:])}.")
+    if len(shifted):
+        largest = shifted["psi"].sort_values(ascending=False, kind="stable")
+        names = some(f"“{name}” ({psi:.2f})" for name, psi in largest.items())
+        sentences.append(f"Shifted from the reference rows, with a PSI over {LARGE_PSI}: {names}.")
+    return sentences or [
+        "No column has clearly shifted from the reference rows. The largest population stability "
+        f"index is {drift['psi'].max():.3f}."
+    ]
+
+
 def describe_baseline(
-    audited: AuditInputs, baseline: NDArray, tables: Mapping[str | None, pd.DataFrame]
+    audited: AuditInputs, baseline: Baseline, own: pd.DataFrame, matched: pd.DataFrame | None
 ) -> list[str]:
-    """How the audited decisions differ from the baseline's. There is a table a comparison."""
-    parts = [f"{audited.share(audited.predicted != baseline):.1%} of the decisions differ"]
-    if "accuracy" in (first := next(iter(tables.values()))).index:
+    """How the audited decisions differ from the baseline's, at the same selection rate first."""
+    if audited.regression or audited.decisions.positive is None:
+        return [f"Against the baseline, {_changes(audited, baseline.own, own)}"]
+    rate = f"a selection rate of {audited.share(baseline.own == audited.decisions.positive):.1%}"
+    if matched is None:
+        return [
+            f"Against the baseline, which has {rate}, {_changes(audited, baseline.own, own)} The "
+            "baseline has no cut-off to move, so it is not compared at the same selection rate."
+        ]
+    return [
+        "Against the baseline at the same selection rate, "
+        f"{_changes(audited, baseline.matched, matched)}",
+        f"Against the baseline at its own cut-off ({rate}), {_changes(audited, baseline.own, own)}",
+    ]
+
+
+def _changes(audited: AuditInputs, others: Any, table: pd.DataFrame) -> str:
+    """The accuracy and, for each attribute, the gap that the model bounds or else the usual one."""
+    each = {n: table if n is None else table.loc[n] for n in audited.parts}
+    first, parts = next(iter(each.values())), []
+    if "accuracy" in first.index:
         after, before, _ = first.loc["accuracy"]
         parts.append(f"accuracy goes from {before:.1%} to {after:.1%}")
-    for name, table in tables.items():
-        one_sided = "one_sided_demographic_parity" in table.index
-        after, before, change = table.loc[f"{'one_sided_' * one_sided}demographic_parity"]
+    if "rmse" in first.index:
+        after, before, _ = first.loc["rmse"]
+        parts.append(f"the {measure_title('rmse')} goes from {amount(before)} to {amount(after)}")
+    criteria = [criterion.name for criterion in audited.fitted_criteria]
+    criteria.append("mean_parity" if audited.regression else "demographic_parity")
+    for name, rows in each.items():
+        row = next(r for c in criteria for r in (f"one_sided_{c}", c) if r in rows.index)
+        after, before, change = rows.loc[row]
         if not np.isnan(change):
-            kind = "estimated " * audited.estimated + "one-sided " * one_sided
+            gap = "estimated " * audited.estimated + spoken(row).replace("one sided", "one-sided")
             by = "" if name is None else f" by “{name}”"
-            parts.append(
-                f"the {kind}demographic parity gap{by} goes from {before:.3f} to {after:.3f}"
-            )
-    return [f"Against the baseline, {'; '.join(parts)}."]
+            show = amount if audited.regression else figure
+            parts.append(f"the {gap} gap{by} goes from {show(before)} to {show(after)}")
+    if not audited.regression:
+        parts.append(f"{audited.share(audited.predicted != others):.1%} of the decisions differ")
+    *rest, last = parts or ["nothing can be compared"]
+    return f"{', '.join(rest)}{', and ' * bool(rest)}{last}."
 
 
 def _name(audited: AuditInputs) -> str:
@@ -84,10 +148,8 @@ def _cutoff(audited: AuditInputs, positive: int) -> str:
             "There is no cut-off on a score: a majority of votes on noisy copies of a row decides."
         )
     if result is not None and result.threshold is not None:
-        return (
-            f"The cut-off: “{result.pos_label}” is given when the model's probability of it is "
-            f"above {result.threshold:.4g}."
-        )
+        label = audited.outcome(decisions.classes.index(result.pos_label))
+        return f"The cut-off is a probability of {result.threshold:.4g} for {label}."
     if decisions.proba is None:
         return "The cut-off is not known, as there are no probabilities."
     scores, chosen = decisions.proba[:, positive], audited.predicted == positive

@@ -131,22 +131,27 @@ def _rates(
     check_parameters({"confidence": number(0, 1, "()")}, {"confidence": confidence})
     data = GroupData(groups)
     audited = read_inputs(model, X, y, data, y_proba=None, alpha=1 - confidence, **options)
+    if audited.regression:
+        raise ValueError(f"{type(model).__name__} is a regressor, and rates are a classifier's.")
     tables = {name: group_table(part) for name, part in audited.parts.items()}
     return by_attribute(tables, of_groups=True)
 
 
 class FrontierDisplay(Display):
-    """A score against the held-out gap, with a point for each bound.
+    """A score against the held-out gap, with a point for each bound and one for the incumbent.
 
     Parameters
     ----------
     frontier : DataFrame
-        The result of :func:`~skfairdro.model_selection.fairness_frontier`.
+        The result of :func:`~skfairdro.model_selection.fairness_frontier`. The incumbent is its
+        ``attrs["baseline"]``, if it has one.
 
     Attributes
     ----------
     ax_, figure_ : Matplotlib Axes and Figure
     errorbar_ : Matplotlib ErrorbarContainer
+    baseline_ : Matplotlib ErrorbarContainer or None
+        The incumbent's mark.
 
     Examples
     --------
@@ -188,6 +193,15 @@ class FrontierDisplay(Display):
         ax.set_ylabel(score, parse_math=False)
         if name is not None:
             add_legend(ax, [self.errorbar_.lines[0]], [name])
+        self.baseline_ = None
+        if score in (point := self.frontier.attrs.get("baseline", {})):
+            reach = [[point["gap"] - point["gap_low"]], [point["gap_high"] - point["gap"]]]
+            mark = {"fmt": "D", "color": "black", "elinewidth": 0.8, "capsize": 2, "zorder": 3}
+            self.baseline_ = ax.errorbar(
+                point["gap"], point[score], xerr=np.maximum(reach, 0), **mark
+            )
+            label = "incumbent" if name is None else f"incumbent of {name}"
+            add_legend(ax, [self.baseline_.lines[0]], [label])
         return self
 
     @classmethod
@@ -203,6 +217,7 @@ class FrontierDisplay(Display):
         scoring: Any = "accuracy",
         cv: Any = None,
         n_jobs: int | None = None,
+        baseline: Estimator | None = None,
         name: str | None = None,
         ax: Any = None,
         **style: Any,
@@ -218,5 +233,6 @@ class FrontierDisplay(Display):
             scoring=scoring,
             cv=cv,
             n_jobs=n_jobs,
+            baseline=baseline,
         )
         return cls(frontier).plot(ax, name=name, **style)

@@ -1,7 +1,7 @@
 """``contributions`` and ``reason_codes``."""
 
 import copy
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any
 
@@ -21,11 +21,13 @@ from skfairdro._utils.types import Classifier, Floats
 from skfairdro._utils.validation import check_parameters, integer
 from skfairdro.inspection._reasons.model_game import ModelGame
 from skfairdro.inspection._reasons.pool import Pool
-from skfairdro.inspection._reasons.shapley import shapley_values
+from skfairdro.inspection._reasons.shapley import Game, shapley_values
 from skfairdro.inspection._reasons.stem_game import StemGame, has_additive_stem
 from skfairdro.metrics._criteria import find_positive
 
 _ROUNDING = 1e-12
+
+Solver = Callable[[Game, Floats, Iterable[int]], Floats]
 
 
 def contributions(model: Classifier, X: Any, *, reference: Any) -> pd.DataFrame:
@@ -77,6 +79,11 @@ def contributions(model: Classifier, X: Any, *, reference: Any) -> pd.DataFrame:
     2   0.375  0.375
     3   0.125 -0.375
     """
+    return explain(model, X, reference, shapley_values)
+
+
+def explain(model: Classifier, X: Any, reference: Any, solve: Solver) -> pd.DataFrame:
+    """``contributions``, with the values that ``solve`` finds."""
     _labels(model)
     method = _score_method(model)
     X, reference = indexable(X), _read_reference(reference)
@@ -86,7 +93,7 @@ def contributions(model: Classifier, X: Any, *, reference: Any) -> pd.DataFrame:
     score(copy.deepcopy(X))
     scores = score(copy.deepcopy(reference))
     require_row_wise(lambda rows: score(take_rows(reference, rows)), len(scores), "model")
-    values = _values(ModelStack.of(model), score, pool, scores.astype(np.float64))
+    values = _values(ModelStack.of(model), score, pool, scores.astype(np.float64), solve)
     # Rounding must not pass for a reason.
     size = np.abs(values).max(axis=1, keepdims=True) + np.abs(scores).mean()
     values[np.abs(values) <= size * max(_ROUNDING, np.finfo(scores.dtype).eps)] = 0.0
@@ -240,7 +247,7 @@ def _check_tables(X: Any, reference: Any) -> Any:
 
 
 def _values(
-    stack: ModelStack, score: Callable[[Any], Floats], pool: Pool, scores: Floats
+    stack: ModelStack, score: Callable[[Any], Floats], pool: Pool, scores: Floats, solve: Solver
 ) -> Floats:
     """The values of the rows of ``pool`` after the reference rows, whose ``scores`` are given."""
     (n_rows, n_columns), decider = pool.table.shape, stack.decider
@@ -255,7 +262,7 @@ def _values(
         # A layer may have been replaced, so the terms must first give the model's own scores.
         if np.allclose(game.scores(tried), scores[tried], rtol=1e-9, atol=1e-9):
             with threads_for(net.module):
-                values[:, read] = shapley_values(game, scores, rows)
+                values[:, read] = solve(game, scores, rows)
             return values
-    values[:, read] = shapley_values(ModelGame(score, pool, read), scores, rows)
+    values[:, read] = solve(ModelGame(score, pool, read), scores, rows)
     return values

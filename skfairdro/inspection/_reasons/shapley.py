@@ -19,6 +19,7 @@ _STEPS = 2**13  # for each explained row, unless that gives too few or too many 
 _FEWEST_PAIRS, _MOST_PAIRS = 64, 512
 _WALKS_TO_A_HUB = 16  # at least
 _STEPS_AT_ONCE = 2**15
+_ROUGH_PAIRS = 16
 _SEED = 0
 
 
@@ -69,6 +70,20 @@ def shapley_values(game: Game, reference_scores: Floats, rows: Iterable[int]) ->
     return estimated_values(game, reference_scores, rows, n_pairs)
 
 
+def rough_values(game: Game, reference_scores: Floats, rows: Iterable[int]) -> Floats:
+    """The same estimate from few walks, with many rows in a batch. It serves to count reasons."""
+    rng, ends = np.random.default_rng(_SEED), np.fromiter(rows, np.intp)
+    hubs, shares, first_leg = _hubs(game, reference_scores, _ROUGH_PAIRS, rng)
+    n_columns, second_legs = game.cells.shape[1], []
+    size = max(1, _STEPS_AT_ONCE // (2 * len(hubs) * n_columns))
+    for part in np.split(ends, np.arange(size, len(ends), size)):
+        orders = random_orders(len(part) * len(hubs), n_columns, rng)
+        starts, stops = np.tile(hubs, 2 * len(part)), np.tile(part.repeat(len(hubs)), 2)
+        found = credits(game, reference_scores, starts, stops, np.vstack([orders, orders[:, ::-1]]))
+        second_legs.append(shares @ found.reshape(2, len(part), len(hubs), n_columns).mean(axis=0))
+    return first_leg + np.vstack(second_legs)
+
+
 def exact_values(game: Game, n_reference: int, rows: Iterable[int]) -> Floats:
     """Shapley's formula, over every set of columns and every reference row."""
     n_columns = game.cells.shape[1]
@@ -92,6 +107,21 @@ def estimated_values(
     exactly.
     """
     rng, n_columns = np.random.default_rng(_SEED), game.cells.shape[1]
+    hubs, shares, first_leg = _hubs(game, reference_scores, n_pairs, rng)
+    orders = random_orders(len(hubs), n_columns, rng)
+    orders = np.vstack([orders, orders[:, ::-1]])
+    hubs, shares = np.tile(hubs, 2), np.tile(shares, 2) / 2
+    second_legs = (
+        credits(game, reference_scores, hubs, np.full(len(hubs), row), orders) for row in rows
+    )
+    return np.array([first_leg + (shares[:, None] * leg).sum(axis=0) for leg in second_legs])
+
+
+def _hubs(
+    game: Game, reference_scores: Floats, n_pairs: int, rng: np.random.Generator
+) -> tuple[Indices, Floats, Floats]:
+    """The hubs, the share of the reference that each stands for, and the credits up to them."""
+    n_columns = game.cells.shape[1]
     ranked = np.argsort(reference_scores, kind="stable")
     if len(ranked) <= n_pairs:  # each is its own hub
         hubs = np.tile(ranked, -(-n_pairs // len(ranked)))
@@ -103,13 +133,7 @@ def estimated_values(
         times = -(-_WALKS_TO_A_HUB * n_pairs // len(ranked))
         starts = rng.permutation(ranked.repeat(times))
         first_leg = _mean_credits(game, reference_scores, starts, hubs.repeat(sizes * times), rng)
-    orders = random_orders(len(hubs), n_columns, rng)
-    orders = np.vstack([orders, orders[:, ::-1]])
-    hubs, shares = np.tile(hubs, 2), np.tile(shares, 2) / 2
-    second_legs = (
-        credits(game, reference_scores, hubs, np.full(len(hubs), row), orders) for row in rows
-    )
-    return np.array([first_leg + (shares[:, None] * leg).sum(axis=0) for leg in second_legs])
+    return hubs, shares, first_leg
 
 
 def _mean_credits(

@@ -1,0 +1,149 @@
+"""Another model's decisions on the audited rows: at its own cut-off, and at the same rate."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from skfairdro._data.containers import check_aligned
+from skfairdro._data.groups.comparisons import GroupData
+from skfairdro._data.screening import unscreened
+from skfairdro._models.info import is_smoothed
+from skfairdro._models.stack import ModelStack
+from skfairdro._utils.types import Floats, Indices, Mask
+from skfairdro.inspection._inputs import AuditInputs, margins
+from skfairdro.inspection._performance import performance_table
+from skfairdro.inspection._tables import has_direction, measurable
+from skfairdro.metrics._cells import divide
+
+
+@dataclass(frozen=True)
+class Baseline:
+    """``own`` is what the baseline decides, and ``matched`` what it would at the audited rate.
+
+    ``scores`` and ``proba`` have a column for each class, if the baseline has them.
+    """
+
+    own: Any
+    matched: Indices | None = None
+    scores: Floats | None = None
+    proba: Floats | None = None
+
+
+def read_baseline(audited: AuditInputs, baseline: Any, data: GroupData) -> Baseline:
+    """Ask a model, or check given decisions. Only a cut-off on a score can be moved."""
+    if not hasattr(baseline, "predict"):
+        check_aligned(**data.given, baseline=baseline)
+        return Baseline(audited.indices(baseline, "baseline"))
+    if audited.X is None:
+        raise ValueError("baseline is a model, so it needs X. Pass X, or the baseline's decisions.")
+    own, positive = audited.decide(baseline, audited.X, "baseline"), audited.decisions.positive
+    if positive is None or len(getattr(baseline, "classes_", ())) != 2:
+        return Baseline(own)
+    if is_smoothed(ModelStack.of(baseline).outer.model):
+        return Baseline(own)
+    order, proba = np.argsort(audited.indices(baseline.classes_, "baseline")), None
+    with unscreened():
+        if hasattr(baseline, "predict_proba"):
+            proba = np.asarray(baseline.predict_proba(audited.X), dtype=np.float64)[:, order]
+        scores = proba
+        if hasattr(baseline, "decision_function") and not _cuts(scores, own == positive, positive):
+            scores = margins(baseline.decision_function(audited.X), 2)
+            scores = None if scores is None else scores[:, order]
+    if scores is None or not _cuts(scores, own == positive, positive):
+        return Baseline(own, None, proba, proba)
+    weight = audited.decisions.weight
+    wanted = weight[audited.predicted == positive].sum()
+    # Among equal scores, those that the baseline itself selects come first.
+    chosen = select_best(scores[:, positive], own == positive, weight, wanted)
+    return Baseline(own, np.where(chosen, positive, 1 - positive), scores, proba)
+
+
+def select_best(scores: Floats, preferred: Mask, weight: Floats, total: float) -> Mask:
+    """The best rows, whose weights come nearest to ``total``.
+
+    A seeded lot settles the last ties, as the order of the rows may follow their groups.
+    """
+    lot = np.random.default_rng(0).random(len(scores))
+    order = np.lexsort([lot, ~preferred, -scores])
+    chosen = np.zeros(len(scores), dtype=bool)
+    chosen[order[: np.abs(np.append(0, weight[order].cumsum()) - total).argmin()]] = True
+    return chosen
+
+
+def _cuts(scores: Floats | None, chosen: Mask, positive: int) -> bool:
+    """Whether some cut-off on the scores gives these decisions."""
+    if scores is None:
+        return False
+    own = scores[:, positive]
+    return bool(own[~chosen].max(initial=-np.inf) <= own[chosen].min(initial=np.inf) + 1e-9)
+
+
+def as_audited(audited: AuditInputs, baseline: Baseline) -> AuditInputs:
+    """The same rows, with the baseline's answers."""
+    proba = baseline.own[:, None] if audited.regression else baseline.proba
+    decisions = replace(audited.decisions, predicted=baseline.own, proba=proba)
+    return replace(audited, model=None, decisions=decisions, scores=baseline.scores)
+
+
+def baseline_performance(audited: AuditInputs, baseline: Baseline) -> pd.Series | None:
+    """The baseline's values of the overall measures, at the audited rate if it can be matched."""
+    if baseline.matched is not None:
+        baseline = replace(baseline, own=baseline.matched)
+    if audited.regression and audited.decisions.link.power and (baseline.own <= 0).any():
+        audited = _with_squared_error(audited)
+    table = performance_table(as_audited(audited, baseline))
+    return None if table is None else table["value"]
+
+
+def _with_squared_error(audited: AuditInputs) -> AuditInputs:
+    link = replace(audited.decisions.link, power=0.0)
+    return replace(audited, decisions=replace(audited.decisions, link=link))
+
+
+def baseline_table(audited: AuditInputs, baseline: Any) -> pd.DataFrame:
+    """The accuracy and the gaps of both sets of decisions, side by side."""
+    decisions, both = audited.decisions, (audited.predicted, baseline)
+    rows, criteria = {}, measurable(audited, audited.fitted_criteria * audited.regression)
+    if audited.regression:
+        if decisions.y is not None:
+            rows["rmse"] = [audited.share((each - decisions.y) ** 2) ** 0.5 for each in both]
+        rows["mean_prediction"] = list(map(audited.share, both))
+        if decisions.link.power and (baseline <= 0).any():  # it has no deviance
+            criteria = [criterion for criterion in criteria if criterion.name != "loss_parity"]
+    else:
+        if decisions.y is not None:
+            rows["accuracy"] = [audited.share(predicted == decisions.y) for predicted in both]
+        if decisions.positive is not None:
+            rows["selection_rate"] = [audited.share(each == decisions.positive) for each in both]
+        criteria = [criterion for criterion in criteria if criterion.on_decisions]
+    for criterion in criteria:
+        cells = decisions.cells(criterion)
+        rows[criterion.name] = [cells.gap(each, each[:, None]) for each in both]
+    for criterion in criteria if audited.comparison.one_sided else ():
+        if has_direction(audited, criterion):
+            cells = audited.against_reference.cells(criterion)
+            rows[f"one_sided_{criterion.name}"] = [cells.gap(each, each[:, None]) for each in both]
+    overall = pd.DataFrame.from_dict(rows, orient="index", columns=["audited", "baseline"])
+    overall["change"] = overall["audited"] - overall["baseline"]
+    return overall.rename_axis("measure")
+
+
+def change_table(audited: AuditInputs, baseline: Any) -> pd.DataFrame:
+    """By group, the decisions that differ from the baseline's: in rows, and by weight."""
+    decisions, groups = audited.decisions, audited.decisions.groups
+    changes = {} if audited.regression else {"changed": audited.predicted != baseline}
+    if audited.favourable:
+        changes["gained"] = changes["changed"] & (audited.predicted == decisions.positive)
+        changes["lost"] = changes["changed"] & (baseline == decisions.positive)
+    counted = {"count": np.ones(audited.n_rows), **changes}
+    table = pd.DataFrame({name: groups.totals(rows) for name, rows in counted.items()})
+    table, total = table.astype(np.int64), groups.totals(decisions.weight)
+    means = {f"{name}_share": rows for name, rows in changes.items() if audited.weighted}
+    if audited.regression:
+        moves = audited.predicted - baseline
+        means = {"mean_change": moves, "mean_absolute_change": np.abs(moves)}
+    for name, values in means.items():
+        table[name] = divide(groups.totals(decisions.weight * values), total)
+    return table.set_axis(groups.index())

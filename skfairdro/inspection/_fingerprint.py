@@ -1,0 +1,142 @@
+"""A digest of a fitted model, by which a report is tied to it.
+
+A pickle will not do: its bytes depend on which objects are shared, on the order of sets, on the
+padding in arrays and on what a model has cached. So the digest is of the values alone.
+"""
+
+import dataclasses
+import hashlib
+import types
+from collections.abc import Iterator, Mapping
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import torch
+from scipy import sparse
+from sklearn.neighbors import BallTree, KDTree
+
+from skfairdro._models.incumbent import Incumbent
+from skfairdro._models.info import DescribedModel, describe
+from skfairdro._models.stack import ModelStack
+
+_DIGITS = 16
+_PLAIN = (type(None), bool, int, float, complex, str, bytes)
+# These differ between copies of one model, or between two runs of one fit.
+_INCIDENTAL = {"_sklearn_version", "_stop_words_id", "n_threads", "cv_results_", "refit_time_"}
+
+
+def fingerprint(model: object) -> str | None:
+    """Sixteen hexadecimal digits; None if part of the model cannot be read, such as a socket."""
+    outer = ModelStack.of(model).outer
+    # A container that is not known may decide in a way of its own.
+    whole = model if outer.doubt else (outer.steps, outer.model)
+    try:
+        return _Digests().of(whole).hex()[:_DIGITS]
+    except Exception:  # an object may refuse to be copied in any way
+        return None
+
+
+class _Digests:
+    """Remembers each object that it has met, so that one which refers to itself has an end."""
+
+    def __init__(self) -> None:
+        self._met: dict[int, tuple[object, bytes]] = {}
+
+    def of(self, value: Any) -> bytes:
+        if isinstance(value, np.generic) and not isinstance(value, np.void):
+            value = value.item()
+        if isinstance(value, _PLAIN):
+            return hashlib.sha256(value if isinstance(value, bytes) else _text(value)).digest()
+        if id(value) not in self._met:
+            self._met[id(value)] = value, b""
+            digest = hashlib.sha256()
+            for part in self._parts(value):
+                digest.update(self.of(part))
+            self._met[id(value)] = value, digest.digest()
+        return self._met[id(value)][1]
+
+    def _parts(self, value: Any) -> Iterator[Any]:
+        if isinstance(value, np.ndarray | torch.Tensor) or sparse.issparse(value):
+            yield from _array_parts(value)
+        elif isinstance(value, pd.DataFrame | pd.Series | pd.Index):
+            yield from (value.to_numpy(), getattr(value, "axes", None))
+        elif type(value) in (list, tuple):
+            yield from ("sequence", *value)
+        elif isinstance(value, set | frozenset):
+            yield from ("set", *sorted(map(self.of, value)))
+        elif isinstance(value, dict) and not hasattr(value, "predict"):
+            yield from ("dict", *sorted(self.of(k) + self.of(v) for k, v in value.items()))
+        elif isinstance(value, type | types.FunctionType | types.CodeType | types.ModuleType):
+            yield from _code_parts(value)
+        else:
+            yield from (type(value).__name__, _state(value))
+
+
+def _text(value: Any) -> bytes:
+    return repr(value).encode(errors="backslashreplace")
+
+
+def _array_parts(array: Any) -> Iterator[Any]:
+    if isinstance(array, torch.Tensor):
+        array = array.detach().cpu().to_dense()
+        array = (array.double() if array.is_floating_point() else array).numpy()
+    yield array.shape
+    if sparse.issparse(array):
+        rows = sparse.csr_array(array, copy=True)
+        rows.sum_duplicates()
+        yield from (rows.data, rows.indices.astype(np.int64), rows.indptr.astype(np.int64))
+    elif array.dtype.names:
+        yield from (array[name] for name in array.dtype.names)
+    elif array.dtype.kind in "biufc":
+        array = np.ascontiguousarray(array, array.dtype.newbyteorder("<"))
+        yield from (array.dtype.str, hashlib.sha256(array.reshape(-1).view(np.uint8).data).digest())
+    else:
+        yield from array.ravel().tolist()
+
+
+def _code_parts(code: Any) -> Iterator[Any]:
+    """A name and, for a function that no library stands behind, its instructions."""
+    if isinstance(code, types.CodeType):
+        yield from (code.co_code, code.co_consts, code.co_names)
+        return
+    yield (name := getattr(code, "__qualname__", code.__name__))
+    if isinstance(code, types.FunctionType) and ("<" in name or code.__module__ == "__main__"):
+        yield from (code.__code__, code.__defaults__, code.__kwdefaults__)
+        yield [cell.cell_contents for cell in code.__closure__ or ()]
+
+
+def _state(value: Any) -> Any:
+    """What an object's answers depend on."""
+    kind = type(value)
+    library = kind.__module__.partition(".")[0]
+    if isinstance(value, DescribedModel):
+        info = describe(value)
+        return info.net, info.smoothing, info.inner if info.net is None else None
+    if isinstance(value, Incumbent):  # without the made-up rows that watch it
+        return value.estimator, value.method, value.link, value.floor, value.scale
+    if dataclasses.is_dataclass(value) and library == "skfairdro":
+        return {part.name: getattr(value, part.name) for part in dataclasses.fields(value)}
+    if isinstance(value, torch.nn.Module):  # without gradients, hooks and buffers of scratch
+        settings = {k: v for k, v in vars(value).items() if k[0] != "_" and k != "training"}
+        return settings, list(value.named_children()), dict(value.state_dict())
+    if isinstance(value, KDTree | BallTree):  # they count their own queries
+        return np.asarray(value.data)
+    if isinstance(value, np.random.RandomState | np.random.Generator):  # predict may advance it
+        return None
+    if kind.__name__ == "Booster" and library == "lightgbm":
+        return value.model_to_string().partition("end of trees")[0], value.pandas_categorical
+    if kind.__name__ == "Booster" and library == "xgboost":
+        return bytes(value.save_raw())
+    if isinstance(reduced := value.__reduce_ex__(4), str):
+        return reduced
+    _, arguments, state, *items = (*reduced, None, None, None)[:5]
+    if isinstance(state, Mapping):
+        state = {
+            name: part
+            for name, part in state.items()
+            if name not in _INCIDENTAL
+            and not isinstance(getattr(kind, str(name), None), cached_property)
+        }
+    return arguments, state, [None if each is None else list(each) for each in items]

@@ -1,0 +1,87 @@
+"""A fingerprint is the same for every copy of a model, and differs for any other model."""
+
+import copy
+import os
+import pickle
+import subprocess
+import sys
+import threading
+
+import pytest
+from sklearn.compose import make_column_transformer
+from sklearn.ensemble import HistGradientBoostingClassifier, RandomForestClassifier
+from sklearn.frozen import FrozenEstimator
+from sklearn.linear_model import LogisticRegression
+from sklearn.model_selection import FixedThresholdClassifier, GridSearchCV
+from sklearn.neighbors import KNeighborsClassifier
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import FunctionTransformer, StandardScaler
+from sklearn.svm import SVC
+
+from skfairdro import ConstrainedNNClassifier, SmoothedClassifier, WDROBoundEstimator, audit
+from skfairdro.inspection._fingerprint import fingerprint
+
+pytestmark = pytest.mark.filterwarnings("ignore")
+
+
+def test_it_survives_saving_use_and_another_process(people, quick, tmp_path):
+    X, y, sex = (part[:150] for part in people)
+    lightgbm, xgboost = pytest.importorskip("lightgbm"), pytest.importorskip("xgboost")
+    boosting = HistGradientBoostingClassifier(max_iter=3)
+    scale = make_column_transformer((StandardScaler(), ["a"]), remainder="passthrough")
+    models = [
+        boosting,
+        RandomForestClassifier(3),
+        KNeighborsClassifier(),
+        SVC(),
+        lightgbm.LGBMClassifier(n_estimators=3, verbose=-1),
+        xgboost.XGBClassifier(n_estimators=3),
+        GridSearchCV(make_pipeline(scale, LogisticRegression()), {}, cv=2),
+        WDROBoundEstimator(LogisticRegression()),
+        SmoothedClassifier(**quick),
+        ConstrainedNNClassifier(None, max_epochs=1),
+        ConstrainedNNClassifier(None, estimator=boosting, cv=2, max_epochs=1),
+    ]
+    others = [fingerprint(copy.deepcopy(model).fit(X[:100], y[:100])) for model in models]
+    found = [fingerprint(model.fit(X, y)) for model in models]
+    assert len({*found, *others} - {None}) == 2 * len(models)
+    for model, expected in zip(models, found, strict=True):
+        report = audit(model, X, sensitive_features=sex, max_certified_rows=0)
+        assert report.fingerprint == fingerprint(copy.deepcopy(model)) == expected
+    assert found[-1] in str(report) and found[-1] in report.to_html()
+    (tmp_path / "models").write_bytes(pickle.dumps(models))
+    code = (
+        "import pickle, sys; from skfairdro.inspection._fingerprint import fingerprint; "
+        "print(*map(fingerprint, pickle.load(open(sys.argv[1], 'rb'))))"
+    )
+    command, seeded = [sys.executable, "-c", code, tmp_path / "models"], {"PYTHONHASHSEED": "7"}
+    assert subprocess.check_output(command, env=os.environ | seeded, text=True).split() == found
+
+
+def test_every_part_that_decides_counts(people, quick):
+    X, y, _ = people
+    linear = LogisticRegression().fit(X, y)
+    ours = ConstrainedNNClassifier(None, **quick).fit(X, y)
+    incumbents = [FrozenEstimator(LogisticRegression(C=C).fit(X, y)) for C in (1, 1.001)]
+    models = [
+        linear,
+        *(FixedThresholdClassifier(FrozenEstimator(linear), threshold=t) for t in (0.3, 0.4)),
+        *(
+            make_pipeline(FunctionTransformer(f), linear)
+            for f in (lambda X: X + 1, lambda X: X + 2)
+        ),
+        ours,
+        ConstrainedNNClassifier(None, **quick).fit(X * 2, y),  # the same weights, on other scales
+        ConstrainedNNClassifier(None, threshold=0.4, **quick).fit(X, y),
+        ConstrainedNNClassifier(None, **quick).fit(X, y + 1),
+        *(ConstrainedNNClassifier(None, estimator=e, **quick).fit(X, y) for e in incumbents),
+        *(SmoothedClassifier(FrozenEstimator(ours), sigma=s).fit(X, y) for s in (0.1, 0.2)),
+    ]
+    assert len(set(map(fingerprint, models)) - {None}) == len(models)
+
+
+def test_a_model_that_cannot_be_read_has_none(people):
+    X, y, sex = people
+    model = LogisticRegression().fit(X, y)
+    model.lock = threading.Lock()
+    assert "fingerprint not available" in str(audit(model, X, sensitive_features=sex))

@@ -1,0 +1,194 @@
+"""Performance, calibration, reasons, directions, the matched baseline, drift and the mix."""
+
+import numpy as np
+import pandas as pd
+import polars as pl
+import pytest
+from scipy import sparse, stats
+from sklearn import metrics
+from sklearn.calibration import calibration_curve
+from sklearn.ensemble import HistGradientBoostingClassifier
+from sklearn.linear_model import LogisticRegression
+from sklearn.model_selection import FixedThresholdClassifier
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import FunctionTransformer
+from sklearn.svm import LinearSVC
+from sklearn.tree import DecisionTreeClassifier
+
+from skfairdro import ConstrainedNNClassifier, audit
+from skfairdro.inspection import reason_codes
+from skfairdro.wdro import worst_case_mix
+
+pytestmark = pytest.mark.filterwarnings("ignore")
+
+
+def test_performance_and_calibration_match_scikit_learn(people):
+    X, y, sex = people
+    model = LogisticRegression().fit(X, y)
+    score, women = model.predict_proba(X)[:, 1], (sex == "f").to_numpy()
+    report = audit(model, X, y, sensitive_features=sex, baseline=model)
+    expected = {
+        "accuracy": model.score(X, y),
+        "auc": metrics.roc_auc_score(y, score),
+        "ks": stats.ks_2samp(score[y == 1], score[y == 0]).statistic,
+        "brier": metrics.brier_score_loss(y, score),
+    }
+    assert report.performance.value.to_dict() == pytest.approx(expected)
+    assert report.performance.baseline.to_dict() == pytest.approx(expected)
+    found = report.calibration.xs("f", level="group")
+    curve = calibration_curve(y[women], score[women], n_bins=len(found), strategy="quantile")
+    np.testing.assert_allclose(found[["observed", "predicted"]].T, curve, atol=0.02)
+    assert found["count"].sum() == women.sum() and report.to_html().count("<svg") == 2
+    weight, score = np.exp(X.b), score.round(1)
+    given = {"y_pred": y, "y_proba": score, "sensitive_features": sex, "sample_weight": weight}
+    found = audit(y=y, **given).performance.value
+    false, true, _ = metrics.roc_curve(y, score, sample_weight=weight)
+    assert found["ks"] == pytest.approx((true - false).max())
+    assert found["brier"] == pytest.approx(metrics.brier_score_loss(y, score, sample_weight=weight))
+
+
+def test_many_classes_are_measured_each_against_the_rest(people):
+    X, y, sex = people
+    y = y + (X.b > 1)
+    model = LogisticRegression().fit(X, y)
+    proba = model.predict_proba(X)
+    report = audit(model, X, y, sensitive_features=sex, label_names={2: "top"}, baseline=model)
+    found = report.performance.value
+    assert found["auc"] == pytest.approx(metrics.roc_auc_score(y, proba, multi_class="ovr"))
+    assert found["brier"] == pytest.approx(np.square(proba - np.eye(3)[y]).sum(axis=1).mean())
+    assert "class=top, sex=f" in str(report) and report.matched_baseline is None
+
+
+@pytest.mark.parametrize("pos_label", [0, 1])
+@pytest.mark.parametrize("kind", [LogisticRegression, LinearSVC])
+def test_the_baseline_is_matched_first(people, kind, pos_label):
+    X, y, sex = people
+    old = kind().fit(X, y)
+    new = FixedThresholdClassifier(LogisticRegression(), threshold=0.2).fit(X, y)
+    report = audit(new, X, y, sensitive_features=sex, baseline=old, pos_label=pos_label)
+    scores = old.decision_function(X)
+    matched = scores >= np.sort(scores)[-new.predict(X).sum()]
+    table = report.matched_baseline
+    assert table.change["selection_rate"] == 0 != report.baseline.change["selection_rate"]
+    assert table.baseline["accuracy"] == np.mean(matched == y)
+    gap = abs(matched[sex == "f"].mean() - matched[sex == "m"].mean())
+    assert table.baseline["demographic_parity"] == pytest.approx(gap)
+    assert report.matched_changes.gained.sum() == report.matched_changes.lost.sum()
+    first, second = (s for s in report.summary if s.startswith("Against the baseline"))
+    assert "same selection rate" in first and "own cut-off" in second
+    plain = audit(new, X, y, sensitive_features=sex, baseline=old.predict(X))
+    assert plain.matched_baseline is None and "not compared at the same" in " ".join(plain.summary)
+
+
+def test_ties_in_the_baseline_do_not_follow_the_order_of_the_rows():
+    X, sex = np.zeros((2000, 1)), np.arange(2000) // 1000
+    flat = DecisionTreeClassifier().fit(X, sex)
+    given = {"y_pred": np.arange(2000) % 2, "sample_weight": 1 + np.arange(2000) % 2}
+    table = audit(X=X, sensitive_features=sex, baseline=flat, **given).matched_baseline
+    assert table.baseline["selection_rate"] == pytest.approx(2 / 3, abs=1e-3)
+    assert table.baseline["demographic_parity"] < 0.06
+
+
+@pytest.mark.parametrize("pos_label", [0, 1])
+def test_the_commonest_reasons_are_those_of_reason_codes(people, pos_label):
+    X, y, sex = (part[:200] for part in people)
+    model = LogisticRegression().fit(X, y)
+    given = {"sensitive_features": sex, "pos_label": pos_label}
+    found = audit(model, X, reference=X.assign(y=y)[["y", "b", "a"]], **given).reasons
+    refused = X[model.predict(X) != pos_label]
+    main = reason_codes(model, refused, reference=X, top=1, pos_label=pos_label).reason_1
+    expected = pd.crosstab(sex, main.fillna("none"), normalize="index").stack()
+    assert len(found) == 4
+    for (_, group, reason), share in found.share.items():
+        assert share == pytest.approx(expected[group, reason])
+    assert audit(model, X, **given).reasons is None
+
+
+def test_reasons_cost_no_more_on_a_large_table():
+    class Counting(LogisticRegression):
+        asked = 0
+
+        def decision_function(self, X):
+            Counting.asked += len(X)
+            return super().decision_function(X)
+
+    X = np.random.default_rng(0).normal(size=(40_000, 4))
+    model, asked = Counting().fit(X, X[:, 0] > 0), []
+    for most in (0, 50):
+        Counting.asked = 0
+        report = audit(model, X, sensitive_features=X[:, 1] > 2, max_explained_rows=most)
+        asked.append(Counting.asked)
+    assert asked[1] - asked[0] < 12_000 and set(report.reasons.explained) == {25}
+
+
+def test_monotone_columns_are_told_from_those_that_only_look_so(people, quick):
+    X, y, sex = people
+    X = X.assign(c=np.random.default_rng(1).normal(size=len(X)), kind=(X.b > 0).astype("category"))
+    y = y & (X.c.abs() < 1)
+
+    def table(model, **options):
+        return audit(model, X, sensitive_features=sex, **options).monotone
+
+    trees = HistGradientBoostingClassifier(max_iter=10, monotonic_cst={"a": 1}).fit(X, y)
+    ours = ConstrainedNNClassifier(None, monotonic_cst={"a": 1}, **quick).fit(X, y)
+    for model in (trees, ours):
+        found = table(model)
+        assert found.constraint.to_dict() == {"a": "rises", "b": "", "c": ""}
+        assert found.observed[["a", "c"]].tolist() == ["rises", "both ways"]
+        assert table(model, pos_label=0).loc["a"].tolist() == ["falls", "falls"]
+    turned = make_pipeline(FunctionTransformer(lambda X: X.assign(a=-X.a)), trees)
+    assert table(turned).loc["a"].tolist() == ["", "falls"]
+    assert set(table(trees.set_params(monotonic_cst={"c": 1})).constraint) == {""}
+
+
+def test_drift_matches_its_definition_and_names_a_blank_column():
+    rng, n = np.random.default_rng(0), 2000
+
+    def draw(shift, levels):
+        return pd.DataFrame(
+            {
+                "moved": rng.normal(shift, size=n),
+                "same": rng.normal(size=n),
+                "level": rng.choice(list(levels), n),
+                "blank": rng.random(n),
+                "text": rng.choice(["x", "y"], n),
+                "capped": np.minimum(rng.normal(2 - 2 * shift, size=n), 0.5),
+                "day": pd.Timestamp("2020") + pd.to_timedelta(rng.integers(99, size=n), "D"),
+            }
+        )
+
+    then, now = draw(0, "ab"), draw(1, "abc").assign(blank=np.nan, text=" ")
+    report = audit(X=now, y_pred=now.same > 0, sensitive_features=now.level, reference=then)
+    drift = report.drift
+    edges = [-np.inf, *then.moved.quantile(np.arange(1, 10) / 10, "lower"), np.inf]
+    p, q = (np.histogram(rows.moved, edges)[0] / n for rows in (now, then))
+    assert drift.psi["moved"] == pytest.approx(stats.entropy(p, q) + stats.entropy(q, p), rel=0.01)
+    assert drift.new["level"] == (now.level == "c").mean()
+    assert drift.new["moved"] == (~now.moved.between(then.moved.min(), then.moved.max())).mean()
+    assert drift.status.tolist() == ["shifted", "", "shifted", "blank", "blank", "shifted", ""]
+    assert "“blank” has gone blank: it is missing in 100%" in " ".join(report.summary)
+    assert "gone blank" in str(report).partition("Verdicts")[0]
+    few = audit(X=then[:15], y_pred=[0] * 15, sensitive_features=[0] * 15, reference=then[15:])
+    assert set(few.drift.status) == {""}
+
+
+@pytest.mark.parametrize("convert", [pl.from_pandas, np.asarray, sparse.csr_array])
+def test_other_containers_give_the_same_tables(people, convert):
+    X, y, sex = people
+    model = LogisticRegression().fit(X.to_numpy(), y)
+    found, expected = (
+        audit(model, each(X[:200]), sensitive_features=sex[:200], reference=each(X[200:]))
+        for each in (convert, pd.DataFrame)
+    )
+    for name in ("drift", "reasons", "monotone"):
+        assert getattr(found, name).values.tolist() == getattr(expected, name).values.tolist()
+
+
+def test_the_mix_is_that_of_worst_case_mix(people):
+    X, y, sex = people
+    model = LogisticRegression().fit(X, y)
+    given = {"sensitive_features": sex, "constraint": "equalized_odds", "sample_weight": X.b**2}
+    table = audit(model, X, y, **given).mix
+    expected = worst_case_mix(model, X, y, ratio=list(table.columns), **given)
+    np.testing.assert_allclose(table, [expected.error.upper, expected.gap.upper])
+    assert (table[1.5] > table[1.0]).all()
