@@ -27,6 +27,9 @@ from skfairdro._utils.types import Floats, Indices, Mask
 SHORTENING = 1 - 1e-14
 """A move that is as long as a radius must count as within it, however its length is rounded."""
 
+Palette = Callable[[Indices, Indices], Any]
+"""From rows and codes to the values of a categorical column. Code -1 keeps the missing cell."""
+
 
 @dataclass(frozen=True, eq=False)
 class Points:
@@ -66,12 +69,11 @@ class Points:
             domain.high.copy(),
         )
         if domain.restricted:
-            dtypes = _own_dtypes(table, positions[:n_numeric], domain.whole[:n_numeric])
+            dtypes = _own_dtypes(table, positions[:n_numeric], domain)
         for j, dtype in enumerate(dtypes):
             if dtype.kind in "biu":
-                held = np.iinfo(f"{dtype.kind}{dtype.itemsize}") if dtype.kind != "b" else None
-                ends = (max(held.min, -(2**53)), min(held.max, 2**53)) if held else (0, 1)
-                low[j], high[j] = max(low[j], ends[0]), min(high[j], ends[1])
+                least, most = _integer_limits(dtype)
+                low[j], high[j] = max(low[j], least), min(high[j], most)
         single = np.zeros(len(positions), dtype=bool)
         single[:n_numeric] = [dtype.kind == "f" and dtype.itemsize == 4 for dtype in dtypes]
         return cls(rows.X, domain, positions, np.hstack(own), low, high, single, levels, dtypes)
@@ -114,7 +116,7 @@ class Points:
         """A copy of ``rows`` with the values of allowed ``points``, in the container of X."""
         X, k = take_rows(self.X, rows), self.n_numeric
         codes = np.nan_to_num(points[:, k:], nan=-1).astype(np.intp)
-        levels = [take(column) for take, column in zip(self._palettes, codes.T, strict=True)]
+        levels = [take(rows, column) for take, column in zip(self._palettes, codes.T, strict=True)]
         if isinstance(X, pd.DataFrame):
             X = X.reset_index(drop=True)
             numbers = map(_as_pandas, points[:, :k].T, self.dtypes)
@@ -128,21 +130,19 @@ class Points:
             pairs = zip((frame.columns[j] for j in self.positions), self.dtypes, strict=False)
             casts = [moved[c].cast(frame.schema[c]) for c, d in pairs if d != np.float64]
             return (moved.with_columns(*casts, *levels) if casts or levels else moved).to_native()
-        numeric = X.dtype.kind in "biuf"
-        values = np.empty(
-            points.shape, np.result_type(X.dtype, *self.dtypes) if numeric else object
-        )
+        kinds = [X.dtype, *self.dtypes, *(column.dtype for column in levels)]
+        numeric = all(kind.kind in "biuf" for kind in kinds)
+        values = np.empty(points.shape, np.result_type(*kinds) if numeric else object)
         values[:, :k] = points[:, :k]
         for j, column in enumerate(levels, start=k):
             values[:, j] = column
         return write_columns(X, self.positions, values)
 
     @cached_property
-    def _palettes(self) -> list[Callable[[Indices], Any]]:
-        """For each categorical column, from codes to its values. Code -1 is its missing value."""
-        missing = np.isnan(self.own[:, self.n_numeric :]).T
-        parts = zip(self.positions[self.n_numeric :], self.levels, missing, strict=True)
-        return [_palette(self.X, j, known, np.flatnonzero(gone)[:1]) for j, known, gone in parts]
+    def _palettes(self) -> list[Palette]:
+        columns = zip(self.positions[self.n_numeric :], self.levels, strict=True)
+        table = as_table(self.X) if self.levels else None
+        return [_palette(self.X, j, column_at(table, j), levels) for j, levels in columns]
 
     def describe(self, row: int, point: Floats) -> str:
         """The move to ``point`` in words and raw units."""
@@ -160,16 +160,28 @@ class Points:
         return ", and ".join(changes)
 
 
-def _own_dtypes(table: Any, positions: list[int], whole: Mask) -> list[Any]:
-    """Each column's dtype if it can hold the values that the column may take, or else float64."""
-    frame = isinstance(table, pd.DataFrame)
-    own = [table.dtypes.iloc[j] if frame else table.dtype for j in positions]
-    holds = [
-        (dtype.kind in "biu" and (is_whole if frame else whole.all()))
-        or (dtype.kind == "f" and dtype.itemsize in (4, 8))
-        for dtype, is_whole in zip(own, whole, strict=True)
-    ]
-    return [dtype if ok else np.dtype(np.float64) for dtype, ok in zip(own, holds, strict=True)]
+def _own_dtypes(table: Any, positions: list[int], domain: Domain) -> list[Any]:
+    """Each column's dtype if it can hold the values that the column may take, or else float64.
+
+    An open end of a range is as far as the dtype goes.
+    """
+    frame, dtypes = isinstance(table, pd.DataFrame), []
+    for j, position in enumerate(positions):
+        dtype = table.dtypes.iloc[position] if frame else table.dtype
+        holds = dtype.kind == "f" and dtype.itemsize in (4, 8)
+        if dtype.kind in "biu" and (domain.whole[j] if frame else domain.whole.all()):
+            (least, most), ends = _integer_limits(dtype), (domain.low[j], domain.high[j])
+            holds = all(least <= end <= most for end in ends if np.isfinite(end))
+        dtypes.append(dtype if holds else np.dtype(np.float64))
+    return dtypes
+
+
+def _integer_limits(dtype: Any) -> tuple[int, int]:
+    """The least and the greatest value of a dtype, among the integers that float64 holds."""
+    if dtype.kind == "b":
+        return 0, 1
+    limits = np.iinfo(f"{dtype.kind}{dtype.itemsize}")
+    return max(limits.min, -(2**53)), min(limits.max, 2**53)
 
 
 def _as_pandas(values: Floats, dtype: Any) -> Any:
@@ -178,23 +190,37 @@ def _as_pandas(values: Floats, dtype: Any) -> Any:
     return pd.array(values, dtype="Float64").astype(dtype)
 
 
-def _palette(X: Any, position: int, levels: list[Any], blank: Indices) -> Callable[[Indices], Any]:
-    """``blank`` is a row in which the column is missing, if there is one."""
+def _palette(X: Any, position: int, column: Any, levels: list[Any]) -> Palette:
+    dtype = _holding(column.dtype, levels)
     if (frame := other_frame(X)) is not None:
         old = frame[:, position]
-        new = nw.new_series(old.name, [*levels, None], backend=frame.implementation)
-        typed = new.cast(old.dtype)
-        return lambda codes: typed[codes % len(typed)]
+        typed = nw.new_series(old.name, [*levels, None], backend=frame.implementation)
+        typed = typed.cast(old.dtype) if dtype == column.dtype else typed
+        return lambda rows, codes: typed[codes % len(typed)]
+
+    def places(rows: Indices, codes: Indices) -> Indices:
+        return np.where(codes < 0, len(levels) + rows, codes)
+
+    # An encoder may tell None from NaN, so a missing cell is taken from its own row.
     if not isinstance(X, pd.DataFrame):
-        column = column_at(X, position)
-        return np.array([*levels, *column[blank]], dtype=object).take
-    column = X.iloc[:, position]
-    dtype = column.dtype
+        dtype = dtype if dtype.kind in "biuf" else object
+        cells = np.concatenate([np.array(levels, dtype), column.astype(dtype)])
+        return lambda rows, codes: cells[places(rows, codes)]
+    values = pd.concat([pd.Series(levels, dtype=dtype), X.iloc[:, position].astype(dtype)])
+    return lambda rows, codes: values.take(places(rows, codes)).reset_index(drop=True)
+
+
+def _holding(dtype: Any, levels: list[Any]) -> Any:
+    """``dtype``, or a wider one if it cannot hold all of ``levels``."""
     if isinstance(dtype, pd.CategoricalDtype):
         added = [level for level in levels if level not in dtype.categories]
-        dtype = column[:0].cat.add_categories(added).dtype if added else dtype
-    values = pd.Series([*levels, *column.iloc[blank]], dtype=dtype)
-    return lambda codes: values.take(codes).reset_index(drop=True)
+        return pd.Categorical([], dtype=dtype).add_categories(added).dtype if added else dtype
+    if dtype.kind not in "biuf":
+        return dtype
+    if (given := np.array(levels)).dtype.kind not in "biuf":
+        return np.dtype(object)
+    plain = getattr(dtype, "numpy_dtype", None) or np.dtype(getattr(dtype, "subtype", dtype))
+    return dtype if (given.astype(plain) == given).all() else np.dtype(np.float64)
 
 
 def _at_least(

@@ -39,12 +39,12 @@ from skfairdro._utils.validation import (
 from skfairdro.wdro._ball import Ball
 from skfairdro.wdro._bounds.provers import view_model
 from skfairdro.wdro._boxes.sample import BoxSample, with_splitting
+from skfairdro.wdro._brackets import loss_brackets
 from skfairdro.wdro._certificate import Certificate, stack
 from skfairdro.wdro._losses import LOSSES
 from skfairdro.wdro._network.lipschitz import METHODS as CONSTANTS
 from skfairdro.wdro._robust_training.extras import RobustTraining
 from skfairdro.wdro._robust_training.methods import METHODS
-from skfairdro.wdro._worst_case.brackets import loss_brackets
 from skfairdro.wdro._worst_case.rounding import computes_in_single, rounding_notes
 from skfairdro.wdro._worst_case.sample import Sample
 

@@ -27,13 +27,13 @@ from skfairdro._utils.validation import (
 )
 from skfairdro.wdro._base import RobustEstimator
 from skfairdro.wdro._boxes.sample import BoxSample
-from skfairdro.wdro._certificate import Certificate
-from skfairdro.wdro._decision_radius import radius_table
-from skfairdro.wdro._worst_case.brackets import (
+from skfairdro.wdro._brackets import (
     decision_brackets,
     loss_brackets,
     without_population_bound,
 )
+from skfairdro.wdro._certificate import Certificate
+from skfairdro.wdro._decision_radius import radius_table
 from skfairdro.wdro._worst_case.gap_notes import comparison_notes
 from skfairdro.wdro._worst_case.gap_request import find_groups, gap_request
 

@@ -16,9 +16,9 @@ from skfairdro._utils.types import Floats
 from skfairdro._utils.validation import Rule, options
 from skfairdro.networks._architecture import BuiltIn
 from skfairdro.wdro._base import RobustEstimator
+from skfairdro.wdro._brackets import loss_brackets
 from skfairdro.wdro._certificate import Certificate
 from skfairdro.wdro._robust_training.methods import RobustMethod
-from skfairdro.wdro._worst_case.brackets import loss_brackets
 
 
 @dataclass(repr=False, eq=False, kw_only=True)

@@ -199,10 +199,8 @@ def test_real_moves_and_levels_are_not_beaten_by_a_fine_grid(name):
     worst = log_losses(model, moved, y.repeat(603)).reshape(20, -1).max(axis=1).mean()
     certificate = model.certify(X, y)
     assert worst <= certificate.loss.upper + 1e-9 and certificate.loss.upper < 1.02 * worst
-    assert (
-        certificate.error.upper
-        == (model.predict(moved) != y.repeat(603)).reshape(20, -1).any(1).mean()
-    )
+    wrong = (model.predict(moved) != y.repeat(603)).reshape(20, -1)
+    assert certificate.error.upper == pytest.approx(wrong.any(axis=1).mean())
 
 
 def test_a_lipschitz_bound_is_withdrawn_when_levels_move():

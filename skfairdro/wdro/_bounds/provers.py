@@ -23,6 +23,7 @@ from skfairdro._utils.types import Floats, Indices
 from skfairdro.wdro._bounds.curves import prove_curves
 from skfairdro.wdro._bounds.networks import prove_network
 from skfairdro.wdro._bounds.view import ModelView
+from skfairdro.wdro._parsing.estimators import foreign_cut
 from skfairdro.wdro._parsing.modules import Uncertifiable
 
 Prover = Callable[[ModelView, NestedModel, ColumnPaths], ModelView | None]
@@ -32,6 +33,11 @@ None leaves a model of another kind to the other provers.
 """
 
 PROVERS: list[Prover] = [prove_network, prove_curves]
+
+COARSE_STEPS = (
+    "X has float32 columns, and the Pipeline's steps round them enough to change the model's "
+    "outputs. Convert X to float64, for the fit too."
+)
 
 _N_PROBES = 48
 
@@ -59,7 +65,8 @@ def view_model(
     black_box = BlackBox(model, decider.model, regression, response)
     net = None if decider.doubt or black_box.method == "decision_function" else decider.info.net
     n_outputs = black_box.scores(table.shifted(np.arange(min(2, len(table))))).shape[1]
-    cut = 0.0 if net is None or decider.info.role is Role.SMOOTHING else float(net.cut)
+    smoothed = decider.info.role is Role.SMOOTHING
+    cut = foreign_cut(decider.model) if net is None or smoothed else float(net.cut)
     view = ModelView(movement, table, black_box, table.movable(), n_outputs, cut, decider.doubt)
     if not movement.names:
         view = replace(view, reason=view.reason or "No numeric column moves.")
@@ -80,7 +87,9 @@ def _may_need_single(decider: NestedModel) -> bool:
 
 def _prove(view: ModelView, decider: NestedModel, traced: ColumnPaths, std: Floats) -> ModelView:
     """The first prover's view that agrees with the real model, or the last one's reason."""
+    misread = False
     for prover in PROVERS:
+        proved = None
         try:
             if (proved := prover(view, decider, traced)) is None:
                 continue
@@ -88,10 +97,10 @@ def _prove(view: ModelView, decider: NestedModel, traced: ColumnPaths, std: Floa
             if decider.steps and has_single(view.table.X):
                 _compare_as_given(proved)
         except Uncertifiable as refusal:
-            reason = str(refusal)
+            reason, misread = str(refusal), misread or proved is not None
         else:
             return proved
-    return replace(view, reason=reason)
+    return replace(view, reason=reason, misread=misread)
 
 
 def _probe_rows(view: ModelView) -> Indices:
@@ -103,10 +112,7 @@ def _compare_as_given(view: ModelView) -> None:
     rows, black_box = np.arange(len(view.table)), view.black_box
     given, exact = black_box.scores(view.table.X), black_box.scores(view.shifted(rows))
     if not np.allclose(given, exact, rtol=1e-3, atol=1e-3):
-        raise Uncertifiable(
-            "X has float32 columns, and the Pipeline's steps round them enough to change the "
-            "model's outputs. Convert X to float64, for the fit too."
-        )
+        raise Uncertifiable(COARSE_STEPS)
 
 
 def _compare(view: ModelView, std: Floats) -> None:

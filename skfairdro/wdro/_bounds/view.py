@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
 import numpy as np
@@ -39,6 +39,8 @@ class ModelView:
         With two classes, the second is predicted where its logit leads by more than this.
     reason : str or None
         Why no upper bound can be proved, or None if one can.
+    misread : bool
+        Whether a prover read the model, and its reading differed from the real model.
     """
 
     movement: Movement
@@ -48,6 +50,7 @@ class ModelView:
     n_outputs: int
     cut: float
     reason: str | None
+    misread: bool = field(default=False, kw_only=True)
 
     differentiable: ClassVar[bool] = False
     bounded: ClassVar[bool] = False

@@ -23,11 +23,9 @@ _N_TRIALS, _MOST_TRIED = 96, 200_000
 _EXACT, _ROUGH = 1e-9, 1e-3  # the share of a distance that may stay open
 
 
-def distances_of(sample: Sample, target: int | None = None) -> Distances:
-    """The distances to any other decision, or to ``target``, in the way that suits ``sample``."""
-    if isinstance(sample, BoxSample):
-        return BoxDistances(sample, target)
-    return BoundaryDistances(sample, target)
+def distances_of(sample: Sample) -> Distances:
+    """The distances to any other decision, in the way that suits ``sample``."""
+    return BoxDistances(sample) if isinstance(sample, BoxSample) else BoundaryDistances(sample)
 
 
 class BoxDistances(Distances, Goal):

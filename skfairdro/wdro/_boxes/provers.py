@@ -16,6 +16,7 @@ from skfairdro.wdro._boxes.corrected import read_corrected
 from skfairdro.wdro._boxes.nets import read_net
 from skfairdro.wdro._boxes.subject import Subject
 from skfairdro.wdro._boxes.trees import read_trees
+from skfairdro.wdro._parsing.estimators import unknown_model
 from skfairdro.wdro._parsing.modules import Uncertifiable
 
 _N_PROBES = 96
@@ -44,9 +45,7 @@ def box_prover(black_box: BlackBox, points: Points) -> BoxProver:
             if (prover := read(subject)) is not None:
                 compare(prover, black_box)
                 return prover
-        raise Uncertifiable(
-            f"{type(stack.decider.model).__name__} is not a model that can be read."
-        )
+        raise Uncertifiable(unknown_model(stack.decider.model))
     except Uncertifiable as refusal:
         return BoxProver(points, str(refusal))
 

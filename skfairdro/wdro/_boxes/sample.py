@@ -1,7 +1,7 @@
 """The rows at the centre of the ball, when their moves are searched by splitting boxes."""
 
 from collections.abc import Hashable
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from functools import cached_property
 
 import numpy as np
@@ -71,12 +71,14 @@ def with_splitting(
 ) -> Sample:
     """``sample`` as a ``BoxSample``, if its domain calls for that or a prover reads its model."""
     view, needed = sample.view, always or points.domain.restricted
-    prover = box_prover(view.black_box, points)
+    prover = BoxProver(points, view.reason) if view.misread else box_prover(view.black_box, points)
     if prover.reason is None and not _decides_by_its_outputs(sample):
         name = type(view.black_box.final).__name__
         prover = BoxProver(points, f"{name} does not predict the class that its scores imply.")
     if prover.reason is not None and not needed:
-        return sample
+        # Only the prover on boxes can say what it is about some trees that cannot be read.
+        unread = view.reason is not None and not view.differentiable
+        return replace(sample, view=replace(view, reason=prover.reason)) if unread else sample
     parts = {part.name: getattr(sample, part.name) for part in fields(Sample)}
     return BoxSample(**parts, splitting=Splitting(prover, max_splits, verbose))
 

@@ -7,8 +7,10 @@ import numpy as np
 from numpy.typing import NDArray
 from sklearn.base import is_classifier
 
+from skfairdro._data.containers import has_single, take_rows
 from skfairdro._models.black_box import BlackBox
 from skfairdro._utils.types import Floats, Indices
+from skfairdro.wdro._bounds.provers import COARSE_STEPS
 from skfairdro.wdro._boxes.boxes import BoxBounds, Boxes, BoxProver, nearest
 from skfairdro.wdro._boxes.subject import Subject
 from skfairdro.wdro._parsing.modules import Uncertifiable
@@ -27,6 +29,7 @@ READERS = read_sklearn, read_lightgbm, read_xgboost
 
 _KEPT_CELLS = 8_000_000
 _N_PROBES = 256
+_ROWS_AT_ONCE = 4096
 
 
 def read_trees(subject: Subject) -> BoxProver | None:
@@ -45,6 +48,8 @@ def read_trees(subject: Subject) -> BoxProver | None:
     try:
         prover = TreeProver(subject, ensemble)
         _check(prover, black_box)
+        if subject.decider.steps and has_single(points.X):
+            _check_as_given(prover)
     except Uncertifiable:
         raise
     except ValueError as error:
@@ -166,3 +171,19 @@ def _check(prover: TreeProver, black_box: BlackBox) -> None:
         upper = prover.bound(Boxes(rows, probes, probes), sign * directions).upper
         if not (upper >= sign * (real * directions).sum(axis=1)).all():
             refuse(black_box.final, "does not give the outputs that its trees imply.")
+
+
+def _check_as_given(prover: TreeProver) -> None:
+    """Refuse float32 rows that go another way at some test once they are written as points.
+
+    A column that is written in a wider type can make the steps compute in float64.
+    """
+    points, features, tests = prover.points, prover.features, prover.nodes.tests
+    for start in range(0, len(points), _ROWS_AT_ONCE):
+        rows = np.arange(start, min(start + _ROWS_AT_ONCE, len(points)))
+        given, written = features.of(take_rows(points.X, rows)), features.at(rows, points.own[rows])
+        for feature in range(len(tests.used)):
+            thresholds = tests.threshold[tests.of(feature)]
+            places = np.searchsorted(thresholds, [given[:, feature], written[:, feature]])
+            if (places[0] != places[1]).any():
+                raise Uncertifiable(COARSE_STEPS)

@@ -86,7 +86,7 @@ def read_estimator(
         return _perceptron(model)
     if type(model) in _SKORCH:
         return _skorch(model, sample, regression)
-    raise Uncertifiable(_unknown_model(model))
+    raise Uncertifiable(unknown_model(model))
 
 
 def is_foreign_net(model: object) -> bool:
@@ -95,11 +95,12 @@ def is_foreign_net(model: object) -> bool:
     return isinstance(model, nn.Module) or type(model) in known
 
 
-def _unknown_model(model: Model) -> str:
+def unknown_model(model: Model) -> str:
     """The reason that a model of this type gets no upper bound."""
     return (
         f"{type(model).__name__} is not among the models that can be certified, which are known "
-        "by their exact type: our nets, linear models, MLPClassifier, MLPRegressor and skorch nets."
+        "by their exact type: our nets, linear models, MLPClassifier, MLPRegressor, skorch nets, "
+        "and the trees, forests and boosting of scikit-learn, LightGBM and XGBoost."
     )
 
 
@@ -279,4 +280,9 @@ def _skorch(net: skorch.NeuralNet, sample: Any, regression: bool) -> ParsedModel
                 "not end in Softmax or Sigmoid. Set criterion=torch.nn.CrossEntropyLoss."
             )
     parsed = _on_matrix(class_logits(stages, width), n_inputs, reason)
-    return replace(parsed, cut=float(logit(getattr(net, "threshold", 0.5))))
+    return replace(parsed, cut=foreign_cut(net))
+
+
+def foreign_cut(model: object) -> float:
+    """The logit above which a known model of another library predicts its second class."""
+    return float(logit(getattr(model, "threshold", 0.5))) if type(model) in _SKORCH else 0.0

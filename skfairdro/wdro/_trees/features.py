@@ -3,7 +3,7 @@
 import copy
 from dataclasses import dataclass
 from functools import cached_property
-from typing import NoReturn
+from typing import Any, NoReturn
 
 import numpy as np
 
@@ -29,10 +29,13 @@ class Features:
         parts = []
         for start in range(0, len(rows), size):
             X = self.points.write(rows[start : start + size], points[start : start + size])
-            with np.errstate(over="ignore"):
-                inputs = self.decider.inputs(copy.deepcopy(X))  # a step may work in place
-            parts.append(self.ensemble.encode(inputs)[:, self.used])
+            parts.append(self.of(X))
         return np.concatenate(parts)
+
+    def of(self, X: Any) -> Floats:
+        with np.errstate(over="ignore"):
+            inputs = self.decider.inputs(copy.deepcopy(X))  # a step may work in place
+        return self.ensemble.encode(inputs)[:, self.used]
 
     @cached_property
     def origin(self) -> Floats:

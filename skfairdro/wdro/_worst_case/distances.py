@@ -40,6 +40,10 @@ class Distances(ABC):
         self.moves, self.lands = sample.stay(sample.everyone).moves, self.predicted.copy()
         self.reason = sample.view.reason
 
+    def towards(self, target: int) -> "Distances":
+        """New distances of the same kind, to the class ``target``."""
+        return type(self)(self.sample, target)
+
     @abstractmethod
     def want(self, rows: Indices, weight: Floats, ball: Ball) -> None:
         """Note that the budget of ``ball`` may be spent on ``rows``, which have ``weight``."""

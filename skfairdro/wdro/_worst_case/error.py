@@ -63,7 +63,7 @@ class WorstError:
         relabelled = ball.label_cost < found
         return Shift(
             rows,
-            np.where(relabelled[:, None], 0, self.boundary.moves[rows]),
+            np.where(relabelled[:, None], self.sample.stay(rows).moves, self.boundary.moves[rows]),
             np.where(relabelled, (y + 1) % self.sample.view.n_outputs, y),
             np.minimum(found, ball.label_cost),
         )

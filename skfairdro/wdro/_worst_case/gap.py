@@ -12,7 +12,6 @@ from skfairdro._utils.types import Floats, Indices
 from skfairdro.metrics._cells import RateCells
 from skfairdro.metrics._criteria import CRITERIA, Criterion, Rate, RateCriterion, is_binomial
 from skfairdro.wdro._ball import Ball
-from skfairdro.wdro._boxes.distances import distances_of
 from skfairdro.wdro._certificate import Bracket, Witness
 from skfairdro.wdro._worst_case.distances import Distances, KnapsackItems, attack
 from skfairdro.wdro._worst_case.gap_pairs import Contest, Pool, Side
@@ -125,7 +124,7 @@ class WorstGap:
         if self.sample.view.n_outputs == 2:
             return self.boundary[None]
         if label not in self.boundary:
-            self.boundary[label] = distances_of(self.sample, label)
+            self.boundary[label] = self.boundary[None].towards(label)
         return self.boundary[label]
 
     def brackets(self, balls: Sequence[Ball]) -> list[Bracket]:

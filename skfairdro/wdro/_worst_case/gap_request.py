@@ -96,6 +96,8 @@ def gap_request(
         if left_out := each.left_out():
             gap = "the gap" if name is None else f"the gap for {name}"
             notes.append(f"Too small to count in {gap}: {some(left_out, '; ', _CELLS_SHOWN)}.")
+    if per_group and any(groups.n_controls for groups in compared.values()):
+        notes.append("For the gap, each group has a radius of its own in each stratum.")
     repeats = _repeating(sample.X, compared)
     moving = sample.moving
     if held := [name for name, position in moving.items() if position in repeats]:

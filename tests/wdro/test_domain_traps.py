@@ -1,0 +1,125 @@
+"""Rows and models on which a bound by splitting could be false, or its witness wrong."""
+
+import math
+
+import numpy as np
+import pandas as pd
+import polars as pl
+import pytest
+import skorch
+import torch
+from sklearn.compose import make_column_transformer
+from sklearn.frozen import FrozenEstimator
+from sklearn.linear_model import LogisticRegression
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import OneHotEncoder, StandardScaler
+from sklearn.tree import DecisionTreeClassifier
+from torch import nn
+
+from skfairdro import ConstrainedNNClassifier, WDROBoundEstimator
+
+ONLY_JOB = {"feature_scale": {}, "category_cost": {"job": 1}}
+
+
+def wrapped(model, X, y, radius=0, **options):
+    return WDROBoundEstimator(FrozenEstimator(model), radius, **options).fit(X, y)
+
+
+def one_hot(columns, model, **options):
+    encoder = OneHotEncoder(handle_unknown="ignore", sparse_output=False, **options)
+    return make_pipeline(make_column_transformer((encoder, columns)), model)
+
+
+def test_a_row_whose_label_changes_keeps_its_values():
+    X, y = np.arange(10.0, 30)[:, None], np.arange(20) > 9
+    tree = DecisionTreeClassifier().fit(X, y)
+    error = wrapped(tree, X, y, label_cost=2).certify(X, y, 0.8).error
+    witness = error.witness
+    relabelled = witness.y != y[witness.source]
+    assert relabelled.any()
+    np.testing.assert_array_equal(witness.X[relabelled], X[witness.source][relabelled])
+    assert witness.weight @ (tree.predict(witness.X) != witness.y) == pytest.approx(error.lower)
+
+
+def test_the_cut_off_of_a_skorch_net_counts_when_only_levels_move():
+    X, y = pd.DataFrame({"job": ["a", "b", "c"] * 2}), np.float32([0, 1, 1] * 2)
+    module = nn.Linear(3, 1, bias=False)
+    module.weight.data = torch.tensor([[-3.0, -0.4, -0.2]])
+    net = skorch.NeuralNetBinaryClassifier(module, threshold=0.3, max_epochs=0, train_split=None)
+    model = one_hot(["job"], net, dtype=np.float32).fit(X, y)
+    assert model.predict(X[:3]).tolist() == [0, 1, 1]
+    error = wrapped(model, X, y, order=math.inf, **ONLY_JOB).certify(X[:1], y[:1], 1).error
+    assert error.lower == error.upper == 1
+
+
+def test_a_range_is_covered_where_the_dtype_of_the_rows_is_narrower():
+    X = pd.DataFrame({"debt": np.arange(0, 400, 10)})
+    y = X["debt"] > 200
+    model = wrapped(DecisionTreeClassifier().fit(X, y), X, y, feature_range="observed")
+    found = model.decision_radius(X[:3].astype(np.int8))
+    np.testing.assert_allclose(found["lower"], [206, 196, 186])
+
+
+@pytest.mark.parametrize("container", [pd.DataFrame, np.asarray, pl.from_pandas])
+@pytest.mark.parametrize("level", [0.5, 300])
+def test_levels_are_covered_where_the_dtype_of_the_rows_is_narrower(container, level):
+    X = pd.DataFrame({"job": [0, 1, level] * 4})
+    y, moves = X["job"] == level, ONLY_JOB | {"category_cost": {0: 1}}
+    tree = one_hot([0], DecisionTreeClassifier()).fit(container(X), y)
+    found = wrapped(tree, container(X), y, **moves).decision_radius(container(X[:2].astype("i1")))
+    np.testing.assert_allclose(found[["lower", "upper"]], 1)
+
+
+def test_a_column_of_text_may_be_missing_in_all_the_rows():
+    X = pd.DataFrame({"job": ["a", "b", "c"] * 9, "debt": np.arange(27.0)})
+    moves = {"category_cost": {"job": 1}, "max_epochs": 1, "training": None}
+    model = WDROBoundEstimator(handle_unknown="ignore", **moves).fit(X, X["debt"] > 9)
+    found = model.decision_radius(X[:1].assign(job=np.nan), max_splits=50)
+    assert "job" not in found["change"][0]
+
+
+@pytest.mark.parametrize("container", [pd.DataFrame, np.asarray])
+def test_each_missing_cell_stays_the_kind_of_missing_value_that_it_is(container):
+    X = container(pd.DataFrame({"job": pd.Series([None, np.nan, "a", "b"] * 4, dtype=object)}))
+    y = np.array([0, 1, 0, 1] * 4)
+    model = one_hot([0], LogisticRegression()).fit(X, y)
+    assert (model.predict(X) == y).all()
+    moves = ONLY_JOB | {"category_cost": {0: 1}, "order": math.inf}
+    error = wrapped(model, X, y, **moves).certify(X, y, 1).error
+    witness = error.witness
+    assert error.lower == error.upper == 0.5
+    assert witness.weight @ (model.predict(witness.X) != witness.y) == 0.5
+
+
+def test_trees_that_float32_rows_cross_otherwise_than_float64_ones_get_no_bound():
+    xgboost, rng = pytest.importorskip("xgboost"), np.random.default_rng(0)
+    X = pd.DataFrame(rng.integers(0, 30, (300, 2)), columns=["debt", "age"])
+    X = X.astype({"debt": np.int8, "age": np.float32})
+    y = np.sin(X["age"]) + X["debt"] / 30 > 0.5
+    model = make_pipeline(StandardScaler(), xgboost.XGBClassifier(n_estimators=9)).fit(X, y)
+    assert (model.predict(X) != model.predict(X.astype(float))).any()
+    error = wrapped(model, X, y, feature_scale={"debt": 1}).certify(X, y, 0.01).error
+    assert error.upper == 1 and "float64" in error.reason
+    kept = wrapped(model, X, y, feature_scale={"debt": 1}, feature_range="observed")
+    assert kept.certify(X, y, 0.01).error.closed
+
+
+def test_a_net_that_fails_the_last_guard_gets_no_bound_by_splitting(monkeypatch):
+    X, y = np.linspace(-1, 1, 20)[:, None], np.arange(20) > 9
+    module = nn.Sequential(nn.Linear(1, 1), nn.ReLU(), nn.Linear(1, 1))
+    for layer in (module[0], module[2]):
+        layer.weight.data.fill_(1), layer.bias.data.fill_(-0.1)
+    monkeypatch.setattr(nn.ReLU, "forward", lambda self, x: x.clamp(min=0) * (x < 12))
+    model = WDROBoundEstimator(module=module, max_epochs=0, order=math.inf).fit(X, y)
+    loss = model.certify(X, y, 20, max_splits=50).loss
+    assert loss.upper == math.inf and "does not give the outputs" in loss.reason
+
+
+@pytest.mark.parametrize("corrected", [False, True])
+def test_the_reason_names_what_cannot_be_read(corrected):
+    lightgbm, X = pytest.importorskip("lightgbm"), np.random.default_rng(0).normal(size=(80, 2))
+    y, model = X[:, 0] > 0, lightgbm.LGBMClassifier(n_estimators=3, linear_tree=True, verbose=-1)
+    if corrected:
+        model = ConstrainedNNClassifier(None, estimator=model, max_epochs=1)
+    error = wrapped(model.fit(X, y), X, y).certify(X[:20], y[:20], 0.1).error
+    assert error.empirical < error.lower < error.upper == 1 and "linear_tree" in error.reason
