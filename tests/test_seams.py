@@ -114,15 +114,19 @@ class StumpView(ModelView):
         return np.max([end @ np.transpose(directions) for end in ends], axis=0)
 
 
+class Stump(DecisionTreeClassifier):
+    """A model that no prover of the package reads."""
+
+
 def prove_stump(view, decider, traced):
-    if type(decider.model) is not DecisionTreeClassifier:
+    if type(decider.model) is not Stump:
         raise Uncertifiable("not a tree")
     return StumpView(**vars(view))
 
 
 def test_a_new_prover_gives_upper_bounds(people, monkeypatch):
     X, y = people[0][["hours"]][:200], people[1][:200]
-    model = WDROBoundEstimator(DecisionTreeClassifier(max_depth=1), 2.2, order=np.inf).fit(X, y)
+    model = WDROBoundEstimator(Stump(max_depth=1), 2.2, order=np.inf).fit(X, y)
     assert model.certify(X, y).error.upper == 1
     monkeypatch.setattr(provers, "PROVERS", [*provers.PROVERS, prove_stump])
     certificate = model.certify(X, y)

@@ -69,7 +69,7 @@ def test_a_search_picks_the_most_accurate_model_within_a_gap(people):
 def test_sensitive_columns_need_no_routing(people):
     X, y, group = people
     search = GridSearchCV(
-        net(sensitive_columns="group"),
+        net(sensitive_columns="group", module="mlp"),
         {"bound": [0.02, 1.0]},
         scoring=SCORING,
         refit=best_within(0.15),

@@ -74,13 +74,21 @@ _ARCHITECTURE = Rule(
 )
 
 
+_WITHOUT_RESULT = (
+    "on fairness until it has fitted a fair estimator itself. Around a frozen one, read that "
+    "estimator's attributes, or measure this model's predictions with fairness_gap."
+)
+
+
 def declared(path: str) -> Any:
     """A fitted attribute that is read from the estimator's ``ModelInfo``, so it is never stale."""
 
     def read(model: DescribedModel) -> Any:
-        value = attrgetter(path)(describe(model))
-        if value is None and "." not in path:
-            raise AttributeError(f"{type(model).__name__} has no {path} until it is fitted.")
+        part, _, rest = path.partition(".")
+        if (value := getattr(describe(model), part)) is None:
+            cause = _WITHOUT_RESULT if part == "result" else "until it is fitted."
+            raise AttributeError(f"{type(model).__name__} has no {part} {cause}")
+        value = attrgetter(rest)(value) if rest else value
         return value.copy() if isinstance(value, np.ndarray | pd.Series | pd.DataFrame) else value
 
     return property(read, doc=":meta private:")

@@ -50,7 +50,8 @@ def test_the_table_of_states_sets_both_bounds_beside_the_real_gap():
     states = {name: _wdro_shift.State(*(part[at] for part in parts)) for name, at in rows.items()}
     row = _wdro_shift.state_shift(states)[0].iloc[0]
     for name in ("error", "gap"):
-        assert row[f"{name} at home"] < row[f"{name}, mix of cells"] <= row[f"{name}, any mix"]
+        assert row[f"{name} at home"] < row[f"{name}, mix of cells"]
+        assert row[f"{name}, mix of cells"] <= row[f"{name}, any mix"] + 1e-12
         assert 0 < row[f"{name} there"] < row[f"{name}, ball lower"] <= row[f"{name}, ball upper"]
 
 

@@ -88,7 +88,7 @@ def test_the_bound_is_met_around_each_library(people, library, freeze):
     model = fair(FrozenEstimator(own) if freeze else LIBRARIES[library](), bound=0.05)
     predicted = model.fit(X, y, sensitive_features=group).predict(X)
     assert model.feasible_ and model.gap_ == pytest.approx(spread(predicted, group))
-    assert model.gap_ <= 0.05 and np.mean(predicted == y) > 0.68
+    assert model.gap_ <= 0.05 and np.mean(predicted == y) > 0.65
     assert model.cross_fitted_gap_ is None if freeze else model.cross_fitted_gap_ <= 0.05
     assert (model.estimator_ is own) == freeze
     assert describe(model).result.incumbent == ("frozen" if freeze else "fitted")

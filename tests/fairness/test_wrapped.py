@@ -61,22 +61,22 @@ def test_a_radius_moves_the_estimator_as_well_as_the_correction(freeze):
 
 @pytest.mark.parametrize("module", ["curves", "mlp"])
 @pytest.mark.parametrize("freeze", [False, True])
-def test_no_upper_bound_under_shift_is_read_off_the_correction(module, freeze):
+def test_a_correction_of_zero_has_the_worst_case_of_its_estimator(module, freeze):
     X, y, group = rows(300)
     line = LogisticRegression().fit(*rows(seed=1)[:2])
     inner = fair(estimator=FrozenEstimator(line), bound=0.9, module=module)
     inner = FrozenEstimator(inner.fit(X, y, sensitive_features=group)) if freeze else inner
     found, exact = (
-        WDROBoundEstimator(each, radius=0.1)
+        WDROBoundEstimator(each, radius=0.1, feature_scale={"b": 1})
         .fit(X, y, sensitive_features=group)
-        .certify(X, y, sensitive_features=group)
+        .certify(X, y, sensitive_features=group, max_splits=5000)
         for each in (inner, FrozenEstimator(line))
     )
-    assert found.loss.upper == np.inf and "correction" in found.loss.reason
-    for name in ("error", "gap"):
+    assert found.loss.upper < np.inf
+    for name in ("loss", "error", "gap"):
         ours, theirs = getattr(found, name), getattr(exact, name)
         assert ours.empirical < ours.lower <= theirs.upper + 1e-9
-        assert ours.upper >= theirs.lower
+        assert ours.upper >= theirs.lower - 1e-9
 
 
 @pytest.mark.parametrize(
