@@ -69,7 +69,7 @@ class Points:
             domain.high.copy(),
         )
         if domain.restricted:
-            dtypes = _own_dtypes(table, positions[:n_numeric], domain)
+            dtypes = _own_dtypes(table, positions[:n_numeric], domain, own[0])
         for j, dtype in enumerate(dtypes):
             if dtype.kind in "biu":
                 least, most = _integer_limits(dtype)
@@ -150,8 +150,7 @@ class Points:
         for j in np.flatnonzero(np.abs(point - self.own[row]) > 0):
             ends = self.own[row, j], point[j]
             if j < self.n_numeric:
-                before, after = (np.float32(v) if self.single[j] else v for v in ends)
-                texts = [np.format_float_positional(v, trim="-") for v in (before, after)]
+                texts = [_digits(np.float32(v) if self.single[j] else v) for v in ends]
             else:
                 texts = [repr(self.levels[j - self.n_numeric][int(code)]) for code in ends]
             name = self.domain.names[j]
@@ -160,7 +159,13 @@ class Points:
         return ", and ".join(changes)
 
 
-def _own_dtypes(table: Any, positions: list[int], domain: Domain) -> list[Any]:
+def _digits(value: Any) -> str:
+    """The fewest digits that give ``value`` back, with an exponent if it is tiny or huge."""
+    plain = not value or 1e-6 <= abs(value) < 1e16
+    return (np.format_float_positional if plain else np.format_float_scientific)(value, trim="-")
+
+
+def _own_dtypes(table: Any, positions: list[int], domain: Domain, own: Floats) -> list[Any]:
     """Each column's dtype if it can hold the values that the column may take, or else float64.
 
     An open end of a range is as far as the dtype goes.
@@ -171,7 +176,8 @@ def _own_dtypes(table: Any, positions: list[int], domain: Domain) -> list[Any]:
         holds = dtype.kind == "f" and dtype.itemsize in (4, 8)
         if dtype.kind in "biu" and (domain.whole[j] if frame else domain.whole.all()):
             (least, most), ends = _integer_limits(dtype), (domain.low[j], domain.high[j])
-            holds = all(least <= end <= most for end in ends if np.isfinite(end))
+            stated = all(least <= end <= most for end in ends if np.isfinite(end))
+            holds = stated and not (np.abs(own[:, j]) > 2**53).any()
         dtypes.append(dtype if holds else np.dtype(np.float64))
     return dtypes
 

@@ -69,7 +69,7 @@ class WDROBoundEstimator(RobustEstimator, NetClassifier):
         ``FrozenEstimator`` used as it stands. A ``ConstrainedNNClassifier`` is trained robustly
         under its fairness bound. Linear models, nets of known layers, trees, forests and boosting
         are certified, also after scalers and encoders in a ``Pipeline``. Any other model gets
-        exact bounds if its moves are few enough to try, and else lower bounds and a reason.
+        exact bounds if its moves are few enough to try, and otherwise lower bounds and a reason.
     radius : float, default=0.01
         How far the rows may move, in the units of ``feature_scale``.
     order : float, default=1
@@ -88,8 +88,9 @@ class WDROBoundEstimator(RobustEstimator, NetClassifier):
         It may take any level that ``fit`` saw.
     feature_range : "observed" or dict, optional
         ``"observed"`` keeps each numeric column within its range at ``fit``, and whole if it was.
-        A dict gives some columns ``"observed"`` or ``(low, high)``, with None for an open end; with
-        a pair, a column of integer dtype stays whole. A row may always keep its own value.
+        A dict gives some columns ``"observed"`` or ``(low, high)``, with None for an open end. With
+        a pair, a column of integer dtype stays whole, and an open end is as far as that dtype
+        goes. A row may always keep its own value.
     loss : {"log_loss", "hinge"}, default="log_loss"
         Cross-entropy in nats, or the hinge loss of ``decision_function``. For a model without
         probabilities, cross-entropy reads ``decision_function`` as logits.
@@ -258,9 +259,9 @@ class WDROBoundEstimator(RobustEstimator, NetClassifier):
             too, which is quicker and looser.
         max_splits : int, optional
             The most boxes to split for the loss at each radius, and again for the decisions. More
-            narrow the brackets, and any number is sound. By default up to about a million, where
-            the model is made of trees or ``category_cost`` or ``feature_range`` is set; otherwise
-            none. ``verbose`` shows the progress.
+            splits narrow the brackets, and the bounds hold for any number. The default is up to
+            about a million if the model is made of trees, or if ``category_cost`` or
+            ``feature_range`` is set. Otherwise no box is split. ``verbose`` shows the progress.
 
         Returns
         -------
@@ -315,10 +316,11 @@ class WDROBoundEstimator(RobustEstimator, NetClassifier):
         Returns
         -------
         DataFrame
-            A row for each of X. ``label`` is its decision. ``lower`` is proved: no nearer row gets
-            another. It is 0 where nothing is proved, and infinite if no allowed row gets another.
-            ``upper`` is attained by the ``change``, which gives ``new_label``; it is infinite if
-            none was found. ``attrs["held_fixed"]`` lists the columns that never move.
+            One row for each row of X, whose decision is ``label``. ``lower`` is proved: no nearer
+            row gets another decision. It is 0 where nothing is proved, and infinite if no allowed
+            change alters the decision. ``upper`` is the length of the ``change``, which gives
+            ``new_label``, and is infinite if no change was found. ``attrs["held_fixed"]`` lists
+            the columns that never move.
         """
         self._check_request(X, max_splits)
         n_rows = as_table(X).shape[0]

@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 
 from skfairdro._data.encoder import ColumnEncoder
-from skfairdro._data.points import SHORTENING
+from skfairdro._utils.norms import length
 from skfairdro._utils.text import warn
 from skfairdro.wdro._boxes.distances import BoxDistances
 from skfairdro.wdro._boxes.sample import BoxSample
@@ -21,7 +21,8 @@ def radius_table(sample: BoxSample, encoder: ColumnEncoder, index: Any) -> pd.Da
     steps = _FIRST_STEP * encoder.std[domain.movement.columns] / domain.movement.scale
     steps = np.append(steps[steps > 0], domain.cost)
     distances.settle_all(float(np.median(steps)) if len(steps) else 1.0)
-    upper, found = distances.found / SHORTENING, np.isfinite(distances.found)
+    found, changes = np.isfinite(distances.found), points.steps(sample.everyone, distances.moves)
+    upper = np.where(found, length(changes, sample.norm), np.inf)
     table = pd.DataFrame(
         {
             "label": sample.classes[distances.predicted],

@@ -60,7 +60,7 @@ def worst_case_mix(
     columns : list of str or int, optional
         Columns of ``X`` whose combinations are the kinds of people, with numbers in deciles.
         Weights are then constant within a kind, which assumes that its outcomes stay as they are.
-        By default every row has its own weight, which assumes nothing of the sort.
+        By default every row has its own weight, so that this assumption is not needed.
     constraint : str, Criterion or None, default="demographic_parity"
         Any criterion on rates or means; ``"wasserstein"`` is refused. None asks for no gap.
     confidence : float, optional
@@ -120,7 +120,7 @@ def worst_case_mix(
         error=brackets["error"],
         gap=brackets.get("gap"),
         ratio=np.array(ratios) if np.ndim(ratio) else ratios[0],
-        columns=kinds and kinds.names,
+        columns=kinds.names if kinds else None,
         growing=pd.concat(tables, ignore_index=True) if kinds else None,
         n_rows=len(labels),
         confidence=confidence,

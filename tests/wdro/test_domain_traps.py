@@ -9,6 +9,7 @@ import pytest
 import skorch
 import torch
 from sklearn.compose import make_column_transformer
+from sklearn.ensemble import HistGradientBoostingClassifier
 from sklearn.frozen import FrozenEstimator
 from sklearn.linear_model import LogisticRegression
 from sklearn.pipeline import make_pipeline
@@ -41,6 +42,15 @@ def test_a_row_whose_label_changes_keeps_its_values():
     assert witness.weight @ (tree.predict(witness.X) != witness.y) == pytest.approx(error.lower)
 
 
+def test_a_threshold_at_the_very_radius_is_reached_however_it_is_rounded():
+    X, y = np.repeat([[-1.0], [1]], 20, axis=0), np.arange(40) > 19
+    model = HistGradientBoostingClassifier(max_iter=2).fit(X, y)
+    assert not model.predict([[0]]) and 1 / 49 * 49 < 1
+    moves = {"feature_scale": {0: 49}, "order": math.inf}
+    error = wrapped(model, X, y, **moves).certify(X[20:], y[20:], 1 / 49).error
+    assert error.closed and error.upper == pytest.approx(1)
+
+
 def test_the_cut_off_of_a_skorch_net_counts_when_only_levels_move():
     X, y = pd.DataFrame({"job": ["a", "b", "c"] * 2}), np.float32([0, 1, 1] * 2)
     module = nn.Linear(3, 1, bias=False)
@@ -58,6 +68,15 @@ def test_a_range_is_covered_where_the_dtype_of_the_rows_is_narrower():
     model = wrapped(DecisionTreeClassifier().fit(X, y), X, y, feature_range="observed")
     found = model.decision_radius(X[:3].astype(np.int8))
     np.testing.assert_allclose(found["lower"], [206, 196, 186])
+    assert found["upper"].tolist() == [206, 196, 186]
+
+
+def test_integers_too_large_for_float64_still_move():
+    X, y = pd.DataFrame({"time": 2**60 + 2**40 * np.arange(8)}), np.arange(8) > 3
+    model = wrapped(DecisionTreeClassifier().fit(X, y), X, y, feature_range={"time": (0, None)})
+    found = model.decision_radius(X)
+    assert (found["lower"] <= 2**40 * np.array([4, 3, 2, 1, 1, 2, 3, 4])).all()
+    assert "e+18" in found["change"][0]
 
 
 @pytest.mark.parametrize("container", [pd.DataFrame, np.asarray, pl.from_pandas])
@@ -72,8 +91,9 @@ def test_levels_are_covered_where_the_dtype_of_the_rows_is_narrower(container, l
 
 def test_a_column_of_text_may_be_missing_in_all_the_rows():
     X = pd.DataFrame({"job": ["a", "b", "c"] * 9, "debt": np.arange(27.0)})
-    moves = {"category_cost": {"job": 1}, "max_epochs": 1, "training": None}
-    model = WDROBoundEstimator(handle_unknown="ignore", **moves).fit(X, X["debt"] > 9)
+    moves = {"category_cost": {"job": 1}, "max_epochs": 20, "training": None}
+    model = WDROBoundEstimator(handle_unknown="ignore", random_state=0, **moves)
+    model.fit(X, X["debt"] > 13)
     found = model.decision_radius(X[:1].assign(job=np.nan), max_splits=50)
     assert "job" not in found["change"][0]
 

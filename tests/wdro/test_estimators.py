@@ -13,7 +13,7 @@ from scipy import sparse
 from sklearn import config_context
 from sklearn.compose import make_column_transformer
 from sklearn.dummy import DummyClassifier
-from sklearn.ensemble import RandomForestClassifier
+from sklearn.ensemble import BaggingClassifier
 from sklearn.frozen import FrozenEstimator
 from sklearn.linear_model import LogisticRegression, Ridge
 from sklearn.metrics import log_loss
@@ -50,7 +50,7 @@ def people():
 
 
 def linear(X, y, **options):
-    """A fitted wrapper round a logistic regression on ``people``."""
+    """A fitted wrapper around a logistic regression on ``people``."""
     columns = make_column_transformer((OneHotEncoder(), ["job"]), remainder=StandardScaler())
     return WDROBoundEstimator(make_pipeline(columns, LogisticRegression()), **options).fit(X, y)
 
@@ -160,7 +160,7 @@ class Squares(nn.Linear):
 @pytest.mark.parametrize(
     ("options", "name"),
     [
-        ({"estimator": RandomForestClassifier(3)}, "RandomForestClassifier"),
+        ({"estimator": BaggingClassifier(n_estimators=3, random_state=0)}, "BaggingClassifier"),
         ({"estimator": SmoothedClassifier(n_samples=20, **QUICK)}, "SmoothedClassifier"),
         ({"module": Squares(2, 1), **QUICK, "hidden_layer_sizes": (64, 32)}, "Squares"),
     ],

@@ -12,6 +12,7 @@ from skfairdro._data.groups.encode import read_groups
 from skfairdro._data.kinds import Kinds
 from skfairdro._models.stack import ModelStack
 from skfairdro._utils.text import some
+from skfairdro._utils.types import Indices
 from skfairdro._utils.validation import number
 from skfairdro.metrics._cells import Cells
 from skfairdro.metrics._criteria import (
@@ -37,11 +38,15 @@ class MixRequest:
     criterion: Criterion | None
     kinds: Kinds | None
 
+    @property
+    def kind_of_row(self) -> Indices | None:
+        return None if self.kinds is None else self.kinds.of_row
+
     @cached_property
     def error(self) -> Statistic:
         """The share of wrong decisions, or a regressor's mean loss."""
         cells = self.rows.cells(LossParity() if self.rows.regression else ErrorParity())
-        return statistics(self.rows, cells, self.kinds and self.kinds.of_row)[0]
+        return statistics(self.rows, cells, self.kind_of_row)[0]
 
     @cached_property
     def cells(self) -> list[Cells]:
@@ -51,7 +56,7 @@ class MixRequest:
     @cached_property
     def gaps(self) -> list[Statistic]:
         """Every statistic that is compared."""
-        kinds, pairs = self.kinds and self.kinds.of_row, zip(self.compared, self.cells, strict=True)
+        kinds, pairs = self.kind_of_row, zip(self.compared, self.cells, strict=True)
         return [found for rows, cells in pairs for found in statistics(rows, cells, kinds)]
 
     @cached_property

@@ -36,11 +36,12 @@ class Partition:
         cell, keys = pd.factorize(kinds[kept] * rows.groups.n_groups + group[kept])
         of_row, example = np.full(len(group), -1), np.empty(len(keys), dtype=np.intp)
         of_row[kept], example[cell] = cell, kept
-        return cls(of_row, example, group[example], np.bincount(cell, rows.weight[kept]))
+        mass = np.bincount(cell, rows.weight[kept]).astype(np.float64)
+        return cls(of_row, example, group[example], mass)
 
     def totals(self, values: Floats) -> Floats:
         """Sum row values by cell."""
-        return np.bincount(self.of_row + 1, values)[1:]
+        return np.bincount(self.of_row + 1, values)[1:].astype(np.float64)
 
 
 @dataclass(frozen=True, eq=False)

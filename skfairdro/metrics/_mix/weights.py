@@ -20,7 +20,7 @@ def best_weights(value: Floats, mass: Floats, group: Indices, ratio: float) -> F
     group, value = group[order], value[order]
     starts = np.append(True, (group[1:] != group[:-1]) | (value[1:] != value[:-1]))
     tie, owner = np.cumsum(starts) - 1, group[starts]
-    share = np.bincount(tie, mass[order])
+    share = np.bincount(tie, mass[order]).astype(np.float64)
     share /= np.bincount(owner, share)[owner]
     before = np.cumsum(share) - share
     before -= before[np.searchsorted(owner, owner)]

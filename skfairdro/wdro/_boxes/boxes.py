@@ -91,7 +91,9 @@ def within(points: Points, boxes: Boxes, reach: Floats, norm: float) -> Boxes:
         spent = steps**norm
         others = (spent.sum(axis=1, keepdims=True) - spent) * (1 - 1e-13)
         room = np.where(others > 0, np.maximum(room**norm - others, 0) ** (1 / norm), room)
-    room = np.where(domain.whole, room / SHORTENING**4, room)
+    # Rounding must not cut off a point at the very reach. The corner of a real column must
+    # still count as within it, so that it can be tried.
+    room = room / np.where(domain.whole, SHORTENING**4, SHORTENING**0.5)
     width = np.hstack(
         [room[:, :k] * domain.movement.scale, np.where(room[:, k:] >= domain.cost, np.inf, 0)]
     )

@@ -67,7 +67,7 @@ def _why_infinite(sample: BoxSample, ball: Ball, free: Bracket | None) -> str:
         return reason + listed * sample.splitting.finite
     return (
         "No Lipschitz constant covers a change of level, and the numeric columns can go any "
-        "distance. Set feature_range, or order=inf."
+        "distance. Give each of them both limits in feature_range, or set order=inf."
     )
 
 

@@ -42,7 +42,8 @@ class NetProver(BoxProver):
     def bound(self, boxes: Boxes, directions: Floats) -> BoxBounds:
         upper, point, shares, varies = self.net.bound(boxes, directions)
         column, cut = self.split(boxes, shares)
-        return BoxBounds(upper, column, cut, ~varies.any(axis=1), self.allowed(boxes, point))
+        constant = np.logical_not(varies.any(axis=1))
+        return BoxBounds(upper, column, cut, constant, self.allowed(boxes, point))
 
     def allowed(self, boxes: Boxes, point: Floats) -> Floats:
         """Allowed points of the boxes. A column that is NaN or infinite stays nearest the row."""

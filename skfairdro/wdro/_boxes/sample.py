@@ -76,7 +76,7 @@ def with_splitting(
         name = type(view.black_box.final).__name__
         prover = BoxProver(points, f"{name} does not predict the class that its scores imply.")
     if prover.reason is not None and not needed:
-        # Only the prover on boxes can say what it is about some trees that cannot be read.
+        # For trees and corrections, only the prover on boxes knows what cannot be read.
         unread = view.reason is not None and not view.differentiable
         return replace(sample, view=replace(view, reason=prover.reason)) if unread else sample
     parts = {part.name: getattr(sample, part.name) for part in fields(Sample)}

@@ -298,4 +298,4 @@ def trial_points(
             else:
                 copy[:, j] = amount + (own[:, j] if j < k else 0)
         repeated = np.tile(rows, len(batch))
-        yield repeated, points.towards(repeated, np.vstack(moved))
+        yield repeated, points.towards(repeated, moved.reshape(-1, own.shape[1]))

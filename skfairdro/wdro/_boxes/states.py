@@ -87,7 +87,7 @@ class States:
 
     def _level_terms(self) -> list[list[Term]]:
         """A curve through each column's levels, from a row in which that column is not missing."""
-        points, terms = self.points, []
+        points, terms = self.points, list[list[Term]]()
         for j, levels in enumerate(points.levels, start=points.n_numeric):
             present = np.flatnonzero(~np.isnan(points.own[:, j]))
             if len(levels) < 2 or not len(present):

@@ -97,7 +97,7 @@ def _tune_table(table: Floats, circuits: list[Circuit], directions: Floats, norm
         return
     n_solves = max(int(_EFFORT / (size**2 * (size + 500))), 1)
     tuned = np.zeros(table.shape, dtype=bool)
-    # With too few solves to go round, each circuit's first serves all the directions at once.
+    # With too few solves for all, each circuit's first serves all the directions at once.
     shared = np.full(len(circuits), n_solves < table.size and len(directions) > 1)
     everyone = np.arange(len(directions))
     for _ in range(n_solves):

@@ -70,8 +70,8 @@ class ColumnSum:
         rest = torch.zeros_like(middle)
         for column, curve in self.curves.items():
             # Many boxes share a range of levels or of whole numbers.
-            ends = torch.complex(low[column], high[column]).numpy()
-            ends, index = map(torch.from_numpy, np.unique(ends, return_inverse=True))
+            pairs = torch.complex(low[column], high[column]).numpy()
+            ends, index = map(torch.from_numpy, np.unique(pairs, return_inverse=True))
             own = Cloud.between(
                 *curve.extremes_between(*torch.view_as_real(ends).T.contiguous()), None
             )

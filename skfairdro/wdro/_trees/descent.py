@@ -50,7 +50,7 @@ class Descent:
                 at += nodes.tree[last]
                 np.minimum.at(least, at, self._extremes[0][last])
                 np.maximum.at(most, at, self._extremes[1][last])
-                box, node, forks, test = (part[~ended] for part in (box, node, forks, test))
+                box, node, forks, test = box[~ended], node[~ended], forks[~ended], test[~ended]
             column = grid.column[test]
             cell = box * low.shape[1] + column
             first = low.take(cell)

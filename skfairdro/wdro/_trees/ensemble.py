@@ -69,8 +69,8 @@ def check_size(model: object, n_nodes: int) -> None:
     if n_nodes > MOST_NODES:
         refuse(
             model,
-            f"has {n_nodes:,} nodes, past the limit of {MOST_NODES:,}; a forest with over two "
-            "classes counts each once a class. Use fewer or shallower trees.",
+            f"has {n_nodes:,} nodes, past the limit of {MOST_NODES:,}. With more than two classes, "
+            "a forest's nodes count once for each class. Use fewer or shallower trees.",
         )
 
 

@@ -47,7 +47,7 @@ class Grid:
                 turns.append((mine * _BINS + np.searchsorted(edges, cut))[np.isfinite(cut)])
                 continue
             values = _tabulate(features, j, edges, source)
-            for feature in np.flatnonzero(source == j):
+            for feature in np.flatnonzero(source == j).tolist():
                 mine = tests.of(feature)
                 ways = tests.go_right(mine[:, None], values[:, feature])
                 test, after = np.nonzero(ways[:, 1:] != ways[:, :-1])

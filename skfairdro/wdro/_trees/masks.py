@@ -23,7 +23,7 @@ class Masks:
 
     def __init__(self, nodes: Nodes, grid: Grid) -> None:
         self.nodes, self.grid, self.chunk = nodes, grid, max(1, 50_000 // len(nodes.roots))
-        word = np.uint32 if np.diff(nodes.starts).max() <= 32 else np.uint64
+        word: Any = np.uint32 if np.diff(nodes.starts).max() <= 32 else np.uint64
         places = np.arange(len(nodes.leaves)) - nodes.starts[nodes.tree[nodes.leaves]]
         self._beneath = nodes.beneath(word(1) << places.astype(word), np.bitwise_or)
         self._all = self._beneath[nodes.roots]

@@ -94,7 +94,7 @@ def _tree(block: dict[str, str], scale: float, channel: int, snaps: bool) -> Tre
     left, right = (np.where(child < 0, len(kind) + ~child, child) for child in (left, right))
     ends, words = _array(block, "cat_boundaries"), _array(block, "cat_threshold")
     coded = kind & _CATEGORICAL > 0
-    sets = zip(np.flatnonzero(coded), threshold[coded].astype(np.intp), strict=True)
+    sets = zip(np.flatnonzero(coded).tolist(), threshold[coded].astype(np.intp), strict=True)
     categories = {node: set_bits(words[ends[at] : ends[at + 1]]) for node, at in sets}
     has_default = kind & (_ZERO_IS_MISSING | _NAN_IS_MISSING) > 0  # or else NaN is read as 0
     missing_left = np.where(has_default, kind & _DEFAULT_LEFT > 0, threshold >= 0) & ~coded

@@ -138,7 +138,7 @@ def _histograms(model: Any, sample: Any, probability: bool) -> Ensemble:
         known = set(nodes.dtype.names) == set(_NODE_FIELDS.split()) and sets.dtype == np.uint32
         if not known or (declared[feature] != nodes["is_categorical"])[inner].any():
             refuse(model, "keeps its trees in a form that is not known.")
-        coded = np.flatnonzero(inner & declared[feature])
+        coded = np.flatnonzero(inner & declared[feature]).tolist()
         trees.append(
             Tree(
                 left=np.where(inner, nodes["left"].astype(np.intp), -1),

@@ -133,5 +133,5 @@ def _categories(model: Any, sample: Any, encodings: list[Any] | None) -> dict[in
         elif all(0 <= octet < 128 for octet in values):
             fitted[j] = [bytes(values[a:b]).decode() for a, b in itertools.pairwise(offsets)]
         else:
-            refuse(model, "has categories whose names are not ASCII, which it saves cut short.")
+            refuse(model, "has category names that are not ASCII, and does not save them in full.")
     return fitted
