@@ -1,7 +1,8 @@
 """Approximate intervals for means, and for gaps between means or between distributions.
 
-A gap's limits add the margins of its two groups, where a normal law would add their squares. That
-room is for skewed values, such as losses, whose sample understates their spread.
+Amounts such as losses and claims are skewed, and a small group that happens to lack its large
+values looks both low and precise. So a gap's limits add the margins of its two groups, where a
+normal law would add their squares, and ``_cautions`` widens each margin.
 """
 
 import numpy as np
@@ -54,18 +55,22 @@ def score_gap_interval(
     # The upper limit needs only the worst pair's margins to be right, and the lower needs all.
     levels = alpha / 2, alpha / 2 / len(members)
     means, margins = np.zeros(len(counted)), np.zeros((2, len(counted)))
+    if isinstance(criterion, MeanCriterion):
+        values = criterion.row_values(cells.y if cells.rows.y is None else cells.rows.y, proba)
+    else:
+        values = proba[:, cells.classes[0]]
+    samples = {g: (values[rows], cells.weight[rows]) for g, rows in members.items()}
+    sums = np.array([_moments(*sample) for sample in samples.values()])
+    for k, level in enumerate(levels):
+        cautions = _cautions(sums, level)
+        for (g, sample), (least, factor) in zip(samples.items(), cautions, strict=True):
+            means[g], margin = mean_and_margin(*sample, level)
+            if not isinstance(criterion, MeanCriterion):
+                margin = distribution_margin(*sample, level)
+            margins[k, g] = max(margin, least) * factor
     if not isinstance(criterion, MeanCriterion):
-        scores = proba[:, cells.classes[0]]
-        for g, rows in members.items():
-            margins[:, g] = [
-                distribution_margin(scores[rows], cells.weight[rows], a) for a in levels
-            ]
         up, down = (max(np.sort(each[s])[-2:].sum() for s in strata) for each in margins)
         return max(gap - down, 0.0), gap + up
-    values = criterion.row_values(cells.y if cells.rows.y is None else cells.rows.y, proba)
-    for g, rows in members.items():
-        for k, level in enumerate(levels):
-            means[g], margins[k, g] = mean_and_margin(values[rows], cells.weight[rows], level)
     may_lead, may_trail = cells.ends[:, 0]
 
     def widest(tops: Floats, bottoms: Floats) -> float:
@@ -78,3 +83,23 @@ def score_gap_interval(
 
     up, down = margins
     return widest(means - down, means + down), widest(means + up, means - up)
+
+
+def _cautions(sums: Floats, alpha: float) -> Floats:
+    """From each group's ``_moments``, its least margin and a factor on that.
+
+    The first is the margin at the spread within all groups. The second is the Cornish-Fisher term
+    of Student's statistic, at the group's own skewness or that of all, whichever is larger.
+    """
+    total, second, third = np.vstack([sums[:, :3], sums[:, :3].sum(axis=0)]).T
+    skewness = np.nan_to_num(divide(np.abs(third) / total, (second / total) ** 1.5))
+    z, roots = -special.ndtri(alpha / 2), np.sqrt(sums[:, 3])
+    factors = 1 + skewness[:-1].clip(skewness[-1]) * (2 * z**2 + 1) / (6 * z * roots)
+    return np.column_stack([z * np.sqrt(second[-1] / total[-1]) / roots, factors])
+
+
+def _moments(values: Floats, weight: Floats) -> tuple[float, float, float, float]:
+    """The total weight, the weighted sums of squared and cubed deviations, and Kish's size."""
+    deviations = values - np.average(values, weights=weight)
+    squares = weight * deviations**2
+    return weight.sum(), squares.sum(), squares @ deviations, effective_size(weight)

@@ -15,7 +15,8 @@ from skfairdro.metrics._cells import Cells, DistributionCells, RateCells
 from skfairdro.metrics._proportions import rate_gap
 from skfairdro.metrics._transport import farthest_pair
 
-FEWEST_ROWS = 30  # in each group, before an approximate interval can pass
+# In each group, before an approximate interval can pass: of a weighted rate, and of an amount.
+_FEWEST_FOR_RATE, _FEWEST_FOR_MEAN = 30, 100
 _COLUMNS = [
     *("protected", "reference", "gap", "gap_low", "gap_high", "bound", "verdict"),
     *("ratio", "ratio_low", "ratio_high", "one_sided", "bound_from", "note"),
@@ -90,7 +91,8 @@ def _obstacles(
     if asked.absent:
         found.append(f"No audited rows of: {some(asked.absent, '; ')}.")
     if audited.weighted or not isinstance(cells, RateCells):
-        few = cells.counted.any(axis=(0, 1)) & (effective_sizes(cells) < FEWEST_ROWS)
+        least = _FEWEST_FOR_RATE if isinstance(cells, RateCells) else _FEWEST_FOR_MEAN
+        few = cells.counted.any(axis=(0, 1)) & (effective_sizes(cells) < least)
         if few.any():
             names = some((cells.groups.titles[g] for g in np.flatnonzero(few)), "; ")
             found.append(f"Too few rows for an approximate interval: {names}.")

@@ -60,15 +60,15 @@ def test_figures_match_independent_ones():
 
 @pytest.mark.parametrize("criterion", [ResidualParity(), Wasserstein()], ids=repr)
 def test_the_upper_limit_covers_the_gap_between_skewed_amounts(criterion):
-    rng, group, covered = np.random.default_rng(0), np.arange(400) < 100, []
+    rng, group, covered = np.random.default_rng(0), np.arange(1000) < 100, []
     for _ in range(200):
-        amounts = rng.lognormal(size=400) * (1 + group)
+        amounts = rng.lognormal(size=1000) * (1 + group)
         rows = read_compared(
-            np.zeros(400), amounts, GroupData(group), [], {"min_group_size": 1}, 0.0
+            np.zeros(1000), amounts, GroupData(group), [], {"min_group_size": 1}, 0.0
         )[None]
         cells = rows.cells(criterion)
         low, high = score_gap_interval(cells, rows.proba, cells.gap(None, rows.proba), 0.05)
-        covered.append((low <= np.exp(0.5), np.exp(0.5) <= high, high - low < 5))
+        covered.append((low <= np.exp(0.5), np.exp(0.5) <= high, high - low < 6))
     assert (np.mean(covered, axis=0) >= [0.975, 0.975, 0.8]).all()
 
 

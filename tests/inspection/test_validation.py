@@ -167,7 +167,7 @@ def test_drift_matches_its_definition_and_names_a_blank_column():
     assert drift.new["moved"] == (~now.moved.between(then.moved.min(), then.moved.max())).mean()
     assert drift.status.tolist() == ["shifted", "", "shifted", "blank", "blank", "shifted", ""]
     assert "“blank” has gone blank: it is missing in 100%" in " ".join(report.summary)
-    assert "gone blank" in str(report).partition("Verdicts")[0]
+    assert "Gone blank" in str(report).partition("Verdicts")[0]
     few = audit(X=then[:15], y_pred=[0] * 15, sensitive_features=[0] * 15, reference=then[15:])
     assert set(few.drift.status) == {""}
 

@@ -73,7 +73,8 @@ def _gaps(audited: AuditInputs, gaps: pd.DataFrame, one_sided_bound: bool) -> li
         gap, low, _ = _estimate(gaps, str(name), column)
         if not np.isnan(gap):
             title = f"{'one-sided ' * one_sided_bound}{spoken(str(name))}"
-            sentences.append(_against_bound(f"{title} gap is {show(gap)}", gap, low, bound))
+            title += " gap" + " (1 minus the ratio)" * (name == "disparate_impact")
+            sentences.append(_against_bound(f"{title} is {show(gap)}", gap, low, bound))
     sentences += _largest_error_gap(gaps)
     if left_out := cells.left_out():
         sentences.append(f"Too small to count in the gaps: {some(left_out, '; ')}.")
@@ -202,7 +203,7 @@ def _largest_error_gap(gaps: pd.DataFrame) -> list[str]:
     name = clear["gap_low"].idxmax()
     return [
         f"The {_ERROR_GAPS[name]} differs between groups by {100 * clear.loc[name, 'gap']:.1f} "
-        f"points. That is the {spoken(name)} gap, which the model does not bound."
+        f"points. That is the {spoken(name)} gap."
     ]
 
 

@@ -165,16 +165,17 @@ def chart(title: str, labels: Sequence[str], estimates: pd.DataFrame, sort: bool
     """A chart of three columns: the point, and the two ends of its interval. Many may be sorted."""
     values = estimates.to_numpy(dtype=float)
     finite = values[np.isfinite(values)]
-    top, bottom = _round_above(finite.max(initial=0.01)), -_round_above(-finite.min(initial=0))
+    top = _round_above(np.abs(finite).max(initial=0.01))
+    bottom = -top if (finite < 0).any() else 0.0
     rows = list(zip(labels, *values.T.tolist(), strict=True))
     if sort and len(rows) > _UNSORTED_ROWS:
         rows = [rows[i] for i in np.argsort(values[:, 0], kind="stable")]
-    return Chart(title, rows, top, bottom + 0.0, min(places_for(values[:, 0]), 3))
+    return Chart(title, rows, top, bottom, min(places_for(values[:, 0]), 3))
 
 
 def _round_above(value: float) -> float:
-    step = 10.0 ** math.floor(math.log10(value or 1))
-    return next(step * k for k in (0, 1, 2, 4, 6, 8, 10) if step * k >= value - 1e-12)
+    step = 10.0 ** math.floor(math.log10(value))
+    return next(step * k for k in (1, 2, 4, 6, 8, 10) if step * k >= value - 1e-12)
 
 
 def measure_title(name: str) -> str:

@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 
 from skfairdro._data.groups.membership import own_names
-from skfairdro._utils.text import count_of_rows, percent, spoken
+from skfairdro._utils.text import count_of_rows, percent, some, spoken
 from skfairdro.inspection._document.layout import (
     Document,
     Section,
@@ -64,11 +64,9 @@ def _alerts(report: Any) -> list[str]:
             "The model appears to have been fitted or tested on these rows, so the figures may "
             "flatter it and nothing can pass. Audit rows that it has not seen."
         )
-    if report.drift is not None and (n := int((report.drift["status"] == "blank").sum())):
-        alerts.append(
-            f"{'A column has' if n == 1 else f'{n:,} columns have'} gone blank since the reference "
-            "rows. See “Drift”."
-        )
+    if report.drift is not None and len(blank := report.drift.query("status == 'blank'").index):
+        names = some(f"“{name}”" for name in blank)
+        alerts.append(f"Gone blank since the reference rows: {names}. See “Drift”.")
     return alerts
 
 

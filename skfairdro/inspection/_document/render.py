@@ -48,6 +48,7 @@ def _environment() -> jinja2.Environment:
     )
     environment.filters["figure"] = figure
     environment.filters["pixel"] = lambda share: round(150 * share, 1)
+    environment.tests["unbroken"] = lambda text: max(map(len, str(text).split()), default=0) > 20
     environment.tests["nan"] = math.isnan
     return environment
 

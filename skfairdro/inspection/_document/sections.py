@@ -256,7 +256,7 @@ def _gaps(report: Any) -> Iterator[Section]:
     if estimated:
         notes.append("These are estimates. Neither bounds the true gap, from above or from below.")
     columns = [*(f"gap{kind}" for kind in kinds), *["bound"] * (not one_sided_bound), "coverage"]
-    tables, drawn = [lay_out(gaps, "criterion", labels, columns)], {"gap": "Gap"}
+    drawn = {"gap": "Gap"}
     if ONE_SIDED in gaps and gaps[ONE_SIDED].notna().any():
         notes.append(
             f"A one-sided gap is the most by which a group is worse off than group "
@@ -264,16 +264,16 @@ def _gaps(report: Any) -> Iterator[Section]:
             "often, or has more error or loss. A dash marks a criterion that has no direction, or "
             "too few rows."
         )
-        columns = [f"{ONE_SIDED}{kind}" for kind in kinds]
+        columns += [f"{ONE_SIDED}{kind}" for kind in kinds]
         columns += [*["bound"] * bool(one_sided_bound), "one_sided_coverage"]
-        tables.append(lay_out(gaps, "criterion", labels, columns))
         drawn[ONE_SIDED] = "One-sided gap"
     charts = [
         chart(title, list(map(spoken, shown.index)), _estimates(shown, name))
         for name, title in drawn.items()
         if not regression and len(shown := gaps.dropna(subset=f"{name}_low"))
     ]
-    yield Section("Gaps" + " (estimates)" * estimated, notes, tables, charts)
+    table = lay_out(gaps, "criterion", labels, columns)
+    yield Section("Gaps" + " (estimates)" * estimated, notes, [table], charts)
 
 
 def _subgroups(report: Any) -> Iterator[Section]:
@@ -319,7 +319,7 @@ def _baseline(report: Any) -> Iterator[Section]:
             " A cut-off alone moves accuracy and gaps, so the baseline is shown twice: with its "
             "cut-off moved until it has the model's selection rate, and at its own cut-off."
         )
-        overall = _side_by_side(matched, overall, ["audited"], ["baseline", "change"])
+        overall = _side_by_side(matched, overall, ["audited"], ["baseline"])
         if changes is not None:
             shown = [name for name in changes.columns[1:] if "changed" not in name]
             changes = _side_by_side(

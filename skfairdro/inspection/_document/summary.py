@@ -112,7 +112,7 @@ def describe_baseline(
 def _changes(audited: AuditInputs, others: Any, table: pd.DataFrame) -> str:
     """The accuracy and, for each attribute, the gap that the model bounds or else the usual one."""
     each = {n: table if n is None else table.loc[n] for n in audited.parts}
-    first, parts = next(iter(each.values())), []
+    first, parts, gaps = next(iter(each.values())), [], []
     if "accuracy" in first.index:
         after, before, _ = first.loc["accuracy"]
         parts.append(f"accuracy goes from {before:.1%} to {after:.1%}")
@@ -128,11 +128,17 @@ def _changes(audited: AuditInputs, others: Any, table: pd.DataFrame) -> str:
             gap = "estimated " * audited.estimated + spoken(row).replace("one sided", "one-sided")
             by = "" if name is None else f" by “{name}”"
             show = amount if audited.regression else figure
-            parts.append(f"the {gap} gap{by} goes from {show(before)} to {show(after)}")
+            gap += " gap"
+            if row.endswith("disparate_impact"):
+                gap = gap.replace("disparate impact gap", "impact ratio")
+                before, after = 1 - before, 1 - after
+            gaps.append(f" The {gap}{by} goes from {show(before)} to {show(after)}.")
     if not audited.regression:
         parts.append(f"{audited.share(audited.predicted != others):.1%} of the decisions differ")
-    *rest, last = parts or ["nothing can be compared"]
-    return f"{', '.join(rest)}{', and ' * bool(rest)}{last}."
+    elif not parts:
+        after, before, _ = first.loc["mean_prediction"]
+        parts.append(f"the mean prediction goes from {amount(before)} to {amount(after)}")
+    return f"{' and '.join(parts)}.{''.join(gaps)}"
 
 
 def _name(audited: AuditInputs) -> str:
