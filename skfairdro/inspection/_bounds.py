@@ -123,7 +123,9 @@ def _models_own(audited: AuditInputs) -> list[Requirement]:
     if fair is None or (result := fair.info.result) is None:
         return []
     fitted = result.parts.get(audited.comparison.attribute or "") if result.parts else result
-    if fitted is None or fitted.request.constraint is None or fitted.estimated != audited.estimated:
+    if fitted is None or fitted.request.constraint is None or fitted.groups.empty:
+        return []
+    if fitted.estimated != audited.estimated:
         return []
     pairs = pair_bounds(fitted.request.constraint, fitted.request.bound)
     match = GroupMatch(audited, fitted, dict(pairs))

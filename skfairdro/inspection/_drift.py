@@ -20,6 +20,7 @@ from skfairdro._utils.text import some
 from skfairdro._utils.types import Floats, Indices, Mask
 
 LARGE_PSI = 0.25
+_MANY_NEW = 0.25
 _BINS = 10
 _RARE = 0.01  # levels under this share of the reference have one bin
 _EMPTY = 1e-4  # the share that stands for an empty bin
@@ -72,10 +73,14 @@ def stability_index(now: Floats, then: Floats) -> float:
 
 def _compare(now: Any, then: Any, categorical: bool) -> dict[str, Any]:
     values = [] if categorical else [_numbers(now), _numbers(then)]
-    if values and values[0] is not None and values[1] is not None and _is_varied(values[1]):
+    measured = bool(values) and values[1] is not None and _is_varied(values[1])
+    if measured and values[0] is not None and values[1] is not None:
         bins, new = _by_range(values[0], values[1])
     else:
         bins, new = _by_level(now, then)
+    # Rare levels share a bin, which hides a new coding. Those seen once foretell the new ones.
+    foretold = 0 if measured else np.count_nonzero(np.bincount(distinct(then)[0] + 1)[1:] == 1)
+    recoded = new.mean() - foretold / len(then) > _MANY_NEW + 2 / np.sqrt(min(len(now), len(then)))
     size = max(each.max() for each in bins) + 1
     shares = [np.bincount(each, minlength=size) / len(each) for each in bins]
     psi, missing, was_missing = stability_index(*shares), shares[0][_MISSING], shares[1][_MISSING]
@@ -83,12 +88,13 @@ def _compare(now: Any, then: Any, categorical: bool) -> dict[str, Any]:
     used = np.count_nonzero(shares[0] + shares[1])
     by_chance = chdtri(max(used - 1, 1), 1e-4) * (1 / len(now) + 1 / len(then))
     blank = missing - was_missing > (1 - was_missing) / 2 and (psi > by_chance or missing == 1)
+    shifted = recoded or psi > max(LARGE_PSI, by_chance)
     return {
         "psi": psi,
         "missing_reference": was_missing,
         "missing": missing,
         "new": new.mean(),
-        "status": "blank" if blank else "shifted" if psi > max(LARGE_PSI, by_chance) else "",
+        "status": "blank" if blank else "shifted" if shifted else "",
     }
 
 

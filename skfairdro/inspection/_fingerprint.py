@@ -19,7 +19,7 @@ from sklearn.neighbors import BallTree, KDTree
 
 from skfairdro._models.incumbent import Incumbent
 from skfairdro._models.info import DescribedModel, describe
-from skfairdro._models.stack import ModelStack
+from skfairdro._models.stack import ModelStack, doubt_about
 
 _DIGITS = 16
 _PLAIN = (type(None), bool, int, float, complex, str, bytes)
@@ -111,9 +111,9 @@ def _state(value: Any) -> Any:
     """What an object's answers depend on."""
     kind = type(value)
     library = kind.__module__.partition(".")[0]
-    if isinstance(value, DescribedModel):
+    if isinstance(value, DescribedModel) and doubt_about(value) is None:
         info = describe(value)
-        return info.net, info.smoothing, info.inner if info.net is None else None
+        return info.net, info.smoothing, info.inner
     if isinstance(value, Incumbent):  # without the made-up rows that watch it
         return value.estimator, value.method, value.link, value.floor, value.scale
     if dataclasses.is_dataclass(value) and library == "skfairdro":

@@ -77,6 +77,9 @@ def test_every_part_that_decides_counts(people, quick):
         *(ConstrainedNNClassifier(None, estimator=e, **quick).fit(X, y) for e in incumbents),
         *(SmoothedClassifier(FrozenEstimator(ours), sigma=s).fit(X, y) for s in (0.1, 0.2)),
     ]
+    for scale in (2, 3):
+        inner = make_pipeline(FunctionTransformer(lambda X, scale=scale: X * scale), ours)
+        models.append(WDROBoundEstimator(FrozenEstimator(inner)).fit(X, y))
     assert len(set(map(fingerprint, models)) - {None}) == len(models)
 
 

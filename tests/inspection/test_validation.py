@@ -170,6 +170,11 @@ def test_drift_matches_its_definition_and_names_a_blank_column():
     assert "Gone blank" in str(report).partition("Verdicts")[0]
     few = audit(X=then[:15], y_pred=[0] * 15, sensitive_features=[0] * 15, reference=then[15:])
     assert set(few.drift.status) == {""}
+    then = pd.DataFrame({"zip": rng.integers(400, size=n), "amount": rng.random(n)})
+    then = then.assign(zip=then.zip.map("{:05}".format), name=then.amount.astype(str))
+    now = then.assign(zip=then.zip.str.lstrip("0"), amount=then.name, name=then.name + "x")
+    recoded = audit(X=now, y_pred=[0] * n, sensitive_features=[0] * n, reference=then)
+    assert recoded.drift.status.tolist() == ["shifted", "shifted", ""]
 
 
 @pytest.mark.parametrize("convert", [pl.from_pandas, np.asarray, sparse.csr_array])

@@ -105,6 +105,8 @@ def _verdict_notes(table: pd.DataFrame, settings: dict[str, Any]) -> list[str]:
         ]
     if table["one_sided"].any():
         notes.append("One-sided means that only being worse off than the reference counts.")
+        if (table["one_sided"] & (table["gap"] == 0)).any():
+            notes.append("A group that is better off has a gap of 0, or a ratio of 1.")
     if not table["one_sided"].all():
         notes.append(
             f"{'Elsewhere, the' if table['one_sided'].any() else 'The'} groups shown are the two "

@@ -160,7 +160,7 @@ def _group_notes(settings: dict[str, Any], meaning: str, has_ratios: bool) -> li
             "the most favoured group" if reference is None else f"group “{label_text(reference)}”"
         )
         within = " in the same stratum" * bool(settings.get("control_features"))
-        notes[-1] += (
+        notes[0] += (
             f" The impact ratio divides the selection rate by that of {base}{within}. Its interval "
             "here is a simpler one than in the verdicts, and can be wider."
         )

@@ -9,7 +9,6 @@ from skfairdro._models.info import is_smoothed
 from skfairdro._utils.text import count_of_rows, some, spoken
 from skfairdro.inspection._baseline import Baseline
 from skfairdro.inspection._document.layout import figure, measure_title, places_for
-from skfairdro.inspection._drift import LARGE_PSI
 from skfairdro.inspection._inputs import AuditInputs
 from skfairdro.metrics._intervals import effective_size
 
@@ -82,8 +81,8 @@ def describe_drift(drift: pd.DataFrame | None) -> list[str]:
         sentences.append(f"Also gone blank: {some(f'“{n}”' for n in blank.index[_MOST_BLANK:])}.")
     if len(shifted):
         largest = shifted["psi"].sort_values(ascending=False, kind="stable")
-        names = some(f"“{name}” ({psi:.2f})" for name, psi in largest.items())
-        sentences.append(f"Shifted from the reference rows, with a PSI over {LARGE_PSI}: {names}.")
+        names = some(f"“{name}”" for name in largest.index)
+        sentences.append(f"These columns have shifted far from the reference rows: {names}.")
     return sentences or [
         "No column has clearly shifted from the reference rows. The largest population stability "
         f"index is {drift['psi'].max():.3f}."
