@@ -51,7 +51,7 @@ def score_gap_interval(
     """Limits on the population's ``gap`` in a criterion on scores, among the counted groups."""
     counted, criterion = cells.counted[0, 0], cells.criterion
     strata = [among for s in cells.groups.strata if len(among := s[counted[s]]) >= 2]
-    members = {int(g): cells.groups.rows_of(g) for g in np.flatnonzero(counted)}
+    members = {g: cells.groups.rows_of(g) for g in np.flatnonzero(counted).tolist()}
     # The upper limit needs only the worst pair's margins to be right, and the lower needs all.
     levels = alpha / 2, alpha / 2 / len(members)
     means, margins = np.zeros(len(counted)), np.zeros((2, len(counted)))
@@ -102,4 +102,4 @@ def _moments(values: Floats, weight: Floats) -> tuple[float, float, float, float
     """The total weight, the weighted sums of squared and cubed deviations, and Kish's size."""
     deviations = values - np.average(values, weights=weight)
     squares = weight * deviations**2
-    return weight.sum(), squares.sum(), squares @ deviations, effective_size(weight)
+    return weight.sum(), squares.sum(), float(squares @ deviations), effective_size(weight)

@@ -53,7 +53,8 @@ def test_whole_weights_give_the_figures_of_repeated_rows(people):
 
 
 @pytest.mark.filterwarnings("ignore:X does not have valid feature names")
-@pytest.mark.parametrize("convert", [pd.DataFrame, pl.from_pandas, np.asarray])
+# One memory order for both arrays, as a model's last digit depends on it.
+@pytest.mark.parametrize("convert", [pd.DataFrame, pl.from_pandas, np.ascontiguousarray])
 @pytest.mark.parametrize("size", [1e-9, 250])
 def test_equal_weights_change_nothing_and_zero_weights_remove_rows(people, convert, size):
     X, y, sex = people
