@@ -6,7 +6,13 @@ project = "skfairdro"
 copyright = "2026, the skfairdro developers"
 release = __version__
 
-extensions = ["myst_parser", "numpydoc", "sphinx.ext.autodoc", "sphinx.ext.autosummary"]
+extensions = [
+    "myst_parser",
+    "numpydoc",
+    "sphinx.ext.autodoc",
+    "sphinx.ext.autosummary",
+    "sphinx_gallery.gen_gallery",
+]
 exclude_patterns = ["_build", "benchmarks/results", "**/*.inc.md"]
 html_theme = "furo"
 myst_enable_extensions = ["dollarmath"]
@@ -19,3 +25,13 @@ autodoc_default_options = {
     "set_predict_request,get_metadata_routing,forward",
 }
 numpydoc_show_class_members = False
+sphinx_gallery_conf = {
+    "examples_dirs": "../examples",
+    "gallery_dirs": "gallery",
+    "within_subsection_order": "FileNameSortKey",
+    "capture_repr": ("_repr_html_",),
+    "ignore_repr_types": r"sklearn\.|skfairdro\.(?!inspection)",  # a fitted model is not output
+    "remove_config_comments": True,
+    "write_computation_times": False,
+    "run_stale_examples": True,  # the package may have changed where a script has not
+}

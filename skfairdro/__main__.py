@@ -18,7 +18,9 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser.add_argument("--version", action="version", version=f"skfairdro {__version__}")
     commands = parser.add_subparsers(required=True, metavar="command")
     _add(commands, "demo", _demo)
-    benchmark = commands.add_parser("benchmark", help="Rerun the experiment behind an estimator.")
+    benchmark = commands.add_parser(
+        "benchmark", help="Run a benchmark: fairness, smoothing or wdro."
+    )
     experiments = benchmark.add_subparsers(required=True, metavar="experiment")
     for name, module in _BENCHMARKS.items():
         _add(experiments, name, module)

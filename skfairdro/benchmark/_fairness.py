@@ -1,4 +1,4 @@
-"""``skfairdro benchmark fairness``: the experiment of arXiv 2507.04033, and its variations."""
+"""Compare solvers that train a network under a fairness bound, as in arXiv 2507.04033."""
 
 import argparse
 import itertools
@@ -25,6 +25,11 @@ from skfairdro.metrics._criteria import CRITERIA
 
 _PAPER_METHODS = ["sgd", "penalty", "ghost", "alm", "ssl_alm", "switching"]
 _SWEEP = (0.1, 0.3, 3.0, 10.0)
+_KEY = """
+Ind, Sp and Sf are three fairness gaps on the test rows: independence, separation and sufficiency.
+Ina is the test error rate. Wd is the squared 2-Wasserstein distance between the groups' scores.
+train_gap and test_gap measure the criterion that was bounded. Lower is better for all of these.
+bound_met counts the runs that kept the bound on their training rows."""
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -36,27 +41,52 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         nargs="+",
         choices=METHODS,
         default=[*_PAPER_METHODS, "auto"],
-        help="sgd is the unconstrained baseline (default: the paper's six, and auto)",
+        help="sgd trains without a bound, and auto is this package's default solver "
+        "(default: the paper's six, and auto)",
     )
     add("--seeds", type=count, default=10, help="runs of each setting (default: 10)")
-    add("--criteria", nargs="+", choices=CRITERIA, default=["loss_parity"])
-    add("--bounds", nargs="+", type=_bound, default=[0.005], help="(default: 0.005)")
+    add(
+        "--criteria",
+        nargs="+",
+        choices=CRITERIA,
+        default=["loss_parity"],
+        metavar="CRITERION",
+        help=f"what to bound: {', '.join(CRITERIA)} (default: loss_parity)",
+    )
+    add(
+        "--bounds",
+        nargs="+",
+        type=_bound,
+        default=[0.005],
+        help="the largest gaps to allow (default: 0.005)",
+    )
     add(
         "--attributes",
         nargs="+",
         type=_attribute,
         default=["race"],
-        help=f"{', '.join(ATTRIBUTES)}, or an intersection such as race+sex (default: race)",
+        help=f"what defines the groups: {', '.join(ATTRIBUTES)}, or a combination such as "
+        "race+sex (default: race)",
     )
-    add("--state", type=str.upper, choices=["OK", "CO"], default="OK")
+    add(
+        "--state",
+        type=str.upper,
+        choices=["OK", "CO"],
+        default="OK",
+        help="whose census table to use: Oklahoma or Colorado (default: OK)",
+    )
     add(
         "--settings",
         choices=["paper", "default"],
         default="paper",
         help="the solvers' published settings, or this package's defaults (default: paper)",
     )
-    add("--epochs", type=count, help="passes over the rows (default: each solver's budget)")
-    add("--repair", action="store_true", help="follow the published solvers with the repair too")
+    add("--epochs", type=count, help="passes over the rows (default: depends on the solver)")
+    add(
+        "--repair",
+        action="store_true",
+        help="after a published solver, adjust the network to meet the bound, as auto does",
+    )
     add("--sweep", action="store_true", help="also scale each step size by 0.1, 0.3, 3 and 10")
     add("--n-jobs", type=int, default=None, help="parallel runs; -1 uses every core")
 
@@ -75,8 +105,9 @@ def run(args: argparse.Namespace) -> None:
     for (criterion, bound, attribute), part in table.groupby(
         ["criterion", "bound", "attribute"], sort=False
     ):
-        print(f"\n{criterion} at most {bound:g}, by {attribute}: mean (sd) on the test rows")
+        print(f"\n{criterion} at most {bound:g}, by {attribute}: mean (standard deviation)")
         print(part.drop(columns=["criterion", "bound", "attribute"]).to_string(index=False))
+    print(_KEY)
     print(f"\nTables and plots are in {args.output}")
 
 

@@ -1,4 +1,4 @@
-"""Worst-class certified accuracy of Gaussian training, the eigenvalue penalty and reweighting."""
+"""Compare ways to raise the certified accuracy of a smoothed classifier's worst class."""
 
 import argparse
 import copy
@@ -30,6 +30,13 @@ RECIPES: dict[str, dict[str, Any]] = {
 N_SAMPLES = 1000
 FINE_TUNING_EPOCHS = 10
 _RADII_IN_SIGMAS = np.arange(10) / 4
+_KEY = """
+Certified accuracy is the share of rows that are both classified correctly and certified, here at a
+radius equal to the standard deviation of the noise.
+"lowest seed" is the worst class in the worst run, and "95% bound" is a lower confidence bound on
+the worst class. "class std" is the standard deviation over the classes. The changes are in
+percentage points, against plain training with Gaussian noise.
+"""
 
 
 @dataclass(frozen=True)
@@ -105,9 +112,17 @@ def summarise(results: pd.DataFrame) -> pd.DataFrame:
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     """The options of ``skfairdro benchmark smoothing``."""
     names = ["satimage", "letter"]
-    parser.add_argument("--datasets", nargs="+", choices=names, default=names)
-    parser.add_argument("--seeds", type=count, default=3, help="runs of each recipe")
-    parser.add_argument("--n-jobs", type=int, help="runs at a time")
+    parser.add_argument(
+        "--datasets",
+        nargs="+",
+        choices=names,
+        default=names,
+        help="the tables to use (default: both)",
+    )
+    parser.add_argument(
+        "--seeds", type=count, default=3, help="runs of each training recipe (default: 3)"
+    )
+    parser.add_argument("--n-jobs", type=int, help="parallel runs; -1 uses every core")
     parser.add_argument(
         "--output", type=Path, default=Path("benchmark-smoothing"), help="folder for the results"
     )
@@ -134,6 +149,7 @@ def run(args: argparse.Namespace) -> None:
     results.to_csv(output / "smoothing_runs.csv", index=False)
     summary.to_csv(output / "smoothing_summary.csv", index=False)
     plot_results(results).savefig(output / "smoothing.png", dpi=110)
-    print(f"Certified test accuracy in % at radius sigma, mean of {args.seeds} seed(s)")
+    print(f"Certified test accuracy in %, mean of {args.seeds} run(s)")
     print(summary.round(1).to_string(index=False))
+    print(_KEY)
     print(f"Tables and plots are in {output}")

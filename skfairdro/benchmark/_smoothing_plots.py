@@ -28,7 +28,7 @@ def plot_results(results: pd.DataFrame) -> Any:
             ax.set(title=f"{name}: {title}", xlabel="radius", ylabel="certified accuracy (%)")
             ax.set_ylim(0, 100)
         trade_off.set(
-            title=f"{name}: seeds at r = sigma",
+            title=f"{name}: each run, at radius sigma",
             xlabel="all classes (%)",
             ylabel="worst class (%)",
         )

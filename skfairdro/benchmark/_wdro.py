@@ -1,4 +1,4 @@
-"""Tightness and time of the brackets by method, and a real shift between states."""
+"""Measure how tight the worst-case bounds are, and compare them with a real shift in the data."""
 
 import argparse
 import time
@@ -23,6 +23,24 @@ METHODS = ("product", "fast", "tuned", "auto")
 N_HELD_OUT = 2000
 LOSS_RADIUS = 0.1
 DECISION_RADIUS = 0.01
+_TIGHTNESS_KEY = f"""\
+How tight are the bounds? Each figure is the increase that the proved bound allows, divided by the
+increase that a real shifted data set attains. 1 means that the worst case is known exactly.
+They are measured on {N_HELD_OUT:,} held-out rows. The radius is {LOSS_RADIUS} standard deviations
+for the loss, and {DECISION_RADIUS} for the error rate and the two fairness gaps (demographic parity
+and equalized odds).
+"""
+_STATES_KEY = """
+A model trained on Colorado is used in other states. Each column is one state.
+  distance            the Wasserstein distance from Colorado, in standard deviations
+  at home, there      the real figure in Colorado, and in that state
+  mix of cells        the worst case if the mix of age, hours and schooling changes
+  any mix             the worst case if the rows are reweighted in any way, by the same ratio
+  ball lower, upper   bounds on the worst case if Colorado's rows move by that distance
+  floor               the distance that sampling alone gives
+  radius that does as much
+                      the radius at which the worst shift found raises the error as far
+"""
 
 
 @dataclass(frozen=True)
@@ -117,19 +135,36 @@ def summarise(results: pd.DataFrame, by: Sequence[str]) -> pd.DataFrame:
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     """The options of ``skfairdro benchmark wdro``."""
     modules = ["mlp", "resnet", "transformer"]
-    parser.add_argument("--datasets", nargs="+", choices=DATASETS, default=["acs", "satimage"])
-    parser.add_argument("--modules", nargs="+", choices=modules, default=["mlp"])
     parser.add_argument(
-        "--methods", nargs="+", choices=METHODS, default=["product", "fast", "auto"]
+        "--datasets",
+        nargs="+",
+        choices=DATASETS,
+        default=["acs", "satimage"],
+        help="acs is the Colorado census table; acs-numeric treats its categories as numbers "
+        "(default: acs and satimage)",
+    )
+    parser.add_argument(
+        "--modules",
+        nargs="+",
+        choices=modules,
+        default=["mlp"],
+        help="the kinds of network to certify (default: mlp)",
+    )
+    parser.add_argument(
+        "--methods",
+        nargs="+",
+        choices=METHODS,
+        default=["product", "fast", "auto"],
+        help="the values of certify's method to compare (default: product, fast and auto)",
     )
     parser.add_argument(
         "--national",
         type=Path,
-        help="a Parquet or CSV file of ACS income rows with a STATE column, to go from Colorado "
-        "to other states (default: the embedded Oklahoma table)",
+        help="a Parquet or CSV file of ACS income rows with a STATE column, which holds the "
+        "states to test a Colorado model in (default: the embedded Oklahoma table)",
     )
-    parser.add_argument("--states", nargs="+", help="postal codes of the states to go to")
-    parser.add_argument("--n-jobs", type=int, help="models at a time")
+    parser.add_argument("--states", nargs="+", help="postal codes of the states to test in")
+    parser.add_argument("--n-jobs", type=int, help="parallel fits; -1 uses every core")
     parser.add_argument(
         "--output", type=Path, default=Path("benchmark-wdro"), help="folder for the results"
     )
@@ -151,15 +186,12 @@ def run(args: argparse.Namespace) -> None:
     ]
     results = pd.concat(Parallel(n_jobs=args.n_jobs)(tqdm(runs, unit="model")), ignore_index=True)
     results.to_csv(output / "wdro_tightness.csv", index=False)
-    print(
-        f"(upper - empirical) / (lower - empirical) on {N_HELD_OUT:,} held-out rows: the loss at "
-        f"radius {LOSS_RADIUS}, error and gaps at {DECISION_RADIUS}, in standard deviations"
-    )
+    print(_TIGHTNESS_KEY)
     summary = summarise(results, ["data", "module", "training", "method"])
     print(summary.round(3).to_string(index=False, na_rep=""))
     table, curve = state_shift(states)
     table.to_csv(output / "wdro_states.csv", index=False)
     plot_shift(table, curve).savefig(output / "wdro_states.png", dpi=110)
-    print("\nA model of Colorado in other states")
-    print(table.to_string(index=False, float_format="{:.3g}".format))
-    print(f"Tables and the plot are in {output}")
+    print(_STATES_KEY)
+    print(table.set_index("state").T.to_string(float_format="{:.3g}".format))
+    print(f"\nTables and the plot are in {output}")

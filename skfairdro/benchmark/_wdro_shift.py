@@ -108,8 +108,8 @@ def plot_shift(table: pd.DataFrame, curve: Certificate) -> Any:
     ax, error = figure.subplots(), curve.error
     assert error is not None
     ax.fill_between(curve.radius, error.lower, error.upper, alpha=0.3)
-    ax.plot(curve.radius, error.upper, color="C0", label="ball: proved bound")
-    ax.plot(curve.radius, error.lower, "--", color="C0", label="ball: witness")
+    ax.plot(curve.radius, error.upper, color="C0", label="rows move: proved bound")
+    ax.plot(curve.radius, error.lower, "--", color="C0", label="rows move: worst case found")
     for name, style in zip(MIXES, ("-", ":"), strict=True):
         level = table[f"error, {name}"].iloc[0]
         ax.axhline(level, color="C2", linestyle=style, label=f"{name}, ratio {_RATIO:g}")
