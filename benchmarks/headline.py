@@ -7,8 +7,7 @@ from _common import RESULTS
 
 README = RESULTS.parents[2] / "README.md"
 TABLE = re.compile(r"(?<=<!-- headline -->\n).*?(?=<!-- end headline -->)", re.DOTALL)
-REDUCTION = "fairlearn ExponentiatedGradient, boosting"
-OURS = "**skfairdro**, defaults"
+HEADER = "What was measured", "skfairdro", "Compared with", "We are"
 
 
 def table(name, *index):
@@ -19,62 +18,65 @@ def table(name, *index):
     return pd.DataFrame(rows, columns=header).set_index(list(index))
 
 
-def accuracy_rows():
-    mean = table("accuracy", "table").loc["**Mean**"]
-    yield (
-        "Mean test AUC on ten raw tables",
-        mean["AUC, default"],
-        f"{mean['AUC, LightGBM']}, LightGBM",
-    )
-    ours, peer = mean["CPU s, default under the bound"], mean["CPU s, LightGBM"]
-    yield "Mean time of those fits, under a bound", f"{ours} s", f"{peer} s, LightGBM without one"
-    fits = table("feasibility_by_table", "table")[["met", "fits"]].astype(int).sum()
-    yield "Training bound met: 7 criteria, 6 tables", f"{fits['met']} of {fits['fits']} fits", ""
-    for place, peers in (
-        ("Colorado", table("peers", "Method")),
-        ("Adult", table("peers_other_tables", "Table", "Method").loc["Adult"]),
-    ):
-        ours, peer = (peers.loc[method, "A"].split()[0] for method in (OURS, REDUCTION))
-        what = f"Test accuracy on {place}, parity within 0.02"
-        yield (
-            what + (" (we lose)" if ours < peer else ""),
-            ours,
-            f"{peer}, fairlearn around boosting",
-        )
+def compared(what, ours, theirs, peer, form, higher_is_better, level=0.0):
+    """A row of the table. Figures that differ by at most ``level`` count as level."""
+    ours, theirs = float(ours), float(theirs)
+    ahead = (ours > theirs) == higher_is_better
+    outcome = "level" if abs(ours - theirs) <= level else "ahead" if ahead else "**behind**"
+    return what, form.format(ours), f"{form.format(theirs)} ({peer})", outcome
+
+
+def score(what, ours, theirs, peer):
+    return compared(what, ours, theirs, peer, "{:.3f}", True, level=0.002)
+
+
+def duration(what, ours, theirs, peer, unit="s"):
+    return compared(what, ours, theirs, peer, f"{{:.1f}} {unit}", False, level=0.1 * float(theirs))
+
+
+def percent(cell):
+    """The share in a cell such as ``2/200 (1.0%)``."""
+    return re.search(r"([\d.]+)%", cell)[1]
+
+
+def fairness_rows():
+    tables = table("accuracy", "table")
+    mean, small = tables.loc["**Mean**"], tables.loc["German credit"]
+    times = ["CPU s, default under the bound", "CPU s, LightGBM"]
+    what = "Test AUC without a fairness bound, mean of ten public tables"
+    yield score(what, mean["AUC, default"], mean["AUC, LightGBM"], "LightGBM")
+    what = "Time to fit under a bound, mean of those tables"
+    yield duration(what, *mean[times], "LightGBM, no bound")
+    yield duration("The same on the smallest, of 700 rows", *small[times], "LightGBM, no bound")
+    adult = table("incumbent", "Table", "Method").loc["Adult"]
+    both = adult.loc[["**skfairdro**, cross-fitted", "fairlearn ExponentiatedGradient"]]
+    what = "Test accuracy of LightGBM on Adult, once its gap by sex is brought within 0.02"
+    yield score(what, *both["Test accuracy"], "fairlearn")
+    yield duration("Time to make that correction", *both["CPU s"], "fairlearn")
     claims = table("confidence_coverage", "rows", "criterion", "groups")
-    claims = claims.loc[("20000", "demographic_parity", "2")]
-    yield (
-        "Fits whose bound fails on the population, `confidence=0.95`",
-        claims["confidence=0.95"],
-        f"{claims['fairlearn']}, fairlearn",
-    )
+    claims = claims.loc[("20000", "demographic_parity", "2"), ["confidence=0.95", "fairlearn"]]
+    what = "Fits that claim a bound which new people then break (with `confidence=0.95`)"
+    yield compared(what, *map(percent, claims), "fairlearn", "{:.0f}%", False)
+
+
+def robustness_rows():
     classes = table("smoothing_worst_class", "data", "recipe").loc["satimage"]
-    recipes = classes.loc[["reweighting + SmoothAdv", "Gaussian"]].iterrows()
-    ours, plain = (f"{row['worst class']}% / {row['overall']}%" for _, row in recipes)
-    yield "Certified accuracy on satimage, worst class / all", ours, f"{plain}, Gaussian training"
-    ratio = table("wdro_tightness", "data", "module", "training")["loss, order 1"]
-    ours = f"{float(ratio[('acs', 'mlp', 'lipschitz')]):.2f}"
-    yield "Proved over attained rise in loss under a shift (1 is exact)", ours, ""
-
-
-def speed_rows():
-    fit = table("fit_speed", "peer")
-    for what, peer in (
-        ("Whole fit of the plain MLP", "ExponentiatedGradient around MLPClassifier"),
-        ("One epoch of it, with the bound", "an epoch of unconstrained MLPClassifier"),
+    recipes = classes.loc[["reweighting + SmoothAdv", "Gaussian"]]
+    for what, column in (
+        ("Share of the worst class that is correct and certified, on satimage", "worst class"),
+        ("The same over all classes", "overall"),
     ):
-        row = fit.loc[peer]
-        yield (
-            what,
-            f"{float(row['ours (ms)']):,.0f} ms",
-            f"{float(row['peer (ms)']):,.0f} ms, {peer}",
-        )
+        yield compared(what, *recipes[column], "plain smoothing", "{:.0f}%", True)
     times = table("smoothing_speed", "net", "method").loc["16-128-128-26", "ms a row"]
-    yield "Certify one row", f"{times['`certify`']} ms", f"{times['ART, best batch size']} ms, ART"
+    both = times[["`certify`", "ART, best batch size"]]
+    yield duration("Time to certify one row by smoothing", *both, "ART", "ms")
+    trees = table("wdro_trees", "order", "norm", "radius").loc[("inf", "inf", "0.5")]
+    what = "Time to prove the exact worst error of 100 trees, if 2,000 rows change a little"
+    yield duration(what, trees["seconds"], trees["Veritas, seconds"], "Veritas")
 
 
 def main():
-    rows = [("Measure", "skfairdro", "Beside it"), ("---",) * 3, *accuracy_rows(), *speed_rows()]
+    rows = [HEADER, ("---",) * len(HEADER), *fairness_rows(), *robustness_rows()]
     text = "".join(f"| {' | '.join(row)} |\n" for row in rows)
     README.write_text(TABLE.sub(text, README.read_text(encoding="utf-8")), encoding="utf-8")
 
