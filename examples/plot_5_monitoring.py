@@ -78,9 +78,10 @@ print(verdicts.round(3))
 
 _, ax = plt.subplots(figsize=(7, 3.5), layout="constrained")
 colours = {"pass": "C2", "inconclusive": "grey", "fail": "C3"}
-for month, row in verdicts.iterrows():
+for place, row in enumerate(verdicts.to_dict("records")):
     reach = [[row["gap"] - row["gap_low"]], [row["gap_high"] - row["gap"]]]
-    ax.errorbar([month], [row["gap"]], reach, fmt="o", capsize=4, color=colours[row["verdict"]])
+    ax.errorbar(place, row["gap"], reach, fmt="o", capsize=4, color=colours[row["verdict"]])
+ax.set_xticks(range(len(verdicts)), verdicts.index)
 ax.axhline(0.05, color="black", linestyle="--", label="the policy's bound")
 ax.set(ylabel="Gap between men and women", title="A red interval is wholly above the bound")
 ax.legend(loc="upper left")
