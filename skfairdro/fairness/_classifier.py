@@ -125,15 +125,15 @@ class ConstrainedNNClassifier(NetClassifier, FairEstimator):
         The gap on the training rows, one for each criterion of a list. Attributes that are bounded
         on their own have a row each. NaN if there is nothing to compare. With ``sensitive_proba``
         it is the larger of two estimates, and no bound on the true gap.
-    cross_fitted_gap_ : shaped like gap_, or None
+    cross_fitted_gap_ : shaped like ``gap_``, or None
         With an ``estimator`` that is not frozen, the gap when each row is scored by a copy that
         had not seen it. This is closer to what new rows get.
     feasible_ : bool
         Whether every bound is met, by both of those gaps. False if there is no bound, or if some
         rate has no two groups to compare.
-    coverage_ : shaped like gap_
+    coverage_ : shaped like ``gap_``
         The share of rows that count towards each gap, in every group or subgroup that has them.
-    gap_upper_bound_ : shaped like gap_
+    gap_upper_bound_ : shaped like ``gap_``
         With ``confidence``, an upper bound on the population's gap at that confidence, which is
         often ``bound`` itself; otherwise NaN.
     groups_ : DataFrame

@@ -64,7 +64,7 @@ verbose
         on their own have a row each. With ``sensitive_proba`` it is an estimate.
     feasible_ : bool
         Whether every bound is met.
-    coverage_ : shaped like gap_
+    coverage_ : shaped like ``gap_``
         The share of rows that count towards each gap.
     groups_ : DataFrame
         A row for each group: its ``count``, whether it ``counted``, and its ``mean_prediction``,
