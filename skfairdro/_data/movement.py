@@ -44,10 +44,10 @@ class Movement:
         columns = np.flatnonzero(scale)
         if not len(columns) and not may_be_empty:
             raise ValueError(
-                "No column can move: categorical and sensitive columns never do, nor do constant "
-                "ones under feature_scale='std', those that a dict leaves out, or those of a wide "
-                "sparse table that were all zero at fit. Pass X with a numeric column, and name "
-                "it in feature_scale if that is a dict."
+                "No column can move. feature_scale covers only numeric columns, and of those not "
+                "sensitive ones, constant ones under feature_scale='std', those that a dict leaves "
+                "out, or those of a wide sparse table that were all zero at fit. Name a numeric "
+                "column in feature_scale; a WDRO estimator also takes category_cost."
             )
         positions = np.array(encoder.numeric, dtype=np.intp)[columns]
         moving = set(positions.tolist())
@@ -90,10 +90,12 @@ def _listed_scales(encoder: ColumnEncoder, units: dict[Any, Any]) -> Floats:
     for column, unit in units.items():
         position, *_ = positions_of([column], encoder.names, "feature_scale")
         if position in encoder.withheld or position in encoder.categorical:
-            kind = "withheld from the net" if position in encoder.withheld else "categorical"
-            raise ValueError(
-                f"feature_scale names {column!r}, which is {kind} and never moves. Remove it."
+            fault = (
+                "is withheld from the net and never moves. Remove it."
+                if position in encoder.withheld
+                else "is categorical. Remove it; a WDRO estimator takes it in category_cost."
             )
+            raise ValueError(f"feature_scale names {column!r}, which {fault}")
         if not POSITIVE.accepts(unit):
             raise ValueError(
                 f"feature_scale gives {column!r} the unit {unit!r}; a unit is a positive number. "

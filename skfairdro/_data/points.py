@@ -151,12 +151,23 @@ class Points:
             ends = self.own[row, j], point[j]
             if j < self.n_numeric:
                 texts = [_digits(np.float32(v) if self.single[j] else v) for v in ends]
+                texts[1] = _just_past(*ends) or texts[1]
             else:
                 texts = [repr(self.levels[j - self.n_numeric][int(code)]) for code in ends]
             name = self.domain.names[j]
             name = name if isinstance(name, str) else f"column {name}"
             changes.append(f"{name} from {texts[0]} to {texts[1]}")
         return ", and ".join(changes)
+
+
+def _just_past(own: float, value: float) -> str | None:
+    """Words for a value that differs from a short one by a hair, as one past a threshold does."""
+    short = float(f"{value:.11g}") if abs(value) > 1e-30 else 0.0
+    if not value % 1 or abs(value - short) > max(1e-14 * abs(value), 1e-30):
+        return None
+    if (value - short) * (value - own) <= 0:  # the short one is at least as far along
+        return _digits(short)
+    return f"just {'above' if value > short else 'below'} {_digits(short)}"
 
 
 def _digits(value: Any) -> str:

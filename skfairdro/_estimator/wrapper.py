@@ -53,11 +53,15 @@ def estimator_rule(kind: str) -> Rule:
     def accepts(value: Any) -> bool:
         if isinstance(value, type) or not (hasattr(value, "fit") and hasattr(value, "predict")):
             return False
+        if isinstance(value, FrozenEstimator) and not hasattr(value.estimator, "fit"):
+            return False  # such as the Booster inside LightGBM's and XGBoost's estimators
         declared = get_tags(value).estimator_type if hasattr(value, "__sklearn_tags__") else None
         return declared in (None, kind)
 
     return NONE | Rule(
-        f"an instance of a scikit-learn {kind} (a torch module goes in module)", accepts
+        f"an instance of a scikit-learn {kind} (a torch module goes in module, and a Booster "
+        "needs its library's scikit-learn class)",
+        accepts,
     )
 
 

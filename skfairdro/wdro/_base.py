@@ -253,10 +253,10 @@ class RobustEstimator(Wrapper):
         arranged |= arrange(brackets)
         domain, ball = self._domain(), self._ball(0)
         scope["notes"] = [*scope.get("notes", []), *rounding_notes(sample, radii)]
-        if isinstance(sample, BoxSample) and sample.splitting.stopped:
+        if isinstance(sample, BoxSample) and (stopped := sample.splitting.stopped):
             scope["notes"].append(
-                f"The search for the worst {' and '.join(sample.splitting.stopped)} ran out of "
-                "splits. The bounds hold, and a larger max_splits may narrow them."
+                f"The search ran out of splits for the {' and the '.join(stopped)}. The bounds "
+                "hold, and a larger max_splits may narrow them."
             )
         return Certificate(
             radius=radii if radii.ndim else float(radii),

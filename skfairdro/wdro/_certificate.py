@@ -251,17 +251,18 @@ class Certificate:
         """What the ball is, in sentences."""
         radius = np.max(self.radius)
         moves = _some(
-            [f"{radius * unit:.3g} in {_column(name)}" for name, unit in self.scale.items()],
+            [f"{_rounded(radius * unit)} in {_column(name)}" for name, unit in self.scale.items()],
             "and" if self.norm == math.inf else "or",
         )
-        means = {1: "a mean move", 2: "a root mean square move", math.inf: "each row a move"}
-        how = means.get(self.order, "a power mean move")
+        means = {1: "on average", 2: "in root mean square"}
+        how = f"the rows may change {means.get(self.order, 'in power mean')}"
+        how = "each row may change" if self.order == math.inf else how
         lines = [
-            f"The ball is centred on the {self.n_rows:,} rows given (order {self.order:g}, norm "
-            f"{self.norm:g}).",
-            *[f"Radius {radius:g} allows {how} of {moves}."] * bool(self.scale),
+            f"These are the worst cases for shifts of the {self.n_rows:,} rows given (order "
+            f"{self.order:g}, norm {self.norm:g}).",
+            *[f"At radius {radius:g}, {how} by up to {moves}."] * bool(self.scale),
             *describe_domain(self),
-            "Labels stay."
+            "Labels do not change."
             if self.label_cost == math.inf
             else f"A change of label costs {self.label_cost:g}.",
         ]
@@ -288,11 +289,16 @@ def describe_domain(certificate: Certificate) -> list[str]:
         f"{_column(name)} {a:.10g} to {b:.10g}" for name, (a, b) in certificate.ranges.items()
     ]
     sentences = {
-        "A change to any level seen at fit counts as a move of {}.": costs,
+        "A change to any level seen at fit counts as a distance of {}.": costs,
         "A value that changes stays in its range: {}.": ranges,
-        "Moving in whole numbers: {}.": list(map(_column, certificate.whole)),
+        "Changing in whole numbers: {}.": list(map(_column, certificate.whole)),
     }
     return [text.format(_some(items, "and")) for text, items in sentences.items() if items]
+
+
+def _rounded(value: float) -> str:
+    """Three digits, and no exponent for a large amount."""
+    return f"{float(f'{value:.3g}'):,.10g}"
 
 
 def _column(name: Hashable) -> str:

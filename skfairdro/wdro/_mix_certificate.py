@@ -96,14 +96,14 @@ class MixCertificate:
         ]
         if self.columns:
             lines.append(
-                f"A kind is a cell of {some(self.columns, most=20)}, with numbers in deciles. "
-                "Outcomes within a cell are assumed to stay as they are."
+                f"People are of one kind if they match in {some(self.columns, most=20)} (for "
+                "numbers, in their decile). Each kind's outcomes are assumed to stay as they are."
             )
         if self.confidence is not None:
             lines.append(
                 f"The upper ends hold together for the population with confidence "
                 f"{self.confidence:g}, if these are independent rows that the model has not seen."
-                + " They allow any weights, also within a cell." * bool(self.columns)
+                + " They allow any weights, also within a kind." * bool(self.columns)
                 + " The gap is between the groups compared here." * bool(self.gap)
             )
         return lines

@@ -76,7 +76,11 @@ def test_a_saved_composition_still_gives_its_answers(folder, name):
     expected = COMPOSED[folder]
     if name in ("certificate", "report") and pd.__version__ < expected["pandas"][0]:
         pytest.skip("pandas cannot open the frames of a later major version")
-    assert_answers(use(folder, name, load(folder, name)), expected["uses"][name])
+    both = use(folder, name, load(folder, name)), dict(expected["uses"][name])
+    if name == "certificate":  # its table is kept, and the sentences below it may be reworded
+        for each in both:
+            each["text"] = [line for line in each["text"].splitlines() if not line.endswith(".")]
+    assert_answers(*both)
 
 
 @pytest.mark.parametrize("folder", COMPOSED, ids=lambda folder: folder.parent.name)

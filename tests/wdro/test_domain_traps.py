@@ -2,6 +2,7 @@
 
 import math
 
+import lightgbm
 import numpy as np
 import pandas as pd
 import polars as pl
@@ -143,3 +144,15 @@ def test_the_reason_names_what_cannot_be_read(corrected):
         model = ConstrainedNNClassifier(None, estimator=model, max_epochs=1)
     error = wrapped(model.fit(X, y), X, y).certify(X[:20], y[:20], 0.1).error
     assert error.empirical < error.lower < error.upper == 1 and "linear_tree" in error.reason
+
+
+def test_a_threshold_of_ones_own_is_proved_and_its_change_reads_plainly():
+    X = pd.DataFrame({"debt": [0.5, 1.5, 2.5, 3.5] * 10})
+    y = np.arange(40) % 4 * 10 + np.arange(40) // 4 > 16  # risks of 0, 0.3, 1 and 1
+    tree = lightgbm.LGBMClassifier(min_child_samples=1, verbose=-1).fit(X, y)
+    own = ConstrainedNNClassifier(None, estimator=FrozenEstimator(tree), threshold=0.2).fit(X, y)
+    found = wrapped(own, X, y, feature_scale={"debt": 1}).decision_radius(X[:2])
+    assert found["lower"].tolist() == pytest.approx([0.5, 0.5])
+    assert found["change"].tolist() == ["debt from 0.5 to just above 1", "debt from 1.5 to 1"]
+    with pytest.raises(ValueError, match="Booster needs"):
+        wrapped(tree.booster_, X, y)

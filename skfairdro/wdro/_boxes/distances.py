@@ -57,7 +57,7 @@ class BoxDistances(Distances, Goal):
         rows = np.unique(np.concatenate([rows for rows, _, _ in self._wanted]))
         pointwise = ball.order == math.inf
         self._start(rows, radii if pointwise else ball.radius * 4.0 ** np.arange(5), radii)
-        with self.splitting.allowance("error and gap", _USUAL_SPLITS) as allowance:
+        with self.splitting.allowance("decisions", _USUAL_SPLITS) as allowance:
             for index, radius in enumerate(radii.tolist() if pointwise else []):
                 self._enough = radius
                 open_ = (self.certified[rows] <= radius) & (self.found[rows] > radius)
