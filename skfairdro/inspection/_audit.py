@@ -17,7 +17,7 @@ from skfairdro._utils.types import Model
 from skfairdro._utils.validation import BOOLEAN, NONE, check_parameters, instance, integer, number
 from skfairdro._version import __version__
 from skfairdro.inspection import _baseline, _tables
-from skfairdro.inspection._bounds import BOUND, find_requirements
+from skfairdro.inspection._bounds import BOUND, Requirement, find_requirements
 from skfairdro.inspection._comparisons import attribute_names, control_names, reference_of
 from skfairdro.inspection._document.comparisons import describe_comparisons
 from skfairdro.inspection._document.summary import (
@@ -202,7 +202,9 @@ def audit(
     if reference is not None:
         tables = as_table(audited.X), as_table(reference)
         seen, drift = seen or shares_rows(*tables), drift_table(*tables, audited.categorical)
-    report = _report(audited, others, dependence, drift, confidence, max_certified_rows)
+    report = _report(
+        audited, requirements, others, dependence, drift, confidence, max_certified_rows
+    )
     reasons, why_not = commonest_reasons(audited, reference, max_explained_rows)
     return replace(
         report,
@@ -232,13 +234,14 @@ def _doubt(seen: bool, dependence: str | None) -> str | None:
 
 def _report(
     audited: AuditInputs,
+    requirements: Mapping[str | None, list[Requirement]],
     baseline: _baseline.Baseline | None,
     dependence: str | None,
     drift: pd.DataFrame | None,
     confidence: float,
     max_certified_rows: int,
 ) -> AuditReport:
-    """All that depends on no bound of the call's."""
+    """The tables on the groups and on the model, and the sentences on them."""
     model, parts = audited.model, audited.parts
 
     def by_group(table: Callable[[AuditInputs], pd.DataFrame]) -> pd.DataFrame:
@@ -255,26 +258,29 @@ def _report(
 
     claims = {name: read_guarantee(part, dependence) for name, part in parts.items()}
     gaps = {name: _tables.gap_table(part, claims[name].bounds) for name, part in parts.items()}
-    summary = describe_decisions(audited) + describe_comparisons(audited, gaps, claims)
+    opening, rest = describe_decisions(audited), []
     overall, changes = beside(baseline and baseline.own)
     matched, matched_changes = beside(baseline and baseline.matched)
     performance, flips, monotone = performance_table(audited), None, None
     if baseline is not None and overall is not None:
-        summary += describe_baseline(audited, baseline, overall, matched)
+        rest += describe_baseline(audited, baseline, overall, matched)
         if performance is not None:
             performance["baseline"] = _baseline.baseline_performance(audited, baseline)
-    summary += describe_drift(drift)
+    rest += describe_drift(drift)
     if dependence is not None:
         how = "decides partly at random" if "random" in dependence else dependence
-        summary.append(f"The model {how}; this audit describes one call of its predict.")
+        rest.append(f"The model {how}; this audit describes one call of its predict.")
     elif model is not None:
         flips, monotone = flip_table(audited), monotone_table(audited)
     scope, promises = join_guarantees(claims)
     bounded = [criterion for claim in claims.values() for criterion in claim.bounds]
     with unscreened():
         robustness = assess_robustness(audited, 0 if dependence else max_certified_rows, bounded)
+    rest += describe_flips(audited, flips)
+    whole, brief = (describe_comparisons(audited, gaps, claims, r) for r in ({}, requirements))
     return AuditReport(
-        summary=[*summary, *describe_flips(audited, flips), *promises, robustness.headline],
+        summary=[*opening, *whole, *rest, *promises, robustness.headline],
+        findings=[*opening, *brief, *rest, robustness.headline],
         guarantee=scope,
         groups=by_group(lambda part: _tables.group_table(part, _tables.find_bases(part))),
         gaps=_tables.by_attribute(gaps, of_groups=False),

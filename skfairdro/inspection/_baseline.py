@@ -22,13 +22,15 @@ from skfairdro.metrics._cells import divide
 class Baseline:
     """``own`` is what the baseline decides, and ``matched`` what it would at the audited rate.
 
-    ``scores`` and ``proba`` have a column for each class, if the baseline has them.
+    ``scores`` and ``proba`` have a column for each class, if the baseline has them. ``tied`` is
+    the share of the rows that have one score at the moved cut-off, and that a lot had to divide.
     """
 
     own: Any
     matched: Indices | None = None
     scores: Floats | None = None
     proba: Floats | None = None
+    tied: float = 0.0
 
 
 def read_baseline(audited: AuditInputs, baseline: Any, data: GroupData) -> Baseline:
@@ -39,25 +41,34 @@ def read_baseline(audited: AuditInputs, baseline: Any, data: GroupData) -> Basel
     if audited.X is None:
         raise ValueError("baseline is a model, so it needs X. Pass X, or the baseline's decisions.")
     own, positive = audited.decide(baseline, audited.X, "baseline"), audited.decisions.positive
-    if positive is None or len(getattr(baseline, "classes_", ())) != 2:
+    if positive is None or is_smoothed(ModelStack.of(baseline).outer.model):
         return Baseline(own)
-    if is_smoothed(ModelStack.of(baseline).outer.model):
-        return Baseline(own)
-    order, proba = np.argsort(audited.indices(baseline.classes_, "baseline")), None
-    with unscreened():
-        if hasattr(baseline, "predict_proba"):
-            proba = np.asarray(baseline.predict_proba(audited.X), dtype=np.float64)[:, order]
-        scores = proba
-        if hasattr(baseline, "decision_function") and not _cuts(scores, own == positive, positive):
-            scores = margins(baseline.decision_function(audited.X), 2)
-            scores = None if scores is None else scores[:, order]
-    if scores is None or not _cuts(scores, own == positive, positive):
+    selected = own == positive
+    scores = proba = _ask(audited, baseline, "predict_proba")
+    if not _cuts(scores, selected, positive):
+        scores = _ask(audited, baseline, "decision_function")
+    if scores is None or not _cuts(scores, selected, positive):
         return Baseline(own, None, proba, proba)
-    weight = audited.decisions.weight
-    wanted = weight[audited.predicted == positive].sum()
+    weight, score = audited.decisions.weight, scores[:, positive]
     # Among equal scores, those that the baseline itself selects come first.
-    chosen = select_best(scores[:, positive], own == positive, weight, wanted)
-    return Baseline(own, np.where(chosen, positive, 1 - positive), scores, proba)
+    chosen = select_best(score, selected, weight, weight[audited.predicted == positive].sum())
+    last = (score == score[chosen].min(initial=np.inf)) & (selected == selected[chosen].all())
+    tied = 0.0 if chosen[last].all() else audited.share(last)
+    return Baseline(own, np.where(chosen, positive, 1 - positive), scores, proba, tied)
+
+
+def _ask(audited: AuditInputs, baseline: Any, method: str) -> Floats | None:
+    """A column of scores for each of the two audited classes; None if the baseline has none."""
+    try:
+        order = np.argsort(audited.indices(baseline.classes_, "baseline"))
+        with unscreened():
+            values = np.asarray(getattr(baseline, method)(audited.X), dtype=np.float64)
+    except Exception:  # a baseline needs only predict, and may lack the rest in any way
+        return None
+    if method == "predict_proba" and values.ndim == 1:
+        values = np.column_stack([1 - values, values])
+    scores = margins(values, 2)
+    return None if scores is None or len(order) != 2 else scores[:, order]
 
 
 def select_best(scores: Floats, preferred: Mask, weight: Floats, total: float) -> Mask:

@@ -1,6 +1,7 @@
 """How each column of the audited rows differs from that of the reference rows."""
 
 from collections.abc import Collection, Hashable
+from itertools import compress
 from typing import Any
 
 import numpy as np
@@ -23,6 +24,8 @@ LARGE_PSI = 0.25
 _MANY_NEW = 0.25
 _BINS = 10
 _RARE = 0.01  # levels under this share of the reference have one bin
+_HEAVY, _HEAVY_ROWS = 0.1, 20  # but not one that has this share of the audited rows, and as many
+_BY_CHANCE = 1e-4
 _EMPTY = 1e-4  # the share that stands for an empty bin
 _MOST_COLUMNS = 10_000
 _MISSING = 0  # its bin
@@ -86,9 +89,10 @@ def _compare(now: Any, then: Any, categorical: bool) -> dict[str, Any]:
     psi, missing, was_missing = stability_index(*shares), shares[0][_MISSING], shares[1][_MISSING]
     # Between samples of one population the index is about chi-squared times 1/n + 1/m.
     used = np.count_nonzero(shares[0] + shares[1])
-    by_chance = chdtri(max(used - 1, 1), 1e-4) * (1 / len(now) + 1 / len(then))
-    blank = missing - was_missing > (1 - was_missing) / 2 and (psi > by_chance or missing == 1)
-    shifted = recoded or psi > max(LARGE_PSI, by_chance)
+    by_chance = chdtri(max(used - 1, 1), _BY_CHANCE) * (1 / len(now) + 1 / len(then))
+    emptied = missing == 1 and was_missing ** len(now) < _RARE
+    blank = missing - was_missing > (1 - was_missing) / 2 and (psi > by_chance or emptied)
+    shifted = recoded or psi > max(LARGE_PSI, by_chance) or _is_stuck(*bins)
     return {
         "psi": psi,
         "missing_reference": was_missing,
@@ -96,6 +100,14 @@ def _compare(now: Any, then: Any, categorical: bool) -> dict[str, Any]:
         "new": new.mean(),
         "status": "blank" if blank else "shifted" if shifted else "",
     }
+
+
+def _is_stuck(now: Indices, then: Indices) -> bool:
+    """Whether all values lie in one bin, beyond chance. The index misses a rare flag that died."""
+    now, then = now[now != _MISSING], then[then != _MISSING]
+    if not len(now) or np.ptp(now):
+        return False
+    return bool((len(then) / (len(then) + len(now))) ** np.sum(then != now[0]) < _BY_CHANCE)
 
 
 def _numbers(column: Any) -> Floats | None:
@@ -126,10 +138,12 @@ def _by_range(now: Floats, then: Floats) -> tuple[list[Indices], Mask]:
 
 
 def _by_level(now: Any, then: Any) -> tuple[list[Indices], Mask]:
-    """A bin for each common level of the reference and one for all others, and the new levels."""
+    """A bin for each common level and one for all others, and the new levels."""
     (rows, levels), (old_rows, old_levels) = distinct(now), distinct(then)
-    counts = np.bincount(old_rows + 1, minlength=len(old_levels) + 1)[1:]
-    common = [level for level, n in zip(old_levels, counts, strict=True) if n >= _RARE * len(then)]
+    common = dict.fromkeys(
+        _frequent(old_rows, old_levels, _RARE * len(then))
+        + _frequent(rows, levels, max(_HEAVY * len(now), _HEAVY_ROWS))
+    )
     places, known = {level: 2 + k for k, level in enumerate(common)}, set(old_levels)
 
     def binned(codes: Indices, values: list[Any]) -> Indices:
@@ -138,6 +152,10 @@ def _by_level(now: Any, then: Any) -> tuple[list[Indices], Mask]:
 
     new = [level not in known and not _is_blank(level) for level in levels]
     return [binned(rows, levels), binned(old_rows, old_levels)], np.array([*new, False])[rows]
+
+
+def _frequent(codes: Indices, levels: list[Any], least: float) -> list[Any]:
+    return list(compress(levels, np.bincount(codes + 1)[1:] >= least))
 
 
 def _is_blank(value: Any) -> bool:

@@ -5,6 +5,7 @@ padding in arrays and on what a model has cached. So the digest is of the values
 """
 
 import dataclasses
+import dis
 import hashlib
 import types
 from collections.abc import Iterator, Mapping
@@ -25,6 +26,7 @@ _DIGITS = 16
 _PLAIN = (type(None), bool, int, float, complex, str, bytes)
 # These differ between copies of one model, or between two runs of one fit.
 _INCIDENTAL = {"_sklearn_version", "_stop_words_id", "n_threads", "cv_results_", "refit_time_"}
+_TORCH_STATE = set(vars(torch.nn.Module()))
 
 
 def fingerprint(model: object) -> str | None:
@@ -97,7 +99,7 @@ def _array_parts(array: Any) -> Iterator[Any]:
 
 
 def _code_parts(code: Any) -> Iterator[Any]:
-    """A name and, for a function that no library stands behind, its instructions."""
+    """A name and, for a function that no library stands behind, its instructions and globals."""
     if isinstance(code, types.CodeType):
         yield from (code.co_code, code.co_consts, code.co_names)
         return
@@ -105,6 +107,22 @@ def _code_parts(code: Any) -> Iterator[Any]:
     if isinstance(code, types.FunctionType) and ("<" in name or code.__module__ == "__main__"):
         yield from (code.__code__, code.__defaults__, code.__kwdefaults__)
         yield [cell.cell_contents for cell in code.__closure__ or ()]
+        yield {name: code.__globals__.get(name) for name in _global_names(code.__code__)}
+
+
+def _global_names(code: types.CodeType) -> Iterator[str]:
+    yield from (step.argval for step in dis.get_instructions(code) if step.opname == "LOAD_GLOBAL")
+    for inner in code.co_consts:
+        if isinstance(inner, types.CodeType):
+            yield from _global_names(inner)
+
+
+def _module_state(module: torch.nn.Module, known: bool) -> Any:
+    """Without gradients and hooks. What a ``known`` kind keeps in private is only scratch."""
+    own = {k: v for k, v in vars(module).items() if k not in _TORCH_STATE}
+    settings = {k: v for k, v in own.items() if not (known and k[0] == "_")}
+    buffers = {} if known else dict(module.named_buffers(recurse=False))
+    return settings, list(module.named_children()), buffers | dict(module.state_dict())
 
 
 def _state(value: Any) -> Any:
@@ -118,9 +136,8 @@ def _state(value: Any) -> Any:
         return value.estimator, value.method, value.link, value.floor, value.scale
     if dataclasses.is_dataclass(value) and library == "skfairdro":
         return {part.name: getattr(value, part.name) for part in dataclasses.fields(value)}
-    if isinstance(value, torch.nn.Module):  # without gradients, hooks and buffers of scratch
-        settings = {k: v for k, v in vars(value).items() if k[0] != "_" and k != "training"}
-        return settings, list(value.named_children()), dict(value.state_dict())
+    if isinstance(value, torch.nn.Module):
+        return _module_state(value, known=library in ("skfairdro", "torch"))
     if isinstance(value, KDTree | BallTree):  # they count their own queries
         return np.asarray(value.data)
     if isinstance(value, np.random.RandomState | np.random.Generator):  # predict may advance it

@@ -112,7 +112,7 @@ def _towards_favourable(audited: AuditInputs) -> int:
 def _constraints(audited: AuditInputs, table: Any) -> dict[int, int]:
     """The signs that the model itself keeps, by position in X. None pass through a Pipeline."""
     decider = audited.stack.decider
-    if decider.steps or decider.doubt:
+    if decider.steps or decider.doubt or decider.info.role is Role.SMOOTHING:
         return {}
     net, result = decider.info.net, decider.info.result
     if decider.info.role is Role.FOREIGN:
@@ -125,10 +125,19 @@ def _constraints(audited: AuditInputs, table: Any) -> dict[int, int]:
     return {j: sign * _towards_favourable(audited) for j, sign in signs.items() if sign}
 
 
+def _ignores_constraints(model: Any) -> bool:
+    """Whether boosting sets its leaves' values after the constrained splits, or has no trees."""
+    losses = " ".join(str(getattr(model, name, "")) for name in ("loss", "objective"))
+    linear = getattr(model, "linear_tree", False) or getattr(model, "booster", "") == "gblinear"
+    return bool(linear) or "absolute" in losses or "quantile" in losses
+
+
 def _declared(model: Any, names: list[Hashable]) -> dict[int, int]:
     """The signs in the parameters of scikit-learn's, LightGBM's or XGBoost's trees."""
     given: Any = getattr(model, "monotonic_cst", None)
     given = getattr(model, "monotone_constraints", None) if given is None else given
+    if _ignores_constraints(model):
+        return {}
     if isinstance(given, str):
         given = [part.strip() for part in given.strip("()[] ").split(",")]
     if isinstance(given, Mapping):

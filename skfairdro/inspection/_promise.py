@@ -86,7 +86,7 @@ class Promise:
     def where(self) -> str:
         """On which rows, and how surely, the ``terms`` hold."""
         if self._confidence is None:
-            return "On the rows that the model was fitted on"
+            return "On the rows of the model's last fit (with their weights, if any)"
         return (
             f"With {percent(self._confidence)} confidence, in the population that {self._rows} "
             "were drawn from"
@@ -125,7 +125,7 @@ class Promise:
                 f"any).{self._out_of_fold}"
             )
         upper = " and ".join(
-            f"{math.ceil(round(limit * 1e4, 6)) / 1e4:g}"
+            f"{math.ceil(round(limit * 1e4, 6)) / 1e4:.10g}"
             for limit in np.atleast_1d(self.verdict.gap_upper_bound)
         )
         return (
@@ -166,7 +166,7 @@ class Promise:
     @property
     def _asked(self) -> str:
         return " and ".join(
-            f"the {spoken(criterion.name)} gap is at most {bound:g}"
+            f"the {spoken(criterion.name)} gap is at most {bound:.10g}"
             for criterion, bound in self.bounds.items()
         )
 

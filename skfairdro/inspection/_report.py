@@ -36,8 +36,9 @@ class AuditReport:
     title, date, fingerprint : str
         The heading, the day of the audit (UTC) and a digest of the fitted model. Logged decisions
         have no fingerprint, nor has a model that cannot be copied.
-    summary : list of str
-        Every finding in sentences, with the guarantee and its assumptions.
+    summary, findings : list of str
+        Every finding in sentences, with the guarantee and its assumptions; and the shorter list
+        that is printed, without what the verdicts and the guarantee already say.
     guarantee_summary, guarantee_notes : list of str
         The guarantee in two or three sentences, and the part of ``summary`` that gives it in full.
     guarantee : {"population", "training rows", "none"}
@@ -118,6 +119,7 @@ class AuditReport:
     date: str | None = None
     fingerprint: str | None = None
     verdicts: pd.DataFrame | None = None
+    findings: Sequence[str] = ()
     guarantee_summary: Sequence[str] = ()
     guarantee_notes: Sequence[str] = ()
     matched_baseline: pd.DataFrame | None = None

@@ -1,6 +1,6 @@
 """Certified radii and brackets under shift, for the models that have them."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -17,6 +17,8 @@ from skfairdro.wdro._certificate import Certificate, describe_domain
 from skfairdro.wdro._worst_case.gap import is_derived
 
 _LIMITED = ", and only to values that feature_range allows"
+_SPLITS = 100_000  # for up to 8 columns, and fewer for more
+_RAN_OUT = "ran out of splits"
 
 
 @dataclass(frozen=True)
@@ -124,7 +126,7 @@ def _shift(
         )
     for arguments in attempts:  # the gap has conditions of its own, such as two large groups
         try:
-            certificate = model.certify(X, y, radius=radii, sample_weight=weight, **arguments)
+            certificate = _certify(model, X, y, radius=radii, sample_weight=weight, **arguments)
             break
         except ValueError as refusal:
             notes.append(f"The gap under shift is left out. {refusal}")
@@ -166,6 +168,20 @@ def _shift(
     ]
     table = table[["empirical", "lower", "upper"]]
     return Robustness(headline + _transformed(nested), tuple(notes), shift=table)
+
+
+def _certify(model: Any, X: Any, y: Any, **arguments: Any) -> Certificate:
+    """The model's certificate, on a smaller budget of splits than its own.
+
+    Any budget would turn splitting on, so a first pass without splits shows if it is on by default.
+    """
+    budget = _SPLITS * 8 // max(model.n_features_in_, 8)
+    for most in (0, budget):
+        certificate = model.certify(X, y, max_splits=most, **arguments)
+        if not any(_RAN_OUT in note for note in certificate.notes):
+            return certificate
+    note = f"The audit sets max_splits={budget}. Call the model's certify to allow more."
+    return replace(certificate, notes=[*certificate.notes, note])
 
 
 def _rounded_up(value: float) -> float:

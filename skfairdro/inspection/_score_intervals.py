@@ -13,6 +13,8 @@ from skfairdro.metrics._cells import Cells, divide
 from skfairdro.metrics._criteria import MeanCriterion
 from skfairdro.metrics._intervals import effective_size
 
+_FEWEST = 10  # rows; fewer can all be equal by chance, and then show no spread at all
+
 
 def mean_and_margin(values: Floats, weight: Floats, alpha: float) -> tuple[float, float]:
     """A weighted mean and half the width of Student's interval, which is infinite for one row."""
@@ -68,6 +70,7 @@ def score_gap_interval(
             if not isinstance(criterion, MeanCriterion):
                 margin = distribution_margin(*sample, level)
             margins[k, g] = max(margin, least) * factor
+    margins[1, np.flatnonzero(counted)[sums[:, 3] < _FEWEST]] = np.inf
     if not isinstance(criterion, MeanCriterion):
         up, down = (max(np.sort(each[s])[-2:].sum() for s in strata) for each in margins)
         return max(gap - down, 0.0), gap + up

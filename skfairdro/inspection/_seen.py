@@ -1,6 +1,7 @@
 """Whether the audited rows are ones that the model was fitted on. Their intervals prove nothing."""
 
 import warnings
+from itertools import compress
 from typing import Any
 
 import numpy as np
@@ -8,12 +9,12 @@ import pandas as pd
 from scipy import sparse
 from scipy.special import bdtrc
 
-from skfairdro._data.columns import holds_numbers, numbers
+from skfairdro._data.columns import distinct, holds_numbers, numbers
 from skfairdro._data.containers import column_at
 from skfairdro._data.screening import unscreened
 from skfairdro._models.stack import NestedModel
 from skfairdro._models.verdict import FairnessResult
-from skfairdro._utils.types import Indices
+from skfairdro._utils.types import Floats, Indices
 from skfairdro.inspection._inputs import AuditInputs
 from skfairdro.metrics._intervals import clopper_pearson
 
@@ -71,19 +72,26 @@ def shares_rows(table: Any, reference: Any) -> bool:
 
 
 def _row_codes(table: Any) -> Indices:
-    """A hash of each row, whatever the types that hold its values."""
-    if sparse.issparse(table):
-        table = table.toarray() if table.shape[1] <= 64 else table @ _projection(table.shape[1])
+    """A hash of each row, whatever the container and the types that hold its values."""
+    table = table.tocsc() if sparse.issparse(table) else table
     codes = np.zeros(table.shape[0], dtype=np.uint64)
     for j in range(table.shape[1]):
-        column = column_at(table, j)
-        if holds_numbers(column) and column.dtype.kind != "c":
-            values = np.nan_to_num(numbers(column, ""), nan=np.pi) + 0.0
-        else:
-            values = np.asarray(column, dtype=object).astype(str).astype(object)
-        codes = codes * np.uint64(1_000_003) + pd.util.hash_array(values)
+        codes = codes * np.uint64(1_000_003) + _cell_codes(column_at(table, j))
     return codes.view(np.int64)
 
 
-def _projection(n_columns: int) -> Any:
-    return np.random.default_rng(0).normal(size=(n_columns, 2))
+def _cell_codes(column: Any) -> Any:
+    if holds_numbers(column) and column.dtype.kind != "c":
+        return _number_codes(numbers(column, ""))
+    rows, levels = distinct(column)
+    levels.append(np.nan)
+    numeric = np.array([isinstance(level, int | float) for level in levels])
+    codes = pd.util.hash_array(np.array(list(map(str, levels)), dtype=object))
+    codes[numeric] = _number_codes(np.array(list(compress(levels, numeric)), dtype=np.float64))
+    return codes[rows]
+
+
+def _number_codes(values: Floats) -> Any:
+    """In single precision, as one of the two tables may have been stored so."""
+    with np.errstate(over="ignore"):
+        return pd.util.hash_array(np.nan_to_num(values.astype(np.float32), nan=np.pi) + 0.0)

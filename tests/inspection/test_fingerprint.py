@@ -8,6 +8,7 @@ import sys
 import threading
 
 import pytest
+import torch
 from sklearn.compose import make_column_transformer
 from sklearn.ensemble import HistGradientBoostingClassifier, RandomForestClassifier
 from sklearn.frozen import FrozenEstimator
@@ -81,6 +82,21 @@ def test_every_part_that_decides_counts(people, quick):
         inner = make_pipeline(FunctionTransformer(lambda X, scale=scale: X * scale), ours)
         models.append(WDROBoundEstimator(FrozenEstimator(inner)).fit(X, y))
     assert len(set(map(fingerprint, models)) - {None}) == len(models)
+
+
+def test_the_globals_of_a_lambda_and_the_private_parts_of_a_module_count():
+    steps = [FunctionTransformer(eval("lambda X: X > cut", {"cut": cut})) for cut in (1, 2, 1)]
+    first, second, again = map(fingerprint, steps)
+    assert first == again != second
+
+    class Scaled(torch.nn.Module):
+        def __init__(self, scale, centre):
+            super().__init__()
+            self._scale = scale
+            self.register_buffer("centre", torch.tensor(centre), persistent=False)
+
+    found = [fingerprint(Scaled(*each)) for each in [(1, 0.0), (2, 0.0), (1, 1.0), (1, 0.0)]]
+    assert len(set(found) - {None}) == 3 and found[0] == found[3]
 
 
 def test_a_model_that_cannot_be_read_has_none(people):

@@ -243,8 +243,9 @@ def test_flips_and_shift_ask_the_whole_model(rows):
     report = audit(model, X, y, sensitive_features=people.sex)
     flipped = incumbent.predict(X) != incumbent.predict(X.assign(is_f=1 - X.is_f))
     assert report.flips.flipped["sex"] == flipped.sum() > 0 and report.scorecard is None
-    wrapper = WDROBoundEstimator(FrozenEstimator(model), radius=0.05).fit(X, y)
+    ball = {"radius": 0.05, "feature_scale": {"a": 1.0}}
+    wrapper = WDROBoundEstimator(FrozenEstimator(model), **ball).fit(X, y)
     shift = audit(wrapper, X, y, sensitive_features=people.sex, max_certified_rows=300).shift
-    exact = WDROBoundEstimator(incumbent, radius=0.05).fit(X, y).certify(X, y).error
+    exact = WDROBoundEstimator(incumbent, **ball).fit(X, y).certify(X, y).error
     found = shift.loc["error_rate", 0.05]
     assert found.empirical == pytest.approx(exact.empirical) and found.upper >= exact.lower

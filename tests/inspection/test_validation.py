@@ -7,7 +7,8 @@ import pytest
 from scipy import sparse, stats
 from sklearn import metrics
 from sklearn.calibration import calibration_curve
-from sklearn.ensemble import HistGradientBoostingClassifier
+from sklearn.ensemble import HistGradientBoostingClassifier, HistGradientBoostingRegressor
+from sklearn.frozen import FrozenEstimator
 from sklearn.linear_model import LogisticRegression
 from sklearn.model_selection import FixedThresholdClassifier
 from sklearn.pipeline import make_pipeline
@@ -15,8 +16,8 @@ from sklearn.preprocessing import FunctionTransformer
 from sklearn.svm import LinearSVC
 from sklearn.tree import DecisionTreeClassifier
 
-from skfairdro import ConstrainedNNClassifier, audit
-from skfairdro.inspection import reason_codes
+from skfairdro import ConstrainedNNClassifier, WDROBoundEstimator, audit
+from skfairdro.inspection import _robustness, reason_codes
 from skfairdro.wdro import worst_case_mix
 
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -89,6 +90,38 @@ def test_ties_in_the_baseline_do_not_follow_the_order_of_the_rows():
     assert table.baseline["demographic_parity"] < 0.06
 
 
+def test_a_match_that_no_cut_off_gives_is_not_called_one(people):
+    X, y, sex = people
+    given = {"X": X, "y_pred": 1 * (X.a > 1.5), "sensitive_features": sex}
+    stump, smooth = DecisionTreeClassifier(max_depth=1).fit(X, y), LogisticRegression().fit(X, y)
+    tied = stump.predict(X).mean()
+    assert f"a lot divides the {tied:.0%}" in " ".join(audit(**given, baseline=stump).summary)
+    assert "a lot" not in " ".join(audit(**given, baseline=smooth).summary)
+    best = smooth.decision_function(X).argmax()
+    given["y_pred"][best] = 0
+    heavy = audit(**given, baseline=smooth, sample_weight=np.where(X.index == best, 600, 1))
+    assert "nearest selection rate that the weights allow (0.0%)" in " ".join(heavy.summary)
+
+
+def test_a_baseline_needs_only_predict(people):
+    X, y, sex = people
+
+    class Refusing(DecisionTreeClassifier):
+        def predict_proba(self, X):
+            raise NotImplementedError
+
+    class OneColumn(DecisionTreeClassifier):
+        def predict_proba(self, X):
+            return super().predict_proba(X)[:, 1]
+
+    def matched(baseline):
+        return audit(X=X, y_pred=y, sensitive_features=sex, baseline=baseline).matched_baseline
+
+    assert matched(Refusing(max_depth=2).fit(X, y)) is None
+    assert matched(DecisionTreeClassifier(max_depth=1).fit(X * 0, 2 * (X.index < 9))) is None
+    assert matched(OneColumn(max_depth=2).fit(X, y)).change["selection_rate"] == 0
+
+
 @pytest.mark.parametrize("pos_label", [0, 1])
 def test_the_commonest_reasons_are_those_of_reason_codes(people, pos_label):
     X, y, sex = (part[:200] for part in people)
@@ -139,6 +172,31 @@ def test_monotone_columns_are_told_from_those_that_only_look_so(people, quick):
     turned = make_pipeline(FunctionTransformer(lambda X: X.assign(a=-X.a)), trees)
     assert table(turned).loc["a"].tolist() == ["", "falls"]
     assert set(table(trees.set_params(monotonic_cst={"c": 1})).constraint) == {""}
+
+
+@pytest.mark.parametrize(("loss", "kept"), [("squared_error", "rises"), ("quantile", "")])
+def test_a_constraint_that_the_loss_can_break_is_not_shown(people, loss, kept):
+    X, _, sex = people
+    model = HistGradientBoostingRegressor(loss, quantile=0.8, max_iter=2, monotonic_cst=[1, 0])
+    found = audit(model.fit(X, X.a), X, sensitive_features=sex).monotone
+    assert found.loc["a"].tolist() == [kept, "rises"]
+
+
+def test_a_column_that_is_stuck_at_one_value_has_shifted():
+    rng, n = np.random.default_rng(0), 2000
+
+    def draw():
+        rare, codes = rng.random(n) < 0.02, rng.integers(400, size=n).astype(str)
+        columns = {"flag": rare, "gain": rare * rng.random(n), "zip": codes, "tags": [[1]] * n}
+        return pd.DataFrame(columns | {"seldom": np.where(rng.random(n) < 0.1, 1, np.nan)})
+
+    def status(now):
+        logged = {"y_pred": [0] * len(now), "sensitive_features": [0] * len(now)}
+        return audit(X=now, reference=draw(), **logged).drift.status.tolist()
+
+    stuck = draw().assign(flag=False, gain=0.0, zip="7", seldom=np.nan)
+    assert status(stuck) == ["shifted", "shifted", "shifted", "", "blank"]
+    assert status(draw()) == status(stuck[:3]) == [""] * 5
 
 
 def test_drift_matches_its_definition_and_names_a_blank_column():
@@ -197,3 +255,15 @@ def test_the_mix_is_that_of_worst_case_mix(people):
     expected = worst_case_mix(model, X, y, ratio=list(table.columns), **given)
     np.testing.assert_allclose(table, [expected.error.upper, expected.gap.upper])
     assert (table[1.5] > table[1.0]).all()
+
+
+def test_the_report_says_when_its_splits_ran_out(people, monkeypatch):
+    X, y, sex = (part[:60] for part in people)
+    trees = HistGradientBoostingClassifier(max_iter=3, min_samples_leaf=3).fit(X, y)
+    model = WDROBoundEstimator(FrozenEstimator(trees), radius=0.1).fit(X, y)
+    ample = audit(model, X, y, sensitive_features=sex)
+    assert ample.shift.upper["error_rate", 0.1] == pytest.approx(model.certify(X, y).error.upper)
+    monkeypatch.setattr(_robustness, "_SPLITS", 5)
+    short = audit(model, X, y, sensitive_features=sex)
+    assert (short.shift.upper >= ample.shift.lower - 1e-9).all()
+    assert "max_splits=5." in str(short) and "max_splits" not in str(ample)

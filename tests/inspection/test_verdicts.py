@@ -3,6 +3,7 @@
 import numpy as np
 import pandas as pd
 import pytest
+from scipy import sparse
 from sklearn.frozen import FrozenEstimator
 from sklearn.linear_model import LogisticRegression
 from sklearn.model_selection import FixedThresholdClassifier
@@ -174,6 +175,39 @@ def test_the_reference_shows_which_rows_any_model_has_seen(decimals):
         assert verdict(slice(500)) == verdict(slice(1700, None)) == "inconclusive"
 
 
+def test_seen_rows_are_known_in_other_types():
+    X, y, sex = draw(200, 0)
+    X = X.assign(level=np.where(X.index % 9, X.index % 3, np.nan))
+    wide = np.tile(X.fillna(0), 30)
+    for rows, reference in [
+        (X.astype("float32"), X),
+        (X.astype({"level": "category"}), X),
+        (sparse.csr_array(wide), wide),
+    ]:
+        given = {"X": rows[:100], "y_pred": y[:100], "sensitive_features": sex[:100], "bound": 1}
+        assert only(**given, reference=reference[50:]).verdict == "inconclusive"
+        assert only(**given, reference=reference[100:]).verdict == "pass"
+
+
+@pytest.mark.parametrize(("size", "verdict"), [(2, "inconclusive"), (30, "fail")])
+def test_a_few_equal_amounts_do_not_fail(size, verdict):
+    group = np.arange(2 * size) % 2
+    given = {"y_pred": group, "sensitive_features": group, "bound": 0.5}
+    assert only(**given, constraint="mean_parity").verdict == verdict
+    assert only(**given, y_proba=0.1 + 0.8 * group, constraint="wasserstein").verdict == verdict
+
+
+def test_the_printed_findings_do_not_repeat_the_verdicts(quick):
+    X, y, sex = draw(600, 0)
+    model = ConstrainedNNClassifier("disparate_impact", 0.2, **quick)
+    report = audit(model.fit(X, y, sensitive_features=sex), X, sensitive_features=sex)
+    other = audit(model, X, sensitive_features=sex, bound=0.1)
+    for words in ("four-fifths rule", "1 minus the ratio"):
+        assert words in " ".join(report.summary) and words not in " ".join(report.findings)
+        assert words in " ".join(other.findings)
+    assert "four-fifths" not in str(report)
+
+
 def test_a_model_without_its_guarantee_is_still_judged(quick):
     X, y, sex = draw(1500, 0)
     model = ConstrainedNNClassifier(bound=0.2, **quick).fit(X, y, sensitive_features=sex)
@@ -213,9 +247,8 @@ def test_the_brief_guarantee_claims_no_more_than_the_full_one(quick):
     model.set_params(reference_group={"sex": "m"}).fit(X, y, sensitive_features=sex)
     people = {"sex": sex.mask(X.index < 9, "x"), "half": X.index % 2}
     first, second, _ = audit(model, X, sensitive_features=people, bound=0.01).guarantee_summary
-    assert first.startswith(
-        "On the rows that the model was fitted on, the impact ratio against “m”"
-    )
+    assert first.startswith("On the rows of the model's last fit (with their weights, if any), ")
+    assert "the impact ratio against “m”" in first
     assert first.endswith("“sex” is at least 0.8.")
     assert all(part in second for part in ("for new people", "too few rows", "for “half”"))
 

@@ -1,6 +1,6 @@
 """The findings on the gaps between groups."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 import pandas as pd
@@ -8,6 +8,7 @@ import pandas as pd
 from skfairdro._data.groups.probabilities import ESTIMATES
 from skfairdro._utils.text import count_of_rows, percent, some, spoken
 from skfairdro._utils.types import Floats, Indices, Mask
+from skfairdro.inspection._bounds import Requirement
 from skfairdro.inspection._comparisons import control_names
 from skfairdro.inspection._document.layout import interval
 from skfairdro.inspection._document.summary import amount
@@ -26,14 +27,18 @@ _ERROR_GAPS = {
     "error_parity": "error rate",
     "predictive_parity": "precision",
 }
+_FIFTH = 0.2
+_Shown = Mapping[tuple[str, bool], float]
+"""The bound of each line of the verdicts, by its criterion and whether it is one-sided."""
 
 
 def describe_comparisons(
     audited: AuditInputs,
     gaps: Mapping[str | None, pd.DataFrame],
     claims: Mapping[str | None, Guarantee],
+    shown: Mapping[str | None, Sequence[Requirement]],
 ) -> list[str]:
-    """How the groups are compared, and then what each comparison shows."""
+    """How the groups are compared, and what each comparison shows beyond the verdicts ``shown``."""
     parts, sentences = audited.parts, []
     if audited.estimated:
         return _estimates(parts[None], gaps[None])
@@ -45,11 +50,15 @@ def describe_comparisons(
             "largest in any stratum. Differences between the strata are not judged."
         )
     for name, part in parts.items():
-        sentences += [by(name, text) for text in _gaps(part, gaps[name], claims[name].one_sided)]
+        bounds = {(each.criterion.name, each.one_sided): each.bound for each in shown.get(name, ())}
+        found = _gaps(part, gaps[name], claims[name].one_sided, bounds)
+        sentences += [by(name, text) for text in found]
     return sentences
 
 
-def _gaps(audited: AuditInputs, gaps: pd.DataFrame, one_sided_bound: bool) -> list[str]:
+def _gaps(
+    audited: AuditInputs, gaps: pd.DataFrame, one_sided_bound: bool, shown: _Shown
+) -> list[str]:
     """The groups furthest apart, the four-fifths rule, and the bounds on these rows."""
     decisions, one_sided = audited.decisions, audited.comparison.one_sided
     cells = _main_cells(audited)
@@ -62,20 +71,21 @@ def _gaps(audited: AuditInputs, gaps: pd.DataFrame, one_sided_bound: bool) -> li
     sentences = [_range(audited, cells) if isinstance(cells, RateCells) else _means(audited, cells)]
     if audited.favourable and not one_sided:
         ratio = _estimate(gaps, "disparate_impact", "gap")
-        sentences[0] += _four_fifths(ratio, audited.alpha, "The lower rate", "the higher")
+        bound = shown.get(("disparate_impact", False))
+        sentences[0] += _four_fifths(ratio, audited.alpha, bound, "The lower rate", "the higher")
     if audited.favourable and audited.comparison.groups.reference is not None:
         if one_sided and decisions.groups.n_groups == 2 and gaps[ONE_SIDED].iloc[0] > 0:
             sentences.clear()  # the next names the same two rates
-        sentences.append(_against_reference(audited, gaps))
+        sentences.append(_against_reference(audited, gaps, shown.get(("disparate_impact", True))))
     column = ONE_SIDED if one_sided_bound else "gap"
     show = amount if audited.regression else "{:.4f}".format
     for name, bound in gaps["bound"].dropna().items():
         gap, low, _ = _estimate(gaps, str(name), column)
-        if not np.isnan(gap):
+        if not np.isnan(gap) and shown.get((str(name), one_sided_bound)) != bound:
             title = f"{'one-sided ' * one_sided_bound}{spoken(str(name))}"
             title += " gap" + " (1 minus the ratio)" * (name == "disparate_impact")
             sentences.append(_against_bound(f"{title} is {show(gap)}", gap, low, bound))
-    sentences += _largest_error_gap(gaps)
+    sentences += _largest_error_gap(gaps, shown)
     if left_out := cells.left_out():
         sentences.append(f"Too small to count in the gaps: {some(left_out, '; ')}.")
         sentences[-1] += _coverage(gaps) if decisions.groups.n_controls else ""
@@ -149,7 +159,7 @@ def _means(audited: AuditInputs, cells: Cells) -> str:
     return f"{opening} mean prediction ranges from {low} to {high}."
 
 
-def _against_reference(audited: AuditInputs, gaps: pd.DataFrame) -> str:
+def _against_reference(audited: AuditInputs, gaps: pd.DataFrame, shown: float | None) -> str:
     """The group that is worst off beside the reference, and the four-fifths rule for it."""
     cells = audited.against_reference.cells(DemographicParity())
     groups, reference = cells.groups, audited.comparison.reference_text
@@ -167,9 +177,11 @@ def _against_reference(audited: AuditInputs, gaps: pd.DataFrame) -> str:
     lowest, base = _widest(rates, pairs, ratio=True)
     ratio = _estimate(gaps, "disparate_impact", ONE_SIDED)
     if rates[lowest] >= rates[base]:
-        rule = _four_fifths(ratio, audited.alpha, "The lowest rate", "the reference's", capped=True)
+        rule = _four_fifths(
+            ratio, audited.alpha, shown, "The lowest rate", "the reference's", capped=True
+        )
         return f"No group has a lower selection rate than the reference “{reference}”.{rule}"
-    rule = _four_fifths(ratio, audited.alpha, "That", "the reference's rate")
+    rule = _four_fifths(ratio, audited.alpha, shown, "That", "the reference's rate")
     return (
         f"The selection rate is {_in_group(audited, cells, rates, lowest)}, against "
         f"{rates[base]:.1%} in the reference group “{reference}”."
@@ -178,25 +190,31 @@ def _against_reference(audited: AuditInputs, gaps: pd.DataFrame) -> str:
     )
 
 
-def _four_fifths(gap: Floats, alpha: float, lower: str, higher: str, capped: bool = False) -> str:
-    """The rule's verdict on a gap in disparate impact, after a space; nothing if that is NaN."""
-    if np.isnan(gap[0]):
+def _four_fifths(
+    gap: Floats, alpha: float, shown: float | None, lower: str, higher: str, capped: bool = False
+) -> str:
+    """The rule's verdict on a gap in disparate impact, after a space; nothing if that is NaN.
+
+    ``shown`` is the bound beside this ratio in the verdicts: NaN if it has none, None if the ratio
+    is not among them.
+    """
+    if np.isnan(gap[0]) or shown == _FIFTH:
         return ""
     ratio, high, low = 1 - gap
-    passes = gap[0] <= 0.2 + 1e-12
-    sure = low >= 0.8 if passes else high < 0.8
+    passes = gap[0] <= _FIFTH + 1e-12
+    sure = low >= 1 - _FIFTH if passes else high < 1 - _FIFTH
+    rule = f"{'meets' if passes else 'fails'} the four-fifths rule"
+    rule += "" if sure else ", though more rows could show otherwise"
+    if shown is not None:
+        return f" The ratio {rule}."
     size = "at least" if capped else f"{ratio:.3f} of"
     span = f"from {np.floor(low * 1000) / 1000:.3f} upwards" if capped else interval(low, high)
-    return (
-        f" {lower} is {size} {higher}, which {'meets' if passes else 'fails'} the four-fifths rule"
-        f"{'' if sure else ', though more rows could show otherwise'} ({percent(1 - alpha)} "
-        f"interval {span})."
-    )
+    return f" {lower} is {size} {higher}, which {rule} ({percent(1 - alpha)} interval {span})."
 
 
-def _largest_error_gap(gaps: pd.DataFrame) -> list[str]:
+def _largest_error_gap(gaps: pd.DataFrame, shown: _Shown) -> list[str]:
     """The best-established difference in a kind of error that no bound covers."""
-    on_errors = gaps.reindex(list(_ERROR_GAPS))
+    on_errors = gaps.reindex([name for name in _ERROR_GAPS if (name, False) not in shown])
     clear = on_errors[on_errors["bound"].isna() & (on_errors["gap_low"] > 0)]
     if clear.empty:
         return []

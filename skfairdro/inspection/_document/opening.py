@@ -35,7 +35,7 @@ def document_of(report: Any) -> Document:
         verdicts=rows,
         verdict_notes=_verdict_notes(table, report.settings) if rows else [],
         guarantee=guarantee,
-        findings=[sentence for sentence in report.summary if sentence not in in_full],
+        findings=list(report.findings or report.summary),
         sections=sections,
     )
 

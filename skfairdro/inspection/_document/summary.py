@@ -13,6 +13,8 @@ from skfairdro.inspection._inputs import AuditInputs
 from skfairdro.metrics._intervals import effective_size
 
 _MOST_BLANK = 3
+_SAME_RATE = 0.001
+_FEW_TIED = 0.02  # of the rows
 
 
 def describe_decisions(audited: AuditInputs) -> list[str]:
@@ -101,9 +103,19 @@ def describe_baseline(
             f"Against the baseline, which has {rate}, {_changes(audited, baseline.own, own)} The "
             "baseline has no cut-off to move, so it is not compared at the same selection rate."
         ]
+    ours, theirs = (
+        audited.share(each == audited.decisions.positive)
+        for each in (audited.predicted, baseline.matched)
+    )
+    where = "the same selection rate"
+    if abs(ours - theirs) > _SAME_RATE:
+        where = f"the nearest selection rate that the weights allow ({theirs:.1%})"
+    lot = (
+        f" No cut-off gives the baseline that rate, so a lot divides the {baseline.tied:.0%} of "
+        "the rows that have the same score there."
+    ) * (baseline.tied > _FEW_TIED)
     return [
-        "Against the baseline at the same selection rate, "
-        f"{_changes(audited, baseline.matched, matched)}",
+        f"Against the baseline at {where}, {_changes(audited, baseline.matched, matched)}{lot}",
         f"Against the baseline at its own cut-off ({rate}), {_changes(audited, baseline.own, own)}",
     ]
 
