@@ -18,7 +18,6 @@ from skfairdro.wdro._worst_case.gap import is_derived
 
 _LIMITED = ", and only to values that feature_range allows"
 _SPLITS = 100_000  # for up to 8 columns, and fewer for more
-_RAN_OUT = "ran out of splits"
 
 
 @dataclass(frozen=True)
@@ -143,6 +142,7 @@ def _shift(
         change = f"{spoken(loss.name)} goes from {loss.empirical:.4g} to {end}"
     else:
         error = certificate[0].error
+        assert error is not None
         upper = np.ceil(error.upper * 1000 - 1e-9) / 1000
         change = f"error rate goes from {error.empirical:.1%} to at most {upper:.1%}"
     headline = (
@@ -176,12 +176,18 @@ def _certify(model: Any, X: Any, y: Any, **arguments: Any) -> Certificate:
     Any budget would turn splitting on, so a first pass without splits shows if it is on by default.
     """
     budget = _SPLITS * 8 // max(model.n_features_in_, 8)
-    for most in (0, budget):
-        certificate = model.certify(X, y, max_splits=most, **arguments)
-        if not any(_RAN_OUT in note for note in certificate.notes):
-            return certificate
+    certificate = model.certify(X, y, max_splits=0, **arguments)
+    if certificate.ranges or certificate.whole or certificate.category_cost or _cut(certificate):
+        certificate = model.certify(X, y, max_splits=budget, **arguments)
+    if not _cut(certificate):
+        return certificate
     note = f"The audit sets max_splits={budget}. Call the model's certify to allow more."
     return replace(certificate, notes=[*certificate.notes, note])
+
+
+def _cut(certificate: Certificate) -> bool:
+    """Whether a search wanted more splits. The certificate says so only in words."""
+    return any("max_splits" in text for text in [*certificate.notes, certificate.loss.reason or ""])
 
 
 def _rounded_up(value: float) -> float:

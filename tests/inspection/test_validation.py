@@ -13,7 +13,7 @@ from sklearn.linear_model import LogisticRegression
 from sklearn.model_selection import FixedThresholdClassifier
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import FunctionTransformer
-from sklearn.svm import LinearSVC
+from sklearn.svm import SVC, LinearSVC
 from sklearn.tree import DecisionTreeClassifier
 
 from skfairdro import ConstrainedNNClassifier, WDROBoundEstimator, audit
@@ -267,3 +267,12 @@ def test_the_report_says_when_its_splits_ran_out(people, monkeypatch):
     short = audit(model, X, y, sensitive_features=sex)
     assert (short.shift.upper >= ample.shift.lower - 1e-9).all()
     assert "max_splits=5." in str(short) and "max_splits" not in str(ample)
+
+
+def test_a_model_whose_moves_are_tried_one_by_one_keeps_its_bound(people):
+    X, y, sex = (part[:60] for part in people)
+    X = pd.DataFrame({"a": X.a.round().astype(int), "b": (X.b > 0).astype(int)})
+    ball = {"radius": 0.1, "feature_range": "observed", "loss": "hinge"}
+    model = WDROBoundEstimator(FrozenEstimator(SVC().fit(X, y)), **ball).fit(X, y)
+    found, expected = audit(model, X, y, sensitive_features=sex).shift, model.certify(X, y)
+    assert found.upper.iloc[0] == pytest.approx(expected.loss.upper) and expected.loss.upper < 9
