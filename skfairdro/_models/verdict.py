@@ -52,6 +52,17 @@ class FairnessRequest:
         attributes = list(self.bound) if isinstance(self.bound, Mapping) else False
         return {"attributes": attributes, "reference_group": self.reference_group, **self.grouping}
 
+    def comparing_as(self, by_attribute: bool | None, reference_group: Any) -> dict[str, Any]:
+        """The same, with a caller's choices in place. None follows the model, and {} is none."""
+        comparing = self.comparing | {"inherited": True}
+        if by_attribute is not None:
+            comparing["attributes"] = bool(by_attribute)
+        if isinstance(reference_group, Mapping) and not reference_group:
+            comparing["reference_group"] = None
+        elif reference_group is not None:
+            comparing |= {"reference_group": reference_group, "inherited": False}
+        return comparing
+
 
 @dataclass(frozen=True, eq=False)
 class FairnessResult:

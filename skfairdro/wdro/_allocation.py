@@ -54,7 +54,8 @@ def allocate(values: Floats, costs: Floats, weight: Floats, budget: float = 1.0)
     cheap = np.where(costs > 0, -np.inf, values).argmax(axis=1)
     gains = values - values[everyone, cheap][:, None]
     ratios = np.divide(gains, costs, out=np.zeros(gains.shape), where=costs > 0)
-    low, high = 0.0, 2 * float(ratios.max())
+    # Past either price the budget suffices. A move of a hair can make the first one infinite.
+    low, high = 0.0, 2 * min(float(ratios.max()), float(weight @ gains.max(axis=1)) / budget)
     undecided, spent = everyone, 0.0  # what the cheap options of the decided rows cost
     for _ in range(200):
         decided = cheap[undecided] == dear[undecided]

@@ -12,15 +12,20 @@ from skfairdro._data.labels import read_labels
 from skfairdro._models.stack import ModelStack
 from skfairdro._utils.text import some, spoken
 from skfairdro._utils.types import Model
-from skfairdro._utils.validation import NONE, check_parameters, number, sequence
+from skfairdro._utils.validation import BOOLEAN, NONE, check_parameters, number, sequence
 from skfairdro.metrics._cells import divide
 from skfairdro.metrics._criteria import Criterion, DemographicParity, resolve_criterion
 from skfairdro.metrics._mix.request import RATIO, MixRequest, read_mix
 from skfairdro.metrics._mix.worst import Worst, error_limit, gap_limit, worst_error, worst_gap
 from skfairdro.wdro._certificate import Bracket, Witness, stack
 from skfairdro.wdro._mix_certificate import MixCertificate
+from skfairdro.wdro._worst_case.gap_notes import assumed_favourable
 
-_RULES = {"ratio": RATIO | sequence(RATIO), "confidence": number(0, 1, "()") | NONE}
+_RULES = {
+    "ratio": RATIO | sequence(RATIO),
+    "confidence": number(0, 1, "()") | NONE,
+    "by_attribute": BOOLEAN | NONE,
+}
 
 
 def worst_case_mix(
@@ -35,6 +40,8 @@ def worst_case_mix(
     confidence: float | None = None,
     sample_weight: Any = None,
     pos_label: Any = None,
+    by_attribute: bool | None = None,
+    reference_group: Any = None,
 ) -> MixCertificate:
     """The exact worst error and gap of any model when the mix of people changes.
 
@@ -53,8 +60,8 @@ def worst_case_mix(
         Their labels or targets.
     sensitive_features : array-like of shape (n_samples,) or (n_samples, n_columns), optional
         The groups; by default the model's ``sensitive_columns``. Without either there is no gap.
-        The model's ``min_group_size``, ``missing_groups``, ``reference_group`` and bounds by
-        attribute apply. Subgroups that overlap are refused.
+        The model's ``min_group_size`` and ``missing_groups`` apply. Subgroups that overlap are
+        refused.
     ratio : float or list of float, default=1.5
         By what factor, at most, a kind of person becomes more or less common. 1 is no change.
     columns : list of str or int, optional
@@ -71,6 +78,9 @@ def worst_case_mix(
         Today's weight of each row, which the new weights multiply.
     pos_label : label, optional
         The favourable class; by default the model's.
+    by_attribute, reference_group : optional
+        Which groups are compared, as in :meth:`~skfairdro.WDROBoundEstimator.certify`. By default
+        a fair model's own comparison.
 
     Returns
     -------
@@ -95,11 +105,17 @@ def worst_case_mix(
     >>> error.empirical, round(error.upper, 6)
     (0.25, 0.5)
     """
-    check_parameters(_RULES, {"ratio": ratio, "confidence": confidence})
+    check_parameters(
+        _RULES, {"ratio": ratio, "confidence": confidence, "by_attribute": by_attribute}
+    )
     if not (ratios := np.atleast_1d(ratio).astype(float).tolist()):
         raise ValueError("ratio is empty; pass a number, or a list of at least one.")
     criterion, groups = _find_groups(model, X, sensitive_features, constraint)
-    request = read_mix(model, X, y, groups, criterion, columns, pos_label, sample_weight)
+    if criterion is None and (by_attribute is not None or reference_group is not None):
+        name = "reference_group" if by_attribute is None else "by_attribute"
+        raise ValueError(f"{name} concerns the gap, which needs a constraint and groups.")
+    options = columns, pos_label, sample_weight, by_attribute, reference_group
+    request = read_mix(model, X, y, groups, criterion, *options)
     rows, kinds = request.rows, request.kinds
     if confidence is not None:
         request.check_binomial()
@@ -116,6 +132,11 @@ def worst_case_mix(
         each = [_bracket(request, quantity, case, unmoved, r, alpha) for r, case in found]
         brackets[quantity] = stack(each) if np.ndim(ratio) else each[0]
         tables += [_growing(kinds, quantity, case, r) for r, case in found if kinds]
+    notes = []
+    if criterion:
+        named = ModelStack.of(model).request.overridden(pos_label=pos_label).pos_label
+        notes = _gap_notes(model, request, worst["gap"][np.argmax(ratios)])
+        notes += assumed_favourable(request.cells, rows.classes, named)
     return MixCertificate(
         error=brackets["error"],
         gap=brackets.get("gap"),
@@ -124,7 +145,7 @@ def worst_case_mix(
         growing=pd.concat(tables, ignore_index=True) if kinds else None,
         n_rows=len(labels),
         confidence=confidence,
-        notes=_gap_notes(model, request, worst["gap"][np.argmax(ratios)]) if criterion else [],
+        notes=notes,
     )
 
 

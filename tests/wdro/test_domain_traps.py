@@ -19,6 +19,7 @@ from sklearn.tree import DecisionTreeClassifier
 from torch import nn
 
 from skfairdro import ConstrainedNNClassifier, WDROBoundEstimator
+from skfairdro.wdro._allocation import allocate
 
 ONLY_JOB = {"feature_scale": {}, "category_cost": {"job": 1}}
 
@@ -156,3 +157,11 @@ def test_a_threshold_of_ones_own_is_proved_and_its_change_reads_plainly():
     assert found["change"].tolist() == ["debt from 0.5 to just above 1", "debt from 1.5 to 1"]
     with pytest.raises(ValueError, match="Booster needs"):
         wrapped(tree.booster_, X, y)
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_gain_for_a_move_of_a_hair_has_a_finite_price():
+    values, costs = np.array([[0, 1.0, 1.5], [0, 1, 3]]), np.array([[0, 5e-324, 4], [0, 5e-324, 4]])
+    plan = allocate(values, costs, np.array([0.5, 0.5]))
+    assert plan.price == pytest.approx(0.5) and plan.cheap.tolist() == [1, 1]
+    assert plan.share[1] == pytest.approx(0.5) and plan.dear.tolist() == [1, 2]

@@ -18,7 +18,7 @@ from sklearn.linear_model import LinearRegression, LogisticRegression
 from sklearn.model_selection import GridSearchCV, KFold
 from sklearn.pipeline import make_pipeline
 
-from skfairdro import ConstrainedNNClassifier
+from skfairdro import ConstrainedNNClassifier, WDROBoundEstimator
 from skfairdro.inspection import MixCurveDisplay
 from skfairdro.metrics import Rate, RateCriterion, fairness_gap, fairness_scorer, mix_scorer
 from skfairdro.wdro import Bracket, worst_case_mix
@@ -363,3 +363,21 @@ def test_the_display_draws_the_figures_in_order_of_ratio():
     with pytest.raises(ValueError, match="quantity"):
         display.plot(quantity="loss")
     plt.close("all")
+
+
+def test_any_model_can_be_compared_as_a_fair_one_is_and_an_assumed_class_is_named(people):
+    X, y, group = people
+    groups, X = pd.DataFrame({"group": group, "old": X["age"] > 50}), X[["age", "hours"]]
+    model = LogisticRegression().fit(X, y)
+    rule = {"constraint": "disparate_impact", "reference_group": {"group": "b", "old": False}}
+    for pos_label in (None, 0):
+        given = {"sensitive_features": groups, "pos_label": pos_label, **rule}
+        found = worst_case_mix(model, X, y, **given)
+        assert found.gap.empirical == pytest.approx(
+            fairness_gap(y, model.predict(X), **given).max()
+        )
+        certificate = WDROBoundEstimator(model).fit(X, y).certify(X, y, **given)
+        for result in (found, certificate):
+            assert ("takes 1 to be the favourable" in repr(result)) == (pos_label is None)
+    with pytest.raises(ValueError, match="by_attribute concerns the gap"):
+        worst_case_mix(model, X, y, by_attribute=True)

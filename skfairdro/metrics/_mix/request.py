@@ -94,6 +94,8 @@ def read_mix(
     columns: Any,
     pos_label: Any,
     sample_weight: Any,
+    by_attribute: bool | None = None,
+    reference_group: Any = None,
 ) -> MixRequest:
     """Ask the model, and compare groups as it does. Without a ``criterion`` there is no gap."""
     if y is None:
@@ -106,7 +108,7 @@ def read_mix(
     else:
         check_exact(criterion)
         data, criteria = GroupData(sensitive_features), [criterion]
-        comparing = request.comparing | {"inherited": True}
+        comparing = request.comparing_as(by_attribute, reference_group)
     scored = power is None and isinstance(criterion, MeanCriterion)
     compared = read_compared(
         y,

@@ -1,13 +1,14 @@
 """What a certified gap compares, in sentences."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
+from typing import Any
 
 from skfairdro._data.groups.membership import Groups, own_names
 from skfairdro._models.stack import ModelStack
 from skfairdro._models.verdict import FairnessResult
 from skfairdro._utils.text import some, spoken
 from skfairdro._utils.types import Model
-from skfairdro.metrics._cells import RateCells
+from skfairdro.metrics._cells import Cells, RateCells
 
 
 def comparison_notes(model: Model, compared: Mapping[str | None, RateCells]) -> list[str]:
@@ -26,6 +27,18 @@ def comparison_notes(model: Model, compared: Mapping[str | None, RateCells]) -> 
     if unfollowed:
         notes.append(f"It is not the model's gap_, which is measured {' and '.join(unfollowed)}.")
     return notes
+
+
+def assumed_favourable(
+    compared: Iterable[Cells], classes: list[Any] | None, pos_label: Any
+) -> list[str]:
+    """Name the favourable class if nobody has, and the gap depends on it."""
+    matters = any(c.criterion.needs_pos_label or c.groups.reference is not None for c in compared)
+    if pos_label is not None or classes is None or len(classes) != 2 or not matters:
+        return []
+    return [
+        f"The gap takes {classes[1]!r} to be the favourable class. If it is not, pass pos_label."
+    ]
 
 
 def _comparison(attribute: str | None, cells: RateCells) -> str:

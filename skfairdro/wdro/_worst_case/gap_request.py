@@ -1,6 +1,6 @@
 """Which cells a certified gap compares, and which inputs must stay fixed for it."""
 
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -24,6 +24,7 @@ from skfairdro.metrics._criteria import (
 )
 from skfairdro.wdro._ball import Ball
 from skfairdro.wdro._worst_case.gap import check_criterion
+from skfairdro.wdro._worst_case.gap_notes import assumed_favourable
 from skfairdro.wdro._worst_case.sample import Sample
 
 _CELLS_SHOWN = 5
@@ -57,11 +58,7 @@ def find_groups(
         _refuse_without_groups([name for name, value in asked.items() if value is not None])
         return None, settings
     check_aligned(X=table, **data.given)
-    comparing = settings.comparing | {"inherited": given["reference_group"] is None}
-    if by_attribute is not None:
-        comparing["attributes"] = bool(by_attribute)
-    if isinstance(settings.reference_group, Mapping) and not settings.reference_group:
-        comparing |= {"reference_group": None, "inherited": True}
+    comparing = settings.comparing_as(by_attribute, given["reference_group"])
     return read_comparisons(data, **comparing), settings
 
 
@@ -90,7 +87,8 @@ def gap_request(
         return None
     derived = check_criterion(criterion, ball.labels_move)
     cells = {name: _find_cells(sample, g, derived, settings) for name, g in compared.items()}
-    notes = []
+    assert sample.classes is not None
+    notes = assumed_favourable(cells.values(), sample.classes.tolist(), settings.pos_label)
     for name, each in cells.items():
         _check_budgets(each, ball, per_group, confidence)
         if left_out := each.left_out():
