@@ -7,7 +7,8 @@ INSTALLED := .venv/installed
 demo: .venv/demo
 	$(BIN)/skfairdro demo --plot
 
-test: lint docs
+test: $(INSTALLED)
+	$(MAKE) --jobs 2 --output-sync lint docs
 	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n auto --maxprocesses 4 --dist loadfile
 
 lint: $(INSTALLED)
@@ -30,10 +31,11 @@ benchmarks: .venv/benchmarks
 
 $(INSTALLED): pyproject.toml
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet -e ".[dev]"
+	$(BIN)/pip install --quiet --no-compile -e ".[dev]"
 	touch $@
 
 # error-parity asks for NumPy 1, but runs on NumPy 2 with what is installed already.
 .venv/benchmarks: $(INSTALLED)
-	$(BIN)/pip install --quiet --no-deps dtai-veritas error-parity
+	$(BIN)/pip install --quiet -e ".[dev,peers]"
+	$(BIN)/pip install --quiet --no-deps error-parity
 	touch $@
