@@ -144,6 +144,11 @@ plt.show()
 # ------------------
 # ``audit`` judges the model against the rule on the rows that no step has used, and compares it
 # with the incumbent. The verdict is "pass" only if the whole confidence interval keeps the rule.
+#
+# The baseline decides by its own ``predict``, which here approves above a probability of 0.5. If
+# you deploy another cut-off, such as 0.7, give the model ``threshold=0.7`` and pass
+# ``FixedThresholdClassifier(FrozenEstimator(incumbent), threshold=0.7).fit(X, y)`` as ``baseline``.
+# The decisions that were really made will also do, but cannot be matched in approval rate.
 
 report = audit(
     model,
@@ -159,6 +164,13 @@ report = audit(
 )
 verdicts = report.verdicts.droplevel("criterion")
 print(verdicts[["protected", "ratio", "gap", "gap_high", "bound", "verdict"]].round(2))
+
+# %%
+# The incumbent is judged by the same rule, first with its cut-off moved to the model's approval
+# rate, and then at its own cut-off.
+
+before = report.baseline_verdicts.droplevel("criterion")
+print(before[["protected", "ratio", "gap", "gap_high", "bound", "verdict"]].round(2))
 
 # %%
 # ``gap_high`` is the upper end of the gap's interval. ``report.to_html("audit.html")`` saves the

@@ -106,7 +106,8 @@ def audit(
         model's; without one, ratios are relative to the group with the highest selection rate.
     baseline : estimator or array-like of shape (n_rows,), optional
         Another fitted model, or other decisions on the same rows, to compare with. A classifier
-        with scores is also compared at the audited selection rate.
+        with scores is compared first at the audited selection rate, and then as its ``predict``
+        decides. If you deploy another cut-off, wrap it in a ``FixedThresholdClassifier``.
     y_proba : array-like of shape (n_rows,) or (n_rows, n_classes), optional
         Logged probabilities to go with ``y_pred``: of the favourable outcome, or of each class.
     sample_weight : array-like of shape (n_rows,), optional
@@ -202,8 +203,12 @@ def audit(
     if reference is not None:
         tables = as_table(audited.X), as_table(reference)
         seen, drift = seen or shares_rows(*tables), drift_table(*tables, audited.categorical)
+    judged = None
+    if others is not None:
+        doubt = _baseline_doubt(audited, others, baseline, X, seen)
+        judged = _baseline.baseline_verdicts(audited, others, requirements, doubt)
     report = _report(
-        audited, requirements, others, dependence, drift, confidence, max_certified_rows
+        audited, requirements, others, judged, dependence, drift, confidence, max_certified_rows
     )
     reasons, why_not = commonest_reasons(audited, reference, max_explained_rows)
     return replace(
@@ -232,10 +237,23 @@ def _doubt(seen: bool, dependence: str | None) -> str | None:
     return None
 
 
+def _baseline_doubt(
+    audited: AuditInputs, answers: _baseline.Baseline, baseline: Any, X: Any, seen: bool
+) -> str | None:
+    """The same for the baseline. Rows that the audited model has ``seen`` may be its own too."""
+    other = _baseline.as_audited(audited, answers)
+    if is_model := hasattr(baseline, "predict"):
+        other = replace(other, model=baseline)
+    if seen or (is_model and seen_by_fit(other, X)):
+        return "The baseline may have seen these rows."
+    return _doubt(False, depends_on_more(other) if is_model else None)
+
+
 def _report(
     audited: AuditInputs,
     requirements: Mapping[str | None, list[Requirement]],
     baseline: _baseline.Baseline | None,
+    judged: pd.DataFrame | None,
     dependence: str | None,
     drift: pd.DataFrame | None,
     confidence: float,
@@ -262,8 +280,8 @@ def _report(
     overall, changes = beside(baseline and baseline.own)
     matched, matched_changes = beside(baseline and baseline.matched)
     performance, flips, monotone = performance_table(audited), None, None
-    if baseline is not None and overall is not None:
-        rest += describe_baseline(audited, baseline, overall, matched)
+    if baseline is not None and overall is not None and judged is not None:
+        rest += describe_baseline(audited, baseline, overall, matched, judged)
         if performance is not None:
             performance["baseline"] = _baseline.baseline_performance(audited, baseline)
     rest += describe_drift(drift)
@@ -273,9 +291,10 @@ def _report(
     elif model is not None:
         flips, monotone = flip_table(audited), monotone_table(audited)
     scope, promises = join_guarantees(claims)
-    bounded = [criterion for claim in claims.values() for criterion in claim.bounds]
+    criteria = [criterion for claim in claims.values() for criterion in claim.bounds]
+    criteria += [each.criterion for asked in requirements.values() for each in asked]
     with unscreened():
-        robustness = assess_robustness(audited, 0 if dependence else max_certified_rows, bounded)
+        robustness = assess_robustness(audited, 0 if dependence else max_certified_rows, criteria)
     rest += describe_flips(audited, flips)
     whole, brief = (describe_comparisons(audited, gaps, claims, r) for r in ({}, requirements))
     return AuditReport(
@@ -306,6 +325,7 @@ def _report(
         calibration=calibration_table(audited),
         monotone=monotone,
         drift=drift,
+        baseline_verdicts=judged,
     )
 
 

@@ -1,5 +1,6 @@
 """Another model's decisions on the audited rows: at its own cut-off, and at the same rate."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -12,10 +13,15 @@ from skfairdro._data.screening import unscreened
 from skfairdro._models.info import is_smoothed
 from skfairdro._models.stack import ModelStack
 from skfairdro._utils.types import Floats, Indices, Mask
+from skfairdro.inspection._bounds import Requirement
 from skfairdro.inspection._inputs import AuditInputs, margins
 from skfairdro.inspection._performance import performance_table
 from skfairdro.inspection._tables import has_direction, measurable
+from skfairdro.inspection._verdicts import verdict_table
 from skfairdro.metrics._cells import divide
+
+SAME_RATE, OWN_CUT_OFF = "same rate", "own cut-off"
+_FAR_POINTS, _FAR_FACTOR = 0.05, 1.5
 
 
 @dataclass(frozen=True)
@@ -96,6 +102,32 @@ def as_audited(audited: AuditInputs, baseline: Baseline) -> AuditInputs:
     proba = baseline.own[:, None] if audited.regression else baseline.proba
     decisions = replace(audited.decisions, predicted=baseline.own, proba=proba)
     return replace(audited, model=None, decisions=decisions, scores=baseline.scores)
+
+
+def far_apart(rate: float, other: float) -> bool:
+    """Whether two selection rates differ by over 5 points, or by half in the rarer outcome."""
+    low, high = sorted([rate, other] if rate + other < 1 else [1 - rate, 1 - other])
+    return bool(high - low > _FAR_POINTS or high > _FAR_FACTOR * low)
+
+
+def baseline_verdicts(
+    audited: AuditInputs,
+    baseline: Baseline,
+    requirements: Mapping[str | None, list[Requirement]],
+    doubt: str | None,
+) -> pd.DataFrame:
+    """The baseline judged as the model is: at the audited rate if it can be, and as it decides."""
+    if audited.regression and audited.decisions.link.power and (baseline.own <= 0).any():
+        requirements = {  # it has no deviance
+            name: [each for each in asked if each.criterion.name != "loss_parity"]
+            for name, asked in requirements.items()
+        }
+    tables = {
+        case: verdict_table(as_audited(audited, replace(baseline, own=each)), requirements, doubt)
+        for case, each in {SAME_RATE: baseline.matched, OWN_CUT_OFF: baseline.own}.items()
+        if each is not None
+    }
+    return pd.concat(tables, names=["cut_off"])
 
 
 def baseline_performance(audited: AuditInputs, baseline: Baseline) -> pd.Series | None:

@@ -18,6 +18,7 @@ from skfairdro.inspection._recognition import GroupMatch, unrecognised_model
 from skfairdro.metrics._criteria import Criterion
 
 IN_FULL = "The guarantee in full"
+NO_GUARANTEE = "No fairness guarantee applies"
 _UNCOVERED = "does not fully cover"
 
 
@@ -108,7 +109,7 @@ def in_brief(claims: Mapping[str | None, Guarantee]) -> list[str]:
     if not kept:
         reasons = set(lost.values())
         if len(reasons) > 1:
-            return ["No fairness guarantee applies.", f"The reasons are under “{IN_FULL}”."]
+            return [f"{NO_GUARANTEE}.", f"The reasons are under “{IN_FULL}”."]
         return [reasons.pop(), "The figures in this report are measurements on the audited rows."]
     terms = ", and ".join(claim.terms for claim in kept)
     limit = "for new people" if kept[0].scope == "training rows" else "if the population changes"
@@ -181,19 +182,20 @@ def _caveats(audited: AuditInputs, match: GroupMatch, promise: Promise) -> list[
         of = f" on “{promise.attribute}”" if promise.attribute else ""
         sentences.append(
             f"The bound{of} {_UNCOVERED} {some(uncovered, '; ')}: too few or no "
-            f"{'rows of X_val' if promise.on_x_val else 'training rows'}."
+            f"{'validation rows' if promise.on_x_val else 'training rows'}."
         )
     if audited.weighted:
         sentences.append("It does not hold for other weights than those of the fit.")
     if not match.named:
         sentences.append(
-            "The audited groups have the same labels as those; without column names, that they "
-            "are the same attribute was not checked."
+            "The audited groups have the same labels as those of the fit; without column names, "
+            "that they are the same attribute was not checked."
         )
     elif not match.proved:
         sentences.append(
-            "It assumes that the audited groups are the same attribute as those: they have its "
-            "name and labels, which a column derived from it can have too."
+            "It assumes that the audited groups and those of the fit are the same attribute. Their "
+            "column names and labels match, but the audit cannot check that they were defined in "
+            "the same way."
         )
     if groups.n_controls and not match.same_rows:
         named = own_names(groups.names[: groups.n_controls]) and own_names(match.result.controls)
@@ -205,4 +207,4 @@ def _caveats(audited: AuditInputs, match: GroupMatch, promise: Promise) -> list[
 
 
 def _none(reason: str) -> Guarantee:
-    return Guarantee("none", f"No fairness guarantee applies: {reason}")
+    return Guarantee("none", f"{NO_GUARANTEE}: {reason}")

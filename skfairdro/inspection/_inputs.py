@@ -49,6 +49,7 @@ class AuditInputs:
     alpha: float
     comparisons: dict[str | None, Comparison]
     label_names: Mapping[Any, str] | None = None
+    control_features: Any = None
 
     @cached_property
     def parts(self) -> dict[str | None, "AuditInputs"]:
@@ -229,6 +230,7 @@ def read_inputs(
     audited = AuditInputs(
         model, X, y, sensitive_features, decisions, decisions.proba, favourable, alpha, comparisons
     )
+    audited = replace(audited, control_features=data.control_features)
     if label_names is not None:
         names = _read_names(label_names, decisions.classes, complete=classes is not None)
         audited = replace(audited, label_names=names)

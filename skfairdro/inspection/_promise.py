@@ -108,8 +108,8 @@ class Promise:
             )
         if self.on_x_val and fair.steps:
             return (
-                f"{passed} X_val may not have gone through the Pipeline's earlier steps as other "
-                f"rows do, which would void the {level}."
+                f"{passed} its validation rows may not have gone through the Pipeline's earlier "
+                f"steps as other rows do, which would void the {level}."
             )
         if fair.searched or any(map(learns, fair.steps)):
             cause = "a search" if fair.searched else "an earlier step of the Pipeline"
@@ -130,8 +130,8 @@ class Promise:
         )
         return (
             f"Guaranteed with {percent(confidence)} confidence for the population that "
-            f"{self._rows} were drawn from: {self.comparison}, {self._asked} (certified: "
-            f"{upper}).{self._out_of_fold}"
+            f"{self._rows} were drawn from: {self.comparison}, {self._asked}. In the fit's "
+            f"test, the upper confidence limit of the gap was {upper}.{self._out_of_fold}"
         )
 
     def caveats(self) -> list[str]:
@@ -172,7 +172,7 @@ class Promise:
 
     @property
     def _rows(self) -> str:
-        return "the rows of X_val" if self.on_x_val else "the training rows"
+        return "the fit's validation rows" if self.on_x_val else "the training rows"
 
     @property
     def _failure(self) -> str:
@@ -218,7 +218,7 @@ class Promise:
             if self.result.incumbent == "frozen":
                 parts.append(f"the frozen estimator never saw {rows}, in its fit or its tuning")
             if self.on_x_val:
-                parts.append("the rows of X_val played no part in choosing the model's settings")
+                parts.append(f"{rows} played no part in choosing the model's settings")
         return [f"It assumes that {', and that '.join(parts)}."] * bool(parts)
 
 

@@ -62,6 +62,9 @@ class AuditReport:
         Accuracy and gaps beside the baseline's; and, by group, the decisions that differ.
     matched_baseline, matched_changes : DataFrame or None
         The same, with the baseline's cut-off moved to the audited selection rate.
+    baseline_verdicts : DataFrame or None
+        The baseline's ``verdicts`` against the same bounds. The first level is the ``cut_off``:
+        ``"same rate"``, if it can be matched, and ``"own cut-off"``.
     performance : DataFrame or None
         The ``value`` of ``accuracy``, ``auc``, ``ks`` and ``brier`` over all rows, beside the
         ``baseline``'s. For a regressor, ``rmse``, ``mae``, ``r2`` and ``mean_residual``.
@@ -82,7 +85,8 @@ class AuditReport:
     radii : DataFrame or None
         Certified radii of a smoothed model, by class and group.
     shift : DataFrame or None
-        Brackets of a WDRO model under shift.
+        Brackets of a WDRO model under shift. The gap follows the audit's comparison, so a
+        ``quantity`` may read ``"one_sided_disparate_impact by age"``.
     scorecard : DataFrame or None
         As :func:`scorecard` gives, for a linear model.
     robustness_notes : list of str
@@ -130,6 +134,7 @@ class AuditReport:
     monotone: pd.DataFrame | None = None
     drift: pd.DataFrame | None = None
     mix: pd.DataFrame | None = None
+    baseline_verdicts: pd.DataFrame | None = None
 
     def to_dict(self) -> dict[str, Any]:
         """Every attribute in plain values, ready for ``json.dumps``.

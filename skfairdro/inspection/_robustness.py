@@ -11,12 +11,16 @@ from skfairdro._data.containers import take_rows
 from skfairdro._models.info import bounds_shift, is_smoothed
 from skfairdro._models.stack import NestedModel
 from skfairdro._utils.text import count_of_rows, some, spoken
+from skfairdro.inspection._comparisons import attribute_names, reference_of
 from skfairdro.inspection._inputs import AuditInputs
+from skfairdro.inspection._tables import has_direction
 from skfairdro.metrics._criteria import Criterion, DemographicParity
 from skfairdro.wdro._certificate import Certificate, describe_domain
 from skfairdro.wdro._worst_case.gap import is_derived
 
 _LIMITED = ", and only to values that feature_range allows"
+# The table leaves out the row that this sentence of a certificate explains.
+_WORST_OF_ALL = "The gap without an attribute's name is the worst of these. "
 _SPLITS = 100_000  # for up to 8 columns, and fewer for more
 
 
@@ -83,7 +87,7 @@ def _radii(audited: AuditInputs, nested: NestedModel, rows: NDArray, which: str)
         f"{model.alpha:g}. It says that the winner of the vote, with unlimited votes, is "
         "stable; not that it is right. predict counts a limited number of votes, so its decision "
         "can differ from that winner where the vote is close, also inside the radius.",
-        f"A radius of 1 allows one of: {_moves(units, 1)}. Changes to several "
+        f"A radius of 1 allows any one of these changes: {_moves(units, 1)}. Changes to several "
         f"inputs combine in the L{found.attrs['norm']:g} norm. {_fixed(fixed)}",
         f"“Certified” is the share of rows that are {'' if decisions.y is None else 'right and '}"
         f"certified at radius {asked:g}. “Abstained” rows have no certificate. Nine rows in "
@@ -106,23 +110,12 @@ def _shift(
     model, decisions = nested.model, audited.decisions
     X, y = nested.inputs(take_rows(audited.X, rows)), take_rows(audited.y, rows)
     radii = np.unique(model.radius * np.array([1.0, 2.0, 4.0]))
-    gap = {
-        "sensitive_features": take_rows(audited.sensitive_features, rows),
-        "constraint": criterion,
-        "pos_label": decisions.pos_label,
-        "by_attribute": False,
-        "reference_group": {},
-    }
     notes, weight = [], decisions.weight[rows] if audited.weighted else None
-    attempts: list[dict[str, Any]] = [gap, {}]
-    if audited.regression:
-        del attempts[0]
-    elif not _is_plain(audited):
-        del attempts[0]
-        notes.append(
-            "The gap under shift is left out: here it covers neither attributes one at a time, nor "
-            "one-sided gaps, strata or estimates. The model's certify covers the first three."
-        )
+    attempts: list[dict[str, Any]] = [{}]
+    if not (audited.regression or audited.estimated):
+        attempts.insert(0, _gap_arguments(audited, rows, criterion))
+    elif not audited.regression:
+        notes.append("The gap under shift is left out, as the groups are only estimated.")
     for arguments in attempts:  # the gap has conditions of its own, such as two large groups
         try:
             certificate = _certify(model, X, y, radius=radii, sample_weight=weight, **arguments)
@@ -131,10 +124,15 @@ def _shift(
             notes.append(f"The gap under shift is left out. {refusal}")
     else:
         return Robustness(f"Nothing is claimed here about shifted inputs. {notes[-1]}")
-    names = {"loss": certificate.loss.name, "error": "error_rate", "gap": criterion.name}
-    table = certificate.to_frame().replace({"quantity": names}).set_index(["quantity", "radius"])
-    how = {1: "on average", 2: "in root mean square", np.inf: "each"}.get(
-        certificate.order, "in that mean"
+    names = {"loss": certificate.loss.name, "error": "error_rate"}
+    for name, part in audited.parts.items() if arguments else ():
+        title = "one_sided_" * _is_one_sided(part, criterion) + criterion.name
+        names |= {"gap": title} if name is None else {f"gap for {name}": f"{title} by {name}"}
+    table = certificate.to_frame()
+    table = table.assign(quantity=table["quantity"].map(names)).dropna(subset="quantity")
+    table = table.set_index(["quantity", "radius"])
+    how = {1: "on average", 2: "in root mean square", np.inf: "in each row"}.get(
+        certificate.order, "in a power mean over the rows"
     )
     if audited.regression:
         loss = certificate[0].loss
@@ -146,7 +144,7 @@ def _shift(
         upper = np.ceil(error.upper * 1000 - 1e-9) / 1000
         change = f"error rate goes from {error.empirical:.1%} to at most {upper:.1%}"
     headline = (
-        f"Suppose that the inputs of {which} shift {how} by up to one of: "
+        f"Suppose that the inputs of {which} shift, {how}, by up to any one of these: "
         f"{_reach(certificate, radii[0])}. Then the {change}. That covers shifts of those rows, "
         f"not of the whole population{_LIMITED * bool(certificate.ranges or certificate.whole)}."
     )
@@ -155,11 +153,11 @@ def _shift(
         f"The ball of shifts is centred on {which} (Wasserstein order {certificate.order:g}, "
         f"norm {certificate.norm:g}). The worst case lies between “lower”, which a shifted table "
         "attains, and “upper”, which is proved. Sampling error is not included.",
-        f"A radius of 1 allows, {how}, one of: {_reach(certificate, 1)}. {labels} "
-        f"{_fixed(certificate.fixed)}",
+        f"A radius of 1 allows any one of these changes {how}: {_reach(certificate, 1)}. "
+        f"{labels} {_fixed(certificate.fixed)}",
         *describe_domain(certificate),
         *notes,
-        *certificate.notes,
+        *(note.replace(_WORST_OF_ALL, "") for note in certificate.notes),
         *(
             f"For the {spoken(bracket.name)}: {bracket.reason}"
             for bracket in (certificate.loss, certificate.error, certificate.gap)
@@ -196,10 +194,30 @@ def _rounded_up(value: float) -> float:
     return float(np.ceil(value / step) * step)
 
 
-def _is_plain(audited: AuditInputs) -> bool:
-    """Whether the audit judges one set of known groups, each against every other."""
-    only = audited.comparisons.get(None)
-    return only is not None and not (only.one_sided or only.groups.n_controls)
+def _gap_arguments(audited: AuditInputs, rows: NDArray, criterion: Criterion) -> dict[str, Any]:
+    """What makes ``certify`` compare the groups as the audit does."""
+    parts, columns = audited.parts, take_rows(audited.sensitive_features, rows)
+    compared = [name for part in parts.values() for name in attribute_names(part.decisions.groups)]
+    if isinstance(columns, pd.DataFrame) and columns.shape[1] > len(compared):
+        columns = columns.loc[:, columns.columns.map(str).isin(compared)]  # the model bounds these
+    references = {
+        name: reference_of(part.comparison.groups)
+        for name, part in parts.items()
+        if _is_one_sided(part, criterion)
+    }
+    return {
+        "sensitive_features": columns,
+        "control_features": take_rows(audited.control_features, rows),
+        "constraint": criterion,
+        "pos_label": audited.decisions.pos_label,
+        "min_group_size": audited.decisions.min_group_size,
+        "by_attribute": None not in parts,
+        "reference_group": references.get(None, references),
+    }
+
+
+def _is_one_sided(audited: AuditInputs, criterion: Criterion) -> bool:
+    return audited.comparison.one_sided and has_direction(audited, criterion)
 
 
 def _reach(certificate: Certificate, radius: float) -> str:

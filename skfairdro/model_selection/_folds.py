@@ -22,6 +22,7 @@ from skfairdro._models.stack import ModelStack, is_sampler
 from skfairdro._models.verdict import FairnessRequest
 from skfairdro._utils.types import Estimator, Floats, Indices
 from skfairdro._utils.validation import draw_seed
+from skfairdro.fairness._cutoff import Cutoff
 from skfairdro.fairness._path import fit_path, for_each_attribute, has_path
 from skfairdro.metrics._criteria import Criterion
 
@@ -108,7 +109,7 @@ def run_fold(
 
 
 def _at_rate(model: Any, request: FairnessRequest, X: Any, y: Any) -> Any:
-    """The model with the cut-off that gives these rows the ``selection_rate``, if one is asked."""
+    """The model with the cut-off that brings these rows nearest to any ``selection_rate``."""
     if request.selection_rate is None:
         return model
     labels = model.classes_.tolist()
@@ -117,7 +118,7 @@ def _at_rate(model: Any, request: FairnessRequest, X: Any, y: Any) -> Any:
         scores = model.predict_proba(X)[:, positive]
     else:
         scores = model.decision_function(X) * (1 if positive else -1)
-    cut = float(np.quantile(scores, 1 - request.selection_rate))
+    cut = Cutoff(0.5, request.selection_rate, positive=1).cut(scores, np.ones(len(scores)))
     fixed = FixedThresholdClassifier(
         FrozenEstimator(model), threshold=cut, pos_label=labels[positive]
     )

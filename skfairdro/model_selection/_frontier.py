@@ -31,6 +31,7 @@ from skfairdro.model_selection._folds import (
 )
 
 _COLUMNS = ["bound", "gap", "gap_low", "gap_high"]
+_RATE = "selection_rate"
 _ALPHA = 0.05
 _RESAMPLES = 100
 
@@ -81,9 +82,11 @@ def fairness_frontier(
         How many folds to run at once, through joblib.
     baseline : estimator, optional
         The incumbent: a classifier to cross-validate on the same folds, which a
-        ``FrozenEstimator`` leaves as it is. It keeps its own cut-off, unless ``estimator`` has a
-        ``selection_rate`` to match. By default it is the model that ``estimator`` corrects, if
-        there is one, at the cut-off of ``estimator``.
+        ``FrozenEstimator`` leaves as it is. It decides by its own ``predict``, whatever the
+        ``threshold`` of ``estimator``, so wrap it in a ``FixedThresholdClassifier`` if you deploy
+        another cut-off. Only a ``selection_rate`` is matched, as nearly as tied scores allow. The
+        default is the model that ``estimator`` corrects, if there is one, and that does follow the
+        ``threshold`` or ``selection_rate`` of ``estimator``.
 
     Returns
     -------
@@ -92,7 +95,8 @@ def fairness_frontier(
         are several criteria or attributes, and ``gap_low`` and ``gap_high`` are an approximate 95%
         interval for it on the population. An attribute that is compared on its own has a column
         too, such as ``gap_sex``. Each score, a mean over folds weighted by their sizes, has a
-        column under its name (``score`` for a callable). If there is an incumbent,
+        column under its name (``score`` for a callable). With two classes, ``selection_rate`` is
+        the share of the held-out rows that get the favourable outcome. If there is an incumbent,
         ``attrs["baseline"]`` is a dict of its figures, which
         :class:`~skfairdro.inspection.FrontierDisplay` marks.
 
@@ -110,7 +114,7 @@ def fairness_frontier(
     ...     ConstrainedNNClassifier(max_epochs=4, random_state=0), acs.data, acs.target,
     ...     sensitive_features=acs.sensitive["SEX"], bounds=[0.02, 0.2], cv=2)
     >>> list(frontier)
-    ['bound', 'gap', 'gap_low', 'gap_high', 'accuracy']
+    ['bound', 'gap', 'gap_low', 'gap_high', 'accuracy', 'selection_rate']
     >>> frontier["gap"].is_monotonic_increasing
     True
     """
@@ -154,18 +158,21 @@ def fairness_frontier(
     tested = np.asarray(y)[rows], data.take(rows)
     points: dict[Bound, list[float]] = {}
     for bound in folds[0].outcomes:
+        pooled = _pool(folds, bound, *tested, request, criteria)
         gaps = {
             name: np.max([_gap(decisions, each, warn=not points) for each in criteria], axis=0)
-            for name, decisions in _pool(folds, bound, *tested, request, criteria).items()
+            for name, decisions in pooled.items()
         }
         own = {f"gap_{name}": gap for name, (gap, _, _) in gaps.items() if name is not None}
         scores = [[fold.outcomes[bound].scores[name] for name in scorers] for fold in folds]
         means = np.average(scores, axis=0, weights=[len(test) for _, test in splits])
-        points[bound] = [*np.max(list(gaps.values()), axis=0), *own.values(), *means]
+        rate = {} if _RATE in scorers else _selection_rate(next(iter(pooled.values())))
+        worst = np.max(list(gaps.values()), axis=0)
+        points[bound] = [*worst, *own.values(), *means, *rate.values()]
     if taken := sorted(own.keys() & {*_COLUMNS, *scorers}):
         raise ValueError(f"Two columns would be named {taken[0]!r}. Rename that attribute.")
     table = [[shown, *points[bound]] for shown, bound in zip(given, asked, strict=True)]
-    frontier = pd.DataFrame(table, columns=[*_COLUMNS, *own, *scorers])
+    frontier = pd.DataFrame(table, columns=[*_COLUMNS, *own, *scorers, *rate])
     if (point := points.get(BASELINE if loosest is None else loosest)) is not None:
         frontier.attrs["baseline"] = dict(zip(frontier.columns[1:], map(float, point), strict=True))
     return frontier
@@ -246,6 +253,13 @@ def _pool(
         classes=classes,
         pos_label=request.pos_label,
     )
+
+
+def _selection_rate(decisions: Decisions) -> dict[str, float]:
+    """The share of the rows with the favourable outcome; nothing for more than two classes."""
+    if decisions.positive is None:
+        return {}
+    return {_RATE: float(np.mean(decisions.predicted == decisions.positive))}
 
 
 def _gap(decisions: Decisions, criterion: Criterion, warn: bool) -> tuple[float, float, float]:

@@ -135,7 +135,7 @@ def test_strata_remove_a_gap_that_only_the_mix_makes():
     decided = np.arange(1000) % 10 < np.where(rows.job == "a", 2, 8)
     report = audit(y_pred=decided, sensitive_features=rows.sex, control_features=rows.job)
     assert report.gaps.loc["demographic_parity", ["gap", "coverage"]].tolist() == [0, 0.8]
-    assert "meets the four-fifths" in opening(report) and "job=c, sex=f (0 rows)" in opening(report)
+    assert "1.000 of the higher" in opening(report) and "job=c, sex=f (0 rows)" in opening(report)
     assert "covers 80.0% of the rows." in opening(report)
     first = report.to_dict()["groups"][0]
     assert (first["stratum"], first["group"], first["count"]) == ("a", "f", 300)
@@ -201,13 +201,54 @@ def test_an_input_that_repeats_the_probabilities_is_named(log, proba):
         assert ("Column “tract” of X repeats them" in opening(report)) == named
 
 
-def test_the_gap_under_shift_is_not_given_for_another_comparison(log):
-    rows = log[:200]
+@pytest.mark.parametrize(
+    ("columns", "options", "gaps"),
+    [
+        (["sex", "age"], {"by_attribute": True}, ["{} by sex", "{} by age"]),
+        (
+            ["sex", "age"],
+            {"reference_group": {"age": "young"}},
+            ["{} by sex", "one_sided_{} by age"],
+        ),
+        (["age"], {"reference_group": {"age": "young"}}, ["one_sided_{}"]),
+        (["age"], {"reference_group": "young"}, ["{}"]),
+    ],
+)
+def test_the_gap_under_shift_is_that_of_the_verdicts(log, columns, options, gaps):
+    rows = log[:300]
     X, y = rows[["weight", "y"]], rows.d
+    model = WDROBoundEstimator(LogisticRegression(class_weight="balanced"), radius=0.02).fit(X, y)
+    given = {"sensitive_features": rows[columns], "control_features": rows.band, **options}
+    report = audit(model, X, y, constraint="disparate_impact", **given)
+    found = report.shift.xs(0.02, level="radius").drop(["log_loss", "error_rate"])
+    assert found.index.tolist() == [name.format("disparate_impact") for name in gaps]
+    assert found.empirical.tolist() == pytest.approx(report.verdicts.gap.tolist())
+    assert (found.upper >= found.lower).all() and (found.lower > found.empirical).all()
+    assert "disparate impact gap" in str(report).partition("Under shift")[2]
+    assert "worst of these" not in " ".join(report.robustness_notes)
+
+
+def test_estimated_groups_have_no_gap_under_shift(log, proba):
+    X, y = log[["weight", "y"]][:200], log.d[:200]
     model = WDROBoundEstimator(LogisticRegression(), radius=0.02).fit(X, y)
-    report = audit(model, X, y, sensitive_features=rows[["sex", "age"]], by_attribute=True)
+    report = audit(model, X, y, sensitive_proba=proba[:200])
     assert set(report.shift.index.levels[0]) == {"log_loss", "error_rate"}
     assert "gap under shift is left out" in " ".join(report.robustness_notes)
+
+
+@pytest.mark.parametrize(
+    ("hits", "words"),
+    [
+        (490, "meets"),
+        (410, "is inconclusive under"),
+        (390, "is inconclusive under"),
+        (300, "fails"),
+    ],
+)
+def test_the_four_fifths_rule_is_judged_by_the_interval(hits, words):
+    decided = np.concatenate([np.arange(1000) < k for k in (500, hits)])
+    report = audit(y_pred=decided, sensitive_features=np.repeat(["m", "f"], 1000))
+    assert f"which {words} the four-fifths rule" in opening(report)
 
 
 @pytest.mark.filterwarnings("ignore")
@@ -271,4 +312,8 @@ def test_mistakes_are_refused_by_name(log, proba):
 def test_the_display_draws_a_report_by_attribute(log):
     report = audit(y_pred=log.d, sensitive_features=log[["sex", "age"]], by_attribute=True)
     labels = GroupRatesDisplay(report.groups).plot().ax_.get_yticklabels()
-    assert labels[0].get_text() == "attribute=sex, group=f" and len(labels) == 5
+    assert labels[0].get_text() == "sex: f" and len(labels) == 5
+    given = {"sensitive_features": log[["sex", "age"]], "control_features": log.band}
+    report = audit(y_pred=log.d, by_attribute=True, **given)
+    labels = GroupRatesDisplay(report.groups).plot().ax_.get_yticklabels()
+    assert labels[0].get_text() == "band=high, sex=f"

@@ -184,7 +184,7 @@ def test_a_test_on_x_val_is_claimed_for_its_population(rows, bound):
     model = ConstrainedNNClassifier(bound=bound, confidence=0.9, **QUICK)
     model.fit(X, y, sensitive_features=people.sex, X_val=X_val, sensitive_features_val=val.sex)
     scope, text = claim(model, X_new, new.sex)
-    assert scope == "population" and "population that the rows of X_val were drawn from" in text
+    assert scope == "population" and "population that the fit's validation rows were drawn" in text
     scope, text = claim(model, X_val, val.sex)
     assert scope == "population" and "same attribute" not in text
     assert claim(model, X, people.sex)[0] == "none"
@@ -199,7 +199,7 @@ def test_x_val_behind_a_pipeline_gives_no_claim(rows):
     given = {"sensitive_features": people.sex, "X_val": X_val, "sensitive_features_val": val.sex}
     pipeline.fit(X, y, **{f"net__{name}": value for name, value in given.items()})
     scope, text = claim(pipeline, X_val, val.sex)
-    assert model.feasible_ and scope == "none" and "X_val may not have gone through" in text
+    assert model.feasible_ and scope == "none" and "validation rows may not have gone" in text
 
 
 def test_a_frozen_estimator_is_assumed_not_to_have_seen_x_val_and_may_not_change(rows):
@@ -211,7 +211,7 @@ def test_a_frozen_estimator_is_assumed_not_to_have_seen_x_val_and_may_not_change
     )
     model.fit(X, y, sensitive_features=people.sex, X_val=X_val, sensitive_features_val=val.sex)
     scope, text = claim(model, X_val, val.sex)
-    assert scope == "population" and "frozen estimator never saw the rows of X_val" in text
+    assert scope == "population" and "frozen estimator never saw the fit's validation rows" in text
     assert "cross_fitted_gap_" not in text
     incumbent.fit(X_val, y_val)
     scope, text = claim(model, X_val, val.sex)

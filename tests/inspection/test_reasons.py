@@ -361,7 +361,7 @@ def test_the_favourable_class_is_the_models_own(people, quick):
     assert reason_codes(model, poor, reference=X, top=2).iloc[0].tolist() == ["a", None]
     assert reason_codes(model, poor, reference=X, pos_label="refused").iloc[0, 0] == "b"
     display = ReasonsDisplay.from_estimator(model, poor, reference=X)
-    assert display.contributions["a"] < 0 and "class granted" in display.ax_.get_xlabel()
+    assert display.contributions["a"] < 0 and "(“granted”)" in display.ax_.get_xlabel()
     plt.close(display.figure_)
 
 

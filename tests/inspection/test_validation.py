@@ -81,6 +81,43 @@ def test_the_baseline_is_matched_first(people, kind, pos_label):
     assert plain.matched_baseline is None and "not compared at the same" in " ".join(plain.summary)
 
 
+def test_the_baseline_gets_the_verdict_that_its_own_audit_would(people):
+    X, y, sex = people
+    old = LogisticRegression().fit(X, y)
+    given = {"sensitive_features": sex, "constraint": "disparate_impact", "bound": 0.2}
+    new = 1 * (X.b > 0.8)
+    report = audit(X=X, y_pred=new, baseline=old, **given)
+    scores, judged = old.decision_function(X), report.baseline_verdicts
+    matched = 1 * (scores >= np.sort(scores)[-new.sum()])
+    for case, decided in {"same rate": matched, "own cut-off": old.predict(X)}.items():
+        pd.testing.assert_frame_equal(judged.loc[case], audit(y_pred=decided, **given).verdicts)
+    assert " ".join(report.findings).count("the baseline fails: its impact ratio is") == 2
+    assert "impact ratio, same rate" in report.to_html()
+    assert report.to_dict()["baseline_verdicts"][0]["cut_off"] == "same rate"
+
+
+def test_a_baseline_cannot_pass_on_its_training_rows(people, quick):
+    X, y, sex = people
+    old = ConstrainedNNClassifier(bound=0.02, **quick).fit(X, y, sensitive_features=sex)
+    given = {"X": X, "y_pred": y, "sensitive_features": sex, "bound": 0.5}
+    assert set(audit(baseline=old, **given).baseline_verdicts.verdict) == {"inconclusive"}
+    assert set(audit(baseline=old.predict(X), **given).baseline_verdicts.verdict) == {"pass"}
+
+
+def test_selection_rates_that_are_far_apart_are_not_compared(people):
+    X, y, sex = people
+    old = LogisticRegression().fit(X, y)
+    deployed = FixedThresholdClassifier(FrozenEstimator(old), threshold=0.1).fit(X, y)
+
+    def own(baseline):
+        report = audit(deployed, X, y, sensitive_features=sex, baseline=baseline, pos_label=0)
+        return [text for text in report.findings if text.startswith("Against the baseline")][-1]
+
+    assert "far apart" in own(old) and "cut-off of 0.5" in own(old) and "goes from" not in own(old)
+    assert "far apart" not in own(deployed) and "goes from" in own(deployed)
+    assert "is far from it" in own(old.predict(X)) and "far" not in own(deployed.predict(X))
+
+
 def test_ties_in_the_baseline_do_not_follow_the_order_of_the_rows():
     X, sex = np.zeros((2000, 1)), np.arange(2000) // 1000
     flat = DecisionTreeClassifier().fit(X, sex)

@@ -208,6 +208,16 @@ def test_the_printed_findings_do_not_repeat_the_verdicts(quick):
     assert "four-fifths" not in str(report)
 
 
+def test_an_inconclusive_verdict_is_told_from_the_guarantee(quick):
+    X, y, sex = draw(600, 0)
+    model = ConstrainedNNClassifier(bound=0.05, **quick).fit(X, y, sensitive_features=sex)
+    X, _, sex = draw(200, 1)
+    reports = [audit(model, X, sensitive_features=sex, bound=bound) for bound in (0.05, 0.9)]
+    reports.append(audit(y_pred=model.predict(X), sensitive_features=sex, bound=0.05))
+    assert [r.verdicts.verdict.item() for r in reports] == ["inconclusive", "pass", "inconclusive"]
+    assert ["does not contradict" in r.to_html() for r in reports] == [True, False, False]
+
+
 def test_a_model_without_its_guarantee_is_still_judged(quick):
     X, y, sex = draw(1500, 0)
     model = ConstrainedNNClassifier(bound=0.2, **quick).fit(X, y, sensitive_features=sex)

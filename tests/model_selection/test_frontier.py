@@ -10,6 +10,7 @@ from sklearn.linear_model import LogisticRegression
 from sklearn.model_selection import ShuffleSplit, StratifiedKFold, cross_val_predict
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
+from sklearn.tree import DecisionTreeClassifier
 
 from skfairdro import ConstrainedNNClassifier, SmoothedClassifier
 from skfairdro._data.groups.comparisons import GroupData
@@ -58,6 +59,7 @@ def test_points_match_pooled_predictions_of_fresh_fits():
         slack = 1e-12 if point.bound in (0.02, 0.3) else 0.03
         assert point.accuracy == pytest.approx(np.mean(fresh == y), abs=slack)
         assert point.gap == pytest.approx(fairness_gap(y, fresh, **params), abs=slack)
+        assert point.selection_rate == pytest.approx(fresh.mean(), abs=2 * slack)
         assert point.gap_low <= point.gap < point.gap_high
 
 
@@ -121,7 +123,7 @@ def test_containers_and_labels_do_not_matter():
 def test_several_scores_and_criteria_on_probabilities():
     model = net(constraint=["wasserstein", "loss_parity"])
     found = frontier(model, *rows(800), bounds=[0.05, 0.5], scoring=["roc_auc", "f1"])
-    assert list(found)[4:] == ["roc_auc", "f1"]
+    assert list(found)[4:] == ["roc_auc", "f1", "selection_rate"]
     assert found["gap_high"][0] < found["gap_low"][1]
     assert found["roc_auc"].is_monotonic_increasing
 
@@ -175,7 +177,7 @@ def test_dicts_of_bounds_give_a_gap_for_each_attribute():
     X, y, groups = two_attributes()
     bounds = [{"sex": 0.05, "age": 0.6}, {"age": 0.05, "sex": 0.6}, 0.1]
     found = frontier(net(), X, y, groups, bounds=bounds)
-    assert list(found) == ["bound", "gap", "gap_low", "gap_high", "gap_sex", "gap_age", "accuracy"]
+    assert list(found)[3:] == ["gap_high", "gap_sex", "gap_age", "accuracy", "selection_rate"]
     assert found["bound"].tolist() == bounds
     assert FrontierDisplay(found).plot().ax_.get_ylabel() == "accuracy"
     for point, bound in zip(
@@ -281,3 +283,22 @@ def test_the_incumbent_gets_the_models_selection_rate(pos_label):
         frontier(model.set_params(estimator=old), X, y, group, **options),
     ):
         assert table.attrs["baseline"]["rate"] == pytest.approx(0.8, abs=0.04)
+        assert table["selection_rate"].item() == pytest.approx(table["rate"].item())
+
+
+def test_an_incumbent_with_tied_scores_gets_the_nearest_rate():
+    X, y, group = rows(600)
+    old = FrozenEstimator(DecisionTreeClassifier(max_depth=2).fit(X, y))
+    scores, split = old.predict_proba(X[300:])[:, 1], [(np.arange(300), np.arange(300, 600))]
+    nearest = np.mean(scores == scores.max())
+    model = net(selection_rate=nearest + 0.02, max_epochs=2)
+    found = frontier(model, X, y, group, bounds=[0.3], baseline=old, cv=split)
+    assert found.attrs["baseline"]["selection_rate"] == pytest.approx(nearest)
+
+
+def test_no_selection_rate_for_many_classes_or_in_place_of_a_score():
+    X, y, group = rows(300)
+    assert "selection_rate" not in frontier(net(), X, y + (X["b"] > 0), group, bounds=[0.5])
+    scoring = {"selection_rate": lambda model, X, y: 7.0}
+    found = frontier(net(max_epochs=1), X, y, group, bounds=[0.5], scoring=scoring)
+    assert found["selection_rate"].tolist() == [7]

@@ -17,6 +17,7 @@ from skfairdro.inspection._guarantee import Guarantee
 from skfairdro.inspection._inputs import AuditInputs
 from skfairdro.inspection._phrases import by, listed
 from skfairdro.inspection._tables import ONE_SIDED, SUBGROUP_ROWS
+from skfairdro.inspection._verdicts import decide
 from skfairdro.metrics._cells import Cells, RateCells
 from skfairdro.metrics._criteria import DemographicParity, MeanParity
 from skfairdro.metrics._proportions import rate_gap
@@ -201,10 +202,8 @@ def _four_fifths(
     if np.isnan(gap[0]) or shown == _FIFTH:
         return ""
     ratio, high, low = 1 - gap
-    passes = gap[0] <= _FIFTH + 1e-12
-    sure = low >= 1 - _FIFTH if passes else high < 1 - _FIFTH
-    rule = f"{'meets' if passes else 'fails'} the four-fifths rule"
-    rule += "" if sure else ", though more rows could show otherwise"
+    found = {"pass": "meets", "fail": "fails"}.get(decide(gap[1], gap[2], _FIFTH) or "")
+    rule = f"{found or 'is inconclusive under'} the four-fifths rule"
     if shown is not None:
         return f" The ratio {rule}."
     size = "at least" if capped else f"{ratio:.3f} of"

@@ -22,7 +22,7 @@ _HEADINGS = {
     "one_sided_gap": "one-sided gap",
     "one_sided_gap_weighted": "one-sided, weighted",
     "one_sided_gap_linear": "one-sided, linear",
-    "one_sided_coverage": "its coverage",
+    "one_sided_coverage": "one-sided coverage",
     "base_rate": "observed rate",
     "mean_target": "mean true value",
     "ks": "KS",

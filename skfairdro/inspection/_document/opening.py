@@ -2,28 +2,21 @@
 
 from typing import Any
 
-import numpy as np
 import pandas as pd
 
-from skfairdro._data.groups.membership import own_names
-from skfairdro._utils.text import count_of_rows, percent, some, spoken
-from skfairdro.inspection._document.layout import (
-    Document,
-    Section,
-    Verdict,
-    figure,
-    interval,
-    places_for,
-)
+from skfairdro._utils.text import count_of_rows, percent, some
+from skfairdro.inspection._document.layout import Document, Section
 from skfairdro.inspection._document.sections import sections_of
-from skfairdro.inspection._guarantee import IN_FULL
+from skfairdro.inspection._document.verdicts import verdict_line
+from skfairdro.inspection._guarantee import IN_FULL, NO_GUARANTEE
 from skfairdro.inspection._phrases import outcome
 
 
 def document_of(report: Any) -> Document:
     """An ``AuditReport`` as a reader sees it."""
     table, in_full = report.verdicts, list(report.guarantee_notes)
-    rows = [] if table is None else [_verdict(key, row, report) for key, row in table.iterrows()]
+    lines = () if table is None else table.iterrows()
+    rows = [verdict_line(a, c, row, report.settings["regression"]) for (a, c), row in lines]
     guarantee, sections = list(report.guarantee_summary), sections_of(report)
     if not set(in_full) <= set(guarantee):
         sections.append(Section(IN_FULL, in_full))
@@ -34,7 +27,7 @@ def document_of(report: Any) -> Document:
         level=percent(report.settings["confidence"]),
         verdicts=rows,
         verdict_notes=_verdict_notes(table, report.settings) if rows else [],
-        guarantee=guarantee,
+        guarantee=guarantee + _beside_verdicts(table, guarantee),
         findings=list(report.findings or report.summary),
         sections=sections,
     )
@@ -70,25 +63,20 @@ def _alerts(report: Any) -> list[str]:
     return alerts
 
 
-def _verdict(key: tuple[str, str], row: pd.Series, report: Any) -> Verdict:
-    attribute, criterion = key
-    ratio = criterion == "disparate_impact" or not np.isnan(row["ratio"])
-    name = "ratio" if ratio else "gap"
-    value, low, high = (float(row[name + end]) for end in ("", "_low", "_high"))
-    places = places_for([value, row["bound"]]) if report.settings["regression"] else 3
-    bound = f"at least {1 - row['bound']:.10g}" if ratio else f"at most {row['bound']:,.10g}"
-    measure = "impact ratio" if criterion == "disparate_impact" else f"{spoken(criterion)} {name}"
-    return Verdict(
-        attribute=attribute if own_names([attribute]) else "groups",
-        protected=row["protected"] or "-",
-        reference=row["reference"] or "-",
-        measure=measure + " (one-sided)" * bool(row["one_sided"]),
-        value=figure(value, places=places),
-        span="" if np.isnan(high) else interval(low, high, places),
-        bound="-" if row["verdict"] is None else bound,
-        verdict=row["verdict"] or "",
-        note=row["note"],
+def _beside_verdicts(table: pd.DataFrame | None, guarantee: list[str]) -> list[str]:
+    """Why a guarantee can stand beside a verdict that is not a pass."""
+    found = set() if table is None else set(table["verdict"]) & {"inconclusive", "fail"}
+    if not found or not guarantee or guarantee[0].startswith(NO_GUARANTEE):
+        return []
+    source = (
+        "The guarantee comes from the fit's own test, whereas a verdict is evidence from the "
+        "audited rows alone."
     )
+    unsettled = (
+        "An inconclusive verdict means that these rows do not settle the question by themselves. "
+        "It does not contradict the guarantee."
+    )
+    return [source, *[unsettled] * ("inconclusive" in found)]
 
 
 def _verdict_notes(table: pd.DataFrame, settings: dict[str, Any]) -> list[str]:
@@ -112,6 +100,8 @@ def _verdict_notes(table: pd.DataFrame, settings: dict[str, Any]) -> list[str]:
             f"{'Elsewhere, the' if table['one_sided'].any() else 'The'} groups shown are the two "
             "furthest apart, and a gap in either direction counts."
         )
+    if table["ratio_low"].notna().any():
+        notes.append("“Decisions by group” gives ratios too, with rougher intervals.")
     if settings["control_features"]:
         notes.append("Each line shows the stratum with the largest gap.")
     if settings["estimated"]:

@@ -9,6 +9,7 @@ import pandas as pd
 
 from skfairdro._data.groups.probabilities import ESTIMATES
 from skfairdro._utils.text import percent, spoken
+from skfairdro.inspection._baseline import OWN_CUT_OFF, SAME_RATE, far_apart
 from skfairdro.inspection._comparisons import label_text
 from skfairdro.inspection._document import validation
 from skfairdro.inspection._document.layout import (
@@ -20,6 +21,7 @@ from skfairdro.inspection._document.layout import (
     tabulate,
     tabulate_rows,
 )
+from skfairdro.inspection._document.verdicts import verdict_line
 from skfairdro.inspection._phrases import outcome
 from skfairdro.inspection._tables import ONE_SIDED, SUBGROUP_DEPTH, SUBGROUP_ROWS
 
@@ -83,6 +85,8 @@ def _attributes(report: Any) -> Iterator[tuple[str, Any]]:
         }
         for part in set(_BY_GROUP) & set(tables):
             tables[part] = tables[part].rename_axis([*tables[part].index.names[:-1], name])
+        if (judged := report.baseline_verdicts) is not None:
+            tables["baseline_verdicts"] = judged[judged.index.get_level_values("attribute") == name]
         own = {key: settings[key][name] for key in ("reference_group", "one_sided_bound")}
         yield f": {name}", replace(report, settings=settings | own, **tables)
 
@@ -162,7 +166,9 @@ def _group_notes(settings: dict[str, Any], meaning: str, has_ratios: bool) -> li
         within = " in the same stratum" * bool(settings.get("control_features"))
         notes[0] += (
             f" The impact ratio divides the selection rate by that of {base}{within}. Its interval "
-            "here is a simpler one than in the verdicts, and can be wider."
+            "here combines separate intervals of the two rates, which is rough and usually wide. "
+            "The verdicts bound the lowest ratio directly, so their interval differs, and is the "
+            "one to judge by."
         )
     return notes
 
@@ -302,7 +308,7 @@ def _subgroups(report: Any) -> Iterator[Section]:
 def _side_by_side(
     matched: pd.DataFrame, own: pd.DataFrame, shared: list[str], names: list[str]
 ) -> pd.DataFrame:
-    cases = {"same rate": matched, "own cut-off": own}
+    cases = {SAME_RATE: matched, OWN_CUT_OFF: own}
     return own[shared].assign(
         **{f"{n}, {case}": table[n].to_numpy() for case, table in cases.items() for n in names}
     )
@@ -319,6 +325,8 @@ def _baseline(report: Any) -> Iterator[Section]:
             " A cut-off alone moves accuracy and gaps, so the baseline is shown twice: with its "
             "cut-off moved until it has the model's selection rate, and at its own cut-off."
         )
+        if far_apart(*overall.loc["selection_rate", ["audited", "baseline"]]):
+            notes[0] += " The two selection rates are far apart there, so go by “same rate”."
         overall = _side_by_side(matched, overall, ["audited"], ["baseline"])
         if changes is not None:
             shown = [name for name in changes.columns[1:] if "changed" not in name]
@@ -327,6 +335,15 @@ def _baseline(report: Any) -> Iterator[Section]:
             )
     lay_out = tabulate_rows if regression else tabulate
     tables = [lay_out(overall, "measure", list(map(measure_title, overall.index)), list(overall))]
+    if (judged := report.baseline_verdicts) is not None and len(judged):
+        tables.insert(0, _baseline_verdicts(judged, report.settings, matched is not None))
+        notes.append(
+            "The baseline is judged by the same bounds as the model, on the assumption that it has "
+            "not seen these rows."
+            + " Its intervals at the same rate take the moved cut-off as fixed."
+            * (matched is not None)
+        )
+        notes += [note for note in judged["note"].unique() if note]
     if changes is not None:
         changes, cut = _shorten(changes, changes[changes.columns[1]], "changes")
         corner, labels = heading(changes.index), titles(changes.index)
@@ -339,6 +356,18 @@ def _baseline(report: Any) -> Iterator[Section]:
     if report.changes is not None and "changed_share" in report.changes:
         notes[0] += " Counts are of rows, and shares are of the group's weight."
     yield Section("Against the baseline", notes, tables)
+
+
+def _baseline_verdicts(table: pd.DataFrame, settings: dict[str, Any], matched: bool) -> TextTable:
+    labels, cells = [], []
+    for (case, attribute, criterion), row in table.iterrows():
+        line = verdict_line(attribute, criterion, row, settings["regression"])
+        labels.append(line.measure + f", {case}" * matched)
+        cells.append([(line.value, line.span), (line.bound, ""), (line.verdict or "-", "")])
+    value = f"value ({percent(settings['confidence'])} interval)"
+    return TextTable(
+        ["baseline", "value" if settings["estimated"] else value, "bound", "verdict"], labels, cells
+    )
 
 
 def _flips(report: Any) -> Iterator[Section]:
@@ -375,14 +404,15 @@ def _shift(report: Any) -> Iterator[Section]:
     shift = report.shift
     if shift is None:
         return
-    names = {name: measure_title(name) for name, _ in shift.index}
+    parted = {name: name.partition(" by ") for name, _ in shift.index}
+    names = {name: measure_title(what) + by + whom for name, (what, by, whom) in parted.items()}
     labels = [f"{names[name]}, radius {radius:g}" for name, radius in shift.index]
     charts = []
     for name, part in shift.groupby(level="quantity", sort=False):
         ends = [[part["empirical"].iloc[0]] * 3, *part[["upper", "lower", "upper"]].to_numpy()]
         rounded = pd.DataFrame(np.ceil(np.round(np.multiply(ends, 1000), 6)) / 1000)
         rows = ["no shift", *(f"radius {radius:g}" for _, radius in part.index)]
-        charts.append(chart(f"{names[name].capitalize()}, at most", rows, rounded))
+        charts.append(chart(f"{names[name][0].upper()}{names[name][1:]}, at most", rows, rounded))
     table = tabulate(shift, "quantity", labels, list(shift))
     yield Section("Under shift", report.robustness_notes, [table], charts)
 

@@ -6,15 +6,18 @@ import numpy as np
 import pandas as pd
 
 from skfairdro._models.info import is_smoothed
-from skfairdro._utils.text import count_of_rows, some, spoken
-from skfairdro.inspection._baseline import Baseline
+from skfairdro._utils.text import count_of_rows, percent, some, spoken
+from skfairdro.inspection._baseline import OWN_CUT_OFF, SAME_RATE, Baseline, as_audited, far_apart
 from skfairdro.inspection._document.layout import figure, measure_title, places_for
+from skfairdro.inspection._document.verdicts import verdict_line
 from skfairdro.inspection._inputs import AuditInputs
 from skfairdro.metrics._intervals import effective_size
 
 _MOST_BLANK = 3
-_SAME_RATE = 0.001
+_NEAR_RATE = 0.001
 _FEW_TIED = 0.02  # of the rows
+_NOT_COMPARABLE = "so their accuracies and gaps do not show which is better or fairer"
+_VERBS = {"pass": "passes", "fail": "fails", "inconclusive": "is inconclusive"}
 
 
 def describe_decisions(audited: AuditInputs) -> list[str]:
@@ -92,32 +95,66 @@ def describe_drift(drift: pd.DataFrame | None) -> list[str]:
 
 
 def describe_baseline(
-    audited: AuditInputs, baseline: Baseline, own: pd.DataFrame, matched: pd.DataFrame | None
+    audited: AuditInputs,
+    baseline: Baseline,
+    own: pd.DataFrame,
+    matched: pd.DataFrame | None,
+    verdicts: pd.DataFrame,
 ) -> list[str]:
     """How the audited decisions differ from the baseline's, at the same selection rate first."""
-    if audited.regression or audited.decisions.positive is None:
-        return [f"Against the baseline, {_changes(audited, baseline.own, own)}"]
-    rate = f"a selection rate of {audited.share(baseline.own == audited.decisions.positive):.1%}"
+    positive, as_it_decides = audited.decisions.positive, _changes(audited, baseline.own, own)
+    if audited.regression or positive is None:
+        judged = _judged(audited, verdicts, OWN_CUT_OFF, "The baseline")
+        return [f"Against the baseline, {as_it_decides}", *judged]
+    ours, theirs = (audited.share(each == positive) for each in (audited.predicted, baseline.own))
+    rate, far = f"a selection rate of {theirs:.1%}", far_apart(ours, theirs)
     if matched is None:
         return [
-            f"Against the baseline, which has {rate}, {_changes(audited, baseline.own, own)} The "
-            "baseline has no cut-off to move, so it is not compared at the same selection rate."
+            f"Against the baseline, which has {rate}, {as_it_decides} The baseline has no cut-off "
+            "to move, so it is not compared at the same selection rate."
+            + f" The model's rate of {ours:.1%} is far from it, {_NOT_COMPARABLE}."
+            * far,
+            *_judged(audited, verdicts, OWN_CUT_OFF, "The baseline"),
         ]
-    ours, theirs = (
-        audited.share(each == audited.decisions.positive)
-        for each in (audited.predicted, baseline.matched)
-    )
-    where = "the same selection rate"
-    if abs(ours - theirs) > _SAME_RATE:
-        where = f"the nearest selection rate that the weights allow ({theirs:.1%})"
+    where, moved = "the same selection rate", audited.share(baseline.matched == positive)
+    if abs(ours - moved) > _NEAR_RATE:
+        where = f"the nearest selection rate that the weights allow ({moved:.1%})"
     lot = (
         f" No cut-off gives the baseline that rate, so a lot divides the {baseline.tied:.0%} of "
         "the rows that have the same score there."
     ) * (baseline.tied > _FEW_TIED)
+    cut = _cutoff(as_audited(audited, baseline), positive)
+    second = f"Against the baseline at its own cut-off ({rate}), {as_it_decides}"
+    if far:
+        second = (
+            f"Against the baseline at its own cut-off, the selection rates are far apart: "
+            f"{theirs:.1%} for the baseline and {ours:.1%} for the model, {_NOT_COMPARABLE}. Go by "
+            "the comparison at the same rate."
+        )
     return [
         f"Against the baseline at {where}, {_changes(audited, baseline.matched, matched)}{lot}",
-        f"Against the baseline at its own cut-off ({rate}), {_changes(audited, baseline.own, own)}",
+        *_judged(audited, verdicts, SAME_RATE, "At that rate, the baseline"),
+        f"{second} The baseline's own decisions are those of its predict. {cut}"
+        + " If you deploy another cut-off, pass the baseline in a FixedThresholdClassifier." * far,
+        *_judged(audited, verdicts, OWN_CUT_OFF, "At its own cut-off, the baseline"),
     ]
+
+
+def _judged(audited: AuditInputs, verdicts: pd.DataFrame, case: str, subject: str) -> list[str]:
+    """The baseline's verdicts at one cut-off, as one finding; none without a bound."""
+    found = []
+    for (cut_off, attribute, criterion), row in verdicts.dropna(
+        subset=["verdict", "gap"]
+    ).iterrows():
+        if cut_off == case:
+            line = verdict_line(attribute, criterion, row, audited.regression)
+            span = f" ({percent(1 - audited.alpha)} interval {line.span})" * bool(line.span)
+            by = "" if None in audited.parts else f" by “{attribute}”"
+            found.append(
+                f"{_VERBS[line.verdict]}{by}: its {line.measure} is {line.value}{span}, and must "
+                f"be {line.bound}. {line.note}".rstrip()
+            )
+    return [f"{subject} {' It '.join(found)}"] if found else []
 
 
 def _changes(audited: AuditInputs, others: Any, table: pd.DataFrame) -> str:

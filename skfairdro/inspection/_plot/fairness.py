@@ -73,7 +73,7 @@ class GroupRatesDisplay(Display):
             offset = 0.7 * (i + 0.5) / len(rates) - 0.35
             options = {"fmt": "osD^v"[i % 5], "markersize": 4, **style}
             self.errorbars_.append(ax.errorbar(value, places + offset, xerr=errors, **options))
-        ax.set_yticks(places, titles(table.index), parse_math=False)
+        ax.set_yticks(places, _labels(table.index), parse_math=False)
         ax.set_yticks(places[1:] - 0.5, minor=True)
         ax.tick_params(axis="y", which="both", length=0)
         ax.grid(False, axis="y")
@@ -123,6 +123,21 @@ class GroupRatesDisplay(Display):
         options = {"y_pred": y_pred, "pos_label": pos_label, "missing_groups": missing_groups}
         table = _rates(None, None, y_true, sensitive_features, confidence, options)
         return cls(table).plot(ax, rates=rates, **style)
+
+
+def _labels(index: pd.Index) -> list[str]:
+    """Each group's title. In a table by attribute, the attribute names its own groups."""
+    if (index.names[0], index.names[-1]) != ("attribute", "group"):
+        return titles(index)
+    attributes, labels = index.get_level_values(0), np.empty(len(index), dtype=object)
+    for name in attributes.unique():
+        own = index[attributes == name].droplevel(0)
+        labels[attributes == name] = (
+            [f"{name}: {title}" for title in titles(own)]
+            if own.nlevels == 1
+            else titles(own.set_names([*own.names[:-1], name]))
+        )
+    return labels.tolist()
 
 
 def _rates(

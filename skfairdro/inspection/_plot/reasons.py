@@ -9,6 +9,7 @@ import pandas as pd
 from skfairdro._data.containers import as_table, column_at
 from skfairdro._utils.types import Classifier
 from skfairdro._utils.validation import check_parameters, integer
+from skfairdro.inspection._phrases import outcome
 from skfairdro.inspection._plot.base import Display
 from skfairdro.inspection._reasons.explain import contributions, favourable_class
 
@@ -80,8 +81,8 @@ class ReasonsDisplay(Display):
         ax.use_sticky_edges = False
         ax.margins(x=0.3)
         unit = _UNITS.get(self.contributions.attrs.get("score"), "score")
-        outcome = "the favourable class" if self.pos_label is None else f"class {self.pos_label}"
-        ax.set_xlabel(f"Contribution to the {unit} of {outcome}", parse_math=False)
+        which = "" if self.pos_label is None else f" ({outcome(self.pos_label, None)})"
+        ax.set_xlabel(f"Effect on the {unit} of a favourable outcome{which}", parse_math=False)
         return self
 
     def _names(self) -> list[str]:
