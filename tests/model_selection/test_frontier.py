@@ -296,6 +296,7 @@ def test_an_incumbent_with_tied_scores_gets_the_nearest_rate():
     assert found.attrs["baseline"]["selection_rate"] == pytest.approx(nearest)
 
 
+@pytest.mark.filterwarnings("ignore:The model is nearly constant")
 def test_no_selection_rate_for_many_classes_or_in_place_of_a_score():
     X, y, group = rows(300)
     assert "selection_rate" not in frontier(net(), X, y + (X["b"] > 0), group, bounds=[0.5])
