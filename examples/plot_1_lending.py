@@ -167,7 +167,8 @@ print(verdicts[["protected", "ratio", "gap", "gap_high", "bound", "verdict"]].ro
 
 # %%
 # The incumbent is judged by the same rule, first with its cut-off moved to the model's approval
-# rate, and then at its own cut-off.
+# rate, and then at its own cut-off. Its ratio for women is again below 0.8. The verdict is "fail"
+# only if the whole interval is below 0.8 too, and so near the limit that takes many rows.
 
 before = report.baseline_verdicts.droplevel("criterion")
 print(before[["protected", "ratio", "gap", "gap_high", "bound", "verdict"]].round(2))
