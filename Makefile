@@ -31,7 +31,7 @@ benchmarks: .venv/benchmarks
 
 $(INSTALLED): pyproject.toml
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --no-compile -e ".[dev]"
+	$(BIN)/pip install --quiet -e ".[dev]"
 	touch $@
 
 # error-parity asks for NumPy 1, but runs on NumPy 2 with what is installed already.

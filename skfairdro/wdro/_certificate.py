@@ -254,7 +254,7 @@ class Certificate:
             [f"{_rounded(radius * unit)} in {_column(name)}" for name, unit in self.scale.items()],
             "and" if self.norm == math.inf else "or",
         )
-        means = {1: "on average", 2: "in root mean square"}
+        means: dict[float, str] = {1: "on average", 2: "in root mean square"}
         how = f"the rows may change {means.get(self.order, 'in power mean')}"
         how = "each row may change" if self.order == math.inf else how
         lines = [
