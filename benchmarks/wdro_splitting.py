@@ -55,7 +55,7 @@ def plain_models(X, y):
         remainder=StandardScaler(),
     )
     perceptron = MLPClassifier((64, 32), early_stopping=True, random_state=0)
-    yield 'module="mlp"', ConstrainedNNClassifier(module="mlp", random_state=0).fit(X, y)
+    yield 'module="mlp"', ConstrainedNNClassifier(None, module="mlp", random_state=0).fit(X, y)
     yield "MLPClassifier", make_pipeline(encode, perceptron).fit(X, y)
 
 
