@@ -1,4 +1,4 @@
-"""Smoothing round a ``ConstrainedNNClassifier``."""
+"""Smoothing around a ``ConstrainedNNClassifier``."""
 
 import numpy as np
 import pandas as pd
