@@ -2,11 +2,14 @@ import inspect
 import json
 import pickle
 import runpy
+import warnings
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
 import pytest
+import sklearn
+from packaging.version import Version
 from sklearn.base import clone
 
 from skfairdro._estimator.saving import FORMAT_VERSION
@@ -30,11 +33,16 @@ COMPOSITIONS = [
     for name in COMPOSED[folder]["uses"]
 ]
 
-pytestmark = pytest.mark.filterwarnings("ignore::sklearn.exceptions.InconsistentVersionWarning")
-
 
 def load(folder, name):
-    return pickle.loads((folder / f"{name}.pkl").read_bytes())
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        saved = pickle.loads((folder / f"{name}.pkl").read_bytes())
+    for found in (each.message for each in caught):
+        written = getattr(found, "original_sklearn_version", "0")
+        if Version(written) > Version(sklearn.__version__):
+            pytest.skip("scikit-learn cannot open its own estimators from a later version")
+    return saved
 
 
 def rows_and_targets(folder, name):

@@ -53,7 +53,7 @@ class ConvexFinish(LipschitzPenalty):
             assign(point)
             value = self._objective(training, surplus[0].square(), smoothing)
             parts = torch.autograd.grad(value, variables, materialize_grads=True)
-            return value.item(), parameters_to_vector(parts).cpu().numpy()
+            return value.item(), parameters_to_vector(parts).numpy(force=True)
 
         point = parameters_to_vector(variables).detach().cpu().numpy()
         options = {"maxcor": 40, "maxiter": 400, "maxls": 50, "ftol": 1e-13, "gtol": 1e-8}
