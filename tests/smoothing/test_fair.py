@@ -118,7 +118,7 @@ def test_a_frozen_fair_model_keeps_its_cut_and_claims_no_bound(colorado):
     model = SmoothedClassifier(FrozenEstimator(fair), sigma=1e-9, n_samples=3)
     model.fit(X, y, sensitive_features=sex)
     np.testing.assert_array_equal(model.predict(X), fair.predict(X))
-    assert not {"gap_", "feasible_", "groups_"} & set(dir(model))
+    assert not any(hasattr(model, name) for name in ("gap_", "feasible_", "groups_"))
 
 
 def test_a_refit_without_a_fair_estimator_drops_the_claim(colorado):
@@ -127,7 +127,7 @@ def test_a_refit_without_a_fair_estimator_drops_the_claim(colorado):
     with pytest.raises(ValueError, match="estimator has changed"):
         model.set_params(estimator=None, max_epochs=1, warm_start=True).fit(X, y)
     model.set_params(warm_start=False).fit(X, y)
-    assert not {"gap_", "feasible_", "estimator_"} & set(dir(model))
+    assert not any(hasattr(model, name) for name in ("gap_", "feasible_", "estimator_"))
 
 
 @pytest.mark.parametrize("constraint", ["loss_parity", ["demographic_parity", "wasserstein"]])
