@@ -53,7 +53,7 @@ def test_a_cluster_listens_on_loopback_only(loopback, processes):
 
 @contextmanager
 def on_cluster(client, **options):
-    client.wait_for_workers(2)
+    client.wait_for_workers(2, timeout=120)
     with get_task_stream(client) as stream, joblib.parallel_config(backend="dask", **options):
         yield
     assert stream.data, "nothing ran on the workers"
@@ -70,12 +70,12 @@ def losing_a_worker(client, folder):
                 os.mkdir(marker)  # of two workers that get here at once, one raises
                 os._exit(1)
 
-    client.wait_for_workers(2)
+    client.wait_for_workers(2, timeout=120)
     before = set(client.nthreads())
     client.register_plugin(Crash(), name="crash")
     yield
     assert len(before - set(client.nthreads())) == 1
-    client.wait_for_workers(2)
+    client.wait_for_workers(2, timeout=120)
     client.unregister_worker_plugin("crash")
 
 
