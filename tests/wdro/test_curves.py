@@ -251,7 +251,7 @@ def test_a_scaler_that_rounds_float32_rows_gets_no_false_bound(dtype):
     X = np.column_stack([3e5 + steps / 20, rng.normal(size=3000)]).astype(dtype)
     y = (steps % 3 == 0) ^ (rng.random(3000) < 0.03)
     fair = ConstrainedNNClassifier(None, random_state=0)
-    model = make_pipeline(StandardScaler(), fair).fit(X.astype(np.float64), y)
+    model = make_pipeline(MinMaxScaler(), fair).fit(X.astype(np.float64), y)
     with warnings.catch_warnings(action="ignore"):
         wrapper = WDROBoundEstimator(FrozenEstimator(model)).fit(X[:60], y[:60])
         loss = wrapper.certify(X[:60], y[:60], radius=1e-9).loss
@@ -261,7 +261,7 @@ def test_a_scaler_that_rounds_float32_rows_gets_no_false_bound(dtype):
 
 @pytest.mark.parametrize("sizes", [(), (4, 3)])
 def test_wide_net_is_clipped_and_not_linear(sizes, reference):
-    X = sparse.random_array((700, 520), density=0.02, format="csr", rng=0)
+    X = sparse.random_array((700, 520), density=0.02, format="csr", random_state=0)
     net, X, y = scrambled(2, sizes=sizes, X=X)
     assert net.module_.stem.wide
     units = dict.fromkeys(range(4), 1.0)

@@ -14,7 +14,7 @@ from sklearn.ensemble import HistGradientBoostingClassifier
 from sklearn.frozen import FrozenEstimator
 from sklearn.linear_model import LogisticRegression
 from sklearn.pipeline import make_pipeline
-from sklearn.preprocessing import OneHotEncoder, StandardScaler
+from sklearn.preprocessing import MinMaxScaler, OneHotEncoder
 from sklearn.tree import DecisionTreeClassifier
 from torch import nn
 
@@ -115,10 +115,10 @@ def test_each_missing_cell_stays_the_kind_of_missing_value_that_it_is(container)
 
 def test_trees_that_float32_rows_cross_otherwise_than_float64_ones_get_no_bound():
     xgboost, rng = pytest.importorskip("xgboost"), np.random.default_rng(0)
-    X = pd.DataFrame(rng.integers(0, 30, (300, 2)), columns=["debt", "age"])
+    X = pd.DataFrame(rng.integers(18, 48, (300, 2)), columns=["debt", "age"])
     X = X.astype({"debt": np.int8, "age": np.float32})
-    y = np.sin(X["age"]) + X["debt"] / 30 > 0.5
-    model = make_pipeline(StandardScaler(), xgboost.XGBClassifier(n_estimators=9)).fit(X, y)
+    y = np.sin(X["age"]) + X["debt"] / 30 > 1
+    model = make_pipeline(MinMaxScaler(), xgboost.XGBClassifier(n_estimators=9)).fit(X, y)
     assert (model.predict(X) != model.predict(X.astype(float))).any()
     error = wrapped(model, X, y, feature_scale={"debt": 1}).certify(X, y, 0.01).error
     assert error.upper == 1 and "float64" in error.reason
