@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from itertools import pairwise
 from typing import Any
 
@@ -33,6 +33,7 @@ from skfairdro.smoothing._voting import Voter
 _CELLS_IN_CACHE = 2**17
 _FAINT_NOISE = 1e-3
 _FAR_ROW = 1e4
+_NEAR_TIE = 128  # in roundings of a logit's terms; a layer of 1,024 units errs by up to about 16
 _NO_OPS = (nn.Flatten, nn.Dropout, nn.Identity)
 
 
@@ -66,7 +67,7 @@ class NetVoter(Voter):
         return np.concatenate([self._tally(part) for part in self.logits(read, active, draws)])
 
     def deciding_logit(self, rows: EncodedTable, noise_draws: NoiseDraws, n_draws: int) -> Floats:
-        """For two classes, the logit that is above the cut exactly if most draws' logits are."""
+        """For two classes, the logit that is above the cut if most draws' logits are."""
         read, every = self.read(rows), np.arange(len(rows))
         blocks = [
             np.concatenate([_margin(part) for part in self.logits(read, every, draws)])
@@ -118,6 +119,7 @@ class _Anchors:
 
     offsets: list[NDArray[Any]]  # each (rows, width, 1)
     missing: Mask
+    term_size: Floats = field(default_factory=lambda: np.empty(0))  # of a row's logits
 
 
 class LinearStartVoter(NetVoter):
@@ -180,6 +182,9 @@ class ReluVoter(LinearStartVoter):
     the next layer's bias. A layer is then one maximum and one product, in buffers that stay in
     the cache. The two uses of ``a`` cancel only to rounding, so a row whose ``a`` dwarfs the noise
     votes in float64 whatever ``dtype`` is.
+
+    That rounding depends on the row, and must not decide a vote: a net can be tied on a whole
+    region, as where every ReLU is off. Draws that include a near tie are counted again plainly.
     """
 
     def __init__(
@@ -187,7 +192,8 @@ class ReluVoter(LinearStartVoter):
     ) -> None:
         super().__init__(first, [], *args)
         self.dtype = dtype
-        self.far = _FAR_ROW * sigma * np.linalg.norm(self.projection, axis=1).max()
+        self.spread = sigma * np.linalg.norm(self.projection, axis=1)
+        self.far = _FAR_ROW * self.spread.max()
         self.layers = [
             (_array(layer.weight), 0.0 if layer.bias is None else _array(layer.bias))
             for layer in rest[1::2]
@@ -200,6 +206,43 @@ class ReluVoter(LinearStartVoter):
             offsets.append(-start)
             start = start @ weight.T + bias
         return [*offsets, start]
+
+    def read(self, rows: EncodedTable) -> _Anchors:
+        read = super().read(rows)
+        squares = read.offsets[0][:, :, 0] ** 2 + self.spread**2
+        for (weight, _), offset in zip(self.layers, read.offsets[1:], strict=True):
+            squares = squares @ weight.T**2 + offset[:, :, 0] ** 2
+        return replace(read, term_size=np.sqrt(squares.max(axis=1)))
+
+    def count(self, read: Any, active: Indices, draws: Any) -> NDArray[np.int64]:
+        counts, done = np.empty((len(active), self.n_classes), dtype=np.int64), 0
+        near = _NEAR_TIE * read.term_size[active, None]
+        for logits in self.logits(read, active, draws):
+            part = slice(done, done := done + len(logits))
+            counts[part] = self._clear_votes(logits, near[part] * np.finfo(logits.dtype).eps)
+        unclear = np.flatnonzero(counts.sum(axis=1) != len(draws))
+        if len(unclear):
+            plain = self._plain_logits(read, active[unclear], draws)
+            counts[unclear] = np.concatenate([self._tally(logits) for logits in plain])
+        return counts
+
+    def _clear_votes(self, logits: NDArray[Any], near: Floats) -> NDArray[Any]:
+        """Counts that add up to the number of draws only if no lead is less than ``near``."""
+        near = near.astype(logits.dtype)
+        if self.n_classes == 2:
+            lead = _margin(logits) - logits.dtype.type(self.cut)
+            return np.stack([lead < -near, lead > near], axis=1).sum(axis=2, dtype=np.int16)
+        least = logits.max(axis=1) - near
+        counts = (logits >= least[:, None]).sum(axis=2, dtype=np.int16)
+        return counts * np.isfinite(least).all(axis=1, keepdims=True)
+
+    def _plain_logits(self, read: _Anchors, active: Indices, draws: Any) -> Iterator[Floats]:
+        """The layers in their own order, in float64."""
+        for rows, shifts in self._shifts(read, active, draws, 1, np.float64):
+            values = shifts + read.offsets[0][rows] * (-1 if self.layers else 1)
+            for weight, bias in self.layers:
+                values = weight @ np.maximum(values, 0) + np.reshape(bias, (-1, 1))
+            yield values
 
     def logits(self, read: Any, active: Indices, draws: Any) -> Iterator[NDArray[Any]]:
         offsets = [offset[active] for offset in read.offsets]

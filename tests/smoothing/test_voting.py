@@ -1,5 +1,6 @@
 import tracemalloc
 from dataclasses import replace
+from itertools import pairwise
 
 import joblib
 import numpy as np
@@ -83,6 +84,33 @@ def test_tied_logits_give_one_vote_to_the_first_class():
     module.bias.data = torch.tensor([0.0, 1.0, 1.0])
     model = SmoothedClassifier(module=module, max_epochs=0).fit(X, y)
     np.testing.assert_array_equal(model.predict_proba(X[:2]), [[0, 1, 0]] * 2)
+
+
+@pytest.mark.filterwarnings("ignore:The model")
+@pytest.mark.parametrize("n_classes", [2, 3])
+@pytest.mark.parametrize("widths", [(5,), (200, 60)])
+@pytest.mark.parametrize("scale", [1e-3, 1, 1e3])
+def test_a_region_of_ties_gets_one_label_and_no_false_radius(n_classes, widths, scale):
+    torch.manual_seed(0)
+    layers = [nn.Linear(a, b, bias=a == 2) for a, b in pairwise([2, *widths, n_classes])]
+    layers[0].bias.data.fill_(-8)  # every unit is off, so every logit is zero
+    layers[-1].weight.data *= scale
+    module = nn.Sequential(*[part for layer in layers for part in (layer, nn.ReLU())][:-1])
+    X, y = np.random.default_rng(0).normal(size=(60, 2)), np.arange(60) % n_classes
+    model = SmoothedClassifier(module=module, sigma=0.5, max_epochs=0, random_state=0).fit(X, y)
+    assert not model.predict(X).any()
+    assert not model.certify(X, 300)["label"].any()
+
+
+def test_a_cut_on_a_flat_region_gets_no_false_radius():
+    X, y = np.random.default_rng(0).normal(size=(60, 2)), np.arange(60) % 2
+    module = seeded(lambda: nn.Sequential(nn.Linear(2, 5), nn.ReLU(), nn.Linear(5, 1)))
+    module[0].bias.data.fill_(-8)
+    with pytest.warns(UserWarning, match="one class"):
+        model = SmoothedClassifier(module=module, sigma=0.5, max_epochs=0).fit(X, y)
+    for shift, label in [(-1e-9, 1), (0, 0), (1e-9, 0)]:
+        model._net = replace(model._net, cut=module[2].bias.item() + shift)
+        assert (model.certify(X, 300)["label"] == label).all()
 
 
 @pytest.mark.parametrize("n_classes", [2, 3])
