@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Iterator
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any
 
@@ -33,7 +33,7 @@ from skfairdro.smoothing._voting import Voter
 _CELLS_IN_CACHE = 2**17
 _FAINT_NOISE = 1e-3
 _FAR_ROW = 1e4
-_NEAR_TIE = 128  # in roundings of a logit's terms; a layer of 1,024 units errs by up to about 16
+_FEWEST_ROUNDINGS = 64
 _NO_OPS = (nn.Flatten, nn.Dropout, nn.Identity)
 
 
@@ -119,7 +119,14 @@ class _Anchors:
 
     offsets: list[NDArray[Any]]  # each (rows, width, 1)
     missing: Mask
-    term_size: Floats = field(default_factory=lambda: np.empty(0))  # of a row's logits
+
+
+@dataclass
+class _ReluAnchors(_Anchors):
+    """With the rows themselves, and each one's rounding error in units of the precision."""
+
+    rows: EncodedTable
+    error: Floats
 
 
 class LinearStartVoter(NetVoter):
@@ -184,14 +191,14 @@ class ReluVoter(LinearStartVoter):
     votes in float64 whatever ``dtype`` is.
 
     That rounding depends on the row, and must not decide a vote: a net can be tied on a whole
-    region, as where every ReLU is off. Draws that include a near tie are counted again plainly.
+    region, as where every ReLU is off. ``plain`` recounts the draws if they include a near tie.
     """
 
     def __init__(
-        self, first: nn.Module, rest: list[nn.Module], dtype: Any, sigma: float, *args: Any
+        self, first: nn.Module, rest: list[nn.Module], dtype: Any, sigma: float, plain: NetVoter
     ) -> None:
-        super().__init__(first, [], *args)
-        self.dtype = dtype
+        super().__init__(first, [], plain.movement, plain.n_classes, plain.cut)
+        self.dtype, self.plain = dtype, plain
         self.spread = sigma * np.linalg.norm(self.projection, axis=1)
         self.far = _FAR_ROW * self.spread.max()
         self.layers = [
@@ -207,42 +214,35 @@ class ReluVoter(LinearStartVoter):
             start = start @ weight.T + bias
         return [*offsets, start]
 
-    def read(self, rows: EncodedTable) -> _Anchors:
+    def read(self, rows: EncodedTable) -> _ReluAnchors:
         read = super().read(rows)
         squares = read.offsets[0][:, :, 0] ** 2 + self.spread**2
         for (weight, _), offset in zip(self.layers, read.offsets[1:], strict=True):
             squares = squares @ weight.T**2 + offset[:, :, 0] ** 2
-        return replace(read, term_size=np.sqrt(squares.max(axis=1)))
+        n_roundings = max(_FEWEST_ROUNDINGS, *(offset.shape[1] for offset in read.offsets))
+        error = n_roundings * np.sqrt(squares.max(axis=1))
+        return _ReluAnchors(read.offsets, read.missing, rows, error)
 
     def count(self, read: Any, active: Indices, draws: Any) -> NDArray[np.int64]:
         counts, done = np.empty((len(active), self.n_classes), dtype=np.int64), 0
-        near = _NEAR_TIE * read.term_size[active, None]
         for logits in self.logits(read, active, draws):
             part = slice(done, done := done + len(logits))
-            counts[part] = self._clear_votes(logits, near[part] * np.finfo(logits.dtype).eps)
+            counts[part] = self._clear_votes(logits, read.error[active[part], None])
         unclear = np.flatnonzero(counts.sum(axis=1) != len(draws))
         if len(unclear):
-            plain = self._plain_logits(read, active[unclear], draws)
-            counts[unclear] = np.concatenate([self._tally(logits) for logits in plain])
+            counts[unclear] = self.plain.count(read.rows, active[unclear], draws)
         return counts
 
-    def _clear_votes(self, logits: NDArray[Any], near: Floats) -> NDArray[Any]:
-        """Counts that add up to the number of draws only if no lead is less than ``near``."""
-        near = near.astype(logits.dtype)
+    def _clear_votes(self, logits: NDArray[Any], error: Floats) -> NDArray[Any]:
+        """Counts that add up to the number of draws only if every lead exceeds the error."""
+        precision = np.finfo(logits.dtype)
+        near = (error * precision.eps + precision.tiny).astype(logits.dtype)
         if self.n_classes == 2:
             lead = _margin(logits) - logits.dtype.type(self.cut)
             return np.stack([lead < -near, lead > near], axis=1).sum(axis=2, dtype=np.int16)
         least = logits.max(axis=1) - near
         counts = (logits >= least[:, None]).sum(axis=2, dtype=np.int16)
         return counts * np.isfinite(least).all(axis=1, keepdims=True)
-
-    def _plain_logits(self, read: _Anchors, active: Indices, draws: Any) -> Iterator[Floats]:
-        """The layers in their own order, in float64."""
-        for rows, shifts in self._shifts(read, active, draws, 1, np.float64):
-            values = shifts + read.offsets[0][rows] * (-1 if self.layers else 1)
-            for weight, bias in self.layers:
-                values = weight @ np.maximum(values, 0) + np.reshape(bias, (-1, 1))
-            yield values
 
     def logits(self, read: Any, active: Indices, draws: Any) -> Iterator[NDArray[Any]]:
         offsets = [offset[active] for offset in read.offsets]
@@ -335,5 +335,9 @@ def net_voter(net: FittedNet, movement: Movement, sigma: float) -> NetVoter:
     first, *rest = plain
     is_relu_net = [type(layer) for layer in rest] == [nn.ReLU, nn.Linear] * (len(rest) // 2)
     if is_relu_net and tensor_options(module)["device"].type == "cpu":
-        return ReluVoter(first, rest, _precision(net.encoder, movement, sigma), sigma, *common)
+        exact = NetVoter(net.copy().module.double(), *common)
+        return ReluVoter(first, rest, _precision(net.encoder, movement, sigma), sigma, exact)
+    # In float64, nothing would hide how W x was rounded from a hand-made net with a tied region.
+    if not net.architecture.built_in and tensor_options(module)["dtype"] == torch.float64:
+        return NetVoter(module, *common)
     return LinearStartVoter(first, layers[layers.index(first) + 1 :], *common)

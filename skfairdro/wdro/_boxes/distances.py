@@ -151,11 +151,12 @@ class BoxDistances(Distances, Goal):
         cut[-1] = view.cut if view.n_outputs == 2 else 0
         own = self.predicted[boxes.rows]
         label, sign = (own, 1) if self.target is None else (np.full(len(own), self.target), -1)
+        near = self.sample.near_tie[boxes.rows] if self.sample.single else 1e-12
         found = []
         for offset in range(1, view.n_outputs):
             directions = sign * (identity[(label + offset) % view.n_outputs] - identity[label])
             bounds = self.splitting.prover.bound(boxes, directions)
-            found.append(bounds._replace(upper=bounds.upper - directions @ cut + 1e-12))
+            found.append(bounds._replace(upper=bounds.upper - directions @ cut + near))
         return strongest(found, lowest=self.target is not None)
 
     def visit(self, rows: Indices, points: Floats, distances: Floats) -> Floats:

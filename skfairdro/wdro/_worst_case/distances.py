@@ -62,7 +62,8 @@ class BoundaryDistances(Distances):
         self._cut = np.zeros(sample.view.n_outputs)
         self._cut[-1] = sample.view.cut if sample.view.n_outputs == 2 else 0
         self._labels = torch.tensor(self.predicted)
-        self._leads = margins_at(sample.logits - self._cut, self.predicted)
+        leads = margins_at(sample.logits - self._cut, self.predicted)
+        self._leads = self._with_ties(sample.everyone, leads)
         self._slopes = sample.slopes(sample.everyone, self.predicted)
         # Moves must cross by more than the real model's rounding.
         exact = sample.linear and not sample.single
@@ -75,6 +76,16 @@ class BoundaryDistances(Distances):
             )
         # The gradient of a bounded model says little of what lies a short way off.
         self._estimate = np.maximum(0 if sample.view.bounded else linearised, self.certified)
+
+    def _with_ties(self, rows: Indices, leads: Floats) -> Floats:
+        """A lead within rounding of zero proves nothing: the net may be tied on a whole region."""
+        return np.where(leads > -self.sample.near_tie[rows, None], np.maximum(leads, 0), leads)
+
+    def _reach(self, rows: Indices, radii: Floats) -> Floats:
+        """The most that each rival can lead by, within the rows' radii."""
+        own = self.predicted[rows]
+        shift = margins_at(np.tile(self._cut, (len(rows), 1)), own)
+        return self._with_ties(rows, self.sample.reach(rows, own, radii) - shift)
 
     def _relevant(self, rows: Indices, leads: Floats) -> Floats:
         """``leads`` of the rivals, with minus infinity for those that are not the target."""
@@ -234,13 +245,12 @@ class BoundaryDistances(Distances):
     def _halve(self, rows: Indices) -> None:
         """Raise ``certified`` by bisection, for a model whose bound rises in steps."""
         sample = self.sample
-        shift = margins_at(np.tile(self._cut, (len(rows), 1)), self.predicted[rows])
         radii = np.minimum(self.found[rows], self._horizon[rows])
         high, active = np.minimum(radii, sample.view.spans(rows)), np.arange(len(rows))
         radii = np.where(self.found[rows] < self._horizon[rows], 0.7 * radii, radii)
         for _ in range(_N_HALVINGS):
             some, radius = rows[active], radii[active]
-            leads = sample.reach(some, self.predicted[some], radius) - shift[active]
+            leads = self._reach(some, radius)
             safe = self._relevant(some, leads).max(axis=1) < 0
             proved = np.where(safe, radius + self._safe_distance(some, leads), 0)
             self.certified[some] = np.maximum(self.certified[some], proved)
@@ -250,7 +260,6 @@ class BoundaryDistances(Distances):
 
     def _tighten(self, rows: Indices) -> None:
         """Raise ``certified`` by false position on the largest ball that is proved safe."""
-        shift = margins_at(np.tile(self._cut, (len(rows), 1)), self.predicted[rows])
         high = np.minimum(self.found[rows], self._horizon[rows])
         high = np.where(np.isfinite(high), high, 8 * self.certified[rows])
         low, at_low = np.zeros(len(rows)), self._relevant(rows, self._leads[rows]).max(axis=1)
@@ -258,7 +267,7 @@ class BoundaryDistances(Distances):
         active = np.flatnonzero(at_low < 0)
         for _ in range(7):
             some, radius = rows[active], radii[active]
-            leads = self.sample.reach(some, self.predicted[some], radius) - shift[active]
+            leads = self._reach(some, radius)
             lead = self._relevant(some, leads).max(axis=1)
             safe, unsafe = active[lead < 0], active[~(lead < 0)]
             proved = np.where(lead < 0, radius + self._safe_distance(some, leads), 0)

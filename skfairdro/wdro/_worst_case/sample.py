@@ -95,6 +95,11 @@ class Sample:
         return torch.cat(parts).numpy()
 
     @cached_property
+    def near_tie(self) -> Floats:
+        """For each row, a lead so small that the real model's rounding may decide it."""
+        return (1e-5 if self.single else 1e-12) * (1 + np.abs(self.logits).max(axis=1))
+
+    @cached_property
     def losses(self) -> Floats:
         return self.loss_at(self.logits, self.y)
 
