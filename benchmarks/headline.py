@@ -56,7 +56,7 @@ def fairness_rows():
     claims = table("confidence_coverage", "rows", "criterion", "groups")
     claims = claims.loc[("20000", "demographic_parity", "2"), ["confidence=0.95", "fairlearn"]]
     what = "Fits that claim a bound which new people then break (with `confidence=0.95`)"
-    yield compared(what, *map(percent, claims), "fairlearn", "{:.0f}%", False)
+    yield compared(what, *map(percent, claims), "fairlearn", "{:.1f}%", False)
 
 
 def robustness_rows():
