@@ -28,7 +28,7 @@ def plot_results(results: pd.DataFrame) -> Any:
             ax.set(title=f"{name}: {title}", xlabel="radius", ylabel="certified accuracy (%)")
             ax.set_ylim(0, 100)
         trade_off.set(
-            title=f"{name}: each run, at radius sigma",
+            title=f"{name}: runs at radius sigma",
             xlabel="all classes (%)",
             ylabel="worst class (%)",
         )
