@@ -191,14 +191,14 @@ class ReluVoter(LinearStartVoter):
     votes in float64 whatever ``dtype`` is.
 
     That rounding depends on the row, and must not decide a vote: a net can be tied on a whole
-    region, as where every ReLU is off. ``plain`` recounts the draws if they include a near tie.
+    region, as where every ReLU is off. ``exact`` recounts the draws if they include a near tie.
     """
 
     def __init__(
-        self, first: nn.Module, rest: list[nn.Module], dtype: Any, sigma: float, plain: NetVoter
+        self, first: nn.Module, rest: list[nn.Module], dtype: Any, sigma: float, exact: NetVoter
     ) -> None:
-        super().__init__(first, [], plain.movement, plain.n_classes, plain.cut)
-        self.dtype, self.plain = dtype, plain
+        super().__init__(first, [], exact.movement, exact.n_classes, exact.cut)
+        self.dtype, self.exact = dtype, exact
         self.spread = sigma * np.linalg.norm(self.projection, axis=1)
         self.far = _FAR_ROW * self.spread.max()
         self.layers = [
@@ -216,6 +216,8 @@ class ReluVoter(LinearStartVoter):
 
     def read(self, rows: EncodedTable) -> _ReluAnchors:
         read = super().read(rows)
+        # An estimate, not a bound: the size of a logit's terms, added in quadrature, times the
+        # widest layer, since the roundings of equal weights add up.
         squares = read.offsets[0][:, :, 0] ** 2 + self.spread**2
         for (weight, _), offset in zip(self.layers, read.offsets[1:], strict=True):
             squares = squares @ weight.T**2 + offset[:, :, 0] ** 2
@@ -226,11 +228,12 @@ class ReluVoter(LinearStartVoter):
     def count(self, read: Any, active: Indices, draws: Any) -> NDArray[np.int64]:
         counts, done = np.empty((len(active), self.n_classes), dtype=np.int64), 0
         for logits in self.logits(read, active, draws):
-            part = slice(done, done := done + len(logits))
+            part = slice(done, done + len(logits))
             counts[part] = self._clear_votes(logits, read.error[active[part], None])
+            done = part.stop
         unclear = np.flatnonzero(counts.sum(axis=1) != len(draws))
         if len(unclear):
-            counts[unclear] = self.plain.count(read.rows, active[unclear], draws)
+            counts[unclear] = self.exact.count(read.rows, active[unclear], draws)
         return counts
 
     def _clear_votes(self, logits: NDArray[Any], error: Floats) -> NDArray[Any]:
@@ -333,11 +336,12 @@ def net_voter(net: FittedNet, movement: Movement, sigma: float) -> NetVoter:
     if altered or not plain or type(plain[0]) not in (nn.Linear, InputLayer):
         return NetVoter(module, *common)
     first, *rest = plain
+    is_double = tensor_options(module)["dtype"] == torch.float64
     is_relu_net = [type(layer) for layer in rest] == [nn.ReLU, nn.Linear] * (len(rest) // 2)
     if is_relu_net and tensor_options(module)["device"].type == "cpu":
-        exact = NetVoter(net.copy().module.double(), *common)
+        exact = NetVoter(module if is_double else net.copy().module.double(), *common)
         return ReluVoter(first, rest, _precision(net.encoder, movement, sigma), sigma, exact)
     # In float64, nothing would hide how W x was rounded from a hand-made net with a tied region.
-    if not net.architecture.built_in and tensor_options(module)["dtype"] == torch.float64:
+    if not net.architecture.built_in and is_double:
         return NetVoter(module, *common)
     return LinearStartVoter(first, layers[layers.index(first) + 1 :], *common)
