@@ -163,11 +163,11 @@ class ColumnEncoder:
         kept = sorted(self.numeric + self.categorical)
         if self._by_name(X):
             found, names = self.visible(X), X.columns.tolist()
-            _check_names([names[j] for j in found], [self.names[j] for j in kept])
+            check_names([names[j] for j in found], [self.names[j] for j in kept])
             return dict(zip(kept, found, strict=True))
         if X.shape[1] == len(self.names):
             if isinstance(X, pd.DataFrame) and set(X.columns) == set(self.names):
-                _check_names(X.columns.tolist(), self.names)
+                check_names(X.columns.tolist(), self.names)
             return dict(zip(kept, kept, strict=True))
         if X.shape[1] == len(self.names) - len(self.withheld):
             return dict(
@@ -356,7 +356,8 @@ def _categorical_positions(X: Any, names: list[Hashable], kept: list[int], given
     return [j for j in kept if j in listed or (typed and is_categorical(column_at(X, j), names[j]))]
 
 
-def _check_names(found: list[Hashable], expected: list[Hashable]) -> None:
+def check_names(found: list[Hashable], expected: list[Hashable]) -> None:
+    """Refuse other column names or another order, in the words of scikit-learn's refusal."""
     if found == expected:
         return
     message = "The feature names should match those that were passed during fit.\n"

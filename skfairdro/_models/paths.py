@@ -25,7 +25,7 @@ from skfairdro._data.containers import (
 )
 from skfairdro._data.encoder import ColumnEncoder
 from skfairdro._data.names import is_from_dtype, listed_categoricals
-from skfairdro._models.stack import ModelStack, NestedModel, overridden
+from skfairdro._models.stack import ModelStack, NestedModel, members, overridden
 from skfairdro._utils.types import Model
 
 _MANY_LEVELS = 100
@@ -85,7 +85,7 @@ class ColumnPaths:
                 if j in inputs
             }
         width = np.shape(rows)[1:]
-        for member in [model, *_members(model)]:
+        for member in [model, *members(model)]:
             if (getattr(member, "n_features_in_", None),) not in (width, (None,)):
                 continue  # it reads some of the columns, as under feature selection
             if member is not model:
@@ -174,17 +174,6 @@ def type_columns(model: Model, X: Any, categorical_features: Any = "from_dtype")
     unread = [j for j in sorted(fixed) if len(distinct(column_at(table, j))[1]) > _MANY_LEVELS]
     mask = [j in fixed for j in range(len(names))]
     return ColumnEncoder.fit(table, mask, standardize=False, withheld=unread[: len(names) - 1])
-
-
-def _members(model: Model) -> list[Model]:
-    """The members of an ensemble; of a large one, whose members are alike, one of each type."""
-    members = getattr(model, "estimators_", None)
-    members = members if isinstance(members, list) else []
-    return (
-        list({type(member): member for member in members}.values())
-        if len(members) > 20
-        else members
-    )
 
 
 def _by_name(step: Any, paths: Paths) -> Paths:

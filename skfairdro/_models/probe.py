@@ -1,6 +1,5 @@
 """Whether a model is a function of one row, which every guarantee here assumes."""
 
-import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -16,7 +15,7 @@ from skfairdro._data.encoder import EncodedTable
 from skfairdro._data.screening import unscreened
 from skfairdro._models.forward import tensor_options
 from skfairdro._models.net import FittedNet
-from skfairdro._utils.text import warn
+from skfairdro._utils.text import quietly, warn
 from skfairdro._utils.types import Floats, Indices, Mask
 
 _N_ROWS = 64
@@ -110,7 +109,7 @@ def row_dependence(
     def agrees(chosen: Any) -> bool | None:
         """Whether some rows get their first answers again; None if their types are refused."""
         try:
-            with np.errstate(all="ignore"), warnings.catch_warnings(action="ignore"):
+            with np.errstate(all="ignore"), quietly():
                 found = ask(chosen)
         except (ArithmeticError, LookupError, ValueError):
             return False  # as when a batch has no spread to divide by, or no value to fill in

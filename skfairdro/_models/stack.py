@@ -125,6 +125,13 @@ def _wrapped(model: Any) -> Any:
     return None if hasattr(model, "estimators_") else getattr(model, "estimator_", None)
 
 
+def members(model: object) -> list[Any]:
+    """The members of an ensemble; of a large one, whose members are alike, one of each type."""
+    found = getattr(model, "estimators_", None)
+    found = found if isinstance(found, list) else []
+    return list({type(member): member for member in found}.values()) if len(found) > 20 else found
+
+
 def doubt_about(model: object) -> str | None:
     """Why a container or one of our estimators may not do what is assumed of it, if it may not."""
     kind = type(model)

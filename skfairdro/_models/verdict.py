@@ -9,7 +9,14 @@ import pandas as pd
 
 from skfairdro._data.encoder import EncodedTable
 from skfairdro._data.groups.membership import Groups
+from skfairdro._utils.limits import FEWEST_PEOPLE
 from skfairdro._utils.types import Floats
+from skfairdro._utils.validation import is_auto
+
+
+def usual_request(regression: bool) -> dict[str, Any]:
+    """The criterion and the bound of a fair estimator on which they are not set."""
+    return {"constraint": "mean_parity" if regression else "demographic_parity", "bound": 0.05}
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,9 +39,11 @@ class FairnessRequest:
     reference_group: Any = None
 
     @classmethod
-    def of(cls, parameters: Mapping[str, Any]) -> "FairnessRequest":
-        """The request among an estimator's ``parameters``."""
-        return cls(**{part.name: parameters.get(part.name, part.default) for part in fields(cls)})
+    def of(cls, parameters: Mapping[str, Any], regression: bool = False) -> "FairnessRequest":
+        """The request among an estimator's ``parameters``, with what ``"auto"`` stands for."""
+        given = {part.name: parameters.get(part.name, part.default) for part in fields(cls)}
+        usual = usual_request(regression)
+        return cls(**given | {name: usual[name] for name in usual if is_auto(given[name])})
 
     def overridden(self, **given: Any) -> "FairnessRequest":
         """This request, with those of the ``given`` values that are not None in place."""
@@ -81,6 +90,9 @@ class FairnessResult:
     ``validation`` is the verdict on ``X_val``, if ``confidence`` tested those rows. ``incumbent``
     is ``"fitted"`` or ``"frozen"`` if the net corrects an estimator, and ``cross_fitted_gap`` is
     the gap on the out-of-fold scores of one that was fitted.
+
+    ``call`` is the method whose rows were measured: ``"fit"``, ``"partial_fit"`` or
+    ``"enforce_bound"``. It is None in a model that was saved before this was recorded.
     """
 
     request: FairnessRequest
@@ -102,14 +114,34 @@ class FairnessResult:
     validation: "FairnessResult | None" = None
     cross_fitted_gap: Any = None
     incumbent: str | None = None
+    call: str | None = None
 
     def failed(self) -> "FairnessResult":
         """The same figures, with the claim withdrawn from every part."""
         parts = self.parts and {name: part.failed() for name, part in self.parts.items()}
         return replace(self, feasible=False, parts=parts)
 
+    def made_by(self, call: str) -> "FairnessResult":
+        """The same verdict, with every part about the rows of another ``call``."""
+        parts = self.parts and {name: part.made_by(call) for name, part in self.parts.items()}
+        return replace(self, call=call, parts=parts)
+
 
 def group_checksums(groups: Groups, table: EncodedTable) -> Floats:
     """The sum of the rows' checksums in all, and then in each group."""
     rows = table.checksums()
     return np.append(rows.sum(), groups.totals(rows))
+
+
+def storable_checksums(groups: Groups, table: EncodedTable) -> Floats:
+    """The same, with NaN for each sum that would give away the sum of a few rows.
+
+    Those are the sums of small groups, and those of larger ones that could be taken from the total
+    until only a few rows are left.
+    """
+    sums, sizes = group_checksums(groups, table), groups.totals(np.ones(len(table)))
+    hidden = (sizes > 0) & (sizes < FEWEST_PEOPLE)
+    if hidden.any() or 0 < np.count_nonzero(groups.atoms < 0) < FEWEST_PEOPLE:
+        large = np.flatnonzero(sizes >= FEWEST_PEOPLE)
+        hidden[large[np.argsort(sizes[large])[:1]]] = True
+    return np.where(np.append(len(table) < FEWEST_PEOPLE, hidden), np.nan, sums)

@@ -2,6 +2,9 @@
 
 from dataclasses import dataclass
 
+FEWEST_PEOPLE = 5
+"""A level or a rate that rests on fewer rows could give a person away, so it is not stored."""
+
 _IDENTIFIER = "An identifier, or a continuous value, passed as {} is the usual cause: {}."
 
 

@@ -4,11 +4,15 @@ import inspect
 import traceback
 import unicodedata
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from itertools import takewhile
 from typing import Any
 
 SLIPS = "letter case or outer spaces, a final dot or Unicode form"
+
+_QUIET = ContextVar("quiet", default=False)
 
 
 def spelling(text: str) -> str:
@@ -37,8 +41,20 @@ def some(items: Iterable[Any], separator: str = ", ", most: int = 6) -> str:
     return separator.join(texts[:most]) + more
 
 
+@contextmanager
+def quietly() -> Iterator[None]:
+    """Silence our own warnings in this thread. Python's filters are shared, so they stay."""
+    token = _QUIET.set(True)
+    try:
+        yield
+    finally:
+        _QUIET.reset(token)
+
+
 def warn(message: str, category: type[Warning] = UserWarning) -> None:
     """Warn at the line that called into this package."""
+    if _QUIET.get():
+        return
     frames = (frame for frame, _ in traceback.walk_stack(inspect.currentframe()))
     inside = (frame.f_globals.get("__name__", "").startswith("skfairdro.") for frame in frames)
     warnings.warn(message, category, stacklevel=1 + len(list(takewhile(bool, inside))))

@@ -84,6 +84,7 @@ def or_by_attribute(item: Rule) -> Rule:
 NONE = Rule("None", lambda value: value is None)
 BOOLEAN = instance((bool, np.bool_), "True or False")
 POSITIVE = number(0, ends="()")
+is_auto = options("auto").accepts
 
 
 def check_parameters(rules: Mapping[str, Rule], values: Mapping[str, Any]) -> None:

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar, Self
 
-from sklearn.base import clone
+from sklearn.base import RegressorMixin, clone
 from sklearn.utils import get_tags
 from sklearn.utils.validation import check_is_fitted
 
@@ -35,7 +35,9 @@ from skfairdro._utils.validation import (
     check_parameters,
     check_sample_weight,
     integer,
+    is_auto,
     number,
+    options,
     or_by_attribute,
     sequence,
 )
@@ -77,7 +79,7 @@ class FairEstimator(NetEstimator):
     estimator_ = declared("net.incumbent.estimator")
     _rules: ClassVar[dict[str, Rule]] = {
         "cv": CV,
-        "bound": or_by_attribute(number(0) | sequence(number(0))),
+        "bound": options("auto") | or_by_attribute(number(0) | sequence(number(0))),
         "repair": BOOLEAN,
         "missing_groups": MISSING_GROUPS,
         "min_group_size": integer(0),
@@ -93,7 +95,7 @@ class FairEstimator(NetEstimator):
 
     @property
     def _request(self) -> FairnessRequest:
-        return FairnessRequest.of(vars(self))
+        return FairnessRequest.of(vars(self), isinstance(self, RegressorMixin))
 
     def set_params(self, **params: Any) -> Self:
         """Set parameters. A solver given by name becomes an object to take ``solver__*`` ones.
@@ -150,13 +152,15 @@ class FairEstimator(NetEstimator):
             if self._request.confidence is not None:
                 refuse("enforce_bound", "the repaired net would not be the one that was tested")
             X, task = self._read_task(X, y, sample_weight, data, unlabelled=True)
+            if task.bounds and not task.groups.names:
+                raise ValueError("enforce_bound needs groups to compare: pass sensitive_features.")
             task.warn_of_cells()
             net, table = self._start_under(task, X, TrainingExtras())
             check_unseen(table, task.y)
             check_module(net, table)
             net, measured, result = _repaired(net, table, task, True, None)
             task.warn_of_use(measured, [], self._weights_classes)
-            self._publish(net, result)
+            self._publish(net, result.made_by("enforce_bound"))
         return self
 
     def _fit(
@@ -211,7 +215,7 @@ class FairEstimator(NetEstimator):
         withheld = [] if columns is None else sensitive_positions(as_table(X), columns)
         if self.estimator is not None:
             check_options(vars(self), stream)
-            same_cut = task.cutoff.threshold == 0.5 and not task.cutoff.floating
+            same_cut = not task.cutoff.is_chosen
             guides = group_guides(task)
             correction = Correction(self.estimator, self.cv, self.seed_, guides, same_cut)
         net, table = self._start(X, task.y, task.weight, extras, withheld, stream, correction)
@@ -263,7 +267,7 @@ class FairEstimator(NetEstimator):
             task.warn_of_inputs(as_table(X), net.encoder.withheld)
         self._train_under(task, net, table, [], stream=True)
         net, measured = place_cut(net, table, task)
-        self._publish(net, full_verdict(task, net, table, measured))
+        self._publish(net, full_verdict(task, net, table, measured).failed().made_by("partial_fit"))
 
     def _publish(self, net: FittedNet, result: FairnessResult) -> None:
         """Replace the net and its verdict in one step, as another thread may be predicting."""
@@ -292,10 +296,25 @@ class FairEstimator(NetEstimator):
         else:
             table, target, weight = self._read(X, y, sample_weight)
         check_aligned(X=X, y=y, sample_weight=sample_weight, **data.given)
+        if not data.has_groups and self.sensitive_columns is None:
+            self._refuse_bound_without_groups()
         classes = None if (found := vars(self).get("classes_")) is None else found.tolist()
         link = self._link(target, weight) if self._net is None else self._net.link
         task = FairnessTask.read(self._request, table, target, weight, classes, data, link, chunk)
         return table if self.estimator is None else indexable(X), task
+
+    def _refuse_bound_without_groups(self) -> None:
+        """An estimator with no such settings is a plain net, as scikit-learn's checks need."""
+        given = vars(self)
+        asked = [name for name in ("bound", "constraint") if not is_auto(given[name])]
+        others = ("confidence", "reference_group", "subgroup_depth")
+        asked += [name for name in others if given.get(name) is not None]
+        if asked and given["constraint"] is not None:
+            raise ValueError(
+                f"{asked[0]}={given[asked[0]]!r} needs groups to compare, and none were given. "
+                "Pass sensitive_features to fit, or set sensitive_columns. In a Pipeline or a "
+                "search, sensitive_features must be routed. For no bound, set constraint=None."
+            )
 
     @property
     def _weights_classes(self) -> bool:
@@ -324,7 +343,7 @@ class FairEstimator(NetEstimator):
     def _solver_methods(self, task: FairnessTask, stream: bool) -> list[TrainingMethod]:
         # In a chunk with one group, the multipliers that earlier chunks set still apply.
         constraints = task.constraints if stream else task.comparable
-        if isinstance(self.solver, str) and self.solver == "auto":
+        if is_auto(self.solver):
             return [Multipliers(constraints)] if constraints else []
         solver = resolve_solver(self.solver)
         if self.learning_rate != "auto" and vars(solver).get("tau") is not None:

@@ -30,14 +30,15 @@ class ConstrainedNNClassifier(NetClassifier, FairEstimator):
 
     Parameters
     ----------
-    constraint : str, Criterion, list of these or None, default="demographic_parity"
+    constraint : str, Criterion, list of these or None, default="auto"
         ``"demographic_parity"``, ``"equal_opportunity"``, ``"predictive_equality"``,
         ``"equalized_odds"``, ``"error_parity"``, ``"predictive_parity"``,
-        ``"disparate_impact"``, ``"loss_parity"`` or ``"wasserstein"``. None trains without a
-        bound.
-    bound : float, list of float or dict, default=0.05
+        ``"disparate_impact"``, ``"loss_parity"`` or ``"wasserstein"``. ``"auto"`` is
+        demographic parity, and None trains without a bound.
+    bound : float, list of float, dict or "auto", default="auto"
         The largest gap allowed: one for all criteria, or one each. A dict by sensitive column
-        bounds each of those attributes on its own.
+        bounds each of those attributes on its own. ``"auto"`` is 0.05. If a bound or a criterion
+        is set, a fit without groups is refused.
     estimator : classifier, optional
         A classifier or Pipeline with ``predict_proba`` or ``decision_function``, whose scores the
         net then only corrects: see :doc:`/guide/incumbent`. A copy is fitted, unless it is a
@@ -61,8 +62,8 @@ class ConstrainedNNClassifier(NetClassifier, FairEstimator):
         at most ``1 - confidence``. For criteria on rates, without ``sample_weight``,
         ``sensitive_proba`` or ``warm_start``.
     pos_label : label, optional
-        The favourable class. Criteria that depend on it need it, unless the labels are 0/1,
-        -1/1 or boolean. Otherwise it defaults to ``classes_[1]``.
+        The favourable class, which ``"disparate_impact"`` and ``reference_group`` always need.
+        Other criteria and the cut-off take 1 or True for positive, and need it for other labels.
     threshold : float, default=0.5
         Predict ``pos_label`` where its probability is above this.
     selection_rate : float, optional
@@ -129,8 +130,8 @@ class ConstrainedNNClassifier(NetClassifier, FairEstimator):
         With an ``estimator`` that is not frozen, the gap when each row is scored by a copy that
         had not seen it. This is closer to what new rows get.
     feasible_ : bool
-        Whether every bound is met, by both of those gaps. False if there is no bound, or if some
-        rate has no two groups to compare.
+        Whether every bound is met, by both of those gaps. False if there is no bound, if some
+        rate has no two groups to compare, or after ``partial_fit``.
     coverage_ : shaped like ``gap_``
         The share of rows that count towards each gap, in every group or subgroup that has them.
     gap_upper_bound_ : shaped like ``gap_``
@@ -138,6 +139,7 @@ class ConstrainedNNClassifier(NetClassifier, FairEstimator):
         often ``bound`` itself; otherwise NaN.
     groups_ : DataFrame
         A row for each group: its ``count``, its rates, and whether all its cells ``counted``.
+        A group of under 5 rows has no rates.
     threshold_ : float or None
         The cut-off on the probability of ``pos_label_``. None for more than two classes.
     pos_label_ : label or None
@@ -178,8 +180,8 @@ class ConstrainedNNClassifier(NetClassifier, FairEstimator):
     (True, True)
     """
 
-    constraint: Any = "demographic_parity"
-    bound: Any = 0.05
+    constraint: Any = "auto"
+    bound: Any = "auto"
     _: KW_ONLY
     confidence: float | None = None
     pos_label: Any = None
@@ -266,8 +268,8 @@ class ConstrainedNNClassifier(NetClassifier, FairEstimator):
     ) -> Self:
         """Make one pass over a chunk, carrying on from the multipliers and optimizer so far.
 
-        Afterwards ``gap_`` and ``feasible_`` describe the present model **on this chunk only**,
-        and no repair is made. Finish a stream with :meth:`enforce_bound`.
+        Afterwards ``gap_`` describes the present model **on this chunk only**. No repair is made,
+        and ``feasible_`` is False until the stream is finished with :meth:`enforce_bound`.
 
         Parameters
         ----------

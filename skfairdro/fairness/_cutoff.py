@@ -43,6 +43,11 @@ class Cutoff:
         return self.selection_rate is not None
 
     @property
+    def is_chosen(self) -> bool:
+        """Whether it is another cut-off than the most probable class."""
+        return self.floating or self.threshold != 0.5
+
+    @property
     def _sign(self) -> int:
         return -1 if self.positive == 0 else 1
 

@@ -18,7 +18,7 @@ from skfairdro._data.encoder import EncodedTable
 from skfairdro._data.groups.comparisons import GroupData
 from skfairdro._data.labels import class_indices
 from skfairdro._models.info import describe
-from skfairdro._models.verdict import FairnessRequest
+from skfairdro._models.stack import ModelStack
 from skfairdro._utils.types import Estimator, Indices
 from skfairdro._utils.validation import draw_seed
 from skfairdro.fairness._classifier import ConstrainedNNClassifier
@@ -65,7 +65,7 @@ def fit_path(
     middle = min(binding, key=lambda bound: abs(bound - (reached + binding[-1]) / 2))
     anchors = {first: loosest} | {bound: fit(bound) for bound in dict.fromkeys([middle, rest[-1]])}
     rows, ones = as_table(X), np.ones(len(target := class_indices(y, loosest.classes_)))
-    request, classes = FairnessRequest.of(vars(loosest)), loosest.classes_.tolist()
+    request, classes = ModelStack.of(loosest).request, loosest.classes_.tolist()
     task = FairnessTask.read(request, rows, target, ones, classes, data)
     table = loosest.encoder_.transform(rows)
     for loose, tight in pairwise(anchors):

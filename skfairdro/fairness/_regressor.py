@@ -26,13 +26,14 @@ class ConstrainedNNRegressor(RegressorMixin, FairEstimator):
 
     Parameters
     ----------
-    constraint : str, Criterion, list of these or None, default="mean_parity"
+    constraint : str, Criterion, list of these or None, default="auto"
         What must be alike between groups: ``"mean_parity"``, the mean prediction;
         ``"residual_parity"``, the mean of the prediction minus the target; ``"loss_parity"``, the
         mean squared error or deviance; or ``"wasserstein"``, the distribution of the predictions.
-        None trains without a bound.
-    bound : float, list of float or dict, default=0.05
+        ``"auto"`` is mean parity, and None trains without a bound.
+    bound : float, list of float, dict or "auto", default="auto"
         The largest gap allowed, in the units of y, or for ``"loss_parity"`` in those of the loss.
+        ``"auto"`` is 0.05. If a bound or a criterion is set, a fit without groups is refused.
         One for all criteria, or one each. A dict by sensitive column bounds each of those
         attributes on its own.
     loss : {"squared_error", "poisson", "tweedie"}, default="squared_error"
@@ -86,8 +87,8 @@ verbose
     (True, True)
     """
 
-    constraint: Any = "mean_parity"
-    bound: Any = 0.05
+    constraint: Any = "auto"
+    bound: Any = "auto"
     _: KW_ONLY
     loss: str = "squared_error"
     power: float = DEFAULT_POWER

@@ -21,7 +21,8 @@ from skfairdro._estimator.usefulness import warn_if_useless
 from skfairdro._models.link import IDENTITY, Link
 from skfairdro._models.net import FittedNet
 from skfairdro._models.predictions import Predictions
-from skfairdro._models.verdict import FairnessRequest, FairnessResult, group_checksums
+from skfairdro._models.verdict import FairnessRequest, FairnessResult, storable_checksums
+from skfairdro._utils.limits import FEWEST_PEOPLE
 from skfairdro._utils.text import some, warn
 from skfairdro._utils.types import Floats, Indices
 from skfairdro.fairness._cutoff import Cutoff
@@ -29,9 +30,11 @@ from skfairdro.metrics._cells import Cells, GroupedRows, RateCells
 from skfairdro.metrics._criteria import (
     Criterion,
     DemographicParity,
+    are_flags,
     check_one_sided,
     find_positive,
     resolve_criteria,
+    unknown_favourable,
 )
 from skfairdro.metrics._gaps import group_means, shape_gaps, stack_tables
 from skfairdro.metrics._regression import suited
@@ -108,6 +111,10 @@ class FairnessTask(GroupedRows):
         cutoff = Cutoff.checked(
             request.threshold, request.selection_rate, len(classes or ()), positive
         )
+        if cutoff.is_chosen and request.pos_label is None and not are_flags(classes or []):
+            raise unknown_favourable(
+                "selection_rate" if cutoff.floating else "threshold", classes or []
+            )
         request = copy.deepcopy(request)  # the user may change a list in place
         rows = next(iter(comparisons.values())), y, weight, classes, positive
         return cls(*rows, request.min_group_size, request, comparisons, bounds, cutoff, link=link)
@@ -180,11 +187,12 @@ class FairnessTask(GroupedRows):
             pos_label=self.pos_label,
             threshold=None if self.positive is None else self.cutoff.as_threshold(measured.cut),
             fingerprint=net.fingerprint(),
-            checksums=group_checksums(groups, table),
+            checksums=storable_checksums(groups, table),
             left_out=tuple(groups.dropped.texts),
             reference=groups.reference_label,
             controls=() if groups.estimated else groups.names[: groups.n_controls],
             estimated=groups.estimated,
+            call="fit",
         )
 
     def _joint_verdict(
@@ -230,7 +238,9 @@ class FairnessTask(GroupedRows):
                 if isinstance(cells, RateCells):
                     names = (rate.name for rate in cells.criterion.rates)
                     columns.update(zip(names, cells.values(measured.predicted)[0], strict=True))
-        return pd.DataFrame(columns, index=self.groups.index())
+        table = pd.DataFrame(columns, index=self.groups.index())
+        table.iloc[counts < FEWEST_PEOPLE, 2:] = np.nan
+        return table
 
     def refuse_probabilities_in(self, table: EncodedTable) -> None:
         """A net that reads the groups' probabilities can cancel the estimates and stay unfair."""
@@ -305,7 +315,7 @@ class FairnessTask(GroupedRows):
                 f"the bound is too tight for {self.groups.n_groups:,} groups (loosen bound, or "
                 "merge groups)",
             ]
-        chosen_cut = weighted or self.cutoff.floating or self.cutoff.threshold != 0.5
+        chosen_cut = weighted or self.cutoff.is_chosen
         warn_if_useless(
             measured.predicted, self.y, self.weight, self.classes or [], causes, chosen_cut
         )

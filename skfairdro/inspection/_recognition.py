@@ -378,7 +378,8 @@ class GroupMatch:
         now = group_checksums(self.audited.decisions.groups, net.encode(self._rows))
         if not np.isclose(now[0], then[0], rtol=0, atol=1e-6):
             return None
-        if np.allclose(now[1:][shared], then[1:][self.places[shared]], rtol=0, atol=1e-6):
+        differences = np.abs(now[1:][shared] - then[1:][self.places[shared]])
+        if not (differences > 1e-6).any():  # a sum that was not stored is NaN
             return True
         # Rows may have been taken out of a group, but one of the same size must be the same rows.
         return False if shared.all() or (self._counts[0] == self._counts[1]).any() else None

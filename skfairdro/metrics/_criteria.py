@@ -211,7 +211,10 @@ class PredictiveParity(RateCriterion):
 
 
 class DisparateImpact(RateCriterion):
-    """The gap is 1 minus the lowest selection rate over the highest: 0.2 is four fifths."""
+    """The gap is 1 minus the lowest selection rate over the highest: 0.2 is four fifths.
+
+    It always needs ``pos_label``: the ratio of approvals is not that of refusals.
+    """
 
     name = "disparate_impact"
     needs_pos_label = True
@@ -375,6 +378,7 @@ def find_positive(labels: list, pos_label: Any, criteria: Iterable[Criterion]) -
     """The index of the favourable class among ``labels``; None for more than two classes.
 
     It defaults to the last class, unless that would be a guess that changes a criterion's gap.
+    Among 0 and 1, a true positive is a 1 by convention. That 1 is the good outcome is not.
     """
     if len(labels) > 2:
         _check_multiclass(labels, pos_label, criteria)
@@ -383,14 +387,34 @@ def find_positive(labels: list, pos_label: Any, criteria: Iterable[Criterion]) -
         if np.ndim(pos_label) or pos_label not in labels:
             raise ValueError(f"pos_label={pos_label!r} is not one of the labels {labels}.")
         return labels.index(pos_label)
-    if not (set(labels) <= {0, 1} or set(labels) <= {-1, 1}):
-        for criterion in criteria:
-            if criterion.needs_pos_label:
-                raise ValueError(
-                    f"{criterion.name} depends on which class is the favourable one, and the "
-                    f"labels are {labels}. Say which with pos_label."
-                )
+    for criterion in criteria:
+        if needs_favourable(criterion) or (criterion.needs_pos_label and not are_flags(labels)):
+            raise unknown_favourable(criterion.name, labels)
     return len(labels) - 1
+
+
+def are_flags(labels: list) -> bool:
+    """Whether the labels are 0/1, -1/1 or boolean, so that one of them is the positive one."""
+    return set(labels) <= {0, 1} or set(labels) <= {-1, 1}
+
+
+def needs_favourable(criterion: Criterion) -> bool:
+    """Whether the criterion is a ratio of rates that depend on which class is the good one."""
+    return isinstance(criterion, RateCriterion) and criterion.ratio and not _on_errors(criterion)
+
+
+def unknown_favourable(subject: str, labels: list) -> ValueError:
+    """The refusal of ``subject`` for want of a ``pos_label``."""
+    return ValueError(
+        f"{subject} depends on which class is the favourable one, and the labels are {labels}. "
+        "Say which with pos_label: the outcome that people want, such as 0 if 1 means a default."
+    )
+
+
+def _on_errors(criterion: Criterion) -> bool:
+    """Whether the gap is the same whichever class is called positive, and so is its direction."""
+    rates = criterion.rates if isinstance(criterion, RateCriterion) else ()
+    return all(rate.counts_errors for rate in rates)
 
 
 def check_one_sided(criteria: Iterable[Criterion], labels: list | None, pos_label: Any) -> None:
@@ -407,11 +431,12 @@ def check_one_sided(criteria: Iterable[Criterion], labels: list | None, pos_labe
                 f"reference_group cannot apply to {criterion.name}, in which neither direction is "
                 "the worse one for a group. Leave it out, or choose another constraint."
             )
-        rates = criterion.rates if isinstance(criterion, RateCriterion) else ()
-        if labels is not None and not all(rate.counts_errors for rate in rates):
-            one_sided = RateSet(f"{criterion.name} against a reference_group", needs_pos_label=True)
+        if labels is not None and not _on_errors(criterion):
+            one_sided = RateSet(f"{criterion.name} against a reference_group")
             one_sided.multiclass = False
             find_positive(labels, pos_label, [one_sided])
+            if pos_label is None:
+                raise unknown_favourable(one_sided.name, labels)
 
 
 def _check_multiclass(labels: list, pos_label: Any, criteria: Iterable[Criterion]) -> None:

@@ -20,6 +20,7 @@ from skfairdro._models.info import Role, describe
 from skfairdro._models.net import FittedNet
 from skfairdro._models.paths import type_columns
 from skfairdro._models.probe import spread_rows, telling_rows
+from skfairdro._models.stack import ModelStack
 from skfairdro._models.verdict import FairnessResult
 from skfairdro._training.extras import TrainingExtras
 from skfairdro._utils.types import Estimator, Floats, Indices
@@ -225,7 +226,7 @@ class SmoothedClassifier(Certifier):
         """
         with self._fitting(resume=self.warm_start):
             if self._wrapped is Wrapped.OUR_NET:
-                refuse_criteria_on_probabilities(self._net_parameters["constraint"])
+                refuse_criteria_on_probabilities(ModelStack.of(self, False).request.constraint)
             for name in ("confusion_matrix_", "worst_class_error_bound_"):  # of a warm start
                 self.__dict__.pop(name, None)
             self._smoothing = self.noise, float(self.sigma)
