@@ -1,6 +1,7 @@
 """One column of a table: whether it holds numbers or levels, and its values as either."""
 
-from collections.abc import Hashable
+import re
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,11 +11,12 @@ from scipy import sparse
 
 from skfairdro._data.containers import column_at
 from skfairdro._utils.text import warn
-from skfairdro._utils.types import Floats, Indices
+from skfairdro._utils.types import Floats, Indices, Mask
 
 _NUMBER_KINDS = {"integer", "floating", "mixed-integer-float", "decimal", "boolean", "empty"}
 _DATE_KINDS = {"date", "datetime", "datetime64", "time", "timedelta", "timedelta64", "period"}
 _NEARLY_ALL = 0.9
+_INDEX_NAME = re.compile(r"index|Unnamed: 0(\.\d+)?|level_0|__index_level_0__|")
 
 
 def holds_numbers(column: Any) -> bool:
@@ -52,18 +54,54 @@ def _refuse_numbers_as_text(column: Any, name: Hashable) -> None:
     counts = np.bincount(codes + 1, minlength=len(values) + 1)[1:]
     sample = slice(None, None, max(1, len(values) // 2000))
     text = pd.Series(values[sample], dtype=object).astype(str)
-    stripped = text.str.replace(r"[\s,%$€£]", "", regex=True)
-    parses = pd.to_numeric(stripped, errors="coerce").notna().to_numpy()
+    parses = _are_numbers(text)
     if not parses.any():
         return
     if max(parses.mean(), np.average(parses, weights=counts[sample])) >= _NEARLY_ALL:
-        others = text[~parses].tolist()[:3]
+        text = pd.Series(values, dtype=object).astype(str)
+        others = text[~_are_numbers(text)].tolist()[:3]
         found = f"beside {others}" if others else f"such as {text.iloc[0]!r}"
         raise ValueError(
             f"Column {name!r} holds numbers as text, {found}. Convert it with pandas.to_numeric, "
             "or read the file with na_values=, decimal= or thousands=. If the values are "
             "category codes, give the column the 'category' dtype."
         )
+
+
+def _are_numbers(text: pd.Series) -> Mask:
+    stripped = text.str.replace(r"[\s,%$€£]", "", regex=True)
+    return pd.to_numeric(stripped, errors="coerce").notna().to_numpy()
+
+
+def holds_dates(column: Any) -> bool:
+    """Whether a column holds dates, times or durations, and is not declared categorical."""
+    return column.dtype.kind in "mM" or types.infer_dtype(column) in _DATE_KINDS
+
+
+def saved_indexes(table: Any, withheld: Sequence[int]) -> list[int]:
+    """The positions of the columns of a table that seem to be a row index from a file."""
+    names = table.columns.tolist() if isinstance(table, pd.DataFrame) else []
+    found = [j for j, name in enumerate(names) if _INDEX_NAME.fullmatch(str(name))]
+    return [j for j in found if j not in withheld and _numbers_rows(column_at(table, j), names[j])]
+
+
+def refuse_indexes(table: Any, positions: list[int]) -> None:
+    """In a sorted file, the number of a row foretells its label, and that of a new row does not."""
+    if positions:
+        raise ValueError(
+            f"Column {table.columns[positions[0]]!r} looks like a saved row index, and would be "
+            "used as an input. Drop it, or read the file with index_col=0. If it is a real input, "
+            "rename it."
+        )
+
+
+def _numbers_rows(column: Any, name: Hashable) -> bool:
+    """Files that were joined repeat their numbers, and ``index`` may name a real input."""
+    if not holds_numbers(column) or len(column) < 10:
+        return False
+    values = numbers(column, name)
+    share = len(np.unique(values)) / len(values)
+    return bool((values % 1 == 0).all()) and share >= (1 if name == "index" else 0.2)
 
 
 def distinct(column: Any) -> tuple[Indices, list[Any]]:

@@ -15,6 +15,8 @@ from narwhals.dependencies import is_into_dataframe, is_into_series
 from scipy import sparse
 from sklearn.utils import check_array
 
+from skfairdro._utils.types import Indices
+
 
 def other_frame(X: Any) -> nw.DataFrame[Any] | None:
     """``X`` through narwhals, if it is a frame of another library than pandas."""
@@ -91,6 +93,8 @@ def indexable(X: Any) -> Any:
     """``X`` itself if its rows and columns can be taken, or else as a table."""
     if sparse.issparse(X):
         return X.tocsr()
+    if isinstance(X, list | tuple) and (numbers := np.asarray(X)).dtype.kind in "biuf":
+        return as_table(numbers)  # as a model would read them
     return as_table(X) if other_frame(X) is None else X
 
 
@@ -103,21 +107,16 @@ def container_of(X: Any) -> str:
 
 def as_container(X: Any, container: str, names: Sequence[Hashable]) -> Any:
     """``X`` as the ``container`` that a model was fitted on, whose columns had ``names``."""
-    table = as_table(X)
+    if container == "sparse" and sparse.issparse(X):
+        return X
+    table = as_table(X.toarray() if sparse.issparse(X) else X)
     if container == "sparse":
-        return sparse.csr_array(table)
+        return sparse.csr_matrix(table)  # not every library takes a sparse array
     if container == "array":
-        return np.asarray(densify(table))
+        return np.asarray(table)
     if not isinstance(table, pd.DataFrame):
-        return pd.DataFrame(densify(table), columns=names).infer_objects()
+        return pd.DataFrame(table, columns=names).infer_objects()
     return table if container == "pandas" else X
-
-
-def has_single(X: Any) -> bool:
-    """Whether some column holds floats of less than 64 bits."""
-    table = X if sparse.issparse(X) else as_table(X)
-    dtypes = table.dtypes if isinstance(table, pd.DataFrame) else [table.dtype]
-    return any(dtype.kind == "f" and getattr(dtype, "itemsize", 8) < 8 for dtype in dtypes)
 
 
 def densify(values: Any) -> Any:
@@ -211,7 +210,8 @@ def keep_columns(X: Any, positions: list[int]) -> Any:
 def write_columns(X: Any, positions: list[int], values: Any) -> Any:
     """A copy of an ``indexable`` container with ``values`` in some columns, in their own types.
 
-    ``values`` is an array, or what ``take_columns`` gives.
+    ``values`` is an array, or what ``take_columns`` gives. A sparse matrix keeps the zeros that it
+    stores, since XGBoost tells them from absent cells, and stores no new ones.
     """
     if isinstance(X, pd.DataFrame):
         X = X.reset_index(drop=True)
@@ -226,10 +226,47 @@ def write_columns(X: Any, positions: list[int], values: Any) -> Any:
             frame = frame.with_columns(series.fill_nan(None) if old.null_count() else series)
         return frame.to_native()
     if sparse.issparse(X):
-        kept, written = X.astype(values.dtype), sparse.csr_array(values)
-        kept.data[np.isin(kept.indices, positions)] = 0
-        columns = np.array(positions, dtype=written.indices.dtype)[written.indices]
-        return kept + type(kept)((written.data, columns, written.indptr), shape=kept.shape)
+        return _write_sparse(X, positions, values)
     X = X.astype(values.dtype if X.dtype.kind in "biuf" else object)
     X[:, positions] = values
     return X
+
+
+def write_levels(X: Any, position: int, rows: Indices, levels: list[Any]) -> Any:
+    """A copy of a frame or an array in which a column has ``levels[rows]``; -1 is missing.
+
+    A column of categories stays one, and keeps the codes of those that it had.
+    """
+    old = column_at(as_table(X), position)
+    values = np.where(rows < 0, np.asarray(old, object), np.array([*levels, None], object)[rows])
+    if (frame := other_frame(X)) is not None:
+        cells, name = [None if k < 0 else levels[k] for k in rows], frame.columns[position]
+        new = nw.new_series(name, cells, backend=frame.implementation)
+        coded = isinstance(old.dtype, pd.CategoricalDtype) and new.dtype == nw.String
+        return frame.with_columns(new.cast(nw.Categorical) if coded else new).to_native()
+    if not isinstance(X, pd.DataFrame):
+        return write_columns(X.astype(object), [position], values[:, None])
+    column, X = pd.Series(values, X.index).infer_objects(), X.copy()
+    if isinstance(old.dtype, pd.CategoricalDtype):
+        added = [level for level in dict.fromkeys(levels) if level not in old.dtype.categories]
+        column = column.astype(old.cat.add_categories(added).dtype)
+    X.isetitem(position, column)
+    return X
+
+
+def _write_sparse(X: Any, positions: list[int], values: Any) -> Any:
+    cells, slot = X.tocoo(), np.full(X.shape[1], -1)
+    slot[positions] = np.arange(len(positions))
+    kept, stored = slot[cells.col] < 0, values != 0
+    zeros = ~kept & (cells.data == 0)
+    stored[cells.row[zeros], slot[cells.col[zeros]]] = True
+    rows, columns = np.nonzero(stored)
+    data = np.concatenate([cells.data[kept].astype(values.dtype), values[stored]])
+    parts = (cells.row[kept], rows), (cells.col[kept], np.array(positions)[columns])
+    places = tuple(np.concatenate(part).astype(X.indices.dtype) for part in parts)
+    return type(X)((data, places), shape=X.shape)
+
+
+def in_format_of(X: Any, given: Any) -> Any:
+    """Sparse rows, which are worked on as CSR, in the format of the ``given`` ones."""
+    return X.asformat(given.format) if sparse.issparse(given) else X

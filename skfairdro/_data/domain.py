@@ -1,7 +1,7 @@
 """``category_cost`` and ``feature_range``: the values that a moved row may take."""
 
 import math
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence, Set
 from dataclasses import dataclass
 from numbers import Real
 from typing import Any
@@ -13,7 +13,7 @@ from scipy import sparse
 from skfairdro._data.columns import distinct, number_block
 from skfairdro._data.containers import as_table, column_at, densify
 from skfairdro._data.encoder import ColumnEncoder
-from skfairdro._data.levels import level_order
+from skfairdro._data.levels import level_order, made_up_level, respell
 from skfairdro._data.movement import Movement
 from skfairdro._data.names import positions_of
 from skfairdro._utils import limits
@@ -22,7 +22,6 @@ from skfairdro._utils.validation import NONE, POSITIVE, instance, options
 
 CATEGORY_COST = NONE | instance((Mapping, pd.Series), "a dict of costs by column")
 FEATURE_RANGE = NONE | options("observed") | instance(Mapping, "a dict of (low, high) by column")
-_MOST_UNNAMED_LEVELS = 1000
 
 
 @dataclass(frozen=True, eq=False)
@@ -30,6 +29,7 @@ class Observed:
     """What the training rows held: in each of an encoder's numeric columns, and in the others.
 
     ``whole`` columns had only whole numbers, and ``integer`` ones a dtype that holds nothing else.
+    At the positions in ``made_up``, the last of the ``levels`` stands for all that have no code.
     """
 
     low: Floats
@@ -38,21 +38,44 @@ class Observed:
     integer: Mask
     level_positions: list[int]
     levels: list[list[Any]]
+    made_up: Sequence[int] = ()
 
     @classmethod
-    def of(cls, X: Any, encoder: ColumnEncoder, category_cost: Any, unread: bool) -> "Observed":
-        """With ``unread``, the columns that ``encoder`` withholds are categories of the model's."""
+    def of(
+        cls, X: Any, encoder: ColumnEncoder, category_cost: Any, reader: str, dropped: Set[int]
+    ) -> "Observed":
+        """Record the rows ``X`` of a fit. Their ``reader`` is a ``"net"`` with this ``encoder``, a
+        ``"correction"`` whose incumbent reads them too, or some ``"other"`` model.
+
+        Nothing is kept of ``dropped`` columns, and no rare level unless ``category_cost`` asks.
+        """
         table = as_table(X)
         where = locate_all(table, encoder)
         positions = [where[j] for j in encoder.numeric]
-        block = number_block(table, positions, [encoder.names[j] for j in encoder.numeric])
-        named, levels = _named(category_cost, encoder, "category_cost"), {}
-        for j in encoder.categorical + (encoder.withheld if unread else []):
-            found = distinct(column_at(table, where[j]))[1]
-            if j in named or len(found) <= _MOST_UNNAMED_LEVELS:
-                limits.LEVELS.check(len(found), f"Column {encoder.names[j]!r}")
+        low, high, whole = extent(
+            number_block(table, positions, [encoder.names[j] for j in encoder.numeric])
+        )
+        unused = np.isin(encoder.numeric, list(dropped))
+        low[unused], high[unused] = np.inf, -np.inf
+        named, levels, made_up = _named(category_cost, encoder, "category_cost"), {}, []
+        for j in encoder.categorical + [j for j in named if reader == "other"]:
+            if j in encoder.numeric:
+                continue
+            found = [] if j in dropped else distinct(column_at(table, where[j]))[1]
+            limits.LEVELS.check(len(found), f"Column {encoder.names[j]!r}")
+            index = encoder.categorical.index(j) if j in encoder.categorical else None
+            coded = set() if index is None else set(encoder.levels[index]) - {None}
+            found = list(dict.fromkeys(respell(found, coded) if encoder.respells else found))
+            rare = [level for level in found if level not in coded]
+            if reader == "net" and index is not None:
+                # The model accepts a level that it names, whatever its handle_unknown.
+                other = encoder.known.rare[index][:1] or [made_up_level(coded, found)]
+                levels[j] = sorted(coded, key=level_order) + other * bool(rare)
+                made_up += [j] * bool(rare)
+            elif j in named or not rare:
                 levels[j] = sorted(found, key=level_order)
-        return cls(*extent(block), integer_dtypes(table, encoder), [*levels], [*levels.values()])
+        integer = integer_dtypes(table, encoder)
+        return cls(low, high, whole, integer, [*levels], [*levels.values()], made_up)
 
 
 def integer_dtypes(table: Any, encoder: ColumnEncoder) -> Mask:
@@ -91,6 +114,7 @@ class Domain:
     A point has a number for each: a raw value, or the index of a level among that column's
     ``levels``. It lies from ``low`` to ``high``, and is an integer where ``whole``. A change of
     level is a step of ``cost``. ``restricted`` says that this is more than ``movement`` says.
+    In the columns at the positions ``made_up``, the last level stands for every rare one.
     """
 
     movement: Movement
@@ -102,6 +126,7 @@ class Domain:
     cost: Floats
     levels: list[list[Any]]
     restricted: bool
+    made_up: Sequence[int] = ()
 
     @classmethod
     def resolve(
@@ -134,6 +159,7 @@ class Domain:
             cost=np.array(list(costs.values()), dtype=np.float64),
             levels=levels,
             restricted=bool(costs) or feature_range is not None,
+            made_up=observed.made_up if observed else (),
         )
 
     def without(self, names: Sequence[Hashable]) -> tuple[Any, Any]:
@@ -155,7 +181,7 @@ class Domain:
     def ranges(self) -> dict[Hashable, tuple[float, float]]:
         """The limits of each numeric column that moves and has any."""
         ends = zip(self.movement.names, self.low.tolist(), self.high.tolist(), strict=False)
-        return {name: (a, b) for name, a, b in ends if (a, b) != (-math.inf, math.inf)}
+        return {name: (a, b) for name, a, b in ends if a <= b and (a, b) != (-math.inf, math.inf)}
 
     @property
     def whole_numbers(self) -> list[Hashable]:

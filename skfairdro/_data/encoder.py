@@ -1,9 +1,8 @@
 """What ``fit`` learns about the columns of X, and the encoding that follows from it."""
 
 from collections.abc import Hashable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
-from itertools import compress
 from typing import Any
 
 import numpy as np
@@ -15,13 +14,14 @@ from torch import Tensor
 
 from skfairdro._data.batch import Batch
 from skfairdro._data.columns import distinct, is_categorical, number_block
-from skfairdro._data.containers import as_table, column_at, column_names
-from skfairdro._data.levels import check_new_levels, find_levels
+from skfairdro._data.containers import as_table, column_at, column_names, write_levels
+from skfairdro._data.dtypes import column_dtypes, common_widths
+from skfairdro._data.levels import check_new_levels, count_levels, find_levels, respell
 from skfairdro._data.names import listed_categoricals
 from skfairdro._data.screening import Seen, screen_missing
 from skfairdro._data.summary import count_missing, summarise
-from skfairdro._utils.text import warn
-from skfairdro._utils.types import Floats, Indices, Mask
+from skfairdro._utils.limits import FEWEST_PEOPLE
+from skfairdro._utils.types import ADDED, Floats, Indices, Mask
 
 _CELLS_AT_ONCE = 2**21
 _WIDE = 2**14  # columns
@@ -35,7 +35,12 @@ class ColumnEncoder:
     A numeric column is encoded as ``(value - center) / scale``. A missing number becomes the
     median; if the column had any at ``fit``, it also gets an indicator. Each categorical column
     owns a run of codes: one for rare and unseen levels, then one for each of its ``levels``,
-    among which ``None`` stands for a missing value.
+    among which ``None`` stands for a missing value, and then a stream's ``spare`` ones. A column
+    that is neither numeric, categorical nor withheld is not read, but must be there.
+
+    If it ``respells``, a value that is a level in another spelling is that level. One that only
+    types the columns of another library's model does not, since that model may not either.
+    ``widths`` are the bytes of the floats in which the numeric columns came.
 
     A ``compact`` encoder keeps a wide sparse table sparse: it centres no column that is mostly
     zero, and may leave out those that were all zero.
@@ -61,6 +66,9 @@ class ColumnEncoder:
     averages_unseen: bool = False  # training sets the code of unseen levels to an average one
     compact: bool = False
     n_scores: int = 0
+    spare: list[int] | None = field(default=None, metadata=ADDED)
+    widths: Indices | None = field(default=None, metadata=ADDED)
+    respells: bool = field(default=True, metadata=ADDED)
 
     @classmethod
     def fit(
@@ -70,22 +78,20 @@ class ColumnEncoder:
         standardize: bool = True,
         withheld: Sequence[int] = (),
         stream: bool = False,
+        unread: Sequence[int] = (),
     ) -> "ColumnEncoder":
-        """Learn the encoding of ``X``, leaving out the columns at the positions ``withheld``.
-
-        The first chunk of a ``stream`` keeps every level that it has or that its dtypes declare.
-        """
-        X = as_table(X)
+        """Learn the encoding of ``X``, without the columns at ``withheld`` and at ``unread``."""
+        given, X = X, as_table(X)
         names = column_names(X)
-        kept = np.delete(np.arange(len(names)), list(withheld)).tolist()
+        kept = np.delete(np.arange(len(names)), [*withheld, *unread]).tolist()
         if not kept:
             raise ValueError(
-                "sensitive_columns names every column of X; none is left to learn from."
+                "X has no column to learn from, beside dates and those in sensitive_columns."
+                if unread
+                else "sensitive_columns names every column of X; none is left to learn from."
             )
-        if isinstance(X, pd.DataFrame):
-            _warn_of_unnamed([names[j] for j in kept])
         categorical = _categorical_positions(X, names, kept, categorical_features)
-        levels = [find_levels(column_at(X, j), names[j], stream) for j in categorical]
+        coded = [find_levels(column_at(X, j), names[j], stream) for j in categorical]
         numeric = np.setdiff1d(kept, categorical)
         compact = standardize and sparse.issparse(X) and X.shape[1] > _WIDE
         if compact and not stream and len(used := np.intersect1d(numeric, X.indices)):
@@ -99,7 +105,7 @@ class ColumnEncoder:
             withheld=list(withheld),
             numeric=numeric.tolist(),
             categorical=categorical,
-            levels=levels,
+            levels=[levels for levels, _ in coded],
             center=np.where(scaled & (not compact), found.mean, 0.0),
             scale=np.where(scaled & (scale > 0), scale, 1.0),
             std=found.std,
@@ -109,6 +115,8 @@ class ColumnEncoder:
             spread=found.spread,
             averages_unseen=standardize,
             compact=compact,
+            spare=[spare for _, spare in coded] if stream else None,
+            widths=common_widths(column_dtypes(given if sparse.issparse(given) else X, numeric)),
         )
         return encoder.having_seen(X, found.missing)
 
@@ -116,15 +124,48 @@ class ColumnEncoder:
         """The same coding, for which the values of the table ``X`` are not unknown."""
         if missing is None:
             missing = count_missing(self.transform(X).values) / X.shape[0]
-        shares, rare, rare_share = [], [], []
-        for position, (_, known) in zip(self.categorical, self._codes, strict=True):
-            rows, found = distinct(column_at(X, position))
+        shares, rare_share = [], []
+        for index, position in enumerate(self.categorical):
+            rows, found = self._levels_in(X, position, index)
             counts = np.bincount(rows + 1, minlength=len(found) + 1) / len(rows)
-            uncoded = [value not in known for value in found]
             shares.append(counts[0])
-            rare.append(list(compress(found, uncoded)))
-            rare_share.append(float(counts[1:] @ uncoded))
-        return replace(self, seen=Seen(np.append(missing, shares), rare, rare_share))
+            rare_share.append(float(counts[1:] @ [v not in self._codes[index][1] for v in found]))
+        return replace(self, seen=Seen(np.append(missing, shares), self.known.rare, rare_share))
+
+    def accepting(self, X: Any) -> "ColumnEncoder":
+        """The same coding, which also names the levels of the table ``X`` that have no code."""
+        where, rare = self.locate(X), []
+        for index, position in enumerate(self.categorical):
+            found = [*self.known.rare[index], *self._levels_in(X, where[position], index)[1]]
+            rare.append([v for v in dict.fromkeys(found) if v not in self._codes[index][1]])
+        return replace(self, seen=replace(self.known, rare=rare))
+
+    def grown(self, X: Any) -> "ColumnEncoder":
+        """The coding in which levels that are common in the chunk ``X`` have taken spare codes."""
+        if self.spare is None or not any(self.spare):
+            return self
+        where, levels, spare = self.locate(X), [], []
+        for position, known, room in zip(self.categorical, self.levels, self.spare, strict=True):
+            counts = count_levels(column_at(X, where[position])).most_common()
+            common = respell([v for v, n in counts if n >= FEWEST_PEOPLE], taken := set(known))
+            levels.append(known + (new := [v for v in common if v not in taken][:room]))
+            spare.append(room - len(new))
+        return replace(self, levels=levels, spare=spare)
+
+    def _levels_in(self, X: Any, position: int, index: int) -> tuple[Indices, list[Any]]:
+        """``distinct`` of a column of the table ``X``, spelt as the levels at ``index`` are."""
+        rows, found = distinct(column_at(X, position))
+        return rows, respell(found, self._codes[index][1]) if self.respells else found
+
+    def respelt(self, X: Any) -> Any:
+        """An ``indexable`` container with each level spelt as at the fit, for another reader."""
+        table = as_table(X)
+        where = self.locate(table)
+        for index, position in enumerate(self.categorical):
+            rows, found = distinct(column_at(table, where[position]))
+            if (levels := respell(found, self._codes[index][1])) != found:
+                X = write_levels(X, where[position], rows, levels)
+        return X
 
     @cached_property
     def known(self) -> Seen:
@@ -141,7 +182,8 @@ class ColumnEncoder:
     @property
     def level_counts(self) -> list[int]:
         """How many codes each categorical column owns."""
-        return [len(levels) + 1 for levels in self.levels]
+        spare = self.spare or [0] * len(self.levels)
+        return [len(levels) + 1 + n for levels, n in zip(self.levels, spare, strict=True)]
 
     @property
     def n_levels(self) -> int:
@@ -163,8 +205,10 @@ class ColumnEncoder:
         kept = sorted(self.numeric + self.categorical)
         if self._by_name(X):
             found, names = self.visible(X), X.columns.tolist()
-            check_names([names[j] for j in found], [self.names[j] for j in kept])
-            return dict(zip(kept, found, strict=True))
+            fitted = np.delete(np.arange(len(self.names)), self.withheld).tolist()
+            check_names([names[j] for j in found], [self.names[j] for j in fitted])
+            where = dict(zip(fitted, found, strict=True))
+            return {j: where[j] for j in kept}
         if X.shape[1] == len(self.names):
             if isinstance(X, pd.DataFrame) and set(X.columns) == set(self.names):
                 check_names(X.columns.tolist(), self.names)
@@ -214,7 +258,7 @@ class ColumnEncoder:
         codes = np.empty((X.shape[0], len(self.categorical)), dtype=np.int32)
         missing = np.zeros(len(self.categorical), dtype=np.intp)
         for index, position in enumerate(self.categorical):
-            rows, found = distinct(column_at(X, where[position]))
+            rows, found = self._levels_in(X, where[position], index)
             other, known = self._codes[index]
             if any(value not in known for value in found):
                 rare = self.known.rare[index], self.known.rare_share[index]
@@ -340,14 +384,6 @@ class EncodedTable:
         """Slices that cover the table in pieces of bounded memory."""
         size = most if keep_sparse and self.stays_sparse else self.rows_at_once(most)
         return (slice(start, start + size) for start in range(0, len(self), size))
-
-
-def _warn_of_unnamed(names: list[Hashable]) -> None:
-    if unnamed := [name for name in names if str(name).startswith("Unnamed: ")]:
-        warn(
-            f"Column {unnamed[0]!r} had no name in its file, and is used as an input. A saved row "
-            "index or a separator at the end of each line is the usual cause: drop the column."
-        )
 
 
 def _categorical_positions(X: Any, names: list[Hashable], kept: list[int], given: Any) -> list[int]:

@@ -19,6 +19,13 @@ from skfairdro._utils.types import Floats, Indices
 
 def read_numbers(y: Any, name: str = "y") -> Floats:
     """A regressor's targets or predictions, as one finite number a row."""
+    y = as_column(y)
+    if np.asarray(y).dtype.kind in "mMO" and (missing := np.count_nonzero(pd.isna(np.asarray(y)))):
+        # A missing date or duration would be read as the least integer.
+        raise ValueError(
+            f"{name} must hold a finite number in each row, and is missing (NaN or NaT) in "
+            f"{count_of_rows(int(missing))}. Drop them."
+        )
     try:
         values = check_array(y, ensure_2d=False, dtype=np.float64, copy=True, input_name=name)
     except ValueError as error:
@@ -66,16 +73,19 @@ def find_classes(labels: NDArray[Any], y: Any) -> NDArray[Any]:
         raise ValueError(
             f"{subject} has one class, {classes.tolist()[0]!r}; a classifier needs at least two."
         )
-    warn_of_slips(classes.tolist(), subject)
+    check_spelling(classes.tolist(), subject)
     return classes
 
 
-def warn_of_slips(labels: list[Any], subject: str) -> None:
-    """Warn of class labels that look like one label typed in two ways, or like no label."""
-    for first, second, *_ in twins(labels)[:1]:
-        warn(
-            f"{subject} has the labels {first!r} and {second!r}, which differ only in {SLIPS}, "
-            "and count as different classes. If they are the same, clean them."
+def check_spelling(labels: list[Any], subject: str) -> None:
+    """Refuse one class label that is typed in two ways, and warn of one that looks like none.
+
+    If there are just two, such as ``"A"`` and ``"a"``, they can only be the two classes.
+    """
+    for first, second, *_ in twins(labels)[:1] if len(labels) > 2 else ():
+        raise ValueError(
+            f"{subject} has the labels {first!r} and {second!r}, which differ only in {SLIPS}. "
+            "If they are one class, spell them alike. If they are two, rename one."
         )
     for label in labels if len(labels) > 2 else ():
         if isinstance(label, str) and label.strip() in ("", "?"):

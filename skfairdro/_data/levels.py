@@ -1,6 +1,8 @@
-"""The levels of a categorical column: which are kept, and which look like mistakes."""
+"""The levels of a categorical column: which are kept, how they may be spelt, and which are new."""
 
-from collections.abc import Hashable
+import re
+from collections import Counter
+from collections.abc import Collection, Hashable, Iterable
 from itertools import compress
 from typing import Any
 
@@ -10,31 +12,44 @@ import pandas as pd
 from skfairdro._data.columns import distinct
 from skfairdro._data.screening import screen_levels
 from skfairdro._utils import limits
-from skfairdro._utils.text import SLIPS, twins, warn
+from skfairdro._utils.text import SLIPS, spelling, twins, warn
 from skfairdro._utils.types import Indices
 
-# A level seen once has nothing to generalise from; it shares a code with unseen levels.
-_MIN_LEVEL_ROWS = 2
+_NUMBER = re.compile(r"-?(0|[1-9]\d*)(\.\d+)?")  # as Python writes one, so not "007"
 
 
-def find_levels(column: Any, name: Hashable, keep_all: bool) -> list[Any]:
-    """The levels that get a code of their own, with None for a missing value."""
+def count_levels(column: Any) -> Counter[Any]:
+    """The rows of each value, with None for a missing one. A number counts with its own text."""
     rows, values = distinct(column)
+    texts, counts = {value for value in values if isinstance(value, str)}, Counter[Any]()
+    for value, count in zip([None, *values], np.bincount(rows + 1).tolist(), strict=True):
+        same = texts and value is not None and _as_text(value) in texts
+        counts[_as_text(value) if same else value] += count
+    return +counts
+
+
+def find_levels(column: Any, name: Hashable, stream: bool) -> tuple[list[Any], int]:
+    """The levels that get a code of their own, and a number of spare codes.
+
+    A level of a few rows could be a person's, so it shares the code of unseen ones. The first chunk
+    of a ``stream`` leaves a spare code for each of those, and for each that its dtype declares.
+    """
+    counts = count_levels(column)
+    values = [value for value in counts if value is not None]
     limits.LEVELS.check(len(values), f"Column {name!r}")
-    if len(values) > max(100, 0.9 * len(rows)):
+    if len(values) > max(100, 0.9 * len(column)):
         warn(
-            f"Column {name!r} has {len(values):,} levels in {len(rows):,} rows, so it looks like "
+            f"Column {name!r} has {len(values):,} levels in {len(column):,} rows, so it looks like "
             "an identifier and teaches the net nothing. Drop it."
         )
-    _warn_of_twins(values, values, name)
-    if keep_all:
-        if isinstance(column.dtype, pd.CategoricalDtype):
-            values = column.dtype.categories.to_numpy().tolist()
-            limits.LEVELS.check(len(values), f"Column {name!r}")
-        return sorted([None, *values], key=level_order)
-    counts = np.bincount(rows + 1, minlength=len(values) + 1)
-    levels = [v for v, n in zip([None, *values], counts, strict=True) if n >= _MIN_LEVEL_ROWS]
-    return sorted(levels, key=level_order)
+    levels = [value for value, count in counts.items() if count >= limits.FEWEST_PEOPLE]
+    _warn_of_twins(levels, levels, name)
+    if not stream:
+        return sorted(levels, key=level_order), 0
+    declared = column.dtype.categories if isinstance(column.dtype, pd.CategoricalDtype) else values
+    limits.LEVELS.check(len(declared), f"Column {name!r}")
+    levels = sorted({None, *levels}, key=level_order)
+    return levels, len(declared) + 1 - len(levels)
 
 
 def level_order(level: Any) -> tuple[int, Any]:
@@ -42,6 +57,49 @@ def level_order(level: Any) -> tuple[int, Any]:
     if isinstance(level, int | float):
         return 0, level
     return 2 if level is None else 1, str(level)
+
+
+def respell(values: list[Any], levels: Collection[Any]) -> list[Any]:
+    """``values``, with each that spells just one of ``levels`` in another way replaced by that.
+
+    41, 41.0 and ``"41"`` are alike, and so are texts that differ only by ``SLIPS``.
+    """
+    if all(value in levels for value in values):
+        return values
+    texts = {level for level in levels if isinstance(level, str)}
+    alike: dict[str, list[Any]] = {}
+    for level in (level for level in levels if level is not None):
+        alike.setdefault(_folded(level), []).append(level)
+
+    def level_of(value: Any) -> Any:
+        if _as_text(value) in texts:
+            return _as_text(value)
+        found = alike.get(_folded(value), [])
+        return found[0] if len(found) == 1 else value
+
+    return [value if value in levels else level_of(value) for value in values]
+
+
+def _as_text(value: Any) -> str:
+    return str(value).removesuffix(".0") if isinstance(value, float) else str(value)
+
+
+def _folded(value: Any) -> str:
+    text = spelling(str(value))
+    return text.removesuffix(".0") if _NUMBER.fullmatch(text) else text
+
+
+def made_up_level(levels: Iterable[Any], found: Iterable[Any]) -> Any:
+    """A value of the type of those ``found`` that is none of ``levels``, however it is spelt."""
+    known = [level for level in levels if level is not None]
+    if all(isinstance(value, bool) for value in found) and len(known) == 1:
+        return not known[0]
+    if all(isinstance(value, int | float) for value in (*known, *found)):
+        return int(max(known, default=0)) + 1
+    text, taken = "(another level)", set(map(_folded, known))
+    while text in taken:
+        text = f"({text})"
+    return text
 
 
 def _warn_of_twins(values: list[Any], known: list[Any], name: Hashable) -> None:
@@ -66,19 +124,25 @@ def check_new_levels(
 ) -> None:
     """Check the values that ``distinct`` found in new rows against the levels of the fit.
 
-    A few new ones are expected, unless they are known ones written in another way.
+    A few new ones are expected, unless they cannot even be of the same kind as the known ones.
     """
     known = {*levels, *rare}
     is_new = [value not in known for value in found]
     if not (unseen := list(compress(found, is_new))):
         return
     _warn_of_twins(unseen, levels, name)
-    were_text = {isinstance(level, str) for level in levels if level is not None}
-    are_text = {isinstance(value, str) for value in unseen}
-    if all(is_new) and were_text and were_text.isdisjoint(are_text):
+    then = [level for level in levels if level is not None]
+    if all(is_new) and then and (_kinds(then).isdisjoint(_kinds(unseen))):
         raise ValueError(
             f"Column {name!r} had levels such as {levels[0]!r} at fit, and now has {unseen[0]!r}: "
             "one is text and the other is not. Give the column the type that it had at fit."
         )
     count = int(np.append(is_new, False)[rows].sum())
     screen_levels(name, unseen, count, len(rows), rare_share, handle_unknown)
+
+
+def _kinds(values: list[Any]) -> set[str]:
+    """A number that is written as text is of both kinds."""
+    texts = [value for value in values if isinstance(value, str)]
+    others = len(texts) < len(values) or any(_NUMBER.fullmatch(text.strip()) for text in texts)
+    return {*["text"] * bool(texts), *["other"] * others}

@@ -1,7 +1,7 @@
 """The user's rows as points of a ``Domain``, and points as rows in the user's own types."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -19,6 +19,15 @@ from skfairdro._data.containers import (
     write_columns,
 )
 from skfairdro._data.domain import Domain, locate_all
+from skfairdro._data.dtypes import (
+    column_dtypes,
+    float_widths,
+    held,
+    integer_limits,
+    is_integer,
+    plain,
+    write_numbers,
+)
 from skfairdro._data.encoder import ColumnEncoder
 from skfairdro._data.movable_rows import MovableRows
 from skfairdro._utils.norms import length
@@ -37,7 +46,7 @@ class Points:
 
     The columns are those of ``domain``, at ``positions`` in X. A row may keep its own value in a
     column, or take one from ``low`` to ``high`` that the column can hold: an integer if it is
-    whole, and a float32 if it is ``single``. ``levels`` are the domain's, and then any others that
+    whole, and a float of ``width`` bytes. ``levels`` are the domain's, and then any others that
     these rows have. ``dtypes`` are those in which the numeric columns are written.
     """
 
@@ -47,7 +56,7 @@ class Points:
     own: Floats
     low: Floats
     high: Floats
-    single: Mask
+    width: Indices
     levels: list[list[Any]]
     dtypes: list[Any]
 
@@ -63,20 +72,31 @@ class Points:
             index = {level: k for k, level in enumerate(dict.fromkeys([*known, *found]))}
             own.append(np.array([*(index[level] for level in found), np.nan])[codes, None])
             levels.append(list(index))
-        dtypes, low, high = (
-            [np.dtype(rows.dtype)] * n_numeric,
-            domain.low.copy(),
-            domain.high.copy(),
-        )
-        if domain.restricted:
-            dtypes = _own_dtypes(table, positions[:n_numeric], domain, own[0])
-        for j, dtype in enumerate(dtypes):
-            if dtype.kind in "biu":
-                least, most = _integer_limits(dtype)
-                low[j], high[j] = max(low[j], least), min(high[j], most)
-        single = np.zeros(len(positions), dtype=bool)
-        single[:n_numeric] = [dtype.kind == "f" and dtype.itemsize == 4 for dtype in dtypes]
-        return cls(rows.X, domain, positions, np.hstack(own), low, high, single, levels, dtypes)
+        width = np.append(float_widths(rows.dtypes), np.full(len(levels), 8))
+        ends = domain.low, domain.high
+        points = cls(rows.X, domain, positions, np.hstack(own), *ends, width, levels, rows.dtypes)
+        # A whole column keeps its dtype if that holds its range, whose open ends it then closes.
+        given, columns = column_dtypes(rows.X, rows.positions), []
+        for j in (j for j in points.widened if domain.whole[j]):
+            least, most = integer_limits(given[j])
+            columns += [j] * all(least <= end[j] <= most for end in ends if np.isfinite(end[j]))
+        alike = isinstance(table, pd.DataFrame) or len(columns) == n_numeric
+        return _in_own_dtypes(points, columns if alike else [])
+
+    @property
+    def widened(self) -> Indices:
+        """The columns that have an integer dtype in X, which float64 holds, and become floats."""
+        given = column_dtypes(self.X, self.positions[: self.n_numeric])
+        pairs = zip(given, self.dtypes, strict=True)
+        changed = np.array([is_integer(a) and not is_integer(b) for a, b in pairs], dtype=bool)
+        return np.flatnonzero(changed & ~(np.abs(self.own[:, : self.n_numeric]) > 2**53).any(0))
+
+    def with_integers(self) -> "Points":
+        """These rows, if the ``widened`` columns take only the values that their dtypes hold."""
+        whole = self.domain.whole.copy()
+        whole[columns := self.widened] = True
+        points = replace(self, domain=replace(self.domain, whole=whole, restricted=True))
+        return _in_own_dtypes(points, columns.tolist())
 
     def __len__(self) -> int:
         return len(self.own)
@@ -97,13 +117,11 @@ class Points:
 
     def at_least(self, rows: Indices, values: Floats) -> Floats:
         """The least allowed values that are at least ``values``; infinite if there is none."""
-        return _at_least(
-            values, self.own[rows], self.low, self.high, self.domain.whole, self.single
-        )
+        return _at_least(values, self.own[rows], self.low, self.high, self.domain.whole, self.width)
 
     def at_most(self, rows: Indices, values: Floats) -> Floats:
         """The greatest allowed values that are at most ``values``."""
-        grid = self.domain.whole, self.single
+        grid = self.domain.whole, self.width
         return 0.0 - _at_least(-values, -self.own[rows], -self.high, -self.low, *grid)
 
     def towards(self, rows: Indices, points: Floats) -> Floats:
@@ -117,19 +135,14 @@ class Points:
         X, k = take_rows(self.X, rows), self.n_numeric
         codes = np.nan_to_num(points[:, k:], nan=-1).astype(np.intp)
         levels = [take(rows, column) for take, column in zip(self._palettes, codes.T, strict=True)]
-        if isinstance(X, pd.DataFrame):
+        if isinstance(X, pd.DataFrame) or other_frame(X) is not None:
+            X = write_numbers(X, self.positions[:k], points[:, :k], self.dtypes)
+            if (frame := other_frame(X)) is not None:
+                return frame.with_columns(*levels).to_native() if levels else X
             X = X.reset_index(drop=True)
-            numbers = map(_as_pandas, points[:, :k].T, self.dtypes)
-            for position, column in zip(self.positions, [*numbers, *levels], strict=True):
+            for position, column in zip(self.positions[k:], levels, strict=True):
                 X.isetitem(position, column)
             return X
-        if (frame := other_frame(X)) is not None:
-            moved = (
-                nw.from_native(write_columns(X, self.positions[:k], points[:, :k])) if k else frame
-            )
-            pairs = zip((frame.columns[j] for j in self.positions), self.dtypes, strict=False)
-            casts = [moved[c].cast(frame.schema[c]) for c, d in pairs if d != np.float64]
-            return (moved.with_columns(*casts, *levels) if casts or levels else moved).to_native()
         kinds = [X.dtype, *self.dtypes, *(column.dtype for column in levels)]
         numeric = all(kind.kind in "biuf" for kind in kinds)
         values = np.empty(points.shape, np.result_type(*kinds) if numeric else object)
@@ -150,14 +163,26 @@ class Points:
         for j in np.flatnonzero(np.abs(point - self.own[row]) > 0):
             ends = self.own[row, j], point[j]
             if j < self.n_numeric:
-                texts = [_digits(np.float32(v) if self.single[j] else v) for v in ends]
+                texts = [_digits(np.dtype(f"f{self.width[j]}").type(v + 0.0)) for v in ends]
                 texts[1] = _just_past(*ends) or texts[1]
             else:
                 texts = [repr(self.levels[j - self.n_numeric][int(code)]) for code in ends]
+                if self.domain.positions[j] in self.domain.made_up and point[j] == self.high[j]:
+                    texts[1] = "a rare level"
             name = self.domain.names[j]
             name = name if isinstance(name, str) else f"column {name}"
             changes.append(f"{name} from {texts[0]} to {texts[1]}")
         return ", and ".join(changes)
+
+
+def _in_own_dtypes(points: Points, columns: list[int]) -> Points:
+    """``points``, with some integer ``columns`` written as they came, and so within limits."""
+    dtypes, low, high = list(points.dtypes), points.low.copy(), points.high.copy()
+    given = column_dtypes(points.X, [points.positions[j] for j in columns]) if columns else []
+    for j, dtype in zip(columns, given, strict=True):
+        (least, most), dtypes[j] = integer_limits(dtype), dtype
+        low[j], high[j] = max(np.ceil(low[j]), least), min(np.floor(high[j]), most)
+    return replace(points, dtypes=dtypes, low=low, high=high)
 
 
 def _just_past(own: float, value: float) -> str | None:
@@ -166,45 +191,14 @@ def _just_past(own: float, value: float) -> str | None:
     if not value % 1 or abs(value - short) > max(1e-14 * abs(value), 1e-30):
         return None
     if (value - short) * (value - own) <= 0:  # the short one is at least as far along
-        return _digits(short)
-    return f"just {'above' if value > short else 'below'} {_digits(short)}"
+        return _digits(short + 0.0)
+    return f"just {'above' if value > short else 'below'} {_digits(short + 0.0)}"
 
 
 def _digits(value: Any) -> str:
     """The fewest digits that give ``value`` back, with an exponent if it is tiny or huge."""
-    plain = not value or 1e-6 <= abs(value) < 1e16
-    return (np.format_float_positional if plain else np.format_float_scientific)(value, trim="-")
-
-
-def _own_dtypes(table: Any, positions: list[int], domain: Domain, own: Floats) -> list[Any]:
-    """Each column's dtype if it can hold the values that the column may take, or else float64.
-
-    An open end of a range is as far as the dtype goes.
-    """
-    frame, dtypes = isinstance(table, pd.DataFrame), []
-    for j, position in enumerate(positions):
-        dtype = table.dtypes.iloc[position] if frame else table.dtype
-        holds = dtype.kind == "f" and dtype.itemsize in (4, 8)
-        if dtype.kind in "biu" and (domain.whole[j] if frame else domain.whole.all()):
-            (least, most), ends = _integer_limits(dtype), (domain.low[j], domain.high[j])
-            stated = all(least <= end <= most for end in ends if np.isfinite(end))
-            holds = stated and not (np.abs(own[:, j]) > 2**53).any()
-        dtypes.append(dtype if holds else np.dtype(np.float64))
-    return dtypes
-
-
-def _integer_limits(dtype: Any) -> tuple[int, int]:
-    """The least and the greatest value of a dtype, among the integers that float64 holds."""
-    if dtype.kind == "b":
-        return 0, 1
-    limits = np.iinfo(f"{dtype.kind}{dtype.itemsize}")
-    return max(limits.min, -(2**53)), min(limits.max, 2**53)
-
-
-def _as_pandas(values: Floats, dtype: Any) -> Any:
-    if isinstance(dtype, np.dtype):
-        return values.astype(dtype)
-    return pd.array(values, dtype="Float64").astype(dtype)
+    usual = not value or 1e-6 <= abs(float(value)) < 1e16
+    return (np.format_float_positional if usual else np.format_float_scientific)(value, trim="-")
 
 
 def _palette(X: Any, position: int, column: Any, levels: list[Any]) -> Palette:
@@ -236,18 +230,12 @@ def _holding(dtype: Any, levels: list[Any]) -> Any:
         return dtype
     if (given := np.array(levels)).dtype.kind not in "biuf":
         return np.dtype(object)
-    plain = getattr(dtype, "numpy_dtype", None) or np.dtype(getattr(dtype, "subtype", dtype))
-    return dtype if (given.astype(plain) == given).all() else np.dtype(np.float64)
+    return dtype if (given.astype(plain(dtype)) == given).all() else np.dtype(np.float64)
 
 
 def _at_least(
-    values: Floats, own: Floats, low: Floats, high: Floats, whole: Mask, single: Mask
+    values: Floats, own: Floats, low: Floats, high: Floats, whole: Mask, width: Indices
 ) -> Floats:
-    found = np.maximum(values, low)
-    found[:, whole] = np.ceil(found[:, whole])
-    if single.any():
-        with np.errstate(over="ignore"):
-            near = found[:, single].astype(np.float32)
-        found[:, single] = np.where(near < found[:, single], np.nextafter(near, np.inf), near)
+    found = 0.0 - held(-np.maximum(values, low), whole, width)
     found[found > high] = np.inf
     return np.where(own < values, found, np.minimum(found, own))

@@ -33,8 +33,8 @@ class Seen:
     """What a fit saw, beyond what it gave a code.
 
     ``missing`` is the share of missing cells in each numeric and then each categorical column.
-    ``rare`` holds each categorical column's levels that have no code of their own, and
-    ``rare_share`` the share of rows in them, which foretells the share of new levels.
+    ``rare_share`` is the share of rows whose level has no code of its own, which foretells the
+    share of new levels. ``rare`` names those levels only if ``handle_unknown="error"`` needs them.
     """
 
     missing: Floats

@@ -18,21 +18,21 @@ from numpy.typing import NDArray
 from sklearn.utils.validation import check_is_fitted, validate_data
 from torch import nn
 
-from skfairdro._data.containers import as_table, check_aligned, take_rows
+from skfairdro._data.containers import as_table, check_aligned, container_of, take_rows
 from skfairdro._data.encoder import ColumnEncoder, EncodedTable
 from skfairdro._data.screening import HANDLE_UNKNOWN
 from skfairdro._estimator.choice import NetChoice
 from skfairdro._estimator.correction.checks import categorical_for
-from skfairdro._estimator.correction.fitting import Correction, continued_incumbent
+from skfairdro._estimator.correction.fitting import Correction, check_continued, unread_columns
 from skfairdro._estimator.saving import dump_state, load_state
-from skfairdro._models.incumbent import cross_fitted
+from skfairdro._models.incumbent import cross_fitted, visible_rows
 from skfairdro._models.info import DescribedModel, ModelInfo, Role, describe
 from skfairdro._models.link import IDENTITY, Link
 from skfairdro._models.modules import adopt_module, resolve_device
 from skfairdro._models.net import FittedNet
 from skfairdro._models.packing import pack
 from skfairdro._models.predictions import Predictions
-from skfairdro._models.probe import warn_of_probabilities
+from skfairdro._models.recorded import check_columns
 from skfairdro._models.threads import one_thread, threads_for
 from skfairdro._models.verdict import FairnessResult
 from skfairdro._training.checkpoint import (
@@ -49,6 +49,7 @@ from skfairdro._training.losses import CrossEntropy, Loss
 from skfairdro._training.members import OutOfBag
 from skfairdro._training.schedule import Schedule
 from skfairdro._training.state import Stepper, TrainingMethod, TrainingState
+from skfairdro._utils.settings import cpu_by_default
 from skfairdro._utils.types import Floats
 from skfairdro._utils.validation import (
     BOOLEAN,
@@ -163,6 +164,7 @@ class NetEstimator(DescribedModel):
     def __getstate__(self) -> dict[str, Any]:
         return dump_state(self.__dict__)
 
+    @cpu_by_default()
     def __setstate__(self, state: dict[str, Any]) -> None:
         self.__dict__.update(load_state(type(self), state))
 
@@ -192,7 +194,8 @@ class NetEstimator(DescribedModel):
         if "seed_" not in vars(self):
             self.seed_ = draw_seed(self.random_state)
         try:
-            yield
+            with cpu_by_default():
+                yield
         except BaseException:
             self.__dict__ = before
             raise
@@ -245,9 +248,15 @@ class NetEstimator(DescribedModel):
         if self._net is None:
             net, table = self._new_net(X, y, weight, extras, withheld, stream, correction)
         else:
-            net, table = self._resumed_net(self._net, X, extras, withheld, correction)
+            net, table = self._resumed_net(self._net, X, extras, withheld, stream, correction)
         net.architecture.meet(table, weight, resumed=self._net is not None)
-        return net, table
+        return self._accepting(net, X, extras), table
+
+    def _accepting(self, net: FittedNet, X: Any, extras: TrainingExtras) -> FittedNet:
+        """``net``, which names the rare levels of ``X`` only if it would otherwise refuse them."""
+        if self.handle_unknown != "error" and not extras.strict:
+            return net
+        return replace(net, encoder=net.encoder.accepting(as_table(X)))
 
     def _new_net(
         self,
@@ -261,7 +270,8 @@ class NetEstimator(DescribedModel):
     ) -> tuple[FittedNet, EncodedTable]:
         device, choice = resolve_device(self.device), NetChoice.of(vars(self))
         name, classes = choice.architecture(extras.robust), vars(self).get("classes_")
-        encode = partial(self._first_table, as_table(X), weight, name, extras, withheld, stream)
+        left_out = withheld, unread_columns(X, withheld, correction)
+        encode = partial(self._first_table, as_table(X), weight, name, extras, *left_out, stream)
         table = encode(self.categorical_features)
         n_classes, link = 0 if classes is None else len(classes), self._link(y, weight)
         signs, incumbent = choice.signs(name, table.encoder, n_classes), None
@@ -288,13 +298,15 @@ class NetEstimator(DescribedModel):
         X: Any,
         extras: TrainingExtras,
         withheld: Sequence[int],
+        stream: bool,
         correction: Correction | None,
     ) -> tuple[FittedNet, EncodedTable]:
         device = resolve_device(self.device)
         NetChoice.of(vars(self)).check_continues(net)
-        net = replace(net, incumbent=continued_incumbent(net.incumbent, correction))
         screening = "warn" if self.handle_unknown == "error" else self.handle_unknown
-        table = self._encode(X, net.encoder, screening)
+        encoder = net.encoder.grown(as_table(X)) if stream else net.encoder
+        table = self._encode(X, encoder, screening)
+        check_continued(net.incumbent, correction, X, encoder)
         net.encoder.check_withheld(as_table(X), withheld)
         if net.architecture.may_rescale and not self._epochs_done:
             table = replace(table, encoder=extras.rescale(net.encoder))
@@ -308,13 +320,14 @@ class NetEstimator(DescribedModel):
         name: str | None,
         extras: TrainingExtras,
         withheld: Sequence[int],
+        unread: Sequence[int],
         stream: bool,
         categorical_features: Any,
     ) -> EncodedTable:
         """``X`` under a new coding for the built-in net ``name``, or else the user's module."""
         counted = X if weight.all() else take_rows(X, np.flatnonzero(weight))
         encoder = ColumnEncoder.fit(
-            counted, categorical_features, name is not None, withheld, stream
+            counted, categorical_features, name is not None, withheld, stream, unread
         )
         encoder = encoder if weight.all() else encoder.having_seen(X)
         if name is not None:
@@ -361,7 +374,7 @@ class NetEstimator(DescribedModel):
             schedule = replace(schedule, steps_before=carried.get("steps", 0))
         self._record_no_epochs()
         if not schedule.n_epochs or not any(p.requires_grad for p in net.module.parameters()):
-            return warn_of_probabilities(net, table)
+            return
         restore_methods(methods, carried.get("methods", {}))
         checkpoint = None if stream else self._checkpoint(net, table, y, weight, methods)
         with training_precision(net), threads_for(net.module):
@@ -394,7 +407,6 @@ class NetEstimator(DescribedModel):
             net.architecture.average_unseen(self._carried["levels"])
         if stream:
             self._carried["optimizer"] = training.optimizer.moments
-        warn_of_probabilities(net, table)
         self.n_iter_ = len(epochs)
         epochs["epoch"] += len(self.history_)
         earlier = [self.history_] if len(self.history_) else []
@@ -438,4 +450,6 @@ class NetEstimator(DescribedModel):
         if (net := self._net) is None:
             check_is_fitted(self, "encoder_")
         assert net is not None
+        if net.incumbent is not None and net.incumbent.container != container_of(X):
+            check_columns(net.incumbent.estimator, visible_rows(X, net.encoder))
         return net.predictions(net.scored(self._encode(X, net.encoder), X))

@@ -1,5 +1,7 @@
 """Copies of the user's estimator, and the parts of it that no copy forgets."""
 
+import copy
+import pickle
 from collections.abc import Mapping
 from typing import Any
 
@@ -21,9 +23,21 @@ def _clone(value: Any) -> Any:
         return type(value)(**{k: _clone(v) for k, v in value.get_params(deep=False).items()})
 
 
+def frozen_copy(estimator: Any) -> Any:
+    """A fitted model as it is now, so that what was measured of it stays true after a refit."""
+    try:
+        return copy.deepcopy(estimator)
+    except (TypeError, RuntimeError, pickle.PicklingError) as error:
+        raise TypeError(
+            f"estimator is copied at fit, and it cannot be: {error}. If it holds something that "
+            "never changes, such as a runtime's session, give its class a __deepcopy__."
+        ) from error
+
+
 def seeded_clone(estimator: Any, random_state: Any) -> Any:
     """An unfitted copy of ``estimator``, in which every unset seed follows ``random_state``."""
     estimator = _clone(estimator)
+    estimator = frozen_copy(estimator) if holds_frozen(estimator) else estimator
     unset = [
         name
         for name, value in estimator.get_params().items()

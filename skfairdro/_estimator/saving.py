@@ -1,20 +1,24 @@
 """Saved estimators: the format version, and how a file of an earlier format is brought up to it."""
 
+import copy
 import math
+from contextlib import suppress
 from dataclasses import fields, replace
 from typing import Any
 
 import numpy as np
+from sklearn.frozen import FrozenEstimator
 
 from skfairdro._models.info import describe
 from skfairdro._models.net import FittedNet
 from skfairdro._models.packing import pack, unpack
-from skfairdro._models.verdict import FairnessRequest, FairnessResult
-from skfairdro._utils.text import warn
+from skfairdro._models.stack import ModelStack
+from skfairdro._models.verdict import FairnessRequest, FairnessResult, usual_request
+from skfairdro._utils.text import quietly, warn
 from skfairdro._utils.validation import defaults
 from skfairdro.metrics._criteria import CRITERIA, Criterion, RateCriterion, resolve_criteria
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 
 # An absent parameter gets its default, unless it is listed here with the value that keeps the
 # behaviour from before it existed.
@@ -38,9 +42,12 @@ def load_state(kind: type, state: Attributes) -> Attributes:
             f"reads up to version {FORMAT_VERSION}. Upgrade skfairdro to open it."
         )
     absent = {name: BEHAVIOUR_BEFORE.get(name, value) for name, value in defaults(kind).items()}
+    state, probe = _without_probe(state)
     attributes = absent | unpack(state)
     for migrate in _MIGRATIONS[version - 1 :]:
         migrate(attributes)
+    if probe is not None:
+        _check_probe(attributes, *probe)
     return attributes
 
 
@@ -131,4 +138,43 @@ def _with_known_coverage(result: FairnessResult) -> FairnessResult:
     return replace(result, coverage=result.coverage * np.nan, left_out=left_out)
 
 
-_MIGRATIONS = [_from_format_1]
+def _from_format_2(saved: Attributes) -> None:
+    """Format 2 shared a frozen estimator with its owner, and could not tell unset parameters."""
+    net, result = saved.get("_net"), saved.get("_fairness")
+    if net is not None and net.incumbent is not None:
+        saved["_net"] = replace(net, incumbent=copy.deepcopy(net.incumbent))
+    if isinstance(saved.get("estimator_"), FrozenEstimator):
+        saved["estimator_"] = copy.deepcopy(saved["estimator_"])
+    if saved.get("_encoder") is not None:
+        decider = ModelStack.of(saved["estimator_"]).decider
+        ours = decider.info.net is not None and not decider.steps
+        saved["_encoder"] = replace(saved["_encoder"], respells=ours)
+    if "bound" in saved and (result is None or result.groups.empty):
+        for name, value in usual_request("power" in saved).items():
+            if type(saved[name]) is type(value) and saved[name] == value:
+                saved[name] = "auto"
+
+
+def _without_probe(state: Attributes) -> tuple[Attributes, tuple[Any, Any] | None]:
+    """A packed state without the rows and scores that watched format 2's incumbent; and those."""
+    incumbent = dict((state.get("_net") or {}).get("incumbent") or {})
+    if "probe" not in incumbent:
+        return state, None
+    probe = unpack(incumbent.pop("probe")), incumbent.pop("probe_scores")
+    return state | {"_net": state["_net"] | {"incumbent": incumbent}}, probe
+
+
+def _check_probe(saved: Attributes, rows: Any, scores: Any) -> None:
+    """Withdraw the verdict on a model whose incumbent had been refitted before it was saved."""
+    with suppress(Exception), quietly():  # on other columns or classes, it can raise anything
+        if np.allclose(saved["_net"].incumbent.scores(rows), scores, rtol=0, atol=1e-5):
+            return
+    if saved.get("_fairness") is not None:
+        warn(
+            "This model's frozen estimator was refitted after the correction, so gap_ does not "
+            "describe its predictions, and feasible_ is now False. Fit it again."
+        )
+        saved["_fairness"] = replace(saved["_fairness"].failed(), fingerprint="")
+
+
+_MIGRATIONS = [_from_format_1, _from_format_2]

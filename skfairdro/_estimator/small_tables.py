@@ -7,13 +7,24 @@ must be the same. Larger tables are shuffled into batches, and agree only in dis
 from typing import Any
 
 import numpy as np
+import pandas as pd
 from numpy.typing import NDArray
 
-from skfairdro._data.containers import densify, take_rows
+from skfairdro._data.columns import holds_numbers
+from skfairdro._data.containers import column_at, densify, take_rows
 from skfairdro._data.encoder import EncodedTable
+from skfairdro._data.names import is_from_dtype
 from skfairdro._utils.types import Floats
 
 _ONE_BATCH = 128
+
+
+def has_levels(X: Any, categorical_features: Any) -> bool:
+    """Whether a table may have levels, of which a repeated row would make a rare one common."""
+    if not is_from_dtype(categorical_features):
+        return True
+    typed = isinstance(X, pd.DataFrame) or X.dtype.kind not in "biuf"
+    return typed and not all(holds_numbers(column_at(X, j)) for j in range(X.shape[1]))
 
 
 def repeat_weighted(X: Any, y: NDArray[Any], weight: Floats) -> tuple[Any, NDArray[Any], Floats]:

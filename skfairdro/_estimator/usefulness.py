@@ -22,11 +22,13 @@ def warn_if_useless(
     classes: list[Any],
     causes: Sequence[str],
     chosen_cut: bool = False,
+    remedy: str = "",
 ) -> None:
     """Warn of predictions for the training rows that are no better than a constant.
 
     ``classes`` is empty for a regressor. With a ``chosen_cut``, or class weights, the user has
     given up accuracy on purpose, and only predictions that ignore the class are of no use.
+    ``remedy`` is what this estimator offers for a rare class.
     """
     finding = (
         _of_classes(predicted, y, weight, classes, chosen_cut)
@@ -34,7 +36,7 @@ def warn_if_useless(
         else _of_numbers(predicted, y, weight)
     )
     if finding is not None:
-        rare = ["a class is rare (set threshold, selection_rate or class_weight)"] * bool(classes)
+        rare = [f"a class is rare{remedy and f' ({remedy})'}"] * bool(classes)
         likely = "; or ".join([*causes, *rare, "X says little about y"])
         warn(f"The model {finding}. The likely cause: {likely}.")
 

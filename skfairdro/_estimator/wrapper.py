@@ -19,12 +19,12 @@ from skfairdro._data.encoder import ColumnEncoder, EncodedTable
 from skfairdro._data.movement import Movement
 from skfairdro._data.summary import warn_of_outliers
 from skfairdro._estimator.base import NetEstimator
-from skfairdro._estimator.cloning import seeded_clone
+from skfairdro._estimator.cloning import frozen_copy, seeded_clone
 from skfairdro._estimator.routing import route
-from skfairdro._estimator.small_tables import repeat_weighted, sort_small
+from skfairdro._estimator.small_tables import has_levels, repeat_weighted, sort_small
 from skfairdro._models.info import ModelInfo, Role, describe
 from skfairdro._models.net import FittedNet
-from skfairdro._models.paths import type_columns
+from skfairdro._models.paths import refuse_read_index, type_columns
 from skfairdro._models.probe import check_module
 from skfairdro._models.stack import ModelStack
 from skfairdro._models.verdict import FairnessResult
@@ -171,9 +171,12 @@ class Wrapper(NetEstimator):
         check_aligned(X=table, sensitive_features=metadata.get("sensitive_features"))
         match self._wrapped:
             case Wrapped.NOTHING:
-                self._fit_own_net(*repeat_weighted(table, target, weight))
+                rows = table, target, weight
+                coded = has_levels(table, self.categorical_features)
+                self._fit_own_net(*(rows if coded else repeat_weighted(*rows)))
             case Wrapped.OUR_NET:
-                inner, extras = self._clone_estimator(), self._extras(table)
+                inner = self._clone_estimator()
+                extras = replace(self._extras(table), strict=self.handle_unknown == "error")
                 if "estimator_" in vars(self):  # a warm start
                     parameters = inner.get_params(deep=False) | {"warm_start": True}
                     inner = copy.deepcopy(self.estimator_).set_params(**parameters)
@@ -182,12 +185,18 @@ class Wrapper(NetEstimator):
                 self.estimator_, self.history_, self.n_iter_ = inner, inner.history_, inner.n_iter_
                 self._adopt(describe(inner).net, result)
             case Wrapped.FROZEN:
-                self.estimator_ = self.estimator
+                self.estimator_ = frozen_copy(self.estimator)
                 self._use_frozen(X)
             case Wrapped.FOREIGN:
                 self.estimator_ = self._fit_foreign(X, y, metadata)
                 self._encoder = type_columns(self.estimator_, X, self.categorical_features)
+                refuse_read_index(self.estimator_, X)
         encoder = self.encoder_
+        if self.handle_unknown == "error" and self._wrapped in (Wrapped.FROZEN, Wrapped.FOREIGN):
+            if self._net is None:
+                self._encoder = encoder.accepting(table)
+            else:
+                self._net = replace(self._net, encoder=encoder.accepting(table))
         if isinstance(self.feature_scale, str):
             names, use = [encoder.names[j] for j in encoder.numeric], "feature_scale='std' takes"
             warn_of_outliers(
@@ -211,7 +220,7 @@ class Wrapper(NetEstimator):
         """Keep what is needed of the estimator's net, and of the verdict on our predictions."""
 
     def _use_frozen(self, X: Any) -> None:
-        self._encoder = type_columns(self.estimator, X, self.categorical_features)
+        self._encoder = type_columns(self.estimator_, X, self.categorical_features)
 
     def _fit_foreign(self, X: Any, y: Any, metadata: Mapping[str, Any]) -> Estimator:
         estimator = self._clone_estimator()

@@ -17,6 +17,8 @@ from skfairdro._data.screening import unscreened
 from skfairdro._models.forward import tensor_options
 from skfairdro._models.predictions import decide
 from skfairdro._models.probe import require_row_wise, telling_rows
+from skfairdro._models.recorded import check_class_scores
+from skfairdro._utils.settings import full_precision
 from skfairdro._utils.types import Floats, Indices
 
 
@@ -49,6 +51,7 @@ class BlackBox:
             return np.eye(len(self.model.classes_))[self.predictions(X)]
         values = self._call(self.method, X)
         values = values.reshape(len(values), -1)
+        check_class_scores(self.model, self.method, values)
         if self.method == "predict_proba":
             floor = np.finfo(np.result_type(values, np.float32)).eps
             values = np.column_stack([1 - values, values]) if values.shape[1] == 1 else values
@@ -68,6 +71,14 @@ class BlackBox:
             return labels.astype(np.intp)  # skorch predicts positions
         return pd.Index(self.model.classes_).get_indexer(labels)
 
+    def agrees(self, X: Any, other: Any, tolerance: float) -> bool:
+        """Whether two ways to write some rows get the same probabilities or predictions."""
+        first, second = self.scores(X), self.scores(other)
+        if not self.regression:
+            first, second = softmax(first, axis=1), softmax(second, axis=1)
+        size = np.abs(first).mean() if self.regression else 1
+        return bool(np.allclose(first, second, tolerance, tolerance * size, equal_nan=True))
+
     def check_row_wise(self, rows_at: Callable[[Indices], Any], n_rows: int) -> None:
         """Refuse a model that is not a function of one row: an attack would keep its luck."""
 
@@ -79,6 +90,7 @@ class BlackBox:
 
         require_row_wise(answer, n_rows, "estimator", telling_rows(rows_at(np.arange(n_rows))))
 
+    @full_precision()
     def _call(self, method: str, X: Any) -> NDArray[Any]:
         if method != "forward":
             with unscreened():

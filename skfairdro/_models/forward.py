@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from skfairdro._data.encoder import EncodedTable
 from skfairdro._utils.cores import side_by_side
+from skfairdro._utils.settings import cpu_by_default, full_precision
 from skfairdro._utils.types import Floats
 from skfairdro.networks._build import architecture_of
 
@@ -54,6 +55,8 @@ def concatenate(parts: Iterable[Tensor], n_rows: int) -> Tensor:
     return joined
 
 
+@cpu_by_default()
+@full_precision()
 def predict_logits(module: nn.Module, table: EncodedTable) -> Floats:
     """The logits of every row of ``table``."""
     if len(table) < _HALVED_FROM or not architecture_of(module).built_in:

@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Hashable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
@@ -20,10 +20,10 @@ from skfairdro._data.containers import (
 )
 from skfairdro._data.encoder import ColumnEncoder, EncodedTable
 from skfairdro._data.labels import class_indices
-from skfairdro._data.screening import unscreened
 from skfairdro._models.link import IDENTITY, Link
 from skfairdro._models.predictions import decide, probabilities
-from skfairdro._utils.types import Floats, Indices
+from skfairdro._utils.settings import full_precision
+from skfairdro._utils.types import ADDED, Floats, Indices
 
 LEAST_PROBABILITY = 1e-6
 TIE = 1e-6  # scores this close may have been equal before the rounding of float32
@@ -31,8 +31,10 @@ LEAD = 1e-9
 
 
 def visible_rows(X: Any, encoder: ColumnEncoder) -> Any:
-    """``X`` in its own container and types, without the columns that ``encoder`` withholds."""
-    X = indexable(X)
+    """``X`` in its own container and types, with the spellings of ``encoder`` and without the
+    columns that it withholds.
+    """
+    X = encoder.respelt(indexable(X)) if encoder.categorical else indexable(X)
     return keep_columns(X, encoder.visible(as_table(X))) if encoder.withheld else X
 
 
@@ -42,8 +44,9 @@ class Incumbent:
 
     A probability below ``floor`` is raised to it, and a margin is multiplied by ``scale``.
     ``frozen`` says that some of it was fitted before our fit, on rows that we do not know. It reads
-    the columns ``names`` in a ``container``. ``probe`` holds some made-up rows, to which it gave
-    ``probe_scores``. ``fitted_on`` is the sum of its scores for its training rows, if we fitted it.
+    the columns ``names`` in a ``container``. ``fitted_on`` is the sum of its scores for its
+    training rows, if we fitted it. Of two classes, its ``predict`` gives the second where the score
+    is above ``cut``. If it ``votes``, that can pass over the highest of several scores.
     """
 
     estimator: Any
@@ -55,9 +58,9 @@ class Incumbent:
     link: Link = IDENTITY
     floor: float = LEAST_PROBABILITY
     scale: float = 1.0
-    probe: Any = None
-    probe_scores: Floats | None = None
     fitted_on: float | None = None
+    cut: float = field(default=0.0, metadata=ADDED)
+    votes: bool = field(default=False, metadata=ADDED)
 
     def scores(self, rows: Any, outputs: Floats | None = None) -> Floats:
         """Scores shaped like logits, for ``visible_rows``, whose ``outputs`` may be known.
@@ -67,8 +70,12 @@ class Incumbent:
         if container_of(rows) != self.container:
             rows = as_container(rows, self.container, self.names)
         scores = self.as_scores(self.outputs(rows) if outputs is None else outputs)
-        if self.classes is not None and len(tied := np.flatnonzero(margins(scores) <= TIE)):
-            scores[tied] = _in_favour_of(self.decisions(take_rows(rows, tied)), scores[tied])
+        near = np.inf if self.votes else TIE
+        if self.classes is not None and len(
+            tied := np.flatnonzero(margins(scores - self.cut) <= near)
+        ):
+            winners = self.decisions(take_rows(rows, tied))
+            scores[tied] = self.cut + _in_favour_of(winners, scores[tied] - self.cut, near)
         return scores
 
     def outputs(self, rows: Any) -> Floats:
@@ -111,15 +118,6 @@ class Incumbent:
             return self.link.mean(scores)
         return probabilities(scores)[:, 1] if scores.ndim == 1 else probabilities(scores)
 
-    def is_unchanged(self) -> bool:
-        """Whether the estimator still scores the probe as it did at our fit."""
-        assert self.probe_scores is not None
-        try:
-            with unscreened():
-                return np.allclose(self.scores(self.probe), self.probe_scores, rtol=0, atol=1e-5)
-        except Exception:  # refitted on other columns or classes, it can raise anything
-            return False
-
     @cached_property
     def order(self) -> Indices:
         """Where each of our classes is among the estimator's."""
@@ -127,6 +125,7 @@ class Incumbent:
         own = getattr(self.estimator, "classes_", self.classes)
         return np.argsort(class_indices(own, self.classes, "estimator.classes_"))
 
+    @full_precision()
     def _ask(self, method: str, rows: Any) -> Any:
         return getattr(self.estimator, method)(copy.deepcopy(rows))  # it may work in place
 
@@ -138,14 +137,14 @@ def margins(scores: Floats) -> Floats:
     return np.diff(np.partition(scores, -2, axis=1)[:, -2:]).ravel()
 
 
-def _in_favour_of(winners: Indices, scores: Floats) -> Floats:
-    """Nearly tied ``scores``, moved by next to nothing so that they decide for ``winners``."""
+def _in_favour_of(winners: Indices, scores: Floats, near: float) -> Floats:
+    """``scores``, with those of ``winners`` that are ``near`` the best moved just ahead of it."""
     wrong = np.flatnonzero(decide(scores, 0.0) != winners)
     if scores.ndim == 1:
         scores[wrong] = LEAD * (2 * winners[wrong] - 1)
         return scores
     best = scores.max(axis=1)
-    wrong = wrong[scores[wrong, winners[wrong]] >= best[wrong] - TIE]
+    wrong = wrong[scores[wrong, winners[wrong]] >= best[wrong] - near]
     scores[wrong, winners[wrong]] = best[wrong] + LEAD
     return scores
 

@@ -12,13 +12,26 @@ from skfairdro._data.encoder import EncodedTable
 from skfairdro._models.forward import tensor_options
 from skfairdro.networks import TabularNet
 
+_N_PROBES = 64
+# The names of autograd's steps.
+_RESHAPING = ("Squeeze", "Unsqueeze", "View", "Reshape", "Select", "Slice", "ToCopy", "Clone")
+_SQUASHING = ("Sigmoid", "Softmax", "Hardsigmoid")
+
 
 def resolve_device(device: Any) -> torch.device:
-    """The torch device of that name, if this machine has it."""
+    """The torch device of that name, if this machine has it and it can compute in float64."""
     try:
-        return torch.empty(0, device=device).device
+        found = torch.empty(0, device=device).device
     except (AssertionError, RuntimeError) as error:  # torch raises either, by build
         raise ValueError(f"device={device!r} is not available ({error}). Use 'cpu'.") from None
+    try:
+        torch.ones(1, dtype=torch.float64, device=found).item()
+    except (TypeError, RuntimeError) as error:
+        raise ValueError(
+            f"device={device!r} cannot compute in float64, in which decisions and bounds are made "
+            f"({error}). Use 'cpu'."
+        ) from None
+    return found
 
 
 @contextmanager
@@ -56,4 +69,35 @@ def adopt_module(
             f"module returns {found} for 2 rows, where a tensor of shape "
             f"{' or '.join(map(str, shapes))} is needed: one logit, or one a class."
         )
+    if n_classes and _returns_probabilities(module, inputs):
+        raise ValueError(
+            "module returns probabilities, where logits are needed: read as logits, they would "
+            "leave every prediction near a half. Remove its last softmax or sigmoid."
+        )
     return module
+
+
+def _returns_probabilities(module: nn.Module, inputs: Tensor) -> bool:
+    """Whether the last thing that a module computes is a softmax or a sigmoid, however written.
+
+    Logits can lie from 0 to 1 by chance. They do not sum to 1, or stop at both, for any input.
+    """
+    noise = torch.randn(_N_PROBES, inputs.shape[1], generator=torch.Generator().manual_seed(0))
+    rows = inputs[:1] + (noise * torch.logspace(-1, 4, _N_PROBES)[:, None]).to(inputs)
+    try:
+        with torch.enable_grad():
+            output = module(rows.requires_grad_() + 0)
+    except (IndexError, RuntimeError):  # it may look its inputs up, or leave torch
+        return False
+    step = output.grad_fn
+    while step is not None and step.name().startswith(_RESHAPING):
+        step = step.next_functions[0][0]
+    if step is not None and step.name().startswith(_SQUASHING):
+        return True
+    values = output.detach().double().reshape(_N_PROBES, -1)
+    values = values[values.isfinite().all(dim=1)]
+    if not len(values) or values.min() < 0 or values.max() > 1 or (values == values[0]).all():
+        return False
+    if values.shape[1] > 1:
+        return bool(((values.sum(dim=1) - 1).abs() < 1e-3).all())
+    return bool(values.min() < 0.01 and values.max() > 0.99)

@@ -3,7 +3,7 @@
 import copy
 from collections import UserList
 from collections.abc import Hashable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -14,7 +14,7 @@ from sklearn.frozen import FrozenEstimator
 from sklearn.impute import SimpleImputer
 from sklearn.pipeline import Pipeline
 
-from skfairdro._data.columns import distinct, holds_numbers
+from skfairdro._data.columns import distinct, holds_numbers, refuse_indexes, saved_indexes
 from skfairdro._data.containers import (
     as_table,
     column_at,
@@ -25,6 +25,7 @@ from skfairdro._data.containers import (
 )
 from skfairdro._data.encoder import ColumnEncoder
 from skfairdro._data.names import is_from_dtype, listed_categoricals
+from skfairdro._models.recorded import check_columns
 from skfairdro._models.stack import ModelStack, NestedModel, members, overridden
 from skfairdro._utils.types import Model
 
@@ -47,6 +48,7 @@ class ColumnPaths:
     encoded: set[int] = field(default_factory=set)  # read as categories, so never moved
     blocked: dict[int, str] = field(default_factory=dict)  # pass an unknown step, and why
     mixed: dict[int, str] = field(default_factory=dict)  # their codes pass one, and why
+    reaching: set[int] = field(default_factory=set)  # arrive at some model as numbers
     _log: list[int | str] = field(default_factory=list)  # columns encoded, and unknown steps met
 
     @classmethod
@@ -57,6 +59,10 @@ class ColumnPaths:
         traced.paths = traced._stack(stack, rows, {j: (j, 1.0) for j in range(rows.shape[1])})
         return traced
 
+    def is_dropped(self, position: int) -> bool:
+        """Whether a column is known to reach no model."""
+        return not any(position in each for each in (self.reaching, self.encoded, self.blocked))
+
     def obstacle(self, position: int) -> str | None:
         """Why the inputs that a column moves may not be functions of that column alone."""
         return self.blocked.get(position) or self.mixed.get(position)
@@ -66,6 +72,9 @@ class ColumnPaths:
         for nested in stack:
             paths = self._chain(nested.steps, entering, names)
             inputs = nested.inputs(copy.deepcopy(rows))  # a step may work in place
+            library = type(nested.model).__module__.partition(".")[0]
+            if nested is stack[-1] or library not in ("sklearn", "skfairdro"):  # may read them too
+                self.reaching.update(source for source, _ in paths.values())
             paths = self._model(nested, inputs, paths)
             result = paths if nested is stack.decider else result
         return result
@@ -160,20 +169,42 @@ class ColumnPaths:
 
 def type_columns(model: Model, X: Any, categorical_features: Any = "from_dtype") -> ColumnEncoder:
     """Type the columns of ``X`` for ``model``. Only numbers that it reads as numbers can move."""
+    check_columns(model, X)
     stack, table = ModelStack.of(model), as_table(X)
     net = stack.decider.info.net
     if net is not None and not stack.decider.steps and is_from_dtype(categorical_features):
         return net.encoder
     names = column_names(table)
-    fixed = ColumnPaths.trace(stack, X).encoded | {
-        *listed_categoricals(categorical_features, names)
-    }
+    traced = ColumnPaths.trace(stack, X)
+    fixed = traced.encoded | {*listed_categoricals(categorical_features, names)}
     if isinstance(table, pd.DataFrame) or table.dtype.kind not in "biuf":
         fixed |= {j for j in range(len(names)) if not holds_numbers(column_at(table, j))}
-    # Identifiers, dates and free text are the model's business: they are not even read.
-    unread = [j for j in sorted(fixed) if len(distinct(column_at(table, j))[1]) > _MANY_LEVELS]
+    # Identifiers, dates and free text are the model's business: they are not even read. Nor are
+    # levels that it drops, or that a step which we do not know may drop.
+    unread = [
+        j
+        for j in sorted(fixed)
+        if traced.is_dropped(j)
+        or (j in traced.blocked and j not in traced.encoded)
+        or len(distinct(column_at(table, j))[1]) > _MANY_LEVELS
+    ]
     mask = [j in fixed for j in range(len(names))]
-    return ColumnEncoder.fit(table, mask, standardize=False, withheld=unread[: len(names) - 1])
+    encoder = ColumnEncoder.fit(X, mask, standardize=False, withheld=unread[: len(names) - 1])
+    assert encoder.spread is not None
+    # Either may be somebody's cell. The spread only serves a warning.
+    median, spread = (
+        np.zeros_like(encoder.median),
+        np.array([float(f"{v:.2g}") for v in encoder.spread]),
+    )
+    return replace(encoder, median=median, spread=spread, respells=False)
+
+
+def refuse_read_index(model: Model, X: Any) -> None:
+    """Refuse a model that we have just fitted on ``X``, if a saved row index reaches it."""
+    if indexes := saved_indexes(table := as_table(X), []):
+        traced = ColumnPaths.trace(ModelStack.of(model), X)
+        # A step that we do not know may be there to drop it.
+        refuse_indexes(table, [j for j in indexes if j in traced.reaching or j in traced.encoded])
 
 
 def _by_name(step: Any, paths: Paths) -> Paths:

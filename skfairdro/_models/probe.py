@@ -5,17 +5,14 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-import torch
 from scipy import sparse
-from torch import nn
 
 from skfairdro._data.columns import distinct, holds_numbers, numbers
 from skfairdro._data.containers import column_at, table_or_none
 from skfairdro._data.encoder import EncodedTable
 from skfairdro._data.screening import unscreened
-from skfairdro._models.forward import tensor_options
 from skfairdro._models.net import FittedNet
-from skfairdro._utils.text import quietly, warn
+from skfairdro._utils.text import quietly
 from skfairdro._utils.types import Floats, Indices, Mask
 
 _N_ROWS = 64
@@ -162,25 +159,3 @@ def check_module(net: FittedNet, table: EncodedTable) -> None:
     """Refuse the user's module if it is not a function of one row."""
     if not net.architecture.built_in:
         require_row_wise(lambda rows: net.predictions(table[rows]).logits, len(table), "module")
-
-
-def _returns_probabilities(net: FittedNet, table: EncodedTable) -> bool:
-    if net.architecture.built_in or net.classes is None:
-        return False
-    rows = np.linspace(0, len(table) - 1, _N_ROWS).astype(np.intp)
-    with torch.no_grad():
-        output = net.module(table.batch(rows, **tensor_options(net.module)).dense().clone())
-    output = output.double().reshape(len(rows), -1).cpu().numpy()
-    if output.min() < 0 or output.max() > 1:
-        return False
-    squashed = isinstance(net.architecture.layers()[-1], nn.Sigmoid) or np.ptp(output) > 0.5
-    return squashed or (output.shape[1] > 1 and np.allclose(output.sum(axis=1), 1, atol=1e-2))
-
-
-def warn_of_probabilities(net: FittedNet, table: EncodedTable) -> None:
-    """Say if the user's module seems to end in a softmax or a sigmoid."""
-    if _returns_probabilities(net, table):
-        warn(
-            "module seems to return probabilities, where logits are expected, which leaves "
-            "every prediction near a half. Remove its last softmax or sigmoid."
-        )

@@ -64,10 +64,13 @@ def gives_pairwise_scores(model: object) -> bool:
 
 def check_class_scores(model: object, method: str, values: Floats) -> None:
     """Refuse what ``method`` gave for some rows, if it is not what that name promises."""
-    subject = f"The {method} of {type(ModelStack.of(model)[-1].model).__name__}"
-    if method == "decision_function" and gives_pairwise_scores(model):
+
+    def subject() -> str:
+        return f"The {method} of {type(ModelStack.of(model)[-1].model).__name__}"
+
+    if method == "decision_function" and values.shape[1] > 2 and gives_pairwise_scores(model):
         raise ValueError(
-            f"{subject} gives a score for each pair of classes, where one for each class is "
+            f"{subject()} gives a score for each pair of classes, where one for each class is "
             "needed. Set decision_function_shape='ovr'."
         )
     if method != "predict_proba":
@@ -75,7 +78,7 @@ def check_class_scores(model: object, method: str, values: Floats) -> None:
     unsummed = values.shape[1] > 1 and (np.abs(values.sum(axis=1) - 1) > 0.01).any()
     if unsummed or (values < -1e-6).any() or (values > 1 + 1e-6).any():
         raise ValueError(
-            f"{subject} does not give probabilities, which lie from 0 to 1 and sum to 1. Raw "
+            f"{subject()} does not give probabilities, which lie from 0 to 1 and sum to 1. Raw "
             "margins are the usual cause, as from XGBoost's objective='binary:logitraw' or a "
             "module without its last softmax. Fit a model that gives probabilities."
         )

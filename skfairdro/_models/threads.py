@@ -1,14 +1,17 @@
 """How many threads a net may use."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cache
 
+import numpy as np
 import torch
 from threadpoolctl import ThreadpoolController
 from torch import nn
 
+from skfairdro._models.stack import NestedModel
 from skfairdro._utils.cores import spare_core
+from skfairdro._utils.settings import shared
 from skfairdro.networks._build import architecture_of
 
 _SMALL_NET = 50_000
@@ -19,16 +22,31 @@ def _thread_pools() -> ThreadpoolController:
     return ThreadpoolController().select(user_api="blas")
 
 
-@contextmanager
-def threads_for(module: nn.Module) -> Iterator[None]:
+_one_blas_thread = shared(lambda: _thread_pools().limit(limits=1))
+
+
+def threads_for(module: nn.Module) -> AbstractContextManager[None]:
+    """``threads_for_size`` for training and running a module."""
+    return threads_for_size(architecture_of(module).n_dense_weights)
+
+
+def count_weights(nested: NestedModel) -> int | None:
+    """The size of a net or a linear model of any library; None for another kind of model."""
+    module = nested.info.net.module if nested.info.net else getattr(nested.model, "module_", None)
+    if isinstance(module, nn.Module):
+        known = architecture_of(module).n_dense_weights
+        return sum(p.numel() for p in module.parameters()) if known is None else known
+    weights = getattr(nested.model, "coefs_", [getattr(nested.model, "coef_", None)])
+    return None if weights[0] is None else sum(map(np.size, weights))
+
+
+def threads_for_size(n_weights: int | None) -> AbstractContextManager[None]:
     """Hold a small net to one thread.
 
     More threads only slow its tiny products down, and would make the fitted weights depend on
     how many the machine or the worker has. One of them is kept for work that is always halved.
     """
-    size = architecture_of(module).n_dense_weights
-    with one_thread() if size is not None and size <= _SMALL_NET else nullcontext():
-        yield
+    return one_thread() if n_weights is not None and n_weights <= _SMALL_NET else nullcontext()
 
 
 @contextmanager
@@ -37,7 +55,7 @@ def one_thread() -> Iterator[None]:
     before = torch.get_num_threads()
     torch.set_num_threads(1)
     try:
-        with _thread_pools().limit(limits=1), spare_core() if before > 1 else nullcontext():
+        with _one_blas_thread(), spare_core() if before > 1 else nullcontext():
             yield
     finally:
         torch.set_num_threads(before)

@@ -50,6 +50,11 @@ class FairnessRequest:
         return replace(self, **{name: value for name, value in given.items() if value is not None})
 
     @property
+    def has_cut_off(self) -> bool:
+        """Whether the user has chosen one."""
+        return self.selection_rate is not None or self.threshold != 0.5
+
+    @property
     def grouping(self) -> dict[str, Any]:
         """The arguments of ``encode_groups``."""
         names = ("missing_groups", "min_group_size", "subgroup_depth")

@@ -27,7 +27,8 @@ class TrainingExtras:
     ``methods`` also gets the number of epochs that it has been trained for. ``rescale`` gives the
     encoder for a built-in net that has not been trained yet. ``causes`` say why the wrapper may
     have left a model of no use, and ``weights_classes`` that it gives up accuracy for some class.
-    ``robust`` says that it trains the net against moved rows.
+    ``robust`` says that it trains the net against moved rows, and ``strict`` that it refuses
+    unknown levels, so that the net must name every level of its rows.
     """
 
     methods: Callable[[FittedNet, int], list[TrainingMethod]] = lambda net, epochs_before: []
@@ -36,3 +37,4 @@ class TrainingExtras:
     causes: Callable[[ColumnEncoder], list[str]] = lambda encoder: []
     weights_classes: bool = False
     robust: bool = False
+    strict: bool = False

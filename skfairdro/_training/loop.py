@@ -242,6 +242,8 @@ def training_precision(net: FittedNet) -> Iterator[None]:
     built_in = net.architecture.built_in
     if built_in:
         net.module.float()
+    for parameter in net.module.parameters():  # the optimizer and the solvers read them flat
+        parameter.data = parameter.data.contiguous()
     with nullcontext() if built_in else seeded_globally(net.seed), torch.enable_grad():
         yield
     net.module.zero_grad()

@@ -10,7 +10,7 @@ import torch
 
 def shared(
     setting: Callable[[], AbstractContextManager[object]],
-) -> Callable[[], AbstractContextManager[None]]:
+) -> Callable[[], Any]:
     """A context for a ``setting`` of the process: the first thread in makes it, the last undoes it.
 
     If each thread saved and restored it, one would restore what another had set.

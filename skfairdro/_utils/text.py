@@ -12,6 +12,7 @@ from typing import Any
 
 SLIPS = "letter case or outer spaces, a final dot or Unicode form"
 
+_OURS = "skfairdro.", "contextlib"  # which wraps some of our functions
 _QUIET = ContextVar("quiet", default=False)
 
 
@@ -56,7 +57,7 @@ def warn(message: str, category: type[Warning] = UserWarning) -> None:
     if _QUIET.get():
         return
     frames = (frame for frame, _ in traceback.walk_stack(inspect.currentframe()))
-    inside = (frame.f_globals.get("__name__", "").startswith("skfairdro.") for frame in frames)
+    inside = (frame.f_globals.get("__name__", "").startswith(_OURS) for frame in frames)
     warnings.warn(message, category, stacklevel=1 + len(list(takewhile(bool, inside))))
 
 

@@ -31,3 +31,7 @@ class Classifier(Model, Protocol):
 
     def predict_proba(self, X: Any) -> Any: ...
     def decision_function(self, X: Any) -> Any: ...
+
+
+ADDED = {"added": True}
+"""Marks a field that older saved models lack. At its default it is not in their fingerprint."""

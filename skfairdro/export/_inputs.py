@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from skfairdro._data.columns import distinct, number_block
 from skfairdro._data.containers import as_table, column_at, densify
 from skfairdro._data.encoder import ColumnEncoder
-from skfairdro._data.levels import check_new_levels
+from skfairdro._data.levels import check_new_levels, respell
 from skfairdro._data.screening import screen_missing
 from skfairdro._data.summary import count_missing
 
@@ -59,10 +59,8 @@ class Layout:
             if (at := index - len(encoder.numeric)) >= 0:
                 column.missing = _missing_text(encoder.levels[at], name)
                 column.levels = [_plain(level) for level in encoder.levels[at] if level is not None]
-                column.rare, column.rare_share = (
-                    list(map(_plain, seen.rare[at])),
-                    seen.rare_share[at],
-                )
+                column.rare = list(map(_plain, seen.rare[at] * (handle_unknown == "error")))
+                column.rare_share = seen.rare_share[at]
             columns.append(column)
         columns.sort(key=lambda column: column.position)
         for name, times in Counter(column.name for column in columns).items():
@@ -140,6 +138,7 @@ def onnx_inputs(session: Any, X: Any) -> dict[str, NDArray[Any]]:
             rows, found = distinct(column_at(table, position))
             found, missing[index] = list(map(_plain, found)), np.count_nonzero(rows < 0)
             if column.levels is not None:
+                found = respell(found, set(column.levels))
                 seen = column.levels, column.rare, column.rare_share
                 check_new_levels(column.name, rows, found, *seen, layout.handle_unknown)
             texts[index] = _spelt(found, column)[rows]

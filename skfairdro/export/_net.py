@@ -16,6 +16,7 @@ from skfairdro._data.encoder import ColumnEncoder
 from skfairdro._models.forward import tensor_options
 from skfairdro._models.net import FittedNet
 from skfairdro._utils.optional import require
+from skfairdro._utils.settings import shared
 from skfairdro.export._encoding import EncodedNames
 from skfairdro.export._graph import OPSET, Graph
 from skfairdro.networks._build import architecture_of
@@ -80,6 +81,7 @@ def _capture(net: nn.Module, example: dict[str, Tensor]) -> Any:
         return torch.export.export(net, (), example, dynamic_shapes=shapes, strict=True)
 
 
+@shared
 @contextmanager
 def _quietly() -> Iterator[None]:
     """Hide the exporter's notes about torch's own internals and about torchvision."""

@@ -13,6 +13,7 @@ from skfairdro._models.link import IDENTITY, LARGEST_LOG, Link
 from skfairdro._models.net import FittedNet
 from skfairdro._models.stack import ModelStack
 from skfairdro._utils.optional import require
+from skfairdro._utils.settings import cpu_by_default
 from skfairdro._utils.types import Model
 from skfairdro._version import __version__
 from skfairdro.export._encoding import EncodedNames, encode
@@ -24,6 +25,7 @@ from skfairdro.export._votes import class_index, votes
 _IR_VERSION = 10
 
 
+@cpu_by_default()
 def to_onnx(model: Model, path: str | os.PathLike[str] | None = None) -> Any:
     """Export a fitted model, with its column encoding and its cut-off, to ONNX.
 

@@ -15,7 +15,7 @@ from skfairdro._data.names import sensitive_positions
 from skfairdro._estimator.base import NetEstimator, declared
 from skfairdro._estimator.choice import MONOTONIC_CST
 from skfairdro._estimator.cloning import holds_frozen
-from skfairdro._estimator.correction.checks import check_unseen
+from skfairdro._estimator.correction.checks import check_unseen, own_cut
 from skfairdro._estimator.correction.fitting import Correction
 from skfairdro._estimator.correction.folds import CV
 from skfairdro._estimator.wrapper import estimator_rule, reading_like
@@ -155,7 +155,7 @@ class FairEstimator(NetEstimator):
             if task.bounds and not task.groups.names:
                 raise ValueError("enforce_bound needs groups to compare: pass sensitive_features.")
             task.warn_of_cells()
-            net, table = self._start_under(task, X, TrainingExtras())
+            net, table = self._start_under(task, X, TrainingExtras(), repairs=True)
             check_unseen(table, task.y)
             check_module(net, table)
             net, measured, result = _repaired(net, table, task, True, None)
@@ -197,6 +197,7 @@ class FairEstimator(NetEstimator):
                 table = everything
                 net, measured, result = test.certify(net, table, held, self.repair, extras.vote)
                 net = replace(net, encoder=net.encoder.having_seen(as_table(X)))
+                net = self._accepting(net, X, extras)
                 result = replace(result, pretrained=pretrained)
             weighted = self._weights_classes or extras.weights_classes
             task.warn_of_use(measured, extras.causes(net.encoder), weighted)
@@ -208,16 +209,21 @@ class FairEstimator(NetEstimator):
         return result
 
     def _start_under(
-        self, task: FairnessTask, X: Any, extras: TrainingExtras, stream: bool = False
+        self,
+        task: FairnessTask,
+        X: Any,
+        extras: TrainingExtras,
+        stream: bool = False,
+        repairs: bool = False,
     ) -> tuple[FittedNet, EncodedTable]:
         """The net to train for ``task``, and the rows ``X`` for it."""
         columns, correction = self.sensitive_columns, None
         withheld = [] if columns is None else sensitive_positions(as_table(X), columns)
         if self.estimator is not None:
             check_options(vars(self), stream)
-            same_cut = not task.cutoff.is_chosen
-            guides = group_guides(task)
-            correction = Correction(self.estimator, self.cv, self.seed_, guides, same_cut)
+            cut = None if task.request.has_cut_off else task.cutoff.fixed_cut
+            asked = group_guides(task), cut, bool(task.constraints), repairs
+            correction = Correction(self.estimator, self.cv, self.seed_, *asked)
         net, table = self._start(X, task.y, task.weight, extras, withheld, stream, correction)
         task.refuse_probabilities_in(table)
         return net, table
@@ -301,7 +307,13 @@ class FairEstimator(NetEstimator):
         classes = None if (found := vars(self).get("classes_")) is None else found.tolist()
         link = self._link(target, weight) if self._net is None else self._net.link
         task = FairnessTask.read(self._request, table, target, weight, classes, data, link, chunk)
-        return table if self.estimator is None else indexable(X), task
+        if self.estimator is None:
+            return table, task
+        if not task.request.has_cut_off:
+            fitted = self._net and self._net.incumbent
+            cut = fitted.cut if fitted else own_cut(self.estimator, classes)
+            task = replace(task, cutoff=task.cutoff.at(cut))
+        return indexable(X), task
 
     def _refuse_bound_without_groups(self) -> None:
         """An estimator with no such settings is a plain net, as scikit-learn's checks need."""

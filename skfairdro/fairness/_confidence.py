@@ -25,7 +25,7 @@ from skfairdro.fairness._enforce import enforce, measure, place_cut
 from skfairdro.fairness._incumbent import full_verdict, warn_of_misses
 from skfairdro.fairness._sample_size import rows_needed, standard_error
 from skfairdro.fairness._task import FairnessTask
-from skfairdro.fairness._validation_rows import check_not_repeated, warn_if_out_of_range
+from skfairdro.fairness._validation_rows import check_not_repeated, check_prepared_alike
 from skfairdro.metrics._cells import RateCells
 from skfairdro.metrics._criteria import Criterion, is_binomial
 from skfairdro.metrics._gap_intervals import gap_upper_bound
@@ -124,7 +124,7 @@ class HeldOutTest:
             return table[self.held_rows]
         held = encode(self.X_val)
         check_not_repeated(table.checksums(), held.checksums())
-        warn_if_out_of_range(table, held)
+        check_prepared_alike(table, held)
         return held
 
     @cached_property

@@ -1,6 +1,6 @@
 """The user's cut-off: a threshold on the favourable class's probability, or a selection rate."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from scipy.special import expit, logit
@@ -43,17 +43,16 @@ class Cutoff:
         return self.selection_rate is not None
 
     @property
-    def is_chosen(self) -> bool:
-        """Whether it is another cut-off than the most probable class."""
-        return self.floating or self.threshold != 0.5
-
-    @property
     def _sign(self) -> int:
         return -1 if self.positive == 0 else 1
 
     @property
     def fixed_cut(self) -> float:
         return self._sign * float(logit(self.threshold)) + 0.0
+
+    def at(self, cut: float) -> "Cutoff":
+        """The threshold whose ``fixed_cut`` is ``cut``."""
+        return replace(self, threshold=float(expit(self._sign * cut).round(15)))
 
     def cut(self, logits: Floats, weight: Floats) -> float:
         """The cut for these rows. A selection rate is met as nearly as tied scores allow."""

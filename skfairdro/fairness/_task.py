@@ -40,6 +40,7 @@ from skfairdro.metrics._gaps import group_means, shape_gaps, stack_tables
 from skfairdro.metrics._regression import suited
 
 _MOST_NAMED = 10
+_FOR_RARE = "set threshold, selection_rate or class_weight"
 
 
 def pair_bounds(constraint: Any, bound: Any) -> list[tuple[Criterion, float]]:
@@ -111,7 +112,7 @@ class FairnessTask(GroupedRows):
         cutoff = Cutoff.checked(
             request.threshold, request.selection_rate, len(classes or ()), positive
         )
-        if cutoff.is_chosen and request.pos_label is None and not are_flags(classes or []):
+        if request.has_cut_off and request.pos_label is None and not are_flags(classes or []):
             raise unknown_favourable(
                 "selection_rate" if cutoff.floating else "threshold", classes or []
             )
@@ -315,9 +316,15 @@ class FairnessTask(GroupedRows):
                 f"the bound is too tight for {self.groups.n_groups:,} groups (loosen bound, or "
                 "merge groups)",
             ]
-        chosen_cut = weighted or self.cutoff.is_chosen
+        chosen_cut = weighted or self.cutoff.floating or self.cutoff.threshold != 0.5
         warn_if_useless(
-            measured.predicted, self.y, self.weight, self.classes or [], causes, chosen_cut
+            measured.predicted,
+            self.y,
+            self.weight,
+            self.classes or [],
+            causes,
+            chosen_cut,
+            _FOR_RARE,
         )
 
 

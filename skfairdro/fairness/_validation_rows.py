@@ -4,15 +4,18 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from scipy import sparse
+import pandas as pd
 
-from skfairdro._data.containers import check_aligned
+from skfairdro._data.containers import check_aligned, densify
 from skfairdro._data.encoder import EncodedTable
 from skfairdro._data.groups.comparisons import GroupData
 from skfairdro._data.groups.membership import own_names
-from skfairdro._utils.text import some, warn
+from skfairdro._utils.text import some
 from skfairdro._utils.types import Floats
 from skfairdro.fairness._task import FairnessTask
+
+_FAR = 10  # times the range of a column
+_MOST_COLUMNS = 256
 
 
 @dataclass(frozen=True)
@@ -95,15 +98,32 @@ def check_not_repeated(train: Floats, held: Floats) -> None:
         )
 
 
-def warn_if_out_of_range(train: EncodedTable, held: EncodedTable) -> None:
-    """Warn of held-out rows that seem to have skipped a step, as they do in a Pipeline."""
-    if sparse.issparse(train.values) or sparse.issparse(held.values):
-        return
-    low, high = np.fmin.reduce(train.values), np.fmax.reduce(train.values)
-    outside = np.mean((held.values < low) | (held.values > high), axis=0) > 0.5
-    if names := [repr(train.encoder.names[j]) for j in np.array(train.encoder.numeric)[outside]]:
-        warn(
-            f"Most of X_val lies outside the range of X in column {some(names)}. The test holds "
-            "only for rows prepared as X_val was, and a Pipeline does not transform X_val unless "
+def check_prepared_alike(train: EncodedTable, held: EncodedTable) -> None:
+    """Refuse held-out rows that have skipped a step, as they do in a Pipeline.
+
+    They may come from a later time or another place, which moves a column or two, and not far.
+    """
+    tables = [each.values[:: len(each) // 20_000 + 1][:, :_MOST_COLUMNS] for each in (train, held)]
+    then, now = (pd.DataFrame(densify(values)) for values in tables)
+    low, high = then.min(), then.max()
+    varied = (then.nunique() > 2) & (now.count() > 0)
+    beyond = np.maximum(low - now, now - high)
+
+    def mostly(cells: pd.DataFrame) -> pd.Series:
+        return varied & (cells.sum() > now.count() / 2)
+
+    # A scaler leaves its mark on the rows that it was fitted on.
+    standard = (then.mean().abs() < 0.02) & ((then.std(ddof=0) - 1).abs() < 0.02)
+    scaled = varied & (standard | ((low == 0) & (high == 1)) | (then.median() == 0) & (low < 0))
+    ratio = now.std() / then.std()
+    unlike = (now.mean() - then.mean()).abs() > 1.5 * then.std()
+    unlike |= (now.count() >= 100) & standard & ((ratio > 3) | (ratio < 1 / 3))
+    off = mostly(beyond > 0) | (scaled & unlike)
+    far = mostly(beyond > _FAR * (high - low))
+    if far.any() or 2 * off.sum() > varied.sum() or 2 * (off & scaled).sum() > scaled.sum():
+        names = [repr(train.encoder.names[train.encoder.numeric[j]]) for j in off.index[off]]
+        raise ValueError(
+            f"X_val is on another scale than X in column {some(names)}, so a test on it would say "
+            "nothing of the rows that predict gets. A Pipeline does not transform X_val unless "
             "transform_input names it. Pass the Pipeline as estimator, or prepare both alike."
         )

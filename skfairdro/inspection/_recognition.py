@@ -57,8 +57,6 @@ def unrecognised_model(
     if doubt := decider.doubt or fair.doubt:
         return doubt
     if (net := decider.info.net) is None or net.fingerprint() != result.fingerprint:
-        if net and net.incumbent and not net.incumbent.is_unchanged():
-            return "the model's estimator no longer gives the scores that it gave at the fit."
         return "the network's weights were changed after its gap was measured."
     if fair.samplers:
         return (

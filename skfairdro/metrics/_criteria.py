@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from skfairdro._models.verdict import usual_request
 from skfairdro._utils.types import Floats, Indices
 from skfairdro._utils.validation import BOOLEAN, NONE, check_parameters
 
@@ -372,6 +373,25 @@ def resolve_criteria(constraint: Any) -> list[Criterion]:
     """The criteria of a list, or the one criterion as a list."""
     listed = constraint if isinstance(constraint, list | tuple) else [constraint]
     return [resolve_criterion(item) for item in listed]
+
+
+def own_criterion(constraint: Any, regression: bool, n_classes: int = 2) -> Criterion:
+    """One criterion for a model's ``constraint``, whose gap is the largest that it bounds.
+
+    A model without one is measured by the usual criterion.
+    """
+    usual = usual_request(regression)["constraint"]
+    criteria = list(dict.fromkeys(resolve_criteria(usual if constraint is None else constraint)))
+    if len(criteria) == 1:
+        return criteria[0]
+    name = " and ".join(criterion.name for criterion in criteria)
+    on_rates = [each for each in criteria if isinstance(each, RateCriterion) and not each.ratio]
+    if len(on_rates) < len(criteria) or (n_classes > 2 and any(map(_on_errors, on_rates))):
+        raise ValueError(
+            f"The model bounds {name}, which have no joint gap. Pass one as constraint."
+        )
+    rates = dict.fromkeys(rate for criterion in on_rates for rate in criterion.rates)
+    return RateSet(name, *rates, needs_pos_label=any(each.needs_pos_label for each in criteria))
 
 
 def find_positive(labels: list, pos_label: Any, criteria: Iterable[Criterion]) -> int | None:

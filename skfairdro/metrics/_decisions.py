@@ -1,19 +1,22 @@
 """Labels, predictions and groups, checked and encoded together."""
 
+import re
 import reprlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
+import pandas as pd
 from numpy.typing import NDArray
 from sklearn.base import is_regressor
 
-from skfairdro._data.containers import check_aligned, count_rows
+from skfairdro._data.containers import as_table, check_aligned, count_rows, other_frame
 from skfairdro._data.groups.comparisons import GroupData, read_comparisons
 from skfairdro._data.groups.encode import read_groups
 from skfairdro._data.groups.membership import Groups
-from skfairdro._data.labels import distinct_labels, read_numbers, warn_of_slips
+from skfairdro._data.labels import check_spelling, distinct_labels, read_numbers
+from skfairdro._data.levels import respell
 from skfairdro._models.link import Link
 from skfairdro._models.stack import ModelStack
 from skfairdro._utils.text import warn
@@ -83,6 +86,8 @@ def read_decisions(
         for name, (codes, distinct) in read.items()
     }
     columns = indices.get("the model's classes_", np.arange(len(labels)))
+    named = None if y_proba is None else _named_classes(y_proba, labels)
+    columns = columns if named is None else named
     proba = None if y_proba is None else _read_proba(y_proba, columns, len(labels), positive)
     weight = check_sample_weight(sample_weight, n_rows)
     y, predicted = indices.get("y_true"), indices.get("y_pred")
@@ -171,7 +176,7 @@ def _unite(found: dict[str, list], pos_label: Any) -> list:
     except TypeError as error:
         held = "; ".join(f"{name} has {reprlib.repr(labels)}" for name, labels in found.items())
         raise ValueError(f"The labels mix text and numbers: {held}. Use one coding.") from error
-    warn_of_slips(labels, " or ".join(found))
+    check_spelling(labels, " or ".join(found))
     if len(labels) >= 2:
         return labels
     if not labels:
@@ -182,6 +187,33 @@ def _unite(found: dict[str, list], pos_label: Any) -> list:
     if label in (-1, 0, 1):
         return [label, type(label)(1)] if label < 1 else [type(label)(0), label]
     return [f"not {label}" if isinstance(label, str) else label - 1, label]
+
+
+def _named_classes(y_proba: Any, labels: list) -> NDArray | None:
+    """The class of each column of a frame that is named by class; None if it goes by position.
+
+    A name may end in the class, as ``proba_yes`` does.
+    """
+    if not isinstance(y_proba, pd.DataFrame) and other_frame(y_proba) is None:
+        return None
+    names = as_table(y_proba).columns.tolist()
+    if names == list(range(len(names))):
+        return None
+
+    def class_of(name: Any) -> int | None:
+        parts = re.split(r"[ _:(=\[]", str(name).rstrip(")]"), maxsplit=1)
+        found = respell([name, parts[-1], re.sub(r"^\D+", "", str(name))], labels)
+        return next((labels.index(each) for each in found if each in labels), None)
+
+    classes = list(map(class_of, names))
+    if all(each is None for each in classes):
+        return None
+    if None in classes or sorted(classes) != list(range(len(labels))):  # type: ignore[type-var]
+        raise ValueError(
+            f"y_proba has the columns {reprlib.repr(names)}, and the classes are "
+            f"{reprlib.repr(labels)}. Name one column after each class, or pass an array."
+        )
+    return np.array(classes)
 
 
 def _read_proba(y_proba: Any, columns: NDArray, n_classes: int, positive: int | None) -> NDArray:

@@ -6,18 +6,24 @@ from typing import Any, ClassVar
 
 import numpy as np
 from sklearn import get_config
-from sklearn.base import BaseEstimator
+from sklearn.base import BaseEstimator, is_classifier
 from sklearn.utils.metadata_routing import UNUSED
 
 from skfairdro._data.containers import check_aligned
 from skfairdro._data.groups.comparisons import GroupData
 from skfairdro._data.names import sensitive_table
 from skfairdro._models.info import bounds_shift, is_smoothed
+from skfairdro._models.recorded import check_columns
 from skfairdro._models.stack import ModelStack
 from skfairdro._utils.text import warn
 from skfairdro._utils.types import Classifier, Model
-from skfairdro._utils.validation import NONE, check_parameters, number
-from skfairdro.metrics._criteria import Criterion, resolve_criterion
+from skfairdro._utils.validation import NONE, check_parameters, is_auto, number
+from skfairdro.metrics._criteria import (
+    Criterion,
+    own_criterion,
+    resolve_criteria,
+    resolve_criterion,
+)
 from skfairdro.metrics._decisions import power_of, read_compared
 from skfairdro.metrics._gaps import measure_gap, warn_of_omissions
 from skfairdro.metrics._mix.request import RATIO, check_exact, read_mix
@@ -31,7 +37,7 @@ ROUTING_ADVICE = (
 
 
 def fairness_scorer(
-    constraint: str | Criterion = "demographic_parity",
+    constraint: str | Criterion = "auto",
     *,
     sensitive_columns: Any = None,
     pos_label: Any = None,
@@ -50,8 +56,9 @@ def fairness_scorer(
 
     Parameters
     ----------
-    constraint : str or Criterion, default="demographic_parity"
-        As in :func:`fairness_gap`.
+    constraint : str or Criterion, default="auto"
+        As in :func:`fairness_gap`. ``"auto"`` is demographic parity, or a regressor's mean parity.
+        It refuses a model that bounds another criterion, so that a search never ranks unlike gaps.
     sensitive_columns : list of str or int, optional
         The columns of the scored X that define the groups.
     pos_label, missing_groups, min_group_size, subgroup_depth, reference_group : optional
@@ -74,7 +81,8 @@ def fairness_scorer(
     >>> fairness_scorer(sensitive_columns=[0])(model, X, y)
     -0.5
     """
-    resolve_criterion(constraint)
+    if not is_auto(constraint):
+        resolve_criterion(constraint)
     return FairnessScorer(
         constraint,
         sensitive_columns,
@@ -228,7 +236,8 @@ class FairnessScorer(Scorer):
                 "received no control_features, so it measures the gap over all rows."
             )
         request = stack.request.overridden(**self.get_params(deep=False))
-        criterion = resolve_criterion(self.constraint)
+        criterion = self._criterion(stack)
+        check_columns(estimator, X)
         power = power_of(stack, criterion)
         on_rates = criterion.on_decisions or power is not None
         compared = read_compared(
@@ -244,6 +253,20 @@ class FairnessScorer(Scorer):
             pos_label=request.pos_label,
         )
         return -float(np.max([measure_gap(rows, criterion) for rows in compared.values()]))
+
+    def _criterion(self, stack: ModelStack) -> Criterion:
+        if not is_auto(self.constraint):
+            return resolve_criterion(self.constraint)
+        usual, own = (
+            own_criterion(None, power_of(stack, None) is not None),
+            stack.request.constraint,
+        )
+        if own is not None and (others := [c.name for c in resolve_criteria(own) if c != usual]):
+            raise ValueError(
+                f"fairness_scorer has no constraint, which stands for {usual.name}, and the model "
+                f"bounds {others[0]}. Say which gap to score, as in fairness_scorer({others[0]!r})."
+            )
+        return usual
 
 
 @dataclass(repr=False, eq=False)
@@ -271,7 +294,10 @@ class WDROScorer(Scorer):
         if not bounds_shift(nested.model):
             needed = "WDROBoundEstimator or WDROBoundRegressor"
             raise TypeError(_wrong_model("wdro_scorer", needed, nested.model))
-        return -float(nested.model.certify(nested.inputs(X), y, radius=self.radius).loss.upper)
+        options = {"radius": self.radius} | (
+            {"constraint": None} if is_classifier(nested.model) else {}
+        )
+        return -float(nested.model.certify(nested.inputs(X), y, **options).loss.upper)
 
 
 @dataclass(repr=False, eq=False)

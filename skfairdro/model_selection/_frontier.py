@@ -13,6 +13,7 @@ from sklearn.utils.parallel import Parallel, delayed
 from skfairdro._data.containers import check_aligned
 from skfairdro._data.groups.comparisons import GroupData, read_comparisons
 from skfairdro._models.verdict import FairnessRequest
+from skfairdro._utils.settings import cpu_by_default
 from skfairdro._utils.types import Estimator, Indices
 from skfairdro._utils.validation import check_parameters, number, or_by_attribute, sequence
 from skfairdro.fairness._task import pair_bounds
@@ -36,6 +37,7 @@ _ALPHA = 0.05
 _RESAMPLES = 100
 
 
+@cpu_by_default()
 def fairness_frontier(
     estimator: Estimator,
     X: Any,

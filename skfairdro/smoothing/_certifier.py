@@ -18,8 +18,10 @@ from skfairdro._models.black_box import BlackBox
 from skfairdro._models.info import ModelInfo, Role, Smoothing
 from skfairdro._models.net import FittedNet
 from skfairdro._models.probe import check_module, require_row_wise, spread_rows, telling_rows
+from skfairdro._models.recorded import check_columns
 from skfairdro._utils.limits import CLASSES
 from skfairdro._utils.norms import NORM
+from skfairdro._utils.settings import cpu_by_default
 from skfairdro._utils.text import warn
 from skfairdro._utils.types import Floats, Indices, Mask
 from skfairdro._utils.validation import BOOLEAN, NONE, check_parameters, number, sequence
@@ -284,8 +286,9 @@ class Certifier(Wrapper, NetClassifier):
         table = self._encode(X, self.encoder_, screening)
         if self._net is not None:
             return self._net.scored(table, X)
+        check_columns(self.estimator_, X)
         X = as_container(X, self._container, table.encoder.names)
-        return MovableRows.read(X, table.encoder, self._movement)
+        return MovableRows.for_noise(X, table.encoder, self._movement)
 
     @property
     def _asks_estimator(self) -> bool:
@@ -297,7 +300,7 @@ class Certifier(Wrapper, NetClassifier):
         if self._net is not None and not self._asks_estimator:
             return check_module(self._net, rows)
         if self._net is not None:
-            rows = MovableRows.read(rows.X, rows.encoder, self._movement)
+            rows = MovableRows.for_noise(rows.X, rows.encoder, self._movement)
         draws = NoiseDraws(self._noise, len(self._movement.columns), self.seed_)
         chosen = spread_rows(len(rows), 64, telling_rows(rows.X))
         chosen = np.resize(chosen, max(len(chosen), 64))
@@ -314,6 +317,7 @@ class Certifier(Wrapper, NetClassifier):
             self._check_base(rows)
         warn_of_few_votes(self.n_samples)
 
+    @cpu_by_default()
     def _counter(self, fresh_noise: bool = False) -> VoteCounter:
         noise, movement = self._noise, self._movement
         voter: Voter

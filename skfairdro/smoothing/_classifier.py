@@ -253,7 +253,8 @@ class SmoothedClassifier(Certifier):
             extras, classes = self._extras(None), self.classes_.tolist()
             on_purpose = extras.weights_classes or self.estimator is not None
             causes = extras.causes(self.encoder_)
-            warn_if_useless(votes, target[chosen], weight[chosen], classes, causes, on_purpose)
+            rows = votes, target[chosen], weight[chosen]
+            warn_if_useless(*rows, classes, causes, on_purpose, "set class_weight")
 
     def _idle_options(self) -> tuple[str, ...]:
         idle, certified = super()._idle_options(), self.class_weight == "certified"
@@ -286,7 +287,7 @@ class SmoothedClassifier(Certifier):
         self.__dict__.update(_net=net, _fairness=result)
 
     def _use_frozen(self, X: Any) -> None:
-        inner = self._frozen
+        inner = self.estimator_.estimator
         if (info := describe(inner)).role is Role.NET:
             self._adopt(info.net, None)
             for name in ("history_", "n_iter_", "n_features_in_", "feature_names_in_"):
@@ -316,7 +317,7 @@ class SmoothedClassifier(Certifier):
         movement = Movement.resolve(encoder, self.feature_scale)
         copies = np.tile(np.arange(len(target)), self.noisy_copies)
         draws = NoiseDraws(self._noise, len(movement.columns), self.seed_)
-        X = MovableRows.read(X, encoder, movement).noisy(
+        X = MovableRows.for_noise(X, encoder, movement).noisy(
             copies, draws.first(NoiseUse.TRAIN, len(copies))
         )
         by_row = {

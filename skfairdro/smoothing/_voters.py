@@ -49,15 +49,17 @@ class NetVoter(Voter):
     def logits(self, read: Any, active: Indices, draws: Any) -> Iterator[NDArray[Any]]:
         """The net's outputs as (rows, outputs, draws), for some of ``active`` at a time."""
         options = tensor_options(self.module)
+        device = options["device"]
         moves = self.movement.on_inputs(draws, read.encoder.n_numeric_inputs)
+        shifts = torch.from_numpy(moves).to(device)
         for row in active:
-            batch = read.batch([row])
+            batch = read.batch([row], device=device)
             # Add in float64 and round the sum: the net must see a function of x + e alone.
-            numeric = batch.numeric + torch.from_numpy(moves)
+            numeric = batch.numeric + shifts
             if batch.missing is not None:
                 absent = batch.missing[0].nonzero()[:, 0]
                 numeric[:, absent] = batch.numeric[:, absent]
-            codes = batch.codes.to(options["device"]).repeat(len(draws), 1)
+            codes = batch.codes.repeat(len(draws), 1)
             noisy = Batch(numeric.to(**options), codes, batch.n_levels, np.full(len(draws), row))
             with torch.no_grad():
                 logits = architecture_of(self.module).forward(noisy)
@@ -103,7 +105,7 @@ class CorrectionVoter(NetVoter):
     """For a net that corrects an incumbent, which has to score every noisy row anew."""
 
     def read(self, rows: ScoredTable) -> tuple[ScoredTable, MovableRows]:
-        return rows, MovableRows.read(rows.X, rows.encoder, self.movement)
+        return rows, MovableRows.for_noise(rows.X, rows.encoder, self.movement)
 
     def logits(self, read: Any, active: Indices, draws: Any) -> Iterator[NDArray[Any]]:
         table, movable = read

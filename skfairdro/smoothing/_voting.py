@@ -1,7 +1,6 @@
 """Votes of a base classifier under noise, in tasks that run on any joblib backend."""
 
 import math
-import operator
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -13,6 +12,7 @@ from numpy.typing import NDArray
 from sklearn.utils.parallel import Parallel, delayed
 from tqdm.auto import tqdm
 
+from skfairdro._utils.settings import cpu_by_default, full_precision
 from skfairdro._utils.types import Indices, Mask
 from skfairdro.smoothing._noise import NoiseDraws, NoiseUse
 from skfairdro.smoothing._statistics import SequentialTest
@@ -121,7 +121,15 @@ def in_tasks(
             for start in range(0, n_rows, size):
                 parts = [part[start : start + size] for part in by_row]
                 # Under Dask, joblib scatters array arguments, which a dying worker would lose.
-                yield delayed(operator.call)(partial(function, *parts, **shared))
+                yield partial(function, *parts, **shared)
                 bar.update(len(parts[0]))
 
-        return np.concatenate(Parallel(n_jobs=n_jobs)(tasks()))
+        if n_workers == 1:  # scikit-learn's tasks swap the warning filters, which threads share
+            return np.concatenate([_run(task) for task in tasks()])
+        return np.concatenate(Parallel(n_jobs=n_jobs)(map(delayed(_run), tasks())))
+
+
+@cpu_by_default()
+@full_precision()
+def _run(task: Callable[[], NDArray[Any]]) -> NDArray[Any]:
+    return task()

@@ -1,8 +1,8 @@
 """What the classifier and the regressor share: fitting, and reading rows for a certificate."""
 
 import math
-from collections.abc import Hashable, Mapping, Sequence
-from contextlib import nullcontext
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext
 from dataclasses import KW_ONLY, dataclass, replace
 from functools import partial
 from typing import Any, ClassVar, Self
@@ -19,12 +19,16 @@ from skfairdro._data.screening import unscreened
 from skfairdro._estimator.usefulness import large_moves, warn_if_useless
 from skfairdro._estimator.wrapper import Wrapped, Wrapper
 from skfairdro._models.info import ModelInfo, Role, describe
+from skfairdro._models.paths import ColumnPaths
 from skfairdro._models.predictions import decide
+from skfairdro._models.recorded import check_columns
 from skfairdro._models.stack import ModelStack
+from skfairdro._models.threads import count_weights, threads_for_size
 from skfairdro._training.extras import TrainingExtras
 from skfairdro._training.losses import Loss
 from skfairdro._utils import limits
 from skfairdro._utils.norms import NORM
+from skfairdro._utils.settings import cpu_by_default, full_precision
 from skfairdro._utils.text import warn
 from skfairdro._utils.types import Estimator, Floats
 from skfairdro._utils.validation import (
@@ -38,6 +42,7 @@ from skfairdro._utils.validation import (
 )
 from skfairdro.wdro._ball import Ball
 from skfairdro.wdro._bounds.provers import view_model
+from skfairdro.wdro._bounds.rounding import computes_in_single
 from skfairdro.wdro._boxes.sample import BoxSample, with_splitting
 from skfairdro.wdro._brackets import loss_brackets
 from skfairdro.wdro._certificate import Certificate, stack
@@ -45,7 +50,6 @@ from skfairdro.wdro._losses import LOSSES
 from skfairdro.wdro._network.lipschitz import METHODS as CONSTANTS
 from skfairdro.wdro._robust_training.extras import RobustTraining
 from skfairdro.wdro._robust_training.methods import METHODS
-from skfairdro.wdro._worst_case.rounding import computes_in_single, rounding_notes
 from skfairdro.wdro._worst_case.sample import Sample
 
 # Below this many rows, or above this many classes, tuning the constant would outlast training.
@@ -108,22 +112,44 @@ class RobustEstimator(Wrapper):
     def _fit_and_bound(self, X: Any, y: Any, metadata: Mapping[str, Any]) -> Self:
         with self._fitting(resume=self.warm_start):
             target, weight = self._fit_wrapped(X, y, metadata)
-            net, decider = describe(self).net, ModelStack.of(self).decider.info.net
-            unread = decider is None or decider.encoder is not self.encoder_
-            self._observed = Observed.of(X, self.encoder_, self.category_cost, unread)
+            self._observed, net = self._observe(X), describe(self).net
             self.training_ = net and self._robust_training().resolve(net)
-            sample = self._sample(X, target, weight, "auto")
-            if self._wrapped is not Wrapped.OUR_NET:  # which has said so itself
-                labels = [] if sample.classes is None else sample.classes.tolist()
-                predicted = (
-                    decide(sample.logits, sample.view.cut) if labels else sample.logits[:, 0]
-                )
-                causes = self._causes(self.encoder_) if self.training_ else []
-                warn_if_useless(
-                    predicted, target, weight, labels, causes, self.estimator is not None
-                )
-            self._bound_training_rows(sample)
+            with self._proving():
+                sample = self._sample(X, target, weight, "auto")
+                if self._wrapped is not Wrapped.OUR_NET:  # which has said so itself
+                    self._warn_if_useless(sample, weight)
+                self._bound_training_rows(sample)
         return self
+
+    def _observe(self, X: Any) -> Observed:
+        stack, encoder = ModelStack.of(self), self.encoder_
+        if (net := stack.decider.info.net) is not None and net.encoder.levels is encoder.levels:
+            reader, dropped = "net" if net.incumbent is None else "correction", set()
+        else:
+            traced = ColumnPaths.trace(ModelStack.of(self.estimator_), X)
+            reader, dropped = "other", set(filter(traced.is_dropped, range(len(encoder.names))))
+        return Observed.of(X, encoder, self.category_cost, reader, dropped)
+
+    @contextmanager
+    def _proving(self) -> Iterator[None]:
+        """The settings of torch under which bounds are found."""
+        size = count_weights(ModelStack.of(self).decider)
+        with cpu_by_default(), full_precision(), threads_for_size(size):
+            yield
+
+    def _warn_if_useless(self, sample: Sample, weight: Floats) -> None:
+        labels = [] if sample.classes is None else sample.classes.tolist()
+        predicted = decide(sample.logits, sample.view.cut) if labels else sample.logits[:, 0]
+        causes = self._causes(self.encoder_) if self.training_ else []
+        warn_if_useless(
+            predicted,
+            sample.y,
+            weight,
+            labels,
+            causes,
+            self.estimator is not None,
+            "pass sample_weight",
+        )
 
     def _causes(self, encoder: ColumnEncoder) -> list[str]:
         movement = Movement.resolve(encoder, self.feature_scale, may_be_empty=True)
@@ -131,6 +157,7 @@ class RobustEstimator(Wrapper):
 
     def _ask(self, method: str, X: Any) -> Any:
         """The estimator's own answer, for rows that ``handle_unknown`` lets through."""
+        check_columns(self.estimator_, X)
         if self.handle_unknown == "error":
             self.encoder_.transform(X, "error")
         with unscreened() if self._screening != "warn" else nullcontext():
@@ -252,7 +279,13 @@ class RobustEstimator(Wrapper):
 
         arranged |= arrange(brackets)
         domain, ball = self._domain(), self._ball(0)
-        scope["notes"] = [*scope.get("notes", []), *rounding_notes(sample, radii)]
+        scope["notes"] = list(scope.get("notes", []))
+        if isinstance(sample, BoxSample) and (sample.points.domain.whole != domain.whole).any():
+            domain = sample.points.domain
+            scope["notes"].append(
+                "The model answers otherwise once an integer column is made a float, so the "
+                "rows keep the dtypes of X. To cover fractions, convert X to float64."
+            )
         if isinstance(sample, BoxSample) and (stopped := sample.splitting.stopped):
             scope["notes"].append(
                 f"The search ran out of splits for the {' and the '.join(stopped)}. The bounds "

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from skfairdro._utils.types import Floats
 from skfairdro.wdro._ball import Ball
 from skfairdro.wdro._boxes.distances import distances_of
 from skfairdro.wdro._boxes.losses import split_losses
@@ -41,7 +42,18 @@ def loss_brackets(sample: Sample, balls: Sequence[Ball], thorough: bool) -> list
         ):
             reason = _why_infinite(sample, moving[0]) if upper == math.inf else None
             brackets.append(Bracket(name, empirical, lower, upper, witness, upper, reason))
+    if np.any(error := sample.view.rounding_error):
+        brackets = [_with_rounding(bracket, sample, error) for bracket in brackets]
     return _reconciled(brackets)
+
+
+def _with_rounding(loss: Bracket, sample: Sample, error: Floats) -> Bracket:
+    """The bracket for a real model whose outputs are within ``error`` of those that were read."""
+    if sample.loss.squared:
+        upper = (math.sqrt(loss.upper) + math.sqrt(sample.weight @ error**2)) ** 2
+    else:
+        upper = loss.upper + float(sample.weight @ error) * (1 if sample.loss.regression else 2)
+    return replace(loss, upper=upper, sample_upper=upper)
 
 
 def _why_infinite(sample: Sample, ball: Ball) -> str:

@@ -24,7 +24,8 @@ class Witness:
     Attributes
     ----------
     X : DataFrame, array or sparse matrix
-        The shifted rows, in the container and the raw units of the rows that were certified.
+        The shifted rows, in the container, dtypes and raw units of the rows that were certified.
+        An integer column that moves by fractions becomes float64.
     y : ndarray
         Their labels or targets.
     weight : ndarray
@@ -72,8 +73,8 @@ class Bracket:
         The value on ``witness``.
     upper : float
         A proved bound: for the ball around the rows given, or with ``confidence`` for the ball
-        around the population that they were drawn from. It is for exact arithmetic, so it covers
-        a float32 model up to that model's rounding.
+        around the population that they were drawn from. For a net that computes in float32 it
+        includes a measured allowance for rounding.
     witness : Witness
     sample_upper : float
         The bound for the ball around the rows given, whatever the ``confidence``.
@@ -157,7 +158,7 @@ class Certificate:
     confidence : float or None
     notes : list of str
         What the gap compares, if not every two groups, and other limits: cells too small to
-        count, sensitive inputs held fixed, coarse rounding.
+        count, sensitive inputs held fixed, integer columns that had to stay so.
 
     Examples
     --------

@@ -22,6 +22,7 @@ from skfairdro._utils.validation import (
     Rule,
     check_parameters,
     integer,
+    is_auto,
     number,
     options,
 )
@@ -34,8 +35,13 @@ from skfairdro.wdro._brackets import (
 )
 from skfairdro.wdro._certificate import Certificate
 from skfairdro.wdro._decision_radius import radius_table
-from skfairdro.wdro._worst_case.gap_notes import comparison_notes
-from skfairdro.wdro._worst_case.gap_request import find_groups, gap_request
+from skfairdro.wdro._worst_case.gap_notes import comparison_notes, followed
+from skfairdro.wdro._worst_case.gap_request import (
+    find_criterion,
+    find_groups,
+    gap_request,
+    refuse_without_groups,
+)
 
 _CERTIFY_RULES = {
     "per_group": BOOLEAN,
@@ -204,7 +210,7 @@ class WDROBoundEstimator(RobustEstimator, NetClassifier):
         y: Any,
         radius: Any = None,
         sensitive_features: Any = None,
-        constraint: Any = "demographic_parity",
+        constraint: Any = "auto",
         per_group: bool = False,
         confidence: float | None = None,
         *,
@@ -230,9 +236,11 @@ class WDROBoundEstimator(RobustEstimator, NetClassifier):
             Each row's group, which moves with it. By default a fair model's ``sensitive_columns``.
             An input whose values repeat one of these is held fixed for the gap, whatever its name,
             and is listed in the certificate's ``fixed_for_gap``.
-        constraint : str or Criterion, default="demographic_parity"
-            Or ``"equalized_odds"``, ``"equal_opportunity"``, ``"predictive_equality"``,
-            ``"error_parity"`` or ``"disparate_impact"`` (1 minus the lowest rate over the highest).
+        constraint : str, Criterion or None, default="auto"
+            ``"demographic_parity"``, ``"equalized_odds"``, ``"equal_opportunity"``,
+            ``"predictive_equality"``, ``"error_parity"`` or ``"disparate_impact"`` (1 minus the
+            lowest rate over the highest). ``"auto"`` is a fair model's own criterion, and for any
+            other model demographic parity. None asks for no gap.
         per_group : bool, default=False
             For the gap, give each group (and label, if the rate is within a label) its own
             radius. A shared budget can all be spent on the smallest group.
@@ -281,15 +289,34 @@ class WDROBoundEstimator(RobustEstimator, NetClassifier):
         check_is_fitted(self, "upper_bound_")
         data = GroupData(sensitive_features, control_features)
         groups, fairness = find_groups(self, X, data, by_attribute, settings)
-        sample, balls = self._read_sample(X, y, radius, sample_weight, method, max_splits)
-        request = gap_request(
-            sample, groups, constraint, fairness, balls[-1], per_group, confidence
-        )
-        if request is not None and request.held:
-            held = self._sample(X, sample.y, sample.weight, method, max_splits, request.held)
-            request = replace(request, sample=held)
-        losses = loss_brackets(sample, balls, thorough=True)
-        decisions = decision_brackets(sample, balls, confidence, request)
+        asked = {
+            "per_group": per_group,
+            "constraint": not (constraint is None or is_auto(constraint)),
+        }
+        if groups is None:
+            refuse_without_groups([name for name, is_set in asked.items() if is_set])
+        criterion, notes = None, []
+        if groups is not None and constraint is not None:
+            try:
+                options = groups, fairness, self.classes_.tolist(), self._ball(0)
+                criterion = find_criterion(constraint, *options)
+            except ValueError as refusal:
+                if data.has_groups or any(asked.values()):
+                    raise
+                notes = [f"The model's own gap is left out. {refusal}"]  # nobody asked for it
+        with self._proving():
+            sample, balls = self._read_sample(X, y, radius, sample_weight, method, max_splits)
+            request = None
+            if groups is not None and criterion is not None:
+                budgets = balls[-1], per_group, confidence
+                request = gap_request(sample, groups, criterion, fairness, *budgets)
+                notes = followed(constraint, fairness, criterion)
+                notes += comparison_notes(self, request.cells) + request.notes
+            if request is not None and request.held:
+                held = self._sample(X, sample.y, sample.weight, method, max_splits, request.held)
+                request = replace(request, sample=held)
+            losses = loss_brackets(sample, balls, thorough=True)
+            decisions = decision_brackets(sample, balls, confidence, request)
         if confidence is not None:
             losses = [without_population_bound(bracket) for bracket in losses]
         return self._certificate(
@@ -299,7 +326,7 @@ class WDROBoundEstimator(RobustEstimator, NetClassifier):
             per_group=bool(per_group),
             confidence=confidence,
             fixed_for_gap=() if request is None else tuple(request.held),
-            notes=[] if request is None else comparison_notes(self, request.cells) + request.notes,
+            notes=notes,
         )
 
     def decision_radius(self, X: Any, *, max_splits: int | None = None) -> pd.DataFrame:
@@ -325,9 +352,11 @@ class WDROBoundEstimator(RobustEstimator, NetClassifier):
         self._check_request(X, max_splits)
         n_rows = as_table(X).shape[0]
         y, weight = np.zeros(n_rows, np.intp), np.ones(n_rows)
-        sample = self._sample(X, y, weight, "auto", max_splits, always_split=True)
-        assert isinstance(sample, BoxSample)
-        return radius_table(sample, self.encoder_, X.index if isinstance(X, pd.DataFrame) else None)
+        index = X.index if isinstance(X, pd.DataFrame) else None
+        with self._proving():
+            sample = self._sample(X, y, weight, "auto", max_splits, always_split=True)
+            assert isinstance(sample, BoxSample)
+            return radius_table(sample, self.encoder_, index)
 
     def predict(self, X: Any) -> NDArray[Any]:
         """The label of each row of ``X``."""

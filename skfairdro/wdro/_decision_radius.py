@@ -36,6 +36,7 @@ def radius_table(sample: BoxSample, encoder: ColumnEncoder, index: Any) -> pd.Da
         "feature_scale": domain.movement.units,
         "category_cost": domain.costs,
         "feature_range": domain.ranges,
+        "whole": domain.whole_numbers,
         "norm": sample.norm,
         "held_fixed": domain.fixed,
         "reason": distances.reason,

@@ -12,14 +12,16 @@ from skfairdro._data.labels import read_labels
 from skfairdro._models.stack import ModelStack
 from skfairdro._utils.text import some, spoken
 from skfairdro._utils.types import Model
-from skfairdro._utils.validation import BOOLEAN, NONE, check_parameters, number, sequence
+from skfairdro._utils.validation import BOOLEAN, NONE, check_parameters, is_auto, number, sequence
 from skfairdro.metrics._cells import divide
-from skfairdro.metrics._criteria import Criterion, DemographicParity, resolve_criterion
-from skfairdro.metrics._mix.request import RATIO, MixRequest, read_mix
+from skfairdro.metrics._criteria import Criterion, own_criterion, resolve_criterion
+from skfairdro.metrics._decisions import power_of
+from skfairdro.metrics._mix.request import RATIO, MixRequest, check_exact, read_mix
 from skfairdro.metrics._mix.worst import Worst, error_limit, gap_limit, worst_error, worst_gap
 from skfairdro.wdro._certificate import Bracket, Witness, stack
 from skfairdro.wdro._mix_certificate import MixCertificate
-from skfairdro.wdro._worst_case.gap_notes import assumed_favourable
+from skfairdro.wdro._worst_case.gap_notes import assumed_positive, followed
+from skfairdro.wdro._worst_case.gap_request import refuse_without_groups
 
 _RULES = {
     "ratio": RATIO | sequence(RATIO),
@@ -36,7 +38,7 @@ def worst_case_mix(
     sensitive_features: Any = None,
     ratio: Any = 1.5,
     columns: Any = None,
-    constraint: str | Criterion | None = "demographic_parity",
+    constraint: str | Criterion | None = "auto",
     confidence: float | None = None,
     sample_weight: Any = None,
     pos_label: Any = None,
@@ -68,8 +70,9 @@ def worst_case_mix(
         Columns of ``X`` whose combinations are the kinds of people, with numbers in deciles.
         Weights are then constant within a kind, which assumes that its outcomes stay as they are.
         By default every row has its own weight, so that this assumption is not needed.
-    constraint : str, Criterion or None, default="demographic_parity"
-        Any criterion on rates or means; ``"wasserstein"`` is refused. None asks for no gap.
+    constraint : str, Criterion or None, default="auto"
+        Any criterion on rates or means; ``"wasserstein"`` is refused. ``"auto"`` is a fair model's
+        own, and otherwise demographic parity or a regressor's mean parity. None asks for no gap.
     confidence : float, optional
         Make the upper ends hold together, with this probability, for the population that the rows
         were drawn from. They then allow any weights, whatever ``columns``. It needs independent
@@ -110,7 +113,7 @@ def worst_case_mix(
     )
     if not (ratios := np.atleast_1d(ratio).astype(float).tolist()):
         raise ValueError("ratio is empty; pass a number, or a list of at least one.")
-    criterion, groups = _find_groups(model, X, sensitive_features, constraint)
+    criterion, groups, notes = _find_groups(model, X, sensitive_features, constraint)
     if criterion is None and (by_attribute is not None or reference_group is not None):
         name = "reference_group" if by_attribute is None else "by_attribute"
         raise ValueError(f"{name} concerns the gap, which needs a constraint and groups.")
@@ -132,11 +135,10 @@ def worst_case_mix(
         each = [_bracket(request, quantity, case, unmoved, r, alpha) for r, case in found]
         brackets[quantity] = stack(each) if np.ndim(ratio) else each[0]
         tables += [_growing(kinds, quantity, case, r) for r, case in found if kinds]
-    notes = []
     if criterion:
         named = ModelStack.of(model).request.overridden(pos_label=pos_label).pos_label
-        notes = _gap_notes(model, request, worst["gap"][np.argmax(ratios)])
-        notes += assumed_favourable(request.cells, rows.classes, named)
+        notes = _gap_notes(model, request, worst["gap"][np.argmax(ratios)]) + notes
+        notes += assumed_positive(request.cells, rows.classes, named)
     return MixCertificate(
         error=brackets["error"],
         gap=brackets.get("gap"),
@@ -151,21 +153,30 @@ def worst_case_mix(
 
 def _find_groups(
     model: Model, X: Any, sensitive_features: Any, constraint: Any
-) -> tuple[Criterion | None, Any]:
-    """The criterion and the groups; both are None if there is to be no gap."""
+) -> tuple[Criterion | None, Any, list[str]]:
+    """The criterion and the groups, which are None if there is to be no gap; and notes on them."""
     if constraint is None:
-        return None, None
-    criterion, models = resolve_criterion(constraint), ModelStack.of(model)
-    if sensitive_features is None and models.fair and (encoder := models.fair.info.encoder):
+        return None, None, []
+    models, groups = ModelStack.of(model), sensitive_features
+    if groups is None and models.fair and (encoder := models.fair.info.encoder):
         # X may come without the sensitive_columns, as predict allows.
         table = table_or_none(models.fair.inputs(X))
         if table is not None and table.shape[1] >= len(encoder.names):
-            sensitive_features = models.sensitive_features(X)
-    if sensitive_features is not None:
-        return criterion, sensitive_features
-    if criterion != DemographicParity():
-        raise ValueError("constraint concerns the gap, which needs sensitive_features. Pass them.")
-    return None, None
+            groups = models.sensitive_features(X)
+    if not is_auto(constraint):
+        if groups is None:
+            refuse_without_groups(["constraint"])
+        return resolve_criterion(constraint), groups, []
+    if groups is None:
+        return None, None, []
+    kind = power_of(models, None) is not None, len(getattr(model, "classes_", ()))
+    try:
+        check_exact(criterion := own_criterion(models.request.constraint, *kind))
+    except ValueError as refusal:
+        if sensitive_features is not None:
+            raise
+        return None, None, [f"The model's own gap is left out. {refusal}"]  # nobody asked for it
+    return criterion, groups, followed(constraint, models.request, criterion)
 
 
 def _check_defined(request: MixRequest, criterion: Criterion) -> None:

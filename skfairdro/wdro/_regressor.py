@@ -167,8 +167,9 @@ class WDROBoundRegressor(RegressorMixin, RobustEstimator):
         Certificate
             With ``loss``; ``error`` and ``gap`` are None.
         """
-        sample, balls = self._read_sample(X, y, radius, sample_weight, method, max_splits)
-        losses = loss_brackets(sample, balls, thorough=True)
+        with self._proving():
+            sample, balls = self._read_sample(X, y, radius, sample_weight, method, max_splits)
+            losses = loss_brackets(sample, balls, thorough=True)
         return self._certificate(sample, radius, {"loss": losses})
 
     def predict(self, X: Any) -> Floats:

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 from scipy.optimize import minimize_scalar
+from scipy.special import expit
 
 from skfairdro._models.incumbent import LEAST_PROBABILITY, Incumbent
 from skfairdro._models.predictions import probabilities
@@ -16,7 +17,9 @@ _SIZES = 0.1, 8.0  # the least and the greatest root mean square of scaled margi
 def calibrated(incumbent: Incumbent, outputs: Floats, y: Indices, weight: Floats) -> Incumbent:
     """``incumbent`` with the floor or the scale that suits these rows. No decision changes."""
     if incumbent.method == "predict_proba":
-        return replace(incumbent, floor=probability_floor(outputs))
+        return replace(
+            incumbent, floor=min(probability_floor(outputs), expit(-abs(incumbent.cut)) / 2)
+        )
     if incumbent.method == "decision_function":
         return replace(incumbent, scale=margin_scale(incumbent.as_scores(outputs), y, weight))
     return incumbent

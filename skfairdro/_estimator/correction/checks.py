@@ -4,22 +4,24 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
+from scipy.special import logit
 
-from skfairdro._data.containers import as_table, count_rows, take_columns, take_rows, write_columns
+from skfairdro._data.containers import as_table, count_rows, take_rows
 from skfairdro._data.encoder import ColumnEncoder, EncodedTable
-from skfairdro._data.screening import unscreened
+from skfairdro._estimator.correction.memorising import check_not_memorised
 from skfairdro._models.incumbent import Incumbent, ScoredTable, visible_rows
+from skfairdro._models.info import Role, describe
 from skfairdro._models.paths import ColumnPaths
-from skfairdro._models.predictions import decide, probabilities
+from skfairdro._models.predictions import decide
 from skfairdro._models.probe import require_row_wise, spread_rows, telling_rows
+from skfairdro._models.recorded import check_class_scores
 from skfairdro._models.stack import ModelStack
-from skfairdro._utils.text import some, warn
+from skfairdro._utils.text import some
 from skfairdro._utils.types import Floats, Indices
+from skfairdro._utils.validation import number
 
 _TRIED_ROWS = 2048
-_PROBE_ROWS, _PROBE_BLOCKS = 128, 16
-_FEWEST_ROWS = 200
-_FEW_ERRORS, _SHARE_OF_EXPECTED = 0.05, 0.4
+_TIED_VOTES = 0.1  # the most rows in which one-against-one votes may overrule the highest score
 
 
 def score_methods(estimator: Any, regression: bool) -> list[str]:
@@ -38,23 +40,43 @@ def tried_rows(X: Any) -> Any:
     return take_rows(X, spread_rows(count_rows(X, "X"), _TRIED_ROWS))
 
 
-def following_predict(incumbent: Incumbent, rows: Any, same_cut: bool) -> Incumbent:
-    """``incumbent`` with a method whose scores decide as its ``predict`` does, if it has one.
+def own_cut(estimator: Any, classes: list[Any] | None) -> float:
+    """The log-odds of the second class at which an estimator says that it cuts; else 0."""
+    if classes is None or len(classes) != 2:
+        return 0.0
+    model = ModelStack.of(estimator, fitted=False).outer.model
+    threshold = getattr(model, "best_threshold_", getattr(model, "threshold", None))
+    on_margins = getattr(model, "response_method", None) == "decision_function"
+    foreign = describe(model).role is Role.FOREIGN and hasattr(model, "predict_proba")
+    if on_margins or not foreign or not number(0, 1, "()").accepts(threshold):
+        return 0.0
+    of_first = getattr(model, "pos_label", None) == classes[0]
+    return float(logit(float(threshold))) * (-1 if of_first else 1) + 0.0  # type: ignore[arg-type]
 
-    ``same_cut`` says that the user has asked for no other cut-off, and so expects that.
+
+def following_predict(incumbent: Incumbent, rows: Any, same_cut: bool) -> Incumbent:
+    """``incumbent`` with a method whose scores decide as its ``predict`` does.
+
+    ``same_cut`` says that the user has asked for no other cut-off, so that one is needed.
     """
     if incumbent.classes is None:
         return incumbent
-    own, methods = incumbent.decisions(rows), score_methods(incumbent.estimator, False)
-    for candidate in (replace(incumbent, method=method) for method in methods):
-        if np.array_equal(decide(candidate.scores(rows), 0.0), own):
+    own, changed = incumbent.decisions(rows), {}
+    for method in score_methods(incumbent.estimator, False):
+        candidate = replace(incumbent, method=method)
+        outputs = candidate.outputs(rows)
+        check_class_scores(incumbent.estimator, method, outputs.reshape(len(own), -1))
+        changed[method] = np.mean(decide(candidate.scores(rows, outputs), incumbent.cut) != own)
+        if not changed[method]:
             return candidate
+    if len(incumbent.classes) > 2 and changed.get("decision_function", 1) <= _TIED_VOTES:
+        return replace(incumbent, method="decision_function", votes=True)
     if same_cut:
-        changed = np.mean(decide(incumbent.scores(rows), 0.0) != own)
-        warn(
-            f"The predict of estimator does not always give the class with the highest score in "
-            f"{incumbent.method}, as this model does, so {changed:.1%} of its decisions change "
-            "before any correction. If it has a cut-off of its own, pass that as threshold."
+        raise ValueError(
+            f"The predict of estimator, a {type(incumbent.estimator).__name__}, differs from its "
+            f"{incumbent.method} in {changed[incumbent.method]:.1%} of the rows, and its cut-off "
+            "cannot be read, so the correction would lose it. Pass it as threshold, or set "
+            "selection_rate. If the estimator tunes it, fit that first and freeze it."
         )
     return incumbent
 
@@ -98,19 +120,8 @@ def check_row_wise(incumbent: Incumbent, rows: Any) -> None:
     require_row_wise(answer, count_rows(rows, "X"), "estimator", telling_rows(rows))
 
 
-def with_probe(incumbent: Incumbent, rows: Any) -> Incumbent:
-    """``incumbent`` with its scores for some mixtures of ``rows``, none of which is a person."""
-    rng, (n_rows, n_columns) = np.random.default_rng(0), rows.shape
-    blocks = np.array_split(np.arange(n_columns), min(n_columns, _PROBE_BLOCKS))
-    probe, *others = (take_rows(rows, rng.integers(n_rows, size=_PROBE_ROWS)) for _ in blocks)
-    for block, other in zip(blocks[1:], others, strict=True):
-        probe = write_columns(probe, block.tolist(), take_columns(other, block.tolist()))
-    with unscreened():
-        return replace(incumbent, probe=probe, probe_scores=incumbent.scores(probe))
-
-
-def check_unseen(table: EncodedTable, y: Indices | None) -> None:
-    """Refuse the very rows on which we fitted an incumbent, and warn of others that it knows."""
+def check_unseen(table: EncodedTable, y: Any) -> None:
+    """Refuse the very rows on which we fitted an incumbent, and others that it knows by heart."""
     if not isinstance(table, ScoredTable):
         return
     (incumbent,), total = table.scorers, table.scores.sum()
@@ -120,20 +131,4 @@ def check_unseen(table: EncodedTable, y: Indices | None) -> None:
             "of new ones. Pass other rows, or call fit again, which uses out-of-fold scores."
         )
     if y is not None:
-        warn_if_memorised(incumbent, table.scores, y)
-
-
-def warn_if_memorised(incumbent: Incumbent, scores: Floats, y: Indices) -> None:
-    """Warn if the estimator errs far less on these rows than its own probabilities foretell."""
-    if incumbent.classes is None or len(y) < _FEWEST_ROWS:
-        return
-    errors = np.count_nonzero(decide(scores, 0.0) != y)
-    foretold = len(y) - probabilities(scores).max(axis=1).sum()
-    too_few = min(_SHARE_OF_EXPECTED * foretold, foretold - 4 * np.sqrt(foretold))
-    if not errors or errors < min(too_few, _FEW_ERRORS * len(y)):
-        warn(
-            f"These rows look like the training rows of estimator: it is right on "
-            f"{1 - errors / len(y):.1%} of them, more than its scores foretell. A gap that is "
-            "met on rows which it has learnt by heart says little of new ones. Use rows that it "
-            "has not seen, or fit with an estimator that is not frozen, which is cross-fitted."
-        )
+        check_not_memorised(table, y)

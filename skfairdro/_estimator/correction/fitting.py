@@ -1,27 +1,32 @@
 """From the ``estimator`` parameter to a table of scores for the training rows."""
 
 import copy
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from dataclasses import dataclass, replace
 from typing import Any
 
 import joblib
 import numpy as np
+import pandas as pd
 from numpy.typing import NDArray
 from sklearn.frozen import FrozenEstimator
 from sklearn.utils.validation import check_is_fitted
 
-from skfairdro._data.containers import as_table, column_names, container_of, take_rows
-from skfairdro._data.encoder import EncodedTable
-from skfairdro._estimator.cloning import holds_frozen, seeded_clone
+from skfairdro._data.columns import holds_dates, refuse_indexes, saved_indexes
+from skfairdro._data.containers import as_table, column_at, column_names, container_of, take_rows
+from skfairdro._data.encoder import ColumnEncoder, EncodedTable
+from skfairdro._estimator.cloning import frozen_copy, holds_frozen, seeded_clone
 from skfairdro._estimator.correction import checks
 from skfairdro._estimator.correction.calibration import calibrated
 from skfairdro._estimator.correction.folds import split_folds
+from skfairdro._estimator.correction.memorising import check_not_memorised
 from skfairdro._estimator.routing import route
 from skfairdro._models.incumbent import Incumbent, ScoredTable, scores_by, visible_rows
 from skfairdro._models.link import Link
+from skfairdro._models.paths import refuse_read_index
+from skfairdro._models.recorded import check_columns
 from skfairdro._utils.types import Floats, Indices
 
 _FITS: ContextVar[dict[str, ScoredTable] | None] = ContextVar("fits", default=None)
@@ -44,14 +49,18 @@ def remembering(fits: dict[str, ScoredTable] | None) -> Iterator[None]:
 class Correction:
     """The parameters of a fit that corrects ``estimator``.
 
-    ``guides`` are as in ``FirstFit``. ``same_cut`` says that no other cut-off was asked for.
+    ``guides`` are as in ``FirstFit``. ``cut`` is the estimator's own cut-off, or None if another
+    was asked for. A fit that is not ``bounded`` claims nothing about new rows. One that only
+    ``repairs`` a fitted model keeps its copy of the estimator, whatever became of this one.
     """
 
     estimator: Any
     cv: Any
     seed: int
     guides: list[Floats]
-    same_cut: bool = True
+    cut: float | None
+    bounded: bool
+    repairs: bool = False
 
     @property
     def frozen(self) -> bool:
@@ -72,6 +81,7 @@ class Correction:
         method = checks.score_methods(self.estimator, classes is None)[0]
         reads = container_of(rows), column_names(as_table(rows))
         blank = Incumbent(None, holds_frozen(self.estimator), method, *reads, classes, link)
+        blank = replace(blank, cut=self.cut or 0.0)
         if fits is None:
             return self._score(blank, table, X, y, weight)
         if (key := joblib.hash([X, y, weight])) not in fits:
@@ -94,45 +104,62 @@ class Correction:
 
         if self.frozen:
             check_is_fitted(self.estimator.estimator)
-            incumbent = replace(blank, estimator=self.estimator.estimator)
+            incumbent = replace(blank, estimator=frozen_copy(self.estimator.estimator))
             checks.check_blind(incumbent, checks.tried_rows(X), table.encoder)
         else:
             trains, fold = split_folds(self.cv, rows, y, blank.classes, self.seed)
             incumbent = replace(blank, estimator=fitted(np.arange(len(y))))
+            refuse_read_index(incumbent.estimator, rows)
         tried = checks.tried_rows(rows)
+        check_columns(incumbent.estimator, tried)
         checks.check_row_wise(incumbent, tried)
-        incumbent = checks.following_predict(incumbent, tried, self.same_cut)
+        incumbent = checks.following_predict(incumbent, tried, self.cut is not None)
         outputs = unseen = incumbent.outputs(rows)
         if not self.frozen:
             copies = [replace(incumbent, estimator=fitted(train)) for train in trains]
             unseen = np.empty_like(outputs)
             for k, each in enumerate(copies):
                 unseen[fold == k] = each.outputs(take_rows(rows, np.flatnonzero(fold == k)))
-        incumbent = checks.with_probe(calibrated(incumbent, unseen, y, weight), rows)
+        incumbent = calibrated(incumbent, unseen, y, weight)
         scores = incumbent.scores(rows, outputs)
         incumbent = replace(incumbent, fitted_on=None if self.frozen else float(scores.sum()))
         scored = ScoredTable.of(table, X, (incumbent,), scores=scores)
         if self.frozen:
-            checks.warn_if_memorised(incumbent, scored.scores, y)
+            if self.bounded:
+                check_not_memorised(scored, y)
             return scored
         scorers = tuple(replace(incumbent, estimator=each.estimator) for each in copies)
         folds = ScoredTable.of(table, X, scorers, fold, scores_by(scorers, fold, rows, unseen))
-        if incumbent.frozen:
-            checks.warn_if_memorised(incumbent, folds.scores, y)
+        if incumbent.frozen and self.bounded:
+            check_not_memorised(folds, y)
         return replace(scored, cross_fitted=folds)
 
 
-def continued_incumbent(
-    incumbent: Incumbent | None, correction: Correction | None
-) -> Incumbent | None:
-    """The ``incumbent`` of a net that is resumed, if it is still the one that is asked for."""
-    if incumbent is None and correction is None:
-        return None
+def unread_columns(X: Any, withheld: Sequence[int], correction: Correction | None) -> list[int]:
+    """The columns that a net leaves to its incumbent. A net without one refuses a row index."""
+    table = as_table(X)
+    indexes = saved_indexes(table, withheld)
+    if correction is None:
+        refuse_indexes(table, indexes)
+        return []
+    if not isinstance(table, pd.DataFrame) and table.dtype.kind in "biuf":
+        return []
+    others = (j for j in range(table.shape[1]) if j not in withheld)
+    return [j for j in others if j in indexes or holds_dates(column_at(table, j))]
+
+
+def check_continued(
+    incumbent: Incumbent | None, correction: Correction | None, X: Any, encoder: ColumnEncoder
+) -> None:
+    """Refuse to train a net further, on the rows ``X``, around another estimator than before."""
+    if (incumbent is None and correction is None) or (correction and correction.repairs):
+        return
     if incumbent is not None and correction is not None:
-        if correction.frozen:  # perhaps a copy of the same one
-            incumbent = replace(incumbent, estimator=correction.estimator.estimator, frozen=True)
-        if incumbent.is_unchanged():
-            return incumbent
+        rows = visible_rows(checks.tried_rows(X), encoder)
+        before, now = incumbent.scores(rows), replace(incumbent, estimator=correction.estimator)
+        with suppress(Exception):  # refitted on other columns or classes, it can raise anything
+            if np.allclose(now.scores(rows), before, rtol=0, atol=1e-5):
+                return
     raise ValueError(
         "estimator has changed since the fit that this one continues. Fit once with "
         "warm_start=False to start afresh."

@@ -10,6 +10,7 @@ from skfairdro._data.containers import check_aligned, count_rows
 from skfairdro._data.groups.comparisons import GroupData
 from skfairdro._data.groups.encode import read_groups
 from skfairdro._data.kinds import Kinds
+from skfairdro._models.recorded import check_columns
 from skfairdro._models.stack import ModelStack
 from skfairdro._utils.text import some
 from skfairdro._utils.types import Indices
@@ -109,6 +110,7 @@ def read_mix(
         check_exact(criterion)
         data, criteria = GroupData(sensitive_features), [criterion]
         comparing = request.comparing_as(by_attribute, reference_group)
+    check_columns(model, X)
     scored = power is None and isinstance(criterion, MeanCriterion)
     compared = read_compared(
         y,

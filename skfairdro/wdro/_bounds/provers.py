@@ -5,12 +5,10 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
-import skorch
 import torch
 from scipy.special import softmax
 from torch import nn
 
-from skfairdro._data.containers import has_single
 from skfairdro._data.encoder import ColumnEncoder
 from skfairdro._data.movable_rows import MovableRows
 from skfairdro._data.movement import Movement
@@ -18,10 +16,12 @@ from skfairdro._models.black_box import BlackBox
 from skfairdro._models.info import Role
 from skfairdro._models.paths import ColumnPaths, type_columns
 from skfairdro._models.predictions import decide
+from skfairdro._models.recorded import check_columns
 from skfairdro._models.stack import ModelStack, NestedModel
 from skfairdro._utils.types import Floats, Indices
 from skfairdro.wdro._bounds.curves import prove_curves
 from skfairdro.wdro._bounds.networks import prove_network
+from skfairdro.wdro._bounds.rounding import computes_in_single, measure_rounding
 from skfairdro.wdro._bounds.view import ModelView
 from skfairdro.wdro._parsing.estimators import foreign_cut
 from skfairdro.wdro._parsing.modules import Uncertifiable
@@ -33,11 +33,6 @@ None leaves a model of another kind to the other provers.
 """
 
 PROVERS: list[Prover] = [prove_network, prove_curves]
-
-COARSE_STEPS = (
-    "X has float32 columns, and the Pipeline's steps round them enough to change the model's "
-    "outputs. Convert X to float64, for the fit too."
-)
 
 _N_PROBES = 48
 
@@ -60,8 +55,9 @@ def view_model(
     A ``movement`` that is given takes the place of ``feature_scale``, and may be empty.
     """
     stack, encoder = ModelStack.of(model), encoder or type_columns(model, X)
+    check_columns(model, X)
     decider, movement = stack.decider, movement or Movement.resolve(encoder, feature_scale)
-    table = MovableRows.read(X, encoder, movement, _may_need_single(decider))
+    table = MovableRows.read(X, encoder, movement)
     black_box = BlackBox(model, decider.model, regression, response)
     net = None if decider.doubt or black_box.method == "decision_function" else decider.info.net
     n_outputs = black_box.scores(table.shifted(np.arange(min(2, len(table))))).shape[1]
@@ -77,14 +73,6 @@ def view_model(
     return view
 
 
-def _may_need_single(decider: NestedModel) -> bool:
-    """Whether a model may be a float32 torch net, which refuses float64 rows."""
-    parts = getattr(decider.model, "__dict__", {}).values()
-    wraps = any(isinstance(part, skorch.NeuralNet) for part in parts)
-    known = type(decider.model).__module__.startswith("sklearn.")
-    return decider.info.role is Role.FOREIGN and (wraps or not known)
-
-
 def _prove(view: ModelView, decider: NestedModel, traced: ColumnPaths, std: Floats) -> ModelView:
     """The first prover's view that agrees with the real model, or the last one's reason."""
     misread = False
@@ -94,8 +82,8 @@ def _prove(view: ModelView, decider: NestedModel, traced: ColumnPaths, std: Floa
             if (proved := prover(view, decider, traced)) is None:
                 continue
             _compare(proved, std)
-            if decider.steps and has_single(view.table.X):
-                _compare_as_given(proved)
+            if computes_in_single(view.black_box.model, view.table.X):
+                proved.rounding_error = measure_rounding(proved, std)
         except Uncertifiable as refusal:
             reason, misread = str(refusal), misread or proved is not None
         else:
@@ -105,14 +93,6 @@ def _prove(view: ModelView, decider: NestedModel, traced: ColumnPaths, std: Floa
 
 def _probe_rows(view: ModelView) -> Indices:
     return np.linspace(0, len(view.table) - 1, _N_PROBES).astype(np.intp)
-
-
-def _compare_as_given(view: ModelView) -> None:
-    """Refuse float32 rows that the steps round so coarsely that the model's outputs change."""
-    rows, black_box = np.arange(len(view.table)), view.black_box
-    given, exact = black_box.scores(view.table.X), black_box.scores(view.shifted(rows))
-    if not np.allclose(given, exact, rtol=1e-3, atol=1e-3):
-        raise Uncertifiable(COARSE_STEPS)
 
 
 def _compare(view: ModelView, std: Floats) -> None:

@@ -41,6 +41,9 @@ class ModelView:
         Why no upper bound can be proved, or None if one can.
     misread : bool
         Whether a prover read the model, and its reading differed from the real model.
+    rounding_error : float or ndarray of shape (n,)
+        How far the real model's outputs may be from the reading around each row, if that is more
+        than a millionth of their size.
     """
 
     movement: Movement
@@ -51,6 +54,7 @@ class ModelView:
     cut: float
     reason: str | None
     misread: bool = field(default=False, kw_only=True)
+    rounding_error: Any = field(default=0.0, kw_only=True)
 
     differentiable: ClassVar[bool] = False
     bounded: ClassVar[bool] = False

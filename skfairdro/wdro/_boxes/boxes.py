@@ -10,6 +10,10 @@ from skfairdro._data.points import SHORTENING, Points
 from skfairdro._utils.types import Floats, Indices, Mask
 
 
+class Retyped(Exception):
+    """The model answers otherwise once its rows are written in the dtypes of their points."""
+
+
 class Boxes(NamedTuple):
     """For each box, its row and the closed range of each column of the domain.
 
@@ -32,6 +36,8 @@ class BoxBounds(NamedTuple):
     ``column`` that are at most ``cut`` and the others, or in a way of its own if ``column`` is -1
     or either side is empty. It tries the ``point`` of each box, if there are any. But it relies on
     ``constant``: all the model's outputs, and its decision, are the same throughout such a box.
+    A box of one point is settled by asking the model, unless the point is ``twofold``: a user could
+    write it in another way than we do.
     """
 
     upper: Floats
@@ -39,6 +45,7 @@ class BoxBounds(NamedTuple):
     cut: Floats
     constant: Mask
     point: Floats | None = None
+    twofold: Mask | None = None
 
 
 @dataclass(eq=False)

@@ -1,5 +1,6 @@
 """Bounds on boxes for an incumbent under a net's correction."""
 
+import copy
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -10,7 +11,8 @@ from scipy.special import logit, logsumexp
 from sklearn.compose import make_column_transformer
 from sklearn.pipeline import make_pipeline
 
-from skfairdro._data.containers import as_container, as_table, container_of
+from skfairdro._data.containers import as_container, as_table, container_of, indexable
+from skfairdro._data.levels import respell
 from skfairdro._data.points import Points
 from skfairdro._models.black_box import BlackBox
 from skfairdro._models.incumbent import LEAD, TIE, Incumbent, visible_rows
@@ -63,6 +65,12 @@ def _as_received(subject: Subject, net: FittedNet, incumbent: Incumbent) -> tupl
                 f"The corrected estimator was fitted on rows of the kind {incumbent.container!r}, "
                 f"and the Pipeline's steps now give it rows of the kind {container!r}."
             )
+        inputs = indexable(subject.decider.inputs(copy.deepcopy(points.X)))
+        if encoder.respelt(inputs) is not inputs:
+            raise Uncertifiable(
+                "The Pipeline's steps give the corrected model levels that are spelt in another "
+                "way than at its fit. Clean their letter case, spaces and types."
+            )
         if encoder.withheld:
             kept = ("passthrough", encoder.visible(as_table(sample)))
             step = make_column_transformer(
@@ -81,7 +89,11 @@ def _as_received(subject: Subject, net: FittedNet, incumbent: Incumbent) -> tupl
     if container_of(X) != incumbent.container:
         X = as_container(X, incumbent.container, incumbent.names)
     positions = [visible.index(position) for position in points.positions]
-    return incumbent.estimator, replace(points, X=X, positions=positions)
+    coded = dict(zip(encoder.categorical, encoder.levels, strict=True))
+    fitted = {found: j for j, found in encoder.locate(as_table(points.X)).items()}
+    pairs = zip(points.positions[points.n_numeric :], points.levels, strict=True)
+    levels = [respell(each, set(coded.get(fitted.get(j, -1), ()))) for j, each in pairs]
+    return incumbent.estimator, replace(points, X=X, positions=positions, levels=levels)
 
 
 @dataclass(frozen=True, eq=False)
@@ -125,8 +137,10 @@ class ScoreRanges:
             )
             error = 4 * np.finfo(np.float64).eps * np.abs(np.nan_to_num(ends, posinf=0, neginf=0))
         low, high = ends[0] - error[0], ends[1] + error[1]
-        tied = (low <= TIE) & (high >= -TIE) & (incumbent.classes is not None)
-        return np.where(tied, low.clip(max=-LEAD), low), np.where(tied, high.clip(LEAD), high)
+        cut = incumbent.cut
+        tied = (low <= cut + TIE) & (high >= cut - TIE) & (incumbent.classes is not None)
+        below, above = low.clip(max=cut - LEAD), high.clip(cut + LEAD)
+        return np.where(tied, below, low), np.where(tied, above, high)
 
     def _several(self, upper: Floats) -> tuple[Floats, Floats]:
         """A class's log probability is minus the logsumexp of all the classes' leads over it."""
@@ -164,4 +178,5 @@ class CorrectedProver(NetProver):
         if found.point is not None:
             point = np.where(theirs[:, None], found.point[same], point)
         constant = flat & ~varies[:, :k].any(axis=1)
-        return BoxBounds(upper, column, cut, constant, self.allowed(boxes, point))
+        twofold = None if found.twofold is None else found.twofold[same]
+        return BoxBounds(upper, column, cut, constant, self.allowed(boxes, point), twofold)

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from skfairdro._data.containers import has_single
+from skfairdro._data.dtypes import has_single
 from skfairdro._models.info import Role
 from skfairdro._utils.types import Floats, Indices, Mask
 from skfairdro.wdro._boxes.boxes import BoxBounds, Boxes, BoxProver, bisection

@@ -5,11 +5,14 @@ from dataclasses import dataclass, fields, replace
 from functools import cached_property
 
 import numpy as np
+from scipy import sparse
 
+from skfairdro._data.containers import in_format_of, take_rows
 from skfairdro._data.points import Points
 from skfairdro._models.predictions import decide
+from skfairdro._models.stack import ModelStack
 from skfairdro._utils.types import Floats, Indices
-from skfairdro.wdro._boxes.boxes import BoxProver
+from skfairdro.wdro._boxes.boxes import BoxProver, Retyped
 from skfairdro.wdro._boxes.provers import box_prover
 from skfairdro.wdro._boxes.search import Splitting
 from skfairdro.wdro._certificate import Witness
@@ -54,7 +57,7 @@ class BoxSample(Sample):
 
     def witness(self, shift: Shift, weight: Floats) -> Witness:
         y = shift.y if self.classes is None else self.classes[shift.y]
-        X = self.points.write(shift.rows, shift.moves)
+        X = in_format_of(self.points.write(shift.rows, shift.moves), self.X)
         return Witness(X, y, weight, shift.rows, shift.distance)
 
     def beyond(self, rows: Indices, numeric: Floats) -> Floats:
@@ -70,8 +73,12 @@ def with_splitting(
     sample: Sample, points: Points, max_splits: int | None, verbose: bool, always: bool
 ) -> Sample:
     """``sample`` as a ``BoxSample``, if its domain calls for that or a prover reads its model."""
-    view, needed = sample.view, always or points.domain.restricted
-    prover = BoxProver(points, view.reason) if view.misread else box_prover(view.black_box, points)
+    try:
+        prover = _read(sample, points)
+    except Retyped:
+        prover = _read_in_own_dtypes(sample, points)
+    view, points = sample.view, prover.points
+    needed = always or points.domain.restricted
     if prover.reason is None and not _decides_by_its_outputs(sample):
         name = type(view.black_box.final).__name__
         prover = BoxProver(points, f"{name} does not predict the class that its scores imply.")
@@ -81,6 +88,35 @@ def with_splitting(
         return replace(sample, view=replace(view, reason=prover.reason)) if unread else sample
     parts = {part.name: getattr(sample, part.name) for part in fields(Sample)}
     return BoxSample(**parts, splitting=Splitting(prover, max_splits, verbose))
+
+
+def _read(sample: Sample, points: Points) -> BoxProver:
+    """The prover on ``points``, once the model has answered for them as for the rows as given."""
+    view, decider = sample.view, ModelStack.of(sample.view.black_box.model).decider
+    net = decider.info.net  # ours reads every dtype as float64
+    if net is None or net.incumbent is not None or decider.steps:
+        # A net's rounding has been measured, and is allowed for.
+        tolerance = 1e-2 if view.reason is None else 1e-5
+        for part in sample.chunks(len(sample)):
+            rows = sample.everyone[part]
+            given = take_rows(sample.X if sparse.issparse(sample.X) else points.X, rows)
+            pair = in_format_of(given, sample.X), points.write(rows, points.own[rows])
+            if not view.black_box.agrees(*pair, tolerance):
+                raise Retyped
+    return BoxProver(points, view.reason) if view.misread else box_prover(view.black_box, points)
+
+
+def _read_in_own_dtypes(sample: Sample, points: Points) -> BoxProver:
+    """A fraction in an integer column would change the model, so that column moves in steps."""
+    try:
+        return _read(sample, points.with_integers())
+    except Retyped:
+        raise ValueError(
+            f"{type(sample.view.black_box.final).__name__} answers otherwise for a copy of these "
+            "rows with the same values, so no bound would be about them. The usual causes are a "
+            "sparse matrix that stores a cell twice (call sum_duplicates), integers beyond 2**53, "
+            "and a model that reads the index or the codes of a category dtype."
+        ) from None
 
 
 def _decides_by_its_outputs(sample: Sample) -> bool:

@@ -234,6 +234,7 @@ class _Search:
         nodes = self._visited(nodes.take(kept), None if found.point is None else found.point[kept])
         solved = found.constant[kept] | ~(nodes.high > nodes.low).any(axis=1)
         known = solved & ~np.isnan(nodes.measured)
+        known &= True if found.twofold is None else ~found.twofold[kept]
         nodes.upper[known] = nodes.measured[known]
         self._set_aside(nodes.take(solved))
         return nodes.take(~solved)

@@ -1,23 +1,27 @@
 """Bounds on boxes for an ensemble of trees: the sum of the best leaf that each tree can reach."""
 
 import copy
+from dataclasses import replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
+from scipy import sparse
 from sklearn.base import is_classifier
 
-from skfairdro._data.containers import has_single, take_rows
+from skfairdro._data.dtypes import DOUBLE as FLOAT
+from skfairdro._data.dtypes import held, is_integer
+from skfairdro._data.points import Points
 from skfairdro._models.black_box import BlackBox
-from skfairdro._utils.types import Floats, Indices
-from skfairdro.wdro._bounds.provers import COARSE_STEPS
-from skfairdro.wdro._boxes.boxes import BoxBounds, Boxes, BoxProver, nearest
+from skfairdro._utils.types import Floats, Indices, Mask
+from skfairdro.wdro._boxes.boxes import BoxBounds, Boxes, BoxProver, Retyped, nearest
 from skfairdro.wdro._boxes.subject import Subject
 from skfairdro.wdro._parsing.modules import Uncertifiable
 from skfairdro.wdro._trees.descent import Descent
-from skfairdro.wdro._trees.ensemble import Ensemble, check_size, refuse
+from skfairdro.wdro._trees.ensemble import ABSENT, Ensemble, check_size, refuse
 from skfairdro.wdro._trees.features import Features
-from skfairdro.wdro._trees.grid import Grid
+from skfairdro.wdro._trees.grid import Grid, extent
 from skfairdro.wdro._trees.links import DOUBLE
 from skfairdro.wdro._trees.masks import Masks
 from skfairdro.wdro._trees.nodes import Nodes, joined
@@ -48,8 +52,8 @@ def read_trees(subject: Subject) -> BoxProver | None:
     try:
         prover = TreeProver(subject, ensemble)
         _check(prover, black_box)
-        if subject.decider.steps and has_single(points.X):
-            _check_as_given(prover)
+        if len(points.widened):
+            _check_own_dtypes(prover, black_box)
     except Uncertifiable:
         raise
     except ValueError as error:
@@ -65,7 +69,10 @@ class TreeProver(BoxProver):
     def __init__(self, subject: Subject, ensemble: Ensemble) -> None:
         super().__init__(subject.points)
         self.link, self.nodes = ensemble.link, Nodes.of(ensemble.trees)
-        self.features = Features(self.points, subject.decider, ensemble, self.nodes.tests.used)
+        points, self._stored = self.points, None
+        if ensemble.blank == ABSENT and sparse.issparse(points.X):
+            points, self._stored = _without_stored_zeros(points)
+        self.features = Features(points, subject.decider, ensemble, self.nodes.tests.used)
         self.grid = Grid.of(self.features, self.nodes.tests, subject.traced)
         engine = Masks if Masks.suit(self.nodes, self.grid) else Descent
         self.engine: Masks | Descent = engine(self.nodes, self.grid)
@@ -90,12 +97,38 @@ class TreeProver(BoxProver):
         parts = (slice(start, start + self._capacity) for start in starts)
         found = [self._bound(boxes.take(part), directions[part]) for part in parts]
         upper, column, cut = map(np.concatenate, zip(*found, strict=True))
-        return BoxBounds(upper, column, cut, constant=column < 0)
+        twofold = None if self._stored is None else np.asarray(self._emptied(boxes).any(axis=1))
+        return BoxBounds(upper, column, cut, column < 0, twofold=twofold)
+
+    def _emptied(self, boxes: Boxes) -> Mask:
+        """The stored cells that may move to a 0, which a user may or may not go on storing.
+
+        In a column of fractions, the values next to 0 stand for the stored one.
+        """
+        assert self._stored is not None
+        movers = self._stored[boxes.rows] & (self.points.own[boxes.rows] != 0)
+        return movers & self.points.domain.whole & (boxes.high == 0)
+
+    def _bins(self, boxes: Boxes, point: Floats) -> list[Indices]:
+        """The bins of both ends and of ``point``. A stored 0 is in the bin after an absent one."""
+        low, high, near = (self.grid.bins(each) for each in (boxes.low, boxes.high, point))
+        if self._stored is None:
+            return [low, high, near]
+        zero = self._stored[boxes.rows] & (self.points.own[boxes.rows] == 0)
+        zero &= self._reads_zero
+        high += (zero & (boxes.high == 0)) | (self._emptied(boxes) & self._reads_zero)
+        return [low + (zero & (boxes.low == 0)), high, near + (zero & (point == 0))]
+
+    @cached_property
+    def _reads_zero(self) -> Mask:
+        """The numeric columns that have a bin for 0 alone, as those that some tree tests do."""
+        numeric = np.arange(len(self.grid.cuts)) < self.points.n_numeric
+        return numeric & [0 in cuts for cuts in self.grid.cuts]
 
     def _bound(self, boxes: Boxes, directions: Floats) -> tuple[Floats, Indices, Floats]:
         slots, n, size = self._slots_of(boxes.rows), len(boxes.rows), self.engine.chunk
         point = nearest(self.points, boxes)
-        low, high, near = map(self.grid.bins, (boxes.low, boxes.high, point))
+        low, high, near = self._bins(boxes, point)
         sums, pairs = np.empty((2, n, len(self._offset))), np.empty((2, n), dtype=np.intp)
         signs = np.sign(directions[:, -len(self._offset) :])
         for part in (slice(start, start + size) for start in range(0, n, size)):
@@ -153,9 +186,29 @@ class TreeProver(BoxProver):
         return self._slots[rows]
 
 
+def _without_stored_zeros(points: Points) -> tuple[Points, Mask]:
+    """Points on which to read the trees, where a moving 0 is absent; and the cells that X stores.
+
+    They are written as floats, so that the numbers next to 0 have bins of their own.
+    """
+    X, k = points.X.copy(), points.n_numeric
+    zeros = np.isin(X.indices, points.positions[:k]) & (X.data == 0)
+    cells = X.tocoo()
+    X = type(X)((cells.data[~zeros], (cells.row[~zeros], cells.col[~zeros])), shape=X.shape)
+    stored = np.zeros(points.own.shape, dtype=bool)
+    stored[points.X[:, points.positions[:k]].tocoo().coords] = True
+    dtypes = [FLOAT if is_integer(dtype) else dtype for dtype in points.dtypes]
+    return replace(points, X=X, dtypes=dtypes), stored
+
+
 def _check(prover: TreeProver, black_box: BlackBox) -> None:
-    """Refuse a reading whose bounds the real model passes at all, on either side of some cuts."""
-    points, rng = prover.points, np.random.default_rng(0)
+    if not _holds(prover, prover.points, black_box):
+        refuse(black_box.final, "does not give the outputs that its trees imply.")
+
+
+def _holds(prover: TreeProver, points: Points, black_box: BlackBox) -> bool:
+    """Whether the real model is within the bounds at some rows, and on both sides of some cuts."""
+    rng = np.random.default_rng(0)
     rows = np.linspace(0, len(points) - 1, _N_PROBES).astype(np.intp)
     probes = points.own[rows]
     for j, cuts in enumerate(prover.grid.cuts):
@@ -164,26 +217,45 @@ def _check(prover: TreeProver, black_box: BlackBox) -> None:
     below, above = points.at_most(rows, probes), points.at_least(rows, np.nextafter(probes, np.inf))
     probes = np.where(rng.random(probes.shape) < 0.5, below, above)
     probes = np.where(np.isinf(probes) | (rng.random(probes.shape) < 0.3), points.own[rows], probes)
+    unmoved = np.unique(np.linspace(0, len(points) - 1, _ROWS_AT_ONCE).astype(np.intp))
+    rows, probes = np.append(rows, unmoved), np.vstack([probes, points.own[unmoved]])
     with np.errstate(over="ignore"):
         real = black_box.scores(points.write(rows, probes))
     directions = np.eye(real.shape[1])[np.arange(len(rows)) % real.shape[1]]
-    for sign in (1, -1):
-        upper = prover.bound(Boxes(rows, probes, probes), sign * directions).upper
-        if not (upper >= sign * (real * directions).sum(axis=1)).all():
-            refuse(black_box.final, "does not give the outputs that its trees imply.")
+    boxes, value = Boxes(rows, probes, probes), (real * directions).sum(axis=1)
+    return all((prover.bound(boxes, s * directions).upper >= s * value).all() for s in (1, -1))
 
 
-def _check_as_given(prover: TreeProver) -> None:
-    """Refuse float32 rows that go another way at some test once they are written as points.
+def _check_own_dtypes(prover: TreeProver, black_box: BlackBox) -> None:
+    """Show that every test goes the same way whether or not integer columns are made floats.
 
-    A column that is written in a wider type can make the steps compute in float64.
+    That can make the steps compute in float64, or spare a value LightGBM's rounding. Either way
+    a test is monotone in its column, so the two agree if they do around each cut and at both ends.
     """
-    points, features, tests = prover.points, prover.features, prover.nodes.tests
+    written, tests, grid = prover.features, prover.nodes.tests, prover.grid
+    points = prover.points.with_integers()
+    own = replace(written, points=replace(points, X=written.points.X))
     for start in range(0, len(points), _ROWS_AT_ONCE):
         rows = np.arange(start, min(start + _ROWS_AT_ONCE, len(points)))
-        given, written = features.of(take_rows(points.X, rows)), features.at(rows, points.own[rows])
-        for feature in range(len(tests.used)):
-            thresholds = tests.threshold[tests.of(feature)]
-            places = np.searchsorted(thresholds, [given[:, feature], written[:, feature]])
+        both = np.array([each.at(rows, points.own[rows]) for each in (own, written)])
+        for feature in np.flatnonzero((both[0] != both[1]).any(axis=0)).tolist():
+            places = np.searchsorted(tests.threshold[tests.of(feature)], both[:, :, feature])
             if (places[0] != places[1]).any():
-                raise Uncertifiable(COARSE_STEPS)
+                raise Retyped
+    turning, cuts = grid.turning_points()
+    moving = np.flatnonzero(grid.column >= 0)
+    tried = np.concatenate([turning, turning, moving, moving])
+    column, (low, high) = grid.column[tried], extent(points)
+    numeric = column < points.n_numeric
+    sign = np.repeat([1, -1, -1, 1], [len(turning), len(turning), len(moving), len(moving)])
+    ends = np.full(len(moving), 1e30)
+    values = np.concatenate([cuts, np.nextafter(cuts, np.inf), -ends, ends])[numeric]
+    tried, column, sign = tried[numeric], column[numeric], sign[numeric]
+    whole = np.array(list(map(is_integer, points.dtypes)), dtype=bool)[column]
+    values = sign * held(sign * values.clip(low[column], high[column]), whole, points.width[column])
+    ways = [
+        tests.go_right(tried, each.picked(column, tests.feature[tried], values))
+        for each in (own, written)
+    ]
+    if (ways[0] != ways[1]).any() or not _holds(prover, points, black_box):
+        raise Retyped

@@ -57,8 +57,8 @@ class TrainingDomain:
         levels = self.table.codes[batch.rows][:, self.columns] - self.first_codes
         coded = (levels >= 0) & (levels <= domain.high[domain.n_numeric :])
         own = np.hstack([values, np.where(coded, levels, np.nan)])
-        single = np.zeros(own.shape[1], dtype=bool)
-        return Points(None, domain, [], own, domain.low, domain.high, single, domain.levels, [])
+        width = np.full(own.shape[1], 8)
+        return Points(None, domain, [], own, domain.low, domain.high, width, domain.levels, [])
 
     def moved(self, batch: Batch, rows: Indices, points: Floats) -> Batch:
         """Some ``rows`` of ``batch``, at ``points``. A cell stays where a point is NaN."""

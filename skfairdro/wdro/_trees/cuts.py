@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from skfairdro._data.dtypes import held
 from skfairdro._utils.types import Floats, Indices, Mask
 
 _PROBES = 4096
@@ -16,14 +17,14 @@ _SIGN = np.uint64(2**63)
 class Crossings:
     """Questions about columns that hold values from ``low`` to ``high``, one entry for each.
 
-    A column holds only integers if it is ``whole``, and only float32 values if it is ``single``.
+    A column holds only integers if it is ``whole``, and only floats of ``width`` bytes.
     The answer should be near ``guess``, to within a rounding error of ``size``.
     """
 
     low: Floats
     high: Floats
     whole: Mask
-    single: Mask
+    width: Indices
     guess: Floats
     size: Floats
 
@@ -35,12 +36,12 @@ class Crossings:
         only save time. The cut is infinite if all the column's values are on one side.
         """
         before, beyond = np.nextafter(self.low, -np.inf), np.nextafter(self.high, np.inf)
-        widths = [1e-3, 1e-6, 1e-15, 0.0]
+        margins = [1e-3, 1e-6, 1e-15, 0.0]
         while len(todo := np.flatnonzero(np.nextafter(before, np.inf) < beyond)):
             first, last = np.nextafter(before[todo], np.inf), np.nextafter(beyond[todo], -np.inf)
-            if widths:
-                guess, width = self.guess[todo], widths.pop() * self.size[todo]
-                tried = np.array([guess - width, self._next(todo, guess + width)])
+            if margins:
+                guess, margin = self.guess[todo], margins.pop() * self.size[todo]
+                tried = np.array([guess - margin, self._next(todo, guess + margin)])
             else:
                 tried = _between(first, last, int(np.clip(_PROBES // len(todo), 1, 255)))
             tried = self._held(todo, np.fmin(np.fmax(tried, first), last))
@@ -51,19 +52,11 @@ class Crossings:
         return np.where(before < self.low, -np.inf, np.where(before >= self.high, np.inf, before))
 
     def _held(self, index: Indices, values: Floats) -> Floats:
-        return held(values, self.whole[index], self.single[index])
+        return held(values, self.whole[index], self.width[index])
 
     def _next(self, index: Indices, values: Floats) -> Floats:
         """The least values that the columns hold, above ``values``."""
         return 0.0 - self._held(index, -np.nextafter(values, np.inf))
-
-
-@np.errstate(over="ignore")
-def held(values: Floats, whole: Any, single: Any) -> Floats:
-    """The greatest values up to ``values`` that are integers or float32, as the masks ask."""
-    near = values.astype(np.float32)
-    below = np.where(near > values, np.nextafter(near, -np.inf), near)
-    return np.where(whole, np.floor(values), np.where(single, below, values))
 
 
 def _between(first: Floats, last: Floats, count: int) -> Floats:

@@ -15,6 +15,8 @@ from skfairdro.wdro._parsing.modules import Uncertifiable
 from skfairdro.wdro._trees.links import Link
 
 MOST_NODES = 10_000_000
+ABSENT = (0.0, 0.0)
+"""The ``blank`` of a model that takes an absent sparse cell for missing, and a stored 0 for 0."""
 
 
 @dataclass(frozen=True, eq=False)

@@ -6,10 +6,11 @@ from typing import Any
 
 import numpy as np
 
+from skfairdro._data.dtypes import held, is_integer
 from skfairdro._data.points import Points
 from skfairdro._models.paths import ColumnPaths
 from skfairdro._utils.types import Floats, Indices, Mask
-from skfairdro.wdro._trees.cuts import Crossings, held
+from skfairdro.wdro._trees.cuts import Crossings
 from skfairdro.wdro._trees.features import Features, varying
 from skfairdro.wdro._trees.nodes import Tests
 
@@ -82,6 +83,11 @@ class Grid:
         starts = np.cumsum([0, *map(len, self.cuts)])
         return self.all_cuts[starts[self.column[tests]] + after]
 
+    def turning_points(self) -> tuple[Indices, Floats]:
+        """A test and a cut for each turn."""
+        tests, starts = self.turns // _BINS, np.cumsum([0, *map(len, self.cuts)])
+        return tests, self.all_cuts[starts[self.column[tests]] + self.turns % _BINS]
+
     @cached_property
     def all_cuts(self) -> Floats:
         return np.concatenate(self.cuts)
@@ -114,20 +120,20 @@ def _numeric_sources(
     return source, slope
 
 
-def _extent(points: Points) -> tuple[Floats, Floats]:
+def extent(points: Points) -> tuple[Floats, Floats]:
     """Finite values that the numeric columns can hold, around all that they may take."""
     k, dtypes = points.n_numeric, points.dtypes
-    largest = np.where(points.single[:k], np.finfo(np.float32).max, np.finfo(np.float64).max)
+    largest = np.array([float(np.finfo(f"f{width}").max) for width in points.width[:k]])
     low = np.fmin(points.low[:k], np.fmin.reduce(points.own[:, :k])).clip(-largest, largest)
     high = np.fmax(points.high[:k], np.fmax.reduce(points.own[:, :k])).clip(-largest, largest)
     empty = low > high
     low, high = np.where(empty, 0, low), np.where(empty, 0, high)
-    grid = _whole(dtypes), points.single[:k]
+    grid = _whole(dtypes), points.width[:k]
     return held(low, *grid), -held(-high, *grid)
 
 
 def _whole(dtypes: list[Any]) -> Mask:
-    return np.array([dtype.kind in "biu" for dtype in dtypes], dtype=bool)
+    return np.array(list(map(is_integer, dtypes)), dtype=bool)
 
 
 @np.errstate(over="ignore", invalid="ignore")
@@ -146,13 +152,13 @@ def _numeric_cuts(
     at_zero[moving] = features.picked(source[moving], moving, np.zeros(len(moving)))
     shift = at_zero[feature] / slope[feature]
     guess = threshold / slope[feature] - shift
-    low, high = (end[column] for end in _extent(points))
+    low, high = (end[column] for end in extent(points))
     infinite = np.isinf(threshold)
     crossings = Crossings(
         low,
         np.where(infinite, -np.inf, high),
         _whole(points.dtypes)[column],
-        points.single[column],
+        points.width[column],
         guess,
         np.abs(guess) + np.abs(shift),
     )
@@ -179,8 +185,8 @@ def _tabulate(features: Features, column: int, cuts: Floats, source: Indices) ->
     if (len(cuts) + 1) * len(source) > _MOST_CELLS:
         features.refuse(column, "has too many features to follow each value of the column {}.")
     if column < points.n_numeric:
-        low, high = (end[column] for end in _extent(points))
-        grid = _whole(points.dtypes)[column], points.single[column]
+        low, high = (end[column] for end in extent(points))
+        grid = _whole(points.dtypes)[column], points.width[column]
         last = -held(-np.nextafter(cuts[-1:], np.inf), *grid)
         return features.along(column, held(np.append(cuts, last).clip(low, high), *grid))
     levels = np.arange(len(points.levels[column - points.n_numeric]), dtype=np.float64)

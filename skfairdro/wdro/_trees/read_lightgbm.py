@@ -7,7 +7,7 @@ import numpy as np
 from scipy import sparse
 from scipy.special import expit
 
-from skfairdro._data.containers import container_of
+from skfairdro._data.containers import container_of, indexable
 from skfairdro._utils.types import Floats
 from skfairdro.wdro._trees.ensemble import (
     Ensemble,
@@ -50,7 +50,7 @@ def read_lightgbm(model: Any, sample: Any, probability: bool) -> Ensemble | None
 
     def encode(inputs: Any) -> Floats:
         matrix = as_matrix(inputs, categories)
-        if container_of(inputs) in ("array", "sparse") and inputs.dtype.kind in "iu":
+        if container_of(inputs) in ("array", "sparse") and indexable(inputs).dtype != float:
             matrix = matrix.astype(np.float32).astype(np.float64)
         matrix[:, blanked] = np.where(abs(matrix[:, blanked]) <= _ZERO, np.nan, matrix[:, blanked])
         return matrix

@@ -12,6 +12,7 @@ from scipy.special import expit
 from skfairdro._data.containers import container_of
 from skfairdro._utils.types import Floats
 from skfairdro.wdro._trees.ensemble import (
+    ABSENT,
     Ensemble,
     Tree,
     as_matrix,
@@ -62,7 +63,7 @@ def read_xgboost(model: Any, sample: Any, probability: bool) -> Ensemble | None:
         matrix[rounded == missing] = np.nan
         return matrix
 
-    blank = (0.0, 0.0) if sparse.issparse(sample) else None
+    blank = ABSENT if sparse.issparse(sample) else None
     if not np.isnan(missing):
         below, last = before_rounding(np.array([np.nextafter(missing, -np.inf), missing]))
         blank = np.nextafter(below, np.inf), last
@@ -112,7 +113,10 @@ def _start(model: Any, sample: Any, first: list[Tree], width: int) -> tuple[Floa
     What the saved base score means depends on the objective and on the version.
     """
     margins = model.predict(sample, output_margin=True, iteration_range=(0, 1))[0]
-    leaves = np.ravel(model.apply(sample, iteration_range=(0, 1))[0]).astype(np.intp)
+    reading = {"missing": model.missing, "feature_types": model.feature_types}
+    rows = sys.modules["xgboost"].DMatrix(sample, enable_categorical=True, **reading)
+    reached = model.get_booster().predict(rows, pred_leaf=True, iteration_range=(0, 1))
+    leaves = np.ravel(reached[0]).astype(np.intp)
     values = np.array([tree.value[leaf] for tree, leaf in zip(first, leaves, strict=True)])
     offset = margins - np.bincount([tree.channel for tree in first], values, width)
     return offset, (len(first) // width + 1) * SINGLE * (abs(offset).max() + abs(values).sum())

@@ -5,10 +5,12 @@ from typing import Any
 
 from skfairdro._data.groups.membership import Groups, own_names
 from skfairdro._models.stack import ModelStack
-from skfairdro._models.verdict import FairnessResult
+from skfairdro._models.verdict import FairnessRequest, FairnessResult
 from skfairdro._utils.text import some, spoken
 from skfairdro._utils.types import Model
+from skfairdro._utils.validation import is_auto
 from skfairdro.metrics._cells import Cells, RateCells
+from skfairdro.metrics._criteria import Criterion
 
 
 def comparison_notes(model: Model, compared: Mapping[str | None, RateCells]) -> list[str]:
@@ -29,16 +31,21 @@ def comparison_notes(model: Model, compared: Mapping[str | None, RateCells]) -> 
     return notes
 
 
-def assumed_favourable(
+def followed(constraint: Any, request: FairnessRequest, criterion: Criterion) -> list[str]:
+    """Name the criterion, if it was taken from the model."""
+    if not is_auto(constraint) or request.constraint is None:
+        return []
+    return [f"The gap is in {criterion.name}, which the model bounds."]
+
+
+def assumed_positive(
     compared: Iterable[Cells], classes: list[Any] | None, pos_label: Any
 ) -> list[str]:
-    """Name the favourable class if nobody has, and the gap depends on it."""
-    matters = any(c.criterion.needs_pos_label or c.groups.reference is not None for c in compared)
+    """Name the positive class if nobody has, and the gap depends on it."""
+    matters = any(cells.criterion.needs_pos_label for cells in compared)
     if pos_label is not None or classes is None or len(classes) != 2 or not matters:
         return []
-    return [
-        f"The gap takes {classes[1]!r} to be the favourable class. If it is not, pass pos_label."
-    ]
+    return [f"The gap takes {classes[1]!r} to be the positive class. If it is not, pass pos_label."]
 
 
 def _comparison(attribute: str | None, cells: RateCells) -> str:

@@ -14,17 +14,18 @@ from skfairdro._models.stack import ModelStack
 from skfairdro._models.verdict import FairnessRequest
 from skfairdro._utils.text import some
 from skfairdro._utils.types import Model
+from skfairdro._utils.validation import is_auto
 from skfairdro.metrics._cells import GroupedRows, RateCells
 from skfairdro.metrics._criteria import (
-    DemographicParity,
     RateCriterion,
     check_one_sided,
     find_positive,
+    own_criterion,
     resolve_criterion,
 )
 from skfairdro.wdro._ball import Ball
 from skfairdro.wdro._worst_case.gap import check_criterion
-from skfairdro.wdro._worst_case.gap_notes import assumed_favourable
+from skfairdro.wdro._worst_case.gap_notes import assumed_positive
 from skfairdro.wdro._worst_case.sample import Sample
 
 _CELLS_SHOWN = 5
@@ -55,40 +56,51 @@ def find_groups(
         data = data._replace(sensitive_features=stack.sensitive_features(X))
     if not data.has_groups:
         asked = given | data.given | {"by_attribute": by_attribute}
-        _refuse_without_groups([name for name, value in asked.items() if value is not None])
+        refuse_without_groups([name for name, value in asked.items() if value is not None])
         return None, settings
     check_aligned(X=table, **data.given)
     comparing = settings.comparing_as(by_attribute, given["reference_group"])
     return read_comparisons(data, **comparing), settings
 
 
-def _refuse_without_groups(names: list[str]) -> None:
+def refuse_without_groups(names: list[str]) -> None:
     if names:
         raise ValueError(f"{names[0]} concerns the gap, which needs sensitive_features. Pass them.")
 
 
+def find_criterion(
+    constraint: Any,
+    compared: Comparisons,
+    settings: FairnessRequest,
+    classes: list[Any],
+    ball: Ball,
+) -> RateCriterion:
+    """The criterion that is asked for, or under ``"auto"`` the model's, if it can be certified."""
+    criterion = (
+        own_criterion(settings.constraint, False, len(classes))
+        if is_auto(constraint)
+        else resolve_criterion(constraint)
+    )
+    derived = check_criterion(criterion, ball.labels_move)
+    find_positive(classes, settings.pos_label, [derived])
+    if any(groups.reference is not None for groups in compared.values()):
+        check_one_sided([derived], classes, settings.pos_label)
+    return derived
+
+
 def gap_request(
     sample: Sample,
-    compared: Comparisons | None,
-    constraint: Any,
+    compared: Comparisons,
+    criterion: RateCriterion,
     settings: FairnessRequest,
     ball: Ball,
     per_group: bool,
     confidence: float | None,
-) -> GapRequest | None:
-    """Check the arguments of ``certify`` that concern the gap. None if there are no groups.
-
-    ``ball`` is the largest.
-    """
-    criterion = resolve_criterion(constraint)
-    if compared is None:
-        given = {"per_group": per_group, "constraint": criterion != DemographicParity()}
-        _refuse_without_groups([name for name, is_set in given.items() if is_set])
-        return None
-    derived = check_criterion(criterion, ball.labels_move)
-    cells = {name: _find_cells(sample, g, derived, settings) for name, g in compared.items()}
+) -> GapRequest:
+    """Check the arguments of ``certify`` that concern the gap. ``ball`` is the largest."""
+    cells = {name: _find_cells(sample, g, criterion, settings) for name, g in compared.items()}
     assert sample.classes is not None
-    notes = assumed_favourable(cells.values(), sample.classes.tolist(), settings.pos_label)
+    notes = assumed_positive(cells.values(), sample.classes.tolist(), settings.pos_label)
     for name, each in cells.items():
         _check_budgets(each, ball, per_group, confidence)
         if left_out := each.left_out():
@@ -122,8 +134,6 @@ def _find_cells(
     assert sample.classes is not None
     classes = sample.classes.tolist()
     positive = find_positive(classes, settings.pos_label, [criterion])
-    if groups.reference is not None:
-        check_one_sided([criterion], classes, settings.pos_label)
     rows = GroupedRows(groups, sample.y, sample.weight, classes, positive, settings.min_group_size)
     cells = rows.cells(criterion)
     present = cells.sizes.any(axis=(0, 1))

@@ -11,7 +11,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from skfairdro._data.containers import densify
+from skfairdro._data.containers import in_format_of
 from skfairdro._utils.norms import dual_norm
 from skfairdro._utils.types import Floats, Indices
 from skfairdro.wdro._bounds.view import ModelView
@@ -97,7 +97,8 @@ class Sample:
     @cached_property
     def near_tie(self) -> Floats:
         """For each row, a lead so small that the real model's rounding may decide it."""
-        return (1e-5 if self.single else 1e-12) * (1 + np.abs(self.logits).max(axis=1))
+        usual = (1e-5 if self.single else 1e-12) * (1 + np.abs(self.logits).max(axis=1))
+        return np.maximum(usual, 2 * self.view.rounding_error)
 
     @cached_property
     def losses(self) -> Floats:
@@ -111,10 +112,6 @@ class Sample:
     def predicted(self) -> Indices:
         """The real model's decisions."""
         return self.view.predictions(self.X)
-
-    def raw_values(self) -> Floats:
-        """The movable columns of X, with NaN where a cell is missing."""
-        return densify(self.view.table.values)
 
     def loss_at(self, outputs: Floats, y: NDArray[Any]) -> Floats:
         return self.loss.of(torch.from_numpy(margins_at(outputs, y))).numpy()
@@ -223,7 +220,7 @@ class Sample:
     def witness(self, shift: Shift, weight: Floats) -> Witness:
         """The rows that ``place`` gave, in the user's terms."""
         y = shift.y if self.classes is None else self.classes[shift.y]
-        X = self.view.shifted(shift.rows, shift.moves)
+        X = in_format_of(self.view.shifted(shift.rows, shift.moves), self.X)
         return Witness(X, y, weight, shift.rows, shift.distance)
 
     @cached_property
