@@ -2,6 +2,7 @@
 
 import re
 import warnings
+from dataclasses import replace
 
 import numpy as np
 import pandas as pd
@@ -224,7 +225,8 @@ def reopened(model, **verdict):
     net, result = state.pop("_net"), state.pop("_fairness")
     names = ("gap", "feasible", "coverage", "gap_upper_bound", "groups", "pos_label", "threshold")
     state |= {f"{name}_": getattr(result, name) for name in names} | verdict
-    asked = [[model.constraint, model.bound]], None
+    state |= {"constraint": result.request.constraint, "bound": result.request.bound}
+    asked = [[state["constraint"], state["bound"]]], None
     state |= {"encoder_": net.encoder, "module_": net.module, "_asked": asked}
     opened = object.__new__(ConstrainedNNClassifier)
     opened.__setstate__(pack(state) | {"format_version": 1})
@@ -271,7 +273,12 @@ def test_a_right_verdict_of_format_1_opens_unchanged_and_in_silence(constraint, 
     X, y, group, other = draw(1200, n_classes=3)
     y[(group == 0) & (y == 2) & (groups == "one lacks a class")] = 0
     given = {"none": None, "subgroups": np.c_[group, other]}.get(groups, group)
-    model = fair(constraint, 1, subgroup_depth=2).fit(X, y, sensitive_features=given)
+    if given is None:  # format 1 took a criterion without groups
+        model = fair("auto", "auto").fit(X, y)
+        request = replace(model._fairness.request, constraint=constraint)
+        model._fairness = replace(model._fairness, request=request)
+    else:
+        model = fair(constraint, 1, subgroup_depth=2).fit(X, y, sensitive_features=given)
     with warnings.catch_warnings(action="error"):
         opened = reopened(model)
     for name in ("gap_", "feasible_", "coverage_"):

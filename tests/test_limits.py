@@ -141,7 +141,7 @@ def test_input_at_a_limit_is_accepted():
     most = limits.GROUPS.most
     assert encode_groups(np.arange(2 * most) % most).n_groups == most
     most = limits.LEVELS.most
-    codes = (np.arange(2 * most) % most)[:, None]
+    codes = (np.arange(5 * most) % most)[:, None]
     assert len(ColumnEncoder.fit(codes, categorical_features=[0]).levels[0]) == most
 
 

@@ -82,17 +82,18 @@ WARNED = {
     "case in groups": (changed("sex", str.upper), "'sex'.*letter case.*'MALE', 'Male'"),
     "spaces in groups": (changed("sex", "{} ".format), "'sex'.*outer spaces.*'Male '"),
     "? for a group": (changed("sex", lambda _: "?"), r"'sex'.*'\?'.*missing"),
+}
+RESPELT = {
     "case in levels": (changed("work", str.lower), "'work'.*letter case"),
     "accents as macOS stores them": (
         changed("work", lambda text: unicodedata.normalize("NFD", text)),
         "'work'.*Unicode form",
     ),
 }
-STRAY_LABELS = {
+TWIN_LABELS = {
     "final dot": (changed("income", "{}.".format), "'income'.*K\\.'.*final dot"),
     "letter case": (changed("income", str.lower), "'income'.*k'.*letter case"),
     "spaces": (changed("income", " {}".format), "'income'.*outer spaces"),
-    "question mark": (changed("income", lambda _: "?"), r"'income'.*'\?'.*missing label"),
 }
 
 
@@ -123,23 +124,37 @@ def test_a_doubtful_spelling_is_named(kind, use):
         use(read(text))
 
 
-@pytest.mark.parametrize("kind", STRAY_LABELS)
-def test_a_stray_label_does_not_become_a_class_in_silence(kind):
-    text, message = STRAY_LABELS[kind]
+@pytest.mark.parametrize("kind", RESPELT)
+def test_another_spelling_of_a_level_is_named_at_fit_and_is_that_level_afterwards(kind):
+    text, message = RESPELT[kind]
     with warnings.catch_warnings(action="ignore"), pytest.warns(UserWarning, match=message):
+        fit(read(text))
+    with warnings.catch_warnings(action="error", category=UserWarning):
+        np.testing.assert_equal(report(read(text)).to_dict(), report(PEOPLE).to_dict())
+
+
+@pytest.mark.parametrize("kind", TWIN_LABELS)
+def test_a_label_that_is_spelt_in_two_ways_is_refused(kind):
+    text, message = TWIN_LABELS[kind]
+    with pytest.raises(ValueError, match=message):
         fit(read(text), pos_label=None)
     with pytest.raises(ValueError, match=r"'income'.*not among the classes"):
         report(read(text))
 
 
-@pytest.mark.parametrize(
-    "text", [PEOPLE.to_csv(), CLEAN.replace("\n", ",\n")], ids=["index", "end"]
-)
-def test_a_column_without_a_name_is_named(text):
-    with pytest.warns(UserWarning, match=r"'Unnamed: \d'.*row index or a separator"):
-        fit(read(text))
+def test_a_question_mark_does_not_become_a_class_in_silence():
+    with pytest.warns(UserWarning, match=r"'income'.*'\?'.*missing label"):
+        fit(read(changed("income", lambda _: "?")), pos_label=None)
+
+
+def test_a_saved_index_is_refused_and_a_separator_at_the_end_is_harmless():
+    with pytest.raises(ValueError, match="'Unnamed: 0' looks like a saved row index"):
+        fit(read(PEOPLE.to_csv()))
+    table = read(CLEAN.replace("\n", ",\n"))
+    found = fit(table).predict(table.drop(columns="income"))
+    assert np.mean(found == clean_model().predict(PEOPLE.iloc[:, :-1])) > 0.97
     with pytest.raises(ValueError, match="Unnamed"):
-        report(read(text))
+        report(table)
 
 
 def test_a_question_mark_among_levels_acts_as_the_missing_level():

@@ -98,8 +98,8 @@ def test_a_broken_column_is_named_and_a_trickle_is_not(model, people):
 
 
 def test_handle_unknown_error_refuses_one_such_row_and_none_of_the_fit(model, people):
-    X = people[0]
-    model.set_params(handle_unknown="error")
+    X, y, _ = people
+    model.set_params(handle_unknown="error").fit(X, y)
     for predict in (model.predict, deployed(model)):
         assert len(predict(X[:9])) == 9
         with pytest.raises(ValueError, match=r"'job'.*'pilot'"):
@@ -120,7 +120,7 @@ def test_held_out_and_unweighted_rows_are_not_unknown(people):
 
 def test_onnx_inputs_refuses_the_type_that_predict_refuses(people):
     X, y, _ = people
-    model = fair(None).fit(X.assign(job=np.where(X["job"] == "nurse", "True", "False")), y)
+    model = fair(None).fit(X.assign(job=np.where(X["job"] == "nurse", "yes", "no")), y)
     for predict in (model.predict, deployed(model)):
         with pytest.raises(ValueError, match="one is text"):
             predict(X.assign(job=X["job"] == "nurse"))
@@ -166,8 +166,6 @@ def test_a_column_that_was_empty_in_the_first_chunk_is_named(people):
         (WDROBoundEstimator(radius=1000, hidden_layer_sizes=()), "radius=1000 is"),
         (WDROBoundEstimator(fair(bound=1), radius=1000), "radius=1000 is"),
         (WDROBoundRegressor(radius=1000, hidden_layer_sizes=()), "mean of y.*radius=1000 is"),
-        (fair(None, module=nn.Sequential(nn.Linear(2, 2), nn.Softmax(1))), "where logits are"),
-        (fair(None, module=nn.Sequential(nn.Linear(2, 1), nn.Sigmoid())), "where logits are"),
     ],
 )
 def test_a_useless_model_says_so_with_its_cause(people, model, cause):

@@ -42,12 +42,18 @@ class Observed:
 
     @classmethod
     def of(
-        cls, X: Any, encoder: ColumnEncoder, category_cost: Any, reader: str, dropped: Set[int]
+        cls,
+        X: Any,
+        encoder: ColumnEncoder,
+        category_cost: Any,
+        unread: bool,
+        dropped: Set[int] = frozenset(),
+        coded_only: bool = False,
     ) -> "Observed":
-        """Record the rows ``X`` of a fit. Their ``reader`` is a ``"net"`` with this ``encoder``, a
-        ``"correction"`` whose incumbent reads them too, or some ``"other"`` model.
+        """Record a fit's rows, without ``dropped`` columns or rare levels that nobody asked for.
 
-        Nothing is kept of ``dropped`` columns, and no rare level unless ``category_cost`` asks.
+        With ``unread``, the columns that ``encoder`` withholds are categories of the model's.
+        ``coded_only`` says that the model gets nothing of a level but its code in ``encoder``.
         """
         table = as_table(X)
         where = locate_all(table, encoder)
@@ -58,16 +64,14 @@ class Observed:
         unused = np.isin(encoder.numeric, list(dropped))
         low[unused], high[unused] = np.inf, -np.inf
         named, levels, made_up = _named(category_cost, encoder, "category_cost"), {}, []
-        for j in encoder.categorical + [j for j in named if reader == "other"]:
-            if j in encoder.numeric:
-                continue
+        for j in encoder.categorical + [j for j in encoder.withheld if unread and j in named]:
             found = [] if j in dropped else distinct(column_at(table, where[j]))[1]
             limits.LEVELS.check(len(found), f"Column {encoder.names[j]!r}")
             index = encoder.categorical.index(j) if j in encoder.categorical else None
             coded = set() if index is None else set(encoder.levels[index]) - {None}
             found = list(dict.fromkeys(respell(found, coded) if encoder.respells else found))
             rare = [level for level in found if level not in coded]
-            if reader == "net" and index is not None:
+            if coded_only and index is not None:
                 # The model accepts a level that it names, whatever its handle_unknown.
                 other = encoder.known.rare[index][:1] or [made_up_level(coded, found)]
                 levels[j] = sorted(coded, key=level_order) + other * bool(rare)

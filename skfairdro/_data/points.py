@@ -91,6 +91,13 @@ class Points:
         changed = np.array([is_integer(a) and not is_integer(b) for a, b in pairs], dtype=bool)
         return np.flatnonzero(changed & ~(np.abs(self.own[:, : self.n_numeric]) > 2**53).any(0))
 
+    @cached_property
+    def stored(self) -> Mask:
+        """Which cells of the numeric columns a sparse X stores, also if they are 0."""
+        stored = np.zeros(self.own.shape, dtype=bool)
+        stored[self.X[:, self.positions[: self.n_numeric]].tocoo().coords] = True
+        return stored
+
     def with_integers(self) -> "Points":
         """These rows, if the ``widened`` columns take only the values that their dtypes hold."""
         whole = self.domain.whole.copy()

@@ -104,8 +104,8 @@ def _missing_text(levels: list[Any] | None, name: str) -> list[str] | None:
     missing = [text for text in _MISSING_TEXT if text not in spellings]
     if len(spellings) < len(known) or not missing:
         raise ValueError(
-            f"Column {name!r} has levels that cannot be told apart as text, such as 1 and '1'. "
-            "Give its values one type and fit again."
+            f"Column {name!r} has levels that cannot be told apart as text, from each other or "
+            "from a missing value. Rename them and fit again."
         )
     return missing
 

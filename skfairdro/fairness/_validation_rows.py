@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+from scipy import sparse
 
 from skfairdro._data.containers import check_aligned, densify
 from skfairdro._data.encoder import EncodedTable
@@ -14,7 +15,7 @@ from skfairdro._utils.text import some
 from skfairdro._utils.types import Floats
 from skfairdro.fairness._task import FairnessTask
 
-_FAR = 10  # times the range of a column
+_FAR = 4  # times the range of a column
 _MOST_COLUMNS = 256
 
 
@@ -103,17 +104,16 @@ def check_prepared_alike(train: EncodedTable, held: EncodedTable) -> None:
 
     They may come from a later time or another place, which moves a column or two, and not far.
     """
-    tables = [each.values[:: len(each) // 20_000 + 1][:, :_MOST_COLUMNS] for each in (train, held)]
-    then, now = (pd.DataFrame(densify(values)) for values in tables)
+    then, now = (_some_cells(each.values) for each in (train, held))
     low, high = then.min(), then.max()
-    varied = (then.nunique() > 2) & (now.count() > 0)
+    varied = ((then > low) & (then < high)).any() & (now.count() > 0)
     beyond = np.maximum(low - now, now - high)
 
     def mostly(cells: pd.DataFrame) -> pd.Series:
         return varied & (cells.sum() > now.count() / 2)
 
     # A scaler leaves its mark on the rows that it was fitted on.
-    standard = (then.mean().abs() < 0.02) & ((then.std(ddof=0) - 1).abs() < 0.02)
+    standard = (then.mean().abs() < 1e-4) & ((then.std(ddof=0) - 1).abs() < 1e-4)
     scaled = varied & (standard | ((low == 0) & (high == 1)) | (then.median() == 0) & (low < 0))
     ratio = now.std() / then.std()
     unlike = (now.mean() - then.mean()).abs() > 1.5 * then.std()
@@ -127,3 +127,9 @@ def check_prepared_alike(train: EncodedTable, held: EncodedTable) -> None:
             "nothing of the rows that predict gets. A Pipeline does not transform X_val unless "
             "transform_input names it. Pass the Pipeline as estimator, or prepare both alike."
         )
+
+
+def _some_cells(values: Any) -> pd.DataFrame:
+    """The first columns. Of a sparse table, which a scaler does not centre, some rows will do."""
+    step = values.shape[0] // 20_000 + 1 if sparse.issparse(values) else 1
+    return pd.DataFrame(densify(values[::step, :_MOST_COLUMNS]))

@@ -124,11 +124,11 @@ class RobustEstimator(Wrapper):
     def _observe(self, X: Any) -> Observed:
         stack, encoder = ModelStack.of(self), self.encoder_
         if (net := stack.decider.info.net) is not None and net.encoder.levels is encoder.levels:
-            reader, dropped = "net" if net.incumbent is None else "correction", set()
-        else:
-            traced = ColumnPaths.trace(ModelStack.of(self.estimator_), X)
-            reader, dropped = "other", set(filter(traced.is_dropped, range(len(encoder.names))))
-        return Observed.of(X, encoder, self.category_cost, reader, dropped)
+            alone = net.incumbent is None
+            return Observed.of(X, encoder, self.category_cost, False, coded_only=alone)
+        traced = ColumnPaths.trace(ModelStack.of(self.estimator_), X)
+        dropped = set(filter(traced.is_dropped, range(len(encoder.names))))
+        return Observed.of(X, encoder, self.category_cost, True, dropped)
 
     @contextmanager
     def _proving(self) -> Iterator[None]:

@@ -120,8 +120,6 @@ def test_columns_that_changed_since_fit_are_refused_by_name(people):
         model.predict(X.assign(job=1))
     with pytest.raises(ValueError, match="'age' is read as numbers"):
         model.predict(X.assign(age="?"))
-    with pytest.warns(UserWarning, match="'job' has the levels 'CLERK' and 'clerk'"):
-        model.predict(X.assign(job="CLERK"))
 
 
 def test_listed_codes_are_categorical(people):

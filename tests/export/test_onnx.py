@@ -243,7 +243,7 @@ def test_what_cannot_be_exported_is_refused_by_name():
     y = X[:, 0] > 0
     linear = LogisticRegression().fit(X, y)
     plain = ConstrainedNNClassifier(None, max_epochs=0)
-    twins = pd.DataFrame({"code": pd.Categorical([1, "1"] * 30)})
+    twins = pd.DataFrame({"code": pd.Categorical(["<NA>", "nan", "None"] * 20)})
     too_many_votes = SmoothedClassifier(max_epochs=0).fit(X, y).set_params(n_samples=10**9)
     for model, error, message in [
         (plain, NotFittedError, "not fitted"),

@@ -55,6 +55,7 @@ def reference_gap(constraint, y, predicted, group, weight=None):
 def test_the_bound_holds_by_fairlearn_where_it_would_not_without(people, constraint, params):
     X, y, group = people
     positive = params.get("pos_label", 1)
+    params = params | ({"pos_label": positive} if constraint == "disparate_impact" else {})
     model = fair(constraint, 0.004, **params).fit(X, y, sensitive_features=group)
     free = fair(None, **params).fit(X, y)
     gaps = [

@@ -30,7 +30,8 @@ def draw(n, seed=0, n_classes=2):
 
 def fit(X, y, group, vote=None, **settings):
     quick = {"hidden_layer_sizes": (), "max_epochs": 6, "learning_rate": 0.1, "random_state": 0}
-    model = ConstrainedNNClassifier(**quick | {"confidence": 0.95, "bound": 0.15} | settings)
+    asked = {"constraint": "demographic_parity", "confidence": 0.95, "bound": 0.15}
+    model = ConstrainedNNClassifier(**quick | asked | settings)
     if vote:
         return model, model._fit(X, y, TrainingExtras(vote=vote), None, group)
     return model.fit(X, y, sensitive_features=group)
@@ -38,7 +39,8 @@ def fit(X, y, group, vote=None, **settings):
 
 def population_gap(model, n_classes=2):
     X, y, group = draw(30_000, 10**6, n_classes)
-    return fairness_gap(y, model.predict(X), sensitive_features=group, constraint=model.constraint)
+    asked = {"constraint": model.constraint, "pos_label": model.pos_label}
+    return fairness_gap(y, model.predict(X), sensitive_features=group, **asked)
 
 
 @quiet
@@ -94,7 +96,8 @@ def test_no_candidate_depends_on_the_held_out_rows(settings, monkeypatch):
 )
 def test_each_criterion_on_rates_is_certified_and_holds(constraint, bound, n_classes):
     X, y, group = draw(8000, n_classes=n_classes)
-    model = pickle.loads(pickle.dumps(fit(X, y, group, constraint=constraint, bound=bound)))
+    asked = {"constraint": constraint, "bound": bound, "pos_label": 1 if n_classes == 2 else None}
+    model = pickle.loads(pickle.dumps(fit(X, y, group, **asked)))
     assert model.feasible_ is True
     assert np.shape(model.gap_upper_bound_) == np.shape(bound)
     assert np.all(population_gap(model, n_classes) <= model.gap_upper_bound_)

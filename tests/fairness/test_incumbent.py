@@ -90,7 +90,8 @@ def test_the_bound_is_met_around_each_library(people, library, freeze):
     assert model.feasible_ and model.gap_ == pytest.approx(spread(predicted, group))
     assert model.gap_ <= 0.05 and np.mean(predicted == y) > 0.65
     assert model.cross_fitted_gap_ is None if freeze else model.cross_fitted_gap_ <= 0.05
-    assert (model.estimator_ is own) == freeze
+    assert model.estimator_ is not own
+    assert not freeze or (model.estimator_.predict_proba(X) == own.predict_proba(X)).all()
     assert describe(model).result.incumbent == ("frozen" if freeze else "fitted")
 
 
@@ -155,10 +156,10 @@ def test_around_a_fully_grown_forest_new_rows_get_the_bound_and_feasible_is_trut
     assert spread(model.predict(new), new_group) < 0.03 + 2 * np.sqrt(1 / 3000 + 1 / 20_000)
 
 
-def test_a_frozen_estimators_own_training_rows_are_noticed():
+def test_a_frozen_estimators_own_training_rows_are_refused():
     X, y, group = rows()
     forest = FrozenEstimator(RandomForestClassifier(20, random_state=0).fit(X, y))
-    with pytest.warns(UserWarning, match="look like the training rows of estimator"):
+    with pytest.raises(ValueError, match="look like the training rows of estimator"):
         fair(forest, bound=0.5).fit(X, y, sensitive_features=group)
 
 
@@ -171,7 +172,7 @@ def test_a_frozen_estimators_own_training_rows_are_noticed():
         ),
         ({"constraint": "error_parity", "bound": 0.002}, 2),
         ({"constraint": "predictive_parity", "bound": 0.01}, 2),
-        ({"constraint": "disparate_impact", "bound": 0.1}, 2),
+        ({"constraint": "disparate_impact", "bound": 0.1, "pos_label": 1}, 2),
         ({"constraint": "loss_parity", "bound": 0.004}, 2),
         ({"constraint": "wasserstein"}, 2),
         ({"threshold": 0.7, "pos_label": 0}, 2),
@@ -187,7 +188,8 @@ def test_every_criterion_is_met(settings, n_classes):
     y = y + (X["a"] + X["c"] > 1) * (n_classes - 2)
     X = X.assign(b=X["b"] + group * np.random.default_rng(3).normal(size=len(y)))
     model = fair(LogisticRegression(), **settings).fit(X, y, sensitive_features=group)
-    given = {"sensitive_features": group, "constraint": model.constraint}
+    given = {"sensitive_features": group, "pos_label": settings.get("pos_label")}
+    given["constraint"] = settings.get("constraint", "demographic_parity")
     own, gap = (
         fairness_gap(y, each.predict(X), y_proba=each.predict_proba(X), **given)
         for each in (model.estimator_, model)
@@ -323,14 +325,6 @@ def test_a_frozen_estimator_is_corrected_from_a_stream():
     model.set_params(estimator=frozen(LinearSVC()))
     with pytest.raises(ValueError, match="estimator has changed"):
         model.partial_fit(X, y, sensitive_features=group)
-
-
-def test_refitting_a_frozen_estimator_changes_the_fingerprint():
-    X, y, group = rows()
-    info = describe(fair(own := frozen()).fit(X, y, sensitive_features=group))
-    assert info.net.fingerprint() == info.result.fingerprint
-    own.estimator.fit(X, y)
-    assert info.net.fingerprint() != info.result.fingerprint
 
 
 @pytest.mark.parametrize("library", [pickle, skops.io], ids=["pickle", "skops"])

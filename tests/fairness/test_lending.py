@@ -55,6 +55,7 @@ def test_a_group_may_stay_better_off_than_its_reference():
         {"sex": 0.1, "age": 0.1},
         reference_group={"sex": "m", "age": "under 62"},
         sensitive_columns=["sex", "age"],
+        pos_label=1,
     ).fit(X.join(groups), y)
     sex, age = (approvals(model, X, groups[name]) for name in groups)
     assert model.feasible_ and model.gap_["sex"] == pytest.approx(1 - sex["f"] / sex["m"])
@@ -173,13 +174,13 @@ def test_validation_rows_that_repeat_the_training_rows_are_refused(rows):
 )
 def test_refusals(options, message):
     with pytest.raises(ValueError, match=message):
-        fit_with(classifier(**options), applicants(500), applicants(500, 1))
+        fit_with(classifier(pos_label=1, **options), applicants(500), applicants(500, 1))
 
 
-def test_validation_rows_that_skipped_a_step_are_warned_of():
+def test_validation_rows_that_skipped_a_step_are_refused():
     (X, y, groups), (X_val, _, val) = applicants(400), applicants(2000, seed=1)
     given = {"sensitive_features": groups["sex"], "sensitive_features_val": val["sex"]}
-    with pytest.warns(UserWarning, match="outside the range of X in column 'savings'"):
+    with pytest.raises(ValueError, match="another scale than X in column 'savings'"):
         classifier(bound=0.5, confidence=0.9, max_epochs=1).fit(
             X, y, X_val=X_val.assign(savings=50 + X_val["savings"]), **given
         )

@@ -143,7 +143,7 @@ def test_a_gap_under_shift_says_what_it_compares(settings, given, way):
     groups = pd.DataFrame({"sex": group})
     if "sensitive_proba" in given:
         given = given | {"sensitive_proba": pd.DataFrame(0.1 + 0.8 * np.eye(2)[group])}
-    model = WDROBoundEstimator(fair(**settings), training=None)
+    model = WDROBoundEstimator(fair(pos_label=1, **settings), training=None)
     model.fit(X, y, **{"sensitive_features": groups} | given)
     found = model.certify(X, y, sensitive_features=groups)
     expected = spread(model.predict(X), group) if given else model.gap_

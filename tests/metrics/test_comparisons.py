@@ -57,6 +57,7 @@ def test_each_attributes_gap_matches_pandas(seed, constraint, reference, stratif
         constraint=constraint,
         sample_weight=rows["w"],
         by_attribute=True,
+        pos_label=1,
         reference_group=reference and {"race": reference},
         control_features=rows["region"] if stratified else None,
     )
@@ -111,7 +112,9 @@ def test_limits_cover_a_one_sided_gap_within_strata():
     rates = np.array([[0.6, 0.5], [0.3, 0.6]])[stratum, group]
     comparing, found = {"reference_group": 0, "min_group_size": 1}, []
     for predicted in (rng.random((60, len(group))) < rates) * 1:
-        rows = read_compared(None, predicted, GroupData(group, stratum), [criterion], comparing)
+        rows = read_compared(
+            None, predicted, GroupData(group, stratum), [criterion], comparing, pos_label=1
+        )
         cells = rows[None].cells(criterion)
         found.append([gap_upper_bound(cells, predicted, 0.1), *gap_interval(cells, predicted, 0.2)])
     upper, low, high = np.transpose(found)

@@ -53,7 +53,8 @@ def test_gaps_match_fairlearn(constraint, weighted):
     shared = {"sensitive_features": np.c_[s, w > 0.5], "sample_weight": w if weighted else None}
     expected = REFERENCES[constraint](y, pred, **shared)
     assert expected > 0.01
-    assert fairness_gap(y, pred, constraint=constraint, **shared) == pytest.approx(expected)
+    found = fairness_gap(y, pred, constraint=constraint, pos_label=1, **shared)
+    assert found == pytest.approx(expected)
 
 
 @pytest.mark.parametrize("constraint", [c for c in list(REFERENCES)[:-1] if c != "error_parity"])
@@ -80,7 +81,7 @@ def test_the_favourable_class_is_never_guessed(labels):
         gap(*named)
     with pytest.raises(ValueError, match="not one of the labels"):
         gap(*named, pos_label=7)
-    assert gap(*named, pos_label=labels[1]) == gap(y, pred)
+    assert gap(*named, pos_label=labels[1]) == gap(y, pred, pos_label=1)
     assert independence(*named, sensitive_features=s) == pytest.approx(
         independence(y, pred, sensitive_features=s)
     )
@@ -134,7 +135,9 @@ def test_a_group_without_positives_has_no_true_positive_rate():
 @pytest.mark.parametrize("constraint", ["predictive_parity", "disparate_impact"])
 def test_selecting_nobody_is_undefined_and_not_fair(constraint):
     with pytest.warns(UndefinedMetricWarning, match="denominator of zero"):
-        gap = fairness_gap([0] * 4, [0] * 4, sensitive_features=list("aabb"), constraint=constraint)
+        gap = fairness_gap(
+            [0] * 4, [0] * 4, sensitive_features=list("aabb"), constraint=constraint, pos_label=1
+        )
     assert np.isnan(gap)
 
 

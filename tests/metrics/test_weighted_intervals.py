@@ -22,7 +22,7 @@ def survey(rng, shape, slope, base):
 
 
 def interval(criterion, y, decided, group, weight):
-    rows = read_decisions(y, decided, group, [criterion], sample_weight=weight)
+    rows = read_decisions(y, decided, group, [criterion], sample_weight=weight, pos_label=1)
     return gap_interval(rows.cells(criterion), rows.predicted, 0.05)
 
 

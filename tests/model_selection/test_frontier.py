@@ -206,7 +206,7 @@ def test_the_gap_follows_a_reference_group_and_strata():
     X, y, group = rows()
     stratum = (X["c"] > 0).to_numpy()
     for reference in (0, 1):
-        model = net(reference_group=reference)
+        model = net(reference_group=reference, pos_label=1)
         found = frontier(model, X, y, group, control_features=stratum, bounds=[0.1])
         params = {"sensitive_features": group, "control_features": stratum}
         fresh = cross_val_predict(model.set_params(bound=0.1), X, y, cv=2, params=params)

@@ -215,6 +215,7 @@ def test_thousands_of_levels_are_learnt():
     y = rng.normal(0, 1.5, 1500)[codes] + rng.logistic(size=12_000) > 0
     X = pd.DataFrame({"zip": pd.Categorical(codes)})
     means = pd.Series(y[:9000] - 0.5).groupby(codes[:9000]).agg(lambda v: v.sum() / (len(v) + 2))
+    means = means[np.bincount(codes[:9000])[means.index] >= 5]  # no rarer level is stored
     best = roc_auc_score(y[9000:], means.reindex(codes[9000:]).fillna(0))
     assert auc(net().fit(X[:9000], y[:9000]), X[9000:], y[9000:]) > best - 0.015
 

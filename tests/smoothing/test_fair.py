@@ -40,7 +40,9 @@ def test_the_bound_holds_on_the_smoothed_predictions(colorado, fair):
     X, y, sex = colorado
     model = smoothed_fair(**fair).fit(X, y, sensitive_features=sex)
     assert model.feasible_
-    assert model.gap_ == pytest.approx(gap(model, X, y, sex, model.estimator.constraint))
+    assert model.gap_ == pytest.approx(
+        gap(model, X, y, sex, fair.get("constraint", "demographic_parity"))
+    )
     assert model.gap_ <= model.estimator.bound
     assert model.score(X, y) > 0.7
     assert (model.predict(X) != model.estimator_.predict(X)).any()

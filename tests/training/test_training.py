@@ -247,6 +247,7 @@ def test_a_linear_model_fits_as_well_as_logistic_regression():
     acs = load_acs_income("OK")
     X, y = acs.data, acs.target
     scaled = pd.get_dummies(X).astype(float)
+    scaled = scaled.loc[:, scaled[::2].sum() >= 5]  # no rarer level is stored
     scaled[["AGEP", "SCHL", "WKHP"]] /= 10
     reference = LogisticRegression(solver="newton-cholesky").fit(scaled[::2], y[::2])
     linear = net(hidden_layer_sizes=(), max_epochs="auto").fit(X[::2], y[::2])

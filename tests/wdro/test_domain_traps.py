@@ -113,15 +113,16 @@ def test_each_missing_cell_stays_the_kind_of_missing_value_that_it_is(container)
     assert witness.weight @ (model.predict(witness.X) != witness.y) == 0.5
 
 
-def test_trees_that_float32_rows_cross_otherwise_than_float64_ones_get_no_bound():
+def test_trees_that_float32_rows_cross_otherwise_than_float64_ones_keep_their_dtypes():
     xgboost, rng = pytest.importorskip("xgboost"), np.random.default_rng(0)
     X = pd.DataFrame(rng.integers(18, 48, (300, 2)), columns=["debt", "age"])
     X = X.astype({"debt": np.int8, "age": np.float32})
     y = np.sin(X["age"]) + X["debt"] / 30 > 1
     model = make_pipeline(MinMaxScaler(), xgboost.XGBClassifier(n_estimators=9)).fit(X, y)
     assert (model.predict(X) != model.predict(X.astype(float))).any()
-    error = wrapped(model, X, y, feature_scale={"debt": 1}).certify(X, y, 0.01).error
-    assert error.upper == 1 and "float64" in error.reason
+    found = wrapped(model, X, y, feature_scale={"debt": 1}).certify(X, y, 0.01)
+    assert found.error.closed and found.whole == ["debt"] and "keep the dtypes" in repr(found)
+    assert found.error.witness.X.dtypes.equals(X.dtypes)
     kept = wrapped(model, X, y, feature_scale={"debt": 1}, feature_range="observed")
     assert kept.certify(X, y, 0.01).error.closed
 

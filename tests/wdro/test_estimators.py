@@ -196,7 +196,10 @@ def test_a_float32_witness_holds_row_by_row_and_coarse_columns_are_named(people)
     alone = [model.module_(torch.tensor(row).float()).item() > 0 for row in witness.X]
     assert found.error.lower == pytest.approx(witness.weight @ (alone != (witness.y == "yes")))
     assert not found.notes
-    assert "float32, which rounds the columns [1]" in repr(model.certify(X + np.array([0, 2e7]), y))
+    module.bias.data -= 0.17 * 2e5  # float32 now rounds the second column to 0.016
+    far = X + np.array([0, 2e5])
+    found = WDROBoundEstimator(module=module, max_epochs=0, radius=1).fit(far, y).certify(far, y)
+    assert found.error.upper == 1 and "rounding changes its outputs" in found.error.reason
 
 
 def test_an_estimator_that_works_in_place_leaves_the_rows_alone(people):

@@ -78,7 +78,7 @@ def test_the_worst_gap_is_that_of_a_linear_program(constraint, reference, strati
         race, strata = groups["race"].to_numpy(), np.arange(60) % 2 * stratified
         weight = np.random.default_rng(seed).dirichlet(np.full(60, 5))
         model = line(X, y, radius=radius, order=order)
-        asked = {"constraint": constraint, "reference_group": reference}
+        asked = {"constraint": constraint, "reference_group": reference, "pos_label": 1}
 
         def rows(at, race=race, strata=strata):
             controls = strata[at] if stratified else None
@@ -101,7 +101,7 @@ def test_the_worst_gap_is_that_of_a_linear_program(constraint, reference, strati
 def test_a_ratio_at_its_extremes():
     X, y, groups = people()
     model, sex = line(X, y), groups["sex"]
-    options = {"constraint": "disparate_impact"}
+    options = {"constraint": "disparate_impact", "pos_label": 1}
     curve = model.certify(X, y, [0, 0.01, 10], sex, **options).gap
     assert curve.empirical[0] == curve.upper[0] < curve.upper[1] < curve.upper[2] == 1
     assert curve.closed.all()
@@ -115,9 +115,9 @@ def test_a_ratio_at_its_extremes():
 def test_each_attribute_has_its_own_bracket_and_the_gap_is_the_worst():
     X, y, groups = people()
     model, radii = line(X, y), [0.02, 0, 0.005]
-    found = model.certify(X, y, radii, groups, reference_group={"sex": "m"})
+    found = model.certify(X, y, radii, groups, reference_group={"sex": "m"}, pos_label=1)
     for name, reference in [("sex", "m"), ("race", None)]:
-        alone = model.certify(X, y, radii, groups[name], reference_group=reference)
+        alone = model.certify(X, y, radii, groups[name], reference_group=reference, pos_label=1)
         assert alone.gap_by_attribute is None
         np.testing.assert_allclose(found.gap_by_attribute[name].upper, alone.gap.upper)
         assert found[2].gap_by_attribute[name].lower == pytest.approx(alone[2].gap.lower)
@@ -137,16 +137,24 @@ def test_each_attribute_has_its_own_bracket_and_the_gap_is_the_worst():
 def test_the_comparison_of_a_fair_model_is_followed_unless_another_is_asked_for():
     X, y, groups = people(240)
     strata, groups["unbounded"] = np.arange(240) < 120, np.arange(240) % 5
-    asked = {"constraint": "disparate_impact"}
+    asked = {"constraint": "disparate_impact", "pos_label": 1}
     fair = ConstrainedNNClassifier(
         bound={"sex": 0.9, "race": 0.9}, reference_group={"sex": "f"}, max_epochs=5, **asked
     ).set_params(hidden_layer_sizes=(), random_state=0)
     fair.fit(X, y, sensitive_features=groups, control_features=strata)
     model = WDROBoundEstimator(FrozenEstimator(fair)).fit(X, y)
-    found = model.certify(X, y, 0, groups, control_features=strata, **asked)
+    found = model.certify(X, y, 0, groups, control_features=strata)
     each = {name: bracket.empirical for name, bracket in found.gap_by_attribute.items()}
     assert each == pytest.approx(dict(fair.gap_)) and "gap_" not in repr(found)
-    plain = model.certify(X, y, 0, groups[["sex", "race"]], by_attribute=False, reference_group={})
+    plain = model.certify(
+        X,
+        y,
+        0,
+        groups[["sex", "race"]],
+        "demographic_parity",
+        by_attribute=False,
+        reference_group={},
+    )
     crossed = fairness_gap(y, fair.predict(X), sensitive_features=groups[["sex", "race"]])
     assert plain.gap.empirical == pytest.approx(crossed)
     for way in ("each attribute on its own", "reference_group 'f'", "strata of control_features"):
@@ -185,8 +193,8 @@ def test_a_comparison_is_refused_by_name(options, message):
 def test_at_radius_zero_the_bound_is_the_upper_end_of_the_audits_interval(constraint):
     X, y, groups = people(600)
     model, race = line(X, y), groups["race"]
-    gaps = audit(model.estimator_, X, y, sensitive_features=race).gaps
-    found = model.certify(X, y, 0, race, constraint, confidence=0.975).gap
+    gaps = audit(model.estimator_, X, y, sensitive_features=race, pos_label=1).gaps
+    found = model.certify(X, y, 0, race, constraint, confidence=0.975, pos_label=1).gap
     assert found.upper == pytest.approx(gaps["gap_high"][constraint])
 
 

@@ -2,6 +2,7 @@
 
 import itertools
 import pickle
+from functools import partial
 
 import matplotlib.pyplot as plt
 import numpy as np
@@ -108,6 +109,7 @@ def test_it_matches_a_linear_program(seed, ratio, constraint, n_classes, columns
     said, everyone = X["decision"].to_numpy(), np.ones(len(y))
     cell = X["kind"].to_numpy() if columns else np.arange(len(y))
     options = {"sensitive_features": group, "constraint": constraint}
+    options["pos_label"] = 1 if n_classes == 2 else None
     result = worst_case_mix(
         Log(), X, y, ratio=ratio, columns=columns, sample_weight=mass, **options
     )
@@ -276,7 +278,7 @@ def test_confidence_is_the_bound_for_any_weights_at_exact_limits():
 def test_confidence_covers_the_population(constraint):
     X, y, group = sample(8, n=600)
     y = y * (np.arange(600) % 3 == 0)  # a rare label, whose rows can all grow
-    options = {"constraint": constraint, "ratio": 1.5}
+    options = {"constraint": constraint, "ratio": 1.5, "pos_label": 1}
     truth = worst_case_mix(Log(), X, y, sensitive_features=group > 0, **options)
     rng, missed, sample_missed = np.random.default_rng(0), 0, 0
     for rows in rng.integers(600, size=(40, 20_000)):
@@ -365,19 +367,18 @@ def test_the_display_draws_the_figures_in_order_of_ratio():
     plt.close("all")
 
 
-def test_any_model_can_be_compared_as_a_fair_one_is_and_an_assumed_class_is_named(people):
+def test_any_model_can_be_compared_as_a_fair_one_is_and_no_class_is_guessed(people):
     X, y, group = people
     groups, X = pd.DataFrame({"group": group, "old": X["age"] > 50}), X[["age", "hours"]]
     model = LogisticRegression().fit(X, y)
     rule = {"constraint": "disparate_impact", "reference_group": {"group": "b", "old": False}}
-    for pos_label in (None, 0):
-        given = {"sensitive_features": groups, "pos_label": pos_label, **rule}
-        found = worst_case_mix(model, X, y, **given)
-        assert found.gap.empirical == pytest.approx(
-            fairness_gap(y, model.predict(X), **given).max()
-        )
-        certificate = WDROBoundEstimator(model).fit(X, y).certify(X, y, **given)
-        for result in (found, certificate):
-            assert ("takes 1 to be the favourable" in repr(result)) == (pos_label is None)
+    robust, given = WDROBoundEstimator(model).fit(X, y), {"sensitive_features": groups, **rule}
+    expected = fairness_gap(y, model.predict(X), pos_label=0, **given).max()
+    for bound in (partial(worst_case_mix, model), robust.certify):
+        assert bound(X, y, pos_label=0, **given).gap.empirical == pytest.approx(expected)
+        with pytest.raises(ValueError, match="pos_label"):
+            bound(X, y, **given)
+        found = bound(X, y, sensitive_features=group, constraint="equal_opportunity")
+        assert "takes 1 to be the positive" in repr(found)
     with pytest.raises(ValueError, match="by_attribute concerns the gap"):
         worst_case_mix(model, X, y, by_attribute=True)

@@ -362,7 +362,7 @@ def test_crossings_are_exact_however_bad_the_guess():
     truth = np.append(rng.normal(size=57) * 10.0 ** rng.integers(-300, 8, 57), [0, -2e9, 2e9])
     kind, far = np.arange(60) % 3, np.full(60, 1e9)
     guess = np.where(rng.random(60) < 0.5, truth, rng.normal(size=60))
-    crossings = Crossings(-far, far, kind == 1, kind == 2, guess, np.abs(guess))
+    crossings = Crossings(-far, far, kind == 1, np.where(kind == 2, 4, 8), guess, np.abs(guess))
     cuts = crossings.solve(lambda index, values: values <= truth[index])
     single = truth.astype(np.float32)
     single = np.where(single > truth, single, np.nextafter(single, np.inf))

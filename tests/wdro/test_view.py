@@ -28,6 +28,7 @@ from sklearn.tree import DecisionTreeClassifier
 from torch import nn
 
 from skfairdro import ConstrainedNNClassifier, SmoothedClassifier
+from skfairdro._data.dtypes import has_single
 from skfairdro._models.predictions import decide
 from skfairdro.networks import ResidualBlock
 from skfairdro.wdro._bounds.provers import view_model
@@ -69,7 +70,8 @@ def assert_reads(model, X, feature_scale="std", tolerance=1e-9):
     """The view gives the model's own probabilities and decisions on moved rows."""
     view = view_model(model, X, feature_scale)
     assert view.reason is None
-    logits, moved = view.logits(ROWS, moves(view)), view.shifted(ROWS, moves(view))
+    delta = view.moves(ROWS, moves(view))  # as far as the dtypes hold them
+    logits, moved = view.logits(ROWS, delta), view.shifted(ROWS, delta)
     np.testing.assert_allclose(softmax(logits, 1), model.predict_proba(moved), atol=tolerance)
     np.testing.assert_allclose(view.outputs(moved), logits, atol=100 * tolerance)
     np.testing.assert_array_equal(decide(np.asarray(logits), view.cut), view.predictions(moved))
@@ -322,16 +324,19 @@ def test_the_users_module_reads_raw_columns_then_levels():
 def test_rows_are_moved_in_their_container(convert):
     X, y = convert(data()[0]), data()[1]
     before = copy.deepcopy(X)
-    view = assert_reads(lm.LogisticRegression().fit(X, y), X, {1: 2.0, 3: 0.5})
+    single = has_single(X)
+    view = assert_reads(
+        lm.LogisticRegression().fit(X, y), X, {1: 2.0, 3: 0.5}, 1e-6 if single else 1e-9
+    )
     moved = view.shifted(ROWS, moves(view))
     assert sparse.issparse(moved) if sparse.issparse(X) else isinstance(moved, type(X) | np.ndarray)
     old, kept, new = (
         np.asarray(t.toarray() if sparse.issparse(t) else t, float) for t in (before, X, moved)
     )
     np.testing.assert_array_equal(old, kept)
-    np.testing.assert_allclose(
-        new - old[:20], moves(view) @ [[0, 2, 0, 0], [0, 0, 0, 0.5]], atol=1e-12
-    )
+    wanted = moves(view) @ [[0, 2, 0, 0], [0, 0, 0, 0.5]]
+    np.testing.assert_allclose(new - old[:20], wanted, atol=0.01 if single else 1e-12)
+    assert has_single(moved) == single and (np.abs(new - old[:20]) <= np.abs(wanted)).all()
 
 
 def fitted_skorch(kind, last, width, **options):

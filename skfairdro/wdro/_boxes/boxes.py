@@ -1,7 +1,7 @@
 """Boxes of allowed points around rows, and what a prover must say of a model on them."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
@@ -53,11 +53,13 @@ class BoxProver:
     """Bounds a model on boxes. This class proves nothing, so the search enumerates the points.
 
     ``reason`` says why, if nothing is proved. A model with ``steps`` is constant on each of
-    finitely many boxes, so splitting ends.
+    finitely many boxes, so splitting ends. One that ``tells_zeros`` answers otherwise for a
+    stored 0 of a sparse matrix than for an absent cell.
     """
 
     points: Points
     reason: str | None = None
+    tells_zeros: bool = field(default=False, kw_only=True)
 
     steps = False
 
@@ -70,7 +72,19 @@ class BoxProver:
         upper = np.random.default_rng(n).random(boxes.low.shape) < 0.5
         corner = None if self.points.domain.whole.all() else np.where(upper, boxes.high, boxes.low)
         never = np.zeros(n, dtype=bool)
-        return BoxBounds(np.full(n, np.inf), np.full(n, -1), np.zeros(n), never, corner)
+        unbounded = np.full(n, np.inf), np.full(n, -1), np.zeros(n)
+        return BoxBounds(*unbounded, never, corner, self.twofold(boxes))
+
+    def emptied(self, boxes: Boxes) -> Mask:
+        """The stored cells that may move to a 0, which a user may or may not go on storing.
+
+        In a column of fractions, the values next to 0 stand for the stored one.
+        """
+        movers = self.points.stored[boxes.rows] & (self.points.own[boxes.rows] != 0)
+        return movers & self.points.domain.whole & (boxes.high == 0)
+
+    def twofold(self, boxes: Boxes) -> Mask | None:
+        return np.asarray(self.emptied(boxes).any(axis=1)) if self.tells_zeros else None
 
 
 def whole_domain(points: Points, rows: Indices) -> Boxes:

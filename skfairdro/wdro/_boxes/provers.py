@@ -62,7 +62,9 @@ def compare(prover: BoxProver, black_box: BlackBox) -> None:
     directions = identity[pairs[:, 0]] - (0 if black_box.regression else identity[pairs[:, 1]])
     real = (theirs * directions).sum(axis=1)
     for sign in (1, -1):
-        ours = sign * prover.bound(Boxes(rows, probes, probes), sign * directions).upper
+        found = prover.bound(Boxes(rows, probes, probes), sign * directions)
+        ours = sign * found.upper
+        ours = ours if found.twofold is None else np.where(found.twofold, real, ours)
         if not _agree(ours, real, black_box, theirs):
             raise Uncertifiable(
                 f"{type(black_box.final).__name__} does not give the outputs that its parameters "

@@ -9,7 +9,9 @@ from scipy import sparse
 
 from skfairdro._data.containers import in_format_of, take_rows
 from skfairdro._data.points import Points
+from skfairdro._models.black_box import BlackBox
 from skfairdro._models.predictions import decide
+from skfairdro._models.probe import spread_rows
 from skfairdro._models.stack import ModelStack
 from skfairdro._utils.types import Floats, Indices
 from skfairdro.wdro._boxes.boxes import BoxProver, Retyped
@@ -86,6 +88,8 @@ def with_splitting(
         # For trees and corrections, only the prover on boxes knows what cannot be read.
         unread = view.reason is not None and not view.differentiable
         return replace(sample, view=replace(view, reason=prover.reason)) if unread else sample
+    if prover.reason is not None and sparse.issparse(points.X):
+        prover.tells_zeros = _tells_zeros(view.black_box, points)
     parts = {part.name: getattr(sample, part.name) for part in fields(Sample)}
     return BoxSample(**parts, splitting=Splitting(prover, max_splits, verbose))
 
@@ -117,6 +121,14 @@ def _read_in_own_dtypes(sample: Sample, points: Points) -> BoxProver:
             "sparse matrix that stores a cell twice (call sum_duplicates), integers beyond 2**53, "
             "and a model that reads the index or the codes of a category dtype."
         ) from None
+
+
+def _tells_zeros(black_box: BlackBox, points: Points) -> bool:
+    """Whether a model that is not read changes its answers when stored zeros are dropped."""
+    stored = points.X[spread_rows(len(points), _N_PROBES)]
+    stored.data[np.isin(stored.indices, points.positions)] = 0
+    (absent := stored.copy()).eliminate_zeros()
+    return not black_box.agrees(stored, absent, 1e-5)
 
 
 def _decides_by_its_outputs(sample: Sample) -> bool:

@@ -69,9 +69,8 @@ class TreeProver(BoxProver):
     def __init__(self, subject: Subject, ensemble: Ensemble) -> None:
         super().__init__(subject.points)
         self.link, self.nodes = ensemble.link, Nodes.of(ensemble.trees)
-        points, self._stored = self.points, None
-        if ensemble.blank == ABSENT and sparse.issparse(points.X):
-            points, self._stored = _without_stored_zeros(points)
+        self.tells_zeros = ensemble.blank == ABSENT and sparse.issparse(self.points.X)
+        points = _without_stored_zeros(self.points) if self.tells_zeros else self.points
         self.features = Features(points, subject.decider, ensemble, self.nodes.tests.used)
         self.grid = Grid.of(self.features, self.nodes.tests, subject.traced)
         engine = Masks if Masks.suit(self.nodes, self.grid) else Descent
@@ -97,26 +96,16 @@ class TreeProver(BoxProver):
         parts = (slice(start, start + self._capacity) for start in starts)
         found = [self._bound(boxes.take(part), directions[part]) for part in parts]
         upper, column, cut = map(np.concatenate, zip(*found, strict=True))
-        twofold = None if self._stored is None else np.asarray(self._emptied(boxes).any(axis=1))
-        return BoxBounds(upper, column, cut, column < 0, twofold=twofold)
-
-    def _emptied(self, boxes: Boxes) -> Mask:
-        """The stored cells that may move to a 0, which a user may or may not go on storing.
-
-        In a column of fractions, the values next to 0 stand for the stored one.
-        """
-        assert self._stored is not None
-        movers = self._stored[boxes.rows] & (self.points.own[boxes.rows] != 0)
-        return movers & self.points.domain.whole & (boxes.high == 0)
+        return BoxBounds(upper, column, cut, column < 0, twofold=self.twofold(boxes))
 
     def _bins(self, boxes: Boxes, point: Floats) -> list[Indices]:
         """The bins of both ends and of ``point``. A stored 0 is in the bin after an absent one."""
         low, high, near = (self.grid.bins(each) for each in (boxes.low, boxes.high, point))
-        if self._stored is None:
+        if not self.tells_zeros:
             return [low, high, near]
-        zero = self._stored[boxes.rows] & (self.points.own[boxes.rows] == 0)
+        zero = self.points.stored[boxes.rows] & (self.points.own[boxes.rows] == 0)
         zero &= self._reads_zero
-        high += (zero & (boxes.high == 0)) | (self._emptied(boxes) & self._reads_zero)
+        high += (zero & (boxes.high == 0)) | (self.emptied(boxes) & self._reads_zero)
         return [low + (zero & (boxes.low == 0)), high, near + (zero & (point == 0))]
 
     @cached_property
@@ -186,19 +175,17 @@ class TreeProver(BoxProver):
         return self._slots[rows]
 
 
-def _without_stored_zeros(points: Points) -> tuple[Points, Mask]:
-    """Points on which to read the trees, where a moving 0 is absent; and the cells that X stores.
+def _without_stored_zeros(points: Points) -> Points:
+    """Points on which to read the trees, where a moving 0 is absent.
 
     They are written as floats, so that the numbers next to 0 have bins of their own.
     """
-    X, k = points.X.copy(), points.n_numeric
+    X, k = points.X, points.n_numeric
     zeros = np.isin(X.indices, points.positions[:k]) & (X.data == 0)
     cells = X.tocoo()
     X = type(X)((cells.data[~zeros], (cells.row[~zeros], cells.col[~zeros])), shape=X.shape)
-    stored = np.zeros(points.own.shape, dtype=bool)
-    stored[points.X[:, points.positions[:k]].tocoo().coords] = True
     dtypes = [FLOAT if is_integer(dtype) else dtype for dtype in points.dtypes]
-    return replace(points, X=X, dtypes=dtypes), stored
+    return replace(points, X=X, dtypes=dtypes)
 
 
 def _check(prover: TreeProver, black_box: BlackBox) -> None:

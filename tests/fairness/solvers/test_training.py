@@ -59,7 +59,9 @@ def test_repair_keeps_the_promise_whichever_solver_ran(make_rows, solver):
 def test_takes_every_criterion_at_once_on_overlapping_groups(make_rows, solver):
     X, y, groups = make_rows(n_groups=3)
     sensitive = np.column_stack([groups, X[:, 0] > 0])
-    model = make_model(solver, constraint=list(CRITERIA), subgroup_depth=2, selection_rate=0.4)
+    model = make_model(
+        solver, constraint=list(CRITERIA), subgroup_depth=2, selection_rate=0.4, pos_label=1
+    )
     model.fit(X, y, sensitive_features=sensitive, sample_weight=np.arange(len(y)) % 3)
     assert np.isfinite(model.predict_proba(X)).all()
     assert len(model.gap_) == len(CRITERIA)
