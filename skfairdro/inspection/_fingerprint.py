@@ -125,6 +125,19 @@ def _module_state(module: torch.nn.Module, known: bool) -> Any:
     return settings, list(module.named_children()), buffers | dict(module.state_dict())
 
 
+def _fields(value: Any, added: bool) -> dict[str, Any]:
+    """The original fields of a dataclass, or those marked ``added`` that are not at their default.
+
+    A model that was saved before a field was added so keeps its fingerprint.
+    """
+    parts = [each for each in dataclasses.fields(value) if ("added" in each.metadata) == added]
+    return {
+        part.name: getattr(value, part.name)
+        for part in parts
+        if not added or _Digests().of(getattr(value, part.name)) != _Digests().of(part.default)
+    }
+
+
 def _state(value: Any) -> Any:
     """What an object's answers depend on."""
     kind = type(value)
@@ -132,10 +145,11 @@ def _state(value: Any) -> Any:
     if isinstance(value, DescribedModel) and doubt_about(value) is None:
         info = describe(value)
         return info.net, info.smoothing, info.inner
-    if isinstance(value, Incumbent):  # without the made-up rows that watch it
-        return value.estimator, value.method, value.link, value.floor, value.scale
+    if isinstance(value, Incumbent):
+        scoring = value.estimator, value.method, value.link, value.floor, value.scale
+        return (*scoring, added) if (added := _fields(value, added=True)) else scoring
     if dataclasses.is_dataclass(value) and library == "skfairdro":
-        return {part.name: getattr(value, part.name) for part in dataclasses.fields(value)}
+        return _fields(value, added=False) | _fields(value, added=True)
     if isinstance(value, torch.nn.Module):
         return _module_state(value, known=library in ("skfairdro", "torch"))
     if isinstance(value, KDTree | BallTree):  # they count their own queries
