@@ -13,6 +13,7 @@ from numpy.typing import ArrayLike
 from skfairdro._data.containers import as_table
 from skfairdro._data.groups.comparisons import GroupData
 from skfairdro._data.screening import unscreened
+from skfairdro._utils.settings import cpu_by_default
 from skfairdro._utils.types import Model
 from skfairdro._utils.validation import BOOLEAN, NONE, check_parameters, instance, integer, number
 from skfairdro._version import __version__
@@ -54,6 +55,7 @@ _RULES = {
 _LIBRARIES = ("numpy", "pandas", "scipy", "scikit-learn", "torch")
 
 
+@cpu_by_default()
 def audit(
     model: Model | None = None,
     X: Any = None,

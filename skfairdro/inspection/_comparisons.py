@@ -1,7 +1,6 @@
 """Which groups an audit compares: those that the call names, in the way that the model does."""
 
 import reprlib
-import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
@@ -13,6 +12,7 @@ from skfairdro._data.groups.comparisons import GroupData, read_comparisons
 from skfairdro._data.groups.encode import read_groups
 from skfairdro._data.groups.membership import Groups, no_groups, own_names
 from skfairdro._models.verdict import FairnessRequest, FairnessResult
+from skfairdro._utils.text import quietly
 
 
 @dataclass(frozen=True)
@@ -91,7 +91,7 @@ def pooled_groups(
     if None in comparisons and not groups.n_controls:
         return groups.two_sided()
     depth = None if None in comparisons else 1
-    with warnings.catch_warnings(action="ignore"):  # the columns have been read once already
+    with quietly():  # the columns have been read once already
         return read_groups(data.sensitive_features, **settings.grouping | {"subgroup_depth": depth})
 
 

@@ -1,6 +1,5 @@
 """Which way the score moves with each numeric column: as constrained, and as seen in trials."""
 
-import warnings
 from collections.abc import Hashable, Mapping
 from typing import Any
 
@@ -18,6 +17,7 @@ from skfairdro._data.containers import (
 from skfairdro._data.screening import unscreened
 from skfairdro._models.info import Role
 from skfairdro._models.probe import spread_rows
+from skfairdro._utils.text import quietly
 from skfairdro._utils.types import Floats, Indices
 from skfairdro.inspection._inputs import AuditInputs
 from skfairdro.inspection._reasons.pool import Pool
@@ -80,7 +80,7 @@ def _steps(
         sources[:, j] = np.tile(rows, len(starts))
         blocks.append(sources)
     try:
-        with unscreened(), warnings.catch_warnings(action="ignore"):
+        with unscreened(), quietly(), np.errstate(all="ignore"):
             scores = _scores(audited, pool.mix(np.vstack(blocks)))
     except Exception:  # these rows are made up, and a model may refuse them in any way
         return None

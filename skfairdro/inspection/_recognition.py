@@ -3,7 +3,6 @@
 Each function gives the reason why not, or None once it has recognised them.
 """
 
-import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -27,6 +26,7 @@ from skfairdro._data.groups.membership import DEFAULT_LABEL, own_names
 from skfairdro._data.names import sensitive_table
 from skfairdro._models.stack import NestedModel
 from skfairdro._models.verdict import FairnessResult, group_checksums
+from skfairdro._utils.text import quietly
 from skfairdro._utils.types import Floats, Indices, Mask
 from skfairdro.inspection._comparisons import attribute_names, control_names, reference_of, typed
 from skfairdro.inspection._inputs import AuditInputs
@@ -349,7 +349,7 @@ class GroupMatch:
         assert net is not None
         if columns is None or self._rows.shape[1] != len(net.encoder.names):
             return None
-        with warnings.catch_warnings(action="ignore"):
+        with quietly():
             read = read_columns(sensitive_table(self._rows, columns, fitted=True))
         if (attribute := self.audited.comparison.attribute) is not None:
             read = [column for column in read if column.name == attribute]

@@ -12,10 +12,12 @@ from skfairdro._models.forward import tensor_options
 from skfairdro._models.info import Role
 from skfairdro._models.net import FittedNet
 from skfairdro._models.stack import ModelStack
+from skfairdro._utils.settings import cpu_by_default
 from skfairdro._utils.types import Floats, Model
 from skfairdro.networks._curves.architecture import Curves
 
 
+@cpu_by_default()
 def scorecard(model: Model) -> pd.DataFrame:
     """The points that a linear or additive model gives for each number and for each level.
 

@@ -1,6 +1,5 @@
 """Whether the audited rows are ones that the model was fitted on. Their intervals prove nothing."""
 
-import warnings
 from itertools import compress
 from typing import Any
 
@@ -14,6 +13,7 @@ from skfairdro._data.containers import column_at
 from skfairdro._data.screening import unscreened
 from skfairdro._models.stack import NestedModel
 from skfairdro._models.verdict import FairnessResult
+from skfairdro._utils.text import quietly
 from skfairdro._utils.types import Floats, Indices
 from skfairdro.inspection._inputs import AuditInputs
 from skfairdro.metrics._intervals import clopper_pearson
@@ -51,7 +51,7 @@ def _checksum(nested: NestedModel, X: Any) -> float | None:
     if (net := nested.info.net) is None:
         return None
     try:
-        with unscreened(), warnings.catch_warnings(action="ignore"):
+        with unscreened(), quietly():
             return float(net.encoder.transform(nested.inputs(X)).checksums().sum())
     except (TypeError, ValueError):
         return None

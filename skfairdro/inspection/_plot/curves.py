@@ -15,6 +15,7 @@ from skfairdro._models.info import Role
 from skfairdro._models.net import FittedNet
 from skfairdro._models.stack import ModelStack
 from skfairdro._utils.optional import require
+from skfairdro._utils.settings import cpu_by_default
 from skfairdro._utils.types import Floats, Model
 from skfairdro.inspection._plot.base import Display, add_legend
 from skfairdro.networks._curves.architecture import Curves
@@ -84,6 +85,7 @@ class CurvesDisplay(Display):
         return self
 
     @classmethod
+    @cpu_by_default()
     def from_estimator(
         cls, estimator: Model, X: Any, *, columns: Any = None, ax: Any = None, **style: Any
     ) -> Self:

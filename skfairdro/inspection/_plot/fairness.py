@@ -7,6 +7,7 @@ import numpy as np
 import pandas as pd
 
 from skfairdro._data.groups.comparisons import GroupData
+from skfairdro._utils.settings import cpu_by_default
 from skfairdro._utils.text import spoken
 from skfairdro._utils.types import Classifier, Estimator
 from skfairdro._utils.validation import check_parameters, number
@@ -140,6 +141,7 @@ def _labels(index: pd.Index) -> list[str]:
     return labels.tolist()
 
 
+@cpu_by_default()
 def _rates(
     model: Classifier | None, X: Any, y: Any, groups: Any, confidence: float, options: dict
 ) -> pd.DataFrame:

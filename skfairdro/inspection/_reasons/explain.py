@@ -16,6 +16,7 @@ from skfairdro._models.probe import require_row_wise
 from skfairdro._models.stack import ModelStack
 from skfairdro._models.threads import threads_for
 from skfairdro._utils import limits
+from skfairdro._utils.settings import cpu_by_default
 from skfairdro._utils.text import some, warn
 from skfairdro._utils.types import Classifier, Floats
 from skfairdro._utils.validation import check_parameters, integer
@@ -30,6 +31,7 @@ _ROUNDING = 1e-12
 Solver = Callable[[Game, Floats, Iterable[int]], Floats]
 
 
+@cpu_by_default()
 def contributions(model: Classifier, X: Any, *, reference: Any) -> pd.DataFrame:
     """How much each column moves each row's score away from the mean score of ``reference``.
 
