@@ -34,6 +34,7 @@ from skfairdro.inspection._guarantee import Guarantee, in_brief, join_guarantees
 from skfairdro.inspection._inputs import AuditInputs, read_inputs
 from skfairdro.inspection._mix import mix_table
 from skfairdro.inspection._monotone import monotone_table
+from skfairdro.inspection._parameters import plain_parameters
 from skfairdro.inspection._performance import calibration_table, performance_table
 from skfairdro.inspection._reasons.commonest import commonest_reasons
 from skfairdro.inspection._report import TITLE, AuditReport
@@ -100,8 +101,9 @@ def audit(
         Logged decisions, in place of a model. For a regressor's predictions, also pass a
         regressor's criterion as ``constraint``, such as ``"mean_parity"``.
     pos_label : label, optional
-        The favourable outcome. Needed unless the model names it or the labels are 0/1, -1/1 or
-        boolean.
+        The favourable outcome, by default the model's ``pos_label``. It is never guessed: without
+        it the report has no impact ratios or reasons, and ``"disparate_impact"`` and
+        ``reference_group`` are refused.
     reference_group : label, tuple or dict, optional
         The base of the impact ratios and of the one-sided gaps. A dict by sensitive column reports
         each column on its own, and judges only being worse off than its reference. By default the
@@ -111,7 +113,8 @@ def audit(
         with scores is compared first at the audited selection rate, and then as its ``predict``
         decides. If you deploy another cut-off, wrap it in a ``FixedThresholdClassifier``.
     y_proba : array-like of shape (n_rows,) or (n_rows, n_classes), optional
-        Logged probabilities to go with ``y_pred``: of the favourable outcome, or of each class.
+        Logged probabilities to go with ``y_pred``: of ``pos_label`` (or else of 1), or of each
+        class. A DataFrame's columns are matched by class name.
     sample_weight : array-like of shape (n_rows,), optional
         Survey weights: how many people each row stands for. Rates, gaps and scores are then
         weighted, and their intervals are approximate. A row of zero weight is absent.
@@ -124,7 +127,8 @@ def audit(
         In place of ``sensitive_features``: each row's probability of being in each group. The
         report then holds two **estimates** of each figure, and no interval or guarantee.
     missing_groups, min_group_size : optional
-        As in :func:`~skfairdro.metrics.fairness_gap`. By default they follow the model.
+        As in :func:`~skfairdro.metrics.fairness_gap`. By default they follow the model. A group
+        of under 5 rows never counts, and gets its size but no rates.
     confidence : float, default=0.95
         The level of the intervals.
     max_certified_rows : int, default=2000
@@ -159,7 +163,7 @@ def audit(
     --------
     >>> from skfairdro import audit
     >>> hired, sex = [1, 1, 1, 0] * 50 + [1, 0, 0, 0] * 50, ["m"] * 200 + ["f"] * 200
-    >>> report = audit(y_pred=hired, sensitive_features=sex)
+    >>> report = audit(y_pred=hired, sensitive_features=sex, pos_label=1)
     >>> report.groups["impact_ratio"].round(2).to_dict()
     {'f': 0.33, 'm': 1.0}
     >>> report.guarantee
@@ -168,7 +172,7 @@ def audit(
     ['fail']
     """
     check_parameters(_RULES, locals())
-    reference = None if reference is None else read_reference(reference, X)
+    reference = None if reference is None else read_reference(reference, X, model)
     if isinstance(bound, Mapping) and by_attribute is None and sensitive_proba is None:
         by_attribute = True
     weight, rows = weighted_rows(
@@ -200,6 +204,7 @@ def audit(
     )
     requirements = find_requirements(audited, constraint, bound)
     others = None if baseline is None else _baseline.read_baseline(audited, baseline, data)
+    others = None if audited.too_few else others
     dependence = None if model is None else depends_on_more(audited)
     seen, drift = seen_by_fit(audited, X), None
     if reference is not None:
@@ -221,8 +226,8 @@ def audit(
         reasons=reasons,
         settings=report.settings
         | {
-            "pos_label_assumed": audited.decisions.positive is not None
-            and audited.stack.request.overridden(pos_label=pos_label).pos_label is None,
+            "pos_label_assumed": audited.decisions.positive is not None and not audited.favourable,
+            "verdict_by_group": True,
             "seen_rows": seen,
             "n_reference_rows": None if reference is None else as_table(reference).shape[0],
             "no_reasons": why_not,
@@ -314,7 +319,7 @@ def _report(
         scorecard=None if model is None or linear_net(audited.stack) is None else scorecard(model),
         robustness_notes=list(robustness.notes),
         settings=_settings(audited, claims, confidence),
-        parameters=_parameters(model),
+        parameters=plain_parameters(model, audited.X),
         versions={"skfairdro": __version__, "python": platform.python_version()}
         | {name: version(name) for name in _LIBRARIES},
         date=datetime.now(UTC).date().isoformat(),
@@ -366,10 +371,3 @@ def _reference(audited: AuditInputs) -> Any:
         return reference_of(groups)
     bases = _tables.find_bases(audited)
     return None if bases is None else groups.labels[bases[0]]
-
-
-def _parameters(model: Model | None) -> dict[str, Any]:
-    if model is None:
-        return {}
-    parameters = model.get_params(deep=True) if hasattr(model, "get_params") else {}
-    return {"model": type(model).__name__, **parameters}

@@ -9,12 +9,12 @@ import pandas as pd
 
 from skfairdro._data.containers import check_aligned
 from skfairdro._data.groups.comparisons import GroupData
-from skfairdro._data.screening import unscreened
 from skfairdro._models.info import is_smoothed
+from skfairdro._models.recorded import check_columns
 from skfairdro._models.stack import ModelStack
 from skfairdro._utils.types import Floats, Indices, Mask
 from skfairdro.inspection._bounds import Requirement
-from skfairdro.inspection._inputs import AuditInputs, margins
+from skfairdro.inspection._inputs import AuditInputs, ask_scores, margins
 from skfairdro.inspection._performance import performance_table
 from skfairdro.inspection._tables import has_direction, measurable
 from skfairdro.inspection._verdicts import verdict_table
@@ -46,6 +46,7 @@ def read_baseline(audited: AuditInputs, baseline: Any, data: GroupData) -> Basel
         return Baseline(audited.indices(baseline, "baseline"))
     if audited.X is None:
         raise ValueError("baseline is a model, so it needs X. Pass X, or the baseline's decisions.")
+    check_columns(baseline, audited.X)
     own, positive = audited.decide(baseline, audited.X, "baseline"), audited.decisions.positive
     if positive is None or is_smoothed(ModelStack.of(baseline).outer.model):
         return Baseline(own)
@@ -67,8 +68,7 @@ def _ask(audited: AuditInputs, baseline: Any, method: str) -> Floats | None:
     """A column of scores for each of the two audited classes; None if the baseline has none."""
     try:
         order = np.argsort(audited.indices(baseline.classes_, "baseline"))
-        with unscreened():
-            values = np.asarray(getattr(baseline, method)(audited.X), dtype=np.float64)
+        values = ask_scores(baseline, method, audited.X)
     except Exception:  # a baseline needs only predict, and may lack the rest in any way
         return None
     if method == "predict_proba" and values.ndim == 1:
@@ -189,4 +189,7 @@ def change_table(audited: AuditInputs, baseline: Any) -> pd.DataFrame:
         means = {"mean_change": moves, "mean_absolute_change": np.abs(moves)}
     for name, values in means.items():
         table[name] = divide(groups.totals(decisions.weight * values), total)
+    if audited.withheld.any():  # whole numbers have no NaN
+        table = table.astype(dict.fromkeys(changes, "Int64"))
+        table.loc[audited.withheld, table.columns[1:]] = np.nan
     return table.set_axis(groups.index())

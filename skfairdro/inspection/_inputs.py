@@ -13,9 +13,10 @@ from skfairdro._data.groups.comparisons import GroupData
 from skfairdro._data.labels import class_indices, distinct_labels, read_numbers
 from skfairdro._data.screening import unscreened
 from skfairdro._models.info import is_smoothed
+from skfairdro._models.recorded import check_class_scores, check_columns, gives_pairwise_scores
 from skfairdro._models.stack import ModelStack
-from skfairdro._utils.text import warn
-from skfairdro._utils.types import Classifier, Floats, Indices, Model
+from skfairdro._utils.limits import FEWEST_PEOPLE
+from skfairdro._utils.types import Classifier, Floats, Indices, Mask, Model
 from skfairdro.inspection._comparisons import (
     Comparison,
     attribute_names,
@@ -23,7 +24,14 @@ from skfairdro.inspection._comparisons import (
     pooled_groups,
 )
 from skfairdro.inspection._phrases import outcome
-from skfairdro.metrics._criteria import Criterion, LevelCriterion, RateSet, resolve_criteria
+from skfairdro.metrics._criteria import (
+    Criterion,
+    LevelCriterion,
+    RateCriterion,
+    are_flags,
+    resolve_criteria,
+    unknown_favourable,
+)
 from skfairdro.metrics._decisions import Decisions, power_of, read_compared, read_decisions
 
 MOST_GROUPS_SHOWN = 12
@@ -34,9 +42,10 @@ class AuditInputs:
     """The arguments of an audit, checked, with the model's answers.
 
     ``scores`` rank the rows for each class: probabilities, or else the decision function.
-    ``favourable`` says whether the positive class is known to be the outcome that people want.
+    ``favourable`` says whether the user named the positive class as the outcome that people want.
     The groups of ``decisions`` have no reference. They pool all the ``comparisons``, and in each of
-    ``parts`` they are those of its one. A regressor's ``predicted`` holds numbers.
+    ``parts`` they are those of its one. A regressor's ``predicted`` holds numbers. Their
+    ``min_group_size`` is at least ``FEWEST_PEOPLE``, so that no gap gives a few people away.
     """
 
     model: Classifier | None
@@ -79,6 +88,21 @@ class AuditInputs:
         return len(self.decisions.weight)
 
     @property
+    def too_few(self) -> bool:
+        """Whether even a figure over all the rows would give a few people away."""
+        return self.n_rows < FEWEST_PEOPLE
+
+    @cached_property
+    def sizes(self) -> Indices:
+        """The rows of each group; for estimated groups, the expected rows."""
+        return np.rint(self.decisions.groups.totals(np.ones(self.n_rows))).astype(np.intp)
+
+    @property
+    def withheld(self) -> Mask:
+        """The groups that get a size and no other figure."""
+        return self.sizes < FEWEST_PEOPLE
+
+    @property
     def predicted(self) -> Any:
         return self.decisions.predicted
 
@@ -117,13 +141,9 @@ class AuditInputs:
         """The rows of each attribute's largest groups, by attribute and title."""
         found = {}
         for part in self.parts.values():
-            groups = part.decisions.groups
-            sizes = groups.totals(np.ones(self.n_rows))
-            for group in np.sort(np.argsort(-sizes, kind="stable")[:MOST_GROUPS_SHOWN]):
-                if sizes[group]:
-                    found[part.attribute, groups.titles[group]] = groups.rows_of(group).astype(
-                        np.intp
-                    )
+            groups, largest = part.decisions.groups, np.argsort(-part.sizes, kind="stable")
+            for g in np.sort(largest[~part.withheld[largest]][:MOST_GROUPS_SHOWN]):
+                found[part.attribute, groups.titles[g]] = groups.rows_of(g).astype(np.intp)
         return found
 
     def outcome(self, index: int) -> str:
@@ -179,6 +199,7 @@ def read_inputs(
     """Check the arguments and ask the model. A setting that is None follows the model."""
     _check_source(model, X, y_pred, y_proba)
     stack = ModelStack.of(model)
+    check_columns(model, X)
     criteria = [] if constraint is None else resolve_criteria(constraint)
     power = power_of(stack, next((c for c in criteria if isinstance(c, LevelCriterion)), None))
     if power is not None:
@@ -204,29 +225,32 @@ def read_inputs(
     if model is not None:
         y_pred = _predict(model, X, sensitive_features)
     groups = pooled_groups(data, comparisons, settings)
+    least = max(settings.min_group_size, FEWEST_PEOPLE)
     if power is not None:
         everyone, sizes = GroupData(np.zeros(len(groups.atoms), np.intp)), {"min_group_size": 1}
         rows = read_compared(y, y_pred, everyone, [], sizes, power, sample_weight=weight)[None]
-        rows = replace(rows, groups=groups, min_group_size=settings.min_group_size)
+        rows = replace(rows, groups=groups, min_group_size=least)
         return AuditInputs(model, X, y, sensitive_features, rows, None, False, alpha, comparisons)
-    if model is not None:
-        with unscreened():
-            y_proba = model.predict_proba(X) if hasattr(model, "predict_proba") else None
-    favourable = not _outcome_is_a_guess(stack, settings.pos_label)
+    if hasattr(model, "predict_proba"):
+        y_proba = ask_scores(model, "predict_proba", X)
     decisions = read_decisions(
         y,
         y_pred,
         sensitive_features,
-        [RateSet("The impact ratio", needs_pos_label=favourable)],
+        [],
         y_proba=y_proba,
         classes=classes,
         groups=groups,
         pos_label=settings.pos_label,
         sample_weight=weight,
-        min_group_size=settings.min_group_size,
+        min_group_size=least,
     )
-    favourable &= decisions.positive is not None
-    _check_reference(reference_group, decisions, favourable)
+    if not (favourable := settings.pos_label is not None):
+        if model is None and np.ndim(y_proba) == 1 and not are_flags(decisions.classes):
+            raise unknown_favourable("The meaning of a y_proba with one column", decisions.classes)
+        if reference_group is not None:
+            judged = constraint or stack.request.constraint
+            _check_reference(decisions, [] if judged is None else resolve_criteria(judged))
     audited = AuditInputs(
         model, X, y, sensitive_features, decisions, decisions.proba, favourable, alpha, comparisons
     )
@@ -234,24 +258,35 @@ def read_inputs(
     if label_names is not None:
         names = _read_names(label_names, decisions.classes, complete=classes is not None)
         audited = replace(audited, label_names=names)
-    if (
-        y is not None
-        and y_proba is None
-        and model is not None
-        and hasattr(model, "decision_function")
-    ):
+    ranks = hasattr(model, "decision_function") and not gives_pairwise_scores(model)
+    if y is not None and y_proba is None and ranks:
         return replace(audited, scores=margins(model.decision_function(X), len(decisions.classes)))
     return audited
 
 
-def _check_reference(reference_group: Any, decisions: Decisions, favourable: bool) -> None:
-    """With many classes no outcome is favourable, but a group can still have more errors."""
-    by_errors = decisions.positive is None and decisions.y is not None
-    if reference_group is not None and not (favourable or by_errors):
-        raise ValueError(
-            "reference_group sets the base of the impact ratio, which needs two classes and "
-            "a pos_label. Pass pos_label, or leave reference_group out."
-        )
+def ask_scores(model: Model, method: str, X: Any) -> Floats:
+    """What a model's ``predict_proba`` or ``decision_function`` gives, if that is what it seems."""
+    with unscreened():
+        values = np.asarray(getattr(model, method)(X), dtype=np.float64)
+    check_class_scores(model, method, values.reshape(len(values), -1))
+    return values
+
+
+def counts_errors(criterion: Criterion) -> bool:
+    """Whether a group can be worse off in a criterion although no outcome is favourable."""
+    return not isinstance(criterion, RateCriterion) or all(r.counts_errors for r in criterion.rates)
+
+
+def _check_reference(decisions: Decisions, criteria: list[Criterion]) -> None:
+    """Without a favourable outcome, a group can only have more errors than the reference."""
+    if decisions.positive is None:
+        if decisions.y is None:
+            raise ValueError(
+                "With more than two classes, reference_group can only show who has more errors, "
+                "which needs y. Pass y, or leave reference_group out."
+            )
+    elif not (criteria and all(map(counts_errors, criteria))):
+        raise unknown_favourable("Being worse off than a reference_group", decisions.classes)
 
 
 def _check_source(model: object, X: Any, y_pred: Any, y_proba: Any) -> None:
@@ -292,22 +327,6 @@ def _predict(model: Model, X: Any, sensitive_features: Any) -> Any:
     if "sensitive_features" in inspect.signature(model.predict).parameters:
         return model.predict(X, sensitive_features=sensitive_features)  # type: ignore[call-arg]
     return model.predict(X)
-
-
-def _outcome_is_a_guess(stack: ModelStack, pos_label: Any) -> bool:
-    """Whether a fair model took its ``pos_label_`` by default, from labels that do not tell."""
-    fair = next((nested.info for nested in stack if nested.info.result and nested.info.net), None)
-    if pos_label is not None or not (fair and fair.result and fair.net):
-        return False
-    classes, assumed = fair.net.labels, fair.result.pos_label
-    if assumed is None or set(classes) <= {-1, 0, 1}:
-        return False
-    warn(
-        f"Neither the model nor the call says which of {classes} is the "
-        f"favourable outcome. Rates are those of {assumed!r}, and impact ratios are "
-        "left out. Pass pos_label."
-    )
-    return True
 
 
 def margins(values: Any, n_classes: int) -> Floats | None:

@@ -23,7 +23,7 @@ def mix_table(
 ) -> pd.DataFrame | None:
     """What ``worst_case_mix`` finds at each of ``RATIOS``, for the error and each judged gap."""
     found = {}
-    if audited.decisions.y is not None:
+    if audited.decisions.y is not None and not audited.too_few:
         everyone = read_groups(np.zeros(audited.n_rows, dtype=np.intp))
         rows = replace(audited.decisions, groups=everyone, min_group_size=1)
         error = MixRequest(rows, [], None, None).error

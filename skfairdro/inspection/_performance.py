@@ -3,6 +3,7 @@
 import numpy as np
 import pandas as pd
 
+from skfairdro._utils.limits import FEWEST_PEOPLE
 from skfairdro._utils.types import Floats, Indices, Mask
 from skfairdro.inspection._inputs import AuditInputs
 from skfairdro.inspection._score_intervals import mean_and_margin
@@ -14,7 +15,7 @@ _MOST_BINS, _BIN_ROWS = 10, 50
 
 def performance_table(audited: AuditInputs) -> pd.DataFrame | None:
     """The usual measures of a classifier or a regressor, with intervals where they have one."""
-    if audited.decisions.y is None:
+    if audited.decisions.y is None or audited.too_few:
         return None
     found = _of_regressor(audited) if audited.regression else _of_classifier(audited)
     columns = ["value", "value_low", "value_high"]
@@ -81,16 +82,23 @@ def calibration_table(audited: AuditInputs) -> pd.DataFrame | None:
             predicted = np.average(said[rows], weights=weight)
             observed = summarise(happened[rows], weight, audited.alpha)
             found[*key, number] = len(rows), predicted, *observed
+    if not found:
+        return None
     index = pd.MultiIndex.from_tuples(list(found), names=["attribute", "group", "bin"])
     columns = ["count", "predicted", "observed", "observed_low", "observed_high"]
     return pd.DataFrame(list(found.values()), index, columns)
 
 
 def _bins(values: Floats) -> Indices:
-    """Each value's bin. Equal values are never parted."""
+    """Each value's bin. Equal values are never parted, and no bin has only a few."""
     n_bins = int(np.clip(len(values) // _BIN_ROWS, 1, _MOST_BINS))
     edges = np.quantile(values, np.arange(1, n_bins) / n_bins, method="inverted_cdf")
-    return np.searchsorted(np.unique(edges), values)
+    kept, below = [], 0
+    for edge, count in zip(edges, np.sort(values).searchsorted(edges, "right"), strict=True):
+        if min(count - below, len(values) - count) >= FEWEST_PEOPLE:
+            kept.append(edge)
+            below = count
+    return np.searchsorted(kept, values)
 
 
 def _share(hits: Mask, weight: Floats, alpha: float) -> Estimate:

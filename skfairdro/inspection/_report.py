@@ -20,19 +20,22 @@ TITLE = "Fairness audit"
 class AuditReport:
     """What :func:`~skfairdro.audit` found. A table that does not apply is None.
 
-    It holds counts and rates, and neither the rows nor the audited model's weights, except in a
-    scorecard. Where attributes are reported one at a time, ``groups``, ``gaps`` and the tables on
-    the baseline have ``attribute`` as their first level.
+    It holds plain values: counts, rates and settings, and neither rows nor any part of the model,
+    except the weights in a scorecard. A group of under 5 rows has its size and no rates. Where
+    attributes are reported one at a time, ``groups``, ``gaps`` and the tables on the baseline have
+    ``attribute`` as their first level.
 
     Attributes
     ----------
     verdicts : DataFrame
-        A row for each attribute and criterion. The ``protected`` and ``reference`` groups are the
-        two that set the ``gap``, which has ``gap_low`` and ``gap_high``; disparate impact also has
-        the ``ratio``, which is 1 minus the gap. The ``verdict`` is ``"pass"`` if the whole
-        interval is within the ``bound``, ``"fail"`` if it is wholly above, ``"inconclusive"``
-        otherwise, and None without a bound. ``note`` says what else ruled out a pass,
-        ``one_sided`` whether only being worse off counts, and ``bound_from`` whose bound it is.
+        Indexed by attribute and criterion, with a row for each group but the reference, or else
+        but the best off. The worst verdict comes first. The ``gap``, with ``gap_low`` and
+        ``gap_high``, is that between the ``protected`` and the ``reference`` group of the row.
+        Disparate impact also has the ``ratio`` of their rates, which may be above 1, and its
+        interval. The ``verdict`` is ``"pass"`` if the whole interval is within the ``bound``,
+        ``"fail"`` if it is wholly above, ``"inconclusive"`` otherwise, and None without a bound.
+        ``note`` says what else ruled out a pass, ``one_sided`` whether only being worse off
+        counts, and ``bound_from`` whose bound it is.
     title, date, fingerprint : str
         The heading, the day of the audit (UTC) and a digest of the fitted model. Logged decisions
         have no fingerprint, nor has a model that cannot be copied.
@@ -73,7 +76,8 @@ class AuditReport:
     reasons : DataFrame or None
         For each group, the ``share`` of its ``explained`` refusals that have each main reason.
     monotone : DataFrame or None
-        For numeric columns, the model's ``constraint`` and the direction ``observed`` in trials.
+        For numeric columns, the ``constraint`` that the model keeps and the direction ``observed``
+        in trials.
     drift : DataFrame or None
         For each column, the population stability index ``psi`` against ``reference``, the shares
         ``missing_reference``, ``missing`` and ``new``, and a ``status``: ``"blank"``,
@@ -92,13 +96,14 @@ class AuditReport:
     robustness_notes : list of str
         What ``radii`` or ``shift`` covers.
     settings, parameters, versions : dict
-        Those of the audit, of the model and of the libraries.
+        Those of the audit, of the model and of the libraries. A parameter that is an object, or
+        that could hold data, is given by the name of its type.
 
     Examples
     --------
     >>> import json
     >>> from skfairdro import audit
-    >>> report = audit(y_pred=[1, 1, 1, 0], sensitive_features=["m", "m", "f", "f"])
+    >>> report = audit(y_pred=[1, 1, 1, 0] * 5, sensitive_features=["m", "m", "f", "f"] * 5)
     >>> json.loads(json.dumps(report.to_dict()))["gaps"][0]["gap"]
     0.5
     """

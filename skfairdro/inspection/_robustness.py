@@ -1,5 +1,6 @@
 """Certified radii and brackets under shift, for the models that have them."""
 
+import re
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -10,10 +11,11 @@ from numpy.typing import NDArray
 from skfairdro._data.containers import take_rows
 from skfairdro._models.info import bounds_shift, is_smoothed
 from skfairdro._models.stack import NestedModel
+from skfairdro._utils.limits import FEWEST_PEOPLE
 from skfairdro._utils.text import count_of_rows, some, spoken
 from skfairdro.inspection._comparisons import attribute_names, reference_of
 from skfairdro.inspection._inputs import AuditInputs
-from skfairdro.inspection._tables import has_direction
+from skfairdro.inspection._tables import has_direction, why_not_measured
 from skfairdro.metrics._criteria import Criterion, DemographicParity
 from skfairdro.wdro._certificate import Certificate, describe_domain
 from skfairdro.wdro._worst_case.gap import is_derived
@@ -21,6 +23,8 @@ from skfairdro.wdro._worst_case.gap import is_derived
 _LIMITED = ", and only to values that feature_range allows"
 # The table leaves out the row that this sentence of a certificate explains.
 _WORST_OF_ALL = "The gap without an attribute's name is the worst of these. "
+# It also counts the rows of each rate that is left out, which tells a small group's true outcomes.
+_CELL = re.compile(r"\((\w+(?: of class [^()]+?)?), [\d,]+ rows?[^()]*\)")
 _SPLITS = 100_000  # for up to 8 columns, and fewer for more
 
 
@@ -40,7 +44,9 @@ def assess_robustness(
     """Certify the model that makes the decisions, on a seeded sample if there are many rows."""
     nested = audited.stack.outer
     smoothed = is_smoothed(nested.model)
-    if not most_rows or not (smoothed or bounds_shift(nested.model)):
+    if min(most_rows, audited.n_rows) < FEWEST_PEOPLE or not (
+        smoothed or bounds_shift(nested.model)
+    ):
         return Robustness("Nothing is certified here about changes to a row's inputs.")
     if not smoothed and audited.y is None:
         return Robustness("Nothing is claimed here about shifted inputs: that needs the labels.")
@@ -52,8 +58,8 @@ def assess_robustness(
         which += " (unweighted)" if smoothed else " (weighted)"
     if smoothed:
         return _radii(audited, nested, rows, which)
-    criterion = next((c for c in criteria if is_derived(c)), DemographicParity())
-    return _shift(audited, nested, rows, which, criterion)
+    usable = (c for c in criteria if is_derived(c) and not why_not_measured(audited, c))
+    return _shift(audited, nested, rows, which, next(usable, DemographicParity()))
 
 
 def _radii(audited: AuditInputs, nested: NestedModel, rows: NDArray, which: str) -> Robustness:
@@ -98,8 +104,8 @@ def _radii(audited: AuditInputs, nested: NestedModel, rows: NDArray, which: str)
 
 
 def _summarise(radius: NDArray, passes: NDArray) -> tuple:
-    if not len(radius):
-        return 0, *[np.nan] * 4
+    if len(radius) < FEWEST_PEOPLE:
+        return len(radius), *[np.nan] * 4
     reached = np.quantile(radius, [0.1, 0.5], method="lower")
     return len(radius), np.mean(radius <= 0), *reached, passes.mean()
 
@@ -157,7 +163,7 @@ def _shift(
         f"{labels} {_fixed(certificate.fixed)}",
         *describe_domain(certificate),
         *notes,
-        *(note.replace(_WORST_OF_ALL, "") for note in certificate.notes),
+        *(_CELL.sub(r"(\1)", note.replace(_WORST_OF_ALL, "")) for note in certificate.notes),
         *(
             f"For the {spoken(bracket.name)}: {bracket.reason}"
             for bracket in (certificate.loss, certificate.error, certificate.gap)
@@ -209,7 +215,7 @@ def _gap_arguments(audited: AuditInputs, rows: NDArray, criterion: Criterion) ->
         "sensitive_features": columns,
         "control_features": take_rows(audited.control_features, rows),
         "constraint": criterion,
-        "pos_label": audited.decisions.pos_label,
+        "pos_label": audited.decisions.pos_label if audited.favourable else None,
         "min_group_size": audited.decisions.min_group_size,
         "by_attribute": None not in parts,
         "reference_group": references.get(None, references),

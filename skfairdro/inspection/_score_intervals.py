@@ -47,16 +47,13 @@ def effective_sizes(cells: Cells) -> Floats:
     return np.nan_to_num(divide(total**2, squares))
 
 
-def score_gap_interval(
-    cells: Cells, proba: Floats, gap: float, alpha: float
-) -> tuple[float, float]:
-    """Limits on the population's ``gap`` in a criterion on scores, among the counted groups."""
+def group_margins(cells: Cells, proba: Floats, alpha: float) -> tuple[Floats, Floats]:
+    """Each group's mean, and its two margins: in a gap's upper limit, and in its lower limit."""
     counted, criterion = cells.counted[0, 0], cells.criterion
-    strata = [among for s in cells.groups.strata if len(among := s[counted[s]]) >= 2]
     members = {g: cells.groups.rows_of(g) for g in np.flatnonzero(counted).tolist()}
     # The upper limit needs only the worst pair's margins to be right, and the lower needs all.
     levels = alpha / 2, alpha / 2 / len(members)
-    means, margins = np.zeros(len(counted)), np.zeros((2, len(counted)))
+    means, margins = np.zeros(len(counted)), np.full((2, len(counted)), np.inf)
     if isinstance(criterion, MeanCriterion):
         values = criterion.row_values(cells.y if cells.rows.y is None else cells.rows.y, proba)
     else:
@@ -71,7 +68,16 @@ def score_gap_interval(
                 margin = distribution_margin(*sample, level)
             margins[k, g] = max(margin, least) * factor
     margins[1, np.flatnonzero(counted)[sums[:, 3] < _FEWEST]] = np.inf
-    if not isinstance(criterion, MeanCriterion):
+    return means, margins
+
+
+def score_gap_interval(
+    cells: Cells, proba: Floats, gap: float, alpha: float
+) -> tuple[float, float]:
+    """Limits on the population's ``gap`` in a criterion on scores, among the counted groups."""
+    counted, (means, margins) = cells.counted[0, 0], group_margins(cells, proba, alpha)
+    strata = [among for s in cells.groups.strata if len(among := s[counted[s]]) >= 2]
+    if not isinstance(cells.criterion, MeanCriterion):
         up, down = (max(np.sort(each[s])[-2:].sum() for s in strata) for each in margins)
         return max(gap - down, 0.0), gap + up
     may_lead, may_trail = cells.ends[:, 0]

@@ -8,9 +8,10 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from skfairdro._utils.types import Indices
+from skfairdro._utils.limits import FEWEST_PEOPLE
+from skfairdro._utils.types import Indices, Mask
 from skfairdro.inspection._estimates import both_estimates, can_estimate, estimated_rates
-from skfairdro.inspection._inputs import AuditInputs
+from skfairdro.inspection._inputs import AuditInputs, counts_errors
 from skfairdro.inspection._score_intervals import mean_and_margin, score_gap_interval
 from skfairdro.metrics._cells import Cells, RateCells, divide
 from skfairdro.metrics._criteria import (
@@ -23,9 +24,10 @@ from skfairdro.metrics._criteria import (
     DemographicParity,
     LevelCriterion,
     MeanParity,
-    RateCriterion,
     RateSet,
+    are_flags,
     is_binomial,
+    needs_favourable,
 )
 from skfairdro.metrics._gap_intervals import binomial_counts, gap_interval
 from skfairdro.metrics._gaps import group_means, stack_tables
@@ -57,10 +59,15 @@ def group_table(audited: AuditInputs, bases: Indices | None = None) -> pd.DataFr
     if audited.weighted and not groups.estimated:
         total, squares = (groups.totals(decisions.weight**k) for k in (1, 2))
         sizes["effective_count"] = np.nan_to_num(divide(total**2, squares))
+
+    def table(columns: dict[str, NDArray]) -> pd.DataFrame:
+        shown = {name: np.where(audited.withheld, np.nan, each) for name, each in columns.items()}
+        return pd.DataFrame(sizes | shown, index=groups.index())
+
     if audited.regression:
-        return pd.DataFrame(sizes | _mean_columns(audited), index=groups.index())
+        return table(_mean_columns(audited))
     by_class = (_estimated_columns if groups.estimated else _measured_columns)(audited, bases)
-    tables = [pd.DataFrame(sizes | columns, index=groups.index()) for columns in by_class]
+    tables = list(map(table, by_class))
     if decisions.positive is not None:
         return tables[0]
     return pd.concat(tables, keys=decisions.classes, names=["class"])
@@ -74,7 +81,7 @@ def find_bases(audited: AuditInputs) -> Indices | None:
     if not audited.favourable:
         return None
     groups, cells = audited.comparison.groups, audited.decisions.cells(DemographicParity())
-    rates = np.nan_to_num(cells.values(audited.predicted)[0, 0], nan=-1)
+    rates = np.where(audited.withheld, -1, cells.values(audited.predicted)[0, 0])
     bases = np.zeros(groups.n_groups, dtype=np.intp)
     for stratum in groups.strata:
         order = np.lexsort(-np.array([rates, cells.large[0, 0], groups.is_reference])[:, stratum])
@@ -87,17 +94,23 @@ def gap_table(audited: AuditInputs, bounds: dict[Criterion, float]) -> pd.DataFr
     rows = {}
     for criterion in measurable(audited, [*audited.fitted_criteria * audited.regression, *bounds]):
         cells = audited.decisions.cells(criterion)
-        row = gap_columns(audited, "gap", cells)
-        row |= {"bound": bounds.get(criterion, np.nan), "coverage": cells.coverage}
+        row = _gap_columns(audited, "gap", cells)
+        row |= {"bound": bounds.get(criterion, np.nan), "coverage": _coverage(audited, cells)}
         if has_direction(audited, criterion):
             against = audited.against_reference.cells(criterion)
-            row |= gap_columns(audited, ONE_SIDED, against)
-            row["one_sided_coverage"] = against.coverage
+            row |= _gap_columns(audited, ONE_SIDED, against)
+            row["one_sided_coverage"] = _coverage(audited, against)
         rows[criterion.name] = row
     return pd.DataFrame(list(rows.values()), pd.Index(list(rows), name="criterion"))
 
 
-def gap_columns(audited: AuditInputs, name: str, cells: Cells) -> dict[str, float]:
+def _coverage(audited: AuditInputs, cells: Cells) -> float:
+    """NaN where the rows that are left out of a rate would show a few people's true outcomes."""
+    few = 0 < audited.sizes[audited.withheld].sum() < FEWEST_PEOPLE
+    return np.nan if few and (cells.sizes != audited.sizes).any() else cells.coverage
+
+
+def _gap_columns(audited: AuditInputs, name: str, cells: Cells) -> dict[str, float]:
     """A gap with its interval or, from probabilities, with the two estimates behind it."""
     gap = cells.gap(audited.predicted, audited.decisions.proba)
     columns = {name: gap, f"{name}_low": np.nan, f"{name}_high": np.nan}
@@ -115,15 +128,14 @@ def gap_columns(audited: AuditInputs, name: str, cells: Cells) -> dict[str, floa
 
 def has_direction(audited: AuditInputs, criterion: Criterion) -> bool:
     """Whether there is a reference, and it is known what it means to be worse off than it."""
-    rates = criterion.rates if isinstance(criterion, RateCriterion) else ()
-    known = audited.favourable or all(rate.counts_errors for rate in rates)
+    known = audited.favourable or counts_errors(criterion)
     return audited.comparison.groups.reference is not None and all(criterion.directions) and known
 
 
 def subgroup_table(audited: AuditInputs) -> pd.DataFrame | None:
     """The subgroups with the lowest selection rate and the highest error rate."""
     decisions = audited.decisions
-    if not decisions.groups.n_groups or audited.regression:
+    if not decisions.groups.n_groups or audited.regression or audited.too_few:
         return None
     searches = {SELECTION_RATE: decisions} if audited.favourable else {}
     if decisions.y is not None:
@@ -169,8 +181,10 @@ def why_not_measured(audited: AuditInputs, criterion: Criterion) -> str | None:
         return "it needs probabilities"
     if not audited.regression and decisions.positive is None and not criterion.multiclass:
         return "it needs two classes"
-    if decisions.positive is not None and criterion.needs_pos_label and not audited.favourable:
-        return "it needs the favourable outcome, pos_label"
+    if decisions.positive is not None and not audited.favourable:
+        unknown = criterion.needs_pos_label and not are_flags(decisions.classes)
+        if unknown or needs_favourable(criterion):
+            return "it needs the favourable outcome, pos_label"
     if decisions.groups.estimated and not can_estimate(audited, criterion):
         return "it cannot be estimated from sensitive_proba"
     return None
@@ -206,7 +220,7 @@ def _measured_columns(audited: AuditInputs, bases: Indices | None) -> Iterator[d
         for rate, k, n in zip(rates, hits, trials, strict=True):
             columns |= _estimate(rate.name, divide(k, n), *clopper_pearson(k, n, audited.alpha))
             if rate is SELECTION_RATE and decisions.positive is not None:
-                columns |= _impact_ratios(k, n, bases, audited.alpha)
+                columns |= _impact_ratios(k, n, bases, audited.withheld, audited.alpha)
         yield columns | _score_columns(audited, label)
 
 
@@ -216,7 +230,8 @@ def _estimated_columns(audited: AuditInputs, bases: Indices | None) -> Iterator[
     for block, selected in enumerate(rates.pop(SELECTION_RATE)):
         columns = {"selection_rate": selected}
         if bases is not None:
-            columns["impact_ratio"] = divide(selected, selected[bases].clip(0))
+            known = np.where(audited.withheld, np.nan, selected.clip(0))
+            columns["impact_ratio"] = divide(selected, known[bases])
         yield columns | {rate.name: values[block] for rate, values in rates.items()}
 
 
@@ -228,12 +243,12 @@ def _estimate(name: str, value: NDArray, low: NDArray, high: NDArray) -> dict[st
 
 
 def _impact_ratios(
-    hits: NDArray, trials: NDArray, bases: Indices | None, alpha: float
+    hits: NDArray, trials: NDArray, bases: Indices | None, withheld: Mask, alpha: float
 ) -> dict[str, NDArray]:
     """Each rate over its base's. The interval gives half of ``alpha`` to each of the two."""
     if bases is None:
         return _estimate("impact_ratio", *np.full((3, len(hits)), np.nan))
-    rates = divide(hits, trials)
+    rates = np.where(withheld, np.nan, divide(hits, trials))
     low, high = clopper_pearson(hits, trials, alpha / 2)
     ends = divide([low, high], [high[bases], low[bases]])
     ends[:, bases] = 1

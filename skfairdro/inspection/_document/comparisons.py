@@ -64,7 +64,7 @@ def _gaps(
     decisions, one_sided = audited.decisions, audited.comparison.one_sided
     cells = _main_cells(audited)
     if not cells.comparable:
-        least = count_of_rows(max(decisions.min_group_size, 1))
+        least = count_of_rows(decisions.min_group_size)
         where = " in any stratum" * bool(decisions.groups.n_controls)
         return [
             f"There are no two groups of at least {least} to compare{where}, so no gap is measured."
@@ -73,7 +73,7 @@ def _gaps(
     if audited.favourable and not one_sided:
         ratio = _estimate(gaps, "disparate_impact", "gap")
         bound = shown.get(("disparate_impact", False))
-        sentences[0] += _four_fifths(ratio, audited.alpha, bound, "The lower rate", "the higher")
+        sentences[0] += _four_fifths(audited, cells, ratio, bound, "The lower rate", "the higher")
     if audited.favourable and audited.comparison.groups.reference is not None:
         if one_sided and decisions.groups.n_groups == 2 and gaps[ONE_SIDED].iloc[0] > 0:
             sentences.clear()  # the next names the same two rates
@@ -85,6 +85,7 @@ def _gaps(
         if not np.isnan(gap) and shown.get((str(name), one_sided_bound)) != bound:
             title = f"{'one-sided ' * one_sided_bound}{spoken(str(name))}"
             title += " gap" + " (1 minus the ratio)" * (name == "disparate_impact")
+            title += " among the groups that count" * bool(cells.left_out())
             sentences.append(_against_bound(f"{title} is {show(gap)}", gap, low, bound))
     sentences += _largest_error_gap(gaps, shown)
     if left_out := cells.left_out():
@@ -177,22 +178,29 @@ def _against_reference(audited: AuditInputs, gaps: pd.DataFrame, shown: float | 
     ]
     lowest, base = _widest(rates, pairs, ratio=True)
     ratio = _estimate(gaps, "disparate_impact", ONE_SIDED)
+    none = "No group" + " that counts" * bool(cells.left_out())
     if rates[lowest] >= rates[base]:
         rule = _four_fifths(
-            ratio, audited.alpha, shown, "The lowest rate", "the reference's", capped=True
+            audited, cells, ratio, shown, "The lowest rate", "the reference's", capped=True
         )
-        return f"No group has a lower selection rate than the reference “{reference}”.{rule}"
-    rule = _four_fifths(ratio, audited.alpha, shown, "That", "the reference's rate")
+        return f"{none} has a lower selection rate than the reference “{reference}”.{rule}"
+    rule = _four_fifths(audited, cells, ratio, shown, "That", "the reference's rate")
     return (
         f"The selection rate is {_in_group(audited, cells, rates, lowest)}, against "
         f"{rates[base]:.1%} in the reference group “{reference}”."
-        + " No group is further below its reference." * (groups.n_groups > 2)
+        + f" {none} is further below its reference." * (groups.n_groups > 2)
         + rule
     )
 
 
 def _four_fifths(
-    gap: Floats, alpha: float, shown: float | None, lower: str, higher: str, capped: bool = False
+    audited: AuditInputs,
+    cells: Cells,
+    gap: Floats,
+    shown: float | None,
+    lower: str,
+    higher: str,
+    capped: bool = False,
 ) -> str:
     """The rule's verdict on a gap in disparate impact, after a space; nothing if that is NaN.
 
@@ -202,7 +210,8 @@ def _four_fifths(
     if np.isnan(gap[0]) or shown == _FIFTH:
         return ""
     ratio, high, low = 1 - gap
-    found = {"pass": "meets", "fail": "fails"}.get(decide(gap[1], gap[2], _FIFTH) or "")
+    verbs = {"fail": "fails"} | ({} if cells.left_out() else {"pass": "meets"})
+    found, alpha = verbs.get(decide(gap[1], gap[2], _FIFTH) or ""), audited.alpha
     rule = f"{found or 'is inconclusive under'} the four-fifths rule"
     if shown is not None:
         return f" The ratio {rule}."

@@ -89,7 +89,7 @@ class Section:
 
 @dataclass(frozen=True)
 class Verdict:
-    """One line of the verdict table, as text."""
+    """One line of the verdict table, as text. ``closing`` ends a run of lines."""
 
     attribute: str
     protected: str
@@ -100,6 +100,7 @@ class Verdict:
     bound: str
     verdict: str
     note: str
+    closing: str = ""
 
 
 @dataclass(frozen=True)
@@ -202,7 +203,7 @@ def figure(value: Any, rounding: str = ROUND_HALF_EVEN, places: int = 3) -> str:
     if isinstance(value, int | np.integer):
         return f"{value:,}"
     if not isinstance(value, float):
-        return str(value)
+        return "-" if value is None or value is pd.NA else str(value)
     if not abs(value) < 1e15:
         return "-" if math.isnan(value) else f"{value:.3g}"
     exact = Decimal(f"{value:.{places + 7}f}")

@@ -7,7 +7,7 @@ import pandas as pd
 from skfairdro._utils.text import count_of_rows, percent, some
 from skfairdro.inspection._document.layout import Document, Section
 from skfairdro.inspection._document.sections import sections_of
-from skfairdro.inspection._document.verdicts import verdict_line
+from skfairdro.inspection._document.verdicts import blocks, verdict_lines
 from skfairdro.inspection._guarantee import IN_FULL, NO_GUARANTEE
 from skfairdro.inspection._phrases import outcome
 
@@ -15,8 +15,8 @@ from skfairdro.inspection._phrases import outcome
 def document_of(report: Any) -> Document:
     """An ``AuditReport`` as a reader sees it."""
     table, in_full = report.verdicts, list(report.guarantee_notes)
-    lines = () if table is None else table.iterrows()
-    rows = [verdict_line(a, c, row, report.settings["regression"]) for (a, c), row in lines]
+    each = () if table is None else blocks(table)
+    rows = [line for block in each for line in verdict_lines(*block, report.settings["regression"])]
     guarantee, sections = list(report.guarantee_summary), sections_of(report)
     if not set(in_full) <= set(guarantee):
         sections.append(Section(IN_FULL, in_full))
@@ -45,12 +45,12 @@ def _alerts(report: Any) -> list[str]:
     settings, alerts = report.settings, []
     if settings.get("pos_label_assumed"):
         label = outcome(settings["pos_label"], settings["label_names"])
-        alerts.append(
+        alerts.append(  # only a report of an earlier release has assumed an outcome
             f"This report assumes that {label} is the favourable outcome. If it is not, the ratios "
             "and one-sided gaps are wrong: pass pos_label."
             if settings["favourable"]
-            else f"No outcome was named as favourable, so rates are those of {label} and there are "
-            "no ratios. Pass pos_label."
+            else f"No outcome was named as favourable, so rates are those of {label}. Ratios, "
+            "reasons and whatever else depends on that are left out. Pass pos_label."
         )
     if settings.get("seen_rows"):
         alerts.append(
@@ -69,8 +69,8 @@ def _beside_verdicts(table: pd.DataFrame | None, guarantee: list[str]) -> list[s
     if not found or not guarantee or guarantee[0].startswith(NO_GUARANTEE):
         return []
     source = (
-        "The guarantee comes from the fit's own test, whereas a verdict is evidence from the "
-        "audited rows alone."
+        "The guarantee comes from the rows that the model was given, whereas a verdict is evidence "
+        "from the audited rows alone."
     )
     unsettled = (
         "An inconclusive verdict means that these rows do not settle the question by themselves. "
@@ -91,19 +91,28 @@ def _verdict_notes(table: pd.DataFrame, settings: dict[str, Any]) -> list[str]:
             f"wholly outside. {'The bound is' if len(judged) == 1 else 'The bounds are'} "
             f"{' or '.join(sources)}."
         ]
-    if table["one_sided"].any():
+    sided = table["one_sided"][table["gap"].notna()]
+    if sided.any():
         notes.append("One-sided means that only being worse off than the reference counts.")
-        if (table["one_sided"] & (table["gap"] == 0)).any():
-            notes.append("A group that is better off has a gap of 0, or a ratio of 1.")
-    if not table["one_sided"].all():
+        if (table["one_sided"] & (table["gap"] == 0) & table["ratio"].isna()).any():
+            notes.append("A group that is better off has a gap of 0.")
+    if not sided.all():
+        notes.append(f"{'Elsewhere, a' if sided.any() else 'A'} gap in either direction counts.")
+    if not settings.get("verdict_by_group"):
         notes.append(
-            f"{'Elsewhere, the' if table['one_sided'].any() else 'The'} groups shown are the two "
-            "furthest apart, and a gap in either direction counts."
+            "An earlier release made this report. Each line stands for all the groups, and a "
+            "one-sided ratio above 1 is shown as 1."
         )
-    if table["ratio_low"].notna().any():
-        notes.append("“Decisions by group” gives ratios too, with rougher intervals.")
+    elif (several := table.index.duplicated()).any():
+        if not table["one_sided"][several].all():
+            notes.append(
+                "Unless it is one-sided, a pass needs a group to be within the bound of every "
+                "other group, and not only of the one shown."
+            )
+        if not settings["estimated"]:
+            notes.append("The end of an interval that decides a fail allows for the many groups.")
     if settings["control_features"]:
-        notes.append("Each line shows the stratum with the largest gap.")
+        notes.append("Each line shows a group's worst stratum, and its verdict covers them all.")
     if settings["estimated"]:
         notes.append("Each gap is the larger of two estimates.")
     elif settings["weighted"] or settings["regression"]:

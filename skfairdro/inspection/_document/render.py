@@ -3,12 +3,13 @@
 import math
 import textwrap
 from functools import cache
+from itertools import zip_longest
 
 import jinja2
 
 from skfairdro.inspection._document.layout import Document, TextTable, figure
 
-_WIDTH = 100
+_WIDTH, _NAME_WIDTH = 100, 20
 _TEXT_ROWS = 130
 _ONE_SIDED = " (one-sided)"
 _QUOTES = str.maketrans("“”", '""')  # every terminal encoding has these
@@ -59,20 +60,31 @@ def _heading(title: str, rule: str = "=") -> list[str]:
 
 
 def _verdict_lines(document: Document) -> list[str]:
-    """The table, in which a value's interval and a line's note stand below it."""
-    rows, notes = [document.verdict_headings], {}
+    """The table, in which a value's interval and a line's notes stand below it."""
+    rows = [[[heading] for heading in document.verdict_headings]]
     for row in document.verdicts:
-        names = [row.attribute, row.protected, row.reference, row.measure.removesuffix(_ONE_SIDED)]
-        rows.append([*names, row.value, row.bound, row.verdict or "-"])
-        sided = _ONE_SIDED.strip() * row.measure.endswith(_ONE_SIDED)
-        rows += [["", "", "", sided, row.span, "", ""]] * bool(sided or row.span)
-        notes[len(rows) - 1] = row.note
-    rows = [list(map(_printable, row)) for row in rows]
-    widths, lines = [max(map(len, column)) for column in zip(*rows, strict=True)], []
-    for at, cells in enumerate(rows):
-        lines.append("  ".join(map(str.ljust, cells, widths)).rstrip())
-        lines += [_wrap(notes[at], "  ")] if notes.get(at) else []
+        names = [[_printable(name)] for name in (row.attribute, row.protected, row.reference)]
+        measure = [row.measure.removesuffix(_ONE_SIDED), _ONE_SIDED.strip()]
+        measure = measure[: 1 + row.measure.endswith(_ONE_SIDED)]
+        value = [row.value, row.span][: 1 + bool(row.span)]
+        rows.append([*names, measure, value, [row.bound], [row.verdict or "-"]])
+    if sum(width + 2 for width in _widths(rows)) > _WIDTH + 2:
+        for cells in rows:
+            cells[:3] = [textwrap.wrap(name, _NAME_WIDTH) or [""] for (name,) in cells[:3]]
+    widths, lines = _widths(rows), []
+    for cells, notes in zip(
+        rows, [(), *((r.note, r.closing) for r in document.verdicts)], strict=True
+    ):
+        for parts in zip_longest(*cells, fillvalue=""):
+            lines.append("  ".join(map(str.ljust, parts, widths)).rstrip())
+        lines += [_wrap(note, "  ") for note in notes if note]
     return lines
+
+
+def _widths(rows: list[list[list[str]]]) -> list[int]:
+    return [
+        max(len(part) for cell in column for part in cell) for column in zip(*rows, strict=True)
+    ]
 
 
 def _wrap(text: str, bullet: str = "") -> str:

@@ -8,6 +8,7 @@ import numpy as np
 import pandas as pd
 
 from skfairdro._data.groups.probabilities import ESTIMATES
+from skfairdro._utils.limits import FEWEST_PEOPLE
 from skfairdro._utils.text import percent, spoken
 from skfairdro.inspection._baseline import OWN_CUT_OFF, SAME_RATE, far_apart
 from skfairdro.inspection._comparisons import label_text
@@ -21,7 +22,7 @@ from skfairdro.inspection._document.layout import (
     tabulate,
     tabulate_rows,
 )
-from skfairdro.inspection._document.verdicts import verdict_line
+from skfairdro.inspection._document.verdicts import blocks, verdict_lines
 from skfairdro.inspection._phrases import outcome
 from skfairdro.inspection._tables import ONE_SIDED, SUBGROUP_DEPTH, SUBGROUP_ROWS
 
@@ -167,8 +168,8 @@ def _group_notes(settings: dict[str, Any], meaning: str, has_ratios: bool) -> li
         notes[0] += (
             f" The impact ratio divides the selection rate by that of {base}{within}. Its interval "
             "here combines separate intervals of the two rates, which is rough and usually wide. "
-            "The verdicts bound the lowest ratio directly, so their interval differs, and is the "
-            "one to judge by."
+            "The verdicts bound the ratio directly, so their interval differs, and is the one to "
+            "judge by."
         )
     return notes
 
@@ -177,6 +178,10 @@ def _groups(report: Any) -> Iterator[Section]:
     settings = report.settings
     main = "mean_prediction" if settings.get("regression") else "selection_rate"
     table, cut = _shorten(report.groups, report.groups[main], "groups")
+    if (table["count"].between(1, FEWEST_PEOPLE - 1) & table[main].isna()).any():
+        cut.append(
+            f"A group of under {FEWEST_PEOPLE} rows has no rates, as they would give it away."
+        )
     table = _with_names(table, settings)
     strata = bool(settings.get("control_features"))
     why = "not counted" if strata else "too small to count"
@@ -264,11 +269,16 @@ def _gaps(report: Any) -> Iterator[Section]:
     columns = [*(f"gap{kind}" for kind in kinds), *["bound"] * (not one_sided_bound), "coverage"]
     drawn = {"gap": "Gap"}
     if ONE_SIDED in gaps and gaps[ONE_SIDED].notna().any():
+        than = f"than group “{label_text(settings['reference_group'])}”"
+        how = f"has more error or loss {than}"
+        if settings.get("favourable", True):
+            how = (
+                f"is worse off {than}: it gets the favourable outcome less often, or has more "
+                "error or loss"
+            )
         notes.append(
-            f"A one-sided gap is the most by which a group is worse off than group "
-            f"“{label_text(settings['reference_group'])}”: it gets the favourable outcome less "
-            "often, or has more error or loss. A dash marks a criterion that has no direction, or "
-            "too few rows."
+            f"A one-sided gap is the most by which a group {how}. A dash marks a criterion that "
+            "has no direction, or too few rows."
         )
         columns += [f"{ONE_SIDED}{kind}" for kind in kinds]
         columns += [*["bound"] * bool(one_sided_bound), "one_sided_coverage"]
@@ -310,7 +320,7 @@ def _side_by_side(
 ) -> pd.DataFrame:
     cases = {SAME_RATE: matched, OWN_CUT_OFF: own}
     return own[shared].assign(
-        **{f"{n}, {case}": table[n].to_numpy() for case, table in cases.items() for n in names}
+        **{f"{n}, {case}": table[n].array for case, table in cases.items() for n in names}
     )
 
 
@@ -336,14 +346,15 @@ def _baseline(report: Any) -> Iterator[Section]:
     lay_out = tabulate_rows if regression else tabulate
     tables = [lay_out(overall, "measure", list(map(measure_title, overall.index)), list(overall))]
     if (judged := report.baseline_verdicts) is not None and len(judged):
-        tables.insert(0, _baseline_verdicts(judged, report.settings, matched is not None))
+        verdicts, remarks = _baseline_verdicts(judged, report.settings, matched is not None)
+        tables.insert(0, verdicts)
         notes.append(
             "The baseline is judged by the same bounds as the model, on the assumption that it has "
             "not seen these rows."
             + " Its intervals at the same rate take the moved cut-off as fixed."
             * (matched is not None)
         )
-        notes += [note for note in judged["note"].unique() if note]
+        notes += remarks
     if changes is not None:
         changes, cut = _shorten(changes, changes[changes.columns[1]], "changes")
         corner, labels = heading(changes.index), titles(changes.index)
@@ -358,16 +369,22 @@ def _baseline(report: Any) -> Iterator[Section]:
     yield Section("Against the baseline", notes, tables)
 
 
-def _baseline_verdicts(table: pd.DataFrame, settings: dict[str, Any], matched: bool) -> TextTable:
-    labels, cells = [], []
-    for (case, attribute, criterion), row in table.iterrows():
-        line = verdict_line(attribute, criterion, row, settings["regression"])
-        labels.append(line.measure + f", {case}" * matched)
-        cells.append([(line.value, line.span), (line.bound, ""), (line.verdict or "-", "")])
-    value = f"value ({percent(settings['confidence'])} interval)"
-    return TextTable(
-        ["baseline", "value" if settings["estimated"] else value, "bound", "verdict"], labels, cells
+def _baseline_verdicts(
+    table: pd.DataFrame, settings: dict[str, Any], matched: bool
+) -> tuple[TextTable, list[str]]:
+    """The table and its notes."""
+    labels, cells, notes = [], [], list[str]()
+    for key, rows in blocks(table):
+        for line in verdict_lines(key, rows, settings["regression"]):
+            groups = f": {line.protected} against {line.reference}" * (len(rows) > 1)
+            labels.append(line.measure + f", {key[0]}" * matched + groups)
+            cells.append([(line.value, line.span), (line.bound, ""), (line.verdict or "-", "")])
+            notes += filter(None, [line.note, line.closing])
+    value = (
+        "value" if settings["estimated"] else f"value ({percent(settings['confidence'])} interval)"
     )
+    headings = ["baseline", value, "bound", "verdict"]
+    return TextTable(headings, labels, cells), list(dict.fromkeys(notes))
 
 
 def _flips(report: Any) -> Iterator[Section]:

@@ -9,7 +9,7 @@ from skfairdro._models.info import is_smoothed
 from skfairdro._utils.text import count_of_rows, percent, some, spoken
 from skfairdro.inspection._baseline import OWN_CUT_OFF, SAME_RATE, Baseline, as_audited, far_apart
 from skfairdro.inspection._document.layout import figure, measure_title, places_for
-from skfairdro.inspection._document.verdicts import verdict_line
+from skfairdro.inspection._document.verdicts import blocks, tally, verdict_line
 from skfairdro.inspection._inputs import AuditInputs
 from skfairdro.metrics._intervals import effective_size
 
@@ -26,6 +26,8 @@ def describe_decisions(audited: AuditInputs) -> list[str]:
     what = "predictions" if audited.regression else "decisions"
     source = f"logged {what}" if audited.model is None else f"{what} of {_name(audited)}"
     opening = f"This audit covers {audited.n_rows:,} {source}"
+    if audited.too_few:
+        return [f"{opening}, which are too few to give any rate without giving people away."]
     if decisions.y is None:
         opening += ". No true outcomes were given, so it says nothing about errors."
     elif audited.regression:
@@ -48,7 +50,8 @@ def describe_decisions(audited: AuditInputs) -> list[str]:
     outcome = (
         f"The favourable outcome is {label}."
         if audited.favourable
-        else f"No outcome was named as favourable (pos_label), so rates are those of {label}."
+        else f"No outcome was named as favourable (pos_label), so there are no impact ratios or "
+        f"reasons, and rates are those of {label}."
     )
     cutoff = _cutoff(audited, decisions.positive)
     return [opening, f"{outcome} {share} of the rows: that is the selection rate. {cutoff}"]
@@ -143,17 +146,16 @@ def describe_baseline(
 def _judged(audited: AuditInputs, verdicts: pd.DataFrame, case: str, subject: str) -> list[str]:
     """The baseline's verdicts at one cut-off, as one finding; none without a bound."""
     found = []
-    for (cut_off, attribute, criterion), row in verdicts.dropna(
-        subset=["verdict", "gap"]
-    ).iterrows():
-        if cut_off == case:
-            line = verdict_line(attribute, criterion, row, audited.regression)
+    for (cut_off, attribute, criterion), rows in blocks(verdicts.dropna(subset="verdict")):
+        if cut_off == case and rows["gap"].notna().any():
+            line = verdict_line(attribute, criterion, rows.iloc[0], audited.regression)
             span = f" ({percent(1 - audited.alpha)} interval {line.span})" * bool(line.span)
             by = "" if None in audited.parts else f" by “{attribute}”"
-            found.append(
-                f"{_VERBS[line.verdict]}{by}: its {line.measure} is {line.value}{span}, and must "
-                f"be {line.bound}. {line.note}".rstrip()
-            )
+            by += f" (of its groups, {tally(rows)})" * (len(rows) > 1)
+            of = f" for “{line.protected}”" * (len(rows) > 1)
+            value = f": its {line.measure}{of} is {line.value}{span}, and must be {line.bound}"
+            shown = value * (line.value != "-")
+            found.append(f"{_VERBS[line.verdict]}{by}{shown}. {line.note}".rstrip())
     return [f"{subject} {' It '.join(found)}"] if found else []
 
 

@@ -128,8 +128,9 @@ def monotone(report: Any) -> Iterator[Section]:
         what = f"the score for {outcome(settings['pos_label'], settings['label_names'])}"
     note = (
         f"How {what} moves as one numeric column rises. A constraint is one that the model's "
-        f"settings impose. The trials set the column to up to {N_VALUES} values in {N_ROWS} "
-        "rows. They can show that a column is not monotone, but cannot prove that it is."
+        f"settings impose, and that it keeps. The trials set the column to up to {N_VALUES} values "
+        f"in {N_ROWS} rows. They can show that a column is not monotone, but cannot prove that "
+        "it is."
     )
     if len(table) >= MOST_COLUMNS:
         note += f" Only {len(table):,} columns were tried."

@@ -15,6 +15,7 @@ from skfairdro.inspection._document.sections import heading, titles
 from skfairdro.inspection._inputs import read_inputs
 from skfairdro.inspection._plot.base import Display, add_legend
 from skfairdro.inspection._tables import by_attribute, group_table
+from skfairdro.metrics._criteria import are_flags, unknown_favourable
 from skfairdro.model_selection import fairness_frontier
 
 _DEFAULT_RATES = ("selection_rate", "true_positive_rate", "false_positive_rate")
@@ -39,7 +40,7 @@ class GroupRatesDisplay(Display):
     --------
     >>> from skfairdro.inspection import GroupRatesDisplay
     >>> display = GroupRatesDisplay.from_predictions(
-    ...     [1, 0, 1, 0], [1, 1, 1, 0], sensitive_features=["m", "m", "f", "f"])
+    ...     [1, 0, 1, 0] * 5, [1, 1, 1, 0] * 5, sensitive_features=["m", "m", "f", "f"] * 5)
     >>> [label.get_text() for label in display.ax_.get_yticklabels()]
     ['f', 'm']
     """
@@ -150,6 +151,9 @@ def _rates(
     audited = read_inputs(model, X, y, data, y_proba=None, alpha=1 - confidence, **options)
     if audited.regression:
         raise ValueError(f"{type(model).__name__} is a regressor, and rates are a classifier's.")
+    classes = audited.decisions.classes
+    if len(classes) == 2 and not (audited.favourable or are_flags(classes)):
+        raise unknown_favourable("What the rates count", classes)
     tables = {name: group_table(part) for name, part in audited.parts.items()}
     return by_attribute(tables, of_groups=True)
 
