@@ -1,6 +1,6 @@
 """Whether a model's fairness bound applies to an audit."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -11,11 +11,11 @@ from skfairdro._models.verdict import FairnessRequest, FairnessResult
 from skfairdro._utils.text import some
 from skfairdro.fairness._task import pair_bounds
 from skfairdro.inspection._comparisons import label_text
-from skfairdro.inspection._inputs import AuditInputs
+from skfairdro.inspection._inputs import AuditInputs, counts_errors
 from skfairdro.inspection._phrases import by, listed
 from skfairdro.inspection._promise import Promise
 from skfairdro.inspection._recognition import GroupMatch, unrecognised_model
-from skfairdro.metrics._criteria import Criterion
+from skfairdro.metrics._criteria import Criterion, needs_favourable
 
 IN_FULL = "The guarantee in full"
 NO_GUARANTEE = "No fairness guarantee applies"
@@ -27,7 +27,7 @@ class Guarantee:
     """``scope`` is "population", "training rows" or "none", and ``claim`` says so, or why not.
 
     ``bounds`` concern these groups: their gap against the reference if ``one_sided``.
-    ``terms`` and ``where`` are the two halves of the claim in brief.
+    ``terms`` and ``where`` are the two halves of the claim in brief, and ``limits`` what it lacks.
     """
 
     scope: str
@@ -37,6 +37,7 @@ class Guarantee:
     one_sided: bool = False
     terms: str = ""
     where: str = ""
+    limits: Sequence[str] = ()
 
 
 def read_guarantee(audited: AuditInputs, dependence: str | None) -> Guarantee:
@@ -55,10 +56,16 @@ def read_guarantee(audited: AuditInputs, dependence: str | None) -> Guarantee:
         )
     bounds = dict(pair_bounds(verdict.request.constraint, verdict.request.bound))
     one_sided, pos_label = verdict.reference is not None, audited.decisions.pos_label
+    guessed = any(needs_favourable(c) or (one_sided and not counts_errors(c)) for c in bounds)
+    if guessed and not audited.favourable:
+        return _none(
+            f"the model's bound took {result.pos_label!r} as the favourable outcome without being "
+            "told so. Pass pos_label."
+        )
     if pos_label != result.pos_label and (one_sided or any(c.needs_pos_label for c in bounds)):
         return _none(
-            f"the model's bound takes {result.pos_label!r} as the favourable outcome, and this "
-            f"audit takes {pos_label!r}."
+            f"the model's bound is about the outcome {result.pos_label!r}, and this audit is about "
+            f"{pos_label!r}."
         )
     if np.isnan(verdict.gap).all():
         return _none("the gap could not be measured in training, as with only one group.")
@@ -81,9 +88,8 @@ def read_guarantee(audited: AuditInputs, dependence: str | None) -> Guarantee:
     if reason := promise.obstacle():
         return replace(_none(reason), bounds=bounds, one_sided=one_sided)
     caveats = [*promise.caveats(), *_caveats(audited, match, promise)]
-    return Guarantee(
-        promise.scope, promise.claim(), caveats, bounds, one_sided, promise.terms, promise.where
-    )
+    brief = promise.terms, promise.where, promise.limits
+    return Guarantee(promise.scope, promise.claim(), caveats, bounds, one_sided, *brief)
 
 
 def join_guarantees(claims: Mapping[str | None, Guarantee]) -> tuple[str, list[str]]:
@@ -112,10 +118,9 @@ def in_brief(claims: Mapping[str | None, Guarantee]) -> list[str]:
             return [f"{NO_GUARANTEE}.", f"The reasons are under “{IN_FULL}”."]
         return [reasons.pop(), "The figures in this report are measurements on the audited rows."]
     terms = ", and ".join(claim.terms for claim in kept)
-    limit = "for new people" if kept[0].scope == "training rows" else "if the population changes"
-    limits = [limit]
+    limits = list(kept[0].limits)
     if any(_UNCOVERED in caveat for claim in kept for caveat in claim.caveats):
-        limits.append("for groups that had too few rows in the fit")
+        limits.append("for groups that had too few rows")
     return [
         f"{kept[0].where}, {terms}.",
         f"That is not guaranteed {', or '.join(limits)}"
@@ -138,6 +143,11 @@ def _model_without_claim(audited: AuditInputs, dependence: str | None) -> str | 
         return (
             f"the network inside was trained under a bound, but "
             f"{type(stack.decider.model).__name__} changes its decisions, which voids that bound."
+        )
+    if result.call == "partial_fit":
+        return (
+            "the model was last trained by partial_fit, which sees only a chunk of the rows. Call "
+            "enforce_bound."
         )
     if result.estimated:
         return (
@@ -182,10 +192,10 @@ def _caveats(audited: AuditInputs, match: GroupMatch, promise: Promise) -> list[
         of = f" on “{promise.attribute}”" if promise.attribute else ""
         sentences.append(
             f"The bound{of} {_UNCOVERED} {some(uncovered, '; ')}: too few or no "
-            f"{'validation rows' if promise.on_x_val else 'training rows'}."
+            f"{'validation rows' if promise.on_x_val else 'rows when it was set'}."
         )
     if audited.weighted:
-        sentences.append("It does not hold for other weights than those of the fit.")
+        sentences.append("It does not hold for other weights than those that it was kept under.")
     if not match.named:
         sentences.append(
             "The audited groups have the same labels as those of the fit; without column names, "

@@ -9,11 +9,19 @@ import numpy as np
 from skfairdro._data.groups.membership import own_names
 from skfairdro._models.stack import NestedModel
 from skfairdro._models.verdict import FairnessResult
+from skfairdro._utils.limits import FEWEST_PEOPLE
 from skfairdro._utils.text import percent, some, spoken
 from skfairdro.inspection._comparisons import label_parts, label_text
 from skfairdro.inspection._phrases import listed
 from skfairdro.inspection._recognition import learns
 from skfairdro.metrics._criteria import Criterion, DisparateImpact, LevelCriterion, RateCriterion
+
+_KNOWN = "among the people whose group is known"
+_MEASURED_ON = {
+    "fit": "the rows of the model's last fit",
+    "enforce_bound": "the rows of the model's last call of enforce_bound",
+    None: "the rows of the model's last call of fit, partial_fit or enforce_bound",
+}
 
 
 @dataclass(frozen=True)
@@ -58,22 +66,23 @@ class Promise:
     @property
     def comparison(self) -> str:
         """The attribute, the strata, the reference and the direction, in words."""
-        text, controls = f"between the groups {self.groups}", self.verdict.controls
+        text, controls = self._between, self.verdict.controls
         if controls:
             text += f" within each stratum of {listed(own_names(controls)) or 'control_features'}"
         if self.verdict.reference is not None:
             ways = " or ".join(dict.fromkeys(map(self._worse_off, self.bounds)))
             text += f", counting only where a group {ways} than the reference {self._reference}"
-        return text
+        return text + f", {_KNOWN}" * self._ignores_unknown
 
     @property
     def terms(self) -> str:
         """What is bounded, between whom, in one clause."""
-        by, controls = f"between the groups {self.groups}", self.verdict.controls
+        by, controls = self._between, self.verdict.controls
         if one_sided := self.verdict.reference is not None:
             by = f"against {self._reference} for the other groups {self.groups}"
         if controls:
             by += f" within each stratum of {listed(own_names(controls)) or 'control_features'}"
+        by += f", {_KNOWN}," * self._ignores_unknown
         return " and ".join(
             f"the impact ratio {by} is at least {1 - bound:.10g}"
             if isinstance(criterion, DisparateImpact)
@@ -86,11 +95,21 @@ class Promise:
     def where(self) -> str:
         """On which rows, and how surely, the ``terms`` hold."""
         if self._confidence is None:
-            return "On the rows of the model's last fit (with their weights, if any)"
+            return f"On {_MEASURED_ON[self.result.call]} (with their weights, if any)"
         return (
             f"With {percent(self._confidence)} confidence, in the population that {self._rows} "
             "were drawn from"
         )
+
+    @property
+    def limits(self) -> list[str]:
+        """What a reader could take the ``terms`` to cover, and they do not."""
+        found = ["if the population changes" if self._confidence else "for new people"]
+        if self._confidence is None and self.result.call != "fit":
+            found.append("for rows that the model was given in other calls")
+        if self._depth is not None:
+            found.append(f"for combinations of {self._depth + 1} or more attributes")
+        return found + ["for people whose group is unknown"] * self._ignores_unknown
 
     def obstacle(self) -> str | None:
         """Why nothing is promised even about the right groups."""
@@ -120,9 +139,9 @@ class Promise:
         """The guarantee, if there is no ``obstacle``."""
         if (confidence := self._confidence) is None:
             return (
-                f"Guaranteed on the rows of the model's last fit only: {self.comparison}, "
-                f"{self._asked} (it was {_figures(self.verdict.gap)}, with that fit's weights, if "
-                f"any).{self._out_of_fold}"
+                f"Guaranteed on {_MEASURED_ON[self.result.call]} only: {self.comparison}, "
+                f"{self._asked} (it was {self._figures(self.verdict.gap)}, with the weights of "
+                f"those rows, if any).{self._out_of_fold}"
             )
         upper = " and ".join(
             f"{math.ceil(round(limit * 1e4, 6)) / 1e4:.10g}"
@@ -144,6 +163,8 @@ class Promise:
             "It is no guarantee if the population changes, for other measures of fairness, or at "
             "another cut-off."
         ]
+        if others := self.limits[1:]:
+            sentences.append(f"Nor is it a guarantee {', or '.join(others)}.")
         if len(self.result.parts or ()) > 1:
             sentences.append("Each attribute is bounded alone, and their combinations are not.")
         if self.verdict.controls:
@@ -158,6 +179,23 @@ class Promise:
     @property
     def _confidence(self) -> float | None:
         return self.result.request.confidence
+
+    @property
+    def _ignores_unknown(self) -> bool:
+        return self.result.request.missing_groups == "ignore"
+
+    @property
+    def _depth(self) -> int | None:
+        """The ``subgroup_depth``, if it leaves some combinations of the columns out."""
+        depth = self.result.request.subgroup_depth
+        return depth if depth is not None and depth < self.verdict.groups.index.nlevels else None
+
+    @property
+    def _between(self) -> str:
+        if (depth := self._depth) is None:
+            return f"between the groups {self.groups}"
+        many = "one attribute" if depth == 1 else f"up to {depth} attributes"
+        return f"between the groups {self.groups}, taken {many} at a time (subgroup_depth={depth})"
 
     @property
     def _reference(self) -> str:
@@ -182,7 +220,7 @@ class Promise:
             return f"that could not be confirmed{others} with {percent(confidence)} confidence"
         if self.verdict.feasible:
             return "it missed its bound on another attribute"
-        return f"it reached {_figures(self.verdict.gap)} on its training rows"
+        return f"its gap was {self._figures(self.verdict.gap)} on {_MEASURED_ON[self.result.call]}"
 
     @property
     def _out_of_fold(self) -> str:
@@ -191,8 +229,8 @@ class Promise:
             return ""
         return (
             " With each training row scored by a copy of the model's estimator that had not seen "
-            f"it, the gap was {_figures(gaps)} (cross_fitted_gap_). That is closer to what new "
-            "rows get, and it must meet the bound too."
+            f"it, the gap was {self._figures(gaps)} (cross_fitted_gap_). That is closer to what "
+            "new rows get, and it must meet the bound too."
         )
 
     def _worse_off(self, criterion: Criterion) -> str:
@@ -209,7 +247,7 @@ class Promise:
         fair, rows = self.fair, self._rows
         parts = ["the Pipeline transforms rows as it did in training"] * bool(fair.steps)
         if self.result.incumbent is not None:
-            parts.append("the model's estimator is unchanged, which was checked on a few rows")
+            parts.append("the model's estimator_ was not changed after the fit")
         if self._confidence is not None:
             if fair.steps:
                 parts.append(f"no step of the Pipeline was fitted or tuned on {rows}")
@@ -221,6 +259,10 @@ class Promise:
                 parts.append(f"{rows} played no part in choosing the model's settings")
         return [f"It assumes that {', and that '.join(parts)}."] * bool(parts)
 
-
-def _figures(gaps: Any) -> str:
-    return " and ".join(f"{gap:.4f}" for gap in np.atleast_1d(gaps))
+    def _figures(self, gaps: Any) -> str:
+        """A gap that a group of a few people may have set would give their rate away."""
+        table = self.verdict.groups
+        least = max(self.result.request.min_group_size, 1)
+        if table["count"].between(least, FEWEST_PEOPLE - 1).any():
+            return "a figure that is withheld for the sake of a small group"
+        return " and ".join(f"{gap:.4f}" for gap in np.atleast_1d(gaps))

@@ -57,9 +57,7 @@ def unrecognised_model(
     if doubt := decider.doubt or fair.doubt:
         return doubt
     if (net := decider.info.net) is None or net.fingerprint() != result.fingerprint:
-        if net and net.incumbent and not net.incumbent.is_unchanged():
-            return "the model's estimator no longer gives the scores that it gave at the fit."
-        return "the network's weights were changed after its gap was measured."
+        return "the network's weights, or its estimator, were changed after its gap was measured."
     if fair.samplers:
         return (
             f"{type(fair.samplers[0]).__name__} changed the training rows, so the bound was kept "
@@ -266,12 +264,15 @@ class GroupMatch:
 
     @cached_property
     def _fitted_hits(self) -> Floats | None:
-        """How many rows of those groups the fit selected; None if it had weights or no rate."""
+        """How many rows of those groups the fit selected; NaN if that is withheld.
+
+        It is None if the fit had weights or no such rate.
+        """
         if not self._is_binary:
             return None
         rates = self.result.groups["selection_rate"].to_numpy()[self.places[self._shared]]
-        hits = np.nan_to_num(rates) * self._counts[1]
-        return hits.round() if np.allclose(hits, hits.round(), rtol=0, atol=1e-6) else None
+        hits = rates * self._counts[1]
+        return None if (np.abs(hits - hits.round()) > 1e-6).any() else hits.round()
 
     def _renamed(self) -> bool:
         return _other_names(*self._names)
@@ -320,8 +321,11 @@ class GroupMatch:
         decisions = self.audited.decisions
         chosen = np.array([label == self.result.pos_label for label in decisions.classes])
         hits = decisions.groups.totals(chosen[decisions.predicted])[self._shared]
-        low, high = clopper_pearson([hits, self._fitted_hits], self._counts, _BY_CHANCE**0.5)
-        return bool((low[0] - high[1]).max() - (high[0] - low[1]).min() > _FAR_ABOVE)
+        known = ~np.isnan(self._fitted_hits)
+        both = np.array([hits, self._fitted_hits])[:, known]
+        low, high = clopper_pearson(both, self._counts[:, known], _BY_CHANCE**0.5)
+        apart = (low[0] - high[1]).max(initial=-1) - (high[0] - low[1]).min(initial=1)
+        return bool(apart > _FAR_ABOVE)
 
     def _other_means(self) -> bool:
         """The same for a regressor's mean predictions, in units of their standard deviation."""
@@ -379,8 +383,8 @@ class GroupMatch:
         if not np.isclose(now[0], then[0], rtol=0, atol=1e-6):
             return None
         differences = np.abs(now[1:][shared] - then[1:][self.places[shared]])
-        if not (differences > 1e-6).any():  # a sum that was not stored is NaN
-            return True
+        if not (differences > 1e-6).any():  # a sum that was withheld is NaN, and proves nothing
+            return None if np.isnan(differences).any() else True
         # Rows may have been taken out of a group, but one of the same size must be the same rows.
         return False if shared.all() or (self._counts[0] == self._counts[1]).any() else None
 
