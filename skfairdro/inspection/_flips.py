@@ -6,20 +6,22 @@ from typing import Any
 import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
+from scipy import sparse
 
 from skfairdro._data.columns import holds_numbers, numbers
 from skfairdro._data.containers import (
     column_at,
     column_names,
     indexable,
+    keep_columns,
     table_or_none,
-    take_columns,
     take_rows,
     write_columns,
 )
 from skfairdro._data.proxies import repeating_columns
 from skfairdro._data.screening import unscreened
 from skfairdro._models.probe import row_dependence, telling_rows
+from skfairdro._utils.limits import FEWEST_PEOPLE
 from skfairdro._utils.types import Indices
 from skfairdro.inspection._inputs import AuditInputs
 
@@ -45,12 +47,12 @@ def flip_table(audited: AuditInputs) -> pd.DataFrame | None:
     All the inputs that the column determines, such as its one-hot columns, change together, and so
     does one that defines it, such as age: to the median of the other group. The values tried are
     the ``MOST_VALUES`` commonest. It is None if X has no columns, as with texts, or if
-    no row's group is known.
+    only a few rows' groups are known.
     """
     groups, table = audited.decisions.groups, table_or_none(audited.X)
-    if table is None or not groups.n_groups:
-        return None
     known = np.flatnonzero(groups.atoms >= 0)
+    if table is None or len(known) < FEWEST_PEOPLE:
+        return None
     names, found = column_names(table), []
     rounding = 1e-6 * np.abs(audited.predicted).mean() if audited.regression else 0
     by_column = zip(
@@ -84,11 +86,29 @@ def _typical(table: Any, position: int, rows: Indices) -> int:
 
 def _decide_rows(audited: AuditInputs, rows: NDArray, repeats: list[int], donor: int) -> NDArray:
     """The decisions for some rows, with their ``repeats`` taken from the row ``donor``."""
-    X = take_rows(audited.X, rows)
-    if repeats:
-        donors = take_columns(take_rows(indexable(audited.X), [donor]), repeats)
-        X = write_columns(indexable(X), repeats, take_rows(donors, np.zeros(len(rows), np.intp)))
+    X = (
+        _with_cells(indexable(audited.X), rows, repeats, donor)
+        if repeats
+        else take_rows(audited.X, rows)
+    )
     part = replace(audited, sensitive_features=take_rows(audited.sensitive_features, rows))
     assert audited.model is not None
     with unscreened():
         return part.decide(audited.model, X, "predict")
+
+
+def _with_cells(X: Any, rows: Indices, columns: list[int], donor: int) -> Any:
+    """Some rows with the donor's ``columns``. A sparse cell is stored where its source is."""
+    own = take_rows(X, rows)
+    given = take_rows(keep_columns(take_rows(X, [donor]), columns), np.zeros(len(rows), np.intp))
+    if not sparse.issparse(X):
+        return write_columns(own, columns, given)
+    own, given, order = own.tocoo(), given.tocoo(), np.array(columns, dtype=X.indices.dtype)
+    kept = ~np.isin(own.col, columns)
+    parts = (
+        (own.data[kept], given.data),
+        (own.row[kept], given.row),
+        (own.col[kept], order[given.col]),
+    )
+    values, *places = map(np.concatenate, parts)
+    return type(X)((values, tuple(places)), shape=own.shape)

@@ -28,7 +28,7 @@ class ReasonsDisplay(Display):
     values : sequence, optional
         The row's value in each column, to show beside the column's name.
     pos_label : label, optional
-        The favourable class, for the label of the axis.
+        The favourable class. Without it, no bar is marked as being for or against the row.
 
     Attributes
     ----------
@@ -64,7 +64,8 @@ class ReasonsDisplay(Display):
         sizes, names = self.contributions.to_numpy(np.float64), self._names()
         order = np.argsort(sizes, kind="stable")
         shown = np.append(order[sizes[order] < 0][:top], order[sizes[order] > 0][-top:])
-        bars = [(names[j], sizes[j], _AGAINST if sizes[j] < 0 else _IN_FAVOUR) for j in shown]
+        below = _IN_FAVOUR if self.pos_label is None else _AGAINST
+        bars = [(names[j], sizes[j], below if sizes[j] < 0 else _IN_FAVOUR) for j in shown]
         if len(others := np.delete(sizes, shown)):
             name = f"{len(others):,} other column{'s' * (len(others) > 1)}"
             bars.append((name, others.sum(), _OTHERS))
@@ -81,8 +82,9 @@ class ReasonsDisplay(Display):
         ax.use_sticky_edges = False
         ax.margins(x=0.3)
         unit = _UNITS.get(self.contributions.attrs.get("score"), "score")
-        which = "" if self.pos_label is None else f" ({outcome(self.pos_label, None)})"
-        ax.set_xlabel(f"Effect on the {unit} of a favourable outcome{which}", parse_math=False)
+        if self.pos_label is not None:
+            unit += f" of a favourable outcome ({outcome(self.pos_label, None)})"
+        ax.set_xlabel(f"Effect on the {unit}", parse_math=False)
         return self
 
     def _names(self) -> list[str]:

@@ -11,20 +11,22 @@ from numpy.typing import NDArray
 from sklearn.utils.validation import check_is_fitted
 
 from skfairdro._data.containers import as_table, column_names, indexable, take_rows
+from skfairdro._data.screening import unscreened
 from skfairdro._models.info import Role
 from skfairdro._models.probe import require_row_wise
+from skfairdro._models.recorded import check_class_scores, check_columns
 from skfairdro._models.stack import ModelStack
 from skfairdro._models.threads import threads_for
 from skfairdro._utils import limits
 from skfairdro._utils.settings import cpu_by_default
-from skfairdro._utils.text import some, warn
+from skfairdro._utils.text import some
 from skfairdro._utils.types import Classifier, Floats
 from skfairdro._utils.validation import check_parameters, integer
 from skfairdro.inspection._reasons.model_game import ModelGame
 from skfairdro.inspection._reasons.pool import Pool
 from skfairdro.inspection._reasons.shapley import Game, shapley_values
 from skfairdro.inspection._reasons.stem_game import StemGame, has_additive_stem
-from skfairdro.metrics._criteria import find_positive
+from skfairdro.metrics._criteria import find_positive, unknown_favourable
 
 _ROUNDING = 1e-12
 
@@ -90,19 +92,37 @@ def explain(model: Classifier, X: Any, reference: Any, solve: Solver) -> pd.Data
     method = _score_method(model)
     X, reference = indexable(X), _read_reference(reference)
     table = _check_tables(X, reference)
+    for rows in (X, reference):
+        check_columns(model, rows)
     pool, score = Pool.of(reference, X), partial(_scores, model, method)
     # The model screens the user's own rows, in a copy as it may work in place.
-    score(copy.deepcopy(X))
-    scores = score(copy.deepcopy(reference))
+    own, scores = score(copy.deepcopy(X)), score(copy.deepcopy(reference))
     require_row_wise(lambda rows: score(take_rows(reference, rows)), len(scores), "model")
-    values = _values(ModelStack.of(model), score, pool, scores.astype(np.float64), solve)
+    base, starts = float(scores.mean(dtype=np.float64)), scores
+    if pool.converted:
+        with unscreened():
+            starts = score(pool.mix(np.indices((len(scores), table.shape[1]))[0]))
+    values = _values(ModelStack.of(model), score, pool, starts.astype(np.float64), solve)
+    if pool.converted:
+        values = _summing_to(own.astype(np.float64) - base, values, pool.converted)
     # Rounding must not pass for a reason.
     size = np.abs(values).max(axis=1, keepdims=True) + np.abs(scores).mean()
     values[np.abs(values) <= size * max(_ROUNDING, np.finfo(scores.dtype).eps)] = 0.0
     index = X.index if isinstance(X, pd.DataFrame) else None
     result = pd.DataFrame(values, index, getattr(table, "columns", None))
-    result.attrs = {"score": method, "base_value": float(scores.mean(dtype=np.float64))}
+    result.attrs = {"score": method, "base_value": base}
     return result
+
+
+def _summing_to(totals: Floats, values: Floats, converted: list[int]) -> Floats:
+    """Credit the ``converted`` columns with what their other type did to the scores.
+
+    They share it in proportion to their values, so that one which is not read gets nothing.
+    """
+    shares = np.zeros_like(values)
+    shares[:, converted] = np.abs(values[:, converted])
+    shares[:, converted] += ~shares.any(axis=1, keepdims=True)
+    return values + (totals - values.sum(axis=1))[:, None] * shares / shares.sum(axis=1)[:, None]
 
 
 def reason_codes(
@@ -124,7 +144,8 @@ def reason_codes(
     top : int, default=4
         The most reasons for a row.
     pos_label : label, optional
-        The favourable class: by default the model's ``pos_label_``, or else ``classes_[1]``.
+        The favourable class. It is needed, unless the model is one of this package's that was
+        given a ``pos_label``.
 
     Returns
     -------
@@ -165,16 +186,10 @@ def reason_codes(
 
 def favourable_class(model: Classifier, pos_label: Any) -> tuple[Any, int]:
     """The favourable label, and the sign that makes a contribution count towards it."""
-    labels, stack = _labels(model), ModelStack.of(model)
-    told = pos_label is not None or stack.request.pos_label is not None
-    for nested in stack:
-        pos_label = getattr(nested.model, "pos_label_", None) if pos_label is None else pos_label
-    second = find_positive(labels, pos_label, []) == 1
-    if second and not told and not set(labels) <= {-1, 0, 1}:
-        warn(
-            f"Neither the model nor the call says which of {labels} is the favourable outcome. "
-            f"The reasons are those against {labels[1]!r}. Pass pos_label."
-        )
+    labels, request = _labels(model), ModelStack.of(model).request.overridden(pos_label=pos_label)
+    if request.pos_label is None:
+        raise unknown_favourable("What counts against an applicant", labels)
+    second = find_positive(labels, request.pos_label, []) == 1
     return labels[second], 1 if second else -1
 
 
@@ -217,6 +232,7 @@ def _scores(model: Classifier, method: str, X: Any) -> NDArray[Any]:
             f"The model's {method} is not finite for some rows of X or reference, or for a "
             "mixture of two, so it cannot be shared among the columns."
         )
+    check_class_scores(model, method, scores)
     if method == "decision_function" and scores.shape[1] == 2:
         return scores[:, 1] - scores[:, 0]
     return scores[:, -1]

@@ -22,6 +22,8 @@ class ModelGame:
         self._score, self._pool, self._columns = score, pool, columns
         # Missing cells get a negative code, as a model may tell None from NaN.
         self.cells = np.column_stack([distinct(column_at(pool.table, j))[0] for j in columns])
+        if pool.stored is not None:  # or a stored zero from an absent one
+            self.cells = 2 * self.cells + pool.stored[:, columns]
 
     def along(self, walks: Walks) -> Floats:
         walk, step = np.nonzero(walks.taken)

@@ -9,8 +9,9 @@ import numpy as np
 import pandas as pd
 from scipy import sparse
 
+from skfairdro._data.columns import holds_numbers, numbers
 from skfairdro._data.containers import as_table, container_of, densify, other_frame
-from skfairdro._utils.types import Indices
+from skfairdro._utils.types import Floats, Indices, Mask
 
 
 @dataclass(frozen=True, eq=False)
@@ -18,11 +19,14 @@ class Pool:
     """The rows of ``reference`` and then those of ``X``, as a frame or a dense array.
 
     ``mix(sources)`` gives rows in the container of ``X``, whose cell ``i, j`` is that of the row
-    ``sources[i, j]``.
+    ``sources[i, j]``. Where the two differ in type, a column takes that of ``X`` if it can, and is
+    listed as ``converted``. ``stored`` marks the cells that a sparse container stores.
     """
 
     table: Any
     mix: Callable[[Indices], Any]
+    converted: list[int]
+    stored: Mask | None = None
 
     @classmethod
     def of(cls, reference: Any, X: Any) -> "Pool":
@@ -39,12 +43,40 @@ class Pool:
 
 
 def _arrays(reference: Any, X: Any) -> Pool:
-    parts = [densify(reference), densify(X)]
-    kinds = {part.dtype.kind for part in parts}
-    alike = len(kinds) == 1 or kinds <= {*"biuf"}  # otherwise NumPy would turn numbers into text
-    table = np.concatenate(parts, dtype=None if alike else object)
-    container = type(X) if sparse.issparse(X) else np.asarray
-    return Pool(table, lambda sources: container(np.take_along_axis(table, sources, axis=0)))
+    parts, dtype = [densify(reference), densify(X)], np.dtype(object)
+    if {part.dtype.kind for part in parts} <= {*"biuf"}:
+        dtype = X.dtype if _holds(X.dtype, parts[0]) else np.result_type(*parts)
+    elif reference.dtype.kind == X.dtype.kind:  # otherwise NumPy would turn numbers into text
+        dtype = np.result_type(*parts)
+    table = np.concatenate(parts, dtype=dtype, casting="unsafe")
+    converted = list(range(X.shape[1])) * (reference.dtype != X.dtype)
+    if not (kinds := [type(each) for each in (X, reference) if sparse.issparse(each)]):
+        return Pool(table, lambda sources: np.take_along_axis(table, sources, axis=0), converted)
+    stored = np.concatenate([_stored(reference), _stored(X)])
+
+    def mix(sources: Indices) -> Any:
+        rows, columns = np.nonzero(np.take_along_axis(stored, sources, axis=0))
+        places = rows.astype(np.int32), columns.astype(np.int32)
+        return kinds[0]((table[sources[rows, columns], columns], places), shape=sources.shape)
+
+    return Pool(table, mix, converted, stored)
+
+
+def _stored(X: Any) -> Mask:
+    """XGBoost reads a stored zero as zero, and an absent cell as missing."""
+    stored = np.full(X.shape, not sparse.issparse(X))
+    if sparse.issparse(X):
+        stored[X.tocoo().coords] = True
+    return stored
+
+
+@np.errstate(invalid="ignore", over="ignore")
+def _holds(dtype: np.dtype, values: Floats) -> bool:
+    """Whether a type can hold some numbers: as they are or, if it is a float, rounded."""
+    cast = values.astype(dtype)
+    if dtype.kind == "f":
+        return np.array_equal(np.isinf(cast), np.isinf(values))
+    return np.array_equal(cast, values)
 
 
 def _pandas(reference: pd.DataFrame, X: pd.DataFrame) -> Pool:
@@ -58,7 +90,10 @@ def _pandas(reference: pd.DataFrame, X: pd.DataFrame) -> Pool:
         )
         return pd.DataFrame(dict(enumerate(taken)), copy=False).set_axis(X.columns, axis=1)
 
-    return Pool(pd.concat(columns, axis=1).set_axis(X.columns, axis=1), mix)
+    converted = [
+        j for j, (a, b) in enumerate(zip(reference.dtypes, X.dtypes, strict=True)) if a != b
+    ]
+    return Pool(pd.concat(columns, axis=1).set_axis(X.columns, axis=1), mix, converted)
 
 
 def _joined(first: pd.Series, second: pd.Series) -> pd.Series:
@@ -72,19 +107,37 @@ def _joined(first: pd.Series, second: pd.Series) -> pd.Series:
             levels = levels.append(new) if len(new := found[~found.isin(levels)]) else levels
         dtype = pd.CategoricalDtype(levels, typed[0].ordered)
         parts = [part.astype(object).astype(dtype) for part in parts]
-    elif first.dtype.kind in "iuf" and second.dtype == object and second.isna().all():
-        parts[1] = pd.Series(np.nan, second.index)  # a lone None does not make numbers objects
+    elif first.dtype != second.dtype and all(map(holds_numbers, parts)):
+        dtype = _number_type(first, second)
+        parts = [
+            part if part.dtype == dtype else pd.Series(numbers(part, part.name)).astype(dtype)
+            for part in parts
+        ]
     return pd.concat(parts, ignore_index=True)
+
+
+def _number_type(first: pd.Series, second: pd.Series) -> Any:
+    """The type of the second column if it holds the first, or else the reverse, or else float.
+
+    So a flag may be boolean in one and 0/1 in the other, and a lone None makes no column objects.
+    """
+    for own, other in ((second, first), (first, second)):
+        values, nullable = numbers(other, other.name), not isinstance(own.dtype, np.dtype)
+        dtype = getattr(own.dtype, "numpy_dtype", own.dtype)
+        if dtype.kind in "biuf" and _holds(dtype, values[~(nullable & np.isnan(values))]):
+            return own.dtype
+    return np.float64
 
 
 def _other_frames(reference: Any, X: Any) -> Pool:
     frames: list[Any] = [other_frame(reference), other_frame(X)]
-    for name in frames[0].columns:
-        dtypes = [frame.schema[name] for frame in frames]
-        if dtypes[0] != dtypes[1]:
-            filled = [f.schema[name] for f in frames if f[name].null_count() < len(f)] or dtypes
-            common = _common_type(name, filled)
-            frames = [frame.with_columns(common) for frame in frames]
+    names = frames[0].columns
+    converted = [
+        j for j, name in enumerate(names) if frames[0][name].dtype != frames[1][name].dtype
+    ]
+    for name in (names[j] for j in converted):
+        common = _common_type(name, frames[0][name].drop_nulls(), frames[1][name].drop_nulls())
+        frames = [frame.with_columns(common) for frame in frames]
     joined = nw.concat(frames)
 
     def mix(sources: Indices) -> Any:
@@ -92,14 +145,18 @@ def _other_frames(reference: Any, X: Any) -> Pool:
         taken = {column.name: column[rows] for column, rows in pairs}
         return nw.from_dict(taken, backend=joined.implementation).to_native()
 
-    return Pool(as_table(joined.to_native()), mix)
+    return Pool(as_table(joined.to_native()), mix, converted)
 
 
-def _common_type(name: str, dtypes: list[Any]) -> nw.Expr:
-    """A column in a type that holds the values of all the ``dtypes``."""
-    if len(dtypes) == 1:
-        return nw.col(name).cast(dtypes[0])
+def _common_type(name: str, first: Any, second: Any) -> nw.Expr:
+    """A column in a type that holds the values of two series that have no nulls."""
+    dtypes = [first.dtype, second.dtype]
+    if not (len(first) and len(second)):
+        return nw.col(name).cast(dtypes[bool(len(second))])
     if all(dtype.is_numeric() or dtype == nw.Boolean for dtype in dtypes):
+        own, other = second.to_numpy(), first.to_numpy()
+        if {own.dtype.kind, other.dtype.kind} <= {*"biuf"} and _holds(own.dtype, other):
+            return nw.col(name).cast(second.dtype)
         whole = all(dtype.is_integer() for dtype in dtypes)
         return nw.col(name).cast(nw.Int64 if whole else nw.Float64)
     if all(dtype in (nw.String, nw.Categorical, nw.Enum) for dtype in dtypes):
