@@ -20,6 +20,7 @@ from skfairdro._models.probe import spread_rows
 from skfairdro._utils.text import quietly
 from skfairdro._utils.types import Floats, Indices
 from skfairdro.inspection._inputs import AuditInputs
+from skfairdro.inspection._monotone_trees import kept_by_trees
 from skfairdro.inspection._reasons.pool import Pool
 
 N_ROWS, N_VALUES = 24, 9
@@ -41,7 +42,7 @@ def monotone_table(audited: AuditInputs) -> pd.DataFrame | None:
         return None
     if (table := table_or_none(sample)) is None or table.shape[1] > _WIDEST:
         return None
-    signs, names = _constraints(audited, table), column_names(table)
+    signs, names = _constraints(audited, sample, table), column_names(table)
     donors = {
         j: holders
         for j in sorted(range(len(names)), key=lambda j: not signs.get(j))
@@ -109,14 +110,14 @@ def _towards_favourable(audited: AuditInputs) -> int:
     return 1 if last == audited.decisions.pos_label else -1
 
 
-def _constraints(audited: AuditInputs, table: Any) -> dict[int, int]:
+def _constraints(audited: AuditInputs, sample: Any, table: Any) -> dict[int, int]:
     """The signs that the model itself keeps, by position in X. None pass through a Pipeline."""
     decider = audited.stack.decider
     if decider.steps or decider.doubt or decider.info.role is Role.SMOOTHING:
         return {}
     net, result = decider.info.net, decider.info.result
     if decider.info.role is Role.FOREIGN:
-        signs = _declared(decider.model, column_names(table))
+        signs = kept_by_trees(decider.model, sample, _declared(decider.model, column_names(table)))
     elif net is None or net.incumbent or (result and result.fingerprint != net.fingerprint()):
         return {}
     else:
@@ -126,10 +127,9 @@ def _constraints(audited: AuditInputs, table: Any) -> dict[int, int]:
 
 
 def _ignores_constraints(model: Any) -> bool:
-    """Whether boosting sets its leaves' values after the constrained splits, or has no trees."""
+    """Whether boosting sets its leaves' values after the constrained splits."""
     losses = " ".join(str(getattr(model, name, "")) for name in ("loss", "objective"))
-    linear = getattr(model, "linear_tree", False) or getattr(model, "booster", "") == "gblinear"
-    return bool(linear) or "absolute" in losses or "quantile" in losses
+    return "absolute" in losses or "quantile" in losses
 
 
 def _declared(model: Any, names: list[Hashable]) -> dict[int, int]:
