@@ -1,13 +1,14 @@
 """How each column of the audited rows differs from that of the reference rows."""
 
-from collections.abc import Collection, Hashable
-from itertools import compress
+from collections.abc import Collection, Hashable, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
 import pandas as pd
+from pandas.api.types import infer_dtype
 from scipy import sparse
-from scipy.special import chdtri
+from scipy.special import gammaincc, xlogy
 
 from skfairdro._data.columns import distinct, holds_numbers, numbers
 from skfairdro._data.containers import (
@@ -21,18 +22,23 @@ from skfairdro._utils.text import some
 from skfairdro._utils.types import Floats, Indices, Mask
 
 LARGE_PSI = 0.25
-_MANY_NEW = 0.25
+_MANY_NEW, _NEARLY_ALL = 0.25, 0.95
 _BINS = 10
-_RARE = 0.01  # levels under this share of the reference have one bin
-_HEAVY, _HEAVY_ROWS = 0.1, 20  # but not one that has this share of the audited rows, and as many
+_RARE = 0.01  # levels under this share of all the rows have one bin
+_HEAVY, _HEAVY_ROWS = 0.1, 20  # but not one that has this share of either table, and as many rows
 _BY_CHANCE = 1e-4
 _EMPTY = 1e-4  # the share that stands for an empty bin
 _MOST_COLUMNS = 10_000
 _MISSING = 0  # its bin
+_SHUFFLES = 100
+_TIMES = {"date": "M", "datetime": "M", "timedelta": "m"}  # among objects
 
 
-def read_reference(reference: Any, X: Any) -> Any:
-    """``reference`` in its own container, with the columns of ``X`` in their order."""
+def read_reference(reference: Any, X: Any, model: object) -> Any:
+    """``reference`` in its own container, with the columns of ``X`` in their order.
+
+    Those of an array are the ones that the ``model`` recorded, if it did.
+    """
     if X is None or (table := table_or_none(X)) is None:
         raise ValueError("reference is compared with X column by column, so X must be a table.")
     if (other := table_or_none(reference)) is None:
@@ -46,7 +52,10 @@ def read_reference(reference: Any, X: Any) -> Any:
             f"{table.shape[1]:,}. Leave it out."
         )
     names, found = column_names(table), column_names(other)
-    if isinstance(table, pd.DataFrame) and isinstance(other, pd.DataFrame) and names != found:
+    named, recorded = isinstance(table, pd.DataFrame), list(getattr(model, "feature_names_in_", ()))
+    if not named and len(recorded) == len(names) and set(recorded) <= set(found):
+        named, names = True, recorded
+    if named and isinstance(other, pd.DataFrame) and names != found:
         if lacking := [name for name in names if found.count(name) != 1]:
             raise ValueError(
                 f"reference must have each column of X once, and not so {some(map(repr, lacking))}."
@@ -75,31 +84,75 @@ def stability_index(now: Floats, then: Floats) -> float:
 
 
 def _compare(now: Any, then: Any, categorical: bool) -> dict[str, Any]:
-    values = [] if categorical else [_numbers(now), _numbers(then)]
-    measured = bool(values) and values[1] is not None and _is_varied(values[1])
-    if measured and values[0] is not None and values[1] is not None:
-        bins, new = _by_range(values[0], values[1])
-    else:
-        bins, new = _by_level(now, then)
+    values, old_values, measured = _numbers(now), _numbers(then), False
+    if old_values is not None:
+        measured = not (categorical or isinstance(then.dtype, pd.CategoricalDtype)) and _is_varied(
+            old_values
+        )
+    if values is not None and old_values is not None:
+        now, then = _in_one_precision(values, old_values)
+    by_range = measured and values is not None
+    levels = [] if by_range else _levels(now, then)
+    bins, new = _by_range(now, then) if by_range else _by_level(levels)
     # Rare levels share a bin, which hides a new coding. Those seen once foretell the new ones.
     foretold = 0 if measured else np.count_nonzero(np.bincount(distinct(then)[0] + 1)[1:] == 1)
     recoded = new.mean() - foretold / len(then) > _MANY_NEW + 2 / np.sqrt(min(len(now), len(then)))
-    size = max(each.max() for each in bins) + 1
-    shares = [np.bincount(each, minlength=size) / len(each) for each in bins]
-    psi, missing, was_missing = stability_index(*shares), shares[0][_MISSING], shares[1][_MISSING]
-    # Between samples of one population the index is about chi-squared times 1/n + 1/m.
-    used = np.count_nonzero(shares[0] + shares[1])
-    by_chance = chdtri(max(used - 1, 1), _BY_CHANCE) * (1 / len(now) + 1 / len(then))
-    emptied = missing == 1 and was_missing ** len(now) < _RARE
-    blank = missing - was_missing > (1 - was_missing) / 2 and (psi > by_chance or emptied)
-    shifted = recoded or psi > max(LARGE_PSI, by_chance) or _is_stuck(*bins)
+    counts = _counts(bins)
+    shares = counts / counts.sum(axis=1, keepdims=True)
+    psi, (missing, was_missing) = stability_index(*shares), shares[:, _MISSING]
+    emptied = missing == 1 and was_missing ** len(now) < _BY_CHANCE
+    lost = missing - was_missing > (1 - was_missing) / 2
+    blank = lost and (emptied or _clear_index(_counts([each == _MISSING for each in bins]), 0) > 0)
+    rests = [_rest_by_range(now, then)] if by_range else []
+    if not by_range or _could_be_codes(now, then):
+        rests.append(_rest_by_level(_levels(now, then) if by_range else levels))
+    hidden = max(_clear_index(_counts(rest)) for rest in rests)
+    moved = hidden > 0 or (psi > LARGE_PSI and _clear_index(counts, 0) > 0)
     return {
-        "psi": psi,
+        "psi": psi if psi > LARGE_PSI else max(psi, hidden),
         "missing_reference": was_missing,
         "missing": missing,
         "new": new.mean(),
-        "status": "blank" if blank else "shifted" if shifted else "",
+        "status": "blank" if blank else "shifted" if moved or recoded or _is_stuck(*bins) else "",
     }
+
+
+def _counts(bins: Sequence[Any]) -> Indices:
+    """The rows in each bin: now, and in the reference."""
+    size = max(each.max(initial=0) for each in bins) + 1
+    return np.array([np.bincount(each, minlength=size) for each in bins])
+
+
+def _clear_index(counts: Indices, least: float = LARGE_PSI) -> float:
+    """An index of how far two sets of ``counts`` differ, if that is beyond chance and ``least``.
+
+    It is the likelihood ratio statistic less its mean when the rows are shuffled, on the scale of
+    the stability index. Unlike that index, it is not inflated by bins that hold only a few rows.
+    Otherwise the result is 0.
+    """
+    single = counts.sum(axis=0) <= 1  # each says nothing alone
+    counts = np.column_stack([counts[:, ~single], counts[:, single].sum(axis=1)])
+    pooled, (n, m) = counts.sum(axis=0), counts.sum(axis=1).tolist()
+    if not (n and m):
+        return 0.0
+
+    def statistic(now: Indices) -> Any:
+        expected = np.maximum(pooled, 1) / (n + m)
+        parts = [xlogy(k, k / (size * expected)) for k, size in ((now, n), (pooled - now, m))]
+        return 2 * np.add(*parts).sum(axis=-1)
+
+    found, scale = statistic(counts[0]), 1 / n + 1 / m
+    if found * scale <= least:
+        return 0.0
+    by_chance = statistic(
+        np.random.default_rng(0).multivariate_hypergeometric(pooled, n, _SHUFFLES)
+    )
+    # The tail is that of a gamma law, with room for the error of so few shuffles.
+    mean = by_chance.mean()
+    spread = max(1.25 * by_chance.var(), 2 * mean, 1e-9)
+    clear = gammaincc(max(mean**2 / spread, 0.5), found * max(mean / spread, 0.25)) < _BY_CHANCE
+    index = float((found - mean) * scale)
+    return index if clear and index > least else 0.0
 
 
 def _is_stuck(now: Indices, then: Indices) -> bool:
@@ -111,17 +164,36 @@ def _is_stuck(now: Indices, then: Indices) -> bool:
 
 
 def _numbers(column: Any) -> Floats | None:
-    if column.dtype.kind in "mM":
-        return np.where(pd.isna(column), np.nan, _ticks(pd.Series(column)))
-    return numbers(column, "") if holds_numbers(column) and column.dtype.kind != "c" else None
+    """Numbers, also as categories, and dates and durations in microseconds; None for others."""
+    if isinstance(column.dtype, pd.CategoricalDtype):
+        levels = _numbers(pd.Series(column.dtype.categories))
+        return None if levels is None else np.append(levels, np.nan)[column.array.codes]
+    kind = _TIMES.get(infer_dtype(column), "O") if column.dtype == object else column.dtype.kind
+    if kind in "mM":
+        times = pd.Series(column)
+        if not isinstance(times.dtype, np.dtype | pd.DatetimeTZDtype):
+            times = times.astype(object)  # Arrow's types have no common way to ticks
+        times = pd.to_datetime(times, utc=True) if kind == "M" else pd.to_timedelta(times)
+        return np.where(times.isna(), np.nan, times.dt.as_unit("us").array.asi8)
+    return numbers(column, "") if holds_numbers(column) and kind != "c" else None
 
 
-def _ticks(times: pd.Series) -> Floats:
-    return times.dt.as_unit("us").array.asi8.astype(np.float64)
+@np.errstate(over="ignore")
+def _in_one_precision(now: Floats, then: Floats) -> tuple[Floats, Floats]:
+    """Both in single precision, if either has been stored so."""
+    single = [each.astype(np.float32).astype(np.float64) for each in (now, then)]
+    stored = map(partial(np.array_equal, equal_nan=True), single, (now, then))
+    return (single[0], single[1]) if any(stored) else (now, then)
 
 
 def _is_varied(values: Floats) -> bool:
     return len(pd.unique(values[~np.isnan(values)])) > _BINS
+
+
+def _could_be_codes(now: Floats, then: Floats) -> bool:
+    """Whether the values are whole numbers, nearly all of which the reference has too."""
+    known = now[np.isfinite(now)]
+    return len(known) > 0 and not (known % 1).any() and np.isin(known, then).mean() > _NEARLY_ALL
 
 
 def _by_range(now: Floats, then: Floats) -> tuple[list[Indices], Mask]:
@@ -137,25 +209,51 @@ def _by_range(now: Floats, then: Floats) -> tuple[list[Indices], Mask]:
     return bins, (now < known[0]) | (now > known[-1])
 
 
-def _by_level(now: Any, then: Any) -> tuple[list[Indices], Mask]:
-    """A bin for each common level and one for all others, and the new levels."""
-    (rows, levels), (old_rows, old_levels) = distinct(now), distinct(then)
-    common = dict.fromkeys(
-        _frequent(old_rows, old_levels, _RARE * len(then))
-        + _frequent(rows, levels, max(_HEAVY * len(now), _HEAVY_ROWS))
-    )
-    places, known = {level: 2 + k for k, level in enumerate(common)}, set(old_levels)
+def _rest_by_range(now: Floats, then: Floats) -> list[Indices]:
+    """Bins for the values that are left beside missing ones and those that fill a decile.
 
-    def binned(codes: Indices, values: list[Any]) -> Indices:
-        found = [_MISSING if _is_blank(value) else places.get(value, 1) for value in values]
-        return np.array([*found, _MISSING])[codes]
-
-    new = [level not in known and not _is_blank(level) for level in levels]
-    return [binned(rows, levels), binned(old_rows, old_levels)], np.array([*new, False])[rows]
+    Among all the rows, even a change of unit in a few amounts beside many zeros hardly shows.
+    """
+    known = then[~np.isnan(then)]
+    values, counts = np.unique(known, return_counts=True)
+    heavy = values[counts >= len(known) / _BINS]
+    rest = [each[~(np.isnan(each) | np.isin(each, heavy))] for each in (now, then)]
+    if not 0 < len(rest[1]) <= len(then) / 2:
+        return [np.zeros(0, np.intp)] * 2
+    edges = np.quantile(np.concatenate(rest), np.arange(1, _BINS) / _BINS, method="inverted_cdf")
+    return [edges.searchsorted(each) for each in rest]
 
 
-def _frequent(codes: Indices, levels: list[Any], least: float) -> list[Any]:
-    return list(compress(levels, np.bincount(codes + 1)[1:] >= least))
+def _levels(now: Any, then: Any) -> list[Indices]:
+    """A bin for each level of the two columns, however rare."""
+    places: dict[Any, int] = {}
+    bins = []
+    for rows, levels in map(distinct, (now, then)):
+        found = [
+            _MISSING if _is_blank(v) else places.setdefault(v, len(places) + 1) for v in levels
+        ]
+        bins.append(np.array([*found, _MISSING])[rows])
+    return bins
+
+
+def _by_level(levels: list[Indices]) -> tuple[list[Indices], Mask]:
+    """A bin for each common level and one for all others, and the new levels.
+
+    Levels that were picked for being common in a small reference would look less so in any sample.
+    """
+    counts = _counts(levels)
+    heavy = counts >= np.maximum(_HEAVY * counts.sum(axis=1, keepdims=True), _HEAVY_ROWS)
+    common = heavy.any(axis=0) | (counts.sum(axis=0) >= max(_RARE * counts.sum(), 2))
+    places = np.where(common, 1 + common.cumsum(), 1)
+    places[_MISSING] = _MISSING
+    return [places[each] for each in levels], (counts[1] == 0)[levels[0]] & (levels[0] != _MISSING)
+
+
+def _rest_by_level(levels: list[Indices]) -> list[Indices]:
+    """The ``levels`` that are not missing, without one that most of the reference has."""
+    known = [each[each != _MISSING] for each in levels]
+    main = np.flatnonzero(np.bincount(known[1]) > len(known[1]) / 2)
+    return [each[~np.isin(each, main)] for each in known]
 
 
 def _is_blank(value: Any) -> bool:
