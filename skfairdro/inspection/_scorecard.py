@@ -42,9 +42,10 @@ def scorecard(model: Model) -> pd.DataFrame:
         Indexed by ``feature`` and ``level``, with the column ``coefficient``; for more than two
         classes, a column for each. The level of a numeric column is ``"(per unit)"``.
         ``"(missing)"`` gives the points of a missing value, and ``"(other)"`` those of a rare or
-        unseen level. In an additive model, a numeric column's levels are ``pandas.Interval``
-        objects, there is a ``slope`` column too, and for more than two classes each of the two has
-        a column for each class.
+        unseen level. If a real level has such a name, ours gets another pair of brackets. In an
+        additive model, a numeric column's levels are ``pandas.Interval`` objects, there is a
+        ``slope`` column too, and for more than two classes each of the two has a column for each
+        class.
 
     Examples
     --------
@@ -150,7 +151,12 @@ def _level_terms(encoder: ColumnEncoder, levels: Floats) -> list[tuple[tuple, np
     terms: list[tuple[tuple, np.ndarray]] = []
     blocks = np.split(levels, np.cumsum(encoder.level_counts))
     for position, known, block in zip(encoder.categorical, encoder.levels, blocks, strict=False):
-        labels = ["(missing)" if level is None else level for level in known] + ["(other)"]
+        missing, other = (_unlike(known, label) for label in ("(missing)", "(other)"))
+        labels = [missing if level is None else level for level in known] + [other]
         keys = [(encoder.names[position], label) for label in labels]
-        terms += zip(keys, np.roll(block, -1, axis=0), strict=True)
+        terms += zip(keys, [*block[1 : len(labels)], block[0]], strict=True)
     return terms
+
+
+def _unlike(levels: list[Any], label: str) -> str:
+    return _unlike(levels, f"({label})") if label in levels else label
