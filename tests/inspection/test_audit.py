@@ -27,7 +27,7 @@ def test_figures_match_independent_ones(people):
     X, y, sex = people
     model = LogisticRegression().fit(X, y)
     pred, proba, women = model.predict(X), model.predict_proba(X), (sex == "f").to_numpy()
-    report = audit(model, X, y, sensitive_features=sex)
+    report = audit(model, X, y, sensitive_features=sex, pos_label=1)
     rates = group_rates(y, pred, sensitive_features=sex)
     pd.testing.assert_frame_equal(report.groups[list(rates)], rates)
     row = report.groups.loc["f"]
@@ -38,7 +38,8 @@ def test_figures_match_independent_ones(people):
     assert row.mean_score == pytest.approx(proba[women, 1].mean())
     assert len(report.gaps) == 9
     for name, gap in report.gaps.gap.items():
-        assert gap == fairness_gap(y, pred, sensitive_features=sex, constraint=name, y_proba=proba)
+        given = {"constraint": name, "y_proba": proba, "pos_label": 1}
+        assert gap == fairness_gap(y, pred, sensitive_features=sex, **given)
     assert "fails the four-fifths rule (" in opening(report)
     assert "cut-off of 0.5" in opening(report)
 
@@ -55,8 +56,6 @@ def test_the_auc_interval_covers_the_true_value():
 def test_logged_decisions_without_labels_claim_nothing_about_errors(people):
     _, y, sex = people
     decided = y.map({0: "refuse", 1: "grant"})
-    with pytest.raises(ValueError, match="pos_label"):
-        audit(y_pred=decided, sensitive_features=sex)
     report = audit(y_pred=decided, sensitive_features=sex, pos_label="grant", reference_group="f")
     assert report.gaps.index.tolist() == ["demographic_parity", "disparate_impact"]
     assert report.groups.impact_ratio["m"] == pytest.approx(
@@ -64,15 +63,6 @@ def test_logged_decisions_without_labels_claim_nothing_about_errors(people):
     )
     assert "error_rate" not in report.groups
     assert "favourable outcome is “grant”" in opening(report)
-
-
-def test_a_default_pos_label_gets_no_four_fifths_verdict(people, quick):
-    X, y, sex = people
-    model = ConstrainedNNClassifier(**quick).fit(X, 2 - y, sensitive_features=sex)
-    with pytest.warns(UserWarning, match="Pass pos_label"):
-        report = audit(model, X, 2 - y, sensitive_features=sex)
-    assert "four-fifths" not in opening(report)
-    assert report.groups.impact_ratio.isna().all()
 
 
 def test_a_foreign_cutoff_is_read_from_the_rows(people):
@@ -100,7 +90,7 @@ def test_the_baseline_may_be_a_model_or_decisions(people):
     old = LogisticRegression().fit(X, y)
     before = old.predict(X)
     for baseline in (old, before):
-        report = audit(None, X, y, y_pred=y, sensitive_features=sex, baseline=baseline)
+        report = audit(None, X, y, y_pred=y, sensitive_features=sex, baseline=baseline, pos_label=1)
         assert report.baseline.loc["accuracy"].tolist()[:2] == [1, old.score(X, y)]
         assert report.changes.gained["f"] == ((y > before) & (sex == "f")).sum() > 0
 
@@ -178,15 +168,15 @@ def test_awkward_tables_render_in_every_form(y, y_pred, groups):
 
 def test_names_stay_text_and_the_page_stands_alone(tmp_path):
     names = ["<script>alert(1)</script>", "$x^2$", "{{ 7 * 7 }}", "Zoë & 李", "\x1b[2J"]
-    groups = pd.Series(names * 4, name="<img src=x>")
-    X = pd.DataFrame({name: np.arange(20.0) % (3 + j) for j, name in enumerate(names)})
-    y = pd.Series([0, 1] * 10)
+    groups = pd.Series(names * 6, name="<img src=x>")
+    X = pd.DataFrame({name: np.arange(30.0) % (3 + j) for j, name in enumerate(names)})
+    y = pd.Series([0, 1] * 15)
     report = audit(
         LogisticRegression().fit(X, y),
         X,
         y,
         sensitive_features=groups,
-        baseline=[1] * 20,
+        baseline=[1] * 30,
         bound=0.1,
         reference=X,
         title="</title><script>",

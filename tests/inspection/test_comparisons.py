@@ -38,7 +38,7 @@ def test_attributes_that_pass_alone_are_not_headlined_as_failing():
     shares = {("m", "young"): 800, ("f", "young"): 680, ("m", "old"): 680, ("f", "old"): 578}
     people = pd.DataFrame(np.repeat(list(shares), 1000, axis=0), columns=["sex", "age"])
     decided = np.concatenate([np.arange(1000) < hits for hits in shares.values()])
-    given = {"y_pred": decided, "sensitive_features": people}
+    given = {"y_pred": decided, "sensitive_features": people, "pos_label": 1}
     assert "0.722 of the higher, which fails" in opening(audit(**given)).replace("0.723", "0.722")
     for options in ({"reference_group": {"age": "young"}}, {"by_attribute": True}):
         report = audit(**given, **options)
@@ -50,7 +50,7 @@ def test_attributes_that_pass_alone_are_not_headlined_as_failing():
 
 
 def test_each_attribute_has_the_figures_of_its_own_audit(log):
-    given = {"y": log.y, "y_pred": log.d, "baseline": log.y}
+    given = {"y": log.y, "y_pred": log.d, "baseline": log.y, "pos_label": 1}
     both = audit(sensitive_features=log[["sex", "age"]], reference_group={"age": "old"}, **given)
     for name, reference in [("sex", None), ("age", {"age": "old"})]:
         alone = audit(sensitive_features=log[name], reference_group=reference, **given)
@@ -81,6 +81,7 @@ def test_gaps_and_ratios_match_pandas(log, strata, weighted):
         control_features=rows[strata] if strata else None,
         reference_group="middle",
         sample_weight=rows.weight,
+        pos_label=1,
     )
     selected, gaps = rates(rows), report.gaps
     ratios = selected.div(selected["middle"], axis=0)
@@ -107,7 +108,7 @@ def test_gaps_and_ratios_match_pandas(log, strata, weighted):
 
 
 def test_a_plain_reference_keeps_the_two_sided_figures(log):
-    given = {"y": log.y, "y_pred": log.d, "sensitive_features": log.age}
+    given = {"y": log.y, "y_pred": log.d, "sensitive_features": log.age, "pos_label": 1}
     plain, against = audit(**given), audit(**given, reference_group="young")
     pd.testing.assert_frame_equal(against.gaps[list(plain.gaps)], plain.gaps)
     assert against.summary[:3] == plain.summary[:3] and "fails the four-fifths" in plain.summary[2]
@@ -120,7 +121,12 @@ def test_the_intervals_of_a_one_sided_gap_within_strata_cover_it():
     rng = np.random.default_rng(0)
     band, group = np.repeat([0, 1], 180), np.tile([0, 1, 2], 120)
     rates = np.array([[0.5, 0.4, 0.8], [0.3, 0.2, 0.2]])
-    given = {"sensitive_features": group, "control_features": band, "reference_group": 0}
+    given = {
+        "sensitive_features": group,
+        "control_features": band,
+        "reference_group": 0,
+        "pos_label": 1,
+    }
     ends = pd.DataFrame(
         audit(y_pred=rng.random(360) < rates[band, group], **given).gaps.iloc[0] for _ in range(25)
     )
@@ -133,13 +139,14 @@ def test_strata_remove_a_gap_that_only_the_mix_makes():
     sizes = {("a", "f"): 300, ("a", "m"): 100, ("b", "f"): 100, ("b", "m"): 300, ("c", "m"): 200}
     rows = pd.DataFrame(np.repeat(list(sizes), list(sizes.values()), 0), columns=["job", "sex"])
     decided = np.arange(1000) % 10 < np.where(rows.job == "a", 2, 8)
-    report = audit(y_pred=decided, sensitive_features=rows.sex, control_features=rows.job)
+    given = {"y_pred": decided, "sensitive_features": rows.sex, "pos_label": True}
+    report = audit(**given, control_features=rows.job)
     assert report.gaps.loc["demographic_parity", ["gap", "coverage"]].tolist() == [0, 0.8]
     assert "1.000 of the higher" in opening(report) and "job=c, sex=f (0 rows)" in opening(report)
     assert "covers 80.0% of the rows." in opening(report)
     first = report.to_dict()["groups"][0]
     assert (first["stratum"], first["group"], first["count"]) == ("a", "f", 300)
-    assert "fails" in opening(audit(y_pred=decided, sensitive_features=rows.sex))
+    assert "fails" in opening(audit(**given))
 
 
 def test_a_stratum_without_its_reference_is_left_out_of_the_one_sided_gap(log):
@@ -149,6 +156,7 @@ def test_a_stratum_without_its_reference_is_left_out_of_the_one_sided_gap(log):
         sensitive_features=rows.age,
         control_features=rows.band,
         reference_group="old",
+        pos_label=1,
     )
     share = (rows.band == "high").mean()
     assert report.gaps.one_sided_coverage["demographic_parity"] == pytest.approx(share)
@@ -167,7 +175,12 @@ def proba(log):
 def test_both_estimates_match_numpy(log, proba, weighted):
     weight = log.weight if weighted else pd.Series(1.0, log.index)
     report = audit(
-        y=log.y, y_pred=log.d, sensitive_proba=proba, sample_weight=weight, reference_group="old"
+        y=log.y,
+        y_pred=log.d,
+        sensitive_proba=proba,
+        sample_weight=weight,
+        reference_group="old",
+        pos_label=1,
     )
     for rate, criterion, rows in [
         ("selection_rate", "demographic_parity", log.y >= 0),
@@ -219,10 +232,11 @@ def test_the_gap_under_shift_is_that_of_the_verdicts(log, columns, options, gaps
     X, y = rows[["weight", "y"]], rows.d
     model = WDROBoundEstimator(LogisticRegression(class_weight="balanced"), radius=0.02).fit(X, y)
     given = {"sensitive_features": rows[columns], "control_features": rows.band, **options}
-    report = audit(model, X, y, constraint="disparate_impact", **given)
+    report = audit(model, X, y, constraint="disparate_impact", pos_label=1, **given)
     found = report.shift.xs(0.02, level="radius").drop(["log_loss", "error_rate"])
     assert found.index.tolist() == [name.format("disparate_impact") for name in gaps]
-    assert found.empirical.tolist() == pytest.approx(report.verdicts.gap.tolist())
+    largest = report.verdicts.gap.groupby("attribute", sort=False).max()
+    assert found.empirical.tolist() == pytest.approx(largest.tolist())
     assert (found.upper >= found.lower).all() and (found.lower > found.empirical).all()
     assert "disparate impact gap" in str(report).partition("Under shift")[2]
     assert "worst of these" not in " ".join(report.robustness_notes)
@@ -247,7 +261,7 @@ def test_estimated_groups_have_no_gap_under_shift(log, proba):
 )
 def test_the_four_fifths_rule_is_judged_by_the_interval(hits, words):
     decided = np.concatenate([np.arange(1000) < k for k in (500, hits)])
-    report = audit(y_pred=decided, sensitive_features=np.repeat(["m", "f"], 1000))
+    report = audit(y_pred=decided, sensitive_features=np.repeat(["m", "f"], 1000), pos_label=True)
     assert f"which {words} the four-fifths rule" in opening(report)
 
 
@@ -272,6 +286,7 @@ def test_every_form_shows_the_new_parts_and_names_stay_text(log, proba, kind, n_
     }[kind]
     decided, y = np.arange(40) % n_classes, np.arange(40) // 3 % n_classes
     scores = np.full((40, max(n_classes, 2)), 1 / max(n_classes, 2))
+    options |= {"pos_label": 1 if n_classes < 3 else None}
     report = audit(y=y, y_pred=decided, y_proba=scores, baseline=y, **options)
     report = pickle.loads(pickle.dumps(report))
     saved = json.loads(json.dumps(report.to_dict(), allow_nan=False))

@@ -1,4 +1,5 @@
 import numpy as np
+import pandas as pd
 import pytest
 from sklearn.calibration import CalibratedClassifierCV
 from sklearn.feature_selection import SelectKBest
@@ -32,7 +33,7 @@ def test_a_training_bound_is_not_claimed_for_new_people(people, quick):
 
 def test_a_bound_is_not_claimed_for_the_other_outcome(people, quick):
     X, y, sex = people
-    model = ConstrainedNNClassifier("disparate_impact", 0.2, **quick)
+    model = ConstrainedNNClassifier("disparate_impact", 0.2, pos_label=1, **quick)
     model.fit(X, y, sensitive_features=sex)
     assert claim(model, X, sex)[0] == "training rows"
     other = model.classes_[0]
@@ -102,3 +103,46 @@ def test_a_search_voids_the_confidence(people, quick):
     search = GridSearchCV(fair, {"weight_decay": [0, 0.1]}, cv=2).fit(X, y, sensitive_features=sex)
     assert claim(search.best_estimator_, X, sex)[0] == "population"
     assert claim(search, X, sex)[0] == "none"
+
+
+def both_wordings(model, X, groups):
+    report = audit(model, X, sensitive_features=groups)
+    assert report.guarantee != "none"
+    return report.guarantee_summary[0], report.guarantee_notes[0]
+
+
+@pytest.mark.parametrize("confidence", [None, 0.8])
+def test_both_wordings_state_the_whole_scope(people, quick, confidence):
+    X, y, sex = people
+    groups = pd.DataFrame({"sex": sex, "half": X.index % 2})
+    for options, words in [
+        ({"subgroup_depth": 1}, "taken one attribute at a time"),
+        ({"missing_groups": "ignore"}, "whose group is known"),
+    ]:
+        for given in (options, {"subgroup_depth": 2}):
+            model = ConstrainedNNClassifier(bound=0.7, confidence=confidence, **given, **quick)
+            model.fit(X, y, sensitive_features=groups)
+            assert [words in each for each in both_wordings(model, X, groups)] == [
+                given is options
+            ] * 2
+
+
+def test_a_stream_has_a_guarantee_only_on_the_rows_of_enforce_bound(people, quick):
+    X, y, sex = people
+    model = ConstrainedNNClassifier(bound=0.9, **quick).partial_fit(X, y, sensitive_features=sex)
+    scope, text = claim(model, X, sex)
+    assert scope == "none" and "partial_fit" in text
+    model.enforce_bound(X[:300], sensitive_features=sex[:300])
+    for each in both_wordings(model, X, sex):
+        assert "last call of enforce_bound" in each and "last fit" not in each
+    assert claim(model.partial_fit(X, y, sensitive_features=sex), X, sex)[0] == "none"
+
+
+def test_withheld_sums_and_rates_neither_prove_nor_refute_the_groups(people, quick):
+    X, y, sex = people
+    best = X.index.isin(X.sum(axis=1).nlargest(4).index)
+    model = ConstrainedNNClassifier(bound=0.6, **quick)
+    model.fit(X, y, sensitive_features=sex.mask(best, "x"))
+    scope, text = claim(model, X, sex.mask(best, "x"))
+    assert scope == "training rows" and "assumes that the audited groups" in text
+    assert claim(model, X, sex.map({"f": "m", "m": "f"}).mask(best, "x"))[0] == "none"

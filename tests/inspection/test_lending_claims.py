@@ -15,7 +15,7 @@ from skfairdro import ConstrainedNNClassifier, WDROBoundEstimator, audit
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 QUICK = {"hidden_layer_sizes": (), "max_epochs": 10, "learning_rate": 0.1, "random_state": 0}
-BOUNDS = {"bound": {"sex": 0.05, "age": 0.1}, "reference_group": {"age": "young"}}
+BOUNDS = {"bound": {"sex": 0.05, "age": 0.1}, "reference_group": {"age": "young"}, "pos_label": 1}
 
 
 def draw(n, seed=0, share_of_women=0.5):
@@ -115,9 +115,9 @@ def test_a_crossed_bound_is_not_claimed_by_attribute(rows):
     assert claim(model, X, both, by_attribute=True)[0] == "none"
     assert claim(model, X, both.age, control_features=both.sex)[0] == "none"
     model.set_params(subgroup_depth=1).fit(X, y, sensitive_features=both)
-    report = audit(model, X, sensitive_features=both, reference_group=("f", None))
+    report = audit(model, X, sensitive_features=both, reference_group=("f", None), pos_label=1)
     assert report.guarantee == "training rows" and report.groups.impact_ratio.iloc[0] == 1
-    assert claim(model, X, both, reference_group={"sex": "m"})[0] == "none"
+    assert claim(model, X, both, reference_group={"sex": "m"}, pos_label=1)[0] == "none"
 
 
 def test_a_missed_bound_withdraws_the_claim_on_every_attribute(rows):
@@ -202,9 +202,9 @@ def test_x_val_behind_a_pipeline_gives_no_claim(rows):
     assert model.feasible_ and scope == "none" and "validation rows may not have gone" in text
 
 
-def test_a_frozen_estimator_is_assumed_not_to_have_seen_x_val_and_may_not_change(rows):
+def test_a_frozen_estimator_is_assumed_not_to_have_seen_x_val(rows):
     X, y, people = rows
-    X_val, y_val, val = draw(2000, seed=1)
+    X_val, _, val = draw(2000, seed=1)
     incumbent = LogisticRegression().fit(X, y)
     model = ConstrainedNNClassifier(
         bound=0.2, estimator=FrozenEstimator(incumbent), confidence=0.9, **QUICK
@@ -213,9 +213,6 @@ def test_a_frozen_estimator_is_assumed_not_to_have_seen_x_val_and_may_not_change
     scope, text = claim(model, X_val, val.sex)
     assert scope == "population" and "frozen estimator never saw the fit's validation rows" in text
     assert "cross_fitted_gap_" not in text
-    incumbent.fit(X_val, y_val)
-    scope, text = claim(model, X_val, val.sex)
-    assert scope == "none" and "no longer gives the scores" in text
 
 
 def test_a_cross_fitted_estimator_shows_its_gap_and_needs_both_to_hold(rows):

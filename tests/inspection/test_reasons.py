@@ -345,7 +345,7 @@ def test_new_levels_are_screened_as_in_predict():
 def test_reasons_are_ranked_and_never_in_favour():
     X = pd.DataFrame([[-1, -3, 2, 0], [1, 2, 3, 0], [-1, -1, -2, -1]], [7, 7, 5], list("abcd"))
     model, zeros = Formula(lambda X: X.sum(axis=1)), 0 * X
-    found = reason_codes(model, X, reference=zeros, top=3)
+    found = reason_codes(model, X, reference=zeros, top=3, pos_label=1)
     assert found.index.equals(X.index) and list(found) == ["reason_1", "reason_2", "reason_3"]
     assert found.to_numpy().tolist() == [["b", "a", None], [None] * 3, ["c", "a", "b"]]
     found = reason_codes(model, X.to_numpy(), reference=zeros.to_numpy(), top=5, pos_label=0)
@@ -365,12 +365,17 @@ def test_the_favourable_class_is_the_models_own(people, quick):
     plt.close(display.figure_)
 
 
-def test_a_guess_at_the_favourable_class_is_named(people, quick):
+@pytest.mark.parametrize("labels", [[0, 1], [False, True], ["refused", "granted"]])
+def test_the_favourable_class_is_never_guessed(people, quick, labels):
     X, y, _ = people
     for model in (LogisticRegression(), ConstrainedNNClassifier(None, **quick)):
-        model.fit(X, np.where(y, "granted", "refused"))
-        with pytest.warns(UserWarning, match="against 'refused'. Pass pos_label"):
-            reason_codes(model, X[:1], reference=X)
+        model.fit(X, np.take(labels, y))
+        for explained in (reason_codes, ReasonsDisplay.from_estimator):
+            with pytest.raises(ValueError, match="pos_label"):
+                explained(model, X[:1], reference=X)
+    display = ReasonsDisplay(contributions(model, X[:1], reference=X).iloc[0]).plot()
+    assert display.ax_.get_xlabel() == "Effect on the score"
+    plt.close(display.figure_)
 
 
 def test_mistakes_are_named(people):
@@ -393,7 +398,7 @@ def test_mistakes_are_named(people):
         (ValueError, "pos_label='yes' is not one of", {"pos_label": "yes"}),
     ]:
         with pytest.raises(error, match=words):
-            reason_codes(**{"model": model, "X": X[:1], "reference": X} | changed)
+            reason_codes(**{"model": model, "X": X[:1], "reference": X, "pos_label": 1} | changed)
 
 
 def test_limits_are_checked_before_the_model_is_asked():

@@ -53,3 +53,13 @@ def test_models_that_do_not_decide_linearly_are_refused(people, quick):
     for model in (ConstrainedNNClassifier(None, max_epochs=1), SmoothedClassifier(**quick)):
         with pytest.raises(ValueError, match="hidden_layer_sizes"):
             scorecard(model.fit(X, y))
+
+
+def test_a_level_may_have_the_name_of_one_of_ours(people, quick):
+    X, y, _ = people
+    X = pd.DataFrame({"home": np.where(y, "(other)", np.where(X.a > 0, "(missing)", None))})
+    model = ConstrainedNNClassifier(None, **quick).fit(X, y)
+    card = scorecard(model).coefficient
+    levels = {"(other)": "(other)", "(missing)": "(missing)", "((missing))": None, "((other))": "x"}
+    scores = model.decision_function(pd.DataFrame({"home": list(levels.values())}))
+    assert (card["home"][list(levels)] + card.iloc[0]).tolist() == pytest.approx(scores)

@@ -84,7 +84,12 @@ def test_the_baseline_is_matched_first(people, kind, pos_label):
 def test_the_baseline_gets_the_verdict_that_its_own_audit_would(people):
     X, y, sex = people
     old = LogisticRegression().fit(X, y)
-    given = {"sensitive_features": sex, "constraint": "disparate_impact", "bound": 0.2}
+    given = {
+        "sensitive_features": sex,
+        "constraint": "disparate_impact",
+        "bound": 0.2,
+        "pos_label": 1,
+    }
     new = 1 * (X.b > 0.8)
     report = audit(X=X, y_pred=new, baseline=old, **given)
     scores, judged = old.decision_function(X), report.baseline_verdicts
@@ -186,7 +191,9 @@ def test_reasons_cost_no_more_on_a_large_table():
     model, asked = Counting().fit(X, X[:, 0] > 0), []
     for most in (0, 50):
         Counting.asked = 0
-        report = audit(model, X, sensitive_features=X[:, 1] > 2, max_explained_rows=most)
+        report = audit(
+            model, X, sensitive_features=X[:, 1] > 2, max_explained_rows=most, pos_label=True
+        )
         asked.append(Counting.asked)
     assert asked[1] - asked[0] < 12_000 and set(report.reasons.explained) == {25}
 
@@ -277,7 +284,9 @@ def test_other_containers_give_the_same_tables(people, convert):
     X, y, sex = people
     model = LogisticRegression().fit(X.to_numpy(), y)
     found, expected = (
-        audit(model, each(X[:200]), sensitive_features=sex[:200], reference=each(X[200:]))
+        audit(
+            model, each(X[:200]), sensitive_features=sex[:200], reference=each(X[200:]), pos_label=1
+        )
         for each in (convert, pd.DataFrame)
     )
     for name in ("drift", "reasons", "monotone"):

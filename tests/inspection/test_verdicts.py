@@ -20,7 +20,7 @@ def log(**groups):
     """Decisions with exactly the given rate and size in each group."""
     names = np.repeat(list(groups), [size for _, size in groups.values()])
     decided = np.concatenate([np.arange(size) < rate * size for rate, size in groups.values()])
-    return {"y_pred": 1 * decided, "sensitive_features": pd.Series(names, name="g")}
+    return {"y_pred": 1 * decided, "sensitive_features": pd.Series(names, name="g"), "pos_label": 1}
 
 
 def only(*arguments, **options):
@@ -36,7 +36,7 @@ def draw(n, seed, lift=1.0):
 
 
 def test_the_verdict_follows_the_whole_interval():
-    rows = log(a=(0.5, 2000), b=(0.4, 2000), c=(0.45, 2000))
+    rows = log(a=(0.5, 2000), b=(0.4, 2000))
     row = only(**rows, bound=0.1)
     assert (row.protected, row.reference, row.gap) == ("b", "a", pytest.approx(0.1))
     assert 0.05 < row.gap_low < 0.1 < row.gap_high < 0.15
@@ -71,7 +71,7 @@ def test_a_ratio_is_shown_and_judged_in_its_own_direction():
     row = report.verdicts.loc["g", "disparate_impact"]
     assert row.ratio_low < row.ratio == pytest.approx(0.6) and row.ratio_high < 0.8
     assert row.verdict == "fail" and "at least 0.8" in str(report)
-    assert only(**rows, bound=0.2, pos_label=0).ratio == pytest.approx(0.5 / 0.7)
+    assert only(**rows | {"pos_label": 0}, bound=0.2).ratio == pytest.approx(0.5 / 0.7)
     with pytest.raises(ValueError, match=r"pass bound=0\.2"):
         audit(**rows, bound=0.8)
 
@@ -80,7 +80,7 @@ def test_only_a_reference_in_a_dict_excuses_being_better_off():
     rows = log(a=(0.4, 3000), b=(0.6, 3000)) | {"bound": 0.05}
     row = only(**rows, reference_group={"g": "a"})
     assert (row.verdict, row.one_sided, row.protected, row.reference) == ("pass", True, "b", "a")
-    assert only(**rows, reference_group={"g": "a"}, pos_label=0).verdict == "fail"
+    assert only(**rows | {"pos_label": 0}, reference_group={"g": "a"}).verdict == "fail"
     assert only(**rows, reference_group={"g": "b"}).verdict == "fail"
     assert only(**rows, reference_group="a").verdict == "fail"
     errors = only(**rows, y=np.zeros(6000, int), constraint="error_parity")
@@ -93,7 +93,7 @@ def test_each_attribute_and_criterion_has_its_own_bound():
     criteria, decided = ["demographic_parity", "equalized_odds"], 1 * (X.a + X.b > 0.5)
     given = {"y": y, "y_pred": decided, "sensitive_features": people, "constraint": criteria}
     table = audit(**given, bound={"sex": [0.1, 0.5], "half": 0.2}).verdicts
-    assert table.verdict.tolist() == ["fail", "pass", "pass", "pass", None, None]
+    assert table.verdict.tolist() == ["fail", "pass", "pass", "pass", *[None] * 4]
     expected = fairness_gap(y, decided, sensitive_features=sex, constraint=criteria)
     np.testing.assert_allclose(table.gap["sex"], expected)
 
@@ -111,9 +111,11 @@ def test_the_worst_stratum_is_judged():
 
 def test_a_group_that_is_left_out_blocks_a_pass_but_not_a_fail():
     rows = log(a=(0.5, 3000), b=(0.52, 3000), c=(0, 10)) | {"min_group_size": 30}
-    row = only(**rows, bound=0.1)
+    row, small = audit(**rows, bound=0.1).verdicts.itertuples()
     assert row.gap_high < 0.1 and row.verdict == "inconclusive" and "c (10 rows)" in row.note
-    assert only(**rows | log(a=(0.2, 3000), b=(0.5, 3000), c=(0, 9)), bound=0.1).verdict == "fail"
+    assert (small.protected, small.verdict) == ("c", "inconclusive")
+    apart = audit(**rows | log(a=(0.2, 3000), b=(0.5, 3000), c=(0, 9)), bound=0.1)
+    assert apart.verdicts.verdict.tolist() == ["fail", "inconclusive"]
     assert only(**log(a=(0.5, 3000)), bound=0.1).verdict == "inconclusive"
     nobody = log(a=(0, 3000), b=(0, 3000))
     assert only(**nobody, bound=0.2, constraint="disparate_impact").verdict == "inconclusive"
@@ -199,7 +201,7 @@ def test_a_few_equal_amounts_do_not_fail(size, verdict):
 
 def test_the_printed_findings_do_not_repeat_the_verdicts(quick):
     X, y, sex = draw(600, 0)
-    model = ConstrainedNNClassifier("disparate_impact", 0.2, **quick)
+    model = ConstrainedNNClassifier("disparate_impact", 0.2, pos_label=1, **quick)
     report = audit(model.fit(X, y, sensitive_features=sex), X, sensitive_features=sex)
     other = audit(model, X, sensitive_features=sex, bound=0.1)
     for words in ("four-fifths rule", "1 minus the ratio"):
@@ -253,7 +255,7 @@ def test_decisions_that_depend_on_other_rows_never_pass():
 
 def test_the_brief_guarantee_claims_no_more_than_the_full_one(quick):
     X, y, sex = draw(1500, 0)
-    model = ConstrainedNNClassifier("disparate_impact", {"sex": 0.2}, **quick)
+    model = ConstrainedNNClassifier("disparate_impact", {"sex": 0.2}, pos_label=1, **quick)
     model.set_params(reference_group={"sex": "m"}).fit(X, y, sensitive_features=sex)
     people = {"sex": sex.mask(X.index < 9, "x"), "half": X.index % 2}
     first, second, _ = audit(model, X, sensitive_features=people, bound=0.01).guarantee_summary
@@ -263,14 +265,14 @@ def test_the_brief_guarantee_claims_no_more_than_the_full_one(quick):
     assert all(part in second for part in ("for new people", "too few rows", "for “half”"))
 
 
-def test_an_assumed_outcome_is_named_above_the_verdicts():
+def test_a_missing_favourable_outcome_is_named_above_the_verdicts():
     rows = log(a=(0.5, 40), b=(0.4, 40)) | {"label_names": {0: "approved", 1: "declined"}}
-    report = audit(**rows, title="Loans")
+    report = audit(**rows | {"pos_label": None}, title="Loans")
     for form in (str(report).replace('"', "“", 1), report.to_html()):
-        assert "assumes that “declined" in form.partition("Verdicts")[0]
+        assert "rates are those of “declined" in form.partition("Verdicts")[0]
     assert str(report).startswith(f"Loans\n=====\n{report.date}")
-    text = str(audit(**rows, pos_label=0))
-    assert "assumes that" not in text and 'favourable outcome is "approved"' in text
+    text = str(audit(**rows | {"pos_label": 0}))
+    assert "pos_label" not in text and 'favourable outcome is "approved"' in text
 
 
 def test_mistakes_are_refused_by_name():

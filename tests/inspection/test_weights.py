@@ -27,9 +27,11 @@ def test_whole_weights_give_the_figures_of_repeated_rows(people):
     y = y | (sex == "m") & (X.b > 0)
     weight = 1 + 4 * (y * (X.b > 0) + (X.a > 1))
     model, old = LogisticRegression().fit(X, y), 1 * (X.a > 0)
-    report = audit(model, X, y, sensitive_features=sex, baseline=old, sample_weight=weight)
+    report = audit(
+        model, X, y, sensitive_features=sex, baseline=old, sample_weight=weight, pos_label=1
+    )
     X2, y2, sex2, old2 = (part.loc[part.index.repeat(weight)] for part in (X, y, sex, old))
-    repeated = audit(model, X2, y2, sensitive_features=sex2, baseline=old2)
+    repeated = audit(model, X2, y2, sensitive_features=sex2, baseline=old2, pos_label=1)
     names = [name for name in repeated.groups if f"{name}_low" in repeated.groups]
     assert len(names) == 9
     pd.testing.assert_frame_equal(report.groups[names], repeated.groups[names])
@@ -78,7 +80,9 @@ def test_the_worst_weighted_subgroups_are_those_of_a_full_search(seed):
     sets = [list(s) for depth in (1, 2, 3) for s in itertools.combinations("abcd", depth)]
     sums = pd.concat([rows.groupby(s).sum() for s in sets], ignore_index=True).query("count >= 30")
     expected = sums.assign(rate=sums.hits / sums.weight).nsmallest(5, "rate")
-    found = audit(y_pred=decided, sensitive_features=columns, sample_weight=weight).subgroups
+    found = audit(
+        y_pred=decided, sensitive_features=columns, sample_weight=weight, pos_label=True
+    ).subgroups
     np.testing.assert_allclose(found[["count", "rate"]], expected[["count", "rate"]])
     np.testing.assert_allclose(found.overall_rate, np.average(decided, weights=weight))
     assert ((found.rate_low < found.rate) & (found.rate < found.rate_high)).all()
