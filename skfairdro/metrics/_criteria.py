@@ -386,7 +386,7 @@ def own_criterion(constraint: Any, regression: bool, n_classes: int = 2) -> Crit
         return criteria[0]
     name = " and ".join(criterion.name for criterion in criteria)
     on_rates = [each for each in criteria if isinstance(each, RateCriterion) and not each.ratio]
-    if len(on_rates) < len(criteria) or (n_classes > 2 and any(map(_on_errors, on_rates))):
+    if len(on_rates) < len(criteria) or (n_classes > 2 and any(map(counts_errors, on_rates))):
         raise ValueError(
             f"The model bounds {name}, which have no joint gap. Pass one as constraint."
         )
@@ -420,7 +420,7 @@ def are_flags(labels: list) -> bool:
 
 def needs_favourable(criterion: Criterion) -> bool:
     """Whether the criterion is a ratio of rates that depend on which class is the good one."""
-    return isinstance(criterion, RateCriterion) and criterion.ratio and not _on_errors(criterion)
+    return isinstance(criterion, RateCriterion) and criterion.ratio and not counts_errors(criterion)
 
 
 def unknown_favourable(subject: str, labels: list) -> ValueError:
@@ -431,7 +431,7 @@ def unknown_favourable(subject: str, labels: list) -> ValueError:
     )
 
 
-def _on_errors(criterion: Criterion) -> bool:
+def counts_errors(criterion: Criterion) -> bool:
     """Whether the gap is the same whichever class is called positive, and so is its direction."""
     rates = criterion.rates if isinstance(criterion, RateCriterion) else ()
     return all(rate.counts_errors for rate in rates)
@@ -451,7 +451,7 @@ def check_one_sided(criteria: Iterable[Criterion], labels: list | None, pos_labe
                 f"reference_group cannot apply to {criterion.name}, in which neither direction is "
                 "the worse one for a group. Leave it out, or choose another constraint."
             )
-        if labels is not None and not _on_errors(criterion):
+        if labels is not None and not counts_errors(criterion):
             one_sided = RateSet(f"{criterion.name} against a reference_group")
             one_sided.multiclass = False
             find_positive(labels, pos_label, [one_sided])

@@ -12,6 +12,8 @@ RELEASES = sorted((HERE / "api").glob("*.json"))
 # A default may change only to a value that chooses for the user, and gives the old one wherever
 # the call depends on it.
 NEW_DEFAULTS = {("module", "'mlp'"): "'auto'", ("hidden_layer_sizes", "(64, 32)"): "'auto'"}
+NEW_DEFAULTS |= {("constraint", f"'{name}_parity'"): "'auto'" for name in ("demographic", "mean")}
+NEW_DEFAULTS |= {("bound", "0.05"): "'auto'"}
 
 
 def breaks(old, new):

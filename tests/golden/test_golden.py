@@ -12,7 +12,9 @@ import sklearn
 from packaging.version import Version
 from sklearn.base import clone
 
+from skfairdro import audit
 from skfairdro._estimator.saving import FORMAT_VERSION
+from skfairdro.export import onnx_inputs
 
 HERE = Path(__file__).parent
 WRITER = runpy.run_path(str(HERE / "write.py"))
@@ -127,3 +129,53 @@ def test_no_class_has_moved_and_no_solver_lacks_a_setting(folder):
 
 def test_the_newest_files_name_every_public_class():
     assert set(load(FOLDERS[-1], "names")["classes"]) == set(WRITER["public_classes"]())
+
+
+RELEASE = runpy.run_path(str(HERE / "write_7312188.py"))
+THEN = json.loads((RELEASE["FOLDER"] / "expected.json").read_text("utf-8"))
+ROWS = pd.DataFrame(THEN["rows"])
+PEOPLE, HIRED, GROUP = ROWS[["hours", "job", "name"]], ROWS["y"], ROWS["group"].to_numpy()
+
+
+def released(name):
+    if name in ("corrected", "refitted") and pd.__version__ < THEN["pandas"][0]:
+        pytest.skip("pandas cannot open the frames of a later major version")
+    return load(RELEASE["FOLDER"], name)
+
+
+@pytest.mark.parametrize("name", THEN["answers"])
+def test_a_model_with_rare_levels_or_a_guessed_class_keeps_its_answers(name):
+    model = released(name)
+    for each in (model, pickle.loads(pickle.dumps(model))):
+        assert_answers(RELEASE["answers"](each, PEOPLE, HIRED), THEN["answers"][name])
+
+
+def test_a_correction_opens_without_its_probe_and_with_its_own_copy_of_the_estimator():
+    model = released("corrected")
+    before = model.predict_proba(PEOPLE)
+    model.estimator.estimator.fit(PEOPLE, 1 - HIRED)
+    np.testing.assert_array_equal(model.predict_proba(PEOPLE), before)
+    assert model.feasible_ and b"probe" not in pickle.dumps(model)
+    assert audit(model, PEOPLE, sensitive_features=GROUP).guarantee == "training rows"
+
+
+def test_a_correction_whose_estimator_had_been_refitted_claims_nothing():
+    model = released("refitted")
+    assert not model.feasible_
+    assert audit(model, PEOPLE, sensitive_features=GROUP).guarantee == "none"
+
+
+def test_a_stream_without_groups_carries_on():
+    with pytest.warns(UserWarning, match="without a bound"):
+        model = clone(released("no_groups")).fit(PEOPLE[["hours"]], HIRED)
+    assert (
+        model.bound == "auto"
+        and len(released("no_groups").partial_fit(PEOPLE, HIRED).history_) == 2
+    )
+
+
+def test_an_onnx_file_of_the_release_is_fed_as_its_model_is():
+    session = pytest.importorskip("onnxruntime").InferenceSession(RELEASE["FOLDER"] / "rare.onnx")
+    rows = PEOPLE[-40:].assign(job=PEOPLE["job"].str.upper())
+    found = session.run(None, onnx_inputs(session, rows))[1]
+    np.testing.assert_allclose(found, THEN["answers"]["rare"]["predict_proba"])

@@ -23,10 +23,10 @@ from skfairdro._utils.types import Floats
 
 _FEWEST_ROWS, _MOST_ROWS, _MOST_COLUMNS = 50, 2000, 256
 _SUSPECT = 0.25  # the estimator's squared error, as a share of the rival's
-_IN_STEP = 0.68  # the correlation of their errors
+_IN_STEP = 0.7  # the correlation of its errors with those of a forest
 _PERFECT, _PERFECT_NUMBERS = 0.015, 0.001  # that share again, for classes and for a regressor
 _SURPRISE, _FEWEST_SURPRISES = 0.7, 10  # what the rival gave to other classes than a row's own
-_NOISY = 0.25  # the share of a numeric target's variance that the rival leaves
+_NOISY = 0.05  # the least share of a numeric target's variance that the rival must leave
 
 
 def check_not_memorised(table: ScoredTable, y: Any) -> None:
@@ -55,20 +55,23 @@ def is_memorised(X: Floats, targets: Floats, fitted: Floats) -> bool:
     total, own = np.square(targets - targets.mean(axis=0)).sum(), targets - fitted
     if not total or np.square(own).sum() > 1.2 * _SUSPECT * total:  # spares most fits the rival
         return False
-    rival = min(_rival_errors(X, targets), key=lambda errors: np.square(errors).sum())
+    rivals = _rival_errors(X, targets)
     if targets.shape[1] == 1:
-        noisy = also_noisy = np.square(rival).sum() > _NOISY * total
-        own, rival, perfect = own[:, 0], rival[:, 0], _PERFECT_NUMBERS
+        own, forest, linear = (errors[:, 0] for errors in (own, *rivals))
     else:
-        own, rival, perfect = own[targets == 1], rival[targets == 1], _PERFECT
+        own, forest, linear = (errors[targets == 1] for errors in (own, *rivals))
+    rival = min(forest, linear, key=lambda errors: errors @ errors)
+    # A model may follow a rule exactly that the rival is too small to learn, so being perfect
+    # needs more noise to show anything than being in step does.
+    if targets.shape[1] == 1:
+        noise, perfect = rival @ rival / (_NOISY * total), _PERFECT_NUMBERS
+    else:
         surprises = np.count_nonzero(rival > _SURPRISE)
-        noisy = surprises >= max(_FEWEST_SURPRISES, 0.01 * len(rival))
-        # A few may be a rule that the rival is too small to learn, and the model follows exactly.
-        also_noisy = surprises >= max(2 * _FEWEST_SURPRISES, 0.02 * len(rival))
-    if not noisy or (share := (own @ own) / (rival @ rival)) > _SUSPECT:
+        noise, perfect = surprises / max(_FEWEST_SURPRISES, 0.01 * len(rival)), _PERFECT
+    if noise < 1 or (share := (own @ own) / (rival @ rival)) > _SUSPECT:
         return False
-    in_step = np.ptp(own) > 0 and np.corrcoef(own, rival)[0, 1] > _IN_STEP
-    return bool(in_step or (share < perfect and also_noisy))
+    in_step = np.ptp(own) > 0 and np.corrcoef(own, forest)[0, 1] > _IN_STEP
+    return bool(in_step or (share < perfect and noise >= 2))
 
 
 def _rival_errors(X: Floats, targets: Floats) -> list[Floats]:
