@@ -24,7 +24,7 @@ def audited(rng, n_rows, weigh):
     score = expit(z + rng.normal(size=n_rows) - 1 - 0.5 * group)
     y, decided = rng.random(n_rows) < score, score > 0.5
     given = {"y_proba": score, "sensitive_features": group, "reference_group": False}
-    return audit(y=y, y_pred=decided, sample_weight=weigh(z), **given)
+    return audit(y=y, y_pred=decided, sample_weight=weigh(z), pos_label=True, **given)
 
 
 def holds(found, truth, name):

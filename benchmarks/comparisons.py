@@ -89,6 +89,7 @@ def run(data, conditions, kind, constraint, bound):
         constraint,
         dict.fromkeys(names, bound) if several else bound,
         reference_group={name: references[name] for name in names} if one_sided else None,
+        pos_label=1,
         random_state=0,
     ).fit(X, y, **place(X, sex))
     found = gap(X, y, sex)

@@ -117,6 +117,7 @@ def run_case(population, case, seed):
         {name: BOUNDS[n] for name, n in sizes.items()},
         reference_group={name: REFERENCES[n] for name, n in sizes.items() if n in REFERENCES},
         confidence=0.95,
+        pos_label=1,
         random_state=seed,
     )
 

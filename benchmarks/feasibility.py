@@ -47,7 +47,7 @@ def reference_gap(constraint, y, predicted, groups):
 
 def run(data, constraint, bound, seed, cutoff):
     X, X_test, y, y_test, sex, sex_test = split(*data, seed)
-    model = ConstrainedNNClassifier(constraint, bound, random_state=seed, **cutoff)
+    model = ConstrainedNNClassifier(constraint, bound, pos_label=1, random_state=seed, **cutoff)
     predicted = model.fit(X, y, sensitive_features=sex).predict(X)
     gap = reference_gap(constraint, y, predicted, sex)
     predicted_test = model.predict(X_test)

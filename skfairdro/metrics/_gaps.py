@@ -67,8 +67,8 @@ def fairness_gap(
         (1 minus lowest over highest) or, on probabilities, ``"loss_parity"`` or ``"wasserstein"``.
         For a regressor's predictions, those last two, ``"mean_parity"`` or ``"residual_parity"``.
     pos_label : label, optional
-        The favourable class. Needed if the criterion depends on it, unless the labels are 0/1,
-        -1/1 or boolean.
+        The favourable class. ``"disparate_impact"`` and ``reference_group`` always need it. Other
+        criteria that depend on it take 1 or True for positive, and need it for other labels.
     sample_weight : array-like of shape (n_rows,), optional
         Weights of the rows in each rate.
     missing_groups : {"raise", "ignore"}, default="raise"

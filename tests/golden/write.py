@@ -79,6 +79,7 @@ def models(X, score):
     units = {"feature_scale": {"age": 5, "hours": 4}, "random_state": 0}
     subgroups = {"sensitive_columns": ["sex", "zone"], "subgroup_depth": 2}
     attributes = {"bound": {"sex": 0.1, "zone": 0.2}, "reference_group": {"sex": "m"}}
+    attributes["pos_label"] = True
     priced = ConstrainedNNRegressor(bound=0.1, sensitive_columns="sex", **SMALL)
     moves = {"category_cost": {"job": 1}, "feature_range": "observed", "module": "mlp"}
     unfitted = {
