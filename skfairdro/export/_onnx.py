@@ -71,9 +71,9 @@ def to_onnx(model: Model, path: str | os.PathLike[str] | None = None) -> Any:
     True
     """
     graph = Graph()
-    screening = ModelStack.of(model).outer.info.handle_unknown
+    outer = ModelStack.of(model).outer.info
     model, net, smoothing = _predictor(model)
-    layout = Layout.of(net.encoder, screening)
+    layout = Layout.of(outer.encoder or net.encoder, outer.handle_unknown)
     rows = encode(graph, net.encoder, layout)
     if net.classes is None:
         _output(

@@ -102,7 +102,8 @@ def test_each_criterion_on_rates_is_certified_and_holds(constraint, bound, n_cla
     assert np.shape(model.gap_upper_bound_) == np.shape(bound)
     assert np.all(population_gap(model, n_classes) <= model.gap_upper_bound_)
     assert np.all(model.gap_upper_bound_ <= np.array(bound))
-    gap = fairness_gap(y, model.predict(X), sensitive_features=group, constraint=constraint)
+    del asked["bound"]
+    gap = fairness_gap(y, model.predict(X), sensitive_features=group, **asked)
     np.testing.assert_allclose(model.gap_, gap)
 
 

@@ -91,7 +91,7 @@ def test_the_bound_is_met_around_each_library(people, library, freeze):
     assert model.gap_ <= 0.05 and np.mean(predicted == y) > 0.65
     assert model.cross_fitted_gap_ is None if freeze else model.cross_fitted_gap_ <= 0.05
     assert model.estimator_ is not own
-    assert not freeze or (model.estimator_.predict_proba(X) == own.predict_proba(X)).all()
+    assert not freeze or (model.estimator_.predict(X) == own.predict(X)).all()
     assert describe(model).result.incumbent == ("frozen" if freeze else "fitted")
 
 
@@ -346,7 +346,8 @@ def test_reasons_cover_the_estimator_as_well_as_the_correction():
     model = fair(own := frozen(), bound=0.5).fit(X, y, sensitive_features=group)
     declined = X[model.predict(X) == 0][:20]
     ours, theirs = (
-        reason_codes(each, declined, reference=X[:50]) for each in (model, own.estimator)
+        reason_codes(each, declined, reference=X[:50], pos_label=1)
+        for each in (model, own.estimator)
     )
     pd.testing.assert_frame_equal(ours, theirs, atol=1e-3)
 

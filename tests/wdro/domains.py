@@ -18,7 +18,7 @@ def points_of(model, X, feature_scale=None, category_cost=None, feature_range=No
     encoder = type_columns(model, X)
     observed = Observed.of(X, encoder, category_cost, unread=True)
     domain = Domain.resolve(encoder, feature_scale, category_cost, feature_range, observed)
-    return Points.read(MovableRows.read(X, encoder, domain.movement, False), encoder, domain)
+    return Points.read(MovableRows.read(X, encoder, domain.movement), encoder, domain)
 
 
 def prover_of(model, X, regression=False, response="probability", **domain):
