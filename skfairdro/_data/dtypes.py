@@ -35,7 +35,8 @@ def for_fractions(dtype: Any) -> Any:
     """``dtype`` if it is a float, or else float64, in which a fraction can be written."""
     if plain(dtype).kind == "f" and plain(dtype).itemsize <= 8:
         return dtype
-    return pd.SparseDtype(DOUBLE, dtype.fill_value) if isinstance(dtype, pd.SparseDtype) else DOUBLE
+    is_sparse = isinstance(dtype, pd.SparseDtype)
+    return pd.SparseDtype(DOUBLE, float(dtype.fill_value)) if is_sparse else DOUBLE
 
 
 def float_widths(dtypes: Sequence[Any]) -> Indices:

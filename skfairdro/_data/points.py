@@ -77,7 +77,7 @@ class Points:
         points = cls(rows.X, domain, positions, np.hstack(own), *ends, width, levels, rows.dtypes)
         # A whole column keeps its dtype if that holds its range, whose open ends it then closes.
         given, columns = column_dtypes(rows.X, rows.positions), []
-        for j in (j for j in points.widened if domain.whole[j]):
+        for j in (j for j in np.setdiff1d(points.widened, points.inexact) if domain.whole[j]):
             least, most = integer_limits(given[j])
             columns += [j] * all(least <= end[j] <= most for end in ends if np.isfinite(end[j]))
         alike = isinstance(table, pd.DataFrame) or len(columns) == n_numeric
@@ -85,11 +85,15 @@ class Points:
 
     @property
     def widened(self) -> Indices:
-        """The columns that have an integer dtype in X, which float64 holds, and become floats."""
+        """The columns that have an integer dtype in X, and are written as floats."""
         given = column_dtypes(self.X, self.positions[: self.n_numeric])
         pairs = zip(given, self.dtypes, strict=True)
-        changed = np.array([is_integer(a) and not is_integer(b) for a, b in pairs], dtype=bool)
-        return np.flatnonzero(changed & ~(np.abs(self.own[:, : self.n_numeric]) > 2**53).any(0))
+        return np.flatnonzero([is_integer(a) and not is_integer(b) for a, b in pairs])
+
+    @property
+    def inexact(self) -> Indices:
+        """The ``widened`` columns with integers that are too large for float64 to hold them all."""
+        return (columns := self.widened)[(np.abs(self.own[:, columns]) >= 2**53).any(axis=0)]
 
     @cached_property
     def stored(self) -> Mask:
@@ -101,7 +105,7 @@ class Points:
     def with_integers(self) -> "Points":
         """These rows, if the ``widened`` columns take only the values that their dtypes hold."""
         whole = self.domain.whole.copy()
-        whole[columns := self.widened] = True
+        whole[columns := np.setdiff1d(self.widened, self.inexact)] = True
         points = replace(self, domain=replace(self.domain, whole=whole, restricted=True))
         return _in_own_dtypes(points, columns.tolist())
 

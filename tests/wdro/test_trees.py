@@ -138,10 +138,11 @@ def check(model, X, response="probability", seed=0, **domain):
         prover.bound(Boxes(rows, values, values), directions),
         real(rows, values, directions),
     )
-    assert found.constant.all()
+    once = np.ones(len(rows), bool) if found.twofold is None else ~found.twofold
+    assert found.constant[once].all() and once.mean() > 0.5
     assert (found.upper >= exact).all()
     assert np.ptp(exact) > 0.1
-    np.testing.assert_allclose(squash(found.upper), squash(exact), atol=2e-5)
+    np.testing.assert_allclose(squash(found.upper[once]), squash(exact[once]), atol=2e-5)
 
     boxes, directions = random_boxes(points, 30, rng), directions_for(black_box, width, 30, rng)
     whole = whole_domain(points, boxes.rows)

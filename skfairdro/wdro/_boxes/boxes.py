@@ -73,15 +73,20 @@ class BoxProver:
         corner = None if self.points.domain.whole.all() else np.where(upper, boxes.high, boxes.low)
         never = np.zeros(n, dtype=bool)
         unbounded = np.full(n, np.inf), np.full(n, -1), np.zeros(n)
-        return BoxBounds(*unbounded, never, corner, self.twofold(boxes))
+        twofold = self.twofold(boxes)
+        if len(self.points.widened):  # a user may write the same point in integers
+            own = self.points.own[boxes.rows]
+            moved = ((boxes.low < own) | (boxes.high > own)).any(axis=1)
+            twofold = moved if twofold is None else twofold | moved
+        return BoxBounds(*unbounded, never, corner, twofold)
 
     def emptied(self, boxes: Boxes) -> Mask:
         """The stored cells that may move to a 0, which a user may or may not go on storing.
 
-        In a column of fractions, the values next to 0 stand for the stored one.
+        In a column of fractions, the values just above 0 stand for the stored one, if it has any.
         """
         movers = self.points.stored[boxes.rows] & (self.points.own[boxes.rows] != 0)
-        return movers & self.points.domain.whole & (boxes.high == 0)
+        return movers & (self.points.domain.whole | (self.points.high <= 0)) & (boxes.high == 0)
 
     def twofold(self, boxes: Boxes) -> Mask | None:
         return np.asarray(self.emptied(boxes).any(axis=1)) if self.tells_zeros else None

@@ -12,6 +12,7 @@ from sklearn.compose import make_column_transformer
 from sklearn.pipeline import make_pipeline
 
 from skfairdro._data.containers import as_container, as_table, container_of, indexable
+from skfairdro._data.dtypes import has_single
 from skfairdro._data.levels import respell
 from skfairdro._data.points import Points
 from skfairdro._models.black_box import BlackBox
@@ -20,7 +21,7 @@ from skfairdro._models.info import Role
 from skfairdro._models.net import FittedNet
 from skfairdro._models.stack import ModelStack
 from skfairdro._utils.types import Floats
-from skfairdro.wdro._boxes.boxes import BoxBounds, Boxes, BoxProver
+from skfairdro.wdro._boxes.boxes import BoxBounds, Boxes, BoxProver, Retyped
 from skfairdro.wdro._boxes.nets import BoxedNet, NetProver
 from skfairdro.wdro._boxes.states import two_rows
 from skfairdro.wdro._boxes.subject import Subject
@@ -88,6 +89,8 @@ def _as_received(subject: Subject, net: FittedNet, incumbent: Incumbent) -> tupl
             )
     if container_of(X) != incumbent.container:
         X = as_container(X, incumbent.container, incumbent.names)
+        if len(points.widened) and incumbent.container != "pandas" and has_single(X):
+            raise Retyped  # short integers beside float32 became that, and our floats would not
     positions = [visible.index(position) for position in points.positions]
     coded = dict(zip(encoder.categorical, encoder.levels, strict=True))
     fitted = {found: j for j, found in encoder.locate(as_table(points.X)).items()}

@@ -7,10 +7,8 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from scipy import sparse
 from sklearn.base import is_classifier
 
-from skfairdro._data.dtypes import DOUBLE as FLOAT
 from skfairdro._data.dtypes import held, is_integer
 from skfairdro._data.points import Points
 from skfairdro._models.black_box import BlackBox
@@ -19,7 +17,7 @@ from skfairdro.wdro._boxes.boxes import BoxBounds, Boxes, BoxProver, Retyped, ne
 from skfairdro.wdro._boxes.subject import Subject
 from skfairdro.wdro._parsing.modules import Uncertifiable
 from skfairdro.wdro._trees.descent import Descent
-from skfairdro.wdro._trees.ensemble import ABSENT, Ensemble, check_size, refuse
+from skfairdro.wdro._trees.ensemble import Ensemble, check_size, refuse
 from skfairdro.wdro._trees.features import Features
 from skfairdro.wdro._trees.grid import Grid, extent
 from skfairdro.wdro._trees.links import DOUBLE
@@ -49,6 +47,13 @@ def read_trees(subject: Subject) -> BoxProver | None:
     if is_classifier(model) == black_box.regression:
         refuse(model, f"is not a {'regressor' if black_box.regression else 'classifier'}.")
     check_size(model, sum(len(tree.left) for tree in ensemble.trees))
+    for j in points.inexact:
+        refuse(
+            model,
+            f"reads the column {points.domain.names[j]!r}, whose integers go beyond 2**53, where "
+            "float64 has only some. Make it float64 for the model too, or leave it out of "
+            "feature_scale.",
+        )
     try:
         prover = TreeProver(subject, ensemble)
         _check(prover, black_box)
@@ -69,9 +74,10 @@ class TreeProver(BoxProver):
     def __init__(self, subject: Subject, ensemble: Ensemble) -> None:
         super().__init__(subject.points)
         self.link, self.nodes = ensemble.link, Nodes.of(ensemble.trees)
-        self.tells_zeros = ensemble.blank == ABSENT and sparse.issparse(self.points.X)
-        points = _without_stored_zeros(self.points) if self.tells_zeros else self.points
-        self.features = Features(points, subject.decider, ensemble, self.nodes.tests.used)
+        self.features = Features(self.points, subject.decider, ensemble, self.nodes.tests.used)
+        self.tells_zeros = self.features.tells_zeros
+        if self.tells_zeros:
+            self.features = replace(self.features, points=_without_stored_zeros(self.points))
         self.grid = Grid.of(self.features, self.nodes.tests, subject.traced)
         engine = Masks if Masks.suit(self.nodes, self.grid) else Descent
         self.engine: Masks | Descent = engine(self.nodes, self.grid)
@@ -176,16 +182,12 @@ class TreeProver(BoxProver):
 
 
 def _without_stored_zeros(points: Points) -> Points:
-    """Points on which to read the trees, where a moving 0 is absent.
-
-    They are written as floats, so that the numbers next to 0 have bins of their own.
-    """
+    """Points on which to read the trees, where a moving 0 is absent."""
     X, k = points.X, points.n_numeric
     zeros = np.isin(X.indices, points.positions[:k]) & (X.data == 0)
     cells = X.tocoo()
     X = type(X)((cells.data[~zeros], (cells.row[~zeros], cells.col[~zeros])), shape=X.shape)
-    dtypes = [FLOAT if is_integer(dtype) else dtype for dtype in points.dtypes]
-    return replace(points, X=X, dtypes=dtypes)
+    return replace(points, X=X)
 
 
 def _check(prover: TreeProver, black_box: BlackBox) -> None:
@@ -205,6 +207,8 @@ def _holds(prover: TreeProver, points: Points, black_box: BlackBox) -> bool:
     probes = np.where(rng.random(probes.shape) < 0.5, below, above)
     probes = np.where(np.isinf(probes) | (rng.random(probes.shape) < 0.3), points.own[rows], probes)
     unmoved = np.unique(np.linspace(0, len(points) - 1, _ROWS_AT_ONCE).astype(np.intp))
+    if prover.tells_zeros:
+        unmoved = np.union1d(unmoved, points.X.tocoo().row[points.X.data == 0][:_ROWS_AT_ONCE])
     rows, probes = np.append(rows, unmoved), np.vstack([probes, points.own[unmoved]])
     with np.errstate(over="ignore"):
         real = black_box.scores(points.write(rows, probes))

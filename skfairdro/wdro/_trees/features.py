@@ -6,11 +6,12 @@ from functools import cached_property
 from typing import Any, NoReturn
 
 import numpy as np
+from scipy import sparse
 
 from skfairdro._data.points import Points
 from skfairdro._models.stack import NestedModel
 from skfairdro._utils.types import Floats, Indices, Mask
-from skfairdro.wdro._trees.ensemble import Ensemble, refuse
+from skfairdro.wdro._trees.ensemble import ABSENT, Ensemble, refuse
 
 _CELLS = 4_000_000
 
@@ -49,6 +50,18 @@ class Features:
         points = np.tile(self.origin, (len(values), 1))
         points[:, column] = values
         return self.at(np.zeros(len(points), dtype=np.intp), points)
+
+    @property
+    def tells_zeros(self) -> bool:
+        return self.ensemble.blank == ABSENT and sparse.issparse(self.points.X)
+
+    def at_stored_zero(self, column: int) -> Floats:
+        """The features when one column of a sparse X stores a 0, and the others stay."""
+        point = self.origin.copy()
+        point[column] = 1
+        X = self.points.write(np.zeros(1, dtype=np.intp), point[None])
+        X.data[X.indices == self.points.positions[column]] = 0
+        return np.asarray(self.of(X)[0])
 
     def picked(self, columns: Indices, features: Indices, values: Floats) -> Floats:
         """Each of ``features`` where its numeric column has a value. Columns share rows."""

@@ -171,8 +171,9 @@ def _numeric_cuts(
     test_cuts = np.full(len(tests), np.nan)
     test_cuts[asked] = cut[: len(asked)]
     blanks = np.isin(np.arange(k), column) & (blank is not None)
-    # A sparse table stores nothing for 0 alone, though a step may round other values to 0.
-    zero = [np.nextafter(0, -1), 0.0]
+    # A sparse table stores nothing for 0 alone, though a step may round other values to 0. The
+    # bin after that one stands for a stored 0.
+    zero = [np.nextafter(0, -1), 0.0, np.nextafter(0, 1)]
     cuts = [
         np.append(cut[(column == j) & np.isfinite(cut)], zero * int(blanks[j])) for j in range(k)
     ]
@@ -188,7 +189,10 @@ def _tabulate(features: Features, column: int, cuts: Floats, source: Indices) ->
         low, high = (end[column] for end in extent(points))
         grid = _whole(points.dtypes)[column], points.width[column]
         last = -held(-np.nextafter(cuts[-1:], np.inf), *grid)
-        return features.along(column, held(np.append(cuts, last).clip(low, high), *grid))
+        values = features.along(column, held(np.append(cuts, last).clip(low, high), *grid))
+        if features.tells_zeros:
+            values[np.searchsorted(cuts, 0) + 1] = features.at_stored_zero(column)
+        return values
     levels = np.arange(len(points.levels[column - points.n_numeric]), dtype=np.float64)
     values = features.along(column, levels if len(levels) else np.array([np.nan]))
     if (source[moved := varying(values)] >= 0).any():
