@@ -8,6 +8,7 @@ import numpy as np
 import pandas as pd
 import pytest
 from sklearn.compose import make_column_transformer
+from sklearn.ensemble import VotingClassifier
 from sklearn.frozen import FrozenEstimator
 from sklearn.linear_model import LogisticRegression
 from sklearn.pipeline import make_pipeline
@@ -176,3 +177,10 @@ def test_refitting_a_frozen_model_afterwards_changes_nothing(kind, nested):
     np.testing.assert_array_equal(model.predict_proba(X), before)
     if kind is ConstrainedNNClassifier:
         assert model.enforce_bound(X[1:], y[1:], sensitive_features=sex[1:]).score(X, y) > 0.6
+
+
+def test_a_vote_keeps_nothing_of_a_column_that_all_its_members_drop():
+    X, y, _ = patients()
+    vote = VotingClassifier([("one", blind().estimator)], voting="soft").fit(X, y)
+    saved = pickle.dumps(WDROBoundEstimator(FrozenEstimator(vote), **UNITS).fit(X, y))
+    assert not wards_in(saved) and X["account"].max().tobytes() not in saved

@@ -16,12 +16,18 @@ from sklearn.ensemble import (
     VotingClassifier,
 )
 from sklearn.frozen import FrozenEstimator
-from sklearn.linear_model import LogisticRegression
+from sklearn.linear_model import LogisticRegression, Ridge
 from sklearn.metrics import log_loss
 from sklearn.model_selection import FixedThresholdClassifier, TunedThresholdClassifierCV
 from sklearn.neighbors import KNeighborsClassifier
 from sklearn.pipeline import make_pipeline
-from sklearn.preprocessing import FunctionTransformer, MinMaxScaler, RobustScaler, StandardScaler
+from sklearn.preprocessing import (
+    FunctionTransformer,
+    MinMaxScaler,
+    OneHotEncoder,
+    RobustScaler,
+    StandardScaler,
+)
 from sklearn.svm import SVC
 from sklearn.tree import DecisionTreeClassifier, DecisionTreeRegressor
 from torch import nn
@@ -149,6 +155,16 @@ def test_an_accurate_model_on_new_rows_is_not_taken_to_have_memorised_them(inner
     assert model.fit(X[new], y[new], sensitive_features=new % 2).score(X[new], y[new]) > 0.9
 
 
+def test_a_timid_regressor_that_knows_many_levels_has_not_memorised_new_rows():
+    rng = np.random.default_rng(0)
+    X = pd.DataFrame({"zip": rng.integers(0, 400, 21_000), "x": rng.normal(size=21_000)})
+    y = 3 * rng.normal(size=400)[X["zip"]] + X["x"] + 0.3 * rng.normal(size=len(X))
+    columns = make_column_transformer((OneHotEncoder(), ["zip"]), remainder="passthrough")
+    inner = FrozenEstimator(make_pipeline(columns, Ridge(20)).fit(X[1000:], y[1000:]))
+    model = ConstrainedNNRegressor(estimator=inner, bound=1.0, **QUICK)
+    assert model.fit(X[:1000], y[:1000], sensitive_features=X.index[:1000] % 2).feasible_
+
+
 @pytest.mark.parametrize(
     "step", [StandardScaler(), MinMaxScaler(), RobustScaler(), FunctionTransformer(np.log)]
 )
@@ -163,9 +179,10 @@ def test_validation_rows_must_pass_the_pipelines_steps(step):
 
 
 @pytest.mark.parametrize("step", [StandardScaler(), FunctionTransformer()])
-def test_validation_rows_may_come_from_a_later_time(step):
+@pytest.mark.parametrize("year", [1, 364])
+def test_validation_rows_may_come_from_a_later_time(step, year):
     (X, y, sex), (X_val, _, val) = rows(), rows(seed=1)
-    X["day"], X_val["day"] = X.index % 365, 365 + X.index % 200
+    X["day"], X_val["day"] = X.index % 365 / year, (365 + X.index % 200) / year
     given = {"sensitive_features": sex, "sensitive_features_val": val}
     model = fair(bound=0.9, confidence=0.9)
     assert model.fit(step.fit_transform(X), y, X_val=step.transform(X_val), **given).feasible_

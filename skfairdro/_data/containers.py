@@ -235,7 +235,7 @@ def write_columns(X: Any, positions: list[int], values: Any) -> Any:
 def write_levels(X: Any, position: int, rows: Indices, levels: list[Any]) -> Any:
     """A copy of a frame or an array in which a column has ``levels[rows]``; -1 is missing.
 
-    A column of categories stays one, and keeps the codes of those that it had.
+    A column of categories stays one, with ``levels`` as its categories.
     """
     old = column_at(as_table(X), position)
     values = np.where(rows < 0, np.asarray(old, object), np.array([*levels, None], object)[rows])
@@ -248,8 +248,7 @@ def write_levels(X: Any, position: int, rows: Indices, levels: list[Any]) -> Any
         return write_columns(X.astype(object), [position], values[:, None])
     column, X = pd.Series(values, X.index).infer_objects(), X.copy()
     if isinstance(old.dtype, pd.CategoricalDtype):
-        added = [level for level in dict.fromkeys(levels) if level not in old.dtype.categories]
-        column = column.astype(old.cat.add_categories(added).dtype)
+        column = column.astype(pd.CategoricalDtype(list(dict.fromkeys(levels)), old.dtype.ordered))
     X.isetitem(position, column)
     return X
 

@@ -1,6 +1,6 @@
 """What ``fit`` learns about the columns of X, and the encoding that follows from it."""
 
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
@@ -157,13 +157,20 @@ class ColumnEncoder:
         rows, found = distinct(column_at(X, position))
         return rows, respell(found, self._codes[index][1]) if self.respells else found
 
-    def respelt(self, X: Any) -> Any:
-        """An ``indexable`` container with each level spelt as at the fit, for another reader."""
+    def respelt(self, X: Any, knows: Callable[[Hashable], Collection[Any]]) -> Any:
+        """An ``indexable`` container with each level spelt as at the fit, for another reader.
+
+        A level that this reader ``knows`` in a column stays as it is.
+        """
         table = as_table(X)
         where = self.locate(table)
-        for index, position in enumerate(self.categorical):
-            rows, found = distinct(column_at(table, where[position]))
-            if (levels := respell(found, self._codes[index][1])) != found:
+        for position, (_, coded) in zip(self.categorical, self._codes, strict=True):
+            rows, found = distinct(column := column_at(table, where[position]))
+            if respell(found, coded) == found:
+                continue
+            if isinstance(column.dtype, pd.CategoricalDtype):  # also those that no row has
+                rows, found = column.cat.codes.to_numpy(np.intp), column.cat.categories.tolist()
+            if (levels := respell(found, coded, knows(self.names[position]))) != found:
                 X = write_levels(X, where[position], rows, levels)
         return X
 

@@ -59,10 +59,11 @@ def level_order(level: Any) -> tuple[int, Any]:
     return 2 if level is None else 1, str(level)
 
 
-def respell(values: list[Any], levels: Collection[Any]) -> list[Any]:
+def respell(values: list[Any], levels: Collection[Any], kept: Collection[Any] = ()) -> list[Any]:
     """``values``, with each that spells just one of ``levels`` in another way replaced by that.
 
-    41, 41.0 and ``"41"`` are alike, and so are texts that differ only by ``SLIPS``.
+    41, 41.0 and ``"41"`` are alike, and so are texts that differ only by ``SLIPS``. Values in
+    ``kept`` stay as they are.
     """
     if all(value in levels for value in values):
         return values
@@ -77,7 +78,7 @@ def respell(values: list[Any], levels: Collection[Any]) -> list[Any]:
         found = alike.get(_folded(value), [])
         return found[0] if len(found) == 1 else value
 
-    return [value if value in levels else level_of(value) for value in values]
+    return [value if value in levels or value in kept else level_of(value) for value in values]
 
 
 def _as_text(value: Any) -> str:

@@ -8,6 +8,7 @@ from typing import Any
 import narwhals.stable.v2 as nw
 import numpy as np
 import pandas as pd
+from scipy import sparse
 
 from skfairdro._data.columns import distinct
 from skfairdro._data.containers import (
@@ -72,6 +73,11 @@ class Points:
             index = {level: k for k, level in enumerate(dict.fromkeys([*known, *found]))}
             own.append(np.array([*(index[level] for level in found), np.nan])[codes, None])
             levels.append(list(index))
+        if sparse.issparse(rows.X) and not rows.X[:, positions[n_numeric:]].data.all():
+            raise ValueError(
+                "X stores zeros in a column of category_cost, and a model may take a stored 0 for "
+                "another level than an absent cell. Call X.eliminate_zeros(), or make X dense."
+            )
         width = np.append(float_widths(rows.dtypes), np.full(len(levels), 8))
         ends = domain.low, domain.high
         points = cls(rows.X, domain, positions, np.hstack(own), *ends, width, levels, rows.dtypes)

@@ -451,5 +451,6 @@ class NetEstimator(DescribedModel):
             check_is_fitted(self, "encoder_")
         assert net is not None
         if net.incumbent is not None and net.incumbent.container != container_of(X):
-            check_columns(net.incumbent.estimator, visible_rows(X, net.encoder))
+            inner = net.incumbent.estimator
+            check_columns(inner, visible_rows(X, net.encoder, inner))
         return net.predictions(net.scored(self._encode(X, net.encoder), X))

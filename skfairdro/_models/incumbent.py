@@ -3,12 +3,13 @@
 import copy
 from collections.abc import Hashable
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 from scipy.special import logit
+from sklearn.base import BaseEstimator
 
 from skfairdro._data.containers import (
     as_container,
@@ -30,11 +31,27 @@ TIE = 1e-6  # scores this close may have been equal before the rounding of float
 LEAD = 1e-9
 
 
-def visible_rows(X: Any, encoder: ColumnEncoder) -> Any:
-    """``X`` in its own container and types, with the spellings of ``encoder`` and without the
-    columns that it withholds.
+def recorded_levels(model: object, column: Hashable) -> set[Any]:
+    """The levels that the encoders in a model know, in that column or in columns without names."""
+    if isinstance(model, list | tuple):
+        return {level for part in model for level in recorded_levels(part, column)}
+    if not isinstance(model, BaseEstimator):
+        return set()
+    state = vars(model)
+    lists = state.get("categories_", getattr(state.get("_Booster"), "pandas_categorical", None))
+    if not isinstance(lists, list):
+        return recorded_levels(list(state.values()), column)
+    named = zip(state.get("feature_names_in_", [column] * len(lists)), lists, strict=False)
+    return {level for name, levels in named if name == column for level in levels}
+
+
+def visible_rows(X: Any, encoder: ColumnEncoder, estimator: object) -> Any:
+    """``X`` in its own container and types, without the columns that ``encoder`` withholds.
+
+    Levels that ``estimator`` does not know are spelt as in ``encoder``.
     """
-    X = encoder.respelt(indexable(X)) if encoder.categorical else indexable(X)
+    X = indexable(X)
+    X = encoder.respelt(X, partial(recorded_levels, estimator)) if encoder.categorical else X
     return keep_columns(X, encoder.visible(as_table(X))) if encoder.withheld else X
 
 
@@ -176,7 +193,9 @@ class ScoredTable(EncodedTable):
         X = indexable(X)
         scorer = np.zeros(len(table), np.intp) if scorer is None else scorer
         if scores is None:
-            scores = scores_by(scorers, scorer, visible_rows(X, table.encoder))
+            scores = scores_by(
+                scorers, scorer, visible_rows(X, table.encoder, scorers[0].estimator)
+            )
         parts = table.encoder, table.values, table.codes
         return cls(*parts, scores=scores, X=X, scorers=scorers, scorer=scorer)
 

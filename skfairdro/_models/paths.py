@@ -10,6 +10,7 @@ import numpy as np
 import pandas as pd
 from sklearn import preprocessing as pre
 from sklearn.compose import ColumnTransformer
+from sklearn.ensemble import VotingClassifier, VotingRegressor
 from sklearn.frozen import FrozenEstimator
 from sklearn.impute import SimpleImputer
 from sklearn.pipeline import Pipeline
@@ -73,7 +74,10 @@ class ColumnPaths:
             paths = self._chain(nested.steps, entering, names)
             inputs = nested.inputs(copy.deepcopy(rows))  # a step may work in place
             library = type(nested.model).__module__.partition(".")[0]
-            if nested is stack[-1] or library not in ("sklearn", "skfairdro"):  # may read them too
+            # A vote only passes its columns on. A wrapper of another library may read them too.
+            votes = type(nested.model) in (VotingClassifier, VotingRegressor)
+            votes = votes and len(members(nested.model)) == len(nested.model.estimators_)
+            if (nested is stack[-1] and not votes) or library not in ("sklearn", "skfairdro"):
                 self.reaching.update(source for source, _ in paths.values())
             paths = self._model(nested, inputs, paths)
             result = paths if nested is stack.decider else result

@@ -118,6 +118,8 @@ def check_prepared_alike(train: EncodedTable, held: EncodedTable) -> None:
     ratio = now.std() / then.std()
     unlike = (now.mean() - then.mean()).abs() > 1.5 * then.std()
     unlike |= (now.count() >= 100) & standard & ((ratio > 3) | (ratio < 1 / 3))
+    later = ((now.min() - high).abs() <= (high - low) / 10) & (ratio < 1.5)  # as a clock goes on
+    varied, scaled = varied & ~later, scaled & ~later
     off = mostly(beyond > 0) | (scaled & unlike)
     far = mostly(beyond > _FAR * (high - low))
     if far.any() or 2 * off.sum() > varied.sum() or 2 * (off & scaled).sum() > scaled.sum():

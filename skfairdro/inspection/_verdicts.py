@@ -111,7 +111,7 @@ class _Judge:
         return int(np.lexsort([-sizes, list(map(np.fmax.reduce, gaps))])[0])
 
     def row(self, kind: int) -> dict[str, Any]:
-        """The figures of one pair of groups, which is the kind's worst, and the kind's verdict."""
+        """A kind's verdict, and its figures against the reference or else its worst rival."""
         groups, own = self.cells.groups, self.grid[:, kind]
         both = self.grid[:, [kind, self.anchor]].ravel()
         if not (self.cells.comparable and (pair := self._worst_pair(own, self._links(kind)))):
@@ -121,13 +121,21 @@ class _Judge:
                 "reference": self._titles[self.anchor],
                 "note": few or "Not measured: there are no two groups whose rates are defined.",
             }
-        row = self._figures(*pair)
+        worst, row = pair, self._figures(*pair)
         verdict = decide(row["gap_low"], row["gap_high"], self.asked.bound)
+        if self._is_reference.any() and not self.audited.comparison.groups.is_reference[pair[1]]:
+            named = self.grid[:, [kind, self.anchor]].T
+            pair = self._worst_pair(own, np.hstack([named, named[::-1]])) or pair
+            row = self._figures(*pair)
         involved = both if self.asked.one_sided else self.grid.ravel()
         notes = self._obstacles(involved, row) if verdict in ("pass", "inconclusive") else []
         if verdict == "pass" and not notes:
             notes = self._unsettled(self._links(kind))
         verdict = "inconclusive" if notes else verdict
+        if verdict == "fail" and worst != pair:
+            notes.append(f"Its gap to {groups.titles[worst[1]]} is above the bound.")
+        elif verdict == "fail" and self._is_reference.any():
+            notes += filter(None, [self._too_few(self.grid[:, self.anchor])])
         if verdict and (unknown := self._n_unknown):
             notes.append(f"It leaves out {count_of_rows(unknown)} whose group is missing.")
         protected, reference = (groups.titles[group] for group in pair)

@@ -12,6 +12,7 @@ from sklearn.frozen import FrozenEstimator
 from sklearn.linear_model import LogisticRegression
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import FunctionTransformer, OneHotEncoder, StandardScaler
+from xgboost import XGBClassifier
 
 from skfairdro import ConstrainedNNClassifier, WDROBoundEstimator, to_onnx
 from skfairdro.export import onnx_inputs
@@ -62,6 +63,25 @@ def test_another_case_outer_spaces_or_type_changes_no_prediction(corrects, handl
     for convert in (pl.DataFrame, pa.table):
         rows = convert(upper.astype({"grade": int}).to_dict("list"))
         np.testing.assert_array_equal(model.predict_proba(rows), clean)
+
+
+def test_a_spelling_that_the_corrected_estimator_knows_reaches_it():
+    X, _ = staff()
+    X.loc[:119, "job"] = "nurse"
+    y = ((X["job"] == "nurse") ^ (X.index % 10 == 0)).astype(int)
+    inner = one_hot().fit(X, y)
+    model = ConstrainedNNClassifier(None, estimator=FrozenEstimator(inner), max_epochs=1)
+    assert model.fit(X[116:], y[116:]).predict(X[:120]).all()
+
+
+def test_categories_are_respelt_for_xgboost():
+    X, y = staff()
+    X = X[["grade", "pay"]]
+    inner = XGBClassifier(n_estimators=3, max_depth=2, enable_categorical=True, n_jobs=1)
+    model = ConstrainedNNClassifier(None, estimator=inner, **QUICK).fit(X, y)
+    rows = X[X["grade"] == 2]
+    texts = rows.assign(grade=rows["grade"].cat.rename_categories(str))
+    np.testing.assert_array_equal(model.predict_proba(texts), model.predict_proba(rows))
 
 
 def test_onnx_inputs_follow():

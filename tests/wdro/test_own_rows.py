@@ -136,11 +136,11 @@ def test_no_whole_move_beats_a_bound(kind, seed, dtypes, container, scaler, feat
         assert found.error.reason is None
 
 
-def counts(stored_zeros):
+def counts(stored_zeros, dtype=float, sign=1):
     """Column 0 is absent, or a count from 0 to 2. An absent one is as risky as a count of 2."""
     rng = np.random.default_rng(0)
     count, absent = rng.integers(0, 3, 300), rng.random(300) < 0.3
-    dense = np.column_stack([np.where(absent, np.nan, count), np.ones(300)])
+    dense = np.column_stack([np.where(absent, np.nan, sign * count), np.ones(300)]).astype(dtype)
     cells = np.nonzero(~np.isnan(dense))
     X = sparse.csr_matrix((dense[cells], cells))
     y = ((count == 0) & ~absent if stored_zeros else absent).astype(int)
@@ -164,6 +164,73 @@ def test_a_cell_that_moves_to_zero_is_covered_stored_or_not(read, stored, featur
     assert (trees.predict(moved) != y[ones]).all()
     assert robust.certify(X[ones], y[ones]).error.upper == 1
     assert not feature_range or robust.certify(X[ones], y[ones], radius=0.4).error.upper == 0
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+@pytest.mark.parametrize("sign", [1, -1, -0.5])
+def test_a_stored_zero_is_reached_in_any_float_and_at_the_end_of_a_range(sign, dtype):
+    trees, X, y = counts(True, dtype, sign)
+    robust = WDROBoundEstimator(
+        FrozenEstimator(trees), order=math.inf, feature_scale={0: 1}, feature_range="observed"
+    ).fit(X, y)
+    rows = X[np.flatnonzero(X[:, 0].toarray().ravel() == sign)[:5]]
+    moved = rows.copy()
+    moved.data[moved.indices == 0] = 0
+    assert trees.predict(moved).all() and not trees.predict(rows).any()
+    found = robust.certify(rows, [0] * 5, radius=abs(sign), max_splits=200).error
+    assert found.upper == 1 and found.reason is None
+    assert robust.certify(rows, [0] * 5, radius=0.4).error.upper == 0
+
+
+def test_stored_zeros_among_levels_that_move_are_refused():
+    trees, X, y = counts(stored_zeros=True)
+    robust = WDROBoundEstimator(
+        FrozenEstimator(trees), categorical_features=[0], category_cost={0: 1}
+    )
+    with pytest.raises(ValueError, match="eliminate_zeros"):
+        robust.fit(X, y)
+
+
+@pytest.mark.parametrize("case", ["range past int8", "fitted on an array"])
+def test_a_step_of_a_short_integer_beside_float32_is_covered(case):
+    rng = np.random.default_rng(0)
+    values = rng.integers(17, 90, (900, 3))
+    X, y = contain(values, ["int8", "float32", "int8"], "pandas"), values[:, 0] // 2 % 2
+    trees = XGBClassifier(n_estimators=30, max_depth=8, n_jobs=1)
+    model, ranges = make_pipeline(StandardScaler(), trees), None
+    if case == "range past int8":
+        model = VotingClassifier([("unread", model)], voting="soft").fit(X, y)
+        fitted, ranges = X, {0: (0, 130)}
+    else:
+        fitted, inner = X.to_numpy(), FrozenEstimator(model.fit(X.to_numpy(), y))
+        model = ConstrainedNNClassifier(None, estimator=inner, **NET).fit(fitted[:40], y[:40])
+    robust = WDROBoundEstimator(
+        FrozenEstimator(model), 0, order=math.inf, feature_scale={0: 1}, feature_range=ranges
+    ).fit(fitted, y)
+    rows = X.drop_duplicates("a")
+    rows = rows[model.predict(rows) != model.predict(rows.assign(a=rows["a"] + 1))]
+    assert len(rows) > 10
+    assert robust.certify(rows, model.predict(rows), radius=1).error.upper == 1
+
+
+def test_trees_on_integers_that_float64_cannot_hold_get_no_proof():
+    step = 2**37  # of float32, at nanoseconds since 1970
+    X, y = 12_369_127 * step + np.repeat([0, 2 * step], 50)[:, None], np.repeat([0, 1], 50)
+    trees = MODELS["lightgbm"]().fit(X, y)
+    robust = WDROBoundEstimator(FrozenEstimator(trees), 0.2 * step, order=math.inf).fit(X, y)
+    row = X[:1] + int(1.6 * step)
+    assert trees.predict(row) != trees.predict(row - int(0.15 * step))
+    assert robust.certify(row, trees.predict(row)).error.upper == 1 and "2**53" in robust.reason_
+
+
+def test_sparse_flags_are_certified_as_dense_ones():
+    X = pd.get_dummies(pd.Series(np.arange(90) % 3), prefix="k", sparse=True)
+    y = np.arange(90) % 3 == 0
+    model = FrozenEstimator(ConstrainedNNClassifier(None, **NET).fit(X, y))
+    dense, found = (
+        WDROBoundEstimator(model).fit(each, y).certify(each, y) for each in (X.sparse.to_dense(), X)
+    )
+    assert found.loss.upper == pytest.approx(dense.loss.upper)
 
 
 def test_a_stored_zero_is_not_taken_for_an_absent_cell():

@@ -154,16 +154,18 @@ def check(model, X, response="probability", seed=0, **domain):
     assert (first.upper >= sampled).all()
     assert not first.constant.all()
 
-    owner, cells = np.arange(30), []
+    owner, cells, best = np.arange(30), [], np.full(30, -np.inf)
     while len(owner):
         found = prover.bound(boxes, directions[owner])
         done = found.constant
         cells.append([owner[done], *boxes.take(done), found.upper[done]])
         parts = halves(points, boxes.take(~done), found.column[~done], found.cut[~done])
-        boxes, owner = (
-            Boxes(*map(np.concatenate, zip(*parts, strict=True))),
-            np.tile(owner[~done], 2),
-        )
+        owner = owner[~done]
+        if found.twofold is not None:  # no cut parts a stored 0 from an absent cell
+            stuck = found.twofold[~done] & (is_empty(parts[0]) | is_empty(parts[1]))
+            np.maximum.at(best, owner[stuck], found.upper[~done][stuck])
+            owner, parts = owner[~stuck], [part.take(~stuck) for part in parts]
+        boxes, owner = Boxes(*map(np.concatenate, zip(*parts, strict=True))), np.tile(owner, 2)
         assert not is_empty(boxes).any()
     owner, *cells, upper = map(np.concatenate, zip(*cells, strict=True))
     cells = Boxes(*cells)
@@ -173,7 +175,8 @@ def check(model, X, response="probability", seed=0, **domain):
     np.testing.assert_array_equal(real(cells.rows, other, directions[owner]), attained)
     np.testing.assert_allclose(squash(upper), squash(attained), atol=2e-5)
     assert (first.upper[owner] >= attained).all()
-    assert (pd.Series(attained).groupby(owner).max() >= sampled).all()
+    np.maximum.at(best, owner, attained)
+    assert (best >= sampled).all()
     return prover
 
 

@@ -92,7 +92,7 @@ def check_blind(incumbent: Incumbent, X: Any, encoder: ColumnEncoder) -> None:
         "sensitive_features."
     )
     try:
-        blind = incumbent.outputs(visible_rows(X, encoder))
+        blind = incumbent.outputs(visible_rows(X, encoder, incumbent.estimator))
     except Exception as error:  # each library has errors of its own
         raise refusal from error
     saw_all = getattr(incumbent.estimator, "n_features_in_", None) == len(encoder.names)
@@ -102,7 +102,7 @@ def check_blind(incumbent: Incumbent, X: Any, encoder: ColumnEncoder) -> None:
 
 def categorical_for(incumbent: Incumbent, X: Any, encoder: ColumnEncoder) -> list[bool] | None:
     """Which columns are categories, if the estimator's steps know of more than ``encoder`` does."""
-    rows, visible = visible_rows(X, encoder), encoder.visible(as_table(X))
+    rows, visible = visible_rows(X, encoder, incumbent.estimator), encoder.visible(as_table(X))
     coded = {
         visible[j] for j in ColumnPaths.trace(ModelStack.of(incumbent.estimator), rows).encoded
     }

@@ -77,7 +77,7 @@ class Correction:
         link: Link,
     ) -> ScoredTable:
         """``table``, which encodes ``X``, as scored by a new incumbent: its only scorer."""
-        rows, fits = visible_rows(X, table.encoder), _FITS.get()
+        rows, fits = visible_rows(X, table.encoder, self.estimator), _FITS.get()
         method = checks.score_methods(self.estimator, classes is None)[0]
         reads = container_of(rows), column_names(as_table(rows))
         blank = Incumbent(None, holds_frozen(self.estimator), method, *reads, classes, link)
@@ -92,7 +92,7 @@ class Correction:
     def _score(
         self, blank: Incumbent, table: EncodedTable, X: Any, y: NDArray[Any], weight: Floats
     ) -> ScoredTable:
-        rows = visible_rows(X, table.encoder)
+        rows = visible_rows(X, table.encoder, self.estimator)
 
         def fitted(part: Indices) -> Any:
             estimator = seeded_clone(self.estimator, self.seed)
@@ -155,7 +155,7 @@ def check_continued(
     if (incumbent is None and correction is None) or (correction and correction.repairs):
         return
     if incumbent is not None and correction is not None:
-        rows = visible_rows(checks.tried_rows(X), encoder)
+        rows = visible_rows(checks.tried_rows(X), encoder, incumbent.estimator)
         before, now = incumbent.scores(rows), replace(incumbent, estimator=correction.estimator)
         with suppress(Exception):  # refitted on other columns or classes, it can raise anything
             if np.allclose(now.scores(rows), before, rtol=0, atol=1e-5):

@@ -70,6 +70,10 @@ def is_memorised(X: Floats, targets: Floats, fitted: Floats) -> bool:
         noise, perfect = surprises / max(_FEWEST_SURPRISES, 0.01 * len(rival)), _PERFECT
     if noise < 1 or (share := (own @ own) / (rival @ rival)) > _SUSPECT:
         return False
+    if targets.shape[1] == 1 and np.ptp(fitted):
+        # A timid model's errors follow its own predictions, and so whatever the rival missed.
+        basis = np.column_stack([np.ones(len(own)), scale(fitted)])
+        own, forest = (e - basis @ np.linalg.lstsq(basis, e)[0] for e in (own, forest))
     in_step = np.ptp(own) > 0 and np.corrcoef(own, forest)[0, 1] > _IN_STEP
     return bool(in_step or (share < perfect and noise >= 2))
 

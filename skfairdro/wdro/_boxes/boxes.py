@@ -76,7 +76,7 @@ class BoxProver:
         twofold = self.twofold(boxes)
         if len(self.points.widened):  # a user may write the same point in integers
             own = self.points.own[boxes.rows]
-            moved = ((boxes.low < own) | (boxes.high > own)).any(axis=1)
+            moved = np.asarray(((boxes.low < own) | (boxes.high > own)).any(axis=1))
             twofold = moved if twofold is None else twofold | moved
         return BoxBounds(*unbounded, never, corner, twofold)
 

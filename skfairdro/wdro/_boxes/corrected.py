@@ -3,7 +3,7 @@
 import copy
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import permutations
 
 import numpy as np
@@ -16,7 +16,7 @@ from skfairdro._data.dtypes import has_single
 from skfairdro._data.levels import respell
 from skfairdro._data.points import Points
 from skfairdro._models.black_box import BlackBox
-from skfairdro._models.incumbent import LEAD, TIE, Incumbent, visible_rows
+from skfairdro._models.incumbent import LEAD, TIE, Incumbent, recorded_levels, visible_rows
 from skfairdro._models.info import Role
 from skfairdro._models.net import FittedNet
 from skfairdro._models.stack import ModelStack
@@ -59,6 +59,7 @@ def read_corrected(
 def _as_received(subject: Subject, net: FittedNet, incumbent: Incumbent) -> tuple[object, Points]:
     """The incumbent as a model of the same points, which may be in other columns and containers."""
     points, steps, encoder = subject.points, list(subject.decider.steps), net.encoder
+    knows = partial(recorded_levels, incumbent.estimator)
     if steps:
         sample = subject.decider.inputs(two_rows(points))
         if (container := container_of(sample)) != incumbent.container:
@@ -67,7 +68,7 @@ def _as_received(subject: Subject, net: FittedNet, incumbent: Incumbent) -> tupl
                 f"and the Pipeline's steps now give it rows of the kind {container!r}."
             )
         inputs = indexable(subject.decider.inputs(copy.deepcopy(points.X)))
-        if encoder.respelt(inputs) is not inputs:
+        if encoder.respelt(inputs, knows) is not inputs:
             raise Uncertifiable(
                 "The Pipeline's steps give the corrected model levels that are spelt in another "
                 "way than at its fit. Clean their letter case, spaces and types."
@@ -80,7 +81,8 @@ def _as_received(subject: Subject, net: FittedNet, incumbent: Incumbent) -> tupl
             output = container if container in ("pandas", "polars") else "default"
             steps.append(step.set_output(transform=output).fit(sample))
         return make_pipeline(*steps, incumbent.estimator), points
-    visible, X = encoder.visible(as_table(points.X)), visible_rows(points.X, encoder)
+    visible = encoder.visible(as_table(points.X))
+    X = visible_rows(points.X, encoder, incumbent.estimator)
     for name, position in zip(points.domain.names, points.positions, strict=True):
         if position not in visible:
             raise Uncertifiable(
@@ -92,10 +94,11 @@ def _as_received(subject: Subject, net: FittedNet, incumbent: Incumbent) -> tupl
         if len(points.widened) and incumbent.container != "pandas" and has_single(X):
             raise Retyped  # short integers beside float32 became that, and our floats would not
     positions = [visible.index(position) for position in points.positions]
-    coded = dict(zip(encoder.categorical, encoder.levels, strict=True))
     fitted = {found: j for j, found in encoder.locate(as_table(points.X)).items()}
-    pairs = zip(points.positions[points.n_numeric :], points.levels, strict=True)
-    levels = [respell(each, set(coded.get(fitted.get(j, -1), ()))) for j, each in pairs]
+    coded, levels = dict(zip(encoder.categorical, encoder.levels, strict=True)), []
+    for position, found in zip(points.positions[points.n_numeric :], points.levels, strict=True):
+        j = fitted[position]
+        levels.append(respell(found, set(coded.get(j, ())), knows(encoder.names[j])))
     return incumbent.estimator, replace(points, X=X, positions=positions, levels=levels)
 
 
