@@ -81,11 +81,11 @@ rule = {
 }
 decisions = incumbent.predict(X.loc[train])
 gaps = fairness_gap(None, decisions, sensitive_features=groups.loc[train], **rule)
-print(pd.DataFrame({"gap": gaps, "approval ratio": 1 - gaps}).round(2))
+print(gaps.round(2))
 
 # %%
-# The ratio for women is below 0.8, so the incumbent breaks the rule. Older applicants pass. Only
-# being worse off counts, so a group that is approved more often has a gap of 0 and a ratio of 1.
+# The gap for women is above 0.2, so the incumbent breaks the rule. Older applicants pass. Only
+# being worse off counts, so a group that is approved more often has a gap of 0.
 #
 # What would a fairer model cost?
 # -------------------------------
