@@ -199,7 +199,7 @@ def at_equal_gap(means):
 
 def boosting_runs(folder, n_seeds, methods, **settings):
     _, first = next(splits(folder, "German credit", 1))
-    list(around_boosting(first, 0, methods))  # so that no time includes an import
+    list(around_boosting(first, 0, methods, n_estimators=10))  # so that no time includes an import
     return pd.DataFrame(
         {"Table": table, "seed": seed, **run}
         for table in tqdm(TABLES)
