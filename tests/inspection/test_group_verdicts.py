@@ -53,7 +53,8 @@ def test_a_pass_needs_every_pair_and_a_fail_any():
     rows = log(ref=(10_000, 20_000), up=(10_800, 20_000), down=(9200, 20_000)) | {"bound": 0.06}
     table = verdicts(**rows, reference_group="ref")
     assert table.verdict.to_dict() == {"down": "fail", "up": "pass"}
-    assert table.reference.to_dict() == {"down": "up", "up": "ref"}
+    assert set(table.reference) == {"ref"} and table.gap.tolist() == pytest.approx([0.04, 0.04])
+    assert "gap to up" in table.note["down"]
     assert set(verdicts(**rows, reference_group={"g": "ref"}).verdict) == {"pass"}
     # The small group may truly be the best off, or may lead only by chance.
     row = verdicts(**log(a=(3000, 5000), b=(2950, 5000), c=(23, 40)), bound=0.1).loc["b"]

@@ -87,15 +87,6 @@ def test_only_a_reference_in_a_dict_excuses_being_better_off():
     assert errors.protected == "b"
 
 
-def test_a_row_stays_against_the_reference_when_its_group_fails_against_a_third():
-    rows = log(a=(0.5, 5000), b=(0.625, 5000), c=(0.4375, 4800))
-    asked = {"constraint": "disparate_impact", "bound": 0.2, "reference_group": "a"}
-    table = audit(**rows, **asked).verdicts.set_index("protected")
-    assert table.reference.tolist() == ["a", "a"]
-    np.testing.assert_allclose(table.ratio[["b", "c"]], [1.25, 0.875])
-    assert table.verdict["c"] == "fail" and "gap to b" in table.note["c"]
-
-
 def test_each_attribute_and_criterion_has_its_own_bound():
     X, y, sex = draw(4000, 0)
     people = pd.DataFrame({"sex": sex, "half": X.index % 2, "third": X.index % 3})
