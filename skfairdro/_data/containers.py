@@ -25,6 +25,11 @@ def other_frame(X: Any) -> nw.DataFrame[Any] | None:
     return nw.from_native(X, eager_only=True)
 
 
+def is_frame(X: Any) -> bool:
+    """Whether ``X`` is a frame of any library."""
+    return isinstance(X, pd.DataFrame) or other_frame(X) is not None
+
+
 def as_table(X: Any, min_rows: int = 1) -> Any:
     """``X`` as a pandas frame, a 2-d array or a CSR matrix, with at least one column."""
     if (frame := other_frame(X)) is not None:
@@ -215,8 +220,8 @@ def write_columns(X: Any, positions: list[int], values: Any) -> Any:
     """
     if isinstance(X, pd.DataFrame):
         X = X.reset_index(drop=True)
-        is_frame = isinstance(values, pd.DataFrame)
-        X.isetitem(positions, values.reset_index(drop=True) if is_frame else values)
+        indexed = isinstance(values, pd.DataFrame)
+        X.isetitem(positions, values.reset_index(drop=True) if indexed else values)
         return X
     if (frame := other_frame(X)) is not None:
         if (new := other_frame(values)) is not None:

@@ -7,15 +7,15 @@ import narwhals.stable.v2 as nw
 import numpy as np
 import pandas as pd
 
-from skfairdro._data.containers import as_table, indexable, other_frame, write_columns
-from skfairdro._utils.types import Floats, Indices
+from skfairdro._data.containers import as_table, indexable, is_frame, other_frame, write_columns
+from skfairdro._utils.types import Floats, Indices, Mask
 
 DOUBLE = np.dtype(np.float64)
 
 
 def column_dtypes(X: Any, positions: Collection[int]) -> list[Any]:
     """The dtypes of some columns of an ``indexable`` container, as pandas or numpy has them."""
-    if isinstance(X, pd.DataFrame) or other_frame(X) is not None:
+    if is_frame(X):
         dtypes = as_table(X).dtypes.tolist()
         return [dtypes[j] for j in positions]
     return [X.dtype] * len(positions)
@@ -29,6 +29,10 @@ def plain(dtype: Any) -> np.dtype:
 
 def is_integer(dtype: Any) -> bool:
     return plain(dtype).kind in "biu"
+
+
+def are_integers(dtypes: Sequence[Any]) -> Mask:
+    return np.array(list(map(is_integer, dtypes)), dtype=bool)
 
 
 def for_fractions(dtype: Any) -> Any:

@@ -15,17 +15,18 @@ from skfairdro._data.containers import (
     as_table,
     column_at,
     densify,
+    is_frame,
     other_frame,
     take_rows,
     write_columns,
 )
 from skfairdro._data.domain import Domain, locate_all
 from skfairdro._data.dtypes import (
+    are_integers,
     column_dtypes,
     float_widths,
     held,
     integer_limits,
-    is_integer,
     plain,
     write_numbers,
 )
@@ -89,12 +90,11 @@ class Points:
         alike = isinstance(table, pd.DataFrame) or len(columns) == n_numeric
         return _in_own_dtypes(points, columns if alike else [])
 
-    @property
+    @cached_property
     def widened(self) -> Indices:
         """The columns that have an integer dtype in X, and are written as floats."""
         given = column_dtypes(self.X, self.positions[: self.n_numeric])
-        pairs = zip(given, self.dtypes, strict=True)
-        return np.flatnonzero([is_integer(a) and not is_integer(b) for a, b in pairs])
+        return np.flatnonzero(are_integers(given) & ~are_integers(self.dtypes))
 
     @property
     def inexact(self) -> Indices:
@@ -152,7 +152,7 @@ class Points:
         X, k = take_rows(self.X, rows), self.n_numeric
         codes = np.nan_to_num(points[:, k:], nan=-1).astype(np.intp)
         levels = [take(rows, column) for take, column in zip(self._palettes, codes.T, strict=True)]
-        if isinstance(X, pd.DataFrame) or other_frame(X) is not None:
+        if is_frame(X):
             X = write_numbers(X, self.positions[:k], points[:, :k], self.dtypes)
             if (frame := other_frame(X)) is not None:
                 return frame.with_columns(*levels).to_native() if levels else X

@@ -1,7 +1,7 @@
 """New rows against what the fit saw: columns that went blank, and levels that are new."""
 
-from collections.abc import Callable, Hashable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Hashable
+from contextlib import AbstractContextManager
 from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 from scipy.special import bdtrc
 
+from skfairdro._utils.context import holding
 from skfairdro._utils.text import count_of_rows, some, warn
 from skfairdro._utils.types import Floats
 from skfairdro._utils.validation import options
@@ -18,14 +19,9 @@ HANDLE_UNKNOWN = options("warn", "error", "ignore")
 _SCREENING = ContextVar("screening", default=True)
 
 
-@contextmanager
-def unscreened() -> Iterator[None]:
+def unscreened() -> AbstractContextManager[None]:
     """Warn of nothing for a while: the package's own copies of a few rows are no sample."""
-    token = _SCREENING.set(False)
-    try:
-        yield
-    finally:
-        _SCREENING.reset(token)
+    return holding(_SCREENING, False)
 
 
 @dataclass(frozen=True, eq=False)

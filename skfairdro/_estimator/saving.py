@@ -2,7 +2,6 @@
 
 import copy
 import math
-from contextlib import suppress
 from dataclasses import fields, replace
 from typing import Any
 
@@ -166,8 +165,8 @@ def _without_probe(state: Attributes) -> tuple[Attributes, tuple[Any, Any] | Non
 
 def _check_probe(saved: Attributes, rows: Any, scores: Any) -> None:
     """Withdraw the verdict on a model whose incumbent had been refitted before it was saved."""
-    with suppress(Exception), quietly():  # on other columns or classes, it can raise anything
-        if np.allclose(saved["_net"].incumbent.scores(rows), scores, rtol=0, atol=1e-5):
+    with quietly():
+        if saved["_net"].incumbent.gives(rows, scores):
             return
     if saved.get("_fairness") is not None:
         warn(

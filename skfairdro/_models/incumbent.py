@@ -135,6 +135,13 @@ class Incumbent:
             return self.link.mean(scores)
         return probabilities(scores)[:, 1] if scores.ndim == 1 else probabilities(scores)
 
+    def gives(self, rows: Any, scores: Floats) -> bool:
+        """Whether the estimator has these ``scores`` for some rows, as it had before."""
+        try:
+            return np.allclose(self.scores(rows), scores, rtol=0, atol=1e-5)
+        except Exception:  # refitted on other columns or classes, it can raise anything
+            return False
+
     @cached_property
     def order(self) -> Indices:
         """Where each of our classes is among the estimator's."""

@@ -77,7 +77,7 @@ class FittedNet:
         """A digest of the weights and the cut, by which a change from outside is noticed."""
         digest = hashlib.sha256(np.float64(self.cut).tobytes())
         if self.incumbent is not None:
-            digest.update(b"\x01")
+            digest.update(b"\x01")  # as in the digests that saved models hold
         for tensor in self.module.state_dict().values():
             if isinstance(tensor, Tensor) and not nn.parameter.is_lazy(tensor):
                 digest.update(tensor.cpu().double().numpy().tobytes())

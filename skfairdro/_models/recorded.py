@@ -4,9 +4,8 @@ import copy
 from typing import Any
 
 import numpy as np
-import pandas as pd
 
-from skfairdro._data.containers import as_table, indexable, other_frame, take_rows
+from skfairdro._data.containers import as_table, indexable, is_frame, take_rows
 from skfairdro._data.encoder import check_names
 from skfairdro._models.info import Role
 from skfairdro._models.stack import ModelStack, NestedModel, members
@@ -20,7 +19,7 @@ def check_columns(model: object, X: Any) -> None:
 
     LightGBM records the names of its fit, and then reads every frame by position.
     """
-    if isinstance(X, pd.DataFrame) or other_frame(X) is not None:
+    if is_frame(X):
         _check_stack(model, X, ())
 
 
@@ -33,7 +32,7 @@ def _check_stack(model: object, X: Any, steps: tuple[Any, ...]) -> None:
         if nested is stack[-1] and not inside and (names := _recorded_names(nested)):
             rows = take_rows(indexable(X), np.arange(min(2, len(X))))
             inputs = NestedModel(nested.model, before).inputs(copy.deepcopy(rows))
-            if isinstance(inputs, pd.DataFrame) or other_frame(inputs) is not None:
+            if is_frame(inputs):
                 found = as_table(inputs).columns.tolist()
                 if found != list(range(len(found))):
                     check_names(_as_recorded(found), _as_recorded(names))

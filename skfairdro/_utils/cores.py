@@ -8,6 +8,8 @@ from typing import TypeVar
 
 import torch
 
+from skfairdro._utils.context import holding
+
 Result = TypeVar("Result")
 _spare: ContextVar[ThreadPoolExecutor | None] = ContextVar("spare", default=None)
 
@@ -15,12 +17,9 @@ _spare: ContextVar[ThreadPoolExecutor | None] = ContextVar("spare", default=None
 @contextmanager
 def spare_core() -> Iterator[None]:
     """Let ``side_by_side`` use a second thread, which starts when it is first needed."""
-    with ThreadPoolExecutor(1, initializer=torch.set_num_threads, initargs=(1,)) as pool:
-        token = _spare.set(pool)
-        try:
-            yield
-        finally:
-            _spare.reset(token)
+    pool = ThreadPoolExecutor(1, initializer=torch.set_num_threads, initargs=(1,))
+    with pool, holding(_spare, pool):
+        yield
 
 
 def side_by_side(jobs: Sequence[Callable[[], Result]]) -> list[Result]:

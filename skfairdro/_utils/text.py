@@ -4,11 +4,13 @@ import inspect
 import traceback
 import unicodedata
 import warnings
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable
+from contextlib import AbstractContextManager
 from contextvars import ContextVar
 from itertools import takewhile
 from typing import Any
+
+from skfairdro._utils.context import holding
 
 SLIPS = "letter case or outer spaces, a final dot or Unicode form"
 
@@ -42,14 +44,9 @@ def some(items: Iterable[Any], separator: str = ", ", most: int = 6) -> str:
     return separator.join(texts[:most]) + more
 
 
-@contextmanager
-def quietly() -> Iterator[None]:
+def quietly() -> AbstractContextManager[None]:
     """Silence our own warnings in this thread. Python's filters are shared, so they stay."""
-    token = _QUIET.set(True)
-    try:
-        yield
-    finally:
-        _QUIET.reset(token)
+    return holding(_QUIET, True)
 
 
 def warn(message: str, category: type[Warning] = UserWarning) -> None:

@@ -7,11 +7,10 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
-import pandas as pd
 from numpy.typing import NDArray
 from sklearn.base import is_regressor
 
-from skfairdro._data.containers import as_table, check_aligned, count_rows, other_frame
+from skfairdro._data.containers import as_table, check_aligned, count_rows, is_frame
 from skfairdro._data.groups.comparisons import GroupData, read_comparisons
 from skfairdro._data.groups.encode import read_groups
 from skfairdro._data.groups.membership import Groups
@@ -194,7 +193,7 @@ def _named_classes(y_proba: Any, labels: list) -> NDArray | None:
 
     A name may end in the class, as ``proba_yes`` does.
     """
-    if not isinstance(y_proba, pd.DataFrame) and other_frame(y_proba) is None:
+    if not is_frame(y_proba):
         return None
     names = as_table(y_proba).columns.tolist()
     if names == list(range(len(names))):

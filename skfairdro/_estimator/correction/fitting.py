@@ -1,8 +1,8 @@
 """From the ``estimator`` parameter to a table of scores for the training rows."""
 
 import copy
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from contextvars import ContextVar
 from dataclasses import dataclass, replace
 from typing import Any
@@ -27,22 +27,18 @@ from skfairdro._models.incumbent import Incumbent, ScoredTable, scores_by, visib
 from skfairdro._models.link import Link
 from skfairdro._models.paths import refuse_read_index
 from skfairdro._models.recorded import check_columns
+from skfairdro._utils.context import holding
 from skfairdro._utils.types import Floats, Indices
 
 _FITS: ContextVar[dict[str, ScoredTable] | None] = ContextVar("fits", default=None)
 
 
-@contextmanager
-def remembering(fits: dict[str, ScoredTable] | None) -> Iterator[None]:
+def remembering(fits: dict[str, ScoredTable] | None) -> AbstractContextManager[None]:
     """Keep fitted estimators in ``fits`` for a while, and take them from there for the same rows.
 
     The models that are fitted meanwhile may differ only in their bounds.
     """
-    token = _FITS.set(fits)
-    try:
-        yield
-    finally:
-        _FITS.reset(token)
+    return holding(_FITS, fits)
 
 
 @dataclass(frozen=True, eq=False)
@@ -83,17 +79,21 @@ class Correction:
         blank = Incumbent(None, holds_frozen(self.estimator), method, *reads, classes, link)
         blank = replace(blank, cut=self.cut or 0.0)
         if fits is None:
-            return self._score(blank, table, X, y, weight)
+            return self._score(blank, table, X, rows, y, weight)
         if (key := joblib.hash([X, y, weight])) not in fits:
             with remembering(None):  # the estimator may have an estimator of its own
-                fits[key] = self._score(blank, table, X, y, weight)
+                fits[key] = self._score(blank, table, X, rows, y, weight)
         return fits[key]
 
     def _score(
-        self, blank: Incumbent, table: EncodedTable, X: Any, y: NDArray[Any], weight: Floats
+        self,
+        blank: Incumbent,
+        table: EncodedTable,
+        X: Any,
+        rows: Any,
+        y: NDArray[Any],
+        weight: Floats,
     ) -> ScoredTable:
-        rows = visible_rows(X, table.encoder, self.estimator)
-
         def fitted(part: Indices) -> Any:
             estimator = seeded_clone(self.estimator, self.seed)
             labels = y[part] if blank.classes is None else blank.classes[y[part]]
@@ -156,10 +156,8 @@ def check_continued(
         return
     if incumbent is not None and correction is not None:
         rows = visible_rows(checks.tried_rows(X), encoder, incumbent.estimator)
-        before, now = incumbent.scores(rows), replace(incumbent, estimator=correction.estimator)
-        with suppress(Exception):  # refitted on other columns or classes, it can raise anything
-            if np.allclose(now.scores(rows), before, rtol=0, atol=1e-5):
-                return
+        if replace(incumbent, estimator=correction.estimator).gives(rows, incumbent.scores(rows)):
+            return
     raise ValueError(
         "estimator has changed since the fit that this one continues. Fit once with "
         "warm_start=False to start afresh."

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 from sklearn.base import is_classifier
 
-from skfairdro._data.dtypes import held, is_integer
+from skfairdro._data.dtypes import are_integers, held
 from skfairdro._data.points import Points
 from skfairdro._models.black_box import BlackBox
 from skfairdro._utils.types import Floats, Indices, Mask
@@ -242,7 +242,7 @@ def _check_own_dtypes(prover: TreeProver, black_box: BlackBox) -> None:
     ends = np.full(len(moving), 1e30)
     values = np.concatenate([cuts, np.nextafter(cuts, np.inf), -ends, ends])[numeric]
     tried, column, sign = tried[numeric], column[numeric], sign[numeric]
-    whole = np.array(list(map(is_integer, points.dtypes)), dtype=bool)[column]
+    whole = are_integers(points.dtypes)[column]
     values = sign * held(sign * values.clip(low[column], high[column]), whole, points.width[column])
     ways = [
         tests.go_right(tried, each.picked(column, tests.feature[tried], values))

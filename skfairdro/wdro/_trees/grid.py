@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from skfairdro._data.dtypes import held, is_integer
+from skfairdro._data.dtypes import are_integers, held
 from skfairdro._data.points import Points
 from skfairdro._models.paths import ColumnPaths
 from skfairdro._utils.types import Floats, Indices, Mask
@@ -79,14 +79,15 @@ class Grid:
     def middle_cuts(self, tests: Indices, low: Indices, high: Indices) -> Floats:
         """The cut at each test's middle turn from bin ``low`` to ``high``; it must have one."""
         first, last = self._places(tests, low, high)
-        after = self.turns[(first + last - 1) // 2] % _BINS
-        starts = np.cumsum([0, *map(len, self.cuts)])
-        return self.all_cuts[starts[self.column[tests]] + after]
+        return self._cuts_at(self.turns[(first + last - 1) // 2])
 
     def turning_points(self) -> tuple[Indices, Floats]:
         """A test and a cut for each turn."""
-        tests, starts = self.turns // _BINS, np.cumsum([0, *map(len, self.cuts)])
-        return tests, self.all_cuts[starts[self.column[tests]] + self.turns % _BINS]
+        return self.turns // _BINS, self._cuts_at(self.turns)
+
+    def _cuts_at(self, turns: Indices) -> Floats:
+        starts = np.cumsum([0, *map(len, self.cuts)])
+        return self.all_cuts[starts[self.column[turns // _BINS]] + turns % _BINS]
 
     @cached_property
     def all_cuts(self) -> Floats:
@@ -128,12 +129,8 @@ def extent(points: Points) -> tuple[Floats, Floats]:
     high = np.fmax(points.high[:k], np.fmax.reduce(points.own[:, :k])).clip(-largest, largest)
     empty = low > high
     low, high = np.where(empty, 0, low), np.where(empty, 0, high)
-    grid = _whole(dtypes), points.width[:k]
+    grid = are_integers(dtypes), points.width[:k]
     return held(low, *grid), -held(-high, *grid)
-
-
-def _whole(dtypes: list[Any]) -> Mask:
-    return np.array(list(map(is_integer, dtypes)), dtype=bool)
 
 
 @np.errstate(over="ignore", invalid="ignore")
@@ -157,7 +154,7 @@ def _numeric_cuts(
     crossings = Crossings(
         low,
         np.where(infinite, -np.inf, high),
-        _whole(points.dtypes)[column],
+        are_integers(points.dtypes)[column],
         points.width[column],
         guess,
         np.abs(guess) + np.abs(shift),
@@ -187,7 +184,7 @@ def _tabulate(features: Features, column: int, cuts: Floats, source: Indices) ->
         features.refuse(column, "has too many features to follow each value of the column {}.")
     if column < points.n_numeric:
         low, high = (end[column] for end in extent(points))
-        grid = _whole(points.dtypes)[column], points.width[column]
+        grid = are_integers(points.dtypes)[column], points.width[column]
         last = -held(-np.nextafter(cuts[-1:], np.inf), *grid)
         values = features.along(column, held(np.append(cuts, last).clip(low, high), *grid))
         if features.tells_zeros:
