@@ -9,8 +9,8 @@ import pandas as pd
 from _common import parser, report
 
 from skfairdro import ConstrainedNNClassifier
-from skfairdro.benchmark._wdro import load_task
-from skfairdro.wdro._bounds.provers import view_model
+from skfairdro._cli.wdro import load_task
+from skfairdro._verify.balls.provers import view_model
 
 MODULES = ["mlp", "resnet", "transformer"]
 

@@ -7,8 +7,8 @@ import pandas as pd
 from _common import cpu_seconds, parser, report
 
 from skfairdro import ConstrainedNNClassifier
+from skfairdro._verify.balls.provers import view_model
 from skfairdro.datasets import load_acs_income, load_letter
-from skfairdro.wdro._bounds.provers import view_model
 
 
 def measure(name, data, module):

@@ -5,7 +5,7 @@ import pandas as pd
 from _common import parser, report
 
 from skfairdro import SmoothedClassifier
-from skfairdro.benchmark._smoothing import (
+from skfairdro._cli.smoothing import (
     BASELINE,
     RECIPES,
     Task,
@@ -13,7 +13,7 @@ from skfairdro.benchmark._smoothing import (
     run_tasks,
     summarise,
 )
-from skfairdro.benchmark._smoothing_plots import plot_results
+from skfairdro._cli.smoothing_plots import plot_results
 
 
 def load_fashion(folder):

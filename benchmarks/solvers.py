@@ -10,9 +10,9 @@ import pandas as pd
 from _common import parser, report, split
 
 from skfairdro import ConstrainedNNClassifier
-from skfairdro.benchmark._fairness import collect
-from skfairdro.benchmark._fairness_report import MEASURES, summarise
-from skfairdro.benchmark._fairness_trial import Trial, run_trial
+from skfairdro._cli.fairness import collect
+from skfairdro._cli.fairness_report import MEASURES, summarise
+from skfairdro._cli.fairness_trial import Trial, run_trial
 from skfairdro.datasets import load_acs_income
 from skfairdro.fairness.solvers import SOLVERS
 from skfairdro.metrics import fairness_gap

@@ -2,7 +2,7 @@
 
 from _common import parser, report
 
-from skfairdro.benchmark._wdro import METHODS, summarise, tightness
+from skfairdro._cli.wdro import METHODS, summarise, tightness
 
 args = parser(__doc__).parse_args()
 table = summarise(tightness("acs", 0, METHODS, training=None), ["method"])

@@ -4,7 +4,7 @@ import pandas as pd
 from _common import cpu_seconds, parser, report
 
 from skfairdro import WDROBoundEstimator
-from skfairdro.benchmark._wdro import load_task
+from skfairdro._cli.wdro import load_task
 
 
 def measure(data, module):

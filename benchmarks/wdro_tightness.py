@@ -9,7 +9,7 @@ from sklearn.neural_network import MLPClassifier
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
-from skfairdro.benchmark._wdro import DATASETS, summarise, tightness
+from skfairdro._cli.wdro import DATASETS, summarise, tightness
 
 arguments = parser(__doc__)
 arguments.add_argument("--seeds", type=int, default=2, help="runs of each MLP")

@@ -4,8 +4,11 @@ import argparse
 from collections.abc import Sequence
 from types import ModuleType
 
+from skfairdro._cli import demo as _demo
+from skfairdro._cli import fairness as _fairness
+from skfairdro._cli import smoothing as _smoothing
+from skfairdro._cli import wdro as _wdro
 from skfairdro._version import __version__
-from skfairdro.benchmark import _demo, _fairness, _smoothing, _wdro
 
 _BENCHMARKS = {"fairness": _fairness, "smoothing": _smoothing, "wdro": _wdro}
 

@@ -17,8 +17,10 @@ from sklearn.model_selection import GridSearchCV, KFold
 from threadpoolctl import threadpool_info
 
 from skfairdro import ConstrainedNNClassifier, SmoothedClassifier, WDROBoundEstimator
-from skfairdro.benchmark import _fairness, _smoothing, _wdro
-from skfairdro.benchmark._fairness_trial import Trial
+from skfairdro._cli import fairness as _fairness
+from skfairdro._cli import smoothing as _smoothing
+from skfairdro._cli import wdro as _wdro
+from skfairdro._cli.fairness_trial import Trial
 from skfairdro.datasets import load_acs_income
 from skfairdro.metrics import fairness_scorer
 from skfairdro.model_selection import best_within, fairness_frontier

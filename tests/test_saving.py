@@ -21,7 +21,7 @@ from skfairdro import (
     WDROBoundEstimator,
     WDROBoundRegressor,
 )
-from skfairdro._estimator import saving
+from skfairdro._estimator.saving import state as saving
 from skfairdro._models import packing
 from skfairdro.fairness.solvers import ALM
 from skfairdro.metrics import EqualizedOdds, ErrorParity

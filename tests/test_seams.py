@@ -20,6 +20,9 @@ from skfairdro import (
 from skfairdro._data.groups.comparisons import GroupData
 from skfairdro._models.info import describe
 from skfairdro._models.verdict import FairnessRequest
+from skfairdro._verify.balls import provers
+from skfairdro._verify.balls.view import ModelView
+from skfairdro._verify.readers.modules import Uncertifiable
 from skfairdro.fairness import _heads
 from skfairdro.fairness._enforce import enforce
 from skfairdro.fairness._task import FairnessTask
@@ -27,9 +30,6 @@ from skfairdro.metrics import MeanCriterion, fairness_gap
 from skfairdro.networks._architecture import BuiltIn
 from skfairdro.networks._build import ARCHITECTURES
 from skfairdro.networks._tabular import InputLayer, linear_layer
-from skfairdro.wdro._bounds import provers
-from skfairdro.wdro._bounds.view import ModelView
-from skfairdro.wdro._parsing.modules import Uncertifiable
 
 
 class Squashed(BuiltIn):

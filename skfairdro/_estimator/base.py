@@ -24,7 +24,7 @@ from skfairdro._data.screening import HANDLE_UNKNOWN
 from skfairdro._estimator.choice import NetChoice
 from skfairdro._estimator.correction.checks import categorical_for
 from skfairdro._estimator.correction.fitting import Correction, check_continued, unread_columns
-from skfairdro._estimator.saving import dump_state, load_state
+from skfairdro._estimator.saving.state import dump_state, load_state
 from skfairdro._models.incumbent import cross_fitted, visible_rows
 from skfairdro._models.info import DescribedModel, ModelInfo, Role, describe
 from skfairdro._models.link import IDENTITY, Link

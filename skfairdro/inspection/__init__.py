@@ -1,15 +1,15 @@
 """Audits, reasons, scorecards and plots of fitted models."""
 
-from skfairdro.inspection._audit import audit
+from skfairdro.inspection._audit.report import AuditReport
+from skfairdro.inspection._audit.run import audit
+from skfairdro.inspection._explain.reasons import contributions, reason_codes
+from skfairdro.inspection._explain.scorecard import scorecard
 from skfairdro.inspection._plot.curves import CurvesDisplay
 from skfairdro.inspection._plot.fairness import FrontierDisplay, GroupRatesDisplay
 from skfairdro.inspection._plot.history import TrainingHistoryDisplay
 from skfairdro.inspection._plot.mix import MixCurveDisplay
 from skfairdro.inspection._plot.reasons import ReasonsDisplay
 from skfairdro.inspection._plot.robustness import CertifiedAccuracyDisplay, ShiftCurveDisplay
-from skfairdro.inspection._reasons.explain import contributions, reason_codes
-from skfairdro.inspection._report import AuditReport
-from skfairdro.inspection._scorecard import scorecard
 
 __all__ = [
     "AuditReport",

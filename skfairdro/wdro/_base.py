@@ -40,16 +40,16 @@ from skfairdro._utils.validation import (
     options,
     sequence,
 )
+from skfairdro._verify import METHODS as CONSTANTS
+from skfairdro._verify.balls.provers import view_model
+from skfairdro._verify.balls.rounding import computes_in_single
 from skfairdro.wdro._ball import Ball
-from skfairdro.wdro._bounds.provers import view_model
-from skfairdro.wdro._bounds.rounding import computes_in_single
-from skfairdro.wdro._boxes.sample import BoxSample, with_splitting
 from skfairdro.wdro._brackets import loss_brackets
 from skfairdro.wdro._certificate import Certificate, stack
 from skfairdro.wdro._losses import LOSSES
-from skfairdro.wdro._network.lipschitz import METHODS as CONSTANTS
-from skfairdro.wdro._robust_training.extras import RobustTraining
-from skfairdro.wdro._robust_training.methods import METHODS
+from skfairdro.wdro._training.extras import RobustTraining
+from skfairdro.wdro._training.methods import METHODS
+from skfairdro.wdro._worst_case.box_sample import BoxSample, with_splitting
 from skfairdro.wdro._worst_case.sample import Sample
 
 # Below this many rows, or above this many classes, tuning the constant would outlast training.

@@ -9,10 +9,10 @@ import numpy as np
 
 from skfairdro._utils.types import Floats
 from skfairdro.wdro._ball import Ball
-from skfairdro.wdro._boxes.distances import distances_of
-from skfairdro.wdro._boxes.losses import split_losses
-from skfairdro.wdro._boxes.sample import BoxSample
 from skfairdro.wdro._certificate import Bracket
+from skfairdro.wdro._worst_case.box_distances import distances_of
+from skfairdro.wdro._worst_case.box_losses import split_losses
+from skfairdro.wdro._worst_case.box_sample import BoxSample
 from skfairdro.wdro._worst_case.distances import Distances
 from skfairdro.wdro._worst_case.error import WorstError
 from skfairdro.wdro._worst_case.gap import WorstGap, worst_of

@@ -27,7 +27,6 @@ from skfairdro._utils.validation import (
     options,
 )
 from skfairdro.wdro._base import RobustEstimator
-from skfairdro.wdro._boxes.sample import BoxSample
 from skfairdro.wdro._brackets import (
     decision_brackets,
     loss_brackets,
@@ -35,6 +34,7 @@ from skfairdro.wdro._brackets import (
 )
 from skfairdro.wdro._certificate import Certificate
 from skfairdro.wdro._decision_radius import radius_table
+from skfairdro.wdro._worst_case.box_sample import BoxSample
 from skfairdro.wdro._worst_case.gap_notes import comparison_notes, followed
 from skfairdro.wdro._worst_case.gap_request import (
     find_criterion,

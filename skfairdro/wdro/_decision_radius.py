@@ -8,8 +8,8 @@ import pandas as pd
 from skfairdro._data.encoder import ColumnEncoder
 from skfairdro._utils.norms import length
 from skfairdro._utils.text import warn
-from skfairdro.wdro._boxes.distances import BoxDistances
-from skfairdro.wdro._boxes.sample import BoxSample
+from skfairdro.wdro._worst_case.box_distances import BoxDistances
+from skfairdro.wdro._worst_case.box_sample import BoxSample
 
 _FIRST_STEP = 0.05  # in standard deviations
 

@@ -18,7 +18,7 @@ from skfairdro.networks._architecture import BuiltIn
 from skfairdro.wdro._base import RobustEstimator
 from skfairdro.wdro._brackets import loss_brackets
 from skfairdro.wdro._certificate import Certificate
-from skfairdro.wdro._robust_training.methods import RobustMethod
+from skfairdro.wdro._training.methods import RobustMethod
 
 
 @dataclass(repr=False, eq=False, kw_only=True)

@@ -13,7 +13,7 @@ from packaging.version import Version
 from sklearn.base import clone
 
 from skfairdro import audit
-from skfairdro._estimator.saving import FORMAT_VERSION
+from skfairdro._estimator.saving.state import FORMAT_VERSION
 from skfairdro.export import onnx_inputs
 
 HERE = Path(__file__).parent

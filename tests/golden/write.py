@@ -31,7 +31,7 @@ from skfairdro import (
     metrics,
     networks,
 )
-from skfairdro._estimator.saving import FORMAT_VERSION
+from skfairdro._estimator.saving.state import FORMAT_VERSION
 from skfairdro.fairness import solvers
 from skfairdro.model_selection import best_within
 

@@ -25,7 +25,7 @@ from sklearn.svm import SVC
 
 from skfairdro import ConstrainedNNClassifier, SmoothedClassifier, WDROBoundEstimator, audit
 from skfairdro._models.info import describe
-from skfairdro.inspection._fingerprint import fingerprint
+from skfairdro.inspection._audit.fingerprint import fingerprint
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
@@ -57,7 +57,7 @@ def test_it_survives_saving_use_and_another_process(people, quick, tmp_path):
     assert found[-1] in str(report) and found[-1] in report.to_html()
     (tmp_path / "models").write_bytes(pickle.dumps(models))
     code = (
-        "import pickle, sys; from skfairdro.inspection._fingerprint import fingerprint; "
+        "import pickle, sys; from skfairdro.inspection._audit.fingerprint import fingerprint; "
         "print(*map(fingerprint, pickle.load(open(sys.argv[1], 'rb'))))"
     )
     command, seeded = [sys.executable, "-c", code, tmp_path / "models"], {"PYTHONHASHSEED": "7"}

@@ -24,7 +24,8 @@ from sklearn.preprocessing import OneHotEncoder, StandardScaler
 from skfairdro import ConstrainedNNClassifier, SmoothedClassifier, WDROBoundEstimator
 from skfairdro._utils import limits
 from skfairdro.inspection import ReasonsDisplay, contributions, reason_codes
-from skfairdro.inspection._reasons import explain, model_game, shapley
+from skfairdro.inspection._explain import model_game, shapley
+from skfairdro.inspection._explain import reasons as explain
 
 NET = {"module": "mlp", "hidden_layer_sizes": (128, 64), "max_epochs": 8, "random_state": 0}
 

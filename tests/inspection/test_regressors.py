@@ -15,7 +15,7 @@ from sklearn.pipeline import make_pipeline
 from skfairdro import ConstrainedNNRegressor, WDROBoundRegressor, audit
 from skfairdro._data.groups.comparisons import GroupData
 from skfairdro.inspection import GroupRatesDisplay
-from skfairdro.inspection._score_intervals import score_gap_interval
+from skfairdro.inspection._audit.score_intervals import score_gap_interval
 from skfairdro.metrics import MeanParity, ResidualParity, Wasserstein, fairness_gap
 from skfairdro.metrics._decisions import read_compared
 

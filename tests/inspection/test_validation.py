@@ -17,7 +17,8 @@ from sklearn.svm import SVC, LinearSVC
 from sklearn.tree import DecisionTreeClassifier
 
 from skfairdro import ConstrainedNNClassifier, WDROBoundEstimator, audit
-from skfairdro.inspection import _robustness, reason_codes
+from skfairdro.inspection import reason_codes
+from skfairdro.inspection._audit import robustness as _robustness
 from skfairdro.wdro import worst_case_mix
 
 pytestmark = pytest.mark.filterwarnings("ignore")

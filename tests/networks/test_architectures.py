@@ -10,12 +10,12 @@ from hypothesis import strategies as st
 from torch import nn
 
 from skfairdro import ConstrainedNNClassifier
+from skfairdro._verify.balls.provers import view_model
+from skfairdro._verify.network.stages import Attention, chain_gain
+from skfairdro._verify.readers.modules import read_module
 from skfairdro.networks import ResidualBlock
 from skfairdro.networks._build import build_network
 from skfairdro.networks._transformer import MOST_TOKENS, attend
-from skfairdro.wdro._bounds.provers import view_model
-from skfairdro.wdro._network.stages import Attention, chain_gain
-from skfairdro.wdro._parsing.modules import read_module
 
 NAMES = ["resnet", "transformer"]
 

@@ -10,8 +10,8 @@ from skfairdro._data.points import Points
 from skfairdro._models.black_box import BlackBox
 from skfairdro._models.paths import type_columns
 from skfairdro._models.stack import ModelStack
-from skfairdro.wdro._boxes.boxes import Boxes
-from skfairdro.wdro._boxes.provers import box_prover
+from skfairdro._verify.boxes.boxes import Boxes
+from skfairdro._verify.boxes.provers import box_prover
 
 
 def points_of(model, X, feature_scale=None, category_cost=None, feature_range=None):

@@ -12,11 +12,11 @@ from hypothesis import strategies as st
 from scipy.optimize import linprog
 from torch import nn
 
+from skfairdro._verify.balls.provers import view_model
+from skfairdro._verify.network import crown, lipschitz, stages
 from skfairdro.networks import ResidualBlock
 from skfairdro.networks._build import build_network
-from skfairdro.wdro._bounds.provers import view_model
-from skfairdro.wdro._network import crown, lipschitz, stages
-from skfairdro.wdro._robust_training.constant import training_constant
+from skfairdro.wdro._training.constant import training_constant
 
 NORMS = [1, 2, math.inf]
 DUAL = {1: math.inf, 2: 2, math.inf: 1}

@@ -16,10 +16,10 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import MinMaxScaler, StandardScaler
 
 from skfairdro import ConstrainedNNClassifier, WDROBoundEstimator, WDROBoundRegressor
+from skfairdro._verify.balls.provers import view_model
+from skfairdro._verify.network import trunk
 from skfairdro.metrics import fairness_gap
 from skfairdro.networks._curves.architecture import Curves
-from skfairdro.wdro._bounds.provers import view_model
-from skfairdro.wdro._network import trunk
 
 NORMS = [1, 2, math.inf]
 

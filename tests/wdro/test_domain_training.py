@@ -14,8 +14,8 @@ from skfairdro import ConstrainedNNClassifier, WDROBoundEstimator, WDROBoundRegr
 from skfairdro._data.domain import Domain, Observed
 from skfairdro._data.encoder import ColumnEncoder
 from skfairdro._data.points import Points
-from skfairdro.wdro._robust_training.domain_adversary import DomainAdversary
-from skfairdro.wdro._robust_training.spending import ascend
+from skfairdro.wdro._training.domain_adversary import DomainAdversary
+from skfairdro.wdro._training.spending import ascend
 
 pytestmark = pytest.mark.filterwarnings("ignore:The model (is|predicts)")
 

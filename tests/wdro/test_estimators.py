@@ -304,7 +304,7 @@ def _through_skops(model):
 def test_saved_models_give_the_same_certificate(people, model):
     X, y = people[0][["age", "hours"]], (people[1] == "yes") * 1
     expected = model.fit(X, y).certify(X[:20], y[:20], method="fast").to_frame()
-    assert b"skfairdro.wdro._robust_training" not in pickle.dumps(model)
+    assert b"skfairdro.wdro._training" not in pickle.dumps(model)
     copy = _through_skops(_through_joblib(pickle.loads(pickle.dumps(model))))
     assert copy.upper_bound_ == model.upper_bound_
     pd.testing.assert_frame_equal(copy.certify(X[:20], y[:20], method="fast").to_frame(), expected)

@@ -28,10 +28,10 @@ from sklearn.preprocessing import (
 from torch import nn
 
 from skfairdro import ConstrainedNNClassifier, ConstrainedNNRegressor, WDROBoundEstimator
+from skfairdro._verify.boxes import states
+from skfairdro._verify.boxes.boxes import Boxes, halves, whole_domain
+from skfairdro._verify.network import sums
 from skfairdro.networks import ResidualBlock
-from skfairdro.wdro._boxes import states
-from skfairdro.wdro._boxes.boxes import Boxes, halves, whole_domain
-from skfairdro.wdro._network import sums
 
 NUMBERS, LEVELS = ["age", "debt", "rate"], ["job", "town"]
 MOVES = {

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from scipy import sparse
 
 from skfairdro._data.containers import as_table
-from skfairdro.wdro._boxes.boxes import bisection, halves, is_empty, whole_domain, within
+from skfairdro._verify.boxes.boxes import bisection, halves, is_empty, whole_domain, within
 
 TABLE = pd.DataFrame(
     {

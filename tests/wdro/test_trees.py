@@ -17,13 +17,13 @@ from sklearn.impute import SimpleImputer
 from sklearn.linear_model import LinearRegression
 from sklearn.pipeline import make_pipeline
 
-from skfairdro.wdro._boxes import trees as proving
-from skfairdro.wdro._boxes.boxes import Boxes, halves, is_empty, nearest, whole_domain
-from skfairdro.wdro._trees import descent
-from skfairdro.wdro._trees import ensemble as form
-from skfairdro.wdro._trees.cuts import Crossings
-from skfairdro.wdro._trees.descent import Descent
-from skfairdro.wdro._trees.masks import Masks
+from skfairdro._verify.boxes import trees as proving
+from skfairdro._verify.boxes.boxes import Boxes, halves, is_empty, nearest, whole_domain
+from skfairdro._verify.trees import descent
+from skfairdro._verify.trees import ensemble as form
+from skfairdro._verify.trees.cuts import Crossings
+from skfairdro._verify.trees.descent import Descent
+from skfairdro._verify.trees.masks import Masks
 
 lightgbm = pytest.importorskip("lightgbm")
 xgboost = pytest.importorskip("xgboost")
@@ -416,5 +416,7 @@ def test_too_many_nodes_are_refused(monkeypatch):
 def test_a_reading_that_is_slightly_wrong_is_refused(monkeypatch):
     X, score = table(missing=False)
     model = boosting().fit(X[NUMBERS], score > 1)
-    monkeypatch.setattr("skfairdro.wdro._trees.read_sklearn.before_rounding", lambda values: values)
+    monkeypatch.setattr(
+        "skfairdro._verify.trees.read_sklearn.before_rounding", lambda values: values
+    )
     assert "does not give the outputs" in prover_of(model, X[NUMBERS])[0].reason

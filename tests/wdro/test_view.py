@@ -30,10 +30,10 @@ from torch import nn
 from skfairdro import ConstrainedNNClassifier, SmoothedClassifier
 from skfairdro._data.dtypes import has_single
 from skfairdro._models.predictions import decide
+from skfairdro._verify.balls.provers import view_model
+from skfairdro._verify.readers.modules import Uncertifiable
 from skfairdro.networks import ResidualBlock
-from skfairdro.wdro._bounds.provers import view_model
-from skfairdro.wdro._parsing.modules import Uncertifiable
-from skfairdro.wdro._robust_training.constant import training_constant
+from skfairdro.wdro._training.constant import training_constant
 
 pytestmark = pytest.mark.filterwarnings(
     "ignore::sklearn.exceptions.ConvergenceWarning", "ignore:The model predicts one class"

@@ -11,10 +11,10 @@ from skfairdro._utils.settings import cpu_by_default
 from skfairdro._utils.text import spoken
 from skfairdro._utils.types import Classifier, Estimator
 from skfairdro._utils.validation import check_parameters, number
-from skfairdro.inspection._document.sections import heading, titles
-from skfairdro.inspection._inputs import read_inputs
+from skfairdro.inspection._audit.document.sections import heading, titles
+from skfairdro.inspection._audit.inputs import read_inputs
+from skfairdro.inspection._audit.tables import by_attribute, group_table
 from skfairdro.inspection._plot.base import Display, add_legend
-from skfairdro.inspection._tables import by_attribute, group_table
 from skfairdro.metrics._criteria import are_flags, unknown_favourable
 from skfairdro.model_selection import fairness_frontier
 

@@ -9,9 +9,9 @@ import pandas as pd
 from skfairdro._data.containers import as_table, column_at
 from skfairdro._utils.types import Classifier
 from skfairdro._utils.validation import check_parameters, integer
-from skfairdro.inspection._phrases import outcome
+from skfairdro.inspection._audit.phrases import outcome
+from skfairdro.inspection._explain.reasons import contributions, favourable_class
 from skfairdro.inspection._plot.base import Display
-from skfairdro.inspection._reasons.explain import contributions, favourable_class
 
 _AGAINST, _IN_FAVOUR, _OTHERS = "tab:red", "tab:blue", "tab:gray"
 _LONGEST_VALUE = 30  # characters

@@ -14,7 +14,7 @@ from torch import Tensor
 from skfairdro._data.containers import in_format_of
 from skfairdro._utils.norms import dual_norm
 from skfairdro._utils.types import Floats, Indices
-from skfairdro.wdro._bounds.view import ModelView
+from skfairdro._verify.balls.view import ModelView
 from skfairdro.wdro._certificate import Witness
 from skfairdro.wdro._losses import MarginLoss, margins
 

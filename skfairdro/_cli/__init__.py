@@ -1,0 +1,1 @@
+"""The ``skfairdro`` command: the demo and the papers' experiments."""

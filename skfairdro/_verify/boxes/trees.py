@@ -1,0 +1,252 @@
+"""Bounds on boxes for an ensemble of trees: the sum of the best leaf that each tree can reach."""
+
+import copy
+from dataclasses import replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from sklearn.base import is_classifier
+
+from skfairdro._data.dtypes import are_integers, held
+from skfairdro._data.points import Points
+from skfairdro._models.black_box import BlackBox
+from skfairdro._utils.types import Floats, Indices, Mask
+from skfairdro._verify.boxes.boxes import BoxBounds, Boxes, BoxProver, Retyped, nearest
+from skfairdro._verify.boxes.subject import Subject
+from skfairdro._verify.readers.modules import Uncertifiable
+from skfairdro._verify.trees.descent import Descent
+from skfairdro._verify.trees.ensemble import Ensemble, check_size, refuse
+from skfairdro._verify.trees.features import Features
+from skfairdro._verify.trees.grid import Grid, extent
+from skfairdro._verify.trees.links import DOUBLE
+from skfairdro._verify.trees.masks import Masks
+from skfairdro._verify.trees.nodes import Nodes, joined
+from skfairdro._verify.trees.read_lightgbm import read_lightgbm
+from skfairdro._verify.trees.read_sklearn import read_sklearn
+from skfairdro._verify.trees.read_xgboost import read_xgboost
+
+READERS = read_sklearn, read_lightgbm, read_xgboost
+
+_KEPT_CELLS = 8_000_000
+_N_PROBES = 256
+_ROWS_AT_ONCE = 4096
+
+
+def read_trees(subject: Subject) -> BoxProver | None:
+    """The prover of a model that one of ``READERS`` knows."""
+    points, model, black_box = subject.points, subject.decider.model, subject.black_box
+    if type(model).__module__.startswith("skfairdro."):
+        return None
+    first = np.zeros(2, dtype=np.intp)
+    sample = subject.decider.inputs(copy.deepcopy(points.write(first, points.own[first])))
+    readings = (read(model, sample, black_box.method == "predict_proba") for read in READERS)
+    if (ensemble := next((found for found in readings if found is not None), None)) is None:
+        return None
+    if is_classifier(model) == black_box.regression:
+        refuse(model, f"is not a {'regressor' if black_box.regression else 'classifier'}.")
+    check_size(model, sum(len(tree.left) for tree in ensemble.trees))
+    for j in points.inexact:
+        refuse(
+            model,
+            f"reads the column {points.domain.names[j]!r}, whose integers go beyond 2**53, where "
+            "float64 has only some. Make it float64 for the model too, or leave it out of "
+            "feature_scale.",
+        )
+    try:
+        prover = TreeProver(subject, ensemble)
+        _check(prover, black_box)
+        if len(points.widened):
+            _check_own_dtypes(prover, black_box)
+    except Uncertifiable:
+        raise
+    except ValueError as error:
+        refuse(model, f"or a step before it refuses a value that a row may take: {error}")
+    return prover
+
+
+class TreeProver(BoxProver):
+    """Splits where the nearest point of a box parts from the leaf that would gain it most."""
+
+    steps = True
+
+    def __init__(self, subject: Subject, ensemble: Ensemble) -> None:
+        super().__init__(subject.points)
+        self.link, self.nodes = ensemble.link, Nodes.of(ensemble.trees)
+        self.features = Features(self.points, subject.decider, ensemble, self.nodes.tests.used)
+        self.tells_zeros = self.features.tells_zeros
+        if self.tells_zeros:
+            self.features = replace(self.features, points=_without_stored_zeros(self.points))
+        self.grid = Grid.of(self.features, self.nodes.tests, subject.traced)
+        engine = Masks if Masks.suit(self.nodes, self.grid) else Descent
+        self.engine: Masks | Descent = engine(self.nodes, self.grid)
+        self._channel = np.array([tree.channel for tree in ensemble.trees])
+        self._summing = np.eye(len(ensemble.offset))[self._channel]
+        # In whatever order the model and we add the leaves, the sums differ by less than this.
+        rounding = (self._summing.sum(axis=0).max() + 4) * (self.link.eps / 2 + DOUBLE)
+        rounding /= 1 - rounding
+        self._value = joined(ensemble.trees, "value")[self.nodes.leaves]
+        slack, self._offset = rounding * np.abs(self._value), ensemble.offset
+        self._least, self._most = self._value - slack, self._value + slack
+        self._error = ensemble.error + rounding * (np.abs(ensemble.offset) + ensemble.error)
+        self._capacity = max(1, _KEPT_CELLS // max(len(self._channel), len(self.features.used)))
+        self._slots = np.full(len(self.points), -1, dtype=np.int32)
+        self._kept: Any = None
+        self._n_kept = 0
+
+    def bound(self, boxes: Boxes, directions: Floats) -> BoxBounds:
+        if not len(boxes.rows):
+            return super().bound(boxes, directions)
+        starts = range(0, len(boxes.rows), self._capacity)
+        parts = (slice(start, start + self._capacity) for start in starts)
+        found = [self._bound(boxes.take(part), directions[part]) for part in parts]
+        upper, column, cut = map(np.concatenate, zip(*found, strict=True))
+        return BoxBounds(upper, column, cut, column < 0, twofold=self.twofold(boxes))
+
+    def _bins(self, boxes: Boxes, point: Floats) -> list[Indices]:
+        """The bins of both ends and of ``point``. A stored 0 is in the bin after an absent one."""
+        low, high, near = (self.grid.bins(each) for each in (boxes.low, boxes.high, point))
+        if not self.tells_zeros:
+            return [low, high, near]
+        zero = self.points.stored[boxes.rows] & (self.points.own[boxes.rows] == 0)
+        zero &= self._reads_zero
+        high += (zero & (boxes.high == 0)) | (self.emptied(boxes) & self._reads_zero)
+        return [low + (zero & (boxes.low == 0)), high, near + (zero & (point == 0))]
+
+    @cached_property
+    def _reads_zero(self) -> Mask:
+        """The numeric columns that have a bin for 0 alone, as those that some tree tests do."""
+        numeric = np.arange(len(self.grid.cuts)) < self.points.n_numeric
+        return numeric & [0 in cuts for cuts in self.grid.cuts]
+
+    def _bound(self, boxes: Boxes, directions: Floats) -> tuple[Floats, Indices, Floats]:
+        slots, n, size = self._slots_of(boxes.rows), len(boxes.rows), self.engine.chunk
+        point = nearest(self.points, boxes)
+        low, high, near = self._bins(boxes, point)
+        sums, pairs = np.empty((2, n, len(self._offset))), np.empty((2, n), dtype=np.intp)
+        signs = np.sign(directions[:, -len(self._offset) :])
+        for part in (slice(start, start + size) for start in range(0, n, size)):
+            state = self._kept[slots[part]]
+            least, most = self.engine.reach(state, low[part], high[part])
+            own = self.engine.leaf(state, near[part])
+            lows, highs = self._least.take(least), self._most.take(most)
+            sums[0, part], sums[1, part] = lows @ self._summing, highs @ self._summing
+            sign = signs[part] if signs.shape[1] == 1 else signs[part][:, self._channel]
+            gain = (np.where(sign > 0, highs, lows) - self._value.take(own)) * sign
+            at = np.arange(len(own)), np.where(least < most, gain, -1).argmax(axis=1)
+            own, least, most = own[at], least[at], most[at]
+            up = np.broadcast_to(sign, gain.shape)[at] > 0
+            pairs[:, part] = own, np.where((own == least) | (up & (own < most)), most, least)
+        sums += self._offset
+        upper = self.link.bound(sums[0] - self._error, sums[1] + self._error, directions)
+        column, cut = np.full(n, -1), np.zeros(n)
+        if len(wide := np.flatnonzero(pairs[0] != pairs[1])):
+            node = self.nodes.parting(*pairs[:, wide])
+            column[wide], cut[wide] = self._split(node, low[wide], high[wide])
+            self._part_own_level(boxes, point, column, cut)
+        return upper, column, cut
+
+    def _split(self, node: Indices, low: Indices, high: Indices) -> tuple[Indices, Floats]:
+        """Where the first test that goes both ways, from each node upwards, turns."""
+        todo = np.arange(len(node))
+        while len(todo):
+            test = self.nodes.test[node[todo]]
+            at = todo, self.grid.column[test]
+            todo = todo[(at[1] < 0) | ~self.grid.ways(test, low[at], high[at])[1]]
+            node[todo] = self.nodes.parent[node[todo]]
+        test = self.nodes.test[node]
+        at = np.arange(len(node)), self.grid.column[test]
+        return at[1], self.grid.middle_cuts(test, low[at], high[at])
+
+    def _part_own_level(self, boxes: Boxes, point: Floats, column: Indices, cut: Floats) -> None:
+        """A row's own level is nearer than every other, so it is parted from them first."""
+        index = np.flatnonzero(column >= self.points.n_numeric)
+        at, own = (index, column[index]), self.points.own[boxes.rows[index], column[index]]
+        cut[index] = np.where(point[at] == own, own - (own == boxes.high[at]), cut[index])
+
+    def _slots_of(self, rows: Indices) -> NDArray[np.int32]:
+        """Where the engine's state of each row is kept. When that is full, it starts afresh."""
+        new = np.unique(rows[self._slots[rows] < 0])
+        if self._n_kept + len(new) > self._capacity:
+            self._slots[:], self._n_kept, new = -1, 0, np.unique(rows)
+        if len(new):
+            own = self.points.own[new]
+            state = self.engine.state(self.features.at(new, own), np.isnan(own))
+            if self._kept is None:
+                shape = min(self._capacity, len(self.points)), state.shape[1]
+                self._kept = np.empty(shape, state.dtype)
+            self._slots[new] = slots = self._n_kept + np.arange(len(new))
+            self._kept[slots], self._n_kept = state, self._n_kept + len(new)
+        return self._slots[rows]
+
+
+def _without_stored_zeros(points: Points) -> Points:
+    """Points on which to read the trees, where a moving 0 is absent."""
+    X, k = points.X, points.n_numeric
+    zeros = np.isin(X.indices, points.positions[:k]) & (X.data == 0)
+    cells = X.tocoo()
+    X = type(X)((cells.data[~zeros], (cells.row[~zeros], cells.col[~zeros])), shape=X.shape)
+    return replace(points, X=X)
+
+
+def _check(prover: TreeProver, black_box: BlackBox) -> None:
+    if not _holds(prover, prover.points, black_box):
+        refuse(black_box.final, "does not give the outputs that its trees imply.")
+
+
+def _holds(prover: TreeProver, points: Points, black_box: BlackBox) -> bool:
+    """Whether the real model is within the bounds at some rows, and on both sides of some cuts."""
+    rng = np.random.default_rng(0)
+    rows = np.linspace(0, len(points) - 1, _N_PROBES).astype(np.intp)
+    probes = points.own[rows]
+    for j, cuts in enumerate(prover.grid.cuts):
+        if len(cuts := cuts[np.abs(cuts) < 1e30]):
+            probes[:, j] = rng.choice(cuts, len(rows))
+    below, above = points.at_most(rows, probes), points.at_least(rows, np.nextafter(probes, np.inf))
+    probes = np.where(rng.random(probes.shape) < 0.5, below, above)
+    probes = np.where(np.isinf(probes) | (rng.random(probes.shape) < 0.3), points.own[rows], probes)
+    unmoved = np.unique(np.linspace(0, len(points) - 1, _ROWS_AT_ONCE).astype(np.intp))
+    if prover.tells_zeros:
+        unmoved = np.union1d(unmoved, points.X.tocoo().row[points.X.data == 0][:_ROWS_AT_ONCE])
+    rows, probes = np.append(rows, unmoved), np.vstack([probes, points.own[unmoved]])
+    with np.errstate(over="ignore"):
+        real = black_box.scores(points.write(rows, probes))
+    directions = np.eye(real.shape[1])[np.arange(len(rows)) % real.shape[1]]
+    boxes, value = Boxes(rows, probes, probes), (real * directions).sum(axis=1)
+    return all((prover.bound(boxes, s * directions).upper >= s * value).all() for s in (1, -1))
+
+
+def _check_own_dtypes(prover: TreeProver, black_box: BlackBox) -> None:
+    """Show that every test goes the same way whether or not integer columns are made floats.
+
+    That can make the steps compute in float64, or spare a value LightGBM's rounding. Either way
+    a test is monotone in its column, so the two agree if they do around each cut and at both ends.
+    """
+    written, tests, grid = prover.features, prover.nodes.tests, prover.grid
+    points = prover.points.with_integers()
+    own = replace(written, points=replace(points, X=written.points.X))
+    for start in range(0, len(points), _ROWS_AT_ONCE):
+        rows = np.arange(start, min(start + _ROWS_AT_ONCE, len(points)))
+        both = np.array([each.at(rows, points.own[rows]) for each in (own, written)])
+        for feature in np.flatnonzero((both[0] != both[1]).any(axis=0)).tolist():
+            places = np.searchsorted(tests.threshold[tests.of(feature)], both[:, :, feature])
+            if (places[0] != places[1]).any():
+                raise Retyped
+    turning, cuts = grid.turning_points()
+    moving = np.flatnonzero(grid.column >= 0)
+    tried = np.concatenate([turning, turning, moving, moving])
+    column, (low, high) = grid.column[tried], extent(points)
+    numeric = column < points.n_numeric
+    sign = np.repeat([1, -1, -1, 1], [len(turning), len(turning), len(moving), len(moving)])
+    ends = np.full(len(moving), 1e30)
+    values = np.concatenate([cuts, np.nextafter(cuts, np.inf), -ends, ends])[numeric]
+    tried, column, sign = tried[numeric], column[numeric], sign[numeric]
+    whole = are_integers(points.dtypes)[column]
+    values = sign * held(sign * values.clip(low[column], high[column]), whole, points.width[column])
+    ways = [
+        tests.go_right(tried, each.picked(column, tests.feature[tried], values))
+        for each in (own, written)
+    ]
+    if (ways[0] != ways[1]).any() or not _holds(prover, points, black_box):
+        raise Retyped

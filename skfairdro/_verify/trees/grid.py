@@ -1,0 +1,198 @@
+"""Each moving column cut into bins, within which every test of the trees goes one way."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from skfairdro._data.dtypes import are_integers, held
+from skfairdro._data.points import Points
+from skfairdro._models.paths import ColumnPaths
+from skfairdro._utils.types import Floats, Indices, Mask
+from skfairdro._verify.trees.cuts import Crossings
+from skfairdro._verify.trees.features import Features, varying
+from skfairdro._verify.trees.nodes import Tests
+
+_MOST_CELLS = 200_000_000
+_BINS = 2**31
+
+
+@dataclass(frozen=True, eq=False)
+class Grid:
+    """Bin b of column j holds the values above ``cuts[j][b - 1]`` and up to ``cuts[j][b]``.
+
+    A test reads a ``column``, or -1 if its feature never moves. In bin 0 it goes right if
+    ``first_right``, and it turns to the other way after each bin b for which ``turns`` holds
+    ``test * _BINS + b``. ``turn`` is that bin if there is one, or else -1, or -2 for several.
+    """
+
+    cuts: list[Floats]
+    column: Indices
+    first_right: Mask
+    turns: Indices
+    turn: Indices
+
+    @classmethod
+    def of(cls, features: Features, tests: Tests, traced: ColumnPaths) -> "Grid":
+        points = features.points
+        source, slope = _numeric_sources(features, tests, traced)
+        cuts, test_cuts, blanks = _numeric_cuts(features, tests, source, slope)
+        cuts += [np.arange(len(levels) - 1.0) for levels in points.levels]
+        first_right, turns = np.zeros(len(tests), dtype=bool), [np.zeros(0, dtype=np.int64)]
+        for j, edges in enumerate(cuts):
+            if j < points.n_numeric and not blanks[j]:
+                mine = np.flatnonzero(source[tests.feature] == j)
+                cut = test_cuts[mine]
+                first_right[mine] = (cut == -np.inf) == (slope[tests.feature[mine]] > 0)
+                turns.append((mine * _BINS + np.searchsorted(edges, cut))[np.isfinite(cut)])
+                continue
+            values = _tabulate(features, j, edges, source)
+            for feature in np.flatnonzero(source == j).tolist():
+                mine = tests.of(feature)
+                ways = tests.go_right(mine[:, None], values[:, feature])
+                test, after = np.nonzero(ways[:, 1:] != ways[:, :-1])
+                first_right[mine] = ways[:, 0]
+                turns.append(mine[test] * _BINS + after)
+        keys, turn = np.sort(np.concatenate(turns)), np.full(len(tests), -1)
+        turn[keys // _BINS] = keys % _BINS
+        turn[np.bincount(keys // _BINS, minlength=len(tests)) > 1] = -2
+        return cls(cuts, source[tests.feature], first_right, keys, turn)
+
+    def bins(self, values: Floats) -> Indices:
+        """The bin of each cell, or -1 where it is missing."""
+        result = np.empty(values.shape, dtype=np.intp)
+        for j, edges in enumerate(self.cuts):
+            result[:, j] = np.searchsorted(edges, values[:, j])
+        result[np.isnan(values)] = -1
+        return result
+
+    def ways(self, tests: Indices, low: Indices, high: Indices) -> tuple[Mask, Mask]:
+        """Whether each test goes right in bin ``low``, and whether it turns before ``high``."""
+        turn = self.turn[tests]
+        turned, both = (turn >= 0) & (turn < low), (turn >= low) & (turn < high)
+        if len(several := np.flatnonzero(turn == -2)):
+            start, first, last = self._places(tests[several], 0, low[several], high[several])
+            turned[several], both[several] = (first - start) % 2, last > first
+        return self.first_right[tests] != turned, both
+
+    def middle_cuts(self, tests: Indices, low: Indices, high: Indices) -> Floats:
+        """The cut at each test's middle turn from bin ``low`` to ``high``; it must have one."""
+        first, last = self._places(tests, low, high)
+        return self._cuts_at(self.turns[(first + last - 1) // 2])
+
+    def turning_points(self) -> tuple[Indices, Floats]:
+        """A test and a cut for each turn."""
+        return self.turns // _BINS, self._cuts_at(self.turns)
+
+    def _cuts_at(self, turns: Indices) -> Floats:
+        starts = np.cumsum([0, *map(len, self.cuts)])
+        return self.all_cuts[starts[self.column[turns // _BINS]] + turns % _BINS]
+
+    @cached_property
+    def all_cuts(self) -> Floats:
+        return np.concatenate(self.cuts)
+
+    def _places(self, tests: Indices, *bins: Any) -> list[Indices]:
+        return [np.searchsorted(self.turns, tests * _BINS + each) for each in bins]
+
+
+def _numeric_sources(
+    features: Features, tests: Tests, traced: ColumnPaths
+) -> tuple[Indices, Floats]:
+    """For each feature, the numeric column that moves it, or -1; and the slope."""
+    points = features.points
+    columns = {position: j for j, position in enumerate(points.positions[: points.n_numeric])}
+    source, slope = np.full(len(tests.used), -1), np.ones(len(tests.used))
+    for feature, used in enumerate(tests.used):
+        position, factor = traced.paths.get(used, (-1, 0))
+        if position in columns and factor:
+            source[feature], slope[feature] = columns[position], factor
+    coded = {*source[tests.feature[tests.group >= 0]]}
+    for position, j in columns.items():
+        if position in traced.encoded or j in coded:
+            features.refuse(
+                j,
+                "reads the column {} as codes of categories, but it moves as a number. Name it in "
+                "categorical_features, or leave it out of feature_scale.",
+            )
+    for j in source[~np.isfinite(slope)]:
+        features.refuse(j, "gets the column {} through a step that is not affine.")
+    return source, slope
+
+
+def extent(points: Points) -> tuple[Floats, Floats]:
+    """Finite values that the numeric columns can hold, around all that they may take."""
+    k, dtypes = points.n_numeric, points.dtypes
+    largest = np.array([float(np.finfo(f"f{width}").max) for width in points.width[:k]])
+    low = np.fmin(points.low[:k], np.fmin.reduce(points.own[:, :k])).clip(-largest, largest)
+    high = np.fmax(points.high[:k], np.fmax.reduce(points.own[:, :k])).clip(-largest, largest)
+    empty = low > high
+    low, high = np.where(empty, 0, low), np.where(empty, 0, high)
+    grid = are_integers(dtypes), points.width[:k]
+    return held(low, *grid), -held(-high, *grid)
+
+
+@np.errstate(over="ignore", invalid="ignore")
+def _numeric_cuts(
+    features: Features, tests: Tests, source: Indices, slope: Floats
+) -> tuple[list[Floats], Floats, Mask]:
+    """The cuts of each numeric column, each test's cut, and which columns may become missing."""
+    points, blank, k = features.points, features.ensemble.blank, features.points.n_numeric
+    moving, asked = np.flatnonzero(source >= 0), np.flatnonzero(source[tests.feature] >= 0)
+    edges = [] if blank is None else [np.nextafter(blank[0], -np.inf), blank[1]]
+    feature = np.append(tests.feature[asked], moving.repeat(len(edges)))
+    threshold = np.append(tests.threshold[asked], np.tile(edges, len(moving)))
+    column, rising = source[feature], slope[feature] > 0
+    # Carried back from 0, a threshold needs no search where there are no steps.
+    at_zero = np.zeros(len(source))
+    at_zero[moving] = features.picked(source[moving], moving, np.zeros(len(moving)))
+    shift = at_zero[feature] / slope[feature]
+    guess = threshold / slope[feature] - shift
+    low, high = (end[column] for end in extent(points))
+    infinite = np.isinf(threshold)
+    crossings = Crossings(
+        low,
+        np.where(infinite, -np.inf, high),
+        are_integers(points.dtypes)[column],
+        points.width[column],
+        guess,
+        np.abs(guess) + np.abs(shift),
+    )
+
+    def is_before(index: Indices, values: Floats) -> Mask:
+        found = features.picked(column[index], feature[index], values)
+        return (found <= threshold[index]) == rising[index]
+
+    cut = np.where(infinite, guess, crossings.solve(is_before))
+    test_cuts = np.full(len(tests), np.nan)
+    test_cuts[asked] = cut[: len(asked)]
+    blanks = np.isin(np.arange(k), column) & (blank is not None)
+    # A sparse table stores nothing for 0 alone, though a step may round other values to 0. The
+    # bin after that one stands for a stored 0.
+    zero = [np.nextafter(0, -1), 0.0, np.nextafter(0, 1)]
+    cuts = [
+        np.append(cut[(column == j) & np.isfinite(cut)], zero * int(blanks[j])) for j in range(k)
+    ]
+    return list(map(np.unique, cuts)), test_cuts, blanks
+
+
+def _tabulate(features: Features, column: int, cuts: Floats, source: Indices) -> Floats:
+    """The features in each bin of a column. Those that a category moves are noted in ``source``."""
+    points = features.points
+    if (len(cuts) + 1) * len(source) > _MOST_CELLS:
+        features.refuse(column, "has too many features to follow each value of the column {}.")
+    if column < points.n_numeric:
+        low, high = (end[column] for end in extent(points))
+        grid = are_integers(points.dtypes)[column], points.width[column]
+        last = -held(-np.nextafter(cuts[-1:], np.inf), *grid)
+        values = features.along(column, held(np.append(cuts, last).clip(low, high), *grid))
+        if features.tells_zeros:
+            values[np.searchsorted(cuts, 0) + 1] = features.at_stored_zero(column)
+        return values
+    levels = np.arange(len(points.levels[column - points.n_numeric]), dtype=np.float64)
+    values = features.along(column, levels if len(levels) else np.array([np.nan]))
+    if (source[moved := varying(values)] >= 0).any():
+        features.refuse(column, "has a feature that depends on the column {} and on another.")
+    source[moved] = column
+    return values

@@ -1,1 +1,0 @@
-"""The experiments behind ``skfairdro benchmark``."""

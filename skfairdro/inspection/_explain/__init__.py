@@ -1,0 +1,1 @@
+"""Why a model scores a row as it does: reasons and scorecards."""

@@ -1,0 +1,121 @@
+"""Scores of mixed rows for a net whose stem is a sum of one term for each raw column.
+
+A step of a walk then swaps one term of a running sum, and only the body is run.
+"""
+
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import torch
+from torch import Tensor
+
+from skfairdro._data.encoder import EncodedTable
+from skfairdro._models.forward import tensor_options
+from skfairdro._models.net import FittedNet
+from skfairdro._utils.types import Floats, Indices, Mask
+from skfairdro.inspection._explain.shapley import Walks
+from skfairdro.networks._architecture import as_logits, is_altered
+
+_ROWS_AT_ONCE = 1024  # so that a hidden layer stays in the cache
+
+
+def has_additive_stem(net: FittedNet) -> bool:
+    """Whether the net is built with such a stem, and no hook may change what it computes."""
+    registry = torch.nn.modules.module  # torch has no public way to list hooks
+    hooked = registry._global_forward_hooks or registry._global_forward_pre_hooks  # noqa: SLF001
+    altered = bool(hooked) or any(map(is_altered, net.module.modules()))
+    return net.architecture.additive_stem and net.incumbent is None and not altered
+
+
+class StemGame:
+    """The decision function of ``net`` on mixtures of the rows of a dense ``table``.
+
+    The columns are those that the net reads, in their order in X. A cell's *term* is what it adds
+    to the stem's output for a blank row, one of zeros and unseen levels.
+    """
+
+    def __init__(self, net: FittedNet, table: EncodedTable) -> None:
+        encoder, module = net.encoder, net.module
+        self._table, self._cut, self._options = table, net.cut, tensor_options(module)
+        self._stem, self._body = module.get_submodule("stem"), module.get_submodule("body")
+        order = np.argsort(encoder.numeric + encoder.categorical)
+        raw = [*table.values.T, *table.codes.T]
+        self.cells = np.column_stack(
+            [pd.factorize(raw[j], use_na_sentinel=False)[0] for j in order]
+        )
+        # The column that each of the stem's inputs belongs to.
+        owners, n_numeric = np.argsort(order), len(encoder.numeric)
+        self._numeric_owners = np.append(owners[:n_numeric], owners[encoder.flagged])
+        self._code_owners = owners[n_numeric:]
+        self._blank_codes = self._tensor(np.cumsum([0, *encoder.level_counts])[:-1][None])
+        zeros = torch.zeros((1, encoder.n_numeric_inputs), **self._options)
+        with torch.no_grad():
+            self._blank = self._stem(zeros, self._blank_codes)
+        self._kept: tuple[Indices, Tensor, Indices, Tensor] | None = None
+
+    @torch.no_grad()
+    def scores(self, rows: Indices) -> Floats:
+        """The scores of whole rows, from their terms."""
+        return self._finish(self._sums(*self._terms(rows))).cpu().numpy()
+
+    @torch.no_grad()
+    def along(self, walks: Walks) -> Floats:
+        starts, start = np.unique(walks.starts, return_inverse=True)
+        ends, end = np.unique(walks.ends, return_inverse=True)
+        (old, old_places, sums), (new, new_places) = self._starting(starts), self._terms(ends)
+        leaving = self._tensor(old_places[start, walks.orders.T])
+        entering = self._tensor(new_places[end, walks.orders.T])
+        running = sums.index_select(0, self._tensor(start))
+        scores = running.new_zeros(leaving.shape)
+        for step, n in enumerate(np.trim_zeros(walks.taken.sum(axis=0)).tolist()):
+            running = running[:n]
+            running -= old.index_select(0, leaving[step, :n])
+            running += new.index_select(0, entering[step, :n])
+            scores[step, :n] = self._finish(running)
+        return scores.T.double().cpu().numpy()
+
+    @torch.no_grad()
+    def corners(self, starts: Indices, end: int, masks: Mask) -> Floats:
+        old, old_places, sums = self._starting(starts)
+        new, new_places = self._terms(np.array([end]))
+        chosen, entering = self._tensor(masks).to(new.dtype), new[self._tensor(new_places)]
+        size, scores = max(1, _ROWS_AT_ONCE // len(masks)), []
+        for places, total in zip(
+            self._tensor(old_places).split(size), sums.split(size), strict=True
+        ):
+            mixed = chosen @ (entering - old[places]) + total[:, None]
+            scores.append(self._finish(mixed.flatten(0, 1)))
+        return torch.cat(scores).reshape(len(starts), -1).double().cpu().numpy()
+
+    def _starting(self, rows: Indices) -> tuple[Tensor, Indices, Tensor]:
+        """``_terms`` and their sums, kept because every explained row has the same starts."""
+        if self._kept is None or not np.array_equal(self._kept[0], rows):
+            terms, places = self._terms(rows)
+            self._kept = rows, terms, places, self._sums(terms, places)
+        return self._kept[1:]
+
+    def _terms(self, rows: Indices) -> tuple[Tensor, Indices]:
+        """The terms of the distinct cells of ``rows``, and where each cell's is among them."""
+        n_columns = self.cells.shape[1]
+        keys = self.cells[rows] + len(self.cells) * np.arange(n_columns)
+        _, first, places = np.unique(keys.ravel(), return_index=True, return_inverse=True)
+        batch, terms = self._table.batch(rows, **self._options), []
+        for start in range(0, len(first), _ROWS_AT_ONCE):
+            row, column = np.divmod(first[start : start + _ROWS_AT_ONCE, None], n_columns)
+            chosen = self._tensor(row[:, 0])
+            numeric = batch.numeric[chosen].where(self._tensor(column == self._numeric_owners), 0)
+            codes = batch.codes[chosen].where(
+                self._tensor(column == self._code_owners), self._blank_codes
+            )
+            terms.append(self._stem(numeric, codes) - self._blank)
+        return torch.cat(terms), places.reshape(keys.shape)
+
+    def _sums(self, terms: Tensor, places: Indices) -> Tensor:
+        return sum((terms.index_select(0, each) for each in self._tensor(places.T)), self._blank)
+
+    def _finish(self, hidden: Tensor) -> Tensor:
+        return as_logits(self._body(hidden)) - self._cut
+
+    def _tensor(self, values: Any) -> Tensor:
+        return torch.from_numpy(np.ascontiguousarray(values)).to(self._options["device"])

@@ -1,1 +1,0 @@
-"""Shapley values by raw column, and the reasons that they give."""

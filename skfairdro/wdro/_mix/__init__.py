@@ -1,0 +1,1 @@
+"""The worst case when the mix of people changes."""

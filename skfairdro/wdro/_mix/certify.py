@@ -1,0 +1,258 @@
+"""The exact worst error and gap when the mix of people changes."""
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from skfairdro._data.containers import table_or_none
+from skfairdro._data.kinds import Kinds
+from skfairdro._data.labels import read_labels
+from skfairdro._models.stack import ModelStack
+from skfairdro._utils.text import some, spoken
+from skfairdro._utils.types import Model
+from skfairdro._utils.validation import BOOLEAN, NONE, check_parameters, is_auto, number, sequence
+from skfairdro.metrics._cells import divide
+from skfairdro.metrics._criteria import Criterion, own_criterion, resolve_criterion
+from skfairdro.metrics._decisions import power_of
+from skfairdro.metrics._mix.request import RATIO, MixRequest, check_exact, read_mix
+from skfairdro.metrics._mix.worst import Worst, error_limit, gap_limit, worst_error, worst_gap
+from skfairdro.wdro._certificate import Bracket, Witness, stack
+from skfairdro.wdro._mix.certificate import MixCertificate
+from skfairdro.wdro._worst_case.gap_notes import assumed_positive, followed
+from skfairdro.wdro._worst_case.gap_request import refuse_without_groups
+
+_RULES = {
+    "ratio": RATIO | sequence(RATIO),
+    "confidence": number(0, 1, "()") | NONE,
+    "by_attribute": BOOLEAN | NONE,
+}
+
+
+def worst_case_mix(
+    model: Model,
+    X: Any,
+    y: Any,
+    *,
+    sensitive_features: Any = None,
+    ratio: Any = 1.5,
+    columns: Any = None,
+    constraint: str | Criterion | None = "auto",
+    confidence: float | None = None,
+    sample_weight: Any = None,
+    pos_label: Any = None,
+    by_attribute: bool | None = None,
+    reference_group: Any = None,
+) -> MixCertificate:
+    """The exact worst error and gap of any model when the mix of people changes.
+
+    No row changes. Each gets a weight from ``1 / ratio`` to ``ratio``, and the weights have a mean
+    of one: over all rows for the error, and within each group for the gap. A real shift can exceed
+    the ratio, or bring people unlike any of these rows. Read more in the
+    :doc:`guide </guide/mix>`.
+
+    Parameters
+    ----------
+    model : estimator
+        A fitted classifier or regressor of any kind. Only its predictions on ``X`` are used.
+    X : DataFrame, array or anything else that ``model`` reads
+        Rows that stand for today's mix. Use rows that the model has not seen.
+    y : array-like of shape (n_samples,)
+        Their labels or targets.
+    sensitive_features : array-like of shape (n_samples,) or (n_samples, n_columns), optional
+        The groups; by default the model's ``sensitive_columns``. Without either there is no gap.
+        The model's ``min_group_size`` and ``missing_groups`` apply. Subgroups that overlap are
+        refused.
+    ratio : float or list of float, default=1.5
+        By what factor, at most, a kind of person becomes more or less common. 1 is no change.
+    columns : list of str or int, optional
+        Columns of ``X`` whose combinations are the kinds of people, with numbers in deciles.
+        Weights are then constant within a kind, which assumes that its outcomes stay as they are.
+        By default every row has its own weight, so that this assumption is not needed.
+    constraint : str, Criterion or None, default="auto"
+        Any criterion on rates or means; ``"wasserstein"`` is refused. ``"auto"`` is a fair model's
+        own, and otherwise demographic parity or a regressor's mean parity. None asks for no gap.
+    confidence : float, optional
+        Make the upper ends hold together, with this probability, for the population that the rows
+        were drawn from. They then allow any weights, whatever ``columns``. It needs independent
+        rows of equal weight that the model has not seen, and a criterion on decisions.
+    sample_weight : array-like of shape (n_samples,), optional
+        Today's weight of each row, which the new weights multiply.
+    pos_label : label, optional
+        The favourable class; by default the model's.
+    by_attribute, reference_group : optional
+        Which groups are compared, as in :meth:`~skfairdro.WDROBoundEstimator.certify`. By default
+        a fair model's own comparison.
+
+    Returns
+    -------
+    MixCertificate
+        ``error`` and ``gap`` are brackets whose witness holds the weights. Given ``columns``,
+        ``growing`` names the kinds of people that grow.
+
+    See Also
+    --------
+    skfairdro.WDROBoundEstimator : The worst case when the rows themselves move.
+    skfairdro.metrics.mix_scorer : Select models by this worst case.
+    skfairdro.inspection.MixCurveDisplay : Plot it against the ratio.
+
+    Examples
+    --------
+    One decision in four is wrong, and such rows may become twice as common:
+
+    >>> from sklearn.dummy import DummyClassifier
+    >>> from skfairdro.wdro import worst_case_mix
+    >>> X, y = [[20], [30], [40], [50]], [1, 0, 0, 0]
+    >>> error = worst_case_mix(DummyClassifier().fit(X, y), X, y, ratio=2).error
+    >>> error.empirical, round(error.upper, 6)
+    (0.25, 0.5)
+    """
+    check_parameters(
+        _RULES, {"ratio": ratio, "confidence": confidence, "by_attribute": by_attribute}
+    )
+    if not (ratios := np.atleast_1d(ratio).astype(float).tolist()):
+        raise ValueError("ratio is empty; pass a number, or a list of at least one.")
+    criterion, groups, notes = _find_groups(model, X, sensitive_features, constraint)
+    if criterion is None and (by_attribute is not None or reference_group is not None):
+        name = "reference_group" if by_attribute is None else "by_attribute"
+        raise ValueError(f"{name} concerns the gap, which needs a constraint and groups.")
+    options = columns, pos_label, sample_weight, by_attribute, reference_group
+    request = read_mix(model, X, y, groups, criterion, *options)
+    rows, kinds = request.rows, request.kinds
+    if confidence is not None:
+        request.check_binomial()
+    worst = {"error": [worst_error(request.error, each) for each in ratios]}
+    if criterion:
+        _check_defined(request, criterion)
+        worst["gap"] = [worst_gap(request.gaps, each) for each in ratios]
+    labels = rows.y if rows.regression else read_labels(y)
+    unmoved = Witness(X, labels, rows.weight, np.arange(len(labels)), np.zeros(len(labels)))
+    alpha = None if confidence is None else (1 - confidence) / len(worst)
+    brackets, tables = {}, []
+    for quantity, cases in worst.items():
+        found = list(zip(ratios, cases, strict=True))
+        each = [_bracket(request, quantity, case, unmoved, r, alpha) for r, case in found]
+        brackets[quantity] = stack(each) if np.ndim(ratio) else each[0]
+        tables += [_growing(kinds, quantity, case, r) for r, case in found if kinds]
+    if criterion:
+        named = ModelStack.of(model).request.overridden(pos_label=pos_label).pos_label
+        notes = _gap_notes(model, request, worst["gap"][np.argmax(ratios)]) + notes
+        notes += assumed_positive(request.cells, rows.classes, named)
+    return MixCertificate(
+        error=brackets["error"],
+        gap=brackets.get("gap"),
+        ratio=np.array(ratios) if np.ndim(ratio) else ratios[0],
+        columns=kinds.names if kinds else None,
+        growing=pd.concat(tables, ignore_index=True) if kinds else None,
+        n_rows=len(labels),
+        confidence=confidence,
+        notes=notes,
+    )
+
+
+def _find_groups(
+    model: Model, X: Any, sensitive_features: Any, constraint: Any
+) -> tuple[Criterion | None, Any, list[str]]:
+    """The criterion and the groups, which are None if there is to be no gap; and notes on them."""
+    if constraint is None:
+        return None, None, []
+    models, groups = ModelStack.of(model), sensitive_features
+    if groups is None and models.fair and (encoder := models.fair.info.encoder):
+        # X may come without the sensitive_columns, as predict allows.
+        table = table_or_none(models.fair.inputs(X))
+        if table is not None and table.shape[1] >= len(encoder.names):
+            groups = models.sensitive_features(X)
+    if not is_auto(constraint):
+        if groups is None:
+            refuse_without_groups(["constraint"])
+        return resolve_criterion(constraint), groups, []
+    if groups is None:
+        return None, None, []
+    kind = power_of(models, None) is not None, len(getattr(model, "classes_", ()))
+    try:
+        check_exact(criterion := own_criterion(models.request.constraint, *kind))
+    except ValueError as refusal:
+        if sensitive_features is not None:
+            raise
+        return None, None, [f"The model's own gap is left out. {refusal}"]  # nobody asked for it
+    return criterion, groups, followed(constraint, models.request, criterion)
+
+
+def _check_defined(request: MixRequest, criterion: Criterion) -> None:
+    if np.isnan(request.gap):
+        small = f" Too small to count: {some(request.left_out, '; ')}." * bool(request.left_out)
+        raise ValueError(
+            f"The {criterion.name} gap is undefined on these rows, in any mix: a rate has no two "
+            f"groups to compare, or has a denominator of zero.{small} Pass more rows, merge "
+            "groups, or choose another constraint."
+        )
+
+
+def _bracket(
+    request: MixRequest,
+    quantity: str,
+    worst: Worst,
+    unmoved: Witness,
+    ratio: float,
+    alpha: float | None,
+) -> Bracket:
+    rows, limit = request.rows, worst.value
+    if quantity == "gap":
+        name, empirical = worst.statistic.cells.criterion.name, request.gap
+        if alpha is not None:
+            limit = gap_limit(request.cells, rows.predicted, ratio, alpha)
+    else:
+        error = request.error
+        name = "deviance" if rows.link.power else "squared_error" if rows.regression else "error"
+        empirical = float(error.hits.sum() / error.trials.sum())
+        if alpha is not None:
+            limit = error_limit(error.cells, rows.predicted, ratio, alpha)
+    weight = rows.weight * worst.row_weights
+    witness = replace(unmoved, weight=weight / weight.sum())
+    value = max(worst.value, empirical)  # they differ by rounding where the mix changes nothing
+    return Bracket(name, empirical, value, max(limit, value), witness, value)
+
+
+def _growing(kinds: Kinds, quantity: str, worst: Worst, ratio: float) -> pd.DataFrame:
+    """The cells whose weight is above one, with the largest gain in share first."""
+    statistic, partition = worst.statistic, worst.statistic.partition
+    share = partition.mass / np.bincount(partition.group, partition.mass)[partition.group]
+    order = np.argsort(share * (1 - worst.weights), kind="stable")
+    grow = order[worst.weights[order] > 1 + 1e-9]
+    titles = statistic.cells.groups.titles if quantity == "gap" else ["all"]
+    table = {
+        "ratio": ratio,
+        "quantity": quantity,
+        "group": np.array(titles, dtype=object)[partition.group[grow]],
+        "kind": np.array(kinds.describe(partition.example[grow]), dtype=object),
+        "n_rows": np.bincount(partition.of_row + 1)[1:][grow],
+        "rate": divide(statistic.hits[grow], statistic.trials[grow]),
+        "share": share[grow],
+        "new_share": (share * worst.weights)[grow],
+    }
+    return pd.DataFrame(table)
+
+
+def _gap_notes(model: Model, request: MixRequest, worst: Worst) -> list[str]:
+    """Where the gap is widest, and what it compares."""
+    groups, fair = worst.statistic.cells.groups, ModelStack.of(model).fair
+    high, low = (f"{end:.3g} in group {groups.titles[g]}" for g, end in worst.ends.items())
+    by = f" of {groups.names[0]}" * (len(request.cells) > 1)
+    notes = [f"At its worst, the {spoken(worst.statistic.name)} is {high} and {low}{by}."]
+    if by:
+        names = some(cells.groups.names[0] for cells in request.cells)
+        notes.append(f"The gap is the largest over {names}, each compared on its own.")
+    if references := [c.groups.reference_label for c in request.cells if c.groups.reference]:
+        notes.append(
+            f"Against a reference group ({some(references)}), only being worse off counts."
+        )
+    if result := fair and fair.info.result:
+        parts = list((result.parts or {}).values()) or [result]
+        if any(part.controls for part in parts):
+            notes.append("Unlike the model's gap_, this gap has no strata of control_features.")
+        if result.estimated:
+            notes.append("Unlike the model's gap_, this gap does not use sensitive_proba.")
+    if request.left_out:
+        notes.append(f"Too small to count in the gap: {some(request.left_out, '; ')}.")
+    return notes

@@ -1,0 +1,198 @@
+"""How far each row is from another decision, by splitting the boxes within a growing horizon."""
+
+import math
+from contextlib import suppress
+
+import numpy as np
+
+from skfairdro._data.points import SHORTENING
+from skfairdro._utils.types import Floats, Indices, Mask
+from skfairdro._verify.boxes.boxes import BoxBounds, Boxes, whole_domain
+from skfairdro._verify.boxes.search import Allowance, Goal, search, strongest, trial_points
+from skfairdro.wdro._allocation import knapsack
+from skfairdro.wdro._ball import Ball
+from skfairdro.wdro._worst_case.box_sample import BoxSample
+from skfairdro.wdro._worst_case.distances import BoundaryDistances, Distances
+from skfairdro.wdro._worst_case.sample import Sample
+
+_USUAL_SPLITS = 1_000_000
+_BLIND_SPLITS = 16  # for each row, where no number of them could prove anything
+_N_STAGES = 24  # after which the horizon is infinite
+_STAGE_SHARE = 0.6  # of the splits that are left, so that hard rows cannot starve the others
+_N_TRIALS, _MOST_TRIED = 96, 200_000
+_EXACT, _ROUGH = 1e-9, 1e-3  # the share of a distance that may stay open
+
+
+def distances_of(sample: Sample) -> Distances:
+    """The distances to any other decision, in the way that suits ``sample``."""
+    return BoxDistances(sample) if isinstance(sample, BoxSample) else BoundaryDistances(sample)
+
+
+class BoxDistances(Distances, Goal):
+    """Its ``moves`` are points. A point's score is at least zero where the decision changes."""
+
+    sample: BoxSample
+
+    def __init__(self, sample: BoxSample, target: int | None = None) -> None:
+        super().__init__(sample, target)
+        self.splitting, self.points = sample.splitting, sample.points
+        self.best = np.zeros(len(sample))
+        self._free = (
+            None if (free := sample.unrestricted) is None else BoundaryDistances(free, target)
+        )
+        self._blind = self.splitting.prover.reason is not None and not self.splitting.finite
+        self.reason = self.splitting.prover.reason if self._blind and not self._free else None
+        self._wanted: list[tuple[Indices, Floats, Ball]] = []
+        self._enough = 0.0  # a move this short is as good as the shortest
+
+    def want(self, rows: Indices, weight: Floats, ball: Ball) -> None:
+        self._wanted.append((rows, weight, ball))
+        if self._free is not None:
+            self._free.want(rows, weight, ball)
+
+    def settle(self, radii: Floats) -> None:
+        if not self._wanted:
+            return
+        ball, radii = self._wanted[0][2], radii[radii > 0]
+        rows = np.unique(np.concatenate([rows for rows, _, _ in self._wanted]))
+        pointwise = ball.order == math.inf
+        self._start(rows, radii if pointwise else ball.radius * 4.0 ** np.arange(5), radii)
+        with self.splitting.allowance("decisions", _USUAL_SPLITS) as allowance:
+            for index, radius in enumerate(radii.tolist() if pointwise else []):
+                self._enough = radius
+                open_ = (self.certified[rows] <= radius) & (self.found[rows] > radius)
+                horizon = np.full(len(self.found), np.nextafter(radius, np.inf))
+                self._search(rows[open_], horizon, allowance, 1 / (len(radii) - index))
+            if not pointwise:
+                self._widen(ball.radius / 2, allowance)
+
+    def settle_all(self, start: float) -> None:
+        """Find every row's distance, beginning with moves of about the length ``start``."""
+        rows, ball = self.sample.everyone, Ball(math.inf, math.inf, self.sample.norm)
+        self.want(rows, self.sample.weight, ball)
+        self._start(rows, start * 4.0 ** np.arange(4), np.array([math.inf]))
+        with self.splitting.allowance("decision radius", _USUAL_SPLITS) as allowance:
+            self._widen(start / 2, allowance)
+
+    def _start(self, rows: Indices, lengths: Floats, radii: Floats) -> None:
+        """Take over what is known of free numeric moves, and try some simple changes."""
+        sample, points, free = self.sample, self.points, self._free
+        if free is not None:
+            free.settle(radii)
+            self.certified = np.minimum(free.certified, sample.cheapest_level) * SHORTENING**2
+            hit = np.flatnonzero(np.isfinite(free.found))
+            move = free.moves[hit] * sample.view.scale * (1 + 1e-9)
+            self._try(hit, sample.beyond(hit, points.own[hit, : points.n_numeric] + move))
+        count = min(_N_TRIALS, _MOST_TRIED // max(len(rows), 1))
+        if self.splitting.prover.reason is not None or math.isinf(radii[-1]):
+            for tried in trial_points(points, rows, lengths, max(count, 8)):
+                self._try(*tried)
+
+    def _try(self, rows: Indices, points: Floats) -> None:
+        distances = self.points.distances(rows, points, self.sample.norm)
+        useful = (distances > 0) & (distances < self.found[rows])
+        self.visit(rows[useful], points[useful], distances[useful])
+
+    def _widen(self, start: float, allowance: Allowance) -> None:
+        """Double the horizon of the rows that the proved worst case moves, until none is open."""
+        horizon, stuck = np.full(len(self.found), start), np.zeros(len(self.found), dtype=bool)
+        for stage in range(4 * _N_STAGES):
+            open_ = ~stuck & (self.certified < self.found * (1 - 2 * self._tolerance))
+            limit = self._limits()
+            if not len(rows := np.flatnonzero(open_ & (self.certified < limit))):
+                return
+            further = 2 * np.maximum(horizon, self.certified) if stage < _N_STAGES else np.inf
+            horizon[rows] = np.minimum(further, limit)[rows]
+            self._search(rows, horizon, allowance, _STAGE_SHARE)
+            reached = np.minimum(horizon, self.found) * (1 - 2 * self._tolerance)
+            # Where nothing can be proved, a wider horizon may still find a change.
+            hopeless = ~np.isinf(self.found) | (stage > _N_STAGES // 3) if self._blind else True
+            stuck[rows] = ((self.certified < reached) & hopeless)[rows]
+
+    def _limits(self) -> Floats:
+        """For each row that a budget may move, a distance past which the budget would not."""
+        limits = np.zeros(len(self.found))
+        for rows, weight, ball in self._wanted:
+            if math.isinf(ball.radius):
+                return np.full(len(limits), np.inf)
+            lowest, attained = (
+                each[rows][knapsack(weight, weight * ball.cost(each[rows])) < 1].min(initial=np.inf)
+                for each in (self.certified, self.found)
+            )
+            rows = rows[self.certified[rows] <= 1.5 * lowest]
+            limits[rows] = np.maximum(limits[rows], attained * (1 + 1e-9))
+        return limits
+
+    def _search(self, rows: Indices, horizon: Floats, allowance: Allowance, share: float) -> None:
+        points, norm = self.points, self.sample.norm
+        self.best = -np.minimum(horizon, self.found)
+        most = min(_BLIND_SPLITS * len(rows), allowance.left) if self._blind else allowance.left
+        ceiling, ended = search(points, self, rows, norm, allowance, math.ceil(share * most))
+        allowance.ran_out |= not ended and not self._blind
+        corners = whole_domain(points, rows)[1:]
+        span = np.linalg.norm(np.maximum(*(points.steps(rows, c) for c in corners)), norm, axis=1)
+        proved = np.where(-ceiling > span, np.inf, -ceiling)
+        if not self.sample.single and (self.found < 0.99 * self.certified).any():
+            raise RuntimeError(
+                "A decision changed nearer to its row than was proved possible, so no certificate "
+                "is given. Please report this as a fault."
+            )
+        self.certified[rows] = np.maximum(self.certified[rows], proved)
+        self.certified = np.minimum(self.certified, self.found)
+
+    @property
+    def _tolerance(self) -> float:
+        return _EXACT if self.splitting.ends else _ROUGH
+
+    def bound(self, boxes: Boxes) -> BoxBounds:
+        """Another class must pass the row's own; the ``target`` must pass every other."""
+        view = self.sample.view
+        identity, cut = np.eye(view.n_outputs), np.zeros(view.n_outputs)
+        cut[-1] = view.cut if view.n_outputs == 2 else 0
+        own = self.predicted[boxes.rows]
+        label, sign = (own, 1) if self.target is None else (np.full(len(own), self.target), -1)
+        near = self.sample.near_tie[boxes.rows] if self.sample.single else 1e-12
+        found = []
+        for offset in range(1, view.n_outputs):
+            directions = sign * (identity[(label + offset) % view.n_outputs] - identity[label])
+            bounds = self.splitting.prover.bound(boxes, directions)
+            found.append(bounds._replace(upper=bounds.upper - directions @ cut + near))
+        return strongest(found, lowest=self.target is not None)
+
+    def visit(self, rows: Indices, points: Floats, distances: Floats) -> Floats:
+        lands = None
+        # An unknown model may refuse moved rows, as a logarithm refuses negative ones.
+        with (
+            suppress(*[ValueError] * bool(self.splitting.prover.reason)),
+            np.errstate(all="ignore"),
+        ):
+            lands = (
+                self.sample.view.predictions(self.points.write(rows, points)) if len(rows) else None
+            )
+        if lands is None:
+            return np.full(len(rows), np.nan)
+        crossed = lands != self.predicted[rows] if self.target is None else lands == self.target
+        better = first_of_each(rows, distances, crossed & (distances < self.found[rows]))
+        some = rows[better]
+        self.found[some], self.moves[some] = distances[better], points[better]
+        self.lands[some] = lands[better]
+        self.best[some] = np.maximum(self.best[some], -self.found[some])
+        return np.where(crossed, 1.0, -1.0)
+
+    def value(self, scores: Floats, distances: Floats) -> Floats:
+        return np.where(scores < 0, -np.inf, -distances)
+
+    def reach(self, rows: Indices, scores: Floats) -> Floats:
+        return -self.best[rows]
+
+    def slack(self, rows: Indices) -> Floats:
+        found = self.found[rows]
+        near = np.where(np.isfinite(found) & (found <= -self.best[rows]), found, 0)
+        return np.where(found <= self._enough, np.inf, near * self._tolerance * (not self._enough))
+
+
+def first_of_each(rows: Indices, keys: Floats, among: Mask) -> Indices:
+    """For each row, the position of its lowest key ``among`` some."""
+    chosen = np.flatnonzero(among)
+    chosen = chosen[np.argsort(keys[chosen], kind="stable")]
+    return chosen[np.unique(rows[chosen], return_index=True)[1]]

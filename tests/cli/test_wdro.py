@@ -1,0 +1,61 @@
+import argparse
+from functools import partial
+
+import pandas as pd
+import pytest
+
+from skfairdro import WDROBoundEstimator
+from skfairdro._cli import wdro as _wdro
+from skfairdro._cli import wdro_shift as _wdro_shift
+from skfairdro.datasets import load_acs_income
+
+
+@pytest.fixture
+def national(tmp_path):
+    acs = load_acs_income("OK")
+    frame = acs.data.assign(PINCP=acs.target * 60_000).sample(900, random_state=0)
+    frame.assign(STATE=["CO"] * 700 + ["TX"] * 200).to_csv(tmp_path / "national.csv")
+    return tmp_path / "national.csv"
+
+
+def test_command_writes_its_tables_and_plot(national, tmp_path, monkeypatch, capsys):
+    acs = load_acs_income("OK")
+    X, y, sex = (part[::40] for part in (acs.data, acs.target, acs.sensitive["SEX"]))
+    task = _wdro.Task(X[100:], X[:100], y[100:], y[:100], sex[:100])
+    monkeypatch.setattr(_wdro, "load_task", lambda name, seed: task)
+    quick = partial(WDROBoundEstimator, hidden_layer_sizes=(16,), max_epochs=5)
+    monkeypatch.setattr(_wdro, "WDROBoundEstimator", quick)
+    parser = argparse.ArgumentParser()
+    _wdro.add_arguments(parser)
+    options = [
+        "--datasets",
+        "acs",
+        "--methods",
+        "fast",
+        "--national",
+        national,
+        "--output",
+        tmp_path,
+    ]
+    _wdro.run(parser.parse_args(map(str, options)))
+    results = pd.read_csv(tmp_path / "wdro_tightness.csv")
+    assert len(results) == 10 and (results["ratio"] >= 1).all()
+    assert pd.read_csv(tmp_path / "wdro_states.csv")["state"].tolist() == ["TX"]
+    assert (tmp_path / "wdro_states.png").stat().st_size and "lipschitz" in capsys.readouterr().out
+
+
+def test_the_table_of_states_sets_both_bounds_beside_the_real_gap():
+    acs = load_acs_income("OK")
+    parts = acs.data, acs.target, acs.sensitive["SEX"]
+    rows = {"CO": slice(800), "TX": slice(800, 1000)}
+    states = {name: _wdro_shift.State(*(part[at] for part in parts)) for name, at in rows.items()}
+    row = _wdro_shift.state_shift(states)[0].iloc[0]
+    for name in ("error", "gap"):
+        assert row[f"{name} at home"] < row[f"{name}, mix of cells"]
+        assert row[f"{name}, mix of cells"] <= row[f"{name}, any mix"] + 1e-12
+        assert 0 < row[f"{name} there"] < row[f"{name}, ball lower"] <= row[f"{name}, ball upper"]
+
+
+def test_an_absent_state_is_named(national):
+    with pytest.raises(ValueError, match=r"no rows of \['NY'\]"):
+        _wdro_shift.read_states(national, ["NY"])
