@@ -1,0 +1,126 @@
+"""The options that cannot be combined: why not, and what to do. The manual prints this table."""
+
+from typing import NoReturn
+
+_EITHER = "Leave one of them out."
+_ACROSS_COLUMNS = f"its subgroups cut across the columns, and are all compared alike. {_EITHER}"
+_FOLDS = (
+    "unless it is frozen, its folds need all the rows at once. Fit the estimator on other rows, "
+    "and pass it as a FrozenEstimator."
+)
+_ALL_PAIRS = "it compares every group with every other. Use solver='auto'."
+_ADVERSARIAL = "Use training='adversarial'."
+
+REFUSALS: dict[str, dict[str, str]] = {
+    "confidence": {
+        "sample_weight": f"its limits need unweighted rows, or rows of equal weight. {_EITHER}",
+        "warm_start=True": f"an earlier fit may have seen the rows that are held out. {_EITHER}",
+        "partial_fit": "a test repeated on every chunk would pass by chance. Use fit.",
+        "enforce_bound": f"the repaired net would not be the one that was tested. {_EITHER}",
+        "sensitive_proba": f"an estimate from probabilities does not bound the true gap. {_EITHER}",
+        "constraint=None": "there is no bound to certify. Set confidence=None.",
+        "bound=0": "no sample can show that two rates are exactly equal. Loosen bound.",
+        "this constraint": "its limits cover only shares of rows. Choose another constraint.",
+        "a regressor": "its limits cover only shares of rows, and no loss. Leave it out.",
+        "a frozen estimator without X_val": (
+            "the estimator may have seen any row of X. Pass as X_val rows that it never saw, in "
+            "its fit or its tuning."
+        ),
+        "a budget that groups share": (
+            "no finite-sample term is derived for such a gap. Set per_group=True, or "
+            "constraint=None."
+        ),
+        "a rate within a label, among more than two classes": (
+            "no finite-sample term is derived for such a gap under a shift. Use "
+            "'demographic_parity' or 'error_parity', or leave confidence out."
+        ),
+    },
+    "estimator": {
+        "monotonic_cst": f"the corrected scores would not keep those signs. {_EITHER}",
+        "class_weight": "the net follows its scores, not the labels. Set it on the estimator.",
+        "your own module": "a correction has to start at zero. Name a built-in net.",
+        "warm_start=True": _FOLDS,
+        "partial_fit": _FOLDS,
+    },
+    "sensitive_columns": {
+        "sensitive_features": "the groups are given twice. Use one of the two.",
+    },
+    "subgroup_depth": {
+        "sensitive_proba": _ACROSS_COLUMNS,
+        "control_features": _ACROSS_COLUMNS,
+        "one attribute at a time": _ACROSS_COLUMNS,
+        "reference_group": _ACROSS_COLUMNS,
+        "per_group=True": (
+            "subgroups overlap, and so cannot each have a budget. Pass one sensitive column at a "
+            "time, or per_group=False."
+        ),
+        "another mix of people": (
+            "the worst gap is not exact for groups that overlap. Pass by_attribute=True, or "
+            "constraint=None for the error alone."
+        ),
+    },
+    "sensitive_proba": {
+        "sensitive_features or sensitive_columns": f"the groups are given twice. {_EITHER}",
+        "control_features": f"its estimates are over all the rows. {_EITHER}",
+        "one attribute at a time": (
+            "its columns are the groups of one attribute. Pass no dict as bound or "
+            "reference_group, and no by_attribute."
+        ),
+        "this constraint": (
+            "an estimate needs a mean over all rows, or over those of one of two labels. Choose "
+            "another constraint."
+        ),
+    },
+    "reference_group": {
+        "this constraint": (
+            "neither direction is the worse one for a group. Leave it out, or choose another "
+            "constraint."
+        ),
+    },
+    "by_attribute=False": {
+        "a dict in reference_group": (
+            "the first crosses the sensitive columns, and the second takes them one at a time. "
+            "Name one crossed group, as a tuple."
+        ),
+    },
+    "a named solver": {
+        "reference_group": _ALL_PAIRS,
+        "control_features": _ALL_PAIRS,
+        "sensitive_proba": _ALL_PAIRS,
+        "learning_rate": "with a tau it takes steps of its own. Set solver__tau instead.",
+    },
+    "threshold": {"selection_rate": "both set the cut-off. Set only one."},
+    "class_weight='balanced'": {
+        "partial_fit": "it needs all the labels at once. Pass a dict of weights.",
+    },
+    "monotonic_cst": {
+        "this module": "only curves can keep a sign. Use module='curves'.",
+        "more than two classes": "a sign says which of two classes a column favours. Leave it out.",
+    },
+    "training='lipschitz'": {
+        "category_cost": f"slopes say nothing of a change of level. {_ADVERSARIAL}",
+    },
+    "training='gradient'": {
+        "category_cost": f"slopes say nothing of a change of level. {_ADVERSARIAL}",
+        "a curves net": f"a gradient says little of a move past the next knot. {_ADVERSARIAL}",
+    },
+    "a finite label_cost": {
+        "this constraint": (
+            "it depends on the labels, which may then change. Use 'demographic_parity', or set "
+            "label_cost=inf."
+        ),
+    },
+    "smoothing": {
+        "this constraint": (
+            "it compares probabilities, and a smoothed classifier has only votes. Use a criterion "
+            "on decisions, such as 'demographic_parity' or 'error_parity'."
+        ),
+    },
+}
+"""For each option, what it is refused with, and then the reason and the advice."""
+
+
+def refuse(option: str, other: str, found: str | None = None) -> NoReturn:
+    """Raise the error of one row of ``REFUSALS``. ``found`` names the value that ``other`` has."""
+    which = "" if found is None else f" ({found})"
+    raise ValueError(f"{option} cannot be combined with {other}{which}: {REFUSALS[option][other]}")
