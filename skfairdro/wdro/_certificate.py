@@ -3,7 +3,7 @@
 import math
 from collections.abc import Hashable, Sequence
 from dataclasses import MISSING, dataclass, field, fields, replace
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import pandas as pd
@@ -117,8 +117,45 @@ def stack(brackets: Sequence[Bracket]) -> Bracket:
     return Bracket(brackets[0].name, witness=[b.witness for b in brackets], reason=reason, **arrays)
 
 
+class BracketTable:
+    """A dataclass with brackets for one size of shift, or for a curve of sizes."""
+
+    _size: ClassVar[str]  # the field that holds the sizes
+    _columns: ClassVar[tuple[str, ...]] = ("empirical", "lower", "upper")
+
+    def _brackets(self: Any) -> dict[str, Bracket]:
+        values = {part.name: getattr(self, part.name) for part in fields(self)}
+        return {name: value for name, value in values.items() if isinstance(value, Bracket)}
+
+    def _listed(self) -> dict[str, Bracket]:
+        """The rows of the table."""
+        return self._brackets()
+
+    def _sentences(self) -> list[str]:
+        """What is printed below the table."""
+        raise NotImplementedError
+
+    def to_frame(self) -> pd.DataFrame:
+        """The brackets as a table, with a row for each quantity and size of shift."""
+        tables = [
+            pd.DataFrame(
+                {self._size: np.atleast_1d(getattr(self, self._size)), "quantity": name}
+                | {column: getattr(bracket, column) for column in self._columns}
+            )
+            for name, bracket in self._listed().items()
+        ]
+        return pd.concat(tables, ignore_index=True)
+
+    def __repr__(self) -> str:
+        brackets = self._listed()
+        table = self.to_frame().replace({"quantity": {k: b.name for k, b in brackets.items()}})
+        reasons = dict.fromkeys(b.reason for b in brackets.values() if b.reason)
+        text = table.to_string(index=False, float_format="{:.4g}".format)
+        return "\n".join([text, *self._sentences(), *reasons])
+
+
 @dataclass(frozen=True, eq=False, repr=False)
-class Certificate:
+class Certificate(BracketTable):
     """How bad a model can get when the rows shift. Printing it states what it covers.
 
     With a list of radii the brackets hold arrays, and ``certificate[i]`` is the certificate of
@@ -189,9 +226,8 @@ class Certificate:
     ranges: dict[Hashable, tuple[float, float]] = field(default_factory=dict)
     whole: list[Hashable] = field(default_factory=list)
 
-    def _brackets(self) -> dict[str, Bracket]:
-        values = {part.name: getattr(self, part.name) for part in fields(self)}
-        return {name: value for name, value in values.items() if isinstance(value, Bracket)}
+    _size = "radius"
+    _columns = ("empirical", "lower", "upper", "closed")
 
     def __bool__(self) -> bool:
         return True
@@ -222,25 +258,6 @@ class Certificate:
             if len(parts) > 1
         }
 
-    def to_frame(self) -> pd.DataFrame:
-        """The brackets as a table, with a row for each quantity and radius."""
-        shown = ("empirical", "lower", "upper", "closed")
-        tables = [
-            pd.DataFrame(
-                {"radius": np.atleast_1d(self.radius), "quantity": name}
-                | {column: getattr(bracket, column) for column in shown}
-            )
-            for name, bracket in self._listed().items()
-        ]
-        return pd.concat(tables, ignore_index=True)
-
-    def __repr__(self) -> str:
-        brackets = self._listed()
-        table = self.to_frame().replace({"quantity": {k: b.name for k, b in brackets.items()}})
-        reasons = dict.fromkeys(b.reason for b in brackets.values() if b.reason)
-        text = table.to_string(index=False, float_format="{:.4g}".format)
-        return "\n".join([text, *self._scope(), *self.notes, *reasons])
-
     def __setstate__(self, state: dict[str, Any]) -> None:
         """A certificate from before a field existed gets its default."""
         made = {
@@ -248,8 +265,8 @@ class Certificate:
         }
         self.__dict__.update(made | state)
 
-    def _scope(self) -> list[str]:
-        """What the ball is, in sentences."""
+    def _sentences(self) -> list[str]:
+        """What the ball is, and the notes."""
         radius = np.max(self.radius)
         moves = _some(
             [f"{_rounded(radius * unit)} in {_column(name)}" for name, unit in self.scale.items()],
@@ -280,7 +297,7 @@ class Certificate:
                 f"{self.confidence:g}, if these are independent rows that the model has not seen."
                 + (" The gap is between the groups compared here." if self.gap else "")
             )
-        return lines
+        return lines + self.notes
 
 
 def describe_domain(certificate: Certificate) -> list[str]:
