@@ -15,7 +15,7 @@ from narwhals.dependencies import is_into_dataframe, is_into_series
 from scipy import sparse
 from sklearn.utils import check_array
 
-from skfairdro._utils.types import Indices
+from skfairdro._utils.types import Indices, Mask
 
 
 def other_frame(X: Any) -> nw.DataFrame[Any] | None:
@@ -200,6 +200,11 @@ def take_rows(container: Any, rows: Any) -> Any:
     return container[rows]
 
 
+def evenly_spaced(n_rows: int, most: int, also: Sequence[Indices] = ()) -> Indices:
+    """Up to ``most`` evenly spaced positions of rows, and those in ``also``, each once."""
+    return np.unique(np.concatenate([np.linspace(0, n_rows - 1, most).astype(np.intp), *also]))
+
+
 def take_columns(X: Any, positions: list[int]) -> Any:
     """Some columns of an ``indexable`` container, in the same kind; sparse ones become dense."""
     if (frame := other_frame(X)) is not None:
@@ -215,8 +220,9 @@ def keep_columns(X: Any, positions: list[int]) -> Any:
 def write_columns(X: Any, positions: list[int], values: Any) -> Any:
     """A copy of an ``indexable`` container with ``values`` in some columns, in their own types.
 
-    ``values`` is an array, or what ``take_columns`` gives. A sparse matrix keeps the zeros that it
-    stores, since XGBoost tells them from absent cells, and stores no new ones.
+    ``values`` is an array, or what ``take_columns`` or ``keep_columns`` gives. A sparse matrix
+    stores the cells that sparse ``values`` store. Given an array, it keeps the zeros that it stores
+    and stores no new ones.
     """
     if isinstance(X, pd.DataFrame):
         X = X.reset_index(drop=True)
@@ -259,16 +265,26 @@ def write_levels(X: Any, position: int, rows: Indices, levels: list[Any]) -> Any
 
 
 def _write_sparse(X: Any, positions: list[int], values: Any) -> Any:
-    cells, slot = X.tocoo(), np.full(X.shape[1], -1)
+    old, slot = X.tocoo(), np.full(X.shape[1], -1)
     slot[positions] = np.arange(len(positions))
-    kept, stored = slot[cells.col] < 0, values != 0
-    zeros = ~kept & (cells.data == 0)
-    stored[cells.row[zeros], slot[cells.col[zeros]]] = True
-    rows, columns = np.nonzero(stored)
-    data = np.concatenate([cells.data[kept].astype(values.dtype), values[stored]])
-    parts = (cells.row[kept], rows), (cells.col[kept], np.array(positions)[columns])
+    kept = slot[old.col] < 0
+    if not sparse.issparse(values):
+        stored, zeros = values != 0, ~kept & (old.data == 0)
+        stored[old.row[zeros], slot[old.col[zeros]]] = True
+        values = sparse.coo_array((values[stored], np.nonzero(stored)), values.shape)
+    new = values.tocoo()
+    data = np.concatenate([old.data[kept].astype(new.dtype), new.data])
+    parts = (old.row[kept], new.row), (old.col[kept], np.array(positions)[new.col])
     places = tuple(np.concatenate(part).astype(X.indices.dtype) for part in parts)
     return type(X)((data, places), shape=X.shape)
+
+
+def stored_cells(X: Any) -> Mask:
+    """The cells that a matrix stores, zeros too: XGBoost reads an absent cell as missing."""
+    stored = np.full(X.shape, not sparse.issparse(X))
+    if sparse.issparse(X):
+        stored[X.tocoo().coords] = True
+    return stored
 
 
 def in_format_of(X: Any, given: Any) -> Any:

@@ -27,7 +27,7 @@ from skfairdro._data.containers import (
 from skfairdro._data.encoder import ColumnEncoder
 from skfairdro._data.names import is_from_dtype, listed_categoricals
 from skfairdro._models.recorded import check_columns
-from skfairdro._models.stack import ModelStack, NestedModel, members, overridden
+from skfairdro._models.stack import ModelStack, NestedModel, library_of, members, overridden
 from skfairdro._utils.types import Model
 
 _MANY_LEVELS = 100
@@ -73,7 +73,7 @@ class ColumnPaths:
         for nested in stack:
             paths = self._chain(nested.steps, entering, names)
             inputs = nested.inputs(copy.deepcopy(rows))  # a step may work in place
-            library = type(nested.model).__module__.partition(".")[0]
+            library = library_of(nested.model)
             # A vote only passes its columns on. A wrapper of another library may read them too.
             votes = type(nested.model) in (VotingClassifier, VotingRegressor)
             votes = votes and len(members(nested.model)) == len(nested.model.estimators_)

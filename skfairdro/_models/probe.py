@@ -8,7 +8,7 @@ import pandas as pd
 from scipy import sparse
 
 from skfairdro._data.columns import distinct, holds_numbers, numbers
-from skfairdro._data.containers import column_at, table_or_none
+from skfairdro._data.containers import column_at, evenly_spaced, table_or_none
 from skfairdro._data.encoder import EncodedTable
 from skfairdro._data.screening import unscreened
 from skfairdro._models.net import FittedNet
@@ -61,14 +61,12 @@ def telling_rows(X: Any) -> list[Indices]:
     return sets[:_MOST_ALONE] + [rows[:1] for rows in sets[_MOST_ALONE:]]
 
 
-def spread_rows(n_rows: int, most: int, telling: Sequence[Indices] = ()) -> Indices:
-    """Up to ``most`` evenly spaced positions, and the ``telling`` ones."""
-    return np.unique(np.concatenate([np.linspace(0, n_rows - 1, most).astype(np.intp), *telling]))
+spread_rows = evenly_spaced
 
 
 def _some_of(chosen: Mask) -> Indices:
     rows = np.flatnonzero(chosen)
-    return rows[spread_rows(len(rows), _MOST_ALIKE)] if len(rows) else rows
+    return rows[evenly_spaced(len(rows), _MOST_ALIKE)] if len(rows) else rows
 
 
 def _columns_to_read(table: Any) -> list[int]:
@@ -88,7 +86,7 @@ def row_dependence(
     order and in other company: beside the highest scores or the lowest, whose statistics differ
     most from those of the whole; lost in a crowd of copies of the opposite extreme; and alone.
     """
-    rows = spread_rows(n_rows, most, telling)
+    rows = evenly_spaced(n_rows, most, telling)
     rows = rows if len(rows) > 1 else rows.repeat(2)
     sets = [rows.searchsorted(each) for each in telling]
     special = np.array([each[0] for each in sets], dtype=np.intp)

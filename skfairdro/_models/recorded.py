@@ -8,7 +8,7 @@ import numpy as np
 from skfairdro._data.containers import as_table, indexable, is_frame, take_rows
 from skfairdro._data.encoder import check_names
 from skfairdro._models.info import Role
-from skfairdro._models.stack import ModelStack, NestedModel, members
+from skfairdro._models.stack import ModelStack, NestedModel, library_of, members, transformed
 from skfairdro._utils.types import Floats
 
 _CHECK_THEIR_OWN = ("sklearn", "xgboost", "skfairdro")
@@ -31,7 +31,7 @@ def _check_stack(model: object, X: Any, steps: tuple[Any, ...]) -> None:
             _check_stack(member, X, before)
         if nested is stack[-1] and not inside and (names := _recorded_names(nested)):
             rows = take_rows(indexable(X), np.arange(min(2, len(X))))
-            inputs = NestedModel(nested.model, before).inputs(copy.deepcopy(rows))
+            inputs = transformed(copy.deepcopy(rows), before)
             if is_frame(inputs):
                 found = as_table(inputs).columns.tolist()
                 if found != list(range(len(found))):
@@ -41,8 +41,7 @@ def _check_stack(model: object, X: Any, steps: tuple[Any, ...]) -> None:
 def _recorded_names(nested: NestedModel) -> list[str]:
     """The names that a model knows and may not check. Those that only count columns are none."""
     model = nested.model
-    library = type(model).__module__.partition(".")[0]
-    if nested.info.role is not Role.FOREIGN or library in _CHECK_THEIR_OWN:
+    if nested.info.role is not Role.FOREIGN or library_of(model) in _CHECK_THEIR_OWN:
         return []
     names = list(getattr(model, "feature_names_in_", getattr(model, "feature_name_", ())))
     counted = [str(name).removeprefix("Column_") for name in names]

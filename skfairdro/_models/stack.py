@@ -1,18 +1,20 @@
 """The one way to open Pipelines, searches, frozen estimators and wrappers."""
 
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, cast
 
 from sklearn.frozen import FrozenEstimator
 from sklearn.model_selection import GridSearchCV, RandomizedSearchCV
 from sklearn.pipeline import Pipeline
+from torch import nn
 
 from skfairdro._data.names import sensitive_table
 from skfairdro._models.info import DescribedModel, ModelInfo, Role, describe
 from skfairdro._models.verdict import FairnessRequest
+from skfairdro._utils.types import LibraryModel, Model
 from skfairdro._utils.validation import own_method
 
 _KNOWN_CONTAINERS = (Pipeline, FrozenEstimator, GridSearchCV, RandomizedSearchCV)
@@ -38,11 +40,30 @@ class NestedModel:
     def info(self) -> ModelInfo:
         return describe(self.model)
 
+    @property
+    def module(self) -> nn.Module | None:
+        """The torch module that it is or predicts with: one of ours, or one inside skorch."""
+        found = (
+            self.info.net.module if self.info.net else getattr(self.model, "module_", self.model)
+        )
+        return found if isinstance(found, nn.Module) else None
+
+    @property
+    def coefficients(self) -> list[Any]:
+        """The weights of a linear model or an MLP in scikit-learn's manner; none for another."""
+        found = getattr(self.model, "coefs_", [getattr(self.model, "coef_", None)])
+        return [] if found[0] is None else found
+
     def inputs(self, X: Any) -> Any:
         """``X`` as this model receives it."""
-        for step in self.steps:
-            X = step.transform(X)
-        return X
+        return transformed(X, self.steps)
+
+
+def transformed(X: Any, steps: Iterable[Any]) -> Any:
+    """``X`` after some fitted steps of a Pipeline."""
+    for step in steps:
+        X = step.transform(X)
+    return X
 
 
 class ModelStack(tuple[NestedModel, ...]):
@@ -54,7 +75,7 @@ class ModelStack(tuple[NestedModel, ...]):
     @classmethod
     def of(cls, model: object, fitted: bool = True) -> "ModelStack":
         """Open a fitted model, or follow the parameters of one that is not."""
-        return cls(_open(NestedModel(model), fitted))
+        return cls(_open(NestedModel(cast(LibraryModel, model)), fitted))
 
     @property
     def outer(self) -> NestedModel:
@@ -110,12 +131,17 @@ def _open(nested: NestedModel, fitted: bool) -> Iterator[NestedModel]:
     yield from _open(replace(nested, model=inner, doubt=doubt, prefix=prefix), fitted)
 
 
+def library_of(value: object) -> str:
+    """The top package that defines the class of ``value``, such as ``"sklearn"``."""
+    return type(value).__module__.partition(".")[0]
+
+
 def is_sampler(step: object) -> bool:
     """Whether a Pipeline's step resamples, as imbalanced-learn's do, and so acts only in a fit."""
     return hasattr(step, "fit_resample")
 
 
-def _wrapped(model: Any) -> Any:
+def _wrapped(model: LibraryModel) -> Model | None:
     """The fitted model inside a wrapper: ours, or one that keeps scikit-learn's conventions."""
     if (info := describe(model)).role is not Role.FOREIGN:
         return info.inner
@@ -136,7 +162,7 @@ def doubt_about(model: object) -> str | None:
     """Why a container or one of our estimators may not do what is assumed of it, if it may not."""
     kind = type(model)
     resampling = getattr(sys.modules.get("imblearn.pipeline"), "Pipeline", None)
-    ours = isinstance(model, DescribedModel) and kind.__module__.startswith("skfairdro.")
+    ours = isinstance(model, DescribedModel) and library_of(model) == "skfairdro"
     if ours or kind in (*_KNOWN_CONTAINERS, resampling):
         return overridden(model)
     return f"{kind.__name__} is not known by its exact type, so it may decide in a way of its own."

@@ -32,12 +32,10 @@ def threads_for(module: nn.Module) -> AbstractContextManager[None]:
 
 def count_weights(nested: NestedModel) -> int | None:
     """The size of a net or a linear model of any library; None for another kind of model."""
-    module = nested.info.net.module if nested.info.net else getattr(nested.model, "module_", None)
-    if isinstance(module, nn.Module):
-        known = architecture_of(module).n_dense_weights
-        return sum(p.numel() for p in module.parameters()) if known is None else known
-    weights = getattr(nested.model, "coefs_", [getattr(nested.model, "coef_", None)])
-    return None if weights[0] is None else sum(map(np.size, weights))
+    if (module := nested.module) is None:
+        return sum(map(np.size, nested.coefficients)) or None
+    known = architecture_of(module).n_dense_weights
+    return sum(p.numel() for p in module.parameters()) if known is None else known
 
 
 def threads_for_size(n_weights: int | None) -> AbstractContextManager[None]:

@@ -10,7 +10,7 @@ import pandas as pd
 from scipy import sparse
 
 from skfairdro._data.columns import holds_numbers, numbers
-from skfairdro._data.containers import as_table, container_of, densify, other_frame
+from skfairdro._data.containers import as_table, container_of, densify, other_frame, stored_cells
 from skfairdro._utils.types import Floats, Indices, Mask
 
 
@@ -52,7 +52,7 @@ def _arrays(reference: Any, X: Any) -> Pool:
     converted = list(range(X.shape[1])) * (reference.dtype != X.dtype)
     if not (kinds := [type(each) for each in (X, reference) if sparse.issparse(each)]):
         return Pool(table, lambda sources: np.take_along_axis(table, sources, axis=0), converted)
-    stored = np.concatenate([_stored(reference), _stored(X)])
+    stored = np.concatenate([stored_cells(reference), stored_cells(X)])
 
     def mix(sources: Indices) -> Any:
         rows, columns = np.nonzero(np.take_along_axis(stored, sources, axis=0))
@@ -60,14 +60,6 @@ def _arrays(reference: Any, X: Any) -> Pool:
         return kinds[0]((table[sources[rows, columns], columns], places), shape=sources.shape)
 
     return Pool(table, mix, converted, stored)
-
-
-def _stored(X: Any) -> Mask:
-    """XGBoost reads a stored zero as zero, and an absent cell as missing."""
-    stored = np.full(X.shape, not sparse.issparse(X))
-    if sparse.issparse(X):
-        stored[X.tocoo().coords] = True
-    return stored
 
 
 @np.errstate(invalid="ignore", over="ignore")
