@@ -1,6 +1,6 @@
 """The verifier: what a fitted model can output on a region around each row."""
 
-from skfairdro._verify.boxes.trees import READERS
+from skfairdro._verify.boxes.trees import READERS, read_ensemble
 from skfairdro._verify.network.circuit import build_circuit, fold
 from skfairdro._verify.network.ellipsoids import fast_constant, product_constant
 from skfairdro._verify.network.lipschitz import METHODS
@@ -19,5 +19,6 @@ __all__ = [
     "fold",
     "joined",
     "product_constant",
+    "read_ensemble",
     "read_module",
 ]

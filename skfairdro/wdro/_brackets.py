@@ -22,6 +22,15 @@ from skfairdro.wdro._worst_case.loss_upper import upper_losses
 from skfairdro.wdro._worst_case.sample import Sample
 
 _ROUNDING = 1e-6
+# Below this many rows, or above this many classes, tuning the constant would outlast training.
+_TUNED_FROM_ROWS, _TUNED_TO_CLASSES = 200, 8
+
+
+def quick_loss_bracket(sample: Sample, ball: Ball) -> Bracket:
+    """The bracket that ``fit`` gives: valid for all rows, from a short search."""
+    tuned = len(sample) >= _TUNED_FROM_ROWS and sample.view.n_outputs <= _TUNED_TO_CLASSES
+    sample = replace(sample, method="auto" if tuned else "fast", local=False)
+    return loss_brackets(sample, [ball], thorough=False)[0]
 
 
 def loss_brackets(sample: Sample, balls: Sequence[Ball], thorough: bool) -> list[Bracket]:

@@ -10,13 +10,14 @@ from skfairdro._utils.norms import length
 from skfairdro._utils.text import warn
 from skfairdro.wdro._worst_case.box_distances import BoxDistances
 from skfairdro.wdro._worst_case.box_sample import BoxSample
+from skfairdro.wdro._worst_case.sample import Sample
 
 _FIRST_STEP = 0.05  # in standard deviations
 
 
-def radius_table(sample: BoxSample, encoder: ColumnEncoder, index: Any) -> pd.DataFrame:
+def radius_table(sample: Sample, encoder: ColumnEncoder, index: Any) -> pd.DataFrame:
     """What ``decision_radius`` returns."""
-    assert sample.classes is not None
+    assert sample.classes is not None and isinstance(sample, BoxSample)
     points, domain, distances = sample.points, sample.points.domain, BoxDistances(sample)
     steps = _FIRST_STEP * encoder.std[domain.movement.columns] / domain.movement.scale
     steps = np.append(steps[steps > 0], domain.cost)

@@ -34,6 +34,11 @@ _N_PROBES = 256
 _ROWS_AT_ONCE = 4096
 
 
+def read_ensemble(model: object, sample: Any, probability: bool) -> Ensemble | None:
+    """The trees of a model of any library that is known. ``sample`` holds rows of its inputs."""
+    return next(filter(None, (read(model, sample, probability) for read in READERS)), None)
+
+
 def read_trees(subject: Subject) -> BoxProver | None:
     """The prover of a model that one of ``READERS`` knows."""
     points, model, black_box = subject.points, subject.decider.model, subject.black_box

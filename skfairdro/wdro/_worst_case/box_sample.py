@@ -3,21 +3,27 @@
 from collections.abc import Hashable
 from dataclasses import dataclass, fields, replace
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 from scipy import sparse
 
-from skfairdro._data.containers import in_format_of, take_rows
+from skfairdro._data.containers import evenly_spaced, in_format_of, take_rows
+from skfairdro._data.domain import Domain
+from skfairdro._data.encoder import ColumnEncoder
 from skfairdro._data.points import Points
 from skfairdro._models.black_box import BlackBox
 from skfairdro._models.predictions import decide
-from skfairdro._models.probe import spread_rows
 from skfairdro._models.stack import ModelStack
+from skfairdro._utils import limits
 from skfairdro._utils.types import Floats, Indices
+from skfairdro._verify.balls.provers import view_model
+from skfairdro._verify.balls.rounding import computes_in_single
 from skfairdro._verify.boxes.boxes import BoxProver, Retyped
 from skfairdro._verify.boxes.provers import box_prover
 from skfairdro._verify.boxes.search import Splitting
 from skfairdro.wdro._certificate import Witness
+from skfairdro.wdro._losses import MarginLoss
 from skfairdro.wdro._worst_case.sample import Sample, Shift
 
 _FEW_COLUMNS = 3  # in which splitting needs no help
@@ -29,6 +35,22 @@ class BoxSample(Sample):
     """A sample whose shifts hold points of a domain, in place of moves."""
 
     splitting: Splitting
+    retyped: bool
+
+    @property
+    def notes(self) -> list[str]:
+        notes = []
+        if self.retyped:
+            notes.append(
+                "The model answers otherwise once an integer column is made a float, so the "
+                "rows keep the dtypes of X. To cover fractions, convert X to float64."
+            )
+        if stopped := self.splitting.stopped:
+            notes.append(
+                f"The search ran out of splits for the {' and the '.join(stopped)}. The bounds "
+                "hold, and a larger max_splits may narrow them."
+            )
+        return notes
 
     @property
     def points(self) -> Points:
@@ -71,6 +93,59 @@ class BoxSample(Sample):
         return np.where(np.isinf(past), points.towards(rows, wanted), past)
 
 
+def read_sample(
+    model: object,
+    X: Any,
+    y: Any,
+    weight: Floats,
+    *,
+    encoder: ColumnEncoder,
+    domain: Domain,
+    loss: MarginLoss,
+    classes: Any,
+    norm: float,
+    method: str = "auto",
+    max_splits: int | None = None,
+    verbose: bool = False,
+    always_split: bool = False,
+) -> Sample:
+    """The rows as the fitted ``model`` sees them."""
+    limits.MOVABLE_CELLS.check(len(y) * len(domain.names), "X")
+    response = "margin" if loss.name == "hinge" else "probability"
+    view = view_model(
+        model,
+        X,
+        encoder=encoder,
+        regression=loss.regression,
+        response=response,
+        movement=domain.movement,
+    )
+    if view.n_outputs != (1 if classes is None else len(classes)):
+        wanted = "one output" if classes is None else f"one for each of {len(classes)} classes"
+        raise ValueError(f"estimator has {view.n_outputs} outputs, where y needs {wanted}.")
+    saturates = loss.name == "log_loss" and not hasattr(model, "decision_function")
+    local, single = method == "auto", computes_in_single(model, X)
+    sample = Sample(
+        view,
+        X,
+        y,
+        weight / weight.sum(),
+        classes,
+        loss,
+        float(norm),
+        method,
+        local,
+        saturates,
+        single,
+        domain=domain,
+    )
+    closes = view.reason is None and (not max_splits or sample.linear)
+    if closes and not always_split and not domain.restricted:
+        return sample
+    points = Points.read(view.table, encoder, domain)
+    return with_splitting(sample, points, max_splits, verbose, always_split)
+
+
 def with_splitting(
     sample: Sample, points: Points, max_splits: int | None, verbose: bool, always: bool
 ) -> Sample:
@@ -91,7 +166,9 @@ def with_splitting(
     if prover.reason is not None and sparse.issparse(points.X):
         prover.tells_zeros = _tells_zeros(view.black_box, points)
     parts = {part.name: getattr(sample, part.name) for part in fields(Sample)}
-    return BoxSample(**parts, splitting=Splitting(prover, max_splits, verbose))
+    retyped = bool((points.domain.whole != sample.domain.whole).any())
+    parts["domain"] = points.domain
+    return BoxSample(**parts, splitting=Splitting(prover, max_splits, verbose), retyped=retyped)
 
 
 def _read(sample: Sample, points: Points) -> BoxProver:
@@ -125,7 +202,7 @@ def _read_in_own_dtypes(sample: Sample, points: Points) -> BoxProver:
 
 def _tells_zeros(black_box: BlackBox, points: Points) -> bool:
     """Whether a model that is not read changes its answers when stored zeros are dropped."""
-    stored = points.X[spread_rows(len(points), _N_PROBES)]
+    stored = points.X[evenly_spaced(len(points), _N_PROBES)]
     stored.data[np.isin(stored.indices, points.positions)] = 0
     (absent := stored.copy()).eliminate_zeros()
     return not black_box.agrees(stored, absent, 1e-5)

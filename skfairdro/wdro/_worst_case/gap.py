@@ -8,6 +8,7 @@ from typing import TypeGuard
 
 import numpy as np
 
+from skfairdro._utils.refusals import refuse
 from skfairdro._utils.types import Floats, Indices
 from skfairdro.metrics._cells import RateCells
 from skfairdro.metrics._criteria import CRITERIA, Criterion, Rate, RateCriterion, is_binomial
@@ -37,10 +38,7 @@ def check_criterion(criterion: Criterion, labels_move: bool) -> RateCriterion:
         )
     parts = [part for rate in criterion.rates for part in (rate.numerator, rate.denominator)]
     if labels_move and any(tuple(part[0]) != tuple(part[1]) for part in parts):
-        raise ValueError(
-            f"constraint={criterion.name!r} depends on the labels, which a finite label_cost lets "
-            "change. Use 'demographic_parity', or set label_cost=inf."
-        )
+        refuse("a finite label_cost", "this constraint", criterion.name)
     return criterion
 
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
@@ -12,6 +12,8 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from skfairdro._data.containers import in_format_of
+from skfairdro._data.domain import Domain
+from skfairdro._models.predictions import decide
 from skfairdro._utils.norms import dual_norm
 from skfairdro._utils.types import Floats, Indices
 from skfairdro._verify.balls.view import ModelView
@@ -67,6 +69,19 @@ class Sample:
     local: bool = True
     saturates: bool = False
     single: bool = False
+    domain: Domain = field(kw_only=True, default=None)  # type: ignore[assignment]
+
+    @property
+    def reason(self) -> str | None:
+        return self.view.reason
+
+    @property
+    def notes(self) -> list[str]:
+        return []
+
+    @property
+    def fitted_values(self) -> NDArray[Any]:
+        return self.logits[:, 0] if self.classes is None else decide(self.logits, self.view.cut)
 
     def __len__(self) -> int:
         return len(self.y)
