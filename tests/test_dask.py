@@ -27,7 +27,13 @@ from skfairdro.model_selection import best_within, fairness_frontier
 
 ACS = load_acs_income("OK")
 X, Y, SEX = ACS.data[:1200], ACS.target[:1200], ACS.sensitive["SEX"][:1200]
-QUICK = {"hidden_layer_sizes": (8,), "max_epochs": 12, "learning_rate": 0.05, "random_state": 0}
+QUICK = {
+    "module": "mlp",
+    "hidden_layer_sizes": (8,),
+    "max_epochs": 12,
+    "learning_rate": 0.05,
+    "random_state": 0,
+}
 UNITS = {"AGEP": 5, "WKHP": 10}
 
 
@@ -111,7 +117,7 @@ def test_the_benchmarks_give_the_serial_results(client, tmp_path):
 
 def test_the_wdro_benchmark_gives_the_serial_brackets(client):
     function, arguments, options = joblib.delayed(_wdro.tightness)(
-        "acs", 0, ["product"], hidden_layer_sizes=(), training=None, max_epochs=1
+        "acs", 0, ["product"], module="mlp", hidden_layer_sizes=(), training=None, max_epochs=1
     )
     with on_cluster(client):
         (found,) = joblib.Parallel(n_jobs=-1)([(function, arguments, options)])

@@ -19,7 +19,13 @@ from skfairdro._models.info import describe
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
-QUICK = {"hidden_layer_sizes": (), "max_epochs": 20, "learning_rate": 0.1, "random_state": 0}
+QUICK = {
+    "module": "mlp",
+    "hidden_layer_sizes": (),
+    "max_epochs": 20,
+    "learning_rate": 0.1,
+    "random_state": 0,
+}
 UNITS = {"feature_scale": {"hours": 1}}
 
 

@@ -28,7 +28,13 @@ wrappers = pytest.mark.parametrize("wrapper", [SmoothedClassifier, WDROBoundEsti
 
 
 def fair(*arguments, **settings):
-    quick = {"hidden_layer_sizes": (8,), "max_epochs": 8, "learning_rate": 0.05, "random_state": 0}
+    quick = {
+        "module": "mlp",
+        "hidden_layer_sizes": (8,),
+        "max_epochs": 8,
+        "learning_rate": 0.05,
+        "random_state": 0,
+    }
     return ConstrainedNNClassifier(*arguments, **quick | settings)
 
 

@@ -36,7 +36,13 @@ pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 
 
 def fair(*arguments, **settings):
-    quick = {"hidden_layer_sizes": (8,), "max_epochs": 8, "learning_rate": 0.05, "random_state": 0}
+    quick = {
+        "module": "mlp",
+        "hidden_layer_sizes": (8,),
+        "max_epochs": 8,
+        "learning_rate": 0.05,
+        "random_state": 0,
+    }
     return ConstrainedNNClassifier(*arguments, **quick | settings)
 
 
@@ -163,9 +169,12 @@ def test_a_column_that_was_empty_in_the_first_chunk_is_named(people):
     [
         (fair(bound=0.0), "the bound is too tight"),
         (SmoothedClassifier(sigma=1000, max_epochs=9, random_state=0), "sigma=1000 is"),
-        (WDROBoundEstimator(radius=1000, hidden_layer_sizes=()), "radius=1000 is"),
+        (WDROBoundEstimator(radius=1000, module="mlp", hidden_layer_sizes=()), "radius=1000 is"),
         (WDROBoundEstimator(fair(bound=1), radius=1000), "radius=1000 is"),
-        (WDROBoundRegressor(radius=1000, hidden_layer_sizes=()), "mean of y.*radius=1000 is"),
+        (
+            WDROBoundRegressor(radius=1000, module="mlp", hidden_layer_sizes=()),
+            "mean of y.*radius=1000 is",
+        ),
     ],
 )
 def test_a_useless_model_says_so_with_its_cause(people, model, cause):

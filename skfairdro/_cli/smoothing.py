@@ -75,6 +75,7 @@ def compare(task: Task, seed: int, recipes: Sequence[str]) -> pd.DataFrame:
     base = SmoothedClassifier(
         sigma=task.sigma,
         feature_scale=task.feature_scale,
+        module="mlp",
         hidden_layer_sizes=task.hidden_layer_sizes,
         max_epochs=task.gaussian_epochs,
         batch_size=128,

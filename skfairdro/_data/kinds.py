@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from skfairdro._data.columns import distinct, holds_numbers, numbers
 from skfairdro._data.containers import as_table, column_at, column_names
 from skfairdro._data.names import positions_of
+from skfairdro._utils.text import column_label
 from skfairdro._utils.types import Floats, Indices
 
 _BANDS = 10
@@ -41,7 +42,7 @@ class Kinds:
             banded = len(levels) > _BANDS and holds_numbers(column) and name not in categorical
             if banded:
                 code, levels = _deciles(numbers(column, name), weight)
-            title = name if isinstance(name, str) else f"column {name}"
+            title = column_label(name)
             codes.append(code + 1)
             texts.append(np.array([f"{title} {_text(v)}" for v in ("missing", *levels)], object))
             of_row = pd.factorize(of_row * (len(levels) + 1) + code + 1)[0]

@@ -4,7 +4,7 @@ import inspect
 import traceback
 import unicodedata
 import warnings
-from collections.abc import Iterable
+from collections.abc import Hashable, Iterable
 from contextlib import AbstractContextManager
 from contextvars import ContextVar
 from itertools import takewhile
@@ -35,6 +35,11 @@ def column_subject(values: Any, name: str = "y") -> str:
     """How a message refers to the argument ``name``: with its column's name, if it has one."""
     column = getattr(values, "name", None)
     return f"{name} (column {column!r})" if column else name
+
+
+def column_label(name: Hashable) -> str:
+    """A column of X in a sentence: its name, or the word and its position."""
+    return name if isinstance(name, str) else f"column {name}"
 
 
 def some(items: Iterable[Any], separator: str = ", ", most: int = 6) -> str:

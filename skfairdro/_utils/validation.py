@@ -96,6 +96,16 @@ def check_parameters(rules: Mapping[str, Rule], values: Mapping[str, Any]) -> No
             )
 
 
+def one_or_more(name: str, value: Any, item: Rule) -> Floats:
+    """A number that passes ``item`` as a 0-d array, or a list, range or array of them as 1-d."""
+    if hasattr(value, "__array__") or isinstance(value, range):
+        value = np.asarray(value).tolist()
+    check_parameters({name: item | sequence(item)}, {name: value})
+    if not np.size(value):
+        raise ValueError(f"{name} is empty; pass a number, or a list of at least one.")
+    return np.asarray(value, dtype=np.float64)
+
+
 def check_sample_weight(sample_weight: ArrayLike | None, n_rows: int) -> Floats:
     """One finite, non-negative weight a row, not all zero; ones when none are given."""
     if sample_weight is None:

@@ -23,7 +23,7 @@ def test_command_writes_its_tables_and_plot(national, tmp_path, monkeypatch, cap
     X, y, sex = (part[::40] for part in (acs.data, acs.target, acs.sensitive["SEX"]))
     task = _wdro.Task(X[100:], X[:100], y[100:], y[:100], sex[:100])
     monkeypatch.setattr(_wdro, "load_task", lambda name, seed: task)
-    quick = partial(WDROBoundEstimator, hidden_layer_sizes=(16,), max_epochs=5)
+    quick = partial(WDROBoundEstimator, module="mlp", hidden_layer_sizes=(16,), max_epochs=5)
     monkeypatch.setattr(_wdro, "WDROBoundEstimator", quick)
     parser = argparse.ArgumentParser()
     _wdro.add_arguments(parser)

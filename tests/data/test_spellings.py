@@ -19,7 +19,13 @@ from skfairdro.export import onnx_inputs
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 
-QUICK = {"hidden_layer_sizes": (), "max_epochs": 10, "learning_rate": 0.1, "random_state": 0}
+QUICK = {
+    "module": "mlp",
+    "hidden_layer_sizes": (),
+    "max_epochs": 10,
+    "learning_rate": 0.1,
+    "random_state": 0,
+}
 
 
 def staff():

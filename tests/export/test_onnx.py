@@ -26,7 +26,13 @@ from skfairdro.metrics import fairness_gap
 
 pytestmark = pytest.mark.filterwarnings("ignore:The model predicts one class")
 
-QUICK = {"hidden_layer_sizes": (8,), "max_epochs": 10, "learning_rate": 0.03, "random_state": 0}
+QUICK = {
+    "module": "mlp",
+    "hidden_layer_sizes": (8,),
+    "max_epochs": 10,
+    "learning_rate": 0.03,
+    "random_state": 0,
+}
 
 
 def people(n_rows=600, seed=0):
@@ -157,7 +163,7 @@ def test_a_model_fitted_on_an_array_takes_one_matrix():
     X = np.column_stack([rng.integers(0, 2, 300), rng.normal(size=300), rng.integers(0, 4, 300)])
     y = np.digitize(X[:, 1] + X[:, 2] % 2, [0, 1]) * 10
     model = ConstrainedNNClassifier(
-        bound=0.2, module="resnet", sensitive_columns=0, categorical_features=[2], **QUICK
+        bound=0.2, sensitive_columns=0, categorical_features=[2], **QUICK | {"module": "resnet"}
     )
     session = serve(model.fit(X, y))
     assert [(each.name, each.shape) for each in session.get_inputs()] == [("X", ["rows", 2])]
@@ -167,7 +173,7 @@ def test_a_model_fitted_on_an_array_takes_one_matrix():
 
 def test_a_robust_fair_transformer_keeps_its_boolean_labels():
     X, score = people()
-    inner = ConstrainedNNClassifier(sensitive_columns="sex", module="transformer", **QUICK)
+    inner = ConstrainedNNClassifier(sensitive_columns="sex", **QUICK | {"module": "transformer"})
     model = WDROBoundEstimator(inner, feature_scale="std").fit(X, score > 1)
     label = assert_same_answers(serve(model), model, new_people())
     assert label.dtype == bool and 0 < label.mean() < 1
@@ -182,7 +188,7 @@ def test_a_table_without_numbers_is_exported():
 
 def test_the_hinge_loss_gives_scores_in_place_of_probabilities():
     X, score = people()
-    model = WDROBoundEstimator(loss="hinge", hidden_layer_sizes=(), random_state=0)
+    model = WDROBoundEstimator(loss="hinge", module="mlp", hidden_layer_sizes=(), random_state=0)
     session = serve(model.fit(X, np.where(score > 1, 1, -1)))
     label, scores = run(session, X)
     assert session.get_outputs()[1].name == "scores"

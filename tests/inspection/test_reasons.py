@@ -270,7 +270,9 @@ def test_a_column_withheld_inside_a_pipeline_gets_nothing(people, either_design)
     "model",
     [
         RandomForestClassifier(5, random_state=0),
-        SmoothedClassifier(hidden_layer_sizes=(), max_epochs=5, n_samples=100, random_state=0),
+        SmoothedClassifier(
+            module="mlp", hidden_layer_sizes=(), max_epochs=5, n_samples=100, random_state=0
+        ),
     ],
 )
 def test_without_a_decision_function_the_probability_is_explained(people, model):

@@ -20,7 +20,13 @@ from sklearn.preprocessing import FunctionTransformer, OneHotEncoder, StandardSc
 from skfairdro import ConstrainedNNClassifier, SmoothedClassifier, WDROBoundEstimator, audit
 from skfairdro.metrics import fairness_gap
 
-QUICK = {"max_epochs": 3, "hidden_layer_sizes": (8,), "learning_rate": 0.05, "random_state": 0}
+QUICK = {
+    "module": "mlp",
+    "max_epochs": 3,
+    "hidden_layer_sizes": (8,),
+    "learning_rate": 0.05,
+    "random_state": 0,
+}
 WRAPPERS = [SmoothedClassifier, WDROBoundEstimator]
 ONE_HOT = make_column_transformer((OneHotEncoder(), ["code"]), remainder="passthrough")
 ENCODED = make_pipeline(ONE_HOT, LogisticRegression())

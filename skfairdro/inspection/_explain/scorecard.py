@@ -32,9 +32,9 @@ def scorecard(model: Model) -> pd.DataFrame:
     Parameters
     ----------
     model : estimator
-        A fitted estimator of this package with ``hidden_layer_sizes=()``, which is additive with
-        ``module="curves"``. At the end of a Pipeline, the units are those of the columns that
-        reach it.
+        A fitted estimator of this package with ``hidden_layer_sizes=()``, which is linear with
+        ``module="mlp"`` and additive with ``"curves"``. At the end of a Pipeline, the units are
+        those of the columns that reach it.
 
     Returns
     -------
