@@ -21,7 +21,6 @@ from skfairdro import (
     WDROBoundEstimator,
     WDROBoundRegressor,
 )
-from skfairdro._estimator.saving import state as saving
 from skfairdro._models import packing
 from skfairdro.fairness.solvers import ALM
 from skfairdro.metrics import EqualizedOdds, ErrorParity
@@ -46,7 +45,9 @@ NUMBERS = X[["hours", "union"]].to_numpy(float)
 
 
 def fair(**parameters):
-    return ConstrainedNNClassifier(**{"sensitive_columns": "sex", **QUICK, **parameters})
+    return ConstrainedNNClassifier(
+        **{"sensitive_columns": "sex", "module": "mlp", **QUICK, **parameters}
+    )
 
 
 def own_module(dtype=torch.float32):
@@ -140,7 +141,7 @@ def assert_same(found, expected):
     elif isinstance(expected, list | tuple):
         for left, right in zip(found, expected, strict=True):
             assert_same(left, right)
-    elif isinstance(expected, BaseEstimator) or type(expected) in packing._RECORDS.values():
+    elif isinstance(expected, BaseEstimator) or type(expected) in packing.RECORDS.values():
         for name in vars(expected).keys() - {"_codes"}:
             assert_same(getattr(found, name), getattr(expected, name))
     else:
@@ -222,22 +223,21 @@ def test_a_model_opens_from_a_read_only_memory_map(tmp_path):
         np.testing.assert_array_equal(mapped.predict_proba(X), model.predict_proba(X))
 
 
-@pytest.mark.parametrize("library", [pickle, skops.io])
 @pytest.mark.parametrize("case", ["confidence", "smoothed and fair", "robust", "regressor"])
-def test_a_newer_format_is_refused_by_its_version(case, library, monkeypatch):
-    model, newer = fitted(case), saving.FORMAT_VERSION + 1
-    with monkeypatch.context() as later_release:
-        later_release.setattr(saving, "FORMAT_VERSION", newer)
-        data = library.dumps(model)
-    trust = {} if library is pickle else {"trusted": skops.io.get_untrusted_types(data=data)}
+def test_a_newer_format_is_refused_by_its_version(case):
+    assert_a_newer_format_is_refused(fitted(case))
+
+
+def assert_a_newer_format_is_refused(saved):
+    state = saved.__getstate__()
+    newer = state["format_version"] + 1
     with pytest.raises(ValueError, match=rf"format version {newer}.*Upgrade skfairdro"):
-        library.loads(data, **trust)
+        object.__new__(type(saved)).__setstate__(state | {"format_version": newer})
 
 
-def test_a_parameter_that_a_file_lacks_gets_the_behaviour_from_before_it(monkeypatch):
+def test_a_parameter_that_a_file_lacks_gets_its_default():
     state = fitted("confidence").__getstate__()
     del state["shrinkage"], state["verbose"]
-    monkeypatch.setitem(saving.BEHAVIOUR_BEFORE, "shrinkage", 0.0)
     model = object.__new__(ConstrainedNNClassifier)
     model.__setstate__(state)
-    assert model.get_params() == fitted("confidence").get_params() | {"shrinkage": 0.0}
+    assert model.get_params() == fitted("confidence").get_params()

@@ -26,9 +26,8 @@ from skfairdro.networks import TabularNet
 from skfairdro.networks._build import build_network
 
 _KIND = "__saved__"
-# Dataclasses that are saved by their fields. These names and the fields are part of the format; a
-# new field needs a default under which an older record behaves as it did.
-_RECORDS: dict[str, Any] = {
+# Dataclasses that are saved by their fields. These names and the fields are part of the format.
+RECORDS: dict[str, Any] = {
     "columns": ColumnEncoder,
     "movement": Movement,
     "seen": Seen,
@@ -59,17 +58,17 @@ def pack(value: Any) -> Any:
     return {_KIND: kind, **pack(parts)}
 
 
-def unpack(value: Any) -> Any:
-    """The inverse of ``pack``. Tensors come back on the CPU."""
+def unpack(value: Any, complete: Callable[[str, Any], Any] = lambda kind, parts: parts) -> Any:
+    """The inverse of ``pack``, on the CPU. ``complete`` adds the parts that an older one lacks."""
     if type(value) in (list, tuple):
-        return type(value)(map(unpack, value))
+        return type(value)(unpack(item, complete) for item in value)
     if type(value) is not dict:
         return value
     kind = value.get(_KIND)
     if kind == "module":
         return _convert_tensors(value["module"], _unpack_weight)
-    parts = {key: unpack(item) for key, item in value.items() if key != _KIND}
-    return parts if kind is None else (_BUILDERS | _RECORDS)[kind](**parts)
+    parts = {key: unpack(item, complete) for key, item in value.items() if key != _KIND}
+    return parts if kind is None else (_BUILDERS | RECORDS)[kind](**complete(kind, parts))
 
 
 def _describe(value: Any) -> tuple[str, dict[str, Any]] | None:
@@ -80,7 +79,7 @@ def _describe(value: Any) -> tuple[str, dict[str, Any]] | None:
         return "tensor", _tensor_parts(value)
     if type(value) is TabularNet:
         return "network", {"spec": value.spec, "weights": dict(value.state_dict())}
-    for name, record in _RECORDS.items():
+    for name, record in RECORDS.items():
         if type(value) is record:
             return name, {f.name: getattr(value, f.name) for f in dataclasses.fields(value)}
     return _describe_pandas(value)

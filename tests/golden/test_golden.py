@@ -1,14 +1,18 @@
+import copy
 import inspect
 import json
 import pickle
 import runpy
 import warnings
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
 import pytest
 import sklearn
+import skops.io
+from matplotlib import pyplot
 from packaging.version import Version
 from sklearn.base import clone
 
@@ -120,7 +124,7 @@ def test_a_saved_stream_carries_on(folder):
 
 
 @pytest.mark.parametrize("folder", FOLDERS, ids=lambda folder: folder.name)
-def test_no_class_has_moved_and_no_solver_lacks_a_setting(folder):
+def test_every_named_class_is_found_and_no_solver_lacks_a_setting(folder):
     named = load(folder, "names")  # a pickle finds each class by the path of its module
     assert set(named["classes"]) <= set(WRITER["public_classes"]())
     for solver in named["solvers"]:
@@ -179,3 +183,36 @@ def test_an_onnx_file_of_the_release_is_fed_as_its_model_is():
     rows = PEOPLE[-40:].assign(job=PEOPLE["job"].str.upper())
     found = session.run(None, onnx_inputs(session, rows))[1]
     np.testing.assert_allclose(found, THEN["answers"]["rare"]["predict_proba"])
+
+
+RESULTS = runpy.run_path(str(HERE / "write_results.py"))
+RESULTS_FOLDER = HERE / "format_2" / "results"
+RESULTS_THEN = json.loads((RESULTS_FOLDER / "expected.json").read_text("utf-8"))
+with_frames = pytest.mark.skipif(
+    pd.__version__ < RESULTS_THEN["pandas"][0],
+    reason="pandas cannot open the frames of a later major version",
+)
+
+
+@with_frames
+@pytest.mark.parametrize("name", RESULTS_THEN["uses"])
+def test_a_saved_result_display_or_bare_net_still_gives_its_answers(name):
+    saved = load(RESULTS_FOLDER, name)
+    for each in (saved, pickle.loads(pickle.dumps(saved))):
+        found = RESULTS["use"](name, copy.copy(each), partial(load, RESULTS_FOLDER))
+        np.testing.assert_allclose(found, RESULTS_THEN["uses"][name], rtol=1e-5, atol=1e-6)
+    pyplot.close("all")
+
+
+def test_a_skops_file_of_the_release_opens():
+    path = RESULTS_FOLDER / "model.skops"
+    model = skops.io.load(path, trusted=skops.io.get_untrusted_types(file=path))
+    np.testing.assert_allclose(RESULTS["use"]("model", model, None), RESULTS_THEN["uses"]["model"])
+
+
+@with_frames
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize(("path", "expected"), RESULTS_THEN["fingerprints"].items())
+def test_a_saved_model_keeps_the_fingerprint_that_filed_reports_print(path, expected):
+    model = load(HERE, path.removesuffix(".pkl"))
+    assert RESULTS["fingerprint"](pickle.loads(pickle.dumps(model))) == expected

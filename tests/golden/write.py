@@ -1,4 +1,4 @@
-"""Write the golden files of the present format: ``python tests/golden/write.py``.
+"""Write the golden files of the present format: ``python tests/golden/write.py FORMAT_VERSION``.
 
 Run it when ``FORMAT_VERSION`` rises, and keep the folders of earlier formats. Once a format is
 released its files are never written again: they stand for the models that users have saved.
@@ -6,6 +6,7 @@ released its files are never written again: they stand for the models that users
 
 import json
 import pickle
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -31,11 +32,11 @@ from skfairdro import (
     metrics,
     networks,
 )
-from skfairdro._estimator.saving.state import FORMAT_VERSION
 from skfairdro.fairness import solvers
 from skfairdro.model_selection import best_within
 
 SMALL = {"hidden_layer_sizes": (4,), "max_epochs": 12, "learning_rate": 0.05, "random_state": 0}
+MLP = SMALL | {"module": "mlp"}
 N_ASKED = 12
 
 
@@ -72,7 +73,7 @@ def models(X, score):
     """Each fitted model by name, with its targets."""
 
     def fair(**parameters):
-        shared = {"sensitive_columns": "sex", "min_group_size": 2, **SMALL}
+        shared = {"sensitive_columns": "sex", "min_group_size": 2, **MLP}
         return ConstrainedNNClassifier(**shared | parameters)
 
     hired, grade = np.where(score > 0.5, "yes", "no"), np.digitize(score, [0, 1])
@@ -80,7 +81,7 @@ def models(X, score):
     subgroups = {"sensitive_columns": ["sex", "zone"], "subgroup_depth": 2}
     attributes = {"bound": {"sex": 0.1, "zone": 0.2}, "reference_group": {"sex": "m"}}
     attributes["pos_label"] = True
-    priced = ConstrainedNNRegressor(bound=0.1, sensitive_columns="sex", **SMALL)
+    priced = ConstrainedNNRegressor(bound=0.1, sensitive_columns="sex", **MLP)
     moves = {"category_cost": {"job": 1}, "feature_range": "observed", "module": "mlp"}
     unfitted = {
         "attributes": (fair(sensitive_columns=["sex", "zone"], **attributes), score > 0.5),
@@ -135,7 +136,7 @@ def compositions(X, score):
     """Saved objects other than one estimator on familiar rows, by name."""
     hired = score > 0.5
     units = {"feature_scale": {"hours": 4}, "random_state": 0}
-    fair = ConstrainedNNClassifier(sensitive_columns="sex", min_group_size=2, **SMALL)
+    fair = ConstrainedNNClassifier(sensitive_columns="sex", min_group_size=2, **MLP)
     scoring = {"accuracy": "accuracy", "fairness": metrics.fairness_scorer()}
     search = GridSearchCV(fair, {"bound": [0.02, 0.5]}, scoring=scoring, cv=2)
     found = {
@@ -206,8 +207,8 @@ def write_compositions(folder):
     (folder / "expected.json").write_text(json.dumps(expected) + "\n", encoding="utf-8")
 
 
-def main():
-    folder = Path(__file__).with_name(f"format_{FORMAT_VERSION}")
+def main(version):
+    folder = Path(__file__).with_name(f"format_{version}")
     folder.mkdir(exist_ok=True)
     write_compositions(folder)
     X, score = people(400)
@@ -224,4 +225,4 @@ def main():
 
 
 if __name__ == "__main__":
-    main()
+    main(int(sys.argv[1]))

@@ -2,15 +2,12 @@
 
 import copy
 import dataclasses
-import json
 import os
 import pickle
 import subprocess
 import sys
 import threading
-from pathlib import Path
 
-import numpy as np
 import pytest
 import torch
 from sklearn.compose import make_column_transformer
@@ -111,21 +108,9 @@ def test_a_model_that_cannot_be_read_has_none(people):
     assert "fingerprint not available" in str(audit(model, X, sensitive_features=sex))
 
 
-def test_the_models_of_a_release_keep_theirs():
-    folder = Path(__file__).parents[1] / "golden" / "format_2" / "7312188"
-    expected = json.loads((folder / "expected.json").read_text("utf-8"))["fingerprints"]
-    saved = {name: pickle.loads((folder / f"{name}.pkl").read_bytes()) for name in expected}
-    assert {name: fingerprint(model) for name, model in saved.items()} == expected
-
-
-@pytest.mark.parametrize("part", ["encoder", "incumbent"])
-def test_an_added_field_counts_only_away_from_its_default(people, quick, part):
+def test_a_field_that_older_models_lack_counts_where_it_differs_from_theirs(people, quick):
     X, y, _ = people
     model = ConstrainedNNClassifier(None, estimator=LogisticRegression(), cv=2, **quick).fit(X, y)
-    old = getattr(describe(model).net, part)
-    extra = "extra", tuple, dataclasses.field(default=(), metadata={"added": True})
-    kind = dataclasses.make_dataclass(type(old).__name__, [extra], bases=(type(old),), frozen=True)
-    kind.__module__ = type(old).__module__
-    values = {each.name: getattr(old, each.name) for each in dataclasses.fields(old)}
-    assert fingerprint(kind(**values)) == fingerprint(old)
-    assert fingerprint(kind(**values, extra=(np.ones(2),))) not in (None, fingerprint(old))
+    incumbent = describe(model).net.incumbent
+    variants = [dataclasses.replace(incumbent, cut=cut) for cut in (0.0, 0.5, 1.0)]
+    assert len(set(map(fingerprint, variants)) - {None}) == 3

@@ -1,28 +1,26 @@
 """Where the classes that earlier files name are now, so that any module may move.
 
-pickle and skops find a class by the path of the module that defined it when the file was written.
+pickle and skops find a class by the path that it had when the file was written.
 """
 
 import importlib
+import pkgutil
 import sys
-from functools import partial
 from types import ModuleType
 
-# The module that a file names, the package that exports its classes now, and those classes.
+# Each class, under the path that a file gives it, and its present one.
 MOVED = {
-    "inspection._report": ("inspection", "AuditReport"),
-    "wdro._mix_certificate": ("wdro", "MixCertificate"),
+    "inspection._report:AuditReport": "inspection:AuditReport",
+    "wdro._mix_certificate:MixCertificate": "wdro:MixCertificate",
 }
 
 
 def register_old_paths() -> None:
-    """Give each path that is gone a module which leads to its classes."""
-    for old, (package, *names) in MOVED.items():
-        module = sys.modules.setdefault(f"skfairdro.{old}", ModuleType(f"skfairdro.{old}"))
-        module.__getattr__ = partial(_find, package, names)  # type: ignore[method-assign]
-
-
-def _find(package: str, names: list[str], name: str) -> type:
-    if name not in names:
-        raise AttributeError(name)
-    return getattr(importlib.import_module(f"skfairdro.{package}"), name)
+    """Put each class at its old path too. A module that is gone gets an empty one in its place."""
+    for old, new in MOVED.items():
+        path, name = f"skfairdro.{old}".split(":")
+        try:
+            module = importlib.import_module(path)
+        except ModuleNotFoundError:
+            module = sys.modules[path] = ModuleType(path)
+        setattr(module, name, pkgutil.resolve_name(f"skfairdro.{new}"))

@@ -1,29 +1,15 @@
-"""Saved estimators: the format version, and how a file of an earlier format is brought up to it."""
+"""The format version of all that is saved. Live code sees only the present format."""
 
-import copy
-import math
-from dataclasses import fields, replace
-from typing import Any
+from collections.abc import Callable
+from typing import Any, ClassVar
 
-import numpy as np
-from sklearn.frozen import FrozenEstimator
-
-from skfairdro._models.info import describe
-from skfairdro._models.net import FittedNet
-from skfairdro._models.packing import pack, unpack
-from skfairdro._models.stack import ModelStack
-from skfairdro._models.verdict import FairnessRequest, FairnessResult, usual_request
-from skfairdro._utils.text import quietly, warn
-from skfairdro._utils.validation import defaults
-from skfairdro.metrics._criteria import CRITERIA, Criterion, RateCriterion, resolve_criteria
+from skfairdro._estimator.saving.estimators import migrate_estimator
+from skfairdro._estimator.saving.records import Attributes
+from skfairdro._estimator.saving.reports import migrate_report
+from skfairdro._models.packing import pack
 
 FORMAT_VERSION = 3
-
-# An absent parameter gets its default, unless it is listed here with the value that keeps the
-# behaviour from before it existed.
-BEHAVIOUR_BEFORE: dict[str, Any] = {}
-
-Attributes = dict[str, Any]
+_UNVERSIONED = 2  # results had no version until then
 
 
 def dump_state(attributes: Attributes) -> Attributes:
@@ -32,148 +18,42 @@ def dump_state(attributes: Attributes) -> Attributes:
 
 
 def load_state(kind: type, state: Attributes) -> Attributes:
-    """The attributes that an estimator of this ``kind`` has today. A newer format is refused."""
+    """The attributes that an estimator of this ``kind`` has today."""
+    return migrate_estimator(kind, *_split_version(state, "model"))
+
+
+class Saved:
+    """A result that is pickled with the format version. ``_saved_as`` names its migration."""
+
+    _saved_as: ClassVar[str]
+
+    def __getstate__(self) -> Attributes:
+        return vars(self) | {"format_version": FORMAT_VERSION}
+
+    def __setstate__(self, state: Attributes) -> None:
+        state, version = _split_version(state, self._saved_as)
+        vars(self).update(_RESULTS[self._saved_as](state) if version <= _UNVERSIONED else state)
+
+
+def _split_version(state: Attributes, what: str) -> tuple[Attributes, int]:
     state = dict(state)
-    version = state.pop("format_version")
+    version = state.pop("format_version", _UNVERSIONED)
     if version > FORMAT_VERSION:
         raise ValueError(
-            f"This model was saved in format version {version}, and this release of skfairdro "
+            f"This {what} was saved in format version {version}, and this release of skfairdro "
             f"reads up to version {FORMAT_VERSION}. Upgrade skfairdro to open it."
         )
-    absent = {name: BEHAVIOUR_BEFORE.get(name, value) for name, value in defaults(kind).items()}
-    state, probe = _without_probe(state)
-    attributes = absent | unpack(state)
-    for migrate in _MIGRATIONS[version - 1 :]:
-        migrate(attributes)
-    if probe is not None:
-        _check_probe(attributes, *probe)
-    return attributes
+    return state, version
 
 
-def _from_format_1(saved: Attributes) -> None:
-    """Format 1 held the net and the verdict as loose attributes, and copies in every wrapper."""
-    encoder, module, cut = (saved.pop(name, None) for name in ("encoder_", "module_", "_cut"))
-    names = [part.name for part in fields(FairnessResult)[1:8]]
-    verdict = {name: saved.pop(f"{name}_") for name in names if f"{name}_" in saved}
-    for derived in ("feature_scale_", "fixed_features_"):
-        saved.pop(derived, None)
-    inner = describe(saved.get("estimator_"))
-    if module is None:
-        saved.update({} if encoder is None else {"_encoder": encoder})
-    elif "estimator_" not in saved or "_smoothing" in saved:  # WDRO now reads its estimator's
-        saved["_net"] = FittedNet(
-            encoder, module, saved.get("classes_"), saved["seed_"], cut or 0.0
-        )
-        if verdict:
-            request = inner.result.request if inner.result else _request_at_fit(saved)
-            result = FairnessResult(request, **verdict, fingerprint=saved["_net"].fingerprint())
-            untrained = not saved["_net"].architecture.built_in and not len(saved["history_"])
-            result = _corrected(replace(result, pretrained=untrained), saved["classes_"])
-            saved["_fairness"] = _with_known_coverage(result)
+def _migrate_certificate(state: Attributes) -> Attributes:
+    """In format 1, only numeric columns moved, and they moved freely."""
+    domain: dict[str, Any] = {"category_cost": {}, "ranges": {}, "whole": []}
+    return {"fixed_for_gap": (), "gap_by_attribute": None} | domain | state
 
 
-def _request_at_fit(saved: Attributes) -> FairnessRequest:
-    """Format 1 kept the criteria's names, their bounds and the confidence of the last fit."""
-    request, (pairs, confidence) = FairnessRequest.of(saved), saved.pop("_asked")
-    names, bounds = [name for name, _ in pairs], [bound for _, bound in pairs]
-    constraint = request.constraint
-    listed = constraint if isinstance(constraint, list | tuple) else [constraint]
-    if names != [getattr(each, "name", each) for each in listed]:
-        constraint = names if names and set(names) <= set(CRITERIA) else None
-    return replace(request, constraint=constraint, bound=bounds, confidence=confidence)
-
-
-def _corrected(result: FairnessResult, classes: Any) -> FairnessResult:
-    """Withdraw the gaps that format 1 measured wrongly, and the claim that rested on them."""
-    constraint = result.request.constraint
-    criteria = [] if constraint is None else resolve_criteria(constraint)
-    whole_groups = int(result.groups["counted"].sum())
-    wrong = np.array(
-        [_mismeasured(each, len(classes), whole_groups) for each in criteria] or [False]
-    )
-    wrong &= ~np.isnan(result.gap)  # without a gap, as without groups, nothing was claimed
-    if not wrong.any():
-        return result
-    warn(
-        f"This model's gap in {criteria[wrong.argmax()].name} was saved by a release that did not "
-        "measure all of it, so gap_ is now NaN and feasible_ False. Its predictions are unchanged. "
-        "Call enforce_bound, or fit again, for a new verdict."
-    )
-    gap, upper = (np.where(wrong, np.nan, value) for value in (result.gap, result.gap_upper_bound))
-    if not np.ndim(result.gap):
-        gap, upper = gap.item(), upper.item()
-    return replace(result, gap=gap, gap_upper_bound=upper, feasible=False)
-
-
-def _mismeasured(criterion: Criterion, n_classes: int, whole_groups: int) -> bool:
-    """Whether format 1 may have left out part of a gap. ``whole_groups`` had every cell counted."""
-    rates = criterion.rates if isinstance(criterion, RateCriterion) else ()
-    if n_classes > 2 and rates and all(rate.counts_errors for rate in rates):
-        return True
-    # Of several rates that each concern some of the labels, one may have had no two groups.
-    by_label = any(not all(map(any, rate.denominator)) for rate in rates)
-    return by_label and (n_classes > 2 or len(rates) > 1) and whole_groups < 2
-
-
-def _with_known_coverage(result: FairnessResult) -> FairnessResult:
-    """Format 1 took a row for covered if any subgroup of it counted, and noted none it dropped."""
-    table, depth = result.groups, result.request.subgroup_depth
-    fixed = table.index.to_frame(index=False).notna()  # the columns that each group has a value in
-    if result.request.constraint is None or fixed.to_numpy().all():
-        return result
-    # With nothing dropped, the subgroups on each set of columns hold every row.
-    totals = table["count"].groupby([column.to_numpy() for _, column in fixed.items()]).sum()
-    depth = max(depth or 0, int(fixed.sum(axis=1).max()))
-    n_sets = sum(math.comb(fixed.shape[1], size) for size in range(1, depth + 1))
-    dropped = len(totals) < n_sets or totals.nunique() > 1
-    if not dropped and table["counted"].all():
-        return result
-    warn(
-        "This model's bound leaves out subgroups that were under min_group_size, and the release "
-        "that saved it took their rows for covered, so coverage_ is unknown and now NaN. Its "
-        "predictions and gap_ are unchanged. Call enforce_bound, or fit again, to measure it."
-    )
-    left_out = ("some subgroups, which the saved model does not name",) * dropped
-    return replace(result, coverage=result.coverage * np.nan, left_out=left_out)
-
-
-def _from_format_2(saved: Attributes) -> None:
-    """Format 2 shared a frozen estimator with its owner, and could not tell unset parameters."""
-    net, result = saved.get("_net"), saved.get("_fairness")
-    if net is not None and net.incumbent is not None:
-        saved["_net"] = replace(net, incumbent=copy.deepcopy(net.incumbent))
-    if isinstance(saved.get("estimator_"), FrozenEstimator):
-        saved["estimator_"] = copy.deepcopy(saved["estimator_"])
-    if saved.get("_encoder") is not None:
-        decider = ModelStack.of(saved["estimator_"]).decider
-        ours = decider.info.net is not None and not decider.steps
-        saved["_encoder"] = replace(saved["_encoder"], respells=ours)
-    if "bound" in saved and (result is None or result.groups.empty):
-        for name, value in usual_request("power" in saved).items():
-            if type(saved[name]) is type(value) and saved[name] == value:
-                saved[name] = "auto"
-
-
-def _without_probe(state: Attributes) -> tuple[Attributes, tuple[Any, Any] | None]:
-    """A packed state without the rows and scores that watched format 2's incumbent; and those."""
-    incumbent = dict((state.get("_net") or {}).get("incumbent") or {})
-    if "probe" not in incumbent:
-        return state, None
-    probe = unpack(incumbent.pop("probe")), incumbent.pop("probe_scores")
-    return state | {"_net": state["_net"] | {"incumbent": incumbent}}, probe
-
-
-def _check_probe(saved: Attributes, rows: Any, scores: Any) -> None:
-    """Withdraw the verdict on a model whose incumbent had been refitted before it was saved."""
-    with quietly():
-        if saved["_net"].incumbent.gives(rows, scores):
-            return
-    if saved.get("_fairness") is not None:
-        warn(
-            "This model's frozen estimator was refitted after the correction, so gap_ does not "
-            "describe its predictions, and feasible_ is now False. Fit it again."
-        )
-        saved["_fairness"] = replace(saved["_fairness"].failed(), fingerprint="")
-
-
-_MIGRATIONS = [_from_format_1, _from_format_2]
+_RESULTS: dict[str, Callable[[Attributes], Attributes]] = {
+    "certificate": _migrate_certificate,
+    "mix certificate": dict,
+    "report": migrate_report,
+}

@@ -7,6 +7,7 @@ padding in arrays and on what a model has cached. So the digest is of the values
 import dataclasses
 import dis
 import hashlib
+import operator
 import types
 from collections.abc import Iterator, Mapping
 from functools import cached_property
@@ -18,14 +19,17 @@ import torch
 from scipy import sparse
 from sklearn.neighbors import BallTree, KDTree
 
+from skfairdro._estimator.saving.records import added_fields, without_guesses
 from skfairdro._models.incumbent import Incumbent
 from skfairdro._models.info import DescribedModel, describe
+from skfairdro._models.packing import RECORDS
 from skfairdro._models.stack import ModelStack, doubt_about
 
 _DIGITS = 16
 _PLAIN = (type(None), bool, int, float, complex, str, bytes)
 # These differ between copies of one model, or between two runs of one fit.
 _INCIDENTAL = {"_sklearn_version", "_stop_words_id", "n_threads", "cv_results_", "refit_time_"}
+_KINDS = {record: kind for kind, record in RECORDS.items()}
 _TORCH_STATE = set(vars(torch.nn.Module()))
 
 
@@ -125,17 +129,14 @@ def _module_state(module: torch.nn.Module, known: bool) -> Any:
     return settings, list(module.named_children()), buffers | dict(module.state_dict())
 
 
-def _fields(value: Any, added: bool) -> dict[str, Any]:
-    """The original fields of a dataclass, or those marked ``added`` that are not at their default.
-
-    A model that was saved before a field was added so keeps its fingerprint.
-    """
-    parts = [each for each in dataclasses.fields(value) if ("added" in each.metadata) == added]
-    return {
-        part.name: getattr(value, part.name)
-        for part in parts
-        if not added or _Digests().of(getattr(value, part.name)) != _Digests().of(part.default)
-    }
+def _fields(record: Any) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The first fields of a dataclass, and those added since that differ from an older model's."""
+    kind = _KINDS.get(type(record), "")
+    values = {part.name: getattr(record, part.name) for part in dataclasses.fields(record)}
+    values, older = without_guesses(kind, values), added_fields(kind)
+    added = {name: values.pop(name) for name in older}
+    digest = _Digests().of
+    return values, {name: new for name, new in added.items() if digest(new) != digest(older[name])}
 
 
 def _state(value: Any) -> Any:
@@ -147,9 +148,9 @@ def _state(value: Any) -> Any:
         return info.net, info.smoothing, info.inner
     if isinstance(value, Incumbent):
         scoring = value.estimator, value.method, value.link, value.floor, value.scale
-        return (*scoring, added) if (added := _fields(value, added=True)) else scoring
+        return (*scoring, added) if (added := _fields(value)[1]) else scoring
     if dataclasses.is_dataclass(value) and library == "skfairdro":
-        return _fields(value, added=False) | _fields(value, added=True)
+        return operator.or_(*_fields(value))
     if isinstance(value, torch.nn.Module):
         return _module_state(value, known=library in ("skfairdro", "torch"))
     if isinstance(value, KDTree | BallTree):  # they count their own queries
