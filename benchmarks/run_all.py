@@ -15,7 +15,8 @@ from _common import RESULTS, parser
 
 HERE = Path(__file__).resolve().parent
 PROGRESS = HERE.parent / "build" / "benchmarks"
-SCRIPTS = [s.stem for s in sorted(HERE.glob("[a-z]*.py")) if s.stem not in ("headline", "run_all")]
+TOOLS = ("compare_cpu", "headline", "run_all", "wdro_brackets")  # they write no table
+SCRIPTS = [script.stem for script in sorted(HERE.glob("[a-z]*.py")) if script.stem not in TOOLS]
 
 
 def work_folder(*settings):
