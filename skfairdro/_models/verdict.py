@@ -61,6 +61,12 @@ class FairnessRequest:
         return {name: getattr(self, name) for name in names}
 
     @property
+    def group_options(self) -> dict[str, Any]:
+        """The arguments of ``find_comparisons`` under which a fit finds its groups."""
+        bounded = list(self.bound) if isinstance(self.bound, Mapping) else []
+        return {"bounded": bounded, "reference_group": self.reference_group, **self.grouping}
+
+    @property
     def comparing(self) -> dict[str, Any]:
         """The arguments of ``read_comparisons``."""
         attributes = list(self.bound) if isinstance(self.bound, Mapping) else False

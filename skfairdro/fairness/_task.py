@@ -12,7 +12,7 @@ from sklearn.exceptions import ConvergenceWarning
 
 from skfairdro._data.containers import column_names
 from skfairdro._data.encoder import EncodedTable
-from skfairdro._data.groups.comparisons import Comparisons, GroupData, read_comparisons
+from skfairdro._data.groups.comparisons import GroupData
 from skfairdro._data.groups.membership import no_groups
 from skfairdro._data.groups.probabilities import group_probabilities
 from skfairdro._data.names import sensitive_table
@@ -23,10 +23,12 @@ from skfairdro._models.net import FittedNet
 from skfairdro._models.predictions import Predictions
 from skfairdro._models.verdict import FairnessRequest, FairnessResult, storable_checksums
 from skfairdro._utils.limits import FEWEST_PEOPLE
+from skfairdro._utils.refusals import refuse
 from skfairdro._utils.text import some, warn
 from skfairdro._utils.types import Floats, Indices
 from skfairdro.fairness._cutoff import Cutoff
 from skfairdro.metrics._cells import Cells, GroupedRows, RateCells
+from skfairdro.metrics._comparison import Comparison
 from skfairdro.metrics._criteria import (
     Criterion,
     DemographicParity,
@@ -37,6 +39,7 @@ from skfairdro.metrics._criteria import (
     unknown_favourable,
 )
 from skfairdro.metrics._gaps import group_means, shape_gaps, stack_tables
+from skfairdro.metrics._group_options import find_comparisons
 from skfairdro.metrics._regression import suited
 
 _MOST_NAMED = 10
@@ -71,6 +74,11 @@ def bound_of(bound: Any, attribute: str | None) -> Any:
     return by_name.get(str(attribute), next(iter(by_name.values())))  # any, if it is unnamed
 
 
+class Comparisons(tuple[Comparison, ...]):
+    def values(self) -> list[Any]:
+        return [each.groups for each in self]
+
+
 @dataclass(frozen=True, eq=False)
 class FairnessTask(GroupedRows):
     """A request on some rows. ``groups`` are those of the first of its ``comparisons``.
@@ -101,13 +109,13 @@ class FairnessTask(GroupedRows):
         positive = None if classes is None else find_positive(classes, request.pos_label, criteria)
         if y is None and (labelled := [c.name for c in criteria if c.needs_labels]):
             raise ValueError(f"{labelled[0]} depends on the true targets, and y is None.")
-        comparisons = _read_groups(request, X, data, chunk)
-        if any(groups.reference is not None for groups in comparisons.values()):
+        comparisons = Comparisons(_read_groups(request, X, data, chunk))
+        if any(comparison.reference is not None for comparison in comparisons):
             check_one_sided(criteria, classes, request.pos_label)
         bounds = [
             pair
-            for attribute in comparisons
-            for pair in pair_bounds(request.constraint, bound_of(request.bound, attribute))
+            for comparison in comparisons
+            for pair in pair_bounds(request.constraint, bound_of(request.bound, comparison.name))
         ]
         cutoff = Cutoff.checked(
             request.threshold, request.selection_rate, len(classes or ()), positive
@@ -117,24 +125,24 @@ class FairnessTask(GroupedRows):
                 "selection_rate" if cutoff.floating else "threshold", classes or []
             )
         request = copy.deepcopy(request)  # the user may change a list in place
-        rows = next(iter(comparisons.values())), y, weight, classes, positive
+        rows = comparisons[0].groups, y, weight, classes, positive
         return cls(*rows, request.min_group_size, request, comparisons, bounds, cutoff, link=link)
 
     def take(self, rows: Indices) -> Self:
-        comparisons = {name: groups.take(rows) for name, groups in self.comparisons.items()}
+        comparisons = Comparisons(comparison.take(rows) for comparison in self.comparisons)
         return replace(super().take(rows), comparisons=comparisons)
 
     @cached_property
     def parts(self) -> dict[str, "FairnessTask"]:
         """A task for each attribute that is bounded on its own."""
         each, parts = len(self.bounds) // len(self.comparisons), {}
-        for index, (name, groups) in enumerate(self.comparisons.items()):
-            if name is not None:
-                bound, reference = bound_of(self.request.bound, name), groups.reference_label
+        for index, comparison in enumerate(self.comparisons):
+            if (name := comparison.name) is not None:
+                bound, reference = bound_of(self.request.bound, name), comparison.reference
                 parts[name] = replace(
                     self,
-                    groups=groups,
-                    comparisons={None: groups},
+                    groups=comparison.groups,
+                    comparisons=Comparisons([replace(comparison, name=None)]),
                     bounds=self.bounds[index * each : (index + 1) * each],
                     request=replace(self.request, bound=bound, reference_group=reference),
                 )
@@ -177,7 +185,7 @@ class FairnessTask(GroupedRows):
             coverage[index] = cells.coverage
         worst = gaps if upper is None else np.maximum(gaps, upper)
         met = [gap <= bound for gap, (_, bound) in zip(worst, self.bounds, strict=False)]
-        groups = self.groups
+        groups, (comparison,) = self.groups, self.comparisons
         return FairnessResult(
             request=self.request,
             gap=self.one_each(gaps),
@@ -190,9 +198,9 @@ class FairnessTask(GroupedRows):
             fingerprint=net.fingerprint(),
             checksums=storable_checksums(groups, table),
             left_out=tuple(groups.dropped.texts),
-            reference=groups.reference_label,
-            controls=() if groups.estimated else groups.names[: groups.n_controls],
-            estimated=groups.estimated,
+            reference=comparison.reference,
+            controls=comparison.controls,
+            estimated=comparison.estimated,
             call="fit",
         )
 
@@ -284,9 +292,7 @@ class FairnessTask(GroupedRows):
 
     def warn_of_inputs(self, X: Any, withheld: Sequence[int]) -> None:
         """Name the columns of the table ``X`` that the net reads and that repeat a group."""
-        found = [
-            repeating_columns(X, groups) for groups in self.comparisons.values() if self.bounds
-        ]
+        found = [repeating_columns(X, each.groups) for each in self.comparisons if self.bounds]
         for sensitive, repeats in (pair for each in found for pair in each.items()):
             if read := [column_names(X)[j] for j in repeats if j not in withheld]:
                 warn(
@@ -328,19 +334,18 @@ class FairnessTask(GroupedRows):
         )
 
 
-def _read_groups(request: FairnessRequest, X: Any, data: GroupData, chunk: bool) -> Comparisons:
+def _read_groups(
+    request: FairnessRequest, X: Any, data: GroupData, chunk: bool
+) -> tuple[Comparison, ...]:
     if request.sensitive_columns is not None:
         if data.sensitive_features is not None:
-            raise ValueError(
-                "The groups are given twice, by sensitive_columns and by sensitive_features. "
-                "Use one of the two."
-            )
+            refuse("sensitive_columns", "sensitive_features")
         data = data._replace(sensitive_features=sensitive_table(X, request.sensitive_columns))
     if data.has_groups:
-        return read_comparisons(data, chunk=chunk, **request.comparing)
+        return find_comparisons(data, chunk=chunk, **request.group_options)
     if data.control_features is not None:
         raise ValueError("control_features divides the groups, and no sensitive_features is given.")
-    return {None: no_groups(X.shape[0])}
+    return (Comparison.of(no_groups(X.shape[0]), request),)
 
 
 def _some(names: Sequence[str]) -> str:

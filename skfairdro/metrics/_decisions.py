@@ -4,7 +4,7 @@ import re
 import reprlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -19,9 +19,10 @@ from skfairdro._data.levels import respell
 from skfairdro._models.link import Link
 from skfairdro._models.stack import ModelStack
 from skfairdro._utils.text import warn
-from skfairdro._utils.types import Floats
+from skfairdro._utils.types import Floats, Indices
 from skfairdro._utils.validation import check_sample_weight
 from skfairdro.metrics._cells import GroupedRows
+from skfairdro.metrics._comparison import Comparison
 from skfairdro.metrics._criteria import Criterion, LevelCriterion, check_one_sided, find_positive
 from skfairdro.metrics._regression import check_targets, suited
 
@@ -36,6 +37,50 @@ class Decisions(GroupedRows):
     classes: Any
     predicted: Any
     proba: Floats | None
+
+    @classmethod
+    def read(
+        cls,
+        y_true: Any,
+        y_pred: Any,
+        comparisons: Sequence[Comparison],
+        criteria: Sequence[Criterion] = (),
+        power: float | None = None,
+        *,
+        y_proba: Any = None,
+        classes: Any = None,
+        pos_label: Any = None,
+        sample_weight: Any = None,
+    ) -> Self:
+        """Check the rows for ``criteria``. They are in the groups of the first comparison.
+
+        With the ``power`` of a loss, the predictions are a regressor's. ``classes`` are a model's.
+        """
+        groups, least = comparisons[0].groups, comparisons[0].request.min_group_size
+        check_aligned(y_true=y_true, y_pred=y_pred, y_proba=y_proba, sample_weight=sample_weight)
+        if not (n_rows := len(groups.atoms)):
+            raise ValueError("sensitive_features has no rows; there is nothing to compare.")
+        criteria = [suited(criterion, power) for criterion in criteria]
+        if power is None:
+            labels, y, predicted, columns = _read_labels(y_true, y_pred, classes, pos_label, n_rows)
+            positive = find_positive(labels, pos_label, criteria)
+            proba = None if y_proba is None else _read_proba(y_proba, columns, labels, positive)
+        else:
+            of_classes = {"y_proba": y_proba, "classes": classes, "pos_label": pos_label}
+            if given := [name for name, value in of_classes.items() if value is not None]:
+                raise ValueError(
+                    f"{given[0]} is for a classifier, and the criterion is a regressor's."
+                )
+            y, predicted = _read_quantities(y_true, y_pred, power)
+            labels, positive, proba = None, None, predicted[:, None]
+        if any(comparison.reference is not None for comparison in comparisons):
+            check_one_sided(criteria, labels, pos_label)
+        weight, link = check_sample_weight(sample_weight, n_rows), Link(power=power or 0.0)
+        return cls(groups, y, weight, labels, positive, least, predicted, proba, link=link)
+
+    def within(self, comparison: Comparison) -> Self:
+        """The same rows, in the groups of another comparison."""
+        return replace(self, groups=comparison.groups)
 
 
 def read_decisions(
@@ -85,9 +130,7 @@ def read_decisions(
         for name, (codes, distinct) in read.items()
     }
     columns = indices.get("the model's classes_", np.arange(len(labels)))
-    named = None if y_proba is None else _named_classes(y_proba, labels)
-    columns = columns if named is None else named
-    proba = None if y_proba is None else _read_proba(y_proba, columns, len(labels), positive)
+    proba = None if y_proba is None else _read_proba(y_proba, columns, labels, positive)
     weight = check_sample_weight(sample_weight, n_rows)
     y, predicted = indices.get("y_true"), indices.get("y_pred")
     return Decisions(groups, y, weight, labels, positive, min_group_size, predicted, proba)
@@ -117,7 +160,7 @@ def read_compared(
     if power is None:
         decisions = read_decisions(y_true, y_pred, None, criteria, **options)
     else:
-        decisions = _read_quantities(y_true, y_pred, power, **options)
+        decisions = _old_quantities(y_true, y_pred, power, **options)
     if any(groups.reference is not None for groups in comparisons.values()):
         check_one_sided(criteria, decisions.classes, options.get("pos_label"))
     return {name: replace(decisions, groups=groups) for name, groups in comparisons.items()}
@@ -133,7 +176,7 @@ def power_of(stack: ModelStack, criterion: Criterion | None) -> float | None:
     return net.link.power if net else 0.0
 
 
-def _read_quantities(
+def _old_quantities(
     y_true: Any,
     y_pred: Any,
     power: float,
@@ -155,6 +198,35 @@ def _read_quantities(
         raise ValueError("y_pred must be above zero for the Poisson and Tweedie losses.")
     rows = groups, y, check_sample_weight(sample_weight, len(predicted)), None, None, min_group_size
     return Decisions(*rows, predicted, predicted[:, None], link=Link(power=power))
+
+
+def _read_labels(
+    y_true: Any, y_pred: Any, classes: Any, pos_label: Any, n_rows: int
+) -> tuple[list, Indices | None, Indices | None, Indices]:
+    """All the classes in order, and the indices into them of the three arguments' labels."""
+    given = {"y_true": y_true, "y_pred": y_pred, "the model's classes_": classes}
+    read = {
+        name: distinct_labels(values, name) for name, values in given.items() if values is not None
+    }
+    labels = _unite({name: distinct for name, (_, distinct) in read.items()}, pos_label)
+    if classes is None and len(read) == 2:
+        _check_one_coding(read["y_true"][1], read["y_pred"][1], n_rows)
+    indices = {
+        name: np.array([labels.index(label) for label in distinct], dtype=np.intp)[codes]
+        for name, (codes, distinct) in read.items()
+    }
+    columns = indices.get("the model's classes_", np.arange(len(labels)))
+    return labels, indices.get("y_true"), indices.get("y_pred"), columns
+
+
+def _read_quantities(y_true: Any, y_pred: Any, power: float) -> tuple[Any, Any]:
+    y = None if y_true is None else read_numbers(y_true, "y_true")
+    predicted = read_numbers(y_pred, "y_pred")
+    if y is not None:
+        check_targets(y, power, "y_true")
+    if power and (predicted <= 0).any():
+        raise ValueError("y_pred must be above zero for the Poisson and Tweedie losses.")
+    return y, predicted
 
 
 def _check_one_coding(true: list, predicted: list, n_rows: int) -> None:
@@ -215,12 +287,14 @@ def _named_classes(y_proba: Any, labels: list) -> NDArray | None:
     return np.array(classes)
 
 
-def _read_proba(y_proba: Any, columns: NDArray, n_classes: int, positive: int | None) -> NDArray:
+def _read_proba(y_proba: Any, columns: NDArray, labels: list, positive: int | None) -> NDArray:
     """Probabilities with a column for each class; ``columns`` are the classes of those given."""
+    if (named := _named_classes(y_proba, labels)) is not None:
+        columns = named
     given = np.asarray(y_proba, dtype=np.float64)
     if not ((given >= 0) & (given <= 1 + 1e-6)).all():
         raise ValueError("y_proba must hold probabilities, from 0 to 1, with none missing.")
-    proba = np.zeros((len(given), n_classes))
+    proba = np.zeros((len(given), len(labels)))
     if given.ndim == 1 and positive is not None:
         proba[:, positive], proba[:, 1 - positive] = given, 1 - given
     elif given.shape[1:] == (len(columns),):

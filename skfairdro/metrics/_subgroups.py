@@ -14,7 +14,7 @@ from skfairdro._utils.types import Floats
 from skfairdro._utils.validation import NONE, check_parameters, integer, number, options
 from skfairdro.metrics._criteria import RATES, Rate, RateSet
 from skfairdro.metrics._decisions import Decisions, read_decisions
-from skfairdro.metrics._intervals import clopper_pearson, effective_counts
+from skfairdro.metrics._intervals.single import clopper_pearson, effective_counts
 from skfairdro.metrics._search import AtomWeights, SubgroupSearch
 
 _RULES = {

@@ -20,8 +20,8 @@ from skfairdro.fairness._task import pair_bounds
 from skfairdro.metrics._cells import RateCells
 from skfairdro.metrics._criteria import Criterion, is_binomial
 from skfairdro.metrics._decisions import Decisions, read_compared
-from skfairdro.metrics._gap_intervals import gap_interval
 from skfairdro.metrics._gaps import warn_of_omissions
+from skfairdro.metrics._intervals.gaps import gap_interval
 from skfairdro.model_selection._folds import (
     BASELINE,
     Bound,

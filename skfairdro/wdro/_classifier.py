@@ -34,7 +34,6 @@ from skfairdro.wdro._brackets import (
 )
 from skfairdro.wdro._certificate import Certificate
 from skfairdro.wdro._decision_radius import radius_table
-from skfairdro.wdro._worst_case.box_sample import BoxSample
 from skfairdro.wdro._worst_case.gap_notes import comparison_notes, followed
 from skfairdro.wdro._worst_case.gap_request import (
     find_criterion,
@@ -355,7 +354,6 @@ class WDROBoundEstimator(RobustEstimator, NetClassifier):
         index = X.index if isinstance(X, pd.DataFrame) else None
         with self._proving():
             sample = self._sample(X, y, weight, "auto", max_splits, always_split=True)
-            assert isinstance(sample, BoxSample)
             return radius_table(sample, self.encoder_, index)
 
     def predict(self, X: Any) -> NDArray[Any]:

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from skfairdro._data.groups.comparisons import GroupData
 from skfairdro.metrics import DemographicParity, fairness_gap, group_rates
 from skfairdro.metrics._decisions import read_compared
-from skfairdro.metrics._gap_intervals import gap_interval, gap_upper_bound
+from skfairdro.metrics._intervals.gaps import gap_interval, gap_upper_bound
 
 
 def decisions(seed, n=600):

@@ -7,14 +7,14 @@ from hypothesis import strategies as st
 from scipy import stats
 
 from skfairdro.metrics import _proportions
-from skfairdro.metrics._intervals import clopper_pearson
-from skfairdro.metrics._proportions import (
+from skfairdro.metrics._intervals.proportions import (
     Count,
     largest_gap_bound,
     largest_gap_floor,
     pair_bound,
     rate_gap,
 )
+from skfairdro.metrics._intervals.single import clopper_pearson
 
 counts = st.integers(1, 3000).flatmap(lambda n: st.integers(0, n).map(lambda k: Count(k, n)))
 

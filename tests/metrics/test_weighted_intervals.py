@@ -11,8 +11,8 @@ from skfairdro.metrics._criteria import (
     PredictiveEquality,
 )
 from skfairdro.metrics._decisions import read_decisions
-from skfairdro.metrics._gap_intervals import binomial_counts, gap_interval
-from skfairdro.metrics._intervals import clopper_pearson, effective_counts
+from skfairdro.metrics._intervals.gaps import binomial_counts, gap_interval
+from skfairdro.metrics._intervals.single import clopper_pearson, effective_counts
 
 
 def survey(rng, shape, slope, base):

@@ -13,7 +13,7 @@ from sklearn.linear_model import LogisticRegression
 
 from skfairdro import ConstrainedNNClassifier, WDROBoundEstimator, audit
 from skfairdro.metrics import fairness_gap
-from skfairdro.metrics._proportions import Count, pair_bound
+from skfairdro.metrics._intervals.proportions import Count, pair_bound
 from skfairdro.wdro._ball import Ball
 from skfairdro.wdro._worst_case.distances import KnapsackItems
 from skfairdro.wdro._worst_case.gap_pairs import Contest, Side

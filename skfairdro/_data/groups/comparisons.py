@@ -6,7 +6,6 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
-from scipy import sparse
 
 from skfairdro._data.containers import check_aligned, take_rows
 from skfairdro._data.groups.columns import SensitiveColumn, read_columns
@@ -14,7 +13,6 @@ from skfairdro._data.groups.conjunctions import with_every_value
 from skfairdro._data.groups.encode import groups_of
 from skfairdro._data.groups.membership import Groups
 from skfairdro._data.groups.probabilities import estimated_groups
-from skfairdro._utils.limits import GROUPS, STRATA
 
 Comparisons = dict[str | None, Groups]
 """The groups of each attribute that is compared on its own; under None, those of all together."""
@@ -77,7 +75,7 @@ def read_comparisons(
 
     def compared(chosen: list[SensitiveColumn], reference: Any) -> Groups:
         groups = with_every_value(groups_of([*controls, *chosen], **grouping))
-        return _with_reference(_in_strata(groups, len(controls)), reference, chunk)
+        return _with_reference(groups, reference, chunk)
 
     references = {}
     if by_name:
@@ -124,24 +122,6 @@ def _find(
 def _read_controls(control_features: Any) -> list[SensitiveColumn]:
     columns = read_columns(control_features, "control_features")
     return [replace(c, name=c.name or f"control_feature_{j}") for j, c in enumerate(columns)]
-
-
-def _in_strata(groups: Groups, n_controls: int) -> Groups:
-    """Every group in every stratum, so that one without rows there is seen to be left out."""
-    if not n_controls:
-        return groups
-    if both := set(groups.names[:n_controls]) & set(groups.names[n_controls:]):
-        raise ValueError(f"{both.pop()!r} is both in control_features and a sensitive column.")
-    (strata, stratum), (kinds, kind) = (
-        np.unique(part, axis=0, return_inverse=True)
-        for part in np.hsplit(groups.atom_codes, [n_controls])
-    )
-    STRATA.check(len(strata), "control_features")
-    GROUPS.check(len(strata) * len(kinds), "sensitive_features, within control_features,")
-    codes = np.hstack([strata.repeat(len(kinds), axis=0), np.tile(kinds, (len(strata), 1))])
-    places = stratum.ravel() * len(kinds) + kind.ravel(), np.arange(groups.n_atoms)
-    membership = sparse.csr_array((np.ones(groups.n_atoms), places), (len(codes), groups.n_atoms))
-    return replace(groups, codes=codes, membership=membership, n_controls=n_controls)
 
 
 def _with_reference(groups: Groups, label: Any, chunk: bool) -> Groups:

@@ -97,7 +97,7 @@ def find_conjunctions(
 
 def with_every_value(groups: Groups) -> Groups:
     """Subgroups, with any value of a single column put back that was dropped as too small."""
-    if groups.n_groups == groups.n_atoms and (groups.codes >= 0).all():
+    if groups.n_controls or (groups.n_groups == groups.n_atoms and (groups.codes >= 0).all()):
         return groups
     codes, members = [groups.codes], [groups.membership]
     alone = (groups.codes >= 0).sum(axis=1) == 1

@@ -11,40 +11,16 @@ from scipy import sparse
 from skfairdro._data.groups.columns import SensitiveColumn, read_columns
 from skfairdro._data.groups.conjunctions import find_conjunctions, refine, with_every_value
 from skfairdro._data.groups.membership import Groups
-from skfairdro._utils.limits import GROUPS, MEMBERSHIPS
+from skfairdro._utils.limits import GROUPS, MEMBERSHIPS, STRATA
 from skfairdro._utils.types import Mask
-from skfairdro._utils.validation import NONE, check_parameters, integer, options
+from skfairdro._utils.validation import options
 
 MISSING_GROUPS = options("raise", "ignore")
-_RULES = {
-    "missing_groups": MISSING_GROUPS,
-    "subgroup_depth": integer(1) | NONE,
-    "min_group_size": integer(0),
-}
 
 
-def encode_groups(
-    sensitive_features: Any,
-    *,
-    n_rows: int | None = None,
-    missing_groups: str = "raise",
-    subgroup_depth: int | None = None,
-    min_group_size: int = 1,
-) -> Groups:
-    """Read one or several sensitive columns as groups, in sorted order.
-
-    Without ``subgroup_depth`` the groups are the combinations of all columns that occur, however
-    small. With it they are the conjunctions of up to that many columns that have at least
-    ``min_group_size`` rows. A row with a missing value is refused, or is in no group.
-    """
-    columns = read_columns(sensitive_features)
-    found = len(columns[0].codes)
-    if n_rows is not None and found != n_rows:
-        raise ValueError(
-            f"sensitive_features has {found:,} rows, but the data has {n_rows:,}. Pass one value "
-            "for each row, or a table with a column for each attribute."
-        )
-    return groups_of(columns, missing_groups, subgroup_depth, min_group_size)
+def encode_groups(sensitive_features: Any, **options: Any) -> Groups:
+    """``groups_of`` one or several sensitive columns, in any container."""
+    return groups_of(read_columns(sensitive_features), **options)
 
 
 def groups_of(
@@ -53,31 +29,49 @@ def groups_of(
     subgroup_depth: int | None = None,
     min_group_size: int = 1,
 ) -> Groups:
-    """``encode_groups`` for columns that have been read."""
-    check_parameters(_RULES, locals())
+    """The groups of some columns, in sorted order. Those of ``control_features`` come first.
+
+    Without ``subgroup_depth`` the groups are the combinations of all columns that occur, however
+    small. With it they are the conjunctions of up to that many columns that have at least
+    ``min_group_size`` rows. A row with a missing value is refused, or is in no group.
+    """
     known = _known_rows(columns, missing_groups)
     atoms, atom_codes = _find_atoms(columns, known, subgroup_depth)
-    small = None
-    if subgroup_depth is None or not len(atom_codes):
-        codes, membership = atom_codes, sparse.eye_array(len(atom_codes), format="csr")
-    else:
-        sizes = np.bincount(atoms[known]).astype(np.float64)
-        codes, membership, small = find_conjunctions(
-            atom_codes, sizes, subgroup_depth, min_group_size
-        )
     n_controls = sum(column.argument == "control_features" for column in columns)
-    names = tuple(
-        f"sensitive_feature_{j - n_controls}" if column.name is None else column.name
-        for j, column in enumerate(columns)
-    )
+    unnamed = [f"control_feature_{j}" for j in range(n_controls)]
+    unnamed += [f"sensitive_feature_{j}" for j in range(len(columns) - n_controls)]
+    names = tuple(unnamed[j] if c.name is None else c.name for j, c in enumerate(columns))
     levels = tuple(column.levels for column in columns)
-    groups = Groups(names, levels, codes, atoms, atom_codes, membership)
-    return groups if small is None else replace(groups, dropped=small.describe(groups))
+    identity = sparse.eye_array(len(atom_codes), format="csr")
+    groups = Groups(names, levels, atom_codes, atoms, atom_codes, identity)
+    if n_controls:
+        return _in_strata(groups, n_controls)
+    if subgroup_depth is None or not len(atom_codes):
+        return groups
+    sizes = np.bincount(atoms[known]).astype(np.float64)
+    codes, membership, small = find_conjunctions(atom_codes, sizes, subgroup_depth, min_group_size)
+    return replace(groups, codes=codes, membership=membership, dropped=small.describe(groups))
 
 
 def read_groups(sensitive_features: Any, **options: Any) -> Groups:
     """``encode_groups`` with every value of each column as a group, so that a rare one shows."""
     return with_every_value(encode_groups(sensitive_features, **options))
+
+
+def _in_strata(groups: Groups, n_controls: int) -> Groups:
+    """Every group in every stratum, so that one without rows there is seen to be left out."""
+    if both := set(groups.names[:n_controls]) & set(groups.names[n_controls:]):
+        raise ValueError(f"{both.pop()!r} is both in control_features and a sensitive column.")
+    (strata, stratum), (kinds, kind) = (
+        np.unique(part, axis=0, return_inverse=True)
+        for part in np.hsplit(groups.atom_codes, [n_controls])
+    )
+    STRATA.check(len(strata), "control_features")
+    GROUPS.check(len(strata) * len(kinds), "sensitive_features, within control_features,")
+    codes = np.hstack([strata.repeat(len(kinds), axis=0), np.tile(kinds, (len(strata), 1))])
+    places = stratum.ravel() * len(kinds) + kind.ravel(), np.arange(groups.n_atoms)
+    membership = sparse.csr_array((np.ones(groups.n_atoms), places), (len(codes), groups.n_atoms))
+    return replace(groups, codes=codes, membership=membership, n_controls=n_controls)
 
 
 def _known_rows(columns: list[SensitiveColumn], missing_groups: str) -> Mask:

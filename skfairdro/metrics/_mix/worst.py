@@ -7,11 +7,10 @@ import numpy as np
 
 from skfairdro._utils.types import Floats, Indices
 from skfairdro.metrics._cells import Cells, RateCells
-from skfairdro.metrics._gap_intervals import binomial_counts
-from skfairdro.metrics._intervals import clopper_pearson
+from skfairdro.metrics._intervals.gaps import binomial_counts, widest_pair
+from skfairdro.metrics._intervals.single import clopper_pearson
 from skfairdro.metrics._mix.statistic import Statistic
 from skfairdro.metrics._mix.weights import highest_share
-from skfairdro.metrics._proportions import rate_gap
 
 
 @dataclass(frozen=True, eq=False)
@@ -43,27 +42,12 @@ def worst_gap(statistics: Sequence[Statistic], ratio: float) -> Worst:
     def candidates() -> Iterator[Worst]:
         for statistic in statistics:
             (high, up), (low, down) = (statistic.extreme(ratio, sign) for sign in (1, -1))
-            if pair := _widest(statistic.cells, statistic.at, high, low):
+            if pair := widest_pair(statistic.cells, statistic.at, high, low):
                 (gap, i, j), group = pair, statistic.partition.group
                 weights = np.select([group == i, group == j], [up, down], 1.0)
                 yield Worst(gap, statistic, weights, {i: high[i], j: low[j]})
 
     return max(candidates(), key=lambda worst: worst.value)
-
-
-def _widest(
-    cells: Cells, at: tuple[int, int], high: Floats, low: Floats
-) -> tuple[float, int, int] | None:
-    """The widest gap from one group's ``high`` down to another's ``low``, and those groups."""
-    may_lead, may_trail = cells.ends[:, at[1]] & cells.counted[at]
-    pairs = []
-    for stratum in cells.groups.strata:
-        tops, bottoms = stratum[may_lead[stratum]], stratum[may_trail[stratum]]
-        tops, bottoms = tops[np.argsort(-high[tops])[:2]], bottoms[np.argsort(low[bottoms])[:2]]
-        pairs += [(int(i), int(j)) for i in tops for j in bottoms if i != j]
-    # Against a reference group, being better off is a gap of zero.
-    gaps = [(max(float(rate_gap(high[i], low[j], cells.ratio)), 0.0), i, j) for i, j in pairs]
-    return max(gaps, key=lambda found: found[0], default=None)
 
 
 def error_limit(cells: Cells, predicted: Indices, ratio: float, alpha: float) -> float:
@@ -77,7 +61,7 @@ def gap_limit(compared: Sequence[Cells], predicted: Indices, ratio: float, alpha
     for cells in compared:
         high, low = _limits(cells, predicted, ratio, each)
         for c, r in np.ndindex(high.shape[:2]):
-            if pair := _widest(cells, (c, r), high[c, r], low[c, r]):
+            if pair := widest_pair(cells, (c, r), high[c, r], low[c, r]):
                 widest = max(widest, pair[0])
     return widest
 

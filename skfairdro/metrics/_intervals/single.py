@@ -76,17 +76,21 @@ def auc_interval(
     return auc, float(low), float(high)
 
 
+def mean_and_margin(values: Floats, weight: Floats, alpha: float) -> tuple[float, float]:
+    """A weighted mean and half the width of Student's interval, which is infinite for one row."""
+    if not len(values):
+        return np.nan, np.nan
+    mean, variance, size = _mean(values, weight)
+    if size < 2:
+        return mean, np.inf
+    return mean, float(special.stdtrit(size - 1, 1 - alpha / 2) * np.sqrt(variance))
+
+
 def mean_interval(probabilities: NDArray, alpha: float, weight: Floats | None = None) -> Estimate:
     """A mean probability, with Student's interval."""
-    if not len(probabilities):
-        return _UNDEFINED
-    mean, variance, n = _mean(
-        probabilities, np.ones(len(probabilities)) if weight is None else weight
-    )
-    if variance == np.inf:
-        return mean, 0.0, 1.0
-    half = special.stdtrit(n - 1, 1 - alpha / 2) * np.sqrt(variance)
-    return mean, max(mean - half, 0.0), min(mean + half, 1.0)
+    weight = np.ones(len(probabilities)) if weight is None else weight
+    mean, margin = mean_and_margin(probabilities, weight, alpha)
+    return mean, max(mean - margin, 0.0), min(mean + margin, 1.0)
 
 
 def _mean(values: NDArray, weight: Floats) -> tuple[float, float, float]:

@@ -1,0 +1,114 @@
+"""What rows that a model never saw say about its gap on the population."""
+
+from dataclasses import replace
+
+import numpy as np
+from numpy.typing import NDArray
+
+from skfairdro._utils.types import Floats, Indices, Mask
+from skfairdro.metrics._cells import Cells, RateCells, divide
+from skfairdro.metrics._intervals.proportions import largest_gap_bound, largest_gap_floor, rate_gap
+from skfairdro.metrics._intervals.single import clopper_pearson, effective_counts
+
+_MOST_SHARP_CLASSES = _MOST_SHARP_STRATA = 12  # the sharp limits take a search for each
+
+
+def gap_upper_bound(cells: RateCells, predicted: Indices, alpha: float) -> float:
+    """A figure below the population's gap with probability at most ``alpha``.
+
+    Every cell takes part, however small. The rows must be unweighted and independent of the model.
+    """
+    hits, trials = _counts(cells, predicted)
+    return max(
+        largest_gap_bound(hits[at, s], trials[at, s], alpha, *_pairing(cells, at, s))
+        for at in range(len(hits))
+        for s in cells.groups.strata
+    )
+
+
+def gap_interval(cells: RateCells, predicted: Indices, alpha: float) -> tuple[float, float]:
+    """Limits on the population's gap among the counted cells, each wrong at most ``alpha / 2``.
+
+    With unequal weights they are approximate.
+    """
+    hits, trials = _counts(cells, predicted)
+    if len(cells.classes) > _MOST_SHARP_CLASSES or len(cells.groups.strata) > _MOST_SHARP_STRATA:
+        return _quick_interval(hits, trials, cells, alpha)
+    low = high = 0.0
+    share = alpha / 2 / len(hits) / len(cells.groups.strata)
+    for at, counted in enumerate(cells.counted.reshape(hits.shape)):
+        for stratum in cells.groups.strata:
+            if len(among := stratum[counted[stratum]]) >= 2:
+                k, n, pairing = hits[at, among], trials[at, among], _pairing(cells, at, among)
+                low = max(low, largest_gap_floor(k, n, share, *pairing))
+                high = max(high, largest_gap_bound(k, n, alpha / 2, *pairing))
+    return low, high
+
+
+def _pairing(cells: RateCells, at: int, among: Indices) -> tuple[bool, NDArray[np.integer], Mask]:
+    """How the groups ``among`` are compared in row ``at`` of the counts."""
+    return cells.ratio, cells.groups.codes[among], cells.ends[:, at % cells.ends.shape[1], among]
+
+
+def _quick_interval(
+    hits: NDArray, trials: NDArray, cells: RateCells, alpha: float
+) -> tuple[float, float]:
+    """The same limits from each rate's own. The upper needs only the worst pair's to be right."""
+    counted = cells.counted.reshape(hits.shape)
+    high, low = np.tile(cells.ends, (1, len(cells.classes), 1)) & counted
+
+    def widest(tops: Floats, bottoms: Floats) -> float:
+        tops, bottoms = np.where(high, tops, 0), np.where(low, bottoms, 1)
+        return max(
+            rate_gap(tops[:, s].max(axis=1), bottoms[:, s].min(axis=1), cells.ratio).max(
+                initial=0, where=counted[:, s].sum(axis=1) >= 2
+            )
+            for s in cells.groups.strata
+        )
+
+    floor = widest(*clopper_pearson(hits, trials, alpha / 2 / counted.sum()))
+    return float(floor), float(widest(*clopper_pearson(hits, trials, alpha / 2)[::-1]))
+
+
+def widest_pair(
+    cells: Cells, at: tuple[int, int], high: Floats, low: Floats
+) -> tuple[float, int, int] | None:
+    """The widest gap from one group's ``high`` down to another's ``low``, and those groups.
+
+    ``at`` is the class and the rate among the ``cells``.
+    """
+    may_lead, may_trail = cells.ends[:, at[1]] & cells.counted[at]
+    pairs = []
+    for stratum in cells.groups.strata:
+        tops, bottoms = stratum[may_lead[stratum]], stratum[may_trail[stratum]]
+        tops, bottoms = tops[np.argsort(-high[tops])[:2]], bottoms[np.argsort(low[bottoms])[:2]]
+        pairs += [(int(i), int(j)) for i in tops for j in bottoms if i != j]
+    # Against a reference group, being better off is a gap of zero.
+    gaps = [(max(float(rate_gap(high[i], low[j], cells.ratio)), 0.0), i, j) for i, j in pairs]
+    return max(gaps, key=lambda found: found[0], default=None)
+
+
+def binomial_counts(cells: RateCells, predicted: Indices) -> tuple[Floats, Floats]:
+    """Each cell's hits and trials; with unequal weights, those at its effective sample size."""
+    weight = cells.weight / cells.weight.max()
+
+    def sums(values: Floats) -> tuple[Floats, Floats]:
+        same = np.array_equal(values, cells.weight)
+        weighted = cells if same else replace(cells.rows, weight=values).cells(cells.criterion)
+        return weighted.fractions(predicted)
+
+    if np.array_equal(weight, weight > 0):
+        return sums(weight)
+    # A cell may lack its group's few heavy rows by chance, so it allows for three: the most that
+    # can be expected where none is seen. A ratio of these powers is near the largest square.
+    squares, totals = sums(weight**2), cells.groups.totals
+    unseen = divide(totals(weight**4), totals(weight**2)) - divide(sums(weight**4)[1], squares[1])
+    return effective_counts(*sums(weight), *squares, 3 * np.nan_to_num(unseen).clip(0))
+
+
+def _counts(cells: RateCells, predicted: Indices) -> NDArray[np.int64]:
+    """Hits and trials, each with a row for every class and rate and a column for every group."""
+    hits, trials = binomial_counts(cells, predicted)
+    whole = np.floor(trials + 1e-6)
+    counts = np.rint([hits * whole / np.maximum(trials, 0.5), whole]).astype(np.int64)
+    return counts.reshape(2, -1, cells.groups.n_groups)
