@@ -4,7 +4,7 @@ import copy
 from collections.abc import Mapping
 from dataclasses import replace
 from enum import Enum
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -22,6 +22,7 @@ from skfairdro._estimator.base import NetEstimator
 from skfairdro._estimator.cloning import frozen_copy, seeded_clone
 from skfairdro._estimator.routing import route
 from skfairdro._estimator.small_tables import has_levels, repeat_weighted, sort_small
+from skfairdro._estimator.usefulness import large_moves
 from skfairdro._models.info import ModelInfo, Role, describe
 from skfairdro._models.net import FittedNet
 from skfairdro._models.paths import refuse_read_index, type_columns
@@ -29,7 +30,7 @@ from skfairdro._models.probe import check_module
 from skfairdro._models.stack import ModelStack
 from skfairdro._models.verdict import FairnessResult
 from skfairdro._training.extras import TrainingExtras
-from skfairdro._utils.types import Estimator, Floats, Model
+from skfairdro._utils.types import Estimator, Floats
 from skfairdro._utils.validation import NONE, Rule, defaults
 
 NET_PARAMETERS = (
@@ -75,12 +76,16 @@ def reading_like(tags: Any, estimator: Any) -> Any:
 
 
 class Wrapper(NetEstimator):
-    """Works on a net of its own, on one of our estimators, or on any other, fitted or frozen."""
+    """Works on a net of its own, on one of our estimators, or on any other, fitted or frozen.
+
+    Whoever owns the net trains it with the same ``_extras``.
+    """
 
     estimator: Any
     estimator_: Any
     feature_scale: Any
 
+    _move_size: ClassVar[str]  # the parameter that says how far rows move in training
     _movement: Movement
     _encoder: ColumnEncoder | None = None  # the types of the columns, where there is no net
 
@@ -112,7 +117,7 @@ class Wrapper(NetEstimator):
     def __skfairdro_info__(self) -> ModelInfo:
         info = super().__skfairdro_info__()
         encoder = info.encoder or self._encoder
-        inner, screening = vars(self).get("estimator_"), self.handle_unknown
+        inner, screening = self._inner, self.handle_unknown
         if screening == "warn" and inner is not None:  # the default follows an estimator of ours
             ours = [n.info for n in ModelStack.of(inner) if n.info.net and not n.steps]
             screening = ours[0].handle_unknown if ours else screening
@@ -129,31 +134,36 @@ class Wrapper(NetEstimator):
         return Wrapped.OUR_NET if ours else Wrapped.FOREIGN
 
     @property
-    def _frozen(self) -> Model:
-        return self.estimator.estimator
+    def _inner(self) -> Estimator | None:
+        """``estimator_``, which a wrapper with a net of its own does not have."""
+        return getattr(self, "estimator_", None)
 
     @property
-    def _net_parameters(self) -> Mapping[str, Any]:
-        """The parameters of whichever estimator trains the net."""
-        return vars(self.estimator if self._wrapped is Wrapped.OUR_NET else self)
+    def _net_owner(self) -> Any:
+        """The estimator whose parameters say how the net is trained."""
+        return self.estimator if self._wrapped is Wrapped.OUR_NET else self
 
     @property
-    def _corrects(self) -> bool:
-        """Whether ``estimator`` is one of ours whose net will correct an estimator of its own."""
-        return (
-            self._wrapped is Wrapped.OUR_NET and vars(self.estimator).get("estimator") is not None
-        )
+    def _trains_net(self) -> bool:
+        """Whether the fit trains a net that decides alone, and corrects no other estimator."""
+        has_net = self._wrapped in (Wrapped.NOTHING, Wrapped.OUR_NET)
+        return has_net and self._net_owner.estimator is None
 
-    def _idle_options(self) -> tuple[str, ...]:
-        """The parameters that can have no effect on this ``estimator``."""
-        return {
-            Wrapped.NOTHING: (),
-            Wrapped.OUR_NET: (*NET_PARAMETERS, "categorical_features"),
-        }.get(self._wrapped, (*NET_PARAMETERS, "warm_start"))
+    def _has_effect(self) -> dict[str, bool]:
+        """For each parameter that depends on ``estimator``, whether it has an effect with this."""
+        return dict.fromkeys(NET_PARAMETERS, self._wrapped is Wrapped.NOTHING) | {
+            "categorical_features": self._wrapped is not Wrapped.OUR_NET,
+            "warm_start": self._wrapped in (Wrapped.NOTHING, Wrapped.OUR_NET),
+        }
 
     def _extras(self, table: Any) -> TrainingExtras:
         """What this wrapper adds to the training of a net on ``table``, or on some of its rows."""
         raise NotImplementedError
+
+    def _causes(self, encoder: ColumnEncoder) -> list[str]:
+        """Why those extras may have left a model of no use."""
+        movement = Movement.resolve(encoder, self.feature_scale, may_be_empty=True)
+        return large_moves(movement, encoder, getattr(self, self._move_size), self._move_size)
 
     def _fit_wrapped(
         self, X: Any, y: Any, metadata: Mapping[str, Any]
@@ -164,20 +174,18 @@ class Wrapper(NetEstimator):
         if others and self._wrapped in (Wrapped.NOTHING, Wrapped.FROZEN):
             raise TypeError(f"fit got {others}, and there is no estimator to fit with them.")
         if self._wrapped is Wrapped.FROZEN:
-            check_is_fitted(self._frozen)
+            check_is_fitted(self.estimator.estimator)
             if hasattr(self.estimator, "classes_"):  # the rows at hand need not show them all
                 self.classes_ = np.asarray(self.estimator.classes_)
         table, target, weight = self._read(X, y, metadata["sample_weight"])
         check_aligned(X=table, sensitive_features=metadata.get("sensitive_features"))
         match self._wrapped:
             case Wrapped.NOTHING:
-                rows = table, target, weight
-                coded = has_levels(table, self.categorical_features)
-                self._fit_own_net(*(rows if coded else repeat_weighted(*rows)))
+                self._fit_own_net(table, target, weight)
             case Wrapped.OUR_NET:
                 inner = self._clone_estimator()
                 extras = replace(self._extras(table), strict=self.handle_unknown == "error")
-                if "estimator_" in vars(self):  # a warm start
+                if self._inner is not None:  # a warm start
                     parameters = inner.get_params(deep=False) | {"warm_start": True}
                     inner = copy.deepcopy(self.estimator_).set_params(**parameters)
                 # The one call by which an estimator of this package trains another.
@@ -205,6 +213,8 @@ class Wrapper(NetEstimator):
         return target, weight
 
     def _fit_own_net(self, X: Any, target: NDArray[Any], weight: Floats) -> None:
+        if not has_levels(X, self.categorical_features):
+            X, target, weight = repeat_weighted(X, target, weight)
         extras = self._extras(X)
         net, table = self._start(X, target, weight, extras)
         check_module(net, table)
@@ -239,12 +249,14 @@ class Wrapper(NetEstimator):
                 "estimator has changed since the fit that this one continues. Fit once with "
                 "warm_start=False to start afresh."
             )
-        for name in filter(default.__contains__, self._idle_options()):
+        idle = [name for name, has in self._has_effect().items() if name in default and not has]
+        corrects = self._wrapped is Wrapped.OUR_NET and not self._trains_net
+        for name in idle:
             value = getattr(self, name)
             if value is default[name] or np.array_equal(np.array(value, object), default[name]):
                 continue
             reason = self._wrapped.value.format(type(self.estimator).__name__)
-            if self._corrects and name not in (*NET_PARAMETERS, "categorical_features"):
+            if corrects and name not in (*NET_PARAMETERS, "categorical_features"):
                 raise ValueError(
                     f"{name} cannot apply: the net only corrects the scores of another estimator, "
                     f"which cannot be trained for robustness. Leave it at {default[name]!r}."

@@ -1,8 +1,10 @@
 """What a wrapper adds to the fit of a net, its own or that of the estimator which it wraps."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Protocol
+
+from torch import nn
 
 from skfairdro._data.encoder import ColumnEncoder, EncodedTable
 from skfairdro._models.net import FittedNet
@@ -10,14 +12,16 @@ from skfairdro._training.state import TrainingMethod
 from skfairdro._utils.types import Floats, Indices
 
 
-class Vote(Protocol):
-    """How a wrapper decides, if not by the net's logits."""
+@dataclass(frozen=True)
+class Vote:
+    """How a wrapper decides, if not by the net's logits.
 
-    def decide(self, net: FittedNet, table: EncodedTable) -> Indices:
-        """The class indices, by the code that the wrapper's ``predict`` runs."""
+    ``decide`` gives class indices, by the code that the wrapper's ``predict`` runs. ``scores``
+    stand to those decisions as logits do, and guide the cut and the repair.
+    """
 
-    def scores(self, net: FittedNet, table: EncodedTable) -> Floats:
-        """Values that stand to those decisions as logits do. They guide the cut and the repair."""
+    decide: Callable[[FittedNet, EncodedTable], Indices]
+    scores: Callable[[FittedNet, EncodedTable], Floats]
 
 
 @dataclass(frozen=True)
@@ -38,3 +42,15 @@ class TrainingExtras:
     weights_classes: bool = False
     robust: bool = False
     strict: bool = False
+
+
+@contextmanager
+def evaluating(module: nn.Module) -> Iterator[None]:
+    """Switch off dropout and batch statistics for a while."""
+    modes = [(part, part.training) for part in module.modules()]
+    module.eval()
+    try:
+        yield
+    finally:
+        for part, mode in modes:
+            part.training = mode

@@ -9,15 +9,23 @@ import pandas as pd
 from numpy.typing import NDArray
 from sklearn.utils.validation import check_is_fitted
 
-from skfairdro._data.containers import as_container, check_aligned, densify, take_rows
+from skfairdro._data.containers import (
+    as_container,
+    check_aligned,
+    densify,
+    evenly_spaced,
+    take_rows,
+)
+from skfairdro._data.encoder import EncodedTable
 from skfairdro._data.labels import class_indices, read_labels
 from skfairdro._data.movable_rows import MovableRows
+from skfairdro._data.movement import Movement
 from skfairdro._estimator.classifier import NetClassifier
 from skfairdro._estimator.wrapper import Wrapper
 from skfairdro._models.black_box import BlackBox
 from skfairdro._models.info import ModelInfo, Role, Smoothing
 from skfairdro._models.net import FittedNet
-from skfairdro._models.probe import check_module, require_row_wise, spread_rows, telling_rows
+from skfairdro._models.probe import check_module, require_row_wise, telling_rows
 from skfairdro._models.recorded import check_columns
 from skfairdro._utils.limits import CLASSES
 from skfairdro._utils.norms import NORM
@@ -25,15 +33,20 @@ from skfairdro._utils.settings import cpu_by_default
 from skfairdro._utils.text import warn
 from skfairdro._utils.types import Floats, Indices, Mask
 from skfairdro._utils.validation import BOOLEAN, NONE, check_parameters, number, sequence
-from skfairdro.smoothing._confusion import MarginConfusion
-from skfairdro.smoothing._foreign import EstimatorVoter
 from skfairdro.smoothing._noise import NOISES, Noise, NoiseDraws, NoiseUse
-from skfairdro.smoothing._reach import check_reachable, largest_radius, warn_of_few_votes
-from skfairdro.smoothing._reports import class_table, worst_class_summary
-from skfairdro.smoothing._statistics import SequentialTest, certified_radius, convert_norm, reaches
-from skfairdro.smoothing._table import CertifiedTable
-from skfairdro.smoothing._voters import net_voter
-from skfairdro.smoothing._voting import VoteCounter, Voter, in_tasks
+from skfairdro.smoothing._statistics import (
+    SequentialTest,
+    certified_radius,
+    check_reachable,
+    convert_norm,
+    largest_radius,
+    reaches,
+    warn_of_few_votes,
+)
+from skfairdro.smoothing._tables import CertifiedTable, class_table, worst_class_summary
+from skfairdro.smoothing._voters import EstimatorVoter, NetVoter, net_voter
+from skfairdro.smoothing._voting import VoteCounter, in_tasks
+from skfairdro.smoothing._worst_class import MarginConfusion
 
 _ARGUMENTS = {
     "radius": number(0) | sequence(number(0)),
@@ -66,7 +79,7 @@ class Certifier(Wrapper, NetClassifier):
 
     def __skfairdro_info__(self) -> ModelInfo:
         info, smoothing = super().__skfairdro_info__(), None
-        if "_movement" in vars(self):
+        if hasattr(self, "_movement"):
             smoothing = Smoothing(*self._smoothing, self._movement, self.seed_, self.n_samples)
         return replace(info, role=Role.SMOOTHING, smoothing=smoothing)
 
@@ -275,8 +288,8 @@ class Certifier(Wrapper, NetClassifier):
     def _rows(self, X: Any, screening: str | None = None) -> Any:
         """``X`` as the voter reads it."""
         check_is_fitted(self, "encoder_")
-        live = ("n_samples", "n_jobs")
-        check_parameters({name: self._rules[name] for name in live}, vars(self))
+        live = {"n_samples": self.n_samples, "n_jobs": self.n_jobs}
+        check_parameters({name: self._rules[name] for name in live}, live)
         at_fit = self._n_samples_at_fit
         if self._fairness is not None and self.n_samples != at_fit:
             raise ValueError(
@@ -301,10 +314,9 @@ class Certifier(Wrapper, NetClassifier):
             return check_module(self._net, rows)
         if self._net is not None:
             rows = MovableRows.for_noise(rows.X, rows.encoder, self._movement)
-        draws = NoiseDraws(self._noise, len(self._movement.columns), self.seed_)
-        chosen = spread_rows(len(rows), 64, telling_rows(rows.X))
+        chosen = evenly_spaced(len(rows), 64, telling_rows(rows.X))
         chosen = np.resize(chosen, max(len(chosen), 64))
-        noisy = rows.noisy(chosen, draws.first(NoiseUse.TRAIN, len(chosen)))
+        noisy = rows.noisy(chosen, self._draws(self._movement).first(NoiseUse.TRAIN, len(chosen)))
         if (net := self._net) is not None:
             answer = partial(_logits_of, net, noisy)
             return require_row_wise(answer, len(chosen), "estimator", telling_rows(noisy))
@@ -317,16 +329,32 @@ class Certifier(Wrapper, NetClassifier):
             self._check_base(rows)
         warn_of_few_votes(self.n_samples)
 
+    def _draws(self, movement: Movement, fresh_noise: bool = False) -> NoiseDraws:
+        seed = np.random.default_rng().integers(2**63) if fresh_noise else self.seed_
+        return NoiseDraws(self._noise, len(movement.columns), int(seed))
+
     @cpu_by_default()
     def _counter(self, fresh_noise: bool = False) -> VoteCounter:
-        noise, movement = self._noise, self._movement
-        voter: Voter
-        if self._net is not None:
-            voter = net_voter(self._net, movement, noise.sigma)
-        else:
-            voter = EstimatorVoter(self.estimator_, self.classes_)
-        seed = np.random.default_rng().integers(2**63) if fresh_noise else self.seed_
-        return VoteCounter(voter, NoiseDraws(noise, len(movement.columns), int(seed)))
+        draws = self._draws(self._movement, fresh_noise)
+        if self._net is None:
+            return VoteCounter(EstimatorVoter(self.estimator_, self.classes_), draws)
+        return VoteCounter(net_voter(self._net, self._movement, self._noise.sigma), draws)
+
+    def _candidate(self, net: FittedNet) -> tuple[NetVoter, NoiseDraws]:
+        """The same for a net that a fair ``estimator`` is still fitting."""
+        movement = Movement.resolve(net.encoder, self.feature_scale)
+        return net_voter(net, movement, self._noise.sigma), self._draws(movement)
+
+    def _decide(self, net: FittedNet, table: EncodedTable) -> Indices:
+        plurality = VoteCounter(*self._candidate(net)).plurality
+        return in_tasks(plurality, table, n_draws=self.n_samples, n_jobs=self.n_jobs)
+
+    def _score(self, net: FittedNet, table: EncodedTable) -> Floats:
+        (voter, draws), n_draws = self._candidate(net), self.n_samples
+        vote = partial(in_tasks, n_draws=n_draws, n_jobs=self.n_jobs)
+        if net.n_classes == 2:
+            return vote(voter.deciding_logit, table, noise_draws=draws, kept_a_row=n_draws)
+        return np.log((vote(VoteCounter(voter, draws).counts, table) + 0.5) / n_draws)
 
     def _vote(self, function: Any, *by_row: Any, **shared: Any) -> NDArray[Any]:
         return in_tasks(function, *by_row, n_jobs=self.n_jobs, verbose=self.verbose, **shared)

@@ -1,36 +1,63 @@
 """The smoothed classifier, and how each kind of base classifier is fitted."""
 
 from collections.abc import Mapping
-from dataclasses import KW_ONLY, dataclass
+from contextlib import suppress
+from dataclasses import KW_ONLY, dataclass, replace
+from numbers import Integral
 from typing import Any, ClassVar, Self
 
 import numpy as np
 import pandas as pd
 from sklearn.base import BaseEstimator
 
-from skfairdro._data.containers import as_container, container_of, indexable, take_rows
-from skfairdro._data.encoder import EncodedTable
+from skfairdro._data.containers import (
+    as_container,
+    container_of,
+    evenly_spaced,
+    indexable,
+    take_rows,
+)
+from skfairdro._data.encoder import ColumnEncoder, EncodedTable
 from skfairdro._data.labels import class_indices, class_weights
 from skfairdro._data.movable_rows import MovableRows
-from skfairdro._data.movement import Movement
+from skfairdro._data.movement import FEATURE_SCALE, Movement
 from skfairdro._data.screening import unscreened
 from skfairdro._estimator.usefulness import warn_if_useless
-from skfairdro._estimator.wrapper import Wrapped
+from skfairdro._estimator.wrapper import Wrapped, estimator_rule
 from skfairdro._models.info import Role, describe
 from skfairdro._models.net import FittedNet
 from skfairdro._models.paths import type_columns
-from skfairdro._models.probe import spread_rows, telling_rows
+from skfairdro._models.probe import telling_rows
 from skfairdro._models.stack import ModelStack
 from skfairdro._models.verdict import FairnessResult
-from skfairdro._training.extras import TrainingExtras
+from skfairdro._training.extras import TrainingExtras, Vote
+from skfairdro._training.state import TrainingMethod
+from skfairdro._utils.refusals import refuse
 from skfairdro._utils.types import Estimator, Floats, Indices
-from skfairdro._utils.validation import Rule, check_sample_weight
+from skfairdro._utils.validation import (
+    BOOLEAN,
+    NONE,
+    POSITIVE,
+    Rule,
+    check_sample_weight,
+    instance,
+    integer,
+    number,
+    options,
+)
+from skfairdro.metrics._criteria import resolve_criteria
 from skfairdro.smoothing._certifier import Certifier
-from skfairdro.smoothing._extras import SmoothingExtras
-from skfairdro.smoothing._noise import NoiseDraws, NoiseUse
-from skfairdro.smoothing._options import RULES, refuse_criteria_on_probabilities
+from skfairdro.smoothing._noise import NOISES, NoiseUse
+from skfairdro.smoothing._statistics import ALPHA
+from skfairdro.smoothing._training import AdversarialTraining, NoisyTraining
+from skfairdro.smoothing._worst_class import CertifiedReweighting, EigenvaluePenalty
 
 _TRIAL_ROWS, _TRIAL_VOTES = 500, 25
+# A new net first learns under plain noise: the adversary and the class weights need a net that
+# already tells the classes apart.
+_DELAY = 0.5
+_N_JOBS = NONE | Rule("a non-zero integer", lambda n: isinstance(n, Integral) and n != 0)
+_CLASS_WEIGHT = NONE | options("certified", "balanced") | instance(Mapping, "a dict by label")
 
 
 @dataclass(repr=False, eq=False)
@@ -177,7 +204,7 @@ class SmoothedClassifier(Certifier):
     True
     """
 
-    estimator: Estimator | None = None
+    estimator: Any = None
     sigma: float = 0.25
     _: KW_ONLY
     noise: str = "gaussian"
@@ -194,7 +221,23 @@ class SmoothedClassifier(Certifier):
     n_jobs: int | None = None
 
     __metadata_request__fit: ClassVar = {"sensitive_features": True}
-    _rules: ClassVar[dict[str, Rule]] = RULES
+    _move_size = "sigma"
+    _rules: ClassVar[dict[str, Rule]] = {
+        "estimator": estimator_rule("classifier"),
+        "sigma": POSITIVE,
+        "noise": options(*NOISES),
+        "feature_scale": FEATURE_SCALE,
+        "n_samples": integer(1),
+        "alpha": ALPHA,
+        "eigenvalue_penalty": number(0),
+        "margin": number(0, 1),
+        "n_confusion_samples": integer(1),
+        "class_weight": _CLASS_WEIGHT,
+        "adversarial": BOOLEAN,
+        "target_radius": NONE | POSITIVE,
+        "noisy_copies": integer(0),
+        "n_jobs": _N_JOBS,
+    }
 
     def fit(
         self,
@@ -226,9 +269,9 @@ class SmoothedClassifier(Certifier):
         """
         with self._fitting(resume=self.warm_start):
             if self._wrapped is Wrapped.OUR_NET:
-                refuse_criteria_on_probabilities(ModelStack.of(self, False).request.constraint)
-            for name in ("confusion_matrix_", "worst_class_error_bound_"):  # of a warm start
-                self.__dict__.pop(name, None)
+                self._refuse_criteria_on_probabilities()
+            with suppress(AttributeError):  # those of a warm start
+                del self.confusion_matrix_, self.worst_class_error_bound_
             self._smoothing = self.noise, float(self.sigma)
             self._n_samples_at_fit, self._container = self.n_samples, container_of(X)
             own = {"sample_weight": sample_weight, "sensitive_features": sensitive_features}
@@ -240,40 +283,71 @@ class SmoothedClassifier(Certifier):
                 self._record_confusion(X, target, weight)
         return self
 
+    def _refuse_criteria_on_probabilities(self) -> None:
+        constraint = ModelStack.of(self, fitted=False).request.constraint
+        for criterion in [] if constraint is None else resolve_criteria(constraint):
+            if not criterion.on_decisions:
+                refuse("smoothing", "this constraint", criterion.name)
+
     def _try_out(self, X: Any, target: Indices, weight: Floats) -> None:
         """Refuse a base that is no function of one row, and warn of a vote that is of no use."""
-        X, chosen = indexable(X), spread_rows(len(target), _TRIAL_ROWS)
+        X, chosen = indexable(X), evenly_spaced(len(target), _TRIAL_ROWS)
         telling = telling_rows(X) if self._asks_estimator else ()
-        tried = spread_rows(len(target), _TRIAL_ROWS, telling)
+        tried = evenly_spaced(len(target), _TRIAL_ROWS, telling)
         self._check_base(self._rows(take_rows(X, tried), "ignore"))
         self._base_is_checked = True
         if self._wrapped is not Wrapped.OUR_NET and weight[chosen].any():  # which says so itself
             rows = self._rows(take_rows(X, chosen), "ignore")
             votes = self._counter().plurality(rows, min(self.n_samples, _TRIAL_VOTES))
-            extras, classes = self._extras(None), self.classes_.tolist()
-            on_purpose = extras.weights_classes or self.estimator is not None
-            causes = extras.causes(self.encoder_)
+            classes, causes = self.classes_.tolist(), self._causes(self.encoder_)
+            on_purpose = self._weights_classes or self.estimator is not None
             rows = votes, target[chosen], weight[chosen]
             warn_if_useless(*rows, classes, causes, on_purpose, "set class_weight")
 
-    def _idle_options(self) -> tuple[str, ...]:
-        idle, certified = super()._idle_options(), self.class_weight == "certified"
-        untrained = ("eigenvalue_penalty", "adversarial", "target_radius")
-        match self._wrapped:
-            case Wrapped.NOTHING:
-                return ("noisy_copies",)
-            case Wrapped.OUR_NET if self._corrects:
-                return (*idle, *untrained, "noisy_copies", "class_weight")
-            case Wrapped.OUR_NET:
-                return (*idle, "noisy_copies", *["class_weight"] * (not certified))
-            case Wrapped.FOREIGN:
-                return (*idle, *untrained, *["class_weight"] * certified)
-        typed = ["categorical_features"] * (describe(self._frozen).role is Role.NET)
-        return (*idle, *untrained, "class_weight", "noisy_copies", *typed)
+    def _has_effect(self) -> dict[str, bool]:
+        for_net = ("eigenvalue_penalty", "adversarial", "target_radius")
+        effect = super()._has_effect() | dict.fromkeys(for_net, self._trains_net)
+        effect["noisy_copies"] = self._wrapped is Wrapped.FOREIGN
+        weighted = self._wrapped in (Wrapped.NOTHING, Wrapped.FOREIGN)
+        effect["class_weight"] = self._trains_net if self.class_weight == "certified" else weighted
+        if self._wrapped is Wrapped.FROZEN:
+            effect["categorical_features"] = describe(self.estimator.estimator).role is not Role.NET
+        return effect
+
+    @property
+    def _weights_classes(self) -> bool:
+        return bool(self.eigenvalue_penalty) or self.class_weight is not None
 
     def _extras(self, table: Any) -> TrainingExtras:
-        class_weight = self._net_parameters["class_weight"]
-        return SmoothingExtras(self.get_params(deep=False), self.seed_, class_weight).extras()
+        vote, weights = Vote(self._decide, self._score), self._weights_classes
+        return TrainingExtras(
+            self._methods, self._rescale, vote, self._causes, weights, robust=True
+        )
+
+    def _rescale(self, encoder: ColumnEncoder) -> ColumnEncoder:
+        """Scale each column by its spread with the noise, which may dwarf its own."""
+        movement, scale = Movement.resolve(encoder, self.feature_scale), encoder.scale.copy()
+        spread = np.hypot(encoder.std[movement.columns], self._noise.sigma * movement.scale)
+        scale[movement.columns] = np.maximum(scale[movement.columns], spread)
+        return replace(encoder, scale=scale)
+
+    def _methods(self, net: FittedNet, epochs_before: int) -> list[TrainingMethod]:
+        noise, movement = self._noise, Movement.resolve(net.encoder, self.feature_scale)
+        radius = self.target_radius or noise.sigma
+        delay = _DELAY if net.architecture.built_in and not epochs_before else 0.0
+        methods: list[TrainingMethod] = [NoisyTraining(noise, movement, epochs_before)]
+        if self.adversarial:
+            methods = [AdversarialTraining(noise, movement, epochs_before, radius, delay)]
+        if self.class_weight == "certified":
+            methods.append(CertifiedReweighting(noise, movement, radius, delay))
+        if strength := self.eigenvalue_penalty:
+            # At most 1 for each class. The penalty would otherwise cancel the user's weights.
+            if isinstance(class_weight := self._net_owner.class_weight, Mapping):
+                weights = np.array([class_weight.get(label, 1) for label in net.labels])
+                strength = strength * (weights / weights.max())
+            penalty = strength, self.margin, self.n_confusion_samples
+            methods.append(EigenvaluePenalty(noise, movement, *penalty))
+        return methods
 
     def _train_own_net(
         self, net: FittedNet, table: EncodedTable, y: Any, weight: Floats, extras: TrainingExtras
@@ -291,8 +365,10 @@ class SmoothedClassifier(Certifier):
         if (info := describe(inner)).role is Role.NET:
             self._adopt(info.net, None)
             for name in ("history_", "n_iter_", "n_features_in_", "feature_names_in_"):
-                self.__dict__.pop(name, None)
-                self.__dict__.update({name: vars(inner)[name]} if name in vars(inner) else {})
+                with suppress(AttributeError):
+                    delattr(self, name)
+                if hasattr(inner, name):
+                    setattr(self, name, getattr(inner, name))
             self._encode(X, self.encoder_, "ignore")
             return
         names = getattr(inner, "feature_names_in_", None)
@@ -316,10 +392,8 @@ class SmoothedClassifier(Certifier):
         encoder = type_columns(model, X, self.categorical_features)
         movement = Movement.resolve(encoder, self.feature_scale)
         copies = np.tile(np.arange(len(target)), self.noisy_copies)
-        draws = NoiseDraws(self._noise, len(movement.columns), self.seed_)
-        X = MovableRows.for_noise(X, encoder, movement).noisy(
-            copies, draws.first(NoiseUse.TRAIN, len(copies))
-        )
+        draws = self._draws(movement).first(NoiseUse.TRAIN, len(copies))
+        X = MovableRows.for_noise(X, encoder, movement).noisy(copies, draws)
         by_row = {
             k: take_rows(v, copies)
             for k, v in metadata.items()

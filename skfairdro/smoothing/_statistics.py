@@ -1,4 +1,4 @@
-"""From vote counts to certificates, by exact binomial tests."""
+"""From vote counts to certificates, by exact binomial tests; and what so many votes can reach."""
 
 import bisect
 import math
@@ -6,11 +6,16 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from scipy.special import bdtrc
+from scipy.special import bdtr, bdtrc
 
+from skfairdro._utils.text import warn
 from skfairdro._utils.types import Floats
+from skfairdro._utils.validation import check_parameters, integer, number
 from skfairdro.metrics._intervals import lower_bound
 from skfairdro.smoothing._noise import FIRST_BLOCK, Noise
+
+ALPHA = number(0, 0.5, "()")
+_MOST_SAMPLES_ADVISED = 10**8
 
 
 def certified_radius(votes: Any, n_samples: int, alpha: float, noise: Noise) -> Floats:
@@ -67,3 +72,43 @@ class SequentialTest:
 def _fewest_votes(n: int, share: float, level: float) -> int:
     """The least k with P[Binomial(n, share) >= k] <= level, or n + 1."""
     return bisect.bisect_left(range(n + 1), True, key=lambda k: bdtrc(k - 1, n, share) <= level)
+
+
+def largest_radius(n_samples: Any, alpha: Any, noise: Noise) -> float:
+    """The radius of a unanimous vote. Samples that can certify nothing are refused."""
+    check_parameters(
+        {"n_samples": integer(1), "alpha": ALPHA}, {"n_samples": n_samples, "alpha": alpha}
+    )
+    largest = float(certified_radius(n_samples, n_samples, alpha, noise))
+    if largest <= 0:
+        raise ValueError(
+            f"n_samples={n_samples} is too few to certify anything at alpha={alpha}: even a "
+            f"unanimous vote would abstain. Raise n_samples to at least "
+            f"{samples_needed(0.5, alpha)}, and to thousands for useful radii, or raise alpha."
+        )
+    return largest
+
+
+def check_reachable(radius: float, n_samples: int, alpha: float, noise: Noise) -> None:
+    """Warn of a radius that no row can be certified at."""
+    largest = largest_radius(n_samples, alpha, noise)
+    if radius <= largest:
+        return
+    needed = samples_needed(noise.share(radius), alpha)
+    remedy = "No practical number of samples reaches it: fit with a larger sigma."
+    if math.isfinite(needed) and needed <= _MOST_SAMPLES_ADVISED:
+        remedy = f"Raise n_samples to at least {needed:,}, or fit with a larger sigma."
+    warn(
+        f"No row can be certified at radius {radius:g}: with sigma={noise.sigma:g} and "
+        f"alpha={alpha:g}, n_samples={n_samples:,} reaches at most {largest:.3g}. {remedy}"
+    )
+
+
+def warn_of_few_votes(n_samples: int) -> None:
+    """Warn if ``predict`` has too few votes to stand for the classifier that is certified."""
+    if (chance := float(bdtr(n_samples // 2, n_samples, 0.6))) > 0.01:
+        warn(
+            f"With n_samples={n_samples}, predict misses the certified label {chance:.0%} of the "
+            "time where 60% of all votes would go to it. Radii are about the winner of unlimited "
+            "votes: raise n_samples to 200 or more for predict to follow them."
+        )

@@ -1,31 +1,17 @@
 """Training under noise, plain or against an adversary (SmoothAdv, arXiv 1906.04584)."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
-
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from skfairdro._data.batch import Batch
 from skfairdro._data.movement import Movement
+from skfairdro._training.extras import evaluating
 from skfairdro._training.state import TrainingMethod, TrainingState
 from skfairdro._utils.norms import steepest
 from skfairdro.smoothing._noise import Noise
 
 _ATTACK_DRAWS = 2
 _ATTACK_STEPS = 2
-
-
-@contextmanager
-def evaluating(module: nn.Module) -> Iterator[None]:
-    """Switch off dropout and batch statistics for a while."""
-    modes = [(part, part.training) for part in module.modules()]
-    module.eval()
-    try:
-        yield
-    finally:
-        for part, mode in modes:
-            part.training = mode
 
 
 class NoisyTraining(TrainingMethod):

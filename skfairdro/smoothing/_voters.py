@@ -1,4 +1,4 @@
-"""Votes of a torch net: by its own forward pass, or faster where its layers are known."""
+"""Votes of any estimator or torch net: as it predicts, or faster where its layers are known."""
 
 import copy
 from collections.abc import Iterator
@@ -9,32 +9,58 @@ from typing import Any
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from torch import nn
+from torch import Tensor, nn
 from torch.nn import functional as F
 
 from skfairdro._data.batch import Batch
 from skfairdro._data.encoder import ColumnEncoder, EncodedTable
+from skfairdro._data.labels import class_indices
 from skfairdro._data.movable_rows import MovableRows
 from skfairdro._data.movement import Movement
 from skfairdro._data.screening import unscreened
 from skfairdro._models.forward import predict_logits, tensor_options
 from skfairdro._models.incumbent import ScoredTable
 from skfairdro._models.net import FittedNet
-from skfairdro._utils.types import Floats, Indices, Mask
+from skfairdro._utils.types import Floats, Indices, Mask, Model
 from skfairdro.networks._architecture import is_altered
 from skfairdro.networks._build import architecture_of
 from skfairdro.networks._curves.architecture import Curves
 from skfairdro.networks._curves.layers import CurveLayer, Members
 from skfairdro.networks._tabular import InputLayer
-from skfairdro.smoothing._foreign import noisy_copies
 from skfairdro.smoothing._noise import NoiseDraws, NoiseUse
 from skfairdro.smoothing._voting import Voter
 
+_CELLS_AT_ONCE = 2**20
 _CELLS_IN_CACHE = 2**17
 _FAINT_NOISE = 1e-3
 _FAR_ROW = 1e4
 _FEWEST_ROUNDINGS = 64
 _NO_OPS = (nn.Flatten, nn.Dropout, nn.Identity)
+
+
+def _noisy_copies(read: MovableRows, active: Indices, draws: Any) -> Iterator[tuple[Indices, Any]]:
+    """For some of ``active`` at a time, each row's position once a draw, and the rows so moved."""
+    size = max(1, _CELLS_AT_ONCE // (len(draws) * max(read.X.shape[1], 32)))
+    for start in range(0, len(active), size):
+        rows = active[start : start + size]
+        copies = rows.repeat(len(draws))
+        yield copies, read.noisy(copies, np.tile(draws, (len(rows), 1)))
+
+
+class EstimatorVoter(Voter):
+    """Counts the answers of ``estimator.predict``."""
+
+    def __init__(self, estimator: Model, classes: NDArray[Any]) -> None:
+        self.estimator, self.classes, self.n_classes = estimator, classes, len(classes)
+
+    def count(self, read: MovableRows, active: Indices, draws: Any) -> NDArray[np.int64]:
+        counts = []
+        for rows, noisy in _noisy_copies(read, active, draws):
+            with unscreened():
+                votes = class_indices(self.estimator.predict(noisy), self.classes, "predict")
+            cells = votes + self.n_classes * (np.arange(len(rows)) // len(draws))
+            counts.append(np.bincount(cells, minlength=len(rows) // len(draws) * self.n_classes))
+        return np.concatenate(counts).reshape(-1, self.n_classes)
 
 
 class NetVoter(Voter):
@@ -49,18 +75,13 @@ class NetVoter(Voter):
     def logits(self, read: Any, active: Indices, draws: Any) -> Iterator[NDArray[Any]]:
         """The net's outputs as (rows, outputs, draws), for some of ``active`` at a time."""
         options = tensor_options(self.module)
-        device = options["device"]
         moves = self.movement.on_inputs(draws, read.encoder.n_numeric_inputs)
-        shifts = torch.from_numpy(moves).to(device)
+        shifts = torch.from_numpy(moves).to(options["device"])
         for row in active:
-            batch = read.batch([row], device=device)
-            # Add in float64 and round the sum: the net must see a function of x + e alone.
-            numeric = batch.numeric + shifts
-            if batch.missing is not None:
-                absent = batch.missing[0].nonzero()[:, 0]
-                numeric[:, absent] = batch.numeric[:, absent]
+            batch = read.batch([row], device=options["device"])
+            numeric = _noisy_inputs(batch, shifts, options["dtype"])
             codes = batch.codes.repeat(len(draws), 1)
-            noisy = Batch(numeric.to(**options), codes, batch.n_levels, np.full(len(draws), row))
+            noisy = Batch(numeric, codes, batch.n_levels, np.full(len(draws), row))
             with torch.no_grad():
                 logits = architecture_of(self.module).forward(noisy)
             yield logits.reshape(len(draws), -1).T[None].double().cpu().numpy()
@@ -95,6 +116,17 @@ class NetVoter(Voter):
         return counts
 
 
+def _noisy_inputs(batch: Batch, moves: Tensor, dtype: torch.dtype) -> Tensor:
+    """Each row's numeric inputs, once for each of ``moves``. A missing cell stays.
+
+    The sum is taken in float64 and then rounded: the net must see a function of x + e alone.
+    """
+    present = torch.ones_like(batch.numeric)
+    if batch.missing is not None:
+        present[:, : batch.missing.shape[1]] = ~batch.missing
+    return torch.addcmul(batch.numeric[:, None], present[:, None], moves).flatten(0, 1).to(dtype)
+
+
 def _margin(logits: NDArray[Any]) -> NDArray[Any]:
     """The logit of the second of two classes, in a new array. NaN is a vote for the first."""
     margin = logits[:, 0] if logits.shape[1] == 1 else logits[:, 1] - logits[:, 0]
@@ -109,7 +141,7 @@ class CorrectionVoter(NetVoter):
 
     def logits(self, read: Any, active: Indices, draws: Any) -> Iterator[NDArray[Any]]:
         table, movable = read
-        for rows, noisy in noisy_copies(movable, active, draws):
+        for rows, noisy in _noisy_copies(movable, active, draws):
             with unscreened():
                 logits = predict_logits(self.module, table.variants(noisy, rows))
             yield logits.reshape(len(rows) // len(draws), len(draws), -1).transpose(0, 2, 1)
@@ -287,12 +319,7 @@ class CurvesVoter(NetVoter):
         size = max(1, 2 * _CELLS_IN_CACHE // (n_draws * max(stem.linear.weight.shape)))
         for start in range(0, len(active), size):
             batch = read.batch(active[start : start + size])
-            # Add in float64 and round the sum: the net must see a function of x + e alone.
-            present = torch.ones_like(batch.numeric)
-            if batch.missing is not None:
-                present[:, : stem.n_columns] = ~batch.missing
-            numeric = torch.addcmul(batch.numeric[:, None], present[:, None], moves).float()
-            scores, places, weight = stem.look_up(numeric.flatten(0, 1))
+            scores, places, weight = stem.look_up(_noisy_inputs(batch, moves, torch.float32))
             output = _by_row(scores.view(len(batch), n_draws, -1), stem.linear.weight.T)
             output += (stem.linear.bias + stem.levels[batch.codes].sum(1))[:, None]
             if table is not None:
@@ -329,20 +356,20 @@ def net_voter(net: FittedNet, movement: Movement, sigma: float) -> NetVoter:
     if net.incumbent is not None:
         return CorrectionVoter(net.module, *common)
     module, layers = net.module, net.architecture.layers()
+    if any(map(is_altered, module.modules())):
+        return NetVoter(module, *common)
+    options, precision = tensor_options(module), _precision(net.encoder, movement, sigma)
+    on_cpu, is_double = options["device"].type == "cpu", options["dtype"] == torch.float64
+    is_curves = list(map(type, layers)) in ([CurveLayer], [CurveLayer, Members])
+    if is_curves and on_cpu and precision is np.float32:
+        return CurvesVoter(net.copy().module.float(), *common)
     plain = [layer for layer in layers if type(layer) not in _NO_OPS]
-    altered = any(map(is_altered, module.modules()))
-    if not altered and list(map(type, layers)) in ([CurveLayer], [CurveLayer, Members]):
-        single = _precision(net.encoder, movement, sigma) is np.float32
-        if single and tensor_options(module)["device"].type == "cpu":
-            return CurvesVoter(net.copy().module.float(), *common)
-    if altered or not plain or type(plain[0]) not in (nn.Linear, InputLayer):
+    if not plain or type(plain[0]) not in (nn.Linear, InputLayer):
         return NetVoter(module, *common)
     first, *rest = plain
-    is_double = tensor_options(module)["dtype"] == torch.float64
-    is_relu_net = [type(layer) for layer in rest] == [nn.ReLU, nn.Linear] * (len(rest) // 2)
-    if is_relu_net and tensor_options(module)["device"].type == "cpu":
+    if on_cpu and list(map(type, rest)) == [nn.ReLU, nn.Linear] * (len(rest) // 2):
         exact = NetVoter(module if is_double else net.copy().module.double(), *common)
-        return ReluVoter(first, rest, _precision(net.encoder, movement, sigma), sigma, exact)
+        return ReluVoter(first, rest, precision, sigma, exact)
     # In float64, nothing would hide how W x was rounded from a hand-made net with a tied region.
     if not net.architecture.built_in and is_double:
         return NetVoter(module, *common)

@@ -47,11 +47,9 @@ class VoteCounter:
     voter: Voter
     noise_draws: NoiseDraws
 
-    def counts(
-        self, rows: Any, n_draws: int, use: NoiseUse = NoiseUse.PREDICT
-    ) -> NDArray[np.int64]:
+    def counts(self, rows: Any, n_draws: int) -> NDArray[np.int64]:
         """Votes by class."""
-        return self._counts(self.voter.read(rows), np.arange(len(rows)), n_draws, use)
+        return self._counts(self.voter.read(rows), np.arange(len(rows)), n_draws, NoiseUse.PREDICT)
 
     def plurality(self, rows: Any, n_draws: int) -> Indices:
         """``counts(...).argmax(axis=1)``, without the draws that could no longer change it."""
@@ -69,16 +67,14 @@ class VoteCounter:
     def candidates(self, rows: Any, n_draws: int) -> NDArray[np.int64]:
         """Two columns: the class that some draws select, and its votes among ``n_draws`` others."""
         read, every = self.voter.read(rows), np.arange(len(rows))
-        selected = self._counts(read, every, N_SELECTION, NoiseUse.SELECT).argmax(axis=1)
+        selected = self._select(read, every)
         counts = self._counts(read, every, n_draws, NoiseUse.ESTIMATE)
         return np.column_stack([selected, counts[every, selected]])
 
     def passes(self, rows: Any, y: Indices, test: SequentialTest) -> Mask:
         """Which rows select their class ``y`` and pass ``test`` for it."""
-        read, active = self.voter.read(rows), np.arange(len(rows))
-        active = active[
-            self._counts(read, active, N_SELECTION, NoiseUse.SELECT).argmax(axis=1) == y
-        ]
+        read, every = self.voter.read(rows), np.arange(len(rows))
+        active = every[self._select(read, every) == y]
         votes, passed = np.zeros(len(rows), dtype=np.int64), np.zeros(len(rows), dtype=bool)
         done = 0
         for draws in self.noise_draws.blocks(NoiseUse.ESTIMATE, test.n_samples):
@@ -92,6 +88,9 @@ class VoteCounter:
                 passed[active] = votes[active] >= yes
                 active = active[~passed[active] & (votes[active] >= no)]
         return passed
+
+    def _select(self, read: Any, active: Indices) -> Indices:
+        return self._counts(read, active, N_SELECTION, NoiseUse.SELECT).argmax(axis=1)
 
     def _counts(self, read: Any, active: Indices, n_draws: int, use: NoiseUse) -> NDArray[np.int64]:
         counts = np.zeros((len(active), self.voter.n_classes), dtype=np.int64)

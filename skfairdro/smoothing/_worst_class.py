@@ -1,7 +1,7 @@
-"""Two ways to train for the worst class: a spectral penalty, and reweighting."""
+"""The worst class: its margin confusion matrix, a penalty on that matrix, and reweighting."""
 
 import math
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -13,11 +13,10 @@ from torch.nn import functional as F
 
 from skfairdro._data.batch import Batch
 from skfairdro._data.movement import Movement
+from skfairdro._training.extras import evaluating
 from skfairdro._training.state import TrainingMethod, TrainingState
-from skfairdro._utils.types import Floats, Indices
-from skfairdro.smoothing._confusion import MarginConfusion
+from skfairdro._utils.types import Floats, Indices, Mask
 from skfairdro.smoothing._noise import Noise
-from skfairdro.smoothing._training import evaluating
 from skfairdro.smoothing._voters import net_voter
 
 _ROWS_SHARING_DRAWS = 256
@@ -25,6 +24,42 @@ _FEW_DRAWS = 16
 _MOST_REFRESHES = 30
 _ROUNDS = 10
 _ROWS_A_CLASS = 1000
+
+
+@dataclass(frozen=True)
+class MarginConfusion:
+    """``matrix[i, j]`` is the share of class j that fails, with class i as its strongest rival.
+
+    A row fails if its own class leads by at most the margin, in shares of the votes. The diagonal
+    is zero, and each column sums to that class's margin error.
+    """
+
+    matrix: Floats
+    rival: Indices
+    fails: Mask
+
+    @classmethod
+    def measure(
+        cls, shares: Floats, y: Indices, weight: Floats, margin: float
+    ) -> "MarginConfusion":
+        """From each row's shares of the votes by class, its class and its weight."""
+        n_classes, every = shares.shape[1], np.arange(len(y))
+        others = np.where(np.arange(n_classes) == y[:, None], -1.0, shares)
+        rival = others.argmax(axis=1)
+        fails = shares[every, y] <= others[every, rival] + margin
+        cells = np.bincount(rival * n_classes + y, weight * fails, minlength=n_classes**2)
+        totals = np.bincount(y, weight, minlength=n_classes)
+        matrix = cells.reshape(n_classes, n_classes) / np.where(totals > 0, totals, 1)
+        return cls(matrix, rival, fails)
+
+    def leading(self) -> tuple[float, Floats]:
+        """The top singular value and its gradient in the matrix, u v^T."""
+        u, values, vt = np.linalg.svd(self.matrix)
+        return float(values[0]), np.outer(np.abs(u[:, 0]), np.abs(vt[0]))
+
+    def worst_class_bound(self) -> float:
+        """sqrt(K) times the top singular value, which no column sum exceeds."""
+        return math.sqrt(len(self.matrix)) * self.leading()[0]
 
 
 class _WorstClassMethod(TrainingMethod):

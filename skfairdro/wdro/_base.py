@@ -5,20 +5,20 @@ from collections.abc import Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import KW_ONLY, dataclass, replace
 from functools import partial
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, Self, cast
 
 import numpy as np
 from numpy.typing import NDArray
 from sklearn.utils.validation import check_is_fitted
 
-from skfairdro._data.domain import CATEGORY_COST, FEATURE_RANGE, Domain, Observed
-from skfairdro._data.encoder import ColumnEncoder
+from skfairdro._data.domain import CATEGORY_COST, FEATURE_RANGE, Domain, Observed, integer_dtypes
 from skfairdro._data.movement import FEATURE_SCALE, Movement
 from skfairdro._data.points import Points
 from skfairdro._data.screening import unscreened
-from skfairdro._estimator.usefulness import large_moves, warn_if_useless
+from skfairdro._estimator.usefulness import warn_if_useless
 from skfairdro._estimator.wrapper import Wrapped, Wrapper
 from skfairdro._models.info import ModelInfo, Role, describe
+from skfairdro._models.net import FittedNet
 from skfairdro._models.paths import ColumnPaths
 from skfairdro._models.predictions import decide
 from skfairdro._models.recorded import check_columns
@@ -26,8 +26,10 @@ from skfairdro._models.stack import ModelStack
 from skfairdro._models.threads import count_weights, threads_for_size
 from skfairdro._training.extras import TrainingExtras
 from skfairdro._training.losses import Loss
+from skfairdro._training.state import TrainingMethod
 from skfairdro._utils import limits
 from skfairdro._utils.norms import NORM
+from skfairdro._utils.refusals import refuse
 from skfairdro._utils.settings import cpu_by_default, full_precision
 from skfairdro._utils.text import warn
 from skfairdro._utils.types import Estimator, Floats
@@ -41,20 +43,24 @@ from skfairdro._utils.validation import (
     sequence,
 )
 from skfairdro._verify import METHODS as CONSTANTS
+from skfairdro._verify import Uncertifiable, read_module
 from skfairdro._verify.balls.provers import view_model
 from skfairdro._verify.balls.rounding import computes_in_single
+from skfairdro.networks._curves.architecture import Curves
 from skfairdro.wdro._ball import Ball
 from skfairdro.wdro._brackets import loss_brackets
 from skfairdro.wdro._certificate import Certificate, stack
 from skfairdro.wdro._losses import LOSSES
-from skfairdro.wdro._training.extras import RobustTraining
-from skfairdro.wdro._training.methods import METHODS
+from skfairdro.wdro._training.domain_adversary import DomainAdversary
+from skfairdro.wdro._training.lipschitz import ConvexFinish, LipschitzPenalty
+from skfairdro.wdro._training.methods import Adversary, GradientPenalty
 from skfairdro.wdro._worst_case.box_sample import BoxSample, with_splitting
 from skfairdro.wdro._worst_case.sample import Sample
 
 # Below this many rows, or above this many classes, tuning the constant would outlast training.
 _TUNED_FROM_ROWS = 200
 _TUNED_TO_CLASSES = 8
+_METHODS = {"lipschitz": LipschitzPenalty, "gradient": GradientPenalty, "adversarial": Adversary}
 
 
 @dataclass(repr=False, eq=False)
@@ -73,6 +79,9 @@ class RobustEstimator(Wrapper):
     loss: str = "log_loss"
     training: str | None = "auto"
 
+    _move_size = "radius"
+    _observed = cast(Observed | None, None)
+
     fixed_features_ = property(lambda self: self._domain().fixed, doc=":meta private:")
     _rules: ClassVar[dict[str, Rule]] = {
         "radius": number(0),
@@ -82,7 +91,7 @@ class RobustEstimator(Wrapper):
         "feature_scale": FEATURE_SCALE,
         "category_cost": CATEGORY_COST,
         "feature_range": FEATURE_RANGE,
-        "training": options("auto", *METHODS) | NONE,
+        "training": options("auto", *_METHODS) | NONE,
     }
 
     def __skfairdro_info__(self) -> ModelInfo:
@@ -97,11 +106,11 @@ class RobustEstimator(Wrapper):
     def _movement(self) -> Movement:  # type: ignore[override]
         return self._domain().movement
 
-    def _domain(self, held: Sequence[Hashable] = ()) -> Domain:
-        """What may move under the present parameters, with the columns ``held`` staying too."""
-        rest = self.feature_range, vars(self).get("_observed")
+    def _domain(self, fixed: Sequence[Hashable] = ()) -> Domain:
+        """What may move under the present parameters, if the columns ``fixed`` stay too."""
+        rest = self.feature_range, self._observed
         domain = Domain.resolve(self.encoder_, self.feature_scale, self.category_cost, *rest)
-        return Domain.resolve(self.encoder_, *domain.without(held), *rest) if held else domain
+        return Domain.resolve(self.encoder_, *domain.without(fixed), *rest) if fixed else domain
 
     def _loss(self) -> Loss:
         return LOSSES[self.loss]
@@ -113,7 +122,7 @@ class RobustEstimator(Wrapper):
         with self._fitting(resume=self.warm_start):
             target, weight = self._fit_wrapped(X, y, metadata)
             self._observed, net = self._observe(X), describe(self).net
-            self.training_ = net and self._robust_training().resolve(net)
+            self.training_ = net and self._training(net)
             with self._proving():
                 sample = self._sample(X, target, weight, "auto")
                 if self._wrapped is not Wrapped.OUR_NET:  # which has said so itself
@@ -141,19 +150,8 @@ class RobustEstimator(Wrapper):
         labels = [] if sample.classes is None else sample.classes.tolist()
         predicted = decide(sample.logits, sample.view.cut) if labels else sample.logits[:, 0]
         causes = self._causes(self.encoder_) if self.training_ else []
-        warn_if_useless(
-            predicted,
-            sample.y,
-            weight,
-            labels,
-            causes,
-            self.estimator is not None,
-            "pass sample_weight",
-        )
-
-    def _causes(self, encoder: ColumnEncoder) -> list[str]:
-        movement = Movement.resolve(encoder, self.feature_scale, may_be_empty=True)
-        return large_moves(movement, encoder, self.radius, "radius")
+        on_purpose, remedy = self.estimator is not None, "pass sample_weight"
+        warn_if_useless(predicted, sample.y, weight, labels, causes, on_purpose, remedy)
 
     def _ask(self, method: str, X: Any) -> Any:
         """The estimator's own answer, for rows that ``handle_unknown`` lets through."""
@@ -163,32 +161,66 @@ class RobustEstimator(Wrapper):
         with unscreened() if self._screening != "warn" else nullcontext():
             return getattr(self.estimator_, method)(X)
 
-    def _idle_options(self) -> tuple[str, ...]:
-        if self._wrapped is Wrapped.NOTHING or self.training is None:
-            return super()._idle_options()
-        return (
-            *super()._idle_options(),
-            "loss" if self._wrapped is Wrapped.OUR_NET and not self._corrects else "training",
-        )
-
-    def _robust_training(self) -> RobustTraining:
-        untrained = self.training == "auto" and self._net_parameters["max_epochs"] == 0
-        untrained |= self._corrects
-        training, alone = None if untrained else self.training, self.estimator is None
-        return RobustTraining(
-            self._ball(self.radius),
-            LOSSES[self.loss],
-            self.feature_scale,
-            training,
-            alone,
-            self.category_cost,
-            self.feature_range,
-        )
+    def _has_effect(self) -> dict[str, bool]:
+        if self.training is None:
+            return super()._has_effect()
+        trains_another = self._trains_net and self._wrapped is Wrapped.OUR_NET
+        return super()._has_effect() | {"loss": not trains_another, "training": self._trains_net}
 
     def _extras(self, table: Any) -> TrainingExtras:
-        methods = partial(self._robust_training().methods, table)
-        robust = self.training is not None and not self._corrects
-        return TrainingExtras(methods, causes=self._causes, robust=robust)
+        robust = self.training is not None and self._trains_net
+        return TrainingExtras(partial(self._methods, table), causes=self._causes, robust=robust)
+
+    @property
+    def _changes_levels(self) -> bool:
+        return self.category_cost is not None and len(self.category_cost) > 0
+
+    @property
+    def _restricted(self) -> bool:
+        return self._changes_levels or self.feature_range is not None
+
+    def _training(self, net: FittedNet) -> str | None:
+        """The method for ``net``: by default the Lipschitz penalty, if the net has a constant.
+
+        Only an adversary follows changes of level, ranges and whole numbers.
+        """
+        auto = self.training == "auto"
+        if not self._trains_net or (auto and self._net_owner.max_epochs == 0):
+            return None
+        if auto and self._restricted:
+            return "adversarial"
+        if self.training in ("lipschitz", "gradient") and self._changes_levels:
+            refuse(f"training={self.training!r}", "category_cost")
+        if self.training == "gradient" and isinstance(net.architecture, Curves):
+            refuse("training='gradient'", "a curves net")
+        if self.training not in ("auto", "lipschitz"):
+            return self.training
+        try:
+            read_module(net.module, net.architecture.n_inputs(net.encoder), training=True)
+        except Uncertifiable as refusal:
+            if auto:
+                return "adversarial"
+            raise ValueError(
+                f"training='lipschitz' cannot apply: {refusal} Use training='adversarial'."
+            ) from None
+        return "lipschitz"
+
+    def _methods(self, table: Any, net: FittedNet, epochs_before: int) -> list[TrainingMethod]:
+        """Only the size and the dtypes of ``table`` are read, as some rows may be held out."""
+        movement = Movement.resolve(net.encoder, self.feature_scale, self._changes_levels)
+        training, loss = self._training(net), LOSSES[self.loss]
+        limits.MOVABLE_CELLS.check(table.shape[0] * len(movement.columns), "X")
+        # Training sees a regressor's targets in the units of its link.
+        ball = replace(self._ball(self.radius), label_cost=float(self.label_cost) * net.link.scale)
+        if training == "lipschitz" and net.architecture.linear_layer and self.estimator is None:
+            return [ConvexFinish(ball, movement, loss)]
+        if training is None or not ball.radius:
+            return []
+        if training == "adversarial" and self._restricted:
+            domain = self.feature_scale, self.category_cost, self.feature_range
+            integer = integer_dtypes(table, net.encoder)
+            return [DomainAdversary(ball, movement, loss, domain, integer)]
+        return [_METHODS[training](ball, movement, loss)]
 
     def _bound_training_rows(self, sample: Sample) -> None:
         """Set the bounds of ``fit``: valid for all rows, from a short search."""
@@ -208,14 +240,14 @@ class RobustEstimator(Wrapper):
         weight: Any,
         method: str,
         max_splits: int | None = None,
-        held: Sequence[Hashable] = (),
+        fixed: Sequence[Hashable] = (),
         always_split: bool = False,
     ) -> Sample:
-        """The rows as the fitted model sees them. The columns ``held`` do not move."""
-        loss, domain = LOSSES[self.loss], self._domain(held)
+        """The rows as the fitted model sees them. The columns ``fixed`` do not move."""
+        loss, domain = LOSSES[self.loss], self._domain(fixed)
         limits.MOVABLE_CELLS.check(len(target) * len(domain.names), "X")
         view = view_model(
-            vars(self).get("estimator_", self),
+            self if self._inner is None else self._inner,
             X,
             encoder=self.encoder_,
             regression=loss.regression,

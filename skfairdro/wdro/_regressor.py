@@ -18,7 +18,6 @@ from skfairdro.networks._architecture import BuiltIn
 from skfairdro.wdro._base import RobustEstimator
 from skfairdro.wdro._brackets import loss_brackets
 from skfairdro.wdro._certificate import Certificate
-from skfairdro.wdro._training.methods import RobustMethod
 
 
 @dataclass(repr=False, eq=False, kw_only=True)
@@ -174,7 +173,7 @@ class WDROBoundRegressor(RegressorMixin, RobustEstimator):
 
     def predict(self, X: Any) -> Floats:
         """The prediction for each row of ``X``."""
-        if "estimator_" in vars(self):
+        if self._inner is not None:
             return np.ravel(self._ask("predict", X))
         return self._predictions(X).predicted
 
@@ -188,12 +187,7 @@ class WDROBoundRegressor(RegressorMixin, RobustEstimator):
         if not isinstance(architecture := net.architecture, BuiltIn):
             return super()._train_own_net(net, table, y, weight, extras)
         link = Link.fitted(y, weight, 0.0)
-        center, scale = link.center, link.scale
-        methods = extras.methods(net, 0)
-        for method in methods:
-            assert isinstance(method, RobustMethod)
-            method.ball = replace(method.ball, label_cost=self.label_cost * scale)
-        if "history_" in vars(self):  # a warm start
-            architecture.scale_output(1 / scale, -center / scale)
-        self._train(net, table, link.standardised(y), weight, methods)
-        architecture.scale_output(scale, center)
+        if self._net is not None:  # a warm start
+            architecture.scale_output(1 / link.scale, -link.center / link.scale)
+        super()._train_own_net(replace(net, link=link), table, y, weight, extras)
+        architecture.scale_output(link.scale, link.center)

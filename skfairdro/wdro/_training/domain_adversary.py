@@ -1,30 +1,127 @@
 """Adversarial training on rows that can occur: other levels, and numbers within their ranges."""
 
 import math
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 import torch
 
 from skfairdro._data.batch import Batch
-from skfairdro._data.movement import Movement
+from skfairdro._data.containers import densify
+from skfairdro._data.domain import Domain, Observed, extent
+from skfairdro._data.encoder import EncodedTable
 from skfairdro._data.points import Points
 from skfairdro._training.state import TrainingState
-from skfairdro._utils.norms import length, unit
-from skfairdro._utils.types import Floats, Indices
-from skfairdro.wdro._ball import Ball
-from skfairdro.wdro._losses import MarginLoss, as_columns, margins
-from skfairdro.wdro._training.allowed import DomainRequest, TrainingDomain
+from skfairdro._utils.norms import length, steepest, unit
+from skfairdro._utils.types import Floats, Indices, Mask
+from skfairdro.wdro._losses import as_columns, margins
 from skfairdro.wdro._training.methods import Adversary
-from skfairdro.wdro._training.spending import affordable_changes, ascend
 
 # Each row tries every level of a column that has this few, and otherwise a shortlist of as many.
 _LEVELS_TRIED = 6
 _MOST_RANKED = 512  # levels of one column in one batch
 _PILOT_ROWS = 2
 _CELLS_AT_ONCE = 2**22
+_SLACK = 1 + 1e-12  # a step that is as long as the budget is affordable, however it is rounded
+_TOP_UPS = 3
 
 
+def affordable_changes(
+    gains: Floats, cost: Floats, budgets: Floats, norm: float
+) -> tuple[Mask, Mask]:
+    """Which columns each row changes: greedily by gain per cost, and the best single one.
+
+    ``gains`` has a row for each of ``budgets`` and a column for each ``cost``.
+    """
+    useful, rows = (gains > 0) & (cost <= budgets[:, None] * _SLACK), np.arange(len(gains))
+    best = np.where(useful, gains, 0).argmax(axis=1)
+    single = useful & (np.arange(len(cost)) == best[:, None])
+    if norm == math.inf:
+        return useful, single
+    left, prices, greedy = (budgets * _SLACK) ** norm, cost**norm, np.zeros_like(useful)
+    for column in np.argsort(-gains / prices, axis=1).T:
+        greedy[rows, column] = bought = useful[rows, column] & (prices[column] <= left)
+        left = left - bought * prices[column]
+    return greedy, single
+
+
+def ascend(
+    points: Points, rows: Indices, start: Floats, gradients: Floats, budgets: Floats, norm: float
+) -> Floats:
+    """From ``start``, whose levels may have changed, move the numbers with the budget that is left.
+
+    The steepest move is cut back to allowed values. What that saves goes to one column at a time.
+    """
+    k, own = points.n_numeric, points.own[rows]
+    if not k:
+        return start
+    units = np.sign(gradients) * points.domain.movement.scale * _SLACK
+
+    def allowed(sizes: Floats) -> Floats:
+        """The allowed points that are at most ``sizes`` along the gradient in each column."""
+        return points.towards(rows, np.hstack([own[:, :k] + sizes * units, start[:, k:]]))
+
+    def spare(at: Floats) -> Floats:
+        return np.maximum(budgets**norm - (points.steps(rows, at) ** norm).sum(axis=1), 0)[:, None]
+
+    if norm == math.inf:
+        return allowed(budgets[:, None])
+    left = spare(start) ** (1 / norm)
+    free = points.steps(rows, allowed(left))[:, :k] > 0
+    found, each = allowed(left * np.abs(steepest(gradients * free, norm))), np.arange(len(rows))
+    for _ in range(min(k - 1, _TOP_UPS)):
+        sizes = points.steps(rows, found)[:, :k]
+        further = allowed((spare(found) + sizes**norm) ** (1 / norm))
+        gains = np.abs(gradients) * (points.steps(rows, further)[:, :k] - sizes)
+        column = gains.argmax(axis=1)
+        found[each, column] = further[each, column]
+    return found
+
+
+class TrainingDomain:
+    """The ``domain`` of the rows that a net is trained on, and of no others.
+
+    Its levels are those with a code of their own. A cell with the code for rare and unseen levels
+    may be a missing one, and so it stays. ``columns`` are the places in a batch's codes of the
+    categorical columns that move, and ``first_codes`` the codes of their first levels.
+    """
+
+    def __init__(self, table: EncodedTable, domain: Domain) -> None:
+        self.table, self.domain, encoder = table, domain, table.encoder
+        self.columns = np.searchsorted(encoder.categorical, domain.positions[domain.n_numeric :])
+        self.first_codes = np.cumsum([1, *encoder.level_counts])[self.columns]
+
+    def points(self, batch: Batch) -> Points:
+        """The rows of an unmoved batch. They have no container to be written to."""
+        domain = self.domain
+        values = densify(self.table.values[batch.rows][:, domain.movement.columns])
+        levels = self.table.codes[batch.rows][:, self.columns] - self.first_codes
+        coded = (levels >= 0) & (levels <= domain.high[domain.n_numeric :])
+        own = np.hstack([values, np.where(coded, levels, np.nan)])
+        width = np.full(own.shape[1], 8)
+        return Points(None, domain, [], own, domain.low, domain.high, width, domain.levels, [])
+
+    def moved(self, batch: Batch, rows: Indices, points: Floats) -> Batch:
+        """Some ``rows`` of ``batch``, at ``points``. A cell stays where a point is NaN."""
+        batch, encoder, columns = batch[rows], self.table.encoder, self.domain.movement.columns
+        values = (points[:, : len(columns)] - encoder.center[columns]) / encoder.scale[columns]
+        codes = points[:, len(columns) :] + self.first_codes
+        return replace(
+            batch,
+            numeric=_written(batch.numeric, columns, values),
+            codes=_written(batch.codes, self.columns, codes),
+        )
+
+
+def _written(cells: torch.Tensor, columns: Indices, values: Floats) -> torch.Tensor:
+    places = torch.tensor(columns, device=cells.device)
+    stays = torch.from_numpy(np.isnan(values)).to(cells.device)
+    new = torch.from_numpy(np.where(np.isnan(values), 0, values)).to(cells)
+    return cells.index_copy(1, places, torch.where(stays, cells[:, places], new))
+
+
+@dataclass(eq=False)
 class DomainAdversary(Adversary):
     """An adversary whose rows stay in the domain, and whose search does too.
 
@@ -32,14 +129,15 @@ class DomainAdversary(Adversary):
     several changes of level or the best single one. Each is priced at its own length.
     """
 
-    def __init__(
-        self, ball: Ball, movement: Movement, loss: MarginLoss, asked: DomainRequest
-    ) -> None:
-        super().__init__(ball, movement, loss)
-        self.asked = asked
+    parameters: tuple[Any, Any, Any]  # feature_scale, category_cost and feature_range
+    integer: Mask  # which numeric columns have an integer dtype
 
     def start(self, training: TrainingState) -> None:
-        self.allowed = TrainingDomain.of(training.table, training.weight, self.asked)
+        table, weight, encoder = training.table, training.weight, training.table.encoder
+        levels = [[level for level in each if level is not None] for each in encoder.levels]
+        values = table.values if weight.all() else table.values[np.flatnonzero(weight)]
+        observed = Observed(*extent(values), self.integer, encoder.categorical, levels)
+        self.allowed = TrainingDomain(table, Domain.resolve(encoder, *self.parameters, observed))
         self.ladder = np.union1d(self.rungs[1:], self._jumps())
         cost, sizes = self.allowed.domain.cost, map(len, self.allowed.domain.levels)
         self.changing = np.flatnonzero((cost <= self.ladder[-1]) & (np.array([*sizes]) > 1))
@@ -54,32 +152,27 @@ class DomainAdversary(Adversary):
         several = [length(cost[:n], self.ball.norm) for n in (2, len(cost)) if len(cost)]
         return np.append(np.quantile(steps, [0, 0.5, 1], method="lower"), several)
 
-    def _options(self, batch: Batch, training: TrainingState) -> tuple[Batch, Floats]:
-        """The options of each row, and their distances: an option a row, a row a column."""
-        assert batch.y is not None
-        points, everyone = self.allowed.points(batch), np.arange(len(batch))
-        moved, budgets = self._moves(batch, points, training)
-        labels, prices = self._other_labels(batch, training)
-        moved = np.vstack([points.own, moved, *[points.own] * len(labels)])
-        rows, n_moves = np.tile(everyone, len(moved) // len(batch)), 1 + len(budgets) // len(batch)
-        distances = points.distances(rows, moved, self.ball.norm).reshape(-1, len(batch))
+    def _moves(self, batch: Batch, training: TrainingState) -> tuple[Batch, Floats]:
+        points = self.allowed.points(batch)
+        moved, budgets = self._search(batch, points, training)
+        moved = np.vstack([points.own, moved])
+        rows = np.arange(len(moved)) % len(batch)
         # Rounding must not put a move that is as long as the radius out of reach.
-        distances[1:n_moves] = np.minimum(distances[1:n_moves], budgets.reshape(-1, len(batch)))
-        distances[n_moves:] = prices[:, None]
-        y = torch.cat([batch.y.repeat(n_moves), *labels])
-        return replace(self.allowed.moved(batch, rows, moved), y=y), distances
+        budgets = np.append(np.zeros(len(batch)), budgets)
+        distances = np.minimum(points.distances(rows, moved, self.ball.norm), budgets)
+        return self.allowed.moved(batch, rows, moved), distances.reshape(-1, len(batch))
 
-    def _moves(
+    def _search(
         self, batch: Batch, points: Points, training: TrainingState
     ) -> tuple[Floats, Floats]:
         """Points for all the rows, then for all again, and the distance that each could spend."""
-        k, everyone = points.n_numeric, np.arange(len(batch))
+        k, everyone, norm = points.n_numeric, np.arange(len(batch)), self.ball.norm
         rows, budgets = np.tile(everyone, len(self.ladder)), self.ladder.repeat(len(batch))
         if not len(self.changing):
             gradients = self._gradients(batch, points, points.own, training)
-            return self._ascend(points, rows, points.own[rows], gradients[rows], budgets), budgets
+            return ascend(points, rows, points.own[rows], gradients[rows], budgets, norm), budgets
         changed, gains = self._worst_levels(batch, points, training)
-        choices = affordable_changes(gains[rows], points.domain.cost, budgets, self.ball.norm)
+        choices = affordable_changes(gains[rows], points.domain.cost, budgets, norm)
         masks = choices[: len(self.changing)]  # for one column the two are the same
         starts = np.tile(points.own[rows], (len(masks), 1))
         rows, budgets = np.tile(rows, len(masks)), np.tile(budgets, len(masks))
@@ -96,14 +189,7 @@ class DomainAdversary(Adversary):
         starts = np.vstack([points.own[rows[plain]], starts])
         gradients = np.vstack([before[rows[plain]], gradients])
         rows, budgets = np.append(rows[plain], rows), np.append(budgets[plain], budgets)
-        return self._ascend(points, rows, starts, gradients, budgets), budgets
-
-    def _ascend(
-        self, points: Points, rows: Indices, starts: Floats, gradients: Floats, budgets: Floats
-    ) -> Floats:
-        if not points.n_numeric:
-            return starts
-        return ascend(points, rows, starts, gradients, budgets, self.ball.norm)
+        return ascend(points, rows, starts, gradients, budgets, norm), budgets
 
     def _gradients(
         self, batch: Batch, points: Points, at: Floats, training: TrainingState
@@ -115,7 +201,7 @@ class DomainAdversary(Adversary):
             np.c_[middle, points.distances(everyone, at, self.ball.norm)], self.ball.norm
         )
         for step in range(2 if points.n_numeric else 0):
-            there = self._ascend(points, everyone, at, total, reach) if step else at
+            there = ascend(points, everyone, at, total, reach, self.ball.norm) if step else at
             moved = self.allowed.moved(batch, everyone, there)
             gradients = self.gradients(moved, self.no_moves(moved), training, keep=False)[1]
             total += unit(np.nan_to_num(gradients.double().cpu().numpy(), posinf=0, neginf=0), 2)
@@ -130,8 +216,7 @@ class DomainAdversary(Adversary):
         """
         assert batch.y is not None
         everyone, own = np.arange(len(batch)), points.own[:, points.n_numeric :]
-        with torch.no_grad():
-            outputs = self._outputs(batch, training)
+        outputs = self._outputs(batch, training)
         pull = self._scores(outputs, batch.y)[1]
         lists = [self._shortlist(batch, j, pull, training) for j in self.changing.tolist()]
         columns, levels = self.changing.repeat([len(each) for each in lists]), np.vstack(lists)
@@ -163,7 +248,6 @@ class DomainAdversary(Adversary):
         drawn = rng.integers(n_levels, size=(_LEVELS_TRIED - 4, len(batch)))
         return np.vstack([ranked[order[:, [0, 1, 2, -1]].T], drawn])
 
-    @torch.no_grad()
     def _try(
         self,
         batch: Batch,

@@ -1,7 +1,7 @@
-"""The three ways to train against the worst case, as methods of the training loop."""
+"""What the ways to train against the worst case share; the gradient penalty; the adversary."""
 
 import math
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -10,15 +10,13 @@ from torch.nn import functional as F
 
 from skfairdro._data.batch import Batch
 from skfairdro._data.movement import Movement
+from skfairdro._training.extras import evaluating
 from skfairdro._training.state import TrainingMethod, TrainingState
 from skfairdro._utils.norms import dual_norm, steepest, unit
 from skfairdro._utils.types import Floats
 from skfairdro.wdro._allocation import allocate
 from skfairdro.wdro._ball import Ball
 from skfairdro.wdro._losses import MarginLoss, as_columns, margins, worst_labels
-from skfairdro.wdro._training.constant import training_constant
-
-_STEPS_PER_CONSTANT = 4
 
 
 def relabelling_gains(
@@ -30,11 +28,13 @@ def relabelling_gains(
     return loss.of(worst, smoothing) - loss.of(margins(outputs, y), smoothing)
 
 
+@dataclass(eq=False)
 class RobustMethod(TrainingMethod):
     """What the methods share: the ball, the columns that move and the loss."""
 
-    def __init__(self, ball: Ball, movement: Movement, loss: MarginLoss) -> None:
-        self.ball, self.movement, self.loss = ball, movement, loss
+    ball: Ball
+    movement: Movement
+    loss: MarginLoss
 
     @property
     def relabels(self) -> bool:
@@ -75,61 +75,6 @@ class RobustMethod(TrainingMethod):
         return batch.numeric.new_zeros((len(batch), len(self.movement.columns)))
 
 
-class LipschitzPenalty(RobustMethod):
-    """Descend the certified bound itself: the loss plus the radius times a Lipschitz constant.
-
-    The constant costs several times as much as the rest of a step and depends on no rows, so it
-    is linearised every few steps.
-    """
-
-    key = "LipschitzPenalty"
-
-    def logit_gradient(
-        self, batch: Batch, logits: Tensor, training: TrainingState
-    ) -> Tensor | None:
-        """Also notes how fast the bound rises with the constant, for ``weight_gradients``."""
-        if training.step % _STEPS_PER_CONSTANT == 0 or "constant" not in self.state:
-            self._linearise(training)
-        self._factor = self.ball.radius
-        if not (self.loss.squared or self.ball.labels_move):
-            return None
-        with torch.enable_grad():
-            inputs = logits.detach(), logits.new_tensor(self.state["constant"])
-            rise = self.rise(
-                batch, inputs[0].requires_grad_(), inputs[1].requires_grad_(), training
-            )
-            gradient, factor = torch.autograd.grad(rise, inputs, materialize_grads=True)
-        self._factor = factor.item()
-        return gradient
-
-    def weight_gradients(self, training: TrainingState) -> list[Tensor]:
-        pairs = zip(self.state["gradients"], training.parameters, strict=True)
-        return [self._factor * gradient.to(parameter.device) for gradient, parameter in pairs]
-
-    @torch.enable_grad()
-    def _linearise(self, training: TrainingState) -> None:
-        constant = training_constant(
-            training.module,
-            training.architecture.n_inputs(training.table.encoder),
-            self.movement.columns,
-            self.movement.step,
-            self.ball.norm,
-            self.loss.regression,
-        )
-        gradients = [torch.zeros_like(parameter) for parameter in training.parameters]
-        if constant.requires_grad:
-            gradients = [
-                *torch.autograd.grad(constant, training.parameters, materialize_grads=True)
-            ]
-        self.state.update(constant=constant.item(), gradients=gradients)
-
-    def record(self) -> dict[str, float]:
-        return {"lipschitz": self.state.get("constant", math.nan)}
-
-    def finish(self, training: TrainingState) -> None:
-        self.state.clear()
-
-
 class GradientPenalty(RobustMethod):
     """Descend the first-order estimate of the worst case, from the gradients at the rows."""
 
@@ -163,12 +108,11 @@ class Adversary(RobustMethod):
 
     def prepare(self, batch: Batch, training: TrainingState) -> Batch:
         assert batch.y is not None and batch.weight is not None
-        was_training = training.module.training
-        training.module.eval()  # the search must not move a normalisation's statistics
-        options, distances = self._options(batch, training)
-        with torch.no_grad():
+        # The search must not move a normalisation's statistics.
+        with evaluating(training.module), torch.no_grad():
+            options, distances = self._moves(batch, training)
+            options, distances = self._with_other_labels(batch, options, distances, training)
             losses = training.losses(options, training.logits(options)).double().cpu().numpy()
-        training.module.train(was_training)
         weight = batch.weight.double().cpu().numpy() / len(batch)
         values = np.nan_to_num(losses.reshape(len(distances), -1).T)
         plan = allocate(values, self.ball.cost(distances.T), weight)
@@ -183,33 +127,28 @@ class Adversary(RobustMethod):
             rungs = [1, 4, 16, 64, 256]  # a small share of the rows goes far
         return self.ball.radius * np.array([0, *rungs])
 
-    def _options(self, batch: Batch, training: TrainingState) -> tuple[Batch, Floats]:
-        """The batch at each of some distances, then with its labels changed if they can be."""
-        assert batch.y is not None
-        distances = self.rungs
-        directions = self._directions(batch, float(np.median(distances[1:])), training)
-        moves = torch.cat([directions * distance for distance in distances])
-        labels, prices = self._other_labels(batch, training)
-        y, distances = (
-            torch.cat([batch.y.repeat(len(distances)), *labels]),
-            np.r_[distances, prices],
-        )
-        moves = F.pad(moves, (0, 0, 0, len(y) - len(moves)))
-        return replace(self.movement.apply(batch.repeat(len(distances)), moves), y=y), distances
+    def _moves(self, batch: Batch, training: TrainingState) -> tuple[Batch, Floats]:
+        """The batch unmoved and then moved, and the distances: a copy a row, a row a column."""
+        directions = self._directions(batch, float(np.median(self.rungs[1:])), training)
+        moves = torch.cat([directions * distance for distance in self.rungs])
+        return self.movement.apply(batch.repeat(len(self.rungs)), moves), self.rungs[:, None]
 
-    def _other_labels(self, batch: Batch, training: TrainingState) -> tuple[list[Tensor], Floats]:
-        """Other labels that the unmoved rows are offered, and the distance of each offer."""
-        assert batch.y is not None
-        if self.ball.labels_move:
-            with torch.no_grad():
-                logits = training.logits(batch)
-            if self.loss.regression:
-                change = (batch.y - logits).sign() / self.ball.label_cost
-                return [batch.y + change * distance for distance in self.rungs[1:]], self.rungs[1:]
-            if self.relabels:
-                worst = worst_labels(as_columns(logits, False), batch.y)
-                return [worst], np.array([self.ball.label_cost])
-        return [], np.zeros(0)
+    def _with_other_labels(
+        self, batch: Batch, options: Batch, distances: Floats, training: TrainingState
+    ) -> tuple[Batch, Floats]:
+        """``options`` and their ``distances``, then the unmoved rows with other labels."""
+        assert batch.y is not None and options.y is not None
+        if self.loss.regression and self.ball.labels_move:
+            change = (batch.y - training.logits(batch)).sign() / self.ball.label_cost
+            labels, prices = [batch.y + change * rung for rung in self.rungs[1:]], self.rungs[1:]
+        elif self.relabels:
+            labels = [worst_labels(as_columns(training.logits(batch), False), batch.y)]
+            prices = np.array([self.ball.label_cost])
+        else:
+            return options, distances
+        rows = np.append(np.arange(len(options)), np.tile(np.arange(len(batch)), len(labels)))
+        distances = np.vstack([distances, prices[:, None].repeat(distances.shape[1], axis=1)])
+        return replace(options[rows], y=torch.cat([options.y, *labels])), distances
 
     def _directions(self, batch: Batch, distance: float, training: TrainingState) -> Tensor:
         """Two steps of ascent on the sphere of radius ``distance``."""
@@ -218,6 +157,3 @@ class Adversary(RobustMethod):
             gradients = self.gradients(batch, distance * directions, training, keep=False)[1]
             directions = unit(directions + steepest(gradients, self.ball.norm), self.ball.norm)
         return directions
-
-
-METHODS = {"lipschitz": LipschitzPenalty, "gradient": GradientPenalty, "adversarial": Adversary}
