@@ -32,7 +32,7 @@ from skfairdro._utils.norms import NORM
 from skfairdro._utils.settings import cpu_by_default
 from skfairdro._utils.text import warn
 from skfairdro._utils.types import Floats, Indices, Mask
-from skfairdro._utils.validation import BOOLEAN, NONE, check_parameters, number, sequence
+from skfairdro._utils.validation import BOOLEAN, NONE, check_parameters, number, one_or_more
 from skfairdro.smoothing._noise import NOISES, Noise, NoiseDraws, NoiseUse
 from skfairdro.smoothing._statistics import (
     SequentialTest,
@@ -49,7 +49,6 @@ from skfairdro.smoothing._voting import VoteCounter, in_tasks
 from skfairdro.smoothing._worst_class import MarginConfusion
 
 _ARGUMENTS = {
-    "radius": number(0) | sequence(number(0)),
     "confidence": number(0, 1, "()"),
     "fresh_noise": BOOLEAN,
     "by_column": BOOLEAN,
@@ -369,9 +368,7 @@ class Certifier(Wrapper, NetClassifier):
 
     def _labelled(self, X: Any, y: Any, radius: Any, n_samples: int) -> tuple[Any, Any, Any, Any]:
         """The rows, their class indices, the classes (then any unseen at fit) and the radii."""
-        _check_arguments(radius=radius)
-        if not (asked := np.atleast_1d(radius).astype(float).tolist()):
-            raise ValueError("radius is empty; pass a number, or a list of at least one.")
+        asked = np.atleast_1d(one_or_more("radius", radius, number(0))).tolist()
         rows, labels = self._rows(X), read_labels(y)
         check_aligned(X=X, y=y)
         check_reachable(max(asked), n_samples, self.alpha, self._noise)

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from skfairdro._utils.text import some
+from skfairdro._utils.text import column_label, some
 from skfairdro._utils.types import Indices, Mask
 from skfairdro.metrics._intervals import clopper_pearson, lower_bound
 
@@ -44,8 +44,8 @@ class CertifiedTable(pd.DataFrame):
     def _scope(self) -> list[str]:
         if not (fixed := self.attrs.get("held_fixed")):
             return []
-        names = (name if isinstance(name, str) else f"column {name}" for name in fixed)
-        return [f"Held fixed: {some(names, most=_NAMES_SHOWN)}. No change to these is certified."]
+        names = some(map(column_label, fixed), most=_NAMES_SHOWN)
+        return [f"Held fixed: {names}. No change to these is certified."]
 
 
 def class_table(certified: Mask, y: Indices, classes: Any, confidence: float) -> pd.DataFrame:

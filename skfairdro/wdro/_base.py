@@ -13,14 +13,12 @@ from sklearn.utils.validation import check_is_fitted
 
 from skfairdro._data.domain import CATEGORY_COST, FEATURE_RANGE, Domain, Observed, integer_dtypes
 from skfairdro._data.movement import FEATURE_SCALE, Movement
-from skfairdro._data.points import Points
 from skfairdro._data.screening import unscreened
 from skfairdro._estimator.usefulness import warn_if_useless
 from skfairdro._estimator.wrapper import Wrapped, Wrapper
 from skfairdro._models.info import ModelInfo, Role, describe
 from skfairdro._models.net import FittedNet
 from skfairdro._models.paths import ColumnPaths
-from skfairdro._models.predictions import decide
 from skfairdro._models.recorded import check_columns
 from skfairdro._models.stack import ModelStack
 from skfairdro._models.threads import count_weights, threads_for_size
@@ -39,27 +37,21 @@ from skfairdro._utils.validation import (
     check_parameters,
     integer,
     number,
+    one_or_more,
     options,
-    sequence,
 )
 from skfairdro._verify import METHODS as CONSTANTS
 from skfairdro._verify import Uncertifiable, read_module
-from skfairdro._verify.balls.provers import view_model
-from skfairdro._verify.balls.rounding import computes_in_single
 from skfairdro.networks._curves.architecture import Curves
 from skfairdro.wdro._ball import Ball
-from skfairdro.wdro._brackets import loss_brackets
+from skfairdro.wdro._brackets import quick_loss_bracket
 from skfairdro.wdro._certificate import Certificate, stack
 from skfairdro.wdro._losses import LOSSES
 from skfairdro.wdro._training.domain_adversary import DomainAdversary
 from skfairdro.wdro._training.lipschitz import ConvexFinish, LipschitzPenalty
 from skfairdro.wdro._training.methods import Adversary, GradientPenalty
-from skfairdro.wdro._worst_case.box_sample import BoxSample, with_splitting
-from skfairdro.wdro._worst_case.sample import Sample
+from skfairdro.wdro._worst_case import Sample, read_sample
 
-# Below this many rows, or above this many classes, tuning the constant would outlast training.
-_TUNED_FROM_ROWS = 200
-_TUNED_TO_CLASSES = 8
 _METHODS = {"lipschitz": LipschitzPenalty, "gradient": GradientPenalty, "adversarial": Adversary}
 
 
@@ -148,10 +140,9 @@ class RobustEstimator(Wrapper):
 
     def _warn_if_useless(self, sample: Sample, weight: Floats) -> None:
         labels = [] if sample.classes is None else sample.classes.tolist()
-        predicted = decide(sample.logits, sample.view.cut) if labels else sample.logits[:, 0]
         causes = self._causes(self.encoder_) if self.training_ else []
         on_purpose, remedy = self.estimator is not None, "pass sample_weight"
-        warn_if_useless(predicted, sample.y, weight, labels, causes, on_purpose, remedy)
+        warn_if_useless(sample.fitted_values, sample.y, weight, labels, causes, on_purpose, remedy)
 
     def _ask(self, method: str, X: Any) -> Any:
         """The estimator's own answer, for rows that ``handle_unknown`` lets through."""
@@ -224,13 +215,11 @@ class RobustEstimator(Wrapper):
 
     def _bound_training_rows(self, sample: Sample) -> None:
         """Set the bounds of ``fit``: valid for all rows, from a short search."""
-        tuned = len(sample) >= _TUNED_FROM_ROWS and sample.view.n_outputs <= _TUNED_TO_CLASSES
-        sample = replace(sample, method="auto" if tuned else "fast", local=False)
-        (bracket,) = loss_brackets(sample, [self._ball(self.radius)], thorough=False)
+        bracket = quick_loss_bracket(sample, self._ball(self.radius))
         self.empirical_loss_ = bracket.empirical
         self.lower_bound_, self.upper_bound_ = bracket.lower, bracket.upper
         self.reason_ = bracket.reason
-        if bracket.upper == math.inf and sample.view.reason is None and not self.category_cost:
+        if bracket.upper == math.inf and sample.reason is None and not self.category_cost:
             warn(str(bracket.reason))
 
     def _sample(
@@ -244,31 +233,22 @@ class RobustEstimator(Wrapper):
         always_split: bool = False,
     ) -> Sample:
         """The rows as the fitted model sees them. The columns ``fixed`` do not move."""
-        loss, domain = LOSSES[self.loss], self._domain(fixed)
-        limits.MOVABLE_CELLS.check(len(target) * len(domain.names), "X")
-        view = view_model(
+        loss = LOSSES[self.loss]
+        return read_sample(
             self if self._inner is None else self._inner,
             X,
+            target,
+            weight,
             encoder=self.encoder_,
-            regression=loss.regression,
-            response="margin" if loss.name == "hinge" else "probability",
-            movement=domain.movement,
+            domain=self._domain(fixed),
+            loss=loss,
+            classes=None if loss.regression else self.classes_,
+            norm=self.norm,
+            method=method,
+            max_splits=max_splits,
+            verbose=bool(self.verbose),
+            always_split=always_split,
         )
-        classes = None if loss.regression else self.classes_
-        if view.n_outputs != (1 if classes is None else len(classes)):
-            wanted = "one output" if classes is None else f"one for each of {len(classes)} classes"
-            raise ValueError(f"estimator has {view.n_outputs} outputs, where y needs {wanted}.")
-        norm, weight = float(self.norm), weight / weight.sum()
-        saturates = loss.name == "log_loss" and not hasattr(self, "decision_function")
-        local, single = method == "auto", computes_in_single(self, X)
-        sample = Sample(
-            view, X, target, weight, classes, loss, norm, method, local, saturates, single
-        )
-        closes = view.reason is None and (not max_splits or sample.linear)
-        if closes and not always_split and not domain.restricted:
-            return sample
-        points = Points.read(view.table, self.encoder_, domain)
-        return with_splitting(sample, points, max_splits, bool(self.verbose), always_split)
 
     def _check_request(self, X: Any, max_splits: Any, method: Any = "auto") -> None:
         check_is_fitted(self, "upper_bound_")
@@ -288,41 +268,26 @@ class RobustEstimator(Wrapper):
         return self._sample(X, target, weight, method, max_splits), balls
 
     def _radii(self, radius: Any) -> Floats:
-        radius = self.radius if radius is None else radius
-        if hasattr(radius, "__array__") or isinstance(radius, range):
-            radius = np.asarray(radius).tolist()
-        check_parameters({"radius": number(0) | sequence(number(0))}, {"radius": radius})
-        if not np.size(radius):
-            raise ValueError("radius is an empty list; pass at least one radius.")
-        return np.asarray(radius, dtype=np.float64)
+        return one_or_more("radius", self.radius if radius is None else radius, number(0))
 
     def _certificate(
-        self, sample: Sample, radius: Any, brackets: dict[str, Any], **scope: Any
+        self,
+        sample: Sample,
+        radius: Any,
+        brackets: dict[str, Any],
+        notes: Sequence[str] = (),
+        **scope: Any,
     ) -> Certificate:
         """Arrange the brackets of the distinct radii as ``radius`` asked for them."""
         radii = self._radii(radius)
         places = np.searchsorted(np.unique(radii), radii)
-        arranged: dict[str, Any] = {"error": None, "gap": None}
 
         def arrange(found: Any) -> Any:
             if isinstance(found, dict):
                 return {name: arrange(each) for name, each in found.items() if each is not None}
             return stack([found[i] for i in places]) if radii.ndim else found[0]
 
-        arranged |= arrange(brackets)
-        domain, ball = self._domain(), self._ball(0)
-        scope["notes"] = list(scope.get("notes", []))
-        if isinstance(sample, BoxSample) and (sample.points.domain.whole != domain.whole).any():
-            domain = sample.points.domain
-            scope["notes"].append(
-                "The model answers otherwise once an integer column is made a float, so the "
-                "rows keep the dtypes of X. To cover fractions, convert X to float64."
-            )
-        if isinstance(sample, BoxSample) and (stopped := sample.splitting.stopped):
-            scope["notes"].append(
-                f"The search ran out of splits for the {' and the '.join(stopped)}. The bounds "
-                "hold, and a larger max_splits may narrow them."
-            )
+        domain, ball = sample.domain, self._ball(0)
         return Certificate(
             radius=radii if radii.ndim else float(radii),
             order=ball.order,
@@ -334,6 +299,7 @@ class RobustEstimator(Wrapper):
             ranges=domain.ranges,
             whole=domain.whole_numbers,
             n_rows=len(sample),
-            **arranged,
+            notes=[*notes, *sample.notes],
+            **{"error": None, "gap": None} | arrange(brackets),
             **scope,
         )

@@ -2,13 +2,15 @@
 
 import math
 from collections.abc import Hashable, Sequence
-from dataclasses import MISSING, dataclass, field, fields, replace
+from dataclasses import dataclass, field, fields, replace
 from typing import Any, ClassVar
 
 import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
+from skfairdro._estimator.saving.state import Saved
+from skfairdro._utils.text import column_label
 from skfairdro._utils.types import Floats, Indices
 
 _NAMES_SHOWN = 8
@@ -117,7 +119,7 @@ def stack(brackets: Sequence[Bracket]) -> Bracket:
     return Bracket(brackets[0].name, witness=[b.witness for b in brackets], reason=reason, **arrays)
 
 
-class BracketTable:
+class BracketTable(Saved):
     """A dataclass with brackets for one size of shift, or for a curve of sizes."""
 
     _size: ClassVar[str]  # the field that holds the sizes
@@ -226,6 +228,7 @@ class Certificate(BracketTable):
     ranges: dict[Hashable, tuple[float, float]] = field(default_factory=dict)
     whole: list[Hashable] = field(default_factory=list)
 
+    _saved_as = "certificate"
     _size = "radius"
     _columns = ("empirical", "lower", "upper", "closed")
 
@@ -258,18 +261,14 @@ class Certificate(BracketTable):
             if len(parts) > 1
         }
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        """A certificate from before a field existed gets its default."""
-        made = {
-            f.name: f.default_factory() for f in fields(self) if f.default_factory is not MISSING
-        }
-        self.__dict__.update(made | state)
-
     def _sentences(self) -> list[str]:
         """What the ball is, and the notes."""
         radius = np.max(self.radius)
         moves = _some(
-            [f"{_rounded(radius * unit)} in {_column(name)}" for name, unit in self.scale.items()],
+            [
+                f"{_rounded(radius * unit)} in {column_label(name)}"
+                for name, unit in self.scale.items()
+            ],
             "and" if self.norm == math.inf else "or",
         )
         means: dict[float, str] = {1: "on average", 2: "in root mean square"}
@@ -285,7 +284,7 @@ class Certificate(BracketTable):
             else f"A change of label costs {self.label_cost:g}.",
         ]
         if self.fixed:
-            lines.append(f"Held fixed: {_some(list(map(_column, self.fixed)), 'and')}.")
+            lines.append(f"Held fixed: {_some(list(map(column_label, self.fixed)), 'and')}.")
         if self.per_group:
             lines.append(
                 "For the gap each group has its own radius, and so has each true label in it if "
@@ -302,14 +301,16 @@ class Certificate(BracketTable):
 
 def describe_domain(certificate: Certificate) -> list[str]:
     """Which levels and values a row may take, in sentences."""
-    costs = [f"{cost:g} in {_column(name)}" for name, cost in certificate.category_cost.items()]
+    costs = [
+        f"{cost:g} in {column_label(name)}" for name, cost in certificate.category_cost.items()
+    ]
     ranges = [
-        f"{_column(name)} {a:.10g} to {b:.10g}" for name, (a, b) in certificate.ranges.items()
+        f"{column_label(name)} {a:.10g} to {b:.10g}" for name, (a, b) in certificate.ranges.items()
     ]
     sentences = {
         "A change to any level seen at fit counts as a distance of {}.": costs,
         "A value that changes stays in its range: {}.": ranges,
-        "Changing in whole numbers: {}.": list(map(_column, certificate.whole)),
+        "Changing in whole numbers: {}.": list(map(column_label, certificate.whole)),
     }
     return [text.format(_some(items, "and")) for text, items in sentences.items() if items]
 
@@ -317,10 +318,6 @@ def describe_domain(certificate: Certificate) -> list[str]:
 def _rounded(value: float) -> str:
     """Three digits, and no exponent for a large amount."""
     return f"{float(f'{value:.3g}'):,.10g}"
-
-
-def _column(name: Hashable) -> str:
-    return name if isinstance(name, str) else f"column {name}"
 
 
 def _some(items: list[str], conjunction: str) -> str:

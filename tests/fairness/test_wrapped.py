@@ -29,7 +29,7 @@ def rows(n=600, seed=0):
 
 def fair(**settings):
     quick = {"hidden_layer_sizes": (), "max_epochs": 10, "learning_rate": 0.05, "cv": 2}
-    return ConstrainedNNClassifier(**quick | {"random_state": 0} | settings)
+    return ConstrainedNNClassifier(**quick | {"module": "mlp", "random_state": 0} | settings)
 
 
 def spread(predicted, group):

@@ -135,7 +135,7 @@ def test_a_refit_without_a_fair_estimator_drops_the_claim(colorado):
 @pytest.mark.parametrize("constraint", ["loss_parity", ["demographic_parity", "wasserstein"]])
 def test_criteria_on_probabilities_are_refused(colorado, constraint):
     X, y, sex = colorado
-    with pytest.raises(ValueError, match="cannot apply under smoothing"):
+    with pytest.raises(ValueError, match="smoothing cannot be combined with this constraint"):
         smoothed_fair(constraint=constraint).fit(X, y, sensitive_features=sex)
 
 

@@ -15,7 +15,8 @@ from sklearn.preprocessing import OneHotEncoder, StandardScaler
 from sklearn.tree import DecisionTreeClassifier
 
 from skfairdro import SmoothedClassifier
-from skfairdro.smoothing._noise import NoiseUse
+from skfairdro._models.info import describe
+from skfairdro.smoothing._noise import NoiseDraws, NoiseUse
 
 pytestmark = pytest.mark.filterwarnings("error")
 
@@ -51,7 +52,7 @@ def test_a_pipeline_on_raw_columns_votes_as_a_plain_loop_does(encoded):
     model = SmoothedClassifier(raw_pipeline(encoded), sigma=8, n_samples=100, random_state=0)
     model.fit(X, y)
     assert model.fixed_features_ == ["id", "code", "town", "day"]
-    (draws,) = model._counter().noise_draws.blocks(NoiseUse.PREDICT, 100)
+    (draws,) = NoiseDraws.of(describe(model).smoothing).blocks(NoiseUse.PREDICT, 100)
     copies = (X.iloc[[row] * 100] for row in range(8))
     noisy = (rows.assign(age=rows["age"].astype(float) + draws[:, 0]) for rows in copies)
     expected = [(model.estimator_.predict(rows) == "yes").mean() for rows in noisy]

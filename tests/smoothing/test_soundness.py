@@ -1,10 +1,13 @@
 """Attempts to break certificates. Each also runs on inflated radii, where it must succeed."""
 
+import copy
+
 import numpy as np
 import pandas as pd
 import pytest
 import torch
 from scipy import stats
+from sklearn.base import clone
 from sklearn.ensemble import HistGradientBoostingClassifier
 from sklearn.frozen import FrozenEstimator
 from sklearn.linear_model import LogisticRegression
@@ -89,7 +92,7 @@ def test_noise_far_below_float32_rounding_still_measures_the_distance():
     assert certificates["radius"].between(0.3, 0.4).all()
 
 
-def flips(model, X, inflation=1.0):
+def flips(model, X, inflation=1.0, judge=None):
     """How many rows change label somewhere on the rim or inside of their certified balls.
 
     With two movable columns, a fine grid of directions is an exhaustive attack. A change counts
@@ -104,7 +107,7 @@ def flips(model, X, inflation=1.0):
     moved, names = X.loc[rows].copy(), list(model.feature_scale_)
     radii = inflation * certificates.loc[rows, ["radius"]].to_numpy()
     moved[names] = moved[names] + radii * np.tile(moves, (len(certificates), 1))
-    shares = model._counter().counts(model._rows(moved), 2000) / 2000
+    shares = copy.copy(judge or model).set_params(n_samples=2000).predict_proba(moved)
     own = shares[range(len(rows)), np.searchsorted(model.classes_, certificates["label"][rows])]
     assert len(certificates) > len(X) / 2
     return rows[own < shares.max(axis=1) - 0.05].nunique()
@@ -169,8 +172,11 @@ def test_certificates_of_a_fair_model_survive_the_attack(cutoff):
     model = SmoothedClassifier(fair, sigma=1, feature_scale={"AGEP": 5, "WKHP": 10})
     model.set_params(n_samples=200, random_state=0).fit(X, y, sensitive_features=sex)
     assert model.feasible_
-    assert flips(model, X[::-80]) == 0
-    assert flips(model, X[::-80], inflation=1.6) > 0
+    # The fair model refuses other votes than those that kept its bound; its frozen base does not.
+    judge = clone(model).set_params(estimator=FrozenEstimator(model.estimator_)).fit(X, y)
+    np.testing.assert_array_equal(judge.predict_proba(X[::-80]), model.predict_proba(X[::-80]))
+    assert flips(model, X[::-80], judge=judge) == 0
+    assert flips(model, X[::-80], inflation=1.6, judge=judge) > 0
 
 
 def test_a_huge_fixed_value_behind_a_dead_unit_does_not_blur_the_boundary():

@@ -6,7 +6,6 @@ from hypothesis import strategies as st
 from scipy import stats
 
 from skfairdro.metrics._intervals import lower_bound
-from skfairdro.smoothing._confusion import MarginConfusion
 from skfairdro.smoothing._noise import Gaussian, NoiseDraws, NoiseUse, Uniform
 from skfairdro.smoothing._statistics import (
     SequentialTest,
@@ -14,6 +13,7 @@ from skfairdro.smoothing._statistics import (
     convert_norm,
     samples_needed,
 )
+from skfairdro.smoothing._worst_class import MarginConfusion
 
 NOISES = [Gaussian(0.5), Uniform(0.5)]
 

@@ -7,14 +7,15 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
+from scipy.special import ndtr
 from sklearn.linear_model import LogisticRegression
 from torch import nn
 
 from skfairdro import SmoothedClassifier
-from skfairdro._models.predictions import decide
-from skfairdro.smoothing._extras import SmoothingExtras
-from skfairdro.smoothing._noise import NoiseUse
-from skfairdro.smoothing._voters import LinearStartVoter, NetVoter, ReluVoter
+from skfairdro._models.info import describe
+from skfairdro.smoothing._noise import NoiseDraws, NoiseUse
+from skfairdro.smoothing._voters import LinearStartVoter, NetVoter, ReluVoter, net_voter
+from skfairdro.smoothing._voting import VoteCounter
 
 SCALE = {"a": 2.0, "c": 0.5}
 
@@ -30,6 +31,12 @@ def make_frame(n_rows=120, n_classes=3):
 def seeded(make):
     torch.manual_seed(0)
     return make()
+
+
+def counter_of(model, **changes):
+    """The model's net, with ``changes``, under the model's noise."""
+    net, smoothing = replace(describe(model).net, **changes), describe(model).smoothing
+    return VoteCounter(net_voter(net, smoothing.movement, model.sigma), NoiseDraws.of(smoothing))
 
 
 def hooked(k):
@@ -64,14 +71,14 @@ def test_counts_equal_a_plain_loop_on_the_same_noise(name, n_classes):
     make, voter = MODULES[name]
     model = SmoothedClassifier(sigma=1, feature_scale=SCALE, n_samples=300, random_state=0)
     model.set_params(module=seeded(lambda: make(n_classes)), max_epochs=15, learning_rate=0.03)
-    counter = model.fit(X, y)._counter()
+    counter, net = counter_of(model.fit(X, y)), describe(model).net
     assert type(counter.voter) is voter
     draws = np.vstack(list(counter.noise_draws.blocks(NoiseUse.PREDICT, 300)))
     expected = []
     for row in range(12):
         noisy = X.iloc[[row] * 300].copy()
         noisy[list(SCALE)] += draws * list(SCALE.values())
-        votes = model._predictions(noisy).predicted
+        votes = net.predictions(net.encode(noisy)).predicted
         expected.append(np.bincount(votes, minlength=n_classes) / 300)
     assert np.max(expected, axis=1).min() < 0.9
     np.testing.assert_array_equal(model.predict_proba(X[:12]), expected)
@@ -109,20 +116,21 @@ def test_a_cut_on_a_flat_region_gets_no_false_radius():
     with pytest.warns(UserWarning, match="one class"):
         model = SmoothedClassifier(module=module, sigma=0.5, max_epochs=0).fit(X, y)
     for shift, label in [(-1e-9, 1), (0, 0), (1e-9, 0)]:
-        model._net = replace(model._net, cut=module[2].bias.item() + shift)
-        assert (model.certify(X, 300)["label"] == label).all()
+        counter = counter_of(model, cut=module[2].bias.item() + shift)
+        assert (counter.candidates(model.encoder_.transform(X), 300) == [label, 300]).all()
 
 
 @pytest.mark.parametrize("n_classes", [2, 3])
 @pytest.mark.parametrize("n_samples", [1, 2, 7, 600])
-def test_predict_equals_the_vote_shares_and_the_hosts_scores(n_classes, n_samples):
+def test_stopping_early_and_the_deciding_logit_agree_with_all_votes(n_classes, n_samples):
     X, y = make_frame(n_classes=n_classes)
     model = SmoothedClassifier(sigma=1, n_samples=n_samples, max_epochs=20, random_state=0)
-    model._net = net = replace(model.fit(X, y)._net, cut=0.1)
-    predicted = model.predict(X)
-    scores = SmoothingExtras(model.get_params(), model.seed_).scores(net, net.encoder.transform(X))
-    np.testing.assert_array_equal(predicted, model.predict_proba(X).argmax(axis=1))
-    np.testing.assert_array_equal(predicted, decide(scores, net.cut))
+    model.fit(X, y)
+    np.testing.assert_array_equal(model.predict(X), model.predict_proba(X).argmax(axis=1))
+    if n_classes == 2:
+        counter, rows = counter_of(model, cut=0.1), model.encoder_.transform(X)
+        logits = counter.voter.deciding_logit(rows, counter.noise_draws, n_samples)
+        np.testing.assert_array_equal(logits > 0.1, counter.counts(rows, n_samples).argmax(axis=1))
 
 
 @pytest.fixture
@@ -212,7 +220,5 @@ def test_radii_agree_with_art_within_sampling_error():
     clear = radii > 0.1
     assert clear.sum() >= 10
     np.testing.assert_array_equal(ours["label"][clear], labels[clear])
-    shares = model._noise.share
-    np.testing.assert_allclose(
-        list(map(shares, ours["radius"][clear])), list(map(shares, radii[clear])), atol=0.025
-    )
+    shares = ndtr(ours["radius"][clear] / 0.5), ndtr(radii[clear] / 0.5)
+    np.testing.assert_allclose(*shares, atol=0.025)

@@ -14,8 +14,7 @@ from skfairdro import ConstrainedNNClassifier, WDROBoundEstimator, WDROBoundRegr
 from skfairdro._data.domain import Domain, Observed
 from skfairdro._data.encoder import ColumnEncoder
 from skfairdro._data.points import Points
-from skfairdro.wdro._training.domain_adversary import DomainAdversary
-from skfairdro.wdro._training.spending import ascend
+from skfairdro.wdro._training.domain_adversary import DomainAdversary, ascend
 
 pytestmark = pytest.mark.filterwarnings("ignore:The model (is|predicts)")
 
@@ -214,7 +213,9 @@ def test_numeric_moves_gain_nearly_what_the_best_allowed_point_does(norm):
 def test_a_penalty_on_slopes_is_refused_with_changes_of_level(training):
     X, score = form()
     model = WDROBoundEstimator(training=training, hidden_layer_sizes=(), max_epochs=1)
-    with pytest.raises(ValueError, match=f"training='{training}' cannot apply with category_cost"):
+    with pytest.raises(
+        ValueError, match=f"training='{training}' cannot be combined with category_c"
+    ):
         model.set_params(category_cost=COSTS).fit(X, score > 0)
     model.set_params(category_cost=None, feature_range="observed").fit(X, score > 0)
     assert model.training_ == training

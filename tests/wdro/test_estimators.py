@@ -32,6 +32,7 @@ from skfairdro import (
 from skfairdro.metrics import fairness_gap
 
 QUICK = {"hidden_layer_sizes": (16,), "max_epochs": 12, "learning_rate": 0.03, "random_state": 0}
+QUICK_MLP = {"module": "mlp", **QUICK}
 
 
 @pytest.fixture
@@ -228,7 +229,7 @@ def test_small_and_missing_groups_can_be_left_out(people):
 def test_a_fair_model_trains_robustly_under_its_bound(people):
     X, y, sex = people
     fair = ConstrainedNNClassifier(
-        "equal_opportunity", 0.04, pos_label="no", threshold=0.6, **QUICK
+        "equal_opportunity", 0.04, pos_label="no", threshold=0.6, **QUICK_MLP
     )
     ball = {"radius": 0.2, "feature_scale": "std"}
     fair.set_params(max_epochs=60)
@@ -254,7 +255,7 @@ def test_a_fair_model_trains_robustly_under_its_bound(people):
 
 def test_groups_come_from_sensitive_columns(people):
     X, y, sex = people
-    fair = ConstrainedNNClassifier(sensitive_columns="sex", **QUICK)
+    fair = ConstrainedNNClassifier(sensitive_columns="sex", **QUICK_MLP)
     model = WDROBoundEstimator(fair).fit(X.assign(sex=(sex == "m") * 1.0), y)
     found = model.certify(X.assign(sex=(sex == "m") * 1.0), y)
     assert found.gap.empirical == pytest.approx(model.gap_) and "sex" in found.fixed
@@ -264,7 +265,7 @@ def test_groups_come_from_sensitive_columns(people):
 
 def test_groups_are_routed_to_a_fair_model(people):
     X, y, sex = people
-    model = WDROBoundEstimator(ConstrainedNNClassifier(**QUICK))
+    model = WDROBoundEstimator(ConstrainedNNClassifier(**QUICK_MLP))
     with config_context(enable_metadata_routing=True):
         options = {"params": {"sensitive_features": sex}, "return_estimator": True}
         results = cross_validate(make_pipeline(model), X, y, cv=2, **options)
@@ -296,7 +297,7 @@ def _through_skops(model):
     "model",
     [
         WDROBoundEstimator(**QUICK),
-        WDROBoundEstimator(ConstrainedNNClassifier(None, **QUICK)),
+        WDROBoundEstimator(ConstrainedNNClassifier(None, **QUICK_MLP)),
         WDROBoundRegressor(feature_scale={"age": 5}, **QUICK),
         WDROBoundRegressor(Ridge(), order=math.inf),
     ],
@@ -342,7 +343,7 @@ def test_fit_refuses_by_name(people, options, message):
     ("options", "message"),
     [
         ({"radius": [0.1, -1]}, "radius must be"),
-        ({"radius": []}, "radius is an empty"),
+        ({"radius": []}, "radius is empty"),
         ({"method": "best"}, "method must be"),
         ({"constraint": "predictive_parity"}, "no derived worst case"),
         ({"constraint": "disparate_impact"}, "pos_label"),
