@@ -128,6 +128,8 @@ def _from_format_2(saved: Attributes) -> None:
         decider = ModelStack.of(saved["estimator_"]).decider
         ours = decider.info.net is not None and not decider.steps
         saved["_encoder"] = replace(saved["_encoder"], respells=ours)
+    if "_smoothing" in saved:  # format 1 did not check the base, so that is left to ``certify``
+        saved.setdefault("_base_is_checked", False)
     if "bound" in saved and (result is None or result.groups.empty):
         for name, value in usual_request("power" in saved).items():
             if type(saved[name]) is type(value) and saved[name] == value:
