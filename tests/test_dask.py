@@ -17,9 +17,7 @@ from sklearn.model_selection import GridSearchCV, KFold
 from threadpoolctl import threadpool_info
 
 from skfairdro import ConstrainedNNClassifier, SmoothedClassifier, WDROBoundEstimator
-from skfairdro._cli import fairness as _fairness
-from skfairdro._cli import smoothing as _smoothing
-from skfairdro._cli import wdro as _wdro
+from skfairdro._cli import fairness, smoothing, wdro
 from skfairdro._cli.fairness_trial import Trial
 from skfairdro.datasets import load_acs_income
 from skfairdro.metrics import fairness_scorer
@@ -99,14 +97,14 @@ def test_workers_use_one_thread_each(client):
 
 def test_the_benchmarks_give_the_serial_results(client, tmp_path):
     trials = [Trial(solver, 0, epochs=1) for solver in ("sgd", "auto")]
-    task = _smoothing.load_task("satimage")
+    task = smoothing.load_task("satimage")
     task = replace(task, X=task.X[::12], y=task.y[::12], n_test=30, gaussian_epochs=2)
 
     def results(n_jobs):
-        runs = _fairness.collect(trials, tmp_path / str(n_jobs), n_jobs)
+        runs = fairness.collect(trials, tmp_path / str(n_jobs), n_jobs)
         return (
             pd.DataFrame([run["summary"] for run in runs]).drop(columns="seconds"),
-            _smoothing.run_tasks([task], 2, [_smoothing.BASELINE], n_jobs),
+            smoothing.run_tasks([task], 2, [smoothing.BASELINE], n_jobs),
         )
 
     with on_cluster(client):
@@ -116,7 +114,7 @@ def test_the_benchmarks_give_the_serial_results(client, tmp_path):
 
 
 def test_the_wdro_benchmark_gives_the_serial_brackets(client):
-    function, arguments, options = joblib.delayed(_wdro.tightness)(
+    function, arguments, options = joblib.delayed(wdro.tightness)(
         "acs", 0, ["product"], module="mlp", hidden_layer_sizes=(), training=None, max_epochs=1
     )
     with on_cluster(client):

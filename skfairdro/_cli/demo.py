@@ -3,16 +3,16 @@
 import argparse
 import math
 import textwrap
-from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import pandas as pd
 from sklearn.ensemble import HistGradientBoostingClassifier
 from sklearn.frozen import FrozenEstimator
 
-from skfairdro._cli.arguments import output_folder
+from skfairdro._cli.shared import Options, People, new_figure
 from skfairdro._utils.optional import require
+from skfairdro._utils.types import Classifier
 from skfairdro.datasets import load_acs_income
 from skfairdro.fairness import ConstrainedNNClassifier
 from skfairdro.inspection import (
@@ -22,7 +22,7 @@ from skfairdro.inspection import (
     audit,
     reason_codes,
 )
-from skfairdro.wdro import WDROBoundEstimator
+from skfairdro.wdro import Certificate, WDROBoundEstimator
 
 _DECISIONS = {0: "declined", 1: "approved"}
 # The census code at which each broad kind of work begins.
@@ -42,33 +42,14 @@ _FORMS_A_MISTAKE = 50
 _CERTIFIED_ROWS = 1000
 
 
-class _People(NamedTuple):
-    X: pd.DataFrame
-    y: pd.Series
-    sex: pd.Series
-
-
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "--bound",
-        type=float,
-        default=0.02,
-        help="the largest difference allowed between the approval rates of men and women "
-        "(default: 0.02, which is 2 percentage points)",
-    )
-    parser.add_argument(
-        "--output",
-        type=Path,
-        default=Path("skfairdro-demo"),
-        help="folder for the report and the plot (default: skfairdro-demo)",
-    )
-    parser.add_argument("--plot", action="store_true", help="also draw demo.png (needs matplotlib)")
+def add_arguments(options: Options) -> None:
+    gap = "the largest difference allowed between the approval rates of men and women"
+    options.add("--bound", f"{gap}; 0.02 is 2 percentage points", 0.02, type=float)
+    options.add("--plot", "also draw demo.png (needs matplotlib)", action="store_true")
 
 
 def run(args: argparse.Namespace) -> None:
-    output = output_folder(args.output).resolve()
-    if args.plot:
-        require("matplotlib")
+    output = args.output.resolve()
     past, train, test = _load_people()
     _heading("A lender has a model that approves loans. Is it fair, and can it be trusted?")
     _say(
@@ -105,7 +86,7 @@ def run(args: argparse.Namespace) -> None:
         print(f"The plot: {output / 'demo.png'}")
 
 
-def _load_people() -> tuple[_People, _People, _People]:
+def _load_people() -> list[People]:
     """Separate people for the incumbent, for its correction and for the test."""
     acs = load_acs_income("CO")
     census = acs.data.sample(frac=1, random_state=0)
@@ -120,14 +101,11 @@ def _load_people() -> tuple[_People, _People, _People]:
         }
     )
     sex = acs.sensitive["SEX"].map({1: "men", 2: "women"}).rename("sex")
-
-    def take(rows: pd.DataFrame) -> _People:
-        return _People(rows, acs.target[rows.index], sex[rows.index])
-
-    return take(X[:7000]), take(X[7000:24_000]), take(X[24_000:])
+    everyone = People(X, acs.target[X.index], sex[X.index])
+    return list(map(everyone.take, np.split(np.arange(len(X)), [7000, 24_000])))
 
 
-def _show_incumbent(past: _People, test: _People) -> HistGradientBoostingClassifier:
+def _show_incumbent(past: People, test: People) -> Classifier:
     _heading("1. The model in use today (the incumbent)")
     incumbent = HistGradientBoostingClassifier(max_iter=40, random_state=0).fit(past.X, past.y)
     _say(f"It is scikit-learn's gradient boosting. On {len(test.X):,} test applicants:")
@@ -140,7 +118,7 @@ def _show_incumbent(past: _People, test: _People) -> HistGradientBoostingClassif
 
 
 def _show_alternative(
-    incumbent: HistGradientBoostingClassifier, bound: float, train: _People, test: _People
+    incumbent: Classifier, bound: float, train: People, test: People
 ) -> ConstrainedNNClassifier:
     fair = ConstrainedNNClassifier(
         bound=bound, estimator=FrozenEstimator(incumbent), pos_label=1, random_state=0
@@ -192,7 +170,7 @@ def _show_certificate(certifier: WDROBoundEstimator, person: pd.DataFrame) -> No
         _say(f"The smallest change found that gets an approval: {found['change']}.")
 
 
-def _show_wrong_answers(certifier: WDROBoundEstimator, test: _People) -> Any:
+def _show_wrong_answers(certifier: WDROBoundEstimator, test: People) -> Certificate:
     """Print the worst case at one rate of mistakes, and return the certificate at several."""
     _heading(f"5. What if there is one mistake for every {_FORMS_A_MISTAKE} forms?")
     X, y, sex = (part.head(_CERTIFIED_ROWS) for part in test)
@@ -212,14 +190,14 @@ def _show_wrong_answers(certifier: WDROBoundEstimator, test: _People) -> Any:
 
 
 def _plot(
-    incumbent: HistGradientBoostingClassifier,
-    fair: ConstrainedNNClassifier,
-    test: _People,
+    incumbent: Classifier,
+    fair: Classifier,
+    test: People,
     person: pd.DataFrame,
     approved: pd.DataFrame,
-    curve: Any,
+    curve: Certificate,
 ) -> Any:
-    figure = require("matplotlib.figure").Figure(figsize=(9.5, 5.2), layout="constrained")
+    figure = new_figure(9.5, 5.2)
     top, bottom = figure.subfigures(2, height_ratios=[1, 1.8], hspace=0.05)
     before, after = top.subplots(1, 2, sharex=True)
     reasons, shift = bottom.subplots(1, 2)
@@ -246,7 +224,7 @@ def _plot(
     return figure
 
 
-def _compare(models: dict[str, Any], people: _People) -> None:
+def _compare(models: dict[str, Classifier], people: People) -> None:
     rows = {}
     for name, model in models.items():
         decisions = pd.Series(model.predict(people.X), people.X.index)

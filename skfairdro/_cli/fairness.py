@@ -3,26 +3,22 @@
 import argparse
 import itertools
 import json
+from collections import defaultdict
 from pathlib import Path
 from typing import Any
 
 import joblib
+import numpy as np
 import pandas as pd
-from tqdm.auto import tqdm
 
-from skfairdro._cli.arguments import count, output_folder
-from skfairdro._cli.fairness_report import summarise, write_plots
-from skfairdro._cli.fairness_trial import (
-    ATTRIBUTES,
-    METHODS,
-    STEP_SIZES,
-    Trial,
-    run_trial,
-)
-from skfairdro._utils.optional import require
+from skfairdro._cli.fairness_trial import ATTRIBUTES, METHODS, N_BINS, STEP_SIZES, Trial, run_trial
+from skfairdro._cli.shared import Options, count, new_figure, run_all
 from skfairdro._version import __version__
 from skfairdro.metrics._criteria import CRITERIA
 
+MEASURES = ["Ind", "Sp", "Ina", "Sf", "Wd", "train_gap", "test_gap"]
+_SETTING = ["criterion", "bound", "attribute"]
+_COLOURS = {method: f"C{index}" for index, method in enumerate(METHODS)}
 _PAPER_METHODS = ["sgd", "penalty", "ghost", "alm", "ssl_alm", "switching"]
 _SWEEP = (0.1, 0.3, 3.0, 10.0)
 _KEY = """
@@ -31,84 +27,41 @@ Ina is the test error rate. Wd is the squared 2-Wasserstein distance between the
 train_gap and test_gap measure the criterion that was bounded. Lower is better for all of these.
 bound_met counts the runs that kept the bound on their training rows."""
 
+Results = dict[str, list[dict[str, Any]]]
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
+
+def add_arguments(options: Options) -> None:
     """The options. With none of them, the command runs the paper's experiment on Oklahoma."""
-    add = parser.add_argument
-    add("--output", type=Path, default=Path("skfairdro-fairness"), help="folder for the results")
-    add(
-        "--solvers",
-        nargs="+",
-        choices=METHODS,
-        default=[*_PAPER_METHODS, "auto"],
-        help="sgd trains without a bound, and auto is this package's default solver "
-        "(default: the paper's six, and auto)",
-    )
-    add("--seeds", type=count, default=10, help="runs of each setting (default: 10)")
-    add(
-        "--criteria",
-        nargs="+",
-        choices=CRITERIA,
-        default=["loss_parity"],
-        metavar="CRITERION",
-        help=f"what to bound: {', '.join(CRITERIA)} (default: loss_parity)",
-    )
-    add(
-        "--bounds",
-        nargs="+",
-        type=_bound,
-        default=[0.005],
-        help="the largest gaps to allow (default: 0.005)",
-    )
-    add(
-        "--attributes",
-        nargs="+",
-        type=_attribute,
-        default=["race"],
-        help=f"what defines the groups: {', '.join(ATTRIBUTES)}, or a combination such as "
-        "race+sex (default: race)",
-    )
-    add(
-        "--state",
-        type=str.upper,
-        choices=["OK", "CO"],
-        default="OK",
-        help="whose census table to use: Oklahoma or Colorado (default: OK)",
-    )
-    add(
-        "--settings",
-        choices=["paper", "default"],
-        default="paper",
-        help="the solvers' published settings, or this package's defaults (default: paper)",
-    )
-    add("--epochs", type=count, help="passes over the rows (default: depends on the solver)")
-    add(
-        "--repair",
-        action="store_true",
-        help="after a published solver, adjust the network to meet the bound, as auto does",
-    )
-    add("--sweep", action="store_true", help="also scale each step size by 0.1, 0.3, 3 and 10")
-    add("--n-jobs", type=int, default=None, help="parallel runs; -1 uses every core")
+    add = options.add
+    solvers = "sgd trains without a bound, and auto is this package's default solver"
+    add("--solvers", solvers, [*_PAPER_METHODS, "auto"], choices=METHODS)
+    add("--seeds", "runs of each setting", 10, type=count)
+    criteria = f"what to bound: {', '.join(CRITERIA)}"
+    add("--criteria", criteria, ["loss_parity"], choices=CRITERIA, metavar="CRITERION")
+    add("--bounds", "the largest gaps to allow", [0.005], type=_bound)
+    groups = f"what defines the groups: {', '.join(ATTRIBUTES)}, or a combination such as race+sex"
+    add("--attributes", groups, ["race"], type=_attribute)
+    add("--state", "whose census table to use", "OK", type=str.upper, choices=["OK", "CO"])
+    settings = "the solvers' published settings, or this package's defaults"
+    add("--settings", settings, "paper", choices=["paper", "default"])
+    add("--epochs", "passes over the rows (default: depends on the solver)", type=count)
+    repair = "after a published solver, adjust the network to meet the bound, as auto does"
+    add("--repair", repair, action="store_true")
+    add("--sweep", "also scale each step size by 0.1, 0.3, 3 and 10", action="store_true")
 
 
 def run(args: argparse.Namespace) -> None:
     """Run what the output folder does not hold yet, then write the tables and plots."""
-    require("matplotlib")  # before the long part
-    output_folder(args.output)
-    trials = plan(args)
-    results = collect(trials, args.output / "runs", args.n_jobs)
+    results = collect(plan(args), args.output / "runs", args.n_jobs)
     runs = pd.DataFrame([result["summary"] for result in results])
     table = summarise(runs)
     runs.to_csv(args.output / "runs.csv", index=False)
     table.to_csv(args.output / "table.csv", index=False)
     write_plots(results, args.output)
-    for (criterion, bound, attribute), part in table.groupby(
-        ["criterion", "bound", "attribute"], sort=False
-    ):
-        print(f"\n{criterion} at most {bound:g}, by {attribute}: mean (standard deviation)")
-        print(part.drop(columns=["criterion", "bound", "attribute"]).to_string(index=False))
+    for setting, part in table.groupby(_SETTING, sort=False):
+        print(f"\n{_title(*setting)}: mean (standard deviation)")
+        print(part.drop(columns=_SETTING).to_string(index=False))
     print(_KEY)
-    print(f"\nTables and plots are in {args.output}")
 
 
 def plan(args: argparse.Namespace) -> list[Trial]:
@@ -128,10 +81,8 @@ def collect(trials: list[Trial], folder: Path, n_jobs: int | None) -> list[dict[
     folder.mkdir(parents=True, exist_ok=True)
     paths = {t: folder / f"{joblib.hash(repr((__version__, t)))}.json" for t in trials}
     missing = [trial for trial, path in paths.items() if not _is_whole(path)]
-    parallel = joblib.Parallel(n_jobs=n_jobs, return_as="generator")
-    results = parallel(joblib.delayed(run_trial)(trial) for trial in missing)
-    bar = tqdm(results, total=len(paths), initial=len(paths) - len(missing), unit="fit")
-    for result, trial in zip(bar, missing, strict=True):
+    results = run_all([joblib.delayed(run_trial)(trial) for trial in missing], n_jobs)
+    for result, trial in zip(results, missing, strict=True):
         partial = paths[trial].with_suffix(".partial")
         partial.write_text(json.dumps(result), encoding="utf-8")
         partial.replace(paths[trial])
@@ -159,3 +110,110 @@ def _attribute(text: str) -> str:
             f"must be one of {', '.join(ATTRIBUTES)}, or several joined by '+'; got {text!r}"
         )
     return text
+
+
+def summarise(runs: pd.DataFrame) -> pd.DataFrame:
+    """The paper's table: the mean and standard deviation over seeds of each measure."""
+    runs = _complete(runs)
+    lines = []
+    keys = [*_SETTING, "solver", "swept", "factor"]
+    for (*setting, solver, swept, factor), seeds in runs.groupby(keys, sort=False):
+        line = dict(zip(_SETTING, setting, strict=True))
+        line["solver"] = f"{solver}, {_short(swept)} x{factor:g}" if swept else solver
+        line |= {name: _mean_and_sd(seeds[name], 4 if name == "Wd" else 3) for name in MEASURES}
+        line["bound_met"] = f"{seeds['feasible'].eq(True).sum()} of {len(seeds)}"
+        if runs["diverged"].any():
+            line["diverged"] = seeds["diverged"].sum()
+        lines.append(line | {"seconds": round(seeds["seconds"].mean(), 1)})
+    return pd.DataFrame(lines)
+
+
+def write_plots(results: list[dict[str, Any]], folder: Path) -> None:
+    """For each criterion, bound and attribute: progress, scores by group, and any sweep."""
+    runs = _complete(pd.DataFrame([result["summary"] for result in results]))
+    for (criterion, bound, attribute), part in runs.groupby(_SETTING):
+        plain: Results = defaultdict(list)
+        for index, solver in part["solver"][(part["swept"] == "") & ~part["diverged"]].items():
+            plain[solver].append(results[index])
+        figures: dict[str, Any] = {}
+        if plain:
+            figures.update(progress=_progress(plain, bound), scores=_scores(plain))
+        if part["swept"].ne("").any():
+            figures["sweep"] = _sweep(part, bound)
+        for name, figure in figures.items():
+            figure.suptitle(_title(criterion, bound, attribute))
+            figure.savefig(folder / f"{name}_{criterion}_{bound:g}_{attribute}.png", dpi=120)
+
+
+def _complete(runs: pd.DataFrame) -> pd.DataFrame:
+    """With every column, which is not a given if all the runs diverged."""
+    return runs.reindex(columns=runs.columns.union([*MEASURES, "feasible", "seconds"], sort=False))
+
+
+def _short(parameter: str) -> str:
+    return parameter.removeprefix("solver__")
+
+
+def _mean_and_sd(values: pd.Series, digits: int) -> str:
+    mean = f"{values.mean():.{digits}f}"
+    return f"{mean} ({values.std():.{digits}f})" if values.count() > 1 else mean
+
+
+def _title(criterion: str, bound: float, attribute: str) -> str:
+    return f"{criterion} at most {bound:g}, by {attribute}"
+
+
+def _finish_panels(axes: Any, bound: float, xlabel: str, first: str) -> Any:
+    """Label a figure whose left panel shows ``first``, and whose right one the gap."""
+    axes[1].axhline(bound, color="black", linestyle="--", linewidth=1, label="bound")
+    for ax, label in zip(axes, (first, "Training gap"), strict=True):
+        ax.set(xlabel=xlabel, ylabel=label)
+    axes[1].figure.legend(*axes[1].get_legend_handles_labels(), loc="outside right center")
+    return axes[1].figure
+
+
+def _progress(results: Results, bound: float) -> Any:
+    axes = new_figure(11, 4.2).subplots(1, 2, sharex=True)
+    for solver, seeds in results.items():
+        traces = [pd.DataFrame(seed["trace"]) for seed in seeds]
+        ends = [trace["seconds"].iloc[-1] for trace in traces]
+        times = np.linspace(0, np.median(ends), 100)
+        # Each seed is stretched to the median duration, so that all the curves end together.
+        traces = [t.assign(seconds=t["seconds"] / t["seconds"].iloc[-1]) for t in traces]
+        for ax, name in zip(axes, ("loss", "gap"), strict=True):
+            curves = [np.interp(times, t["seconds"] * times[-1], t[name]) for t in traces]
+            low, median, high = np.quantile(curves, [0.25, 0.5, 0.75], axis=0)
+            ax.plot(times, median, color=_COLOURS[solver], label=solver, marker="o", markevery=[-1])
+            ax.fill_between(times, low, high, color=_COLOURS[solver], alpha=0.15, linewidth=0)
+    xlabel = "CPU seconds (median and quartiles of the seeds)"
+    return _finish_panels(axes, bound, xlabel, "Training loss")
+
+
+def _scores(results: Results) -> Any:
+    n_columns = min(len(results), 4)
+    n_rows = -(-len(results) // n_columns)
+    figure = new_figure(3 * n_columns + 2, 2.5 * n_rows + 0.8)
+    axes = figure.subplots(n_rows, n_columns, sharey=True, squeeze=False).ravel()
+    for ax, (solver, seeds) in zip(axes, results.items(), strict=False):
+        for group in seeds[0]["histograms"]:
+            counts = np.sum([seed["histograms"][group] for seed in seeds], axis=0)
+            ax.stairs(N_BINS * counts / counts.sum(), np.linspace(0, 1, N_BINS + 1), label=group)
+        ax.set(title=solver, yscale="log")
+    for ax in axes[len(results) :]:
+        ax.remove()
+    figure.supxlabel("Predicted probability on the test rows", fontsize="medium")
+    figure.supylabel("Density", fontsize="medium")
+    figure.legend(*axes[0].get_legend_handles_labels(), loc="outside right center")
+    return figure
+
+
+def _sweep(runs: pd.DataFrame, bound: float) -> Any:
+    axes = new_figure(11, 4.2).subplots(1, 2, sharex=True)
+    for solver, own in runs.groupby("solver", sort=False):
+        names = own["swept"][own["swept"] != ""].unique()
+        for name, style in zip(names, ("o-", "s:"), strict=False):
+            means = own[own["swept"].isin(["", name])].groupby("factor")[MEASURES].mean()
+            for ax, measure in zip(axes, ("Ina", "train_gap"), strict=True):
+                label = f"{solver}, {_short(name)}"
+                ax.semilogx(means[measure], style, color=_COLOURS[solver], label=label)
+    return _finish_panels(axes, bound, "Factor on the step size", "Test error")

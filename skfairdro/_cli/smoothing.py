@@ -4,17 +4,13 @@ import argparse
 import copy
 from collections.abc import Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pandas as pd
-from joblib import Parallel, delayed
-from tqdm.auto import tqdm
+from joblib import delayed
 
-from skfairdro._cli.arguments import count, output_folder
-from skfairdro._cli.smoothing_plots import plot_results
-from skfairdro._utils.optional import require
+from skfairdro._cli.shared import Options, count, new_figure, run_all
 from skfairdro.datasets import load_letter, load_satimage
 from skfairdro.smoothing import SmoothedClassifier
 
@@ -28,15 +24,14 @@ RECIPES: dict[str, dict[str, Any]] = {
     "reweighting + SmoothAdv": {"class_weight": "certified", "adversarial": True},
 }
 N_SAMPLES = 1000
-FINE_TUNING_EPOCHS = 10
+_CURVES = {"certified_accuracy": "all classes", "worst_class_accuracy": "worst class"}
 _RADII_IN_SIGMAS = np.arange(10) / 4
 _KEY = """
 Certified accuracy is the share of rows that are both classified correctly and certified, here at a
 radius equal to the standard deviation of the noise.
 "lowest seed" is the worst class in the worst run, and "95% bound" is a lower confidence bound on
 the worst class. "class std" is the standard deviation over the classes. The changes are in
-percentage points, against plain training with Gaussian noise.
-"""
+percentage points, against plain training with Gaussian noise."""
 
 
 @dataclass(frozen=True)
@@ -51,6 +46,7 @@ class Task:
     gaussian_epochs: int
     hidden_layer_sizes: tuple[int, ...] = (128, 128)
     feature_scale: str | None = "std"
+    tuning_epochs: int = 10
 
     def evaluate(self, model: SmoothedClassifier) -> pd.DataFrame:
         """The model's report on the test rows, with radii also in multiples of sigma."""
@@ -84,7 +80,7 @@ def compare(task: Task, seed: int, recipes: Sequence[str]) -> pd.DataFrame:
         shrinkage=0,
         random_state=seed,
     ).fit(X, y)
-    base.set_params(warm_start=True, max_epochs=FINE_TUNING_EPOCHS, learning_rate=0.001)
+    base.set_params(warm_start=True, max_epochs=task.tuning_epochs, learning_rate=0.001)
     reports = []
     for name in recipes:
         model = copy.deepcopy(base).set_params(**RECIPES[name]).fit(X, y)
@@ -110,23 +106,10 @@ def summarise(results: pd.DataFrame) -> pd.DataFrame:
     return table.reset_index()
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    """The options of ``skfairdro benchmark smoothing``."""
+def add_arguments(options: Options) -> None:
     names = ["satimage", "letter"]
-    parser.add_argument(
-        "--datasets",
-        nargs="+",
-        choices=names,
-        default=names,
-        help="the tables to use (default: both)",
-    )
-    parser.add_argument(
-        "--seeds", type=count, default=3, help="runs of each training recipe (default: 3)"
-    )
-    parser.add_argument("--n-jobs", type=int, help="parallel runs; -1 uses every core")
-    parser.add_argument(
-        "--output", type=Path, default=Path("benchmark-smoothing"), help="folder for the results"
-    )
+    options.add("--datasets", "the tables to use", names, choices=names)
+    options.add("--seeds", "runs of each training recipe", 3, type=count)
 
 
 def run_tasks(
@@ -137,20 +120,42 @@ def run_tasks(
 ) -> pd.DataFrame:
     """A row for each task, seed, recipe and radius."""
     runs = [delayed(compare)(task, seed, recipes) for task in tasks for seed in range(n_seeds)]
-    return pd.concat(Parallel(n_jobs=n_jobs)(tqdm(runs, unit="run")), ignore_index=True)
+    return pd.concat(run_all(runs, n_jobs), ignore_index=True)
 
 
 def run(args: argparse.Namespace) -> None:
     """Run the comparison, print its summary, and write the tables and the plots."""
-    require("matplotlib")  # before the long part
-    output = output_folder(args.output)
     tasks = [load_task(name) for name in dict.fromkeys(args.datasets)]
     results = run_tasks(tasks, args.seeds, n_jobs=args.n_jobs)
     summary = summarise(results)
-    results.to_csv(output / "smoothing_runs.csv", index=False)
-    summary.to_csv(output / "smoothing_summary.csv", index=False)
-    plot_results(results).savefig(output / "smoothing.png", dpi=110)
+    results.to_csv(args.output / "smoothing_runs.csv", index=False)
+    summary.to_csv(args.output / "smoothing_summary.csv", index=False)
+    plot_results(results).savefig(args.output / "smoothing.png", dpi=110)
     print(f"Certified test accuracy in %, mean of {args.seeds} run(s)")
     print(summary.round(1).to_string(index=False))
     print(_KEY)
-    print(f"Tables and plots are in {output}")
+
+
+def plot_results(results: pd.DataFrame) -> Any:
+    """For each data set: certified accuracy against radius, and worst class against overall."""
+    tasks = results.groupby("data", sort=False)
+    figure = new_figure(11, 0.6 + 3 * len(tasks))
+    colors = {recipe: f"C{index}" for index, recipe in enumerate(results["recipe"].unique())}
+    grid = figure.subplots(len(tasks), 3, squeeze=False)
+    for (*curves, trade_off), (name, runs) in zip(grid, tasks, strict=True):
+        for recipe, rows in runs.groupby("recipe", sort=False):
+            means = 100 * rows.groupby("radius")[list(_CURVES)].mean()
+            for ax, column in zip(curves, _CURVES, strict=True):
+                ax.plot(means[column], color=colors[recipe], label=recipe)
+            at_sigma = 100 * rows.loc[rows["sigmas"] == 1, list(_CURVES)]
+            trade_off.scatter(*at_sigma.to_numpy().T, color=colors[recipe], s=22)
+        for ax, title in zip(curves, _CURVES.values(), strict=True):
+            ax.set(title=f"{name}: {title}", xlabel="radius", ylabel="certified accuracy (%)")
+            ax.set_ylim(0, 100)
+        trade_off.set(
+            title=f"{name}: runs at radius sigma",
+            xlabel="all classes (%)",
+            ylabel="worst class (%)",
+        )
+    figure.legend(*grid[0, 0].get_legend_handles_labels(), loc="outside lower center", ncols=6)
+    return figure

@@ -8,15 +8,14 @@ from pathlib import Path
 from typing import Any
 
 import pandas as pd
-from joblib import Parallel, delayed
+from joblib import delayed
 from sklearn.model_selection import train_test_split
-from tqdm.auto import tqdm
 
-from skfairdro._cli.arguments import output_folder
+from skfairdro._cli.shared import Options, run_all
 from skfairdro._cli.wdro_shift import embedded_states, plot_shift, read_states, state_shift
 from skfairdro._utils.optional import require
 from skfairdro.datasets import load_acs_income, load_satimage
-from skfairdro.wdro import Bracket, WDROBoundEstimator
+from skfairdro.wdro import WDROBoundEstimator
 
 DATASETS = ("acs", "acs-numeric", "satimage")
 METHODS = ("product", "fast", "tuned", "auto")
@@ -68,37 +67,33 @@ def load_task(name: str, seed: int = 0) -> Task:
     return Task(X, X_test, y, y_test, groups)
 
 
-def _row(bracket: Bracket, order: float, radius: float, seconds: float) -> dict[str, Any]:
-    rise = bracket.lower - bracket.empirical
-    return {
-        "quantity": bracket.name,
-        "order": order,
-        "radius": radius,
-        **{end: getattr(bracket, end) for end in ("empirical", "lower", "upper")},
-        "ratio": (bracket.upper - bracket.empirical) / rise if rise else float("nan"),
-        "seconds": seconds,
-    }
-
-
 def _measure(model: WDROBoundEstimator, task: Task, method: str) -> Iterator[dict[str, Any]]:
     """The loss at orders 1 and 2, then the error and gaps at order 1, with each call's time."""
 
-    def certify(order: float, radius: float, **options: Any) -> tuple[Any, float]:
+    def rows(quantities: list[str], order: int, radius: float, **options: Any) -> Iterator[dict]:
         start = time.process_time()
         model.set_params(order=order)
         found = model.certify(task.X_test, task.y_test, radius, method=method, **options)
-        return found, time.process_time() - start
+        seconds = time.process_time() - start
+        for bracket in (getattr(found, quantity) for quantity in quantities):
+            rise = bracket.lower - bracket.empirical
+            yield {
+                "quantity": bracket.name,
+                "order": order,
+                "radius": radius,
+                **{end: getattr(bracket, end) for end in ("empirical", "lower", "upper")},
+                "ratio": (bracket.upper - bracket.empirical) / rise if rise else float("nan"),
+                "seconds": seconds,
+            }
 
     for order in (1, 2):
-        found, seconds = certify(order, LOSS_RADIUS)
-        yield _row(found.loss, order, LOSS_RADIUS, seconds)
-    found, seconds = certify(1, DECISION_RADIUS, sensitive_features=task.groups)
-    yield _row(found.error, 1, DECISION_RADIUS, seconds)
-    if task.groups is not None:
-        yield _row(found.gap, 1, DECISION_RADIUS, seconds)
-        options = {"sensitive_features": task.groups, "constraint": "equalized_odds"}
-        found, seconds = certify(1, DECISION_RADIUS, **options)
-        yield _row(found.gap, 1, DECISION_RADIUS, seconds)
+        yield from rows(["loss"], order, LOSS_RADIUS)
+    if task.groups is None:
+        yield from rows(["error"], 1, DECISION_RADIUS)
+        return
+    groups = {"sensitive_features": task.groups}
+    yield from rows(["error", "gap"], 1, DECISION_RADIUS, **groups)
+    yield from rows(["gap"], 1, DECISION_RADIUS, constraint="equalized_odds", **groups)
 
 
 def tightness(data: str, seed: int, methods: Sequence[str], **options: Any) -> pd.DataFrame:
@@ -132,66 +127,39 @@ def summarise(results: pd.DataFrame, by: Sequence[str]) -> pd.DataFrame:
     return rest[["accuracy"]].join(ratios).join(rest["seconds"]).reset_index()
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    """The options of ``skfairdro benchmark wdro``."""
-    modules = ["mlp", "resnet", "transformer"]
-    parser.add_argument(
-        "--datasets",
-        nargs="+",
-        choices=DATASETS,
-        default=["acs", "satimage"],
-        help="acs is the Colorado census table; acs-numeric treats its categories as numbers "
-        "(default: acs and satimage)",
+def add_arguments(options: Options) -> None:
+    add = options.add
+    tables = "acs is the Colorado census table; acs-numeric treats its categories as numbers"
+    add("--datasets", tables, ["acs", "satimage"], choices=DATASETS)
+    add("--modules", "the networks to certify", ["mlp"], choices=["mlp", "resnet", "transformer"])
+    add("--methods", "certify's methods to compare", ["product", "fast", "auto"], choices=METHODS)
+    national = (
+        "a Parquet or CSV file of ACS income rows with a STATE column, which holds the states to "
+        "test a Colorado model in (default: the embedded Oklahoma table)"
     )
-    parser.add_argument(
-        "--modules",
-        nargs="+",
-        choices=modules,
-        default=["mlp"],
-        help="the kinds of network to certify (default: mlp)",
-    )
-    parser.add_argument(
-        "--methods",
-        nargs="+",
-        choices=METHODS,
-        default=["product", "fast", "auto"],
-        help="the values of certify's method to compare (default: product, fast and auto)",
-    )
-    parser.add_argument(
-        "--national",
-        type=Path,
-        help="a Parquet or CSV file of ACS income rows with a STATE column, which holds the "
-        "states to test a Colorado model in (default: the embedded Oklahoma table)",
-    )
-    parser.add_argument("--states", nargs="+", help="postal codes of the states to test in")
-    parser.add_argument("--n-jobs", type=int, help="parallel fits; -1 uses every core")
-    parser.add_argument(
-        "--output", type=Path, default=Path("benchmark-wdro"), help="folder for the results"
-    )
+    add("--national", national, type=Path)
+    add("--states", "postal codes of the states to test in", nargs="+")
 
 
 def run(args: argparse.Namespace) -> None:
     """Run both experiments, print their tables, and write the tables and a plot."""
-    for module in ("matplotlib", "ot"):
-        require(module)  # before the long part
+    require("ot")  # before the long part
     if args.national is None and args.states:
         raise ValueError("--states needs --national: only Colorado and Oklahoma are embedded.")
     states = embedded_states() if args.national is None else read_states(args.national, args.states)
-    output = output_folder(args.output)
     runs = [
         delayed(tightness)(data, 0, args.methods, module=module, training=training)
         for data in args.datasets
         for module in args.modules
         for training in (None, "lipschitz")
     ]
-    results = pd.concat(Parallel(n_jobs=args.n_jobs)(tqdm(runs, unit="model")), ignore_index=True)
-    results.to_csv(output / "wdro_tightness.csv", index=False)
+    results = pd.concat(run_all(runs, args.n_jobs), ignore_index=True)
+    results.to_csv(args.output / "wdro_tightness.csv", index=False)
     print(_TIGHTNESS_KEY)
     summary = summarise(results, ["data", "module", "training", "method"])
     print(summary.round(3).to_string(index=False, na_rep=""))
     table, curve = state_shift(states)
-    table.to_csv(output / "wdro_states.csv", index=False)
-    plot_shift(table, curve).savefig(output / "wdro_states.png", dpi=110)
+    table.to_csv(args.output / "wdro_states.csv", index=False)
+    plot_shift(table, curve).savefig(args.output / "wdro_states.png", dpi=110)
     print(_STATES_KEY)
     print(table.set_index("state").T.to_string(float_format="{:.3g}".format))
-    print(f"\nTables and the plot are in {output}")

@@ -2,28 +2,20 @@
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import pandas as pd
 from sklearn.frozen import FrozenEstimator
 from sklearn.model_selection import train_test_split
 
-from skfairdro._data.containers import take_rows
-from skfairdro._utils.optional import require
+from skfairdro._cli.shared import People, new_figure
 from skfairdro.datasets import load_acs_income
 from skfairdro.fairness import ConstrainedNNClassifier
 from skfairdro.metrics import fairness_gap
 from skfairdro.wdro import Certificate, WDROBoundEstimator, estimate_radius, worst_case_mix
 
-
-class State(NamedTuple):
-    X: Any
-    y: Any
-    sex: Any  # None if the table lacks it
-
-
-States = dict[str, State]
+States = dict[str, People]
 
 HOME = "CO"
 MIXES = {"mix of cells": ["AGEP", "WKHP", "SCHL"], "any mix": None}
@@ -35,7 +27,7 @@ _RADII = np.geomspace(1e-4, 1, 17)
 def embedded_states() -> States:
     """The rows of Colorado and Oklahoma."""
     tables = {state: load_acs_income(state) for state in (HOME, "OK")}
-    return {name: State(t.data, t.target, t.sensitive["SEX"]) for name, t in tables.items()}
+    return {name: People(t.data, t.target, t.sensitive["SEX"]) for name, t in tables.items()}
 
 
 def read_states(path: Path, destinations: Sequence[str] | None) -> States:
@@ -50,23 +42,21 @@ def read_states(path: Path, destinations: Sequence[str] | None) -> States:
         raise ValueError(f"--national has no rows of {unknown}; its states are {sorted(present)}.")
     X = frame[inputs.columns].astype(dict.fromkeys(inputs.select_dtypes("category"), "category"))
     y = frame["PINCP"] > (50_000 if frame["PINCP"].max() > 1 else 0)  # dollars, or already 0/1
-    rows = {state: np.flatnonzero(frame["STATE"] == state) for state in wanted}
-    parts = X, y, frame.get("SEX")
-    return {state: State(*(take_rows(part, at) for part in parts)) for state, at in rows.items()}
+    everyone = People(X, y, frame.get("SEX"))
+    return {state: everyone.take(np.flatnonzero(frame["STATE"] == state)) for state in wanted}
 
 
-def fit_at_home(states: States) -> tuple[ConstrainedNNClassifier, State]:
+def fit_at_home(states: States) -> tuple[ConstrainedNNClassifier, People]:
     """The default net on three quarters of Colorado, fair by sex if that is known, and the rest."""
     train, test = train_test_split(np.arange(len(states[HOME].y)), test_size=0.25, random_state=0)
-    X, y, sex = (take_rows(part, train) for part in states[HOME])
+    X, y, sex = states[HOME].take(train)
     model = ConstrainedNNClassifier(None, random_state=0)
     if sex is not None:
         model.set_params(constraint="demographic_parity", bound=_BOUND)
-    held_out = State(*(take_rows(part, test) for part in states[HOME]))
-    return model.fit(X, y, sensitive_features=sex), held_out
+    return model.fit(X, y, sensitive_features=sex), states[HOME].take(test)
 
 
-def real_figures(model: ConstrainedNNClassifier, state: State) -> dict[str, float]:
+def real_figures(model: ConstrainedNNClassifier, state: People) -> dict[str, float]:
     """The model's error in a state, and its gap if sex is known."""
     predicted = model.predict(state.X)
     figures = {"error": float(np.mean(predicted != state.y))}
@@ -104,7 +94,7 @@ def state_shift(states: States) -> tuple[pd.DataFrame, Certificate]:
 
 def plot_shift(table: pd.DataFrame, curve: Certificate) -> Any:
     """The bounds on the error against the radius, with each state at its distance."""
-    figure = require("matplotlib.figure").Figure(figsize=(7, 4), layout="constrained")
+    figure = new_figure(7, 4)
     ax, error = figure.subplots(), curve.error
     assert error is not None
     ax.fill_between(curve.radius, error.lower, error.upper, alpha=0.3)

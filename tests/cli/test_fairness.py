@@ -1,5 +1,3 @@
-import argparse
-
 import joblib
 import numpy as np
 import pandas as pd
@@ -7,21 +5,23 @@ import pytest
 from fairlearn.metrics import demographic_parity_difference
 from sklearn.metrics import log_loss
 
-from skfairdro._cli import fairness as _fairness
-from skfairdro._cli.fairness_report import summarise, write_plots
+from skfairdro.__main__ import main
+from skfairdro._cli import fairness
+from skfairdro._cli.fairness import summarise, write_plots
 from skfairdro._cli.fairness_trial import Trial, build_model, load_rows, run_trial
+from skfairdro._cli.shared import Options
 
 QUICK = {"settings": "default", "epochs": 1}
 
 
 def parse(*words):
-    parser = argparse.ArgumentParser()
-    _fairness.add_arguments(parser)
+    parser = Options()
+    fairness.add_arguments(parser)
     return parser.parse_args([str(word) for word in words])
 
 
 def test_no_arguments_plan_the_papers_experiment():
-    trials = _fairness.plan(parse())
+    trials = fairness.plan(parse())
     assert len(trials) == 7 * 10
     assert {(t.state, t.criterion, t.bound, t.attribute) for t in trials} == {
         ("OK", "loss_parity", 0.005, "race")
@@ -53,10 +53,10 @@ def test_figures_are_those_of_a_plain_fit():
 
 def test_writes_tables_and_plots_and_resumes(tmp_path, capsys, monkeypatch):
     words = ["--solvers", "alm", "--settings", "default", "--epochs", 1, "--output", tmp_path]
-    _fairness.run(parse(*words, "--seeds", 1))
+    main(["benchmark", "fairness", *map(str, words), "--seeds", "1"])
     fitted = []
-    monkeypatch.setattr(_fairness, "run_trial", lambda t: fitted.append(t.seed) or run_trial(t))
-    _fairness.run(parse(*words, "--seeds", 2))
+    monkeypatch.setattr(fairness, "run_trial", lambda t: fitted.append(t.seed) or run_trial(t))
+    main(["benchmark", "fairness", *map(str, words), "--seeds", "2"])
     assert fitted == [1]
     errors = pd.read_csv(tmp_path / "runs.csv")["Ina"]
     assert f"{errors.mean():.3f} ({errors.std():.3f})" in capsys.readouterr().out
@@ -65,8 +65,8 @@ def test_writes_tables_and_plots_and_resumes(tmp_path, capsys, monkeypatch):
 
 @pytest.mark.parametrize("settings", ["paper", "default"])
 def test_sweep_changes_one_setting_at_a_time(settings):
-    trials = _fairness.plan(
-        parse("--sweep", "--seeds", 1, "--settings", settings, "--solvers", *_fairness.METHODS)
+    trials = fairness.plan(
+        parse("--sweep", "--seeds", 1, "--settings", settings, "--solvers", *fairness.METHODS)
     )
     plain = {t.solver: build_model(t).get_params() for t in trials if not t.swept}
     assert {t.solver for t in trials if t.swept} == set(plain)
@@ -88,10 +88,10 @@ def test_a_diverging_run_is_a_result(tmp_path, factors):
 def test_dask_gives_the_serial_results(tmp_path, loopback):
     distributed = pytest.importorskip("distributed")
     trials = [Trial("primal_dual", seed, **QUICK) for seed in range(2)]
-    serial = _fairness.collect(trials, tmp_path / "serial", None)
+    serial = fairness.collect(trials, tmp_path / "serial", None)
     options = {"processes": False, "n_workers": 2, "threads_per_worker": 1}
     with distributed.Client(**loopback, **options), joblib.parallel_config("dask"):
-        spread = _fairness.collect(trials, tmp_path / "dask", 2)
+        spread = fairness.collect(trials, tmp_path / "dask", 2)
     assert [r["histograms"] for r in spread] == [r["histograms"] for r in serial]
 
 

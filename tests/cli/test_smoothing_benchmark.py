@@ -1,29 +1,22 @@
-import argparse
-
 import pandas as pd
 import pytest
 from sklearn.datasets import make_blobs
 
-from skfairdro._cli import smoothing as _smoothing
+from skfairdro.__main__ import main
+from skfairdro._cli import smoothing
 
-
-def parse(*words):
-    parser = argparse.ArgumentParser()
-    _smoothing.add_arguments(parser)
-    return parser.parse_args(words)
+COMMAND = ["benchmark", "smoothing"]
 
 
 def test_the_command_writes_a_summary_that_follows_from_its_runs(tmp_path, monkeypatch, capsys):
     pytest.importorskip("matplotlib")
     X, y = make_blobs(180, cluster_std=3, random_state=0)
-    monkeypatch.setattr(_smoothing, "FINE_TUNING_EPOCHS", 2)
-    monkeypatch.setattr(
-        _smoothing, "load_task", lambda name: _smoothing.Task(name, X, y, 60, 0.25, 60, (8,))
-    )
-    _smoothing.run(parse("--datasets", "letter", "--seeds", "2", "--output", str(tmp_path)))
+    task = smoothing.Task("letter", X, y, 60, 0.25, 60, (8,), tuning_epochs=2)
+    monkeypatch.setattr(smoothing, "load_task", lambda name: task)
+    main([*COMMAND, "--datasets", "letter", "--seeds", "2", "--output", str(tmp_path)])
     runs = pd.read_csv(tmp_path / "smoothing_runs.csv").query("radius == 0.25")
     summary = pd.read_csv(tmp_path / "smoothing_summary.csv", index_col="recipe")
-    worst = 100 * runs.groupby("recipe")["worst_class_accuracy"].mean()[list(_smoothing.RECIPES)]
+    worst = 100 * runs.groupby("recipe")["worst_class_accuracy"].mean()[list(smoothing.RECIPES)]
     assert summary["worst class"].tolist() == pytest.approx(worst.tolist())
     assert summary["worst class change"].tolist() == pytest.approx(list(worst - worst["Gaussian"]))
     assert (tmp_path / "smoothing.png").read_bytes().startswith(b"\x89PNG")
@@ -32,5 +25,5 @@ def test_the_command_writes_a_summary_that_follows_from_its_runs(tmp_path, monke
 
 def test_no_seeds_are_refused(capsys):
     with pytest.raises(SystemExit):
-        parse("--seeds", "0")
+        main([*COMMAND, "--seeds", "0"])
     assert "at least 1" in capsys.readouterr().err

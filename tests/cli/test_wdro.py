@@ -1,12 +1,12 @@
-import argparse
 from functools import partial
 
 import pandas as pd
 import pytest
 
 from skfairdro import WDROBoundEstimator
-from skfairdro._cli import wdro as _wdro
-from skfairdro._cli import wdro_shift as _wdro_shift
+from skfairdro.__main__ import main
+from skfairdro._cli import wdro, wdro_shift
+from skfairdro._cli.shared import People
 from skfairdro.datasets import load_acs_income
 
 
@@ -21,23 +21,12 @@ def national(tmp_path):
 def test_command_writes_its_tables_and_plot(national, tmp_path, monkeypatch, capsys):
     acs = load_acs_income("OK")
     X, y, sex = (part[::40] for part in (acs.data, acs.target, acs.sensitive["SEX"]))
-    task = _wdro.Task(X[100:], X[:100], y[100:], y[:100], sex[:100])
-    monkeypatch.setattr(_wdro, "load_task", lambda name, seed: task)
+    task = wdro.Task(X[100:], X[:100], y[100:], y[:100], sex[:100])
+    monkeypatch.setattr(wdro, "load_task", lambda name, seed: task)
     quick = partial(WDROBoundEstimator, module="mlp", hidden_layer_sizes=(16,), max_epochs=5)
-    monkeypatch.setattr(_wdro, "WDROBoundEstimator", quick)
-    parser = argparse.ArgumentParser()
-    _wdro.add_arguments(parser)
-    options = [
-        "--datasets",
-        "acs",
-        "--methods",
-        "fast",
-        "--national",
-        national,
-        "--output",
-        tmp_path,
-    ]
-    _wdro.run(parser.parse_args(map(str, options)))
+    monkeypatch.setattr(wdro, "WDROBoundEstimator", quick)
+    options = "--datasets", "acs", "--methods", "fast", "--national", national, "--output", tmp_path
+    main(["benchmark", "wdro", *map(str, options)])
     results = pd.read_csv(tmp_path / "wdro_tightness.csv")
     assert len(results) == 10 and (results["ratio"] >= 1).all()
     assert pd.read_csv(tmp_path / "wdro_states.csv")["state"].tolist() == ["TX"]
@@ -48,8 +37,8 @@ def test_the_table_of_states_sets_both_bounds_beside_the_real_gap():
     acs = load_acs_income("OK")
     parts = acs.data, acs.target, acs.sensitive["SEX"]
     rows = {"CO": slice(800), "TX": slice(800, 1000)}
-    states = {name: _wdro_shift.State(*(part[at] for part in parts)) for name, at in rows.items()}
-    row = _wdro_shift.state_shift(states)[0].iloc[0]
+    states = {name: People(*(part[at] for part in parts)) for name, at in rows.items()}
+    row = wdro_shift.state_shift(states)[0].iloc[0]
     for name in ("error", "gap"):
         assert row[f"{name} at home"] < row[f"{name}, mix of cells"]
         assert row[f"{name}, mix of cells"] <= row[f"{name}, any mix"] + 1e-12
@@ -58,4 +47,4 @@ def test_the_table_of_states_sets_both_bounds_beside_the_real_gap():
 
 def test_an_absent_state_is_named(national):
     with pytest.raises(ValueError, match=r"no rows of \['NY'\]"):
-        _wdro_shift.read_states(national, ["NY"])
+        wdro_shift.read_states(national, ["NY"])
