@@ -1,7 +1,7 @@
 """What ``fit`` learns about the columns of X, and the encoding that follows from it."""
 
 from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -16,12 +16,12 @@ from skfairdro._data.batch import Batch
 from skfairdro._data.columns import distinct, is_categorical, number_block
 from skfairdro._data.containers import as_table, column_at, column_names, write_levels
 from skfairdro._data.dtypes import column_dtypes, common_widths
-from skfairdro._data.levels import check_new_levels, count_levels, find_levels, respell
+from skfairdro._data.levels import count_levels, find_levels, respell
 from skfairdro._data.names import listed_categoricals
-from skfairdro._data.screening import Seen, screen_missing
+from skfairdro._data.screening import Seen, screen_levels, screen_missing
 from skfairdro._data.summary import count_missing, summarise
 from skfairdro._utils.limits import FEWEST_PEOPLE
-from skfairdro._utils.types import ADDED, Floats, Indices, Mask
+from skfairdro._utils.types import Floats, Indices, Mask
 
 _CELLS_AT_ONCE = 2**21
 _WIDE = 2**14  # columns
@@ -40,7 +40,7 @@ class ColumnEncoder:
 
     If it ``respells``, a value that is a level in another spelling is that level. One that only
     types the columns of another library's model does not, since that model may not either.
-    ``widths`` are the bytes of the floats in which the numeric columns came.
+    ``widths`` are the bytes of the floats in which the numeric columns came, if that is known.
 
     A ``compact`` encoder keeps a wide sparse table sparse: it centres no column that is mostly
     zero, and may leave out those that were all zero.
@@ -60,15 +60,14 @@ class ColumnEncoder:
     median: Floats
     binary: Mask  # numeric columns of 0 and 1, which are treated as levels are
     flagged: Indices  # numeric columns that have an indicator
-    # A model saved in format 1 has these defaults, and so keeps its coding.
-    spread: Floats | None = None  # the median distance from the median, where there is one
-    seen: Seen | None = None
+    spread: Floats  # the median distance from the median, where there is one
+    seen: Seen
     averages_unseen: bool = False  # training sets the code of unseen levels to an average one
     compact: bool = False
     n_scores: int = 0
-    spare: list[int] | None = field(default=None, metadata=ADDED)
-    widths: Indices | None = field(default=None, metadata=ADDED)
-    respells: bool = field(default=True, metadata=ADDED)
+    spare: list[int] | None = None
+    widths: Indices | None = None
+    respells: bool = True
 
     @classmethod
     def fit(
@@ -113,6 +112,7 @@ class ColumnEncoder:
             binary=found.binary,
             flagged=np.flatnonzero(found.missing),
             spread=found.spread,
+            seen=Seen(found.missing, [[] for _ in coded], [0.0] * len(coded)),  # completed below
             averages_unseen=standardize,
             compact=compact,
             spare=[spare for _, spare in coded] if stream else None,
@@ -129,16 +129,16 @@ class ColumnEncoder:
             rows, found = self._levels_in(X, position, index)
             counts = np.bincount(rows + 1, minlength=len(found) + 1) / len(rows)
             shares.append(counts[0])
-            rare_share.append(float(counts[1:] @ [v not in self._codes[index][1] for v in found]))
-        return replace(self, seen=Seen(np.append(missing, shares), self.known.rare, rare_share))
+            rare_share.append(float(counts[1:] @ [v not in self._codes[index] for v in found]))
+        return replace(self, seen=Seen(np.append(missing, shares), self.seen.rare, rare_share))
 
     def accepting(self, X: Any) -> "ColumnEncoder":
         """The same coding, which also names the levels of the table ``X`` that have no code."""
         where, rare = self.locate(X), []
         for index, position in enumerate(self.categorical):
-            found = [*self.known.rare[index], *self._levels_in(X, where[position], index)[1]]
-            rare.append([v for v in dict.fromkeys(found) if v not in self._codes[index][1]])
-        return replace(self, seen=replace(self.known, rare=rare))
+            found = [*self.seen.rare[index], *self._levels_in(X, where[position], index)[1]]
+            rare.append([v for v in dict.fromkeys(found) if v not in self._codes[index]])
+        return replace(self, seen=replace(self.seen, rare=rare))
 
     def grown(self, X: Any) -> "ColumnEncoder":
         """The coding in which levels that are common in the chunk ``X`` have taken spare codes."""
@@ -155,7 +155,10 @@ class ColumnEncoder:
     def _levels_in(self, X: Any, position: int, index: int) -> tuple[Indices, list[Any]]:
         """``distinct`` of a column of the table ``X``, spelt as the levels at ``index`` are."""
         rows, found = distinct(column_at(X, position))
-        return rows, respell(found, self._codes[index][1]) if self.respells else found
+        return rows, self._spelt(found, index)
+
+    def _spelt(self, values: list[Any], index: int) -> list[Any]:
+        return respell(values, self._codes[index]) if self.respells else values
 
     def respelt(self, X: Any, knows: Callable[[Hashable], Collection[Any]]) -> Any:
         """An ``indexable`` container with each level spelt as at the fit, for another reader.
@@ -164,7 +167,7 @@ class ColumnEncoder:
         """
         table = as_table(X)
         where = self.locate(table)
-        for position, (_, coded) in zip(self.categorical, self._codes, strict=True):
+        for position, coded in zip(self.categorical, self._codes, strict=True):
             rows, found = distinct(column := column_at(table, where[position]))
             if respell(found, coded) == found:
                 continue
@@ -174,12 +177,9 @@ class ColumnEncoder:
                 X = write_levels(X, where[position], rows, levels)
         return X
 
-    @cached_property
+    @property
     def known(self) -> Seen:
-        """``seen``, or as much of it as the coding tells."""
-        missing = np.append(np.zeros(len(self.numeric)), [None in each for each in self.levels]) / 2
-        missing[self.flagged] = 0.5
-        return self.seen or Seen(missing, [[] for _ in self.levels], [0.1] * len(self.levels))
+        return self.seen
 
     @property
     def n_numeric_inputs(self) -> int:
@@ -196,12 +196,17 @@ class ColumnEncoder:
     def n_levels(self) -> int:
         return sum(self.level_counts)
 
+    @property
+    def first_codes(self) -> Indices:
+        """Each categorical column's code for rare and unseen levels."""
+        return np.cumsum([0, *self.level_counts])[:-1]
+
     @cached_property
-    def _codes(self) -> list[tuple[int, dict[Any, int]]]:
-        starts = np.cumsum([0, *self.level_counts]).tolist()
+    def _codes(self) -> list[dict[Any, int]]:
+        """The code of each level, for each categorical column."""
         return [
-            (start, {level: start + 1 + index for index, level in enumerate(levels)})
-            for start, levels in zip(starts, self.levels, strict=False)
+            {level: first + 1 + index for index, level in enumerate(levels)}
+            for first, levels in zip(self.first_codes.tolist(), self.levels, strict=True)
         ]
 
     def locate(self, X: Any) -> dict[int, int]:
@@ -210,28 +215,19 @@ class ColumnEncoder:
         Withheld columns may be absent from ``X``. Frame columns in another order are refused.
         """
         kept = sorted(self.numeric + self.categorical)
-        if self._by_name(X):
-            found, names = self.visible(X), X.columns.tolist()
-            fitted = np.delete(np.arange(len(self.names)), self.withheld).tolist()
-            check_names([names[j] for j in found], [self.names[j] for j in fitted])
-            where = dict(zip(fitted, found, strict=True))
-            return {j: where[j] for j in kept}
-        if X.shape[1] == len(self.names):
+        if X.shape[1] == len(self.names) and not self._by_name(X):
             if isinstance(X, pd.DataFrame) and set(X.columns) == set(self.names):
                 check_names(X.columns.tolist(), self.names)
             return dict(zip(kept, kept, strict=True))
-        if X.shape[1] == len(self.names) - len(self.withheld):
-            return dict(
-                zip(
-                    kept,
-                    np.subtract(kept, np.searchsorted(sorted(self.withheld), kept)).tolist(),
-                    strict=True,
-                )
+        found, fitted = self.visible(X), np.delete(np.arange(len(self.names)), self.withheld)
+        if self._by_name(X):
+            check_names(X.columns[found].tolist(), [self.names[j] for j in fitted])
+        elif len(found) != len(fitted):
+            raise ValueError(
+                f"X has {X.shape[1]} features, but the model is expecting {len(self.names)} "
+                "features as input."
             )
-        raise ValueError(
-            f"X has {X.shape[1]} features, but the model is expecting {len(self.names)} features "
-            "as input."
-        )
+        return dict(zip(kept, np.take(found, fitted.searchsorted(kept)).tolist(), strict=True))
 
     def visible(self, X: Any) -> list[int]:
         """The positions in the table ``X`` of all its columns that are not withheld."""
@@ -258,32 +254,26 @@ class ColumnEncoder:
     def transform(self, X: Any, handle_unknown: str = "ignore") -> "EncodedTable":
         """Read ``X`` into numbers and codes, and act on values that the fit did not see."""
         X = as_table(X)
-        where, read = self.locate(X), self.numeric + self.categorical
-        values = number_block(
-            X, [where[j] for j in self.numeric], [self.names[j] for j in self.numeric]
-        )
+        where, seen, as_spelt = self.locate(X), self.seen, self.respells
+        names = [self.names[j] for j in self.numeric]
+        values = number_block(X, [where[j] for j in self.numeric], names)
         codes = np.empty((X.shape[0], len(self.categorical)), dtype=np.int32)
         missing = np.zeros(len(self.categorical), dtype=np.intp)
-        for index, position in enumerate(self.categorical):
-            rows, found = self._levels_in(X, where[position], index)
-            other, known = self._codes[index]
+        for index, other in enumerate(self.first_codes.tolist()):
+            position, known = self.categorical[index], self._codes[index]
+            rows, given = distinct(column_at(X, where[position]))
+            found = self._spelt(given, index)
             if any(value not in known for value in found):
-                rare = self.known.rare[index], self.known.rare_share[index]
-                check_new_levels(
-                    self.names[position], rows, found, self.levels[index], *rare, handle_unknown
-                )
+                at_fit = self.levels[index], seen.rare[index], seen.rare_share[index]
+                screen_levels(self.names[position], rows, found, *at_fit, handle_unknown)
             codes[:, index] = np.array([known.get(v, other) for v in [*found, None]])[rows]
             missing[index] = np.count_nonzero(rows < 0)
+            as_spelt &= found == given
         if handle_unknown != "ignore":
+            names += [self.names[j] for j in self.categorical]
             counts = np.append(count_missing(values), missing)
-            screen_missing(
-                counts,
-                len(codes),
-                self.known.missing,
-                lambda j: self.names[read[j]],
-                handle_unknown,
-            )
-        return EncodedTable(self, values, codes)
+            screen_missing(names, counts, len(codes), seen.missing, handle_unknown)
+        return EncodedTable(self, values, codes, as_spelt=as_spelt)
 
 
 @dataclass(frozen=True, eq=False)
@@ -297,6 +287,7 @@ class EncodedTable:
     values: Any
     codes: NDArray[np.int32]
     scores: Floats | None = None  # an incumbent's
+    as_spelt: bool = False  # its rows are known to need no respelling
 
     def __len__(self) -> int:
         return len(self.codes)

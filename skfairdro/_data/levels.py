@@ -1,19 +1,16 @@
-"""The levels of a categorical column: which are kept, how they may be spelt, and which are new."""
+"""The levels of a categorical column: which are kept, and how they may be spelt."""
 
 import re
 from collections import Counter
 from collections.abc import Collection, Hashable, Iterable
-from itertools import compress
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from skfairdro._data.columns import distinct
-from skfairdro._data.screening import screen_levels
 from skfairdro._utils import limits
 from skfairdro._utils.text import SLIPS, spelling, twins, warn
-from skfairdro._utils.types import Indices
 
 _NUMBER = re.compile(r"-?(0|[1-9]\d*)(\.\d+)?")  # as Python writes one, so not "007"
 
@@ -43,7 +40,7 @@ def find_levels(column: Any, name: Hashable, stream: bool) -> tuple[list[Any], i
             "an identifier and teaches the net nothing. Drop it."
         )
     levels = [value for value, count in counts.items() if count >= limits.FEWEST_PEOPLE]
-    _warn_of_twins(levels, levels, name)
+    warn_of_twins(levels, levels, name)
     if not stream:
         return sorted(levels, key=level_order), 0
     declared = column.dtype.categories if isinstance(column.dtype, pd.CategoricalDtype) else values
@@ -103,7 +100,8 @@ def made_up_level(levels: Iterable[Any], found: Iterable[Any]) -> Any:
     return text
 
 
-def _warn_of_twins(values: list[Any], known: list[Any], name: Hashable) -> None:
+def warn_of_twins(values: list[Any], known: list[Any], name: Hashable) -> None:
+    """Warn if one of ``values`` is another, or a ``known`` level, in a different spelling."""
     wanted = set(values)
     texts = [level for level in (*values, *known) if isinstance(level, str)]
     for first, second, *_ in [same for same in twins(texts) if same[0] in wanted][:1]:
@@ -114,36 +112,12 @@ def _warn_of_twins(values: list[Any], known: list[Any], name: Hashable) -> None:
         )
 
 
-def check_new_levels(
-    name: Hashable,
-    rows: Indices,
-    found: list[Any],
-    levels: list[Any],
-    rare: list[Any],
-    rare_share: float,
-    handle_unknown: str,
-) -> None:
-    """Check the values that ``distinct`` found in new rows against the levels of the fit.
+def could_be_alike(first: list[Any], second: list[Any]) -> bool:
+    """Whether two lists of levels both have text, or both have other values or numbers as text."""
 
-    A few new ones are expected, unless they cannot even be of the same kind as the known ones.
-    """
-    known = {*levels, *rare}
-    is_new = [value not in known for value in found]
-    if not (unseen := list(compress(found, is_new))):
-        return
-    _warn_of_twins(unseen, levels, name)
-    then = [level for level in levels if level is not None]
-    if all(is_new) and then and (_kinds(then).isdisjoint(_kinds(unseen))):
-        raise ValueError(
-            f"Column {name!r} had levels such as {levels[0]!r} at fit, and now has {unseen[0]!r}: "
-            "one is text and the other is not. Give the column the type that it had at fit."
-        )
-    count = int(np.append(is_new, False)[rows].sum())
-    screen_levels(name, unseen, count, len(rows), rare_share, handle_unknown)
+    def kinds(values: list[Any]) -> set[str]:
+        texts = [value for value in values if isinstance(value, str)]
+        others = len(texts) < len(values) or any(_NUMBER.fullmatch(text.strip()) for text in texts)
+        return {*["text"] * bool(texts), *["other"] * others}
 
-
-def _kinds(values: list[Any]) -> set[str]:
-    """A number that is written as text is of both kinds."""
-    texts = [value for value in values if isinstance(value, str)]
-    others = len(texts) < len(values) or any(_NUMBER.fullmatch(text.strip()) for text in texts)
-    return {*["text"] * bool(texts), *["other"] * others}
+    return not kinds(first).isdisjoint(kinds(second))

@@ -1,17 +1,19 @@
 """New rows against what the fit saw: columns that went blank, and levels that are new."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Hashable, Sequence
 from contextlib import AbstractContextManager
 from contextvars import ContextVar
 from dataclasses import dataclass
+from itertools import compress
 from typing import Any
 
 import numpy as np
 from scipy.special import bdtrc
 
+from skfairdro._data.levels import could_be_alike, warn_of_twins
 from skfairdro._utils.context import holding
 from skfairdro._utils.text import count_of_rows, some, warn
-from skfairdro._utils.types import Floats
+from skfairdro._utils.types import Floats, Indices
 from skfairdro._utils.validation import options
 
 HANDLE_UNKNOWN = options("warn", "error", "ignore")
@@ -39,33 +41,54 @@ class Seen:
 
 
 def screen_missing(
-    counts: Any, n_rows: int, at_fit: Floats, names: Callable[[int], Hashable], handle_unknown: str
+    names: Sequence[Hashable], counts: Indices, n_rows: int, at_fit: Floats, handle_unknown: str
 ) -> None:
     """Act on the number of missing cells in each column, given their shares ``at_fit``."""
     for j in np.flatnonzero(counts).tolist():
         if handle_unknown == "error" and not at_fit[j]:
             raise ValueError(
-                f"Column {names(j)!r} is missing in {count_of_rows(counts[j])}, and never was at "
+                f"Column {names[j]!r} is missing in {count_of_rows(counts[j])}, and never was at "
                 "fit. handle_unknown='error' refuses such rows: fill the values in."
             )
         if _is_a_break(counts[j], n_rows, at_fit[j], handle_unknown):
             warn(
-                f"Column {names(j)!r} is missing in {counts[j] / n_rows:.0%} of these rows, "
+                f"Column {names[j]!r} is missing in {counts[j] / n_rows:.0%} of these rows, "
                 f"against {at_fit[j]:.0%} at fit, so their predictions do without it. Check its "
                 "source."
             )
 
 
 def screen_levels(
-    name: Hashable, new: list[Any], count: int, n_rows: int, at_fit: float, handle_unknown: str
+    name: Hashable,
+    rows: Indices,
+    found: list[Any],
+    levels: list[Any],
+    rare: list[Any],
+    rare_share: float,
+    handle_unknown: str,
 ) -> None:
-    """Act on the levels ``new``, which ``count`` rows have and the fit did not see."""
-    if new and handle_unknown == "error":
+    """Act on the values that ``distinct`` found in new rows, given the levels of the fit.
+
+    A few new ones are expected, unless they cannot even be of the same kind as the known ones.
+    """
+    known = {*levels, *rare}
+    is_new = [value not in known for value in found]
+    if not (new := list(compress(found, is_new))):
+        return
+    warn_of_twins(new, levels, name)
+    then = [level for level in levels if level is not None]
+    if all(is_new) and then and not could_be_alike(then, new):
+        raise ValueError(
+            f"Column {name!r} had levels such as {levels[0]!r} at fit, and now has {new[0]!r}: "
+            "one is text and the other is not. Give the column the type that it had at fit."
+        )
+    if handle_unknown == "error":
         raise ValueError(
             f"Column {name!r} has levels that the fit did not see: {some(map(repr, new))}. "
             "handle_unknown='error' refuses such rows."
         )
-    if _is_a_break(count, n_rows, at_fit, handle_unknown):
+    count, n_rows = int(np.append(is_new, False)[rows].sum()), len(rows)
+    if _is_a_break(count, n_rows, rare_share, handle_unknown):
         warn(
             f"Column {name!r} has a level that the fit did not see in {count / n_rows:.0%} of "
             f"these rows, such as {new[0]!r}, so their predictions do without it. Another coding "

@@ -74,10 +74,10 @@ def _summarise(nonzero: Floats, n_rows: int) -> tuple[float, ...]:
 
 
 def warn_of_outliers(
-    names: Sequence[Hashable], std: Floats, spread: Any, use: str, remedy: str
+    names: Sequence[Hashable], std: Floats, spread: Floats, use: str, remedy: str
 ) -> None:
     """Name the columns whose standard deviation, which ``use`` needs, a few values have set."""
-    if spread is not None and len(found := np.flatnonzero(std > _DOMINATED * spread)):
+    if len(found := np.flatnonzero(std > _DOMINATED * spread)):
         warn(
             f"Column {some(repr(names[j]) for j in found.tolist())} has a few values far from the "
             f"rest, such as a code for a missing one. {use} its standard deviation, "

@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Hashable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Any
 
@@ -24,7 +24,7 @@ from skfairdro._data.labels import class_indices
 from skfairdro._models.link import IDENTITY, Link
 from skfairdro._models.predictions import decide, probabilities
 from skfairdro._utils.settings import full_precision
-from skfairdro._utils.types import ADDED, Floats, Indices
+from skfairdro._utils.types import Floats, Indices
 
 LEAST_PROBABILITY = 1e-6
 TIE = 1e-6  # scores this close may have been equal before the rounding of float32
@@ -45,13 +45,14 @@ def recorded_levels(model: object, column: Hashable) -> set[Any]:
     return {level for name, levels in named if name == column for level in levels}
 
 
-def visible_rows(X: Any, encoder: ColumnEncoder, estimator: object) -> Any:
+def visible_rows(X: Any, encoder: ColumnEncoder, estimator: object, as_spelt: bool = False) -> Any:
     """``X`` in its own container and types, without the columns that ``encoder`` withholds.
 
-    Levels that ``estimator`` does not know are spelt as in ``encoder``.
+    Levels that ``estimator`` does not know are spelt as in ``encoder``, unless all already are.
     """
     X = indexable(X)
-    X = encoder.respelt(X, partial(recorded_levels, estimator)) if encoder.categorical else X
+    if encoder.categorical and not as_spelt:
+        X = encoder.respelt(X, partial(recorded_levels, estimator))
     return keep_columns(X, encoder.visible(as_table(X))) if encoder.withheld else X
 
 
@@ -76,8 +77,8 @@ class Incumbent:
     floor: float = LEAST_PROBABILITY
     scale: float = 1.0
     fitted_on: float | None = None
-    cut: float = field(default=0.0, metadata=ADDED)
-    votes: bool = field(default=False, metadata=ADDED)
+    cut: float = 0.0
+    votes: bool = False
 
     def scores(self, rows: Any, outputs: Floats | None = None) -> Floats:
         """Scores shaped like logits, for ``visible_rows``, whose ``outputs`` may be known.
@@ -87,10 +88,10 @@ class Incumbent:
         if container_of(rows) != self.container:
             rows = as_container(rows, self.container, self.names)
         scores = self.as_scores(self.outputs(rows) if outputs is None else outputs)
+        if self.classes is None:
+            return scores
         near = np.inf if self.votes else TIE
-        if self.classes is not None and len(
-            tied := np.flatnonzero(margins(scores - self.cut) <= near)
-        ):
+        if len(tied := np.flatnonzero(margins(scores - self.cut) <= near)):
             winners = self.decisions(take_rows(rows, tied))
             scores[tied] = self.cut + _in_favour_of(winners, scores[tied] - self.cut, near)
         return scores
@@ -200,9 +201,8 @@ class ScoredTable(EncodedTable):
         X = indexable(X)
         scorer = np.zeros(len(table), np.intp) if scorer is None else scorer
         if scores is None:
-            scores = scores_by(
-                scorers, scorer, visible_rows(X, table.encoder, scorers[0].estimator)
-            )
+            rows = visible_rows(X, table.encoder, scorers[0].estimator, table.as_spelt)
+            scores = scores_by(scorers, scorer, rows)
         parts = table.encoder, table.values, table.codes
         return cls(*parts, scores=scores, X=X, scorers=scorers, scorer=scorer)
 

@@ -194,13 +194,9 @@ def type_columns(model: Model, X: Any, categorical_features: Any = "from_dtype")
     ]
     mask = [j in fixed for j in range(len(names))]
     encoder = ColumnEncoder.fit(X, mask, standardize=False, withheld=unread[: len(names) - 1])
-    assert encoder.spread is not None
     # Either may be somebody's cell. The spread only serves a warning.
-    median, spread = (
-        np.zeros_like(encoder.median),
-        np.array([float(f"{v:.2g}") for v in encoder.spread]),
-    )
-    return replace(encoder, median=median, spread=spread, respells=False)
+    spread = np.array([float(f"{value:.2g}") for value in encoder.spread])
+    return replace(encoder, median=np.zeros_like(spread), spread=spread, respells=False)
 
 
 def refuse_read_index(model: Model, X: Any) -> None:

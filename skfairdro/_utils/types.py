@@ -37,7 +37,3 @@ class LibraryModel(Estimator, Protocol):
     """A fitted model of any library, whose attributes are read by the names that it gives them."""
 
     def __getattr__(self, name: str) -> Any: ...
-
-
-ADDED = {"added": True}
-"""Marks a field that older saved models lack. At its default it is not in their fingerprint."""

@@ -13,8 +13,8 @@ from numpy.typing import NDArray
 from skfairdro._data.columns import distinct, number_block
 from skfairdro._data.containers import as_table, column_at, densify
 from skfairdro._data.encoder import ColumnEncoder
-from skfairdro._data.levels import check_new_levels, respell
-from skfairdro._data.screening import screen_missing
+from skfairdro._data.levels import respell
+from skfairdro._data.screening import screen_levels, screen_missing
 from skfairdro._data.summary import count_missing
 
 METADATA_KEY = "skfairdro.columns"
@@ -52,7 +52,7 @@ class Layout:
     @classmethod
     def of(cls, encoder: ColumnEncoder, handle_unknown: str) -> "Layout":
         named = encoder.names != list(range(len(encoder.names)))
-        seen, columns = encoder.known, []
+        seen, columns = encoder.seen, []
         for index, position in enumerate(encoder.numeric + encoder.categorical):
             name = str(encoder.names[position]) if named else f"x{position}"
             column = InputColumn(name, position, missing_share=float(seen.missing[index]))
@@ -72,13 +72,13 @@ class Layout:
         matrix = not named and all(column.missing is None for column in columns)
         return cls(columns, len(encoder.names), named, matrix, handle_unknown)
 
-    def to_json(self) -> str:
-        return json.dumps(asdict(self))
-
     @classmethod
     def from_json(cls, text: str) -> "Layout":
         fields = json.loads(text)
         return cls(**{**fields, "columns": [InputColumn(**column) for column in fields["columns"]]})
+
+    def to_json(self) -> str:
+        return json.dumps(asdict(self))
 
     def locate(self, table: Any) -> list[int]:
         """The position in ``table`` of each column: by name if both have names."""
@@ -140,15 +140,14 @@ def onnx_inputs(session: Any, X: Any) -> dict[str, NDArray[Any]]:
             if column.levels is not None:
                 found = respell(found, set(column.levels))
                 seen = column.levels, column.rare, column.rare_share
-                check_new_levels(column.name, rows, found, *seen, layout.handle_unknown)
+                screen_levels(column.name, rows, found, *seen, layout.handle_unknown)
             texts[index] = _spelt(found, column)[rows]
     numeric = [index for index in range(len(columns)) if index not in texts]
     block = number_block(table, [positions[j] for j in numeric], [columns[j].name for j in numeric])
     missing[numeric] = count_missing(block)
     shares = np.array([column.missing_share for column in columns])
-    screen_missing(
-        missing, table.shape[0], shares, lambda j: columns[j].name, layout.handle_unknown
-    )
+    names = [column.name for column in columns]
+    screen_missing(names, missing, table.shape[0], shares, layout.handle_unknown)
     values = dict(zip(numeric, np.ascontiguousarray(densify(block).T), strict=True)) | texts
     if layout.matrix:
         return {MATRIX: np.column_stack([values[j] for j in range(len(columns))])}
@@ -163,9 +162,7 @@ def _plain(level: Any) -> Any:
 def _spelt(found: list[Any], column: InputColumn) -> NDArray[Any]:
     """Each distinct value as the graph's input takes it, and then the missing value."""
     if column.missing is None:  # text among numbers is an unseen level, as infinity is
-        return np.array(
-            [*(np.inf if isinstance(v, str) else v for v in found), np.nan], dtype=float
-        )
+        return np.array([*(np.inf if isinstance(v, str) else v for v in found), np.nan], float)
     known = {level: str(level) for level in column.levels or ()}
     texts = [known.get(value, str(value)) for value in found]
     # A new value that happens to spell a level, or a missing value, must stay an unseen one.

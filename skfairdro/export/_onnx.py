@@ -9,20 +9,15 @@ from sklearn.pipeline import Pipeline
 from sklearn.utils.validation import check_is_fitted
 
 from skfairdro._models.info import Role, Smoothing
-from skfairdro._models.link import IDENTITY, LARGEST_LOG, Link
 from skfairdro._models.net import FittedNet
 from skfairdro._models.stack import ModelStack
 from skfairdro._utils.optional import require
 from skfairdro._utils.settings import cpu_by_default
 from skfairdro._utils.types import Model
 from skfairdro._version import __version__
-from skfairdro.export._encoding import EncodedNames, encode
-from skfairdro.export._graph import ML_DOMAIN, ML_OPSET, OPSET, ROWS, Graph
+from skfairdro.export._graph import Graph
 from skfairdro.export._inputs import METADATA_KEY, Layout
-from skfairdro.export._net import logits
-from skfairdro.export._votes import class_index, votes
-
-_IR_VERSION = 10
+from skfairdro.export._operators import classify, encode, regress
 
 
 @cpu_by_default()
@@ -70,31 +65,21 @@ def to_onnx(model: Model, path: str | os.PathLike[str] | None = None) -> Any:
     >>> bool((label == model.predict(acs.data)).all())
     True
     """
-    graph = Graph()
     outer = ModelStack.of(model).outer.info
     model, net, smoothing = _predictor(model)
     layout = Layout.of(outer.encoder or net.encoder, outer.handle_unknown)
+    graph = Graph(type(model).__name__)
     rows = encode(graph, net.encoder, layout)
     if net.classes is None:
-        _output(
-            graph,
-            "prediction",
-            _linked(graph, net.link, logits(graph, net, rows)),
-            np.float64,
-            [ROWS],
-        )
+        regress(graph, net, rows)
     else:
-        _classify(graph, net, smoothing, rows, hasattr(model, "predict_proba"))
-    helper = graph.onnx.helper
-    exported = helper.make_model(
-        graph.proto(type(model).__name__, graph.constants),
-        opset_imports=[helper.make_opsetid("", OPSET), helper.make_opsetid(ML_DOMAIN, ML_OPSET)],
-        ir_version=_IR_VERSION,
+        classify(graph, net, smoothing, rows, hasattr(model, "predict_proba"))
+    exported = graph.model(
         producer_name="skfairdro",
         producer_version=__version__,
+        metadata_props={METADATA_KEY: layout.to_json()},
     )
-    helper.set_model_props(exported, {METADATA_KEY: layout.to_json()})
-    graph.onnx.checker.check_model(exported)
+    require("onnx").checker.check_model(exported)
     _try_out(exported)
     if path is not None:
         Path(path).write_bytes(exported.SerializeToString())
@@ -145,55 +130,3 @@ def _predictor(model: Model) -> tuple[Model, FittedNet, Smoothing | None]:
         )
     decider.info.net.refuse_incumbent("to_onnx")
     return decider.model, decider.info.net, decider.info.smoothing
-
-
-def _linked(graph: Graph, link: Link, scores: str) -> str:
-    """A regressor's predictions, as ``Link.mean`` gives them."""
-    if link == IDENTITY:
-        return scores
-    if link.power:
-        limit = np.float64(LARGEST_LOG)
-        scores = graph.add("Exp", graph.add("Clip", scores, -limit, limit))
-    return graph.add(
-        "Add", graph.add("Mul", scores, np.float64(link.scale)), np.float64(link.center)
-    )
-
-
-def _classify(
-    graph: Graph, net: FittedNet, smoothing: Smoothing | None, rows: EncodedNames, as_proba: bool
-) -> None:
-    """Give out the labels, and beside them the probabilities or scores."""
-    classes, n_classes = _labels(net.classes), net.n_classes
-    name, shape = "probabilities", [ROWS, n_classes]
-    if smoothing is not None:
-        counts = votes(graph, net, smoothing, rows)
-        index = graph.add("ArgMax", counts, axis=1, keepdims=0)
-        values = graph.add("Div", counts, np.float64(smoothing.n_samples))
-    else:
-        scores = logits(graph, net, rows)
-        index = class_index(graph, scores, n_classes, net.cut)
-        if as_proba:
-            if n_classes == 2:  # the first class has the logit 0
-                scores = graph.add("Pad", graph.add("Unsqueeze", scores, [1]), [0, 1, 0, 0])
-            values = graph.add("Softmax", scores, axis=1)
-        else:
-            name, shape = "scores", [ROWS] if n_classes == 2 else shape
-            values = graph.add("Sub", scores, np.float64(net.cut))
-    _output(graph, "label", graph.add("Gather", classes, index), classes.dtype, [ROWS])
-    _output(graph, name, values, np.float64, shape)
-
-
-def _output(graph: Graph, name: str, value: str, dtype: Any, shape: list[Any]) -> None:
-    """Give out ``value`` without the row that ``encode`` added."""
-    graph.output(name, graph.add("Slice", value, [0], [-1], [0]), dtype, shape)
-
-
-def _labels(classes: Any) -> Any:
-    if classes.dtype.kind in "biuf":
-        return classes
-    if all(isinstance(label, str) for label in classes.tolist()):
-        return np.array(classes.tolist(), dtype=object)
-    raise TypeError(
-        f"Labels such as {classes[0]!r} cannot be exported: ONNX has numbers, booleans and text. "
-        "Convert y and fit again."
-    )

@@ -122,7 +122,7 @@ def _curve_terms(encoder: ColumnEncoder, curves: Curves) -> list[tuple[tuple, np
     """
     stem, n_columns = curves.stem, len(encoder.numeric)
     levels = stem.levels.cpu().double().numpy()
-    first_codes = np.cumsum([0, *encoder.level_counts], dtype=np.int32)[:-1]
+    first_codes = encoder.first_codes.astype(np.int32)
 
     def scores(column: int, values: Floats) -> Floats:
         rows = np.tile(encoder.median, (len(values), 1))

@@ -48,7 +48,7 @@ class StemGame:
         owners, n_numeric = np.argsort(order), len(encoder.numeric)
         self._numeric_owners = np.append(owners[:n_numeric], owners[encoder.flagged])
         self._code_owners = owners[n_numeric:]
-        self._blank_codes = self._tensor(np.cumsum([0, *encoder.level_counts])[:-1][None])
+        self._blank_codes = self._tensor(encoder.first_codes[None])
         zeros = torch.zeros((1, encoder.n_numeric_inputs), **self._options)
         with torch.no_grad():
             self._blank = self._stem(zeros, self._blank_codes)
