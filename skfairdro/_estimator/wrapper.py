@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 from sklearn.base import is_classifier
 from sklearn.frozen import FrozenEstimator
-from sklearn.utils import get_tags
+from sklearn.utils import Tags, get_tags
 from sklearn.utils.metadata_routing import MetadataRouter, MethodMapping
 from sklearn.utils.validation import check_is_fitted
 
@@ -30,7 +30,7 @@ from skfairdro._models.probe import check_module
 from skfairdro._models.stack import ModelStack
 from skfairdro._models.verdict import FairnessResult
 from skfairdro._training.extras import TrainingExtras
-from skfairdro._utils.types import Estimator, Floats
+from skfairdro._utils.types import Estimator, Floats, LibraryModel, Model
 from skfairdro._utils.validation import NONE, Rule, defaults
 
 NET_PARAMETERS = (
@@ -66,7 +66,7 @@ def estimator_rule(kind: str) -> Rule:
     )
 
 
-def reading_like(tags: Any, estimator: Any) -> Any:
+def reading_like(tags: Tags, estimator: object) -> Tags:
     """``tags``, changed to accept the inputs that ``estimator`` does, if it declares them."""
     if hasattr(estimator, "__sklearn_tags__") and not isinstance(estimator, type):
         inner = get_tags(estimator).input_tags
@@ -82,7 +82,7 @@ class Wrapper(NetEstimator):
     """
 
     estimator: Any
-    estimator_: Any
+    estimator_: LibraryModel
     feature_scale: Any
 
     _move_size: ClassVar[str]  # the parameter that says how far rows move in training
@@ -134,12 +134,16 @@ class Wrapper(NetEstimator):
         return Wrapped.OUR_NET if ours else Wrapped.FOREIGN
 
     @property
+    def _frozen(self) -> Model:
+        return self.estimator.estimator
+
+    @property
     def _inner(self) -> Estimator | None:
         """``estimator_``, which a wrapper with a net of its own does not have."""
         return getattr(self, "estimator_", None)
 
     @property
-    def _net_owner(self) -> Any:
+    def _net_owner(self) -> LibraryModel:
         """The estimator whose parameters say how the net is trained."""
         return self.estimator if self._wrapped is Wrapped.OUR_NET else self
 
@@ -174,7 +178,7 @@ class Wrapper(NetEstimator):
         if others and self._wrapped in (Wrapped.NOTHING, Wrapped.FROZEN):
             raise TypeError(f"fit got {others}, and there is no estimator to fit with them.")
         if self._wrapped is Wrapped.FROZEN:
-            check_is_fitted(self.estimator.estimator)
+            check_is_fitted(self._frozen)
             if hasattr(self.estimator, "classes_"):  # the rows at hand need not show them all
                 self.classes_ = np.asarray(self.estimator.classes_)
         table, target, weight = self._read(X, y, metadata["sample_weight"])
@@ -232,13 +236,13 @@ class Wrapper(NetEstimator):
     def _use_frozen(self, X: Any) -> None:
         self._encoder = type_columns(self.estimator_, X, self.categorical_features)
 
-    def _fit_foreign(self, X: Any, y: Any, metadata: Mapping[str, Any]) -> Estimator:
+    def _fit_foreign(self, X: Any, y: Any, metadata: Mapping[str, Any]) -> LibraryModel:
         estimator = self._clone_estimator()
         # It may work in place.
         estimator.fit(copy.deepcopy(X), y, **route(estimator, metadata))
         return estimator
 
-    def _clone_estimator(self) -> Any:
+    def _clone_estimator(self) -> LibraryModel:
         return seeded_clone(self.estimator, self.random_state)
 
     def _refuse_idle_options(self) -> None:

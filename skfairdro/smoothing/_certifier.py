@@ -73,7 +73,7 @@ class Certifier(Wrapper, NetClassifier):
     n_jobs: int | None
     _smoothing: tuple[str, float]  # the noise and sigma of the fit
     _n_samples_at_fit: int
-    _base_is_checked = False  # a model from format 1 is checked when it certifies
+    _base_is_checked: bool
     _container: str  # the kind of X that a foreign estimator was fitted on
 
     def __skfairdro_info__(self) -> ModelInfo:
@@ -269,7 +269,7 @@ class Certifier(Wrapper, NetClassifier):
                 f"y has no rows of the classes {absent[:20]}, so nothing is known of them and "
                 "worst_class_lower is 0. Pass rows of every class."
             )
-        selected, radii = self._certify(rows, n_samples, False)
+        selected, radii = self._certify(rows, n_samples, fresh_noise=False)
         radii = np.where(selected == target, radii, 0.0)
         tables = (class_table(reaches(radii, r), target, classes, confidence) for r in asked)
         summaries = [worst_class_summary(table, confidence) for table in tables]
@@ -358,7 +358,7 @@ class Certifier(Wrapper, NetClassifier):
     def _vote(self, function: Any, *by_row: Any, **shared: Any) -> NDArray[Any]:
         return in_tasks(function, *by_row, n_jobs=self.n_jobs, verbose=self.verbose, **shared)
 
-    def _certify(self, rows: Any, n_samples: int, fresh_noise: bool) -> tuple[Any, Any]:
+    def _certify(self, rows: Any, n_samples: int, fresh_noise: bool) -> tuple[Indices, Floats]:
         """The index of each row's class, and its radius."""
         largest_radius(n_samples, self.alpha, self._noise)
         self._before_certifying(rows)
@@ -366,7 +366,9 @@ class Certifier(Wrapper, NetClassifier):
         selected, votes = self._vote(counter.candidates, rows, n_draws=int(n_samples)).T
         return selected, certified_radius(votes, n_samples, self.alpha, self._noise)
 
-    def _labelled(self, X: Any, y: Any, radius: Any, n_samples: int) -> tuple[Any, Any, Any, Any]:
+    def _labelled(
+        self, X: Any, y: Any, radius: Any, n_samples: int
+    ) -> tuple[Any, Indices, NDArray[Any], list[float]]:
         """The rows, their class indices, the classes (then any unseen at fit) and the radii."""
         asked = np.atleast_1d(one_or_more("radius", radius, number(0))).tolist()
         rows, labels = self._rows(X), read_labels(y)
@@ -381,7 +383,7 @@ class Certifier(Wrapper, NetClassifier):
 
     def _certified(
         self, X: Any, y: Any, radius: Any, n_samples: int, fresh_noise: bool
-    ) -> tuple[Mask, Any, Any]:
+    ) -> tuple[Mask, Indices, NDArray[Any]]:
         """Which rows are right and certified, as (radii, rows); their indices; the classes."""
         _check_arguments(fresh_noise=fresh_noise)
         rows, target, classes, asked = self._labelled(X, y, radius, n_samples)
@@ -394,7 +396,7 @@ class Certifier(Wrapper, NetClassifier):
             certified = self._vote(self._counter(fresh_noise).passes, rows, target, test=test)[None]
         return certified, target, classes
 
-    def _confusion(self, rows: Any, y: Any, weight: Any, n_classes: int) -> MarginConfusion:
+    def _confusion(self, rows: Any, y: Indices, weight: Floats, n_classes: int) -> MarginConfusion:
         counts = self._vote(self._counter().counts, rows, n_draws=self.n_samples)
         shares = np.pad(counts, [(0, 0), (0, n_classes - len(self.classes_))]) / counts[0].sum()
         return MarginConfusion.measure(shares, y, weight, self.margin)

@@ -33,7 +33,7 @@ from skfairdro._models.verdict import FairnessResult
 from skfairdro._training.extras import TrainingExtras, Vote
 from skfairdro._training.state import TrainingMethod
 from skfairdro._utils.refusals import refuse
-from skfairdro._utils.types import Estimator, Floats, Indices
+from skfairdro._utils.types import Estimator, Floats, Indices, LibraryModel
 from skfairdro._utils.validation import (
     BOOLEAN,
     NONE,
@@ -204,7 +204,7 @@ class SmoothedClassifier(Certifier):
     True
     """
 
-    estimator: Any = None
+    estimator: Estimator | None = None
     sigma: float = 0.25
     _: KW_ONLY
     noise: str = "gaussian"
@@ -311,7 +311,7 @@ class SmoothedClassifier(Certifier):
         weighted = self._wrapped in (Wrapped.NOTHING, Wrapped.FOREIGN)
         effect["class_weight"] = self._trains_net if self.class_weight == "certified" else weighted
         if self._wrapped is Wrapped.FROZEN:
-            effect["categorical_features"] = describe(self.estimator.estimator).role is not Role.NET
+            effect["categorical_features"] = describe(self._frozen).role is not Role.NET
         return effect
 
     @property
@@ -376,7 +376,7 @@ class SmoothedClassifier(Certifier):
             X, self._container = as_container(X, "pandas", names), "pandas"
         super()._use_frozen(X)
 
-    def _fit_foreign(self, X: Any, y: Any, metadata: Mapping[str, Any]) -> Estimator:
+    def _fit_foreign(self, X: Any, y: Any, metadata: Mapping[str, Any]) -> LibraryModel:
         target = class_indices(y, self.classes_)
         labels = self.classes_[target]
         if self.class_weight is not None:
@@ -401,7 +401,7 @@ class SmoothedClassifier(Certifier):
         }
         return super()._fit_foreign(X, labels[copies], {**metadata, **by_row})
 
-    def _record_confusion(self, X: Any, target: Any, weight: Any) -> None:
+    def _record_confusion(self, X: Any, target: Indices, weight: Floats) -> None:
         confusion = self._confusion(self._rows(X, "ignore"), target, weight, len(self.classes_))
         self.confusion_matrix_ = pd.DataFrame(
             confusion.matrix, index=self.classes_, columns=self.classes_

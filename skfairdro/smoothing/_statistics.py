@@ -11,7 +11,7 @@ from scipy.special import bdtr, bdtrc
 from skfairdro._utils.text import warn
 from skfairdro._utils.types import Floats
 from skfairdro._utils.validation import check_parameters, integer, number
-from skfairdro.metrics._intervals import lower_bound
+from skfairdro.metrics._intervals.single import lower_bound
 from skfairdro.smoothing._noise import FIRST_BLOCK, Noise
 
 ALPHA = number(0, 0.5, "()")

@@ -9,7 +9,7 @@ import pandas as pd
 
 from skfairdro._utils.text import column_label, some
 from skfairdro._utils.types import Indices, Mask
-from skfairdro.metrics._intervals import clopper_pearson, lower_bound
+from skfairdro.metrics._intervals.single import clopper_pearson, lower_bound
 
 _NAMES_SHOWN = 30
 

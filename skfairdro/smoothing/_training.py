@@ -1,5 +1,7 @@
 """Training under noise, plain or against an adversary (SmoothAdv, arXiv 1906.04584)."""
 
+from dataclasses import dataclass
+
 import torch
 from torch import Tensor
 
@@ -14,13 +16,14 @@ _ATTACK_DRAWS = 2
 _ATTACK_STEPS = 2
 
 
+@dataclass(eq=False)
 class NoisyTraining(TrainingMethod):
     """Adds fresh noise to every row of every batch."""
 
     min_steps = 800
-
-    def __init__(self, noise: Noise, movement: Movement, epochs_before: int) -> None:
-        self.noise, self.movement, self.epochs_before = noise, movement, epochs_before
+    noise: Noise
+    movement: Movement
+    epochs_before: int
 
     def start_epoch(self, training: TrainingState) -> None:
         """Keep a warm start from drawing the noise of the fit before it again."""
@@ -31,17 +34,15 @@ class NoisyTraining(TrainingMethod):
         return self.movement.apply(batch, self.noise.draw_tensor(training.generator, shape))
 
 
+@dataclass(eq=False)
 class AdversarialTraining(NoisyTraining):
     """Moves each row within ``radius`` to where the smoothed net is worst, then adds noise.
 
     The first ``delay`` of the steps, as a share, are plain noisy ones.
     """
 
-    def __init__(
-        self, noise: Noise, movement: Movement, epochs_before: int, radius: float, delay: float
-    ) -> None:
-        super().__init__(noise, movement, epochs_before)
-        self.radius, self.delay = radius, delay
+    radius: float
+    delay: float
 
     def prepare(self, batch: Batch, training: TrainingState) -> Batch:
         if training.step < self.delay * training.n_steps:
@@ -57,9 +58,8 @@ class AdversarialTraining(NoisyTraining):
         for _ in range(_ATTACK_STEPS):
             delta.requires_grad_()
             moved = self.movement.apply(noisy, delta.repeat(_ATTACK_DRAWS, 1))
-            log_probability = -training.losses(moved, training.logits(moved)).view(
-                _ATTACK_DRAWS, -1
-            )
+            losses = training.losses(moved, training.logits(moved))
+            log_probability = -losses.view(_ATTACK_DRAWS, -1)
             (gradient,) = torch.autograd.grad(-log_probability.logsumexp(dim=0).sum(), delta)
             delta = delta.detach() + self.radius * steepest(gradient, self.noise.norm)
             delta = delta.renorm(self.noise.norm, 0, self.radius)

@@ -38,7 +38,9 @@ _FEWEST_ROUNDINGS = 64
 _NO_OPS = (nn.Flatten, nn.Dropout, nn.Identity)
 
 
-def _noisy_copies(read: MovableRows, active: Indices, draws: Any) -> Iterator[tuple[Indices, Any]]:
+def _noisy_copies(
+    read: MovableRows, active: Indices, draws: Floats
+) -> Iterator[tuple[Indices, Any]]:
     """For some of ``active`` at a time, each row's position once a draw, and the rows so moved."""
     size = max(1, _CELLS_AT_ONCE // (len(draws) * max(read.X.shape[1], 32)))
     for start in range(0, len(active), size):
@@ -53,7 +55,7 @@ class EstimatorVoter(Voter):
     def __init__(self, estimator: Model, classes: NDArray[Any]) -> None:
         self.estimator, self.classes, self.n_classes = estimator, classes, len(classes)
 
-    def count(self, read: MovableRows, active: Indices, draws: Any) -> NDArray[np.int64]:
+    def count(self, read: MovableRows, active: Indices, draws: Floats) -> NDArray[np.int64]:
         counts = []
         for rows, noisy in _noisy_copies(read, active, draws):
             with unscreened():
@@ -72,7 +74,7 @@ class NetVoter(Voter):
     def __init__(self, module: nn.Module, movement: Movement, n_classes: int, cut: float) -> None:
         self.module, self.movement, self.n_classes, self.cut = module, movement, n_classes, cut
 
-    def logits(self, read: Any, active: Indices, draws: Any) -> Iterator[NDArray[Any]]:
+    def logits(self, read: Any, active: Indices, draws: Floats) -> Iterator[NDArray[Any]]:
         """The net's outputs as (rows, outputs, draws), for some of ``active`` at a time."""
         options = tensor_options(self.module)
         moves = self.movement.on_inputs(draws, read.encoder.n_numeric_inputs)
@@ -86,7 +88,7 @@ class NetVoter(Voter):
                 logits = architecture_of(self.module).forward(noisy)
             yield logits.reshape(len(draws), -1).T[None].double().cpu().numpy()
 
-    def count(self, read: Any, active: Indices, draws: Any) -> NDArray[np.int64]:
+    def count(self, read: Any, active: Indices, draws: Floats) -> NDArray[np.int64]:
         return np.concatenate([self._tally(part) for part in self.logits(read, active, draws)])
 
     def deciding_logit(self, rows: EncodedTable, noise_draws: NoiseDraws, n_draws: int) -> Floats:
@@ -139,7 +141,7 @@ class CorrectionVoter(NetVoter):
     def read(self, rows: ScoredTable) -> tuple[ScoredTable, MovableRows]:
         return rows, MovableRows.for_noise(rows.X, rows.encoder, self.movement)
 
-    def logits(self, read: Any, active: Indices, draws: Any) -> Iterator[NDArray[Any]]:
+    def logits(self, read: Any, active: Indices, draws: Floats) -> Iterator[NDArray[Any]]:
         table, movable = read
         for rows, noisy in _noisy_copies(movable, active, draws):
             with unscreened():
@@ -194,7 +196,7 @@ class LinearStartVoter(NetVoter):
         return [start]
 
     def _shifts(
-        self, read: _Anchors, active: Indices, draws: Any, size: int, dtype: Any
+        self, read: _Anchors, active: Indices, draws: Floats, size: int, dtype: Any
     ) -> Iterator[tuple[Indices, NDArray[Any]]]:
         """``size`` rows at a time, with ``W e`` for them. A missing cell gets no noise."""
         shared = (self.projection @ draws.T).astype(dtype)
@@ -208,7 +210,7 @@ class LinearStartVoter(NetVoter):
                     shifts[index] = (self.projection * ~read.missing[rows[index]]) @ draws.T
             yield rows, shifts
 
-    def logits(self, read: Any, active: Indices, draws: Any) -> Iterator[NDArray[Any]]:
+    def logits(self, read: Any, active: Indices, draws: Floats) -> Iterator[NDArray[Any]]:
         for rows, shifts in self._shifts(read, active, draws, 1, np.float64):
             hidden = np.ascontiguousarray((read.offsets[0][rows] + shifts)[0].T)
             with torch.no_grad():
@@ -259,7 +261,7 @@ class ReluVoter(LinearStartVoter):
         error = n_roundings * np.sqrt(squares.max(axis=1))
         return _ReluAnchors(read.offsets, read.missing, rows, error)
 
-    def count(self, read: Any, active: Indices, draws: Any) -> NDArray[np.int64]:
+    def count(self, read: Any, active: Indices, draws: Floats) -> NDArray[np.int64]:
         counts, done = np.empty((len(active), self.n_classes), dtype=np.int64), 0
         for logits in self.logits(read, active, draws):
             part = slice(done, done + len(logits))
@@ -281,7 +283,7 @@ class ReluVoter(LinearStartVoter):
         counts = (logits >= least[:, None]).sum(axis=2, dtype=np.int16)
         return counts * np.isfinite(least).all(axis=1, keepdims=True)
 
-    def logits(self, read: Any, active: Indices, draws: Any) -> Iterator[NDArray[Any]]:
+    def logits(self, read: Any, active: Indices, draws: Floats) -> Iterator[NDArray[Any]]:
         offsets = [offset[active] for offset in read.offsets]
         is_far = np.max([np.abs(offset).max(axis=(1, 2)) for offset in offsets], axis=0) > self.far
         edges = [0, *(np.flatnonzero(np.diff(is_far)) + 1), len(active)]
@@ -290,7 +292,7 @@ class ReluVoter(LinearStartVoter):
             own = [offset[start:stop].astype(dtype) for offset in offsets]
             yield from self._kernel(_Anchors(own, read.missing[active[start:stop]]), draws, dtype)
 
-    def _kernel(self, read: _Anchors, draws: Any, dtype: Any) -> Iterator[NDArray[Any]]:
+    def _kernel(self, read: _Anchors, draws: Floats, dtype: Any) -> Iterator[NDArray[Any]]:
         active = np.arange(len(read.missing))
         weights = [weight.astype(dtype) for weight, _ in self.layers]
         widths = [offset.shape[1] for offset in read.offsets]
@@ -311,7 +313,7 @@ class CurvesVoter(NetVoter):
     """
 
     @torch.no_grad()
-    def logits(self, read: Any, active: Indices, draws: Any) -> Iterator[NDArray[Any]]:
+    def logits(self, read: Any, active: Indices, draws: Floats) -> Iterator[NDArray[Any]]:
         curves, n_draws = Curves(self.module), len(draws)
         stem, members = curves.stem, curves.members
         table = stem.table() if len(stem.curved) + len(stem.spiked) else None

@@ -13,7 +13,7 @@ from sklearn.utils.parallel import Parallel, delayed
 from tqdm.auto import tqdm
 
 from skfairdro._utils.settings import cpu_by_default, full_precision
-from skfairdro._utils.types import Indices, Mask
+from skfairdro._utils.types import Floats, Indices, Mask
 from skfairdro.smoothing._noise import NoiseDraws, NoiseUse
 from skfairdro.smoothing._statistics import SequentialTest
 
@@ -35,7 +35,7 @@ class Voter:
         """Whatever about ``rows`` can be computed once for all draws."""
         return rows
 
-    def count(self, read: Any, active: Indices, draws: Any) -> NDArray[np.int64]:
+    def count(self, read: Any, active: Indices, draws: Floats) -> NDArray[np.int64]:
         """Votes by class for the ``active`` rows, each moved by every one of ``draws``."""
         raise NotImplementedError
 

@@ -2,7 +2,6 @@
 
 import math
 from dataclasses import dataclass, replace
-from typing import Any
 
 import numpy as np
 import torch
@@ -62,13 +61,16 @@ class MarginConfusion:
         return math.sqrt(len(self.matrix)) * self.leading()[0]
 
 
+@dataclass(eq=False)
 class _WorstClassMethod(TrainingMethod):
     """A method that watches the smoothed net's votes on the training rows."""
 
     min_steps = 2000
+    noise: Noise
+    movement: Movement
 
-    def __init__(self, noise: Noise, movement: Movement) -> None:
-        self.noise, self.movement = noise, movement
+    def finish(self, training: TrainingState) -> None:
+        self.state.clear()  # it describes these rows only, and each fit plays its own rounds
 
     def votes(self, training: TrainingState, rows: Indices, n_draws: int) -> NDArray[np.int64]:
         """Votes by class of the net as it stands.
@@ -95,6 +97,7 @@ def _class_shares(training: TrainingState) -> Floats:
     return np.bincount(training.y, training.weight, minlength=training.n_classes) / len(training.y)
 
 
+@dataclass(eq=False)
 class EigenvaluePenalty(_WorstClassMethod):
     """Principal eigenvalue regularization (arXiv 2503.17172).
 
@@ -105,12 +108,9 @@ class EigenvaluePenalty(_WorstClassMethod):
     """
 
     key = "EigenvaluePenalty"
-
-    def __init__(
-        self, noise: Noise, movement: Movement, strength: Any, margin: float, n_draws: int
-    ) -> None:
-        super().__init__(noise, movement)
-        self.strength, self.margin, self.n_draws = strength, margin, n_draws
+    strength: float | Floats
+    margin: float
+    n_draws: int
 
     def start_epoch(self, training: TrainingState) -> None:
         if training.epoch % math.ceil(training.n_epochs / _MOST_REFRESHES):
@@ -146,10 +146,8 @@ class EigenvaluePenalty(_WorstClassMethod):
     def record(self) -> dict[str, float]:
         return {"top_singular_value": self.state["top"]}
 
-    def finish(self, training: TrainingState) -> None:
-        self.state.clear()  # it describes these rows only
 
-
+@dataclass(eq=False)
 class CertifiedReweighting(_WorstClassMethod):
     """Multiplicative weights over the classes.
 
@@ -158,10 +156,8 @@ class CertifiedReweighting(_WorstClassMethod):
     """
 
     key = "CertifiedReweighting"
-
-    def __init__(self, noise: Noise, movement: Movement, radius: float, delay: float) -> None:
-        super().__init__(noise, movement)
-        self.needed, self.delay = noise.share(radius), delay
+    radius: float
+    delay: float
 
     def start(self, training: TrainingState) -> None:
         if not self.state:
@@ -194,14 +190,12 @@ class CertifiedReweighting(_WorstClassMethod):
             ]
         )
         y, weight = training.y[rows], training.weight[rows]
-        n_draws = math.ceil(2.5 / max(1 - self.needed, 0.005))  # so that two lost votes pass
+        needed = self.noise.share(self.radius)
+        n_draws = math.ceil(2.5 / max(1 - needed, 0.005))  # so that two lost votes pass
         n_draws = max(n_draws, _FEW_DRAWS)
-        fails = self.votes(training, rows, n_draws)[np.arange(len(rows)), y] < self.needed * n_draws
+        fails = self.votes(training, rows, n_draws)[np.arange(len(rows)), y] < needed * n_draws
         totals = np.bincount(y, weight, minlength=training.n_classes)
         return np.bincount(y, weight * fails, training.n_classes) / np.where(totals > 0, totals, 1)
 
     def record(self) -> dict[str, float]:
         return {"worst_class_failures": self.state["failures"]}
-
-    def finish(self, training: TrainingState) -> None:
-        self.state.clear()  # each fit plays its own rounds

@@ -159,7 +159,8 @@ class RobustEstimator(Wrapper):
         return super()._has_effect() | {"loss": not trains_another, "training": self._trains_net}
 
     def _extras(self, table: Any) -> TrainingExtras:
-        robust = self.training is not None and self._trains_net
+        # The wrapper's own net stays the same without robust training, so that the two compare.
+        robust = self._trains_net and (self.training is not None or self.estimator is None)
         return TrainingExtras(partial(self._methods, table), causes=self._causes, robust=robust)
 
     @property

@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy import stats
 
-from skfairdro.metrics._intervals import lower_bound
+from skfairdro.metrics._intervals.single import lower_bound
 from skfairdro.smoothing._noise import Gaussian, NoiseDraws, NoiseUse, Uniform
 from skfairdro.smoothing._statistics import (
     SequentialTest,

@@ -110,10 +110,10 @@ def test_radius_zero_gives_the_empirical_values(people):
 def test_a_curve_is_each_radius_in_the_order_given(people):
     X, y, sex = people
     model, radii = linear(X, y, feature_scale={"age": 5}), [0.3, 0, 0.01, 0.3]
-    curve = model.certify(X, y, np.array(radii), sex)
+    curve = model.certify(X, y, np.array(radii), sensitive_features=sex)
     assert len(curve) == 4 and curve.error.upper.shape == (4,)
     for radius, point in zip(radii, curve, strict=True):
-        alone = model.certify(X, y, radius, sex)
+        alone = model.certify(X, y, radius, sensitive_features=sex)
         pd.testing.assert_frame_equal(point.to_frame(), alone.to_frame())
     assert "1.5 in age" in repr(curve) and "Held fixed: hours and job" in repr(curve)
 
@@ -238,7 +238,7 @@ def test_a_fair_model_trains_robustly_under_its_bound(people):
     assert model.feasible_ and model.gap_ <= 0.04 and model.upper_bound_ < plain.lower_bound_
     assert not hasattr(fair, "gap_")
 
-    gap = model.certify(X, y, 0.01, sex, "equal_opportunity").gap
+    gap = model.certify(X, y, 0.01, sensitive_features=sex, constraint="equal_opportunity").gap
     witness = gap.witness
     attained = fairness_gap(
         witness.y,
@@ -366,4 +366,6 @@ def test_certify_refuses_by_name(people, options, message):
 def test_gaps_on_labels_are_refused_if_labels_can_change(people):
     X, y, sex = people
     with pytest.raises(ValueError, match="label_cost"):
-        linear(X, y, label_cost=1).certify(X, y, None, sex, "equalized_odds")
+        linear(X, y, label_cost=1).certify(
+            X, y, sensitive_features=sex, constraint="equalized_odds"
+        )
