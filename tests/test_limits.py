@@ -5,6 +5,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pytest
+import skorch
 from scipy import sparse
 from sklearn.dummy import DummyClassifier
 
@@ -17,7 +18,6 @@ from skfairdro import (
 )
 from skfairdro._data.encoder import ColumnEncoder
 from skfairdro._data.groups.encode import encode_groups
-from skfairdro._estimator.base import NetEstimator
 from skfairdro._utils import limits
 from skfairdro.metrics import fairness_gap, worst_subgroups
 from skfairdro.wdro import estimate_radius, profile_radius
@@ -37,7 +37,9 @@ CLASSIFIERS = [*FAIR, SmoothedClassifier(), WDROBoundEstimator()]
 
 @pytest.fixture(autouse=True)
 def _nothing_trains(monkeypatch):
-    monkeypatch.setattr(NetEstimator, "_train", lambda *_, **__: pytest.fail("training began"))
+    monkeypatch.setattr(
+        skorch.NeuralNet, "__init__", lambda *_, **__: pytest.fail("training began")
+    )
 
 
 def refused(limit, subject, cause=""):

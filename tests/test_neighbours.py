@@ -3,6 +3,7 @@
 import numpy as np
 import pandas as pd
 import pytest
+import skorch
 from imblearn.over_sampling import SMOTE, RandomOverSampler
 from imblearn.pipeline import make_pipeline
 from sklearn import config_context
@@ -18,7 +19,6 @@ from skfairdro import (
     audit,
 )
 from skfairdro.__main__ import main
-from skfairdro._estimator.base import NetEstimator
 from skfairdro.datasets import fetch_acs
 from skfairdro.metrics import fairness_gap, fairness_scorer
 from skfairdro.model_selection import fairness_frontier
@@ -116,7 +116,9 @@ def test_puerto_rico_has_no_2020_file(tmp_path):
     "command", ["demo", "benchmark fairness", "benchmark smoothing", "benchmark wdro"]
 )
 def test_a_command_checks_its_output_before_it_trains(command, tmp_path, monkeypatch, capsys):
-    monkeypatch.setattr(NetEstimator, "_train", lambda *_, **__: pytest.fail("training began"))
+    monkeypatch.setattr(
+        skorch.NeuralNet, "__init__", lambda *_, **__: pytest.fail("training began")
+    )
     (tmp_path / "file").touch()
     with pytest.raises(SystemExit):
         main([*command.split(), "--output", str(tmp_path / "file")])

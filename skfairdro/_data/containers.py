@@ -174,8 +174,8 @@ def check_aligned(**containers: Any) -> None:
         )
     indexed = [(k, v.index) for k, v in given.items() if isinstance(v, pd.Series | pd.DataFrame)]
     for name, index in indexed[1:]:
-        first, reference = indexed[0]
-        if not (index.equals(reference) or index.astype(object).equals(reference.astype(object))):
+        first, expected = indexed[0]
+        if not (index.equals(expected) or index.astype(object).equals(expected.astype(object))):
             raise ValueError(
                 f"{first} and {name} have different pandas indexes, and rows are matched by "
                 f"position. Align them with {name}.loc[{first}.index], or pass "

@@ -11,7 +11,7 @@ import numpy as np
 from scipy.special import bdtrc
 
 from skfairdro._data.levels import could_be_alike, warn_of_twins
-from skfairdro._utils.context import holding
+from skfairdro._utils.settings import holding
 from skfairdro._utils.text import count_of_rows, some, warn
 from skfairdro._utils.types import Floats, Indices
 from skfairdro._utils.validation import options

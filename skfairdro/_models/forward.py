@@ -1,6 +1,7 @@
 """Running a module over a whole table."""
 
 from collections.abc import Iterable, Iterator
+from contextlib import AbstractContextManager
 from functools import partial
 from typing import Any
 
@@ -9,8 +10,8 @@ import torch
 from torch import Tensor, nn
 
 from skfairdro._data.encoder import EncodedTable
-from skfairdro._utils.cores import side_by_side
 from skfairdro._utils.settings import cpu_by_default, full_precision
+from skfairdro._utils.threads import side_by_side, threads_for_size
 from skfairdro._utils.types import Floats
 from skfairdro.networks._build import architecture_of
 
@@ -24,6 +25,11 @@ def tensor_options(module: nn.Module) -> dict[str, Any]:
         if tensor.is_floating_point():
             return {"dtype": tensor.dtype, "device": tensor.device}
     return {"dtype": torch.float32, "device": torch.device("cpu")}
+
+
+def threads_for(module: nn.Module) -> AbstractContextManager[None]:
+    """``threads_for_size`` for training and running a module."""
+    return threads_for_size(architecture_of(module).n_dense_weights)
 
 
 def evaluate(module: nn.Module, table: EncodedTable) -> Iterator[tuple[int, Tensor]]:

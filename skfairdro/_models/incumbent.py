@@ -21,8 +21,7 @@ from skfairdro._data.containers import (
 )
 from skfairdro._data.encoder import ColumnEncoder, EncodedTable
 from skfairdro._data.labels import class_indices
-from skfairdro._models.link import IDENTITY, Link
-from skfairdro._models.predictions import decide, probabilities
+from skfairdro._models.predictions import IDENTITY, Link, decide, probabilities
 from skfairdro._utils.settings import full_precision
 from skfairdro._utils.types import Floats, Indices
 

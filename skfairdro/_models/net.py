@@ -12,8 +12,7 @@ from torch import Tensor, nn
 from skfairdro._data.encoder import ColumnEncoder, EncodedTable
 from skfairdro._models.forward import predict_logits
 from skfairdro._models.incumbent import Incumbent, ScoredTable
-from skfairdro._models.link import IDENTITY, Link
-from skfairdro._models.predictions import Predictions
+from skfairdro._models.predictions import IDENTITY, Link, Predictions
 from skfairdro.networks._architecture import Architecture
 from skfairdro.networks._build import architecture_of
 
@@ -77,7 +76,7 @@ class FittedNet:
         """A digest of the weights and the cut, by which a change from outside is noticed."""
         digest = hashlib.sha256(np.float64(self.cut).tobytes())
         if self.incumbent is not None:
-            digest.update(b"\x01")  # as in the digests that saved models hold
+            digest.update(b"\x01")  # the same weights then give other scores
         for tensor in self.module.state_dict().values():
             if isinstance(tensor, Tensor) and not nn.parameter.is_lazy(tensor):
                 digest.update(tensor.cpu().double().numpy().tobytes())

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, cast
 
+import numpy as np
 from sklearn.frozen import FrozenEstimator
 from sklearn.model_selection import GridSearchCV, RandomizedSearchCV
 from sklearn.pipeline import Pipeline
@@ -13,9 +14,11 @@ from torch import nn
 
 from skfairdro._data.names import sensitive_table
 from skfairdro._models.info import DescribedModel, ModelInfo, Role, describe
+from skfairdro._models.net import FittedNet
 from skfairdro._models.verdict import FairnessRequest
 from skfairdro._utils.types import LibraryModel, Model
 from skfairdro._utils.validation import own_method
+from skfairdro.networks._build import architecture_of
 
 _KNOWN_CONTAINERS = (Pipeline, FrozenEstimator, GridSearchCV, RandomizedSearchCV)
 
@@ -54,6 +57,14 @@ class NestedModel:
         found = getattr(self.model, "coefs_", [getattr(self.model, "coef_", None)])
         return [] if found[0] is None else found
 
+    @property
+    def n_weights(self) -> int | None:
+        """The size of a net or a linear model of any library; None for another kind of model."""
+        if (module := self.module) is None:
+            return sum(map(np.size, self.coefficients)) or None
+        known = architecture_of(module).n_dense_weights
+        return sum(p.numel() for p in module.parameters()) if known is None else known
+
     def inputs(self, X: Any) -> Any:
         """``X`` as this model receives it."""
         return transformed(X, self.steps)
@@ -85,6 +96,12 @@ class ModelStack(tuple[NestedModel, ...]):
     def decider(self) -> NestedModel:
         """The model whose own predictions come out: the first that does not hand on another's."""
         return next(n for n in self if n.info.role is not Role.SHIFT or n.info.inner is None)
+
+    @property
+    def deciding_net(self) -> FittedNet | None:
+        """Our net whose logits are the model's scores; None under a vote, or without a net."""
+        info = self.decider.info
+        return None if info.role is Role.SMOOTHING else info.net
 
     @property
     def fair(self) -> NestedModel | None:

@@ -1,11 +1,22 @@
-"""Settings of the whole process that must not reach our results, and that we leave as they were."""
+"""Settings of a thread or of the process that hold for a while, and are left as they were."""
 
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from contextvars import ContextVar
 from typing import Any
 
 import torch
+
+
+@contextmanager
+def holding(variable: ContextVar[Any], value: Any) -> Iterator[None]:
+    """Give ``variable`` a value, and then back the one that it had."""
+    token = variable.set(value)
+    try:
+        yield
+    finally:
+        variable.reset(token)
 
 
 def shared(

@@ -10,7 +10,7 @@ from contextvars import ContextVar
 from itertools import takewhile
 from typing import Any
 
-from skfairdro._utils.context import holding
+from skfairdro._utils.settings import holding
 
 SLIPS = "letter case or outer spaces, a final dot or Unicode form"
 

@@ -12,7 +12,7 @@ from sklearn.utils import Bunch
 from skfairdro._utils.optional import require
 from skfairdro._utils.validation import BOOLEAN, NONE, check_parameters, instance, integer, options
 from skfairdro.datasets import _pums
-from skfairdro.datasets._bunch import make_acs_bunch
+from skfairdro.datasets._embedded import make_acs_bunch
 
 # Task -> its name in folktables, and what target 1 means.
 _TASKS = {

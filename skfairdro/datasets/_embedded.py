@@ -1,16 +1,36 @@
-"""The tables that ship inside the package."""
+"""The tables that ship inside the package, and the form in which any table is handed over."""
+
+from importlib import resources
 
 import pandas as pd
 from sklearn.utils import Bunch
 
-from skfairdro.datasets._bunch import DATA, make_acs_bunch, make_bunch
+_DATA = resources.files(__package__) / "data"
+_SENSITIVE = ["SEX", "RAC1P"]
+# The ACS columns whose codes have an order. All the others name categories.
+_QUANTITIES = {"AGEP", "SCHL", "WKHP", "PINCP", "POVPIP", "JWMNP"}
+
+
+def _make_bunch(data: pd.DataFrame, target: pd.Series, description: str) -> Bunch:
+    """Inputs and labels under scikit-learn's names."""
+    return Bunch(data=data, target=target, feature_names=list(data.columns), DESCR=description)
+
+
+def make_acs_bunch(features: pd.DataFrame, target: pd.Series, description: str) -> Bunch:
+    """The same for ACS columns: categories typed as such, and sex and race set apart."""
+    data = features.drop(columns=_SENSITIVE)
+    for name in data.columns.difference(list(_QUANTITIES)):
+        data[name] = data[name].astype("category").cat.rename_categories(int)
+    bunch = _make_bunch(data, target, description)
+    bunch.sensitive = features[_SENSITIVE].copy()
+    return bunch
 
 
 def _read(table: str, target: str, description: str) -> tuple[pd.DataFrame, pd.Series, str]:
-    with (DATA / f"{table}.csv.gz").open("rb") as file:
+    with (_DATA / f"{table}.csv.gz").open("rb") as file:
         frame = pd.read_csv(file, compression="gzip")
     labels = frame.pop(target)
-    return frame, labels, (DATA / f"{description}.rst").read_text(encoding="utf-8")
+    return frame, labels, (_DATA / f"{description}.rst").read_text(encoding="utf-8")
 
 
 def load_acs_income(state: str = "CO") -> Bunch:
@@ -67,7 +87,7 @@ def load_letter() -> Bunch:
     >>> letter.data.shape, letter.target.nunique()
     ((20000, 16), 26)
     """
-    return make_bunch(*_read("letter", "lettr", "letter"))
+    return _make_bunch(*_read("letter", "lettr", "letter"))
 
 
 def load_satimage() -> Bunch:
@@ -86,4 +106,4 @@ def load_satimage() -> Bunch:
     >>> satimage.data.shape, satimage.target.nunique()
     ((6435, 36), 6)
     """
-    return make_bunch(*_read("satimage", "classes", "satimage"))
+    return _make_bunch(*_read("satimage", "classes", "satimage"))

@@ -6,8 +6,8 @@ import numpy as np
 
 from skfairdro._data.encoder import ColumnEncoder
 from skfairdro._models.info import Smoothing
-from skfairdro._models.link import LARGEST_LOG
 from skfairdro._models.net import FittedNet
+from skfairdro._models.predictions import LARGEST_LOG
 from skfairdro._utils import limits
 from skfairdro.export._graph import ML_DOMAIN, ROWS, Graph, Value
 from skfairdro.export._inputs import MATRIX, InputColumn, Layout

@@ -7,9 +7,12 @@ from skfairdro.inspection._explain.scorecard import scorecard
 from skfairdro.inspection._plot.curves import CurvesDisplay
 from skfairdro.inspection._plot.fairness import FrontierDisplay, GroupRatesDisplay
 from skfairdro.inspection._plot.history import TrainingHistoryDisplay
-from skfairdro.inspection._plot.mix import MixCurveDisplay
 from skfairdro.inspection._plot.reasons import ReasonsDisplay
-from skfairdro.inspection._plot.robustness import CertifiedAccuracyDisplay, ShiftCurveDisplay
+from skfairdro.inspection._plot.robustness import (
+    CertifiedAccuracyDisplay,
+    MixCurveDisplay,
+    ShiftCurveDisplay,
+)
 
 __all__ = [
     "AuditReport",

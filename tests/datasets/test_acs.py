@@ -14,9 +14,9 @@ import pandas as pd
 import pytest
 
 from skfairdro import datasets
-from skfairdro.datasets import _pums
 
 folktables = pytest.importorskip("folktables")
+Adapter = pytest.importorskip("requests.adapters").HTTPAdapter
 # Only a test that has started the mock server may download.
 fetch_acs = partial(datasets.fetch_acs, download_if_missing=False)
 
@@ -27,6 +27,7 @@ PROBLEMS = {
     "mobility": folktables.ACSMobility,
     "travel_time": folktables.ACSTravelTime,
 }
+CENSUS = "https://www2.census.gov/programs-surveys/acs"
 ALABAMA = "/data/pums/2018/1-Year/csv_pal.zip"
 
 
@@ -83,8 +84,14 @@ def server(monkeypatch, tmp_path):
     """Every test's only server, and a data home of its own."""
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as mock:
         mock.asked, mock.replies, mock.done = [], {}, threading.Event()
-        monkeypatch.setattr(_pums, "_SERVER", f"http://127.0.0.1:{mock.server_port}")
-        monkeypatch.setenv("no_proxy", "127.0.0.1")
+        send, mock.patience = Adapter.send, None
+
+        def to_mock(adapter, request, stream, timeout, **_):
+            assert request.url.startswith(CENSUS) and timeout
+            request.url = request.url.replace(CENSUS, f"http://127.0.0.1:{mock.server_port}")
+            return send(adapter, request, stream, mock.patience or timeout, proxies={})
+
+        monkeypatch.setattr(Adapter, "send", to_mock)
         monkeypatch.setenv("SCIKIT_LEARN_DATA", str(tmp_path))
         threading.Thread(target=mock.serve_forever, args=(0.005,), daemon=True).start()
         yield mock
@@ -199,12 +206,10 @@ def test_a_download_is_made_once_and_cached_under_the_data_home(year, url, name,
     ],
     ids=["404", "503", "html", "dropped", "cut zip", "corrupt", "member", "cut csv", "silence"],
 )
-def test_a_failed_download_names_the_cause_and_leaves_nothing(
-    reply, cause, server, tmp_path, monkeypatch
-):
+def test_a_failed_download_names_the_cause_and_leaves_nothing(reply, cause, server, tmp_path):
     server.replies[ALABAMA] = reply
     if reply[0] is None:
-        monkeypatch.setattr(_pums, "_TIMEOUT", 0.05)
+        server.patience = 0.05
     with pytest.raises(OSError, match=f"The cause: .*({cause})"):
         fetch_acs("income", states="AL", data_home=tmp_path, download_if_missing=True)
     assert not list(tmp_path.iterdir())

@@ -1,3 +1,4 @@
+from functools import partial
 from itertools import combinations
 from math import comb
 
@@ -24,8 +25,8 @@ from sklearn.preprocessing import OneHotEncoder, StandardScaler
 from skfairdro import ConstrainedNNClassifier, SmoothedClassifier, WDROBoundEstimator
 from skfairdro._utils import limits
 from skfairdro.inspection import ReasonsDisplay, contributions, reason_codes
-from skfairdro.inspection._explain import model_game, shapley
 from skfairdro.inspection._explain import reasons as explain
+from skfairdro.inspection._explain import shapley
 
 NET = {"module": "mlp", "hidden_layer_sizes": (128, 64), "max_epochs": 8, "random_state": 0}
 
@@ -87,15 +88,12 @@ def assert_close(found, expected, tolerance=1e-9):
     np.testing.assert_allclose(found, expected, rtol=0, atol=tolerance)
 
 
-@pytest.fixture
-def estimated(monkeypatch):
-    monkeypatch.setattr(shapley, "_EXACT_MIXTURES", 0)
+def estimated(model, X, reference):
+    """``contributions`` by the design for large inputs, whatever their size."""
+    return explain.explain(model, X, reference, partial(shapley.estimated_values, n_pairs=512))
 
 
-@pytest.fixture(params=["exact", "estimated"])
-def either_design(request):
-    if request.param == "estimated":
-        request.getfixturevalue("estimated")
+either_design = pytest.mark.parametrize("contributions", [contributions, estimated])
 
 
 @pytest.fixture
@@ -160,7 +158,8 @@ def test_values_sum_to_the_score_and_are_linear_in_it(n_columns, n_reference, se
 
 
 @pytest.mark.parametrize("module", ["mlp", "resnet"])
-def test_a_row_does_not_depend_on_the_others(module, either_design):
+@either_design
+def test_a_row_does_not_depend_on_the_others(module, contributions):
     X, y = loans()
     model = fair_net(X, y, module=module, hidden_layer_sizes=(16, 16))
     together = contributions(model, X[:4], reference=X[:200])
@@ -170,13 +169,19 @@ def test_a_row_does_not_depend_on_the_others(module, either_design):
     assert (together["sex"] == 0).all()
 
 
-def test_both_paths_agree_however_the_work_is_cut(estimated, monkeypatch):
+def test_both_paths_agree():
     X, y = loans(700)
     model = fair_net(X, y)
-    fast = contributions(model, X[:3], reference=X)
-    monkeypatch.setattr(explain, "has_additive_stem", lambda _: False)
-    monkeypatch.setattr(model_game, "_CELLS_AT_ONCE", 9999)
-    assert_close(contributions(model, X[:3], reference=X), fast)
+    X, opaque = X.drop(columns="sex"), Formula(model.decision_function)
+    assert_close(estimated(opaque, X[:3], X), estimated(model, X[:3], X))
+
+
+def test_a_wide_table_is_scored_in_parts():
+    rng, calls = np.random.default_rng(0), []
+    X, reference, weights = (rng.normal(size=(n, 140)) for n in (1, 64, 1))
+    model = Formula(lambda rows: calls.append(len(rows)) or rows @ weights[0])
+    assert_close(contributions(model, X, reference=reference), weights * (X - reference.mean(0)))
+    assert max(calls) < 2 * 64 * 140 < sum(calls)
 
 
 def test_containers_and_wrappers_keep_the_fast_path(only_the_stem):
@@ -254,7 +259,8 @@ def test_a_search_over_a_pipeline_is_explained_by_raw_column():
     assert (found[["sex", "debt"]] == 0).all().all()
 
 
-def test_a_column_withheld_inside_a_pipeline_gets_nothing(people, either_design):
+@either_design
+def test_a_column_withheld_inside_a_pipeline_gets_nothing(people, contributions):
     X, y, sex = people
     X = X.assign(sex=(sex == "f") * 1.0)
     net = ConstrainedNNClassifier(bound=0.2, sensitive_columns=[2], **NET)
@@ -291,7 +297,8 @@ def test_lightgbm_reads_its_categories():
     assert_close(contributions(model, alone, reference=X[:20]), expected)
 
 
-def test_an_applicant_need_not_have_the_types_of_the_reference(either_design):
+@either_design
+def test_an_applicant_need_not_have_the_types_of_the_reference(contributions):
     X, y = loans()
     X = X.astype({"job": "category", "sex": "category"})
     record = {"home": "boat", "income": 41, "sex": "f", "debt": None, "job": "nurse", "late": 1.5}
@@ -302,10 +309,10 @@ def test_an_applicant_need_not_have_the_types_of_the_reference(either_design):
         assert_close(found.sum(axis=1), expected)
 
 
-def test_none_and_nan_may_differ(estimated):
+def test_none_and_nan_may_differ():
     X, reference = (pd.DataFrame({"a": [blank]}, dtype=object) for blank in (None, np.nan))
     model = Formula(lambda X: np.array([value is None for value in X["a"]]))
-    assert contributions(model, X, reference=reference).loc[0, "a"] == pytest.approx(1)
+    assert estimated(model, X, reference).loc[0, "a"] == pytest.approx(1)
 
 
 @pytest.mark.parametrize("module", ["mlp", "resnet"])
@@ -319,7 +326,8 @@ def test_other_frames_give_the_same_values(convert, module):
     pd.testing.assert_frame_equal(contributions(model, rows, reference=convert(X[:20])), expected)
 
 
-def test_a_model_receives_the_container_of_x(either_design):
+@either_design
+def test_a_model_receives_the_container_of_x(contributions):
     X = np.random.default_rng(0).poisson(0.7, (9, 3))
     for convert, score in [
         (sparse.csr_matrix, lambda X: X.toarray().sum(axis=1)),

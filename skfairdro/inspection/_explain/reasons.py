@@ -10,22 +10,19 @@ import pandas as pd
 from numpy.typing import NDArray
 from sklearn.utils.validation import check_is_fitted
 
-from skfairdro._data.containers import as_table, column_names, indexable, take_rows
+from skfairdro._data.containers import as_table, column_names, evenly_spaced, indexable, take_rows
 from skfairdro._data.screening import unscreened
-from skfairdro._models.info import Role
-from skfairdro._models.probe import require_row_wise
-from skfairdro._models.recorded import check_class_scores, check_columns
+from skfairdro._models.forward import threads_for
+from skfairdro._models.probe import check_class_scores, check_columns, require_row_wise
 from skfairdro._models.stack import ModelStack
-from skfairdro._models.threads import threads_for
 from skfairdro._utils import limits
 from skfairdro._utils.settings import cpu_by_default
 from skfairdro._utils.text import some
 from skfairdro._utils.types import Classifier, Floats
 from skfairdro._utils.validation import check_parameters, integer
-from skfairdro.inspection._explain.model_game import ModelGame
+from skfairdro.inspection._explain.games import ModelGame, StemGame, has_additive_stem
 from skfairdro.inspection._explain.pool import Pool
 from skfairdro.inspection._explain.shapley import Game, shapley_values
-from skfairdro.inspection._explain.stem_game import StemGame, has_additive_stem
 from skfairdro.metrics._criteria import find_positive, unknown_favourable
 
 _ROUNDING = 1e-12
@@ -177,10 +174,9 @@ def reason_codes(
     values = sign * table.to_numpy()
     worst = np.argsort(values, axis=1, kind="stable")[:, :top]
     names = np.fromiter([*table.columns.tolist(), None], dtype=object)
+    against = np.take_along_axis(values, worst, axis=1) < 0
     reasons = np.full((len(table), top), None)
-    reasons[:, : worst.shape[1]] = names[
-        np.where(np.take_along_axis(values, worst, axis=1) < 0, worst, -1)
-    ]
+    reasons[:, : worst.shape[1]] = names[np.where(against, worst, -1)]
     return pd.DataFrame(reasons, table.index, [f"reason_{k + 1}" for k in range(top)], dtype=object)
 
 
@@ -274,9 +270,9 @@ def _values(
     read = list(range(n_columns) if net is None else net.encoder.locate(pool.table).values())
     if net is not None and net.incumbent is not None:
         read = net.encoder.visible(pool.table)
-    if net is not None and decider.info.role is not Role.SMOOTHING and has_additive_stem(net):
+    if net is not None and net is stack.deciding_net and has_additive_stem(net):
         game = StemGame(net, net.encoder.transform(pool.table))
-        tried = np.linspace(0, len(scores) - 1, 32).astype(np.intp)
+        tried = evenly_spaced(len(scores), 32)
         # A layer may have been replaced, so the terms must first give the model's own scores.
         if np.allclose(game.scores(tried), scores[tried], rtol=1e-9, atol=1e-9):
             with threads_for(net.module):

@@ -1,5 +1,6 @@
 """The points of a linear or additive model, in raw units and level names."""
 
+from collections.abc import Hashable
 from typing import Any
 
 import numpy as np
@@ -9,12 +10,13 @@ from sklearn.utils.validation import check_is_fitted
 
 from skfairdro._data.encoder import ColumnEncoder, EncodedTable
 from skfairdro._models.forward import tensor_options
-from skfairdro._models.info import Role
 from skfairdro._models.net import FittedNet
 from skfairdro._models.stack import ModelStack
 from skfairdro._utils.settings import cpu_by_default
 from skfairdro._utils.types import Floats, Model
 from skfairdro.networks._curves.architecture import Curves
+
+Terms = list[tuple[tuple[Hashable, Any], Floats]]  # a feature and level, with its numbers
 
 
 @cpu_by_default()
@@ -59,8 +61,7 @@ def scorecard(model: Model) -> pd.DataFrame:
     """
     check_is_fitted(model)
     stack = ModelStack.of(model)
-    net = None if stack.decider.info.role is Role.SMOOTHING else stack.decider.info.net
-    if net is not None:
+    if (net := stack.deciding_net) is not None:
         net.refuse_incumbent("scorecard")
     curves = net and net.architecture
     if net and isinstance(curves, Curves) and curves.members is None:
@@ -93,12 +94,11 @@ def scorecard(model: Model) -> pd.DataFrame:
 
 def linear_net(stack: ModelStack) -> FittedNet | None:
     """The linear net that makes the model's decisions; None if there is none."""
-    net, role = stack.decider.info.net, stack.decider.info.role
-    alone = net and net.incumbent is None and role is not Role.SMOOTHING
-    return net if net and alone and net.architecture.linear_layer else None
+    net = stack.deciding_net
+    return net if net and net.incumbent is None and net.architecture.linear_layer else None
 
 
-def _terms(encoder: ColumnEncoder, stem: Any) -> list[tuple[tuple, np.ndarray]]:
+def _terms(encoder: ColumnEncoder, stem: Any) -> Terms:
     """Each term's feature and level, and its points for each output."""
     weight, bias, levels = (
         p.detach().cpu().double().numpy()
@@ -107,7 +107,7 @@ def _terms(encoder: ColumnEncoder, stem: Any) -> list[tuple[tuple, np.ndarray]]:
     slopes = weight[:, : len(encoder.numeric)] / encoder.scale
     missing = slopes * encoder.median
     missing[:, encoder.flagged] += weight[:, len(encoder.numeric) :]
-    terms: list[tuple[tuple, np.ndarray]] = [(("(intercept)", ""), bias - slopes @ encoder.center)]
+    terms: Terms = [(("(intercept)", ""), bias - slopes @ encoder.center)]
     for i, position in enumerate(encoder.numeric):
         name = encoder.names[position]
         terms += [((name, "(per unit)"), slopes[:, i]), ((name, "(missing)"), missing[:, i])]
@@ -115,7 +115,7 @@ def _terms(encoder: ColumnEncoder, stem: Any) -> list[tuple[tuple, np.ndarray]]:
 
 
 @torch.no_grad()
-def _curve_terms(encoder: ColumnEncoder, curves: Curves) -> list[tuple[tuple, np.ndarray]]:
+def _curve_terms(encoder: ColumnEncoder, curves: Curves) -> Terms:
     """Each term's feature and level, with its points and then its slopes for each output.
 
     A numeric column gives no points at its median.
@@ -133,9 +133,7 @@ def _curve_terms(encoder: ColumnEncoder, curves: Curves) -> list[tuple[tuple, np
 
     typical = scores(n_columns, np.zeros(1))[0]
     flat = np.zeros_like(typical)
-    terms: list[tuple[tuple, np.ndarray]] = [
-        (("(intercept)", ""), np.append(typical - levels[first_codes].sum(0), flat))
-    ]
+    terms: Terms = [(("(intercept)", ""), np.append(typical - levels[first_codes].sum(0), flat))]
     for column, position in enumerate(encoder.numeric):
         name, bends = encoder.names[position], curves.bends(encoder, column)
         found = scores(column, np.append(bends, np.nan)) - typical
@@ -147,8 +145,8 @@ def _curve_terms(encoder: ColumnEncoder, curves: Curves) -> list[tuple[tuple, np
     return terms + _level_terms(encoder, np.hstack([levels, np.zeros_like(levels)]))
 
 
-def _level_terms(encoder: ColumnEncoder, levels: Floats) -> list[tuple[tuple, np.ndarray]]:
-    terms: list[tuple[tuple, np.ndarray]] = []
+def _level_terms(encoder: ColumnEncoder, levels: Floats) -> Terms:
+    terms: Terms = []
     blocks = np.split(levels, np.cumsum(encoder.level_counts))
     for position, known, block in zip(encoder.categorical, encoder.levels, blocks, strict=False):
         missing, other = (_unlike(known, label) for label in ("(missing)", "(other)"))

@@ -8,10 +8,9 @@ import numpy as np
 import pandas as pd
 from sklearn.utils.validation import check_is_fitted
 
-from skfairdro._data.containers import densify
+from skfairdro._data.containers import densify, evenly_spaced
 from skfairdro._data.encoder import EncodedTable
 from skfairdro._data.names import positions_of
-from skfairdro._models.info import Role
 from skfairdro._models.net import FittedNet
 from skfairdro._models.stack import ModelStack
 from skfairdro._utils.optional import require
@@ -73,11 +72,8 @@ class CurvesDisplay(Display):
             own.set_xlabel(str(name), parse_math=False)
             own.locator_params(axis="x", nbins=5)
             if own is axes[0]:
-                of = (
-                    f" of class {curve.columns[0]}"
-                    if len(lines) == 1 and curve.columns[0] != ""
-                    else ""
-                )
+                label = curve.columns[0] if len(lines) == 1 else ""
+                of = "" if label == "" else f" of class {label}"
                 own.set_ylabel(f"Change in the score{of}", parse_math=False)
                 if len(lines) > 1:
                     add_legend(own, lines, list(curve.columns))
@@ -96,9 +92,8 @@ class CurvesDisplay(Display):
         score is as in :func:`scorecard`.
         """
         check_is_fitted(estimator)
-        decider = ModelStack.of(estimator).decider
-        net = None if decider.info.role is Role.SMOOTHING else decider.info.net
-        if net is not None:
+        stack = ModelStack.of(estimator)
+        if (net := stack.deciding_net) is not None:
             net.refuse_incumbent("CurvesDisplay")
         if net is None or not isinstance(curves := net.architecture, Curves):
             raise TypeError("CurvesDisplay needs a model that decides with a module='curves' net.")
@@ -113,7 +108,7 @@ class CurvesDisplay(Display):
                 f"There are {len(positions):,} numeric columns to draw; name 1 to "
                 f"{_MOST_PANELS} in columns."
             )
-        table, found = encoder.transform(decider.inputs(X)), {}
+        table, found = encoder.transform(stack.decider.inputs(X)), {}
         for position in positions:
             column = encoder.numeric.index(position)
             values = _values_to_draw(table, column, curves.bends(encoder, column))
@@ -130,13 +125,12 @@ def _values_to_draw(table: EncodedTable, column: int, bends: Floats) -> Floats:
 
 
 def _mean_change(net: FittedNet, table: EncodedTable, column: int, values: Floats) -> pd.DataFrame:
-    sample = table[np.linspace(0, len(table) - 1, min(_ROWS, len(table))).astype(np.intp)]
+    sample = table[evenly_spaced(len(table), min(_ROWS, len(table)))]
     rows, means = densify(sample.values).copy(), []
     for value in (table.encoder.median[column], *values):
         rows[:, column] = value
-        means.append(
-            net.predictions(EncodedTable(table.encoder, rows, sample.codes)).logits.mean(0)
-        )
+        varied = EncodedTable(table.encoder, rows, sample.codes)
+        means.append(net.predictions(varied).logits.mean(0))
     labels = net.labels[1:] if net.n_classes == 2 else net.labels
     _, factor = net.link.line
     return pd.DataFrame(factor * (np.array(means[1:]) - means[0]), values, labels or [""])

@@ -1,4 +1,4 @@
-"""Plots of certified accuracy and of the brackets under shift, against the radius."""
+"""Plots of certified accuracy, and of the brackets under a shift or another mix of people."""
 
 from typing import Any, Self
 
@@ -8,9 +8,10 @@ from sklearn.utils.validation import check_is_fitted
 
 from skfairdro._data.containers import check_aligned
 from skfairdro._models.info import bounds_shift, is_smoothed
-from skfairdro._utils.text import spoken
-from skfairdro._utils.types import Model
+from skfairdro._utils.text import percent, spoken
+from skfairdro._utils.types import Floats, Model
 from skfairdro.inspection._plot.base import Display, add_legend, outer_model
+from skfairdro.wdro import Certificate, MixCertificate, worst_case_mix
 
 _NAMED_CLASSES = 8
 
@@ -102,7 +103,29 @@ def _survival(ax: Any, radii: pd.Series, **style: Any) -> Any:
     return ax.step(steps, above, where="post", **style)[0]
 
 
-class ShiftCurveDisplay(Display):
+class BracketDisplay(Display):
+    """One quantity of a certificate against the size of the change."""
+
+    def __init__(self, certificate: Certificate | MixCertificate) -> None:
+        self.certificate: Any = certificate
+
+    def _curve(self, ax: Any, quantity: str | None, sizes: Any) -> list[Floats]:
+        """Set up the axes, and give the sizes in order with the lower and upper end at each."""
+        certificate = self.certificate
+        known = [q for q in ("loss", "error", "gap") if getattr(certificate, q, None) is not None]
+        quantity = known[-1] if quantity is None else quantity
+        if quantity not in known:
+            raise ValueError(
+                f"quantity must be one of {known}; got {quantity!r}. A gap needs "
+                "sensitive_features."
+            )
+        bracket, order = getattr(certificate, quantity), np.argsort(np.ravel(sizes))
+        suffix = " gap" if quantity == "gap" else " rate" * (bracket.name == "error")
+        self._axes(ax).set_ylabel(f"Worst-case {spoken(bracket.name)}{suffix}")
+        return [np.ravel(values)[order] for values in (sizes, bracket.lower, bracket.upper)]
+
+
+class ShiftCurveDisplay(BracketDisplay):
     """The bracket on the worst loss, error rate or gap, against the radius of the shift.
 
     Between two radii, the bracket keeps the lower bound of the smaller and the upper bound
@@ -130,33 +153,17 @@ class ShiftCurveDisplay(Display):
     'Worst-case error rate'
     """
 
-    def __init__(self, certificate: Any) -> None:
-        self.certificate = certificate
-
     def plot(
         self, ax: Any = None, *, quantity: str | None = None, name: str | None = None, **style: Any
     ) -> Self:
         """Draw "loss", "error" or "gap": by default the last of these on hand."""
-        certificate = self.certificate
-        known = [q for q in ("loss", "error", "gap") if getattr(certificate, q) is not None]
-        quantity = known[-1] if quantity is None else quantity
-        if quantity not in known:
-            raise ValueError(
-                f"quantity must be one of {known}; got {quantity!r}. A gap needs "
-                "sensitive_features."
-            )
-        bracket, order = getattr(certificate, quantity), np.argsort(np.ravel(certificate.radius))
-        radii, lower, upper = (
-            np.ravel(values)[order] for values in (certificate.radius, bracket.lower, bracket.upper)
-        )
-        ax = self._axes(ax)
+        radii, lower, upper = self._curve(ax, quantity, self.certificate.radius)
+        ax, certificate = self.ax_, self.certificate
         (self.upper_line_,) = ax.step(radii, upper, where="pre", **{"marker": "v", **style})
         colour = self.upper_line_.get_color()
         (self.lower_line_,) = ax.step(radii, lower, "^:", where="post", color=colour)
         band = np.repeat(radii, 2)[1:-1], np.repeat(lower[:-1], 2), np.repeat(upper[1:], 2)
         ax.fill_between(*band, color=colour, alpha=0.12, linewidth=0)
-        kind = {"loss": spoken(bracket.name), "error": "error rate"}
-        ax.set_ylabel(f"Worst-case {kind.get(quantity, f'{spoken(bracket.name)} gap')}")
         ax.set_xlabel(f"Radius of the shift around {certificate.n_rows:,} rows, in scaled units")
         proved = "proved upper bound" + ("" if np.isfinite(upper).all() else " (infinite)")
         labels = [text if name is None else f"{name}: {text}" for text in (proved, "attained")]
@@ -184,4 +191,73 @@ class ShiftCurveDisplay(Display):
         nested = outer_model(estimator, cls, "a WDRO estimator", bounds_shift)
         radii = np.linspace(0, 4 * nested.model.radius, 17) if radii is None else radii
         certificate = nested.model.certify(nested.inputs(X), y, radius=radii, **options)
+        return cls(certificate).plot(ax, quantity=quantity, name=name)
+
+
+class MixCurveDisplay(BracketDisplay):
+    """The worst error or gap under another mix of people, against the ratio.
+
+    The values are exact at the markers, and the lines only join them.
+
+    Parameters
+    ----------
+    certificate : MixCertificate
+        The result of :func:`~skfairdro.wdro.worst_case_mix`, for a list of ratios.
+
+    Attributes
+    ----------
+    ax_, figure_ : Matplotlib Axes and Figure
+    line_ : Matplotlib Line2D
+        The worst case on the rows.
+    upper_line_ : Matplotlib Line2D or None
+        With ``confidence``, the bound for the population.
+
+    Examples
+    --------
+    >>> from sklearn.datasets import make_classification
+    >>> from sklearn.linear_model import LogisticRegression
+    >>> from skfairdro.inspection import MixCurveDisplay
+    >>> X, y = make_classification(random_state=0)
+    >>> MixCurveDisplay.from_estimator(LogisticRegression().fit(X, y), X, y).ax_.get_ylabel()
+    'Worst-case error rate'
+    """
+
+    def plot(
+        self, ax: Any = None, *, quantity: str | None = None, name: str | None = None, **style: Any
+    ) -> Self:
+        """Draw "error" or "gap": by default the gap, if there is one. ``name`` labels the line."""
+        ratios, lower, upper = self._curve(ax, quantity, self.certificate.ratio)
+        ax, certificate = self.ax_, self.certificate
+        if name is None:
+            columns = ", ".join(map(str, certificate.columns or ()))
+            name = f"by {columns}" if columns else "any weights"
+        self.upper_line_ = None
+        (self.line_,) = ax.plot(ratios, lower, **{"marker": "o", "markersize": 4, **style})
+        add_legend(ax, [self.line_], [name])
+        if certificate.confidence is not None:
+            (self.upper_line_,) = ax.plot(ratios, upper, "v:", color=self.line_.get_color())
+            level = percent(certificate.confidence)
+            add_legend(ax, [self.upper_line_], [f"{level} bound for the population, any weights"])
+        ax.set_xlabel("Ratio by which people may become more or less common")
+        return self
+
+    @classmethod
+    def from_estimator(
+        cls,
+        estimator: Model,
+        X: Any,
+        y: Any,
+        *,
+        ratios: Any = None,
+        quantity: str | None = None,
+        name: str | None = None,
+        ax: Any = None,
+        **options: Any,
+    ) -> Self:
+        """Find the worst case of any fitted model at ``ratios``, by default from 1 to 2.
+
+        ``options``, such as ``sensitive_features`` and ``columns``, go to ``worst_case_mix``.
+        """
+        ratios = np.linspace(1, 2, 11) if ratios is None else ratios
+        certificate = worst_case_mix(estimator, X, y, ratio=ratios, **options)
         return cls(certificate).plot(ax, quantity=quantity, name=name)
