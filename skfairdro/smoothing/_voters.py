@@ -49,6 +49,12 @@ def _noisy_copies(
         yield copies, read.noisy(copies, np.tile(draws, (len(rows), 1)))
 
 
+def _tally(votes: NDArray[Any], n_classes: int) -> NDArray[np.int64]:
+    """Each row's votes by class, from the class index of each of its draws."""
+    cells = votes + n_classes * np.arange(len(votes))[:, None]
+    return np.bincount(cells.ravel(), minlength=len(votes) * n_classes).reshape(-1, n_classes)
+
+
 class EstimatorVoter(Voter):
     """Counts the answers of ``estimator.predict``."""
 
@@ -56,13 +62,10 @@ class EstimatorVoter(Voter):
         self.estimator, self.classes, self.n_classes = estimator, classes, len(classes)
 
     def count(self, read: MovableRows, active: Indices, draws: Floats) -> NDArray[np.int64]:
-        counts = []
-        for rows, noisy in _noisy_copies(read, active, draws):
-            with unscreened():
-                votes = class_indices(self.estimator.predict(noisy), self.classes, "predict")
-            cells = votes + self.n_classes * (np.arange(len(rows)) // len(draws))
-            counts.append(np.bincount(cells, minlength=len(rows) // len(draws) * self.n_classes))
-        return np.concatenate(counts).reshape(-1, self.n_classes)
+        with unscreened():
+            labels = (self.estimator.predict(X) for _, X in _noisy_copies(read, active, draws))
+            votes = [class_indices(each, self.classes, "predict") for each in labels]
+        return _tally(np.concatenate(votes).reshape(len(active), -1), self.n_classes)
 
 
 class NetVoter(Voter):
@@ -89,7 +92,8 @@ class NetVoter(Voter):
             yield logits.reshape(len(draws), -1).T[None].double().cpu().numpy()
 
     def count(self, read: Any, active: Indices, draws: Floats) -> NDArray[np.int64]:
-        return np.concatenate([self._tally(part) for part in self.logits(read, active, draws)])
+        winners = map(self._winners, self.logits(read, active, draws))
+        return _tally(np.concatenate(list(winners)), self.n_classes)
 
     def deciding_logit(self, rows: EncodedTable, noise_draws: NoiseDraws, n_draws: int) -> Floats:
         """For two classes, the logit that is above the cut if most draws' logits are."""
@@ -102,20 +106,10 @@ class NetVoter(Voter):
         logits.partition(middle, axis=1)
         return logits[:, middle].astype(np.float64)
 
-    def _tally(self, logits: NDArray[Any]) -> NDArray[np.int64]:
-        n_rows, _, n_draws = logits.shape
+    def _winners(self, logits: NDArray[Any]) -> NDArray[Any]:
         if self.n_classes == 2:
-            counts = np.empty((n_rows, 2), dtype=np.int64)
-            counts[:, 1] = (_margin(logits) > np.float64(self.cut)).sum(axis=1)
-            counts[:, 0] = n_draws - counts[:, 1]
-            return counts
-        # Comparing with the maximum is several times faster than argmax, but counts ties twice.
-        best = logits.max(axis=1, keepdims=True)
-        counts = (logits == best).sum(axis=2, dtype=np.int16).astype(np.int64)
-        if counts.sum() != n_rows * n_draws or np.isnan(best).any():
-            winners = logits.argmax(axis=1)
-            return np.stack([np.bincount(row, minlength=self.n_classes) for row in winners])
-        return counts
+            return _margin(logits) > np.float64(self.cut)
+        return logits.argmax(axis=1)
 
 
 def _noisy_inputs(batch: Batch, moves: Tensor, dtype: torch.dtype) -> Tensor:
