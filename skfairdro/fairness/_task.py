@@ -229,7 +229,7 @@ class FairnessTask(GroupedRows):
 
     def one_each(self, values: Floats) -> Any:
         """A figure for each of ``bounds``, in the shape of ``gap_``."""
-        return shape_gaps(values, self.request.constraint, list(self.parts))
+        return shape_gaps(values, self.request.constraint, self.comparisons)
 
     def _group_table(self, measured: Predictions) -> pd.DataFrame:
         if not self.groups.names:

@@ -17,6 +17,7 @@ from skfairdro._data.groups.membership import Groups
 from skfairdro._data.groups.probabilities import with_linear_estimate
 from skfairdro._models.link import IDENTITY, Link
 from skfairdro._models.predictions import Predictions
+from skfairdro._utils.refusals import refuse
 from skfairdro._utils.text import count_of_rows
 from skfairdro._utils.types import Floats, Indices, Mask
 from skfairdro.metrics._criteria import (
@@ -133,10 +134,7 @@ class Cells:
 
     def _label_parts(self) -> Indices:
         """The rows within which group probabilities give a linear estimate: all, or by label."""
-        raise ValueError(
-            f"sensitive_proba cannot estimate {self.criterion.name} here: it needs a mean over all "
-            "rows, or over those of one of two labels. Choose another constraint."
-        )
+        refuse("sensitive_proba", "this constraint", self.criterion.name)
 
     @cached_property
     def ends(self) -> Mask:

@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from skfairdro._models.verdict import usual_request
+from skfairdro._utils.refusals import refuse
 from skfairdro._utils.types import Floats, Indices
 from skfairdro._utils.validation import BOOLEAN, NONE, check_parameters
 
@@ -447,10 +448,7 @@ def check_one_sided(criteria: Iterable[Criterion], labels: list | None, pos_labe
                 "higher_is_better=...), from skfairdro.metrics."
             )
         if not all(criterion.directions):
-            raise ValueError(
-                f"reference_group cannot apply to {criterion.name}, in which neither direction is "
-                "the worse one for a group. Leave it out, or choose another constraint."
-            )
+            refuse("reference_group", "this constraint", criterion.name)
         if labels is not None and not counts_errors(criterion):
             one_sided = RateSet(f"{criterion.name} against a reference_group")
             one_sided.multiclass = False

@@ -4,7 +4,7 @@ import re
 import reprlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Self
+from typing import Any, Self, cast
 
 import numpy as np
 from numpy.typing import NDArray
@@ -17,9 +17,10 @@ from skfairdro._data.groups.membership import Groups
 from skfairdro._data.labels import check_spelling, distinct_labels, read_numbers
 from skfairdro._data.levels import respell
 from skfairdro._models.link import Link
+from skfairdro._models.recorded import check_columns
 from skfairdro._models.stack import ModelStack
 from skfairdro._utils.text import warn
-from skfairdro._utils.types import Floats, Indices
+from skfairdro._utils.types import Classifier, Floats, Indices, Model
 from skfairdro._utils.validation import check_sample_weight
 from skfairdro.metrics._cells import GroupedRows
 from skfairdro.metrics._comparison import Comparison
@@ -77,6 +78,35 @@ class Decisions(GroupedRows):
             check_one_sided(criteria, labels, pos_label)
         weight, link = check_sample_weight(sample_weight, n_rows), Link(power=power or 0.0)
         return cls(groups, y, weight, labels, positive, least, predicted, proba, link=link)
+
+    @classmethod
+    def of_model(
+        cls,
+        model: Model,
+        X: Any,
+        y: Any,
+        comparisons: Sequence[Comparison],
+        criterion: Criterion | None,
+        pos_label: Any,
+        sample_weight: Any,
+        always_predict: bool = False,
+    ) -> Self:
+        """Ask a model for what ``criterion`` compares. A ``pos_label`` of None is the model's."""
+        check_columns(model, X)
+        stack = ModelStack.of(model)
+        power = power_of(stack, criterion)
+        scored = power is None and criterion is not None and not criterion.on_decisions
+        return cls.read(
+            y,
+            model.predict(X) if always_predict or not scored else None,
+            comparisons,
+            [criterion] if criterion else [],
+            power,
+            y_proba=cast(Classifier, model).predict_proba(X) if scored else None,
+            classes=getattr(model, "classes_", None),
+            pos_label=stack.request.overridden(pos_label=pos_label).pos_label,
+            sample_weight=sample_weight,
+        )
 
     def within(self, comparison: Comparison) -> Self:
         """The same rows, in the groups of another comparison."""

@@ -8,10 +8,12 @@ import pandas as pd
 from numpy.typing import ArrayLike
 from sklearn.exceptions import UndefinedMetricWarning
 
+from skfairdro._data.containers import check_aligned
 from skfairdro._data.groups.comparisons import GroupData
 from skfairdro._utils.text import some, warn
 from skfairdro._utils.types import Floats
 from skfairdro.metrics._cells import Cells, GroupedRows
+from skfairdro.metrics._comparison import Comparison
 from skfairdro.metrics._criteria import (
     PRECISION,
     RATES,
@@ -24,7 +26,8 @@ from skfairdro.metrics._criteria import (
     ResidualParity,
     resolve_criteria,
 )
-from skfairdro.metrics._decisions import Decisions, read_compared
+from skfairdro.metrics._decisions import Decisions
+from skfairdro.metrics._group_options import find_comparisons
 from skfairdro.metrics._regression import DEFAULT_POWER, loss_power
 
 
@@ -32,18 +35,18 @@ def fairness_gap(
     y_true: ArrayLike | None,
     y_pred: ArrayLike,
     *,
-    sensitive_features: Any = None,
     constraint: str | Criterion | Sequence[str | Criterion] = "demographic_parity",
-    pos_label: Any = None,
-    sample_weight: ArrayLike | None = None,
+    sensitive_features: Any = None,
+    control_features: Any = None,
+    sensitive_proba: Any = None,
+    by_attribute: bool = False,
+    reference_group: Any = None,
     missing_groups: str = "raise",
     min_group_size: int = 1,
     subgroup_depth: int | None = None,
+    pos_label: Any = None,
+    sample_weight: ArrayLike | None = None,
     y_proba: ArrayLike | None = None,
-    by_attribute: bool = False,
-    reference_group: Any = None,
-    control_features: Any = None,
-    sensitive_proba: Any = None,
     loss: str | None = None,
     power: float = DEFAULT_POWER,
 ) -> Any:
@@ -59,37 +62,37 @@ def fairness_gap(
         True labels. None will do for a criterion that does not use them.
     y_pred : array-like of shape (n_rows,)
         Predicted labels. If every criterion is on probabilities, those may stand here instead.
-    sensitive_features : array-like of shape (n_rows,) or (n_rows, n_columns)
-        Each row's group. With several columns, each combination is a group.
     constraint : str, Criterion or a list of them, default="demographic_parity"
         ``"demographic_parity"``, ``"equal_opportunity"``, ``"predictive_equality"``,
         ``"equalized_odds"``, ``"error_parity"``, ``"predictive_parity"``, ``"disparate_impact"``
         (1 minus lowest over highest) or, on probabilities, ``"loss_parity"`` or ``"wasserstein"``.
         For a regressor's predictions, those last two, ``"mean_parity"`` or ``"residual_parity"``.
-    pos_label : label, optional
-        The favourable class. ``"disparate_impact"`` and ``reference_group`` always need it. Other
-        criteria that depend on it take 1 or True for positive, and need it for other labels.
-    sample_weight : array-like of shape (n_rows,), optional
-        Weights of the rows in each rate.
-    missing_groups : {"raise", "ignore"}, default="raise"
-        Whether a row with a missing group value is refused or left out.
-    min_group_size : int, default=1
-        A group's rate is left out, with a warning, if fewer rows of positive weight can enter it.
-    subgroup_depth : int, optional
-        Compare all conjunctions of up to this many sensitive columns, which overlap.
-    y_proba : array-like of shape (n_rows, n_classes) or (n_rows,), optional
-        The output of ``predict_proba``, or the probability of the favourable class.
+    sensitive_features : array-like of shape (n_rows,) or (n_rows, n_columns)
+        Each row's group. With several columns, each combination is a group.
+    control_features : array-like of shape (n_rows,) or (n_rows, n_columns), optional
+        Each row's stratum. Groups are compared within strata, and the gap is the largest.
+    sensitive_proba : DataFrame of shape (n_rows, n_groups), optional
+        In place of ``sensitive_features``: each row's probability of being in each group. The
+        result is then the larger of two **estimates**, neither of which bounds the true gap.
     by_attribute : bool, default=False
         Compare the groups of each sensitive column on their own, as a dict of bounds does.
     reference_group : label or dict, optional
         Compare each other group with this one alone, and count only being worse off: getting the
         favourable class less often, or having more error or loss. With several sensitive columns,
         a dict by column, which implies ``by_attribute``.
-    control_features : array-like of shape (n_rows,) or (n_rows, n_columns), optional
-        Each row's stratum. Groups are compared within strata, and the gap is the largest.
-    sensitive_proba : DataFrame of shape (n_rows, n_groups), optional
-        In place of ``sensitive_features``: each row's probability of being in each group. The
-        result is then the larger of two **estimates**, neither of which bounds the true gap.
+    missing_groups : {"raise", "ignore"}, default="raise"
+        Whether a row with a missing group value is refused or left out.
+    min_group_size : int, default=1
+        A group's rate is left out, with a warning, if fewer rows of positive weight can enter it.
+    subgroup_depth : int, optional
+        Compare all conjunctions of up to this many sensitive columns, which overlap.
+    pos_label : label, optional
+        The favourable class. ``"disparate_impact"`` and ``reference_group`` always need it. Other
+        criteria that depend on it take 1 or True for positive, and need it for other labels.
+    sample_weight : array-like of shape (n_rows,), optional
+        Weights of the rows in each rate.
+    y_proba : array-like of shape (n_rows, n_classes) or (n_rows,), optional
+        The output of ``predict_proba``, or the probability of the favourable class.
     loss : {"squared_error", "poisson", "tweedie"}, optional
         Says that the predictions are a regressor's, and which loss ``"loss_parity"`` compares.
         Left out, it is the squared error wherever the values cannot be a classifier's.
@@ -124,30 +127,53 @@ def fairness_gap(
     numbers = loss is not None or on_levels or (scores_only and _are_quantities(y_true, y_pred))
     moved = scores_only and not numbers and _looks_like_probabilities(y_pred)
     of_loss = loss_power("squared_error" if loss is None else loss, power)
-    compared = read_compared(
+    rows, comparisons = read_rows(
         y_true,
         None if moved else y_pred,
-        GroupData(sensitive_features, control_features, sensitive_proba),
         criteria,
-        {
-            "attributes": bool(by_attribute),
-            "reference_group": reference_group,
-            "missing_groups": missing_groups,
-            "min_group_size": min_group_size,
-            "subgroup_depth": subgroup_depth,
-        },
-        power=of_loss if numbers else None,
-        y_proba=y_pred if moved else y_proba,
+        of_loss if numbers else None,
+        sensitive_features=sensitive_features,
+        control_features=control_features,
+        sensitive_proba=sensitive_proba,
+        by_attribute=by_attribute,
+        reference_group=reference_group,
+        missing_groups=missing_groups,
+        min_group_size=min_group_size,
+        subgroup_depth=subgroup_depth,
         pos_label=pos_label,
         sample_weight=sample_weight,
+        y_proba=y_pred if moved else y_proba,
     )
-    gaps = [measure_gap(rows, criterion) for rows in compared.values() for criterion in criteria]
-    return shape_gaps(np.array(gaps), constraint, [name for name in compared if name is not None])
+    gaps = [measure_gap(rows.within(each), c) for each in comparisons for c in criteria]
+    return shape_gaps(np.array(gaps), constraint, comparisons)
 
 
-def shape_gaps(values: Floats, constraint: Any, attributes: list[str]) -> Any:
-    """A figure for each criterion, for each of ``attributes`` in turn, as the user gets them."""
+def read_rows(
+    y_true: Any,
+    y_pred: Any,
+    criteria: Sequence[Criterion],
+    power: float | None = None,
+    *,
+    pos_label: Any = None,
+    by_attribute: bool = False,
+    **options: Any,
+) -> tuple[Decisions, tuple[Comparison, ...]]:
+    """The rows and the comparisons that a metric's keywords describe."""
+    data = GroupData(*(options.pop(name, None) for name in GroupData._fields))
+    arrays = {name: options.pop(name, None) for name in ("y_proba", "sample_weight")}
+    check_aligned(y_true=y_true, y_pred=y_pred, **data.given, **arrays)
+    # In a metric False is the default, which a dict of references overrides.
+    comparisons = find_comparisons(data, by_attribute=bool(by_attribute) or None, **options)
+    rows = Decisions.read(
+        y_true, y_pred, comparisons, criteria, power, pos_label=pos_label, **arrays
+    )
+    return rows, comparisons
+
+
+def shape_gaps(values: Floats, constraint: Any, comparisons: Sequence[Comparison]) -> Any:
+    """A figure for each criterion, for each of ``comparisons`` in turn, as the user gets them."""
     listed = isinstance(constraint, list | tuple)
+    attributes = [each.name for each in comparisons if each.name is not None]
     if not attributes:
         return values if listed else float(values[0])
     index = pd.Index(attributes, name="attribute")
@@ -175,14 +201,14 @@ def group_rates(
     y_pred: ArrayLike,
     *,
     sensitive_features: Any = None,
-    pos_label: Any = None,
-    sample_weight: ArrayLike | None = None,
+    control_features: Any = None,
+    sensitive_proba: Any = None,
+    by_attribute: bool = False,
     missing_groups: str = "raise",
     min_group_size: int = 1,
     subgroup_depth: int | None = None,
-    by_attribute: bool = False,
-    control_features: Any = None,
-    sensitive_proba: Any = None,
+    pos_label: Any = None,
+    sample_weight: ArrayLike | None = None,
     loss: str | None = None,
     power: float = DEFAULT_POWER,
 ) -> pd.DataFrame:
@@ -190,8 +216,8 @@ def group_rates(
 
     Parameters
     ----------
-    y_true, y_pred, sensitive_features, pos_label, sample_weight, missing_groups, \
-min_group_size, subgroup_depth, by_attribute, control_features, sensitive_proba, loss, power
+    y_true, y_pred, sensitive_features, control_features, sensitive_proba, by_attribute, \
+missing_groups, min_group_size, subgroup_depth, pos_label, sample_weight, loss, power
         As in :func:`fairness_gap`.
 
     Returns
@@ -217,23 +243,24 @@ min_group_size, subgroup_depth, by_attribute, control_features, sensitive_proba,
     loss = "squared_error" if loss is None and _are_quantities(y_true, y_pred) else loss
     rates = [rate for rate in RATES.values() if y_true is not None or not rate.needs_labels]
     rates = [rate for rate in rates if sensitive_proba is None or rate is not PRECISION]
-    compared = read_compared(
+    rows, comparisons = read_rows(
         y_true,
         y_pred,
-        GroupData(sensitive_features, control_features, sensitive_proba),
         [RateSet("group_rates", *rates, needs_pos_label=True)] if loss is None else [],
-        {
-            "attributes": bool(by_attribute),
-            "missing_groups": missing_groups,
-            "min_group_size": min_group_size,
-            "subgroup_depth": subgroup_depth,
-        },
-        power=None if loss is None else loss_power(loss, power),
+        None if loss is None else loss_power(loss, power),
+        sensitive_features=sensitive_features,
+        control_features=control_features,
+        sensitive_proba=sensitive_proba,
+        by_attribute=by_attribute,
+        missing_groups=missing_groups,
+        min_group_size=min_group_size,
+        subgroup_depth=subgroup_depth,
         pos_label=pos_label,
         sample_weight=sample_weight,
     )
-    tables = {str(name): _rate_table(decisions, rates) for name, decisions in compared.items()}
-    return stack_tables(tables) if by_attribute else tables["None"]
+    if not by_attribute:
+        return _rate_table(rows, rates)
+    return stack_tables({str(c.name): _rate_table(rows.within(c), rates) for c in comparisons})
 
 
 def _rate_table(decisions: Decisions, rates: list[Rate]) -> pd.DataFrame:

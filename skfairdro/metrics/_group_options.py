@@ -20,6 +20,15 @@ from skfairdro._utils.refusals import refuse
 from skfairdro._utils.validation import BOOLEAN, NONE, check_parameters, integer
 from skfairdro.metrics._comparison import Comparison, typed
 
+GROUP_OPTIONS = (
+    "by_attribute",
+    "reference_group",
+    "missing_groups",
+    "min_group_size",
+    "subgroup_depth",
+)
+"""Those that are no data. The other three are in ``GroupData``."""
+
 _RULES = {
     "by_attribute": BOOLEAN | NONE,
     "missing_groups": MISSING_GROUPS | NONE,

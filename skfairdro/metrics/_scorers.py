@@ -13,20 +13,21 @@ from skfairdro._data.containers import check_aligned
 from skfairdro._data.groups.comparisons import GroupData
 from skfairdro._data.names import sensitive_table
 from skfairdro._models.info import bounds_shift, is_smoothed
-from skfairdro._models.recorded import check_columns
 from skfairdro._models.stack import ModelStack
 from skfairdro._utils.text import warn
-from skfairdro._utils.types import Classifier, Model
+from skfairdro._utils.types import Model
 from skfairdro._utils.validation import NONE, check_parameters, is_auto, number
+from skfairdro.metrics._comparison import Comparison
 from skfairdro.metrics._criteria import (
     Criterion,
     own_criterion,
     resolve_criteria,
     resolve_criterion,
 )
-from skfairdro.metrics._decisions import power_of, read_compared
+from skfairdro.metrics._decisions import Decisions, power_of
 from skfairdro.metrics._gaps import measure_gap, warn_of_omissions
-from skfairdro.metrics._mix.request import RATIO, check_exact, read_mix
+from skfairdro.metrics._group_options import GROUP_OPTIONS, find_comparisons
+from skfairdro.metrics._mix.request import RATIO, MixRequest, check_exact
 from skfairdro.metrics._mix.worst import worst_error, worst_gap
 
 ROUTING_ADVICE = (
@@ -40,17 +41,18 @@ def fairness_scorer(
     constraint: str | Criterion = "auto",
     *,
     sensitive_columns: Any = None,
-    pos_label: Any = None,
+    by_attribute: bool | None = None,
+    reference_group: Any = None,
     missing_groups: str | None = None,
     min_group_size: int | None = None,
     subgroup_depth: int | None = None,
-    reference_group: Any = None,
+    pos_label: Any = None,
 ) -> Any:
     """A scorer for any model: minus its :func:`fairness_gap` on the scored rows.
 
     It requests ``sensitive_features``, ``control_features`` and ``sensitive_proba`` through
     metadata routing. Without routing, the groups must be columns of X, named in
-    ``sensitive_columns`` here or in the model. If the model bounds each attribute on its own, the
+    ``sensitive_columns`` here or in the model. If each attribute is compared on its own, the
     score is minus the largest of their gaps. For a regressor, ``"loss_parity"`` compares the loss
     of a :class:`~skfairdro.ConstrainedNNRegressor`, and the squared error of any other.
 
@@ -61,7 +63,7 @@ def fairness_scorer(
         It refuses a model that bounds another criterion, so that a search never ranks unlike gaps.
     sensitive_columns : list of str or int, optional
         The columns of the scored X that define the groups.
-    pos_label, missing_groups, min_group_size, subgroup_depth, reference_group : optional
+    by_attribute, reference_group, missing_groups, min_group_size, subgroup_depth, pos_label
         As in :func:`fairness_gap`. Each one left out follows the scored model, also inside a
         Pipeline, search or wrapper.
 
@@ -83,15 +85,7 @@ def fairness_scorer(
     """
     if not is_auto(constraint):
         resolve_criterion(constraint)
-    return FairnessScorer(
-        constraint,
-        sensitive_columns,
-        pos_label,
-        missing_groups,
-        min_group_size,
-        subgroup_depth,
-        reference_group,
-    )
+    return FairnessScorer(**locals())
 
 
 def worst_class_scorer(radius: float) -> Any:
@@ -147,6 +141,10 @@ def mix_scorer(
     columns: Any = None,
     constraint: str | Criterion | None = None,
     sensitive_columns: Any = None,
+    by_attribute: bool | None = None,
+    reference_group: Any = None,
+    missing_groups: str | None = None,
+    min_group_size: int | None = None,
     pos_label: Any = None,
 ) -> Any:
     """A scorer for any model: minus its worst error, or gap, under another mix of the scored rows.
@@ -159,16 +157,14 @@ def mix_scorer(
         The columns of the scored X that define the kinds of people. Without them the worst error
         rises with the plain error, and ranks classifiers on one set of rows as accuracy does.
     constraint : str or Criterion, optional
-        Score this gap, and not the error. The groups are found as by :func:`fairness_scorer`.
-    sensitive_columns : list of str or int, optional
-        The columns of the scored X that define the groups.
-    pos_label : label, optional
-        The favourable class; by default the scored model's.
+        Score this gap, and not the error.
+    sensitive_columns, by_attribute, reference_group, missing_groups, min_group_size, pos_label
+        As in :func:`fairness_scorer`, and the groups are found in the same way.
 
     Returns
     -------
     callable
-        ``scorer(model, X, y, sensitive_features=None, sample_weight=None)``.
+        ``scorer(model, X, y, sensitive_features=None, sample_weight=None, control_features=None)``.
 
     Examples
     --------
@@ -178,12 +174,14 @@ def mix_scorer(
     >>> round(mix_scorer(2, columns=[0])(DummyClassifier().fit(X, y), X, y), 6)
     -0.375
     """
+    scorer = MixScorer(**locals())
     check_parameters({"ratio": RATIO}, {"ratio": ratio})
+    given = {"sensitive_columns": sensitive_columns} | scorer.group_options
     if constraint is not None:
         check_exact(resolve_criterion(constraint))
-    elif sensitive_columns is not None:
-        raise ValueError("sensitive_columns concerns the gap. Say which gap with constraint.")
-    return MixScorer(ratio, columns, constraint, sensitive_columns, pos_label)
+    elif idle := [name for name, value in given.items() if value is not None]:
+        raise ValueError(f"{idle[0]} concerns the gap. Say which gap with constraint.")
+    return scorer
 
 
 class Scorer(BaseEstimator):
@@ -200,23 +198,61 @@ class Scorer(BaseEstimator):
         return "sample_weight" in inspect.signature(self.score).parameters
 
 
+@dataclass(repr=False, eq=False, kw_only=True)
+class GapScorer(Scorer):
+    """A scorer that compares groups. A field that a saved one lacks reads as its default."""
+
+    sensitive_columns: Any = None
+    by_attribute: bool | None = None
+    reference_group: Any = None
+    missing_groups: str | None = None
+    min_group_size: int | None = None
+    pos_label: Any = None
+
+    @property
+    def group_options(self) -> dict[str, Any]:
+        return {name: getattr(self, name, None) for name in GROUP_OPTIONS}
+
+    def _comparisons(
+        self, name: str, stack: ModelStack, X: Any, y: Any, data: GroupData
+    ) -> tuple[Comparison, ...]:
+        """The groups that were routed to the scorer ``name``, or else those in columns of X."""
+        if not data.has_groups:
+            columns = self.sensitive_columns
+            found = stack.sensitive_features(X) if columns is None else sensitive_table(X, columns)
+            data = data._replace(sensitive_features=found)
+        if not data.has_groups:
+            routing = "on" if get_config()["enable_metadata_routing"] else "off"
+            raise ValueError(
+                f"{name} received no sensitive_features (routing is {routing}). {ROUTING_ADVICE}"
+            )
+        check_aligned(X=X, y=y, **data.given)
+        options = self.group_options
+        comparisons = find_comparisons(data, stack, **options)
+        result = stack.fair and stack.fair.info.result
+        if result and result.controls and data.control_features is None:
+            warn(
+                f"The model's bound holds within strata of {list(result.controls)}, and the scorer "
+                "received no control_features, so it measures the gap over all rows."
+            )
+        if options["reference_group"] is None and options["subgroup_depth"] is None:
+            for comparison in comparisons:
+                _check_has_reference(comparison)
+        return comparisons
+
+
 @dataclass(repr=False, eq=False)
-class FairnessScorer(Scorer):
+class FairnessScorer(GapScorer):
     """What :func:`fairness_scorer` returns."""
 
     __metadata_request__score: ClassVar = dict.fromkeys(GroupData._fields, True)
 
     constraint: str | Criterion
-    sensitive_columns: Any = None
-    pos_label: Any = None
-    missing_groups: str | None = None
-    min_group_size: int | None = None
     subgroup_depth: int | None = None
-    reference_group: Any = None
 
     def score(
         self,
-        estimator: Classifier,
+        estimator: Model,
         X: Any,
         y: Any,
         sensitive_features: Any = None,
@@ -225,42 +261,20 @@ class FairnessScorer(Scorer):
         sensitive_proba: Any = None,
     ) -> float:
         stack = ModelStack.of(estimator)
-        if sensitive_features is None and sensitive_proba is None:
-            sensitive_features = _find_groups("fairness_scorer", stack, X, self.sensitive_columns)
         data = GroupData(sensitive_features, control_features, sensitive_proba)
-        check_aligned(X=X, y=y, **data.given)
-        result = stack.fair and stack.fair.info.result
-        if result and result.controls and control_features is None:
-            warn(
-                f"The model's bound holds within strata of {list(result.controls)}, and the scorer "
-                "received no control_features, so it measures the gap over all rows."
-            )
-        request = stack.request.overridden(**self.get_params(deep=False))
+        check_aligned(X=X, sample_weight=sample_weight, **data.given)
+        comparisons = self._comparisons("fairness_scorer", stack, X, y, data)
         criterion = self._criterion(stack)
-        check_columns(estimator, X)
-        power = power_of(stack, criterion)
-        on_rates = criterion.on_decisions or power is not None
-        compared = read_compared(
-            y,
-            estimator.predict(X) if on_rates else None,
-            data,
-            [criterion],
-            request.comparing | {"inherited": self.reference_group is None},
-            power,
-            y_proba=None if on_rates else estimator.predict_proba(X),
-            classes=getattr(estimator, "classes_", None),
-            sample_weight=sample_weight,
-            pos_label=request.pos_label,
+        rows = Decisions.of_model(
+            estimator, X, y, comparisons, criterion, self.pos_label, sample_weight
         )
-        return -float(np.max([measure_gap(rows, criterion) for rows in compared.values()]))
+        return -float(np.max([measure_gap(rows.within(each), criterion) for each in comparisons]))
 
     def _criterion(self, stack: ModelStack) -> Criterion:
         if not is_auto(self.constraint):
             return resolve_criterion(self.constraint)
-        usual, own = (
-            own_criterion(None, power_of(stack, None) is not None),
-            stack.request.constraint,
-        )
+        usual = own_criterion(None, power_of(stack, None) is not None)
+        own = stack.request.constraint
         if own is not None and (others := [c.name for c in resolve_criteria(own) if c != usual]):
             raise ValueError(
                 f"fairness_scorer has no constraint, which stands for {usual.name}, and the model "
@@ -301,16 +315,14 @@ class WDROScorer(Scorer):
 
 
 @dataclass(repr=False, eq=False)
-class MixScorer(Scorer):
+class MixScorer(GapScorer):
     """What :func:`mix_scorer` returns."""
 
-    __metadata_request__score: ClassVar = {"sensitive_features": True}
+    __metadata_request__score: ClassVar = {"sensitive_features": True, "control_features": True}
 
     ratio: float
     columns: Any = None
     constraint: str | Criterion | None = None
-    sensitive_columns: Any = None
-    pos_label: Any = None
 
     def score(
         self,
@@ -319,13 +331,16 @@ class MixScorer(Scorer):
         y: Any,
         sensitive_features: Any = None,
         sample_weight: Any = None,
+        control_features: Any = None,
     ) -> float:
+        data = GroupData(sensitive_features, control_features)
+        check_aligned(X=X, sample_weight=sample_weight, **data.given)
         criterion = None if self.constraint is None else resolve_criterion(self.constraint)
-        if criterion and sensitive_features is None:
-            stack = ModelStack.of(estimator)
-            sensitive_features = _find_groups("mix_scorer", stack, X, self.sensitive_columns)
-        options = criterion, self.columns, self.pos_label, sample_weight
-        request = read_mix(estimator, X, y, sensitive_features, *options)
+        stack = ModelStack.of(estimator)
+        comparisons = self._comparisons("mix_scorer", stack, X, y, data) if criterion else ()
+        request = MixRequest.read(
+            estimator, X, y, comparisons, criterion, self.columns, self.pos_label, sample_weight
+        )
         if criterion is None:
             return -worst_error(request.error, self.ratio).value
         for cells in request.cells:
@@ -333,16 +348,14 @@ class MixScorer(Scorer):
         return np.nan if np.isnan(request.gap) else -worst_gap(request.gaps, self.ratio).value
 
 
-def _find_groups(scorer: str, stack: ModelStack, X: Any, sensitive_columns: Any) -> Any:
-    if sensitive_columns is not None:
-        return sensitive_table(X, sensitive_columns)
-    found = stack.sensitive_features(X)
-    if found is None:
-        routing = "on" if get_config()["enable_metadata_routing"] else "off"
+def _check_has_reference(comparison: Comparison) -> None:
+    """A fold without the model's reference would get the score of another gap, with no sign."""
+    fitted = comparison.verdict and Comparison.of_verdict(comparison.verdict)
+    if fitted and comparison.other_reference(fitted) and not comparison.other_attributes(fitted):
         raise ValueError(
-            f"{scorer} received no sensitive_features (routing is {routing}). {ROUTING_ADVICE}"
+            f"The model's reference_group {fitted.reference!r} is not one of the groups of the "
+            "scored rows. For the gap between all of them, give the scorer reference_group={}."
         )
-    return found
 
 
 def _wrong_model(scorer: str, needed: str, model: Model) -> str:

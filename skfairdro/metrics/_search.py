@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from skfairdro._data.groups.conjunctions import refine
-from skfairdro._utils.limits import SEARCH_STEPS
+from skfairdro._utils.limits import SEARCH_STEPS, Limit
 
 _STEPS_PER_SPLIT = 5_000  # the fixed cost of a split, in atoms that could be visited meanwhile
 _ROUNDING = 1e-12  # of a weighted rate, which must not make a subgroup worse than the whole
@@ -77,20 +77,20 @@ class SubgroupSearch:
         self.bar = (_ROUNDING if weights else 0.0, np.inf)  # the score and size of the k-th best
         self.steps = 0
 
-    def run(self, depth: int) -> list[Finding]:
+    def run(self, depth: int, limit: Limit = SEARCH_STEPS) -> list[Finding]:
         """Search conjunctions of up to ``depth`` columns. A shallow pass first sets a high bar."""
         atoms = np.flatnonzero(self.sizes)
         free = np.full((1, len(self.columns)), -1)
         root = _Front(free, np.array([np.inf]), atoms, np.zeros(len(atoms), dtype=np.intp))
-        for limit in (3, depth) if depth > 4 else (depth,):
-            self._extend(root, 0, limit)
+        for most in (3, depth) if depth > 4 else (depth,):
+            self._extend(root, 0, most, limit)
         return list(self.best.values())
 
-    def _extend(self, front: _Front, first: int, depth: int) -> None:
+    def _extend(self, front: _Front, first: int, depth: int, limit: Limit) -> None:
         sizes, bad = self.sizes[front.atoms], self.bad[front.atoms]
         for j in range(first, len(self.columns)):
             self.steps += len(sizes) + _STEPS_PER_SPLIT
-            SEARCH_STEPS.check(self.steps, "worst_subgroups")
+            limit.check(self.steps, "worst_subgroups")
             levels = int(self.n_levels[j])
             parts, keys = refine(
                 front.parts, len(front.codes), self.columns[j][front.atoms], levels
@@ -115,7 +115,7 @@ class SubgroupSearch:
                 inside = np.flatnonzero(alive[parts])
                 parts = (np.cumsum(alive) - 1)[parts[inside]]
                 narrower = _Front(codes[alive], n[alive], front.atoms[inside], parts)
-                self._extend(narrower, j + 1, depth - 1)
+                self._extend(narrower, j + 1, depth - 1, limit)
 
     def _score(self, bad: NDArray, good: NDArray) -> NDArray:
         return (bad + good) ** self.size_weight * (bad / (bad + good) - self.overall)

@@ -13,7 +13,8 @@ from skfairdro._utils.limits import SEARCH_COLUMNS
 from skfairdro._utils.types import Floats
 from skfairdro._utils.validation import NONE, check_parameters, integer, number, options
 from skfairdro.metrics._criteria import RATES, Rate, RateSet
-from skfairdro.metrics._decisions import Decisions, read_decisions
+from skfairdro.metrics._decisions import Decisions
+from skfairdro.metrics._gaps import read_rows
 from skfairdro.metrics._intervals.single import clopper_pearson, effective_counts
 from skfairdro.metrics._search import AtomWeights, SubgroupSearch
 
@@ -98,11 +99,11 @@ def worst_subgroups(
     SEARCH_COLUMNS.check(max(np.shape(sensitive_features)[1:], default=1), "sensitive_features")
     criterion = RateSet("worst_subgroups", RATES[rate], needs_pos_label=rate != "error_rate")
     criterion.multiclass = False
-    decisions = read_decisions(
+    decisions, _ = read_rows(
         y_true,
         y_pred,
-        sensitive_features,
         [criterion],
+        sensitive_features=sensitive_features,
         pos_label=pos_label,
         missing_groups=missing_groups,
         subgroup_depth=1,  # only the atoms are used, and this lifts the limit on their number

@@ -11,16 +11,18 @@ from sklearn.model_selection import check_cv
 from sklearn.utils.parallel import Parallel, delayed
 
 from skfairdro._data.containers import check_aligned
-from skfairdro._data.groups.comparisons import GroupData, read_comparisons
+from skfairdro._data.groups.comparisons import GroupData
 from skfairdro._models.verdict import FairnessRequest
 from skfairdro._utils.settings import cpu_by_default
 from skfairdro._utils.types import Estimator, Indices
 from skfairdro._utils.validation import check_parameters, number, or_by_attribute, sequence
 from skfairdro.fairness._task import pair_bounds
 from skfairdro.metrics._cells import RateCells
+from skfairdro.metrics._comparison import Comparison
 from skfairdro.metrics._criteria import Criterion, is_binomial
-from skfairdro.metrics._decisions import Decisions, read_compared
+from skfairdro.metrics._decisions import Decisions
 from skfairdro.metrics._gaps import warn_of_omissions
+from skfairdro.metrics._group_options import find_comparisons
 from skfairdro.metrics._intervals.gaps import gap_interval
 from skfairdro.model_selection._folds import (
     BASELINE,
@@ -45,6 +47,7 @@ def fairness_frontier(
     *,
     sensitive_features: Any = None,
     control_features: Any = None,
+    sensitive_proba: Any = None,
     bounds: Iterable[float | Mapping[Any, float]],
     scoring: Any = "accuracy",
     cv: Any = None,
@@ -72,6 +75,8 @@ def fairness_frontier(
         Each row's group. Not needed with ``sensitive_columns``. No metadata routing is needed.
     control_features : array-like of shape (n_samples,) or (n_samples, n_columns), optional
         Each row's stratum. Groups are compared within strata, in the fits and in the gap.
+    sensitive_proba : DataFrame of shape (n_samples, n_groups), optional
+        In place of ``sensitive_features``. The gaps are then estimates, and have no interval.
     bounds : list of float or dict
         The values to try for ``bound``. Each applies to all of the estimator's criteria. Dicts by
         sensitive column must all name the same ones. A number applies to each of those, or to each
@@ -132,7 +137,7 @@ def fairness_frontier(
     criteria = [c for c, _ in pair_bounds(request.constraint, np.hstack(asked).max())]
     if not criteria:
         raise ValueError("The estimator has constraint=None, so there is no bound to vary.")
-    data = GroupData(sensitive_features, control_features)
+    data = GroupData(sensitive_features, control_features, sensitive_proba)
     check_aligned(X=X, y=y, **data.given)
     _check_groups(request, data)
     splits = _split(cv, X, y)
@@ -149,30 +154,29 @@ def fairness_frontier(
             scorers,
             with_proba=not all(criterion.on_decisions for criterion in criteria),
             # One fold's transformers read every row's group, so that all get the same labels.
-            with_groups=sensitive_features is None and index == 0,
+            with_groups=not data.has_groups and index == 0,
             baseline=baseline,
         )
         for index, split in enumerate(splits)
     )
-    if sensitive_features is None:
+    if not data.has_groups:
         data = data._replace(sensitive_features=folds[0].sensitive_features)
     rows = np.concatenate([test for _, test in splits])
-    tested = np.asarray(y)[rows], data.take(rows)
+    comparisons = find_comparisons(data.take(rows), **request.group_options)
+    own = [f"gap_{each.name}" for each in comparisons if each.name is not None]
+    if taken := sorted({*own} & {*_COLUMNS, *scorers}):
+        raise ValueError(f"Two columns would be named {taken[0]!r}. Rename that attribute.")
     points: dict[Bound, list[float]] = {}
     for bound in folds[0].outcomes:
-        pooled = _pool(folds, bound, *tested, request, criteria)
-        gaps = {
-            name: np.max([_gap(decisions, each, warn=not points) for each in criteria], axis=0)
-            for name, decisions in pooled.items()
-        }
-        own = {f"gap_{name}": gap for name, (gap, _, _) in gaps.items() if name is not None}
+        pooled = _pool(folds, bound, np.asarray(y)[rows], comparisons, criteria, request.pos_label)
+        gaps = np.max(
+            [[_gap(pooled.within(each), c, not points) for each in comparisons] for c in criteria],
+            axis=0,
+        )
         scores = [[fold.outcomes[bound].scores[name] for name in scorers] for fold in folds]
         means = np.average(scores, axis=0, weights=[len(test) for _, test in splits])
-        rate = {} if _RATE in scorers else _selection_rate(next(iter(pooled.values())))
-        worst = np.max(list(gaps.values()), axis=0)
-        points[bound] = [*worst, *own.values(), *means, *rate.values()]
-    if taken := sorted(own.keys() & {*_COLUMNS, *scorers}):
-        raise ValueError(f"Two columns would be named {taken[0]!r}. Rename that attribute.")
+        rate = {} if _RATE in scorers else _selection_rate(pooled)
+        points[bound] = [*gaps.max(axis=0), *gaps[: len(own), 0], *means, *rate.values()]
     table = [[shown, *points[bound]] for shown, bound in zip(given, asked, strict=True)]
     frontier = pd.DataFrame(table, columns=[*_COLUMNS, *own, *scorers, *rate])
     if (point := points.get(BASELINE if loosest is None else loosest)) is not None:
@@ -208,7 +212,7 @@ def _name_scores(scoring: Any) -> dict[str, Any]:
 
 def _check_groups(request: FairnessRequest, data: GroupData) -> None:
     if data.has_groups:
-        read_comparisons(data, **request.comparing)
+        find_comparisons(data, **request.group_options)
     elif request.sensitive_columns is None:
         raise ValueError(
             "There are no groups to compare. Pass sensitive_features, or set the estimator's "
@@ -233,10 +237,10 @@ def _pool(
     folds: list[Fold],
     bound: Bound,
     y: Any,
-    groups: GroupData,
-    request: FairnessRequest,
+    comparisons: tuple[Comparison, ...],
     criteria: list[Criterion],
-) -> dict[str | None, Decisions]:
+    pos_label: Any,
+) -> Decisions:
     """The decisions of all folds at one bound, as if one model had made them."""
     outcomes = [fold.outcomes[bound] for fold in folds]
     classes = np.unique(np.concatenate([fold.classes for fold in folds]))
@@ -245,15 +249,14 @@ def _pool(
         for outcome, fold in zip(outcomes, folds, strict=True)
         if outcome.proba is not None
     ]
-    return read_compared(
+    return Decisions.read(
         y,
         np.concatenate([outcome.predicted for outcome in outcomes]),
-        groups,
+        comparisons,
         criteria,
-        request.comparing,
         y_proba=np.vstack(blocks) if blocks else None,
         classes=classes,
-        pos_label=request.pos_label,
+        pos_label=pos_label,
     )
 
 
@@ -270,7 +273,7 @@ def _gap(decisions: Decisions, criterion: Criterion, warn: bool) -> tuple[float,
     gap = cells.gap(predicted, decisions.proba)
     if warn or np.isnan(gap):
         warn_of_omissions(cells, gap)
-    if np.isnan(gap):
+    if np.isnan(gap) or cells.groups.estimated:
         return gap, np.nan, np.nan
     if isinstance(cells, RateCells) and is_binomial(criterion):
         return gap, *gap_interval(cells, predicted, _ALPHA)

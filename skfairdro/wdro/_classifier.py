@@ -1,6 +1,6 @@
 """The classifier that brackets its loss, error and fairness gap under a shift."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any, ClassVar, Self
 
@@ -12,20 +12,21 @@ from sklearn.utils.validation import check_is_fitted
 
 from skfairdro._data.containers import as_table
 from skfairdro._data.groups.comparisons import GroupData
-from skfairdro._data.groups.encode import MISSING_GROUPS
 from skfairdro._estimator.classifier import NetClassifier
 from skfairdro._estimator.wrapper import estimator_rule
+from skfairdro._utils.refusals import refuse
 from skfairdro._utils.types import Floats
 from skfairdro._utils.validation import (
     BOOLEAN,
     NONE,
     Rule,
     check_parameters,
-    integer,
-    is_auto,
     number,
     options,
 )
+from skfairdro.metrics._comparison import Comparison
+from skfairdro.metrics._criteria import Criterion
+from skfairdro.metrics._group_options import GROUP_OPTIONS
 from skfairdro.wdro._base import RobustEstimator
 from skfairdro.wdro._brackets import (
     decision_brackets,
@@ -34,21 +35,10 @@ from skfairdro.wdro._brackets import (
 )
 from skfairdro.wdro._certificate import Certificate
 from skfairdro.wdro._decision_radius import radius_table
-from skfairdro.wdro._worst_case.gap_notes import comparison_notes, followed
-from skfairdro.wdro._worst_case.gap_request import (
-    find_criterion,
-    find_groups,
-    gap_request,
-    refuse_without_groups,
-)
+from skfairdro.wdro._worst_case.gap import check_criterion
+from skfairdro.wdro._worst_case.gap_request import find_gap, gap_request
 
-_CERTIFY_RULES = {
-    "per_group": BOOLEAN,
-    "by_attribute": NONE | BOOLEAN,
-    "confidence": NONE | number(0.5, 1),
-    "missing_groups": NONE | MISSING_GROUPS,
-    "min_group_size": NONE | integer(0),
-}
+_CERTIFY_RULES = {"per_group": BOOLEAN, "confidence": NONE | number(0.5, 1)}
 
 
 def _offers(method: str) -> Callable[["WDROBoundEstimator"], bool]:
@@ -208,18 +198,19 @@ class WDROBoundEstimator(RobustEstimator, NetClassifier):
         X: Any,
         y: Any,
         radius: Any = None,
-        sensitive_features: Any = None,
-        constraint: Any = "auto",
-        per_group: bool = False,
-        confidence: float | None = None,
         *,
         sample_weight: Any = None,
+        confidence: float | None = None,
+        constraint: Any = "auto",
         pos_label: Any = None,
-        missing_groups: str | None = None,
-        min_group_size: int | None = None,
+        per_group: bool = False,
+        sensitive_features: Any = None,
+        control_features: Any = None,
         by_attribute: bool | None = None,
         reference_group: Any = None,
-        control_features: Any = None,
+        missing_groups: str | None = None,
+        min_group_size: int | None = None,
+        subgroup_depth: int | None = None,
         method: str = "auto",
         max_splits: int | None = None,
     ) -> Certificate:
@@ -231,35 +222,32 @@ class WDROBoundEstimator(RobustEstimator, NetClassifier):
         y : array-like of shape (n_samples,)
         radius : float or list of float, optional
             By default the estimator's. A list gives a curve, for little more than one radius.
-        sensitive_features : array-like of shape (n_samples,) or (n_samples, n_columns), optional
-            Each row's group, which moves with it. By default a fair model's ``sensitive_columns``.
-            An input whose values repeat one of these is held fixed for the gap, whatever its name,
-            and is listed in the certificate's ``fixed_for_gap``.
-        constraint : str, Criterion or None, default="auto"
-            ``"demographic_parity"``, ``"equalized_odds"``, ``"equal_opportunity"``,
-            ``"predictive_equality"``, ``"error_parity"`` or ``"disparate_impact"`` (1 minus the
-            lowest rate over the highest). ``"auto"`` is a fair model's own criterion, and for any
-            other model demographic parity. None asks for no gap.
-        per_group : bool, default=False
-            For the gap, give each group (and label, if the rate is within a label) its own
-            radius. A shared budget can all be spent on the smallest group.
+        sample_weight : array-like of shape (n_samples,), optional
         confidence : float, optional
             At least 0.5. Widen the upper bounds on error and gap so that each holds, with this
             probability, for the ball around the population. The rows must be independent draws
             that played no part in training or selecting the model. The gap needs ``per_group``,
             ``order=inf`` or a radius of 0, and is between the groups compared here. The loss is
             unbounded, so its upper bound becomes infinite.
-        sample_weight : array-like of shape (n_samples,), optional
-        pos_label, missing_groups, min_group_size : optional
-            As in :func:`skfairdro.metrics.fairness_gap`. By default those of a fair model.
-        by_attribute : bool, optional
-            Compare the groups of each sensitive column on their own. By default that is done for
-            the columns that a fair model's ``bound`` names, if it is a dict.
-        reference_group : label or dict, optional
-            Count only how much worse off each group is than this one, as in
-            :func:`skfairdro.metrics.fairness_gap`. By default a fair model's; ``{}`` means none.
+        constraint : str, Criterion or None, default="auto"
+            ``"demographic_parity"``, ``"equalized_odds"``, ``"equal_opportunity"``,
+            ``"predictive_equality"``, ``"error_parity"`` or ``"disparate_impact"`` (1 minus the
+            lowest rate over the highest). ``"auto"`` is a fair model's own criterion, and for any
+            other model demographic parity. None asks for no gap.
+        pos_label : label, optional
+            The favourable class; by default a fair model's.
+        per_group : bool, default=False
+            For the gap, give each group (and label, if the rate is within a label) its own
+            radius. A shared budget can all be spent on the smallest group.
+        sensitive_features : array-like of shape (n_samples,) or (n_samples, n_columns), optional
+            Each row's group, which moves with it. By default a fair model's ``sensitive_columns``.
+            An input whose values repeat one of these is held fixed for the gap, whatever its name,
+            and is listed in the certificate's ``fixed_for_gap``.
         control_features : array-like of shape (n_samples,) or (n_samples, n_columns), optional
             Each row's stratum, which moves with it. Groups are compared within strata.
+        by_attribute, reference_group, missing_groups, min_group_size, subgroup_depth : optional
+            As in :func:`skfairdro.metrics.fairness_gap`. Each one left out follows a fair model,
+            and ``reference_group={}`` means none.
         method : {"auto", "product", "fast", "tuned", "exact"}, default="auto"
             ``"auto"`` uses the best affordable Lipschitz constant and bounds around each row.
             The others use one global constant alone, and for a curves net interval arithmetic
@@ -275,45 +263,21 @@ class WDROBoundEstimator(RobustEstimator, NetClassifier):
         Certificate
             With ``loss``, ``error`` and, given groups, ``gap``.
         """
-        settings = {
-            "pos_label": pos_label,
-            "missing_groups": missing_groups,
-            "min_group_size": min_group_size,
-            "reference_group": reference_group,
-        }
-        given = {"per_group": per_group, "confidence": confidence, "by_attribute": by_attribute}
-        check_parameters(_CERTIFY_RULES, given | settings)
+        options = {name: value for name, value in locals().items() if name in GROUP_OPTIONS}
+        check_parameters(_CERTIFY_RULES, locals())
         if confidence is not None and sample_weight is not None:
-            raise ValueError("confidence needs unweighted rows; leave it or sample_weight out.")
+            refuse("confidence", "sample_weight")
         check_is_fitted(self, "upper_bound_")
         data = GroupData(sensitive_features, control_features)
-        groups, fairness = find_groups(self, X, data, by_attribute, settings)
-        asked = {
-            "per_group": per_group,
-            "constraint": not (constraint is None or is_auto(constraint)),
-        }
-        if groups is None:
-            refuse_without_groups([name for name, is_set in asked.items() if is_set])
-        criterion, notes = None, []
-        if groups is not None and constraint is not None:
-            try:
-                options = groups, fairness, self.classes_.tolist(), self._ball(0)
-                criterion = find_criterion(constraint, *options)
-            except ValueError as refusal:
-                if data.has_groups or any(asked.values()):
-                    raise
-                notes = [f"The model's own gap is left out. {refusal}"]  # nobody asked for it
+        gap = find_gap(self, X, data, constraint, pos_label, options, self._check_gap, per_group)
         with self._proving():
             sample, balls = self._read_sample(X, y, radius, sample_weight, method, max_splits)
             request = None
-            if groups is not None and criterion is not None:
-                budgets = balls[-1], per_group, confidence
-                request = gap_request(sample, groups, criterion, fairness, *budgets)
-                notes = followed(constraint, fairness, criterion)
-                notes += comparison_notes(self, request.cells) + request.notes
-            if request is not None and request.held:
-                held = self._sample(X, sample.y, sample.weight, method, max_splits, request.held)
-                request = replace(request, sample=held)
+            if gap.criterion is not None:
+                request = gap_request(sample, gap, balls[-1], per_group, confidence)
+            if request is not None and request.fixed:
+                part = self._sample(X, sample.y, sample.weight, method, max_splits, request.fixed)
+                request = replace(request, sample=part)
             losses = loss_brackets(sample, balls, thorough=True)
             decisions = decision_brackets(sample, balls, confidence, request)
         if confidence is not None:
@@ -324,9 +288,12 @@ class WDROBoundEstimator(RobustEstimator, NetClassifier):
             {"loss": losses, **decisions},
             per_group=bool(per_group),
             confidence=confidence,
-            fixed_for_gap=() if request is None else tuple(request.held),
-            notes=notes,
+            fixed_for_gap=() if request is None else tuple(request.fixed),
+            notes=gap.notes if request is None else request.notes,
         )
+
+    def _check_gap(self, criterion: Criterion, comparisons: Sequence[Comparison]) -> None:
+        check_criterion(criterion, self._ball(0).labels_move)
 
     def decision_radius(self, X: Any, *, max_splits: int | None = None) -> pd.DataFrame:
         """How far each row is from the nearest row that ``predict`` decides otherwise.
@@ -358,18 +325,18 @@ class WDROBoundEstimator(RobustEstimator, NetClassifier):
 
     def predict(self, X: Any) -> NDArray[Any]:
         """The label of each row of ``X``."""
-        return self._ask("predict", X) if "estimator_" in vars(self) else super().predict(X)
+        return super().predict(X) if self._inner is None else self._ask("predict", X)
 
     @available_if(_offers("predict_proba"))
     def predict_proba(self, X: Any) -> Floats:
         """The probability of each of ``classes_``. A net trained on the hinge loss has none."""
-        if "estimator_" in vars(self):
+        if self._inner is not None:
             return self._ask("predict_proba", X)
         return super().predict_proba(X)
 
     @available_if(_offers("decision_function"))
     def decision_function(self, X: Any) -> Floats:
         """The logits; for two classes, one a row, positive where ``classes_[1]`` is predicted."""
-        if "estimator_" in vars(self):
+        if self._inner is not None:
             return self._ask("decision_function", X)
         return super().decision_function(X)

@@ -7,9 +7,15 @@ from fairlearn.metrics import MetricFrame, selection_rate
 from hypothesis import given
 from hypothesis import strategies as st
 
-from skfairdro._data.groups.comparisons import GroupData
-from skfairdro.metrics import DemographicParity, fairness_gap, group_rates
-from skfairdro.metrics._decisions import read_compared
+from skfairdro.metrics import (
+    DemographicParity,
+    fairness_gap,
+    group_rates,
+    separation,
+    sufficiency,
+    wasserstein_distance,
+)
+from skfairdro.metrics._gaps import read_rows
 from skfairdro.metrics._intervals.gaps import gap_interval, gap_upper_bound
 
 
@@ -76,6 +82,21 @@ def test_strata_are_those_of_fairlearn():
     assert rates.to_dict() == pytest.approx(frame.by_group.to_dict())
 
 
+@pytest.mark.parametrize("metric", [separation, sufficiency, wasserstein_distance])
+def test_a_pairwise_metric_is_the_largest_in_any_stratum_for_each_attribute(metric):
+    def measure(rows, columns, **options):
+        values = [rows["w"]] if metric is wasserstein_distance else [rows["y"], rows["d"]]
+        return metric(*values, sensitive_features=rows[columns], **options)
+
+    rows = decisions(2)
+    found = measure(rows, ["sex", "race"], by_attribute=True, control_features=rows["region"])
+    for name in ("sex", "race"):
+        expected = max(measure(part, name) for _, part in rows.groupby("region"))
+        assert found[name] == pytest.approx(expected)
+    with pytest.raises(ValueError, match="reference_group cannot be combined"):
+        measure(rows, "sex", reference_group="m")
+
+
 def test_the_favourable_class_sets_the_direction():
     given = {"sensitive_features": list("aaaabbbb"), "reference_group": "a"}
     predicted = ["yes"] * 3 + ["no"] * 4 + ["yes"]
@@ -110,12 +131,10 @@ def test_limits_cover_a_one_sided_gap_within_strata():
     rng, criterion = np.random.default_rng(0), DemographicParity()
     group, stratum = np.tile([0, 1], 160), np.repeat([0, 1], 160)
     rates = np.array([[0.6, 0.5], [0.3, 0.6]])[stratum, group]
-    comparing, found = {"reference_group": 0, "min_group_size": 1}, []
+    given, found = {"sensitive_features": group, "control_features": stratum}, []
     for predicted in (rng.random((60, len(group))) < rates) * 1:
-        rows = read_compared(
-            None, predicted, GroupData(group, stratum), [criterion], comparing, pos_label=1
-        )
-        cells = rows[None].cells(criterion)
+        rows, _ = read_rows(None, predicted, [criterion], reference_group=0, pos_label=1, **given)
+        cells = rows.cells(criterion)
         found.append([gap_upper_bound(cells, predicted, 0.1), *gap_interval(cells, predicted, 0.2)])
     upper, low, high = np.transpose(found)
     assert max((upper < 0.1).mean(), (low > 0.1).mean(), (high < 0.1).mean()) <= 0.17

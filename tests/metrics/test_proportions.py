@@ -6,9 +6,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy import stats
 
-from skfairdro.metrics import _proportions
 from skfairdro.metrics._intervals.proportions import (
     Count,
+    _ordering,
     largest_gap_bound,
     largest_gap_floor,
     pair_bound,
@@ -62,7 +62,7 @@ def test_large_samples_come_close_to_the_normal_bound(ratio):
 
 @given(st.integers(1, 150), st.integers(1, 150), st.floats(0, 6), st.booleans())
 def test_the_ordering_is_monotone(n, m, z, ratio):
-    values = _proportions._ordering(np.arange(n + 1)[:, None], n, np.arange(m + 1), m, z, ratio)
+    values = _ordering(np.arange(n + 1)[:, None], n, np.arange(m + 1), m, z, ratio)
     assert (np.diff(values, axis=0) > 0).all()
     assert (np.diff(values, axis=1) < 0).all()
 
@@ -75,15 +75,22 @@ def test_the_bound_lies_between_the_observed_gap_and_one(first, second, ratio):
 
 @pytest.mark.parametrize("ratio", [False, True])
 @pytest.mark.parametrize("seed", range(3))
-def test_pruning_pairs_loses_nothing(seed, ratio, monkeypatch):
+def test_pruning_pairs_loses_nothing(seed, ratio):
     rng = np.random.default_rng(seed)
     trials = rng.integers(20, 500, 5)
     hits = rng.binomial(trials, 0.4)
     pairs = itertools.permutations(map(Count, hits, trials), 2)
     expected = max(pair_bound(*pair, 0.05, ratio) for pair in pairs)
     assert largest_gap_bound(hits, trials, 0.05, ratio) == pytest.approx(expected)
-    monkeypatch.setattr(_proportions, "_EXTREMES", 2)
-    assert largest_gap_bound(hits, trials, 0.05, ratio) >= expected
+
+
+@pytest.mark.parametrize("ratio", [False, True])
+def test_more_groups_than_are_compared_in_pairs_lose_nothing(ratio):
+    hits, trials = np.array([150, 50] + [100] * 58), np.full(60, 200)
+    expected = pair_bound(Count(150, 200), Count(50, 200), 0.05, ratio)
+    assert largest_gap_bound(hits, trials, 0.05, ratio) == pytest.approx(expected)
+    level = pair_bound(Count(100, 200), Count(100, 200), 0.05, ratio)
+    assert level < largest_gap_bound(hits[2:], trials[2:], 0.05, ratio) < expected
 
 
 def test_counts_that_share_rows_split_alpha():

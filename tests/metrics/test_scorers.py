@@ -1,4 +1,5 @@
 import pickle
+from functools import partial
 
 import numpy as np
 import pandas as pd
@@ -18,7 +19,7 @@ from sklearn.preprocessing import StandardScaler
 from skfairdro import ConstrainedNNClassifier, SmoothedClassifier, WDROBoundEstimator
 from skfairdro.metrics import fairness_gap, fairness_scorer, wdro_scorer, worst_class_scorer
 
-QUICK = {"hidden_layer_sizes": (), "max_epochs": 5, "random_state": 0}
+QUICK = {"module": "mlp", "hidden_layer_sizes": (), "max_epochs": 5, "random_state": 0}
 
 
 def people(n=400):
@@ -101,6 +102,27 @@ def test_the_scorer_follows_the_model_and_so_reproduces_its_gap(constraint):
     model.fit(X[["a", "b"]], 2 - y, sensitive_features=groups)
     score = fairness_scorer(constraint)(model, X[["a", "b"]], 2 - y, sensitive_features=groups)
     assert -score == pytest.approx(model.gap_)
+
+
+def test_an_option_of_the_scorer_replaces_the_models_and_what_cannot_go_with_it():
+    X, y, s = people()
+    groups, X = pd.DataFrame({"s": s, "t": X.b > 0}), X[["a", "b"]]
+    model = ConstrainedNNClassifier(bound={"s": 1.0}, reference_group={"s": 0}, pos_label=1)
+    model.set_params(**QUICK).fit(X, y, sensitive_features=groups)
+    gap = partial(fairness_gap, y, model.predict(X), sensitive_features=groups, pos_label=1)
+    for options, expected in [
+        ({}, model.gap_["s"]),
+        ({"by_attribute": True}, gap(reference_group={"s": 0}).max()),
+        ({"by_attribute": False}, gap()),
+        ({"subgroup_depth": 1}, gap(subgroup_depth=1)),
+        ({"reference_group": {}}, gap(by_attribute=True)["s"]),
+        ({"reference_group": {"t": True}}, gap(reference_group={"s": 0, "t": True}).max()),
+    ]:
+        assert -fairness_scorer(**options)(model, X, y, sensitive_features=groups) == expected
+    assert -fairness_scorer()(model, X, y, sensitive_features=s.to_numpy()) == model.gap_["s"]
+    assert -fairness_scorer()(model, X, y, sensitive_features=groups.t) == gap(by_attribute=True).t
+    with pytest.raises(ValueError, match="reference_group 0 is not one of the groups"):
+        fairness_scorer()(model, X, y, sensitive_features=s + 1)
 
 
 def test_a_default_pos_label_does_not_decide_the_four_fifths_rule():

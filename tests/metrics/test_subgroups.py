@@ -10,6 +10,7 @@ from scipy import stats
 from skfairdro._utils.limits import Limit
 from skfairdro.metrics import worst_subgroups
 from skfairdro.metrics._intervals.single import clopper_pearson
+from skfairdro.metrics._search import SubgroupSearch
 
 
 def brute_force(table, bad, depth, min_size, size_weight):
@@ -93,11 +94,12 @@ def test_equal_treatment_finds_nothing():
     assert worst_subgroups(None, [1] * 80, sensitive_features=["a", "b"] * 40).empty
 
 
-def test_a_search_past_its_limits_raises_and_never_approximates(monkeypatch):
+def test_a_search_past_its_limits_raises_and_never_approximates():
     rng = np.random.default_rng(0)
     pred = rng.random(500) < 0.5
     with pytest.raises(ValueError, match="101 columns, past the limit"):
         worst_subgroups(None, pred, sensitive_features=rng.integers(2, size=(500, 101)))
-    monkeypatch.setattr("skfairdro.metrics._search.SEARCH_STEPS", Limit(10**5, "steps", ""))
+    codes = rng.integers(2, size=(500, 12))
+    search = SubgroupSearch(codes, np.ones(500), pred * 1.0, k=10, min_size=30, size_weight=0)
     with pytest.raises(ValueError, match=r"worst_subgroups has .* steps"):
-        worst_subgroups(None, pred, sensitive_features=rng.integers(2, size=(500, 12)))
+        search.run(12, Limit(10**5, "steps", ""))

@@ -32,7 +32,7 @@ def rows(n=1500, shift=1.0):
 
 def net(**settings):
     quick = {"hidden_layer_sizes": (8,), "max_epochs": 10, "learning_rate": 0.03, "random_state": 0}
-    return ConstrainedNNClassifier(**quick | settings)
+    return ConstrainedNNClassifier(**{"module": "mlp"} | quick | settings)
 
 
 def frontier(model, X, y, group=None, **settings):
@@ -87,6 +87,15 @@ def test_a_poor_start_is_replaced_by_a_fresh_fit(fits, monkeypatch):
 def test_settings_that_a_repair_would_falsify_get_a_fit_for_each_bound(settings, fits):
     frontier(net(max_epochs=2, **settings), *rows(600))
     assert fits == BOUNDS * 2
+
+
+def test_estimated_groups_give_the_estimated_gap_and_no_interval():
+    X, y, group = rows(600)
+    given = {"sensitive_proba": pd.DataFrame(0.1 + 0.8 * np.eye(2)[group])}
+    point = frontier(net(), X, y, bounds=[0.1], **given).iloc[0]
+    fresh = cross_val_predict(net(bound=0.1), X, y, cv=2, params=given)
+    assert point["gap"] == pytest.approx(fairness_gap(y, fresh, **given))
+    assert point[["gap_low", "gap_high"]].isna().all()
 
 
 def test_the_interval_of_a_fair_model_reaches_zero():

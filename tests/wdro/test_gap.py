@@ -98,26 +98,51 @@ def test_the_worst_gap_is_that_of_a_linear_program(constraint, reference, strati
             assert gap.empirical < gap.lower and seen.weight @ (moved / radius) ** order <= 1 + 1e-9
 
 
+@pytest.mark.parametrize(("order", "radius"), [(1, 0.002), (2, 0.02), (math.inf, 0.1)])
+@pytest.mark.parametrize("depth", [1, 2])
+def test_the_worst_gap_between_subgroups_brackets_that_of_a_linear_program(depth, order, radius):
+    X, y, groups = people(180, seed=depth)
+    model, asked = line(X, y, radius=radius, order=order), {"subgroup_depth": depth}
+    found = model.certify(X, y, sensitive_features=groups, **asked)
+    sexes, races = ([(column == v).to_numpy() for v in set(column)] for _, column in groups.items())
+    subgroups = sexes + races + [sex & race for sex in sexes for race in races if depth == 2]
+    distance = abs(model.decision_function(X)) / np.linalg.norm(model.estimator_.coef_)
+    costs = np.where(distance <= radius, 0, np.inf) if order > 2 else (distance / radius) ** order
+    best = max(
+        worst_pair_by_lp(model.predict(X), costs, *pair, np.full(180, 1 / 180), False, False)
+        for pair in permutations(subgroups, 2)
+    )
+    gap, seen = found.gap, found.gap.witness
+    assert gap.empirical < gap.lower <= best + 1e-7 and best - 1e-7 <= gap.upper < 1
+    rows = {"sensitive_features": groups.iloc[seen.source], "sample_weight": seen.weight}
+    assert gap.lower == pytest.approx(fairness_gap(None, model.predict(seen.X), **rows, **asked))
+    assert ("subgroup_depth=1" in repr(found)) == (depth == 1)
+
+
 def test_a_ratio_at_its_extremes():
     X, y, groups = people()
     model, sex = line(X, y), groups["sex"]
     options = {"constraint": "disparate_impact", "pos_label": 1}
-    curve = model.certify(X, y, [0, 0.01, 10], sex, **options).gap
+    curve = model.certify(X, y, [0, 0.01, 10], sensitive_features=sex, **options).gap
     assert curve.empirical[0] == curve.upper[0] < curve.upper[1] < curve.upper[2] == 1
     assert curve.closed.all()
     refused = model.predict(X) == 0
-    never = model.certify(X, y, 0.01, refused, **options).gap
+    never = model.certify(X, y, 0.01, sensitive_features=refused, **options).gap
     assert never.empirical == never.lower == never.upper == 1
     with pytest.raises(ValueError, match="no row gets the favourable class"):
-        model.certify(X[refused], y[refused], 0.01, sex[refused], **options)
+        model.certify(X[refused], y[refused], 0.01, sensitive_features=sex[refused], **options)
 
 
 def test_each_attribute_has_its_own_bracket_and_the_gap_is_the_worst():
     X, y, groups = people()
     model, radii = line(X, y), [0.02, 0, 0.005]
-    found = model.certify(X, y, radii, groups, reference_group={"sex": "m"}, pos_label=1)
+    found = model.certify(
+        X, y, radii, sensitive_features=groups, reference_group={"sex": "m"}, pos_label=1
+    )
     for name, reference in [("sex", "m"), ("race", None)]:
-        alone = model.certify(X, y, radii, groups[name], reference_group=reference, pos_label=1)
+        alone = model.certify(
+            X, y, radii, sensitive_features=groups[name], reference_group=reference, pos_label=1
+        )
         assert alone.gap_by_attribute is None
         np.testing.assert_allclose(found.gap_by_attribute[name].upper, alone.gap.upper)
         assert found[2].gap_by_attribute[name].lower == pytest.approx(alone[2].gap.lower)
@@ -126,11 +151,16 @@ def test_each_attribute_has_its_own_bracket_and_the_gap_is_the_worst():
         np.testing.assert_array_equal(getattr(found.gap, end), np.max(each, axis=0))
     assert [*found.to_frame()["quantity"].unique()][2:] == ["gap", "gap for sex", "gap for race"]
     text = repr(found)
-    assert "demographic_parity for race" in text and "every two groups of race" in text
-    assert "each group of sex with the reference 'm'" in text and "lower selection rate" in text
-    errors = model.certify(X, y, 0, groups["sex"], "error_parity", reference_group="m")
-    assert "only a higher error rate" in repr(errors)
-    crossed, apart = (model.certify(X, y, 0, groups, by_attribute=each) for each in (None, True))
+    assert "demographic_parity for race" in text and "between the groups of “race”." in text
+    assert "favourable outcome less often than the reference “m”" in text
+    errors = model.certify(
+        X, y, 0, sensitive_features=groups["sex"], constraint="error_parity", reference_group="m"
+    )
+    assert "only where a group has more errors" in repr(errors)
+    crossed, apart = (
+        model.certify(X, y, 0, sensitive_features=groups, by_attribute=each)
+        for each in (None, True)
+    )
     assert crossed.gap_by_attribute is None and crossed.gap.upper > apart.gap.upper
 
 
@@ -140,24 +170,24 @@ def test_the_comparison_of_a_fair_model_is_followed_unless_another_is_asked_for(
     asked = {"constraint": "disparate_impact", "pos_label": 1}
     fair = ConstrainedNNClassifier(
         bound={"sex": 0.9, "race": 0.9}, reference_group={"sex": "f"}, max_epochs=5, **asked
-    ).set_params(hidden_layer_sizes=(), random_state=0)
+    ).set_params(module="mlp", hidden_layer_sizes=(), random_state=0)
     fair.fit(X, y, sensitive_features=groups, control_features=strata)
     model = WDROBoundEstimator(FrozenEstimator(fair)).fit(X, y)
-    found = model.certify(X, y, 0, groups, control_features=strata)
+    found = model.certify(X, y, 0, sensitive_features=groups, control_features=strata)
     each = {name: bracket.empirical for name, bracket in found.gap_by_attribute.items()}
     assert each == pytest.approx(dict(fair.gap_)) and "gap_" not in repr(found)
     plain = model.certify(
         X,
         y,
         0,
-        groups[["sex", "race"]],
-        "demographic_parity",
+        sensitive_features=groups[["sex", "race"]],
+        constraint="demographic_parity",
         by_attribute=False,
         reference_group={},
     )
     crossed = fairness_gap(y, fair.predict(X), sensitive_features=groups[["sex", "race"]])
     assert plain.gap.empirical == pytest.approx(crossed)
-    for way in ("each attribute on its own", "reference_group 'f'", "strata of control_features"):
+    for way in ("each attribute on its own", "reference “f”", "stratum of control_features"):
         assert way in plain.notes[-1]
 
 
@@ -165,7 +195,9 @@ def test_columns_that_repeat_an_attribute_or_a_stratum_stay():
     X, y, groups = people()
     strata = np.arange(60) < 30
     X = np.c_[X, groups["race"], strata]
-    found = line(X, y).certify(X, y, None, groups, by_attribute=True, control_features=strata)
+    found = line(X, y).certify(
+        X, y, sensitive_features=groups, by_attribute=True, control_features=strata
+    )
     assert found.fixed_for_gap == (2, 3)
 
 
@@ -194,7 +226,9 @@ def test_at_radius_zero_the_bound_is_the_upper_end_of_the_audits_interval(constr
     X, y, groups = people(600)
     model, race = line(X, y), groups["race"]
     gaps = audit(model.estimator_, X, y, sensitive_features=race, pos_label=1).gaps
-    found = model.certify(X, y, 0, race, constraint, confidence=0.975, pos_label=1).gap
+    found = model.certify(
+        X, y, 0, sensitive_features=race, constraint=constraint, confidence=0.975, pos_label=1
+    ).gap
     assert found.upper == pytest.approx(gaps["gap_high"][constraint])
 
 

@@ -232,7 +232,7 @@ def test_groups_follow_the_models_attributes_references_and_smallest_size(pos_la
     assert result.gap.empirical == pytest.approx(-fairness_scorer()(model, X, y))
     attained = fairness_scorer()(model, X, y, sample_weight=result.gap.witness.weight)
     assert result.gap.lower == pytest.approx(-attained)
-    for words in ("on its own", "reference group", "rare (5 rows)"):
+    for words in ("gap for old", "than the reference “m”", "rare (5 rows)"):
         assert words in repr(result)
     assert worst_case_mix(model, X[["kind", "decision"]], y).gap is None
 
@@ -241,8 +241,10 @@ def test_groups_follow_the_models_attributes_references_and_smallest_size(pos_la
 def test_overlapping_subgroups_are_refused_with_ways_out_that_work():
     model, X, y = fitted(sensitive_columns=["sex", "old"], subgroup_depth=2)
     with pytest.raises(ValueError, match="subgroup_depth"):
-        worst_case_mix(model, X, y)
+        worst_case_mix(model, X, y, sensitive_features=X[["sex", "old"]])
+    assert "own gap is left out. subgroup_depth" in repr(worst_case_mix(model, X, y))
     assert worst_case_mix(model, X, y, constraint=None).gap is None
+    assert worst_case_mix(model, X, y, by_attribute=True).gap.closed
     assert worst_case_mix(model, X, y, sensitive_features=X["old"]).gap.closed
 
 
@@ -253,7 +255,51 @@ def test_codes_that_the_model_reads_as_categories_are_not_banded_and_strata_are_
     model.set_params(random_state=0).fit(X, y, sensitive_features=group, control_features=y)
     result = worst_case_mix(model, X, y, sensitive_features=group, columns=["kind"])
     assert result.growing["kind"].str.fullmatch(r"kind \d+").all()
-    assert "no strata" in repr(result)
+    assert "not the model's gap_" in result.notes[-1] and "each stratum" in result.notes[-1]
+    same = worst_case_mix(model, X, y, sensitive_features=group, control_features=y)
+    assert same.gap.empirical == pytest.approx(model.gap_) and "gap_" not in repr(same)
+
+
+@pytest.mark.filterwarnings("ignore::sklearn.exceptions.UndefinedMetricWarning")
+@pytest.mark.parametrize("reference", [None, 1])
+@pytest.mark.parametrize("columns", [None, ["kind"]])
+def test_strata_and_small_or_missing_groups_match_a_linear_program(columns, reference):
+    X, y, group = sample(11, n=300)
+    said, stratum, ones = X["decision"].to_numpy(), np.arange(300) % 2, np.ones(300)
+    group = np.select([np.arange(300) < 8, np.arange(300) < 14], [3, np.nan], group)
+    cell, gaps = X["kind"].to_numpy() if columns else np.arange(300), []
+    for at in (stratum == 0) & (group < 3), (stratum == 1) & (group < 3):
+        ends = ranges(said[at], ones[at], ones[at], cell[at], group[at], 2)
+        against = [ends[1][1] - ends[other][0] for other in (0, 2)]
+        gaps.append(widest(ends) if reference is None else max(against))
+    rows = {"sensitive_features": group, "control_features": stratum}
+    options = {"missing_groups": "ignore", "min_group_size": 10, "reference_group": reference}
+    options |= {"constraint": "demographic_parity", "pos_label": 1}
+    gap = worst_case_mix(Log(), X, y, ratio=2, columns=columns, **rows, **options).gap
+    assert gap.closed and gap.upper == pytest.approx(max(gaps))
+    check_witness(gap.witness, ones, cell, np.nan_to_num(2 * group + stratum, nan=-1), 2)
+    attained = fairness_gap(y, said, sample_weight=gap.witness.weight, **rows, **options)
+    assert gap.lower == pytest.approx(attained)
+    assert mix_scorer(2, columns=columns, **options)(Log(), X, y, **rows) == -gap.upper
+
+
+def most(hits, alpha):
+    """How high a ratio of 1.5 can take the upper confidence limit of a share."""
+    limit = stats.beta.ppf(1 - alpha, hits.sum() + 1, (~hits).sum())
+    return min(1.5 * limit, 1 - (1 - limit) / 1.5)
+
+
+def test_confidence_shares_its_error_among_the_groups_of_all_strata():
+    X, y, group = sample(7, n=900)
+    said, group, stratum = X["decision"].to_numpy(), group > 0, np.arange(900) % 2
+    rows = {"sensitive_features": group, "control_features": stratum}
+    gaps = [
+        most(said[(stratum == s) & (group == g)] == 1, 0.05 / 8)
+        + most(said[(stratum == s) & (group != g)] == 0, 0.05 / 8)
+        for s, g in itertools.product((0, 1), repeat=2)
+    ]
+    found = worst_case_mix(Log(), X, y, confidence=0.9, **rows)
+    assert found.gap.upper == pytest.approx(max(gaps) - 1)
 
 
 def test_confidence_is_the_bound_for_any_weights_at_exact_limits():
@@ -261,11 +307,6 @@ def test_confidence_is_the_bound_for_any_weights_at_exact_limits():
     said, group = X["decision"].to_numpy(), group > 0
     options = {"sensitive_features": group, "columns": ["kind"]}
     result = worst_case_mix(Log(), X, y, confidence=0.9, **options)
-
-    def most(hits, alpha):
-        limit = stats.beta.ppf(1 - alpha, hits.sum() + 1, (~hits).sum())
-        return min(1.5 * limit, 1 - (1 - limit) / 1.5)
-
     pairs = (group, ~group), (~group, group)
     gaps = [most(said[a] == 1, 0.05 / 4) + most(said[b] == 0, 0.05 / 4) - 1 for a, b in pairs]
     assert result.error.upper == pytest.approx(most(said != y, 0.05))
@@ -305,7 +346,7 @@ class Signed(RateCriterion):
         ({"columns": []}, "columns is empty"),
         ({"constraint": "wasserstein"}, "not exact for constraint='wasserstein'"),
         ({"constraint": Signed()}, "not exact for constraint='signed'"),
-        ({"constraint": "loss_parity", "confidence": 0.9}, "cover constraint='loss_parity'"),
+        ({"constraint": "loss_parity", "confidence": 0.9}, "confidence cannot .*loss_parity"),
         ({"confidence": 0.9, "sample_weight": np.arange(150)}, "equal weight"),
         ({"constraint": "error_parity", "sensitive_features": None}, "needs sensitive_features"),
         ({"sensitive_features": np.zeros(150)}, "undefined"),

@@ -71,6 +71,11 @@ class Groups:
         """Whether every group is compared with every other."""
         return not self.n_controls and self.reference is None
 
+    @property
+    def overlap(self) -> bool:
+        """Whether some row is in two groups."""
+        return bool(self.membership.sum(axis=0).max(initial=0) > 1)
+
     @cached_property
     def strata(self) -> list[Indices]:
         """The groups of each stratum."""

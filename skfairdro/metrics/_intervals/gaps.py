@@ -18,7 +18,7 @@ def gap_upper_bound(cells: RateCells, predicted: Indices, alpha: float) -> float
 
     Every cell takes part, however small. The rows must be unweighted and independent of the model.
     """
-    hits, trials = _counts(cells, predicted)
+    hits, trials = whole_counts(cells, predicted).reshape(2, -1, cells.groups.n_groups)
     return max(
         largest_gap_bound(hits[at, s], trials[at, s], alpha, *_pairing(cells, at, s))
         for at in range(len(hits))
@@ -31,7 +31,7 @@ def gap_interval(cells: RateCells, predicted: Indices, alpha: float) -> tuple[fl
 
     With unequal weights they are approximate.
     """
-    hits, trials = _counts(cells, predicted)
+    hits, trials = whole_counts(cells, predicted).reshape(2, -1, cells.groups.n_groups)
     if len(cells.classes) > _MOST_SHARP_CLASSES or len(cells.groups.strata) > _MOST_SHARP_STRATA:
         return _quick_interval(hits, trials, cells, alpha)
     low = high = 0.0
@@ -106,9 +106,8 @@ def binomial_counts(cells: RateCells, predicted: Indices) -> tuple[Floats, Float
     return effective_counts(*sums(weight), *squares, 3 * np.nan_to_num(unseen).clip(0))
 
 
-def _counts(cells: RateCells, predicted: Indices) -> NDArray[np.int64]:
-    """Hits and trials, each with a row for every class and rate and a column for every group."""
+def whole_counts(cells: RateCells, predicted: Indices) -> NDArray[np.int64]:
+    """``binomial_counts`` in whole numbers, with no more trials than it has."""
     hits, trials = binomial_counts(cells, predicted)
     whole = np.floor(trials + 1e-6)
-    counts = np.rint([hits * whole / np.maximum(trials, 0.5), whole]).astype(np.int64)
-    return counts.reshape(2, -1, cells.groups.n_groups)
+    return np.rint([hits * whole / np.maximum(trials, 0.5), whole]).astype(np.int64)

@@ -1,8 +1,9 @@
 """A model's decisions on some rows, read once for any number of ratios."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
@@ -10,12 +11,13 @@ from skfairdro._data.containers import check_aligned, count_rows
 from skfairdro._data.groups.comparisons import GroupData
 from skfairdro._data.groups.encode import read_groups
 from skfairdro._data.kinds import Kinds
-from skfairdro._models.recorded import check_columns
 from skfairdro._models.stack import ModelStack
+from skfairdro._utils.refusals import refuse
 from skfairdro._utils.text import some
-from skfairdro._utils.types import Indices
+from skfairdro._utils.types import Indices, Model
 from skfairdro._utils.validation import number
 from skfairdro.metrics._cells import Cells
+from skfairdro.metrics._comparison import Comparison
 from skfairdro.metrics._criteria import (
     Criterion,
     ErrorParity,
@@ -24,7 +26,8 @@ from skfairdro.metrics._criteria import (
     RateCriterion,
     is_binomial,
 )
-from skfairdro.metrics._decisions import Decisions, power_of, read_compared
+from skfairdro.metrics._decisions import Decisions
+from skfairdro.metrics._group_options import find_comparisons
 from skfairdro.metrics._mix.statistic import Statistic, statistics
 
 RATIO = number(1, 10**6, "[]")
@@ -32,12 +35,39 @@ RATIO = number(1, 10**6, "[]")
 
 @dataclass(frozen=True, eq=False)
 class MixRequest:
-    """``rows`` has everyone in one group. ``compared`` has each comparison of ``criterion``."""
+    """``compared`` has the ``rows`` in the groups of each comparison of ``criterion``, if any."""
 
     rows: Decisions
     compared: list[Decisions]
     criterion: Criterion | None
     kinds: Kinds | None
+
+    @classmethod
+    def read(
+        cls,
+        model: Model,
+        X: Any,
+        y: Any,
+        comparisons: Sequence[Comparison],
+        criterion: Criterion | None,
+        columns: Any,
+        pos_label: Any,
+        sample_weight: Any,
+    ) -> Self:
+        """Ask the model. Without a ``criterion`` there are no ``comparisons``, and no gap."""
+        if y is None:
+            raise ValueError("y is None; the worst case under another mix needs the true labels.")
+        check_aligned(X=X, y=y, sample_weight=sample_weight)
+        if criterion is not None:
+            check_exact(criterion, comparisons)
+        grouped = comparisons or find_comparisons(GroupData(np.zeros(count_rows(X, "X"), np.intp)))
+        rows = Decisions.of_model(
+            model, X, y, grouped, criterion, pos_label, sample_weight, always_predict=True
+        )
+        kinds = (
+            None if columns is None else Kinds.read(X, columns, rows.weight, _categorical(model))
+        )
+        return cls(rows, [rows.within(each) for each in comparisons], criterion, kinds)
 
     @property
     def kind_of_row(self) -> Indices | None:
@@ -46,8 +76,10 @@ class MixRequest:
     @cached_property
     def error(self) -> Statistic:
         """The share of wrong decisions, or a regressor's mean loss."""
-        cells = self.rows.cells(LossParity() if self.rows.regression else ErrorParity())
-        return statistics(self.rows, cells, self.kind_of_row)[0]
+        everyone = read_groups(np.zeros(len(self.rows.weight), np.intp))
+        rows = replace(self.rows, groups=everyone, min_group_size=1)
+        cells = rows.cells(LossParity() if rows.regression else ErrorParity())
+        return statistics(rows, cells, self.kind_of_row)[0]
 
     @cached_property
     def cells(self) -> list[Cells]:
@@ -73,70 +105,17 @@ class MixRequest:
         """Refuse ``confidence`` where no exact limits are known."""
         weight = self.rows.weight
         if self.rows.regression:
-            raise ValueError("confidence does not cover a regressor's loss. Leave it out.")
+            refuse("confidence", "a regressor")
         if self.criterion and not is_binomial(self.criterion):
-            raise ValueError(
-                f"confidence does not cover constraint={self.criterion.name!r}, which does not "
-                "compare shares of rows. Choose another constraint, or leave confidence out."
-            )
+            refuse("confidence", "this constraint", self.criterion.name)
         if np.ptp(weight[weight > 0]):
-            raise ValueError(
-                "confidence needs rows of equal weight, as its limits are exact only for those. "
-                "Leave out sample_weight or confidence."
-            )
+            refuse("confidence", "sample_weight")
 
 
-def read_mix(
-    model: Any,
-    X: Any,
-    y: Any,
-    sensitive_features: Any,
-    criterion: Criterion | None,
-    columns: Any,
-    pos_label: Any,
-    sample_weight: Any,
-    by_attribute: bool | None = None,
-    reference_group: Any = None,
-) -> MixRequest:
-    """Ask the model, and compare groups as it does. Without a ``criterion`` there is no gap."""
-    if y is None:
-        raise ValueError("y is None; the worst case under another mix needs the true labels.")
-    check_aligned(X=X, y=y, sensitive_features=sensitive_features, sample_weight=sample_weight)
-    stack, everyone = ModelStack.of(model), np.zeros(count_rows(X, "X"), dtype=np.intp)
-    request, power = stack.request.overridden(pos_label=pos_label), power_of(stack, criterion)
-    if criterion is None:
-        data, criteria, comparing = GroupData(everyone), [], {"min_group_size": 1}
-    else:
-        check_exact(criterion)
-        data, criteria = GroupData(sensitive_features), [criterion]
-        comparing = request.comparing_as(by_attribute, reference_group)
-    check_columns(model, X)
-    scored = power is None and isinstance(criterion, MeanCriterion)
-    compared = read_compared(
-        y,
-        model.predict(X),
-        data,
-        criteria,
-        comparing,
-        power,
-        y_proba=model.predict_proba(X) if scored else None,
-        classes=getattr(model, "classes_", None),
-        sample_weight=sample_weight,
-        pos_label=request.pos_label,
-    ).values()
-    if any(rows.groups.membership.sum(axis=0).max(initial=0) > 1 for rows in compared):
-        raise ValueError(
-            "The worst gap under another mix is not exact for groups that overlap, and the model's "
-            "subgroup_depth makes them overlap. Pass one column at a time as sensitive_features, "
-            "or constraint=None for the error alone."
-        )
-    rows = replace(next(iter(compared)), groups=read_groups(everyone), min_group_size=1)
-    kinds = None if columns is None else Kinds.read(X, columns, rows.weight, _categorical(stack))
-    return MixRequest(rows, list(compared) if criterion else [], criterion, kinds)
-
-
-def check_exact(criterion: Criterion) -> None:
-    """Refuse a criterion whose worst case the weights of ``highest_rates`` do not attain."""
+def check_exact(criterion: Criterion, comparisons: Sequence[Comparison] = ()) -> None:
+    """Refuse a gap whose worst case the weights of ``highest_rates`` do not attain."""
+    if any(comparison.groups.overlap for comparison in comparisons):
+        refuse("subgroup_depth", "another mix of people")
     refusal = f"The worst gap under another mix is not exact for constraint={criterion.name!r}"
     if not isinstance(criterion, RateCriterion | MeanCriterion):
         raise ValueError(
@@ -156,7 +135,8 @@ def check_exact(criterion: Criterion) -> None:
         )
 
 
-def _categorical(stack: ModelStack) -> list[Any]:
+def _categorical(model: Model) -> list[Any]:
     """The columns of X that the model reads as categories, whatever their dtype."""
-    encoder = None if stack.outer.steps else stack.outer.info.encoder
+    outer = ModelStack.of(model).outer
+    encoder = None if outer.steps else outer.info.encoder
     return [encoder.names[j] for j in encoder.categorical] if encoder else []

@@ -2,19 +2,19 @@
 
 from collections.abc import Hashable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import pandas as pd
 
 from skfairdro._utils.text import some
-from skfairdro.wdro._certificate import Bracket
+from skfairdro.wdro._certificate import Bracket, BracketTable
 
 _KINDS_SHOWN = 3
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class MixCertificate:
+class MixCertificate(BracketTable):
     """How bad a model can get under another mix of people. Printing it states what it covers.
 
     With a list of ratios the brackets hold arrays, and the words are about the largest ratio.
@@ -65,27 +65,10 @@ class MixCertificate:
     confidence: float | None
     notes: list[str]
 
-    def _brackets(self) -> dict[str, Bracket]:
-        return {"error": self.error} | ({"gap": self.gap} if self.gap else {})
+    _size: ClassVar[str] = "ratio"
+    _saved_as: ClassVar[str] = "mix certificate"
 
-    def to_frame(self) -> pd.DataFrame:
-        """The brackets as a table, with a row for each quantity and ratio."""
-        tables = [
-            pd.DataFrame(
-                {"ratio": np.atleast_1d(self.ratio), "quantity": name}
-                | {column: getattr(bracket, column) for column in ("empirical", "lower", "upper")}
-            )
-            for name, bracket in self._brackets().items()
-        ]
-        return pd.concat(tables, ignore_index=True)
-
-    def __repr__(self) -> str:
-        names = {quantity: bracket.name for quantity, bracket in self._brackets().items()}
-        table = self.to_frame().replace({"quantity": names})
-        text = table.to_string(index=False, float_format="{:.4g}".format)
-        return "\n".join([text, *self._scope(), *self.notes, *self._growth()])
-
-    def _scope(self) -> list[str]:
+    def _sentences(self) -> list[str]:
         """Which mixes are covered, in sentences."""
         who = "kind of person" if self.columns else "row"
         lines = [
@@ -106,7 +89,7 @@ class MixCertificate:
                 + " They allow any weights, also within a kind." * bool(self.columns)
                 + " The gap is between the groups compared here." * bool(self.gap)
             )
-        return lines
+        return [*lines, *self.notes, *self._growth()]
 
     def _growth(self) -> list[str]:
         """The few kinds that grow most."""

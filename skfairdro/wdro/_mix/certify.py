@@ -6,28 +6,26 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from skfairdro._data.containers import table_or_none
+from skfairdro._data.containers import check_aligned
+from skfairdro._data.groups.comparisons import GroupData
 from skfairdro._data.kinds import Kinds
 from skfairdro._data.labels import read_labels
-from skfairdro._models.stack import ModelStack
 from skfairdro._utils.text import some, spoken
 from skfairdro._utils.types import Model
-from skfairdro._utils.validation import BOOLEAN, NONE, check_parameters, is_auto, number, sequence
+from skfairdro._utils.validation import (
+    NONE,
+    check_parameters,
+    number,
+    one_or_more,
+)
 from skfairdro.metrics._cells import divide
-from skfairdro.metrics._criteria import Criterion, own_criterion, resolve_criterion
-from skfairdro.metrics._decisions import power_of
-from skfairdro.metrics._mix.request import RATIO, MixRequest, check_exact, read_mix
+from skfairdro.metrics._criteria import Criterion
+from skfairdro.metrics._group_options import GROUP_OPTIONS
+from skfairdro.metrics._mix.request import RATIO, MixRequest, check_exact
 from skfairdro.metrics._mix.worst import Worst, error_limit, gap_limit, worst_error, worst_gap
 from skfairdro.wdro._certificate import Bracket, Witness, stack
 from skfairdro.wdro._mix.certificate import MixCertificate
-from skfairdro.wdro._worst_case.gap_notes import assumed_positive, followed
-from skfairdro.wdro._worst_case.gap_request import refuse_without_groups
-
-_RULES = {
-    "ratio": RATIO | sequence(RATIO),
-    "confidence": number(0, 1, "()") | NONE,
-    "by_attribute": BOOLEAN | NONE,
-}
+from skfairdro.wdro._worst_case.gap_request import find_gap
 
 
 def worst_case_mix(
@@ -35,15 +33,18 @@ def worst_case_mix(
     X: Any,
     y: Any,
     *,
-    sensitive_features: Any = None,
     ratio: Any = 1.5,
     columns: Any = None,
-    constraint: str | Criterion | None = "auto",
-    confidence: float | None = None,
     sample_weight: Any = None,
+    confidence: float | None = None,
+    constraint: str | Criterion | None = "auto",
     pos_label: Any = None,
+    sensitive_features: Any = None,
+    control_features: Any = None,
     by_attribute: bool | None = None,
     reference_group: Any = None,
+    missing_groups: str | None = None,
+    min_group_size: int | None = None,
 ) -> MixCertificate:
     """The exact worst error and gap of any model when the mix of people changes.
 
@@ -60,30 +61,30 @@ def worst_case_mix(
         Rows that stand for today's mix. Use rows that the model has not seen.
     y : array-like of shape (n_samples,)
         Their labels or targets.
-    sensitive_features : array-like of shape (n_samples,) or (n_samples, n_columns), optional
-        The groups; by default the model's ``sensitive_columns``. Without either there is no gap.
-        The model's ``min_group_size`` and ``missing_groups`` apply. Subgroups that overlap are
-        refused.
     ratio : float or list of float, default=1.5
         By what factor, at most, a kind of person becomes more or less common. 1 is no change.
     columns : list of str or int, optional
         Columns of ``X`` whose combinations are the kinds of people, with numbers in deciles.
         Weights are then constant within a kind, which assumes that its outcomes stay as they are.
         By default every row has its own weight, so that this assumption is not needed.
-    constraint : str, Criterion or None, default="auto"
-        Any criterion on rates or means; ``"wasserstein"`` is refused. ``"auto"`` is a fair model's
-        own, and otherwise demographic parity or a regressor's mean parity. None asks for no gap.
+    sample_weight : array-like of shape (n_samples,), optional
+        Today's weight of each row, which the new weights multiply.
     confidence : float, optional
         Make the upper ends hold together, with this probability, for the population that the rows
         were drawn from. They then allow any weights, whatever ``columns``. It needs independent
         rows of equal weight that the model has not seen, and a criterion on decisions.
-    sample_weight : array-like of shape (n_samples,), optional
-        Today's weight of each row, which the new weights multiply.
+    constraint : str, Criterion or None, default="auto"
+        Any criterion on rates or means; ``"wasserstein"`` is refused. ``"auto"`` is a fair model's
+        own, and otherwise demographic parity or a regressor's mean parity. None asks for no gap.
     pos_label : label, optional
         The favourable class; by default the model's.
-    by_attribute, reference_group : optional
-        Which groups are compared, as in :meth:`~skfairdro.WDROBoundEstimator.certify`. By default
-        a fair model's own comparison.
+    sensitive_features : array-like of shape (n_samples,) or (n_samples, n_columns), optional
+        The groups; by default the model's ``sensitive_columns``. Without either there is no gap.
+    control_features : array-like of shape (n_samples,) or (n_samples, n_columns), optional
+        Each row's stratum. Groups are compared, and keep their sizes, within each stratum.
+    by_attribute, reference_group, missing_groups, min_group_size : optional
+        As in :meth:`~skfairdro.WDROBoundEstimator.certify`. Each one left out follows a fair model,
+        but subgroups that overlap are refused.
 
     Returns
     -------
@@ -108,17 +109,16 @@ def worst_case_mix(
     >>> error.empirical, round(error.upper, 6)
     (0.25, 0.5)
     """
-    check_parameters(
-        _RULES, {"ratio": ratio, "confidence": confidence, "by_attribute": by_attribute}
+    options = {name: value for name, value in locals().items() if name in GROUP_OPTIONS}
+    check_parameters({"confidence": number(0, 1, "()") | NONE}, locals())
+    ratio = one_or_more("ratio", ratio, RATIO)
+    ratios, data = np.atleast_1d(ratio).tolist(), GroupData(sensitive_features, control_features)
+    check_aligned(X=X, y=y, sample_weight=sample_weight, **data.given)
+    gap = find_gap(model, X, data, constraint, pos_label, options, check_exact)
+    criterion, notes = gap.criterion, list(gap.notes)
+    request = MixRequest.read(
+        model, X, y, gap.comparisons, criterion, columns, pos_label, sample_weight
     )
-    if not (ratios := np.atleast_1d(ratio).astype(float).tolist()):
-        raise ValueError("ratio is empty; pass a number, or a list of at least one.")
-    criterion, groups, notes = _find_groups(model, X, sensitive_features, constraint)
-    if criterion is None and (by_attribute is not None or reference_group is not None):
-        name = "reference_group" if by_attribute is None else "by_attribute"
-        raise ValueError(f"{name} concerns the gap, which needs a constraint and groups.")
-    options = columns, pos_label, sample_weight, by_attribute, reference_group
-    request = read_mix(model, X, y, groups, criterion, *options)
     rows, kinds = request.rows, request.kinds
     if confidence is not None:
         request.check_binomial()
@@ -133,50 +133,21 @@ def worst_case_mix(
     for quantity, cases in worst.items():
         found = list(zip(ratios, cases, strict=True))
         each = [_bracket(request, quantity, case, unmoved, r, alpha) for r, case in found]
-        brackets[quantity] = stack(each) if np.ndim(ratio) else each[0]
+        brackets[quantity] = stack(each) if ratio.ndim else each[0]
         tables += [_growing(kinds, quantity, case, r) for r, case in found if kinds]
     if criterion:
-        named = ModelStack.of(model).request.overridden(pos_label=pos_label).pos_label
-        notes = _gap_notes(model, request, worst["gap"][np.argmax(ratios)]) + notes
-        notes += assumed_positive(request.cells, rows.classes, named)
+        widest = _where_widest(worst["gap"][np.argmax(ratios)], len(gap.comparisons) > 1)
+        notes = [widest, *gap.describe(request.cells)]
     return MixCertificate(
         error=brackets["error"],
         gap=brackets.get("gap"),
-        ratio=np.array(ratios) if np.ndim(ratio) else ratios[0],
+        ratio=ratio if ratio.ndim else ratios[0],
         columns=kinds.names if kinds else None,
         growing=pd.concat(tables, ignore_index=True) if kinds else None,
         n_rows=len(labels),
         confidence=confidence,
         notes=notes,
     )
-
-
-def _find_groups(
-    model: Model, X: Any, sensitive_features: Any, constraint: Any
-) -> tuple[Criterion | None, Any, list[str]]:
-    """The criterion and the groups, which are None if there is to be no gap; and notes on them."""
-    if constraint is None:
-        return None, None, []
-    models, groups = ModelStack.of(model), sensitive_features
-    if groups is None and models.fair and (encoder := models.fair.info.encoder):
-        # X may come without the sensitive_columns, as predict allows.
-        table = table_or_none(models.fair.inputs(X))
-        if table is not None and table.shape[1] >= len(encoder.names):
-            groups = models.sensitive_features(X)
-    if not is_auto(constraint):
-        if groups is None:
-            refuse_without_groups(["constraint"])
-        return resolve_criterion(constraint), groups, []
-    if groups is None:
-        return None, None, []
-    kind = power_of(models, None) is not None, len(getattr(model, "classes_", ()))
-    try:
-        check_exact(criterion := own_criterion(models.request.constraint, *kind))
-    except ValueError as refusal:
-        if sensitive_features is not None:
-            raise
-        return None, None, [f"The model's own gap is left out. {refusal}"]  # nobody asked for it
-    return criterion, groups, followed(constraint, models.request, criterion)
 
 
 def _check_defined(request: MixRequest, criterion: Criterion) -> None:
@@ -234,25 +205,8 @@ def _growing(kinds: Kinds, quantity: str, worst: Worst, ratio: float) -> pd.Data
     return pd.DataFrame(table)
 
 
-def _gap_notes(model: Model, request: MixRequest, worst: Worst) -> list[str]:
-    """Where the gap is widest, and what it compares."""
-    groups, fair = worst.statistic.cells.groups, ModelStack.of(model).fair
+def _where_widest(worst: Worst, several_attributes: bool) -> str:
+    groups = worst.statistic.cells.groups
     high, low = (f"{end:.3g} in group {groups.titles[g]}" for g, end in worst.ends.items())
-    by = f" of {groups.names[0]}" * (len(request.cells) > 1)
-    notes = [f"At its worst, the {spoken(worst.statistic.name)} is {high} and {low}{by}."]
-    if by:
-        names = some(cells.groups.names[0] for cells in request.cells)
-        notes.append(f"The gap is the largest over {names}, each compared on its own.")
-    if references := [c.groups.reference_label for c in request.cells if c.groups.reference]:
-        notes.append(
-            f"Against a reference group ({some(references)}), only being worse off counts."
-        )
-    if result := fair and fair.info.result:
-        parts = list((result.parts or {}).values()) or [result]
-        if any(part.controls for part in parts):
-            notes.append("Unlike the model's gap_, this gap has no strata of control_features.")
-        if result.estimated:
-            notes.append("Unlike the model's gap_, this gap does not use sensitive_proba.")
-    if request.left_out:
-        notes.append(f"Too small to count in the gap: {some(request.left_out, '; ')}.")
-    return notes
+    by = f" of {groups.names[0]}" if several_attributes and not groups.n_controls else ""
+    return f"At its worst, the {spoken(worst.statistic.name)} is {high} and {low}{by}."

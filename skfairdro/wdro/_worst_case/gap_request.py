@@ -1,143 +1,228 @@
-"""Which cells a certified gap compares, and which inputs must stay fixed for it."""
+"""Which gap a certificate is asked for, how to say so, and which inputs stay fixed for it."""
 
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
-from skfairdro._data.containers import as_table, check_aligned
-from skfairdro._data.groups.comparisons import Comparisons, GroupData, read_comparisons
-from skfairdro._data.groups.membership import Groups
+from skfairdro._data.containers import as_table, check_aligned, table_or_none
+from skfairdro._data.groups.comparisons import GroupData
 from skfairdro._data.proxies import repeating_columns
 from skfairdro._models.stack import ModelStack
-from skfairdro._models.verdict import FairnessRequest
+from skfairdro._models.verdict import FairnessResult
+from skfairdro._utils.refusals import refuse
 from skfairdro._utils.text import some
 from skfairdro._utils.types import Model
 from skfairdro._utils.validation import is_auto
-from skfairdro.metrics._cells import GroupedRows, RateCells
+from skfairdro.metrics._cells import Cells, GroupedRows, RateCells
+from skfairdro.metrics._comparison import Comparison
 from skfairdro.metrics._criteria import (
+    Criterion,
     RateCriterion,
     check_one_sided,
     find_positive,
     own_criterion,
+    resolve_criteria,
     resolve_criterion,
 )
+from skfairdro.metrics._decisions import power_of
+from skfairdro.metrics._group_options import find_comparisons
 from skfairdro.wdro._ball import Ball
-from skfairdro.wdro._worst_case.gap import check_criterion
-from skfairdro.wdro._worst_case.gap_notes import assumed_positive
 from skfairdro.wdro._worst_case.sample import Sample
 
 _CELLS_SHOWN = 5
 
 
 @dataclass(frozen=True)
-class GapRequest:
-    """The cells of each attribute's gap, or under None of all together, and the sample that moves.
+class AskedGap:
+    """The gap that a call of ``certify`` or ``worst_case_mix`` means: none without a ``criterion``.
 
-    ``held`` are the inputs that repeat the groups and so stay fixed.
+    ``pos_label`` is the call's or the model's. ``notes`` say what is compared, or why nothing is.
+    """
+
+    criterion: Criterion | None = None
+    comparisons: tuple[Comparison, ...] = ()
+    pos_label: Any = None
+    notes: tuple[str, ...] = ()
+
+    def describe(self, compared: Sequence[Cells]) -> list[str]:
+        """The ``notes``, and what the cells of each comparison assume or leave out."""
+        notes = list(self.notes)
+        assumed = compared[0].rows.pos_label if self.pos_label is None else None
+        if assumed is not None and compared[0].criterion.needs_pos_label:
+            notes.append(
+                f"The gap takes {assumed!r} to be the positive class. If it is not, pass pos_label."
+            )
+        for comparison, cells in zip(self.comparisons, compared, strict=True):
+            if left_out := some(cells.left_out(), "; ", _CELLS_SHOWN):
+                notes.append(f"Too small to count in the {_title(comparison)}: {left_out}.")
+        return notes
+
+
+def find_gap(
+    model: Model,
+    X: Any,
+    data: GroupData,
+    constraint: Any,
+    pos_label: Any,
+    options: dict[str, Any],
+    check: Callable[[Criterion, Sequence[Comparison]], None],
+    per_group: bool = False,
+) -> AskedGap:
+    """The gap of the call, or else the model's own. ``options`` are for ``find_comparisons``.
+
+    ``check`` refuses a gap that the caller cannot bound. That is an error if any argument asked
+    for a gap. If none did, the model's own is left out, with the refusal as a note.
+    """
+    if constraint is None:
+        return AskedGap()
+    given = {"per_group": per_group or None, "constraint": None if is_auto(constraint) else True}
+    asked = [name for name, value in (options | data.given | given).items() if value is not None]
+    stack = ModelStack.of(model)
+    if not data.has_groups:
+        data = data._replace(sensitive_features=_own_groups(stack, X))
+    if not data.has_groups:
+        if asked:
+            raise ValueError(
+                f"{asked[0]} concerns the gap, which needs sensitive_features. Pass them."
+            )
+        return AskedGap()
+    check_aligned(X=X, **data.given)
+    comparisons = find_comparisons(data, stack, **options)
+    request, notes = stack.request.overridden(pos_label=pos_label), []
+    classes = np.asarray(getattr(model, "classes_", ())).tolist()
+    try:
+        if is_auto(constraint):
+            regression = power_of(stack, None) is not None
+            criterion = own_criterion(request.constraint, regression, len(classes))
+            if request.constraint is not None:
+                notes.append(f"The gap is in {criterion.name}, which the model bounds.")
+        else:
+            criterion = resolve_criterion(constraint)
+        check(criterion, comparisons)
+        if len(classes) > 1:
+            find_positive(classes, request.pos_label, [criterion])
+            if any(comparison.reference is not None for comparison in comparisons):
+                check_one_sided([criterion], classes, request.pos_label)
+    except ValueError as refusal:
+        if asked:
+            raise
+        return AskedGap(notes=(f"The model's own gap is left out. {refusal}",))
+    notes += _comparison_notes(
+        comparisons, criterion, stack.fair.info.result if stack.fair else None
+    )
+    return AskedGap(criterion, comparisons, request.pos_label, tuple(notes))
+
+
+def _own_groups(stack: ModelStack, X: Any) -> Any:
+    """The model's ``sensitive_columns``; None if X comes without them, as ``predict`` allows."""
+    fair = stack.fair
+    if fair is None or fair.info.encoder is None or stack.request.sensitive_columns is None:
+        return None
+    table = table_or_none(fair.inputs(X))
+    complete = table is not None and table.shape[1] >= len(fair.info.encoder.names)
+    return stack.sensitive_features(X) if complete else None
+
+
+def _title(comparison: Comparison) -> str:
+    return "gap" if comparison.name is None else f"gap for {comparison.name}"
+
+
+def _comparison_notes(
+    comparisons: Sequence[Comparison], criterion: Criterion, result: FairnessResult | None
+) -> list[str]:
+    """Say what is compared, unless that is every two groups both here and for the model."""
+    first, unfollowed = comparisons[0], result and _unfollowed(comparisons, result)
+    if not (unfollowed or first.name or first.partial_depth) and first.groups.all_pairs:
+        return []
+    notes = [f"The {_title(each)} is {each.describe([criterion])}." for each in comparisons]
+    if len(comparisons) > 1:
+        notes.append(
+            "The gap without an attribute's name is the worst of these. Each attribute has a shift "
+            "of its own."
+        )
+    return [*notes, unfollowed] if unfollowed else notes
+
+
+def _unfollowed(comparisons: Sequence[Comparison], result: FairnessResult) -> str | None:
+    """What the model's verdict compared, if that has a way which ``comparisons`` lack."""
+    first, bounded = comparisons[0], result.request.constraint
+    fitted = [Comparison.of_verdict(part) for part in (result.parts or {"": result}).values()]
+    lacking = (result.parts and first.name is None) or any(
+        then.estimated
+        or (then.controls and not first.controls)
+        or (then.attributes and then.partial_depth != first.partial_depth)
+        or all(now.other_reference(then) for now in comparisons)
+        for then in fitted
+    )
+    if not lacking:
+        return None
+    criteria = [] if bounded is None else resolve_criteria(bounded)
+    ways = "; and ".join(then.describe(criteria) for then in fitted)
+    alone = ", for each attribute on its own," if result.parts else ""
+    return f"It is not the model's gap_, which is measured{alone} {ways}."
+
+
+@dataclass(frozen=True)
+class GapRequest:
+    """The cells of each comparison under a shift, and the sample that moves.
+
+    ``attributes`` name them, if attributes are compared one at a time. ``fixed`` are the inputs
+    that repeat the groups, and so may not move.
     """
 
     sample: Sample
-    cells: dict[str | None, RateCells]
+    gaps: list[RateCells]
+    attributes: list[str]
     per_group: bool
-    held: list[Hashable]
+    fixed: list[Hashable]
     notes: list[str]
 
-
-def find_groups(
-    model: Model, X: Any, data: GroupData, by_attribute: bool | None, given: dict[str, Any]
-) -> tuple[Comparisons | None, FairnessRequest]:
-    """The groups, if any, and the model's fairness settings with those ``given`` in their place."""
-    stack, table = ModelStack.of(model), as_table(X)
-    settings, encoder = stack.request.overridden(**given), stack.outer.info.encoder
-    # X may come without the sensitive_columns, as predict allows.
-    if not data.has_groups and encoder and table.shape[1] >= len(encoder.names):
-        data = data._replace(sensitive_features=stack.sensitive_features(X))
-    if not data.has_groups:
-        asked = given | data.given | {"by_attribute": by_attribute}
-        refuse_without_groups([name for name, value in asked.items() if value is not None])
-        return None, settings
-    check_aligned(X=table, **data.given)
-    comparing = settings.comparing_as(by_attribute, given["reference_group"])
-    return read_comparisons(data, **comparing), settings
-
-
-def refuse_without_groups(names: list[str]) -> None:
-    if names:
-        raise ValueError(f"{names[0]} concerns the gap, which needs sensitive_features. Pass them.")
-
-
-def find_criterion(
-    constraint: Any,
-    compared: Comparisons,
-    settings: FairnessRequest,
-    classes: list[Any],
-    ball: Ball,
-) -> RateCriterion:
-    """The criterion that is asked for, or under ``"auto"`` the model's, if it can be certified."""
-    criterion = (
-        own_criterion(settings.constraint, False, len(classes))
-        if is_auto(constraint)
-        else resolve_criterion(constraint)
-    )
-    derived = check_criterion(criterion, ball.labels_move)
-    find_positive(classes, settings.pos_label, [derived])
-    if any(groups.reference is not None for groups in compared.values()):
-        check_one_sided([derived], classes, settings.pos_label)
-    return derived
+    @property
+    def cells(self) -> dict[Any, RateCells]:
+        return dict(zip([*self.attributes, None], self.gaps, strict=False))
 
 
 def gap_request(
-    sample: Sample,
-    compared: Comparisons,
-    criterion: RateCriterion,
-    settings: FairnessRequest,
-    ball: Ball,
-    per_group: bool,
-    confidence: float | None,
+    sample: Sample, gap: AskedGap, ball: Ball, per_group: bool, confidence: float | None
 ) -> GapRequest:
-    """Check the arguments of ``certify`` that concern the gap. ``ball`` is the largest."""
-    cells = {name: _find_cells(sample, g, criterion, settings) for name, g in compared.items()}
-    assert sample.classes is not None
-    notes = assumed_positive(cells.values(), sample.classes.tolist(), settings.pos_label)
-    for name, each in cells.items():
-        _check_budgets(each, ball, per_group, confidence)
-        if left_out := each.left_out():
-            gap = "the gap" if name is None else f"the gap for {name}"
-            notes.append(f"Too small to count in {gap}: {some(left_out, '; ', _CELLS_SHOWN)}.")
-    if per_group and any(groups.n_controls for groups in compared.values()):
+    """Check a gap whose worst case is derived against the sample. ``ball`` is the largest."""
+    compared = [_find_cells(sample, gap, comparison) for comparison in gap.comparisons]
+    for cells in compared:
+        _check_budgets(cells, ball, per_group, confidence)
+    notes = gap.describe(compared)
+    if per_group and gap.comparisons[0].controls:
         notes.append("For the gap, each group has a radius of its own in each stratum.")
-    repeats = _repeating(sample.X, compared)
-    moving = sample.moving
-    if held := [name for name, position in moving.items() if position in repeats]:
-        if len(held) == len(moving):
+    repeats, moving = _repeating(sample.X, gap.comparisons), sample.moving
+    if fixed := [name for name, position in moving.items() if position in repeats]:
+        if len(fixed) == len(moving):
             raise ValueError(
-                f"Only {held} can move, and they repeat sensitive_features, which stay. Name "
+                f"Only {fixed} can move, and they repeat sensitive_features, which stay. Name "
                 "another column in feature_scale."
             )
-        notes.append(f"Also held fixed for the gap, as they define the groups: {held}.")
-    return GapRequest(sample, cells, bool(per_group), held, notes)
+        notes.append(f"Also held fixed for the gap, as they define the groups: {fixed}.")
+    attributes = [each.name for each in gap.comparisons if each.name is not None]
+    return GapRequest(sample, compared, attributes, bool(per_group), fixed, notes)
 
 
-def _repeating(X: Any, compared: Comparisons) -> set[int]:
+def _repeating(X: Any, comparisons: Sequence[Comparison]) -> set[int]:
     """The positions of the columns of ``X`` that repeat a sensitive or a control column."""
-    table, crossed = as_table(X), (replace(groups, n_controls=0) for groups in compared.values())
+    table, crossed = as_table(X), (replace(each.groups, n_controls=0) for each in comparisons)
     found = (repeating_columns(table, groups, by_name=False) for groups in crossed)
     return {j for by_column in found for positions in by_column.values() for j in positions}
 
 
-def _find_cells(
-    sample: Sample, groups: Groups, criterion: RateCriterion, settings: FairnessRequest
-) -> RateCells:
-    """The cells of ``criterion``, of which at least two can be compared."""
-    assert sample.classes is not None
+def _find_cells(sample: Sample, gap: AskedGap, comparison: Comparison) -> RateCells:
+    """The cells of one comparison, of which at least two can be compared."""
+    criterion, least = gap.criterion, comparison.request.min_group_size
+    assert sample.classes is not None and isinstance(criterion, RateCriterion)
     classes = sample.classes.tolist()
-    positive = find_positive(classes, settings.pos_label, [criterion])
-    rows = GroupedRows(groups, sample.y, sample.weight, classes, positive, settings.min_group_size)
+    positive = find_positive(classes, gap.pos_label, [criterion])
+    rows = GroupedRows(comparison.groups, sample.y, sample.weight, classes, positive, least)
     cells = rows.cells(criterion)
     present = cells.sizes.any(axis=(0, 1))
-    if settings.min_group_size <= 1 and not cells.large[..., present].all():
+    if least <= 1 and not cells.large[..., present].all():
         raise ValueError(
             f"constraint={criterion.name!r} has cells with no rows, whose rates are undefined: "
             f"{some(cells.left_out(), '; ', _CELLS_SHOWN)}. Merge those groups, or raise "
@@ -145,7 +230,7 @@ def _find_cells(
         )
     if not cells.defined:
         raise ValueError(
-            f"sensitive_features has no two groups with at least {max(settings.min_group_size, 1)} "
+            f"sensitive_features has no two groups with at least {max(least, 1)} "
             "rows to compare in each rate. Pass more rows, merge groups, or lower min_group_size."
         )
     if np.isnan(cells.gap(sample.predicted)):
@@ -160,20 +245,12 @@ def _check_budgets(cells: RateCells, ball: Ball, per_group: bool, confidence: fl
     """Refuse the budgets and confidence statements that are not derived for these cells."""
     if ball.order == np.inf:
         return  # every row has its own budget
-    if per_group and cells.groups.membership.sum(axis=0).max() > 1:
-        raise ValueError(
-            "per_group=True needs groups that do not overlap, and the model's subgroup_depth makes "
-            "them overlap. Pass one sensitive column at a time, or per_group=False."
-        )
+    if per_group and cells.groups.overlap:
+        refuse("subgroup_depth", "per_group=True")
     if confidence is None or not ball.radius:
         return
     if not per_group:
-        raise ValueError(
-            "confidence covers a gap only if each group has its own budget: no finite-sample term "
-            "is derived for a shared one. Set per_group=True, or leave sensitive_features out."
-        )
+        refuse("confidence", "a budget that groups share")
     if cells.n_classes > 2 and not np.all([rate.denominator for rate in cells.criterion.rates]):
-        raise ValueError(
-            f"confidence does not cover constraint={cells.criterion.name!r} with more than two "
-            "classes. Use 'demographic_parity' or 'error_parity', or leave confidence out."
-        )
+        name = cells.criterion.name
+        refuse("confidence", "a rate within a label, among more than two classes", name)
