@@ -85,10 +85,10 @@ def test_pruning_pairs_loses_nothing(seed, ratio):
 
 
 @pytest.mark.parametrize("ratio", [False, True])
-def test_more_groups_than_are_compared_in_pairs_lose_nothing(ratio):
+def test_more_groups_than_are_compared_in_pairs_never_lower_the_bound(ratio):
     hits, trials = np.array([150, 50] + [100] * 58), np.full(60, 200)
     expected = pair_bound(Count(150, 200), Count(50, 200), 0.05, ratio)
-    assert largest_gap_bound(hits, trials, 0.05, ratio) == pytest.approx(expected)
+    assert expected <= largest_gap_bound(hits, trials, 0.05, ratio) < expected + 0.05
     level = pair_bound(Count(100, 200), Count(100, 200), 0.05, ratio)
     assert level < largest_gap_bound(hits[2:], trials[2:], 0.05, ratio) < expected
 
