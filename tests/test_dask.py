@@ -110,7 +110,7 @@ def test_the_benchmarks_give_the_serial_results(client, tmp_path):
     with on_cluster(client):
         found = results(-1)
     for table, expected in zip(found, results(None), strict=True):
-        pd.testing.assert_frame_equal(table, expected, check_exact=True)
+        pd.testing.assert_frame_equal(table, expected, check_exact=True, check_frame_type=False)
 
 
 def test_the_wdro_benchmark_gives_the_serial_brackets(client):

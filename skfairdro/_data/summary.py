@@ -35,13 +35,13 @@ def count_missing(block: Any) -> Indices:
 def summarise(block: Any) -> Summary:
     """The statistics of each column of a float matrix."""
     table = np.zeros((block.shape[1], 7))
-    for j, nonzero in nonzero_values(block):
+    for j, nonzero in _nonzero_values(block):
         table[j] = _summarise(nonzero, block.shape[0])
     *numbers, binary, missing = table.T.copy()
     return Summary._make([*numbers, binary > 0, missing])
 
 
-def nonzero_values(block: Any) -> Iterator[tuple[int, Floats]]:
+def _nonzero_values(block: Any) -> Iterator[tuple[int, Floats]]:
     """Each column's non-zero values, which is all that sparse and dense tables share."""
     if not sparse.issparse(block):
         yield from ((j, column[column != 0]) for j, column in enumerate(block.T))

@@ -90,7 +90,7 @@ class Incumbent:
         if self.classes is None:
             return scores
         near = np.inf if self.votes else TIE
-        if len(tied := np.flatnonzero(margins(scores - self.cut) <= near)):
+        if len(tied := np.flatnonzero(_leads(scores - self.cut) <= near)):
             winners = self.decisions(take_rows(rows, tied))
             scores[tied] = self.cut + _in_favour_of(winners, scores[tied] - self.cut, near)
         return scores
@@ -154,7 +154,7 @@ class Incumbent:
         return getattr(self.estimator, method)(copy.deepcopy(rows))  # it may work in place
 
 
-def margins(scores: Floats) -> Floats:
+def _leads(scores: Floats) -> Floats:
     """How far each row's best class leads the next."""
     if scores.ndim == 1:
         return np.abs(scores)

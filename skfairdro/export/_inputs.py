@@ -27,7 +27,7 @@ _MISSING_TEXT = ("<NA>", "nan", "None")
 class InputColumn:
     """A column that the net reads. For a text input, ``missing`` lists what means no value.
 
-    The other fields are what the fit saw, as in ``Seen``. An older file lacks them.
+    The other fields are what the fit saw, as in ``Seen``.
     """
 
     name: str
@@ -75,7 +75,11 @@ class Layout:
     @classmethod
     def from_json(cls, text: str) -> "Layout":
         fields = json.loads(text)
-        return cls(**{**fields, "columns": [InputColumn(**column) for column in fields["columns"]]})
+        columns = [InputColumn(**column) for column in fields["columns"]]
+        for column in columns:
+            if column.missing is not None and column.levels is None:  # the first files list none
+                column.levels = []
+        return cls(**fields | {"columns": columns})
 
     def to_json(self) -> str:
         return json.dumps(asdict(self))
@@ -94,11 +98,11 @@ class Layout:
         raise ValueError(f"X has {table.shape[1]} columns; the model had {self.n_columns} at fit.")
 
 
-def _missing_text(levels: list[Any] | None, name: str) -> list[str] | None:
+def _missing_text(levels: list[Any], name: str) -> list[str] | None:
     """The spellings of a missing value, or None for a column that float64 holds exactly."""
-    known = [level for level in levels or () if level is not None]
+    known = [level for level in levels if level is not None]
     exact = all(isinstance(level, Real) and abs(float(level)) < 2**53 for level in known)
-    if levels is None or (known and exact):
+    if known and exact:
         return None
     spellings = set(map(str, known))
     missing = [text for text in _MISSING_TEXT if text not in spellings]
@@ -134,13 +138,12 @@ def onnx_inputs(session: Any, X: Any) -> dict[str, NDArray[Any]]:
     positions, columns = layout.locate(table), layout.columns
     texts, missing = {}, np.zeros(len(columns), dtype=np.intp)
     for index, (column, position) in enumerate(zip(columns, positions, strict=True)):
-        if column.levels is not None or column.missing is not None:
+        if column.levels is not None:
             rows, found = distinct(column_at(table, position))
-            found, missing[index] = list(map(_plain, found)), np.count_nonzero(rows < 0)
-            if column.levels is not None:
-                found = respell(found, set(column.levels))
-                seen = column.levels, column.rare, column.rare_share
-                screen_levels(column.name, rows, found, *seen, layout.handle_unknown)
+            found = respell(list(map(_plain, found)), set(column.levels))
+            seen = column.levels, column.rare, column.rare_share
+            screen_levels(column.name, rows, found, *seen, layout.handle_unknown)
+            missing[index] = np.count_nonzero(rows < 0)
             texts[index] = _spelt(found, column)[rows]
     numeric = [index for index in range(len(columns)) if index not in texts]
     block = number_block(table, [positions[j] for j in numeric], [columns[j].name for j in numeric])

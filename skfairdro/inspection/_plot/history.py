@@ -85,5 +85,5 @@ class TrainingHistoryDisplay(Display):
         """Plot the history of a fitted estimator, which may be inside a Pipeline or search."""
         check_is_fitted(estimator)
         needed = "an estimator that trained a net"
-        nested = outer_model(estimator, cls, needed, lambda model: "history_" in vars(model))
+        nested = outer_model(estimator, cls, needed, lambda model: hasattr(model, "history_"))
         return cls(nested.model.history_).plot(ax, columns=columns, **style)
