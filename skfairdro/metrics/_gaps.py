@@ -9,7 +9,6 @@ from numpy.typing import ArrayLike
 from sklearn.exceptions import UndefinedMetricWarning
 
 from skfairdro._data.containers import check_aligned
-from skfairdro._data.groups.comparisons import GroupData
 from skfairdro._utils.text import some, warn
 from skfairdro._utils.types import Floats
 from skfairdro.metrics._cells import Cells, GroupedRows
@@ -27,7 +26,7 @@ from skfairdro.metrics._criteria import (
     resolve_criteria,
 )
 from skfairdro.metrics._decisions import Decisions
-from skfairdro.metrics._group_options import find_comparisons
+from skfairdro.metrics._group_options import find_comparisons, group_arguments
 from skfairdro.metrics._regression import DEFAULT_POWER, loss_power
 
 
@@ -127,22 +126,9 @@ def fairness_gap(
     numbers = loss is not None or on_levels or (scores_only and _are_quantities(y_true, y_pred))
     moved = scores_only and not numbers and _looks_like_probabilities(y_pred)
     of_loss = loss_power("squared_error" if loss is None else loss, power)
+    predicted, y_proba = (None, y_pred) if moved else (y_pred, y_proba)
     rows, comparisons = read_rows(
-        y_true,
-        None if moved else y_pred,
-        criteria,
-        of_loss if numbers else None,
-        sensitive_features=sensitive_features,
-        control_features=control_features,
-        sensitive_proba=sensitive_proba,
-        by_attribute=by_attribute,
-        reference_group=reference_group,
-        missing_groups=missing_groups,
-        min_group_size=min_group_size,
-        subgroup_depth=subgroup_depth,
-        pos_label=pos_label,
-        sample_weight=sample_weight,
-        y_proba=y_pred if moved else y_proba,
+        y_true, predicted, criteria, of_loss if numbers else None, locals()
     )
     gaps = [measure_gap(rows.within(each), c) for each in comparisons for c in criteria]
     return shape_gaps(np.array(gaps), constraint, comparisons)
@@ -152,18 +138,16 @@ def read_rows(
     y_true: Any,
     y_pred: Any,
     criteria: Sequence[Criterion],
-    power: float | None = None,
-    *,
-    pos_label: Any = None,
-    by_attribute: bool = False,
-    **options: Any,
+    power: float | None,
+    keywords: Mapping[str, Any],
 ) -> tuple[Decisions, tuple[Comparison, ...]]:
-    """The rows and the comparisons that a metric's keywords describe."""
-    data = GroupData(*(options.pop(name, None) for name in GroupData._fields))
-    arrays = {name: options.pop(name, None) for name in ("y_proba", "sample_weight")}
+    """The rows and the comparisons that those of ``fairness_gap``'s ``keywords`` describe."""
+    data, options = group_arguments(keywords)
+    arrays = {name: keywords.get(name) for name in ("y_proba", "sample_weight")}
     check_aligned(y_true=y_true, y_pred=y_pred, **data.given, **arrays)
     # In a metric False is the default, which a dict of references overrides.
-    comparisons = find_comparisons(data, by_attribute=bool(by_attribute) or None, **options)
+    options["by_attribute"] = bool(options["by_attribute"]) or None
+    comparisons, pos_label = find_comparisons(data, **options), keywords.get("pos_label")
     rows = Decisions.read(
         y_true, y_pred, comparisons, criteria, power, pos_label=pos_label, **arrays
     )
@@ -243,21 +227,9 @@ missing_groups, min_group_size, subgroup_depth, pos_label, sample_weight, loss, 
     loss = "squared_error" if loss is None and _are_quantities(y_true, y_pred) else loss
     rates = [rate for rate in RATES.values() if y_true is not None or not rate.needs_labels]
     rates = [rate for rate in rates if sensitive_proba is None or rate is not PRECISION]
-    rows, comparisons = read_rows(
-        y_true,
-        y_pred,
-        [RateSet("group_rates", *rates, needs_pos_label=True)] if loss is None else [],
-        None if loss is None else loss_power(loss, power),
-        sensitive_features=sensitive_features,
-        control_features=control_features,
-        sensitive_proba=sensitive_proba,
-        by_attribute=by_attribute,
-        missing_groups=missing_groups,
-        min_group_size=min_group_size,
-        subgroup_depth=subgroup_depth,
-        pos_label=pos_label,
-        sample_weight=sample_weight,
-    )
+    criteria = [RateSet("group_rates", *rates, needs_pos_label=True)] if loss is None else []
+    of_loss = None if loss is None else loss_power(loss, power)
+    rows, comparisons = read_rows(y_true, y_pred, criteria, of_loss, locals())
     if not by_attribute:
         return _rate_table(rows, rates)
     return stack_tables({str(c.name): _rate_table(rows.within(c), rates) for c in comparisons})

@@ -20,15 +20,6 @@ from skfairdro._utils.refusals import refuse
 from skfairdro._utils.validation import BOOLEAN, NONE, check_parameters, integer
 from skfairdro.metrics._comparison import Comparison, typed
 
-GROUP_OPTIONS = (
-    "by_attribute",
-    "reference_group",
-    "missing_groups",
-    "min_group_size",
-    "subgroup_depth",
-)
-"""Those that are no data. The other three are in ``GroupData``."""
-
 _RULES = {
     "by_attribute": BOOLEAN | NONE,
     "missing_groups": MISSING_GROUPS | NONE,
@@ -36,6 +27,12 @@ _RULES = {
     "subgroup_depth": integer(1) | NONE,
 }
 _SEPARATELY = "one attribute at a time"
+
+
+def group_arguments(arguments: Mapping[str, Any]) -> tuple[GroupData, dict[str, Any]]:
+    """The eight options among a call's ``arguments``: the data, and the other five."""
+    data = GroupData(*map(arguments.get, GroupData._fields))
+    return data, {name: arguments.get(name) for name in ("reference_group", *_RULES)}
 
 
 def find_comparisons(

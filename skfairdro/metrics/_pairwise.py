@@ -8,7 +8,6 @@ from numpy.typing import ArrayLike
 from sklearn.utils import check_array
 
 from skfairdro._data.containers import check_aligned
-from skfairdro._data.groups.comparisons import GroupData
 from skfairdro._utils.refusals import refuse
 from skfairdro._utils.types import Indices
 from skfairdro.metrics._cells import Cells
@@ -22,6 +21,7 @@ from skfairdro.metrics._criteria import (
     Wasserstein,
 )
 from skfairdro.metrics._gaps import fairness_gap, read_rows, shape_gaps, warn_of_omissions
+from skfairdro.metrics._group_options import group_arguments
 
 
 def independence(y_true: ArrayLike | None, y_pred: ArrayLike, **options: Any) -> Any:
@@ -99,7 +99,7 @@ def wasserstein_distance(y_score: ArrayLike, **options: Any) -> Any:
     >>> wasserstein_distance([0.25, 0.5, 0.5, 0.75], sensitive_features=list("aabb"))
     0.25
     """
-    check_aligned(y_score=y_score, **{name: options.get(name) for name in GroupData._fields})
+    check_aligned(y_score=y_score, **group_arguments(options)[0].given)
     scores = check_array(y_score, ensure_2d=False, dtype=np.float64, input_name="y_score")
     if scores.ndim != 1:
         raise ValueError(
@@ -117,9 +117,12 @@ def _measure(
     gap: Callable[[Cells, Indices], float],
 ) -> Any:
     """A ``gap`` that has no direction, in each comparison."""
+    data, known = group_arguments(options)
+    if unknown := options.keys() - {*data._fields, *known, "pos_label", "sample_weight"}:
+        raise TypeError(f"{criterion.name} got an unexpected keyword argument {min(unknown)!r}.")
     if options.get("reference_group") is not None:
         refuse("reference_group", "this constraint", criterion.name)
-    rows, comparisons = read_rows(y_true, y_pred, [criterion], **options)
+    rows, comparisons = read_rows(y_true, y_pred, [criterion], None, options)
     gaps = []
     for comparison in comparisons:
         cells = rows.within(comparison).cells(criterion)

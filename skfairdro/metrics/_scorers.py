@@ -26,7 +26,7 @@ from skfairdro.metrics._criteria import (
 )
 from skfairdro.metrics._decisions import Decisions, power_of
 from skfairdro.metrics._gaps import measure_gap, warn_of_omissions
-from skfairdro.metrics._group_options import GROUP_OPTIONS, find_comparisons
+from skfairdro.metrics._group_options import find_comparisons, group_arguments
 from skfairdro.metrics._mix.request import RATIO, MixRequest, check_exact
 from skfairdro.metrics._mix.worst import worst_error, worst_gap
 
@@ -176,7 +176,7 @@ def mix_scorer(
     """
     scorer = MixScorer(**locals())
     check_parameters({"ratio": RATIO}, {"ratio": ratio})
-    given = {"sensitive_columns": sensitive_columns} | scorer.group_options
+    given = {"sensitive_columns": sensitive_columns} | group_arguments(locals())[1]
     if constraint is not None:
         check_exact(resolve_criterion(constraint))
     elif idle := [name for name, value in given.items() if value is not None]:
@@ -209,12 +209,8 @@ class GapScorer(Scorer):
     min_group_size: int | None = None
     pos_label: Any = None
 
-    @property
-    def group_options(self) -> dict[str, Any]:
-        return {name: getattr(self, name, None) for name in GROUP_OPTIONS}
-
     def _comparisons(
-        self, name: str, stack: ModelStack, X: Any, y: Any, data: GroupData
+        self, name: str, stack: ModelStack, X: Any, data: GroupData
     ) -> tuple[Comparison, ...]:
         """The groups that were routed to the scorer ``name``, or else those in columns of X."""
         if not data.has_groups:
@@ -226,8 +222,7 @@ class GapScorer(Scorer):
             raise ValueError(
                 f"{name} received no sensitive_features (routing is {routing}). {ROUTING_ADVICE}"
             )
-        check_aligned(X=X, y=y, **data.given)
-        options = self.group_options
+        _, options = group_arguments(self.get_params(deep=False))
         comparisons = find_comparisons(data, stack, **options)
         result = stack.fair and stack.fair.info.result
         if result and result.controls and data.control_features is None:
@@ -262,8 +257,8 @@ class FairnessScorer(GapScorer):
     ) -> float:
         stack = ModelStack.of(estimator)
         data = GroupData(sensitive_features, control_features, sensitive_proba)
-        check_aligned(X=X, sample_weight=sample_weight, **data.given)
-        comparisons = self._comparisons("fairness_scorer", stack, X, y, data)
+        check_aligned(X=X, y=y, sample_weight=sample_weight, **data.given)
+        comparisons = self._comparisons("fairness_scorer", stack, X, data)
         criterion = self._criterion(stack)
         rows = Decisions.of_model(
             estimator, X, y, comparisons, criterion, self.pos_label, sample_weight
@@ -334,10 +329,10 @@ class MixScorer(GapScorer):
         control_features: Any = None,
     ) -> float:
         data = GroupData(sensitive_features, control_features)
-        check_aligned(X=X, sample_weight=sample_weight, **data.given)
+        check_aligned(X=X, y=y, sample_weight=sample_weight, **data.given)
         criterion = None if self.constraint is None else resolve_criterion(self.constraint)
         stack = ModelStack.of(estimator)
-        comparisons = self._comparisons("mix_scorer", stack, X, y, data) if criterion else ()
+        comparisons = self._comparisons("mix_scorer", stack, X, data) if criterion else ()
         request = MixRequest.read(
             estimator, X, y, comparisons, criterion, self.columns, self.pos_label, sample_weight
         )

@@ -99,15 +99,9 @@ def worst_subgroups(
     SEARCH_COLUMNS.check(max(np.shape(sensitive_features)[1:], default=1), "sensitive_features")
     criterion = RateSet("worst_subgroups", RATES[rate], needs_pos_label=rate != "error_rate")
     criterion.multiclass = False
-    decisions, _ = read_rows(
-        y_true,
-        y_pred,
-        [criterion],
-        sensitive_features=sensitive_features,
-        pos_label=pos_label,
-        missing_groups=missing_groups,
-        subgroup_depth=1,  # only the atoms are used, and this lifts the limit on their number
-    )
+    # Only the atoms are used, and a depth of one lifts the limit on their number.
+    atoms = {"subgroup_depth": 1, "min_group_size": 1}
+    decisions, _ = read_rows(y_true, y_pred, [criterion], None, locals() | atoms)
     highest = direction == "highest" if direction else rate in ("error_rate", "false_positive_rate")
     return search_subgroups(
         decisions,

@@ -11,7 +11,6 @@ from sklearn.utils.metaestimators import available_if
 from sklearn.utils.validation import check_is_fitted
 
 from skfairdro._data.containers import as_table
-from skfairdro._data.groups.comparisons import GroupData
 from skfairdro._estimator.classifier import NetClassifier
 from skfairdro._estimator.wrapper import estimator_rule
 from skfairdro._utils.refusals import refuse
@@ -26,7 +25,7 @@ from skfairdro._utils.validation import (
 )
 from skfairdro.metrics._comparison import Comparison
 from skfairdro.metrics._criteria import Criterion
-from skfairdro.metrics._group_options import GROUP_OPTIONS
+from skfairdro.metrics._group_options import group_arguments
 from skfairdro.wdro._base import RobustEstimator
 from skfairdro.wdro._brackets import (
     decision_brackets,
@@ -263,12 +262,11 @@ class WDROBoundEstimator(RobustEstimator, NetClassifier):
         Certificate
             With ``loss``, ``error`` and, given groups, ``gap``.
         """
-        options = {name: value for name, value in locals().items() if name in GROUP_OPTIONS}
+        data, options = group_arguments(locals())
         check_parameters(_CERTIFY_RULES, locals())
         if confidence is not None and sample_weight is not None:
             refuse("confidence", "sample_weight")
         check_is_fitted(self, "upper_bound_")
-        data = GroupData(sensitive_features, control_features)
         gap = find_gap(self, X, data, constraint, pos_label, options, self._check_gap, per_group)
         with self._proving():
             sample, balls = self._read_sample(X, y, radius, sample_weight, method, max_splits)

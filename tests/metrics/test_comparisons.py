@@ -95,6 +95,8 @@ def test_a_pairwise_metric_is_the_largest_in_any_stratum_for_each_attribute(metr
         assert found[name] == pytest.approx(expected)
     with pytest.raises(ValueError, match="reference_group cannot be combined"):
         measure(rows, "sex", reference_group="m")
+    with pytest.raises(TypeError, match="'min_size'"):
+        measure(rows, "sex", min_size=5)
 
 
 def test_the_favourable_class_sets_the_direction():
@@ -132,8 +134,9 @@ def test_limits_cover_a_one_sided_gap_within_strata():
     group, stratum = np.tile([0, 1], 160), np.repeat([0, 1], 160)
     rates = np.array([[0.6, 0.5], [0.3, 0.6]])[stratum, group]
     given, found = {"sensitive_features": group, "control_features": stratum}, []
+    given |= {"reference_group": 0, "pos_label": 1}
     for predicted in (rng.random((60, len(group))) < rates) * 1:
-        rows, _ = read_rows(None, predicted, [criterion], reference_group=0, pos_label=1, **given)
+        rows, _ = read_rows(None, predicted, [criterion], None, given)
         cells = rows.cells(criterion)
         found.append([gap_upper_bound(cells, predicted, 0.1), *gap_interval(cells, predicted, 0.2)])
     upper, low, high = np.transpose(found)

@@ -9,14 +9,18 @@ from scipy import stats
 from skfairdro.metrics._intervals.proportions import (
     Count,
     _ordering,
-    largest_gap_bound,
     largest_gap_floor,
+    largest_pair_bound,
     pair_bound,
     rate_gap,
 )
 from skfairdro.metrics._intervals.single import clopper_pearson
 
 counts = st.integers(1, 3000).flatmap(lambda n: st.integers(0, n).map(lambda k: Count(k, n)))
+
+
+def largest_gap_bound(hits, trials, *rest, **options):
+    return largest_pair_bound(Count(hits, trials), Count(hits, trials), *rest, **options)
 
 
 def worst_error_rate(n, m, alpha, ratio, steps):

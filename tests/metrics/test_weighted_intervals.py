@@ -22,9 +22,8 @@ def survey(rng, shape, slope, base):
 
 
 def interval(criterion, y, decided, group, weight):
-    rows, _ = read_rows(
-        y, decided, [criterion], sensitive_features=group, sample_weight=weight, pos_label=1
-    )
+    given = {"sensitive_features": group, "sample_weight": weight, "pos_label": 1}
+    rows, _ = read_rows(y, decided, [criterion], None, given)
     return gap_interval(rows.cells(criterion), rows.predicted, 0.05)
 
 
@@ -68,9 +67,8 @@ def test_a_rate_is_covered_where_its_rows_often_lack_the_heavy_ones():
     truth = (190 * 0.5 * 0.05 + 20) / (190 * 0.5 + 20)
     for _ in range(200):
         y, decided = rng.random(200) < np.where(heavy, 0.9, 0.5), heavy | (rng.random(200) < 0.05)
-        rows, _ = read_rows(
-            y, decided, [criterion], sensitive_features=[0] * 200, sample_weight=1 + 19 * heavy
-        )
+        given = {"sensitive_features": [0] * 200, "sample_weight": 1 + 19 * heavy}
+        rows, _ = read_rows(y, decided, [criterion], None, given)
         low, high = clopper_pearson(*binomial_counts(rows.cells(criterion), rows.predicted), 0.05)
         covered.append(low <= truth <= high)
     assert np.mean(covered) > 0.93

@@ -7,7 +7,12 @@ from numpy.typing import NDArray
 
 from skfairdro._utils.types import Floats, Indices, Mask
 from skfairdro.metrics._cells import Cells, RateCells, divide
-from skfairdro.metrics._intervals.proportions import largest_gap_bound, largest_gap_floor, rate_gap
+from skfairdro.metrics._intervals.proportions import (
+    Count,
+    largest_gap_floor,
+    largest_pair_bound,
+    rate_gap,
+)
 from skfairdro.metrics._intervals.single import clopper_pearson, effective_counts
 
 _MOST_SHARP_CLASSES = _MOST_SHARP_STRATA = 12  # the sharp limits take a search for each
@@ -20,9 +25,10 @@ def gap_upper_bound(cells: RateCells, predicted: Indices, alpha: float) -> float
     """
     hits, trials = whole_counts(cells, predicted).reshape(2, -1, cells.groups.n_groups)
     return max(
-        largest_gap_bound(hits[at, s], trials[at, s], alpha, *_pairing(cells, at, s))
+        largest_pair_bound(counts, counts, alpha, *_pairing(cells, at, s))
         for at in range(len(hits))
         for s in cells.groups.strata
+        for counts in [Count(hits[at, s], trials[at, s])]
     )
 
 
@@ -41,7 +47,7 @@ def gap_interval(cells: RateCells, predicted: Indices, alpha: float) -> tuple[fl
             if len(among := stratum[counted[stratum]]) >= 2:
                 k, n, pairing = hits[at, among], trials[at, among], _pairing(cells, at, among)
                 low = max(low, largest_gap_floor(k, n, share, *pairing))
-                high = max(high, largest_gap_bound(k, n, alpha / 2, *pairing))
+                high = max(high, largest_pair_bound(Count(k, n), Count(k, n), alpha / 2, *pairing))
     return low, high
 
 

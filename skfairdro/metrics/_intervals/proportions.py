@@ -70,9 +70,9 @@ def pair_bound(
     return float(gaps.max(where=plausible, initial=gaps.min()))
 
 
-def largest_gap_bound(
-    hits: NDArray[np.int64],
-    trials: NDArray[np.int64],
+def largest_pair_bound(
+    firsts: Count,
+    seconds: Count,
     alpha: float,
     ratio: bool = False,
     codes: NDArray[np.integer] | None = None,
@@ -83,21 +83,9 @@ def largest_gap_bound(
     It is the largest bound over ordered pairs, each at the full ``alpha``: it can be too low only
     if the bound of the one truly worst pair is. ``codes`` are those of the groups, if they are
     subgroups; a pair that may share rows gets half of ``alpha`` for each rate instead.
-    ``ends`` says which rates may be the first of a pair, and which the second.
+    ``ends`` says which rates may be the first of a pair, and which the second. Under a shift, a
+    group has one count among the ``firsts`` and another among the ``seconds``.
     """
-    counts = Count(hits, trials)
-    return largest_pair_bound(counts, counts, alpha, ratio, codes, ends)
-
-
-def largest_pair_bound(
-    firsts: Count,
-    seconds: Count,
-    alpha: float,
-    ratio: bool = False,
-    codes: NDArray[np.integer] | None = None,
-    ends: Mask | None = None,
-) -> float:
-    """The same, where a group has one count as the first of a pair and another as the second."""
     if len(firsts.trials) < 2 or not firsts.trials.all():
         return 1.0
     high, near_high = (clopper_pearson(*firsts[:2], a)[1] for a in (_box_error(alpha), alpha))

@@ -28,7 +28,7 @@ from skfairdro.metrics._criteria import (
 )
 from skfairdro.metrics._decisions import Decisions
 from skfairdro.metrics._group_options import find_comparisons
-from skfairdro.metrics._mix.statistic import Statistic, statistics
+from skfairdro.metrics._mix.worst import Statistic, statistics
 
 RATIO = number(1, 10**6, "[]")
 

@@ -7,7 +7,6 @@ import numpy as np
 import pandas as pd
 
 from skfairdro._data.containers import check_aligned
-from skfairdro._data.groups.comparisons import GroupData
 from skfairdro._data.kinds import Kinds
 from skfairdro._data.labels import read_labels
 from skfairdro._utils.text import some, spoken
@@ -20,7 +19,7 @@ from skfairdro._utils.validation import (
 )
 from skfairdro.metrics._cells import divide
 from skfairdro.metrics._criteria import Criterion
-from skfairdro.metrics._group_options import GROUP_OPTIONS
+from skfairdro.metrics._group_options import group_arguments
 from skfairdro.metrics._mix.request import RATIO, MixRequest, check_exact
 from skfairdro.metrics._mix.worst import Worst, error_limit, gap_limit, worst_error, worst_gap
 from skfairdro.wdro._certificate import Bracket, Witness, stack
@@ -109,10 +108,10 @@ def worst_case_mix(
     >>> error.empirical, round(error.upper, 6)
     (0.25, 0.5)
     """
-    options = {name: value for name, value in locals().items() if name in GROUP_OPTIONS}
+    data, options = group_arguments(locals())
     check_parameters({"confidence": number(0, 1, "()") | NONE}, locals())
     ratio = one_or_more("ratio", ratio, RATIO)
-    ratios, data = np.atleast_1d(ratio).tolist(), GroupData(sensitive_features, control_features)
+    ratios = np.atleast_1d(ratio).tolist()
     check_aligned(X=X, y=y, sample_weight=sample_weight, **data.given)
     gap = find_gap(model, X, data, constraint, pos_label, options, check_exact)
     criterion, notes = gap.criterion, list(gap.notes)
@@ -138,6 +137,8 @@ def worst_case_mix(
     if criterion:
         widest = _where_widest(worst["gap"][np.argmax(ratios)], len(gap.comparisons) > 1)
         notes = [widest, *gap.describe(request.cells)]
+        if data.control_features is not None:
+            notes.append("For the gap, the ratio applies within each group in each stratum.")
     return MixCertificate(
         error=brackets["error"],
         gap=brackets.get("gap"),

@@ -78,7 +78,7 @@ def find_gap(
     if constraint is None:
         return AskedGap()
     given = {"per_group": per_group or None, "constraint": None if is_auto(constraint) else True}
-    asked = [name for name, value in (options | data.given | given).items() if value is not None]
+    asked = [name for name, value in (data.given | options | given).items() if value is not None]
     stack = ModelStack.of(model)
     if not data.has_groups:
         data = data._replace(sensitive_features=_own_groups(stack, X))
