@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any, Self
 
 import numpy as np
@@ -20,8 +21,6 @@ class Comparison:
 
     Attributes
     ----------
-    labels : Index
-        Each group's values, with those of its stratum first.
     attributes, controls : tuple of str
         The sensitive columns, and those that define the strata. There are none if ``estimated``.
     reference : label or None
@@ -31,14 +30,13 @@ class Comparison:
     request : FairnessRequest
         Has the ``missing_groups``, ``min_group_size`` and ``subgroup_depth`` that apply.
     groups : Groups
-        The rows of each group. A verdict keeps no rows, so its comparison has none.
+        The rows of each group. A verdict keeps only ``fitted_labels``, and then there are none.
     name : str or None
         The attribute, if attributes are compared one at a time.
     verdict : FairnessResult or None
         The model's verdict or, if that has parts, the one that seems to be on this attribute.
     """
 
-    labels: pd.Index
     attributes: tuple[str, ...]
     controls: tuple[str, ...]
     reference: Any
@@ -47,14 +45,14 @@ class Comparison:
     groups: Groups = field(default_factory=lambda: no_groups(0))
     name: str | None = None
     verdict: FairnessResult | None = None
+    fitted_labels: pd.Index | None = None
 
     @classmethod
     def of(cls, groups: Groups, request: FairnessRequest, name: str | None = None) -> Self:
         """Every one of ``groups`` against every other in its stratum."""
         names = () if groups.estimated else groups.names
         controls, attributes = names[: groups.n_controls], names[groups.n_controls :]
-        labels = groups.index() if groups.names else pd.Index([])
-        return cls(labels, attributes, controls, None, groups.estimated, request, groups, name)
+        return cls(attributes, controls, None, groups.estimated, request, groups, name)
 
     @classmethod
     def of_verdict(cls, verdict: FairnessResult) -> Self:
@@ -62,9 +60,8 @@ class Comparison:
         labels, controls = verdict.groups.index, tuple(verdict.controls)
         names = [] if verdict.estimated else labels.names[len(controls) :]
         attributes = tuple(name for name in names if name is not None)
-        return cls(
-            labels, attributes, controls, verdict.reference, verdict.estimated, verdict.request
-        )
+        how = verdict.reference, verdict.estimated, verdict.request
+        return cls(attributes, controls, *how, fitted_labels=labels)
 
     def two_sided(self) -> Self:
         """The same groups, without a reference."""
@@ -73,6 +70,11 @@ class Comparison:
     def take(self, rows: Any) -> Self:
         """The same comparison, on some of the rows."""
         return replace(self, groups=self.groups.take(rows))
+
+    @cached_property
+    def labels(self) -> pd.Index:
+        """Each group's values, with those of its stratum first."""
+        return self.groups.index() if self.fitted_labels is None else self.fitted_labels
 
     @property
     def kinds(self) -> list[tuple[Any, ...]]:
