@@ -10,10 +10,10 @@ from skfairdro._cli.smoothing import (
     RECIPES,
     Task,
     load_task,
+    plot_results,
     run_tasks,
     summarise,
 )
-from skfairdro._cli.smoothing_plots import plot_results
 
 
 def load_fashion(folder):

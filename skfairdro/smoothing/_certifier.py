@@ -25,8 +25,7 @@ from skfairdro._estimator.wrapper import Wrapper
 from skfairdro._models.black_box import BlackBox
 from skfairdro._models.info import ModelInfo, Role, Smoothing
 from skfairdro._models.net import FittedNet
-from skfairdro._models.probe import check_module, require_row_wise, telling_rows
-from skfairdro._models.recorded import check_columns
+from skfairdro._models.probe import check_columns, check_module, require_row_wise, telling_rows
 from skfairdro._utils.limits import CLASSES
 from skfairdro._utils.norms import NORM
 from skfairdro._utils.settings import cpu_by_default

@@ -19,9 +19,8 @@ from skfairdro._estimator.wrapper import Wrapped, Wrapper
 from skfairdro._models.info import ModelInfo, Role, describe
 from skfairdro._models.net import FittedNet
 from skfairdro._models.paths import ColumnPaths
-from skfairdro._models.recorded import check_columns
+from skfairdro._models.probe import check_columns
 from skfairdro._models.stack import ModelStack
-from skfairdro._models.threads import count_weights, threads_for_size
 from skfairdro._training.extras import TrainingExtras
 from skfairdro._training.losses import Loss
 from skfairdro._training.state import TrainingMethod
@@ -30,6 +29,7 @@ from skfairdro._utils.norms import NORM
 from skfairdro._utils.refusals import refuse
 from skfairdro._utils.settings import cpu_by_default, full_precision
 from skfairdro._utils.text import warn
+from skfairdro._utils.threads import threads_for_size
 from skfairdro._utils.types import Estimator, Floats
 from skfairdro._utils.validation import (
     NONE,
@@ -134,7 +134,7 @@ class RobustEstimator(Wrapper):
     @contextmanager
     def _proving(self) -> Iterator[None]:
         """The settings of torch under which bounds are found."""
-        size = count_weights(ModelStack.of(self).decider)
+        size = ModelStack.of(self).decider.n_weights
         with cpu_by_default(), full_precision(), threads_for_size(size):
             yield
 

@@ -9,8 +9,8 @@ from sklearn.base import RegressorMixin
 from skfairdro._data.encoder import EncodedTable
 from skfairdro._data.labels import read_numbers
 from skfairdro._estimator.wrapper import estimator_rule
-from skfairdro._models.link import Link
 from skfairdro._models.net import FittedNet
+from skfairdro._models.predictions import Link
 from skfairdro._training.extras import TrainingExtras
 from skfairdro._utils.types import Floats
 from skfairdro._utils.validation import Rule, options

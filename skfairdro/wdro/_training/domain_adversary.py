@@ -90,7 +90,7 @@ class TrainingDomain:
     def __init__(self, table: EncodedTable, domain: Domain) -> None:
         self.table, self.domain, encoder = table, domain, table.encoder
         self.columns = np.searchsorted(encoder.categorical, domain.positions[domain.n_numeric :])
-        self.first_codes = np.cumsum([1, *encoder.level_counts])[self.columns]
+        self.first_codes = encoder.first_codes[self.columns] + 1  # past the code for rare levels
 
     def points(self, batch: Batch) -> Points:
         """The rows of an unmoved batch. They have no container to be written to."""
