@@ -132,9 +132,9 @@ def test_a_frozen_model_refuses_them_by_name(wrap):
     ("settings", "given", "way"),
     [
         ({}, {}, None),
-        ({"bound": {"sex": 0.1}}, {}, "The gap for sex is between every two groups"),
-        ({"reference_group": 0}, {}, "with the reference 0"),
-        ({}, {"control_features": np.arange(300) % 2}, "within the strata"),
+        ({"bound": {"sex": 0.1}}, {}, "The gap for sex is between the groups of “sex”"),
+        ({"reference_group": 0}, {}, "than the reference “0”"),
+        ({}, {"control_features": np.arange(300) % 2}, "within each stratum"),
         ({}, {"sensitive_features": None, "sensitive_proba": ...}, "from sensitive_proba"),
     ],
 )

@@ -51,6 +51,10 @@ def test_it_equals_its_copies(copy):
     pd.testing.assert_frame_equal(copy(table), table, check_frame_type=False)
 
 
+def test_a_plain_frame_is_not_taken_for_one():
+    assert not isinstance(X, type(fit(None).certify(X, 200)))
+
+
 def test_its_pickle_keeps_the_attrs_and_opens_without_the_package():
     table = fit({"age": 1}).certify(X, 200)
     saved = pickle.dumps(table)
