@@ -5,12 +5,9 @@ import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from functools import partial
 from operator import attrgetter
-from pathlib import Path
-from typing import Any, ClassVar, cast
+from typing import Any, ClassVar
 
-import joblib
 import numpy as np
 import pandas as pd
 import torch
@@ -18,30 +15,29 @@ from numpy.typing import NDArray
 from sklearn.utils.validation import check_is_fitted, validate_data
 from torch import nn
 
-from skfairdro._data.containers import as_table, check_aligned, container_of, take_rows
+from skfairdro._data.containers import as_table, check_aligned, container_of
 from skfairdro._data.encoder import ColumnEncoder, EncodedTable
 from skfairdro._data.screening import HANDLE_UNKNOWN
-from skfairdro._estimator.choice import NetChoice
 from skfairdro._estimator.correction.checks import categorical_for
-from skfairdro._estimator.correction.fitting import Correction, check_continued, unread_columns
+from skfairdro._estimator.correction.fitting import is_continued
+from skfairdro._estimator.inputs import FitInputs, changed_since_fit
 from skfairdro._estimator.saving.state import dump_state, load_state
 from skfairdro._models.incumbent import cross_fitted, visible_rows
 from skfairdro._models.info import DescribedModel, ModelInfo, Role, describe
 from skfairdro._models.link import IDENTITY, Link
 from skfairdro._models.modules import adopt_module, resolve_device
 from skfairdro._models.net import FittedNet
-from skfairdro._models.packing import pack
 from skfairdro._models.predictions import Predictions
 from skfairdro._models.recorded import check_columns
 from skfairdro._models.threads import one_thread, threads_for
 from skfairdro._models.verdict import FairnessResult
 from skfairdro._training.checkpoint import (
-    Checkpoint,
+    Carried,
+    FitCheckpoint,
     behaviour,
     callback_identity,
     method_states,
     restore_methods,
-    restore_optimizer,
 )
 from skfairdro._training.extras import TrainingExtras
 from skfairdro._training.loop import TrainingLoop, training_precision
@@ -66,6 +62,7 @@ from skfairdro._utils.validation import (
     options,
     sequence,
 )
+from skfairdro.networks import TabularNet
 from skfairdro.networks._architecture import FirstFit
 from skfairdro.networks._build import ARCHITECTURES, network_for
 
@@ -73,8 +70,6 @@ _PRIVATE_STATE = ("_net", "_fairness", "_carried", "_encoder", "_movement", "_ob
 _ARCHITECTURE = Rule(
     options(*ARCHITECTURES).description, lambda name: options(*ARCHITECTURES).accepts(name)
 )
-
-
 _WITHOUT_RESULT = (
     "on fairness until it has fitted a fair estimator itself. Around a frozen one, read that "
     "estimator's attributes, or measure this model's predictions with fairness_gap."
@@ -95,12 +90,40 @@ def declared(path: str) -> Any:
     return property(read, doc=":meta private:")
 
 
+class _FittedState(DescribedModel):
+    """What a fit sets. It is declared here, since a dataclass would take it for parameters."""
+
+    _net: FittedNet | None = None
+    _fairness: FairnessResult | None = None
+    _carried: Carried = Carried()  # replaced, never changed
+    classes_: NDArray[Any]  # absent from a regressor
+    seed_: int
+    history_: pd.DataFrame
+    n_iter_: int
+
+    encoder_ = declared("encoder")
+    module_ = declared("net.module")
+    gap_ = declared("result.gap")
+    cross_fitted_gap_ = declared("result.cross_fitted_gap")
+    feasible_ = declared("result.feasible")
+    coverage_ = declared("result.coverage")
+    groups_ = declared("result.groups")
+
+    @property
+    def _classes(self) -> NDArray[Any] | None:
+        return getattr(self, "classes_", None)
+
+    @property
+    def _epochs_done(self) -> int:
+        return len(self.history_) if hasattr(self, "history_") else 0
+
+
 @dataclass(repr=False, eq=False, kw_only=True)
-class NetEstimator(DescribedModel):
+class NetEstimator(_FittedState):
     """An estimator that owns a net. Its fields are the parameters that all estimators share."""
 
-    hidden_layer_sizes: Any = (64, 32)
-    module: Any = "mlp"
+    hidden_layer_sizes: Any = "auto"
+    module: Any = "auto"
     categorical_features: Any = "from_dtype"
     handle_unknown: str = "warn"
     max_epochs: int | str = "auto"
@@ -115,12 +138,6 @@ class NetEstimator(DescribedModel):
     random_state: Any = None
     verbose: int = 0
 
-    _net = cast(FittedNet | None, None)
-    _fairness = cast(FairnessResult | None, None)
-
-    encoder_ = declared("encoder")
-    module_ = declared("net.module")
-    cross_fitted_gap_ = declared("result.cross_fitted_gap")
     _rules: ClassVar[dict[str, Rule]] = {
         "hidden_layer_sizes": options("auto") | sequence(integer(1)) | integer(1),
         "module": options("auto")
@@ -191,7 +208,7 @@ class NetEstimator(DescribedModel):
             for name in before:
                 if name in _PRIVATE_STATE or (name.endswith("_") and name[0] != "_"):
                     delattr(self, name)
-        if "seed_" not in vars(self):
+        if not hasattr(self, "seed_"):
             self.seed_ = draw_seed(self.random_state)
         try:
             with cpu_by_default():
@@ -227,30 +244,17 @@ class NetEstimator(DescribedModel):
         """How the scores of a new net are to stand to a regressor's predictions."""
         return IDENTITY
 
-    @property
-    def _epochs_done(self) -> int:
-        return len(vars(self).get("history_", ()))
-
     def _start(
-        self,
-        X: Any,
-        y: NDArray[Any],
-        weight: Floats,
-        extras: TrainingExtras,
-        withheld: Sequence[int] = (),
-        stream: bool = False,
-        correction: Correction | None = None,
+        self, X: Any, y: NDArray[Any], weight: Floats, extras: TrainingExtras
     ) -> tuple[FittedNet, EncodedTable]:
-        """The net to train, which is new unless this fit resumes another; and ``X`` for it.
+        return self._net_for(FitInputs(X, y, weight, extras))
 
-        With a ``correction``, ``X`` is in the user's own container.
-        """
-        if self._net is None:
-            net, table = self._new_net(X, y, weight, extras, withheld, stream, correction)
-        else:
-            net, table = self._resumed_net(self._net, X, extras, withheld, stream, correction)
-        net.architecture.meet(table, weight, resumed=self._net is not None)
-        return self._accepting(net, X, extras), table
+    def _net_for(self, inputs: FitInputs) -> tuple[FittedNet, EncodedTable]:
+        """The net to train, which is new unless this fit resumes another; and the rows for it."""
+        last = self._net
+        net, table = self._new_net(inputs) if last is None else self._resumed_net(last, inputs)
+        net.architecture.adapt_to(table, inputs.weight, resumed=last is not None)
+        return self._accepting(net, inputs.X, inputs.extras), table
 
     def _accepting(self, net: FittedNet, X: Any, extras: TrainingExtras) -> FittedNet:
         """``net``, which names the rare levels of ``X`` only if it would otherwise refuse them."""
@@ -258,81 +262,73 @@ class NetEstimator(DescribedModel):
             return net
         return replace(net, encoder=net.encoder.accepting(as_table(X)))
 
-    def _new_net(
-        self,
-        X: Any,
-        y: NDArray[Any],
-        weight: Floats,
-        extras: TrainingExtras,
-        withheld: Sequence[int],
-        stream: bool,
-        correction: Correction | None,
-    ) -> tuple[FittedNet, EncodedTable]:
-        device, choice = resolve_device(self.device), NetChoice.of(vars(self))
-        name, classes = choice.architecture(extras.robust), vars(self).get("classes_")
-        left_out = withheld, unread_columns(X, withheld, correction)
-        encode = partial(self._first_table, as_table(X), weight, name, extras, *left_out, stream)
-        table = encode(self.categorical_features)
-        n_classes, link = 0 if classes is None else len(classes), self._link(y, weight)
-        signs, incumbent = choice.signs(name, table.encoder, n_classes), None
+    @property
+    def _sizes(self) -> list[int] | None:
+        sizes = self.hidden_layer_sizes
+        return None if isinstance(sizes, str) else np.atleast_1d(sizes).tolist()
+
+    def _architecture_name(self, inputs: FitInputs) -> str | None:
+        """The name of the built-in net; None for the user's module.
+
+        ``"auto"`` means curves, but the MLP for a wrapper's own net and under robust training, as
+        its certificates are narrower. Only curves can keep ``monotonic_cst``.
+        """
+        if self.module != "auto":
+            return self.module if isinstance(self.module, str) else None
+        certified = inputs.extras.robust or describe(self).role is not Role.NET
+        return "mlp" if certified and inputs.monotonic_cst is None else "curves"
+
+    def _new_net(self, inputs: FitInputs) -> tuple[FittedNet, EncodedTable]:
+        X, y, weight, correction = inputs.X, inputs.y, inputs.weight, inputs.correction
+        device, name = resolve_device(self.device), self._architecture_name(inputs)
+        table = inputs.first_table(name, self.categorical_features)
+        classes, link = self._classes, self._link(y, weight)
+        n_classes = 0 if classes is None else len(classes)
+        signs, incumbent = inputs.signs(name, table.encoder, n_classes), None
         if correction is not None:
             scored = correction.score(table, X, y, weight, classes, link)
             (incumbent,) = scored.scorers
-            categorical = categorical_for(incumbent, X, table.encoder)
-            table = scored.recoded(table if categorical is None else encode(categorical))
+            if (categorical := categorical_for(incumbent, X, table.encoder)) is not None:
+                table = inputs.first_table(name, categorical)
+            table = scored.recoded(table)
         if name is None:
             module = adopt_module(self.module, table, n_classes, device, self.seed_)
         else:
-            guides = correction.guides if correction else None
-            fit = FirstFit(
-                cross_fitted(table) or table, y, weight, n_classes, signs, stream, guides
+            rows, shares = (
+                cross_fitted(table) or table,
+                correction.memberships if correction else None,
             )
+            fit = FirstFit(rows, y, weight, n_classes, signs, inputs.stream, shares)
             with one_thread():
-                module = network_for(name, choice.sizes, fit, self.seed_)
+                module = network_for(name, self._sizes, fit, self.seed_)
             module.to(device, torch.float64).eval()
         return FittedNet(table.encoder, module, classes, self.seed_, 0.0, link, incumbent), table
 
-    def _resumed_net(
-        self,
-        net: FittedNet,
-        X: Any,
-        extras: TrainingExtras,
-        withheld: Sequence[int],
-        stream: bool,
-        correction: Correction | None,
-    ) -> tuple[FittedNet, EncodedTable]:
-        device = resolve_device(self.device)
-        NetChoice.of(vars(self)).check_continues(net)
+    def _resumed_net(self, net: FittedNet, inputs: FitInputs) -> tuple[FittedNet, EncodedTable]:
+        X, device = inputs.X, resolve_device(self.device)
+        self._check_continues(net, inputs)
         screening = "warn" if self.handle_unknown == "error" else self.handle_unknown
-        encoder = net.encoder.grown(as_table(X)) if stream else net.encoder
+        encoder = net.encoder.grown(as_table(X)) if inputs.stream else net.encoder
         table = self._encode(X, encoder, screening)
-        check_continued(net.incumbent, correction, X, encoder)
-        net.encoder.check_withheld(as_table(X), withheld)
+        if not is_continued(net.incumbent, inputs.correction, X, encoder):
+            raise changed_since_fit("estimator")
+        net.encoder.check_withheld(as_table(X), inputs.withheld)
         if net.architecture.may_rescale and not self._epochs_done:
-            table = replace(table, encoder=extras.rescale(net.encoder))
+            table = replace(table, encoder=inputs.extras.rescale(net.encoder))
         module = copy.deepcopy(net.module).to(device)
         return replace(net, encoder=table.encoder, module=module, cut=0.0), net.scored(table, X)
 
-    def _first_table(
-        self,
-        X: Any,
-        weight: Floats,
-        name: str | None,
-        extras: TrainingExtras,
-        withheld: Sequence[int],
-        unread: Sequence[int],
-        stream: bool,
-        categorical_features: Any,
-    ) -> EncodedTable:
-        """``X`` under a new coding for the built-in net ``name``, or else the user's module."""
-        counted = X if weight.all() else take_rows(X, np.flatnonzero(weight))
-        encoder = ColumnEncoder.fit(
-            counted, categorical_features, name is not None, withheld, stream, unread
-        )
-        encoder = encoder if weight.all() else encoder.having_seen(X)
-        if name is not None:
-            encoder = extras.rescale(ARCHITECTURES[name].encoding(encoder))
-        return encoder.transform(X)
+    def _check_continues(self, net: FittedNet, inputs: FitInputs) -> None:
+        """Refuse to resume a net that is not the one asked for. Any suits ``"auto"``."""
+        name, same = None, isinstance(self.module, nn.Module)
+        if isinstance(net.module, TabularNet):
+            name, sizes = net.module.spec["name"], net.module.spec["hidden_layer_sizes"]
+            same = self.module in ("auto", name) and self._sizes in (None, sizes)
+        signs = inputs.signs(name, net.encoder, net.n_classes)
+        if not same:
+            raise changed_since_fit("module or hidden_layer_sizes")
+        if {j: signs[j] for j in np.flatnonzero(signs).tolist()} != net.architecture.monotone:
+            raise changed_since_fit("monotonic_cst")
 
     def _record_no_epochs(self) -> None:
         if not self._epochs_done:
@@ -348,11 +344,11 @@ class NetEstimator(DescribedModel):
         methods: Sequence[TrainingMethod],
         stream: bool = False,
     ) -> None:
-        """Train a net from ``_start`` in place; with ``stream``, by one more pass.
+        """Train a net from ``_net_for`` in place; with ``stream``, by one more pass.
 
         A correction learns on out-of-fold scores, and its loss keeps it near those, not the labels.
         """
-        carried = vars(self).get("_carried", {})
+        carried = self._carried
         if net.incumbent is not None:
             table = cross_fitted(table) or table
             assert table.scores is not None
@@ -363,7 +359,7 @@ class NetEstimator(DescribedModel):
         free = not stream and not stepped and self.batch_size == "auto"
         schedule = Schedule.plan(
             len(table),
-            net.architecture.pace(len(table), net.n_classes, free),
+            net.architecture.auto_settings(len(table), net.n_classes, free),
             1 if stream else self.max_epochs,
             self.batch_size,
             self.learning_rate,
@@ -376,7 +372,9 @@ class NetEstimator(DescribedModel):
         if not schedule.n_epochs or not any(p.requires_grad for p in net.module.parameters()):
             return
         restore_methods(methods, carried.get("methods", {}))
-        checkpoint = None if stream else self._checkpoint(net, table, y, weight, methods)
+        callbacks = list(self.callbacks or ())
+        if self.checkpoint is not None and not stream:
+            callbacks.append(self._checkpoint(net, table, y, weight, methods))
         with training_precision(net), threads_for(net.module):
             training = TrainingState(
                 net,
@@ -386,14 +384,13 @@ class NetEstimator(DescribedModel):
                 loss=self._loss(),
                 methods=methods,
                 schedule=schedule,
+                weight_decay=self.weight_decay,
                 shrinkage=self.shrinkage,
                 rows_seen=n_rows,
             )
-            loop = TrainingLoop(training, self.weight_decay, self.callbacks, self.verbose)
-            loop.initialize()
-            if stream and "optimizer" in carried:
-                restore_optimizer(training.optimizer, carried["optimizer"])
-            epochs = pd.DataFrame(loop.train(checkpoint))
+            if stream:
+                training.optimizer.moments = carried.get("optimizer", {})
+            epochs = pd.DataFrame(TrainingLoop(training, callbacks, self.verbose).train())
         self._carried = {
             "methods": carried.get("methods", {}) | method_states(methods),
             "steps": carried.get("steps", 0) + training.step,
@@ -419,9 +416,7 @@ class NetEstimator(DescribedModel):
         y: Any,
         weight: Any,
         methods: Sequence[TrainingMethod],
-    ) -> Checkpoint | None:
-        if self.checkpoint is None:
-            return None
+    ) -> FitCheckpoint:
         if self.random_state is None:
             raise ValueError("checkpoint needs a random_state, to resume the same fit. Set one.")
         ignored = ("callbacks", "checkpoint", "device", "estimator", "module", "verbose")
@@ -429,7 +424,7 @@ class NetEstimator(DescribedModel):
         identity = [settings, dict(net.module.state_dict()), table.values, table.codes, y, weight]
         identity += [[type(method).__name__, vars(method)] for method in methods]
         identity += [behaviour(net, table), callback_identity(self.callbacks)]
-        return Checkpoint(Path(self.checkpoint), joblib.hash(pack(identity)))
+        return FitCheckpoint(self.checkpoint, identity)
 
     @property
     def _screening(self) -> str:
@@ -440,7 +435,7 @@ class NetEstimator(DescribedModel):
     def _encode(self, X: Any, encoder: ColumnEncoder, screening: str | None = None) -> EncodedTable:
         """Check new rows against the columns seen at fit, and encode them."""
         X = as_table(X)
-        by_name = isinstance(X, pd.DataFrame) and "feature_names_in_" in vars(self)
+        by_name = isinstance(X, pd.DataFrame) and hasattr(self, "feature_names_in_")
         if not by_name and (not encoder.withheld or X.shape[1] == self.n_features_in_):
             validate_data(self, X, reset=False, skip_check_array=True)
         return encoder.transform(X, screening or self._screening)

@@ -13,19 +13,13 @@ from skfairdro._utils.types import Floats, Indices
 class NetClassifier(ClassifierMixin, NetEstimator):
     """A ``NetEstimator`` whose targets are class labels."""
 
-    classes_: NDArray[Any]
-
-    gap_ = declared("result.gap")
-    feasible_ = declared("result.feasible")
-    coverage_ = declared("result.coverage")
     gap_upper_bound_ = declared("result.gap_upper_bound")
-    groups_ = declared("result.groups")
     pos_label_ = declared("result.pos_label")
     threshold_ = declared("result.threshold")
 
     def _encode_target(self, y: Any) -> Indices:
         labels = read_labels(y, warn_of_shape=True)
-        if "classes_" not in vars(self):
+        if self._classes is None:
             self.classes_ = find_classes(labels, y)
         return class_indices(labels, self.classes_, whose="model's ")
 

@@ -3,26 +3,38 @@
 import functools
 from argparse import Namespace
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, is_dataclass, replace
+from dataclasses import is_dataclass, replace
 from numbers import Real
+from os import PathLike
 from pathlib import Path
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, TypedDict
 
 import joblib
 import numpy as np
 import torch
-from skorch.callbacks import EarlyStopping, GradientNormClipping, LRScheduler, ParamMapper
+from numpy.typing import NDArray
+from skorch.callbacks import Callback, EarlyStopping, GradientNormClipping, LRScheduler, ParamMapper
 
 from skfairdro._data.encoder import EncodedTable
 from skfairdro._models.modules import seeded_globally
 from skfairdro._models.net import FittedNet
 from skfairdro._models.packing import pack, unpack
-from skfairdro._training.optimizer import AdamW
-from skfairdro._training.state import TrainingMethod, TrainingState
+from skfairdro._training.loop import TrainingLoop
+from skfairdro._training.state import TrainingMethod
 from skfairdro._utils.text import warn
 
 _SCHEDULERS = (torch.optim.lr_scheduler.LRScheduler,)
+
+
+class Carried(TypedDict, total=False):
+    """What a warm start or the next chunk takes over. The keys are part of the saved format."""
+
+    methods: dict[str, Any]  # as ``method_states`` gives them
+    steps: int
+    rows: int
+    levels: NDArray[Any]  # the weight of the rows with each code
+    optimizer: dict[int, Any]  # only in a stream
 
 
 def method_states(methods: Sequence[TrainingMethod]) -> dict[str, Any]:
@@ -37,76 +49,61 @@ def restore_methods(methods: Sequence[TrainingMethod], states: dict[str, Any]) -
         method.state.update(unpack(pack(states.get(method.key, {}))))
 
 
-def restore_optimizer(optimizer: AdamW, moments: dict[int, Any]) -> None:
-    """Give the optimizer a copy of some saved moments."""
-    optimizer.moments = unpack(pack(moments))
+class FitCheckpoint(Callback):
+    """Saves a fit after each epoch, and resumes it. It must be the last callback.
 
+    The file in ``folder`` is named for ``identity``: whatever makes this fit the same one.
+    """
 
-@dataclass(frozen=True)
-class Checkpoint:
-    """A file in ``folder`` that belongs to one fit: these rows, with these parameters."""
+    def __init__(self, folder: str | PathLike[str], identity: list[Any]) -> None:
+        self.path = Path(folder) / f"{joblib.hash(pack(identity))}.joblib"
 
-    folder: Path
-    fingerprint: str
-
-    @property
-    def path(self) -> Path:
-        return self.folder / f"{self.fingerprint}.joblib"
-
-    def save(
-        self, training: TrainingState, history: list[dict[str, Any]], callbacks: list[Any]
-    ) -> None:
+    def on_epoch_end(self, net: TrainingLoop, **kwargs: Any) -> None:
+        training = net.training
         state = {
             "module": dict(training.module.state_dict()),
             "optimizer": training.optimizer.moments,
             "methods": method_states(training.methods),
-            "history": history,
-            "settings": [{**group, "params": None} for group in training.optimizer.param_groups],
-            "callbacks": {key: _callback_state(each) for key, each in _keyed(callbacks)},
+            "history": net.records(),
+            "settings": {**training.optimizer.param_groups[0], "params": None},
+            "callbacks": {key: _callback_state(each) for key, each in _keyed(net)},
             "global_generator": torch.get_rng_state(),  # dropout in the user's module
         }
-        self.folder.mkdir(parents=True, exist_ok=True)
+        self.path.parent.mkdir(parents=True, exist_ok=True)
         partial = self.path.with_suffix(".partial")
         joblib.dump(pack(state), partial)
         partial.replace(self.path)
 
-    def load(self) -> dict[str, Any] | None:
-        """What was saved, if there is a file that can be read."""
+    def on_train_begin(self, net: TrainingLoop, **kwargs: Any) -> None:
         if not self.path.exists():
-            return None
+            return
         try:
-            return unpack(joblib.load(self.path))
+            saved = unpack(joblib.load(self.path))
         except Exception as error:  # a damaged pickle can raise anything
             warn(
                 f"The checkpoint {self.path} cannot be read ({error!r}), so this fit starts afresh."
             )
-            return None
+            return
+        training, (group,) = net.training, net.training.optimizer.param_groups
+        training.module.load_state_dict(saved["module"])
+        training.optimizer.moments = saved["optimizer"]
+        group.update(saved["settings"], params=group["params"])
+        restore_methods(training.methods, saved["methods"])
+        if not training.architecture.built_in:
+            torch.set_rng_state(saved["global_generator"])
+        training.go_to_epoch(len(saved["history"]))
+        net.history.extend({**epoch, "batches": []} for epoch in saved["history"])
+        for key, callback in _keyed(net):
+            for name, value in saved["callbacks"].get(key, {}).items():
+                if isinstance(own := getattr(callback, name, None), _SCHEDULERS):
+                    own.load_state_dict(value)
+                else:
+                    setattr(callback, name, value)
 
 
-def restore_training(training: TrainingState, saved: dict[str, Any]) -> None:
-    """Put the weights, the optimizer and the methods where a checkpoint left them."""
-    training.module.load_state_dict(saved["module"])
-    restore_optimizer(training.optimizer, saved["optimizer"])
-    restore_methods(training.methods, saved["methods"])
-    if not training.architecture.built_in:
-        torch.set_rng_state(saved["global_generator"])
-    training.go_to_epoch(len(saved["history"]))
-
-
-def restore_callbacks(training: TrainingState, callbacks: list[Any], saved: dict[str, Any]) -> None:
-    """The same for callbacks that have begun, and for the learning rate that they may set."""
-    for group, settings in zip(training.optimizer.param_groups, saved["settings"], strict=True):
-        group.update(settings, params=group["params"])
-    for key, callback in _keyed(callbacks):
-        for name, value in saved["callbacks"].get(key, {}).items():
-            if isinstance(own := getattr(callback, name, None), _SCHEDULERS):
-                own.load_state_dict(value)
-            else:
-                setattr(callback, name, value)
-
-
-def _keyed(callbacks: list[Any]) -> Iterator[tuple[str, Any]]:
+def _keyed(net: TrainingLoop) -> Iterator[tuple[str, Callback]]:
     """Each callback under its class and its rank in it, so that others may come and go."""
+    callbacks = [callback for _, callback in net.callbacks_]
     names = [type(callback).__name__ for callback in callbacks]
     return ((f"{name}/{names[:i].count(name)}", callbacks[i]) for i, name in enumerate(names))
 

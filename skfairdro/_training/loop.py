@@ -1,220 +1,200 @@
-"""The private skorch net that runs the epochs and the user's callbacks."""
+"""The private skorch net whose loop runs every fit."""
 
 import copy
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
-from functools import partial
-from itertools import islice
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import torch
 from sklearn.base import ClassifierMixin
 from skorch import NeuralNet
-from skorch.callbacks import EarlyStopping, LRScheduler, PassthroughScoring
-from skorch.utils import TeeGenerator
+from skorch.callbacks import Callback, EarlyStopping, LRScheduler, PassthroughScoring
+from torch import Tensor
 from tqdm.auto import tqdm
 
+from skfairdro._data.batch import Batch
 from skfairdro._models.modules import seeded_globally
 from skfairdro._models.net import FittedNet
-from skfairdro._training.checkpoint import Checkpoint, restore_callbacks, restore_training
-from skfairdro._training.optimizer import AdamW
+from skfairdro._models.predictions import probabilities
 from skfairdro._training.state import TrainingState
+from skfairdro._utils.types import Indices
 
 _VALIDATION_SHARE = 0.1
 _BLOW_UP = 1e4
-_BATCHES_AT_ONCE = 16
 
 
-class _StopTraining(Exception):
-    """``EarlyStopping`` has run out of patience."""
+class _Rows:
+    """skorch's dataset, and its iterator too: some rows of the table, in their present order."""
+
+    def __init__(self, training: TrainingState, rows: Indices) -> None:
+        self.training, self.rows, self.order = training, rows, rows
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def __iter__(self) -> Iterator[tuple[Batch, Tensor | None]]:
+        return ((batch, batch.y) for batch in self.training.batches(self.order))
+
+
+class _EndOfEpoch(Callback):
+    """Runs once the epoch's losses are recorded, and before the user's callbacks."""
+
+    def on_epoch_end(self, net: "TrainingLoop", **kwargs: Any) -> None:
+        net.training.module.eval()
+        for method in net.training.methods:
+            method.end_epoch(net.training)
+            net.history[-1].update(method.record())
+        net.progress.set_postfix(loss=net.history[-1]["train_loss"], refresh=False)
+        net.progress.update()
 
 
 class TrainingLoop(ClassifierMixin, NeuralNet):
-    """Trains the module of a ``TrainingState``.
+    """Trains the module of a ``TrainingState``, through skorch's ``fit_loop`` and ``train_step``.
 
-    Callbacks see a batch as the pair ``(Batch, y)``. Unlike skorch's own loop, this one lets
-    Ctrl-C through.
+    Callbacks see a batch as the pair ``(Batch, y)``.
     """
 
-    def __init__(
-        self, training: TrainingState, weight_decay: float, callbacks: Any, verbose: int
-    ) -> None:
+    def __init__(self, training: TrainingState, callbacks: Sequence[Any], verbose: int) -> None:
         super().__init__(
             training.module,
             criterion=torch.nn.Identity,
             max_epochs=training.n_epochs,
-            batch_size=training.batch_size,
+            batch_size=training.schedule.batch_size,
             lr=training.schedule.learning_rate,
-            callbacks=copy.deepcopy(callbacks),
+            callbacks=copy.deepcopy(list(callbacks)),
             device=None,
             verbose=verbose,
         )
         self.training = training
-        self.weight_decay = weight_decay
         self.classes_ = np.arange(training.n_classes)
         self._first_loss = math.nan
 
-    def get_default_callbacks(self) -> list[Any]:
-        if not self.callbacks:
-            return []
-        return [
-            ("train_loss", PassthroughScoring("train_loss", on_train=True)),
-            ("valid_loss", PassthroughScoring("valid_loss")),
-        ]
+    def train(self) -> list[dict[str, Any]]:
+        """Run the epochs that remain, and return ``records``.
 
-    def initialize_optimizer(self, triggered_directly: Any = None) -> "TrainingLoop":
-        self.optimizer_ = AdamW(self.training.parameters, self.lr, self.weight_decay)
-        self.training.optimizer = self.optimizer_
-        return self
-
-    def initialize_callbacks(self) -> "TrainingLoop":
-        super().initialize_callbacks()
-        callbacks = [callback for _, callback in self.callbacks_]
-        self._own_schedule = not any(isinstance(c, LRScheduler) for c in callbacks)
-        self._validates = any(
-            str(getattr(c, "monitor", "")).startswith("valid") or not getattr(c, "on_train", True)
-            for c in callbacks[2:]
-        )
-        return self
-
-    def notify(self, method_name: str, **kwargs: Any) -> None:
-        getattr(self, method_name)(self, **kwargs)
-        for _, callback in self.callbacks_:
-            try:
-                getattr(callback, method_name)(self, **kwargs)
-            except KeyboardInterrupt:
-                if isinstance(callback, EarlyStopping) and callback.misses_ == callback.patience:
-                    raise _StopTraining from None
-                raise
-
-    def train(self, checkpoint: Checkpoint | None) -> list[dict[str, Any]]:
-        """Run the epochs that remain, and return one record an epoch."""
-        training = self.training
-        rows = np.random.default_rng(training.seed).permutation(len(training.table))
-        n_valid = math.ceil(_VALIDATION_SHARE * len(rows)) if self._validates else 0
-        datasets = {"dataset_train": rows[n_valid:], "dataset_valid": rows[:n_valid]}
-        callbacks = [callback for _, callback in self.callbacks_]
-        if saved := checkpoint and checkpoint.load():
-            restore_training(training, saved)
+        This stands for skorch's ``fit``, which takes Ctrl-C for a wish to stop early.
+        """
+        training = self.initialize().training
+        self._own_schedule = not self._callbacks_of(LRScheduler)
+        self.notify("on_train_begin", X=training.table, y=training.y)
         for method in training.methods:
             method.start(training)
-        self.notify("on_train_begin", X=training.table, y=training.y)
-        if saved:
-            self.history.extend({**epoch, "batches": []} for epoch in saved["history"])
-            restore_callbacks(training, callbacks, saved)
-        epochs = range(len(self.history), training.n_epochs)
+        done = len(self.history)
+        self.progress = tqdm(
+            total=self.max_epochs, initial=done, unit="epoch", disable=not self.verbose
+        )
         try:
-            with tqdm(epochs, unit="epoch", disable=not self.verbose) as bar:
-                for epoch in bar:
-                    self._run_epoch(epoch, datasets)
-                    bar.set_postfix(loss=self.history[-1]["train_loss"], refresh=False)
-                    if checkpoint is not None:
-                        checkpoint.save(training, self._records(), callbacks)
-        except _StopTraining:
-            pass
+            with self.progress:
+                self.fit_loop(training.table, training.y, self.max_epochs - done)
+        except KeyboardInterrupt:
+            if all(each.misses_ != each.patience for each in self._callbacks_of(EarlyStopping)):
+                raise
         self.notify("on_train_end", X=training.table, y=training.y)
         for method in training.methods:
             method.finish(training)
         training.project()
         self._check_convergence(self.history[-1]["train_loss"] / _BLOW_UP)
-        return self._records()
+        return self.records()
 
-    def _run_epoch(self, epoch: int, datasets: dict[str, Any]) -> None:
+    def records(self) -> list[dict[str, Any]]:
+        """The plain figures of each epoch so far."""
+        return [
+            {
+                name: value.item() if isinstance(value, np.generic) else value
+                for name, value in epoch.items()
+                if np.isscalar(value) and not name.endswith(("_best", "_batch_count"))
+            }
+            for epoch in self.history
+        ]
+
+    def get_default_callbacks(self) -> list[tuple[str, Callback]]:
+        return [
+            ("train_loss", PassthroughScoring("train_loss", on_train=True)),
+            ("valid_loss", PassthroughScoring("valid_loss")),
+            ("end_of_epoch", _EndOfEpoch()),
+        ]
+
+    def initialize_optimizer(self, triggered_directly: Any = None) -> Self:
+        self.optimizer_ = self.training.optimizer
+        return self
+
+    def get_split_datasets(self, X: Any, y: Any = None, **_: Any) -> tuple[_Rows, _Rows | None]:
+        """Rows are held out only if one of the user's callbacks reads them."""
+        validates = any(
+            str(getattr(each, "monitor", "")).startswith("valid")
+            or not getattr(each, "on_train", True)
+            for _, each in self.callbacks_[len(self.get_default_callbacks()) :]
+        )
+        rows = np.random.default_rng(self.training.net.seed).permutation(len(X))
+        n_valid = math.ceil(_VALIDATION_SHARE * len(rows)) if validates else 0
+        valid = _Rows(self.training, rows[:n_valid]) if validates else None
+        return _Rows(self.training, rows[n_valid:]), valid
+
+    def get_iterator(self, dataset: _Rows, training: bool = False) -> _Rows:
+        return dataset
+
+    def get_all_learnable_params(self) -> Iterator[tuple[str, Tensor]]:
+        """Those that have entries: torch cannot take every norm of an empty gradient."""
+        return (pair for pair in super().get_all_learnable_params() if pair[1].numel())
+
+    def on_epoch_begin(self, net: NeuralNet, dataset_train: _Rows, **kwargs: Any) -> None:
         training = self.training
-        training.go_to_epoch(epoch)
-        order = training.rng.permutation(datasets["dataset_train"])
-        self.notify("on_epoch_begin", **datasets)
+        if self.history:
+            del self.history[-1]["batches"][:-1]  # memory stays flat
+        training.go_to_epoch(len(self.history))
+        super().on_epoch_begin(net, **kwargs)
+        dataset_train.order = training.rng.permutation(dataset_train.rows)
         training.module.eval()
         for method in training.methods:
             method.start_epoch(training)
         training.module.train()
-        if self.callbacks:
-            self.run_single_epoch(self._pairs(order), True, "train", self.train_step)
-        else:
-            self.history.record("train_loss", self._quiet_epoch(order))
-        training.module.eval()
-        if self._validates:
-            valid = self._pairs(datasets["dataset_valid"])
-            self.run_single_epoch(valid, False, "valid", self.validation_step)
-        for method in training.methods:
-            method.end_epoch(training)
-            self.history[-1].update(method.record())
-        self.notify("on_epoch_end", **datasets)
-        self.history[-1]["batches"] = self.history[-1]["batches"][-1:]  # memory stays flat
-
-    def _pairs(self, rows: Any) -> Iterator[tuple[Any, Any]]:
-        return ((batch, batch.y) for batch in self.training.batches(rows))
 
     def train_step(self, batch: Any, **fit_params: Any) -> dict[str, Any]:
         training = self.training
-        if training.stepper is not None:
-            return {"loss": torch.tensor(self._step_by_solver(batch[0])), "y_pred": None}
-        prepared = training.prepare(batch[0])
-        logits = training.backward(prepared)
-        parameters = TeeGenerator(self.get_all_learnable_params())
-        self.notify("on_grad_computed", named_parameters=parameters, batch=batch, training=True)
-        self._descend(self.optimizer_.step)
-        loss = training.mean_loss(prepared, logits)
-        self._watch(loss.item())
-        return {"loss": loss, "y_pred": logits[: len(batch[0])]}
-
-    def _quiet_epoch(self, order: Any) -> float:
-        """The same steps when no callback listens: the loss is added up many batches at once."""
-        training = self.training
-        if training.stepper is not None:
-            return float(
-                np.mean([self._step_by_solver(batch) for batch in training.batches(order)])
-            )
-        total, n_rows, batches = 0.0, 0, training.batches(order)
-        while some := list(islice(batches, 1 if training.step == 0 else _BATCHES_AT_ONCE)):
-            seen = []
-            for batch in map(training.prepare, some):
-                seen.append((training.backward(batch), batch.y, batch.weight))
-                self._descend(self.optimizer_.quick_step)
-            logits, y, weight = map(torch.cat, zip(*seen, strict=True))
-            loss = training.loss.rows(logits, y).dot(weight).item()
-            self._watch(loss / len(y))
-            total, n_rows = total + loss, n_rows + len(y)
-        return total / n_rows
-
-    def _step_by_solver(self, batch: Any) -> float:
-        assert self.training.stepper is not None
-        loss = self._descend(partial(self.training.stepper.step, batch, self.training))
-        self._watch(loss)
-        return loss
-
-    def _descend(self, step: Callable[[], Any]) -> Any:
         if self._own_schedule:
-            self.optimizer_.param_groups[0]["lr"] = self.training.schedule.rate_at(
-                self.training.step
-            )
-        result = step()
-        self.training.project()
-        self.training.step += 1
-        return result
-
-    def _watch(self, loss: float) -> None:
-        if not math.isfinite(loss):
+            training.optimizer.param_groups[0]["lr"] = training.schedule.rate_at(training.step)
+        if training.stepper is None:
+            step = super().train_step(batch)
+        else:
+            step = {"loss": torch.tensor(training.stepper.step(batch[0], training)), "y_pred": None}
+        training.project()
+        training.step += 1
+        if not math.isfinite(loss := step["loss"].item()):
             self._check_convergence(loss)
         if math.isnan(self._first_loss):
             self._first_loss = loss
+        return step
 
+    def train_step_single(self, batch: Any, **fit_params: Any) -> dict[str, Any]:
+        prepared = self.training.prepare(batch[0])
+        logits = self.training.backward(prepared)
+        loss = self.training.mean_loss(prepared, logits)
+        return {"loss": loss, "y_pred": logits[: len(batch[0])]}
+
+    @torch.no_grad()
     def validation_step(self, batch: Any, **fit_params: Any) -> dict[str, Any]:
-        with torch.no_grad():
-            logits = self.training.logits(batch[0])
-            return {"loss": self.training.mean_loss(batch[0], logits), "y_pred": logits}
+        self.training.module.eval()
+        logits = self.training.logits(batch[0])
+        return {"loss": self.training.mean_loss(batch[0], logits), "y_pred": logits}
 
     def predict_proba(self, X: Any) -> Any:
         """Class probabilities of the logits that a scoring callback has cached."""
-        logits = torch.cat(list(self.forward_iter(X))).cpu()
-        if logits.ndim == 1:
-            logits = torch.stack([torch.zeros_like(logits), logits], dim=1)
-        return logits.softmax(dim=1).numpy()
+        return probabilities(self._cached_logits(X))
 
     def predict(self, X: Any) -> Any:
-        return self.predict_proba(X).argmax(axis=1)
+        """Class indices, or a regressor's predictions of its scaled targets."""
+        if self.training.n_classes:
+            return self.predict_proba(X).argmax(axis=1)
+        link = self.training.net.link
+        return link.standardised(link.mean(self._cached_logits(X)))
+
+    def _cached_logits(self, X: Any) -> Any:
+        return torch.cat(list(self.forward_iter(X))).cpu().double().numpy()
+
+    def _callbacks_of(self, kind: type) -> list[Any]:
+        return [callback for _, callback in self.callbacks_ if isinstance(callback, kind)]
 
     def _check_convergence(self, loss: float) -> None:
         finite = all(p.isfinite().all() for p in self.training.parameters)
@@ -224,16 +204,6 @@ class TrainingLoop(ClassifierMixin, NeuralNet):
                 f"blew up. Lower learning_rate (now {self.lr:g}) or the solver's step sizes; with "
                 "your own module, scale its inputs too."
             )
-
-    def _records(self) -> list[dict[str, Any]]:
-        return [
-            {
-                name: value.item() if isinstance(value, np.generic) else value
-                for name, value in epoch.items()
-                if np.isscalar(value) and not name.endswith(("_best", "_batch_count"))
-            }
-            for epoch in self.history
-        ]
 
 
 @contextmanager

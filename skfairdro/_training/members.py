@@ -38,7 +38,7 @@ class OutOfBag(TrainingMethod):
         self.state.setdefault("watching", can_watch and bool(training.priors))
         self.state.setdefault("restraint", 1.0 if self.state["watching"] else _UNWATCHED)
         self._folds = (
-            np.random.default_rng([training.seed, 1]).permutation(n_rows) % _FOLDS
+            np.random.default_rng([training.net.seed, 1]).permutation(n_rows) % _FOLDS
         ).astype(np.uint8)
         self._members = np.arange(training.architecture.n_members, dtype=np.uint8)[:, None]
         self._every = math.ceil(_STEPS_BETWEEN / schedule.steps_per_epoch)

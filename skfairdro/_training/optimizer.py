@@ -32,7 +32,7 @@ class AdamW(torch.optim.Optimizer):
     def moments(self, moments: dict[int, Any]) -> None:
         for index, state in moments.items():
             parameter = self.param_groups[0]["params"][index]
-            self.state[parameter] = {name: value.to(parameter) for name, value in state.items()}
+            self.state[parameter] = {k: v.to(parameter, copy=True) for k, v in state.items()}
             self.state[parameter]["step"] = state["step"].to(parameter.device, torch.float32)
         self._moving = ()
 
@@ -40,21 +40,20 @@ class AdamW(torch.optim.Optimizer):
         """Set the weight decay to ``factor`` times the first one."""
         self.param_groups[0]["weight_decay"] = factor * self.defaults["weight_decay"]
 
-    def step(self, closure: Callable[[], Any] | None = None) -> Any:
-        self.quick_step()
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        """Nothing to do, as each backward pass replaces the gradients."""
 
-    def quick_step(self) -> None:
-        """``step`` without the hooks that torch and its schedulers put around it."""
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        if closure is not None:
+            closure()
         group = self.param_groups[0]
         gradients = [parameter.grad for parameter in group["params"]]
         moving = tuple(gradient is not None for gradient in gradients)
         if not any(moving):
             return
         if moving != self._moving:
-            self._moving, self._arguments = (
-                moving,
-                self._gather([p for p in group["params"] if p.grad is not None]),
-            )
+            self._moving = moving
+            self._arguments = self._gather([p for p in group["params"] if p.grad is not None])
         counts, (weights, steps, averages, squares) = self._arguments
         counts += 1
         torch._fused_adamw_(
@@ -72,6 +71,8 @@ class AdamW(torch.optim.Optimizer):
             amsgrad=False,
             maximize=False,
         )
+
+    step.hooked = True  # type: ignore[attr-defined]  # or torch wraps it for its profiler
 
     def _gather(self, parameters: list[Tensor]) -> tuple[Tensor, list[list[Tensor]]]:
         """The counts of steps as one tensor, and the kernel's arguments, which view it."""

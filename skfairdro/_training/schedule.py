@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass
 
-from skfairdro.networks._architecture import Pace
+from skfairdro.networks._architecture import AutoSettings
 
 _MIN_EPOCHS = 6
 _MAX_EPOCHS = 200
@@ -24,7 +24,7 @@ class Schedule:
     def plan(
         cls,
         n_rows: int,
-        pace: Pace,
+        auto: AutoSettings,
         max_epochs: int | str,
         batch_size: int | str,
         learning_rate: float | str,
@@ -32,14 +32,14 @@ class Schedule:
     ) -> "Schedule":
         """Resolve the ``"auto"`` values for a table of this size."""
         if isinstance(batch_size, str):
-            batch_size = pace.batch_size
+            batch_size = auto.batch_size
         batch_size = min(int(batch_size), n_rows)
         steps_per_epoch = math.ceil(n_rows / batch_size)
         if isinstance(max_epochs, str):
-            steps = max(min_steps, pace.n_steps)
+            steps = max(min_steps, auto.n_steps)
             max_epochs = min(max(math.ceil(steps / steps_per_epoch), _MIN_EPOCHS), _MAX_EPOCHS)
         if isinstance(learning_rate, str):
-            learning_rate = pace.learning_rate
+            learning_rate = auto.learning_rate
         return cls(int(max_epochs), batch_size, steps_per_epoch, float(learning_rate))
 
     @property

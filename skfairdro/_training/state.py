@@ -98,8 +98,6 @@ class TrainingState:
     with a mean of one, and ``cut`` the logit above which a binary net decides for class 1.
     """
 
-    optimizer: AdamW
-
     def __init__(
         self,
         net: FittedNet,
@@ -110,29 +108,29 @@ class TrainingState:
         loss: Loss,
         methods: Sequence[TrainingMethod],
         schedule: Schedule,
+        weight_decay: float,
         shrinkage: float,
         rows_seen: int,
     ) -> None:
-        self.net, self.module, module = net, net.module, net.module
-        y = y if net.n_classes else np.asarray(net.link.standardised(y), y.dtype)
-        self.table, self.y, self.weight = table, y, weight / weight.mean()
-        self.n_classes, self.loss, self.methods, self.cut = net.n_classes, loss, methods, net.cut
-        self.schedule, self.seed = schedule, net.seed
-        self.n_epochs, self.n_steps = schedule.n_epochs, schedule.n_steps
-        self.batch_size = schedule.batch_size
+        self.net, self.module, self.architecture = net, net.module, net.architecture
+        self.n_classes, self.cut = net.n_classes, net.cut
+        self.table, self.weight = table, weight / weight.mean()
+        self.y = y if net.n_classes else np.asarray(net.link.standardised(y), y.dtype)
+        self.loss, self.methods = loss, methods
+        self.schedule, self.n_epochs, self.n_steps = schedule, schedule.n_epochs, schedule.n_steps
         self.parameters: list[Tensor] = [
-            p for p in module.parameters() if p.requires_grad and p.numel()
+            p for p in self.module.parameters() if p.requires_grad and p.numel()
         ]
+        self.optimizer = AdamW(self.parameters, schedule.learning_rate, weight_decay)
         self.stepper = next((m for m in methods if isinstance(m, Stepper)), None)
         self.generator = torch.Generator()
         self.go_to_epoch(0)
-        self._options = tensor_options(module)
-        self.architecture = net.architecture
+        self._options = tensor_options(self.module)
         self.project = self.architecture.projection()
         self._several = self.architecture.n_members > 1
         self._shrinkage, self._restraint = shrinkage / max(rows_seen, _FEW_ROWS), math.nan
         self.restrain(1.0)
-        self._normalises = any("BatchNorm" in type(m).__name__ for m in module.modules())
+        self._normalises = any("BatchNorm" in type(m).__name__ for m in self.module.modules())
         closed_form = all(type(m).penalty is TrainingMethod.penalty for m in methods)
         moved = any(type(m).prepare is not TrainingMethod.prepare for m in methods)
         self._sparse = self.architecture.reads_sparse and table.stays_sparse
@@ -153,7 +151,7 @@ class TrainingState:
     def go_to_epoch(self, epoch: int) -> None:
         """Start the epoch's own random streams, so that a resumed run draws the same."""
         self.epoch, self.step = epoch, epoch * self.schedule.steps_per_epoch
-        self.rng = np.random.default_rng([self.seed, epoch, self.schedule.steps_before or 0])
+        self.rng = np.random.default_rng([self.net.seed, epoch, self.schedule.steps_before or 0])
         self.generator.manual_seed(int(self.rng.integers(2**63)))
 
     def batch(self, rows: Any) -> Batch:
@@ -166,12 +164,12 @@ class TrainingState:
 
     def batches(self, rows: Indices) -> Iterator[Batch]:
         """``rows`` in that order, in batches of nearly equal size, encoded many at a time."""
-        n_batches = math.ceil(len(rows) / self.batch_size)
+        n_batches = math.ceil(len(rows) / self.schedule.batch_size)
         edges = (np.arange(n_batches + 1) * len(rows) // n_batches).tolist()
         if self._sparse:
             yield from (self.batch(rows[start:stop]) for start, stop in pairwise(edges))
             return
-        at_once = max(1, self.table.rows_at_once(32_768) // self.batch_size)
+        at_once = max(1, self.table.rows_at_once(32_768) // self.schedule.batch_size)
         for first in range(0, n_batches, at_once):
             inner = edges[first : first + at_once + 1]
             block = self.batch(rows[inner[0] : inner[-1]])
@@ -197,11 +195,6 @@ class TrainingState:
         assert batch.weight is not None
         return self.losses(batch, logits).dot(batch.weight) / len(batch)
 
-    @property
-    def by_hand(self) -> bool:
-        """Whether ``backward`` does without autograd."""
-        return self._backprop is not None
-
     def backward(self, batch: Batch) -> Tensor:
         """Set the gradients of the objective on a prepared batch, and return its logits."""
         if self._backprop is not None:
@@ -216,14 +209,13 @@ class TrainingState:
         for parameter, prior in self.priors:
             if (gradient := parameter.grad) is not None:
                 gradient.addcmul_(parameter.detach(), prior, value=2)
-        for parameter, extra in self._weight_gradients():
-            if parameter.grad is not None:
-                parameter.grad.add_(extra)
-        return logits
-
-    def _weight_gradients(self) -> Iterator[tuple[Tensor, Tensor]]:
         for method in self.methods:
-            yield from zip(self.parameters, method.weight_gradients(self), strict=False)
+            for parameter, extra in zip(
+                self.parameters, method.weight_gradients(self), strict=False
+            ):
+                if parameter.grad is not None:
+                    parameter.grad.add_(extra)
+        return logits
 
     def _traced_loss(self, batch: Batch) -> tuple[Tensor, Tensor]:
         """The logits, and a value whose gradient is that of the loss."""
@@ -254,12 +246,8 @@ class TrainingState:
         for method in self.methods:
             if (factor := method.member_weights(batch, each, self)) is not None:
                 weight = weight * factor
-        if each.ndim == 2:
-            return (
-                self.loss.gradient(each.flatten(), torch.cat([batch.y] * len(each))).view_as(each)
-                * weight
-            )
-        return torch.stack([self.loss.gradient(own, batch.y) for own in each]) * weight[..., None]
+        gradient = self.loss.gradient(each.flatten(0, 1), torch.cat([batch.y] * len(each)))
+        return gradient.view_as(each) * (weight if each.ndim == 2 else weight[..., None])
 
     def _method_terms(self, batch: Batch, logits: Tensor) -> Tensor | float:
         total: Tensor | float = 0.0

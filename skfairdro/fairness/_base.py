@@ -1,11 +1,13 @@
 """The fit under a fairness bound, which the classifier and the regressor share."""
 
-from dataclasses import dataclass, replace
+from dataclasses import KW_ONLY, dataclass, replace
 from typing import Any, ClassVar, Self
 
 from sklearn.base import RegressorMixin, clone
+from sklearn.frozen import FrozenEstimator
 from sklearn.utils import get_tags
 from sklearn.utils.validation import check_is_fitted
+from torch import nn
 
 from skfairdro._data.containers import as_table, check_aligned, indexable
 from skfairdro._data.encoder import EncodedTable
@@ -13,11 +15,11 @@ from skfairdro._data.groups.comparisons import GroupData
 from skfairdro._data.groups.encode import MISSING_GROUPS
 from skfairdro._data.names import sensitive_positions
 from skfairdro._estimator.base import NetEstimator, declared
-from skfairdro._estimator.choice import MONOTONIC_CST
 from skfairdro._estimator.cloning import holds_frozen
 from skfairdro._estimator.correction.checks import check_unseen, own_cut
 from skfairdro._estimator.correction.fitting import Correction
 from skfairdro._estimator.correction.folds import CV
+from skfairdro._estimator.inputs import MONOTONIC_CST, FitInputs
 from skfairdro._estimator.wrapper import estimator_rule, reading_like
 from skfairdro._models.incumbent import ScoredTable
 from skfairdro._models.info import ModelInfo
@@ -27,6 +29,7 @@ from skfairdro._models.probe import check_module
 from skfairdro._models.verdict import FairnessRequest, FairnessResult
 from skfairdro._training.extras import TrainingExtras, Vote
 from skfairdro._training.state import TrainingMethod
+from skfairdro._utils.refusals import refuse
 from skfairdro._utils.types import Floats
 from skfairdro._utils.validation import (
     BOOLEAN,
@@ -42,13 +45,12 @@ from skfairdro._utils.validation import (
     sequence,
 )
 from skfairdro.fairness._auto._multipliers import Multipliers
-from skfairdro.fairness._confidence import HeldOutTest, check_certifiable, knows_the_labels, refuse
+from skfairdro.fairness._confidence import HeldOutTest, check_certifiable, knows_the_labels
 from skfairdro.fairness._cutoff import FloatingCut
 from skfairdro.fairness._enforce import enforce, place_cut
 from skfairdro.fairness._incumbent import (
-    check_options,
     full_verdict,
-    group_guides,
+    largest_memberships,
     needs_no_correction,
     warn_of_misses,
 )
@@ -56,13 +58,14 @@ from skfairdro.fairness._task import FairnessTask
 from skfairdro.fairness._validation_rows import ValidationRows
 from skfairdro.fairness.solvers import resolve_solver
 
-GROUP_REQUESTS = dict.fromkeys(GroupData._fields, True)
 
-
-@dataclass(repr=False, eq=False, kw_only=True)
+@dataclass(repr=False, eq=False)
 class FairEstimator(NetEstimator):
-    """A ``NetEstimator`` with a ``constraint`` and a ``bound``, which its subclasses declare."""
+    """A ``NetEstimator`` with a ``constraint`` and a ``bound``."""
 
+    constraint: Any = "auto"
+    bound: Any = "auto"
+    _: KW_ONLY
     estimator: Any = None
     cv: Any = 5
     solver: Any = "auto"
@@ -73,8 +76,9 @@ class FairEstimator(NetEstimator):
     min_group_size: int = 30
     subgroup_depth: int | None = None
     monotonic_cst: Any = None
-    hidden_layer_sizes: Any = "auto"
-    module: Any = "auto"
+
+    __metadata_request__fit: ClassVar = dict.fromkeys(GroupData._fields, True)
+    __metadata_request__partial_fit: ClassVar = __metadata_request__fit
 
     estimator_ = declared("net.incumbent.estimator")
     _rules: ClassVar[dict[str, Rule]] = {
@@ -150,7 +154,7 @@ class FairEstimator(NetEstimator):
         data = GroupData(sensitive_features, control_features, sensitive_proba)
         with self._fitting(resume=True):
             if self._request.confidence is not None:
-                refuse("enforce_bound", "the repaired net would not be the one that was tested")
+                refuse("confidence", "enforce_bound")
             X, task = self._read_task(X, y, sample_weight, data, unlabelled=True)
             if task.bounds and not task.groups.names:
                 raise ValueError("enforce_bound needs groups to compare: pass sensitive_features.")
@@ -220,13 +224,28 @@ class FairEstimator(NetEstimator):
         columns, correction = self.sensitive_columns, None
         withheld = [] if columns is None else sensitive_positions(as_table(X), columns)
         if self.estimator is not None:
-            check_options(vars(self), stream)
+            self._check_correctable(stream)
             cut = None if task.request.has_cut_off else task.cutoff.fixed_cut
-            asked = group_guides(task), cut, bool(task.constraints), repairs
+            asked = largest_memberships(task), cut, bool(task.constraints), repairs
             correction = Correction(self.estimator, self.cv, self.seed_, *asked)
-        net, table = self._start(X, task.y, task.weight, extras, withheld, stream, correction)
+        net, table = self._net_for(
+            FitInputs(
+                X, task.y, task.weight, extras, withheld, stream, correction, self.monotonic_cst
+            )
+        )
         task.refuse_probabilities_in(table)
         return net, table
+
+    def _check_correctable(self, stream: bool) -> None:
+        """Refuse the parameters that cannot go with ``estimator``."""
+        if self.monotonic_cst is not None:
+            refuse("estimator", "monotonic_cst")
+        if self._weights_classes:
+            refuse("estimator", "class_weight")
+        if isinstance(self.module, nn.Module):
+            refuse("estimator", "your own module")
+        if (stream or self.warm_start) and not isinstance(self.estimator, FrozenEstimator):
+            refuse("estimator", "partial_fit" if stream else "warm_start=True")
 
     def _tested_tables(
         self, test: HeldOutTest, net: FittedNet, X: Any, trained: EncodedTable
@@ -257,11 +276,8 @@ class FairEstimator(NetEstimator):
             )
             return HeldOutTest.on_rows(task, validation.matched(held, task), X, confidence)
         if holds_frozen(self.estimator):
-            raise ValueError(
-                "confidence around a frozen estimator needs X_val: rows that the estimator never "
-                "saw, in its fit or its tuning. It may have seen any row of X."
-            )
-        if all(groups.n_groups < 2 for groups in task.comparisons.values()):
+            refuse("confidence", "a frozen estimator without X_val")
+        if all(each.groups.n_groups < 2 for each in task.comparisons):
             return None
         return HeldOutTest.split(task, confidence, self.seed_)
 
@@ -304,7 +320,7 @@ class FairEstimator(NetEstimator):
         check_aligned(X=X, y=y, sample_weight=sample_weight, **data.given)
         if not data.has_groups and self.sensitive_columns is None:
             self._refuse_bound_without_groups()
-        classes = None if (found := vars(self).get("classes_")) is None else found.tolist()
+        classes = None if self._classes is None else self._classes.tolist()
         link = self._link(target, weight) if self._net is None else self._net.link
         task = FairnessTask.read(self._request, table, target, weight, classes, data, link, chunk)
         if self.estimator is None:
@@ -317,11 +333,11 @@ class FairEstimator(NetEstimator):
 
     def _refuse_bound_without_groups(self) -> None:
         """An estimator with no such settings is a plain net, as scikit-learn's checks need."""
-        given = vars(self)
+        given = self.get_params(deep=False)
         asked = [name for name in ("bound", "constraint") if not is_auto(given[name])]
         others = ("confidence", "reference_group", "subgroup_depth")
         asked += [name for name in others if given.get(name) is not None]
-        if asked and given["constraint"] is not None:
+        if asked and self.constraint is not None:
             raise ValueError(
                 f"{asked[0]}={given[asked[0]]!r} needs groups to compare, and none were given. "
                 "Pass sensitive_features to fit, or set sensitive_columns. In a Pipeline or a "
@@ -358,16 +374,15 @@ class FairEstimator(NetEstimator):
         if is_auto(self.solver):
             return [Multipliers(constraints)] if constraints else []
         solver = resolve_solver(self.solver)
-        if self.learning_rate != "auto" and vars(solver).get("tau") is not None:
-            raise ValueError(
-                f"learning_rate cannot apply: {solver!r} takes steps of its own. Set its step "
-                "sizes instead, such as solver__tau."
-            )
-        if any(not groups.all_pairs for groups in task.comparisons.values()):
-            raise ValueError(
-                f"solver={self.solver!r} compares every group with every other, so it cannot take "
-                "reference_group, control_features or sensitive_proba. Use solver='auto'."
-            )
+        if self.learning_rate != "auto" and getattr(solver, "tau", None) is not None:
+            refuse("a named solver", "learning_rate")
+        for each in task.comparisons:
+            if each.estimated:
+                refuse("a named solver", "sensitive_proba")
+            if each.controls:
+                refuse("a named solver", "control_features")
+            if each.reference is not None:
+                refuse("a named solver", "reference_group")
         return [solver.training_method(constraints)] if constraints else []
 
 

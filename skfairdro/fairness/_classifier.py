@@ -1,7 +1,7 @@
 """The classifier that trains under a fairness bound."""
 
 from collections.abc import Mapping
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import dataclass
 from typing import Any, ClassVar, Self
 
 import numpy as np
@@ -11,16 +11,16 @@ from skfairdro._data.groups.comparisons import GroupData
 from skfairdro._data.labels import class_weights, find_classes, read_labels
 from skfairdro._estimator.classifier import NetClassifier
 from skfairdro._training.extras import TrainingExtras
+from skfairdro._utils.refusals import refuse
 from skfairdro._utils.types import Floats
 from skfairdro._utils.validation import NONE, Rule, instance, number, options
-from skfairdro.fairness._base import GROUP_REQUESTS, FairEstimator
-from skfairdro.fairness._confidence import refuse
+from skfairdro.fairness._base import FairEstimator
 from skfairdro.fairness._task import FairnessTask
 
 _SHARE = number(0, 1, "()")
 
 
-@dataclass(repr=False, eq=False)
+@dataclass(repr=False, eq=False, kw_only=True)
 class ConstrainedNNClassifier(NetClassifier, FairEstimator):
     """A neural network whose fairness gap on the training rows is at most ``bound``.
 
@@ -85,12 +85,12 @@ class ConstrainedNNClassifier(NetClassifier, FairEstimator):
         ``classes_[1]`` may only rise with it, -1 if it may only fall, and 0 if it is free. This
         holds between any two non-missing values. For two classes and the ``"curves"`` net.
     hidden_layer_sizes : tuple of int or "auto", default="auto"
-        The widths of the hidden layers. ``()`` is a linear model, or with ``module="curves"`` an
-        additive one. ``"auto"`` follows the net.
+        The widths of the hidden layers. ``()`` is an additive model, or with ``module="mlp"`` a
+        linear one. ``"auto"`` follows the net.
     module : {"auto", "curves", "mlp", "resnet", "transformer"} or torch.nn.Module, default="auto"
-        ``"auto"`` is ``"curves"``, which learns a curve for each numeric column, unless other
-        settings call for ``"mlp"``: see :doc:`/guide/networks`. Your own module is copied with its
-        weights, receives numeric columns unscaled, and returns one logit or one a class.
+        ``"auto"`` is ``"curves"``, which learns a curve for each numeric column, except under
+        robust training: see :doc:`/guide/networks`. Your own module is copied with its weights,
+        receives numeric columns unscaled, and returns one logit or one a class.
     categorical_features : "from_dtype" or list, default="from_dtype"
         Category and text columns are categorical; list names or positions to add others.
     handle_unknown : {"warn", "error", "ignore"}, default="warn"
@@ -180,20 +180,11 @@ class ConstrainedNNClassifier(NetClassifier, FairEstimator):
     (True, True)
     """
 
-    constraint: Any = "auto"
-    bound: Any = "auto"
-    _: KW_ONLY
     confidence: float | None = None
     pos_label: Any = None
     threshold: float = 0.5
     selection_rate: float | None = None
     class_weight: Any = None
-    # Repeated, as the first base would otherwise restore the defaults of NetEstimator.
-    hidden_layer_sizes: Any = "auto"
-    module: Any = "auto"
-
-    __metadata_request__fit: ClassVar = GROUP_REQUESTS
-    __metadata_request__partial_fit: ClassVar = GROUP_REQUESTS
 
     _rules: ClassVar[dict[str, Rule]] = {
         "confidence": NONE | _SHARE,
@@ -293,12 +284,9 @@ class ConstrainedNNClassifier(NetClassifier, FairEstimator):
         """
         with self._fitting(resume=True):
             if self.confidence is not None:
-                refuse("partial_fit", "a test repeated on every chunk would pass by chance")
+                refuse("confidence", "partial_fit")
             if self.class_weight == "balanced":
-                raise ValueError(
-                    "class_weight='balanced' needs all the labels at once, so it cannot apply to "
-                    "partial_fit. Pass a dict of weights."
-                )
+                refuse("class_weight='balanced'", "partial_fit")
             if classes is not None:
                 self._declare_classes(find_classes(read_labels(classes), classes))
             data = GroupData(sensitive_features, control_features, sensitive_proba)
@@ -313,9 +301,10 @@ class ConstrainedNNClassifier(NetClassifier, FairEstimator):
         return class_weights(self.class_weight, self.classes_, task.y, task.weight)
 
     def _declare_classes(self, classes: NDArray[Any]) -> None:
-        known = self.__dict__.setdefault("classes_", classes)
-        if not np.array_equal(known, classes):
+        if self._classes is None:
+            self.classes_ = classes
+        elif not np.array_equal(self.classes_, classes):
             raise ValueError(
                 f"classes={classes.tolist()} is not the same as on the first call to "
-                f"partial_fit, {known.tolist()}."
+                f"partial_fit, {self.classes_.tolist()}."
             )

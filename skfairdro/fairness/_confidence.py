@@ -19,6 +19,7 @@ from skfairdro._models.net import FittedNet
 from skfairdro._models.predictions import Predictions
 from skfairdro._models.verdict import FairnessResult
 from skfairdro._training.extras import Vote
+from skfairdro._utils.refusals import refuse
 from skfairdro._utils.text import warn
 from skfairdro._utils.types import Floats, Indices
 from skfairdro.fairness._enforce import enforce, measure, place_cut
@@ -28,7 +29,7 @@ from skfairdro.fairness._task import FairnessTask
 from skfairdro.fairness._validation_rows import check_not_repeated, check_prepared_alike
 from skfairdro.metrics._cells import RateCells
 from skfairdro.metrics._criteria import Criterion, is_binomial
-from skfairdro.metrics._gap_intervals import gap_upper_bound
+from skfairdro.metrics._intervals.gaps import gap_upper_bound
 
 HELD_SHARE = 0.5  # the likeliest to pass: sampling error in either part can fail the test
 _CANDIDATES = 7
@@ -38,26 +39,18 @@ _MOST_NAMED = 5
 def check_certifiable(task: FairnessTask, sample_weight: Any, warm_start: bool) -> None:
     """Refuse whatever would void the guarantee, or could never be certified."""
     if sample_weight is not None:
-        refuse("sample_weight", "the test counts independent rows of equal weight")
+        refuse("confidence", "sample_weight")
     if warm_start:
-        refuse("warm_start=True", "an earlier fit may have seen the rows that are held out")
+        refuse("confidence", "warm_start=True")
     if task.groups.estimated:
-        refuse("sensitive_proba", "an estimate from probabilities does not bound the true gap")
+        refuse("confidence", "sensitive_proba")
     if not task.bounds:
-        refuse("constraint=None", "there is no bound to certify")
+        refuse("confidence", "constraint=None")
     for criterion, bound in task.bounds:
         if not is_binomial(criterion):
-            refuse(f"constraint {criterion.name!r}", "the test covers only shares of rows")
+            refuse("confidence", "this constraint", criterion.name)
         if bound == 0:
-            refuse("bound=0", "no sample can show that two rates are exactly equal")
-
-
-def refuse(option: str, reason: str) -> None:
-    """Raise the error for an option that cannot go with ``confidence``."""
-    raise ValueError(
-        f"confidence cannot be combined with {option}: {reason}. Set confidence=None, or do "
-        "without the other."
-    )
+            refuse("confidence", "bound=0")
 
 
 def split_rows(n_rows: int, seed: int) -> tuple[Indices, Indices]:

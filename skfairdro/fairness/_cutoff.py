@@ -8,6 +8,7 @@ from torch import Tensor
 
 from skfairdro._data.batch import Batch
 from skfairdro._training.state import TrainingMethod, TrainingState
+from skfairdro._utils.refusals import refuse
 from skfairdro._utils.types import Floats
 
 # Logits closer than this count as tied, so that rounding cannot take one across the cut.
@@ -28,7 +29,7 @@ class Cutoff:
     ) -> "Cutoff":
         """The cut-off that the parameters ask for; ``positive`` is None for many classes."""
         if selection_rate is not None and threshold != 0.5:
-            raise ValueError("threshold and selection_rate both set the cut-off. Set only one.")
+            refuse("threshold", "selection_rate")
         if positive is not None:
             return cls(float(threshold), selection_rate, positive)
         if selection_rate is not None or threshold != 0.5:

@@ -1,14 +1,10 @@
 """What a fair fit does differently when its net corrects an estimator."""
 
-from collections.abc import Mapping
 from dataclasses import replace
 from itertools import chain, zip_longest
-from typing import Any
 
 import numpy as np
 from sklearn.exceptions import ConvergenceWarning
-from sklearn.frozen import FrozenEstimator
-from torch import nn
 
 from skfairdro._data.encoder import EncodedTable
 from skfairdro._data.groups.membership import Groups
@@ -24,37 +20,15 @@ from skfairdro.fairness._auto._repair import excess
 from skfairdro.fairness._enforce import measure, place_cut
 from skfairdro.fairness._task import FairnessTask
 
-_MOST_GUIDES = 4
+_MOST_GROUPS = 4
 _FREEZE = "Fit the estimator on other rows, and pass it as a FrozenEstimator."
 
 
-def check_options(parameters: Mapping[str, Any], stream: bool) -> None:
-    """Refuse the ``parameters`` that cannot go with their ``estimator``."""
-    reasons = {
-        "monotonic_cst": "the corrected scores would not keep those signs. Leave one of them out",
-        "class_weight": "the net follows its scores, not the labels. Set it on the estimator",
-    }
-    for name, reason in reasons.items():
-        if parameters.get(name) is not None:
-            raise ValueError(f"{name} cannot be combined with estimator: {reason}.")
-    if isinstance(parameters["module"], nn.Module):
-        raise ValueError(
-            "Your own module cannot be combined with estimator: a correction has to start at "
-            "zero. Name a built-in net."
-        )
-    frozen = isinstance(parameters["estimator"], FrozenEstimator)
-    if not frozen and (stream or parameters["warm_start"]):
-        raise ValueError(
-            f"{'partial_fit' if stream else 'warm_start=True'} cannot be combined with an "
-            f"estimator that is not frozen: its folds need all the rows at once. {_FREEZE}"
-        )
-
-
-def group_guides(task: FairnessTask) -> list[Floats]:
-    """Membership of the largest groups: a correction needs the columns that foretell it."""
-    columns = [each for groups in task.comparisons.values() for each in _memberships(groups)]
+def largest_memberships(task: FairnessTask) -> list[Floats]:
+    """Each row's share in the largest groups: a correction needs the columns that foretell it."""
+    columns = [column for each in task.comparisons for column in _memberships(each.groups)]
     in_turn = chain.from_iterable(zip_longest(*columns))
-    return [guide for guide in in_turn if guide is not None][:_MOST_GUIDES]
+    return [shares for shares in in_turn if shares is not None][:_MOST_GROUPS]
 
 
 def _memberships(groups: Groups) -> list[list[Floats]]:
@@ -65,7 +39,7 @@ def _memberships(groups: Groups) -> list[list[Floats]]:
     found = []
     for codes in groups.atom_codes[groups.atoms].T[::-1] if groups.n_atoms else ():
         counts = np.bincount(codes[groups.atoms >= 0])
-        largest = np.argsort(-counts)[: max(np.count_nonzero(counts) - 1, 0)][:_MOST_GUIDES]
+        largest = np.argsort(-counts)[: max(np.count_nonzero(counts) - 1, 0)][:_MOST_GROUPS]
         found.append([((codes == code) & (groups.atoms >= 0)) * 1.0 for code in largest])
     return found
 

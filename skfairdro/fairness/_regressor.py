@@ -1,22 +1,22 @@
 """The regressor that trains under a fairness bound."""
 
-from dataclasses import KW_ONLY, dataclass
-from typing import Any, ClassVar, Self
+from dataclasses import dataclass
+from typing import Any, Self
 
 from sklearn.base import RegressorMixin
 
 from skfairdro._data.groups.comparisons import GroupData
 from skfairdro._data.labels import read_numbers
-from skfairdro._estimator.base import declared
+from skfairdro._estimator.inputs import changed_since_fit
 from skfairdro._models.link import Link
 from skfairdro._training.extras import TrainingExtras
 from skfairdro._training.losses import HalfDeviance, Loss
 from skfairdro._utils.types import Floats
-from skfairdro.fairness._base import GROUP_REQUESTS, FairEstimator
+from skfairdro.fairness._base import FairEstimator
 from skfairdro.metrics._regression import DEFAULT_POWER, check_targets, loss_power
 
 
-@dataclass(repr=False, eq=False)
+@dataclass(repr=False, eq=False, kw_only=True)
 class ConstrainedNNRegressor(RegressorMixin, FairEstimator):
     """A neural regressor whose fairness gap on the training rows is at most ``bound``.
 
@@ -87,20 +87,8 @@ verbose
     (True, True)
     """
 
-    constraint: Any = "auto"
-    bound: Any = "auto"
-    _: KW_ONLY
     loss: str = "squared_error"
     power: float = DEFAULT_POWER
-
-    gap_ = declared("result.gap")
-    feasible_ = declared("result.feasible")
-    coverage_ = declared("result.coverage")
-    groups_ = declared("result.groups")
-    cross_fitted_gap_ = declared("result.cross_fitted_gap")
-
-    __metadata_request__fit: ClassVar = GROUP_REQUESTS
-    __metadata_request__partial_fit: ClassVar = GROUP_REQUESTS
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
@@ -184,10 +172,7 @@ verbose
 
     def _encode_target(self, y: Any) -> Floats:
         if self._net is not None and self._net.link.power != self._power:
-            raise ValueError(
-                "loss or power has changed since the fit that this one continues. Fit once with "
-                "warm_start=False to start afresh."
-            )
+            raise changed_since_fit("loss or power")
         check_targets(values := read_numbers(y), self._power, "y")
         return values
 

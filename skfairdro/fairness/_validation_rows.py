@@ -59,18 +59,19 @@ class ValidationRows:
     @staticmethod
     def matched(held: FairnessTask, train: FairnessTask) -> FairnessTask:
         """``held``, if it has the attributes and all the groups of the training rows."""
-        both = [[g.names for g in task.comparisons.values()] for task in (train, held)]
+        both = [[each.groups.names for each in task.comparisons] for task in (train, held)]
         named = [own_names(sum(names, ())) for names in both]
         if len(both[0]) != len(both[1]) or (all(named) and named[0] != named[1]):
             raise ValueError(
                 f"The groups of X_val come from the columns {named[1]}, and those of the training "
                 f"rows from {named[0]}. Pass the same attributes for both."
             )
-        for then, now in zip(train.comparisons.values(), held.comparisons.values(), strict=True):
-            found = set(now.labels)
-            if absent := [
-                t for t, g in zip(then.titles, then.labels, strict=True) if g not in found
-            ]:
+        for then, now in zip(train.comparisons, held.comparisons, strict=True):
+            found, titled = (
+                set(now.groups.labels),
+                zip(then.groups.titles, then.groups.labels, strict=True),
+            )
+            if absent := [title for title, label in titled if label not in found]:
                 raise ValueError(
                     f"X_val has no row in the group {some(absent, '; ')}, so it cannot test the "
                     "bound. Check that sensitive_features_val is coded as in training."

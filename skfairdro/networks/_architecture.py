@@ -38,11 +38,11 @@ class FirstFit(NamedTuple):
     n_classes: int  # zero for a regressor
     signs: Indices
     stream: bool
-    # For a net that corrects an incumbent: the 0/1 columns whose chances the correction follows.
-    guides: list[Floats] | None = None
+    # For a net that corrects an incumbent: each row's share in some groups, which it must foretell.
+    memberships: list[Floats] | None = None
 
 
-class Pace(NamedTuple):
+class AutoSettings(NamedTuple):
     """What ``"auto"`` means for a net: the batch size, the fewest steps and the peak rate."""
 
     batch_size: int
@@ -120,12 +120,14 @@ class Architecture:
         """A function that restores, after any change of the weights, the signs that they need."""
         return lambda: None
 
-    def pace(self, n_rows: int, n_classes: int, free: bool = True) -> Pace:
+    def auto_settings(self, n_rows: int, n_classes: int, free: bool = True) -> AutoSettings:
         """``free`` is False for a stream, a solver with steps of its own, or a set batch size."""
         # More classes mean finer boundaries, which take more and smaller steps.
         batch_size = 2 ** int(math.log2(max(n_rows / max(n_classes, 2) / 20, 1)))
         rate = LEARNING_RATE if self.linear_layer is None else _LINEAR_RATE
-        return Pace(min(max(batch_size, 128), 1024), 500 * min(max(n_classes - 1, 1), 20), rate)
+        return AutoSettings(
+            min(max(batch_size, 128), 1024), 500 * min(max(n_classes - 1, 1), 20), rate
+        )
 
     def step_sizes(self) -> list[tuple[Tensor, Any]]:
         """Weights that a plain gradient step should move in other units, each with its unit."""
@@ -166,7 +168,7 @@ class Architecture:
     def average_unseen(self, counts: Floats) -> None:
         """Make unseen levels act as average ones, given the weight of the rows with each code."""
 
-    def meet(self, table: EncodedTable, weight: Floats, resumed: bool) -> None:
+    def adapt_to(self, table: EncodedTable, weight: Floats, resumed: bool) -> None:
         """Prepare to train on ``table``, and name the columns whose scaling hides their values."""
 
     def gradients(self, table: EncodedTable | None = None) -> Gradients | None:
@@ -218,7 +220,7 @@ class BuiltIn(Architecture):
     def n_inputs(self, encoder: ColumnEncoder) -> int:
         return encoder.n_numeric_inputs
 
-    def meet(self, table: EncodedTable, weight: Floats, resumed: bool) -> None:
+    def adapt_to(self, table: EncodedTable, weight: Floats, resumed: bool) -> None:
         encoder = table.encoder
         names = [encoder.names[j] for j in encoder.numeric]
         if encoder.compact:

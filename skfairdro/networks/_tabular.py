@@ -12,7 +12,7 @@ def linear_layer(
     n_inputs: int, n_outputs: int, generator: torch.Generator, size: float = 1.0
 ) -> nn.Linear:
     """A linear layer whose first weights come from ``generator``, not the global one."""
-    layer = nn.Linear(1, 1, device="meta")
+    layer = nn.Linear(1, 1, device="meta")  # skip_init imports sympy, which is slower than a fit
     layer.in_features, layer.out_features = n_inputs, n_outputs
     limit = size / math.sqrt(max(n_inputs, 1))
     for name, shape in (("weight", (n_outputs, n_inputs)), ("bias", (n_outputs,))):

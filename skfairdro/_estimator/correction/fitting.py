@@ -45,15 +45,15 @@ def remembering(fits: dict[str, ScoredTable] | None) -> AbstractContextManager[N
 class Correction:
     """The parameters of a fit that corrects ``estimator``.
 
-    ``guides`` are as in ``FirstFit``. ``cut`` is the estimator's own cut-off, or None if another
-    was asked for. A fit that is not ``bounded`` claims nothing about new rows. One that only
-    ``repairs`` a fitted model keeps its copy of the estimator, whatever became of this one.
+    ``memberships`` are as in ``FirstFit``. ``cut`` is the estimator's own cut-off, or None if
+    another was asked for. A fit that is not ``bounded`` claims nothing about new rows. One that
+    only ``repairs`` a model keeps its copy of the estimator, whatever became of this one.
     """
 
     estimator: Any
     cv: Any
     seed: int
-    guides: list[Floats]
+    memberships: list[Floats]
     cut: float | None
     bounded: bool
     repairs: bool = False
@@ -135,9 +135,8 @@ class Correction:
         return replace(scored, cross_fitted=folds)
 
 
-def unread_columns(X: Any, withheld: Sequence[int], correction: Correction | None) -> list[int]:
+def unread_columns(table: Any, withheld: Sequence[int], correction: Correction | None) -> list[int]:
     """The columns that a net leaves to its incumbent. A net without one refuses a row index."""
-    table = as_table(X)
     indexes = saved_indexes(table, withheld)
     if correction is None:
         refuse_indexes(table, indexes)
@@ -148,17 +147,13 @@ def unread_columns(X: Any, withheld: Sequence[int], correction: Correction | Non
     return [j for j in others if j in indexes or holds_dates(column_at(table, j))]
 
 
-def check_continued(
+def is_continued(
     incumbent: Incumbent | None, correction: Correction | None, X: Any, encoder: ColumnEncoder
-) -> None:
-    """Refuse to train a net further, on the rows ``X``, around another estimator than before."""
-    if (incumbent is None and correction is None) or (correction and correction.repairs):
-        return
-    if incumbent is not None and correction is not None:
-        rows = visible_rows(checks.tried_rows(X), encoder, incumbent.estimator)
-        if replace(incumbent, estimator=correction.estimator).gives(rows, incumbent.scores(rows)):
-            return
-    raise ValueError(
-        "estimator has changed since the fit that this one continues. Fit once with "
-        "warm_start=False to start afresh."
-    )
+) -> bool:
+    """Whether a net would be trained further, on the rows ``X``, around the estimator it had."""
+    if correction is None:
+        return incumbent is None
+    if correction.repairs or incumbent is None:
+        return correction.repairs
+    rows = visible_rows(checks.tried_rows(X), encoder, incumbent.estimator)
+    return replace(incumbent, estimator=correction.estimator).gives(rows, incumbent.scores(rows))

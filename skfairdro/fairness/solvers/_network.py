@@ -123,7 +123,7 @@ class NetworkProblem:
         training, batch = self._training, self._batch
         if batch is None or scale != 1:
             batch = training.batch(
-                self.rng.integers(len(training.table), size=scale * training.batch_size)
+                self.rng.integers(len(training.table), size=scale * training.schedule.batch_size)
             )
         self._batch = None
         batch = training.prepare(batch)

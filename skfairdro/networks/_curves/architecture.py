@@ -12,7 +12,13 @@ from skfairdro._data.batch import Batch
 from skfairdro._data.encoder import ColumnEncoder, EncodedTable
 from skfairdro._utils.text import some, warn
 from skfairdro._utils.types import Floats
-from skfairdro.networks._architecture import BuiltIn, FirstFit, Pace, is_altered, with_offset
+from skfairdro.networks._architecture import (
+    AutoSettings,
+    BuiltIn,
+    FirstFit,
+    is_altered,
+    with_offset,
+)
 from skfairdro.networks._curves.backprop import CurvesBackprop
 from skfairdro.networks._curves.knots import CLIP, MOST_CURVED
 from skfairdro.networks._curves.layers import CurveLayer, Members
@@ -115,18 +121,18 @@ class Curves(BuiltIn):
             ]
         )
 
-    def pace(self, n_rows: int, n_classes: int, free: bool = True) -> Pace:
+    def auto_settings(self, n_rows: int, n_classes: int, free: bool = True) -> AutoSettings:
         """A step costs as much as 500 of its rows, so batches are large and few."""
         if not free:
-            return super().pace(n_rows, n_classes)._replace(learning_rate=0.01)
+            return super().auto_settings(n_rows, n_classes)._replace(learning_rate=0.01)
         batch_size = 256 * 2 ** int(np.searchsorted(_LARGER_BATCHES_FROM, n_rows))
         rate = 0.02 if self.members else 0.04
         if self.members and not self.stem.wide:  # a step of each of many weights adds up
             rate *= min(MOST_CURVED / max(self.stem.n_columns, 1), 1) ** 0.5
         steps = 350 + 150 * min(max(n_classes - 2, 0), 20)
         if self.corrects:
-            return Pace(batch_size, steps // 2, 2 * rate)
-        return Pace(batch_size, steps, rate)
+            return AutoSettings(batch_size, steps // 2, 2 * rate)
+        return AutoSettings(batch_size, steps, rate)
 
     def step_sizes(self) -> list[tuple[Tensor, Any]]:
         """A member's loss counts for a quarter, and each increment moves half of its curve."""
@@ -191,7 +197,7 @@ class Curves(BuiltIn):
         members.weights[-1].zero_()  # the inputs that skip the members start at zero anyway
         members.biases[-1].zero_()
 
-    def meet(self, table: EncodedTable, weight: Floats, resumed: bool) -> None:
+    def adapt_to(self, table: EncodedTable, weight: Floats, resumed: bool) -> None:
         """Give knots to columns that have had one value so far, and name those past their knots."""
         if not resumed:
             return

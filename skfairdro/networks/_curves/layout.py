@@ -35,8 +35,8 @@ def lay_out(fit: FirstFit, spikes_allowed: bool) -> tuple[dict[str, Any], dict[s
     n_columns, wide = len(encoder.numeric), encoder.compact
     rows = spread_rows(fit.table, np.flatnonzero(fit.weight))
     table, weight = fit.table[rows], fit.weight[rows] / fit.weight[rows].mean()
-    if fit.guides:
-        targets, binary = [guide[rows] for guide in fit.guides], True
+    if fit.memberships:
+        targets, binary = [shares[rows] for shares in fit.memberships], True
     else:
         targets, binary = _targets(fit.y[rows], weight, fit.n_classes), fit.n_classes > 0
     grids = [] if wide else place_grids(table)
