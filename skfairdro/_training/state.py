@@ -206,9 +206,9 @@ class TrainingState:
             logits, loss = self._traced_loss(batch)
             (loss + self._method_terms(batch, logits)).backward()
             logits = logits.detach()
-        for parameter, prior in self.priors:
-            if (gradient := parameter.grad) is not None:
-                gradient.addcmul_(parameter.detach(), prior, value=2)
+        if shrunk := [(p.grad, p.data, prior) for p, prior in self.priors if p.grad is not None]:
+            gradients, weights, priors = zip(*shrunk, strict=True)
+            torch._foreach_addcmul_(gradients, weights, priors, 2)
         for method in self.methods:
             for parameter, extra in zip(
                 self.parameters, method.weight_gradients(self), strict=False

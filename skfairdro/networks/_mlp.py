@@ -7,15 +7,15 @@ from collections.abc import Mapping
 from itertools import pairwise
 from typing import Any
 
+import numpy as np
 import torch
+from scipy import sparse
 from torch import Tensor, nn
-from torch.nn import functional as F
 
 from skfairdro._data.batch import Batch
 from skfairdro._data.encoder import EncodedTable
 from skfairdro.networks._architecture import BuiltIn, as_logits, is_altered, with_offset
-from skfairdro.networks._passes import LookUp, relu_backward
-from skfairdro.networks._tabular import InputLayer, TabularNet, linear_layer
+from skfairdro.networks._tabular import InputLayer, TabularNet, linear_layer, relu_backward
 
 
 class MLP(BuiltIn):
@@ -50,42 +50,49 @@ class Backprop:
     def __init__(self, module: TabularNet) -> None:
         stem: nn.Module = module.stem
         linear = [m for m in (*stem.children(), *module.body) if isinstance(m, nn.Linear)]
-        self._layers = [(layer.weight, layer.bias) for layer in linear]
-        self._levels = stem.get_parameter("levels")
+        self._parameters = [part for layer in linear for part in (layer.weight, layer.bias)]
+        self._parameters.append(stem.get_parameter("levels"))
         # The same weights, out of autograd's sight.
-        self._values = [(weight.detach(), bias.detach()) for weight, bias in self._layers]
-        self._level_values = self._levels.detach().numpy()
-        self._inputs: list[Tensor] = []
+        *values, self._levels = (parameter.detach() for parameter in self._parameters)
+        self._layers = [(w, w.t(), bias) for w, bias in zip(values[::2], values[1::2], strict=True)]
+        self._one_hots: dict[int, tuple[sparse.csc_array, Tensor]] = {}
 
     def forward(self, batch: Batch) -> Tensor:
-        self._inputs = [batch.numeric.detach()]
-        output = F.linear(self._inputs[0], *self._values[0])
-        if batch.n_levels:
-            self._look_up = LookUp(batch.codes.numpy(), batch.n_levels)
-            output += torch.from_numpy(self._look_up.sums(self._level_values))
-        for weight, bias in self._values[1:]:
-            self._inputs.append(output.relu_())
-            output = F.linear(output, weight, bias)
+        output, self._inputs = batch.numeric.detach(), list[Tensor]()
+        for depth, (_, transposed, bias) in enumerate(self._layers):
+            self._inputs.append(output.relu_() if depth else output)
+            output = torch.addmm(bias, output, transposed)
+            if batch.n_levels and not depth:
+                starts = self._one_hot(batch)[1]
+                output += torch.embedding_bag(self._levels, batch.codes.ravel(), starts)[0]
         return with_offset(as_logits(output), batch)
 
     def backward(self, batch: Batch, logit_gradient: Tensor) -> None:
-        gradient = logit_gradient.reshape(len(batch), -1)
-        for depth in reversed(range(len(self._layers))):
-            (weight, bias), inputs = self._layers[depth], self._inputs[depth]
-            if not weight.requires_grad:
-                weight.grad = None
-            elif (
-                inputs.shape[1] < 16 or inputs.is_sparse
-            ):  # BLAS is slow when the result has few columns
-                weight.grad = inputs.t().mm(gradient).t().contiguous()
+        gradient, gradients = logit_gradient.reshape(len(batch), -1), list[Tensor]()
+        for depth, inputs in reversed(list(enumerate(self._inputs))):
+            if inputs.shape[1] < 16 or inputs.is_sparse:  # BLAS is slow with few columns out
+                gradients[:0] = inputs.t().mm(gradient).t().contiguous(), gradient.sum(0)
             else:
-                weight.grad = gradient.t().mm(inputs)
-            bias.grad = gradient.sum(0) if bias.requires_grad else None
+                gradients[:0] = gradient.t().mm(inputs), gradient.sum(0)
             if depth:
-                gradient = relu_backward(gradient.mm(self._values[depth][0]), inputs, 0)
-        trained = batch.n_levels and self._levels.requires_grad
-        self._levels.grad = (
-            torch.from_numpy(self._look_up.transposed(gradient.contiguous().numpy()))
-            if trained
-            else None
-        )
+                gradient = relu_backward(gradient.mm(self._layers[depth][0]), inputs)
+        if batch.n_levels:
+            one_hot = self._one_hot(batch)[0]
+            one_hot.indices = batch.codes.numpy().ravel()
+            gradients.append(torch.from_numpy(one_hot @ gradient.numpy()))
+        for parameter, gradient in zip(self._parameters, gradients, strict=False):
+            parameter.grad = gradient if parameter.requires_grad else None
+
+    def _one_hot(self, batch: Batch) -> tuple[sparse.csc_array, Tensor]:
+        """A matrix of levels by rows that lacks only its ``indices``, and where each row starts.
+
+        Making one takes longer than its product, so batches of one size share it.
+        """
+        n_rows, n_columns = batch.codes.shape
+        if n_rows not in self._one_hots:
+            starts = np.arange(n_rows + 1) * n_columns
+            ones = np.ones(starts[-1], self._levels.numpy().dtype)
+            cells = ones, np.zeros(len(ones), np.int64), starts
+            matrix = sparse.csc_array(cells, (len(self._levels), n_rows))
+            self._one_hots[n_rows] = matrix, torch.from_numpy(starts[:-1])
+        return self._one_hots[n_rows]

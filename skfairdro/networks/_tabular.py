@@ -21,6 +21,11 @@ def linear_layer(
     return layer
 
 
+def relu_backward(gradient: Tensor, output: Tensor) -> Tensor:
+    """``gradient``, set to zero in place wherever a ReLU's ``output`` is."""
+    return torch.ops.aten.threshold_backward.grad_input(gradient, output, 0, grad_input=gradient)
+
+
 class InputLayer(nn.Module):
     """A linear layer over numeric columns and one-hot levels that reads the levels as codes.
 

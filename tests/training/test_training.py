@@ -1,20 +1,22 @@
 import copy
 import random
+from unittest.mock import patch
 
 import numpy as np
 import pandas as pd
 import pytest
 import torch
 from numpy.testing import assert_allclose, assert_array_equal
+from sklearn import config_context
 from sklearn.base import clone
 from sklearn.exceptions import NotFittedError
 from sklearn.linear_model import LogisticRegression
-from sklearn.metrics import log_loss
+from sklearn.metrics import log_loss, roc_auc_score
 from sklearn.model_selection import GridSearchCV
-from skorch import callbacks
+from skorch import NeuralNet, callbacks
 from torch import nn
 
-from skfairdro import ConstrainedNNClassifier
+from skfairdro import ConstrainedNNClassifier, ConstrainedNNRegressor
 from skfairdro._data.encoder import ColumnEncoder
 from skfairdro._models.net import FittedNet
 from skfairdro._training.losses import CrossEntropy
@@ -63,11 +65,12 @@ def test_hand_derived_gradients_match_autograd(people, hidden, n_classes):
         loss=CrossEntropy(),
         methods=[],
         schedule=Schedule(1, 50, 1, 0.1),
+        weight_decay=0,
         shrinkage=1,
         rows_seen=50,
     )
     batch = run.batch(np.arange(50))
-    assert run.by_hand
+    assert run.architecture.gradients() is not None
     run.backward(batch)
     shrinkage = sum((prior * weight.square()).sum() for weight, prior in run.priors)
     objective = run.mean_loss(batch, run.logits(batch)) + shrinkage
@@ -77,13 +80,49 @@ def test_hand_derived_gradients_match_autograd(people, hidden, n_classes):
         assert_allclose(parameter.grad, gradient, atol=1e-12)
 
 
-@pytest.mark.parametrize("module", ["mlp", "curves"])
-def test_the_quick_loop_takes_the_steps_of_skorch(people, module):
+@pytest.mark.parametrize("params", [{}, {"module": "mlp"}, {"module": own_module()}])
+def test_a_fit_without_callbacks_passes_through_the_loop_of_skorch(people, params):
+    def spy(name):
+        return patch.object(NeuralNet, name, autospec=True, side_effect=getattr(NeuralNet, name))
+
+    with spy("fit_loop") as loop, spy("run_single_epoch") as epoch, spy("train_step") as step:
+        model = net(**params).fit(*people[:2])
+    loop.assert_called_once()
+    history = loop.call_args.args[0].history
+    assert sum(call.kwargs["training"] for call in epoch.call_args_list) == model.n_iter_ == 3
+    assert step.call_count == sum(history[:, "train_batch_count"]) > 3
+
+
+def test_a_callback_that_only_listens_changes_nothing(people):
     X, y, _ = people
-    quick = net(module=module).fit(X, y)
-    listened = net(module=module, callbacks=[callbacks.Callback()]).fit(X, y)
-    assert_array_equal(quick.predict_proba(X), listened.predict_proba(X))
-    assert_allclose(quick.history_["train_loss"], listened.history_["train_loss"], rtol=1e-5)
+    with config_context(enable_metadata_routing=True):
+        listened = net(callbacks=[callbacks.Callback()]).fit(X, y)
+    assert_array_equal(net().fit(X, y).predict_proba(X), listened.predict_proba(X))
+
+
+@pytest.fixture(scope="module")
+def held_out_auc():
+    acs = load_acs_income("OK")
+
+    def auc(**params):
+        model = net(max_epochs="auto", **params).fit(acs.data[:6000], acs.target[:6000])
+        assert model.module_.spec["name"] == "curves"
+        return roc_auc_score(acs.target[6000:], model.decision_function(acs.data[6000:]))
+
+    return auc, auc()
+
+
+@pytest.mark.parametrize(
+    "callback",
+    [
+        callbacks.EarlyStopping(load_best=True),
+        callbacks.LRScheduler("CosineAnnealingLR", T_max=30),
+        callbacks.GradientNormClipping(0.02, np.inf),
+    ],
+)
+def test_callbacks_keep_the_default_net_and_its_accuracy(held_out_auc, callback):
+    auc, usual = held_out_auc
+    assert 0 < abs(auc(callbacks=[callback]) - usual) < 0.004
 
 
 def test_the_optimizer_takes_the_steps_of_torch_also_where_a_gradient_is_absent():
@@ -188,18 +227,24 @@ def test_skorch_callbacks_score_and_stop(people):
     assert listeners[1].misses_ == 0
 
 
-def test_skorch_callbacks_clip_freeze_and_schedule(people):
-    X, y, _ = people
-    start = net(max_epochs=0, module="mlp").fit(X, y).module_
-    frozen = net(callbacks=[callbacks.Freezer("stem*")]).fit(X, y).module_
-    assert torch.equal(frozen.stem.linear.weight, start.stem.linear.weight)
-    assert not torch.equal(frozen.body[-1].weight, start.body[-1].weight)
-    for halt in (
-        callbacks.GradientNormClipping(0),
-        callbacks.LRScheduler("LambdaLR", lr_lambda=lambda _: 0),
-    ):
-        halted = net(callbacks=[halt], weight_decay=0).fit(X, y).module_
-        assert torch.equal(halted.body[-1].weight, start.body[-1].weight)
+def test_a_scoring_callback_sees_the_predictions_of_a_regressor(people):
+    X = people[0]
+    scoring = callbacks.EpochScoring("r2", lower_is_better=False)
+    model = ConstrainedNNRegressor(None, callbacks=[scoring], max_epochs=8, random_state=0)
+    assert model.fit(X, 3 * X["hours"] + 100).history_["r2"].iloc[-1] > 0.9
+
+
+@pytest.mark.parametrize("module", ["auto", "mlp"])
+def test_skorch_callbacks_clip_freeze_and_schedule(people, module):
+    def moved(callback, **params):
+        fitted = net(module=module, callbacks=[callback], **params).fit(*people[:2]).module_
+        pairs = zip(fitted.named_parameters(), start.parameters(), strict=True)
+        return {name.split(".")[0] for (name, now), then in pairs if not torch.equal(now, then)}
+
+    start = net(max_epochs=0, module=module).fit(*people[:2]).module_
+    assert moved(callbacks.Freezer("stem*")) == {"body"}
+    assert not moved(callbacks.GradientNormClipping(0), weight_decay=0)
+    assert not moved(callbacks.LRScheduler("LambdaLR", lr_lambda=lambda _: 0))
 
 
 @pytest.mark.parametrize("constraint", [None, "equalized_odds", "loss_parity", "wasserstein"])
@@ -250,7 +295,7 @@ def test_a_linear_model_fits_as_well_as_logistic_regression():
     scaled = scaled.loc[:, scaled[::2].sum() >= 5]  # no rarer level is stored
     scaled[["AGEP", "SCHL", "WKHP"]] /= 10
     reference = LogisticRegression(solver="newton-cholesky").fit(scaled[::2], y[::2])
-    linear = net(hidden_layer_sizes=(), max_epochs="auto").fit(X[::2], y[::2])
+    linear = net(module="mlp", hidden_layer_sizes=(), max_epochs="auto").fit(X[::2], y[::2])
     best = log_loss(y[1::2], reference.predict_proba(scaled[1::2]))
     assert log_loss(y[1::2], linear.predict_proba(X[1::2])) < best + 0.005
 

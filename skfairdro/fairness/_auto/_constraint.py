@@ -62,7 +62,7 @@ class Constraint:
     def gradient(self, rows: Indices, logits: NDArray[Any], cut: float) -> NDArray[Any]:
         """The derivative in the logits of each row's part of the Lagrangian."""
         scores, pullback = self.cells.row_scores(rows, logits, cut)
-        gradient = pullback(self.coefficients(rows, scores) * self.weight[rows, None])
+        gradient = pullback(self.coefficients(rows, scores) * self.weight.take(rows)[:, None])
         if not self.cells.rows.link.power:
             return gradient
         # Through an exponential, a push upwards would grow faster than the loss that resists it.

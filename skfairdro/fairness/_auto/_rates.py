@@ -47,7 +47,7 @@ class RateConstraint(Constraint):
 
     def coefficients(self, rows: Indices, scores: Floats) -> Floats:
         if self.cells.positive is not None:
-            return self._table.take(self._slots[rows])[:, None]
+            return self._table.take(self._slots.take(rows))[:, None]
         table = self._table[self.groups.atoms[rows]].reshape(len(rows), -1, 2)
         actual = self.cells.y[rows, None] == self.cells.targets(self.cells.y[rows])
         return np.where(actual, table[..., 1], table[..., 0])

@@ -42,7 +42,6 @@ class Curves(BuiltIn):
     @staticmethod
     def encoding(encoder: ColumnEncoder) -> ColumnEncoder:
         """Distances from the median in typical distances, which no outlier can change."""
-        assert encoder.spread is not None
         return replace(
             encoder,
             center=np.where(encoder.binary, 0.0, encoder.median),

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from scipy import sparse
 from torch import Tensor
 
@@ -16,7 +17,9 @@ from skfairdro._data.encoder import EncodedTable
 from skfairdro._utils.cores import side_by_side
 from skfairdro.networks._architecture import with_offset
 from skfairdro.networks._curves.layers import CurveLayer, Members
-from skfairdro.networks._passes import Array, LookUp, relu_backward
+from skfairdro.networks._tabular import relu_backward
+
+Array = NDArray[Any]
 
 # A batch this large is always worked in two halves, so that no sum depends on the threads.
 _HALVED_FROM = 2048
@@ -123,7 +126,7 @@ class _Pass:
     @np.errstate(all="ignore")
     def __init__(self, net: CurvesBackprop, batch: Batch) -> None:
         self._net, (self._scores, places, weight) = net, net.find(batch)
-        self._look_up = LookUp(places, len(net.table), weight)
+        self._look_up = _LookUp(places, len(net.table), weight)
         output = self._look_up.sums(net.table)
         output += self._scores @ net.weight.T
         output += net.bias
@@ -156,13 +159,12 @@ class _Pass:
             biases.insert(0, (ones @ gradient).reshape(bias.shape))
             in_inputs = np.empty_like(inputs)
             if weight.shape[2] == 1:  # as one product, since BLAS has none with an inner size of 1
-                blocks = (
-                    np.eye(len(weight), dtype=ones.dtype)[:, :, None] * weight[:, :, 0]
-                ).reshape(len(weight), -1)
+                blocks = np.eye(len(weight), dtype=ones.dtype)[:, :, None] * weight[:, :, 0]
+                blocks = blocks.reshape(len(weight), -1)
                 np.matmul(gradient[:, :, 0].T, blocks, out=in_inputs[:, hidden])
             else:
                 np.matmul(gradient, weight.mT.copy(), out=self._by_member(in_inputs[:, hidden]))
-            in_inputs = relu_backward(*map(torch.from_numpy, (in_inputs, inputs)), 0).numpy()
+            relu_backward(torch.from_numpy(in_inputs), torch.from_numpy(inputs))
             gradient = self._by_member(in_inputs[:, hidden])
         np.multiply(in_logits, net.gain, out=self._by_member(in_inputs[:, net.n_hidden :]))
         return [
@@ -172,3 +174,32 @@ class _Pass:
             *weights,
             *biases,
         ]
+
+
+class _LookUp:
+    """Each row's weighted sum of some ``places`` in a table of ``size`` vectors."""
+
+    def __init__(self, places: Array, size: int, weight: Array) -> None:
+        (n_rows, self._width), self._size = places.shape, size
+        self._kept = np.flatnonzero(weight != 0)  # a value may be on a knot, or on no spike
+        self._places, self._weight = places.take(self._kept), weight.take(self._kept)
+        self._starts = self._kept.searchsorted(np.arange(n_rows) * self._width)
+
+    def sums(self, table: Array) -> Array:
+        """The sum for each row."""
+        return _bag_sums(table, self._places.astype(np.int64), self._starts, self._weight)
+
+    def transposed(self, values: Array) -> Array:
+        """For each place, the weighted sum of ``values`` over its rows."""
+        order = self._places.argsort(kind="stable")  # a radix sort, as their type is narrow
+        counts = np.bincount(self._places, minlength=self._size)
+        rows = self._kept.take(order) // max(self._width, 1)
+        return _bag_sums(values, rows, counts.cumsum() - counts, self._weight.take(order))
+
+
+def _bag_sums(values: Array, rows: Array, starts: Array, weight: Array) -> Array:
+    """The weighted sum of ``values[rows]`` over each run of ``rows`` from one start to the next."""
+    if not len(rows):
+        return np.zeros((len(starts), values.shape[1]), values.dtype)
+    table, indices, offsets, weights = map(torch.from_numpy, (values, rows, starts, weight))
+    return torch.embedding_bag(table, indices, offsets, per_sample_weights=weights)[0].numpy()
