@@ -54,7 +54,7 @@ report(args.output, "networks", pd.DataFrame(rows), ["", "", ".3f", "", *[".1f"]
 
 rows = []
 for sizes in [(8, 8), (12, 8), (32, 16)]:
-    model = fit(tasks["acs"], 0, hidden_layer_sizes=sizes)
+    model = fit(tasks["acs"], 0, module="mlp", hidden_layer_sizes=sizes)
     methods = ["product", "fast", "tuned"] + ["exact"] * (sum(sizes) <= 20)
     row = constants(model, tasks["acs"], methods) | {"CVXPY": semidefinite_constant(model)}
     rows.append({"hidden layers": str(sizes)} | row)

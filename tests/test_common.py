@@ -17,7 +17,7 @@ from skfairdro import (
 from skfairdro._data.containers import as_table, column_at
 from skfairdro._data.groups.comparisons import GroupData
 
-QUICK = {"max_epochs": 25, "hidden_layer_sizes": (16,), "learning_rate": 0.05}
+QUICK = {"max_epochs": 25, "module": "mlp", "hidden_layer_sizes": (16,), "learning_rate": 0.05}
 
 
 class TakesGroups:

@@ -44,7 +44,13 @@ from skfairdro.wdro import worst_case_mix
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
-QUICK = {"hidden_layer_sizes": (), "max_epochs": 3, "learning_rate": 0.1, "random_state": 0}
+QUICK = {
+    "module": "mlp",
+    "hidden_layer_sizes": (),
+    "max_epochs": 3,
+    "learning_rate": 0.1,
+    "random_state": 0,
+}
 
 
 def fair(*arguments, **settings):

@@ -270,13 +270,12 @@ class NetEstimator(_FittedState):
     def _architecture_name(self, inputs: FitInputs) -> str | None:
         """The name of the built-in net; None for the user's module.
 
-        ``"auto"`` means curves, but the MLP for a wrapper's own net and under robust training, as
-        its certificates are narrower. Only curves can keep ``monotonic_cst``.
+        ``"auto"`` means curves, but under robust training the MLP, whose certificates are narrower.
+        Only curves can keep ``monotonic_cst``.
         """
         if self.module != "auto":
             return self.module if isinstance(self.module, str) else None
-        certified = inputs.extras.robust or describe(self).role is not Role.NET
-        return "mlp" if certified and inputs.monotonic_cst is None else "curves"
+        return "mlp" if inputs.extras.robust and inputs.monotonic_cst is None else "curves"
 
     def _new_net(self, inputs: FitInputs) -> tuple[FittedNet, EncodedTable]:
         X, y, weight, correction = inputs.X, inputs.y, inputs.weight, inputs.correction

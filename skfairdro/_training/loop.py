@@ -4,6 +4,7 @@ import copy
 import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
+from dataclasses import replace
 from typing import Any, Self
 
 import numpy as np
@@ -70,6 +71,10 @@ class TrainingLoop(ClassifierMixin, NeuralNet):
         self.training = training
         self.classes_ = np.arange(training.n_classes)
         self._first_loss = math.nan
+
+    def __sklearn_tags__(self) -> Any:
+        kind = "classifier" if self.training.n_classes else "regressor"
+        return replace(super().__sklearn_tags__(), estimator_type=kind)  # for scoring callbacks
 
     def train(self) -> list[dict[str, Any]]:
         """Run the epochs that remain, and return ``records``.

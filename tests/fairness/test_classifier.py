@@ -178,7 +178,7 @@ def test_every_kind_of_net_is_repaired(people, module):
     X, y, group = people
     torch.manual_seed(0)
     params = {"module": module() if callable(module) else module}
-    params = {"hidden_layer_sizes": ()} if module == "linear" else params
+    params = {"module": "mlp", "hidden_layer_sizes": ()} if module == "linear" else params
     model = fair(bound=0.01, max_epochs=4, **params).fit(X, y, sensitive_features=group)
     assert model.gap_ == pytest.approx(
         reference_gap("demographic_parity", y, model.predict(X), group)
@@ -283,7 +283,7 @@ def test_without_two_groups_the_net_trains_unconstrained(people, groups):
         ({"threshold": 0.3, "selection_rate": 0.3}, [0, 1], "Set only one"),
         ({"class_weight": {"x": 2}}, [0, 1], "class_weight names"),
         ({"sensitive_columns": ["job"]}, [0, 1], "given twice"),
-        ({"solver": "alm", "learning_rate": 0.1}, [0, 1], "learning_rate cannot apply"),
+        ({"solver": "alm", "learning_rate": 0.1}, [0, 1], "cannot be combined with learning_rate"),
     ],
 )
 def test_what_cannot_apply_is_refused_by_name(people, params, labels, message):
@@ -299,6 +299,7 @@ def test_a_repair_does_not_settle_for_reversing_most_decisions():
         subgroup_depth=2,
         min_group_size=2,
         selection_rate=0.3,
+        module="mlp",
         hidden_layer_sizes=(4,),
         max_epochs=12,
         learning_rate=0.05,

@@ -29,7 +29,13 @@ def draw(n, seed=0, n_classes=2):
 
 
 def fit(X, y, group, vote=None, **settings):
-    quick = {"hidden_layer_sizes": (), "max_epochs": 6, "learning_rate": 0.1, "random_state": 0}
+    quick = {
+        "module": "mlp",
+        "hidden_layer_sizes": (),
+        "max_epochs": 6,
+        "learning_rate": 0.1,
+        "random_state": 0,
+    }
     asked = {"constraint": "demographic_parity", "confidence": 0.95, "bound": 0.15}
     model = ConstrainedNNClassifier(**quick | asked | settings)
     if vote:
@@ -225,7 +231,12 @@ def test_wrappers_certify_their_final_predictions_and_never_train_on_held_out_ro
 ):
     X, y, group = draw(3000)
     inner = ConstrainedNNClassifier(
-        bound=0.15, confidence=0.95, hidden_layer_sizes=(8,), max_epochs=6, learning_rate=0.05
+        bound=0.15,
+        confidence=0.95,
+        module="mlp",
+        hidden_layer_sizes=(8,),
+        max_epochs=6,
+        learning_rate=0.05,
     )
     model = wrapper(estimator=inner.set_params(random_state=0), feature_scale="std", random_state=0)
     model.fit(X, y, sensitive_features=group)

@@ -176,7 +176,7 @@ def test_a_frozen_estimators_own_training_rows_are_refused():
         ({"constraint": "loss_parity", "bound": 0.004}, 2),
         ({"constraint": "wasserstein"}, 2),
         ({"threshold": 0.7, "pos_label": 0}, 2),
-        ({"hidden_layer_sizes": ()}, 2),
+        ({"module": "mlp", "hidden_layer_sizes": ()}, 2),
         ({"solver": "alm"}, 2),
         ({"solver": "ghost", "max_epochs": 1}, 2),
         ({}, 3),
@@ -282,7 +282,7 @@ def test_confidence_is_not_fooled_by_an_estimator_that_is_fair_only_on_rows_it_k
 def test_confidence_around_a_frozen_estimator_needs_x_val(inside):
     (X, y, group), (X_val, _, group_val) = rows(), rows(4000, seed=1)
     model = fair(make_pipeline(frozen()) if inside else frozen(), confidence=0.9, bound=0.1)
-    with pytest.raises(ValueError, match="frozen estimator needs X_val"):
+    with pytest.raises(ValueError, match="frozen estimator without X_val"):
         model.fit(X, y, sensitive_features=group)
     model.fit(X, y, sensitive_features=group, X_val=X_val, sensitive_features_val=group_val)
     result = describe(model).result
@@ -368,10 +368,10 @@ def test_what_reads_only_the_net_is_refused(user):
         ({"estimator": OutputCodeClassifier(LinearSVC())}, "neither predict_proba nor decision_f"),
         ({"estimator": LinearRegression()}, "estimator must be .* classifier"),
         ({"estimator": LogisticRegression}, "estimator must be .* an instance"),
-        ({"monotonic_cst": {"a": 1}}, "monotonic_cst cannot be combined with estimator"),
-        ({"class_weight": "balanced"}, "class_weight cannot be combined with estimator"),
-        ({"module": nn.Linear(4, 1)}, "own module cannot be combined with estimator"),
-        ({"warm_start": True}, "warm_start=True cannot be combined with an estimator"),
+        ({"monotonic_cst": {"a": 1}}, "estimator cannot be combined with monotonic_cst"),
+        ({"class_weight": "balanced"}, "estimator cannot be combined with class_weight"),
+        ({"module": nn.Linear(4, 1)}, "estimator cannot be combined with your own module"),
+        ({"warm_start": True}, "estimator cannot be combined with warm_start=True"),
         ({"cv": 1}, "cv must be"),
         ({"cv": [(np.arange(100), np.arange(100, 200))]}, "in exactly one test part"),
     ],
@@ -387,5 +387,5 @@ def test_an_estimator_must_be_fitted_to_be_frozen_and_frozen_to_stream():
     X, y, group = rows(200)
     with pytest.raises(NotFittedError):
         fair(FrozenEstimator(LogisticRegression())).fit(X, y, sensitive_features=group)
-    with pytest.raises(ValueError, match="partial_fit cannot be combined with an estimator"):
+    with pytest.raises(ValueError, match="estimator cannot be combined with partial_fit"):
         fair(LogisticRegression()).partial_fit(X, y, sensitive_features=group)

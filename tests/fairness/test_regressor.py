@@ -82,7 +82,9 @@ def test_the_training_loss_is_half_of_scikit_learns_deviance(power):
 def test_a_linear_net_finds_the_best_fair_linear_model(claims):
     X, y, group = claims
     X = X[["age", "hours"]]
-    model = regressor(bound=20, hidden_layer_sizes=(), max_epochs=60).fit(X, y, None, group)
+    model = regressor(bound=20, module="mlp", hidden_layer_sizes=(), max_epochs=60).fit(
+        X, y, None, group
+    )
     centred = (X - X.mean()).to_numpy()
     inverse = np.linalg.inv(centred.T @ centred)
     free, apart = (
@@ -194,7 +196,7 @@ def test_an_incumbent_is_corrected_only_if_it_must_be(claims, loss):
 @pytest.mark.parametrize(("loss", "link"), [("squared_error", np.positive), ("poisson", np.log)])
 def test_the_scorecard_adds_up_to_the_prediction(claims, loss, link):
     X, y = claims[0][["hours"]], claims[1]
-    model = regressor(None, loss=loss, hidden_layer_sizes=(), max_epochs=3).fit(X, y)
+    model = regressor(None, loss=loss, module="mlp", hidden_layer_sizes=(), max_epochs=3).fit(X, y)
     intercept, slope, _ = scorecard(model)["coefficient"]
     np.testing.assert_allclose(intercept + slope * X["hours"], link(model.predict(X)))
 
@@ -254,7 +256,9 @@ def test_the_repair_spares_the_rows_of_a_rare_level():
     X = pd.DataFrame({"x": group + rng.normal(0, 2, 9000), "kind": "usual"})
     X.loc[(rows % 3 == 1) & group & (rows < 90), "kind"] = "rare"
     y = rng.poisson(np.exp(X["x"] / 4))
-    model = regressor(None, loss="poisson", max_epochs=5, hidden_layer_sizes=(), learning_rate=0.05)
+    model = regressor(
+        None, loss="poisson", max_epochs=5, module="mlp", hidden_layer_sizes=(), learning_rate=0.05
+    )
     before = model.fit(X, y).predict(X)
     model.set_params(constraint="mean_parity", bound=0.2).enforce_bound(X, y, None, group)
     assert model.feasible_ and np.abs(np.log(model.predict(X) / before)).max() < 1

@@ -128,18 +128,18 @@ def test_hand_derived_gradients_match_autograd(sizes, n_classes, n_rows, remembe
     [
         ({}, "curves"),
         ({"solver": "alm", "max_epochs": 1, "batch_size": 64}, "curves"),
-        ({"hidden_layer_sizes": (64, 32)}, "mlp"),
-        ({"hidden_layer_sizes": ()}, "mlp"),
-        ({"callbacks": [Callback()]}, "mlp"),
+        ({"hidden_layer_sizes": (64, 32)}, "curves"),
+        ({"hidden_layer_sizes": ()}, "curves"),
+        ({"callbacks": [Callback()]}, "curves"),
         ({"hidden_layer_sizes": 4, "monotonic_cst": {"age": 1}}, "curves"),
         ({"module": "mlp"}, "mlp"),
     ],
 )
-def test_auto_picks_curves_unless_something_was_set_for_the_plain_net(people, params, expected):
+def test_auto_is_curves_of_the_sizes_that_are_given(people, params, expected):
     spec = net(**{"max_epochs": 1, **params}).fit(*people[:2]).module_.spec
     assert spec["name"] == expected
-    if expected == "mlp":
-        assert spec["hidden_layer_sizes"] == list(params.get("hidden_layer_sizes", (64, 32)))
+    sizes = params.get("hidden_layer_sizes", (64, 32) if expected == "mlp" else (27, 24))
+    assert spec["hidden_layer_sizes"] == np.ravel(sizes).tolist()
 
 
 def test_robust_training_keeps_the_plain_net(people):

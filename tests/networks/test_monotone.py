@@ -132,8 +132,8 @@ def test_an_array_means_the_same_as_a_dict(given):
         ({"monotonic_cst": {"late": "up"}}, "'late' the sign 'up'"),
         ({"monotonic_cst": [1, 0]}, "each of the 4 columns"),
         ({"monotonic_cst": 1}, "monotonic_cst"),
-        ({"module": "mlp"}, "monotonic_cst cannot apply to module='mlp'"),
-        ({"module": nn.Linear(7, 1)}, "monotonic_cst cannot apply to your own module"),
+        ({"module": "mlp"}, "monotonic_cst cannot be .*module='mlp'"),
+        ({"module": nn.Linear(7, 1)}, "monotonic_cst cannot be .*your own"),
     ],
 )
 def test_what_cannot_keep_a_sign_is_refused(params, message):
@@ -144,7 +144,7 @@ def test_what_cannot_keep_a_sign_is_refused(params, message):
 
 def test_more_classes_and_new_signs_on_a_warm_start_are_refused():
     X, y, group = loans(300)
-    with pytest.raises(ValueError, match="monotonic_cst needs two classes"):
+    with pytest.raises(ValueError, match="monotonic_cst .* more than two classes"):
         monotone(constraint=None).fit(X, y + group)
     model = monotone(constraint=None, monotonic_cst=None, warm_start=True).fit(X, y)
     with pytest.raises(ValueError, match="monotonic_cst has changed"):

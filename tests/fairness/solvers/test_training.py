@@ -31,7 +31,13 @@ every_solver = pytest.mark.parametrize("solver", SOLVERS)
 
 
 def make_model(solver, **options):
-    settings = {"bound": 0.03, "hidden_layer_sizes": (8,), "max_epochs": 2, "repair": False}
+    settings = {
+        "bound": 0.03,
+        "module": "mlp",
+        "hidden_layer_sizes": (8,),
+        "max_epochs": 2,
+        "repair": False,
+    }
     return ConstrainedNNClassifier(solver=solver, random_state=0, **(settings | options))
 
 
