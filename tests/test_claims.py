@@ -49,7 +49,7 @@ pytestmark = pytest.mark.filterwarnings("ignore")
 
 def fair(*arguments, **settings):
     quick = {"hidden_layer_sizes": (8,), "max_epochs": 8, "learning_rate": 0.05, "random_state": 0}
-    return ConstrainedNNClassifier(*arguments, **quick | settings)
+    return ConstrainedNNClassifier(*arguments, **quick | {"module": "mlp"} | settings)
 
 
 def draw(n, seed=0, n_classes=2):
@@ -59,6 +59,10 @@ def draw(n, seed=0, n_classes=2):
     X = (rng.normal(size=(n, 3)) + np.c_[group, other, 0 * group]).round(1)
     merit = X.sum(axis=1) + 0.5 * rng.normal(size=n)
     return X, np.digitize(merit, [1] if n_classes == 2 else [0.2, 1.8]), group, other
+
+
+def said(report):
+    return " ".join(report.findings + report.guarantee_notes)
 
 
 def direct_gap(constraint, y, predicted, groups):
@@ -188,7 +192,7 @@ def test_error_parity_counts_every_wrong_decision():
     assert fairness_gap(
         y, model.predict(X), sensitive_features=group, constraint="error_parity"
     ) == pytest.approx(true)
-    gap = model.certify(X, y, None, group, "error_parity").gap
+    gap = model.certify(X, y, sensitive_features=group, constraint="error_parity").gap
     assert gap.empirical == pytest.approx(true) and true < gap.lower <= gap.upper
     confident = fair("error_parity", 0.06, confidence=0.9).fit(X, y, sensitive_features=group)
     X, y, group = ten_classes(30_000, 1)
@@ -256,7 +260,7 @@ def test_the_coverage_of_format_1_is_unknown_where_it_dropped_subgroups(depth, n
     with pytest.warns(UserWarning, match="coverage_ is unknown"):
         opened = reopened(model, coverage_=1.0, groups_=model.groups_.query("counted"))
     assert np.isnan(opened.coverage_) and opened.feasible_ and opened.gap_ == model.gap_
-    assert "not fully cover" in " ".join(audit(opened, X, y, sensitive_features=columns).summary)
+    assert "not fully cover" in said(audit(opened, X, y, sensitive_features=columns))
 
 
 @pytest.mark.parametrize(
@@ -297,9 +301,7 @@ def test_a_small_subgroup_shows_in_the_warnings_the_coverage_and_the_report(dept
         model = fair(bound=0.3, subgroup_depth=depth).fit(X, y, sensitive_features=columns)
     assert model.coverage_ == pytest.approx(0.975 if depth == 1 else 0.991)
     report = audit(model, X, y, sensitive_features=columns)
-    assert re.search(named, " ".join(report.summary)) and "not fully cover" in " ".join(
-        report.summary
-    )
+    assert re.search(named, said(report)) and "not fully cover" in said(report)
     assert report.gaps.loc["demographic_parity", "coverage"] == model.coverage_
 
 
@@ -316,15 +318,13 @@ def test_an_attribute_that_inherits_a_name_and_some_labels_is_not_the_bounded_on
 def test_unnamed_groups_keep_the_claim_on_new_rows_unless_they_belie_it():
     X, y, group, other = draw(12_000)
     model = fair().fit(X[:4000], y[:4000], sensitive_features=group[:4000])
-    assert "was not checked" in " ".join(
-        audit(model, X[4000:], sensitive_features=group[4000:]).summary
-    )
+    assert "was not checked" in said(audit(model, X[4000:], sensitive_features=group[4000:]))
     assert audit(model, X[4000:], sensitive_features=other[4000:]).guarantee == "none"
 
 
 def claim(model, X, y, groups=None):
     report = audit(model, X, y, sensitive_features=groups, max_certified_rows=0)
-    return report.guarantee, " ".join(report.summary)
+    return report.guarantee, said(report)
 
 
 @pytest.mark.parametrize("confidence", [None, 0.9])
@@ -430,9 +430,7 @@ def test_a_module_is_an_assumption_and_a_pretrained_one_voids_the_confidence():
     torch.manual_seed(0)
     model = fair(bound=0.4, confidence=0.9, module=nn.Linear(3, 1))
     report = audit(model.fit(X, y, sensitive_features=group), X, sensitive_features=group)
-    assert report.guarantee == "population" and "module that was passed in" in " ".join(
-        report.summary
-    )
+    assert report.guarantee == "population" and "module that was passed in" in said(report)
     with pytest.warns(UserWarning, match="trained before"):
         model.set_params(module=model.module_).fit(X, y, sensitive_features=group)
     assert audit(model, X, sensitive_features=group).guarantee == "none"
@@ -466,7 +464,7 @@ def test_a_step_that_scales_by_batch_is_refused(wrapper):
     inner = wrapper(max_epochs=20, random_state=0)  # a constant one would depend on nothing
     outside = make_pipeline(FunctionTransformer(by_batch), inner).fit(X, y)
     report = audit(outside, X, y, sensitive_features=y)
-    assert report.radii is None and report.shift is None and "company" in " ".join(report.summary)
+    assert report.radii is None and report.shift is None and "company" in said(report)
 
 
 def applicants(seed, blank=0.01):
@@ -528,7 +526,8 @@ def test_a_certificate_says_what_moved_whatever_the_groups_are_called(people):
     X = X[["age", "hours"]].assign(old=(X["age"] >= 40) * 1.0)
     model = WDROBoundEstimator(LogisticRegression(), 2, order=np.inf).fit(X, y)
     named, renamed = (
-        model.certify(X, y, None, (X["age"] >= 40).rename(name)) for name in ("age", "senior")
+        model.certify(X, y, sensitive_features=(X["age"] >= 40).rename(name))
+        for name in ("age", "senior")
     )
     assert named.gap.upper == renamed.gap.upper and (named.fixed, named.fixed_for_gap) == (
         [],
@@ -543,7 +542,7 @@ def test_radii_are_not_sold_as_a_promise_about_predict():
     model = SmoothedClassifier(n_samples=15, max_epochs=5, random_state=0).fit(X, y)
     with pytest.warns(UserWarning, match="n_samples=15, predict misses the certified label 21%"):
         model.certify(X[:3], 200)
-    text = " ".join(audit(model, X, sensitive_features=group, max_certified_rows=9).summary)
+    text = said(audit(model, X, sensitive_features=group, max_certified_rows=9))
     assert "unlimited votes" in text and "stay the same" not in text
 
 

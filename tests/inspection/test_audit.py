@@ -16,11 +16,11 @@ from sklearn.svm import LinearSVC
 
 from skfairdro import ConstrainedNNClassifier, SmoothedClassifier, WDROBoundEstimator, audit
 from skfairdro.metrics import fairness_gap, group_rates
-from skfairdro.metrics._intervals import auc_interval
+from skfairdro.metrics._intervals.single import auc_interval
 
 
 def opening(report):
-    return " ".join(report.summary)
+    return " ".join(report.findings)
 
 
 def test_figures_match_independent_ones(people):
@@ -40,7 +40,7 @@ def test_figures_match_independent_ones(people):
     for name, gap in report.gaps.gap.items():
         given = {"constraint": name, "y_proba": proba, "pos_label": 1}
         assert gap == fairness_gap(y, pred, sensitive_features=sex, **given)
-    assert "fails the four-fifths rule (" in opening(report)
+    assert "The ratio fails the four-fifths rule" in opening(report)
     assert "cut-off of 0.5" in opening(report)
 
 

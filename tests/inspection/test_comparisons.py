@@ -12,10 +12,11 @@ from sklearn.linear_model import LogisticRegression
 
 from skfairdro import WDROBoundEstimator, audit
 from skfairdro.inspection import GroupRatesDisplay
+from skfairdro.metrics import fairness_gap
 
 
 def opening(report):
-    return " ".join(report.summary)
+    return " ".join(report.findings)
 
 
 @pytest.fixture(scope="module")
@@ -39,7 +40,8 @@ def test_attributes_that_pass_alone_are_not_headlined_as_failing():
     people = pd.DataFrame(np.repeat(list(shares), 1000, axis=0), columns=["sex", "age"])
     decided = np.concatenate([np.arange(1000) < hits for hits in shares.values()])
     given = {"y_pred": decided, "sensitive_features": people, "pos_label": 1}
-    assert "0.722 of the higher, which fails" in opening(audit(**given)).replace("0.723", "0.722")
+    crossed = opening(audit(**given, bound=0.5)).replace("0.723", "0.722")
+    assert "0.722 of the higher, which fails" in crossed
     for options in ({"reference_group": {"age": "young"}}, {"by_attribute": True}):
         report = audit(**given, **options)
         assert opening(report).count("meets the four-fifths rule") == 2
@@ -58,7 +60,7 @@ def test_each_attribute_has_the_figures_of_its_own_audit(log):
             expected, found = getattr(alone, table), getattr(both, table).loc[name]
             assert found.index.tolist() == expected.index.tolist()
             np.testing.assert_array_equal(found[list(expected)].astype(float), expected * 1.0)
-    assert both.gaps.loc["sex", "one_sided_gap"].isna().all()
+    assert not both.gaps.one_sided["sex"].any() and both.gaps.one_sided["age"].any()
     assert both.settings["reference_group"]["age"] == "old"
 
 
@@ -74,19 +76,13 @@ def test_gaps_and_ratios_match_pandas(log, strata, weighted):
     def worse(table):
         return table.rsub(table["middle"], axis=0).max(axis=None)
 
-    report = audit(
-        y=rows.y,
-        y_pred=rows.d,
-        sensitive_features=rows.age,
-        control_features=rows[strata] if strata else None,
-        reference_group="middle",
-        sample_weight=rows.weight,
-        pos_label=1,
-    )
+    given = {"y": rows.y, "y_pred": rows.d, "sample_weight": rows.weight, "pos_label": 1}
+    given |= {"sensitive_features": rows.age, "control_features": rows[strata] if strata else None}
+    report, plain = (audit(**given, bound=0.5, reference_group=each) for each in ("middle", None))
     selected, gaps = rates(rows), report.gaps
     ratios = selected.div(selected["middle"], axis=0)
     np.testing.assert_allclose(report.groups.impact_ratio, ratios.stack())
-    assert gaps.gap["demographic_parity"] == pytest.approx(np.ptp(selected, axis=1).max())
+    assert plain.gaps.gap["demographic_parity"] == pytest.approx(np.ptp(selected, axis=1).max())
     expected = {
         "demographic_parity": worse(selected),
         "disparate_impact": 1 - ratios.min(axis=None),
@@ -95,44 +91,46 @@ def test_gaps_and_ratios_match_pandas(log, strata, weighted):
         "equalized_odds": max(worse(rates(rows[rows.y == y])) for y in (0, 1)),
         "error_parity": worse(-rates(rows, "wrong")),
     }
-    assert gaps.one_sided_gap.dropna().to_dict() == pytest.approx(expected)
-    assert np.isnan(gaps.one_sided_gap["predictive_parity"])
-    directed = gaps.dropna(subset="one_sided_gap")
-    assert directed.one_sided_gap.between(
-        directed.one_sided_gap_low, directed.one_sided_gap_high
-    ).all()
-    assert gaps.one_sided_gap_high["demographic_parity"] < gaps.gap_low["demographic_parity"]
+    assert gaps.gap[gaps.one_sided].to_dict() == pytest.approx(expected)
+    assert gaps.gap["predictive_parity"] == plain.gaps.gap["predictive_parity"]
+    assert gaps.gap.between(gaps.gap_low, gaps.gap_high).all() and not plain.gaps.one_sided.any()
+    assert gaps.gap_high["demographic_parity"] < plain.gaps.gap_low["demographic_parity"]
     assert f"That is {ratios.min(axis=None):.3f} of the reference's" in opening(report)
     lowest = (selected.min(axis=1) / selected.max(axis=1)).min()
-    assert f"The lower rate is {lowest:.3f} of the higher" in opening(report)
+    assert f"The lower rate is {lowest:.3f} of the higher" in opening(plain)
 
 
-def test_a_plain_reference_keeps_the_two_sided_figures(log):
+def test_a_label_as_reference_is_one_sided_as_a_dict_is(log):
     given = {"y": log.y, "y_pred": log.d, "sensitive_features": log.age, "pos_label": 1}
-    plain, against = audit(**given), audit(**given, reference_group="young")
-    pd.testing.assert_frame_equal(against.gaps[list(plain.gaps)], plain.gaps)
-    assert against.summary[:3] == plain.summary[:3] and "fails the four-fifths" in plain.summary[2]
-    assert against.gaps.one_sided_gap["demographic_parity"] == 0
-    judged = opening(audit(**given, reference_group={"age": "young"}))
-    assert "No group has a lower selection rate" in judged and "fails" not in judged
+    label, named = (audit(**given, reference_group=each) for each in ("young", {"age": "young"}))
+    assert label.to_dict() == named.to_dict()
+    assert label.gaps.gap["demographic_parity"] == 0 and label.verdicts.one_sided.all()
+    assert "No group has a lower selection rate" in opening(label) and "fails" not in opening(label)
+    assert "fails the four-fifths" in opening(audit(**given))
+
+
+def test_subgroup_depth_is_that_of_the_metrics(log):
+    given = {"y_pred": log.d, "sensitive_features": log[["sex", "age", "band"]]}
+    for depth, n_groups in [(1, 7), (2, 23)]:
+        report = audit(**given, subgroup_depth=depth, bound=0.1)
+        expected = fairness_gap(None, **given, subgroup_depth=depth)
+        assert report.gaps.gap["demographic_parity"] == report.verdicts.gap.max() == expected
+        assert len(report.groups) == n_groups
 
 
 def test_the_intervals_of_a_one_sided_gap_within_strata_cover_it():
     rng = np.random.default_rng(0)
     band, group = np.repeat([0, 1], 180), np.tile([0, 1, 2], 120)
     rates = np.array([[0.5, 0.4, 0.8], [0.3, 0.2, 0.2]])
-    given = {
-        "sensitive_features": group,
-        "control_features": band,
-        "reference_group": 0,
-        "pos_label": 1,
-    }
-    ends = pd.DataFrame(
-        audit(y_pred=rng.random(360) < rates[band, group], **given).gaps.iloc[0] for _ in range(25)
+    given = {"sensitive_features": group, "control_features": band, "pos_label": 1}
+    samples = rng.random((25, 360)) < rates[band, group]
+    one, two = (
+        pd.DataFrame(audit(y_pred=d, reference_group=each, **given).gaps.iloc[0] for d in samples)
+        for each in (0, None)
     )
-    assert ((ends.one_sided_gap_low <= 0.1) & (ends.one_sided_gap_high >= 0.1)).mean() >= 0.95
-    assert ((ends.gap_low <= 0.4) & (ends.gap_high >= 0.4)).mean() >= 0.92
-    assert ends.one_sided_gap_high.mean() < 0.4
+    assert ((one.gap_low <= 0.1) & (one.gap_high >= 0.1)).mean() >= 0.95
+    assert ((two.gap_low <= 0.4) & (two.gap_high >= 0.4)).mean() >= 0.92
+    assert one.gap_high.mean() < 0.4
 
 
 def test_strata_remove_a_gap_that_only_the_mix_makes():
@@ -140,7 +138,7 @@ def test_strata_remove_a_gap_that_only_the_mix_makes():
     rows = pd.DataFrame(np.repeat(list(sizes), list(sizes.values()), 0), columns=["job", "sex"])
     decided = np.arange(1000) % 10 < np.where(rows.job == "a", 2, 8)
     given = {"y_pred": decided, "sensitive_features": rows.sex, "pos_label": True}
-    report = audit(**given, control_features=rows.job)
+    report = audit(**given, control_features=rows.job, bound=0.5)
     assert report.gaps.loc["demographic_parity", ["gap", "coverage"]].tolist() == [0, 0.8]
     assert "1.000 of the higher" in opening(report) and "job=c, sex=f (0 rows)" in opening(report)
     assert "covers 80.0% of the rows." in opening(report)
@@ -159,8 +157,8 @@ def test_a_stratum_without_its_reference_is_left_out_of_the_one_sided_gap(log):
         pos_label=1,
     )
     share = (rows.band == "high").mean()
-    assert report.gaps.one_sided_coverage["demographic_parity"] == pytest.approx(share)
-    assert f"100.0% of the rows, and the one-sided gap {share:.1%}" in opening(report)
+    assert report.gaps.coverage["demographic_parity"] == pytest.approx(share)
+    assert f"one-sided demographic parity gap covers {share:.1%}" in opening(report)
     assert "band=low, age=old (0 rows)" in opening(report)
 
 
@@ -194,7 +192,6 @@ def test_both_estimates_match_numpy(log, proba, weighted):
         gaps = report.gaps.loc[criterion]
         for name, rates in expected.items():
             np.testing.assert_allclose(report.groups.loc[name, rate], rates)
-            assert gaps[f"gap_{name}"] == gaps[f"one_sided_gap_{name}"]
             assert gaps[f"gap_{name}"] == pytest.approx(rates[0] - rates[1])
         assert gaps.gap == gaps.gap_linear > gaps.gap_weighted
     assert report.guarantee == "none" and report.subgroups is None
@@ -224,7 +221,7 @@ def test_an_input_that_repeats_the_probabilities_is_named(log, proba):
             ["{} by sex", "one_sided_{} by age"],
         ),
         (["age"], {"reference_group": {"age": "young"}}, ["one_sided_{}"]),
-        (["age"], {"reference_group": "young"}, ["{}"]),
+        (["age"], {"reference_group": "young"}, ["one_sided_{}"]),
     ],
 )
 def test_the_gap_under_shift_is_that_of_the_verdicts(log, columns, options, gaps):
@@ -261,8 +258,13 @@ def test_estimated_groups_have_no_gap_under_shift(log, proba):
 )
 def test_the_four_fifths_rule_is_judged_by_the_interval(hits, words):
     decided = np.concatenate([np.arange(1000) < k for k in (500, hits)])
-    report = audit(y_pred=decided, sensitive_features=np.repeat(["m", "f"], 1000), pos_label=True)
-    assert f"which {words} the four-fifths rule" in opening(report)
+    given = {
+        "y_pred": decided,
+        "sensitive_features": np.repeat(["m", "f"], 1000),
+        "pos_label": True,
+    }
+    assert f"which {words} the four-fifths rule" in opening(audit(**given, bound=0.5))
+    assert f"The ratio {words} the four-fifths rule" in opening(audit(**given))
 
 
 @pytest.mark.filterwarnings("ignore")

@@ -6,7 +6,7 @@ import pytest
 from scipy import stats
 from statsmodels.stats.proportion import confint_proportions_2indep
 
-from skfairdro import audit
+from skfairdro import ConstrainedNNClassifier, audit
 from skfairdro.metrics import MeanParity, fairness_gap
 
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -49,13 +49,15 @@ def test_without_a_reference_a_group_answers_only_for_its_own_shortfall():
 
 
 def test_a_pass_needs_every_pair_and_a_fail_any():
-    # Both are within the bound of the reference, and too far from each other.
     rows = log(ref=(10_000, 20_000), up=(10_800, 20_000), down=(9200, 20_000)) | {"bound": 0.06}
+    assert verdicts(**rows).verdict.to_dict() == {"down": "fail", "ref": "pass"}
+    assert set(verdicts(**rows, reference_group="ref").verdict) == {"pass"}
+    # Precision has no direction. Both are within the bound of the reference, but not of each other.
+    rows |= {"y": rows["y_pred"], "y_pred": np.ones(60_000, int), "constraint": "predictive_parity"}
     table = verdicts(**rows, reference_group="ref")
     assert table.verdict.to_dict() == {"down": "fail", "up": "pass"}
     assert set(table.reference) == {"ref"} and table.gap.tolist() == pytest.approx([0.04, 0.04])
     assert "gap to up" in table.note["down"]
-    assert set(verdicts(**rows, reference_group={"g": "ref"}).verdict) == {"pass"}
     # The small group may truly be the best off, or may lead only by chance.
     row = verdicts(**log(a=(3000, 5000), b=(2950, 5000), c=(23, 40)), bound=0.1).loc["b"]
     assert row.gap_high < 0.1 and row.verdict == "inconclusive" and "b and c" in row.note
@@ -63,10 +65,17 @@ def test_a_pass_needs_every_pair_and_a_fail_any():
     assert (row.verdict, row.reference) == ("fail", "a")
 
 
-def test_a_two_sided_ratio_can_fail_above_one():
-    report = audit(**log(a=(1000, 4000), b=(2000, 4000)), **FOUR_FIFTHS, reference_group="a")
-    (row,) = report.verdicts.itertuples()
-    assert (row.ratio, row.gap, row.verdict) == (2, 0.5, "fail") and "0.8 to 1.25" in str(report)
+def test_a_models_two_sided_ratio_can_fail_above_one(people, quick):
+    X, y, sex = people
+    model = ConstrainedNNClassifier(**FOUR_FIFTHS, pos_label=1, **quick)
+    model.fit(X, y, sensitive_features=sex)
+    X = X.assign(b=X.b + 2 * (sex == "m"))
+    report = audit(model, X, sensitive_features=sex, reference_group="f")
+    (row,), rates = report.verdicts.itertuples(), report.groups.selection_rate
+    assert row.ratio == pytest.approx(rates["m"] / rates["f"]) and row.verdict == "fail"
+    assert row.gap == pytest.approx(1 - 1 / row.ratio) and "0.8 to 1.25" in str(report)
+    gaps = report.gaps.loc["disparate_impact"]
+    assert gaps.gap == pytest.approx(row.gap) and not gaps.one_sided
 
 
 @pytest.mark.parametrize("n_groups", [8, 150])

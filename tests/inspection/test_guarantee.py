@@ -15,7 +15,7 @@ pytestmark = pytest.mark.filterwarnings("ignore")
 
 def claim(model, X, groups):
     report = audit(model, X, sensitive_features=groups, max_certified_rows=0)
-    text = " ".join(report.summary)
+    text = " ".join(report.guarantee_notes)
     assert ("Guaranteed" in text) == (report.guarantee != "none")
     return report.guarantee, text
 

@@ -15,6 +15,7 @@ from skfairdro import ConstrainedNNClassifier, WDROBoundEstimator, audit
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 QUICK = {"hidden_layer_sizes": (), "max_epochs": 10, "learning_rate": 0.1, "random_state": 0}
+QUICK |= {"module": "mlp"}
 BOUNDS = {"bound": {"sex": 0.05, "age": 0.1}, "reference_group": {"age": "young"}, "pos_label": 1}
 
 
@@ -34,7 +35,7 @@ def draw(n, seed=0, share_of_women=0.5):
 
 def claim(model, X, groups=None, **options):
     report = audit(model, X, sensitive_features=groups, **options)
-    text = " ".join(report.summary)
+    text = " ".join(report.findings + report.guarantee_notes)
     assert ("No fairness guarantee" in text.replace("no fairness", "No fairness")) == (
         report.guarantee == "none"
     )
@@ -56,12 +57,14 @@ def by_attribute(rows):
 def test_the_audit_follows_the_models_bounds_and_reference(rows, by_attribute):
     X, _, people = rows
     report = audit(by_attribute, X, sensitive_features=people[["age", "sex"]])
-    gaps, text = report.gaps.xs("demographic_parity", level=1), " ".join(report.summary)
+    gaps = report.gaps.xs("demographic_parity", level=1)
+    text = " ".join(report.findings + report.guarantee_notes)
     assert report.guarantee == "training rows"
     assert gaps.bound.to_dict() == BOUNDS["bound"]
     assert gaps.gap["sex"] == by_attribute.gap_["sex"] <= 0.05
-    assert gaps.one_sided_gap["age"] == by_attribute.gap_["age"] == 0
-    assert gaps.gap["age"] > 0.2 and "above the model's bound" not in text and "fails" not in text
+    assert gaps.gap["age"] == by_attribute.gap_["age"] == 0
+    assert gaps.one_sided.to_dict() == {"age": True, "sex": False}
+    assert np.ptp(report.groups.selection_rate["age"]) > 0.2 and "fails" not in text
     assert "“age”, counting only where a group gets the favourable outcome less often" in text
     assert "may be better off than “young” by any amount" in text
     assert "same attribute" not in text  # the training rows prove it
@@ -147,7 +150,7 @@ def test_a_bound_within_strata_is_claimed_for_those_strata_alone(rows):
     sex, band = people.sex, people.band
     model = ConstrainedNNClassifier(bound=0.08, **QUICK)
     model.fit(X, y, sensitive_features=sex, control_features=band)
-    scope, text = claim(model, X, sex, control_features=band)
+    scope, text = claim(model, X, sex, control_features=band, bound=0.5)
     assert scope == "training rows" and "“sex” within each stratum of “band”" in text
     assert f"gap is {model.gap_:.4f}, within" in text and "strata are defined" not in text
     assert "no control_features" in claim(model, X, sex)[1]

@@ -17,6 +17,7 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import FunctionTransformer, OneHotEncoder
 
 from skfairdro import ConstrainedNNClassifier, SmoothedClassifier, WDROBoundEstimator, audit
+from skfairdro.inspection import AuditReport
 from skfairdro.metrics import EqualizedOdds
 
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -45,10 +46,17 @@ def test_no_figure_by_group_moves_with_the_outcomes_of_a_small_one(people, optio
         report = audit(y=true, y_pred=decided, sensitive_features=groups, baseline=y, **given)
         tables = report.to_dict()
         mixed = [row for row in tables["mix"] if row["attribute"] == "g"]
-        found.append([[tables[name] for name in BY_GROUP], mixed, report.findings[2:4]])
+        found.append(
+            [
+                [tables[name] for name in BY_GROUP],
+                mixed,
+                tables["details"]["comparisons"],
+                report.findings[2:4],
+            ]
+        )
         small = report.groups[report.groups["count"] < 5]
         assert small["count"].sum() == 4 and not report.verdicts.verdict.eq("pass").all()
-        assert "meets the four-fifths" not in " ".join(report.summary)
+        assert "meets the four-fifths" not in " ".join(report.findings)
         assert not re.search(r"\bnan\b|<NA>", str(report) + report.to_html())
     assert found[0] == found[1]
 
@@ -117,11 +125,12 @@ def test_a_saved_report_holds_no_part_of_the_model_and_no_rare_level(people):
     for report in reports:
         saved = pickle.dumps(report)
         texts = {text for _, text, _ in pickletools.genops(saved) if isinstance(text, str)}
+        assert {t for t in texts if t.startswith("skfairdro.")} == {AuditReport.__module__}
         assert b"Person" not in saved and not any(
             t.startswith(("sklearn.", "torch.")) for t in texts
         )
     assert reports[0].parameters["estimator__kneighborsclassifier__n_neighbors"] == 7
-    assert reports[1].reasons is None and "reason_codes" in reports[1].settings["no_reasons"]
+    assert reports[1].reasons is None and "reason_codes" in reports[1].details["no_reasons"]
 
 
 def test_our_own_settings_are_kept_as_plain_values(people, quick):
@@ -144,3 +153,21 @@ def test_a_report_of_an_earlier_release_keeps_its_values_and_says_what_they_are(
     assert report.to_dict()["verdicts"] == expected["verdicts"]
     for form in (" ".join(str(report).split()), report.to_html()):
         assert "assumes that class 1" in form and "stands for all the groups" in form
+
+
+@pytest.mark.parametrize(("bounded", "judged", "gap"), [(True, False, 0.1), (False, True, 0.3)])
+def test_an_earlier_report_has_its_bound_beside_the_gap_that_it_was_on(
+    people, bounded, judged, gap
+):
+    _, y, sex = people
+    state = vars(audit(y_pred=y, sensitive_features=sex, reference_group="m", pos_label=1)).copy()
+    sides = {"gap": 0.3, "gap_low": 0.2, "gap_high": 0.4, "coverage": 1.0}
+    sides |= {f"one_sided_{name}": value - 0.2 for name, value in sides.items()}
+    state["gaps"] = pd.DataFrame(sides | {"bound": [0.5, np.nan]}, state["gaps"].index[:2])
+    state["verdicts"] = state["verdicts"].assign(one_sided=judged)
+    state["settings"] = state["settings"] | {"one_sided_bound": bounded}
+    report = object.__new__(AuditReport)
+    report.__setstate__(state | {"summary": ["Found."], "findings": []})
+    assert report.gaps.one_sided.tolist() == [bounded, judged]
+    assert report.gaps.gap.tolist() == pytest.approx([gap, 0.4 - gap])
+    assert report.gaps.two_sided_gap.tolist() == [0.3, 0.3] and "- Found." in str(report)

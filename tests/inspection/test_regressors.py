@@ -17,7 +17,8 @@ from skfairdro._data.groups.comparisons import GroupData
 from skfairdro.inspection import GroupRatesDisplay
 from skfairdro.inspection._audit.score_intervals import score_gap_interval
 from skfairdro.metrics import MeanParity, ResidualParity, Wasserstein, fairness_gap
-from skfairdro.metrics._decisions import read_compared
+from skfairdro.metrics._decisions import Decisions
+from skfairdro.metrics._group_options import find_comparisons
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
@@ -63,9 +64,9 @@ def test_the_upper_limit_covers_the_gap_between_skewed_amounts(criterion):
     rng, group, covered = np.random.default_rng(0), np.arange(1000) < 100, []
     for _ in range(200):
         amounts = rng.lognormal(size=1000) * (1 + group)
-        rows = read_compared(
-            np.zeros(1000), amounts, GroupData(group), [], {"min_group_size": 1}, 0.0
-        )[None]
+        rows = Decisions.read(
+            np.zeros(1000), amounts, find_comparisons(GroupData(group)), power=0.0
+        )
         cells = rows.cells(criterion)
         low, high = score_gap_interval(cells, rows.proba, cells.gap(None, rows.proba), 0.05)
         covered.append((low <= np.exp(0.5), np.exp(0.5) <= high, high - low < 6))
@@ -75,12 +76,14 @@ def test_the_upper_limit_covers_the_gap_between_skewed_amounts(criterion):
 def test_the_bound_is_claimed_for_its_own_groups_and_direction(quick):
     (X, y, sex), (X_new, y_new, sex_new) = wages(1500), wages(1500, seed=1)
     price = MeanParity(higher_is_better=False)
-    model = ConstrainedNNRegressor(price, 20, reference_group="m", **quick)
+    model = ConstrainedNNRegressor(price, 20, reference_group="m", module="mlp", **quick)
     model.fit(X, y, sensitive_features=sex)
     report = audit(model, X_new, y_new, sensitive_features=sex_new)
-    assert report.guarantee == "training rows" and "predicted higher" in " ".join(report.summary)
+    assert report.guarantee == "training rows" and "predicted higher" in report.guarantee_notes[0]
     assert report.verdicts[["gap", "verdict"]].iloc[0].tolist() == [0, "pass"]
-    assert report.gaps.gap["mean_parity"] > 200 and "It is the prediction" in report.to_html()
+    assert (
+        np.ptp(report.groups.mean_prediction) > 200 and "It is the prediction" in report.to_html()
+    )
     wage = audit(model, X_new, sensitive_features=sex_new, constraint=MeanParity(True), bound=20)
     assert wage.verdicts.verdict.item() == "fail"
     swapped = sex_new.map({"f": "m", "m": "f"})

@@ -7,7 +7,11 @@ import pytest
 from scipy import sparse, stats
 from sklearn import metrics
 from sklearn.calibration import calibration_curve
-from sklearn.ensemble import HistGradientBoostingClassifier, HistGradientBoostingRegressor
+from sklearn.ensemble import (
+    HistGradientBoostingClassifier,
+    HistGradientBoostingRegressor,
+    RandomForestClassifier,
+)
 from sklearn.frozen import FrozenEstimator
 from sklearn.linear_model import LogisticRegression
 from sklearn.model_selection import FixedThresholdClassifier
@@ -18,7 +22,6 @@ from sklearn.tree import DecisionTreeClassifier
 
 from skfairdro import ConstrainedNNClassifier, WDROBoundEstimator, audit
 from skfairdro.inspection import reason_codes
-from skfairdro.inspection._audit import robustness as _robustness
 from skfairdro.wdro import worst_case_mix
 
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -76,10 +79,10 @@ def test_the_baseline_is_matched_first(people, kind, pos_label):
     gap = abs(matched[sex == "f"].mean() - matched[sex == "m"].mean())
     assert table.baseline["demographic_parity"] == pytest.approx(gap)
     assert report.matched_changes.gained.sum() == report.matched_changes.lost.sum()
-    first, second = (s for s in report.summary if s.startswith("Against the baseline"))
+    first, second = (s for s in report.findings if s.startswith("Against the baseline"))
     assert "same selection rate" in first and "own cut-off" in second
     plain = audit(new, X, y, sensitive_features=sex, baseline=old.predict(X))
-    assert plain.matched_baseline is None and "not compared at the same" in " ".join(plain.summary)
+    assert plain.matched_baseline is None and "not compared at the same" in " ".join(plain.findings)
 
 
 def test_the_baseline_gets_the_verdict_that_its_own_audit_would(people):
@@ -138,12 +141,12 @@ def test_a_match_that_no_cut_off_gives_is_not_called_one(people):
     given = {"X": X, "y_pred": 1 * (X.a > 1.5), "sensitive_features": sex}
     stump, smooth = DecisionTreeClassifier(max_depth=1).fit(X, y), LogisticRegression().fit(X, y)
     tied = stump.predict(X).mean()
-    assert f"a lot divides the {tied:.0%}" in " ".join(audit(**given, baseline=stump).summary)
-    assert "a lot" not in " ".join(audit(**given, baseline=smooth).summary)
+    assert f"a lot divides the {tied:.0%}" in " ".join(audit(**given, baseline=stump).findings)
+    assert "a lot" not in " ".join(audit(**given, baseline=smooth).findings)
     best = smooth.decision_function(X).argmax()
     given["y_pred"][best] = 0
     heavy = audit(**given, baseline=smooth, sample_weight=np.where(X.index == best, 600, 1))
-    assert "nearest selection rate that the weights allow (0.0%)" in " ".join(heavy.summary)
+    assert "nearest selection rate that the weights allow (0.0%)" in " ".join(heavy.findings)
 
 
 def test_a_baseline_needs_only_predict(people):
@@ -269,7 +272,7 @@ def test_drift_matches_its_definition_and_names_a_blank_column():
     assert drift.new["level"] == (now.level == "c").mean()
     assert drift.new["moved"] == (~now.moved.between(then.moved.min(), then.moved.max())).mean()
     assert drift.status.tolist() == ["shifted", "", "shifted", "blank", "blank", "shifted", ""]
-    assert "“blank” has gone blank: it is missing in 100%" in " ".join(report.summary)
+    assert "“blank” has gone blank: it is missing in 100%" in " ".join(report.findings)
     assert "Gone blank" in str(report).partition("Verdicts")[0]
     few = audit(X=then[:15], y_pred=[0] * 15, sensitive_features=[0] * 15, reference=then[15:])
     assert set(few.drift.status) == {""}
@@ -304,16 +307,22 @@ def test_the_mix_is_that_of_worst_case_mix(people):
     assert (table[1.5] > table[1.0]).all()
 
 
-def test_the_report_says_when_its_splits_ran_out(people, monkeypatch):
+def test_the_report_says_when_its_splits_ran_out(people):
     X, y, sex = (part[:60] for part in people)
     trees = HistGradientBoostingClassifier(max_iter=3, min_samples_leaf=3).fit(X, y)
     model = WDROBoundEstimator(FrozenEstimator(trees), radius=0.1).fit(X, y)
     ample = audit(model, X, y, sensitive_features=sex)
     assert ample.shift.upper["error_rate", 0.1] == pytest.approx(model.certify(X, y).error.upper)
-    monkeypatch.setattr(_robustness, "_SPLITS", 5)
-    short = audit(model, X, y, sensitive_features=sex)
-    assert (short.shift.upper >= ample.shift.lower - 1e-9).all()
-    assert "max_splits=5." in str(short) and "max_splits" not in str(ample)
+    wide = np.pad(X, [(0, 0), (0, 7998)])  # the budget shrinks with the number of columns
+    forest = RandomForestClassifier(10, max_features=None, random_state=0).fit(wide, y)
+    ball = {"radius": 0.5, "feature_scale": {0: 1, 1: 1}}
+    model = WDROBoundEstimator(FrozenEstimator(forest), **ball).fit(wide, y)
+    short = audit(model, wide, y, sensitive_features=sex)
+    assert (
+        short.shift.upper["error_rate", 0.5]
+        >= model.certify(wide, y, max_splits=500).error.lower - 1e-9
+    )
+    assert "max_splits=100." in str(short) and "max_splits" not in str(ample)
 
 
 def test_a_model_whose_moves_are_tried_one_by_one_keeps_its_bound(people):

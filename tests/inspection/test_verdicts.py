@@ -76,13 +76,13 @@ def test_a_ratio_is_shown_and_judged_in_its_own_direction():
         audit(**rows, bound=0.8)
 
 
-def test_only_a_reference_in_a_dict_excuses_being_better_off():
+def test_only_a_reference_excuses_being_better_off():
     rows = log(a=(0.4, 3000), b=(0.6, 3000)) | {"bound": 0.05}
     row = only(**rows, reference_group={"g": "a"})
     assert (row.verdict, row.one_sided, row.protected, row.reference) == ("pass", True, "b", "a")
     assert only(**rows | {"pos_label": 0}, reference_group={"g": "a"}).verdict == "fail"
     assert only(**rows, reference_group={"g": "b"}).verdict == "fail"
-    assert only(**rows, reference_group="a").verdict == "fail"
+    assert only(**rows, reference_group="a").verdict == "pass" and only(**rows).verdict == "fail"
     errors = only(**rows, y=np.zeros(6000, int), constraint="error_parity")
     assert errors.protected == "b"
 
@@ -205,7 +205,7 @@ def test_the_printed_findings_do_not_repeat_the_verdicts(quick):
     report = audit(model.fit(X, y, sensitive_features=sex), X, sensitive_features=sex)
     other = audit(model, X, sensitive_features=sex, bound=0.1)
     for words in ("four-fifths rule", "1 minus the ratio"):
-        assert words in " ".join(report.summary) and words not in " ".join(report.findings)
+        assert words not in " ".join(report.findings)
         assert words in " ".join(other.findings)
     assert "four-fifths" not in str(report)
 
@@ -260,8 +260,8 @@ def test_the_brief_guarantee_claims_no_more_than_the_full_one(quick):
     people = {"sex": sex.mask(X.index < 9, "x"), "half": X.index % 2}
     first, second, _ = audit(model, X, sensitive_features=people, bound=0.01).guarantee_summary
     assert first.startswith("On the rows of the model's last fit (with their weights, if any), ")
-    assert "the impact ratio against “m”" in first
-    assert first.endswith("“sex” is at least 0.8.")
+    assert "the impact ratio between the groups of “sex”, counting only where" in first
+    assert first.endswith("than the reference “m”, is at least 0.8.")
     assert all(part in second for part in ("for new people", "too few rows", "for “half”"))
 
 

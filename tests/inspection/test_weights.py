@@ -13,7 +13,7 @@ from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import roc_auc_score
 
 from skfairdro import ConstrainedNNClassifier, SmoothedClassifier, WDROBoundEstimator, audit
-from skfairdro.metrics._intervals import auc_interval, mean_interval
+from skfairdro.metrics._intervals.single import auc_interval, mean_interval
 
 
 def same_report(first, second):
@@ -41,8 +41,8 @@ def test_whole_weights_give_the_figures_of_repeated_rows(people):
     for name in ("changed", "gained", "lost"):
         expected = repeated.changes[name] / repeated.changes["count"]
         np.testing.assert_allclose(report.changes[f"{name}_share"], expected)
-    assert report.summary[1] == repeated.summary[1]
-    assert f"{model.score(X, y, sample_weight=weight):.1%} were right" in report.summary[0]
+    assert report.findings[1] == repeated.findings[1]
+    assert f"{model.score(X, y, sample_weight=weight):.1%} were right" in report.findings[0]
     assert report.groups["count"].tolist() == sex.value_counts(sort=False).sort_index().tolist()
     women = weight[sex == "f"]
     assert report.groups.effective_count["f"] == pytest.approx(women.sum() ** 2 / (women**2).sum())
@@ -116,7 +116,7 @@ def test_a_bound_is_claimed_only_under_its_own_weights(people, quick):
 
     def claim(model, weight):
         report = audit(model, X, y, sensitive_features=sex, sample_weight=weight)
-        assert ("Guaranteed" in " ".join(report.summary)) == (report.guarantee != "none")
+        assert ("Guaranteed" in " ".join(report.guarantee_notes)) == (report.guarantee != "none")
         return report.guarantee, report.gaps.gap["demographic_parity"]
 
     model = ConstrainedNNClassifier(**quick).fit(X, y, sensitive_features=sex, sample_weight=own)
@@ -142,7 +142,7 @@ def test_certificates_are_weighted_or_say_that_they_are_not(people, quick):
         model.certify(X, y, **given).gap.upper
     )
     report = audit(SmoothedClassifier(**quick).fit(X, y), X, y, max_certified_rows=20, **given)
-    assert "(unweighted)" in report.summary[-1] and "(unweighted)" in report.robustness_notes[0]
+    assert "(unweighted)" in report.findings[-1] and "(unweighted)" in report.robustness_notes[0]
 
 
 def test_bad_weights_are_refused_by_name(people):

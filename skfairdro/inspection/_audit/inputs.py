@@ -1,87 +1,72 @@
 """What an audit looks at: the rows, their groups and the decisions made about them."""
 
 import inspect
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
+import pandas as pd
 
-from skfairdro._data.containers import check_aligned
+from skfairdro._data.containers import take_rows
 from skfairdro._data.groups.comparisons import GroupData
-from skfairdro._data.labels import class_indices, distinct_labels, read_numbers
+from skfairdro._data.labels import class_indices, read_numbers
 from skfairdro._data.screening import unscreened
 from skfairdro._models.info import is_smoothed
-from skfairdro._models.recorded import check_class_scores, check_columns, gives_pairwise_scores
+from skfairdro._models.probe import check_class_scores, row_dependence, telling_rows
 from skfairdro._models.stack import ModelStack
 from skfairdro._utils.limits import FEWEST_PEOPLE
 from skfairdro._utils.types import Classifier, Floats, Indices, Mask, Model
-from skfairdro.inspection._audit.comparisons import (
-    Comparison,
-    attribute_names,
-    find_comparisons,
-    pooled_groups,
-)
-from skfairdro.inspection._audit.phrases import outcome
+from skfairdro.inspection._audit.layout import MOST_GROUPS_SHOWN
+from skfairdro.inspection._audit.phrases import Outputs
+from skfairdro.metrics._comparison import Comparison
 from skfairdro.metrics._criteria import (
+    CRITERIA,
+    REGRESSION_CRITERIA,
     Criterion,
+    DemographicParity,
     LevelCriterion,
     are_flags,
     counts_errors,
+    needs_favourable,
     resolve_criteria,
-    unknown_favourable,
 )
-from skfairdro.metrics._decisions import Decisions, power_of, read_compared, read_decisions
+from skfairdro.metrics._decisions import Decisions
+from skfairdro.metrics._gaps import stack_tables
+from skfairdro.metrics._intervals.single import (
+    Estimate,
+    clopper_pearson,
+    effective_counts,
+    mean_and_margin,
+)
 
-MOST_GROUPS_SHOWN = 12
+_FIRST_LOOK = 256  # rows, for their dependence on others
+_ALL = slice(None)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class AuditInputs:
     """The arguments of an audit, checked, with the model's answers.
 
-    ``scores`` rank the rows for each class: probabilities, or else the decision function.
-    ``favourable`` says whether the user named the positive class as the outcome that people want.
-    The groups of ``decisions`` have no reference. They pool all the ``comparisons``, and in each of
-    ``parts`` they are those of its one. A regressor's ``predicted`` holds numbers. Their
-    ``min_group_size`` is at least ``FEWEST_PEOPLE``, so that no gap gives a few people away.
+    For logged decisions, the one entry of ``stack`` has no model. ``scores`` rank the rows for
+    each class: probabilities, or else the decision function. ``favourable`` says whether the user
+    named the positive class as the outcome that people want. The groups of ``decisions`` have no
+    reference. They pool all the ``comparisons``, and in each of ``parts`` they are those of its
+    one. Their ``min_group_size`` is at least ``FEWEST_PEOPLE``, so that no gap gives a few away.
     """
 
     model: Classifier | None
+    stack: ModelStack
     X: Any
     y: Any
-    sensitive_features: Any
+    data: GroupData
+    comparisons: tuple[Comparison, ...]
     decisions: Decisions
     scores: Floats | None
     favourable: bool
+    label_names: dict[Any, str] | None
     alpha: float
-    comparisons: dict[str | None, Comparison]
-    label_names: Mapping[Any, str] | None = None
-    control_features: Any = None
-
-    @cached_property
-    def parts(self) -> dict[str | None, "AuditInputs"]:
-        """The same rows for each comparison alone."""
-        return {
-            name: replace(
-                self,
-                decisions=replace(self.decisions, groups=comparison.groups.two_sided()),
-                comparisons={name: comparison},
-            )
-            for name, comparison in self.comparisons.items()
-        }
-
-    @property
-    def comparison(self) -> Comparison:
-        """That of one of the ``parts``."""
-        (comparison,) = self.comparisons.values()
-        return comparison
-
-    @cached_property
-    def against_reference(self) -> Decisions:
-        """The decisions of one of the ``parts``, in groups that have its reference, if any."""
-        return replace(self.decisions, groups=self.comparison.groups)
 
     @property
     def n_rows(self) -> int:
@@ -93,17 +78,18 @@ class AuditInputs:
         return self.n_rows < FEWEST_PEOPLE
 
     @cached_property
-    def sizes(self) -> Indices:
-        """The rows of each group; for estimated groups, the expected rows."""
-        return np.rint(self.decisions.groups.totals(np.ones(self.n_rows))).astype(np.intp)
+    def weighted(self) -> bool:
+        """Whether the rows have unequal weights. None is zero."""
+        return bool((self.decisions.weight != 1).any())
 
     @property
-    def withheld(self) -> Mask:
-        """The groups that get a size and no other figure."""
-        return self.sizes < FEWEST_PEOPLE
+    def estimated(self) -> bool:
+        """Whether the groups are known only as probabilities."""
+        return self.comparisons[0].estimated
 
     @property
     def predicted(self) -> Any:
+        """Class indices, or a regressor's numbers."""
         return self.decisions.predicted
 
     @property
@@ -111,9 +97,13 @@ class AuditInputs:
         return self.decisions.regression
 
     @property
-    def attribute(self) -> str:
-        """What one of the ``parts`` is called in a table."""
-        return ", ".join(attribute_names(self.decisions.groups)) or "sensitive_proba"
+    def outputs(self) -> Outputs:
+        return Outputs.of(self.regression)
+
+    @property
+    def has_loss(self) -> bool:
+        """Whether the loss is defined. A baseline may predict less than a deviance allows."""
+        return not (self.decisions.link.power and (self.predicted <= 0).any())
 
     @property
     def votes(self) -> bool:
@@ -136,42 +126,21 @@ class AuditInputs:
         encoder = None if self.stack.outer.steps else self.stack.outer.info.encoder
         return {encoder.names[j] for j in encoder.categorical} if encoder else set()
 
-    @cached_property
-    def largest_groups(self) -> dict[tuple[str, str], Indices]:
-        """The rows of each attribute's largest groups, by attribute and title."""
-        found = {}
-        for part in self.parts.values():
-            groups, largest = part.decisions.groups, np.argsort(-part.sizes, kind="stable")
-            for g in np.sort(largest[~part.withheld[largest]][:MOST_GROUPS_SHOWN]):
-                found[part.attribute, groups.titles[g]] = groups.rows_of(g).astype(np.intp)
-        return found
+    def mean(self, values: Any, rows: Any = _ALL) -> float:
+        """The weighted mean of a number or a flag for each row, over some ``rows``."""
+        return float(np.average(values[rows], weights=self.decisions.weight[rows]))
 
-    def outcome(self, index: int) -> str:
-        """One of the classes, for a sentence."""
-        return outcome(self.decisions.classes[index], self.label_names)
+    def mean_interval(self, values: Floats, rows: Any = _ALL, least: float = -np.inf) -> Estimate:
+        """The same with Student's interval, for values that are never under ``least``."""
+        mean, margin = mean_and_margin(values[rows], self.decisions.weight[rows], self.alpha)
+        return mean, max(mean - margin, least), mean + margin
 
-    @property
-    def estimated(self) -> bool:
-        """Whether the groups are known only as probabilities."""
-        return any(comparison.groups.estimated for comparison in self.comparisons.values())
-
-    @cached_property
-    def weighted(self) -> bool:
-        """Whether the rows have unequal weights. None is zero."""
-        return bool((self.decisions.weight != 1).any())
-
-    def share(self, rows: Any) -> float:
-        """The weighted share of some rows, or the weighted mean of a number for each."""
-        return float(np.average(rows, weights=self.decisions.weight))
-
-    @cached_property
-    def stack(self) -> ModelStack:
-        """For logged decisions, its one entry has no model."""
-        return ModelStack.of(self.model)
-
-    def decide(self, model: Model, X: Any, name: str) -> Any:
-        """The class indices, or the numbers, that a model gives to rows of this case."""
-        return self.indices(_predict(model, X, self.sensitive_features), name)
+    def rate_interval(self, hits: Mask, rows: Any = _ALL) -> Estimate:
+        """The same for a flag, with a binomial interval."""
+        hits, weight = hits[rows], self.decisions.weight[rows]
+        sums = [part.sum() for each in (weight, weight**2) for part in (each[hits], each)]
+        low, high = clopper_pearson(*effective_counts(*sums), self.alpha)
+        return float(sums[0] / sums[1]), float(low), float(high)
 
     def indices(self, labels: Any, name: str) -> Any:
         """Labels as indices into the classes; a regressor's predictions as numbers."""
@@ -179,89 +148,160 @@ class AuditInputs:
             return read_numbers(labels, name)
         return class_indices(labels, self.decisions.classes, name)
 
+    def decide(self, X: Any, rows: Indices) -> Any:
+        """What the model predicts for ``X``, which stands for some of the audited ``rows``."""
+        assert self.model is not None
+        with unscreened():
+            labels = predict(self.model, X, take_rows(self.data.sensitive_features, rows))
+            return self.indices(labels, "predict")
 
-def read_inputs(
-    model: Any,
-    X: Any,
-    y: Any,
-    data: GroupData,
-    *,
-    y_pred: Any,
-    y_proba: Any,
-    alpha: float,
-    weight: Floats | None = None,
-    reference_group: Any = None,
-    by_attribute: bool | None = None,
-    constraint: Any = None,
-    label_names: Mapping[Any, Any] | None = None,
-    **given: Any,
-) -> AuditInputs:
-    """Check the arguments and ask the model. A setting that is None follows the model."""
-    _check_source(model, X, y_pred, y_proba)
-    stack = ModelStack.of(model)
-    check_columns(model, X)
-    criteria = [] if constraint is None else resolve_criteria(constraint)
-    power = power_of(stack, next((c for c in criteria if isinstance(c, LevelCriterion)), None))
-    if power is not None:
-        _refuse_for_regressor(
-            pos_label=given["pos_label"], y_proba=y_proba, label_names=label_names
+    def dependence(self) -> str | None:
+        """How the model's answer for a row depends on more than that row, if it is seen to."""
+        if (model := self.model) is None:
+            return None
+
+        def answer(rows: Indices) -> Any:
+            decided = self.decide(take_rows(self.X, rows), rows)
+            if self.decisions.proba is None or self.regression:
+                return decided
+            return np.column_stack([decided, model.predict_proba(take_rows(self.X, rows))])
+
+        return row_dependence(answer, self.n_rows, _FIRST_LOOK, telling_rows(self.X))
+
+    @cached_property
+    def parts(self) -> tuple[Self, ...]:
+        """The same rows for each comparison alone."""
+        return tuple(
+            replace(self, decisions=self.decisions.within(each.two_sided()), comparisons=(each,))
+            for each in self.comparisons
         )
-    if own_columns := not data.has_groups:
-        data = data._replace(sensitive_features=stack.sensitive_features(X))
-    if not data.has_groups:
-        raise ValueError(
-            "sensitive_features is needed: each row's group. It may be left out only for a model "
-            "that has sensitive_columns, or with sensitive_proba in its place."
-        )
-    check_aligned(X=X, y=y, y_pred=y_pred, y_proba=y_proba, **data.given)
-    settings, sensitive_features = stack.request.overridden(**given), data.sensitive_features
-    classes = getattr(model, "classes_", None)
-    if y is not None and power is None:  # refusals come before the work
-        class_indices(y, distinct_labels(y, "y")[1] if classes is None else classes)
-    result = stack.fair.info.result if stack.fair else None
-    comparisons = find_comparisons(
-        data, settings, result, reference_group, by_attribute, own_columns
-    )
-    if model is not None:
-        y_pred = _predict(model, X, sensitive_features)
-    groups = pooled_groups(data, comparisons, settings)
-    least = max(settings.min_group_size, FEWEST_PEOPLE)
-    if power is not None:
-        everyone, sizes = GroupData(np.zeros(len(groups.atoms), np.intp)), {"min_group_size": 1}
-        rows = read_compared(y, y_pred, everyone, [], sizes, power, sample_weight=weight)[None]
-        rows = replace(rows, groups=groups, min_group_size=least)
-        return AuditInputs(model, X, y, sensitive_features, rows, None, False, alpha, comparisons)
-    if hasattr(model, "predict_proba"):
-        y_proba = ask_scores(model, "predict_proba", X)
-    decisions = read_decisions(
-        y,
-        y_pred,
-        sensitive_features,
-        [],
-        y_proba=y_proba,
-        classes=classes,
-        groups=groups,
-        pos_label=settings.pos_label,
-        sample_weight=weight,
-        min_group_size=least,
-    )
-    if not (favourable := settings.pos_label is not None):
-        if model is None and np.ndim(y_proba) == 1 and not are_flags(decisions.classes):
-            raise unknown_favourable("The meaning of a y_proba with one column", decisions.classes)
-        if reference_group is not None:
-            judged = constraint or stack.request.constraint
-            _check_reference(decisions, [] if judged is None else resolve_criteria(judged))
-    audited = AuditInputs(
-        model, X, y, sensitive_features, decisions, decisions.proba, favourable, alpha, comparisons
-    )
-    audited = replace(audited, control_features=data.control_features)
-    if label_names is not None:
-        names = _read_names(label_names, decisions.classes, complete=classes is not None)
-        audited = replace(audited, label_names=names)
-    ranks = hasattr(model, "decision_function") and not gives_pairwise_scores(model)
-    if y is not None and y_proba is None and ranks:
-        return replace(audited, scores=margins(model.decision_function(X), len(decisions.classes)))
-    return audited
+
+    def stacked(self, tables: Sequence[pd.DataFrame], of_groups: bool = False) -> pd.DataFrame:
+        """The one part's table, or those of several under the level ``attribute``."""
+        if len(tables) == 1:
+            return tables[0]
+        named = {str(each.name): t for each, t in zip(self.comparisons, tables, strict=True)}
+        return stack_tables(named) if of_groups else pd.concat(named, names=["attribute"])
+
+    @cached_property
+    def largest_groups(self) -> dict[tuple[str, str], Indices]:
+        """The rows of each attribute's largest groups, by attribute and title."""
+        found = {}
+        for part in self.parts:
+            groups, largest = part.decisions.groups, np.argsort(-part.sizes, kind="stable")
+            for g in np.sort(largest[~part.withheld[largest]][:MOST_GROUPS_SHOWN]):
+                found[part.attribute, groups.titles[g]] = groups.rows_of(g).astype(np.intp)
+        return found
+
+    # What follows is for one of the parts.
+
+    @property
+    def comparison(self) -> Comparison:
+        (comparison,) = self.comparisons
+        return comparison
+
+    @property
+    def attribute(self) -> str:
+        """What the comparison is called in a table."""
+        return ", ".join(self.comparison.attributes) or "sensitive_proba"
+
+    @property
+    def fitted_attribute(self) -> str | None:
+        """The one that these groups seem to be, among those that the model bounds one at a time."""
+        result = self.stack.fair and self.stack.fair.info.result
+        parts = (result and result.parts) or {}
+        return next((name for name in parts if parts[name] is self.comparison.verdict), None)
+
+    @cached_property
+    def sizes(self) -> Indices:
+        """The rows of each group; for estimated groups, the expected rows."""
+        return np.rint(self.decisions.groups.totals(np.ones(self.n_rows))).astype(np.intp)
+
+    @property
+    def withheld(self) -> Mask:
+        """The groups that get a size and no other figure."""
+        return self.sizes < FEWEST_PEOPLE
+
+    @cached_property
+    def members(self) -> list[Any]:
+        """The positions of each group's rows."""
+        return list(map(self.decisions.groups.rows_of, range(self.decisions.groups.n_groups)))
+
+    @cached_property
+    def n_ungrouped(self) -> int:
+        return int((self.decisions.groups.atoms < 0).sum())
+
+    @cached_property
+    def ratio_bases(self) -> Indices | None:
+        """For each group, the one of its stratum that its impact ratio is relative to.
+
+        That is the reference, or else the most favoured that counts.
+        """
+        if not self.favourable:
+            return None
+        groups, cells = self.comparison.groups, self.decisions.cells(DemographicParity())
+        rates = np.where(self.withheld, -1, cells.values(self.predicted)[0, 0])
+        keys = -np.array([rates, cells.large[0, 0], groups.is_reference])
+        bases = np.zeros(groups.n_groups, dtype=np.intp)
+        for stratum in groups.strata:
+            bases[stratum] = stratum[np.lexsort(keys[:, stratum])[0]]
+        return bases
+
+    def compared(self, one_sided: bool) -> Decisions:
+        """The decisions, in groups that have their reference if ``one_sided``."""
+        return self.decisions.within(self.comparison) if one_sided else self.decisions
+
+    def is_one_sided(self, criterion: Criterion) -> bool:
+        """Whether there is a reference, and it is known what it means to be worse off than it."""
+        known = self.favourable or counts_errors(criterion)
+        return self.comparison.reference is not None and all(criterion.directions) and known
+
+    def can_estimate(self, criterion: Criterion) -> bool:
+        """Whether probabilities give both estimates of the criterion's statistics."""
+        try:
+            self.decisions.cells(criterion)
+        except ValueError:
+            return False
+        return True
+
+    def measurable(self, more: Iterable[Criterion] = ()) -> list[Criterion]:
+        """Those of the usual criteria and of ``more`` that the rows allow. A name counts once."""
+        kinds = (REGRESSION_CRITERIA if self.regression else {}) | CRITERIA
+        own = self.fitted_criteria if self.regression else []  # they may know their direction
+        criteria = {each.name: each for each in [*(k() for k in kinds.values()), *own, *more]}
+        return [each for each in criteria.values() if not self.why_not_measured(each)]
+
+    def why_not_measured(self, criterion: Criterion, one_sided: bool = False) -> str | None:
+        """What the audit lacks for a criterion, if anything."""
+        decisions = self.decisions
+        if self.regression and criterion.on_decisions:
+            return "it compares a classifier's decisions, and these are a regressor's predictions"
+        if not self.regression and isinstance(criterion, LevelCriterion):
+            return "it compares a regressor's predictions, and these are classes"
+        if self.y is None and criterion.needs_labels:
+            return "it needs the true outcomes, y"
+        if decisions.proba is None and not criterion.on_decisions:
+            return "it needs probabilities"
+        if not self.regression and decisions.positive is None and not criterion.multiclass:
+            return "it needs two classes"
+        if decisions.positive is not None and not self.favourable:
+            unknown = criterion.needs_pos_label and not are_flags(decisions.classes)
+            if unknown or needs_favourable(criterion):
+                return "it needs the favourable outcome, pos_label"
+        if self.estimated and not self.can_estimate(criterion):
+            return "it cannot be estimated from sensitive_proba"
+        if one_sided and self.comparison.reference is None:
+            return "it needs the model's reference_group"
+        if one_sided and not self.is_one_sided(criterion):
+            return "it needs the favourable outcome, pos_label"
+        return None
+
+
+def predict(model: Model, X: Any, sensitive_features: Any) -> Any:
+    """Post-processing methods need the groups in order to predict."""
+    if "sensitive_features" in inspect.signature(model.predict).parameters:
+        return model.predict(X, sensitive_features=sensitive_features)  # type: ignore[call-arg]
+    return model.predict(X)
 
 
 def ask_scores(model: Model, method: str, X: Any) -> Floats:
@@ -272,59 +312,7 @@ def ask_scores(model: Model, method: str, X: Any) -> Floats:
     return values
 
 
-def _check_reference(decisions: Decisions, criteria: list[Criterion]) -> None:
-    """Without a favourable outcome, a group can only have more errors than the reference."""
-    if decisions.positive is None:
-        if decisions.y is None:
-            raise ValueError(
-                "With more than two classes, reference_group can only show who has more errors, "
-                "which needs y. Pass y, or leave reference_group out."
-            )
-    elif not (criteria and all(map(counts_errors, criteria))):
-        raise unknown_favourable("Being worse off than a reference_group", decisions.classes)
-
-
-def _check_source(model: object, X: Any, y_pred: Any, y_proba: Any) -> None:
-    if model is None:
-        if y_pred is None:
-            raise ValueError("Pass a fitted model and X, or logged decisions as y_pred.")
-    elif not hasattr(model, "predict"):
-        raise ValueError(
-            f"model must be a fitted classifier or regressor; got {type(model).__name__}. For "
-            "logged decisions, pass model=None and y_pred."
-        )
-    elif y_pred is not None or y_proba is not None:
-        raise ValueError(
-            "y_pred and y_proba stand in for a model, and a model was given too. Pass model=None "
-            "to audit logged decisions, or pass them as baseline to compare the two."
-        )
-    elif X is None:
-        raise ValueError("X is None; pass the rows for the model to decide on.")
-
-
-def _refuse_for_regressor(**given: Any) -> None:
-    if names := [name for name, value in given.items() if value is not None]:
-        raise ValueError(f"{names[0]} is for a classifier, and this is the audit of a regressor.")
-
-
-def _read_names(given: Mapping[Any, Any], classes: list[Any], complete: bool) -> dict[Any, str]:
-    """The names of the classes. A log may lack a class, unlike a model's ``complete`` list."""
-    names = {label: str(given[label]) for label in classes if label in given}
-    if (unknown := [key for key in given if key not in names]) and (complete or not names):
-        raise ValueError(f"label_names names {unknown[0]!r}, and the classes are {classes}.")
-    if len({names.get(label, str(label)) for label in classes}) < len(classes):
-        raise ValueError("label_names gives two classes the same name.")
-    return names
-
-
-def _predict(model: Model, X: Any, sensitive_features: Any) -> Any:
-    """Post-processing methods need the groups in order to predict."""
-    if "sensitive_features" in inspect.signature(model.predict).parameters:
-        return model.predict(X, sensitive_features=sensitive_features)  # type: ignore[call-arg]
-    return model.predict(X)
-
-
-def margins(values: Any, n_classes: int) -> Floats | None:
+def by_class(values: Any, n_classes: int) -> Floats | None:
     """A decision function with a column for each class; None if it compares pairs of classes."""
     values = np.asarray(values, dtype=np.float64)
     values = np.column_stack([-values, values]) if values.ndim == 1 else values

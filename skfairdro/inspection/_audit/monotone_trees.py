@@ -4,23 +4,23 @@ LightGBM's "advanced" method breaks them, a zero may be read as missing, and a p
 after the fit. So the trees are read, and each must be monotone by itself.
 """
 
+from collections.abc import Hashable, Mapping
 from typing import Any
 
 import numpy as np
 
 from skfairdro._utils.types import Floats
-from skfairdro._verify import READERS, Nodes, joined
+from skfairdro._verify import Nodes, joined, read_ensemble
 
 _BEYOND = 1e300  # a threshold from here on parts only missing values from numbers
 _Range = tuple[float, float, bool]  # above the first, up to the second, or perhaps missing
 
 
-def kept_by_trees(model: object, sample: Any, signs: dict[int, int]) -> dict[int, int]:
-    """Those of the ``signs``, by column, that are proved. ``sample`` holds rows of the inputs."""
+def kept_by_trees(model: object, sample: Any, names: list[Hashable]) -> dict[int, int]:
+    """The model's constraints that are proved, by column. ``sample`` holds rows of the inputs."""
+    signs = _declared(model, names)
     try:
-        ensemble = next(
-            filter(None, (read(model, sample, True) for read in READERS if signs)), None
-        )
+        ensemble = read_ensemble(model, sample, True) if signs else None
     except Exception:  # the readers refuse what they do not know, and so may the library
         return {}
     if ensemble is None or ensemble.blank is not None:
@@ -28,6 +28,22 @@ def kept_by_trees(model: object, sample: Any, signs: dict[int, int]) -> dict[int
     nodes = Nodes.of(ensemble.trees)
     values = joined(ensemble.trees, "value")[nodes.leaves]
     return {j: sign for j, sign in signs.items() if _never_falls(nodes, sign * values, j)}
+
+
+def _declared(model: object, names: list[Hashable]) -> dict[int, int]:
+    """The signs in the parameters of scikit-learn's, LightGBM's or XGBoost's trees."""
+    losses = " ".join(str(getattr(model, name, "")) for name in ("loss", "objective"))
+    if "absolute" in losses or "quantile" in losses:  # the leaves are set after the splits
+        return {}
+    given: Any = getattr(model, "monotonic_cst", None)
+    given = getattr(model, "monotone_constraints", None) if given is None else given
+    if isinstance(given, str):
+        given = [part.strip() for part in given.strip("()[] ").split(",")]
+    if isinstance(given, Mapping):
+        given = [given.get(name, 0) for name in names]
+    if np.ndim(given) != 1 or len(given) != len(names):
+        return {}
+    return {j: int(sign) for j, sign in enumerate(given) if sign in (1, -1, "1", "-1")}
 
 
 def _never_falls(nodes: Nodes, values: Floats, column: int) -> bool:

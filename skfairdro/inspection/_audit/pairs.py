@@ -14,9 +14,9 @@ from skfairdro.inspection._audit.inputs import AuditInputs
 from skfairdro.inspection._audit.score_intervals import group_margins
 from skfairdro.metrics._cells import Cells, DistributionCells, RateCells
 from skfairdro.metrics._criteria import is_binomial
-from skfairdro.metrics._gap_intervals import binomial_counts
-from skfairdro.metrics._intervals import clopper_pearson
-from skfairdro.metrics._proportions import Count, pair_bound
+from skfairdro.metrics._intervals.gaps import whole_counts
+from skfairdro.metrics._intervals.proportions import Count, pair_bound
+from skfairdro.metrics._intervals.single import clopper_pearson
 from skfairdro.metrics._transport import farthest_pair
 
 _MOST_SHARP_GROUPS, _MOST_SHARP_PAIRS = 40, 1500  # a sharp limit takes a search
@@ -98,9 +98,7 @@ class _Shares(Pairs):
 
     def __init__(self, audited: AuditInputs, cells: Cells) -> None:
         super().__init__(audited, cells)
-        hits, trials = (part[self._used] for part in binomial_counts(self.cells, audited.predicted))
-        whole = np.floor(trials + 1e-6) * self._counted
-        self._counts = np.rint([hits * whole / np.maximum(trials, 0.5), whole]).astype(np.int64)
+        self._counts = whole_counts(self.cells, audited.predicted)[:, self._used] * self._counted
         sizes = self._counted[:, cells.groups.strata].sum(axis=-1)
         rivals = sizes if cells.groups.reference is None else 1
         n_pairs = int((rivals * (sizes - 1).clip(0)).sum())

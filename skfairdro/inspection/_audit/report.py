@@ -2,22 +2,22 @@
 
 import math
 import os
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, fields
+from collections.abc import Mapping
+from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from skfairdro.inspection._audit.document.opening import document_of
-from skfairdro.inspection._audit.document.render import as_html, as_text
+from skfairdro._estimator.saving.state import Saved
+from skfairdro.inspection._audit.data import BY_GROUP, ReportData, Settings
+from skfairdro.inspection._audit.layout import Block
+from skfairdro.inspection._audit.render import as_html, as_text
+from skfairdro.inspection._audit.sections import SECTIONS
 
-TITLE = "Fairness audit"
 
-
-@dataclass(frozen=True, eq=False, repr=False)
-class AuditReport:
+class AuditReport(ReportData, Saved):
     """What :func:`~skfairdro.audit` found. A table that does not apply is None.
 
     It holds plain values: counts, rates and settings, and neither rows nor any part of the model,
@@ -27,6 +27,15 @@ class AuditReport:
 
     Attributes
     ----------
+    title, date, fingerprint : str
+        The heading, the day of the audit (UTC) and a digest of the fitted model. Logged decisions
+        have no fingerprint, nor has a model that cannot be copied.
+    settings, parameters, versions : dict
+        Those of the audit, of the model and of the libraries. A parameter that is an object, or
+        that could hold data, is given by the name of its type.
+    alerts, findings : list of str
+        What could turn the reading of the whole report; and what the tables show, beyond what the
+        verdicts and the guarantee say.
     verdicts : DataFrame
         Indexed by attribute and criterion, with a row for each group but the reference, or else
         but the best off. The worst verdict comes first. The ``gap``, with ``gap_low`` and
@@ -36,16 +45,10 @@ class AuditReport:
         ``"fail"`` if it is wholly above, ``"inconclusive"`` otherwise, and None without a bound.
         ``note`` says what else ruled out a pass, ``one_sided`` whether only being worse off
         counts, and ``bound_from`` whose bound it is.
-    title, date, fingerprint : str
-        The heading, the day of the audit (UTC) and a digest of the fitted model. Logged decisions
-        have no fingerprint, nor has a model that cannot be copied.
-    summary, findings : list of str
-        Every finding in sentences, with the guarantee and its assumptions; and the shorter list
-        that is printed, without what the verdicts and the guarantee already say.
-    guarantee_summary, guarantee_notes : list of str
-        The guarantee in two or three sentences, and the part of ``summary`` that gives it in full.
     guarantee : {"population", "training rows", "none"}
         Where the model's fairness bound is known to hold, for all the audited groups.
+    guarantee_summary, guarantee_notes : list of str
+        The guarantee in two or three sentences, and in full with its assumptions.
     groups : DataFrame
         A row for each group; with more than two classes, for each class and group. ``count``,
         whether it ``counted`` in the gaps, the rates of :func:`~skfairdro.metrics.group_rates`,
@@ -54,10 +57,9 @@ class AuditReport:
         row for each estimate, and there are no intervals or scores. For a regressor the columns
         are ``mean_prediction``, ``mean_target``, ``mean_residual`` and ``mean_loss``.
     gaps : DataFrame
-        For each criterion: ``gap``, ``gap_low``, ``gap_high``, the model's ``bound`` if it has
-        one, and ``coverage``. With a reference group, ``one_sided_gap`` and its interval count only
-        being worse off than that group. With ``sensitive_proba``, ``gap`` is the larger of the
-        estimates ``gap_weighted`` and ``gap_linear``.
+        For each criterion: ``gap``, ``gap_low``, ``gap_high``, whether it is ``one_sided`` as in
+        the verdicts, its ``coverage``, and the model's ``bound`` on it if there is one. With
+        ``sensitive_proba``, ``gap`` is the larger of ``gap_weighted`` and ``gap_linear``.
     subgroups : DataFrame or None
         The lowest selection rates and highest error rates among conjunctions of up to three
         sensitive columns.
@@ -78,26 +80,25 @@ class AuditReport:
     monotone : DataFrame or None
         For numeric columns, the ``constraint`` that the model keeps and the direction ``observed``
         in trials.
+    flips : DataFrame or None
+        For each sensitive column that X repeats, the decisions that change with it alone.
+    scorecard : DataFrame or None
+        As :func:`scorecard` gives, for a linear model.
     drift : DataFrame or None
         For each column, the population stability index ``psi`` against ``reference``, the shares
         ``missing_reference``, ``missing`` and ``new``, and a ``status``: ``"blank"``,
         ``"shifted"`` or empty.
     mix : DataFrame or None
         The worst error and gaps under another mix of people, with a column for each ratio.
-    flips : DataFrame or None
-        For each sensitive column that X repeats, the decisions that change with it alone.
     radii : DataFrame or None
         Certified radii of a smoothed model, by class and group.
     shift : DataFrame or None
         Brackets of a WDRO model under shift. The gap follows the audit's comparison, so a
         ``quantity`` may read ``"one_sided_disparate_impact by age"``.
-    scorecard : DataFrame or None
-        As :func:`scorecard` gives, for a linear model.
     robustness_notes : list of str
         What ``radii`` or ``shift`` covers.
-    settings, parameters, versions : dict
-        Those of the audit, of the model and of the libraries. A parameter that is an object, or
-        that could hold data, is given by the name of its type.
+    details : dict
+        Figures that the findings quote and that no table holds. Its keys may change.
 
     Examples
     --------
@@ -108,38 +109,7 @@ class AuditReport:
     0.5
     """
 
-    summary: list[str]
-    guarantee: str
-    groups: pd.DataFrame
-    gaps: pd.DataFrame
-    subgroups: pd.DataFrame | None
-    baseline: pd.DataFrame | None
-    changes: pd.DataFrame | None
-    flips: pd.DataFrame | None
-    radii: pd.DataFrame | None
-    shift: pd.DataFrame | None
-    scorecard: pd.DataFrame | None
-    robustness_notes: list[str]
-    settings: dict[str, Any]
-    parameters: dict[str, Any]
-    versions: dict[str, str]
-    # A report that an earlier release saved has these defaults.
-    title: str = TITLE
-    date: str | None = None
-    fingerprint: str | None = None
-    verdicts: pd.DataFrame | None = None
-    findings: Sequence[str] = ()
-    guarantee_summary: Sequence[str] = ()
-    guarantee_notes: Sequence[str] = ()
-    matched_baseline: pd.DataFrame | None = None
-    matched_changes: pd.DataFrame | None = None
-    performance: pd.DataFrame | None = None
-    calibration: pd.DataFrame | None = None
-    reasons: pd.DataFrame | None = None
-    monotone: pd.DataFrame | None = None
-    drift: pd.DataFrame | None = None
-    mix: pd.DataFrame | None = None
-    baseline_verdicts: pd.DataFrame | None = None
+    _saved_as = "report"
 
     def to_dict(self) -> dict[str, Any]:
         """Every attribute in plain values, ready for ``json.dumps``.
@@ -151,10 +121,10 @@ class AuditReport:
             under ``"stratum"``. NaN is None, and infinity is the text ``"inf"``.
         """
         found = {part.name: getattr(self, part.name) for part in fields(self)}
-        for name in ("groups", "changes", "matched_changes"):
+        for name in BY_GROUP:
             if found[name] is not None:
                 found[name] = _plain_levels(found[name], self.settings)
-        return plain(found)
+        return _plain(found)
 
     def to_html(self, path: str | os.PathLike | None = None) -> str:
         """One page with its plots inside, which needs no script and makes no request.
@@ -169,40 +139,43 @@ class AuditReport:
         str
             The page.
         """
-        page = as_html(document_of(self), self._record(), whole_page=True)
+        page = as_html(self, self._blocks(), self._record(), whole_page=True)
         if path is not None:
             Path(path).write_text(page, encoding="utf-8")
         return page
 
     def _repr_html_(self) -> str:
-        return as_html(document_of(self), self._record(), whole_page=False)
+        return as_html(self, self._blocks(), self._record(), whole_page=False)
 
     def __repr__(self) -> str:
-        return as_text(document_of(self))
+        return as_text(self, self._blocks())
+
+    def _blocks(self) -> list[Block]:
+        return [block for section in SECTIONS for block in section.show(self)]
 
     def _record(self) -> dict[str, dict]:
-        return plain({"Audit": self.settings, "Model": self.parameters, "Versions": self.versions})
+        return _plain({"Audit": self.settings, "Model": self.parameters, "Versions": self.versions})
 
 
-def plain(value: Any) -> Any:
+def _plain(value: Any) -> Any:
     """``value`` in the types of JSON; anything that has none is described in text."""
     if isinstance(value, pd.DataFrame):
-        return plain(value.reset_index(allow_duplicates=True).to_dict("records"))
+        return _plain(value.reset_index(allow_duplicates=True).to_dict("records"))
     if isinstance(value, Mapping):
-        return {str(key): plain(item) for key, item in value.items()}
+        return {str(key): _plain(item) for key, item in value.items()}
     if isinstance(value, np.ndarray | np.number | np.bool_):
-        return plain(value.tolist())
+        return _plain(value.tolist())
     if isinstance(value, list | tuple):
-        return [plain(item) for item in value]
+        return [_plain(item) for item in value]
     if isinstance(value, float) and not math.isfinite(value):
         return None if math.isnan(value) else str(value)
     return value if isinstance(value, str | int | float | None) else str(value)
 
 
-def _plain_levels(table: pd.DataFrame, settings: dict[str, Any]) -> pd.DataFrame:
+def _plain_levels(table: pd.DataFrame, settings: Settings) -> pd.DataFrame:
     """The table with ``stratum`` and ``group`` in place of levels whose names could be columns'."""
-    n_columns = 1 if settings.get("by_attribute") else len(settings["sensitive_features"]) or 1
-    sizes = {"group": n_columns, "stratum": len(settings.get("control_features", ()))}
+    n_columns = 1 if settings["by_attribute"] else len(settings["sensitive_features"]) or 1
+    sizes = {"group": n_columns, "stratum": len(settings["control_features"])}
     levels = [table.index.get_level_values(j) for j in range(table.index.nlevels)]
     table = table.reset_index(drop=True)
     for name, size in sizes.items():

@@ -11,20 +11,10 @@ from scipy import special
 from skfairdro._utils.types import Floats
 from skfairdro.metrics._cells import Cells, divide
 from skfairdro.metrics._criteria import MeanCriterion
-from skfairdro.metrics._intervals import effective_size
+from skfairdro.metrics._intervals.gaps import widest_pair
+from skfairdro.metrics._intervals.single import effective_size, mean_and_margin
 
 _FEWEST = 10  # rows; fewer can all be equal by chance, and then show no spread at all
-
-
-def mean_and_margin(values: Floats, weight: Floats, alpha: float) -> tuple[float, float]:
-    """A weighted mean and half the width of Student's interval, which is infinite for one row."""
-    if not len(values):
-        return np.nan, np.nan
-    mean, size = float(np.average(values, weights=weight)), effective_size(weight)
-    if size < 2:
-        return mean, np.inf
-    spread = max(np.average((values - mean) ** 2, weights=each) for each in (weight, weight**2))
-    return mean, float(special.stdtrit(size - 1, 1 - alpha / 2) * np.sqrt(spread / (size - 1)))
 
 
 def distribution_margin(values: Floats, weight: Floats, alpha: float) -> float:
@@ -75,23 +65,14 @@ def score_gap_interval(
     cells: Cells, proba: Floats, gap: float, alpha: float
 ) -> tuple[float, float]:
     """Limits on the population's ``gap`` in a criterion on scores, among the counted groups."""
-    counted, (means, margins) = cells.counted[0, 0], group_margins(cells, proba, alpha)
-    strata = [among for s in cells.groups.strata if len(among := s[counted[s]]) >= 2]
-    if not isinstance(cells.criterion, MeanCriterion):
-        up, down = (max(np.sort(each[s])[-2:].sum() for s in strata) for each in margins)
-        return max(gap - down, 0.0), gap + up
-    may_lead, may_trail = cells.ends[:, 0]
-
-    def widest(tops: Floats, bottoms: Floats) -> float:
-        found = 0.0
-        for stratum in strata:
-            high, low = stratum[may_lead[stratum]], stratum[may_trail[stratum]]
-            high, low = high[np.argsort(-tops[high])[:2]], low[np.argsort(bottoms[low])[:2]]
-            found = max([found, *(tops[i] - bottoms[j] for i in high for j in low if i != j)])
-        return float(found)
-
-    up, down = margins
-    return widest(means - down, means + down), widest(means + up, means - up)
+    means, (up, down) = group_margins(cells, proba, alpha)
+    if isinstance(cells.criterion, MeanCriterion):
+        pairs = (widest_pair(cells, (0, 0), means + each, means - each) for each in (-down, up))
+        low, high = (pair[0] if pair else 0.0 for pair in pairs)
+        return low, high
+    strata = [among for s in cells.groups.strata if len(among := s[cells.counted[0, 0, s]]) >= 2]
+    above, below = (max(np.sort(each[s])[-2:].sum() for s in strata) for each in (up, down))
+    return max(gap - below, 0.0), gap + above
 
 
 def _cautions(sums: Floats, alpha: float) -> Floats:

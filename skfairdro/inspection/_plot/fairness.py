@@ -11,9 +11,9 @@ from skfairdro._utils.settings import cpu_by_default
 from skfairdro._utils.text import spoken
 from skfairdro._utils.types import Classifier, Estimator
 from skfairdro._utils.validation import check_parameters, number
-from skfairdro.inspection._audit.document.sections import heading, titles
-from skfairdro.inspection._audit.inputs import read_inputs
-from skfairdro.inspection._audit.tables import by_attribute, group_table
+from skfairdro.inspection._audit.arguments import read_inputs
+from skfairdro.inspection._audit.layout import group_heading, group_titles
+from skfairdro.inspection._audit.sections.groups import group_table
 from skfairdro.inspection._plot.base import Display, add_legend
 from skfairdro.metrics._criteria import are_flags, unknown_favourable
 from skfairdro.model_selection import fairness_frontier
@@ -80,7 +80,7 @@ class GroupRatesDisplay(Display):
         ax.tick_params(axis="y", which="both", length=0)
         ax.grid(False, axis="y")
         ax.grid(True, axis="y", which="minor", alpha=0.3)
-        ax.set_ylabel(heading(table.index), parse_math=False)
+        ax.set_ylabel(group_heading(table.index), parse_math=False)
         ax.set(xlabel="Rate, with its confidence interval", ylim=(len(table) - 0.5, -0.5))
         above = {"loc": "lower right", "bbox_to_anchor": (1, 1), "frameon": False, "ncols": 3}
         points = [bars.lines[0] for bars in self.errorbars_]
@@ -103,7 +103,7 @@ class GroupRatesDisplay(Display):
         **style: Any,
     ) -> Self:
         """Plot the rates of a fitted classifier. Arguments are as in :func:`~skfairdro.audit`."""
-        options = {"y_pred": None, "pos_label": pos_label, "missing_groups": missing_groups}
+        options = {"pos_label": pos_label, "missing_groups": missing_groups}
         table = _rates(estimator, X, y, sensitive_features, confidence, options)
         return cls(table).plot(ax, rates=rates, **style)
 
@@ -130,14 +130,14 @@ class GroupRatesDisplay(Display):
 def _labels(index: pd.Index) -> list[str]:
     """Each group's title. In a table by attribute, the attribute names its own groups."""
     if (index.names[0], index.names[-1]) != ("attribute", "group"):
-        return titles(index)
+        return group_titles(index)
     attributes, labels = index.get_level_values(0), np.empty(len(index), dtype=object)
     for name in attributes.unique():
         own = index[attributes == name].droplevel(0)
         labels[attributes == name] = (
-            [f"{name}: {title}" for title in titles(own)]
+            [f"{name}: {title}" for title in group_titles(own)]
             if own.nlevels == 1
-            else titles(own.set_names([*own.names[:-1], name]))
+            else group_titles(own.set_names([*own.names[:-1], name]))
         )
     return labels.tolist()
 
@@ -147,15 +147,13 @@ def _rates(
     model: Classifier | None, X: Any, y: Any, groups: Any, confidence: float, options: dict
 ) -> pd.DataFrame:
     check_parameters({"confidence": number(0, 1, "()")}, {"confidence": confidence})
-    data = GroupData(groups)
-    audited = read_inputs(model, X, y, data, y_proba=None, alpha=1 - confidence, **options)
+    audited = read_inputs(model, X, y, GroupData(groups), alpha=1 - confidence, **options)
     if audited.regression:
         raise ValueError(f"{type(model).__name__} is a regressor, and rates are a classifier's.")
     classes = audited.decisions.classes
     if len(classes) == 2 and not (audited.favourable or are_flags(classes)):
         raise unknown_favourable("What the rates count", classes)
-    tables = {name: group_table(part) for name, part in audited.parts.items()}
-    return by_attribute(tables, of_groups=True)
+    return group_table(audited)
 
 
 class FrontierDisplay(Display):

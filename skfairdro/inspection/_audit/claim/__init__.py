@@ -1,0 +1,1 @@
+"""What a model's fairness verdict promises to an audit, or why it promises nothing."""

@@ -1,1 +1,0 @@
-"""A report as a reader sees it: sentences, sections, text and HTML."""
