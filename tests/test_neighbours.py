@@ -47,7 +47,9 @@ def test_a_resampling_pipeline_works_in_scorers_audits_and_the_frontier(people):
     assert fairness_scorer()(model, table, y) == -fairness_gap(
         y, model.predict(table), sensitive_features=group
     )
-    assert "RandomOverSampler changed the training rows" in " ".join(audit(model, table, y).summary)
+    assert "RandomOverSampler changed the training rows" in " ".join(
+        audit(model, table, y).guarantee_notes
+    )
     by_column = fairness_frontier(model, table, y, bounds=[0.02, 0.3], cv=2)
     model[-1].set_params(sensitive_columns=None)
     apart = fairness_frontier(

@@ -1,7 +1,7 @@
 """The one way to open Pipelines, searches, frozen estimators and wrappers."""
 
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Hashable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, cast
@@ -102,6 +102,12 @@ class ModelStack(tuple[NestedModel, ...]):
         """Our net whose logits are the model's scores; None under a vote, or without a net."""
         info = self.decider.info
         return None if info.role is Role.SMOOTHING else info.net
+
+    @property
+    def categorical(self) -> list[Hashable]:
+        """The columns of X that the model is known to read as categories, whatever their dtype."""
+        encoder = None if self.outer.steps else self.outer.info.encoder
+        return [encoder.names[j] for j in encoder.categorical] if encoder else []
 
     @property
     def fair(self) -> NestedModel | None:
