@@ -74,11 +74,6 @@ def bound_of(bound: Any, attribute: str | None) -> Any:
     return by_name.get(str(attribute), next(iter(by_name.values())))  # any, if it is unnamed
 
 
-class Comparisons(tuple[Comparison, ...]):
-    def values(self) -> list[Any]:
-        return [each.groups for each in self]
-
-
 @dataclass(frozen=True, eq=False)
 class FairnessTask(GroupedRows):
     """A request on some rows. ``groups`` are those of the first of its ``comparisons``.
@@ -87,7 +82,7 @@ class FairnessTask(GroupedRows):
     """
 
     request: FairnessRequest
-    comparisons: Comparisons
+    comparisons: tuple[Comparison, ...]
     bounds: list[tuple[Criterion, float]]
     cutoff: Cutoff
 
@@ -109,7 +104,7 @@ class FairnessTask(GroupedRows):
         positive = None if classes is None else find_positive(classes, request.pos_label, criteria)
         if y is None and (labelled := [c.name for c in criteria if c.needs_labels]):
             raise ValueError(f"{labelled[0]} depends on the true targets, and y is None.")
-        comparisons = Comparisons(_read_groups(request, X, data, chunk))
+        comparisons = _read_groups(request, X, data, chunk)
         if any(comparison.reference is not None for comparison in comparisons):
             check_one_sided(criteria, classes, request.pos_label)
         bounds = [
@@ -129,7 +124,7 @@ class FairnessTask(GroupedRows):
         return cls(*rows, request.min_group_size, request, comparisons, bounds, cutoff, link=link)
 
     def take(self, rows: Indices) -> Self:
-        comparisons = Comparisons(comparison.take(rows) for comparison in self.comparisons)
+        comparisons = tuple(comparison.take(rows) for comparison in self.comparisons)
         return replace(super().take(rows), comparisons=comparisons)
 
     @cached_property
@@ -142,7 +137,7 @@ class FairnessTask(GroupedRows):
                 parts[name] = replace(
                     self,
                     groups=comparison.groups,
-                    comparisons=Comparisons([replace(comparison, name=None)]),
+                    comparisons=(replace(comparison, name=None),),
                     bounds=self.bounds[index * each : (index + 1) * each],
                     request=replace(self.request, bound=bound, reference_group=reference),
                 )

@@ -3,6 +3,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import sklearn
+import torch
 from scipy import sparse
 from sklearn.base import clone
 from sklearn.frozen import FrozenEstimator
@@ -11,6 +12,7 @@ from sklearn.model_selection import ShuffleSplit, StratifiedKFold, cross_val_pre
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 from sklearn.tree import DecisionTreeClassifier
+from torch import nn
 
 from skfairdro import ConstrainedNNClassifier, SmoothedClassifier
 from skfairdro._data.groups.comparisons import GroupData
@@ -75,11 +77,25 @@ def test_every_model_on_the_path_meets_its_bound_after_three_fits(fits):
     assert len(fits) == 3
 
 
-def test_a_poor_start_is_replaced_by_a_fresh_fit(fits, monkeypatch):
+def test_a_poor_start_is_replaced_by_a_fresh_fit(fits):
+    """Two layers with both signs turned give the same scores, and halfway there they give none."""
+
+    class Mirrored(ConstrainedNNClassifier):
+        def fit(self, X, y, **groups):
+            torch.manual_seed(0)
+            self.module = nn.Sequential(nn.Linear(3, 4), nn.Tanh(), nn.Linear(4, 1, bias=False))
+            for weight in self.module.parameters():
+                weight.data *= sign ** len(fits)
+            return super().fit(X, y, **groups)
+
     X, y, group = rows()
-    monkeypatch.setattr(_path, "_RIDGE", -1)
-    dict(_path.fit_path(net(), X, y, GroupData(group), BOUNDS))
-    assert sorted(fits) == sorted(BOUNDS)
+    bounds, counts = np.linspace(0.02, 0.4, 6).tolist(), {}
+    for sign in (1, -1):
+        fits.clear()
+        model = Mirrored(max_epochs=10, learning_rate=0.03, random_state=0)
+        dict(_path.fit_path(model, X, y, GroupData(group), bounds))
+        counts[sign] = len(fits)
+    assert counts[1] == 3 < counts[-1]
 
 
 @pytest.mark.parametrize("settings", [{"repair": False}, {"confidence": 0.9}])

@@ -1,0 +1,147 @@
+"""Every row of the table of refusals is refused by a public call, and the manual prints it."""
+
+import re
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+from sklearn.frozen import FrozenEstimator
+from sklearn.linear_model import LinearRegression, LogisticRegression
+from torch import nn
+
+from skfairdro import ConstrainedNNClassifier, SmoothedClassifier, WDROBoundEstimator
+from skfairdro._utils.refusals import REFUSALS
+from skfairdro.metrics import fairness_gap, fairness_scorer
+from skfairdro.wdro import worst_case_mix
+
+RNG = np.random.default_rng(0)
+X = pd.DataFrame(RNG.normal(size=(240, 2)), columns=["a", "b"])
+Y, THREE = (X["a"] + RNG.normal(size=240) > 0) * 1, np.arange(240) % 3
+PEOPLE = pd.DataFrame({"sex": RNG.choice(["f", "m"], 240), "old": RNG.random(240) < 0.5})
+SEX, BOTH = {"sensitive_features": PEOPLE["sex"]}, {"sensitive_features": PEOPLE}
+STRATA = SEX | {"control_features": PEOPLE["old"]}
+PROBA = {"sensitive_proba": RNG.dirichlet([1, 1], 240)}
+LINEAR = LogisticRegression().fit(X, Y)
+
+
+def fair(**settings):
+    return ConstrainedNNClassifier(**{"max_epochs": 1, "random_state": 0} | settings)
+
+
+def fit(given=SEX, y=Y, **settings):
+    return fair(**settings).fit(X, y, **given)
+
+
+def gap(**options):
+    return fairness_gap(Y, LINEAR.predict(X), pos_label=1, **options)
+
+
+def certify(y=Y, label_cost=np.inf, **options):
+    model = WDROBoundEstimator(LogisticRegression(), label_cost=label_cost)
+    return model.fit(X, y).certify(X, y, **SEX | options)
+
+
+def robust(**settings):
+    return WDROBoundEstimator(max_epochs=1, **settings).fit(X.assign(sex=PEOPLE["sex"]), Y)
+
+
+CALLS = {
+    "confidence": {
+        "sample_weight": lambda: fit(SEX | {"sample_weight": 1 + Y}, confidence=0.9),
+        "warm_start=True": lambda: fit(confidence=0.9, warm_start=True),
+        "partial_fit": lambda: fair(confidence=0.9).partial_fit(X, Y, **SEX),
+        "enforce_bound": lambda: fit().set_params(confidence=0.9).enforce_bound(X, Y, **SEX),
+        "sensitive_proba": lambda: fit(PROBA, confidence=0.9),
+        "constraint=None": lambda: fit(confidence=0.9, constraint=None),
+        "bound=0": lambda: fit(confidence=0.9, bound=0),
+        "this constraint": lambda: fit(confidence=0.9, constraint="loss_parity"),
+        "a regressor": lambda: worst_case_mix(LinearRegression().fit(X, Y), X, Y, confidence=0.9),
+        "a frozen estimator without X_val": lambda: fit(
+            confidence=0.9, estimator=FrozenEstimator(LINEAR)
+        ),
+        "a budget that groups share": lambda: certify(confidence=0.9),
+        "a rate within a label, among more than two classes": lambda: certify(
+            THREE, confidence=0.9, per_group=True, constraint="equalized_odds"
+        ),
+    },
+    "estimator": {
+        "monotonic_cst": lambda: fit(estimator=LINEAR, monotonic_cst={"a": 1}),
+        "class_weight": lambda: fit(estimator=LINEAR, class_weight="balanced"),
+        "your own module": lambda: fit(estimator=LINEAR, module=nn.Linear(2, 1)),
+        "warm_start=True": lambda: fit(estimator=LINEAR, warm_start=True),
+        "partial_fit": lambda: fair(estimator=LINEAR).partial_fit(X, Y, **SEX),
+    },
+    "sensitive_columns": {"sensitive_features": lambda: fit(sensitive_columns=["a"])},
+    "subgroup_depth": {
+        "sensitive_proba": lambda: gap(subgroup_depth=1, **PROBA),
+        "control_features": lambda: certify(subgroup_depth=1, **STRATA),
+        "one attribute at a time": lambda: fit(BOTH, subgroup_depth=1, bound={"sex": 0.1}),
+        "reference_group": lambda: gap(subgroup_depth=1, reference_group="m", **SEX),
+        "per_group=True": lambda: certify(subgroup_depth=1, per_group=True, **BOTH),
+        "another mix of people": lambda: worst_case_mix(fit(BOTH, subgroup_depth=1), X, Y, **BOTH),
+    },
+    "sensitive_proba": {
+        "sensitive_features or sensitive_columns": lambda: gap(**PROBA, **SEX),
+        "control_features": lambda: gap(control_features=THREE, **PROBA),
+        "one attribute at a time": lambda: gap(by_attribute=True, **PROBA),
+        "this constraint": lambda: gap(constraint="predictive_parity", **PROBA),
+    },
+    "reference_group": {
+        "this constraint": lambda: gap(reference_group="m", constraint="predictive_parity", **SEX),
+    },
+    "by_attribute=False": {
+        "a dict in reference_group": lambda: fairness_scorer(
+            by_attribute=False, reference_group={"sex": "m"}
+        )(LINEAR, X, Y, **BOTH),
+    },
+    "a named solver": {
+        "reference_group": lambda: fit(solver="alm", reference_group="m", pos_label=1),
+        "control_features": lambda: fit(STRATA, solver="alm"),
+        "sensitive_proba": lambda: fit(PROBA, solver="alm"),
+        "learning_rate": lambda: fit(solver="alm", learning_rate=0.1),
+    },
+    "threshold": {"selection_rate": lambda: fit(threshold=0.3, selection_rate=0.3)},
+    "class_weight='balanced'": {
+        "partial_fit": lambda: fair(class_weight="balanced").partial_fit(X, Y, **SEX),
+    },
+    "monotonic_cst": {
+        "this module": lambda: fit(monotonic_cst={"a": 1}, module="mlp"),
+        "more than two classes": lambda: fit(y=THREE, monotonic_cst={"a": 1}),
+    },
+    "training='lipschitz'": {
+        "category_cost": lambda: robust(training="lipschitz", category_cost={"sex": 1}),
+    },
+    "training='gradient'": {
+        "category_cost": lambda: robust(training="gradient", category_cost={"sex": 1}),
+        "a curves net": lambda: robust(training="gradient", module="curves"),
+    },
+    "a finite label_cost": {
+        "this constraint": lambda: certify(label_cost=1, constraint="equalized_odds"),
+    },
+    "smoothing": {
+        "this constraint": lambda: SmoothedClassifier(fair(constraint="loss_parity")).fit(
+            X, Y, **SEX
+        ),
+    },
+}
+ROWS = [(option, other) for option, others in REFUSALS.items() for other in others]
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize(("option", "other"), ROWS)
+def test_a_public_call_is_refused_by_name_with_the_reason(option, other):
+    opening, reason = f"{option} cannot be combined with {other}", REFUSALS[option][other]
+    with pytest.raises(ValueError, match=rf"^{re.escape(opening)}( \(.+\))?: {re.escape(reason)}$"):
+        CALLS[option][other]()
+
+
+def test_the_manual_prints_every_row():
+    page = (Path(__file__).parents[1] / "docs" / "guide" / "limits.md").read_text("utf-8")
+    section = page.split("## Options that cannot be combined")[1].split("\n## ")[0]
+    printed = [line for line in section.replace("`", "").splitlines() if line.startswith("| ")]
+    assert printed[1:] == [
+        f"| {option} | {other} | {reason[0].upper()}{reason[1:]} |"
+        for option, other in ROWS
+        for reason in [REFUSALS[option][other]]
+    ]
