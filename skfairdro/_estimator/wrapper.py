@@ -20,6 +20,7 @@ from skfairdro._data.movement import Movement
 from skfairdro._data.summary import warn_of_outliers
 from skfairdro._estimator.base import NetEstimator
 from skfairdro._estimator.cloning import frozen_copy, seeded_clone
+from skfairdro._estimator.inputs import FitInputs, changed_since_fit
 from skfairdro._estimator.routing import route
 from skfairdro._estimator.small_tables import has_levels, repeat_weighted, sort_small
 from skfairdro._estimator.usefulness import large_moves
@@ -220,7 +221,7 @@ class Wrapper(NetEstimator):
         if not has_levels(X, self.categorical_features):
             X, target, weight = repeat_weighted(X, target, weight)
         extras = self._extras(X)
-        net, table = self._start(X, target, weight, extras)
+        net, table = self._net_for(FitInputs(X, target, weight, extras))
         check_module(net, table)
         self._train_own_net(net, *sort_small(table, target, weight), extras)
         self._net = net
@@ -249,10 +250,7 @@ class Wrapper(NetEstimator):
         """Refuse a parameter that is set but has no effect, and a warm start that cannot be one."""
         info, default = describe(self), defaults(type(self))
         if info.encoder is not None and type(info.inner) is not type(self.estimator):
-            raise ValueError(
-                "estimator has changed since the fit that this one continues. Fit once with "
-                "warm_start=False to start afresh."
-            )
+            raise changed_since_fit("estimator")
         idle = [name for name, has in self._has_effect().items() if name in default and not has]
         corrects = self._wrapped is Wrapped.OUR_NET and not self._trains_net
         for name in idle:

@@ -106,11 +106,11 @@ class SmoothedClassifier(Certifier):
     noisy_copies : int, default=0
         Fit a foreign ``estimator`` on so many noisy copies of each row, in place of the rows.
         It then copes better with the noise.
-    hidden_layer_sizes : tuple of int, default=(64, 32)
+    hidden_layer_sizes : tuple of int or "auto", default="auto"
         The widths of the built-in net; ``()`` is a linear model.
-    module : {"mlp", "resnet", "transformer"} or torch.nn.Module, default="mlp"
-        A module is copied with its weights and fine-tuned, or with ``max_epochs=0`` only
-        certified. It receives numeric columns unscaled.
+    module : {"auto", "mlp", "curves", "resnet", "transformer"} or torch.nn.Module, default="auto"
+        ``"auto"`` is ``"mlp"``. A module is copied with its weights and fine-tuned, or with
+        ``max_epochs=0`` only certified. It receives numeric columns unscaled.
     categorical_features : "from_dtype" or list, default="from_dtype"
         Columns to treat as categorical, beside those of category or text type.
     handle_unknown : {"warn", "error", "ignore"}, default="warn"

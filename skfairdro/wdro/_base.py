@@ -234,7 +234,6 @@ class RobustEstimator(Wrapper):
         always_split: bool = False,
     ) -> Sample:
         """The rows as the fitted model sees them. The columns ``fixed`` do not move."""
-        loss = LOSSES[self.loss]
         return read_sample(
             self if self._inner is None else self._inner,
             X,
@@ -242,8 +241,8 @@ class RobustEstimator(Wrapper):
             weight,
             encoder=self.encoder_,
             domain=self._domain(fixed),
-            loss=loss,
-            classes=None if loss.regression else self.classes_,
+            loss=LOSSES[self.loss],
+            classes=self._classes,
             norm=self.norm,
             method=method,
             max_splits=max_splits,
