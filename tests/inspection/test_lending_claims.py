@@ -117,7 +117,10 @@ def test_a_crossed_bound_is_not_claimed_by_attribute(rows):
     assert claim(model, X, both)[0] == "training rows"
     assert claim(model, X, both, by_attribute=True)[0] == "none"
     assert claim(model, X, both.age, control_features=both.sex)[0] == "none"
+    assert claim(model, X, both, subgroup_depth=2)[0] == "none"
     model.set_params(subgroup_depth=1).fit(X, y, sensitive_features=both)
+    assert claim(model, X, both, subgroup_depth=1)[0] == "training rows"
+    assert "another comparison" in claim(model, X, both, subgroup_depth=2)[1]
     report = audit(model, X, sensitive_features=both, reference_group=("f", None), pos_label=1)
     assert report.guarantee == "training rows" and report.groups.impact_ratio.iloc[0] == 1
     assert claim(model, X, both, reference_group={"sex": "m"}, pos_label=1)[0] == "none"

@@ -24,7 +24,7 @@ from skfairdro._models.probe import check_columns, gives_pairwise_scores
 from skfairdro._models.stack import ModelStack
 from skfairdro._utils.limits import FEWEST_PEOPLE
 from skfairdro._utils.text import quietly, some
-from skfairdro._utils.types import Floats
+from skfairdro._utils.types import Classifier, Floats
 from skfairdro._utils.validation import check_sample_weight
 from skfairdro.inspection._audit.inputs import AuditInputs, ask_scores, by_class, predict
 from skfairdro.metrics._comparison import Comparison
@@ -44,7 +44,7 @@ _MOST_COLUMNS = 10_000
 
 
 def read_inputs(
-    model: Any,
+    model: Classifier | None,
     X: Any,
     y: Any,
     data: GroupData,
@@ -88,7 +88,7 @@ def read_inputs(
         comparisons = (replace(comparisons[0], name=None),)
     if model is not None:
         y_pred = predict(model, X, data.sensitive_features)
-    if power is None and hasattr(model, "predict_proba"):
+    if model is not None and power is None and hasattr(model, "predict_proba"):
         y_proba = ask_scores(model, "predict_proba", X)
     pos_label = stack.request.pos_label if pos_label is None else pos_label
     answers = {"y_proba": y_proba, "classes": classes, "pos_label": pos_label}
@@ -105,7 +105,7 @@ def read_inputs(
         label_names = _read_names(label_names, decisions.classes, complete=classes is not None)
     scores = decisions.proba if power is None else None
     ranks = hasattr(model, "decision_function") and not gives_pairwise_scores(model)
-    if power is None and y is not None and y_proba is None and ranks:
+    if power is None and y is not None and y_proba is None and model is not None and ranks:
         scores = by_class(model.decision_function(X), len(decisions.classes))
     return AuditInputs(
         model=model,

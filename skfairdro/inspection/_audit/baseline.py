@@ -9,7 +9,7 @@ from skfairdro._data.containers import check_aligned
 from skfairdro._models.info import is_smoothed
 from skfairdro._models.probe import check_columns
 from skfairdro._models.stack import ModelStack
-from skfairdro._utils.types import Floats, Mask
+from skfairdro._utils.types import Classifier, Floats, Indices, Mask
 from skfairdro.inspection._audit.claim.seen import seen_by_fit
 from skfairdro.inspection._audit.inputs import AuditInputs, ask_scores, by_class, predict
 
@@ -47,7 +47,7 @@ def read_baseline(audited: AuditInputs, baseline: Any, X: Any) -> Baseline:
     return replace(found, seen=seen_by_fit(asked, X), dependence=asked.dependence())
 
 
-def _at_same_rate(audited: AuditInputs, baseline: Any, own: Any) -> Baseline:
+def _at_same_rate(audited: AuditInputs, baseline: Classifier, own: Indices) -> Baseline:
     """Only a cut-off on a score can be moved."""
     positive, weight = audited.decisions.positive, audited.decisions.weight
     assert positive is not None
@@ -76,7 +76,7 @@ def _as_logged(
     )
 
 
-def _ask(audited: AuditInputs, baseline: Any, method: str) -> Floats | None:
+def _ask(audited: AuditInputs, baseline: Classifier, method: str) -> Floats | None:
     """A column of scores for each of the two audited classes; None if the baseline has none."""
     try:
         order = np.argsort(audited.indices(baseline.classes_, "baseline"))

@@ -19,7 +19,7 @@ from skfairdro._models.stack import ModelStack
 from skfairdro._utils.limits import FEWEST_PEOPLE
 from skfairdro._utils.types import Classifier, Floats, Indices, Mask, Model
 from skfairdro.inspection._audit.layout import MOST_GROUPS_SHOWN
-from skfairdro.inspection._audit.phrases import Outputs
+from skfairdro.inspection._audit.phrases import DECISIONS, PREDICTIONS, Outputs
 from skfairdro.metrics._comparison import Comparison
 from skfairdro.metrics._criteria import (
     CRITERIA,
@@ -98,7 +98,7 @@ class AuditInputs:
 
     @property
     def outputs(self) -> Outputs:
-        return Outputs.of(self.regression)
+        return PREDICTIONS if self.regression else DECISIONS
 
     @property
     def has_loss(self) -> bool:
@@ -141,6 +141,15 @@ class AuditInputs:
         sums = [part.sum() for each in (weight, weight**2) for part in (each[hits], each)]
         low, high = clopper_pearson(*effective_counts(*sums), self.alpha)
         return float(sums[0] / sums[1]), float(low), float(high)
+
+    def overall(self) -> dict[str, float]:
+        """The error and the mean answer over all rows, as far as there are any."""
+        y, positive, predicted = self.decisions.y, self.decisions.positive, self.predicted
+        if self.regression:
+            errors = {} if y is None else {"rmse": self.mean((predicted - y) ** 2) ** 0.5}
+            return errors | {"mean_prediction": self.mean(predicted)}
+        wanted = {"accuracy": y, "selection_rate": positive}
+        return {name: self.mean(predicted == v) for name, v in wanted.items() if v is not None}
 
     def indices(self, labels: Any, name: str) -> Any:
         """Labels as indices into the classes; a regressor's predictions as numbers."""

@@ -11,7 +11,14 @@ import pandas as pd
 
 from skfairdro._data.groups.membership import own_names
 from skfairdro._utils.text import spoken
-from skfairdro.inspection._audit.phrases import figure, interval, places_for, term
+from skfairdro.inspection._audit.phrases import (
+    DECISIONS,
+    Outputs,
+    figure,
+    interval,
+    places_for,
+    term,
+)
 
 MOST_GROUPS_SHOWN = 12  # of an attribute, where each has a plot or a sample of its own
 _MOST_ROWS, _UNSORTED_ROWS = 120, 12
@@ -140,18 +147,19 @@ def tabulate(
     corner: str,
     labels: Iterable[str],
     names: Iterable[Any],
-    scaled: str | None = None,
+    outputs: Outputs = DECISIONS,
+    by_row: bool = False,
 ) -> TextTable:
     """Those of the columns ``names`` that hold something, each with its interval if it has one.
 
-    ``scaled`` is ``"columns"`` or ``"rows"`` if each of those has units that decide its places.
+    The ``outputs`` decide the places of each column or, if each has its own units, ``by_row``.
     """
     names = [name for name in names if name in frame and frame[name].notna().any()]
-    places = {name: places_for(frame[name]) for name in names if scaled == "columns"}
+    places = {name: outputs.places(frame[name]) for name in names if not by_row}
     amounts, cells = [name for name in names if name != "coverage"], []
     for row in frame.to_dict("records"):
-        if scaled == "rows":
-            places = dict.fromkeys(amounts, places_for([row[name] for name in amounts]))
+        if by_row:
+            places = dict.fromkeys(amounts, outputs.places([row[name] for name in amounts]))
         cells.append([Cell.of(row, name, places.get(name, 3)) for name in names])
     return TextTable([corner, *map(term, names)], list(labels), cells)
 

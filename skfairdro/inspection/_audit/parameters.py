@@ -29,7 +29,7 @@ def plain_parameters(model: object, X: Any) -> dict[str, Any]:
     return plain
 
 
-def _parameters(model: Any) -> dict[str, Any]:
+def _parameters(model: object) -> dict[str, Any]:
     """A frozen estimator keeps those of its own estimator to itself."""
     found = dict(model.get_params(deep=True)) if hasattr(model, "get_params") else {}
     for name, value in [("", model), *found.items()]:

@@ -10,6 +10,7 @@ import numpy as np
 import pandas as pd
 
 from skfairdro._utils.text import spoken
+from skfairdro.inspection._audit.data import Settings
 from skfairdro.metrics._criteria import (
     CRITERIA,
     REGRESSION_CRITERIA,
@@ -47,10 +48,6 @@ class Outputs:
     error: str
     scaled: bool
 
-    @staticmethod
-    def of(regression: bool) -> "Outputs":
-        return PREDICTIONS if regression else DECISIONS
-
     def places(self, values: Any) -> int:
         """The decimal places for figures that stand together."""
         return places_for(values) if self.scaled else 3
@@ -66,6 +63,11 @@ class Outputs:
 
 DECISIONS = Outputs("decisions", DemographicParity(), "selection_rate", "error_rate", scaled=False)
 PREDICTIONS = Outputs("predictions", MeanParity(), "mean_prediction", "mean_loss", scaled=True)
+
+
+def outputs_of(settings: Settings) -> Outputs:
+    """What the model of a report gives."""
+    return PREDICTIONS if settings["regression"] else DECISIONS
 
 
 def by(attribute: str | None, sentence: str) -> str:

@@ -5,14 +5,14 @@ from collections.abc import Mapping
 from dataclasses import fields, replace
 from datetime import UTC, datetime
 from importlib.metadata import version
-from typing import Any
+from typing import Any, cast
 
 from numpy.typing import ArrayLike
 
 from skfairdro._data.containers import as_table
 from skfairdro._data.groups.comparisons import GroupData
 from skfairdro._utils.settings import cpu_by_default
-from skfairdro._utils.types import Model
+from skfairdro._utils.types import Classifier, Model
 from skfairdro._utils.validation import NONE, check_parameters, instance, integer, number
 from skfairdro._version import __version__
 from skfairdro.inspection._audit.arguments import read_inputs, read_reference, weighted_rows
@@ -27,6 +27,7 @@ from skfairdro.inspection._audit.report import AuditReport
 from skfairdro.inspection._audit.requirements import BOUND, find_requirements
 from skfairdro.inspection._audit.section import Audit
 from skfairdro.inspection._audit.sections import SECTIONS
+from skfairdro.metrics._group_options import group_arguments
 
 _RULES = {
     "confidence": number(0.5, 1, "[)"),
@@ -156,36 +157,25 @@ def audit(
     ['fail']
     """
     check_parameters(_RULES, locals())
+    data, options = group_arguments(locals())
     reference = None if reference is None else read_reference(reference, X, model)
     if isinstance(bound, Mapping) and by_attribute is None and sensitive_proba is None:
-        by_attribute = True
+        options["by_attribute"] = True
+    decided = None if hasattr(baseline, "predict") else baseline
     weight, rows = weighted_rows(
-        sample_weight,
-        X=X,
-        y=y,
-        sensitive_features=sensitive_features,
-        control_features=control_features,
-        sensitive_proba=sensitive_proba,
-        y_pred=y_pred,
-        y_proba=y_proba,
-        baseline=None if hasattr(baseline, "predict") else baseline,
+        sample_weight, X=X, y=y, y_pred=y_pred, y_proba=y_proba, baseline=decided, **data._asdict()
     )
-    data = GroupData(*map(rows.pop, GroupData._fields))
     baseline = baseline if (decided := rows.pop("baseline")) is None else decided
     audited = read_inputs(
-        model,
-        data=data,
-        **rows,
+        cast("Classifier | None", model),  # a regressor is asked only to predict
+        data=GroupData(*map(rows.pop, GroupData._fields)),
         weight=weight,
-        reference_group=reference_group,
-        by_attribute=by_attribute,
-        missing_groups=missing_groups,
-        min_group_size=min_group_size,
-        subgroup_depth=subgroup_depth,
         pos_label=pos_label,
         constraint=constraint,
-        alpha=1 - confidence,
         label_names=label_names,
+        alpha=1 - confidence,
+        **rows,
+        **options,
     )
     requirements = find_requirements(audited, constraint, bound)
     seen, dependence = seen_by_fit(audited, X), audited.dependence()

@@ -79,7 +79,7 @@ class Reason(Enum):
     NO_STRATA = _HOLDS + "this audit was given no control_features."
     NEW_STRATA = _HOLDS + "not within strata."
     OTHER_STRATA = _HOLDS + "this audit has other strata."
-    OTHER_REFERENCE = _HOLDS + "this audit has another comparison."
+    OTHER_COMPARISON = _HOLDS + "this audit has another comparison."
     UNWEIGHTED = "the model's bound counts every row once, and this audit weights them."
     REWEIGHTED = (
         "the audited groups are exactly as large as in training and their weighted gap is above "

@@ -78,10 +78,13 @@ class GroupMatch:
         return self._agree_with_columns is False or self._agree_with_rows is False
 
     def other_comparison(self) -> Reason | None:
-        """Why the strata or the reference are not those of the bound."""
+        """Why the strata, the reference or the subgroups are not those of the bound."""
         now, then = self.audited.comparison, self.fitted
         if not now.other_strata(then):
-            return Reason.OTHER_REFERENCE if now.other_reference(then) else None
+            # With one attribute a depth means nothing, and without one the labels tell.
+            other_depth = len(now.attributes) > 1 and now.request.subgroup_depth is not None
+            other_depth &= now.request.subgroup_depth != then.request.subgroup_depth
+            return Reason.OTHER_COMPARISON if other_depth or now.other_reference(then) else None
         if now.controls and then.controls:
             return Reason.OTHER_STRATA
         return Reason.NO_STRATA if then.controls else Reason.NEW_STRATA

@@ -94,7 +94,7 @@ def _transforms_as_in_training(step: object) -> bool:
     return library == "sklearn" and package in _CONSISTENT
 
 
-def _is_exact(pca: Any) -> bool:
+def _is_exact(pca: PCA) -> bool:
     """Whether a PCA's factors, which ``fit_transform`` returns, are the projections of its rows.
 
     They are not if the solver approximates, or if whitening divides rounding errors by nothing.

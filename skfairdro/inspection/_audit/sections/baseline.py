@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+from numpy.typing import NDArray
 
 from skfairdro._utils.text import percent, spoken
 from skfairdro.inspection._audit.data import ReportData, by_attribute
@@ -20,7 +21,12 @@ from skfairdro.inspection._audit.layout import (
     tabulate,
     titled,
 )
-from skfairdro.inspection._audit.phrases import Outputs, amount, measure_title, term
+from skfairdro.inspection._audit.phrases import (
+    amount,
+    measure_title,
+    outputs_of,
+    term,
+)
 from skfairdro.inspection._audit.section import Audit, Section
 from skfairdro.inspection._audit.sections.overview import describe_cut_off, find_cut_off
 from skfairdro.inspection._audit.sections.verdicts import (
@@ -31,6 +37,7 @@ from skfairdro.inspection._audit.sections.verdicts import (
     verdict_lines,
 )
 from skfairdro.metrics._cells import divide
+from skfairdro.metrics._criteria import Criterion
 
 _SAME_RATE, _OWN_CUT_OFF = "same rate", "own cut-off"
 _PREFIXES = {_SAME_RATE: "matched_", _OWN_CUT_OFF: ""}  # of the report's tables
@@ -48,7 +55,7 @@ def _compute(audit: Audit) -> dict[str, Any]:
     if audit.seen or baseline.seen:  # rows that the audited model has seen may be its own too
         doubt = "The baseline may have seen these rows."
     requirements = [
-        [each for each in asked if baseline.own.has_loss or each.criterion.name != "loss_parity"]
+        [each for each in asked if _is_defined(baseline.own, each.criterion)]
         for asked in audit.requirements
     ]
     found: dict[str, Any] = {}
@@ -74,33 +81,29 @@ def _compute(audit: Audit) -> dict[str, Any]:
     }
 
 
+def _is_defined(baseline: AuditInputs, criterion: Criterion) -> bool:
+    return baseline.has_loss or criterion.name != "loss_parity"
+
+
 def _beside(audited: AuditInputs, other: AuditInputs) -> pd.DataFrame:
     """The accuracy and the gaps of both sets of decisions, side by side."""
-    y, positive = audited.decisions.y, audited.decisions.positive
-    both, rows, criteria = (audited.predicted, other.predicted), {}, audited.measurable()
-    if audited.regression:
-        if y is not None:
-            rows["rmse"] = [audited.mean((each - y) ** 2) ** 0.5 for each in both]
-        rows["mean_prediction"] = list(map(audited.mean, both))
-        criteria = [each for each in criteria if other.has_loss or each.name != "loss_parity"]
-    else:
-        if y is not None:
-            rows["accuracy"] = [audited.mean(each == y) for each in both]
-        if positive is not None:
-            rows["selection_rate"] = [audited.mean(each == positive) for each in both]
-        criteria = [each for each in criteria if each.on_decisions]
+    both, theirs = (audited.predicted, other.predicted), other.overall()
+    rows = {name: [value, theirs[name]] for name, value in audited.overall().items()}
+    criteria = [
+        each
+        for each in audited.measurable()
+        if (each.on_decisions or audited.regression) and _is_defined(other, each)
+    ]
     for one_sided in (False, True):
         for criterion in filter(audited.is_one_sided, criteria) if one_sided else criteria:
-            cells = audited.compared(one_sided).cells(criterion)
-            rows["one_sided_" * one_sided + criterion.name] = [
-                cells.gap(v, v[:, None]) for v in both
-            ]
+            cells, name = audited.compared(one_sided).cells(criterion), criterion.name
+            rows["one_sided_" * one_sided + name] = [cells.gap(v, v[:, None]) for v in both]
     overall = pd.DataFrame.from_dict(rows, orient="index", columns=["audited", "baseline"])
     overall["change"] = overall["audited"] - overall["baseline"]
     return overall.rename_axis("measure")
 
 
-def _changes(audited: AuditInputs, baseline: Any) -> pd.DataFrame:
+def _changes(audited: AuditInputs, baseline: NDArray) -> pd.DataFrame:
     """By group, the decisions that differ from the baseline's: in rows, and by weight."""
     decisions, groups = audited.decisions, audited.decisions.groups
     changes = {} if audited.regression else {"changed": audited.predicted != baseline}
@@ -172,7 +175,7 @@ def _findings(report: ReportData) -> Iterator[str]:
 
 def _differences(report: ReportData, case: str) -> str:
     """The accuracy and, for each attribute, the gap that the model bounds or else the usual one."""
-    outputs, details = Outputs.of(report.settings["regression"]), report.details["against_baseline"]
+    outputs, details = outputs_of(report.settings), report.details["against_baseline"]
     gaps, prefix = "", _PREFIXES[case]
     for attribute, alone in by_attribute(report):
         table = getattr(alone, f"{prefix}baseline")
@@ -219,7 +222,7 @@ def _judged(report: ReportData, case: str, subject: str) -> list[str]:
 def _show(report: ReportData) -> Iterator[Block]:
     for attribute, alone in () if report.baseline is None else by_attribute(report):
         notes, tables = _verdicts(alone)
-        overall, changes, scaled = alone.baseline, alone.changes, report.settings["regression"]
+        overall, changes, outputs = alone.baseline, alone.changes, outputs_of(alone.settings)
         assert overall is not None
         if (matched := alone.matched_baseline) is not None:
             overall = _both_cut_offs(matched, overall, "audited", ["baseline"])
@@ -228,11 +231,11 @@ def _show(report: ReportData) -> Iterator[Block]:
                 shown = shown or list(changes)[1:]
                 changes = _both_cut_offs(alone.matched_changes, changes, "count", shown)
         labels = list(map(measure_title, overall.index))
-        tables.append(tabulate(overall, "measure", labels, overall, "rows" if scaled else None))
+        tables.append(tabulate(overall, "measure", labels, overall, outputs, by_row=True))
         if changes is not None:
             changes, cut = shorten(changes, changes.columns[1], "changes")
             corner, labels = group_heading(changes.index), group_titles(changes.index)
-            tables.append(tabulate(changes, corner, labels, changes, "columns" if scaled else None))
+            tables.append(tabulate(changes, corner, labels, changes, outputs))
             notes += cut
         opening = " ".join(_opening(alone))
         yield Block(titled("Against the baseline", attribute), [opening, *notes], tables)

@@ -17,7 +17,7 @@ from skfairdro.inspection._audit.layout import (
     tabulate,
     with_ends,
 )
-from skfairdro.inspection._audit.phrases import outcome
+from skfairdro.inspection._audit.phrases import outcome, outputs_of
 from skfairdro.inspection._audit.section import Audit, Section
 
 _MOST_BINS, _BIN_ROWS = 10, 50
@@ -63,9 +63,9 @@ def _show(report: ReportData) -> Iterator[Block]:
     """A plot for each group, and its mean miss for those who read the text."""
     if (table := report.calibration) is None or table.empty:
         return
-    settings, low, high, scaled = report.settings, 0.0, 1.0, None
+    settings, low, high = report.settings, 0.0, 1.0
     if settings["regression"]:
-        what, scaled = "mean prediction against the mean true value", "columns"
+        what = "mean prediction against the mean true value"
         values = table[["predicted", "observed"]].to_numpy()
         room = np.ptp(values) / 20 or 1.0
         low, high = values.min() - room, values.max() + room
@@ -87,7 +87,7 @@ def _show(report: ReportData) -> Iterator[Block]:
         "points lie on the diagonal. The mean miss is their mean distance from it, which chance "
         f"inflates in a small group.{largest_groups_note(table)}"
     )
-    shown = tabulate(frame, "group", [panel.title for panel in panels], frame, scaled)
+    shown = tabulate(frame, "group", [panel.title for panel in panels], frame, outputs_of(settings))
     yield Block("Calibration by group", [note], [shown], panels=panels)
 
 

@@ -21,7 +21,7 @@ from skfairdro._utils.limits import FEWEST_PEOPLE
 from skfairdro._utils.types import Indices
 from skfairdro.inspection._audit.data import ReportData
 from skfairdro.inspection._audit.layout import Block, tabulate
-from skfairdro.inspection._audit.phrases import Outputs
+from skfairdro.inspection._audit.phrases import outputs_of
 from skfairdro.inspection._audit.section import Audit, Section
 
 _MOST_VALUES = 12
@@ -78,7 +78,7 @@ def _with_cells(X: Any, rows: Indices, columns: list[int], donor: int) -> Any:
 
 
 def _findings(report: ReportData) -> Iterator[str]:
-    what, weighted = Outputs.of(report.settings["regression"]).noun, report.settings["weighted"]
+    what, weighted = outputs_of(report.settings).noun, report.settings["weighted"]
     for name, row in () if report.flips is None else report.flips.query("flipped > 0").iterrows():
         yield (
             f"The model uses “{name}” directly: changing it alone changes {row['flipped']:,} "

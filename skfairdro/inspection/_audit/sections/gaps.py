@@ -19,7 +19,14 @@ from skfairdro.inspection._audit.data import ReportData, by_attribute
 from skfairdro.inspection._audit.inputs import AuditInputs
 from skfairdro.inspection._audit.judge import verdict_on
 from skfairdro.inspection._audit.layout import Block, Chart, tabulate, titled, with_ends
-from skfairdro.inspection._audit.phrases import Outputs, by, interval, outcome
+from skfairdro.inspection._audit.phrases import (
+    DECISIONS,
+    Outputs,
+    by,
+    interval,
+    outcome,
+    outputs_of,
+)
 from skfairdro.inspection._audit.requirements import Requirement
 from skfairdro.inspection._audit.score_intervals import score_gap_interval
 from skfairdro.inspection._audit.section import Audit, Section
@@ -115,7 +122,7 @@ def _gap(audited: AuditInputs, criterion: Criterion, one_sided: bool) -> _Figure
     elif proba is not None and not np.isnan(gap):
         ends = score_gap_interval(cells, proba, gap, audited.alpha)
     # The rows that are left out of a rate could show a few people's true outcomes.
-    few = audited.sizes[audited.withheld].sum() in range(1, FEWEST_PEOPLE)
+    few = 0 < audited.sizes[audited.withheld].sum() < FEWEST_PEOPLE
     coverage = np.nan if few and (cells.sizes != audited.sizes).any() else cells.coverage
     found = dict(zip(with_ends("gap"), (gap, *ends), strict=True))
     return found | estimates | {"one_sided": one_sided, "coverage": coverage}
@@ -165,9 +172,8 @@ def _findings(report: ReportData) -> Iterator[str]:
             "largest in any stratum. Differences between the strata are not judged."
         )
     describe = _estimated if settings["estimated"] else _measured
-    for (name, alone), found in zip(
-        by_attribute(report), report.details["comparisons"], strict=True
-    ):
+    figures = report.details["comparisons"]
+    for (name, alone), found in zip(by_attribute(report), figures, strict=True):
         yield from (by(name, sentence) for sentence in describe(alone, found))
 
 
@@ -213,7 +219,7 @@ def _in_group(outputs: Outputs, title: str, value: float, size: int) -> str:
 
 
 def _range(report: ReportData, widest: _Figures) -> str:
-    settings, outputs = report.settings, Outputs.of(report.settings["regression"])
+    settings, outputs = report.settings, outputs_of(report.settings)
     low, high = (_in_group(outputs, *widest[end]) for end in ("low", "high"))
     what = spoken(outputs.level)
     if widest["class"] is not None:
@@ -236,7 +242,7 @@ def _against_reference(report: ReportData, found: _Figures) -> Iterator[str]:
     none, rule = "No group" + " that counts" * pair["partial"], partial(_four_fifths, report)
     if behind:
         yield (
-            f"The selection rate is {_in_group(Outputs.of(False), *pair['low'])}, against "
+            f"The selection rate is {_in_group(DECISIONS, *pair['low'])}, against "
             f"{pair['high'][1]:.1%} in the reference group {reference}."
             + f" {none} is further below its reference." * several
             + rule(found["ratio"], pair, "That", "the reference's rate")
@@ -274,7 +280,7 @@ def _against_bound(report: ReportData, criterion: str, row: _Figures, partial: b
         chance = ", by more than chance explains" if sure else ", by an amount that may be chance"
     return (
         f"On these rows the {title}{' among the groups that count' * partial} is "
-        f"{Outputs.of(report.settings['regression']).gap(gap, places=4)}, "
+        f"{outputs_of(report.settings).gap(gap, places=4)}, "
         f"{'within' if gap <= bound else 'above'} the model's bound of {bound:g}{chance}."
     )
 
@@ -300,7 +306,7 @@ def _estimated(report: ReportData, found: _Figures) -> Iterator[str]:
 
     def both(row: Any, ratio: bool = False) -> str | None:
         gaps = np.array([row[f"gap_{name}"] for name in ESTIMATES])
-        show = Outputs.of(report.settings["regression"]).gap
+        show = outputs_of(report.settings).gap
         weighted, linear = map(show, 1 - gaps if ratio else gaps)
         text = f"{weighted} by the weighted estimate and {linear} by the linear one"
         return None if np.isnan(gaps).any() else text
@@ -329,21 +335,20 @@ def _estimated(report: ReportData, found: _Figures) -> Iterator[str]:
 def _show(report: ReportData) -> Iterator[Block]:
     for attribute, alone in by_attribute(report):
         gaps, settings = alone.gaps, alone.settings
-        regression, estimated = settings["regression"], settings["estimated"]
-        meanings = _OF_REGRESSOR if regression else _OF_CLASSIFIER
+        outputs, estimated = outputs_of(settings), settings["estimated"]
+        meanings = _OF_REGRESSOR if outputs.scaled else _OF_CLASSIFIER
         sides = pd.Series(np.where(gaps["one_sided"], "one-sided ", ""), gaps.index)
         labels = [
             side + (f"{spoken(name)} ({meanings[name]})" if name in meanings else name)
             for name, side in sides.items()
         ]
         values = [f"gap_{name}" for name in ESTIMATES] if estimated else ["gap"]
-        columns, scaled = [*values, "bound", "coverage"], "rows" if regression else None
-        charts = []
-        if not regression and len(drawn := gaps.dropna(subset="gap_low")):
+        columns, charts = [*values, "bound", "coverage"], []
+        if not outputs.scaled and len(drawn := gaps.dropna(subset="gap_low")):
             names = [sides[name] + spoken(name) for name in drawn.index]
             charts.append(Chart.of("Gap", names, drawn[with_ends("gap")]))
         title = titled("Gaps" + " (estimates)" * estimated, attribute)
-        table = tabulate(gaps, "criterion", labels, columns, scaled)
+        table = tabulate(gaps, "criterion", labels, columns, outputs, by_row=True)
         yield Block(title, list(_notes(alone)), [table], charts)
 
 
@@ -360,14 +365,9 @@ def _notes(report: ReportData) -> Iterator[str]:
         yield "These are estimates. Neither bounds the true gap, from above or from below."
     if report.gaps["one_sided"].any():
         than = f"than group “{label_text(settings['reference_group'])}”"
-        how = (
-            f"is worse off {than}: it gets the favourable outcome less often, or has more error or "
-            "loss"
-            if settings["favourable"]
-            else f"is worse off {than}"
-            if settings["regression"]
-            else f"has more error or loss {than}"
-        )
+        how = f"is worse off {than}" if settings["regression"] else f"has more error or loss {than}"
+        if settings["favourable"]:
+            how = f"gets the favourable outcome less often, or {how}"
         yield f"A one-sided gap is the most by which a group {how}."
 
 

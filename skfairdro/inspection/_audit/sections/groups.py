@@ -21,7 +21,7 @@ from skfairdro.inspection._audit.layout import (
     titled,
     with_ends,
 )
-from skfairdro.inspection._audit.phrases import Outputs, outcome
+from skfairdro.inspection._audit.phrases import outcome, outputs_of
 from skfairdro.inspection._audit.score_intervals import effective_sizes
 from skfairdro.inspection._audit.section import Section
 from skfairdro.metrics._cells import divide
@@ -153,7 +153,7 @@ def _show(report: ReportData) -> Iterator[Block]:
 
 
 def _blocks(table: pd.DataFrame, settings: Settings, attribute: str | None) -> Iterator[Block]:
-    main = Outputs.of(settings["regression"]).level
+    main = outputs_of(settings).level
     table, cut = shorten(table, main, "groups")
     if (table["count"].between(1, FEWEST_PEOPLE - 1) & table[main].isna()).any():
         cut += [f"A group of under {FEWEST_PEOPLE} rows has no rates, as they would give it away."]
@@ -175,8 +175,7 @@ def _blocks(table: pd.DataFrame, settings: Settings, attribute: str | None) -> I
             for name in drawn
             if f"{name}_low" in table
         ]
-        scaled = "columns" if settings["regression"] else None
-        tables = [tabulate(table, group_heading(table.index), labels, shown, scaled)]
+        tables = [tabulate(table, group_heading(table.index), labels, shown, outputs_of(settings))]
         title = titled(f"{title} by group{' (estimates)' * settings['estimated']}", attribute)
         return Block(title, notes, tables, charts)
 

@@ -10,7 +10,11 @@ import pandas as pd
 from skfairdro.inspection._audit.data import ReportData
 from skfairdro.inspection._audit.inputs import AuditInputs
 from skfairdro.inspection._audit.layout import Block, TextTable
-from skfairdro.inspection._audit.phrases import Outputs, figure, measure_title
+from skfairdro.inspection._audit.phrases import (
+    figure,
+    measure_title,
+    outputs_of,
+)
 from skfairdro.inspection._audit.requirements import Requirement
 from skfairdro.inspection._audit.section import Audit, Section
 from skfairdro.metrics._mix.request import MixRequest, check_exact
@@ -59,7 +63,7 @@ def _show(report: ReportData) -> Iterator[Block]:
     several, rows = len(set(table.index.get_level_values(0)) - {_EVERYONE}) > 1, []
     for (attribute, name), (now, *worst) in zip(table.index, table.to_numpy(), strict=True):
         label = measure_title(name) + f", by {attribute}" * (several and attribute != _EVERYONE)
-        places = Outputs.of(report.settings["regression"]).places([now, *worst])
+        places = outputs_of(report.settings).places([now, *worst])
         limits = [figure(value, ROUND_CEILING, places) for value in worst]
         rows.append([label, figure(now, places=places), *limits])
     note = (

@@ -100,7 +100,8 @@ def _steps(
 
 
 def _scores(audited: AuditInputs, X: Any) -> Floats:
-    model: Any = audited.model
+    model = audited.model
+    assert model is not None
     if audited.regression:
         return np.ravel(model.predict(X)).astype(np.float64)
     method = model.predict_proba if hasattr(model, "predict_proba") else model.decision_function

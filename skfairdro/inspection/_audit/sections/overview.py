@@ -3,11 +3,10 @@
 from collections.abc import Iterator
 from typing import Any
 
-from skfairdro._utils.limits import FEWEST_PEOPLE
 from skfairdro._utils.text import count_of_rows
 from skfairdro.inspection._audit.data import ReportData, Settings
 from skfairdro.inspection._audit.inputs import AuditInputs
-from skfairdro.inspection._audit.phrases import Outputs, amount, outcome
+from skfairdro.inspection._audit.phrases import amount, outcome, outputs_of
 from skfairdro.inspection._audit.section import Audit, Section
 from skfairdro.metrics._intervals.single import effective_size
 
@@ -24,25 +23,21 @@ _CUT_OFFS = {
 
 
 def _compute(audit: Audit) -> dict[str, Any]:
-    audited, positive = audit.inputs, audit.inputs.decisions.positive
-    found: dict[str, Any] = {
+    audited, known = audit.inputs, not audit.inputs.too_few
+    return {
         "decider": None if audited.model is None else type(audited.stack.outer.model).__name__,
         "dependence": audit.dependence,
         "effective_rows": round(effective_size(audited.decisions.weight)),
+        "overall": audited.overall() if known else None,
+        "cut_off": find_cut_off(audited) if known else None,
     }
-    if audited.too_few:
-        return found
-    if audited.regression:
-        found["mean_prediction"] = audited.mean(audited.predicted)
-    elif positive is not None:
-        found["selection_rate"] = audited.mean(audited.predicted == positive)
-        found["cut_off"] = find_cut_off(audited)
-    return found
 
 
-def find_cut_off(audited: AuditInputs) -> dict[str, Any]:
+def find_cut_off(audited: AuditInputs) -> dict[str, Any] | None:
     """The model's own cut-off if it states one, or else what these rows show of it."""
     decisions, result = audited.decisions, audited.stack.outer.info.result
+    if decisions.positive is None:
+        return None
     if audited.votes:
         return {"kind": "votes"}
     if result is not None and result.threshold is not None:
@@ -83,26 +78,25 @@ def _alerts(report: ReportData) -> Iterator[str]:
 
 def _findings(report: ReportData) -> Iterator[str]:
     settings, details = report.settings, report.details
-    what = Outputs.of(settings["regression"]).noun
+    what = outputs_of(settings).noun
     source = f"{what} of {details['decider']}" if details["decider"] else f"logged {what}"
     opening = f"This audit covers {settings['n_rows']:,} {source}"
-    if settings["n_rows"] < FEWEST_PEOPLE:
+    if (overall := details["overall"]) is None:
         yield f"{opening}, which are too few to give any rate without giving people away."
     else:
-        yield opening + _errors(report) + _weights(report) * settings["weighted"]
+        yield opening + _errors(overall) + _weights(report) * settings["weighted"]
         yield _outcomes(report)
     if dependence := details["dependence"]:
         how = "decides partly at random" if "random" in dependence else dependence
         yield f"The model {how}; this audit describes one call of its predict."
 
 
-def _errors(report: ReportData) -> str:
-    if report.performance is None:
-        return ". No true outcomes were given, so it says nothing about errors."
-    values = report.performance["value"]
-    if "rmse" in values:
-        return f". Their root mean squared error is {amount(values['rmse'])}."
-    return f", of which {values['accuracy']:.1%} were right."
+def _errors(overall: dict[str, float]) -> str:
+    if "rmse" in overall:
+        return f". Their root mean squared error is {amount(overall['rmse'])}."
+    if "accuracy" in overall:
+        return f", of which {overall['accuracy']:.1%} were right."
+    return ". No true outcomes were given, so it says nothing about errors."
 
 
 def _weights(report: ReportData) -> str:
@@ -114,21 +108,16 @@ def _weights(report: ReportData) -> str:
 
 
 def _outcomes(report: ReportData) -> str:
-    settings, details = report.settings, report.details
-    if settings["regression"]:
-        return f"The mean prediction is {amount(details['mean_prediction'])}."
-    if settings["pos_label"] is None:
+    settings, overall = report.settings, report.details["overall"]
+    if "mean_prediction" in overall:
+        return f"The mean prediction is {amount(overall['mean_prediction'])}."
+    if "selection_rate" not in overall:
         return "There are several outcomes, and each is compared against the rest."
-    label = outcome(settings["pos_label"], settings["label_names"])
-    named = (
-        f"The favourable outcome is {label}."
-        if settings["favourable"]
-        else "No outcome was named as favourable (pos_label), so there are no impact ratios or "
-        f"reasons, and rates are those of {label}."
-    )
+    which = "The favourable outcome" if settings["favourable"] else "The outcome that rates count"
     return (
-        f"{named} It goes to {details['selection_rate']:.1%} of the rows: that is the selection "
-        f"rate. {describe_cut_off(details['cut_off'], settings)}"
+        f"{which} is {outcome(settings['pos_label'], settings['label_names'])}. It goes to "
+        f"{overall['selection_rate']:.1%} of the rows: that is the selection rate. "
+        f"{describe_cut_off(report.details['cut_off'], settings)}"
     )
 
 

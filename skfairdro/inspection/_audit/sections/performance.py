@@ -11,7 +11,7 @@ from skfairdro._utils.types import Floats, Mask
 from skfairdro.inspection._audit.data import ReportData
 from skfairdro.inspection._audit.inputs import AuditInputs
 from skfairdro.inspection._audit.layout import Block, Cell, TextTable, with_ends
-from skfairdro.inspection._audit.phrases import Outputs, measure_title
+from skfairdro.inspection._audit.phrases import measure_title, outputs_of
 from skfairdro.inspection._audit.section import Audit, Section
 from skfairdro.metrics._intervals.single import Estimate, auc_interval
 from skfairdro.metrics._regression import deviance
@@ -82,7 +82,7 @@ def _of_regressor(audited: AuditInputs) -> dict[str, Estimate]:
 def _show(report: ReportData) -> Iterator[Block]:
     if (table := report.performance) is None:
         return
-    outputs, rows = Outputs.of(report.settings["regression"]), []
+    outputs, rows = outputs_of(report.settings), []
     notes = [_MEANINGS[name] for name in table.index if name in _MEANINGS]
     if report.settings["pos_label"] is None and "auc" in table.index:
         notes.append("AUC is the mean over the classes, each against the rest.")

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from skfairdro._data.containers import take_rows
 from skfairdro._data.screening import unscreened
-from skfairdro._models.info import bounds_shift
+from skfairdro._models.info import ShiftModel, SmoothedModel, bounds_shift, is_smoothed
 from skfairdro._utils.limits import FEWEST_PEOPLE
 from skfairdro._utils.text import count_of_rows, some, spoken
 from skfairdro.inspection._audit.data import ReportData
@@ -35,8 +35,8 @@ _SPLITS = 100_000  # for up to 8 columns, and fewer for more
 def _compute(audit: Audit) -> dict[str, Any]:
     """Certify the model that makes the decisions, on a seeded sample if there are many rows."""
     audited, most = audit.inputs, min(audit.max_certified_rows, audit.inputs.n_rows)
-    certifies = audited.votes or bounds_shift(audited.stack.outer.model)
-    if most < FEWEST_PEOPLE or not (certifies and audit.can_try_rows):
+    model = audited.stack.outer.model
+    if most < FEWEST_PEOPLE or not audit.can_try_rows or not (audited.votes or bounds_shift(model)):
         return {}
     if not audited.votes and audited.y is None:
         return {"no_shift": ": that needs the labels."}
@@ -50,22 +50,20 @@ def _compute(audit: Audit) -> dict[str, Any]:
     criteria += [asked.criterion for _, asked in audit.judged()]
     usable = (each for each in criteria if is_derived(each) and not audited.why_not_measured(each))
     with unscreened():
-        if audited.votes:
-            return _radii(audited, rows, which)
-        return _shift(audited, rows, which, next(usable, DemographicParity()))
+        if is_smoothed(model):
+            return _radii(audited, model, rows, which)
+        return _shift(audited, model, rows, which, next(usable, DemographicParity()))
 
 
-def _radii(audited: AuditInputs, rows: NDArray, which: str) -> dict[str, Any]:
+def _radii(audited: AuditInputs, model: SmoothedModel, rows: NDArray, which: str) -> dict[str, Any]:
     nested, decisions = audited.stack.outer, audited.decisions
-    model: Any = nested.model
     found = model.certify(nested.inputs(take_rows(audited.X, rows)))
     radius, label = found["radius"].to_numpy(), audited.indices(found["label"], "certify")
     classes = label if decisions.y is None else decisions.y[rows]
     groups = decisions.groups.take(rows)
     parts: dict[tuple[str, str], NDArray] = {("all", "all rows"): np.arange(len(rows))}
-    parts |= {
-        ("class", str(c)): np.flatnonzero(classes == k) for k, c in enumerate(decisions.classes)
-    }
+    for k, each in enumerate(decisions.classes):
+        parts["class", str(each)] = np.flatnonzero(classes == k)
     parts |= {("group", title): groups.rows_of(g) for g, title in enumerate(groups.titles)}
     asked = model.sigma / 2
     passes = (radius >= asked) & (label == classes)
@@ -99,9 +97,10 @@ def _summarise(radius: NDArray, passes: NDArray) -> tuple:
     return len(radius), np.mean(radius <= 0), *reached, passes.mean()
 
 
-def _shift(audited: AuditInputs, rows: NDArray, which: str, criterion: Criterion) -> dict[str, Any]:
+def _shift(
+    audited: AuditInputs, model: ShiftModel, rows: NDArray, which: str, criterion: Criterion
+) -> dict[str, Any]:
     nested, decisions = audited.stack.outer, audited.decisions
-    model: Any = nested.model
     X, y = nested.inputs(take_rows(audited.X, rows)), take_rows(audited.y, rows)
     radii = np.unique(model.radius * np.array([1.0, 2.0, 4.0]))
     notes, weight = [], decisions.weight[rows] if audited.weighted else None
@@ -153,12 +152,12 @@ def _shift(audited: AuditInputs, rows: NDArray, which: str, criterion: Criterion
     return {"shift": table, "robustness_notes": notes, "certified": certified}
 
 
-def _certify(model: Any, X: Any, y: Any, **arguments: Any) -> Certificate:
+def _certify(model: ShiftModel, X: Any, y: Any, **arguments: Any) -> Certificate:
     """The model's certificate, on a smaller budget of splits than its own.
 
     Any budget would turn splitting on, so a first pass without splits shows if it is on by default.
     """
-    budget = _SPLITS * 8 // max(model.n_features_in_, 8)
+    budget = _SPLITS * 8 // max(getattr(model, "n_features_in_", 0), 8)
     certificate = model.certify(X, y, max_splits=0, **arguments)
     if certificate.ranges or certificate.whole or certificate.category_cost or _cut(certificate):
         certificate = model.certify(X, y, max_splits=budget, **arguments)
@@ -235,10 +234,10 @@ def _findings(report: ReportData) -> Iterator[str]:
         yield "Nothing is certified here about changes to a row's inputs."
     else:
         steps = " These are the columns after the Pipeline's earlier steps." * found["transformed"]
-        of_radii = report.radii is not None
-        yield (
-            _of_radii(report.radii, found) if of_radii else _of_shift(report.shift, found)
-        ) + steps
+        if report.radii is not None:
+            yield _of_radii(report.radii, found) + steps
+        else:
+            yield _of_shift(report.shift, found) + steps
 
 
 def _of_radii(radii: pd.DataFrame, found: dict[str, Any]) -> str:

@@ -13,7 +13,7 @@ from skfairdro._utils.text import percent, spoken
 from skfairdro.inspection._audit.data import ReportData, Settings
 from skfairdro.inspection._audit.judge import doubt_about_rows, verdict_table
 from skfairdro.inspection._audit.layout import Block, VerdictLine, with_ends
-from skfairdro.inspection._audit.phrases import Outputs, figure, interval
+from skfairdro.inspection._audit.phrases import figure, interval, outputs_of
 from skfairdro.inspection._audit.section import Audit, Section
 
 _MOST_GROUPS = 30  # printed for an attribute and a criterion
@@ -57,7 +57,7 @@ def verdict_line(row: pd.Series, settings: Settings) -> VerdictLine:
     ratio = criterion == "disparate_impact" or not np.isnan(row["ratio"])
     name = "ratio" if ratio else "gap"
     value, low, high = (float(row[column]) for column in with_ends(name))
-    places = Outputs.of(settings["regression"]).places([value, row["bound"]])
+    places = outputs_of(settings).places([value, row["bound"]])
     bound = f"at least {1 - row['bound']:.10g}" if ratio else f"at most {row['bound']:,.10g}"
     if ratio and not row["one_sided"] and high * (1 - row["bound"]) > 1:
         bound = f"{1 - row['bound']:.10g} to {1 / (1 - row['bound']):.4g}"
