@@ -56,7 +56,7 @@ class FairnessRequest:
 
     @property
     def grouping(self) -> dict[str, Any]:
-        """The arguments of ``encode_groups``."""
+        """The arguments of ``groups_of``."""
         names = ("missing_groups", "min_group_size", "subgroup_depth")
         return {name: getattr(self, name) for name in names}
 
@@ -65,23 +65,6 @@ class FairnessRequest:
         """The arguments of ``find_comparisons`` under which a fit finds its groups."""
         bounded = list(self.bound) if isinstance(self.bound, Mapping) else []
         return {"bounded": bounded, "reference_group": self.reference_group, **self.grouping}
-
-    @property
-    def comparing(self) -> dict[str, Any]:
-        """The arguments of ``read_comparisons``."""
-        attributes = list(self.bound) if isinstance(self.bound, Mapping) else False
-        return {"attributes": attributes, "reference_group": self.reference_group, **self.grouping}
-
-    def comparing_as(self, by_attribute: bool | None, reference_group: Any) -> dict[str, Any]:
-        """The same, with a caller's choices in place. None follows the model, and {} is none."""
-        comparing = self.comparing | {"inherited": True}
-        if by_attribute is not None:
-            comparing["attributes"] = bool(by_attribute)
-        if isinstance(reference_group, Mapping) and not reference_group:
-            comparing["reference_group"] = None
-        elif reference_group is not None:
-            comparing |= {"reference_group": reference_group, "inherited": False}
-        return comparing
 
 
 @dataclass(frozen=True, eq=False)

@@ -18,9 +18,8 @@ from skfairdro._data.groups.probabilities import group_probabilities
 from skfairdro._data.names import sensitive_table
 from skfairdro._data.proxies import copying_column, repeating_columns
 from skfairdro._estimator.usefulness import warn_if_useless
-from skfairdro._models.link import IDENTITY, Link
 from skfairdro._models.net import FittedNet
-from skfairdro._models.predictions import Predictions
+from skfairdro._models.predictions import IDENTITY, Link, Predictions
 from skfairdro._models.verdict import FairnessRequest, FairnessResult, storable_checksums
 from skfairdro._utils.limits import FEWEST_PEOPLE
 from skfairdro._utils.refusals import refuse

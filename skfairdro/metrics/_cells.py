@@ -15,8 +15,7 @@ from scipy.special import expit, softmax
 
 from skfairdro._data.groups.membership import Groups
 from skfairdro._data.groups.probabilities import with_linear_estimate
-from skfairdro._models.link import IDENTITY, Link
-from skfairdro._models.predictions import Predictions
+from skfairdro._models.predictions import IDENTITY, Link, Predictions
 from skfairdro._utils.refusals import refuse
 from skfairdro._utils.text import count_of_rows
 from skfairdro._utils.types import Floats, Indices, Mask

@@ -2,7 +2,7 @@
 
 import re
 import reprlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Self, cast
 
@@ -10,14 +10,11 @@ import numpy as np
 from numpy.typing import NDArray
 from sklearn.base import is_regressor
 
-from skfairdro._data.containers import as_table, check_aligned, count_rows, is_frame
-from skfairdro._data.groups.comparisons import GroupData, read_comparisons
-from skfairdro._data.groups.encode import read_groups
-from skfairdro._data.groups.membership import Groups
+from skfairdro._data.containers import as_table, check_aligned, is_frame
 from skfairdro._data.labels import check_spelling, distinct_labels, read_numbers
 from skfairdro._data.levels import respell
-from skfairdro._models.link import Link
-from skfairdro._models.recorded import check_columns
+from skfairdro._models.predictions import Link
+from skfairdro._models.probe import check_columns
 from skfairdro._models.stack import ModelStack
 from skfairdro._utils.text import warn
 from skfairdro._utils.types import Classifier, Floats, Indices, Model
@@ -113,89 +110,6 @@ class Decisions(GroupedRows):
         return replace(self, groups=comparison.groups)
 
 
-def read_decisions(
-    y_true: Any,
-    y_pred: Any,
-    sensitive_features: Any,
-    criteria: Sequence[Criterion],
-    *,
-    y_proba: Any = None,
-    classes: Any = None,
-    groups: Groups | None = None,
-    pos_label: Any = None,
-    sample_weight: Any = None,
-    min_group_size: int = 1,
-    **grouping: Any,
-) -> Decisions:
-    """Check the arguments that the metrics share.
-
-    ``classes`` are a model's, if there is one; ``groups`` are given if they are already encoded.
-    """
-    n_rows = (
-        count_rows(sensitive_features, "sensitive_features")
-        if groups is None
-        else len(groups.atoms)
-    )
-    check_aligned(
-        y_true=y_true,
-        y_pred=y_pred,
-        y_proba=y_proba,
-        sensitive_features=sensitive_features,
-        sample_weight=sample_weight,
-    )
-    if not n_rows:
-        raise ValueError("sensitive_features has no rows; there is nothing to compare.")
-    if groups is None:
-        groups = read_groups(sensitive_features, min_group_size=min_group_size, **grouping)
-    given = {"y_true": y_true, "y_pred": y_pred, "the model's classes_": classes}
-    read = {
-        name: distinct_labels(values, name) for name, values in given.items() if values is not None
-    }
-    labels = _unite({name: distinct for name, (_, distinct) in read.items()}, pos_label)
-    if classes is None and len(read) == 2:
-        _check_one_coding(read["y_true"][1], read["y_pred"][1], n_rows)
-    positive = find_positive(labels, pos_label, criteria)
-    indices = {
-        name: np.array([labels.index(label) for label in distinct], dtype=np.intp)[codes]
-        for name, (codes, distinct) in read.items()
-    }
-    columns = indices.get("the model's classes_", np.arange(len(labels)))
-    proba = None if y_proba is None else _read_proba(y_proba, columns, labels, positive)
-    weight = check_sample_weight(sample_weight, n_rows)
-    y, predicted = indices.get("y_true"), indices.get("y_pred")
-    return Decisions(groups, y, weight, labels, positive, min_group_size, predicted, proba)
-
-
-def read_compared(
-    y_true: Any,
-    y_pred: Any,
-    data: GroupData,
-    criteria: Sequence[Criterion],
-    comparing: Mapping[str, Any],
-    power: float | None = None,
-    **options: Any,
-) -> dict[str | None, Decisions]:
-    """``read_decisions`` for each comparison. ``comparing`` is for ``read_comparisons``.
-
-    With the ``power`` of a loss, the predictions are a regressor's.
-    """
-    if not data.has_groups:
-        raise ValueError("Pass each row's group as sensitive_features, or sensitive_proba.")
-    arrays = {name: options.get(name) for name in ("y_proba", "sample_weight")}
-    check_aligned(y_true=y_true, y_pred=y_pred, **data.given, **arrays)
-    comparisons = read_comparisons(data, **comparing)
-    first = next(iter(comparisons.values()))
-    options |= {"groups": first, "min_group_size": comparing["min_group_size"]}
-    criteria = [suited(criterion, power) for criterion in criteria]
-    if power is None:
-        decisions = read_decisions(y_true, y_pred, None, criteria, **options)
-    else:
-        decisions = _old_quantities(y_true, y_pred, power, **options)
-    if any(groups.reference is not None for groups in comparisons.values()):
-        check_one_sided(criteria, decisions.classes, options.get("pos_label"))
-    return {name: replace(decisions, groups=groups) for name, groups in comparisons.items()}
-
-
 def power_of(stack: ModelStack, criterion: Criterion | None) -> float | None:
     """The power of a regressor's loss; None for a classifier."""
     model = stack.outer.model
@@ -204,30 +118,6 @@ def power_of(stack: ModelStack, criterion: Criterion | None) -> float | None:
         return None
     net = stack.fair and stack.fair.info.net
     return net.link.power if net else 0.0
-
-
-def _old_quantities(
-    y_true: Any,
-    y_pred: Any,
-    power: float,
-    *,
-    groups: Groups,
-    min_group_size: int,
-    sample_weight: Any = None,
-    **of_classes: Any,
-) -> Decisions:
-    if given := [name for name, value in of_classes.items() if value is not None]:
-        raise ValueError(f"{given[0]} is for a classifier, and the criterion is a regressor's.")
-    y, predicted = (
-        None if y_true is None else read_numbers(y_true, "y_true"),
-        read_numbers(y_pred, "y_pred"),
-    )
-    if y is not None:
-        check_targets(y, power, "y_true")
-    if power and (predicted <= 0).any():
-        raise ValueError("y_pred must be above zero for the Poisson and Tweedie losses.")
-    rows = groups, y, check_sample_weight(sample_weight, len(predicted)), None, None, min_group_size
-    return Decisions(*rows, predicted, predicted[:, None], link=Link(power=power))
 
 
 def _read_labels(

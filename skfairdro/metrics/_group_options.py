@@ -211,6 +211,7 @@ def _against(comparison: Comparison, label: Any, chunk: bool) -> Comparison:
         place = kinds.index(wanted)
         label, reference = labels[place], tuple(codes[place])
     elif chunk:
+        label = tuple(label) if isinstance(label, list) else label
         reference = (-1,) * len(levels)
     else:
         several = " For several columns, pass a dict by attribute." * (len(levels) > 1)

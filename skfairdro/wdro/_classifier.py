@@ -93,12 +93,12 @@ class WDROBoundEstimator(RobustEstimator, NetClassifier):
         plain loss. ``"auto"`` is ``"lipschitz"`` for a net, ``"adversarial"`` for a curves
         net, a module that cannot be certified, or with ``category_cost`` or ``feature_range``,
         and None for any other ``estimator``.
-    hidden_layer_sizes : tuple of int, default=(64, 32)
+    hidden_layer_sizes : tuple of int or "auto", default="auto"
         The widths of the hidden layers. ``()`` is a linear model, which the Lipschitz penalty
         trains to the optimum of its bound, without ``weight_decay``.
-    module : {"mlp", "curves", "resnet", "transformer"} or torch.nn.Module, default="mlp"
-        Your own module is copied with its weights and receives numeric columns unscaled. With
-        ``max_epochs=0`` it is only certified.
+    module : {"auto", "mlp", "curves", "resnet", "transformer"} or torch.nn.Module, default="auto"
+        ``"auto"`` is ``"mlp"``. Your own module is copied with its weights and receives numeric
+        columns unscaled. With ``max_epochs=0`` it is only certified.
     categorical_features : "from_dtype" or list, default="from_dtype"
         Category and text columns are categorical; list names or positions to add others.
     handle_unknown : {"warn", "error", "ignore"}, default="warn"

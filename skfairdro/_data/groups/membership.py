@@ -91,15 +91,6 @@ class Groups:
             return np.zeros(self.n_groups, dtype=bool)
         return (self.codes[:, self.n_controls :] == self.reference).all(axis=1)
 
-    @property
-    def reference_label(self) -> Any:
-        """The reference's value, or a tuple for several columns; None if there is none."""
-        if self.reference is None or not self.is_reference.any():
-            return None
-        levels = self.levels[self.n_controls :]
-        label = tuple(values[code] for values, code in zip(levels, self.reference, strict=True))
-        return label[0] if len(label) == 1 else label
-
     def two_sided(self) -> "Groups":
         """The same groups, without a reference."""
         return replace(self, reference=None)

@@ -1,3 +1,1 @@
 """Confidence limits: on one figure, on the gap between proportions, and on a criterion's gap."""
-
-from skfairdro.metrics._intervals.single import *  # noqa: F403

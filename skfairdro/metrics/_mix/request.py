@@ -64,9 +64,9 @@ class MixRequest:
         rows = Decisions.of_model(
             model, X, y, grouped, criterion, pos_label, sample_weight, always_predict=True
         )
-        kinds = (
-            None if columns is None else Kinds.read(X, columns, rows.weight, _categorical(model))
-        )
+        kinds = None
+        if columns is not None:
+            kinds = Kinds.read(X, columns, rows.weight, ModelStack.of(model).categorical)
         return cls(rows, [rows.within(each) for each in comparisons], criterion, kinds)
 
     @property
@@ -133,10 +133,3 @@ def check_exact(criterion: Criterion, comparisons: Sequence[Comparison] = ()) ->
             f"{refusal}, which divides by sums that can be negative, in {some(signed)}. Choose "
             "another constraint."
         )
-
-
-def _categorical(model: Model) -> list[Any]:
-    """The columns of X that the model reads as categories, whatever their dtype."""
-    outer = ModelStack.of(model).outer
-    encoder = None if outer.steps else outer.info.encoder
-    return [encoder.names[j] for j in encoder.categorical] if encoder else []

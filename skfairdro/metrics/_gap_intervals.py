@@ -1,3 +1,0 @@
-"""Moved."""
-
-from skfairdro.metrics._intervals.gaps import *  # noqa: F403
