@@ -10,8 +10,7 @@ import pandas as pd
 from _common import parser, report, split
 
 from skfairdro import ConstrainedNNClassifier
-from skfairdro._cli.fairness import collect
-from skfairdro._cli.fairness_report import MEASURES, summarise
+from skfairdro._cli.fairness import MEASURES, collect, summarise
 from skfairdro._cli.fairness_trial import Trial, run_trial
 from skfairdro.datasets import load_acs_income
 from skfairdro.fairness.solvers import SOLVERS

@@ -22,14 +22,13 @@ from skfairdro._estimator.correction.checks import categorical_for
 from skfairdro._estimator.correction.fitting import is_continued
 from skfairdro._estimator.inputs import FitInputs, changed_since_fit
 from skfairdro._estimator.saving.state import dump_state, load_state
+from skfairdro._models.forward import threads_for
 from skfairdro._models.incumbent import cross_fitted, visible_rows
 from skfairdro._models.info import DescribedModel, ModelInfo, Role, describe
-from skfairdro._models.link import IDENTITY, Link
 from skfairdro._models.modules import adopt_module, resolve_device
 from skfairdro._models.net import FittedNet
-from skfairdro._models.predictions import Predictions
-from skfairdro._models.recorded import check_columns
-from skfairdro._models.threads import one_thread, threads_for
+from skfairdro._models.predictions import IDENTITY, Link, Predictions
+from skfairdro._models.probe import check_columns
 from skfairdro._models.verdict import FairnessResult
 from skfairdro._training.checkpoint import (
     Carried,
@@ -43,9 +42,10 @@ from skfairdro._training.extras import TrainingExtras
 from skfairdro._training.loop import TrainingLoop, training_precision
 from skfairdro._training.losses import CrossEntropy, Loss
 from skfairdro._training.members import OutOfBag
-from skfairdro._training.schedule import Schedule
+from skfairdro._training.optimizer import Schedule
 from skfairdro._training.state import Stepper, TrainingMethod, TrainingState
 from skfairdro._utils.settings import cpu_by_default
+from skfairdro._utils.threads import one_thread
 from skfairdro._utils.types import Floats
 from skfairdro._utils.validation import (
     BOOLEAN,
@@ -243,11 +243,6 @@ class NetEstimator(_FittedState):
     def _link(self, y: Any, weight: Floats) -> Link:
         """How the scores of a new net are to stand to a regressor's predictions."""
         return IDENTITY
-
-    def _start(
-        self, X: Any, y: NDArray[Any], weight: Floats, extras: TrainingExtras
-    ) -> tuple[FittedNet, EncodedTable]:
-        return self._net_for(FitInputs(X, y, weight, extras))
 
     def _net_for(self, inputs: FitInputs) -> tuple[FittedNet, EncodedTable]:
         """The net to train, which is new unless this fit resumes another; and the rows for it."""

@@ -16,8 +16,7 @@ from skfairdro._data.encoder import EncodedTable
 from skfairdro._models.forward import tensor_options
 from skfairdro._models.net import FittedNet
 from skfairdro._training.losses import Loss
-from skfairdro._training.optimizer import AdamW
-from skfairdro._training.schedule import Schedule
+from skfairdro._training.optimizer import AdamW, Schedule
 from skfairdro._utils.types import Floats, Indices
 
 # On fewer rows than this the priors grow no further, or they would flatten the net.

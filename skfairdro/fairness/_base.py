@@ -16,9 +16,8 @@ from skfairdro._data.groups.encode import MISSING_GROUPS
 from skfairdro._data.names import sensitive_positions
 from skfairdro._estimator.base import NetEstimator, declared
 from skfairdro._estimator.cloning import holds_frozen
-from skfairdro._estimator.correction.checks import check_unseen, own_cut
-from skfairdro._estimator.correction.fitting import Correction
-from skfairdro._estimator.correction.folds import CV
+from skfairdro._estimator.correction.checks import CV, check_unseen, own_cut
+from skfairdro._estimator.correction.fitting import Correction, largest_memberships
 from skfairdro._estimator.inputs import MONOTONIC_CST, FitInputs
 from skfairdro._estimator.wrapper import estimator_rule, reading_like
 from skfairdro._models.incumbent import ScoredTable
@@ -47,11 +46,11 @@ from skfairdro._utils.validation import (
 from skfairdro.fairness._auto._multipliers import Multipliers
 from skfairdro.fairness._confidence import HeldOutTest, check_certifiable, knows_the_labels
 from skfairdro.fairness._cutoff import FloatingCut
-from skfairdro.fairness._enforce import enforce, place_cut
-from skfairdro.fairness._incumbent import (
+from skfairdro.fairness._enforce import (
+    enforce,
     full_verdict,
-    largest_memberships,
     needs_no_correction,
+    place_cut,
     warn_of_misses,
 )
 from skfairdro.fairness._task import FairnessTask
@@ -226,7 +225,7 @@ class FairEstimator(NetEstimator):
         if self.estimator is not None:
             self._check_correctable(stream)
             cut = None if task.request.has_cut_off else task.cutoff.fixed_cut
-            asked = largest_memberships(task), cut, bool(task.constraints), repairs
+            asked = largest_memberships(task.comparisons), cut, bool(task.constraints), repairs
             correction = Correction(self.estimator, self.cv, self.seed_, *asked)
         net, table = self._net_for(
             FitInputs(

@@ -22,9 +22,7 @@ from skfairdro._training.extras import Vote
 from skfairdro._utils.refusals import refuse
 from skfairdro._utils.text import warn
 from skfairdro._utils.types import Floats, Indices
-from skfairdro.fairness._enforce import enforce, measure, place_cut
-from skfairdro.fairness._incumbent import full_verdict, warn_of_misses
-from skfairdro.fairness._sample_size import rows_needed, standard_error
+from skfairdro.fairness._enforce import enforce, full_verdict, measure, place_cut, warn_of_misses
 from skfairdro.fairness._task import FairnessTask
 from skfairdro.fairness._validation_rows import check_not_repeated, check_prepared_alike
 from skfairdro.metrics._cells import RateCells
@@ -34,6 +32,7 @@ from skfairdro.metrics._intervals.gaps import gap_upper_bound
 HELD_SHARE = 0.5  # the likeliest to pass: sampling error in either part can fail the test
 _CANDIDATES = 7
 _MOST_NAMED = 5
+_POWER = 0.95  # the chance of passing for which rows are counted; overfitting takes some away
 
 
 def check_certifiable(task: FairnessTask, sample_weight: Any, warm_start: bool) -> None:
@@ -261,3 +260,43 @@ def knows_the_labels(net: FittedNet, table: EncodedTable, y: Indices) -> bool:
             "untrained module."
         )
     return bool(pretrained)
+
+
+def standard_error(cells: RateCells, predicted: Indices | None = None) -> float:
+    """About the standard error of the gap between the two least certain counted cells."""
+    hits, trials = _expected_fractions(cells, predicted)
+    variances = cells.counted * _row_variance(cells, hits, trials) / np.maximum(trials, 1)
+    return float(np.sqrt(np.sort(variances)[..., -2:].sum(axis=-1).max()))
+
+
+def rows_needed(
+    cells: RateCells, predicted: Indices, bound: float, alpha: float, held_share: float
+) -> Floats:
+    """About how many rows each group needs, both parts together, for a fair model to pass."""
+    hits, trials = _expected_fractions(cells, predicted)
+    ordered_pairs = hits.size * max(len(cells.groups.strata[0]) - 1, 1)
+    # The test's own width, plus the chance gap between the held-out rows and the training rows.
+    chance = 1 / np.sqrt(1 - held_share) if held_share < 1 else np.sqrt(2)
+    errors = max(-ndtri(alpha), 0) - ndtri((1 - _POWER) / ordered_pairs) * chance
+    held_trials = 2 * _row_variance(cells, hits, trials) * (errors / bound) ** 2
+    rows = cells.groups.totals(cells.weight)
+    usual = (trials.sum(axis=-1, keepdims=True) + 1) / (rows.sum() + 1)
+    trials_a_row = (trials + 2 * usual) / (rows + 2)
+    return (held_trials / held_share / trials_a_row).max(axis=(0, 1))
+
+
+def _expected_fractions(cells: RateCells, predicted: Indices | None) -> Floats:
+    """Hits and trials. For want of a useful model, those of one between perfect and blind."""
+    if predicted is not None and predicted.min() < predicted.max():
+        return np.array(cells.fractions(predicted))
+    perfect = cells.confusion(cells.y)
+    prior = perfect.sum(axis=(1, 2), keepdims=True) / perfect[0].sum()
+    prior = np.full(2, 0.5) if cells.by_own_class else prior
+    confusion = (perfect + perfect.sum(axis=-1, keepdims=True) * prior) / 2
+    return np.stack([rate.fraction(confusion) for rate in cells.criterion.rates], axis=2)
+
+
+def _row_variance(cells: RateCells, hits: Floats, trials: Floats) -> Floats:
+    """The variance that one trial adds to the gap, if all groups had the pooled rate."""
+    rate = (hits.sum(axis=-1, keepdims=True) + 1) / (trials.sum(axis=-1, keepdims=True) + 2)
+    return (1 - rate) / rate if cells.ratio else rate * (1 - rate)

@@ -1,17 +1,21 @@
-"""After training: place the cut and, if a bound is missed, repair the net."""
+"""After training: place the cut, repair the net if a bound is missed, and give the verdict."""
 
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
+from sklearn.exceptions import ConvergenceWarning
 
 from skfairdro._data.encoder import EncodedTable
+from skfairdro._models.forward import threads_for
 from skfairdro._models.incumbent import ScoredTable, cross_fitted
 from skfairdro._models.net import FittedNet
 from skfairdro._models.predictions import Predictions
-from skfairdro._models.threads import threads_for
+from skfairdro._models.verdict import FairnessResult
 from skfairdro._training.extras import Vote
+from skfairdro._utils.text import warn
+from skfairdro._utils.types import Floats
 from skfairdro.fairness._auto._multipliers import make_constraint
 from skfairdro.fairness._auto._repair import excess, repair
 from skfairdro.fairness._heads import find_head
@@ -20,6 +24,7 @@ from skfairdro.metrics._cells import Cells
 
 _ROUNDS = 12
 _MOST_COST = 0.05  # the share by which out-of-fold errors may grow, to meet the other gap too
+_FREEZE = "Fit the estimator on other rows, and pass it as a FrozenEstimator."
 
 
 def measure(net: FittedNet, table: EncodedTable, vote: Vote | None) -> Predictions:
@@ -108,3 +113,68 @@ def _enforce_on(
             if excess(bounds, measured) <= 0 or (not met and (attempt or linear)):
                 break
     return net, measured
+
+
+def needs_no_correction(
+    net: FittedNet, table: EncodedTable, task: FairnessTask, vote: Vote | None
+) -> bool:
+    """Whether a net that has not left zero meets the bounds, on every set of scores."""
+
+    def is_met(rows: ScoredTable) -> bool:
+        if vote is not None:
+            return excess(task.comparable, place_cut(net, rows, task, vote)[1]) <= 0
+        cut = task.cutoff.cut(rows.scores, task.weight)
+        own = Predictions(rows.scores, cut, net.classes is None, link=net.link)
+        return excess(task.comparable, own) <= 0
+
+    if not isinstance(table, ScoredTable):
+        return False
+    return is_met(table) and (table.cross_fitted is None or is_met(table.cross_fitted))
+
+
+def full_verdict(
+    task: FairnessTask,
+    net: FittedNet,
+    table: EncodedTable,
+    measured: Predictions,
+    vote: Vote | None = None,
+    upper: Floats | None = None,
+) -> FairnessResult:
+    """``task.verdict``, in which the gaps on any out-of-fold scores must meet the bounds too."""
+    result = task.verdict(net, table, measured, upper)
+    if net.incumbent is None:
+        return result
+    unseen = cross_fitted(table)
+    crossed = None if unseen is None else task.verdict(net, unseen, measure(net, unseen, vote))
+    return _joined(result, crossed, "frozen" if net.incumbent.frozen else "fitted")
+
+
+def _joined(result: FairnessResult, crossed: FairnessResult | None, kind: str) -> FairnessResult:
+    others = (crossed and crossed.parts) or {}
+    parts = result.parts and {
+        name: _joined(part, others.get(name), kind) for name, part in result.parts.items()
+    }
+    result = replace(result, parts=parts, incumbent=kind)
+    if crossed is None:
+        return result
+    feasible = result.feasible and crossed.feasible
+    return replace(result, feasible=feasible, cross_fitted_gap=crossed.gap)
+
+
+def warn_of_misses(task: FairnessTask, result: FairnessResult, advice: str) -> None:
+    """Say if a bound was missed, by ``gap_`` or by ``cross_fitted_gap_``."""
+    if result.cross_fitted_gap is None:
+        return task.warn_of_result(result, advice)
+    gaps = zip(task.constraints, np.ravel(result.cross_fitted_gap), strict=False)
+    missed = [(c, bound, gap) for (c, bound), gap in gaps if c.defined and not gap <= bound]
+    for cells, bound, gap in missed:
+        warn(
+            f"The gap in {task.name(cells)} is {gap:.4g} on the estimator's out-of-fold scores "
+            f"(cross_fitted_gap_), which misses bound={bound:g}. {advice}",
+            ConvergenceWarning,
+        )
+    conflict = (
+        "The bound is met on out-of-fold scores (cross_fitted_gap_), which are closer to what new "
+        f"rows get: the estimator scores its own training rows differently. {_FREEZE}"
+    )
+    return task.warn_of_result(result, advice if missed else conflict)

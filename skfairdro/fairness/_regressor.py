@@ -8,7 +8,7 @@ from sklearn.base import RegressorMixin
 from skfairdro._data.groups.comparisons import GroupData
 from skfairdro._data.labels import read_numbers
 from skfairdro._estimator.inputs import changed_since_fit
-from skfairdro._models.link import Link
+from skfairdro._models.predictions import Link
 from skfairdro._training.extras import TrainingExtras
 from skfairdro._training.losses import HalfDeviance, Loss
 from skfairdro._utils.types import Floats

@@ -8,7 +8,7 @@ from scipy.special import expit
 
 from skfairdro._data.groups.encode import encode_groups
 from skfairdro._models.predictions import Predictions, probabilities
-from skfairdro.fairness._auto._bands import Band, band_shape, multiplier_step, shortest_move
+from skfairdro.fairness._auto._bands import LinearBand, band_shape, multiplier_step, shortest_move
 from skfairdro.fairness._auto._constraint import Linearization
 from skfairdro.fairness._auto._multipliers import make_constraint
 from skfairdro.fairness._cutoff import Cutoff
@@ -38,7 +38,7 @@ def test_the_multiplier_step_is_the_proximal_step(seed, n_cells, bound, ratio):
 @given(seeds, st.sampled_from([2, 3, 6, 60]), st.booleans())
 def test_the_shortest_move_agrees_with_a_generic_solver(seed, n_cells, ratio):
     rng = np.random.default_rng(seed)
-    band = Band(
+    band = LinearBand(
         rng.uniform(0.2, 0.6, n_cells), rng.normal(size=(n_cells, 80)), *band_shape(0.05, ratio)
     )
     move = cp.Variable(80)

@@ -25,7 +25,7 @@ from skfairdro.export import onnx_inputs, to_onnx
 from skfairdro.inspection import CurvesDisplay, scorecard
 from skfairdro.metrics import fairness_gap
 from skfairdro.networks._curves import evidence
-from skfairdro.networks._curves.knots import N_KNOTS, among_knots, among_spikes, place_grid
+from skfairdro.networks._curves.knots import N_KNOTS, among_knots, among_spikes, place_knots
 from skfairdro.smoothing._voters import NetVoter, net_voter
 
 
@@ -59,7 +59,7 @@ VALUES = st.lists(st.floats(-1e6, 1e6, width=32) | st.integers(-40, 40), min_siz
 
 @given(VALUES, VALUES)
 def test_a_place_among_the_points_is_what_interpolation_finds(seen, asked):
-    grid = place_grid(np.repeat(np.array(seen, float), 5))
+    grid = place_knots(np.repeat(np.array(seen, float), 5))
     asked = np.array([*asked, *seen], float)
     knots, heights = torch.tensor(grid.knots)[None], np.sin(grid.knots)
     below, share = (p.numpy()[:, 0] for p in among_knots(torch.tensor(asked)[:, None], knots))

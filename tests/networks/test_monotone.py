@@ -144,7 +144,7 @@ def test_what_cannot_keep_a_sign_is_refused(params, message):
 
 def test_more_classes_and_new_signs_on_a_warm_start_are_refused():
     X, y, group = loans(300)
-    with pytest.raises(ValueError, match="monotonic_cst .* more than two classes"):
+    with pytest.raises(ValueError, match=r"monotonic_cst .* more than two classes"):
         monotone(constraint=None).fit(X, y + group)
     model = monotone(constraint=None, monotonic_cst=None, warm_start=True).fit(X, y)
     with pytest.raises(ValueError, match="monotonic_cst has changed"):

@@ -20,8 +20,7 @@ from skfairdro import ConstrainedNNClassifier, ConstrainedNNRegressor
 from skfairdro._data.encoder import ColumnEncoder
 from skfairdro._models.net import FittedNet
 from skfairdro._training.losses import CrossEntropy
-from skfairdro._training.optimizer import AdamW
-from skfairdro._training.schedule import Schedule
+from skfairdro._training.optimizer import AdamW, Schedule
 from skfairdro._training.state import TrainingState
 from skfairdro.datasets import load_acs_income
 from skfairdro.networks._build import build_network

@@ -1,27 +1,33 @@
-"""What is asked of an incumbent before a net corrects it."""
+"""What is asked of an incumbent, and of its folds, before a net corrects it."""
 
 from dataclasses import replace
+from numbers import Integral
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 from scipy.special import logit
+from sklearn.model_selection import KFold, StratifiedKFold
 
-from skfairdro._data.containers import as_table, count_rows, take_rows
+from skfairdro._data.containers import as_table, count_rows, evenly_spaced, take_rows
 from skfairdro._data.encoder import ColumnEncoder, EncodedTable
 from skfairdro._estimator.correction.memorising import check_not_memorised
 from skfairdro._models.incumbent import Incumbent, ScoredTable, visible_rows
 from skfairdro._models.info import Role, describe
 from skfairdro._models.paths import ColumnPaths
 from skfairdro._models.predictions import decide
-from skfairdro._models.probe import require_row_wise, spread_rows, telling_rows
-from skfairdro._models.recorded import check_class_scores
+from skfairdro._models.probe import check_class_scores, require_row_wise, telling_rows
 from skfairdro._models.stack import ModelStack
 from skfairdro._utils.text import some
 from skfairdro._utils.types import Floats, Indices
-from skfairdro._utils.validation import number
+from skfairdro._utils.validation import Rule, integer, number
 
 _TRIED_ROWS = 2048
 _TIED_VOTES = 0.1  # the most rows in which one-against-one votes may overrule the highest score
+CV = integer(2) | Rule(
+    "a splitter, or a list of (train, test) positions",
+    lambda cv: isinstance(cv, list | tuple) or hasattr(cv, "get_n_splits"),
+)
 
 
 def score_methods(estimator: Any, regression: bool) -> list[str]:
@@ -37,7 +43,7 @@ def score_methods(estimator: Any, regression: bool) -> list[str]:
 
 def tried_rows(X: Any) -> Any:
     """Enough rows of ``X``, from all over it, to see how an estimator behaves."""
-    return take_rows(X, spread_rows(count_rows(X, "X"), _TRIED_ROWS))
+    return take_rows(X, evenly_spaced(count_rows(X, "X"), _TRIED_ROWS))
 
 
 def own_cut(estimator: Any, classes: list[Any] | None) -> float:
@@ -132,3 +138,29 @@ def check_unseen(table: EncodedTable, y: Any) -> None:
         )
     if y is not None:
         check_not_memorised(table, y)
+
+
+def split_folds(
+    cv: Any, X: Any, y: NDArray[Any], classes: NDArray[Any] | None, seed: int
+) -> tuple[list[Indices], Indices]:
+    """The training rows of each fold, and for each row the one fold that is to score it."""
+    if isinstance(cv, Integral):
+        cv = (KFold if classes is None else StratifiedKFold)(cv, shuffle=True, random_state=seed)
+    splits = cv if isinstance(cv, list | tuple) else list(cv.split(X, y))
+    trains, tests = ([np.asarray(split[side], np.intp) for split in splits] for side in (0, 1))
+    scored = np.concatenate([np.zeros(0, np.intp), *tests])
+    covers = np.array_equal(np.sort(scored), np.arange(len(y)))
+    if not covers or any(np.isin(test, train).any() for train, test in splits):
+        raise ValueError(
+            f"cv must put each of the {len(y):,} training rows in exactly one test part, and in no "
+            "training part of the same split, as KFold does."
+        )
+    for train in trains if classes is not None else ():
+        if len(absent := np.delete(np.asarray(classes), y[train])):
+            raise ValueError(
+                f"cv leaves a fold without a training row of class {absent.tolist()[0]!r}. Merge "
+                "rare classes, or fit the estimator on other rows and freeze it."
+            )
+    fold = np.empty(len(y), np.intp)
+    fold[scored] = np.arange(len(tests)).repeat([len(test) for test in tests])
+    return trains, fold

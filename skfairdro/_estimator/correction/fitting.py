@@ -5,32 +5,46 @@ from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from contextvars import ContextVar
 from dataclasses import dataclass, replace
+from itertools import chain, zip_longest
 from typing import Any
 
 import joblib
 import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
+from scipy.optimize import minimize_scalar
+from scipy.special import expit
 from sklearn.frozen import FrozenEstimator
 from sklearn.utils.validation import check_is_fitted
 
 from skfairdro._data.columns import holds_dates, refuse_indexes, saved_indexes
 from skfairdro._data.containers import as_table, column_at, column_names, container_of, take_rows
 from skfairdro._data.encoder import ColumnEncoder, EncodedTable
+from skfairdro._data.groups.membership import Groups
+from skfairdro._data.groups.probabilities import group_probabilities
 from skfairdro._estimator.cloning import frozen_copy, holds_frozen, seeded_clone
 from skfairdro._estimator.correction import checks
-from skfairdro._estimator.correction.calibration import calibrated
-from skfairdro._estimator.correction.folds import split_folds
+from skfairdro._estimator.correction.checks import split_folds
 from skfairdro._estimator.correction.memorising import check_not_memorised
 from skfairdro._estimator.routing import route
-from skfairdro._models.incumbent import Incumbent, ScoredTable, scores_by, visible_rows
-from skfairdro._models.link import Link
+from skfairdro._models.incumbent import (
+    LEAST_PROBABILITY,
+    Incumbent,
+    ScoredTable,
+    scores_by,
+    visible_rows,
+)
 from skfairdro._models.paths import refuse_read_index
-from skfairdro._models.recorded import check_columns
-from skfairdro._utils.context import holding
+from skfairdro._models.predictions import Link, probabilities
+from skfairdro._models.probe import check_columns
+from skfairdro._utils.settings import holding
 from skfairdro._utils.types import Floats, Indices
+from skfairdro.metrics._comparison import Comparison
 
+_MOST_GROUPS = 4
 _FITS: ContextVar[dict[str, ScoredTable] | None] = ContextVar("fits", default=None)
+_HIGHEST_FLOOR = 0.01
+_SIZES = 0.1, 8.0  # the least and the greatest root mean square of scaled margins
 
 
 def remembering(fits: dict[str, ScoredTable] | None) -> AbstractContextManager[None]:
@@ -76,7 +90,9 @@ class Correction:
         rows, fits = visible_rows(X, table.encoder, self.estimator), _FITS.get()
         method = checks.score_methods(self.estimator, classes is None)[0]
         reads = container_of(rows), column_names(as_table(rows))
-        blank = Incumbent(None, holds_frozen(self.estimator), method, *reads, classes, link)
+        blank = Incumbent(
+            self.estimator, holds_frozen(self.estimator), method, *reads, classes, link
+        )
         blank = replace(blank, cut=self.cut or 0.0)
         if fits is None:
             return self._score(blank, table, X, rows, y, weight)
@@ -157,3 +173,54 @@ def is_continued(
         return correction.repairs
     rows = visible_rows(checks.tried_rows(X), encoder, incumbent.estimator)
     return replace(incumbent, estimator=correction.estimator).gives(rows, incumbent.scores(rows))
+
+
+def largest_memberships(comparisons: Sequence[Comparison]) -> list[Floats]:
+    """Each row's share in the largest groups: a correction needs the columns that foretell it."""
+    columns = [column for each in comparisons for column in _memberships(each.groups)]
+    in_turn = chain.from_iterable(zip_longest(*columns))
+    return [shares for shares in in_turn if shares is not None][:_MOST_GROUPS]
+
+
+def _memberships(groups: Groups) -> list[list[Floats]]:
+    """For each column, each row's share in its largest groups, less one that the others imply."""
+    if groups.estimated:
+        shares = group_probabilities(groups)
+        return [list(shares.T[np.argsort(-shares.sum(axis=0))[:-1]])]
+    found = []
+    for codes in groups.atom_codes[groups.atoms].T[::-1] if groups.n_atoms else ():
+        counts = np.bincount(codes[groups.atoms >= 0])
+        largest = np.argsort(-counts)[: max(np.count_nonzero(counts) - 1, 0)][:_MOST_GROUPS]
+        found.append([((codes == code) & (groups.atoms >= 0)) * 1.0 for code in largest])
+    return found
+
+
+def calibrated(incumbent: Incumbent, outputs: Floats, y: Indices, weight: Floats) -> Incumbent:
+    """``incumbent`` with the floor or the scale that suits these rows. No decision changes."""
+    if incumbent.method == "predict_proba":
+        return replace(
+            incumbent, floor=min(probability_floor(outputs), expit(-abs(incumbent.cut)) / 2)
+        )
+    if incumbent.method == "decision_function":
+        return replace(incumbent, scale=margin_scale(incumbent.as_scores(outputs), y, weight))
+    return incumbent
+
+
+def probability_floor(proba: Floats) -> float:
+    """What a probability of zero stands for: half the smallest step of a model that counts."""
+    if proba.all():
+        return LEAST_PROBABILITY
+    highest = min(_HIGHEST_FLOOR, 0.1 / proba.shape[1])
+    return float(np.clip(proba.min(where=proba > 0, initial=1) / 2, LEAST_PROBABILITY, highest))
+
+
+def margin_scale(margins: Floats, y: Indices, weight: Floats) -> float:
+    """The factor that makes ``margins`` the likeliest logits of the labels."""
+    centred = margins if margins.ndim == 1 else margins - margins.mean(axis=1, keepdims=True)
+    size = np.sqrt(np.mean(centred**2)) or 1.0
+
+    def loss(log_size: float) -> float:
+        proba = probabilities(np.exp(log_size) / size * centred)[np.arange(len(y)), y]
+        return -weight @ np.log(proba.clip(LEAST_PROBABILITY))
+
+    return float(np.exp(minimize_scalar(loss, bounds=np.log(_SIZES), method="bounded").x) / size)

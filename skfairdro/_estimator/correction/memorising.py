@@ -15,10 +15,9 @@ from sklearn.linear_model import RidgeCV
 from sklearn.model_selection import KFold, cross_val_predict
 from sklearn.preprocessing import scale
 
-from skfairdro._data.containers import densify
+from skfairdro._data.containers import densify, evenly_spaced
 from skfairdro._models.incumbent import ScoredTable
 from skfairdro._models.predictions import probabilities
-from skfairdro._models.probe import spread_rows
 from skfairdro._utils.types import Floats
 
 _FEWEST_ROWS, _MOST_ROWS, _MOST_COLUMNS = 50, 2000, 256
@@ -35,7 +34,7 @@ def check_not_memorised(table: ScoredTable, y: Any) -> None:
     _, first, counts = np.unique(table.checksums(), return_index=True, return_counts=True)
     if len(rows := np.sort(first[counts == 1])) < _FEWEST_ROWS:
         return
-    rows = rows[spread_rows(len(rows), _MOST_ROWS)]
+    rows = rows[evenly_spaced(len(rows), _MOST_ROWS)]
     incumbent, scores = table.scorers[0], table.scores[rows]
     if incumbent.classes is None:
         targets, fitted = y[rows, None], incumbent.link.mean(scores)[:, None]

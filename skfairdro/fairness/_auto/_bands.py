@@ -46,7 +46,7 @@ def multiplier_step(
 
 
 @dataclass(frozen=True)
-class Band:
+class LinearBand:
     """Values that must come inside a band, and their derivatives in some variables.
 
     With ``shrink=None`` the values must instead be at most ``width``.
@@ -58,12 +58,12 @@ class Band:
     width: float
 
 
-def against_first(band: Band, direction: int) -> Band:
+def against_first(band: LinearBand, direction: int) -> LinearBand:
     """The band's limit only from the first value down to the others, or with -1 up to them."""
     assert band.shrink is not None
     high, low = (slice(1), slice(1, None))[::direction]
     values, slopes = (band.shrink * part[high] - part[low] for part in (band.values, band.slopes))
-    return Band(values, slopes, None, band.width)
+    return LinearBand(values, slopes, None, band.width)
 
 
 def extremes(values: Floats, count: int) -> Indices:
@@ -72,7 +72,7 @@ def extremes(values: Floats, count: int) -> Indices:
     return order if len(order) <= 2 * count else np.concatenate([order[:count], order[-count:]])
 
 
-def shortest_move(bands: list[Band]) -> Floats:
+def shortest_move(bands: list[LinearBand]) -> Floats:
     """The shortest move of the variables that puts every linearised value inside its band.
 
     If there is none, the move that comes closest. Few values can bind, so it starts from the
@@ -90,7 +90,7 @@ def shortest_move(bands: list[Band]) -> Floats:
     return move
 
 
-def _solve(bands: list[Band]) -> Floats:
+def _solve(bands: list[LinearBand]) -> Floats:
     """Non-negative least squares on the dual. A band's top is one more, almost free, variable."""
     scale = max(np.linalg.norm(band.slopes, axis=1).max() for band in bands)
     if not scale > 0:

@@ -11,7 +11,7 @@ from scipy import sparse
 from skfairdro._models.predictions import Predictions
 from skfairdro._utils.types import Floats, Indices, Mask
 from skfairdro.fairness._auto._bands import (
-    Band,
+    LinearBand,
     against_first,
     band_shape,
     extremes,
@@ -76,7 +76,7 @@ class Constraint:
         """Move ``multipliers`` by what these recent rows show."""
         raise NotImplementedError
 
-    def bands(self, point: Linearization, target: float) -> list[Band]:
+    def bands(self, point: Linearization, target: float) -> list[LinearBand]:
         """The constraint with the bound ``target``, linearised in the last layer's weights."""
         raise NotImplementedError
 
@@ -115,9 +115,9 @@ class Constraint:
                 others = among[~reference]
                 yield np.append(among[reference], others[extremes(values[others], count)])
 
-    def band(self, rate: int, values: Floats, slopes: Floats, target: float) -> Band:
+    def band(self, rate: int, values: Floats, slopes: Floats, target: float) -> LinearBand:
         """The band of some ``watched`` cells."""
-        band = Band(values, slopes, *band_shape(target, self.cells.ratio))
+        band = LinearBand(values, slopes, *band_shape(target, self.cells.ratio))
         if self.groups.reference is None:
             return band
         return against_first(band, self.cells.criterion.directions[rate])

@@ -14,14 +14,13 @@ from skfairdro._data.batch import Batch
 from skfairdro._training.state import TrainingMethod, TrainingState
 from skfairdro._utils.types import Floats, Indices
 from skfairdro.fairness._auto._constraint import Constraint
-from skfairdro.fairness._auto._distributions import WassersteinConstraint
-from skfairdro.fairness._auto._means import MeanConstraint
 from skfairdro.fairness._auto._rates import RateConstraint
+from skfairdro.fairness._auto._scores import MeanConstraint, WassersteinConstraint
 from skfairdro.metrics._cells import Cells, DistributionCells, MeanCells, RateCells
 
 _MIN_WINDOW = 4
 _FEWEST_UPDATES, _MOST_UPDATES = 64, 200
-CONSTRAINTS: dict[type[Cells], Any] = {
+CONSTRAINTS: dict[type[Cells], type[Constraint]] = {
     RateCells: RateConstraint,
     MeanCells: MeanConstraint,
     DistributionCells: WassersteinConstraint,
@@ -69,12 +68,9 @@ class Multipliers(TrainingMethod):
 
     def _remembered(self) -> Iterator[tuple[str, Floats, Indices]]:
         for index, constraint in enumerate(self._constraints):
+            name = constraint.cells.criterion.name
             for part, array in enumerate(constraint.remembered):
-                yield (
-                    f"{index}/{constraint.cells.criterion.name}/{part}",
-                    array,
-                    self._present[index],
-                )
+                yield f"{index}/{name}/{part}", array, self._present[index]
 
     def start_epoch(self, training: TrainingState) -> None:
         """A push by group is one more thing to learn by heart, so weights decay faster under it."""
@@ -90,10 +86,7 @@ class Multipliers(TrainingMethod):
 
     def logit_gradient(self, batch: Batch, logits: Tensor, training: TrainingState) -> Tensor:
         values = logits.cpu().numpy()
-        gradient = sum(
-            constraint.gradient(batch.rows, values, training.cut)
-            for constraint in self._constraints
-        )
+        gradient = sum(c.gradient(batch.rows, values, training.cut) for c in self._constraints)
         self._recent.append((batch.rows, values))
         if len(self._recent) >= self._window:
             self._update(training.cut)
@@ -107,8 +100,4 @@ class Multipliers(TrainingMethod):
             constraint.refresh()
 
     def record(self) -> dict[str, float]:
-        return {
-            "multiplier": max(
-                float(np.abs(constraint.multipliers).max()) for constraint in self._constraints
-            )
-        }
+        return {"multiplier": max(float(np.abs(c.multipliers).max()) for c in self._constraints)}

@@ -10,11 +10,8 @@ from scipy.special import expit
 
 from skfairdro._models.predictions import decide
 from skfairdro._utils.types import Floats, Indices
-from skfairdro.fairness._auto._bands import Band
-from skfairdro.fairness._auto._constraint import (
-    Constraint,
-    Linearization,
-)
+from skfairdro.fairness._auto._bands import LinearBand
+from skfairdro.fairness._auto._constraint import Constraint, Linearization
 from skfairdro.metrics._cells import RateCells, divide
 
 _GAIN = 1.5
@@ -61,7 +58,7 @@ class RateConstraint(Constraint):
         for event in np.ndindex(self.multipliers.shape[:2]):
             self.step(event, (seen[0][event], seen[1][event]), self._sums[1][event], self._gain)
 
-    def bands(self, point: Linearization, target: float) -> list[Band]:
+    def bands(self, point: Linearization, target: float) -> list[LinearBand]:
         numerators, denominators = self.cells.fractions(point.predicted)
         values = divide(numerators, denominators)
         spreads, effects = self.cells.spreads(values), self.cells.effects(values)
@@ -73,7 +70,7 @@ class RateConstraint(Constraint):
                 if (undefined := np.flatnonzero(counted & np.isnan(value))[:25]).size:
                     # Such a cell first needs a few rows in its denominator.
                     slopes = boundary.slopes(undefined, np.tile(-adds[1], (len(undefined), 1)))
-                    bands.append(Band(np.full(len(undefined), 3.0), slopes, None, 0.0))
+                    bands.append(LinearBand(np.full(len(undefined), 3.0), slopes, None, 0.0))
                 if len(values) > 1 and spreads[index, rate] < target / 2:
                     continue
                 most = _CELLS // len(values) ** 2 + 25
@@ -95,10 +92,8 @@ class _Boundary:
             margin, rival = logits - point.cut, None
         else:
             others = np.where(np.arange(logits.shape[1]) == label[:, None], -np.inf, logits)
-            margin, rival = (
-                logits[np.arange(len(label)), label] - others.max(axis=1),
-                others.argmax(axis=1),
-            )
+            margin = logits[np.arange(len(label)), label] - others.max(axis=1)
+            rival = others.argmax(axis=1)
         near = np.flatnonzero(np.abs(margin) < _REACH * point.bandwidth)
         soft = expit(margin[near] / point.bandwidth)
         density = constraint.weight[near] * soft * (1 - soft) / point.bandwidth

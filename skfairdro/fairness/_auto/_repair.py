@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -9,7 +10,7 @@ from scipy.linalg import solve_triangular
 
 from skfairdro._models.predictions import Predictions, probabilities
 from skfairdro._utils.types import Floats
-from skfairdro.fairness._auto._bands import Band, shortest_move
+from skfairdro.fairness._auto._bands import LinearBand, shortest_move
 from skfairdro.fairness._auto._constraint import Constraint, Linearization
 from skfairdro.fairness._cutoff import Cutoff
 from skfairdro.metrics._cells import Cells
@@ -94,6 +95,9 @@ class _Descent:
         self.limits = limits
         self.constraints, self.features, self.cutoff = constraints, features, cutoff
         self.logits, self.regression, self.link = before.logits, before.regression, before.link
+        self.linearization = partial(
+            Linearization, link=before.link, features=features, floating=cutoff.floating
+        )
         # A rare feature that the sample misses is free to move, and a prediction has no limit.
         self.sample = slice(None, None, 1 if self.regression else len(features) // _METRIC_ROWS + 1)
         self.weight = constraints[0].weight
@@ -111,22 +115,13 @@ class _Descent:
     def measure(self, change: Floats) -> _Trial:
         change = change if self.limits is None else change.clip(*self.limits[:, :, None])
         moved = self.logits + (self.features @ change).reshape(self.logits.shape)
-        cut = self.cutoff.cut(moved, self.weight)
-        point = Linearization(
-            moved,
-            cut,
-            self.regression,
-            link=self.link,
-            features=self.features,
-            floating=self.cutoff.floating,
-        )
+        point = self.linearization(moved, self.cutoff.cut(moved, self.weight), self.regression)
         return _Trial(change, point, excess([(t.cells, t.bound) for t in self.constraints], point))
 
     def step(self, trial: _Trial, slack: float, widen: float) -> _Trial:
         """Move towards bounds tightened by the share ``slack``; less far if that overshoots."""
-        bandwidth = widen * _bandwidth(
-            trial.point.logits[self.sample], trial.point.cut, len(self.logits)
-        )
+        sampled = trial.point.logits[self.sample]
+        bandwidth = widen * _bandwidth(sampled, trial.point.cut, len(self.logits))
         point = replace(trial.point, bandwidth=bandwidth)
         bands = [band for t in self.constraints for band in t.bands(point, t.bound * (1 - slack))]
         if not bands:
@@ -142,7 +137,7 @@ class _Descent:
                 break
         return moved
 
-    def _within_limits(self, change: Floats, others: list[Band]) -> list[Band]:
+    def _within_limits(self, change: Floats, others: list[LinearBand]) -> list[LinearBand]:
         """The limits as one more band, with slopes of the same size as those of the ``others``."""
         if self.limits is None or not np.isfinite(self.limits).any():
             return []
@@ -150,7 +145,7 @@ class _Descent:
         size = max(np.linalg.norm(band.slopes, axis=1).max() for band in others)
         factor = (2 * side - 1) * size / np.linalg.norm(self.whiten[weight], axis=1)
         values = factor * (change[weight, 0] - self.limits[side, weight])
-        return [Band(values, factor[:, None] * self.whiten[weight], None, 0.0)]
+        return [LinearBand(values, factor[:, None] * self.whiten[weight], None, 0.0)]
 
 
 def _apply(slopes: Floats, whiten: Floats) -> Floats:
@@ -168,8 +163,8 @@ def _whitening(features: Floats, weight: Floats, curvature: Floats) -> Floats:
 def _bandwidth(logits: Floats, cut: float, n_rows: int) -> float:
     """A width that leaves a fixed share of the rows, and at least 30, close to a boundary."""
     if logits.ndim == 1:
-        margins = np.abs(logits - cut)
+        distances = np.abs(logits - cut)
     else:
-        margins = np.diff(np.partition(logits, -2, axis=1)[:, -2:]).ravel()
+        distances = np.diff(np.partition(logits, -2, axis=1)[:, -2:]).ravel()
     share = min(max(_NEAR_SHARE, 30 / n_rows), 0.5)
-    return max(float(np.quantile(margins, share)), 1e-3 * float(margins.mean()), 1e-9)
+    return max(float(np.quantile(distances, share)), 1e-3 * float(distances.mean()), 1e-9)

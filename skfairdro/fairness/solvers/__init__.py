@@ -1,13 +1,11 @@
 """Published methods for training under constraints, as objects that hold their settings."""
 
-from skfairdro.fairness.solvers._alm import ALM
-from skfairdro.fairness.solvers._base import Solver
+from skfairdro.fairness.solvers._alm import ALM, SSLALM
+from skfairdro.fairness.solvers._base import Problem, Solver
 from skfairdro.fairness.solvers._ghost import Ghost
 from skfairdro.fairness.solvers._pbm import PBM
 from skfairdro.fairness.solvers._penalty import Penalty
 from skfairdro.fairness.solvers._primal_dual import PrimalDual
-from skfairdro.fairness.solvers._problem import Problem
-from skfairdro.fairness.solvers._ssl_alm import SSLALM
 from skfairdro.fairness.solvers._switching import Switching
 
 __all__ = [

@@ -1,20 +1,77 @@
-"""What the published solvers share: their settings and their place in the engine."""
+"""What the published solvers share: the problem that they see, and their place in training."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any, ClassVar, Self
+from collections.abc import Callable, Sequence
+from dataclasses import MISSING, dataclass, field, fields
+from typing import Any, ClassVar, Protocol, Self
 
+import numpy as np
 from sklearn.base import BaseEstimator
+from torch import Tensor
 
-from skfairdro._training.state import TrainingMethod
-from skfairdro._utils.validation import BOOLEAN, Rule, check_parameters, inherited, integer, options
-from skfairdro.fairness.solvers._problem import Problem
-from skfairdro.fairness.solvers._stepper import SolverStepper
+from skfairdro._data.batch import Batch
+from skfairdro._training.state import Stepper, TrainingMethod, TrainingState
+from skfairdro._utils.types import Floats, Indices
+from skfairdro._utils.validation import BOOLEAN, Rule, check_parameters, integer, options
+from skfairdro.fairness.solvers._network import NetworkProblem
+from skfairdro.fairness.solvers._surrogate import Surrogate
 from skfairdro.metrics._cells import Cells
 
 State = dict[str, Any]
 
-_PUBLISHED: dict[str, Any] = {"constraint_batch_size": 8, "hard_rates": False, "anneal": False}
+
+class Problem(Protocol):
+    """Minimise an expected loss ``F(w)`` subject to expectations ``c(w) <= 0``.
+
+    Every call estimates ``c`` on a new, independent sample. Values of ``c`` are numpy vectors;
+    weights and gradients are flat tensors.
+
+    Attributes
+    ----------
+    weights : Tensor of shape (n_weights,)
+        A copy of the current point. Assigning to it changes the model.
+    n_constraints : int
+        The length of ``c``, which may be zero.
+    epoch : int
+        The number of passes over the rows completed so far.
+    progress : float
+        The share of the steps taken so far.
+    rng : numpy.random.Generator
+        The source of the solver's own random choices.
+    """
+
+    weights: Tensor
+    n_constraints: int
+    epoch: int
+    progress: float
+    rng: np.random.Generator
+
+    def violations(self) -> Floats:
+        """An estimate of ``c``."""
+
+    def gradient(
+        self, weigh: Callable[[Floats], Floats] | None = None, *, objective: bool = True
+    ) -> Tensor:
+        """The gradient of ``F + u . c``, where the constant ``u`` is ``weigh(c)``.
+
+        ``weigh`` sees the sample that is differentiated. Without ``weigh`` the gradient is that of
+        ``F`` alone, and with ``objective=False`` that of ``u . c`` alone.
+        """
+
+    def linearize(self, scale: int, chosen: Indices) -> tuple[Floats, Floats, Floats]:
+        """The gradient of ``F``, and the values and Jacobian of the ``chosen`` constraints.
+
+        The samples are ``scale`` times their usual size.
+        """
+
+    def descend(self, gradient: Tensor, size: float | None) -> None:
+        """Step against ``gradient``: plainly by ``size``, or if None by the estimator's AdamW."""
+
+
+def setting(default: Any, rule: Rule, paper: Any = MISSING) -> Any:
+    """A solver's field: the values that it accepts, and the one that its authors published."""
+    return field(
+        default=default, metadata={"rule": rule, "paper": default if paper is MISSING else paper}
+    )
 
 
 @dataclass(kw_only=True, repr=False, eq=False)
@@ -47,22 +104,18 @@ class Solver(BaseEstimator):
     QuadraticPenalty(constraint_batch_size=256)
     """
 
-    constraint_batch_size: int | str = "auto"
-    hard_rates: bool = True
-    anneal: bool = True
+    constraint_batch_size: int | str = setting("auto", options("auto") | integer(1), paper=8)
+    hard_rates: bool = setting(True, BOOLEAN, paper=False)
+    anneal: bool = setting(True, BOOLEAN, paper=False)
 
     _min_steps: ClassVar[int] = 600
-    _paper: ClassVar[dict[str, Any]] = {}
-    _rules: ClassVar[dict[str, Rule]] = {
-        "constraint_batch_size": options("auto") | integer(1),
-        "hard_rates": BOOLEAN,
-        "anneal": BOOLEAN,
-    }
 
     @classmethod
     def paper(cls, **changes: Any) -> Self:
         """The solver with its authors' settings, except for ``changes``."""
-        return cls(**(_PUBLISHED | inherited(cls, "_paper") | changes))
+        return cls(
+            **{f.name: f.metadata["paper"] for f in fields(cls) if "paper" in f.metadata} | changes
+        )
 
     def initial(self) -> dict[str, float]:
         """The vectors in ``state`` that have an entry for each constraint, and where they start."""
@@ -77,8 +130,59 @@ class Solver(BaseEstimator):
 
     def training_method(self, constraints: Sequence[tuple[Cells, float]]) -> TrainingMethod:
         """What the engine runs, for each criterion on the training rows with its bound."""
-        check_parameters(
-            {f"solver__{name}": rule for name, rule in inherited(type(self), "_rules").items()},
-            {f"solver__{name}": value for name, value in vars(self).items()},
-        )
+        for each in fields(self):
+            if rule := each.metadata.get("rule"):
+                name = f"solver__{each.name}"
+                check_parameters({name: rule}, {name: getattr(self, each.name)})
         return SolverStepper(self, constraints, self._min_steps)
+
+
+class SolverStepper(Stepper):
+    """Gives a solver its problem at each step, and keeps its state."""
+
+    def __init__(
+        self, solver: Solver, constraints: Sequence[tuple[Cells, float]], min_steps: int
+    ) -> None:
+        self.solver, self.constraints, self.min_steps = solver, constraints, min_steps
+        self.key = type(solver).__name__  # public, so never renamed
+
+    def start(self, training: TrainingState) -> None:
+        solver, surrogates, keys = self.solver, [], []
+        for position, (cells, bound) in enumerate(self.constraints):
+            if cells.comparable:
+                surrogate = Surrogate(cells, bound, solver.constraint_batch_size, solver.hard_rates)
+                surrogates.append(surrogate)
+                keys += [f"{position} {key}" for key in surrogate.keys]
+        shapes = [running.shape for running in self.state.get("running", ())]
+        if self.state.get("keys") != keys or shapes != [s.counted.shape for s in surrogates]:
+            self._match_constraints(keys)
+            self.state["running"] = [np.zeros(s.counted.shape) for s in surrogates]
+        self._problem = NetworkProblem(training, surrogates, self.state["running"], solver.anneal)
+
+    def step(self, batch: Batch, training: TrainingState) -> float:
+        self._problem.begin_step(batch)
+        self.solver.step(self._problem, self.state["solver"])
+        return self._problem.end_step()
+
+    def record(self) -> dict[str, float]:
+        multipliers = self.state["solver"].get("multipliers")
+        if multipliers is None:
+            return {}
+        return {"multiplier": float(np.abs(multipliers).max(initial=0))}
+
+    def finish(self, training: TrainingState) -> None:
+        self.solver.finish(self._problem, self.state["solver"])
+
+    def _match_constraints(self, keys: list[str]) -> None:
+        """Line the solver's vectors up with these constraints.
+
+        A chunk of a stream may lack a group. Its entries are set aside until it comes back.
+        """
+        own, aside = self.state.setdefault("solver", {}), self.state.setdefault("aside", {})
+        for name, initial in self.solver.initial().items():
+            known = aside.get(name, {})
+            if name in own:
+                known.update(zip(self.state["keys"], own[name].tolist(), strict=True))
+            own[name] = np.array([known.pop(key, initial) for key in keys], dtype=np.float64)
+            aside[name] = known
+        self.state["keys"] = keys

@@ -8,9 +8,9 @@ from torch import Tensor
 from torch.nn.utils import parameters_to_vector
 
 from skfairdro._data.batch import Batch
+from skfairdro._training.extras import evaluating
 from skfairdro._training.state import TrainingState
-from skfairdro._utils.types import Indices
-from skfairdro.fairness.solvers._problem import Vector
+from skfairdro._utils.types import Floats, Indices
 from skfairdro.fairness.solvers._surrogate import Surrogate
 
 # Both keep steps stable on the rarest levels, which are seldom seen and strongly shrunk.
@@ -30,7 +30,7 @@ class NetworkProblem:
         self,
         training: TrainingState,
         surrogates: Sequence[Surrogate],
-        running: Sequence[Vector],
+        running: Sequence[Floats],
         anneal: bool,
     ) -> None:
         self._training, self._anneal = training, anneal
@@ -63,19 +63,17 @@ class NetworkProblem:
 
     def end_step(self) -> float:
         """The loss on the step's batch, also if the solver had no use for it."""
-        if self._loss is None:
-            assert self._batch is not None
-            with torch.no_grad():
-                return float(
-                    self._training.mean_loss(self._batch, self._training.logits(self._batch))
-                )
-        return self._loss
+        if self._loss is not None:
+            return self._loss
+        assert self._batch is not None
+        with torch.no_grad():
+            return float(self._training.mean_loss(self._batch, self._training.logits(self._batch)))
 
-    def violations(self) -> Vector:
+    def violations(self) -> Floats:
         return self._constraints(1)[0] if self.n_constraints else np.zeros(0)
 
     def gradient(
-        self, weigh: Callable[[Vector], Vector] | None = None, *, objective: bool = True
+        self, weigh: Callable[[Floats], Floats] | None = None, *, objective: bool = True
     ) -> Tensor:
         total = self._objective(1) if objective else torch.zeros_like(self._units)
         if weigh is not None and self.n_constraints:
@@ -84,7 +82,7 @@ class NetworkProblem:
                 total += pullback(multipliers)
         return total
 
-    def linearize(self, scale: int, chosen: Indices) -> tuple[Vector, Vector, Vector]:
+    def linearize(self, scale: int, chosen: Indices) -> tuple[Floats, Floats, Floats]:
         gradient = self._objective(scale).cpu().double().numpy()
         jacobian = np.empty((len(chosen), len(gradient)))
         if not len(chosen):
@@ -97,11 +95,8 @@ class NetworkProblem:
     def descend(self, gradient: Tensor, size: float | None) -> None:
         training = self._training
         if size is not None:
-            factor = (
-                training.schedule.rate_at(training.step) / training.schedule.learning_rate
-                if self._anneal
-                else 1
-            )
+            schedule = training.schedule
+            factor = schedule.rate_at(training.step) / schedule.learning_rate if self._anneal else 1
             torch.mul(gradient, self._units, out=self._buffer)
             torch._foreach_add_(self._values, self._parts, alpha=-size * factor)
             return
@@ -111,26 +106,21 @@ class NetworkProblem:
         training.optimizer.step()
 
     def _follow_run(self) -> None:
-        training = self._training
-        self.epoch, self.progress, self.rng = (
-            training.epoch,
-            training.step / training.n_steps,
-            training.rng,
-        )
+        self.epoch, self.rng = self._training.epoch, self._training.rng
+        self.progress = self._training.step / self._training.n_steps
 
     def _objective(self, scale: int) -> Tensor:
         """The gradient on the step's batch the first time, and on new rows after that."""
         training, batch = self._training, self._batch
         if batch is None or scale != 1:
-            batch = training.batch(
-                self.rng.integers(len(training.table), size=scale * training.schedule.batch_size)
-            )
+            n_rows = scale * training.schedule.batch_size
+            batch = training.batch(self.rng.integers(len(training.table), size=n_rows))
         self._batch = None
         batch = training.prepare(batch)
         self._loss = float(training.mean_loss(batch, training.backward(batch)))
         return self._flatten([parameter.grad for parameter in training.parameters])
 
-    def _constraints(self, scale: int) -> tuple[Vector, Callable[[Vector], Tensor]]:
+    def _constraints(self, scale: int) -> tuple[Floats, Callable[[Floats], Tensor]]:
         """Values on a new sample, and the map from their weights to a gradient."""
         samples = [s.sampler.draw(scale * s.size, self.rng) for s in self._surrogates]
         logits, to_weights = self._trace(np.concatenate([sample.rows for sample in samples]))
@@ -147,18 +137,17 @@ class NetworkProblem:
             np.concatenate([pullback(weights[own]) for pullback, own in pullbacks])
         )
 
-    def _trace(self, rows: Indices) -> tuple[Vector, Callable[[Vector], Tensor]]:
+    def _trace(self, rows: Indices) -> tuple[Floats, Callable[[Floats], Tensor]]:
         """The logits that ``predict`` would see, and their pullback to the weights."""
         training, backprop = self._training, self._backprop
         batch = training.batch(rows)
         if backprop is None:
-            training.module.eval()
-            logits = training.logits(batch)
-            training.module.train()
+            with evaluating(training.module):
+                logits = training.logits(batch)
         else:
             logits = backprop.forward(batch)
 
-        def to_weights(in_logits: Vector) -> Tensor:
+        def to_weights(in_logits: Floats) -> Tensor:
             gradient = torch.from_numpy(in_logits).to(logits)
             if backprop is None:
                 return self._flatten(

@@ -2,13 +2,12 @@
 
 import math
 from dataclasses import dataclass
-from typing import Any, ClassVar
 
 import numpy as np
 
-from skfairdro._utils.validation import NONE, POSITIVE, Rule, number
-from skfairdro.fairness.solvers._base import Solver, State
-from skfairdro.fairness.solvers._problem import Problem, Vector
+from skfairdro._utils.types import Floats
+from skfairdro._utils.validation import NONE, POSITIVE, number
+from skfairdro.fairness.solvers._base import Problem, Solver, State, setting
 
 _MULTIPLIER_RANGE = (1e-9, 100.0)
 _PENALTY_RANGE = (0.1, 1.0)
@@ -45,24 +44,16 @@ class PBM(Solver):
     1e-09
     """
 
-    tau: float | None = None
-    multiplier_memory: float = 0.9
-    penalty_memory: float = 0.9
-    initial_multiplier: float = 0.1
-
-    _paper: ClassVar[dict[str, Any]] = {"initial_multiplier": 1e-9}
-    _rules: ClassVar[dict[str, Rule]] = {
-        "tau": NONE | POSITIVE,
-        "multiplier_memory": number(0, 1),
-        "penalty_memory": number(0, 1),
-        "initial_multiplier": number(*_MULTIPLIER_RANGE, "[]"),
-    }
+    tau: float | None = setting(None, NONE | POSITIVE)
+    multiplier_memory: float = setting(0.9, number(0, 1))
+    penalty_memory: float = setting(0.9, number(0, 1))
+    initial_multiplier: float = setting(0.1, number(*_MULTIPLIER_RANGE, "[]"), paper=1e-9)
 
     def initial(self) -> dict[str, float]:
         return {"multipliers": self.initial_multiplier, "penalties": _PENALTY_RANGE[1]}
 
     def step(self, problem: Problem, state: State) -> None:
-        def weigh(values: Vector) -> Vector:
+        def weigh(values: Floats) -> Floats:
             y, p = state["multipliers"], state["penalties"]
             coefficients = y * _slope(values / p)
             y = y + _pace(self.multiplier_memory, problem.epoch) * (coefficients - y)
@@ -73,7 +64,7 @@ class PBM(Solver):
         problem.descend(problem.gradient(weigh), self.tau)
 
 
-def _slope(v: Vector) -> Vector:
+def _slope(v: Floats) -> Floats:
     """The derivative of the quadratic-logarithmic barrier."""
     return np.where(v >= -0.5, 1 + v, -0.25 / np.minimum(v, -0.5))
 

@@ -1,11 +1,9 @@
 """The regularised baseline: a fixed penalty on violations."""
 
 from dataclasses import dataclass
-from typing import Any, ClassVar
 
-from skfairdro._utils.validation import NONE, POSITIVE, Rule, number
-from skfairdro.fairness.solvers._base import Solver, State
-from skfairdro.fairness.solvers._problem import Problem
+from skfairdro._utils.validation import NONE, POSITIVE, integer, number, options
+from skfairdro.fairness.solvers._base import Problem, Solver, State, setting
 
 
 @dataclass(kw_only=True, repr=False, eq=False)
@@ -31,11 +29,9 @@ class Penalty(Solver):
     Penalty(strength=2.0)
     """
 
-    tau: float | None = None
-    strength: float = 1.0
-
-    _paper: ClassVar[dict[str, Any]] = {"tau": 0.05, "strength": 0.5, "constraint_batch_size": 12}
-    _rules: ClassVar[dict[str, Rule]] = {"tau": NONE | POSITIVE, "strength": number(0)}
+    constraint_batch_size: int | str = setting("auto", options("auto") | integer(1), paper=12)
+    tau: float | None = setting(None, NONE | POSITIVE, paper=0.05)
+    strength: float = setting(1.0, number(0), paper=0.5)
 
     def step(self, problem: Problem, state: State) -> None:
         weigh = (lambda values: self.strength * (values > 0)) if self.strength else None

@@ -1,11 +1,10 @@
 """Projected gradient descent-ascent on the Lagrangian, with optional PI control."""
 
 from dataclasses import dataclass
-from typing import Any, ClassVar
 
-from skfairdro._utils.validation import NONE, POSITIVE, Rule, number
-from skfairdro.fairness.solvers._base import Solver, State
-from skfairdro.fairness.solvers._problem import Problem, Vector
+from skfairdro._utils.types import Floats
+from skfairdro._utils.validation import NONE, POSITIVE, number
+from skfairdro.fairness.solvers._base import Problem, Solver, State, setting
 
 
 @dataclass(kw_only=True, repr=False, eq=False)
@@ -42,26 +41,17 @@ class PrimalDual(Solver):
     PrimalDual(proportional_gain=1.0)
     """
 
-    tau: float | None = None
-    eta: float = 0.1
-    proportional_gain: float = 0.0
-    nu: float = 0.9
-    max_multiplier: float = 100.0
-
-    _paper: ClassVar[dict[str, Any]] = {"eta": 0.01, "nu": 0.01}
-    _rules: ClassVar[dict[str, Rule]] = {
-        "tau": NONE | POSITIVE,
-        "eta": number(0),
-        "proportional_gain": number(0),
-        "nu": number(0, 1),
-        "max_multiplier": POSITIVE,
-    }
+    tau: float | None = setting(None, NONE | POSITIVE)
+    eta: float = setting(0.1, number(0), paper=0.01)
+    proportional_gain: float = setting(0.0, number(0))
+    nu: float = setting(0.9, number(0, 1), paper=0.01)
+    max_multiplier: float = setting(100.0, POSITIVE)
 
     def initial(self) -> dict[str, float]:
         return {"multipliers": 0.0, "average": 0.0}
 
     def step(self, problem: Problem, state: State) -> None:
-        def weigh(values: Vector) -> Vector:
+        def weigh(values: Floats) -> Floats:
             change = (1 - self.nu) * (values - state["average"])
             state["average"] = state["average"] + change
             moved = state["multipliers"] + self.eta * values + self.proportional_gain * change

@@ -2,13 +2,13 @@
 
 import math
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import numpy as np
 
-from skfairdro._utils.validation import NONE, POSITIVE, Rule, number, options
-from skfairdro.fairness.solvers._base import Solver, State
-from skfairdro.fairness.solvers._problem import Problem, Vector
+from skfairdro._utils.types import Floats
+from skfairdro._utils.validation import NONE, POSITIVE, number, options
+from skfairdro.fairness.solvers._base import Problem, Solver, State, setting
 
 
 @dataclass(kw_only=True, repr=False, eq=False)
@@ -52,21 +52,13 @@ class Switching(Solver):
     0.05
     """
 
-    tau: float = 0.5
-    constraint_tau: float = 0.5
-    tolerance: float | str = "auto"
-    step_rule: str = "constant"
-    output_from: float | None = 0.9
+    tau: float = setting(0.5, POSITIVE, paper=0.5)
+    constraint_tau: float = setting(0.5, POSITIVE, paper=0.05)
+    tolerance: float | str = setting("auto", options("auto") | number(0), paper=1e-4)
+    step_rule: str = setting("constant", options("constant", "diminishing", "polyak"))
+    output_from: float | None = setting(0.9, NONE | number(0, 1))
 
     _min_steps: ClassVar[int] = 1200
-    _paper: ClassVar[dict[str, Any]] = {"tau": 0.5, "constraint_tau": 0.05, "tolerance": 1e-4}
-    _rules: ClassVar[dict[str, Rule]] = {
-        "tau": POSITIVE,
-        "constraint_tau": POSITIVE,
-        "tolerance": options("auto") | number(0),
-        "step_rule": options("constant", "diminishing", "polyak"),
-        "output_from": NONE | number(0, 1),
-    }
 
     def initial(self) -> dict[str, float]:
         return {"previous": 0.0, "variance": 0.0}
@@ -95,7 +87,7 @@ class Switching(Solver):
         for name in ("candidate", "candidate_mass", "epoch"):
             state.pop(name, None)
 
-    def _tolerance(self, violations: Vector, state: State) -> Vector | float:
+    def _tolerance(self, violations: Floats, state: State) -> Floats | float:
         if not isinstance(self.tolerance, str):
             return self.tolerance
         standard_errors = np.sqrt(state["variance"])

@@ -21,15 +21,19 @@ from skfairdro.networks._architecture import (
 )
 from skfairdro.networks._curves.backprop import CurvesBackprop
 from skfairdro.networks._curves.knots import CLIP, MOST_CURVED
-from skfairdro.networks._curves.layers import CurveLayer, Members
-from skfairdro.networks._curves.layout import lay_out, place_grids, spread_rows
-from skfairdro.networks._curves.priors import stem_priors, weight_prior
-from skfairdro.networks._curves.signs import Limits, sign_limits
+from skfairdro.networks._curves.layers import SKIP_GAIN, CurveLayer, Limits, Members, sign_limits
+from skfairdro.networks._curves.layout import knots_by_column, lay_out, sample_rows
 
 _N_MEMBERS = 4
 _LARGER_BATCHES_FROM = 3000, 16_000, 120_000, 500_000  # rows
 _WIDE = 512  # numeric columns, past which none has knots
 _VERY_WIDE = 2048  # inputs, past which the first layer is most of the work
+# The priors, each the factor on some squared weights over the rows.
+_WEIGHT = 0.3
+_SKIPPING_LINE = 0.015
+_INCREMENT = 4.0
+_LEVEL_OR_SPIKE = 8.0
+_LEAST_VARIANCE = 1e-3
 
 
 class Curves(BuiltIn):
@@ -159,11 +163,11 @@ class Curves(BuiltIn):
     def priors(self, encoder: ColumnEncoder, restraint: float = 1.0) -> list[tuple[Tensor, Any]]:
         stem, members = self.stem, self.members
         n_hidden = members.n_hidden if members else 0
-        by_name = stem_priors(self.module.spec, n_hidden, stem.linear.out_features, restraint)
+        by_name = _stem_priors(self.module.spec, n_hidden, stem.linear.out_features, restraint)
         priors: list[tuple[Tensor, Any]] = [
             (stem.get_parameter(name), prior) for name, prior in by_name.items()
         ]
-        priors += [(w, weight_prior(restraint)) for w in (members.weights if members else ())]
+        priors += [(w, _WEIGHT * restraint) for w in (members.weights if members else ())]
         # The loss is the mean of the members' losses.
         return [(weights, prior / self.n_members) for weights, prior in priors if weights.numel()]
 
@@ -200,7 +204,7 @@ class Curves(BuiltIn):
         """Give knots to columns that have had one value so far, and name those past their knots."""
         if not resumed:
             return
-        stem, rows = self.stem, spread_rows(table, np.flatnonzero(weight))
+        stem, rows = self.stem, sample_rows(table, np.flatnonzero(weight))
         ends = torch.tensor([[-CLIP, CLIP]], dtype=torch.float64)
         if not stem.wide:
             if (flat := (stem.knots[:, 0] == stem.knots[:, -1]).nonzero()[:, 0].tolist()) != []:
@@ -222,11 +226,46 @@ class Curves(BuiltIn):
     @torch.no_grad()
     def _place_again(self, table: EncodedTable, columns: list[int]) -> None:
         """A flat column has had no effect, and has none after this until it is trained."""
-        stem, grids = self.stem, place_grids(table)
+        stem, points = self.stem, knots_by_column(table)
         curved = stem.curved.tolist()
         for j in columns:
             stem.linear.weight[:, j] = 0
-            stem.knots[j] = torch.tensor(grids[j].knots)
-            stem.scores[j] = torch.tensor(grids[j].scores).float()
+            stem.knots[j] = torch.tensor(points[j].knots)
+            stem.scores[j] = torch.tensor(points[j].scores).float()
             if j in curved:
-                stem.passed[curved.index(j)] = torch.tensor(grids[j].passed).float()
+                stem.passed[curved.index(j)] = torch.tensor(points[j].passed).float()
+
+
+def _stem_priors(
+    spec: Mapping[str, Any], n_hidden: int, width: int, restraint: float
+) -> dict[str, Floats]:
+    """By parameter name, priors that broadcast to it. The first ``n_hidden`` outputs are hidden.
+
+    The others skip the hidden layers. They form an additive model, and get the very priors that the
+    evidence gives. Those of the hidden units are weaker on curves, which may matter only together,
+    and stronger on levels with few rows. ``restraint`` scales what lets a net learn rows by heart.
+    """
+    variances, counts = spec["variances"], np.array(spec["level_counts"], dtype=np.intp)
+    gain = SKIP_GAIN if n_hidden else 1.0
+
+    def by_output(name: str, most: float, caution: Any = 1.0) -> Floats:
+        precision = 1 / np.maximum(np.atleast_1d(variances[name]), _LEAST_VARIANCE)
+        hidden = np.clip(precision, 1, most) * caution
+        skipping = gain**2 / 2 * precision
+        return np.where(np.arange(width) < n_hidden, hidden[:, None], skipping[:, None])
+
+    def caution(n_levels: Any) -> Any:
+        return np.minimum(1 + 15 * np.sqrt(n_levels / spec["n_rows"]), 6)
+
+    if spec["wide"]:
+        lines = by_output("lines", _LEVEL_OR_SPIKE, caution(spec["n_numeric"]))[0]
+        lines[:n_hidden] = np.maximum(lines[:n_hidden], _WEIGHT * restraint)
+    else:
+        skipping = _SKIPPING_LINE * restraint if n_hidden else 1.0
+        lines = np.where(np.arange(width) < n_hidden, _WEIGHT * restraint, skipping)
+    return {
+        "linear.weight": lines[:, None],
+        "levels": by_output("levels", _LEVEL_OR_SPIKE, caution(counts)).repeat(counts, axis=0),
+        "increments": by_output("increments", _INCREMENT * restraint)[:, None],
+        "heights": by_output("heights", _LEVEL_OR_SPIKE)[:, None],
+    }

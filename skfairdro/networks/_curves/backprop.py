@@ -14,7 +14,7 @@ from torch import Tensor
 
 from skfairdro._data.batch import Batch
 from skfairdro._data.encoder import EncodedTable
-from skfairdro._utils.cores import side_by_side
+from skfairdro._utils.threads import side_by_side
 from skfairdro.networks._architecture import with_offset
 from skfairdro.networks._curves.layers import CurveLayer, Members
 from skfairdro.networks._tabular import relu_backward

@@ -19,7 +19,7 @@ _SMALLEST = 1e-20  # so that no two knots are within _TINY of each other
 _TINY = 1e-30
 
 
-class Grid(NamedTuple):
+class ColumnKnots(NamedTuple):
     """One column's points. Each array is filled up to its length by repeating its last entry.
 
     ``scores`` holds the normal score at each of the ``knots``, and ``passed`` the share of the rows
@@ -33,7 +33,7 @@ class Grid(NamedTuple):
     half_widths: Floats
 
 
-def place_grid(column: Floats, crowded: bool = False) -> Grid:
+def place_knots(column: Floats, crowded: bool = False) -> ColumnKnots:
     """The points for a column's non-missing values. All are exact in float32.
 
     Ranks make a jump beside a value that most rows have. In a ``crowded`` table no increments may
@@ -53,7 +53,7 @@ def place_grid(column: Floats, crowded: bool = False) -> Grid:
     if crowded and len(values) > 2 and counts.max() > counts.sum() / 2:
         scores = (values - values[counts.argmax()]).clip(-CLIP, CLIP)
     passed = (1 - (ranks[chosen][1:] + ranks[chosen][:-1]) / 2) * (np.diff(chosen) > 0)
-    return Grid(values[chosen], scores[chosen], passed, *_place_spikes(values, counts))
+    return ColumnKnots(values[chosen], scores[chosen], passed, *_place_spikes(values, counts))
 
 
 def _place_spikes(values: Floats, counts: Indices) -> tuple[Floats, Floats]:

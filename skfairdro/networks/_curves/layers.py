@@ -1,6 +1,6 @@
-"""The two modules of a curves net."""
+"""The two modules of a curves net, and the signs of their weights that make it monotone."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from itertools import pairwise
 from typing import Any, NamedTuple
 
@@ -13,9 +13,11 @@ from skfairdro.networks._tabular import add_levels, linear_layer
 
 SKIP_GAIN = 2.0
 _FIRST_WEIGHTS = 2.0  # times the usual size, which leaves fewer units dead
+Limits = tuple[Tensor, Tensor, Tensor]
+"""A parameter, and the least and the greatest value of each entry."""
 
 
-class Found(NamedTuple):
+class Located(NamedTuple):
     """Some rows' inputs to the linear layer, and the rows of the table that each adds up."""
 
     scores: Tensor
@@ -67,11 +69,11 @@ class CurveLayer(nn.Module):
         parts += [self.heights] if len(self.spiked) else []
         return torch.cat([part.flatten(0, 1) for part in parts])
 
-    def look_up(self, numeric: Tensor) -> Found:
+    def look_up(self, numeric: Tensor) -> Located:
         """All that depends on the rows and not on the weights."""
         none = torch.zeros((numeric.shape[0], 0), dtype=numeric.dtype, device=numeric.device)
         if self.wide or not self.n_columns:
-            return Found(clipped(numeric), none.long(), none)
+            return Located(clipped(numeric), none.long(), none)
         below, share = among_knots(numeric[:, : self.n_columns], self.knots)
         low = self.scores.flatten()[below]
         scores = low + share * (self.scores.flatten()[below + 1] - low)
@@ -88,8 +90,8 @@ class CurveLayer(nn.Module):
         if self.linear.in_features > self.n_columns:
             scores = torch.cat([scores, numeric[:, self.n_columns :]], 1)
         if not index:
-            return Found(scores, none.long(), none)
-        return Found(scores, torch.cat(index, 1), torch.cat(weight, 1))
+            return Located(scores, none.long(), none)
+        return Located(scores, torch.cat(index, 1), torch.cat(weight, 1))
 
     def forward(self, numeric: Tensor, codes: Tensor) -> Tensor:
         scores, index, weight = self.look_up(numeric)
@@ -159,3 +161,44 @@ def clipped(numeric: Tensor) -> Tensor:
 
 def _zeros(*shape: int) -> Tensor:
     return torch.zeros(shape, dtype=torch.float32)
+
+
+def directions(n_units: int) -> Tensor:
+    """The direction of each unit of one member's hidden layer."""
+    return torch.tensor([1, -1, 0])[torch.arange(n_units) % 3]
+
+
+def sign_limits(
+    stem: CurveLayer, members: Members | None, monotone: Sequence[Sequence[int]]
+) -> list[Limits]:
+    """The limits for ``monotone``, which pairs each constrained column with its sign.
+
+    They are those of each layer of the members, of the stem's lines and of its increments.
+
+    Each unit has a direction: it moves with the logit (1), against it (-1), or does not see those
+    columns (0). A ReLU keeps a direction. So does a weighted sum, if each weight has the sign of
+    the directions at its two ends multiplied, and is zero from a unit with one to a unit without.
+    """
+    columns = torch.zeros(stem.linear.in_features, dtype=torch.int64)
+    for column, sign in monotone:
+        columns[column] = sign
+    first, limits = torch.ones(stem.linear.out_features, dtype=torch.int64), []
+    if members is not None:
+        layers = [directions(weight.shape[1]) for weight in members.weights] + [first[:1].clone()]
+        first[: members.n_hidden] = layers[0].repeat(members.n_members)
+        limits = [
+            _limits(weight, before[:, None], after)
+            for weight, before, after in zip(members.weights, layers, layers[1:], strict=False)
+        ]
+    return [
+        *limits,
+        _limits(stem.linear.weight, columns, first[:, None]),
+        _limits(stem.increments, columns[stem.curved.cpu(), None, None], first),
+    ]
+
+
+def _limits(weights: Tensor, source: Tensor, target: Tensor) -> Limits:
+    free, sign = source == 0, source * target
+    low = torch.where(free | (sign < 0), -torch.inf, 0.0)
+    high = torch.where(free | (sign > 0), torch.inf, 0.0)
+    return weights.detach(), low.to(weights), high.to(weights)

@@ -14,10 +14,10 @@ from skfairdro.networks._curves.knots import (
     MOST_CURVED,
     N_KNOTS,
     N_SPIKES,
-    Grid,
+    ColumnKnots,
     among_knots,
     among_spikes,
-    place_grid,
+    place_knots,
 )
 from skfairdro.networks._curves.layers import clipped
 
@@ -33,20 +33,20 @@ def lay_out(fit: FirstFit, spikes_allowed: bool) -> tuple[dict[str, Any], dict[s
     """The entries that a curves net adds to its spec, and the values of its stem's buffers."""
     encoder = fit.table.encoder
     n_columns, wide = len(encoder.numeric), encoder.compact
-    rows = spread_rows(fit.table, np.flatnonzero(fit.weight))
+    rows = sample_rows(fit.table, np.flatnonzero(fit.weight))
     table, weight = fit.table[rows], fit.weight[rows] / fit.weight[rows].mean()
     if fit.memberships:
         targets, binary = [shares[rows] for shares in fit.memberships], True
     else:
         targets, binary = _targets(fit.y[rows], weight, fit.n_classes), fit.n_classes > 0
-    grids = [] if wide else place_grids(table)
+    points = [] if wide else knots_by_column(table)
     # Two values need no more than a line. A stream's column may have none yet.
-    n_knots = np.array([len(np.unique(grid.knots)) for grid in grids])
+    n_knots = np.array([len(np.unique(own.knots)) for own in points])
     curved = np.flatnonzero((n_knots > 2) | (fit.stream & (n_knots == 1)))
     spiked = np.flatnonzero(
-        [spikes_allowed and len(grid.spikes) and not fit.signs[j] for j, grid in enumerate(grids)]
+        [spikes_allowed and len(own.spikes) and not fit.signs[j] for j, own in enumerate(points)]
     )
-    lines, terms = _terms(table, grids, curved, spiked)
+    lines, terms = _terms(table, points, curved, spiked)
     found = [ev.weigh_terms(lines, terms, y, weight, binary) for y in targets]
     variance, gain = np.mean(found, axis=0).reshape(-1, 2).T
     if fit.stream or fit.n_classes > _MOST_CLASSES:
@@ -71,20 +71,20 @@ def lay_out(fit: FirstFit, spikes_allowed: bool) -> tuple[dict[str, Any], dict[s
         },
     }
     owners = {"passed": spec["curved"], "spikes": spec["spiked"], "half_widths": spec["spiked"]}
-    parts = {name: _stack(grids, name, owners.get(name)) for name in Grid._fields}
+    parts = {name: _stack(points, name, owners.get(name)) for name in ColumnKnots._fields}
     return spec, {f"stem.{name}": part for name, part in parts.items() if len(part)}
 
 
-def place_grids(table: EncodedTable) -> list[Grid]:
+def knots_by_column(table: EncodedTable) -> list[ColumnKnots]:
     """The points of each numeric column, in encoded units."""
     batch = table.batch()
     values = batch.numeric[:, : len(table.encoder.numeric)].numpy()
     present = np.ones(values.shape, bool) if batch.missing is None else ~batch.missing.numpy()
     columns, crowded = zip(values.T, present.T, strict=True), values.shape[1] > MOST_CURVED
-    return [place_grid(column[known], crowded) for column, known in columns]
+    return [place_knots(column[known], crowded) for column, known in columns]
 
 
-def spread_rows(table: EncodedTable, rows: Indices) -> Indices:
+def sample_rows(table: EncodedTable, rows: Indices) -> Indices:
     """As many of ``rows`` as it takes to place the points, from all over the table."""
     encoder = table.encoder
     width = len(encoder.categorical) + (1 if encoder.compact else encoder.n_numeric_inputs)
@@ -102,27 +102,27 @@ def _targets(y: Floats, weight: Floats, n_classes: int) -> list[Floats]:
     return [(y == label).astype(np.float64) for label in ([1] if n_classes == 2 else commonest)]
 
 
-def _stack(grids: list[Grid], name: str, columns: Any = None) -> Tensor:
-    chosen = grids if columns is None else [grids[j] for j in columns]
-    return torch.tensor(np.array([getattr(grid, name) for grid in chosen]), dtype=torch.float32)
+def _stack(points: list[ColumnKnots], name: str, columns: Any = None) -> Tensor:
+    chosen = points if columns is None else [points[j] for j in columns]
+    return torch.tensor(np.array([getattr(own, name) for own in chosen]), dtype=torch.float32)
 
 
 def _terms(
-    table: EncodedTable, grids: list[Grid], curved: Indices, spiked: Indices
+    table: EncodedTable, points: list[ColumnKnots], curved: Indices, spiked: Indices
 ) -> tuple[Floats, list[ev.Term]]:
     """The normal scores and indicators; and terms for the levels, the curves and the spikes."""
     terms = [ev.level_term(codes - codes.min()) for codes in table.codes.T.astype(np.intp)]
-    if not grids:
+    if not points:
         return np.empty((len(table), 0)), terms
     numeric = table.batch(dtype=torch.float32).numeric
-    below, share = map(_by_column, among_knots(numeric[:, : len(grids)], _stack(grids, "knots")))
-    scores = _stack(grids, "scores").numpy().ravel()
+    below, share = map(_by_column, among_knots(numeric[:, : len(points)], _stack(points, "knots")))
+    scores = _stack(points, "scores").numpy().ravel()
     lines = np.vstack(
-        [scores[below] + share * np.diff(scores)[below], numeric[:, len(grids) :].T.numpy()]
+        [scores[below] + share * np.diff(scores)[below], numeric[:, len(points) :].T.numpy()]
     )
     terms += [ev.curve_term(below[j] % N_KNOTS, share[j].astype(np.float64)) for j in curved]
     if len(spiked):
-        hats = _stack(grids, "spikes", spiked), _stack(grids, "half_widths", spiked)
+        hats = _stack(points, "spikes", spiked), _stack(points, "half_widths", spiked)
         nearest, height = map(_by_column, among_spikes(numeric[:, spiked], *hats))
         terms += map(ev.level_term, nearest % N_SPIKES, height.round())
     return lines.T, terms

@@ -4,7 +4,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 from skfairdro.fairness.solvers import Ghost
-from skfairdro.fairness.solvers._subproblems import least_violation
+from skfairdro.fairness.solvers._ghost import least_violation
 
 
 def generic_direction(ghost, gradient, values, jacobian):

@@ -1,39 +1,82 @@
-"""The Wasserstein criterion. Each group is pulled towards the group farthest from it.
-
-The distance is the area between two distribution functions, so raising one row's score changes
-it by the row's share of its group, with the sign of the difference at that score.
-"""
+"""Criteria on the rows' scores: on their mean, such as that of the loss, or their distribution."""
 
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
+from scipy import sparse
 from scipy.spatial.distance import cdist
 
 from skfairdro._utils.types import Floats, Indices
-from skfairdro.fairness._auto._bands import Band
+from skfairdro.fairness._auto._bands import LinearBand
 from skfairdro.fairness._auto._constraint import Constraint, Linearization
 from skfairdro.metrics._cells import Cells
+from skfairdro.metrics._criteria import LevelCriterion
+from skfairdro.metrics._regression import DevianceParity
 from skfairdro.metrics._transport import farthest_pair
 
-_GAIN = 1.5
-_BINS = 32
-# A regressor's scores fill less of their range, and answer a push less.
-_REGRESSION_GAIN, _REGRESSION_BINS = 7.5, 128
+_MEAN_GAIN = 0.45
+_USUAL_LOSS = 0.4  # of a classifier, which the gain suits
+_CELLS = 80  # from each end, that the repair watches; each costs a pass over its rows
+_LEAST_MULTIPLIER = -1.5
+# The gain and the bins. A regressor's scores fill less of their range, and answer a push less.
+_FOR_CLASSES, _FOR_REGRESSION = (1.5, 32), (7.5, 128)
 _FINE_BINS = 512
 _MOST_PAIRS = 12
 
 
+class MeanConstraint(Constraint):
+    @staticmethod
+    def min_steps(cells: Cells) -> int:
+        """A group's loss answers slowly, and a faster multiplier overshoots."""
+        return 0 if isinstance(cells.criterion, LevelCriterion) else 1600
+
+    def refresh(self) -> None:
+        self._table = self.by_atom(self.multipliers[0, 0])
+        if not isinstance(self.cells.criterion, LevelCriterion):
+            # Far below -1 a row's loss is rewarded without end, and training runs away.
+            self._table = np.maximum(self._table, _LEAST_MULTIPLIER)
+
+    def coefficients(self, rows: Indices, scores: Floats) -> Floats:
+        return self._table[self.groups.atoms[rows], None]
+
+    def update(self, rows: Indices, logits: NDArray[Any], cut: float) -> None:
+        values = self.cells.row_scores(rows, logits, cut)[0][:, 0]
+        groups, weight = self.groups.take(rows), self.weight[rows] / len(rows)
+        seen = groups.totals(weight * values), groups.totals(weight)
+        gain = _MEAN_GAIN
+        if isinstance(self.cells.criterion, DevianceParity):  # which may be of any size
+            gain *= _USUAL_LOSS / max(weight @ values, 1e-6)
+        self.step((0, 0), seen, self.share, gain)
+
+    def bands(self, point: Linearization, target: float) -> list[LinearBand]:
+        values = self.cells.values(None, point.proba)[0, 0] / self.cells.unit
+        target /= self.cells.unit
+        _, pullback = self.cells.row_scores(np.arange(len(self.weight)), point.logits, point.cut)
+        by_row = pullback(self.weight[:, None]).reshape(len(self.weight), -1) / len(self.weight)
+        grouped, bands = np.flatnonzero(self.groups.atoms >= 0), []
+        for chosen in self.watched(values, self.cells.counted[0, 0], _CELLS):
+            members = self.members(chosen, grouped)
+            entries = members.data, (members.row, grouped[members.col])
+            members = sparse.csr_array(entries, (len(chosen), len(by_row)))
+            slopes = np.hstack([(members * output) @ point.features for output in by_row.T])
+            bands.append(self.band(0, values[chosen], slopes / self.share[chosen, None], target))
+        return bands
+
+
 class WassersteinConstraint(Constraint):
+    """Each group is pulled towards the group farthest from it.
+
+    The distance is the area between two distribution functions, so raising one row's score changes
+    it by the row's share of its group, with the sign of the difference at that score.
+    """
+
     def __init__(self, cells: Cells, bound: float) -> None:
         super().__init__(cells, bound)
         self._counted = np.flatnonzero(cells.counted[0, 0])
         self._share = self.share[self._counted]
         self._strata = [np.flatnonzero(np.isin(self._counted, s)) for s in self.groups.strata]
-        regression = cells.rows.regression
-        self._gain, self._bins = (
-            (_REGRESSION_GAIN, _REGRESSION_BINS) if regression else (_GAIN, _BINS)
-        )
+        self._gain, self._bins = _FOR_REGRESSION if cells.rows.regression else _FOR_CLASSES
         self._histograms = np.zeros((self.groups.n_groups, self._bins))
         self._slopes = np.zeros_like(self._histograms)
         self.remembered += [self._histograms.T, self._slopes.T]
@@ -61,7 +104,7 @@ class WassersteinConstraint(Constraint):
         np.subtract.at(slopes, partner, push)
         self._slopes[self._counted] = slopes / self._share[:, None]
 
-    def bands(self, point: Linearization, target: float) -> list[Band]:
+    def bands(self, point: Linearization, target: float) -> list[LinearBand]:
         scores, pullback = self.cells.row_scores(np.arange(len(self.weight)), point.logits, 0)
         score, target = scores[:, 0], target / self.cells.unit
         span = np.ptp(score) + 1e-300
@@ -82,7 +125,7 @@ class WassersteinConstraint(Constraint):
             ]
             values.append(farthest_pair(self.groups, pair, score, self.weight)[0])
             slopes.append(parts[0] - parts[1])
-        return [Band(np.array(values), np.array(slopes), None, target)] if values else []
+        return [LinearBand(np.array(values), np.array(slopes), None, target)] if values else []
 
 
 def _bin(score: NDArray[Any], n_bins: int) -> Indices:
