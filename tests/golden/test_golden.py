@@ -85,6 +85,17 @@ def test_a_saved_model_has_every_parameter_of_this_release(folder, name):
     np.testing.assert_array_equal(pickle.loads(pickle.dumps(model)).predict(X), model.predict(X))
 
 
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("folder", COMPOSED, ids=lambda folder: folder.parent.name)
+@pytest.mark.parametrize("name", ["smoothed_foreign", "robust_frozen", "unseen_levels"])
+def test_a_clone_of_a_saved_model_is_fitted_to_the_same_kind_of_net(folder, name):
+    saved, X = load(folder, name), pd.DataFrame(COMPOSED[folder]["rows"])
+    again = clone(saved).fit(X, np.greater(COMPOSED[folder]["score"], 0.5))
+    if hasattr(saved, "module_"):
+        assert type(again.module_.stem) is type(saved.module_.stem)
+    assert np.mean(again.predict(X) == saved.predict(X)) > 0.8
+
+
 @pytest.mark.parametrize(("folder", "name"), COMPOSITIONS)
 def test_a_saved_composition_still_gives_its_answers(folder, name):
     expected = COMPOSED[folder]
@@ -94,6 +105,9 @@ def test_a_saved_composition_still_gives_its_answers(folder, name):
     if name == "certificate":  # its table is kept, and the sentences below it may be reworded
         for each in both:
             each["text"] = [line for line in each["text"].splitlines() if not line.endswith(".")]
+    if name == "report" and "summary" in both[1]:
+        assert load(folder, name).details["summary"] == both[1].pop("summary")
+        both[1]["gaps"] = [row | {"one_sided": False} for row in both[1]["gaps"]]
     assert_answers(*both)
 
 

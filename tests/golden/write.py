@@ -186,7 +186,7 @@ def uses(name, saved, load, X, score):
         return {"text": repr(saved), "upper": saved.gap.upper.tolist(), "witness": moved}
     if name == "report":
         found = saved.to_dict()
-        return {key: found[key] for key in ("summary", "guarantee", "groups", "gaps", "shift")}
+        return {key: found[key] for key in ("guarantee", "groups", "gaps", "shift")}
     moving = {"scale": list(saved.feature_scale_), "fixed": saved.fixed_features_}
     return answers(saved, rows, y) | moving
 

@@ -15,7 +15,7 @@ from skfairdro._models.packing import unpack
 from skfairdro._models.stack import ModelStack
 from skfairdro._models.verdict import FairnessRequest, FairnessResult, usual_request
 from skfairdro._utils.text import quietly, warn
-from skfairdro._utils.validation import defaults
+from skfairdro._utils.validation import defaults, is_auto
 from skfairdro.metrics._criteria import CRITERIA, Criterion, RateCriterion, resolve_criteria
 
 
@@ -158,4 +158,18 @@ def _check_probe(saved: Attributes, rows: Any, scores: Any) -> None:
         saved["_fairness"] = replace(saved["_fairness"].failed(), fingerprint="")
 
 
-_MIGRATIONS = [_from_format_1, _from_format_2]
+def _from_format_3(saved: Attributes) -> None:
+    """Sizes or callbacks chose the MLP, and wrappers named it by default. A refit is the same."""
+    module, sizes, net = saved["module"], saved["hidden_layer_sizes"], saved.get("_net")
+    if "bound" not in saved:
+        if saved["estimator"] is not None and isinstance(sizes, tuple) and sizes == (64, 32):
+            saved["hidden_layer_sizes"] = "auto"
+        if saved["estimator"] is not None and isinstance(module, str) and module == "mlp":
+            saved["module"] = "auto"
+    elif is_auto(module) and saved["monotonic_cst"] is None:
+        chosen = not is_auto(sizes) or bool(saved["callbacks"])
+        if chosen and (net is None or getattr(net.module, "spec", {}).get("name") == "mlp"):
+            saved["module"] = "mlp"
+
+
+_MIGRATIONS = [_from_format_1, _from_format_2, _from_format_3]

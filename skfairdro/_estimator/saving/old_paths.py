@@ -10,6 +10,7 @@ from types import ModuleType
 
 # Each class, under the path that a file gives it, and its present one.
 MOVED = {
+    "fairness.solvers._ssl_alm:SSLALM": "fairness.solvers:SSLALM",
     "inspection._plot.mix:MixCurveDisplay": "inspection:MixCurveDisplay",
     "inspection._report:AuditReport": "inspection:AuditReport",
     "wdro._mix_certificate:MixCertificate": "wdro:MixCertificate",

@@ -8,8 +8,8 @@ from skfairdro._estimator.saving.records import Attributes
 from skfairdro._estimator.saving.reports import migrate_report
 from skfairdro._models.packing import pack
 
-FORMAT_VERSION = 3
-_UNVERSIONED = 2  # results had no version until then
+FORMAT_VERSION = 4
+_UNVERSIONED = 3  # results had no version until then
 
 
 def dump_state(attributes: Attributes) -> Attributes:
