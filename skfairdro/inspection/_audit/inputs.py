@@ -1,7 +1,7 @@
 """What an audit looks at: the rows, their groups and the decisions made about them."""
 
 import inspect
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, Self
@@ -119,12 +119,6 @@ class AuditInputs:
     def fitted_criteria(self) -> list[Criterion]:
         constraint = self.stack.request.constraint
         return [] if constraint is None else resolve_criteria(constraint)
-
-    @cached_property
-    def categorical(self) -> set[Hashable]:
-        """The columns of X that the model reads as categories, whatever their dtype."""
-        encoder = None if self.stack.outer.steps else self.stack.outer.info.encoder
-        return {encoder.names[j] for j in encoder.categorical} if encoder else set()
 
     def mean(self, values: Any, rows: Any = _ALL) -> float:
         """The weighted mean of a number or a flag for each row, over some ``rows``."""

@@ -18,7 +18,7 @@ _MOST_BLANK, _MOST_COLUMNS = 3, 60
 
 def _compute(audit: Audit) -> dict[str, Any]:
     tables = as_table(audit.inputs.X), as_table(audit.reference)
-    return {"drift": drift_table(*tables, audit.inputs.categorical)}
+    return {"drift": drift_table(*tables, audit.inputs.stack.categorical)}
 
 
 def _quoted(names: Any) -> str:

@@ -49,10 +49,11 @@ def _compute(audit: Audit) -> dict[str, Any]:
     if (table := table_or_none(sample)) is None or table.shape[1] > _WIDEST:
         return {}
     signs, names = _constraints(audited, sample, table), column_names(table)
+    categorical = set(audited.stack.categorical)
     donors = {
         j: holders
         for j in sorted(range(len(names)), key=lambda j: not signs.get(j))
-        if names[j] not in audited.categorical and len(holders := _donors(column_at(table, j))) > 1
+        if names[j] not in categorical and len(holders := _donors(column_at(table, j))) > 1
     }
     donors = dict(sorted(list(donors.items())[: max(_MOST_COLUMNS, len(signs))]))
     if not donors or (steps := _steps(audited, indexable(sample), donors)) is None:
