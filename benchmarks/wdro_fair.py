@@ -20,7 +20,14 @@ for name, table in tables.items():
             fair = ConstrainedNNClassifier(constraint, bound, module="mlp", random_state=0)
             model = WDROBoundEstimator(fair, feature_scale="std", training=training)
             model.fit(X, y, sensitive_features=sex)
-            found = model.certify(X_test, y_test, 0.01, sex_test, constraint, per_group=True)
+            found = model.certify(
+                X_test,
+                y_test,
+                0.01,
+                sensitive_features=sex_test,
+                constraint=constraint,
+                per_group=True,
+            )
             rows.append(
                 {
                     "data": name,

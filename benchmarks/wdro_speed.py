@@ -14,7 +14,7 @@ def measure(data, module):
     for order in (1, 2):
         model.set_params(order=order)
         row[f"certify, order {order}"] = cpu_seconds(
-            lambda: model.certify(task.X_test, task.y_test, 0.1, task.groups)
+            lambda: model.certify(task.X_test, task.y_test, 0.1, sensitive_features=task.groups)
         )
     return row
 

@@ -97,7 +97,7 @@ class MovableRows:
         old, new = self._moved(rows, delta)
         return np.nan_to_num((new - old) / self.scale)
 
-    def shifted(self, rows: Indices, delta: Any = 0) -> Any:
+    def shifted(self, rows: Indices, delta: Any = None) -> Any:
         """A copy of the given rows, moved by at most ``delta``; if that is zero, as they came."""
         X = take_rows(self.X, rows)
         if not np.any(delta):

@@ -33,6 +33,7 @@ from skfairdro._data.dtypes import (
 from skfairdro._data.encoder import ColumnEncoder
 from skfairdro._data.movable_rows import MovableRows
 from skfairdro._utils.norms import length
+from skfairdro._utils.text import column_label
 from skfairdro._utils.types import Floats, Indices, Mask
 
 SHORTENING = 1 - 1e-14
@@ -132,6 +133,12 @@ class Points:
     def distances(self, rows: Indices, points: Floats, norm: float) -> Floats:
         return length(self.steps(rows, points), norm) * SHORTENING
 
+    @cached_property
+    def cheapest_level(self) -> Floats:
+        """For each row, the least distance of a move that changes a level."""
+        missing = np.isnan(self.own[:, self.n_numeric :])
+        return np.where(missing, np.inf, self.domain.cost).min(axis=1, initial=np.inf)
+
     def at_least(self, rows: Indices, values: Floats) -> Floats:
         """The least allowed values that are at least ``values``; infinite if there is none."""
         return _at_least(values, self.own[rows], self.low, self.high, self.domain.whole, self.width)
@@ -147,8 +154,17 @@ class Points:
         points = np.where(np.isnan(points), own, points)
         return np.where(points > own, self.at_most(rows, points), self.at_least(rows, points))
 
-    def write(self, rows: Indices, points: Floats) -> Any:
-        """A copy of ``rows`` with the values of allowed ``points``, in the container of X."""
+    def beyond(self, rows: Indices, numeric: Floats) -> Floats:
+        """The allowed points just past some ``numeric`` values, or else the last ones before."""
+        wanted = np.hstack([numeric, self.own[rows, self.n_numeric :]])
+        past = np.where(
+            wanted > self.own[rows], self.at_least(rows, wanted), self.at_most(rows, wanted)
+        )
+        return np.where(np.isinf(past), self.towards(rows, wanted), past)
+
+    def write(self, rows: Indices, points: Floats | None = None) -> Any:
+        """A copy of ``rows`` at allowed ``points``, or at their own, in the container of X."""
+        points = self.own[rows] if points is None else points
         X, k = take_rows(self.X, rows), self.n_numeric
         codes = np.nan_to_num(points[:, k:], nan=-1).astype(np.intp)
         levels = [take(rows, column) for take, column in zip(self._palettes, codes.T, strict=True)]
@@ -186,9 +202,7 @@ class Points:
                 texts = [repr(self.levels[j - self.n_numeric][int(code)]) for code in ends]
                 if self.domain.positions[j] in self.domain.made_up and point[j] == self.high[j]:
                     texts[1] = "a rare level"
-            name = self.domain.names[j]
-            name = name if isinstance(name, str) else f"column {name}"
-            changes.append(f"{name} from {texts[0]} to {texts[1]}")
+            changes.append(f"{column_label(self.domain.names[j])} from {texts[0]} to {texts[1]}")
         return ", and ".join(changes)
 
 

@@ -1,18 +1,41 @@
-"""The verifier: what a fitted model can output on a region around each row."""
+"""The verifier: what a fitted model can output on a region around each row.
 
-from skfairdro._verify.boxes.trees import READERS, read_ensemble
+It knows nothing of losses, budgets or groups. Other packages use only the names below.
+"""
+
+from skfairdro._verify.balls.view import ModelView, Objective
+from skfairdro._verify.boxes.boxes import BoxBounds, Boxes, BoxProver, whole_domain
+from skfairdro._verify.boxes.search import (
+    Allowance,
+    Goal,
+    Splitting,
+    search,
+    strongest,
+    trial_points,
+)
+from skfairdro._verify.lipschitz.constants import METHODS
+from skfairdro._verify.lipschitz.ellipsoids import fast_constant, product_constant
+from skfairdro._verify.model import Uncertifiable
 from skfairdro._verify.network.circuit import build_circuit, fold
-from skfairdro._verify.network.ellipsoids import fast_constant, product_constant
-from skfairdro._verify.network.lipschitz import METHODS
+from skfairdro._verify.provers import box_prover, view_model
+from skfairdro._verify.readers import read_ensemble
 from skfairdro._verify.readers.estimators import class_logits
-from skfairdro._verify.readers.modules import Uncertifiable, read_module
+from skfairdro._verify.readers.modules import read_module
 from skfairdro._verify.trees.nodes import Nodes, joined
 
 __all__ = [
     "METHODS",
-    "READERS",
+    "Allowance",
+    "BoxBounds",
+    "BoxProver",
+    "Boxes",
+    "Goal",
+    "ModelView",
     "Nodes",
+    "Objective",
+    "Splitting",
     "Uncertifiable",
+    "box_prover",
     "build_circuit",
     "class_logits",
     "fast_constant",
@@ -21,4 +44,9 @@ __all__ = [
     "product_constant",
     "read_ensemble",
     "read_module",
+    "search",
+    "strongest",
+    "trial_points",
+    "view_model",
+    "whole_domain",
 ]

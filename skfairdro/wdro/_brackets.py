@@ -12,7 +12,6 @@ from skfairdro.wdro._ball import Ball
 from skfairdro.wdro._certificate import Bracket
 from skfairdro.wdro._worst_case.box_distances import distances_of
 from skfairdro.wdro._worst_case.box_losses import split_losses
-from skfairdro.wdro._worst_case.box_sample import BoxSample
 from skfairdro.wdro._worst_case.distances import Distances
 from skfairdro.wdro._worst_case.error import WorstError
 from skfairdro.wdro._worst_case.gap import WorstGap, worst_of
@@ -41,14 +40,13 @@ def loss_brackets(sample: Sample, balls: Sequence[Ball], thorough: bool) -> list
         Bracket(name, empirical, empirical, empirical, sample.unmoved, empirical)
         for _ in balls[len(moving) :]
     ]
-    if moving and isinstance(sample, BoxSample):
+    if moving and sample.splitting:
         free = sample.unrestricted and loss_brackets(sample.unrestricted, moving, thorough)
         brackets += split_losses(sample, moving, thorough, free or None)
     elif moving:
         uppers = upper_losses(sample, moving, thorough).tolist()
-        for (lower, witness), upper in zip(
-            lower_losses(sample, moving, thorough), uppers, strict=True
-        ):
+        lowers = lower_losses(sample, moving, thorough)
+        for (lower, witness), upper in zip(lowers, uppers, strict=True):
             reason = _why_infinite(sample, moving[0]) if upper == math.inf else None
             brackets.append(Bracket(name, empirical, lower, upper, witness, upper, reason))
     if np.any(error := sample.view.rounding_error):
@@ -66,8 +64,8 @@ def _with_rounding(loss: Bracket, sample: Sample, error: Floats) -> Bracket:
 
 
 def _why_infinite(sample: Sample, ball: Ball) -> str:
-    if sample.view.reason is not None:
-        return sample.view.reason
+    if sample.reason is not None:
+        return sample.reason
     if not sample.loss.squared or ball.order >= 2:
         return "The model has no finite Lipschitz constant, which a finite order needs."
     certain = sample.linear or ball.labels_move
@@ -95,20 +93,23 @@ def decision_brackets(
 ) -> dict[str, Any]:
     """The error rate and the gaps in each ball, by the fields of a certificate."""
     away = distances_of(sample)
-    error, gaps, boundary = WorstError(away, balls[-1], confidence), {}, [away]
+    error, gaps, boundary = WorstError(away, balls[-1], confidence), [], [away]
     if request is not None:
         own = away if request.sample is sample else distances_of(request.sample)
         shared: dict[int | None, Distances] = {None: own}
-        for name, cells in request.cells.items():
-            gaps[name] = WorstGap(shared, cells, balls[-1], request.per_group, confidence)
+        gaps = [
+            WorstGap(shared, each, balls[-1], request.per_group, confidence)
+            for each in request.gaps
+        ]
         boundary += [other for other in shared.values() if other is not away]
     for each in boundary:
         each.settle(np.array([ball.radius for ball in balls]))
-    curves = {name: _reconciled(gap.brackets(balls)) for name, gap in gaps.items()}
+    curves = [_reconciled(gap.brackets(balls)) for gap in gaps]
     return {
         "error": _reconciled([error.bracket(ball) for ball in balls]),
-        "gap": [worst_of(each) for each in zip(*curves.values(), strict=True)] or None,
-        "gap_by_attribute": curves if curves and None not in curves else None,
+        "gap": [worst_of(each) for each in zip(*curves, strict=True)] or None,
+        "gap_by_attribute": (request and dict(zip(request.attributes, curves, strict=False)))
+        or None,
     }
 
 

@@ -9,7 +9,6 @@ from skfairdro._data.encoder import ColumnEncoder
 from skfairdro._utils.norms import length
 from skfairdro._utils.text import warn
 from skfairdro.wdro._worst_case.box_distances import BoxDistances
-from skfairdro.wdro._worst_case.box_sample import BoxSample
 from skfairdro.wdro._worst_case.sample import Sample
 
 _FIRST_STEP = 0.05  # in standard deviations
@@ -17,8 +16,9 @@ _FIRST_STEP = 0.05  # in standard deviations
 
 def radius_table(sample: Sample, encoder: ColumnEncoder, index: Any) -> pd.DataFrame:
     """What ``decision_radius`` returns."""
-    assert sample.classes is not None and isinstance(sample, BoxSample)
-    points, domain, distances = sample.points, sample.points.domain, BoxDistances(sample)
+    assert sample.classes is not None
+    distances = BoxDistances(sample)
+    points, domain = distances.points, sample.domain
     steps = _FIRST_STEP * encoder.std[domain.movement.columns] / domain.movement.scale
     steps = np.append(steps[steps > 0], domain.cost)
     distances.settle_all(float(np.median(steps)) if len(steps) else 1.0)

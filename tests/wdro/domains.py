@@ -1,4 +1,4 @@
-"""Points of a domain, random boxes among them, and every point of a box: for tests of provers."""
+"""Views and provers of a model, random boxes, and every point of a box, for tests."""
 
 import itertools
 
@@ -6,12 +6,16 @@ import numpy as np
 
 from skfairdro._data.domain import Domain, Observed
 from skfairdro._data.movable_rows import MovableRows
+from skfairdro._data.movement import Movement
 from skfairdro._data.points import Points
-from skfairdro._models.black_box import BlackBox
 from skfairdro._models.paths import type_columns
-from skfairdro._models.stack import ModelStack
-from skfairdro._verify.boxes.boxes import Boxes
-from skfairdro._verify.boxes.provers import box_prover
+from skfairdro._verify import Boxes, box_prover, view_model
+
+
+def view_of(model, X, feature_scale=None, regression=False, response="probability"):
+    encoder = type_columns(model, X)
+    movement = Movement.resolve(encoder, feature_scale, may_be_empty=True)
+    return view_model(model, X, encoder, movement, regression, response)
 
 
 def points_of(model, X, feature_scale=None, category_cost=None, feature_range=None):
@@ -23,8 +27,8 @@ def points_of(model, X, feature_scale=None, category_cost=None, feature_range=No
 
 def prover_of(model, X, regression=False, response="probability", **domain):
     """The model's prover on boxes, and the black box that it must agree with."""
-    black_box = BlackBox(model, ModelStack.of(model).decider.model, regression, response)
-    return box_prover(black_box, points_of(model, X, **domain)), black_box
+    view = view_of(model, X, domain.get("feature_scale"), regression, response)
+    return box_prover(view, points_of(model, X, **domain), X), view.black_box
 
 
 def random_boxes(points, count, rng):

@@ -8,16 +8,14 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
+from domains import view_of
 from scipy import sparse
-from sklearn.compose import ColumnTransformer
 from sklearn.frozen import FrozenEstimator
 from sklearn.metrics import log_loss
 from sklearn.pipeline import make_pipeline
-from sklearn.preprocessing import MinMaxScaler, StandardScaler
+from sklearn.preprocessing import MinMaxScaler
 
 from skfairdro import ConstrainedNNClassifier, WDROBoundEstimator, WDROBoundRegressor
-from skfairdro._verify.balls.provers import view_model
-from skfairdro._verify.network import trunk
 from skfairdro.metrics import fairness_gap
 from skfairdro.networks._curves.architecture import Curves
 
@@ -98,16 +96,15 @@ def moves_within(model, row, radius, norm):
 
 @pytest.mark.parametrize("norm", NORMS)
 @pytest.mark.parametrize(
-    ("n_classes", "sizes", "corners"),
-    [(2, (), 64), (2, (5,), 64), (2, (4, 3), 999), (3, (4, 3), 8), (2, (3, 4, 3), 20)],
+    ("n_classes", "sizes"), [(2, ()), (2, (5,)), (2, (4, 3)), (3, (4, 3)), (2, (3, 4, 3))]
 )
-def test_no_point_beats_a_bound(n_classes, sizes, corners, norm, monkeypatch):
-    monkeypatch.setattr(trunk, "MOST_CORNERS", corners)
+def test_no_point_beats_a_bound(n_classes, sizes, norm):
+    """In the largest balls, the spiked column has too many corners to follow each."""
     model, X, _ = scrambled(len(sizes) + n_classes, n_classes, sizes)
     assert len(model.module_.stem.spiked)
     X = np.vstack([X[:3], X[3] + 0.03, [-3, 7], [np.nan, 0.5], [1.2, np.nan]])
     model.set_params(handle_unknown="ignore")
-    view, rows = view_model(model, X), np.arange(len(X))
+    view, rows = view_of(model, X), np.arange(len(X))
     assert view.reason is None and view.weights is None
     directions = np.vstack([np.eye(n_classes)[1:] - np.eye(n_classes)[0]] * 2)
     directions[n_classes - 1 :] *= -1
@@ -136,7 +133,7 @@ def test_an_additive_net_has_its_exact_constant(norm):
         points[:, j] = bends(model, j)
         slopes = np.diff(model.decision_function(points)) / np.diff(points[:, j])
         steepest.append(np.abs(slopes).max())
-    found = view_model(model, X[:5]).lipschitz([0, 1], norm, "exact")
+    found = view_of(model, X[:5]).lipschitz([0, 1], norm, "exact")
     assert found == pytest.approx(np.linalg.norm(steepest, {1: math.inf, 2: 2}.get(norm, 1)))
 
 
@@ -202,46 +199,18 @@ def test_brackets_hold(reference, n_classes, sizes, loss, radius, order, norm, l
         assert cert.error.lower >= 0.8 * best
 
 
-def test_rows_past_the_pilots_are_bounded(reference, monkeypatch):
-    monkeypatch.setattr("skfairdro.wdro._worst_case.loss_bounded._PILOT_ROWS", 5)
-    monkeypatch.setattr("skfairdro.wdro._worst_case.distances._PILOT_ROWS", 4)
+def test_rows_past_the_pilots_are_bounded(reference):
     net, X, _ = scrambled(3, sizes=())
     X, y, weight = X[:20], net.predict(X[:20]), np.full(20, 0.05)
     model = WDROBoundEstimator(FrozenEstimator(net), 0.02).fit(X, y)
-    cert = model.certify(X, y, [0, 0.004, 0.02])
+    copies = np.tile(np.arange(20), 103)
+    cert = model.certify(X[copies], y[copies], [0, 0.004, 0.02])
     points, labels, moved = options_of(reference, model, net, X, y)
     losses, errors = reference.row_losses(model, points, labels), model.predict(points) != labels
     for (values, bracket), k in product([(losses, cert.loss), (1.0 * errors, cert.error)], (1, 2)):
         values = values.reshape(moved.shape)
         best = reference.best_transport(values, moved, weight, cert.radius[k], 1)
         assert best <= bracket.upper[k] + 1e-7
-
-
-def assert_attack_fails(model, X, norm, radii, view=None):
-    """Random moves, many of them on the ball's surface, stay under the bounds."""
-    view, rng = view or view_model(model, X), np.random.default_rng(0)
-    assert view.reason is None and view.weights is None
-    rows, directions = np.arange(X.shape[0]), np.array([[0.0, 1], [0, -1]])
-    for radius in radii:
-        many = rows.repeat(150)
-        moves = rng.normal(size=(len(many), len(view.scale)))
-        moves *= rng.random(moves.shape) < rng.random((len(many), 1)) ** 2 + 2 / moves.shape[1]
-        moves /= np.linalg.norm(moves, norm, axis=1, keepdims=True) + 1e-12
-        moves *= radius * np.minimum(2 * rng.random((len(many), 1)), 1)
-        values = outputs_of(model, view.shifted(many, moves))
-        np.testing.assert_allclose(view.logits(many, moves), values, atol=1e-8)
-        assert (
-            values @ directions.T <= view.bound(rows, radius, directions, norm)[many] + 1e-8
-        ).all()
-
-
-@pytest.mark.parametrize("norm", NORMS)
-def test_scalers_and_a_column_that_is_read_twice(norm):
-    X, _ = table(1)
-    steps = [("a", StandardScaler(), [0, 1]), ("b", MinMaxScaler(), [0]), ("c", "passthrough", [1])]
-    columns = ColumnTransformer(steps, transformer_weights={"b": -3, "c": 0}).fit(X)
-    net, *_ = scrambled(1, sizes=(), X=columns.transform(X))
-    assert_attack_fails(make_pipeline(columns, net), X[:20], norm, [0.01, 0.2, 3])
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
@@ -264,8 +233,7 @@ def test_wide_net_is_clipped_and_not_linear(sizes, reference):
     X = sparse.random_array((700, 520), density=0.02, format="csr", random_state=0)
     net, X, y = scrambled(2, sizes=sizes, X=X)
     assert net.module_.stem.wide
-    units = dict.fromkeys(range(4), 1.0)
-    assert_attack_fails(net, X[:6], 2, [0.1, 30], view_model(net, X[:6], units))
+    assert view_of(net, X[:6], dict.fromkeys(range(4), 1.0)).weights is None
     X, y = X[:20].toarray(), y[:20]
     model = WDROBoundEstimator(FrozenEstimator(net), 0.05).fit(X, y)
     loss = model.certify(X, y).loss
@@ -326,7 +294,7 @@ def test_robust_training(people, training):
 
 @pytest.mark.parametrize("training", ["lipschitz", "gradient"])
 def test_penalties_are_refused(people, training):
-    with pytest.raises(ValueError, match=rf"training='{training}' cannot apply.*curves"):
+    with pytest.raises(ValueError, match=rf"training='{training}' cannot .*curves"):
         WDROBoundEstimator(module="curves", training=training).fit(*people[:2])
 
 
@@ -350,7 +318,7 @@ def repeat_a_knot(module):
 def test_altered_net_gets_no_upper_bound(alter, reason):
     model, X, _ = scrambled(0)
     alter(model.module_)
-    assert reason in view_model(model, X[:9]).reason
+    assert reason in view_of(model, X[:9]).reason
 
 
 @pytest.mark.parametrize("norm", NORMS)
@@ -358,8 +326,7 @@ def test_altered_net_gets_no_upper_bound(alter, reason):
 def test_many_columns_share_the_radius(sizes, norm):
     X = np.column_stack([table(5)[0], np.random.default_rng(0).normal(size=(700, 4))])
     model, X, _ = scrambled(5, sizes=sizes, X=X)
-    view, rows = view_model(model, X[:30]), np.arange(30)
-    assert_attack_fails(model, X[:30], norm, [0.03, 1], view)
+    view, rows = view_of(model, X[:30]), np.arange(30)
     start = model.decision_function(X[:30])
     for radius in (0.002, 0.05, 0.5, 4):
         bound, moves = view.bound(rows, radius, [0, 1], norm)[:, 0], np.zeros((30, 6))

@@ -34,7 +34,13 @@ from skfairdro import (
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
-NET = {"hidden_layer_sizes": (4,), "max_epochs": 8, "learning_rate": 0.1, "random_state": 0}
+NET = {
+    "module": "mlp",
+    "hidden_layer_sizes": (4,),
+    "max_epochs": 8,
+    "learning_rate": 0.1,
+    "random_state": 0,
+}
 MODELS = {
     "forest": lambda: RandomForestClassifier(4, max_depth=4, random_state=0),
     "histograms": lambda: HistGradientBoostingClassifier(max_iter=4, min_samples_leaf=3),
@@ -44,7 +50,7 @@ MODELS = {
     "perceptron": lambda: MLPClassifier((4,), solver="lbfgs", max_iter=20, random_state=0),
     "neighbours": lambda: KNeighborsClassifier(3),
     "our net": lambda: ConstrainedNNClassifier(None, **NET),
-    "our curves": lambda: ConstrainedNNClassifier(None, module="curves", **NET),
+    "our curves": lambda: ConstrainedNNClassifier(None, **NET | {"module": "curves"}),
     "correction": lambda: ConstrainedNNClassifier(
         None, estimator=XGBClassifier(n_estimators=3, max_depth=3, n_jobs=1), cv=2, **NET
     ),

@@ -116,7 +116,8 @@ def test_gap_bracket_holds(reference, net, ball, shape, constraint, per_group):
     ball["label_cost"] = math.inf
     model, X, y = reference.random_problem(n_classes=n_classes, n_rows=12, **net, **ball)
     groups = np.arange(len(y)) // n_classes % n_groups
-    gap = model.fit(X, y).certify(X, y, None, groups, constraint, per_group).gap
+    asked = {"sensitive_features": groups, "constraint": constraint, "per_group": per_group}
+    gap = model.fit(X, y).certify(X, y, **asked).gap
 
     def measure(X, y, groups, weight=None):
         options = {"sensitive_features": groups, "constraint": constraint, "sample_weight": weight}
@@ -156,7 +157,8 @@ def test_bounds_cover_all_pairs_of_many_groups(reference):
     rates = np.bincount(groups, model.predict(X))
     for pair in zip(np.argsort(rates)[:3], np.argsort(-rates)[:3], strict=True):
         rows = np.isin(groups, pair)  # a twentieth of the weight has the whole budget
-        assert model.certify(X[rows], y[rows], 20e-4, groups[rows]).gap.lower <= gap.upper + 1e-9
+        found = model.certify(X[rows], y[rows], 20e-4, sensitive_features=groups[rows])
+        assert found.gap.lower <= gap.upper + 1e-9
     assert gap.closed
 
 
@@ -179,7 +181,9 @@ def test_confidence_covers_the_population(reference):
     truth = model.certify(X, y, sensitive_features=groups, **options)
     plain = widened = 0
     for rows in rng.integers(4000, size=(20, 150)):
-        found = model.certify(X[rows], y[rows], None, groups[rows], confidence=0.9, **options)
+        found = model.certify(
+            X[rows], y[rows], sensitive_features=groups[rows], confidence=0.9, **options
+        )
         for bracket, whole in [(found.error, truth.error), (found.gap, truth.gap)]:
             plain += bracket.sample_upper < whole.lower
             widened += bracket.upper < whole.lower

@@ -44,6 +44,7 @@ MODELS = {
     "boosting": lambda: HistGradientBoostingClassifier(max_iter=12, max_depth=3),
     "mlp": lambda: ConstrainedNNClassifier(
         None,
+        module="mlp",
         hidden_layer_sizes=(8, 6),
         max_epochs=25,
         learning_rate=0.03,

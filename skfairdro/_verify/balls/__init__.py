@@ -1,1 +1,1 @@
-"""Bounds on a model's outputs around each row, with one prover a file."""
+"""Bounds on a ball of free numeric moves around each row."""

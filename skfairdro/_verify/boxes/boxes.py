@@ -1,13 +1,17 @@
 """Boxes of allowed points around rows, and what a prover must say of a model on them."""
 
 import math
-from dataclasses import dataclass, field
-from typing import NamedTuple
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
+from skfairdro._data.containers import evenly_spaced
 from skfairdro._data.points import SHORTENING, Points
 from skfairdro._utils.types import Floats, Indices, Mask
+
+_N_UNMOVED, _ROWS_AT_ONCE = 256, 2**14
 
 
 class Retyped(Exception):
@@ -48,20 +52,18 @@ class BoxBounds(NamedTuple):
     twofold: Mask | None = None
 
 
-@dataclass(eq=False)
 class BoxProver:
     """Bounds a model on boxes. This class proves nothing, so the search enumerates the points.
 
     ``reason`` says why, if nothing is proved. A model with ``steps`` is constant on each of
-    finitely many boxes, so splitting ends. One that ``tells_zeros`` answers otherwise for a
-    stored 0 of a sparse matrix than for an absent cell.
+    finitely many boxes, so splitting ends; its bounds allow for all of its rounding. One that
+    ``tells_zeros`` answers otherwise for a stored 0 of a sparse matrix than for an absent cell.
     """
 
-    points: Points
-    reason: str | None = None
-    tells_zeros: bool = field(default=False, kw_only=True)
+    steps = tells_zeros = False
 
-    steps = False
+    def __init__(self, points: Points, reason: str | None = None) -> None:
+        self.points, self.reason = points, reason
 
     def bound(self, boxes: Boxes, directions: Floats) -> BoxBounds:
         """Bound ``directions[i] . outputs`` on box i, with outputs as in ``ModelView``.
@@ -80,6 +82,10 @@ class BoxProver:
             twofold = moved if twofold is None else twofold | moved
         return BoxBounds(*unbounded, never, corner, twofold)
 
+    def probes(self, points: Points) -> tuple[Indices, Floats]:
+        """Rows, and allowed ``points`` of them, that the guard should try besides its own."""
+        return (rows := evenly_spaced(len(points), _N_UNMOVED)), points.own[rows]
+
     def emptied(self, boxes: Boxes) -> Mask:
         """The stored cells that may move to a 0, which a user may or may not go on storing.
 
@@ -90,6 +96,40 @@ class BoxProver:
 
     def twofold(self, boxes: Boxes) -> Mask | None:
         return np.asarray(self.emptied(boxes).any(axis=1)) if self.tells_zeros else None
+
+
+class RowCache:
+    """A vector for each row, computed when it is first asked for. At most ``capacity`` are kept."""
+
+    def __init__(
+        self, compute: Callable[[Indices], NDArray[Any]], n_rows: int, capacity: int
+    ) -> None:
+        self._compute, self._slots, self._used = compute, np.full(n_rows, -1), 0
+        self._capacity, self._values = min(n_rows, max(capacity, 1)), np.empty(0)
+
+    def chunks(self, rows: Indices, size: int) -> Iterator[tuple[slice, NDArray[Any]]]:
+        """Runs of at most ``size`` of ``rows``, each with its vectors."""
+        at_once = self._capacity if self._capacity < len(self._slots) else max(len(rows), 1)
+        for first in range(0, len(rows), at_once):
+            slots = self._slots_of(rows[first : first + at_once])
+            for start in range(0, len(slots), size):
+                vectors = self._values.take(slots[start : start + size], axis=0)
+                yield slice(first + start, first + start + len(vectors)), vectors
+
+    def _slots_of(self, rows: Indices) -> Indices:
+        """Where the vectors of ``rows`` are, until the next call. When full, it starts afresh."""
+        new = np.unique(rows[self._slots[rows] < 0])
+        if self._used + len(new) > self._capacity:
+            self._slots[:], self._used, new = -1, 0, np.unique(rows)
+        for part in (
+            new[start : start + _ROWS_AT_ONCE] for start in range(0, len(new), _ROWS_AT_ONCE)
+        ):
+            vectors = self._compute(part)
+            if not len(self._values):
+                self._values = np.empty((self._capacity, vectors.shape[1]), vectors.dtype)
+            self._slots[part] = slots = self._used + np.arange(len(part))
+            self._values[slots], self._used = vectors, self._used + len(part)
+        return self._slots[rows]
 
 
 def whole_domain(points: Points, rows: Indices) -> Boxes:

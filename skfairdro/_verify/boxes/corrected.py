@@ -1,8 +1,7 @@
 """Bounds on boxes for an incumbent under a net's correction."""
 
-import copy
 from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from itertools import permutations
 
@@ -15,59 +14,55 @@ from skfairdro._data.containers import as_container, as_table, container_of, ind
 from skfairdro._data.dtypes import has_single
 from skfairdro._data.levels import respell
 from skfairdro._data.points import Points
-from skfairdro._models.black_box import BlackBox
 from skfairdro._models.incumbent import LEAD, TIE, Incumbent, recorded_levels, visible_rows
-from skfairdro._models.info import Role
 from skfairdro._models.net import FittedNet
-from skfairdro._models.stack import ModelStack
 from skfairdro._utils.types import Floats
 from skfairdro._verify.boxes.boxes import BoxBounds, Boxes, BoxProver, Retyped
-from skfairdro._verify.boxes.nets import BoxedNet, NetProver
-from skfairdro._verify.boxes.states import two_rows
-from skfairdro._verify.boxes.subject import Subject
-from skfairdro._verify.readers.modules import Uncertifiable
+from skfairdro._verify.boxes.nets import NetProver
+from skfairdro._verify.model import OpenedModel, StagedModel, Uncertifiable
 
 _SCORE_SHARE = 0.25  # of the range of a score, which is taken to be slack in the bound
+_TWO_ROWS = np.zeros(2, dtype=np.intp)  # on which to try a model
 
 
-def read_corrected(
-    subject: Subject, prover_of: Callable[[BlackBox, Points], BoxProver]
-) -> BoxProver | None:
-    """The prover of a corrected model. ``prover_of`` gives that of its incumbent."""
-    info = subject.decider.info
-    if info.net is None or info.net.incumbent is None or info.role is Role.SMOOTHING:
-        return None
-    incumbent, name = info.net.incumbent, type(info.net.incumbent.estimator).__name__
-    if incumbent.method == "decision_function" and info.net.n_classes > 2:
+def score_ranges(
+    opened: OpenedModel,
+    net: FittedNet,
+    points: Points,
+    prover_of: Callable[[OpenedModel, Points], BoxProver],
+) -> "ScoreRanges":
+    """The scores of the incumbent that ``net`` corrects. ``prover_of`` gives that one's prover."""
+    incumbent = net.incumbent
+    assert incumbent is not None
+    name, margins = type(incumbent.estimator).__name__, incumbent.method == "decision_function"
+    if margins and net.n_classes > 2:
         raise Uncertifiable(
             f"The correction reads the decision_function of {name} for more than two classes, "
             "and only the differences between those scores can be bounded."
         )
-    net = BoxedNet(subject)
-    model, points = _as_received(subject, info.net, incumbent)
-    response = "margin" if incumbent.method == "decision_function" else "probability"
-    black_box = BlackBox(
-        model, ModelStack.of(model).decider.model, not info.net.n_classes, response
-    )
-    if (inner := prover_of(black_box, points)).reason is not None:
-        raise Uncertifiable(f"The model corrects a {name} that has no bounds. {inner.reason}")
-    outputs = getattr(model, incumbent.method)(two_rows(points))
+    model, points = _as_received(opened, net, incumbent, points)
+    inner = OpenedModel(model, points.X, not net.n_classes, "margin" if margins else "probability")
+    if (prover := prover_of(inner, points)).reason is not None:
+        raise Uncertifiable(f"The model corrects a {name} that has no bounds. {prover.reason}")
+    outputs = getattr(model, incumbent.method)(points.write(_TWO_ROWS))
     eps = float(np.finfo(np.result_type(np.asarray(outputs), np.float32)).eps)
-    return CorrectedProver(subject.points, net=net, scores=ScoreRanges(incumbent, inner, eps))
+    return ScoreRanges(incumbent, prover, eps)
 
 
-def _as_received(subject: Subject, net: FittedNet, incumbent: Incumbent) -> tuple[object, Points]:
+def _as_received(
+    opened: OpenedModel, net: FittedNet, incumbent: Incumbent, points: Points
+) -> tuple[object, Points]:
     """The incumbent as a model of the same points, which may be in other columns and containers."""
-    points, steps, encoder = subject.points, list(subject.decider.steps), net.encoder
+    steps, encoder = list(opened.decider.steps), net.encoder
     knows = partial(recorded_levels, incumbent.estimator)
     if steps:
-        sample = subject.decider.inputs(two_rows(points))
+        sample = opened.received(points.write(_TWO_ROWS))
         if (container := container_of(sample)) != incumbent.container:
             raise Uncertifiable(
                 f"The corrected estimator was fitted on rows of the kind {incumbent.container!r}, "
                 f"and the Pipeline's steps now give it rows of the kind {container!r}."
             )
-        inputs = indexable(subject.decider.inputs(copy.deepcopy(points.X)))
+        inputs = indexable(opened.received(points.X))
         if encoder.respelt(inputs, knows) is not inputs:
             raise Uncertifiable(
                 "The Pipeline's steps give the corrected model levels that are spelt in another "
@@ -161,16 +156,19 @@ class ScoreRanges:
         return low, high + (near & (near.sum(axis=1, keepdims=True) > 1)) * (TIE + LEAD)
 
 
-@dataclass(eq=False)
 class CorrectedProver(NetProver):
     """The incumbent's scores are further columns of the net, each within its range on the box."""
 
-    scores: ScoreRanges = field(kw_only=True)
+    def __init__(
+        self, opened: OpenedModel, model: StagedModel, points: Points, scores: ScoreRanges
+    ) -> None:
+        super().__init__(opened, model, points)
+        self.scores = scores
 
     def bound(self, boxes: Boxes, directions: Floats) -> BoxBounds:
         (n, k), (low, high, found) = boxes.low.shape, self.scores(boxes)
         wider = Boxes(boxes.rows, np.hstack([boxes.low, low]), np.hstack([boxes.high, high]))
-        upper, point, shares, varies = self.net.bound(wider, directions)
+        upper, point, shares, varies = self.relax(wider, directions)
         column, cut = self.split(boxes, shares[:, :k])
         # What the incumbent's prover found in the same direction.
         same = (directions @ self.scores.directions.T).argmax(axis=1) * n + np.arange(n)

@@ -1,6 +1,7 @@
 """Bounds on boxes for linear models, plain nets and curves nets."""
 
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
@@ -8,42 +9,162 @@ import torch
 from torch import Tensor
 
 from skfairdro._data.dtypes import has_single
-from skfairdro._models.info import Role
+from skfairdro._data.points import Points
 from skfairdro._utils.types import Floats, Indices, Mask
-from skfairdro._verify.boxes.boxes import BoxBounds, Boxes, BoxProver, bisection
-from skfairdro._verify.boxes.states import RowCache, States, two_rows
-from skfairdro._verify.boxes.subject import Subject
-from skfairdro._verify.network.circuit import WIDEST_CIRCUIT
-from skfairdro._verify.network.relaxation import Relaxation
-from skfairdro._verify.readers.estimators import is_foreign_net
-from skfairdro._verify.readers.first_layers import part_estimator, part_net
-from skfairdro._verify.readers.modules import Uncertifiable
+from skfairdro._verify.boxes.boxes import BoxBounds, Boxes, BoxProver, RowCache, bisection
+from skfairdro._verify.boxes.terms import ColumnSum, column_sum
+from skfairdro._verify.model import OpenedModel, StagedModel, Uncertifiable
+from skfairdro._verify.network.circuit import WIDEST_CIRCUIT, Terms
+from skfairdro._verify.network.relaxation import TINY, Band, Enclosure, Plane, Region, Relaxation
+from skfairdro._verify.network.stages import run
 
-_LAYER_VALUES, _CURVE_VALUES = 2**16, 2**23  # that are held at once
+_LAYER_VALUES, _CURVE_VALUES, _KEPT_VALUES = 2**16, 2**23, 2**23  # that are held at once
 _MOST_CURVES = 512
 _DOUBLE, _SINGLE = (8 * torch.finfo(kind).eps for kind in (torch.float64, torch.float32))
 
 
-def read_net(subject: Subject) -> BoxProver | None:
-    """The prover of a linear model or a net that corrects no incumbent."""
-    decider, net = subject.decider, subject.decider.info.net
-    ours = net is not None and net.incumbent is None and decider.info.role is not Role.SMOOTHING
-    if not ours and not is_foreign_net(decider.model):
-        return None
-    return NetProver(subject.points, net=BoxedNet(subject))
+class Peak(NamedTuple):
+    """For each box, a bound and the plane's highest point, which is NaN where any value will do.
+
+    ``sizes`` are those of the sums behind the bound, and ``shares`` each column's of its slack.
+    """
+
+    upper: Tensor
+    point: Tensor
+    sizes: Tensor
+    shares: Tensor
 
 
 @dataclass(eq=False)
-class NetProver(BoxProver):
-    """A plane above the net on each box, and its highest point there."""
+class TermBoxes(Region[Peak]):
+    """States ``origin`` plus ``terms`` on boxes, as changes from a state of zero.
 
-    net: "BoxedNet" = field(kw_only=True)
+    The ends are matrices (column, box), and each box has one direction.
+    """
+
+    terms: ColumnSum
+    origin: Tensor
+    low: Tensor
+    high: Tensor
+
+    def __post_init__(self) -> None:
+        endless, lines = torch.zeros_like(self.low, dtype=torch.bool), self.terms.lines
+        endless[lines] = (self.high - self.low)[lines].isinf()
+        self._bounded = ~endless.any(0)
+        self._finite = self.low.masked_fill(endless, 0), self.high.masked_fill(endless, 0)
+        self.state, self.radii = self.terms.intervals(self.origin, *self._finite)
+
+    def enclose(self) -> list[Enclosure]:
+        """Each line of the state's form is one column's, times a number from -1 to 1."""
+
+        def extent(lines: Tensor) -> tuple[Tensor, Tensor]:
+            return (reach := lines.abs().sum(0)), reach
+
+        return self.relaxation.forward(self.centres, self.state, extent)
+
+    def choices(self) -> list[list[Band]]:
+        """One is enough, since a split gains more than a second plane."""
+        return [[each.chord if each.activation.leak else each.sided for each in self.enclosures]]
+
+    def highest(self, planes: list[Plane]) -> Peak:
+        (plane,) = planes
+        weights = plane.weights[:, 0]
+        rise, point = self.terms.highest(weights, self.low, self.high)
+        upper = (weights * self.origin).sum(1) + rise + (plane.shift + plane.slack)[:, 0]
+        if not self.enclosures:
+            return Peak(upper, point, rise.abs(), torch.zeros_like(point))
+        shares = self.terms.shares(self._slack_by_entry(plane), *self._finite, self.radii)
+        upper, shares = upper.where(self._bounded, torch.inf), (shares * self._bounded).nan_to_num()
+        return Peak(upper, point, rise.abs(), shares)
+
+    def _slack_by_entry(self, plane: Plane) -> Tensor:
+        """The plane's slack for each unit of the range of each entry of the state."""
+        pending = Terms()
+        for source, gate in reversed(list(enumerate(self.enclosures, start=1))):
+            slack = plane.met[source][:, 0].abs().mul_(gate.chord.width)
+            slack.div_(gate.radius.clamp(min=TINY))
+            if source in pending:
+                slack.addcmul_(pending.pop(source), gate.chord.slope.abs())
+            self.relaxation.layers[source - 1].absolute.backward(slack, pending)
+        return pending[0]
+
+
+class NetProver(BoxProver):
+    """A plane above the net on each box, and its highest point there.
+
+    The net's columns are those of the domain, and then the scores of an incumbent if it has one.
+    """
+
+    def __init__(self, opened: OpenedModel, model: StagedModel, points: Points) -> None:
+        super().__init__(points)
+        if model.reason is not None:
+            raise Uncertifiable(model.reason)
+        self._opened, self._model, self._terms = opened, model, column_sum(opened, model, points)
+        width, curves = self._terms.slopes.shape[1], self._terms.curves.values()
+        if len(curves) > _MOST_CURVES:
+            raise Uncertifiable(
+                f"{len(curves):,} columns that move are curves or categories of the net, and at "
+                f"most {_MOST_CURVES} can be split. Name fewer in feature_scale and category_cost."
+            )
+        if (relaxation := Relaxation.of(model.stages, width)) is None:
+            raise Uncertifiable(
+                f"The net of {opened.name} has layers other than affine ones and "
+                f"activations, such as attention, or more than {WIDEST_CIRCUIT:,} hidden units."
+            )
+        self._relaxation, self._centres = relaxation, list[Tensor]()
+        self._at_zero = run(
+            model.stages, torch.zeros(1, width, dtype=torch.float64), self._centres
+        )[0]
+        self._origins = RowCache(self._origin, len(points), _KEPT_VALUES // width)
+        widest = max(32, width, *(layer.width for layer in relaxation.layers))
+        held = max((len(curve.points) for curve in curves), default=1) + len(curves) * width
+        self._at_once = max(min(_LAYER_VALUES // widest, _CURVE_VALUES // held), 1)
+
+        self._gains = _largest_outputs(relaxation, torch.eye(width, dtype=torch.float64))
+        tops = sum((curve.values.abs().amax(0) for curve in curves), torch.zeros(1, width).double())
+        size = _largest_outputs(relaxation, tops, self._centres) + self._at_zero.abs()
+        coarse = bool(opened.decider.steps) and has_single(points.X)  # the steps work in float32
+        in_curves = self._terms.rounding_error @ self._gains * (_SINGLE if coarse else _DOUBLE)
+        self._rounding_error = size * _DOUBLE + in_curves
+
+    def _origin(self, rows: Indices) -> Floats:
+        """The state without the terms of the columns that move. A missing cell counts as zero."""
+        own = torch.zeros((len(self._terms.slopes), len(rows)), dtype=torch.float64)
+        values = self.points.own[rows]
+        own[: values.shape[1]] = torch.from_numpy(np.nan_to_num(values).T)
+        state = self._model.state(self._opened.received(self.points.write(rows)))
+        return (state - self._terms(own)).numpy()
 
     def bound(self, boxes: Boxes, directions: Floats) -> BoxBounds:
-        upper, point, shares, varies = self.net.bound(boxes, directions)
+        upper, point, shares, varies = self.relax(boxes, directions)
         column, cut = self.split(boxes, shares)
         constant = np.logical_not(varies.any(axis=1))
         return BoxBounds(upper, column, cut, constant, self.allowed(boxes, point))
+
+    def relax(self, boxes: Boxes, directions: Floats) -> tuple[Floats, Floats, Floats, Mask]:
+        """The bound, point and shares of each box's ``Peak``, and the columns that matter."""
+        shape, vectors = boxes.low.shape, torch.tensor(directions, dtype=torch.float64)
+        found = np.empty(len(boxes.rows)), np.empty(shape), np.empty(shape), np.empty(shape, bool)
+        ends = [torch.tensor(np.where(np.isnan(end), 0, end).T) for end in boxes[1:]]
+        for part, origins in self._origins.chunks(boxes.rows, self._at_once):
+            origin, (low, high) = torch.from_numpy(origins), (end[:, part] for end in ends)
+            region = TermBoxes(self._relaxation, self._centres, self._terms, origin, low, high)
+            peak, state = region.rise(vectors[part, None]), region.state
+            sizes = origin.abs().add_(state.middle.abs()).add_(state.radius) @ self._gains
+            error = (sizes + peak.sizes[:, None]) * _DOUBLE + self._rounding_error
+            upper = (
+                peak.upper + vectors[part] @ self._at_zero + (error * vectors[part].abs()).sum(1)
+            )
+            upper = upper.nan_to_num(torch.inf, torch.inf, torch.inf)
+            results = (
+                upper,
+                peak.point.T,
+                peak.shares.T,
+                self._terms.varies(low, high, region.radii).T,
+            )
+            for whole, result in zip(found, results, strict=True):
+                whole[part] = result.numpy()
+        return found
 
     def allowed(self, boxes: Boxes, point: Floats) -> Floats:
         """Allowed points of the boxes. A column that is NaN or infinite stays nearest the row."""
@@ -62,89 +183,15 @@ class NetProver(BoxProver):
         return column, cut
 
 
-class NetBounds(NamedTuple):
-    """For each box, a bound and the plane's highest point, which is NaN where any value will do.
+def _largest_outputs(
+    relaxation: Relaxation, state: Tensor, centres: Sequence[Tensor] = ()
+) -> Tensor:
+    """The most that changes of the sizes ``state`` can change each output.
 
-    For each column, its share of the plane's slack, and whether the net's state varies with it.
+    With ``centres``, it is the size that the sums reach on the way from a state of that size.
     """
-
-    upper: Floats
-    point: Floats
-    shares: Floats
-    varies: Mask
-
-
-class BoxedNet:
-    """A net as a sum of one term a column, under layers that are relaxed on each box.
-
-    The columns are those of the domain, and then the scores of an incumbent if there is one.
-    """
-
-    def __init__(self, subject: Subject) -> None:
-        points, decider, box = subject.points, subject.decider, subject.black_box
-        sample = decider.inputs(two_rows(points))
-        if (net := decider.info.net) is None:
-            parted = part_estimator(decider.model, sample, box.regression, box.response)
-        else:
-            parted = part_net(net, sample, box.regression, box.response)
-        self._states = States(points, decider, parted)
-        self._sum, blur = self._states.column_sum(subject.traced)
-        width, curves = len(blur), self._sum.curves.values()
-        if len(curves) > _MOST_CURVES:
-            raise Uncertifiable(
-                f"{len(curves):,} columns that move are curves or categories of the net, and at "
-                f"most {_MOST_CURVES} can be split. Name fewer in feature_scale and category_cost."
-            )
-        if (relaxation := Relaxation.of(parted.stages, width)) is None:
-            raise Uncertifiable(
-                f"The net of {type(decider.model).__name__} has layers other than affine ones and "
-                f"activations, such as attention, or more than {WIDEST_CIRCUIT:,} hidden units."
-            )
-        self._relaxation, self._origins = relaxation, RowCache(self._origin, len(points), width)
-        widest = max(32, width, *(len(layer.bias) for layer in relaxation.layers))
-        held = max((len(curve.points) for curve in curves), default=1) + len(curves) * width
-        self._at_once = max(min(_LAYER_VALUES // widest, _CURVE_VALUES // held), 1)
-        self._gains = relaxation.gains(torch.eye(width, dtype=torch.float64))
-        tops = sum((curve.values.abs().amax(0) for curve in curves), 0 * blur)
-        self._size = relaxation.gains(tops, biases=True)
-        coarse = bool(decider.steps) and has_single(points.X)  # the steps then work in float32
-        self._blur = blur @ self._gains * (_SINGLE if coarse else _DOUBLE)
-
-    def _origin(self, rows: Indices) -> Tensor:
-        """The state without the terms of the columns that move. A missing cell counts as zero."""
-        own = torch.zeros((len(self._sum.slopes), len(rows)), dtype=torch.float64)
-        values = self._states.points.own[rows]
-        own[: values.shape[1]] = torch.from_numpy(np.nan_to_num(values).T)
-        return self._states.at(rows) - self._sum(own)
-
-    def bound(self, boxes: Boxes, directions: Floats) -> NetBounds:
-        """Bound ``directions[i] . outputs`` on box i."""
-        n, shape = len(boxes.rows), boxes.low.shape
-        found = NetBounds(np.empty(n), np.empty(shape), np.empty(shape), np.empty(shape, bool))
-        low, high = (torch.tensor(np.where(np.isnan(end), 0, end).T) for end in boxes[1:])
-        weights = torch.tensor(directions, dtype=torch.float64)
-        for part, origin in self._origins.chunks(boxes.rows, self._at_once):
-            results = self._bound(origin, low[:, part], high[:, part], weights[part])
-            for whole, result in zip(found, results, strict=True):
-                whole[part] = result.numpy()
-        return found
-
-    def _bound(
-        self, origin: Tensor, low: Tensor, high: Tensor, directions: Tensor
-    ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-        relaxation, terms = self._relaxation, self._sum
-        endless = torch.zeros_like(low, dtype=torch.bool)
-        endless[terms.lines] = (high - low)[terms.lines].isinf()
-        finite = low.masked_fill(endless, 0), high.masked_fill(endless, 0)
-        cloud, radii = terms.cloud(origin, *finite)
-        plane = relaxation.plane(relaxation.bands(cloud), directions)
-        rise, point = terms.highest(plane.weights, low, high)
-        upper = (plane.weights * origin).sum(1) + rise + plane.shift
-        sizes = origin.abs().add_(cloud.middle.abs()).add_(cloud.radius) @ self._gains
-        sizes += self._size + rise.abs()[:, None]
-        upper += ((sizes * _DOUBLE + self._blur) * directions.abs()).sum(1)
-        shares, bounded = terms.shares(plane.blame, *finite, radii), ~endless.any(0)
-        if relaxation.activations:
-            upper = upper.where(bounded, torch.inf)
-        upper = upper.nan_to_num(torch.inf, torch.inf, torch.inf)
-        return upper, point.T, (shares * bounded).nan_to_num().T, terms.varies(low, high, radii).T
+    sizes = [state]
+    for k, activation in enumerate(relaxation.activations):
+        own = centres[k].abs() + 1 if centres else 0
+        sizes.append((relaxation.layers[k].absolute(sizes) + own) * activation.gain())
+    return relaxation.layers[-1].absolute(sizes)

@@ -1,6 +1,5 @@
 """Bounds on boxes for an ensemble of trees: the sum of the best leaf that each tree can reach."""
 
-import copy
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
@@ -9,66 +8,21 @@ import numpy as np
 from numpy.typing import NDArray
 from sklearn.base import is_classifier
 
+from skfairdro._data.containers import evenly_spaced
 from skfairdro._data.dtypes import are_integers, held
 from skfairdro._data.points import Points
-from skfairdro._models.black_box import BlackBox
 from skfairdro._utils.types import Floats, Indices, Mask
-from skfairdro._verify.boxes.boxes import BoxBounds, Boxes, BoxProver, Retyped, nearest
-from skfairdro._verify.boxes.subject import Subject
-from skfairdro._verify.readers.modules import Uncertifiable
-from skfairdro._verify.trees.descent import Descent
+from skfairdro._verify.boxes.boxes import BoxBounds, Boxes, BoxProver, Retyped, RowCache, nearest
+from skfairdro._verify.model import OpenedModel
 from skfairdro._verify.trees.ensemble import Ensemble, check_size, refuse
-from skfairdro._verify.trees.features import Features
-from skfairdro._verify.trees.grid import Grid, extent
+from skfairdro._verify.trees.grid import Features, Grid, extent
 from skfairdro._verify.trees.links import DOUBLE
-from skfairdro._verify.trees.masks import Masks
 from skfairdro._verify.trees.nodes import Nodes, joined
-from skfairdro._verify.trees.read_lightgbm import read_lightgbm
-from skfairdro._verify.trees.read_sklearn import read_sklearn
-from skfairdro._verify.trees.read_xgboost import read_xgboost
-
-READERS = read_sklearn, read_lightgbm, read_xgboost
+from skfairdro._verify.trees.reach import Descent, Masks
 
 _KEPT_CELLS = 8_000_000
 _N_PROBES = 256
 _ROWS_AT_ONCE = 4096
-
-
-def read_ensemble(model: object, sample: Any, probability: bool) -> Ensemble | None:
-    """The trees of a model of any library that is known. ``sample`` holds rows of its inputs."""
-    return next(filter(None, (read(model, sample, probability) for read in READERS)), None)
-
-
-def read_trees(subject: Subject) -> BoxProver | None:
-    """The prover of a model that one of ``READERS`` knows."""
-    points, model, black_box = subject.points, subject.decider.model, subject.black_box
-    if type(model).__module__.startswith("skfairdro."):
-        return None
-    first = np.zeros(2, dtype=np.intp)
-    sample = subject.decider.inputs(copy.deepcopy(points.write(first, points.own[first])))
-    readings = (read(model, sample, black_box.method == "predict_proba") for read in READERS)
-    if (ensemble := next((found for found in readings if found is not None), None)) is None:
-        return None
-    if is_classifier(model) == black_box.regression:
-        refuse(model, f"is not a {'regressor' if black_box.regression else 'classifier'}.")
-    check_size(model, sum(len(tree.left) for tree in ensemble.trees))
-    for j in points.inexact:
-        refuse(
-            model,
-            f"reads the column {points.domain.names[j]!r}, whose integers go beyond 2**53, where "
-            "float64 has only some. Make it float64 for the model too, or leave it out of "
-            "feature_scale.",
-        )
-    try:
-        prover = TreeProver(subject, ensemble)
-        _check(prover, black_box)
-        if len(points.widened):
-            _check_own_dtypes(prover, black_box)
-    except Uncertifiable:
-        raise
-    except ValueError as error:
-        refuse(model, f"or a step before it refuses a value that a row may take: {error}")
-    return prover
 
 
 class TreeProver(BoxProver):
@@ -76,14 +30,25 @@ class TreeProver(BoxProver):
 
     steps = True
 
-    def __init__(self, subject: Subject, ensemble: Ensemble) -> None:
-        super().__init__(subject.points)
+    def __init__(self, opened: OpenedModel, ensemble: Ensemble, points: Points) -> None:
+        super().__init__(points)
+        model, regression = opened.decider.model, opened.black_box.regression
+        if is_classifier(model) == regression:
+            refuse(model, f"is not a {'regressor' if regression else 'classifier'}.")
+        check_size(model, sum(len(tree.left) for tree in ensemble.trees))
+        for j in points.inexact:
+            refuse(
+                model,
+                f"reads the column {points.domain.names[j]!r}, whose integers go beyond 2**53, "
+                "where float64 has only some. Make it float64 for the model too, or leave it out "
+                "of feature_scale.",
+            )
         self.link, self.nodes = ensemble.link, Nodes.of(ensemble.trees)
-        self.features = Features(self.points, subject.decider, ensemble, self.nodes.tests.used)
+        self.features = Features(points, opened, ensemble, self.nodes.tests.used)
         self.tells_zeros = self.features.tells_zeros
         if self.tells_zeros:
             self.features = replace(self.features, points=_without_stored_zeros(self.points))
-        self.grid = Grid.of(self.features, self.nodes.tests, subject.traced)
+        self.grid = Grid.of(self.features, self.nodes.tests)
         engine = Masks if Masks.suit(self.nodes, self.grid) else Descent
         self.engine: Masks | Descent = engine(self.nodes, self.grid)
         self._channel = np.array([tree.channel for tree in ensemble.trees])
@@ -95,19 +60,33 @@ class TreeProver(BoxProver):
         slack, self._offset = rounding * np.abs(self._value), ensemble.offset
         self._least, self._most = self._value - slack, self._value + slack
         self._error = ensemble.error + rounding * (np.abs(ensemble.offset) + ensemble.error)
-        self._capacity = max(1, _KEPT_CELLS // max(len(self._channel), len(self.features.used)))
-        self._slots = np.full(len(self.points), -1, dtype=np.int32)
-        self._kept: Any = None
-        self._n_kept = 0
+        capacity = _KEPT_CELLS // max(len(self._channel), len(self.features.used))
+        self._states = RowCache(self._state, len(points), capacity)
 
-    def bound(self, boxes: Boxes, directions: Floats) -> BoxBounds:
-        if not len(boxes.rows):
-            return super().bound(boxes, directions)
-        starts = range(0, len(boxes.rows), self._capacity)
-        parts = (slice(start, start + self._capacity) for start in starts)
-        found = [self._bound(boxes.take(part), directions[part]) for part in parts]
-        upper, column, cut = map(np.concatenate, zip(*found, strict=True))
-        return BoxBounds(upper, column, cut, column < 0, twofold=self.twofold(boxes))
+    def _state(self, rows: Indices) -> NDArray[Any]:
+        own = self.points.own[rows]
+        return self.engine.state(self.features.at(rows, own), np.isnan(own))
+
+    def probes(self, points: Points) -> tuple[Indices, Floats]:
+        """Both sides of some cuts, and many rows as they are."""
+        rng = np.random.default_rng(0)
+        rows = np.linspace(0, len(points) - 1, _N_PROBES).astype(np.intp)
+        probes = points.own[rows]
+        for j, cuts in enumerate(self.grid.cuts):
+            if len(cuts := cuts[np.abs(cuts) < 1e30]):
+                probes[:, j] = rng.choice(cuts, len(rows))
+        below, above = (
+            points.at_most(rows, probes),
+            points.at_least(rows, np.nextafter(probes, np.inf)),
+        )
+        probes = np.where(rng.random(probes.shape) < 0.5, below, above)
+        probes = np.where(
+            np.isinf(probes) | (rng.random(probes.shape) < 0.3), points.own[rows], probes
+        )
+        unmoved = evenly_spaced(len(points), _ROWS_AT_ONCE)
+        if self.tells_zeros:
+            unmoved = np.union1d(unmoved, points.X.tocoo().row[points.X.data == 0][:_ROWS_AT_ONCE])
+        return np.append(rows, unmoved), np.vstack([probes, points.own[unmoved]])
 
     def _bins(self, boxes: Boxes, point: Floats) -> list[Indices]:
         """The bins of both ends and of ``point``. A stored 0 is in the bin after an absent one."""
@@ -125,14 +104,12 @@ class TreeProver(BoxProver):
         numeric = np.arange(len(self.grid.cuts)) < self.points.n_numeric
         return numeric & [0 in cuts for cuts in self.grid.cuts]
 
-    def _bound(self, boxes: Boxes, directions: Floats) -> tuple[Floats, Indices, Floats]:
-        slots, n, size = self._slots_of(boxes.rows), len(boxes.rows), self.engine.chunk
-        point = nearest(self.points, boxes)
+    def bound(self, boxes: Boxes, directions: Floats) -> BoxBounds:
+        n, point = len(boxes.rows), nearest(self.points, boxes)
         low, high, near = self._bins(boxes, point)
         sums, pairs = np.empty((2, n, len(self._offset))), np.empty((2, n), dtype=np.intp)
         signs = np.sign(directions[:, -len(self._offset) :])
-        for part in (slice(start, start + size) for start in range(0, n, size)):
-            state = self._kept[slots[part]]
+        for part, state in self._states.chunks(boxes.rows, self.engine.chunk):
             least, most = self.engine.reach(state, low[part], high[part])
             own = self.engine.leaf(state, near[part])
             lows, highs = self._least.take(least), self._most.take(most)
@@ -150,7 +127,7 @@ class TreeProver(BoxProver):
             node = self.nodes.parting(*pairs[:, wide])
             column[wide], cut[wide] = self._split(node, low[wide], high[wide])
             self._part_own_level(boxes, point, column, cut)
-        return upper, column, cut
+        return BoxBounds(upper, column, cut, column < 0, twofold=self.twofold(boxes))
 
     def _split(self, node: Indices, low: Indices, high: Indices) -> tuple[Indices, Floats]:
         """Where the first test that goes both ways, from each node upwards, turns."""
@@ -170,21 +147,6 @@ class TreeProver(BoxProver):
         at, own = (index, column[index]), self.points.own[boxes.rows[index], column[index]]
         cut[index] = np.where(point[at] == own, own - (own == boxes.high[at]), cut[index])
 
-    def _slots_of(self, rows: Indices) -> NDArray[np.int32]:
-        """Where the engine's state of each row is kept. When that is full, it starts afresh."""
-        new = np.unique(rows[self._slots[rows] < 0])
-        if self._n_kept + len(new) > self._capacity:
-            self._slots[:], self._n_kept, new = -1, 0, np.unique(rows)
-        if len(new):
-            own = self.points.own[new]
-            state = self.engine.state(self.features.at(new, own), np.isnan(own))
-            if self._kept is None:
-                shape = min(self._capacity, len(self.points)), state.shape[1]
-                self._kept = np.empty(shape, state.dtype)
-            self._slots[new] = slots = self._n_kept + np.arange(len(new))
-            self._kept[slots], self._n_kept = state, self._n_kept + len(new)
-        return self._slots[rows]
-
 
 def _without_stored_zeros(points: Points) -> Points:
     """Points on which to read the trees, where a moving 0 is absent."""
@@ -195,41 +157,14 @@ def _without_stored_zeros(points: Points) -> Points:
     return replace(points, X=X)
 
 
-def _check(prover: TreeProver, black_box: BlackBox) -> None:
-    if not _holds(prover, prover.points, black_box):
-        refuse(black_box.final, "does not give the outputs that its trees imply.")
-
-
-def _holds(prover: TreeProver, points: Points, black_box: BlackBox) -> bool:
-    """Whether the real model is within the bounds at some rows, and on both sides of some cuts."""
-    rng = np.random.default_rng(0)
-    rows = np.linspace(0, len(points) - 1, _N_PROBES).astype(np.intp)
-    probes = points.own[rows]
-    for j, cuts in enumerate(prover.grid.cuts):
-        if len(cuts := cuts[np.abs(cuts) < 1e30]):
-            probes[:, j] = rng.choice(cuts, len(rows))
-    below, above = points.at_most(rows, probes), points.at_least(rows, np.nextafter(probes, np.inf))
-    probes = np.where(rng.random(probes.shape) < 0.5, below, above)
-    probes = np.where(np.isinf(probes) | (rng.random(probes.shape) < 0.3), points.own[rows], probes)
-    unmoved = np.unique(np.linspace(0, len(points) - 1, _ROWS_AT_ONCE).astype(np.intp))
-    if prover.tells_zeros:
-        unmoved = np.union1d(unmoved, points.X.tocoo().row[points.X.data == 0][:_ROWS_AT_ONCE])
-    rows, probes = np.append(rows, unmoved), np.vstack([probes, points.own[unmoved]])
-    with np.errstate(over="ignore"):
-        real = black_box.scores(points.write(rows, probes))
-    directions = np.eye(real.shape[1])[np.arange(len(rows)) % real.shape[1]]
-    boxes, value = Boxes(rows, probes, probes), (real * directions).sum(axis=1)
-    return all((prover.bound(boxes, s * directions).upper >= s * value).all() for s in (1, -1))
-
-
-def _check_own_dtypes(prover: TreeProver, black_box: BlackBox) -> None:
+def check_own_dtypes(prover: TreeProver, points: Points) -> None:
     """Show that every test goes the same way whether or not integer columns are made floats.
 
     That can make the steps compute in float64, or spare a value LightGBM's rounding. Either way
     a test is monotone in its column, so the two agree if they do around each cut and at both ends.
+    ``points`` are the prover's, with those columns as integers.
     """
     written, tests, grid = prover.features, prover.nodes.tests, prover.grid
-    points = prover.points.with_integers()
     own = replace(written, points=replace(points, X=written.points.X))
     for start in range(0, len(points), _ROWS_AT_ONCE):
         rows = np.arange(start, min(start + _ROWS_AT_ONCE, len(points)))
@@ -253,5 +188,5 @@ def _check_own_dtypes(prover: TreeProver, black_box: BlackBox) -> None:
         tests.go_right(tried, each.picked(column, tests.feature[tried], values))
         for each in (own, written)
     ]
-    if (ways[0] != ways[1]).any() or not _holds(prover, points, black_box):
+    if (ways[0] != ways[1]).any():
         raise Retyped

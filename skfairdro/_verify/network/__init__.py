@@ -1,1 +1,1 @@
-"""Networks as plain float64 functions, and what can be proved about them."""
+"""Networks as plain float64 functions, and the one relaxation that bounds them on a region."""

@@ -83,7 +83,7 @@ class Circuit:
         return sum(gate.width for gate in self.gates)
 
 
-def build_circuit(network: Network, norm: float, most: int = WIDEST_CIRCUIT) -> Circuit | None:
+def build_circuit(network: Network, norm: float, most: float = WIDEST_CIRCUIT) -> Circuit | None:
     """The circuit of ``network``; None if it has a stage of another kind, or passes ``most``."""
     stages = network.stages
     extras: list[Tensor] = []
@@ -97,13 +97,13 @@ def build_circuit(network: Network, norm: float, most: int = WIDEST_CIRCUIT) -> 
     return None if output is None else Circuit(network.entry, extras, gates, output)
 
 
-def _fits(stage: Stage, most: int) -> bool:
+def _fits(stage: Stage, most: float) -> bool:
     if isinstance(stage, Affine):
         return len(stage.bias) <= most
     return isinstance(stage, Activation)
 
 
-def _connect(stages: Sequence[Stage], terms: Terms, gates: list[Gate], most: int) -> Terms | None:
+def _connect(stages: Sequence[Stage], terms: Terms, gates: list[Gate], most: float) -> Terms | None:
     """Carry ``terms`` through the stages, adding a gate for each activation."""
     for stage in stages:
         if isinstance(stage, Affine):

@@ -8,6 +8,12 @@ from torch import Tensor
 from torch.nn import functional as F
 
 
+def two_or_more(points: Tensor) -> Tensor:
+    """The distinct ``points`` in order, and a further one if there is only one."""
+    points = points.unique()
+    return points if len(points) > 1 else torch.cat([points, points + points.abs() + 1])
+
+
 @dataclass(frozen=True)
 class Curve:
     """Vectors ``values`` at two or more increasing ``points``: straight between, flat outside.
@@ -17,7 +23,7 @@ class Curve:
 
     points: Tensor
     values: Tensor
-    step: float
+    step: float = 1.0
 
     def locate(self, x: Tensor) -> tuple[Tensor, Tensor]:
         """The point below each ``x``, and the share of the way to the next."""

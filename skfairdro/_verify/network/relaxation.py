@@ -1,178 +1,324 @@
-"""A linear function that lies above a network on a set of inputs, for each of many sets."""
+"""The one way to bound a network on a region: lines around its activations, substituted backwards.
 
-from collections.abc import Sequence
+Everything here is a *change* from a reference point, so no biases appear. A ``Region`` says what
+each activation can read, and how high a linear function of the state can go. The method is known
+as CROWN.
+"""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import reduce
-from typing import NamedTuple
+from functools import cached_property, partial, reduce
+from typing import Generic, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
-from skfairdro._verify.network.circuit import Network, Terms, build_circuit
-from skfairdro._verify.network.crown import enclose
-from skfairdro._verify.network.stages import Activation, Stage, run
-from skfairdro._verify.network.sums import Cloud, Zonotope
+from skfairdro._verify.network.circuit import WIDEST_CIRCUIT, Circuit, Network, Terms, build_circuit
+from skfairdro._verify.network.stages import Activation, Stage
 
-_TINY = 1e-100
+TINY = 1e-100
+
+Found = TypeVar("Found")
+Extent = Callable[[Tensor], tuple[Tensor, Tensor]]
+"""From the lines of an ``AffineForm`` to how far they can make each entry fall and rise."""
+
+
+class AffineForm(NamedTuple):
+    """For each row, ``middle`` plus a combination of ``lines``, give or take ``rest``.
+
+    ``lines`` has the shape (line, row, entry). The region says which combinations it allows.
+    """
+
+    middle: Tensor
+    lines: Tensor
+    rest: Tensor
+
+
+class Intervals(NamedTuple):
+    """For each row, vectors within ``radius`` of ``middle`` in each entry, and in any ``form``."""
+
+    middle: Tensor
+    radius: Tensor
+    form: AffineForm | None = None
+
+    @classmethod
+    def between(cls, low: Tensor, high: Tensor, form: AffineForm | None = None) -> "Intervals":
+        radius = (high - low).mul_(0.5).clamp_(min=0)
+        return cls(low + radius, radius, form)
 
 
 class Band(NamedTuple):
-    """Within ``radius`` of the middle of its range, a gate is ``slope * z + middle``, give or take
-    ``width``. A ReLU is also at least ``side * z``.
+    """A gate's output changes by ``slope * change of input + offset``, give or take ``width``.
+
+    It is also at least the ``floor``, another line with its own slope and offset.
     """
 
     slope: Tensor
-    middle: Tensor
+    offset: Tensor
     width: Tensor
-    radius: Tensor
-    side: Tensor | None = None
+    floor: tuple[Tensor, Tensor] | None = None
 
-    def through(self, form: Zonotope) -> Zonotope:
+    def through(self, form: AffineForm) -> AffineForm:
         """A form of the gate's outputs, from one of its inputs."""
-        rest = self.width.addcmul(self.slope.abs(), form.rest)
-        return Zonotope(self.middle.addcmul(self.slope, form.centre), form.lines * self.slope, rest)
+        middle = self.offset.addcmul(self.slope, form.middle)
+        return AffineForm(
+            middle, form.lines * self.slope, self.width.addcmul(self.slope.abs(), form.rest)
+        )
+
+
+class Enclosure:
+    """Bands around an activation whose input changes from ``centre`` within some ``intervals``."""
+
+    def __init__(self, activation: Activation, centre: Tensor, intervals: Intervals) -> None:
+        self.activation, self.centre, self.value = activation, centre, activation(centre)
+        self.middle, self.radius = centre + intervals.middle, intervals.radius
+        self.low, self.high = self.middle - self.radius, self.middle + self.radius
+
+    def _offset(self, slope: Tensor, intercept: Tensor | float) -> Tensor:
+        """That of the line ``slope * input + intercept``."""
+        return (slope * self.centre).sub_(self.value).add_(intercept)
+
+    @cached_property
+    def chord(self) -> Band:
+        """The narrowest band parallel to the chord; without turning points, one from the slopes."""
+        f, low, high = self.activation, self.low, self.high
+        if f.leak == 0:
+            above, below = high.relu(), low.clamp(max=0)
+            slope = above / (above - below).clamp_(min=TINY)
+            intercept = width = below.mul_(slope).mul_(-0.5)
+        elif f.turning is None:
+            slope = torch.full_like(low, f.middle)
+            intercept, width = f(self.middle) - slope * self.middle, f.spread * self.radius
+        else:
+            slope = ((f(high) - f(low)) / (high - low)).nan_to_num(f.middle).clamp(f.low, f.high)
+            points = torch.stack([low, high, *f.turning(slope)]).clamp(low, high)
+            errors = f(points) - slope * points
+            intercept, width, _ = Intervals.between(errors.amin(0), errors.amax(0))
+        return Band(slope, self._offset(slope, intercept), width)
+
+    @property
+    def sided(self) -> Band:
+        """The same. A convex ReLU also lies above the longer of its two pieces, as its floor."""
+        if (leak := self.activation.leak) is None or leak > 1:
+            return self.chord
+        slope = torch.where(self.middle > 0, self.middle.new_ones(()), leak)
+        return self.chord._replace(floor=(slope, self._offset(slope, 0)))
+
+    @property
+    def flat(self) -> Band:
+        """The range of the output alone."""
+        middle, radius, _ = self.outputs
+        return Band(torch.zeros_like(middle), middle, radius)
+
+    @cached_property
+    def outputs(self) -> Intervals:
+        f = self.activation
+        if f.low >= 0:
+            return Intervals.between(f(self.low) - self.value, f(self.high) - self.value)
+        return Intervals(f(self.middle) - self.value, f.gain() * self.radius)
 
 
 class Plane(NamedTuple):
-    """``weights . state + shift``. ``blame`` is its slack for each unit of an entry's range."""
+    """``weights . (change of the state) + shift``, give or take ``slack``.
+
+    ``met`` has the weights that each gate's outputs had when its band took their place.
+    """
 
     weights: Tensor
     shift: Tensor
-    blame: Tensor
+    slack: Tensor
+    met: Terms
 
 
 @dataclass(frozen=True)
-class _Layer:
-    """``bias`` plus each source times its matrix, with sources numbered as in a ``Circuit``.
-
-    A ``copy`` only takes the leading entries of one source.
-    """
+class Layer:
+    """A sum of sources, each times its matrix. Sources are numbered as in a ``Circuit``."""
 
     terms: Terms
-    sizes: Terms
-    bias: Tensor
-    copy: bool
 
-    @classmethod
-    def of(cls, terms: Terms, sources: Sequence[Tensor], value: Tensor) -> "_Layer":
-        """The layer that has ``value`` where the sources have theirs."""
-        bias = value[0] - sum(sources[key][0] @ matrix for key, matrix in terms.items())
-        first, *others = terms.values()
-        copy = not others and not bias.any() and len(first) >= len(bias)
-        copy = copy and torch.equal(first, torch.eye(*first.shape, dtype=first.dtype))
-        return cls(terms, {key: matrix.abs() for key, matrix in terms.items()}, bias, copy)
+    @property
+    def width(self) -> int:
+        return next(iter(self.terms.values())).shape[1]
 
-    def forward(self, clouds: Sequence[Cloud]) -> Cloud:
+    @cached_property
+    def copies(self) -> bool:
+        """Whether it only takes the leading entries of one source."""
+        matrix, *others = self.terms.values()
+        square = not others and len(matrix) >= self.width
+        return square and bool(
+            (matrix.diagonal() == 1).all() and matrix.count_nonzero() == self.width
+        )
+
+    @cached_property
+    def absolute(self) -> "Layer":
+        return Layer({source: matrix.abs() for source, matrix in self.terms.items()})
+
+    @cached_property
+    def _products(self) -> dict[int, Callable[[Tensor], Tensor]]:
+        return {source: _product_with(matrix) for source, matrix in self.terms.items()}
+
+    def __call__(self, sources: Sequence[Tensor]) -> Tensor:
+        if self.copies:
+            return sources[next(iter(self.terms))][..., : self.width]
+        return reduce(Tensor.add_, (times(sources[k]) for k, times in self._products.items()))
+
+    def forward(self, sources: Sequence[Intervals], extent: Extent | None) -> Intervals:
         """What this layer can be, by interval arithmetic and by the sources' forms."""
-        if self.copy:
-            (middle, radius, form), n = clouds[next(iter(self.terms))], len(self.bias)
-            form = form and Zonotope(*(part[..., :n] for part in form))
-            return Cloud(middle[:, :n], radius[:, :n], form)
-        middle = _through([cloud.middle for cloud in clouds], self.terms).add_(self.bias)
-        radius = _through([cloud.radius for cloud in clouds], self.sizes)
-        if not (forms := [cloud.form for cloud in clouds if cloud.form is not None]):
-            return Cloud(middle, radius, None)
-        centres, lines, rests = zip(*forms, strict=True)
-        centre = _through(centres, self.terms).add_(self.bias)
-        form = Zonotope(centre, _through(lines, self.terms), _through(rests, self.sizes))
-        reach = form.lines.abs().sum(0).add_(form.rest)
-        low = (middle - radius).maximum(centre - reach)
-        return Cloud.between(low, middle.add_(radius).minimum(reach.add_(centre)), form)
+        middles, radii, forms = zip(*sources, strict=True)
+        middle, radius = self(middles), self.absolute(radii)
+        if forms[0] is None or extent is None:
+            return Intervals(middle, radius)
+        middles, lines, rests = zip(*forms, strict=True)
+        form = AffineForm(self(middles), self(lines), self.absolute(rests))
+        if self.copies:
+            return Intervals(middle, radius, form)
+        fall, rise = extent(form.lines)
+        low = (middle - radius).maximum(form.middle - form.rest - fall)
+        return Intervals.between(
+            low, (middle + radius).minimum(form.middle + form.rest + rise), form
+        )
 
-    def backward(self, weights: Tensor, pending: Terms, matrices: Terms) -> None:
+    def backward(self, weights: Tensor, pending: Terms) -> Terms:
         """Add to the weights on the sources what ``weights`` on this layer amount to."""
-        for key, matrix in matrices.items():
-            if self.copy and key in pending:
-                pending[key][:, : len(self.bias)] += weights
-            elif self.copy:
-                pending[key] = torch.nn.functional.pad(weights, (0, len(matrix) - len(self.bias)))
-            else:
-                added = weights @ matrix.T
-                pending[key] = pending[key].add_(added) if key in pending else added
+        for source, matrix in self.terms.items():
+            missing = len(matrix) - self.width
+            added = F.pad(weights, (0, missing)) if self.copies else weights @ matrix.T
+            pending[source] = added.add_(pending[source]) if source in pending else added
+        return pending
 
 
-@dataclass(frozen=True)
+def _product_with(matrix: Tensor) -> Callable[[Tensor], Tensor]:
+    """``x @ matrix``. Many lines pass a block diagonal matrix more quickly block by block."""
+    for n in range(min(math.gcd(*matrix.shape), 16), 1, -1):
+        if len(matrix) % n == 0 and matrix.shape[1] % n == 0:
+            blocks = matrix.reshape(n, len(matrix) // n, n, -1).diagonal(0, 0, 2).permute(2, 0, 1)
+            if blocks.count_nonzero() == matrix.count_nonzero():
+                return partial(_by_blocks, blocks.contiguous())
+    return lambda x: x @ matrix
+
+
+def _by_blocks(blocks: Tensor, x: Tensor) -> Tensor:
+    parts = x.reshape(-1, *blocks.shape[:2]).transpose(0, 1) @ blocks
+    return parts.transpose(0, 1).reshape(*x.shape[:-1], len(blocks) * blocks.shape[2])
+
+
 class Relaxation:
-    """A network of affine layers, sums and activations, whose input is called the state."""
+    """A circuit, ready to be bounded. ``layers`` are what each activation reads, then the outputs.
 
-    activations: Sequence[Activation]
-    layers: Sequence[_Layer]  # what each activation reads, and then the outputs
+    With ``entry``, the state is taken to be what that matrix multiplies.
+    """
 
-    @classmethod
-    def of(cls, stages: Sequence[Stage], width: int) -> "Relaxation | None":
-        """None if a stage is of another kind, or the network is too large."""
-        state, inputs = torch.zeros(1, width, dtype=torch.float64), list[Tensor]()
-        if (circuit := build_circuit(Network(state, stages), 2)) is None or circuit.extras:
-            return None
-        outputs = run(stages, state, inputs)
-        activations = [gate.activation for gate in circuit.gates]
-        sources = [state, *(f(z) for f, z in zip(activations, inputs, strict=True))]
-        terms = [*(gate.terms for gate in circuit.gates), circuit.output]
-        values = zip(terms, [*inputs, outputs], strict=True)
-        return cls(activations, [_Layer.of(each, sources, value) for each, value in values])
+    def __init__(self, circuit: Circuit, entry: Tensor | None = None) -> None:
+        self.activations = [gate.activation for gate in circuit.gates]
+        self.layers = [
+            Layer(terms | {0: entry @ terms[0]} if entry is not None and 0 in terms else terms)
+            for terms in (*(gate.terms for gate in circuit.gates), circuit.output)
+        ]
 
-    def gains(self, state: Tensor, biases: bool = False) -> Tensor:
-        """The most that changes of the sizes ``state`` can change each output.
+    @staticmethod
+    def of(
+        stages: Sequence[Stage], width: int, most: float = WIDEST_CIRCUIT
+    ) -> "Relaxation | None":
+        """None if a stage is not affine, a sum or an activation, or the units pass ``most``."""
+        circuit = build_circuit(
+            Network(torch.zeros(1, width, dtype=torch.float64), stages), 2, most
+        )
+        return None if circuit is None or circuit.extras else Relaxation(circuit)
 
-        With ``biases``, it is the size that the sums reach on the way from a state of that size.
+    def gradients(self, directions: Tensor) -> Intervals:
+        """A box that holds the gradient of each ``direction . outputs`` in the state, anywhere."""
+        middles = self.layers[-1].backward(directions, {})
+        radii = {source: torch.zeros_like(middle) for source, middle in middles.items()}
+        for source, f in reversed(list(enumerate(self.activations, start=1))):
+            middle, radius, layer = middles.pop(source), radii.pop(source), self.layers[source - 1]
+            ends = torch.stack([middle - radius, middle + radius])
+            ends = torch.cat([ends * f.low, ends * f.high])
+            middle, radius, _ = Intervals.between(ends.amin(0), ends.amax(0))
+            layer.backward(middle, middles)
+            layer.absolute.backward(radius, radii)
+        return Intervals(middles[0], radii[0])
+
+    def forward(
+        self, centres: Sequence[Tensor], state: Intervals, extent: Extent | None = None
+    ) -> list[Enclosure]:
+        """Enclose each activation, by carrying the changes of the ``state`` from layer to layer."""
+        sources, found = [state], list[Enclosure]()
+        for activation, layer, centre in zip(self.activations, self.layers, centres, strict=False):
+            inputs = layer.forward(sources, extent)
+            found.append(last := Enclosure(activation, centre, inputs))
+            if len(found) < len(centres):
+                form = inputs.form and last.chord.through(inputs.form)
+                sources.append(last.outputs._replace(form=form))
+        return found
+
+    def plane(self, bands: Sequence[Band], directions: Tensor | None = None) -> Plane:
+        """Substitute ``bands``, those of the first gates, backwards from the layer after them.
+
+        The plane holds for each of the layer's entries, or for each of some ``directions`` of
+        them, of shape (D, entry) or (row, D, entry). With a floor, only its upper side holds.
         """
-        sizes = [state]
-        for layer, activation in zip(self.layers, [*self.activations, None], strict=True):
-            size = sum(sizes[key] @ matrix for key, matrix in layer.sizes.items())
-            size = size + (layer.bias.abs() + (activation is not None)) * biases
-            sizes.append(size * (activation.gain() if activation else 1))
-        return sizes[-1]
-
-    def bands(self, state: Cloud) -> list[Band]:
-        """Lines around each activation, on all that it can read from these states."""
-        clouds, bands = [state], list[Band]()
-        for activation, layer in zip(self.activations, self.layers, strict=False):
-            cloud = layer.forward(clouds)
-            band, low, high = _band(activation, cloud)
-            bands.append(band)
-            if len(bands) < len(self.activations):
-                clouds.append(Cloud.between(low, high, cloud.form and band.through(cloud.form)))
-        return bands
-
-    def plane(self, bands: Sequence[Band], directions: Tensor) -> Plane:
-        """A plane above each ``direction . outputs``, wherever the bands hold."""
-        weights, blames, last = Terms(), Terms(), self.layers[-1]
-        last.backward(directions, weights, last.terms)
-        shift = directions @ last.bias
+        last, met = self.layers[len(bands)], Terms()
+        if directions is None:
+            pending = {source: matrix.T for source, matrix in last.terms.items()}
+        else:
+            pending = last.backward(directions, {})
+        shift = slack = torch.zeros((1, 1), dtype=torch.float64)
         for source in range(len(bands), 0, -1):
-            weight, band, layer = weights.pop(source), bands[source - 1], self.layers[source - 1]
-            slack = weight.abs().mul_(band.width)
-            if band.side is None:
-                shift += slack.addcmul(weight, band.middle).sum(1)
-                weight = weight.mul_(band.slope)
+            if source not in pending:
+                continue
+            band, weight = bands[source - 1], pending.pop(source)
+            if band.floor is None:
+                shift, slack = (
+                    shift + dot(weight, band.offset),
+                    slack + dot(weight.abs(), band.width),
+                )
+                through = weight * band.slope[:, None]
             else:
-                up = weight.clamp(min=0)
-                shift += 2 * (up * band.width).sum(1)
-                weight = weight.sub_(up).mul_(band.side).addcmul_(up, band.slope)
-            blame = slack.div_(band.radius)
-            if source in blames:
-                blame.addcmul_(blames.pop(source), band.slope.abs())
-            shift += weight @ layer.bias
-            layer.backward(weight, weights, layer.terms)
-            layer.backward(blame, blames, layer.sizes)
-        return Plane(weights[0], shift, blames[0] if blames else torch.zeros_like(weights[0]))
+                up, down, (slope, offset) = weight.clamp(min=0), weight.clamp(max=0), band.floor
+                shift = shift + dot(up, band.offset + band.width) + dot(down, offset)
+                through = (up * band.slope[:, None]).addcmul_(down, slope[:, None])
+            met[source] = weight
+            self.layers[source - 1].backward(through, pending)
+        return Plane(pending[0], shift, slack, met)
 
 
-def _through(sources: Sequence[Tensor], matrices: Terms) -> Tensor:
-    return reduce(Tensor.add_, (sources[key] @ matrix for key, matrix in matrices.items()))
+def dot(weights: Tensor, values: Tensor) -> Tensor:
+    """``weights @ values`` row by row, where ``weights`` may be the same for all rows."""
+    if weights.ndim == 2:
+        return values @ weights.T
+    if weights.shape[1] == 1:  # a batch of such small products is slower
+        return (weights * values[:, None]).sum(2)
+    return (weights @ values[:, :, None])[:, :, 0]
 
 
-def _band(activation: Activation, cloud: Cloud) -> tuple[Band, Tensor, Tensor]:
-    """The band parallel to the chord, and the least and greatest value of the activation."""
-    centre, radius = cloud.middle, cloud.radius.clamp(min=_TINY)
-    low, high = centre - radius, centre + radius
-    if activation.leak == 0:
-        above, below = high.relu_(), low.clamp(max=0)
-        slope = above / (above - below).clamp_(min=_TINY)
-        width = below.mul_(slope).mul_(-0.5)
-        return Band(slope, width, width, radius, slope.round()), low.relu_(), above
-    strip, value = enclose(activation, centre, low, high), activation(centre)
-    band = Band(strip.slope, value + strip.offset - strip.slope * centre, strip.width, radius)
-    if activation.low >= 0:
-        return band, activation(low), activation(high)
-    return band, value - activation.gain() * radius, value + activation.gain() * radius
+@dataclass(eq=False)
+class Region(ABC, Generic[Found]):
+    """For each row, a set of states. ``centres`` are the gates' inputs at the reference point."""
+
+    relaxation: Relaxation
+    centres: Sequence[Tensor]
+
+    @abstractmethod
+    def enclose(self) -> list[Enclosure]:
+        """All that each activation can read within the sets."""
+
+    @abstractmethod
+    def highest(self, planes: list[Plane]) -> Found:
+        """A bound within the sets on a function that lies under each of ``planes``."""
+
+    @cached_property
+    def enclosures(self) -> list[Enclosure]:
+        return self.enclose()
+
+    def choices(self) -> list[list[Band]]:
+        """The ways to band the activations. Neither lower line for a ReLU is always the better."""
+        chords = [each.chord for each in self.enclosures]
+        sided = [each.sided for each in self.enclosures]
+        return [chords, sided] if any(band.floor for band in sided) else [chords]
+
+    def rise(self, directions: Tensor) -> Found:
+        """A bound on how far each ``direction . outputs`` can rise from the reference."""
+        return self.highest([self.relaxation.plane(bands, directions) for bands in self.choices()])

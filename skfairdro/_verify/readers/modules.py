@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from skfairdro._utils.validation import own_method
+from skfairdro._verify.model import Uncertifiable
 from skfairdro._verify.network import stages as st
 from skfairdro._verify.network.stages import Affine, Stage, dense, spectral_norm
 from skfairdro.networks import ResidualBlock, TabularNet
@@ -21,10 +22,6 @@ from skfairdro.networks._transformer import L2Attention, TokenLayer
 
 Shape = tuple[int, ...]  # of one row
 Read = tuple[list[Stage], Shape]
-
-
-class Uncertifiable(ValueError):
-    """No upper bound can be proved for a model; the message says why."""
 
 
 def read_module(

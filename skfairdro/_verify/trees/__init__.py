@@ -1,1 +1,1 @@
-"""Trees and their ensembles: a reader for each library, and the leaves that boxes reach."""
+"""Ensembles of trees in one form, and the leaves that a box reaches."""

@@ -9,9 +9,9 @@ import pandas as pd
 from scipy import sparse
 
 from skfairdro._data.columns import numbers
-from skfairdro._data.containers import as_table
+from skfairdro._data.containers import as_table, container_of
 from skfairdro._utils.types import Floats, Indices, Mask
-from skfairdro._verify.readers.modules import Uncertifiable
+from skfairdro._verify.model import Uncertifiable
 from skfairdro._verify.trees.links import Link
 
 MOST_NODES = 10_000_000
@@ -91,7 +91,8 @@ def as_matrix(
 ) -> Floats:
     """``inputs`` as a new float64 matrix, with ``absent`` where a sparse one stores nothing.
 
-    The columns in ``categories`` become positions in the lists there, or NaN.
+    The columns in ``categories`` become positions in the lists there, or NaN. Where the list is
+    None, they become their own codes.
     """
     table, categories = as_table(inputs), categories or {}
     if sparse.issparse(table):
@@ -103,17 +104,21 @@ def as_matrix(
     matrix = np.empty(table.shape)
     for j, (name, column) in enumerate(table.items()):
         if j in categories:
-            codes = column.cat.set_categories(categories[j]).cat.codes
+            known = categories[j]
+            codes = (column if known is None else column.cat.set_categories(known)).cat.codes
             matrix[:, j] = np.where(codes < 0, np.nan, codes)
         else:
             matrix[:, j] = numbers(column, name)
     return matrix
 
 
-def own_categories(inputs: Any) -> dict[int, pd.Index]:
-    """The categories of each column that has that dtype, by position."""
+def categorical_columns(model: object, inputs: Any) -> list[int]:
+    """The positions of the columns that have a category dtype."""
     dtypes = table.dtypes if isinstance(table := as_table(inputs), pd.DataFrame) else []
-    return {j: d.categories for j, d in enumerate(dtypes) if isinstance(d, pd.CategoricalDtype)}
+    found = [j for j, dtype in enumerate(dtypes) if isinstance(dtype, pd.CategoricalDtype)]
+    if found and container_of(inputs) != "pandas":
+        refuse(model, "gets categories from a frame that is not pandas'. Convert X to pandas.")
+    return found
 
 
 def set_bits(words: Any) -> Indices:

@@ -1,21 +1,158 @@
 """Each moving column cut into bins, within which every test of the trees goes one way."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
+from scipy import sparse
 
 from skfairdro._data.dtypes import are_integers, held
 from skfairdro._data.points import Points
-from skfairdro._models.paths import ColumnPaths
 from skfairdro._utils.types import Floats, Indices, Mask
-from skfairdro._verify.trees.cuts import Crossings
-from skfairdro._verify.trees.features import Features, varying
+from skfairdro._verify.model import OpenedModel
+from skfairdro._verify.trees.ensemble import ABSENT, Ensemble, refuse
 from skfairdro._verify.trees.nodes import Tests
 
+_PROBES = 4096
+_SIGN = np.uint64(2**63)
 _MOST_CELLS = 200_000_000
+_CELLS = 4_000_000
 _BINS = 2**31
+
+
+@dataclass(frozen=True, eq=False)
+class Crossings:
+    """Questions about columns that hold values from ``low`` to ``high``, one entry for each.
+
+    A column holds only integers if it is ``whole``, and only floats of ``width`` bytes.
+    The answer should be near ``guess``, to within a rounding error of ``size``.
+    """
+
+    low: Floats
+    high: Floats
+    whole: Mask
+    width: Indices
+    guess: Floats
+    size: Floats
+
+    @np.errstate(over="ignore", invalid="ignore")
+    def solve(self, is_before: Callable[[Indices, Floats], Mask]) -> Floats:
+        """For each question, a cut such that ``is_before`` holds for just the values up to it.
+
+        ``is_before(questions, values)`` must hold up to some value and not beyond. The guesses
+        only save time. The cut is infinite if all the column's values are on one side.
+        """
+        before, beyond = np.nextafter(self.low, -np.inf), np.nextafter(self.high, np.inf)
+        margins = [1e-3, 1e-6, 1e-15, 0.0]
+        while len(todo := np.flatnonzero(np.nextafter(before, np.inf) < beyond)):
+            first, last = np.nextafter(before[todo], np.inf), np.nextafter(beyond[todo], -np.inf)
+            if margins:
+                guess, margin = self.guess[todo], margins.pop() * self.size[todo]
+                tried = np.array([guess - margin, self._next(todo, guess + margin)])
+            else:
+                tried = _between(first, last, int(np.clip(_PROBES // len(todo), 1, 255)))
+            tried = self._held(todo, np.fmin(np.fmax(tried, first), last))
+            found = is_before(np.tile(todo, len(tried)), tried.ravel()).reshape(tried.shape)
+            up_to = np.nextafter(self._next(todo, tried), -np.inf)
+            before[todo] = np.maximum(before[todo], np.where(found, up_to, -np.inf).max(axis=0))
+            beyond[todo] = np.minimum(beyond[todo], np.where(found, np.inf, tried).min(axis=0))
+        return np.where(before < self.low, -np.inf, np.where(before >= self.high, np.inf, before))
+
+    def _held(self, index: Indices, values: Floats) -> Floats:
+        return held(values, self.whole[index], self.width[index])
+
+    def _next(self, index: Indices, values: Floats) -> Floats:
+        """The least values that the columns hold, above ``values``."""
+        return 0.0 - self._held(index, -np.nextafter(values, np.inf))
+
+
+def _between(first: Floats, last: Floats, count: int) -> Floats:
+    """``count`` values from ``first`` to ``last``, evenly spread among the floats there."""
+    start, end = _rank(first), _rank(last)
+    step = np.maximum((end - start) // np.uint64(count + 1), np.uint64(1))
+    ranks = np.minimum(start + step * np.arange(1, count + 1, dtype=np.uint64)[:, None] - 1, end)
+    return np.where(ranks >= _SIGN, ranks ^ _SIGN, ~ranks).view(np.float64)
+
+
+def _rank(values: Floats) -> Any:
+    """Integers that are in the order of the floats."""
+    bits = (values + 0.0).view(np.uint64)
+    return np.where(bits >= _SIGN, ~bits, bits ^ _SIGN)
+
+
+@dataclass(frozen=True, eq=False)
+class Features:
+    """Passes points through the real steps before the trees, to the features in ``used``."""
+
+    points: Points
+    opened: OpenedModel
+    ensemble: Ensemble
+    used: Indices
+
+    def at(self, rows: Indices, points: Floats) -> Floats:
+        size = max(
+            1, _CELLS // max(self.opened.decider.model.n_features_in_, np.shape(self.points.X)[1])
+        )
+        parts = []
+        for start in range(0, len(rows), size):
+            X = self.points.write(rows[start : start + size], points[start : start + size])
+            parts.append(self.of(X))
+        return np.concatenate(parts)
+
+    def of(self, X: Any) -> Floats:
+        with np.errstate(over="ignore"):
+            inputs = self.opened.received(X)
+        return self.ensemble.encode(inputs)[:, self.used]
+
+    @cached_property
+    def origin(self) -> Floats:
+        """A point at which no numeric cell is missing."""
+        point, k = self.points.own[0].copy(), self.points.n_numeric
+        point[:k] = np.where(np.isnan(point[:k]), 0, point[:k])
+        return point
+
+    def along(self, column: int, values: Floats) -> Floats:
+        """The features when one column takes ``values``, and the others stay."""
+        points = np.tile(self.origin, (len(values), 1))
+        points[:, column] = values
+        return self.at(np.zeros(len(points), dtype=np.intp), points)
+
+    @property
+    def tells_zeros(self) -> bool:
+        return self.ensemble.blank == ABSENT and sparse.issparse(self.points.X)
+
+    def at_stored_zero(self, column: int) -> Floats:
+        """The features when one column of a sparse X stores a 0, and the others stay."""
+        point = self.origin.copy()
+        point[column] = 1
+        X = self.points.write(np.zeros(1, dtype=np.intp), point[None])
+        X.data[X.indices == self.points.positions[column]] = 0
+        return np.asarray(self.of(X)[0])
+
+    def picked(self, columns: Indices, features: Indices, values: Floats) -> Floats:
+        """Each of ``features`` where its numeric column has a value. Columns share rows."""
+        order = np.argsort(columns, kind="stable")
+        row = np.empty_like(order)
+        row[order] = np.arange(len(order)) - np.searchsorted(columns[order], columns[order])
+        result, size = np.empty(len(row)), max(1, _CELLS // max(len(self.used), len(self.origin)))
+        for start in range(0, row.max(initial=-1) + 1, size):
+            part = np.flatnonzero(row // size == start // size)
+            at = row[part] - start
+            points = np.tile(self.origin, (at.max() + 1, 1))
+            points[at, columns[part]] = values[part]
+            result[part] = self.at(np.zeros(len(points), dtype=np.intp), points)[at, features[part]]
+        blank = self.ensemble.blank
+        return result if blank is None else np.where(np.isnan(result), blank[0], result)
+
+    def refuse(self, column: int, cause: str) -> NoReturn:
+        refuse(self.opened.decider.model, cause.format(repr(self.points.domain.names[column])))
+
+
+def _varying(values: Floats) -> Mask:
+    """Which columns hold more than one value. NaN is one value."""
+    return ((values != values[0]) & ~(np.isnan(values) & np.isnan(values[0]))).any(axis=0)
 
 
 @dataclass(frozen=True, eq=False)
@@ -34,9 +171,9 @@ class Grid:
     turn: Indices
 
     @classmethod
-    def of(cls, features: Features, tests: Tests, traced: ColumnPaths) -> "Grid":
+    def of(cls, features: Features, tests: Tests) -> "Grid":
         points = features.points
-        source, slope = _numeric_sources(features, tests, traced)
+        source, slope = _numeric_sources(features, tests)
         cuts, test_cuts, blanks = _numeric_cuts(features, tests, source, slope)
         cuts += [np.arange(len(levels) - 1.0) for levels in points.levels]
         first_right, turns = np.zeros(len(tests), dtype=bool), [np.zeros(0, dtype=np.int64)]
@@ -97,11 +234,9 @@ class Grid:
         return [np.searchsorted(self.turns, tests * _BINS + each) for each in bins]
 
 
-def _numeric_sources(
-    features: Features, tests: Tests, traced: ColumnPaths
-) -> tuple[Indices, Floats]:
+def _numeric_sources(features: Features, tests: Tests) -> tuple[Indices, Floats]:
     """For each feature, the numeric column that moves it, or -1; and the slope."""
-    points = features.points
+    points, traced = features.points, features.opened.traced
     columns = {position: j for j, position in enumerate(points.positions[: points.n_numeric])}
     source, slope = np.full(len(tests.used), -1), np.ones(len(tests.used))
     for feature, used in enumerate(tests.used):
@@ -192,7 +327,7 @@ def _tabulate(features: Features, column: int, cuts: Floats, source: Indices) ->
         return values
     levels = np.arange(len(points.levels[column - points.n_numeric]), dtype=np.float64)
     values = features.along(column, levels if len(levels) else np.array([np.nan]))
-    if (source[moved := varying(values)] >= 0).any():
+    if (source[moved := _varying(values)] >= 0).any():
         features.refuse(column, "has a feature that depends on the column {} and on another.")
     source[moved] = column
     return values

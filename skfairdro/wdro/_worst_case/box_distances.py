@@ -1,19 +1,26 @@
 """How far each row is from another decision, by splitting the boxes within a growing horizon."""
 
 import math
-from contextlib import suppress
+from collections.abc import Iterator
 
 import numpy as np
 
 from skfairdro._data.points import SHORTENING
 from skfairdro._utils.types import Floats, Indices, Mask
-from skfairdro._verify.boxes.boxes import BoxBounds, Boxes, whole_domain
-from skfairdro._verify.boxes.search import Allowance, Goal, search, strongest, trial_points
+from skfairdro._verify import (
+    Allowance,
+    BoxBounds,
+    Boxes,
+    Goal,
+    search,
+    strongest,
+    trial_points,
+    whole_domain,
+)
 from skfairdro.wdro._allocation import knapsack
 from skfairdro.wdro._ball import Ball
-from skfairdro.wdro._worst_case.box_sample import BoxSample
-from skfairdro.wdro._worst_case.distances import BoundaryDistances, Distances
-from skfairdro.wdro._worst_case.sample import Sample
+from skfairdro.wdro._worst_case.distances import Distances, free_distances
+from skfairdro.wdro._worst_case.sample import Sample, tolerating
 
 _USUAL_SPLITS = 1_000_000
 _BLIND_SPLITS = 16  # for each row, where no number of them could prove anything
@@ -25,21 +32,18 @@ _EXACT, _ROUGH = 1e-9, 1e-3  # the share of a distance that may stay open
 
 def distances_of(sample: Sample) -> Distances:
     """The distances to any other decision, in the way that suits ``sample``."""
-    return BoxDistances(sample) if isinstance(sample, BoxSample) else BoundaryDistances(sample)
+    return BoxDistances(sample) if sample.splitting else free_distances(sample)
 
 
 class BoxDistances(Distances, Goal):
     """Its ``moves`` are points. A point's score is at least zero where the decision changes."""
 
-    sample: BoxSample
-
-    def __init__(self, sample: BoxSample, target: int | None = None) -> None:
+    def __init__(self, sample: Sample, target: int | None = None) -> None:
         super().__init__(sample, target)
-        self.splitting, self.points = sample.splitting, sample.points
+        assert sample.splitting is not None
+        self.splitting, self.points = sample.splitting, sample.splitting.points
         self.best = np.zeros(len(sample))
-        self._free = (
-            None if (free := sample.unrestricted) is None else BoundaryDistances(free, target)
-        )
+        self._free = None if (free := sample.unrestricted) is None else free_distances(free, target)
         self._blind = self.splitting.prover.reason is not None and not self.splitting.finite
         self.reason = self.splitting.prover.reason if self._blind and not self._free else None
         self._wanted: list[tuple[Indices, Floats, Ball]] = []
@@ -79,10 +83,10 @@ class BoxDistances(Distances, Goal):
         sample, points, free = self.sample, self.points, self._free
         if free is not None:
             free.settle(radii)
-            self.certified = np.minimum(free.certified, sample.cheapest_level) * SHORTENING**2
+            self.certified = np.minimum(free.certified, points.cheapest_level) * SHORTENING**2
             hit = np.flatnonzero(np.isfinite(free.found))
             move = free.moves[hit] * sample.view.scale * (1 + 1e-9)
-            self._try(hit, sample.beyond(hit, points.own[hit, : points.n_numeric] + move))
+            self._try(hit, points.beyond(hit, points.own[hit, : points.n_numeric] + move))
         count = min(_N_TRIALS, _MOST_TRIED // max(len(rows), 1))
         if self.splitting.prover.reason is not None or math.isinf(radii[-1]):
             for tried in trial_points(points, rows, lengths, max(count, 8)):
@@ -132,13 +136,10 @@ class BoxDistances(Distances, Goal):
         corners = whole_domain(points, rows)[1:]
         span = np.linalg.norm(np.maximum(*(points.steps(rows, c) for c in corners)), norm, axis=1)
         proved = np.where(-ceiling > span, np.inf, -ceiling)
-        if not self.sample.single and (self.found < 0.99 * self.certified).any():
-            raise RuntimeError(
-                "A decision changed nearer to its row than was proved possible, so no certificate "
-                "is given. Please report this as a fault."
-            )
-        self.certified[rows] = np.maximum(self.certified[rows], proved)
-        self.certified = np.minimum(self.certified, self.found)
+        self._reconcile()
+        self.certified[rows] = np.maximum(
+            self.certified[rows], np.minimum(proved, self.found[rows])
+        )
 
     @property
     def _tolerance(self) -> float:
@@ -147,28 +148,19 @@ class BoxDistances(Distances, Goal):
     def bound(self, boxes: Boxes) -> BoxBounds:
         """Another class must pass the row's own; the ``target`` must pass every other."""
         view = self.sample.view
-        identity, cut = np.eye(view.n_outputs), np.zeros(view.n_outputs)
-        cut[-1] = view.cut if view.n_outputs == 2 else 0
         own = self.predicted[boxes.rows]
         label, sign = (own, 1) if self.target is None else (np.full(len(own), self.target), -1)
         near = self.sample.near_tie[boxes.rows] if self.sample.single else 1e-12
         found = []
-        for offset in range(1, view.n_outputs):
-            directions = sign * (identity[(label + offset) % view.n_outputs] - identity[label])
+        for directions in (sign * each for each in rivals(label, view.n_outputs)):
             bounds = self.splitting.prover.bound(boxes, directions)
-            found.append(bounds._replace(upper=bounds.upper - directions @ cut + near))
+            found.append(bounds._replace(upper=bounds.upper - directions @ self._cut + near))
         return strongest(found, lowest=self.target is not None)
 
     def visit(self, rows: Indices, points: Floats, distances: Floats) -> Floats:
-        lands = None
-        # An unknown model may refuse moved rows, as a logarithm refuses negative ones.
-        with (
-            suppress(*[ValueError] * bool(self.splitting.prover.reason)),
-            np.errstate(all="ignore"),
-        ):
-            lands = (
-                self.sample.view.predictions(self.points.write(rows, points)) if len(rows) else None
-            )
+        lands, black_box = None, self.sample.view.black_box
+        with tolerating(self.splitting.prover.reason is not None):
+            lands = black_box.predictions(self.points.write(rows, points)) if len(rows) else None
         if lands is None:
             return np.full(len(rows), np.nan)
         crossed = lands != self.predicted[rows] if self.target is None else lands == self.target
@@ -189,6 +181,12 @@ class BoxDistances(Distances, Goal):
         found = self.found[rows]
         near = np.where(np.isfinite(found) & (found <= -self.best[rows]), found, 0)
         return np.where(found <= self._enough, np.inf, near * self._tolerance * (not self._enough))
+
+
+def rivals(labels: Indices, n_classes: int) -> Iterator[Floats]:
+    """For each rival of some labels in turn, the directions of its lead over them."""
+    identity = np.eye(n_classes)
+    return (identity[(labels + k) % n_classes] - identity[labels] for k in range(1, n_classes))
 
 
 def first_of_each(rows: Indices, keys: Floats, among: Mask) -> Indices:

@@ -6,25 +6,29 @@ The moves found so far give a witness, and the next price to try.
 
 import math
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
 
 from skfairdro._data.columns import number_block
 from skfairdro._data.containers import as_table, densify
 from skfairdro._utils.types import Floats, Indices
-from skfairdro._verify.boxes.boxes import BoxBounds, Boxes, whole_domain
-from skfairdro._verify.boxes.search import Allowance, Goal, search, strongest, trial_points
-from skfairdro.wdro._allocation import allocate
+from skfairdro._verify import (
+    Allowance,
+    BoxBounds,
+    Boxes,
+    Goal,
+    search,
+    strongest,
+    trial_points,
+    whole_domain,
+)
 from skfairdro.wdro._ball import Ball
 from skfairdro.wdro._certificate import Bracket, Witness
-from skfairdro.wdro._worst_case.box_distances import first_of_each
-from skfairdro.wdro._worst_case.box_sample import BoxSample
-from skfairdro.wdro._worst_case.sample import BUDGET, Shift, join
+from skfairdro.wdro._worst_case.box_distances import first_of_each, rivals
+from skfairdro.wdro._worst_case.sample import Offer, Purchase, Sample, Shift, join, tolerating
 
 _USUAL_SPLITS, _QUICK_SPLITS = 400_000, 20_000
 _FIRST_SPLITS = 4  # for each row at the first price, which is only a guess
@@ -36,35 +40,36 @@ _EXACT, _ROUGH = 1e-8, 0.01  # of the mean loss, and of its rise, that may stay 
 
 
 def split_losses(
-    sample: BoxSample, balls: Sequence[Ball], thorough: bool, free: Sequence[Bracket] | None
+    sample: Sample, balls: Sequence[Ball], thorough: bool, free: Sequence[Bracket] | None
 ) -> Iterator[Bracket]:
     """The mean loss in each ball. ``free`` has the brackets for free numeric moves, if any."""
-    moves, restricted = _Moves(sample), sample.points.domain.restricted
+    moves = _Moves(sample)
     for index, ball in enumerate(balls):
         known, upper = None if free is None else free[index], math.inf
         if known is not None:
             moves.adopt(known.witness)
-            levels_stay = ball.order == math.inf and sample.cheapest_level.min() > ball.radius
-            upper = known.upper if levels_stay or not len(sample.points.levels) else upper
+            levels_stay = ball.order == math.inf and moves.points.cheapest_level.min() > ball.radius
+            upper = known.upper if levels_stay or not len(moves.points.levels) else upper
         moves.try_simple_ones(ball)
         usual = (_USUAL_SPLITS if thorough else _QUICK_SPLITS) // math.isqrt(len(balls))
-        with sample.splitting.allowance("loss", usual) as allowance:
+        with moves.splitting.allowance("loss", usual) as allowance:
             upper = min(upper, _upper_bound(moves, ball, allowance))
-        lower, _, witness = moves.spend(ball, with_witness=True)
-        if known is not None and not restricted and known.lower > lower:
+        bought = moves.spend(ball)
+        lower, witness = sample.empirical + bought.gain, sample.witness(bought.shift, bought.shares)
+        if known is not None and not sample.domain.restricted and known.lower > lower:
             lower, witness = known.lower, known.witness
-        reason = _why_infinite(sample, ball, known) if upper == math.inf else None
+        reason = _why_infinite(moves, ball, known) if upper == math.inf else None
         yield Bracket(sample.loss.name, sample.empirical, lower, upper, witness, upper, reason)
 
 
-def _why_infinite(sample: BoxSample, ball: Ball, free: Bracket | None) -> str:
+def _why_infinite(moves: "_Moves", ball: Ball, free: Bracket | None) -> str:
     if free is not None and free.reason:
         return free.reason
-    if sample.loss.regression and ball.labels_move:
+    if moves.sample.loss.regression and ball.labels_move:
         return "With a finite label_cost, a regressor's bound covers only nets and numeric moves."
-    if (reason := sample.splitting.prover.reason) is not None:
+    if (reason := moves.splitting.prover.reason) is not None:
         listed = " Its moves are too many to try them all within max_splits."
-        return reason + listed * sample.splitting.finite
+        return reason + listed * moves.splitting.finite
     return (
         "No Lipschitz constant covers a change of level, and the numeric columns can go any "
         "distance. Give each of them both limits in feature_range, or set order=inf."
@@ -74,10 +79,11 @@ def _why_infinite(sample: BoxSample, ball: Ball, free: Bracket | None) -> str:
 class _Moves:
     """The moves that have been tried and may be worth their distance, with the loss after each."""
 
-    def __init__(self, sample: BoxSample) -> None:
-        self.sample, self.points = sample, sample.points
+    def __init__(self, sample: Sample) -> None:
+        assert sample.splitting is not None
+        self.sample, self.splitting, self.points = sample, sample.splitting, sample.splitting.points
         self.rows = np.flatnonzero(sample.weight > 0)
-        self._shifts, self._losses = [sample.stay(self.rows[:0])], [np.zeros(0)]
+        self._offers = [Offer(sample.stay(self.rows[:0]), np.zeros(0))]
 
     def labels(self, ball: Ball) -> Iterator[tuple[NDArray[Any], float]]:
         """The labels that the rows may have, with what each kind adds to a distance."""
@@ -89,17 +95,14 @@ class _Moves:
     def measure(self, shift: Shift) -> Floats:
         """The loss after each move; NaN where the model gives none."""
         sample, losses = self.sample, np.full(len(shift.rows), np.nan)
-        refusals = [ValueError] * bool(sample.splitting.prover.reason and sample.view.reason)
         if len(losses):
-            with suppress(*refusals), np.errstate(all="ignore"):
-                outputs = sample.view.outputs(self.points.write(shift.rows, shift.moves))
-                losses = sample.loss_at(outputs, shift.y)
+            with tolerating(bool(self.splitting.prover.reason and sample.reason)):
+                losses = sample.loss_at(sample.view.outputs(sample.write(shift)), shift.y)
         return np.where(np.isfinite(losses), losses, np.nan)
 
     def add(self, shift: Shift, losses: Floats) -> None:
         rises = losses > self.sample.losses[shift.rows]
-        self._shifts.append(shift[rises])
-        self._losses.append(losses[rises])
+        self._offers.append(Offer(shift[rises], losses[rises]))
 
     def _try(self, rows: Indices, points: Floats, y: NDArray[Any], surcharge: Any = 0.0) -> None:
         distances = self.points.distances(rows, points, self.sample.norm) + surcharge
@@ -113,7 +116,7 @@ class _Moves:
         block = number_block(as_table(witness.X), points.positions[:k], points.domain.names[:k])
         rows, values = witness.source[moved], densify(block[moved])
         before = points.towards(rows, np.hstack([values, points.own[rows, k:]]))
-        for tried in (before, sample.beyond(rows, values)):
+        for tried in (before, points.beyond(rows, values)):
             self._try(rows, tried, sample.y[rows])
 
     def try_simple_ones(self, ball: Ball) -> None:
@@ -128,22 +131,21 @@ class _Moves:
             cost = np.abs(y - sample.y[self.rows]) * ball.label_cost
             self._try(self.rows, self.points.own[self.rows], y, cost)
         rows = np.sort(rng.permutation(self.rows)[: _MOST_TRIED // 8])
-        lengths = ball.radius * (
-            4.0 ** np.arange(5) if ball.order < math.inf else np.array([0.999])
-        )
+        lengths = ball.radius * np.array([1, 4, 16, 64, 256] if ball.order < math.inf else [0.999])
         count = min(_N_TRIALS, _MOST_TRIED // len(rows))
         for repeated, tried in trial_points(self.points, rows, lengths, count):
             self._try(repeated, tried, sample.y[repeated])
 
-    def _front(self) -> tuple[Shift, Floats]:
+    def _front(self) -> Offer:
         """Keep only the moves that beat every shorter one of their row, in order."""
-        shift, losses = join(self._shifts), np.concatenate(self._losses)
+        shifts, parts = zip(*self._offers, strict=True)
+        shift, losses = join(shifts), np.concatenate(parts)
         order = np.lexsort((-losses, shift.distance, shift.rows))
         rank = np.unique(losses, return_inverse=True)[1]
         keys = (shift.rows * (len(losses) + 1) + rank)[order]
         kept = order[np.diff(np.maximum.accumulate(keys), prepend=-1) > 0]
-        self._shifts, self._losses = [shift[kept]], [losses[kept]]
-        return self._shifts[0], self._losses[0]
+        self._offers = [Offer(shift[kept], losses[kept])]
+        return self._offers[0]
 
     def best(self, ball: Ball, price: float) -> Floats:
         """Each row's highest loss less ``price`` times the cost of its move."""
@@ -151,69 +153,43 @@ class _Moves:
         np.maximum.at(best, shift.rows, _net_values(losses, shift.distance, ball, price))
         return best
 
-    def spend(self, ball: Ball, with_witness: bool = False) -> tuple[float, float, Any]:
-        """The highest mean loss that these moves attain, the price there, and its witness."""
-        sample, (shift, losses) = self.sample, self._front()
-        usable = np.isfinite(costs := ball.cost(shift.distance))
-        shift, losses, costs = shift[usable], losses[usable], costs[usable]
-        if not len(losses):
-            return sample.empirical, 0.0, sample.unmoved if with_witness else None
-        rows, starts, place = np.unique(shift.rows, return_index=True, return_inverse=True)
-        option = np.arange(len(place)) - starts[place] + 1
-        values, table = (
-            np.full((len(rows), option.max() + 1), -np.inf),
-            np.zeros((len(rows), option.max() + 1)),
-        )
-        values[:, 0], values[place, option], table[place, option] = (
-            sample.losses[rows],
-            losses,
-            costs,
-        )
-        plan = allocate(values, table, sample.weight[rows], BUDGET)
-        share = plan.share[place]
-        shares = share * (plan.dear[place] == option) + (1 - share) * (plan.cheap[place] == option)
-        gain = (shares * sample.weight[shift.rows]) @ (losses - sample.losses[shift.rows])
-        placed = sample.place(shift[shares > 0], shares[shares > 0]) if with_witness else None
-        return sample.empirical + float(gain), plan.price, placed and sample.witness(*placed)
+    def spend(self, ball: Ball) -> Purchase:
+        return self.sample.spend([self._front()], ball)
 
 
 @np.errstate(over="ignore", invalid="ignore")
 def _net_values(losses: Floats, distances: Floats, ball: Ball, price: float) -> Floats:
     costs = ball.cost(distances)
-    return np.where(
-        np.isfinite(costs), np.where(losses == np.inf, np.inf, losses - price * costs), -np.inf
-    )
+    values = np.where(losses == np.inf, np.inf, losses - price * costs)
+    return np.where(np.isfinite(costs), values, -np.inf)
 
 
+@dataclass(eq=False)
 class _LossGoal(Goal):
     """The loss under the labels ``y``, less ``price`` times the cost of the move."""
 
-    def __init__(
-        self,
-        moves: _Moves,
-        ball: Ball,
-        price: float,
-        y: NDArray[Any],
-        surcharge: float,
-        slack: float,
-    ) -> None:
-        self.moves, self.sample, self.ball, self.price = moves, moves.sample, ball, price
-        self.y, self.surcharge, self._slack = y, surcharge, slack
-        self.best = moves.best(ball, price)
+    moves: _Moves
+    ball: Ball
+    price: float
+    y: NDArray[Any]
+    surcharge: float = 0.0
+    tolerance: float = 0.0
+
+    def __post_init__(self) -> None:
+        self.best = self.moves.best(self.ball, self.price)
 
     def bound(self, boxes: Boxes) -> BoxBounds:
-        sample, y = self.sample, self.y[boxes.rows]
-        prover, identity = sample.splitting.prover, np.eye(sample.view.n_outputs)
+        sample, prover, y = self.moves.sample, self.moves.splitting.prover, self.y[boxes.rows]
         if sample.loss.regression:
             found = [prover.bound(boxes, np.full((len(y), 1), sign)) for sign in (1.0, -1.0)]
             found = [
-                f._replace(upper=f.upper - sign * y) for f, sign in zip(found, (1, -1), strict=True)
+                each._replace(upper=each.upper - own)
+                for each, own in zip(found, (y, -y), strict=True)
             ]
         else:
-            rivals = ((y + offset) % len(identity) for offset in range(1, len(identity)))
-            found = [prover.bound(boxes, identity[rival] - identity[y]) for rival in rivals]
-        margins = torch.from_numpy(np.column_stack([each.upper for each in found]))
-        return strongest(found)._replace(upper=sample.loss.of(margins).numpy())
+            found = [prover.bound(boxes, each) for each in rivals(y, sample.view.n_outputs)]
+        margins = np.column_stack([each.upper for each in found])
+        return strongest(found)._replace(upper=sample.loss_of(margins))
 
     def visit(self, rows: Indices, points: Floats, distances: Floats) -> Floats:
         shift = Shift(rows, points, self.y[rows], distances + self.surcharge)
@@ -221,7 +197,7 @@ class _LossGoal(Goal):
         values = self.value(losses, distances)
         better = first_of_each(rows, -values, values > self.best[rows])
         self.best[rows[better]] = values[better]
-        kept = better if self.sample.splitting.prover.reason is None else slice(None)
+        kept = better if self.moves.splitting.prover.reason is None else slice(None)
         self.moves.add(shift[kept], losses[kept])
         return losses
 
@@ -232,15 +208,13 @@ class _LossGoal(Goal):
     def reach(self, rows: Indices, scores: Floats) -> Floats:
         ball = self.ball
         if ball.order == math.inf or not self.price:
-            return (
-                np.full(len(rows), ball.radius if ball.order == math.inf else np.inf)
-                - self.surcharge
-            )
+            farthest = ball.radius if ball.order == math.inf else np.inf
+            return np.full(len(rows), farthest - self.surcharge)
         share = np.maximum(scores - self.best[rows], 0) / self.price
         return np.maximum(ball.radius * share ** (1 / ball.order) * (1 + 1e-9) - self.surcharge, 0)
 
     def slack(self, rows: Indices) -> float:
-        return self._slack
+        return self.tolerance
 
 
 def _ceilings(
@@ -261,18 +235,15 @@ def _ceilings(
 
 
 def _can_be_proved(moves: _Moves, ball: Ball, allowance: Allowance) -> bool:
-    sample, splitting = moves.sample, moves.sample.splitting
+    sample, splitting = moves.sample, moves.splitting
     if sample.loss.regression and ball.labels_move:
         return False
     if ball.order == math.inf:
         return splitting.prover.reason is None or splitting.finite
     boxes = whole_domain(moves.points, moves.rows)
     if splitting.prover.reason is None:
-        return bool(
-            np.isfinite(
-                _LossGoal(moves, ball, 0, sample.y, 0, 0).bound(boxes.take(slice(64))).upper
-            ).all()
-        )
+        found = _LossGoal(moves, ball, 0, sample.y).bound(boxes.take(slice(64)))
+        return bool(np.isfinite(found.upper).all())
     widths = (moves.points.high - moves.points.low).clip(0) + 1
     sizes = np.where(np.isnan(boxes.low), 1, widths).prod(axis=1)
     return splitting.finite and (sizes - 1).sum() * len(list(moves.labels(ball))) <= allowance.left
@@ -280,15 +251,15 @@ def _can_be_proved(moves: _Moves, ball: Ball, allowance: Allowance) -> bool:
 
 def _upper_bound(moves: _Moves, ball: Ball, allowance: Allowance) -> float:
     """The least dual bound at a few prices, each with more splits than the last."""
-    sample, rows, splitting = moves.sample, moves.rows, moves.sample.splitting
+    sample, rows, splitting = moves.sample, moves.rows, moves.splitting
     provable, weight = _can_be_proved(moves, ball, allowance), sample.weight[rows]
     once = ball.order == math.inf or splitting.prover.reason is not None
     upper, most = math.inf, math.inf if once else _FIRST_SPLITS * len(rows)
     most = most if provable else min(_BLIND_SPLITS * len(rows), _MOST_TRIED)
     earlier: list[tuple[float, Floats]] = []
-    lower, price, _ = moves.spend(ball)
+    _, _, rise, price = moves.spend(ball)
     for _ in range(_N_PRICES):
-        slack = _EXACT * lower + _ROUGH * (lower - sample.empirical) * (not splitting.ends)
+        slack = _EXACT * (sample.empirical + rise) + _ROUGH * rise * (not splitting.ends)
         # A row's net value can only fall as the price rises.
         known = [np.full(len(rows), np.inf), *(found for low, found in earlier if low <= price)]
         ceiling = np.min(known, axis=0)
@@ -299,7 +270,8 @@ def _upper_bound(moves: _Moves, ball: Ball, allowance: Allowance) -> float:
         ceiling[open_] = np.minimum(ceiling[open_], found)
         earlier.append((price, ceiling))
         upper = min(upper, price + float(weight @ ceiling))
-        lower, price, _ = moves.spend(ball)
+        _, _, rise, price = moves.spend(ball)
+        lower = sample.empirical + rise
         if ended and splitting.prover.reason is not None and upper < math.inf:  # all were tried
             upper = min(upper, price + float(weight @ moves.best(ball, price)[rows]))
         allowance.ran_out = not ended
@@ -307,7 +279,6 @@ def _upper_bound(moves: _Moves, ball: Ball, allowance: Allowance) -> float:
             break
         most = most if ended else 4 * most
         most = allowance.left if 2 * most > allowance.left else most
-        rise = lower - sample.empirical
         if not ended and most == allowance.left and 0 < _HOPELESS * rise < upper - lower < math.inf:
             return _at_high_prices(moves, ball, allowance, rise, upper)
     return upper

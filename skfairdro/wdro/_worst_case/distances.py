@@ -13,7 +13,7 @@ from skfairdro._utils.types import Floats, Indices
 from skfairdro.wdro._allocation import knapsack
 from skfairdro.wdro._ball import Ball
 from skfairdro.wdro._losses import margins
-from skfairdro.wdro._worst_case.ascent import climb, leaps, random_directions
+from skfairdro.wdro._worst_case.ascent import climb, evaluate, gradient, leaps, random_directions
 from skfairdro.wdro._worst_case.sample import BUDGET, Sample, Shift, join, margins_at
 
 _FEW_ROWS = 2048
@@ -38,7 +38,9 @@ class Distances(ABC):
         self.sample, self.target, self.predicted = sample, target, sample.predicted
         self.found, self.certified = np.full(len(sample), np.inf), np.zeros(len(sample))
         self.moves, self.lands = sample.stay(sample.everyone).moves, self.predicted.copy()
-        self.reason = sample.view.reason
+        self.reason = sample.reason
+        self._cut = np.zeros(sample.view.n_outputs)
+        self._cut[-1] = sample.view.cut if sample.view.n_outputs == 2 else 0
 
     def towards(self, target: int) -> "Distances":
         """New distances of the same kind, to the class ``target``."""
@@ -52,15 +54,26 @@ class Distances(ABC):
     def settle(self, radii: Floats) -> None:
         """Attack and certify the wanted rows, for balls of these increasing radii."""
 
+    def _reconcile(self) -> None:
+        """Refuse a proof that a move beats by more than rounding."""
+        if not self.sample.single and (self.found < 0.99 * self.certified).any():
+            raise RuntimeError(
+                "A decision changed nearer to its row than was proved possible, so no certificate "
+                "is given. Please report this as a fault."
+            )
+        self.certified = np.minimum(self.certified, self.found)
+
+
+def free_distances(sample: Sample, target: int | None = None) -> Distances:
+    return (LeapDistances if sample.view.bounded else SlopeDistances)(sample, target)
+
 
 class BoundaryDistances(Distances):
-    """Distances under free numeric moves, from gradients and from bounds on balls."""
+    """Distances under free numeric moves, from attacks and from bounds on balls."""
 
     def __init__(self, sample: Sample, target: int | None = None) -> None:
         super().__init__(sample, target)
         self._horizon = np.zeros(len(sample))
-        self._cut = np.zeros(sample.view.n_outputs)
-        self._cut[-1] = sample.view.cut if sample.view.n_outputs == 2 else 0
         self._labels = torch.tensor(self.predicted)
         leads = margins_at(sample.logits - self._cut, self.predicted)
         self._leads = self._with_ties(sample.everyone, leads)
@@ -69,23 +82,11 @@ class BoundaryDistances(Distances):
         exact = sample.linear and not sample.single
         self._guard = (1e-9 if exact else 1e-5) * (1 + np.abs(sample.logits).max(axis=1))
         self.certified = self._safe_distance(sample.everyone, self._leads)
-        values, gradients = sample.gradient(self._crossing, sample.everyone, self.moves)
-        with np.errstate(divide="ignore", invalid="ignore"):
-            linearised = np.nan_to_num(
-                -values / dual_norm(gradients, sample.norm), nan=np.inf, posinf=np.inf
-            )
-        # The gradient of a bounded model says little of what lies a short way off.
-        self._estimate = np.maximum(0 if sample.view.bounded else linearised, self.certified)
+        self._estimate = self.certified.copy()
 
     def _with_ties(self, rows: Indices, leads: Floats) -> Floats:
         """A lead within rounding of zero proves nothing: the net may be tied on a whole region."""
         return np.where(leads > -self.sample.near_tie[rows, None], np.maximum(leads, 0), leads)
-
-    def _reach(self, rows: Indices, radii: Floats) -> Floats:
-        """The most that each rival can lead by, within the rows' radii."""
-        own = self.predicted[rows]
-        shift = margins_at(np.tile(self._cut, (len(rows), 1)), own)
-        return self._with_ties(rows, self.sample.reach(rows, own, radii) - shift)
 
     def _relevant(self, rows: Indices, leads: Floats) -> Floats:
         """``leads`` of the rivals, with minus infinity for those that are not the target."""
@@ -115,19 +116,10 @@ class BoundaryDistances(Distances):
         return (leads / torch.from_numpy(units)).max(dim=1).values  # the nearest rival
 
     def want(self, rows: Indices, weight: Floats, ball: Ball) -> None:
-        estimate = self._estimate[rows]
-        if ball.order == math.inf:
-            horizon = ball.radius
-        elif len(rows) <= (_PILOT_ROWS if self.sample.view.bounded else _FEW_ROWS):
-            horizon = math.inf
-        else:
-            if self.sample.view.bounded:
-                pilot = np.random.default_rng(0).choice(len(rows), _PILOT_ROWS, replace=False)
-                moves = self._leap(rows[pilot], np.full(len(pilot), np.inf))
-                estimate = np.nan_to_num(length(moves, self.sample.norm), nan=np.inf)
-                # Half the cost, for the rows that the pilot missed and the proof's slack.
-                weight = weight[pilot] * len(rows) / len(pilot) / 2
-            left_out = estimate[knapsack(weight, weight * ball.cost(estimate)) < 1]
+        horizon = ball.radius if ball.order == math.inf else math.inf
+        if ball.order < math.inf and (guess := self._guess(rows, weight)) is not None:
+            distances, weight = guess
+            left_out = distances[knapsack(weight, weight * ball.cost(distances)) < 1]
             horizon = left_out.min(initial=math.inf)
         self._horizon[rows] = np.maximum(self._horizon[rows], 1.25 * horizon)
 
@@ -138,23 +130,33 @@ class BoundaryDistances(Distances):
         attacked = wanted[near | (len(wanted) <= _FEW_ROWS)]
         for part in sample.chunks(len(attacked) if sample.view.differentiable else 0):
             self._verify(attacked[part], self._project(attacked[part]))
-        for part in sample.chunks(len(attacked) if sample.view.bounded else 0):
-            rows = attacked[part]
-            self._verify(rows, self._leap(rows, np.minimum(self.found, self._horizon)[rows]))
-        missed = attacked[np.isinf(self.found[attacked])]
-        if len(missed) and not sample.linear and not sample.view.bounded:
-            closest = np.argsort(-self._relevant(missed, self._leads[missed]).max(axis=1))
-            missed = missed[closest[:_MOST_BLIND_ROWS]]
-            self._verify(missed, self._search(missed))
-        if sample.local and sample.view.reason is None and not sample.linear:
+        self._attack_further(attacked)
+        if sample.local and sample.reason is None and not sample.linear:
             for part in sample.chunks(len(wanted)):
-                (self._halve if sample.view.bounded else self._tighten)(wanted[part])
-        if not sample.single and (self.found < 0.99 * self.certified).any():
-            raise RuntimeError(
-                "A decision changed nearer to its row than was proved possible, so no certificate "
-                "is given. Please report this as a fault."
-            )
-        self.certified = np.minimum(self.certified, self.found)  # they differ by rounding
+                self._tighten(wanted[part])
+        self._reconcile()
+
+    @abstractmethod
+    def _guess(self, rows: Indices, weight: Floats) -> tuple[Floats, Floats] | None:
+        """Weighted distances that stand for those of ``rows``; None if all can be settled."""
+
+    @abstractmethod
+    def _attack_further(self, rows: Indices) -> None:
+        """Look for the moves that gradients miss."""
+
+    @abstractmethod
+    def _tighten(self, rows: Indices) -> None:
+        """Raise ``certified`` towards the radius of the largest ball that is proved safe."""
+
+    def _prove(self, rows: Indices, radii: Floats) -> Floats:
+        """The most that a rival can lead by within ``radii``. Where none can, that is noted."""
+        own = self.predicted[rows]
+        shift = margins_at(np.tile(self._cut, (len(rows), 1)), own)
+        leads = self._with_ties(rows, self.sample.reach(rows, own, radii) - shift)
+        lead = self._relevant(rows, leads).max(axis=1)
+        proved = np.where(lead < 0, radii + self._safe_distance(rows, leads), 0)
+        self.certified[rows] = np.maximum(self.certified[rows], proved)
+        return lead
 
     def _project(self, rows: Indices) -> Floats:
         """Project each row onto the boundary as linearised at its last move; NaN if in vain."""
@@ -165,7 +167,7 @@ class BoundaryDistances(Distances):
         for step, overshoot in enumerate([*(_OVERSHOOTS[-1:] if exact else _OVERSHOOTS), 0]):
             if step == _N_ROUGH:
                 moves = np.where(np.isnan(best), moves, best)
-            values, gradients = sample.gradient(self._crossing, rows, moves)
+            values, gradients = gradient(sample, self._crossing, rows, moves)
             lengths, slopes = length(moves, norm), dual_norm(gradients, norm)
             better = (values >= 0) & (lengths < shortest)
             best[better], shortest[better] = moves[better], lengths[better]
@@ -180,6 +182,57 @@ class BoundaryDistances(Distances):
                 aim = (aim + moves) / 2 * (1 + overshoot)  # damps a zigzag between two faces
             moves = np.where(usable[:, None], aim, moves * np.where(values >= 0, 0.7, 2)[:, None])
         return best
+
+    def _shortened(self, rows: Indices, best: Floats) -> Floats:
+        """Bisect each move that crosses, which is each that is not NaN."""
+        sample = self.sample
+        crossed = np.flatnonzero(~np.isnan(best[:, 0]))
+        low, high = np.zeros((len(crossed), 1)), np.ones((len(crossed), 1))
+        for _ in range(10):
+            middle = (low + high) / 2
+            values = evaluate(sample, self._crossing, rows[crossed], middle * best[crossed])[
+                :, None
+            ]
+            low, high = np.where(values >= 0, low, middle), np.where(values >= 0, middle, high)
+        best[crossed] *= high
+        return best
+
+    def _verify(self, rows: Indices, moves: Floats) -> None:
+        """Keep the moves that change the real model's decision, lengthened a little if need be."""
+        view = self.sample.view
+        pending = ~np.isnan(moves[:, 0])
+        for stretch in (1, 1 + 1e-5, 1 + 1e-3, 1.1):
+            rows, moves = rows[pending], moves[pending]
+            if not len(rows):
+                return
+            stored = view.table.moves(rows, stretch * moves)
+            lands = view.black_box.predictions(view.table.shifted(rows, stored))
+            pending = lands == self.predicted[rows] if self.target is None else lands != self.target
+            done = rows[~pending]
+            self.moves[done], self.lands[done] = stored[~pending], lands[~pending]
+            self.found[done] = length(stored[~pending], self.sample.norm)
+
+
+class SlopeDistances(BoundaryDistances):
+    """For a model whose gradient points the way to its boundary, or that has none."""
+
+    def __init__(self, sample: Sample, target: int | None = None) -> None:
+        super().__init__(sample, target)
+        values, gradients = gradient(sample, self._crossing, sample.everyone, self.moves)
+        with np.errstate(divide="ignore", invalid="ignore"):
+            linearised = -values / dual_norm(gradients, sample.norm)
+        self._estimate = np.maximum(
+            np.nan_to_num(linearised, nan=np.inf, posinf=np.inf), self.certified
+        )
+
+    def _guess(self, rows: Indices, weight: Floats) -> tuple[Floats, Floats] | None:
+        return (self._estimate[rows], weight) if len(rows) > _FEW_ROWS else None
+
+    def _attack_further(self, rows: Indices) -> None:
+        if len(missed := rows[np.isinf(self.found[rows])]) and not self.sample.linear:
+            closest = np.argsort(-self._relevant(missed, self._leads[missed]).max(axis=1))
+            missed = missed[closest[:_MOST_BLIND_ROWS]]
+            self._verify(missed, self._search(missed))
 
     def _search(self, rows: Indices) -> Floats:
         """Try ever longer moves, then bisect the first that crosses. NaN if none does."""
@@ -199,6 +252,41 @@ class BoundaryDistances(Distances):
             best[left[values >= 0]] = distance * directions[left[values >= 0]]
         return self._shortened(rows, best)
 
+    def _tighten(self, rows: Indices) -> None:
+        """By false position."""
+        high = np.minimum(self.found[rows], self._horizon[rows])
+        high = np.where(np.isfinite(high), high, 8 * self.certified[rows])
+        low, at_low = np.zeros(len(rows)), self._relevant(rows, self._leads[rows]).max(axis=1)
+        at_high, radii = np.zeros(len(rows)), high.copy()
+        active = np.flatnonzero(at_low < 0)
+        for _ in range(7):
+            lead = self._prove(some := rows[active], radii[active])
+            safe, unsafe = active[lead < 0], active[~(lead < 0)]
+            low[safe], at_low[safe] = radii[safe], lead[lead < 0]
+            high[unsafe] = radii[unsafe]
+            at_high[unsafe] = np.nan_to_num(lead[~(lead < 0)], nan=1e300)
+            at_high[safe] /= 2  # false position alone would creep up from one side
+            active = active[self.certified[some] < 0.995 * high[active]]
+            share = np.minimum(at_low[active] / (at_low[active] - at_high[active]), 0.998)
+            radii[active] = low[active] + share * (high[active] - low[active])
+            radii[active] = np.maximum(radii[active], 1.01 * self.certified[rows[active]])
+
+
+class LeapDistances(BoundaryDistances):
+    """For a bounded model, whose gradient says little of what lies a short way off."""
+
+    def _guess(self, rows: Indices, weight: Floats) -> tuple[Floats, Floats] | None:
+        if len(rows) <= _PILOT_ROWS:
+            return None
+        pilot = np.random.default_rng(0).choice(len(rows), _PILOT_ROWS, replace=False)
+        lengths = length(self._leap(rows[pilot], np.full(len(pilot), np.inf)), self.sample.norm)
+        # Half the cost, for the rows that the pilot missed and the proof's slack.
+        return np.nan_to_num(lengths, nan=np.inf), weight[pilot] * len(rows) / len(pilot) / 2
+
+    def _attack_further(self, rows: Indices) -> None:
+        for some in (rows[part] for part in self.sample.chunks(len(rows))):
+            self._verify(some, self._leap(some, np.minimum(self.found, self._horizon)[some]))
+
     def _leap(self, rows: Indices, limits: Floats) -> Floats:
         """Bisect the radius, up to ``limits``, within which leaps cross. NaN if none does."""
         sample = self.sample
@@ -215,73 +303,16 @@ class BoundaryDistances(Distances):
             radii[active] = _between(low[active], high[active])
         return self._shortened(rows, best)
 
-    def _shortened(self, rows: Indices, best: Floats) -> Floats:
-        """Bisect each move that crosses, which is each that is not NaN."""
-        sample = self.sample
-        crossed = np.flatnonzero(~np.isnan(best[:, 0]))
-        low, high = np.zeros((len(crossed), 1)), np.ones((len(crossed), 1))
-        for _ in range(10):
-            middle = (low + high) / 2
-            values = sample.evaluate(self._crossing, rows[crossed], middle * best[crossed])[:, None]
-            low, high = np.where(values >= 0, low, middle), np.where(values >= 0, middle, high)
-        best[crossed] *= high
-        return best
-
-    def _verify(self, rows: Indices, moves: Floats) -> None:
-        """Keep the moves that change the real model's decision, lengthened a little if need be."""
-        view = self.sample.view
-        pending = ~np.isnan(moves[:, 0])
-        for stretch in (1, 1 + 1e-5, 1 + 1e-3, 1.1):
-            rows, moves = rows[pending], moves[pending]
-            if not len(rows):
-                return
-            stored = view.moves(rows, stretch * moves)
-            lands = view.predictions(view.shifted(rows, stored))
-            pending = lands == self.predicted[rows] if self.target is None else lands != self.target
-            done = rows[~pending]
-            self.moves[done], self.lands[done] = stored[~pending], lands[~pending]
-            self.found[done] = length(stored[~pending], self.sample.norm)
-
-    def _halve(self, rows: Indices) -> None:
-        """Raise ``certified`` by bisection, for a model whose bound rises in steps."""
-        sample = self.sample
+    def _tighten(self, rows: Indices) -> None:
+        """By bisection, since the bound rises in steps."""
         radii = np.minimum(self.found[rows], self._horizon[rows])
-        high, active = np.minimum(radii, sample.view.spans(rows)), np.arange(len(rows))
+        high, active = np.minimum(radii, self.sample.view.spans(rows)), np.arange(len(rows))
         radii = np.where(self.found[rows] < self._horizon[rows], 0.7 * radii, radii)
         for _ in range(_N_HALVINGS):
-            some, radius = rows[active], radii[active]
-            leads = self._reach(some, radius)
-            safe = self._relevant(some, leads).max(axis=1) < 0
-            proved = np.where(safe, radius + self._safe_distance(some, leads), 0)
-            self.certified[some] = np.maximum(self.certified[some], proved)
-            high[active[~safe]] = np.minimum(high[active], radius)[~safe]
+            unsafe = active[~(self._prove(some := rows[active], radii[active]) < 0)]
+            high[unsafe] = np.minimum(high[unsafe], radii[unsafe])
             active = active[self.certified[some] < 0.96 * high[active]]
             radii[active] = _between(self.certified[rows[active]], high[active])
-
-    def _tighten(self, rows: Indices) -> None:
-        """Raise ``certified`` by false position on the largest ball that is proved safe."""
-        high = np.minimum(self.found[rows], self._horizon[rows])
-        high = np.where(np.isfinite(high), high, 8 * self.certified[rows])
-        low, at_low = np.zeros(len(rows)), self._relevant(rows, self._leads[rows]).max(axis=1)
-        at_high, radii = np.zeros(len(rows)), high.copy()
-        active = np.flatnonzero(at_low < 0)
-        for _ in range(7):
-            some, radius = rows[active], radii[active]
-            leads = self._reach(some, radius)
-            lead = self._relevant(some, leads).max(axis=1)
-            safe, unsafe = active[lead < 0], active[~(lead < 0)]
-            proved = np.where(lead < 0, radius + self._safe_distance(some, leads), 0)
-            self.certified[some] = np.maximum(self.certified[some], proved)
-            low[safe], at_low[safe] = radii[safe], lead[lead < 0]
-            high[unsafe], at_high[unsafe] = (
-                radii[unsafe],
-                np.nan_to_num(lead[~(lead < 0)], nan=1e300),
-            )
-            at_high[safe] /= 2  # false position alone would creep up from one side
-            active = active[self.certified[some] < 0.995 * high[active]]
-            share = np.minimum(at_low[active] / (at_low[active] - at_high[active]), 0.998)
-            radii[active] = low[active] + share * (high[active] - low[active])
-            radii[active] = np.maximum(radii[active], 1.01 * self.certified[rows[active]])
 
 
 def _between(low: Floats, high: Floats) -> Floats:

@@ -44,7 +44,7 @@ class WorstError:
             shares = knapsack(self.weight, self.weight * ball.cost(found), BUDGET)
             lower += float(shares @ self.weight)
             shift = self._shift(self.rows[shares > 0], ball)
-            witness = self.sample.witness(*self.sample.place(shift, shares[shares > 0]))
+            witness = self.sample.witness(shift, shares[shares > 0])
             reason = self.boundary.reason
         upper = 1.0 if reason else min(upper, 1.0)
         return Bracket(

@@ -15,8 +15,7 @@ from skfairdro.metrics._criteria import CRITERIA, Criterion, Rate, RateCriterion
 from skfairdro.wdro._ball import Ball
 from skfairdro.wdro._certificate import Bracket, Witness
 from skfairdro.wdro._worst_case.distances import Distances, KnapsackItems, attack
-from skfairdro.wdro._worst_case.gap_pairs import Contest, Pool, Side
-from skfairdro.wdro._worst_case.gap_population import population_gap
+from skfairdro.wdro._worst_case.gap_pairs import Contest, Pool, Side, population_gap
 from skfairdro.wdro._worst_case.sample import join
 
 
@@ -167,19 +166,18 @@ class WorstGap:
     def _attained(self, ball: Ball) -> tuple[float, Witness | None]:
         """Build the witness of the worst pair, and measure the whole gap on it."""
         sample, cells = self.sample, self.cells
-        shifts, shares, lands = zip(
-            *(attack(pool, ball) for pool in self._worst_pools(ball)), strict=True
-        )
-        moved = join(shifts)
-        shift, weight = sample.place(moved, np.concatenate(shares))
+        attacks = (attack(pool, ball) for pool in self._worst_pools(ball))
+        shifts, parts, lands = zip(*attacks, strict=True)
+        moved, shares = join(shifts), np.concatenate(parts)
+        shift, weight = sample.place(moved, shares)
         after = sample.predicted.copy()
         after[moved.rows] = np.concatenate(lands)
         predicted = np.where(shift.distance > 0, after[shift.rows], sample.predicted[shift.rows])
         shifted = replace(cells.rows.take(shift.rows), weight=weight).cells(cells.criterion)
         gap = float(cells.spreads(shifted.values(predicted)).max())
-        return (
-            (gap, sample.witness(shift, weight)) if gap > self.empirical else (self.empirical, None)
-        )
+        if not gap > self.empirical:
+            return self.empirical, None
+        return gap, sample.witness(moved, shares)
 
 
 def worst_of(brackets: Sequence[Bracket]) -> Bracket:

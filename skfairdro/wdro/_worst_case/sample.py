@@ -1,27 +1,29 @@
 """The labelled rows at the centre of the ball, as a model sees them."""
 
-from collections.abc import Callable, Hashable, Iterator, Sequence
-from contextlib import suppress
-from dataclasses import dataclass, field
+import math
+from collections.abc import Hashable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from torch import Tensor
 
 from skfairdro._data.containers import in_format_of
 from skfairdro._data.domain import Domain
+from skfairdro._data.encoder import ColumnEncoder
+from skfairdro._data.points import Points
 from skfairdro._models.predictions import decide
+from skfairdro._utils import limits
 from skfairdro._utils.norms import dual_norm
 from skfairdro._utils.types import Floats, Indices
-from skfairdro._verify.balls.view import ModelView
+from skfairdro._verify import ModelView, Splitting, box_prover, view_model
+from skfairdro.wdro._allocation import allocate
+from skfairdro.wdro._ball import Ball
 from skfairdro.wdro._certificate import Witness
-from skfairdro.wdro._losses import MarginLoss, margins
-
-Objective = Callable[[Tensor, Indices], Tensor]
-"""One number a row, from the model's outputs and the positions of the rows."""
+from skfairdro.wdro._losses import MarginLoss, margins, worst_labels
 
 BUDGET = 1 - 1e-12
 """What a witness may spend, so that its cost is within the budget however it is summed."""
@@ -29,11 +31,12 @@ BUDGET = 1 - 1e-12
 _CELLS_AT_ONCE = 2**21
 _PAIRS_AT_ONCE = 2048
 _NEGLIGIBLE_WEIGHT = 1e-100
+_FEW_COLUMNS = 3  # in which splitting needs no help
 
 
 @dataclass(frozen=True)
 class Shift:
-    """Some rows, each with a move in scaled units, its label there and the whole distance."""
+    """Some rows, each with a move (see ``Sample``), its label there and the whole distance."""
 
     rows: Indices
     moves: Floats
@@ -49,39 +52,45 @@ def join(shifts: Sequence[Shift]) -> Shift:
     return Shift(*map(np.concatenate, zip(*(vars(s).values() for s in shifts), strict=True)))
 
 
+class Offer(NamedTuple):
+    """Moves that some rows could make, and their loss after each."""
+
+    shift: Shift
+    losses: Floats
+
+
+class Purchase(NamedTuple):
+    """The moves that a budget buys, each for a share of its row's weight.
+
+    They raise the mean loss by ``gain``, and one more unit of budget would gain ``price``.
+    """
+
+    shift: Shift
+    shares: Floats
+    gain: float
+    price: float
+
+
 @dataclass(frozen=True, eq=False)
 class Sample:
     """Rows with their targets (class indices or numbers) and weights that sum to one.
 
     ``method`` names the Lipschitz constant; ``local`` adds bounds on balls around each row.
-    ``saturates`` says that the model shows only probabilities, which hide the loss of far rows,
-    and ``single`` that it computes in less than float64.
+    A move is a step in scaled units, or with ``splitting`` a point of ``domain``.
     """
 
     view: ModelView
+    domain: Domain
     X: Any
     y: NDArray[Any]
     weight: Floats
     classes: NDArray[Any] | None
     loss: MarginLoss
     norm: float
-    method: str = "auto"
-    local: bool = True
-    saturates: bool = False
-    single: bool = False
-    domain: Domain = field(kw_only=True, default=None)  # type: ignore[assignment]
-
-    @property
-    def reason(self) -> str | None:
-        return self.view.reason
-
-    @property
-    def notes(self) -> list[str]:
-        return []
-
-    @property
-    def fitted_values(self) -> NDArray[Any]:
-        return self.logits[:, 0] if self.classes is None else decide(self.logits, self.view.cut)
+    method: str
+    local: bool
+    splitting: Splitting | None = None
+    retyped: bool = False  # some integer columns move in steps, though that was not asked for
 
     def __len__(self) -> int:
         return len(self.y)
@@ -93,7 +102,43 @@ class Sample:
     @property
     def moving(self) -> dict[Hashable, int]:
         """Where in X each column that moves is."""
-        return dict(zip(self.view.movement.names, self.view.table.positions, strict=True))
+        positions = (self.splitting.points if self.splitting else self.view.table).positions
+        return dict(zip(self.domain.names, positions, strict=True))
+
+    @property
+    def reason(self) -> str | None:
+        """Why nothing is proved about free numeric moves, if nothing is."""
+        return self.view.reason
+
+    @property
+    def notes(self) -> list[str]:
+        """What a certificate must say about the search that it rests on."""
+        notes = []
+        if self.retyped:
+            notes.append(
+                "The model answers otherwise once an integer column is made a float, so the "
+                "rows keep the dtypes of X. To cover fractions, convert X to float64."
+            )
+        if self.splitting and (stopped := self.splitting.stopped):
+            notes.append(
+                f"The search ran out of splits for the {' and the '.join(stopped)}. The bounds "
+                "hold, and a larger max_splits may narrow them."
+            )
+        return notes
+
+    @cached_property
+    def unrestricted(self) -> "Sample | None":
+        """The same rows with free numeric moves, if bounds on those are proved and may help."""
+        assert self.splitting is not None
+        points = self.splitting.points
+        small = points.n_numeric <= _FEW_COLUMNS and np.isfinite(points.high - points.low).all()
+        alone = small and self.splitting.prover.reason is None and self.local
+        return None if self.reason is not None or alone else replace(self, splitting=None)
+
+    @property
+    def single(self) -> bool:
+        """Whether the model computes in less than float64."""
+        return self.view.opened.single
 
     @property
     def linear(self) -> bool:
@@ -126,41 +171,29 @@ class Sample:
     @cached_property
     def predicted(self) -> Indices:
         """The real model's decisions."""
-        return self.view.predictions(self.X)
+        return self.view.black_box.predictions(self.X)
+
+    @property
+    def fitted_values(self) -> NDArray[Any]:
+        """The decisions, or a regressor's predictions, that ``logits`` imply."""
+        return self.logits[:, 0] if self.classes is None else decide(self.logits, self.view.cut)
+
+    @cached_property
+    def worst_labels(self) -> Indices:
+        """The other label that gives each row the largest loss."""
+        return worst_labels(torch.from_numpy(self.logits), torch.tensor(self.y)).numpy()
+
+    def loss_of(self, margins: Floats) -> Floats:
+        return self.loss.of(torch.from_numpy(margins)).numpy()
 
     def loss_at(self, outputs: Floats, y: NDArray[Any]) -> Floats:
-        return self.loss.of(torch.from_numpy(margins_at(outputs, y))).numpy()
+        return self.loss_of(margins_at(outputs, y))
 
     def chunks(self, n_rows: int, width: int = 1) -> Iterator[slice]:
         """Slices of bounded memory, for arrays of ``width`` times the larger side of the model."""
         cells = width * max(self.view.n_outputs, self.n_movable if width == 1 else 1)
         size = min(max(_CELLS_AT_ONCE // cells, 1), 4096)
         return (slice(start, start + size) for start in range(0, n_rows, size))
-
-    def evaluate(self, objective: Objective, rows: Indices, moves: Floats) -> Floats:
-        """``objective`` of the moved rows; minus infinity where the model gives no number."""
-        values = np.full(len(rows), -np.inf)
-        # An unknown model may refuse moved rows, as a logarithm refuses negative ones.
-        refusals = () if self.view.differentiable else (ValueError,)
-        for part in self.chunks(len(rows)):
-            with torch.no_grad(), np.errstate(all="ignore"), suppress(*refusals):
-                values[part] = objective(self.view.logits(rows[part], moves[part]), rows[part])
-        return np.where(np.isfinite(values), values, -np.inf)
-
-    def gradient(self, objective: Objective, rows: Indices, moves: Floats) -> tuple[Floats, Floats]:
-        """``objective`` and its gradient in the moves, which is zero if the model has none."""
-        gradients = np.zeros(moves.shape)
-        if not self.view.differentiable:
-            return self.evaluate(objective, rows, moves), gradients
-        values = np.empty(len(rows))
-        with torch.enable_grad():
-            for part in self.chunks(len(rows)):
-                delta = torch.tensor(moves[part], requires_grad=True)
-                value = objective(self.view.logits(rows[part], delta), rows[part])
-                values[part] = value.detach()
-                gradients[part] = torch.autograd.grad(value.sum(), delta)[0]
-        gradients[~np.isfinite(gradients)] = 0
-        return np.where(np.isfinite(values), values, -np.inf), gradients
 
     def directions(self, label: int) -> Floats:
         """The matrix that takes outputs to the margins of ``label``."""
@@ -220,7 +253,39 @@ class Sample:
 
     def stay(self, rows: Indices) -> Shift:
         """The shift that leaves ``rows`` where they are."""
-        return Shift(rows, np.zeros((len(rows), self.n_movable)), self.y[rows], np.zeros(len(rows)))
+        still = (
+            self.splitting.points.own[rows]
+            if self.splitting
+            else np.zeros((len(rows), self.n_movable))
+        )
+        return Shift(rows, still, self.y[rows], np.zeros(len(rows)))
+
+    def write(self, shift: Shift) -> Any:
+        """The moved rows, in the user's container and dtypes."""
+        write = self.splitting.points.write if self.splitting else self.view.table.shifted
+        return write(shift.rows, shift.moves)
+
+    def spend(self, offers: Sequence[Offer], ball: Ball, ceiling: float = math.inf) -> Purchase:
+        """The best mixture within ``ball`` of the moves whose loss is at most ``ceiling``."""
+        parts = ((shift.rows, ball.cost(shift.distance), losses) for shift, losses in offers)
+        rows, costs, losses = map(np.concatenate, zip(*parts, strict=True))
+        rises, shares = losses - self.losses[rows], np.zeros(len(rows))
+        usable = np.flatnonzero(np.isfinite(costs) & (rises > 0) & (losses <= ceiling))
+        usable = usable[np.argsort(rows[usable], kind="stable")]
+        # A table of each row's options, the first of which is to stay.
+        some, starts, place = np.unique(rows[usable], return_index=True, return_inverse=True)
+        option = np.arange(len(usable)) - starts[place] + 1
+        values = np.full((len(some), option.max(initial=0) + 1), -np.inf)
+        charges, values[:, 0] = np.zeros(values.shape), self.losses[some]
+        values[place, option], charges[place, option] = losses[usable], costs[usable]
+        plan = allocate(values, charges, self.weight[some], BUDGET)
+        share, dear, cheap = plan.share[place], plan.dear[place], plan.cheap[place]
+        shares[usable] = share * (dear == option) + (1 - share) * (cheap == option)
+        bought = shares > 0
+        chosen = np.split(bought, np.cumsum([len(offer.losses) for offer in offers])[:-1])
+        shift = join([offer.shift[each] for offer, each in zip(offers, chosen, strict=True)])
+        gain = (shares[bought] * self.weight[shift.rows]) @ rises[bought]
+        return Purchase(shift, shares[bought], float(gain), plan.price)
 
     def place(self, shift: Shift, shares: Floats) -> tuple[Shift, Floats]:
         """All rows and their weights, once ``shares`` of the shifted rows' weight has moved."""
@@ -232,17 +297,78 @@ class Sample:
         kept = kept[np.argsort(whole.rows[kept], kind="stable")]
         return whole[kept], weight[kept]
 
-    def witness(self, shift: Shift, weight: Floats) -> Witness:
-        """The rows that ``place`` gave, in the user's terms."""
+    def witness(self, shift: Shift, shares: Floats) -> Witness:
+        """The rows that ``place`` gives, in the user's terms."""
+        shift, weight = self.place(shift, shares)
         y = shift.y if self.classes is None else self.classes[shift.y]
-        X = in_format_of(self.view.shifted(shift.rows, shift.moves), self.X)
-        return Witness(X, y, weight, shift.rows, shift.distance)
+        return Witness(
+            in_format_of(self.write(shift), self.X), y, weight, shift.rows, shift.distance
+        )
 
     @cached_property
     def unmoved(self) -> Witness:
-        return self.witness(*self.place(self.stay(self.everyone[:0]), np.zeros(0)))
+        return self.witness(self.stay(self.everyone[:0]), np.zeros(0))
+
+
+def read_sample(
+    model: object,
+    X: Any,
+    y: NDArray[Any],
+    weight: Floats,
+    *,
+    encoder: ColumnEncoder,
+    domain: Domain,
+    loss: MarginLoss,
+    classes: NDArray[Any] | None,
+    norm: float,
+    method: str = "auto",
+    max_splits: int | None = None,
+    verbose: bool = False,
+    always_split: bool = False,
+) -> Sample:
+    """The rows as the fitted ``model`` sees them.
+
+    Boxes are split if ``domain`` calls for it, if only they bound the model, or if that is asked
+    for: by ``max_splits`` where it can help, and by ``always_split`` in any case.
+    """
+    limits.MOVABLE_CELLS.check(len(y) * len(domain.names), "X")
+    response = "margin" if loss.name == "hinge" else "probability"
+    view = view_model(model, X, encoder, domain.movement, loss.regression, response)
+    if view.n_outputs != (1 if classes is None else len(classes)):
+        wanted = "one output" if classes is None else f"one for each of {len(classes)} classes"
+        raise ValueError(f"estimator has {view.n_outputs} outputs, where y needs {wanted}.")
+    sample = Sample(
+        view,
+        domain,
+        X,
+        y,
+        weight / weight.sum(),
+        classes,
+        loss,
+        float(norm),
+        method,
+        method == "auto",
+    )
+    needed = always_split or domain.restricted
+    if not needed and view.reason is None and (not max_splits or sample.linear):
+        return sample
+    prover = box_prover(view, Points.read(view.table, encoder, domain), X)
+    if prover.reason is not None and not needed:
+        # For trees and corrections, only the prover on boxes knows what cannot be read.
+        view.reason = view.reason if view.differentiable else prover.reason
+        return sample
+    allowed, splitting = prover.points.domain, Splitting(prover, max_splits, verbose)
+    retyped = bool((allowed.whole != domain.whole).any())
+    return replace(sample, domain=allowed, splitting=splitting, retyped=retyped)
 
 
 def margins_at(outputs: Floats, y: NDArray[Any]) -> Floats:
     """``margins`` for arrays."""
     return margins(torch.tensor(outputs), torch.tensor(y)).numpy()
+
+
+@contextmanager
+def tolerating(refusals: bool) -> Iterator[None]:
+    """An unknown model may refuse moved rows, as a logarithm refuses negative ones."""
+    with np.errstate(all="ignore"), suppress(*[ValueError] * refusals):
+        yield

@@ -1,12 +1,13 @@
 """The prover of trees against the real models: by brute force, and on both sides of each cut."""
 
 import itertools
+from dataclasses import replace
 
 import numpy as np
 import pandas as pd
 import polars as pl
 import pytest
-from domains import prover_of, random_boxes
+from domains import points_of, prover_of, random_boxes, view_of
 from scipy import sparse
 from scipy.special import expit
 from sklearn import ensemble, tree
@@ -17,13 +18,11 @@ from sklearn.impute import SimpleImputer
 from sklearn.linear_model import LinearRegression
 from sklearn.pipeline import make_pipeline
 
-from skfairdro._verify.boxes import trees as proving
+from skfairdro._verify import Uncertifiable, read_ensemble
 from skfairdro._verify.boxes.boxes import Boxes, halves, is_empty, nearest, whole_domain
-from skfairdro._verify.trees import descent
-from skfairdro._verify.trees import ensemble as form
-from skfairdro._verify.trees.cuts import Crossings
-from skfairdro._verify.trees.descent import Descent
-from skfairdro._verify.trees.masks import Masks
+from skfairdro._verify.boxes.trees import TreeProver
+from skfairdro._verify.trees.grid import Crossings
+from skfairdro._verify.trees.reach import Descent, Masks
 
 lightgbm = pytest.importorskip("lightgbm")
 xgboost = pytest.importorskip("xgboost")
@@ -341,24 +340,23 @@ def test_a_tied_forest_is_never_proved_to_lead():
         assert (upper[tied] > 0).all()
 
 
-def test_bit_sets_agree_with_the_descent_whatever_rows_are_kept(monkeypatch):
+def test_bit_sets_agree_with_the_descent_which_may_stop_early():
     (X, score), rng = table(), np.random.default_rng(0)
-    model = lgb(n_estimators=10).fit(X, score > 1)
-    prover, black_box = prover_of(model, X, **DOMAIN)
-    boxes, directions = (
-        random_boxes(prover.points, 500, rng),
-        directions_for(black_box, 2, 500, rng),
-    )
-    monkeypatch.setattr(Masks, "suit", lambda *_: False)
-    monkeypatch.setattr(proving, "_KEPT_CELLS", 700)
-    other = prover_of(model, X, **DOMAIN)[0]
-    assert isinstance(other.engine, Descent)
-    for ours, theirs in zip(
-        *(p.bound(boxes, directions)[:4] for p in (prover, other)), strict=True
-    ):
-        np.testing.assert_allclose(ours, theirs, rtol=1e-12)
-    monkeypatch.setattr(descent, "_MOST_FORKS", 1)
-    check(model, X, **WITH_LEVELS)
+    prover, _ = prover_of(lgb(n_estimators=10).fit(X, score > 1), X, **WITH_LEVELS)
+    boxes, nodes, grid = random_boxes(prover.points, 500, rng), prover.nodes, prover.grid
+    own, ends = prover.points.own[boxes.rows], (grid.bins(boxes.low), grid.bins(boxes.high))
+    rows = prover.features.at(boxes.rows, own), np.isnan(own)
+    engines = Masks(nodes, grid), Descent(nodes, grid), Descent(nodes, grid, most_forks=1)
+    masked, walked, hurried = (np.array(e.reach(e.state(*rows), *ends)) for e in engines)
+    np.testing.assert_array_equal(masked, walked)
+    assert (hurried[0] <= walked[0]).all() and (walked[1] <= hurried[1]).all()
+    assert (hurried != walked).any()
+
+
+def test_trees_with_more_leaves_than_a_word_are_walked():
+    X, score = table()
+    model = encoded(OTHERS["tree"]("regression")).fit(X, score)
+    assert isinstance(check(model, X, **WITH_LEVELS).engine, Descent)
 
 
 def test_crossings_are_exact_however_bad_the_guess():
@@ -405,18 +403,22 @@ def test_what_cannot_be_read_is_refused_by_name(model, cause):
     assert cause in reason
 
 
-def test_too_many_nodes_are_refused(monkeypatch):
-    X, score = table()
-    monkeypatch.setattr(form, "MOST_NODES", 20)
-    for model in (forest(), lgb()):
-        reason = prover_of(model.fit(X[NUMBERS], score > 1), X[NUMBERS])[0].reason
-        assert "past the limit of 20" in reason
+def test_too_many_nodes_are_refused():
+    X = np.random.default_rng(0).normal(size=(3000, 1))
+    model = forest("regression", n_estimators=1).fit(X, X[:, 0])
+    view = view_of(model, X[:9], regression=True)
+    with pytest.raises(Uncertifiable, match="past the limit of 10,000,000"):
+        many = replace(view.reading, trees=view.reading.trees * 3000)
+        TreeProver(view.opened, many, points_of(model, X[:9]))
+    model.estimators_ *= 3000
+    with pytest.raises(Uncertifiable, match="past the limit of 10,000,000"):
+        read_ensemble(model, X[:2], False)
 
 
 def test_a_reading_that_is_slightly_wrong_is_refused(monkeypatch):
     X, score = table(missing=False)
     model = boosting().fit(X[NUMBERS], score > 1)
     monkeypatch.setattr(
-        "skfairdro._verify.trees.read_sklearn.before_rounding", lambda values: values
+        "skfairdro._verify.readers.sklearn_trees.before_rounding", lambda values: values
     )
     assert "does not give the outputs" in prover_of(model, X[NUMBERS])[0].reason

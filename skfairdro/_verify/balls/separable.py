@@ -21,7 +21,7 @@ _N_PRICES = 10
 
 
 @dataclass(frozen=True)
-class CurveRegions:
+class CurveMoves:
     """Some rows' ``inputs`` to the curves, which of them can move, and a finite radius each."""
 
     curves: Sequence[Curve]
@@ -55,25 +55,25 @@ def _ring_maxima(values: Tensor, rings: Tensor) -> Tensor:
     )
 
 
-def largest_rise(regions: CurveRegions, weights: Tensor, shifts: Tensor) -> Tensor:
+def largest_rise(allowed: CurveMoves, weights: Tensor, shifts: Tensor) -> Tensor:
     """A bound on ``shift + weights . (change of the sum)`` within each ball, as (rows, D).
 
     ``weights`` (rows, V, D, width) and ``shifts`` (rows, V, D) hold V functions for each of the D,
     any of which will do. The one that is least over the box is bounded over the ball.
     """
     gains, slopes = [], []
-    for column in regions.columns():
+    for column in allowed.columns():
         shares, values, rings = _candidates(*column, weights.flatten(1, 2))
         gains.append(_ring_maxima(values, rings))
-        if regions.norm < math.inf:
+        if allowed.norm < math.inf:
             slopes.append(_ring_maxima(values / shares.abs().clamp(min=1e-200), rings))
     gain = torch.stack(gains, 2).cummax(3).values.unflatten(1, shifts.shape[1:])
     in_box, best = (shifts + gain[..., -1].sum(3)).min(1, keepdim=True)
-    if regions.norm == math.inf or len(gains) == 1:
+    if allowed.norm == math.inf or len(gains) == 1:
         return in_box[:, 0]
     slope = torch.stack(slopes, 2).unflatten(1, shifts.shape[1:])
     gain, slope = (part.take_along_dim(best[..., None, None], 1)[:, 0] for part in (gain, slope))
-    return shifts.gather(1, best)[:, 0] + _priced(gain, slope, regions.norm)
+    return shifts.gather(1, best)[:, 0] + _priced(gain, slope, allowed.norm)
 
 
 def _priced(gain: Tensor, slope: Tensor, norm: float) -> Tensor:
@@ -100,10 +100,10 @@ def _priced(gain: Tensor, slope: Tensor, norm: float) -> Tensor:
     return best
 
 
-def best_moves(regions: CurveRegions, weights: Tensor) -> Tensor:
+def best_moves(allowed: CurveMoves, weights: Tensor) -> Tensor:
     """A move within each ball that makes ``weights . (sum of the curves)`` large; not a bound."""
     gains, moves = [], []
-    for column in regions.columns():
+    for column in allowed.columns():
         shares, values, rings = (part[:, 0] for part in _candidates(*column, weights[:, None]))
         values = values * (1 - 1e-9 * shares.abs())  # on a flat part, go no further than needed
         gains.append(_ring_maxima(values[:, None], rings[:, None])[:, 0])
@@ -111,9 +111,9 @@ def best_moves(regions: CurveRegions, weights: Tensor) -> Tensor:
         moves.append(F.pad(torch.zeros_like(gains[-1]).scatter_(1, chosen, shares)[:, 1:], (1, 0)))
     gain, move = torch.stack(gains, 1), torch.stack(moves, 1)
     rings = gain.argmax(2, keepdim=True)
-    if regions.norm < math.inf:
-        rings = _affordable(gain, move.abs() ** regions.norm, rings)
-    return move.gather(2, rings)[..., 0] * regions.radii[:, None]
+    if allowed.norm < math.inf:
+        rings = _affordable(gain, move.abs() ** allowed.norm, rings)
+    return move.gather(2, rings)[..., 0] * allowed.radii[:, None]
 
 
 def _affordable(gain: Tensor, costs: Tensor, dearest: Tensor) -> Tensor:

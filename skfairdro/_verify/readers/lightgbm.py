@@ -8,13 +8,13 @@ from scipy import sparse
 from scipy.special import expit
 
 from skfairdro._data.containers import container_of, indexable
-from skfairdro._utils.types import Floats
+from skfairdro._utils.types import Floats, LibraryModel
 from skfairdro._verify.trees.ensemble import (
     Ensemble,
     Tree,
     as_matrix,
+    categorical_columns,
     is_exactly,
-    own_categories,
     refuse,
     set_bits,
 )
@@ -28,8 +28,7 @@ _MEANS |= {"cross_entropy": Mean(function=expit)}
 _CATEGORICAL, _DEFAULT_LEFT, _ZERO_IS_MISSING, _NAN_IS_MISSING = 1, 2, 4, 8
 
 
-def read_lightgbm(model: Any, sample: Any, probability: bool) -> Ensemble | None:
-    """``sample`` holds rows of the model's inputs. Without ``probability``, margins are read."""
+def read_lightgbm(model: LibraryModel, sample: Any, probability: bool) -> Ensemble | None:
     library: Any = sys.modules.get("lightgbm")
     if library is None or not is_exactly(model, library.LGBMClassifier, library.LGBMRegressor):
         return None
@@ -46,7 +45,10 @@ def read_lightgbm(model: Any, sample: Any, probability: bool) -> Ensemble | None
     # Rows from Arrow and from sparse matrices other than CSC keep their tiny values.
     snaps = container_of(sample) in ("array", "pandas") or isinstance(sample, sparse.csc_matrix)
     trees = [_tree(block, scale, index % width, snaps) for index, block in enumerate(blocks)]
-    blanked, categories = _blanked(model, blocks), _categories(model, sample)
+    blanked, fitted = _blanked(model, blocks), model.booster_.pandas_categorical
+    # LightGBM matches the categorical columns, in order, with those of its fit.
+    coded = categorical_columns(model, sample)
+    categories = dict.fromkeys(coded) if fitted is None else dict(zip(coded, fitted, strict=False))
 
     def encode(inputs: Any) -> Floats:
         matrix = as_matrix(inputs, categories)
@@ -69,7 +71,7 @@ def _array(block: dict[str, str], key: str, dtype: type = np.int64) -> Any:
 
 
 def _link(
-    model: Any, header: dict[str, str], classifier: bool, probability: bool
+    model: LibraryModel, header: dict[str, str], classifier: bool, probability: bool
 ) -> tuple[Link, float]:
     """The link, and the factor by which it multiplies the sums first."""
     if callable(model.objective_):
@@ -109,7 +111,7 @@ def _tree(block: dict[str, str], scale: float, channel: int, snaps: bool) -> Tre
     return Tree(left, right, feature, threshold, missing_left, value, channel, categories)
 
 
-def _blanked(model: Any, blocks: list[dict[str, str]]) -> list[int]:
+def _blanked(model: LibraryModel, blocks: list[dict[str, str]]) -> list[int]:
     """The features in which 0 stands for a missing value."""
     kind, feature = (
         np.concatenate([_array(block, key) for block in blocks])
@@ -119,11 +121,3 @@ def _blanked(model: Any, blocks: list[dict[str, str]]) -> list[int]:
     if np.isin(feature[~blanks], feature[blanks]).any():
         refuse(model, "has zero_as_missing in some of its trees and not in others.")
     return np.unique(feature[blanks]).tolist()
-
-
-def _categories(model: Any, sample: Any) -> dict[int, Any]:
-    """LightGBM matches the categorical columns, in order, with those of its fit."""
-    own, fitted = own_categories(sample), model.booster_.pandas_categorical
-    if own and container_of(sample) != "pandas":
-        refuse(model, "gets categories from a frame that is not pandas'. Convert X to pandas.")
-    return own if fitted is None else dict(zip(own, fitted, strict=False))

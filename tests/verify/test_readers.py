@@ -8,6 +8,7 @@ import polars as pl
 import pytest
 import skorch
 import torch
+from domains import prover_of, view_of
 from scipy import sparse
 from scipy.special import softmax
 from sklearn import linear_model as lm
@@ -30,10 +31,9 @@ from torch import nn
 from skfairdro import ConstrainedNNClassifier, SmoothedClassifier
 from skfairdro._data.dtypes import has_single
 from skfairdro._models.predictions import decide
-from skfairdro._verify.balls.provers import view_model
-from skfairdro._verify.readers.modules import Uncertifiable
+from skfairdro._verify import Uncertifiable
 from skfairdro.networks import ResidualBlock
-from skfairdro.wdro._training.constant import training_constant
+from skfairdro.wdro._training.lipschitz import training_constant
 
 pytestmark = pytest.mark.filterwarnings(
     "ignore::sklearn.exceptions.ConvergenceWarning", "ignore:The model predicts one class"
@@ -63,24 +63,26 @@ def frame():
 
 
 def moves(view):
-    return np.random.default_rng(1).normal(size=(len(ROWS), len(view.movement.names))) * 2
+    return np.random.default_rng(1).normal(size=(len(ROWS), len(view.scale))) * 2
 
 
 def assert_reads(model, X, feature_scale="std", tolerance=1e-9):
     """The view gives the model's own probabilities and decisions on moved rows."""
-    view = view_model(model, X, feature_scale)
+    view = view_of(model, X, feature_scale)
     assert view.reason is None
-    delta = view.moves(ROWS, moves(view))  # as far as the dtypes hold them
-    logits, moved = view.logits(ROWS, delta), view.shifted(ROWS, delta)
+    delta = view.table.moves(ROWS, moves(view))  # as far as the dtypes hold them
+    logits, moved = view.logits(ROWS, delta), view.table.shifted(ROWS, delta)
     np.testing.assert_allclose(softmax(logits, 1), model.predict_proba(moved), atol=tolerance)
     np.testing.assert_allclose(view.outputs(moved), logits, atol=100 * tolerance)
-    np.testing.assert_array_equal(decide(np.asarray(logits), view.cut), view.predictions(moved))
+    np.testing.assert_array_equal(
+        decide(np.asarray(logits), view.cut), view.black_box.predictions(moved)
+    )
     return view
 
 
 def assert_refused(model, X, message, **options):
     """No upper bound, and yet the view still answers as the model does."""
-    view = view_model(model, X, **options)
+    view = view_of(model, X, **options)
     assert message in view.reason
     assert view.weights is None
     direction = np.eye(view.n_outputs)[-1:]
@@ -126,7 +128,7 @@ def test_classifiers_are_read(model, n_classes):
 )
 def test_regressors_are_read(model):
     X, y = data(5)
-    view = view_model(model := clone(model).fit(X, y), X, regression=True)
+    view = view_of(model := clone(model).fit(X, y), X, regression=True)
     assert view.reason is None
     np.testing.assert_allclose(
         view.logits(ROWS, moves(view))[:, 0], model.predict(X[:20] + moves(view))
@@ -146,16 +148,16 @@ def test_a_log_link_has_gradients_and_no_bound(model):
 )
 def test_margins_are_the_decision_function(model):
     X, y = data()
-    view = view_model(model := clone(model).fit(X, y), X, {1: 2.0, 3: 5.0}, response="margin")
+    view = view_of(model := clone(model).fit(X, y), X, {1: 2.0, 3: 5.0}, response="margin")
     np.testing.assert_allclose(view.weights[1], np.ravel(model.coef_)[[1, 3]] * [2, 5])
-    assert view.black_box.method == "decision_function" and view.movement.fixed == [0, 2]
+    assert view.black_box.method == "decision_function" and view.table.positions == [1, 3]
 
 
 def test_one_against_rest_probabilities_are_not_linear():
     X, y = data(3)
     model = lm.SGDClassifier(loss="log_loss", alpha=1, random_state=0).fit(X, y)
-    assert view_model(model, X).weights is None
-    np.testing.assert_allclose(view_model(model, X, response="margin").weights, model.coef_)
+    assert view_of(model, X).weights is None
+    np.testing.assert_allclose(view_of(model, X, response="margin").weights, model.coef_)
 
 
 def columns(*parts, **options):
@@ -197,10 +199,7 @@ def columns(*parts, **options):
 def test_pipelines_are_folded_and_encoded_columns_stay(steps, final):
     X, y = frame()
     view = assert_reads(clone(make_pipeline(*steps, final)).fit(X, y), X)
-    assert (view.movement.names, view.movement.fixed) == (
-        ["age", "hours", "pay", "debt"],
-        ["code", "job"],
-    )
+    assert X.columns[view.table.positions].tolist() == ["age", "hours", "pay", "debt"]
 
 
 def test_a_column_transformer_is_followed_by_name():
@@ -228,7 +227,7 @@ def test_naming_an_encoded_column_is_refused():
     X, y = frame()
     model = make_pipeline(columns(remainder="passthrough"), lm.LogisticRegression()).fit(X, y)
     with pytest.raises(ValueError, match="'code'"):
-        view_model(model, X, {"age": 1, "code": 1})
+        view_of(model, X, {"age": 1, "code": 1})
 
 
 class OwnScaler(pre.StandardScaler):
@@ -258,7 +257,7 @@ class OwnRegression(lm.LogisticRegression):
 def test_other_models_are_black_boxes(steps, message):
     X, y = data()
     view = assert_refused(model := clone(make_pipeline(*steps)).fit(X, y), X, message)
-    expected = model.predict_proba(view.shifted(ROWS, moves(view)))
+    expected = model.predict_proba(view.table.shifted(ROWS, moves(view)))
     np.testing.assert_allclose(softmax(view.logits(ROWS, moves(view)), 1), expected, atol=1e-9)
     assert not view.differentiable
 
@@ -287,6 +286,14 @@ def test_the_last_guard_notices_a_patched_class(monkeypatch):
     assert not assert_refused(module, data()[0], "does not give the outputs").differentiable
 
 
+@pytest.mark.parametrize("kind", [lm.LogisticRegression, DecisionTreeClassifier])
+def test_the_last_guard_notices_a_predict_that_ignores_the_scores(kind, monkeypatch):
+    X, y = data()
+    model = kind(random_state=0).fit(X, y)
+    monkeypatch.setattr(kind, "predict", lambda self, X: 1 * (np.asarray(X)[:, 1] > 0))
+    assert "does not predict the class" in prover_of(model, X)[0].reason
+
+
 def test_our_estimator_keeps_its_cut_its_withheld_columns_and_its_missing_cells():
     X, y = frame()
     X = X.assign(sex=[0, 1] * 30, pay=X.pay.mask(X.code == 0))
@@ -294,9 +301,13 @@ def test_our_estimator_keeps_its_cut_its_withheld_columns_and_its_missing_cells(
     model = ConstrainedNNClassifier(bound=1, max_epochs=5, random_state=0, **options).fit(X, y)
     for table in (X, X.drop(columns="sex"), X[["sex", *X.columns[:-1]]]):
         view = assert_reads(model, table)
-        assert view.movement.fixed == ["code", "job", "sex"]
+        assert table.columns[view.table.positions].tolist() == ["age", "hours", "pay", "debt"]
         assert view.cut == pytest.approx(np.log(0.52 / 0.48))
-        assert view.shifted(ROWS, moves(view)).pay.isna().tolist() == [True, False, False] * 6 + [
+        assert view.table.shifted(ROWS, moves(view)).pay.isna().tolist() == [
+            True,
+            False,
+            False,
+        ] * 6 + [
             True,
             False,
         ]
@@ -328,7 +339,7 @@ def test_rows_are_moved_in_their_container(convert):
     view = assert_reads(
         lm.LogisticRegression().fit(X, y), X, {1: 2.0, 3: 0.5}, 1e-6 if single else 1e-9
     )
-    moved = view.shifted(ROWS, moves(view))
+    moved = view.table.shifted(ROWS, moves(view))
     assert sparse.issparse(moved) if sparse.issparse(X) else isinstance(moved, type(X) | np.ndarray)
     old, kept, new = (
         np.asarray(t.toarray() if sparse.issparse(t) else t, float) for t in (before, X, moved)
@@ -362,7 +373,7 @@ def fitted_skorch(kind, last, width, **options):
 def test_skorch_nets_are_read_through_their_output_layer(kind, last, width, options):
     view = assert_reads(*fitted_skorch(kind, last, width, **options), tolerance=1e-5)
     assert np.isfinite(view.lipschitz(np.diff(np.eye(view.n_outputs), axis=0), 2)).all()
-    assert (np.abs(view.moves(ROWS, moves(view))) <= np.abs(moves(view))).all()
+    assert (np.abs(view.table.moves(ROWS, moves(view))) <= np.abs(moves(view))).all()
 
 
 class Doubled(nn.Sequential):
@@ -419,7 +430,7 @@ def test_a_global_hook_is_noticed():
 
 def test_an_unread_module_gives_its_own_gradient_and_no_training_constant():
     module, delta = Doubled(nn.Linear(4, 1)), torch.zeros(1, 4, requires_grad=True)
-    (gradient,) = torch.autograd.grad(view_model(module, data()[0]).logits([0], delta)[0, 1], delta)
+    (gradient,) = torch.autograd.grad(view_of(module, data()[0]).logits([0], delta)[0, 1], delta)
     np.testing.assert_allclose(gradient, 2 * module[0].weight.detach())
     with pytest.raises(Uncertifiable, match="Doubled"):
         training_constant(module, 4, np.arange(4), np.ones(4), 2)
@@ -431,7 +442,7 @@ def test_shared_and_in_place_layers_are_read_as_they_run():
         ResidualBlock(nn.Sequential(relu, shared)), shared, relu, shared
     ).double()
     X = data()[0]
-    view = view_model(module, X)
+    view = view_of(module, X)
     assert view.reason is None
     np.testing.assert_array_equal(X, data()[0])
     np.testing.assert_allclose(view.logits(ROWS), module(torch.tensor(X[:20])).detach())
@@ -445,8 +456,8 @@ class OwnNet(ConstrainedNNClassifier):
 def test_margins_are_measured_from_the_models_cut(kind):
     X, y = data()
     model = kind(constraint=None, threshold=0.3, max_epochs=20, random_state=0).fit(X, y)
-    view = view_model(model, X, response="margin")
-    logits, moved = view.logits(ROWS, moves(view)), view.shifted(ROWS, moves(view))
+    view = view_of(model, X, response="margin")
+    logits, moved = view.logits(ROWS, moves(view)), view.table.shifted(ROWS, moves(view))
     assert (view.reason is None) == (kind is ConstrainedNNClassifier)
     np.testing.assert_allclose(logits[:, 1], model.decision_function(moved))
     np.testing.assert_array_equal(decide(np.asarray(logits), view.cut), model.predict(moved))
@@ -456,4 +467,4 @@ def test_a_model_that_answers_at_random_is_refused():
     X, y = data()
     model = DummyClassifier(strategy="stratified", random_state=np.random.RandomState(0)).fit(X, y)
     with pytest.raises(ValueError, match="different predictions"):
-        view_model(model, X)
+        view_of(model, X)

@@ -10,7 +10,8 @@ from torch import Tensor
 
 from skfairdro._utils.norms import dual_norm
 from skfairdro._utils.types import Floats, Indices
-from skfairdro._verify.network.circuit import Circuit, Network, Terms
+from skfairdro._verify.network.circuit import Circuit, Network
+from skfairdro._verify.network.relaxation import Band, Relaxation
 from skfairdro._verify.network.stages import run
 
 _CHUNK = 4096
@@ -55,13 +56,12 @@ def _gradients(circuit: Circuit, patterns: Indices, direction: Tensor) -> Tensor
     """The gradient of ``direction . outputs`` in the moves, under each pattern."""
     active = torch.as_tensor(patterns[:, None] >> np.arange(circuit.n_units) & 1).double()
     masks = active.split([gate.width for gate in circuit.gates], dim=1)
-    pulled = {key: matrix @ direction for key, matrix in circuit.output.items()}
-    for source in range(len(circuit.gates), 0, -1):
-        gate, mask = circuit.gates[source - 1], masks[source - 1]
-        through = pulled.pop(source) * (mask + (1 - mask) * gate.activation.leak)
-        for key, matrix in gate.terms.items():
-            pulled[key] = pulled.get(key, 0) + through @ matrix.T
-    return torch.atleast_2d(pulled[0]) @ circuit.entry.T
+    slopes = (
+        mask + (1 - mask) * gate.activation.leak
+        for mask, gate in zip(masks, circuit.gates, strict=True)
+    )
+    bands = [Band(slope, 0 * slope, 0 * slope) for slope in slopes]
+    return Relaxation(circuit, circuit.entry).plane(bands, direction[None]).weights.flatten(0, -2)
 
 
 @dataclass(frozen=True)
@@ -80,7 +80,7 @@ class _LinearRegions:
         run(network.stages, torch.as_tensor(centre)[None], trace)
         return cls(
             basis,
-            [_as_arrays(gate.terms) for gate in circuit.gates],
+            [{key: matrix.numpy() for key, matrix in gate.terms.items()} for gate in circuit.gates],
             [gate.activation.leak or 0.0 for gate in circuit.gates],
             [inputs[0].numpy() for inputs in trace],
         )
@@ -111,10 +111,6 @@ def _affine_hull(entry: Floats, origin: Floats) -> tuple[Floats, Floats]:
     basis = orth(np.vstack([entry, origin - origin[0]]).T, rcond=10 * _ROUNDING).T
     centre = origin[0] - basis.T @ (basis @ origin[0])
     return basis * unit, centre * unit * (np.abs(centre).max() > _ROUNDING)
-
-
-def _as_arrays(terms: Terms) -> dict[int, Floats]:
-    return {key: matrix.numpy() for key, matrix in terms.items()}
 
 
 def _contradiction(sides: Floats) -> list[int]:

@@ -9,19 +9,21 @@ from torch import Tensor
 
 from skfairdro._utils.limits import PATTERN_UNITS
 from skfairdro._utils.types import Floats
-from skfairdro._verify.network.circuit import Circuit, Network, build_circuit
-from skfairdro._verify.network.ellipsoids import fast_constant, product_constant
-from skfairdro._verify.network.multipliers import (
+from skfairdro._verify.lipschitz.ellipsoids import fast_constant, product_constant
+from skfairdro._verify.lipschitz.multipliers import (
     build_program,
     certified_constants,
     program_size,
     tune,
 )
-from skfairdro._verify.network.patterns import exact_constant, has_patterns
+from skfairdro._verify.lipschitz.patterns import exact_constant, has_patterns
+from skfairdro._verify.network.circuit import Circuit, Network, build_circuit
 
 METHODS = ("auto", "product", "fast", "tuned", "exact")
 
-_MARGIN = 1 + 1e-10
+MARGIN = 1 + 1e-10
+"""A factor on each bound, for the rounding of float64."""
+
 _AUTO_UNITS = 12
 # Tuning stops after this much work, a program of order n counting n^2 (n + 500).
 _EFFORT = 6e8
@@ -31,7 +33,12 @@ _COLUMN_UNITS = 80_000
 
 
 def lipschitz_constants(
-    network: Network, origin: Tensor, directions: Floats, norm: float, method: str
+    network: Network,
+    origin: Tensor,
+    directions: Floats,
+    norm: float,
+    method: str,
+    effort: float = _EFFORT,
 ) -> Floats:
     """Upper bounds on the slope of each ``direction . outputs``, per unit of move in ``norm``.
 
@@ -51,26 +58,28 @@ def lipschitz_constants(
             "LeakyReLU units, and this is not one: use 'tuned' instead."
         )
     if circuit is None:
-        return best * _MARGIN
+        return best * MARGIN
     small = method == "auto" and circuit.n_units <= _AUTO_UNITS and has_patterns(circuit)
     if method == "exact" or small:
         PATTERN_UNITS.check(circuit.n_units, "The network")
         found = exact_constant(network, circuit, origin, vectors, norm)
     else:
-        found = _multiplier_constants(network, circuit, directions, norm, method != "fast")
-    return np.fmin(best, found) * _MARGIN
+        found = _multiplier_constants(
+            network, circuit, directions, norm, effort * (method != "fast")
+        )
+    return np.fmin(best, found) * MARGIN
 
 
 def _multiplier_constants(
-    network: Network, circuit: Circuit, directions: Floats, norm: float, tuned: bool
+    network: Network, circuit: Circuit, directions: Floats, norm: float, effort: float
 ) -> Floats:
     vectors = torch.as_tensor(directions)
     best = fast_constant(circuit, vectors, norm).numpy()
     n_moves = len(network.entry)
     if norm == math.inf and (wider := build_circuit(network, 2)) is not None:
         # The cube lies in a Euclidean ball, whose program can be far smaller.
-        alone = tuned and program_size(circuit, norm) > _LARGEST_PROGRAM
-        in_ball = _multiplier_constants(network, wider, directions, 2, alone)
+        alone = program_size(circuit, norm) > _LARGEST_PROGRAM
+        in_ball = _multiplier_constants(network, wider, directions, 2, effort * alone)
         best = np.fmin(best, math.sqrt(n_moves) * in_ball)
     circuits = [circuit]
     if norm == 1 and 1 < n_moves <= _COLUMN_UNITS / max(circuit.n_units, 1):
@@ -81,12 +90,14 @@ def _multiplier_constants(
         table = np.fmin(table, best)
     else:
         table = best[None]
-    if tuned:
-        _tune_table(table, circuits, directions, norm)
+    if effort:
+        _tune_table(table, circuits, directions, norm, effort)
     return table.max(axis=0)
 
 
-def _tune_table(table: Floats, circuits: list[Circuit], directions: Floats, norm: float) -> None:
+def _tune_table(
+    table: Floats, circuits: list[Circuit], directions: Floats, norm: float, effort: float
+) -> None:
     """Lower ``table``, a constant for each circuit and direction, until the effort is spent.
 
     Only the largest entry of each direction matters, and the largest of those is tuned first.
@@ -95,7 +106,7 @@ def _tune_table(table: Floats, circuits: list[Circuit], directions: Floats, norm
     size = program_size(circuits[0], norm)
     if size > _LARGEST_PROGRAM:
         return
-    n_solves = max(int(_EFFORT / (size**2 * (size + 500))), 1)
+    n_solves = max(int(effort / (size**2 * (size + 500))), 1)
     tuned = np.zeros(table.shape, dtype=bool)
     # With too few solves for all, each circuit's first serves all the directions at once.
     shared = np.full(len(circuits), n_solves < table.size and len(directions) > 1)

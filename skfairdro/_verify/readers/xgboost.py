@@ -9,16 +9,15 @@ import numpy as np
 from scipy import sparse
 from scipy.special import expit
 
-from skfairdro._data.containers import container_of
-from skfairdro._utils.types import Floats
+from skfairdro._utils.types import Floats, LibraryModel
 from skfairdro._verify.trees.ensemble import (
     ABSENT,
     Ensemble,
     Tree,
     as_matrix,
     before_rounding,
+    categorical_columns,
     is_exactly,
-    own_categories,
     refuse,
 )
 from skfairdro._verify.trees.links import SINGLE, Link, Mean, class_link
@@ -30,8 +29,7 @@ _MEANS |= dict.fromkeys(["count:poisson", "reg:gamma", "reg:tweedie"], Mean(SING
 _MEANS |= dict.fromkeys(["reg:logistic", "binary:logistic"], Mean(SINGLE, expit))
 
 
-def read_xgboost(model: Any, sample: Any, probability: bool) -> Ensemble | None:
-    """``sample`` holds rows of the model's inputs."""
+def read_xgboost(model: LibraryModel, sample: Any, probability: bool) -> Ensemble | None:
     library = sys.modules.get("xgboost")
     if library is None or not is_exactly(model, *(getattr(library, kind) for kind in _KINDS)):
         return None
@@ -71,7 +69,7 @@ def read_xgboost(model: Any, sample: Any, probability: bool) -> Ensemble | None:
     return Ensemble(trees, link, offset, encode, error, blank)
 
 
-def _link(model: Any, objective: str, width: int) -> Link:
+def _link(model: LibraryModel, objective: str, width: int) -> Link:
     if callable(model.objective):
         refuse(model, "has an objective of its own.")
     if not hasattr(model, "predict_proba"):
@@ -122,13 +120,11 @@ def _start(model: Any, sample: Any, first: list[Tree], width: int) -> tuple[Floa
     return offset, (len(first) // width + 1) * SINGLE * (abs(offset).max() + abs(values).sum())
 
 
-def _categories(model: Any, sample: Any, encodings: list[Any] | None) -> dict[int, Any]:
+def _categories(model: LibraryModel, sample: Any, encodings: list[Any] | None) -> dict[int, Any]:
     """Since version 3.1 the model keeps the categories of its fit. Before, it read the codes."""
-    own = own_categories(sample)
-    if own and container_of(sample) != "pandas":
-        refuse(model, "gets categories from a frame that is not pandas'. Convert X to pandas.")
+    own = categorical_columns(model, sample)
     if not encodings:
-        return own
+        return dict.fromkeys(own)
     fitted = {}
     for j in own:
         values, offsets = encodings[j]["values"], encodings[j].get("offsets")

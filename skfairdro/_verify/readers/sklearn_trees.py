@@ -10,7 +10,7 @@ from sklearn.dummy import DummyClassifier, DummyRegressor
 
 from skfairdro._data.containers import as_table, column_names
 from skfairdro._models.stack import overridden
-from skfairdro._utils.types import Floats
+from skfairdro._utils.types import Floats, LibraryModel
 from skfairdro._verify.trees.ensemble import (
     Ensemble,
     Tree,
@@ -41,8 +41,7 @@ _NODE_FIELDS = """value count feature_idx num_threshold missing_go_to_left left 
     is_leaf bin_threshold is_categorical bitset_idx"""
 
 
-def read_sklearn(model: Any, sample: Any, probability: bool) -> Ensemble | None:
-    """``sample`` holds rows of the model's inputs. Without ``probability``, margins are read."""
+def read_sklearn(model: LibraryModel, sample: Any, probability: bool) -> Ensemble | None:
     if is_exactly(model, *_TREES, *_FORESTS):
         return _forest(model, getattr(model, "estimators_", [model]))
     if is_exactly(model, *_BOOSTING):
@@ -55,7 +54,7 @@ def read_sklearn(model: Any, sample: Any, probability: bool) -> Ensemble | None:
         refuse(model, f"keeps its trees in a form that is not known ({error}).")
 
 
-def _structures(model: Any, members: Any, n_copies: int = 1) -> list[Any]:
+def _structures(model: LibraryModel, members: Any, n_copies: int = 1) -> list[Any]:
     if any(type(member) not in _TREES or overridden(member) for member in members):
         refuse(model, "has a member that is not one of scikit-learn's own trees.")
     check_size(model, n_copies * sum(member.tree_.node_count for member in members))
@@ -69,7 +68,7 @@ def _tree(nodes: Any, value: Floats, channel: int) -> Tree:
     return Tree(left, right, nodes.feature, threshold, missing_left, value, channel)
 
 
-def _forest(model: Any, members: list[Any]) -> Ensemble:
+def _forest(model: LibraryModel, members: list[Any]) -> Ensemble:
     if model.n_outputs_ > 1:
         refuse(model, "was fitted on several targets a row.")
     width = model.n_classes_ if is_classifier(model) else 1
@@ -89,7 +88,7 @@ def _forest(model: Any, members: list[Any]) -> Ensemble:
     return Ensemble(trees, link, np.zeros(len(columns)), as_matrix)
 
 
-def _boosting(model: Any, probability: bool) -> Ensemble:
+def _boosting(model: LibraryModel, probability: bool) -> Ensemble:
     width = model.estimators_.shape[1]
     if not isinstance(model.loss, str):
         refuse(model, "has a loss of its own.")
@@ -105,7 +104,7 @@ def _boosting(model: Any, probability: bool) -> Ensemble:
     return Ensemble(trees, class_link(width, probability), offset, as_matrix, error=256 * DOUBLE)
 
 
-def _start(model: Any, width: int) -> Floats:
+def _start(model: LibraryModel, width: int) -> Floats:
     """The constant that boosting starts from: a prediction, or logits."""
     init, row = model.init_, np.zeros((1, model.n_features_in_))
     if isinstance(init, str):
@@ -119,7 +118,7 @@ def _start(model: Any, width: int) -> Floats:
     return logit(shares[1:]) if width == 1 else np.log(shares) - np.log(shares).mean()
 
 
-def _histograms(model: Any, sample: Any, probability: bool) -> Ensemble:
+def _histograms(model: LibraryModel, sample: Any, probability: bool) -> Ensemble:
     """These trees are private, so all that is read of them is checked."""
     rounds, offset = model._predictors, np.ravel(model._baseline_prediction)  # noqa: SLF001
     if not isinstance(model.loss, str):

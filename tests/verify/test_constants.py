@@ -7,16 +7,19 @@ import cvxpy as cp
 import numpy as np
 import pytest
 import torch
+from domains import view_of
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from scipy.optimize import linprog
 from torch import nn
 
-from skfairdro._verify.balls.provers import view_model
-from skfairdro._verify.network import crown, lipschitz, stages
+from skfairdro._verify import METHODS, build_circuit
+from skfairdro._verify.balls.lines import LineRelaxation
+from skfairdro._verify.lipschitz.constants import lipschitz_constants
+from skfairdro._verify.network import stages
 from skfairdro.networks import ResidualBlock
 from skfairdro.networks._build import build_network
-from skfairdro.wdro._training.constant import training_constant
+from skfairdro.wdro._training.lipschitz import training_constant
 
 NORMS = [1, 2, math.inf]
 DUAL = {1: math.inf, 2: 2, math.inf: 1}
@@ -122,7 +125,7 @@ scales = st.lists(st.sampled_from([0.01, 1.0, 30.0]), min_size=3, max_size=3).ma
 
 @given(networks, st.sampled_from(NORMS), scales)
 def test_no_gradient_is_steeper_than_a_constant(module, norm, scale):
-    view = view_model(module, rows(3), dict(enumerate(scale)))
+    view = view_of(module, rows(3), dict(enumerate(scale)))
     methods = ["product", "fast", "tuned", "auto"]
     found = [view.lipschitz(pairs(3), norm, method) for method in methods]
     found.append(steepest_seen(module, 3, pairs(3), norm, scale))
@@ -134,7 +137,7 @@ def test_no_gradient_is_steeper_than_a_constant(module, norm, scale):
 @given(networks, st.sampled_from(NORMS), scales)
 def test_no_attack_passes_the_bound_on_a_ball(module, norm, scale):
     X, radii = rows(3), np.array([0, 0.001, 0.05, 0.3, 2, 50])
-    view = view_model(module, X, dict(enumerate(scale)))
+    view = view_of(module, X, dict(enumerate(scale)))
     direction = np.array([1.0, 0, -1])
     bound = view.bound(np.arange(6), radii, [direction], norm, "product")[:, 0]
     reached = attack(module, X, radii, direction, norm, scale)
@@ -148,7 +151,7 @@ def test_bound_on_a_small_ball_is_the_gradient(activation, norm):
     module, X = mlp([3, 8, 8, 1], activation=activation), torch.tensor(rows(3), requires_grad=True)
     values = module(X)
     slopes = torch.autograd.grad(values.sum(), X)[0].norm(DUAL[norm], dim=1)
-    bound = view_model(module, rows(3)).bound(np.arange(6), 1e-6, LOGIT, norm, "fast")
+    bound = view_of(module, rows(3)).bound(np.arange(6), 1e-6, LOGIT, norm, "fast")
     np.testing.assert_allclose((bound - values.detach().numpy())[:, 0] / 1e-6, slopes, rtol=1e-3)
 
 
@@ -176,7 +179,7 @@ def test_tuned_multipliers_reach_the_semidefinite_program(seed, norm):
     x, *h = np.split(np.eye(23), [4, 12, 18])
     layers = [weight @ source for weight, source in zip(hidden, [x, *h], strict=False)]
     best = semidefinite_constant(layers, last @ h[-1], 4, norm)
-    (tuned,) = view_model(module, rows(4)).lipschitz(LOGIT, norm, "tuned")
+    (tuned,) = view_of(module, rows(4)).lipschitz(LOGIT, norm, "tuned")
     assert best * (1 - 1e-5) <= tuned <= best * 1.005
 
 
@@ -186,7 +189,7 @@ def test_tuned_multipliers_reach_the_program_of_a_residual_network():
     x, first, second = np.split(np.eye(14), [3, 9])
     stream = stem @ x + a2 @ first
     best = semidefinite_constant([a1 @ stem @ x, b1 @ stream], last @ (stream + b2 @ second), 3, 2)
-    (tuned,) = view_model(module, rows(3)).lipschitz(LOGIT, 2, "tuned")
+    (tuned,) = view_of(module, rows(3)).lipschitz(LOGIT, 2, "tuned")
     assert best * (1 - 1e-5) <= tuned <= best * 1.005
 
 
@@ -199,15 +202,14 @@ def test_fast_constant_follows_its_recursion():
         t = 2 / np.linalg.eigvalsh(gram)[-1]
         matrix = t * np.eye(len(gram)) - t**2 * gram / 4
     expected = np.sqrt(last @ np.linalg.solve(matrix, last.T))[0]
-    np.testing.assert_allclose(view_model(module, rows(4)).lipschitz(LOGIT, 2, "fast"), expected)
+    np.testing.assert_allclose(view_of(module, rows(4)).lipschitz(LOGIT, 2, "fast"), expected)
 
 
-def test_pairs_beyond_the_effort_share_multipliers(monkeypatch):
+def test_pairs_beyond_the_effort_share_multipliers():
     module = mlp([4, 8, 8, 6])
-    full = view_model(module, rows(4)).lipschitz(pairs(6), 2, "tuned")
-    monkeypatch.setattr(lipschitz, "_EFFORT", 1)
-    view = view_model(module, rows(4))
-    shared = view.lipschitz(pairs(6), 2, "tuned")
+    full = view_of(module, rows(4)).lipschitz(pairs(6), 2, "tuned")
+    view = view_of(module, rows(4))
+    shared = lipschitz_constants(view.network, view.origin, pairs(6), 2, "tuned", effort=1)
     assert (shared >= 0.995 * full).all()
     assert full.sum() < shared.sum() < view.lipschitz(pairs(6), 2, "fast").sum()
 
@@ -217,10 +219,10 @@ def test_dead_and_badly_scaled_units_do_not_spoil_the_tuning(size):
     module = mlp([3, 8, 8, 1])
     if not size:
         module[2].weight.data[:, :3] = 0
-    (expected,) = view_model(module, rows(3)).lipschitz(LOGIT, 2, "tuned")
+    (expected,) = view_of(module, rows(3)).lipschitz(LOGIT, 2, "tuned")
     module[0].weight.data[:3] *= size
     module[2].weight.data[:, :3] /= size or 1
-    view = view_model(module, rows(3))
+    view = view_of(module, rows(3))
     assert view.lipschitz(LOGIT, 2, "tuned") == pytest.approx([expected], rel=0.005)
 
 
@@ -241,7 +243,7 @@ def brute_force_gradients(module):
 @pytest.mark.parametrize("seed", range(3))
 def test_exact_constant_agrees_with_brute_force(seed):
     module = mlp([2, 4, 3, 1], seed)
-    gradients, view = np.array(list(brute_force_gradients(module))), view_model(module, rows(2))
+    gradients, view = np.array(list(brute_force_gradients(module))), view_of(module, rows(2))
     for norm in NORMS:
         expected = np.linalg.norm(gradients, DUAL[norm], axis=1).max()
         assert view.lipschitz(LOGIT, norm, "exact") == pytest.approx([expected])
@@ -253,18 +255,18 @@ def test_exact_constant_without_biases_is_the_steepest_point_of_a_circle(seed):
     angles = torch.linspace(0, 2 * math.pi, 20_000, dtype=torch.float64)
     points = torch.stack([angles.cos(), angles.sin()], 1).requires_grad_()
     expected = torch.autograd.grad(module(points).sum(), points)[0].norm(dim=1).max().item()
-    assert view_model(module, rows(2)).lipschitz(LOGIT, 2, "exact") == pytest.approx([expected])
+    assert view_of(module, rows(2)).lipschitz(LOGIT, 2, "exact") == pytest.approx([expected])
 
 
 def test_exact_constant_keeps_a_very_thin_cell():
     step = nn.Sequential(layer([[1], [1]], [0, -1e-10]), nn.ReLU(), layer([[1e6, -1e6]]))
-    assert view_model(step, [[-1.0]]).lipschitz(LOGIT, 2, "exact") == pytest.approx([1e6])
+    assert view_of(step, [[-1.0]]).lipschitz(LOGIT, 2, "exact") == pytest.approx([1e6])
 
 
 def test_exact_constant_covers_cells_that_only_fixed_columns_reach():
     module = nn.Sequential(layer([[1, 1], [1, -1]]), nn.ReLU(), layer([[1, -1]]))
     for second, expected in [([0.0, 0.0], 0), ([0.0, 3.0], 1)]:
-        view = view_model(module, np.c_[[1.0, 2.0], second], {0: 1})
+        view = view_of(module, np.c_[[1.0, 2.0], second], {0: 1})
         assert view.lipschitz(LOGIT, 2, "exact") == pytest.approx([expected])
 
 
@@ -274,38 +276,38 @@ def test_exact_constant_covers_cells_that_only_fixed_columns_reach():
 )
 def test_exact_constant_is_refused_where_it_cannot_apply(module, message):
     with pytest.raises(ValueError, match=message):
-        view_model(module, rows(2)).lipschitz(LOGIT, 2, "exact")
+        view_of(module, rows(2)).lipschitz(LOGIT, 2, "exact")
 
 
-@pytest.mark.parametrize("method", lipschitz.METHODS)
+@pytest.mark.parametrize("method", METHODS)
 def test_a_pattern_that_no_row_shows_still_counts(method):
     module = nn.Sequential(layer([[1], [1]], [0, -2]), nn.ReLU(), layer([[1, -100]]))
-    assert view_model(module, [[1.0]]).lipschitz(LOGIT, 2, method) >= 99
+    assert view_of(module, [[1.0]]).lipschitz(LOGIT, 2, method) >= 99
 
 
 def test_a_local_maximum_over_patterns_is_not_the_constant():
     module = nn.Sequential(layer(np.c_[np.ones(4), np.eye(4)]), nn.ReLU(), layer([[1, 1, 1, -2]]))
-    view = view_model(module, rows(5), {0: 1})
+    view = view_of(module, rows(5), {0: 1})
     assert view.lipschitz(LOGIT, 2, "exact") == pytest.approx([3])
 
 
 def test_the_constant_is_that_of_class_differences_not_of_the_jacobian():
     module = nn.Sequential(layer(np.eye(2)), nn.ReLU(), layer([[2, -3], [3, -2]]))
-    view = view_model(module, [[1.0, 1.0]])
+    view = view_of(module, [[1.0, 1.0]])
     assert view.lipschitz(LOGIT, 2, "exact") == pytest.approx([math.sqrt(2)])
     assert view.rays(LOGIT, 2)[1] == pytest.approx([math.sqrt(2)], rel=1e-4)
 
 
 def test_no_ray_attains_the_constant_of_a_bounded_cell():
     module = nn.Sequential(layer([[1], [1]], [0, -1]), nn.ReLU(), layer([[1, -1]]))
-    view = view_model(module, [[-1.0]])
+    view = view_of(module, [[-1.0]])
     assert view.lipschitz(LOGIT, 2, "exact") == pytest.approx([1])
     assert view.rays(LOGIT, 2)[1] == pytest.approx([0], abs=1e-5)
 
 
 def test_a_residual_branch_is_masked_after_its_first_layer():
     branch = nn.Sequential(layer([[0, 1], [1, 0]]), nn.ReLU(), layer(np.eye(2)))
-    view = view_model(ResidualBlock(branch), [[1.0, -1.0]], regression=True)
+    view = view_of(ResidualBlock(branch), [[1.0, -1.0]], regression=True)
     np.testing.assert_allclose(view.logits([0]), [[1, 0]])
     assert view.lipschitz([[1, 0]], 2, "exact") == pytest.approx([math.sqrt(2)])
 
@@ -313,7 +315,7 @@ def test_a_residual_branch_is_masked_after_its_first_layer():
 @pytest.mark.parametrize("norm", NORMS)
 def test_rays_are_unit_moves_as_steep_as_any_on_a_circle(norm):
     module = mlp([2, 8, 8, 1])
-    (ray,), (slope,) = view_model(module, rows(2)).rays(LOGIT, norm)
+    (ray,), (slope,) = view_of(module, rows(2)).rays(LOGIT, norm)
     angles = np.linspace(0, 2 * math.pi, 4001)
     circle = np.c_[np.cos(angles), np.sin(angles)]
     circle /= np.linalg.norm(circle, norm, axis=1, keepdims=True)
@@ -364,35 +366,37 @@ def test_training_constant_has_a_gradient_at_zero_weights(name):
 
 @pytest.mark.parametrize("norm", NORMS)
 @pytest.mark.parametrize("kind", ["mlp", "nested", "transformer"])
-def test_ranges_from_constants_keep_the_bound_of_a_wide_network(kind, norm, monkeypatch):
-    monkeypatch.setattr(crown, "_MOST_WORK", 0)
-    module, X, radii = random_network(kind, 1, nn.ReLU()), rows(3), np.geomspace(1e-3, 3, 6)
-    view, direction = view_model(module, X), np.array([1.0, 0, -1])
+def test_ranges_from_constants_keep_the_bound_of_a_wide_network(kind, norm):
+    wide = randomized(mlp([3, 140, 140, 140, 3]), 0, 0.1)
+    module = nn.Sequential(random_network(kind, 1, nn.ReLU()), wide)
+    X, radii = rows(3), np.geomspace(1e-6, 3, 6)
+    view, direction = view_of(module, X), np.array([1.0, 0, -1])
     bound = view.bound(np.arange(6), radii, [direction], norm, "fast")[:, 0]
     by_constant = view.logits(np.arange(6)).numpy() @ direction
     by_constant += radii * view.lipschitz([direction], norm, "fast")
     assert (attack(module, X, radii, direction, norm) <= bound + 1e-9).all()
     assert bound[0] < by_constant[0]
+    assert LineRelaxation(build_circuit(view.network, norm), norm).constants
 
 
 def test_exact_constant_keeps_a_very_distant_cell():
     far = nn.Sequential(layer([[1], [1e-18]], [0, -1]), nn.ReLU(), layer([[1, 5e18]]))
-    assert view_model(far, [[1.0]]).lipschitz(LOGIT, 2, "exact") == pytest.approx([6])
+    assert view_of(far, [[1.0]]).lipschitz(LOGIT, 2, "exact") == pytest.approx([6])
 
 
 @pytest.mark.parametrize("norm", NORMS)
-@pytest.mark.parametrize("method", lipschitz.METHODS)
+@pytest.mark.parametrize("method", METHODS)
 def test_networks_without_units_or_without_weights_have_their_constants(method, norm):
     doubled = nn.Sequential(ResidualBlock(layer([[1]])), layer([[3]]))
-    assert view_model(doubled, [[1.0]]).lipschitz(LOGIT, norm, method) == pytest.approx([6])
+    assert view_of(doubled, [[1.0]]).lipschitz(LOGIT, norm, method) == pytest.approx([6])
     for position in (0, 2, 4):
         flat = mlp([2, 3, 3, 1])
         flat[position].weight.data[:] = 0
         flat[0].weight.data[:, 0] = 0
-        assert view_model(flat, rows(2)).lipschitz(LOGIT, norm, method) == pytest.approx([0])
+        assert view_of(flat, rows(2)).lipschitz(LOGIT, norm, method) == pytest.approx([0])
 
 
 def test_a_skip_may_pass_several_layers_of_different_widths():
     module = randomized(nn.Sequential(ResidualBlock(mlp([4, 8, 6, 4])), nn.Linear(4, 1)), 0)
     seen = steepest_seen(module, 4, np.ones((1, 1)), 2)
-    assert seen <= view_model(module, rows(4)).lipschitz(LOGIT, 2, "fast") < 4 * seen
+    assert seen <= view_of(module, rows(4)).lipschitz(LOGIT, 2, "fast") < 4 * seen

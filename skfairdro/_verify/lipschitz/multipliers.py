@@ -15,8 +15,8 @@ import torch
 from scipy.linalg import lapack, solve_triangular
 
 from skfairdro._utils.types import Floats, Indices
+from skfairdro._verify.lipschitz.ellipsoids import input_blocks
 from skfairdro._verify.network.circuit import Circuit
-from skfairdro._verify.network.ellipsoids import input_blocks
 
 _TOLERANCE = 4e-3
 _MOST_STEPS = 80

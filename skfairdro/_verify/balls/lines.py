@@ -1,0 +1,231 @@
+"""Balls for a model whose state is linear in the moves: a linear model or a plain net."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import reduce
+from itertools import accumulate
+
+import numpy as np
+import torch
+from numpy.typing import ArrayLike
+from scipy import sparse
+from torch import Tensor
+from torch.nn import functional as F
+
+from skfairdro._utils.norms import dual_norm, steepest
+from skfairdro._utils.types import Floats, Indices
+from skfairdro._verify.balls.view import ModelView, StagedView, as_vectors
+from skfairdro._verify.lipschitz.constants import lipschitz_constants
+from skfairdro._verify.lipschitz.ellipsoids import unit_constants
+from skfairdro._verify.model import StagedModel
+from skfairdro._verify.network.circuit import Circuit, build_circuit, fold
+from skfairdro._verify.network.relaxation import Enclosure, Intervals, Plane, Region, Relaxation
+from skfairdro._verify.network.stages import run
+from skfairdro.networks._curves.knots import CLIP
+
+_MOST_WORK = 2e6  # multiplications a row, for the range of one gate's inputs
+_VALUES_AT_ONCE = 2**18
+_FAR = 1e6
+_N_TRIALS, _N_STARTS, _N_STEPS = 256, 8, 30
+
+
+class LineRelaxation(Relaxation):
+    """A circuit as a function of the moves, and then of the vectors that stand for attention.
+
+    Where substituting back from a gate would cost too much, ``constants`` has the Lipschitz
+    constants of its inputs, by gate.
+    """
+
+    def __init__(self, circuit: Circuit, norm: float) -> None:
+        super().__init__(circuit, inputs := torch.cat([circuit.entry, *circuit.extras]))
+        self.n_moves, self.n_extras, self.n_inputs = (
+            len(circuit.entry),
+            len(circuit.extras),
+            len(inputs),
+        )
+        self.widths = [gate.width for gate in circuit.gates]
+        sizes = (sum(map(torch.numel, layer.terms.values())) for layer in self.layers)
+        work = list(accumulate(sizes, initial=0))
+        costly = [k for k, width in enumerate(self.widths) if width * work[k] > _MOST_WORK]
+        constants = unit_constants(circuit, norm) if costly else []
+        self.constants = {k: constants[k] for k in costly}
+
+    def values_per_row(self, n_directions: int) -> int:
+        """The size of the largest array that a bound holds for one row."""
+        substituted = [
+            width for k, width in enumerate(self.widths) if k and k not in self.constants
+        ]
+        return max([n_directions, *substituted]) * max([self.n_inputs, *self.widths])
+
+
+@dataclass(eq=False)
+class LineBalls(Region[Tensor]):
+    """For each row, a radius and which moves it may make; ``None`` if every row may make all."""
+
+    relaxation: LineRelaxation
+    radii: Tensor
+    movable: Tensor | None
+    norm: float
+
+    def enclose(self) -> list[Enclosure]:
+        """The range of each gate's inputs is itself a bound by substitution."""
+        relaxation, found = self.relaxation, list[Enclosure]()
+        for k, activation in enumerate(relaxation.activations):
+            if k in relaxation.constants:
+                reach = self.radii[:, None] * relaxation.constants[k]
+                inputs = Intervals(torch.zeros_like(reach), reach)
+            else:
+                plane = relaxation.plane([each.chord for each in found])
+                inputs = Intervals(plane.shift, self._reach(plane))
+            found.append(Enclosure(activation, self.centres[k], inputs))
+        return found
+
+    def highest(self, planes: list[Plane]) -> Tensor:
+        return reduce(torch.minimum, (plane.shift + self._reach(plane) for plane in planes))
+
+    def _reach(self, plane: Plane) -> Tensor:
+        """How far from its shift a plane can be, on either side."""
+        moves, extras = plane.weights.tensor_split([self.relaxation.n_moves], dim=-1)
+        slope = dual_norm(
+            moves if self.movable is None else moves * self.movable[:, None], self.norm
+        )
+        if n_extras := self.relaxation.n_extras:
+            slope = slope + dual_norm(extras.unflatten(-1, (n_extras, -1)), 2).sum(-1)
+        return plane.slack + self.radii[:, None] * slope
+
+
+class LinesView(StagedView):
+    """The units, the scalers and the leading affine stages are folded into one matrix."""
+
+    region = LineBalls
+
+    def __init__(self, view: ModelView, model: StagedModel) -> None:
+        super().__init__(view, model)
+        folded, self.network = fold([*model.first, *model.stages], self._entry())
+        later, self.stages = folded[len(model.first) :], self.network.stages
+        self.origin = torch.cat([run(later, model.state(X)) for X in self._received()])
+        self.weights = None if self.reason or self.stages else self.network.entry.T.numpy()
+        self._constants: dict[tuple[float, str, bytes], float] = {}
+        self._relaxations: dict[float, LineRelaxation | None] = {}
+
+    def _entry(self) -> sparse.coo_array:
+        """What a move of each of the columns ``driven`` adds to the model's inputs."""
+        shape = len(self.scale), self.model.n_inputs
+        return sparse.coo_array((self.steps, (self.feeds.columns, self.feeds.inputs)), shape=shape)
+
+    def _moved(self, rows: Indices, moves: Tensor) -> Tensor:
+        return torch.addmm(self._state(rows), moves, self.network.entry)
+
+    def lipschitz(self, directions: ArrayLike, norm: float, method: str = "auto") -> Floats:
+        """``"auto"`` is exact for the smallest ReLU networks, and otherwise tuned."""
+        vectors = as_vectors(directions).numpy()
+        if self.reason:
+            return super().lipschitz(vectors, norm)
+        if self.n_outputs == 2 and not self.black_box.regression:
+            vectors = vectors * [0, 1]  # the first logit is constant
+        leading = vectors[np.arange(len(vectors)), (vectors != 0).argmax(axis=1)]
+        units = vectors / np.where(leading, leading, 1)[:, None] + 0.0
+        keys = [(norm, method, unit.tobytes()) for unit in units]
+        new = {
+            key: unit
+            for key, unit in zip(keys, units, strict=True)
+            if unit.any() and key not in self._constants
+        }
+        if new:
+            found = lipschitz_constants(
+                self.network, self.origin, np.array([*new.values()]), norm, method
+            )
+            self._constants.update(zip(new, np.where(np.isnan(found), np.inf, found), strict=True))
+        return (
+            self._stretch(norm) * np.abs(leading) * [self._constants.get(key, 0.0) for key in keys]
+        )
+
+    def rays(self, directions: ArrayLike, norm: float) -> tuple[Floats, Floats]:
+        """They come from a local search."""
+        start = self.origin[:1]
+        with torch.no_grad():
+            here = run(self.stages, start)
+
+        def slopes(moves: Tensor) -> Tensor:
+            return (run(self.stages, start + _FAR * moves @ self.network.entry) - here) / _FAR
+
+        parts = as_vectors(directions).split(256)
+        found = [_find_rays(slopes, part, len(self.scale), norm) for part in parts]
+        moves, values = (torch.cat(each).numpy() for each in zip(*found, strict=True))
+        return moves, np.nan_to_num(values, neginf=0.0)
+
+    def _relaxation(self, norm: float) -> LineRelaxation | None:
+        if norm not in self._relaxations:
+            circuit = None if self.reason else build_circuit(self.network, norm)
+            self._relaxations[norm] = None if circuit is None else LineRelaxation(circuit, norm)
+        return self._relaxations[norm]
+
+    def _rows_at_once(self, n_directions: int, norm: float, method: str) -> int:
+        relaxation = self._relaxation(norm)
+        per_row = relaxation.values_per_row(n_directions) if relaxation else len(self.scale)
+        return min(max(_VALUES_AT_ONCE // per_row, 16), 4096)
+
+    def _region(
+        self, rows: Indices, centres: list[Tensor], radii: Floats, norm: float, method: str
+    ) -> Region[Tensor] | None:
+        if (relaxation := self._relaxation(norm)) is None:
+            return None
+        movable = torch.from_numpy(self.movable[rows][:, self.driven])
+        return self.region(
+            relaxation, centres, torch.tensor(radii), None if movable.all() else movable, norm
+        )
+
+
+class ClippedView(LinesView):
+    """The net of a wide table. Clipping only shortens a move, so straight lines bound it."""
+
+    def __init__(self, view: ModelView, model: StagedModel) -> None:
+        super().__init__(view, model)
+        self.driven, self.weights = self.feeds.columns, None
+        parts = [model.inputs(X, self.feeds.inputs) for X in self._received()]
+        self._inputs = sparse.vstack(parts, format="csr")
+
+    def _entry(self) -> sparse.coo_array:
+        n = len(self.steps)
+        coordinates = np.arange(n), self.feeds.inputs
+        return sparse.coo_array((self.steps, coordinates), shape=(n, self.model.n_inputs))
+
+    def _moved(self, rows: Indices, moves: Tensor) -> Tensor:
+        x, steps = torch.from_numpy(self._inputs[rows].toarray()), torch.from_numpy(self.steps)
+        change = (x + moves * steps).clamp(-CLIP, CLIP) - x.clamp(-CLIP, CLIP)
+        return super()._moved(rows, change / steps)
+
+    rays = ModelView.rays  # nothing keeps rising
+
+
+def _find_rays(
+    slopes: Callable[[Tensor], Tensor], directions: Tensor, n_moves: int, norm: float
+) -> tuple[Tensor, Tensor]:
+    """Unit moves that make each ``direction . slopes(move)`` large, and the values reached.
+
+    ``slopes`` is differentiable and gives the outputs' rise per unit of distance, far out. This is
+    a local search, each start the best of some seeded trials, so it serves lower bounds only.
+    """
+    generator = torch.Generator().manual_seed(0)
+    wanted = directions.repeat_interleave(_N_STARTS, dim=0)
+    trials = torch.randn(_N_TRIALS, n_moves, generator=generator, dtype=torch.float64)
+    trials = F.normalize(trials, p=norm, dim=1)
+    with torch.no_grad():
+        scores = (directions @ slopes(trials).T).unflatten(1, (_N_STARTS, -1))
+    chosen = scores.argmax(2) + torch.arange(0, _N_TRIALS, _N_TRIALS // _N_STARTS)
+    moves = trials[chosen].flatten(0, 1)
+    best_moves, best = torch.zeros_like(moves), torch.full_like(wanted[:, 0], -math.inf)
+    for step in range(_N_STEPS):
+        moves = F.normalize(moves, p=norm, dim=1).requires_grad_()
+        with torch.enable_grad():
+            values = (slopes(moves) * wanted).sum(1)
+            (gradient,) = torch.autograd.grad(values.sum(), moves)
+        moves, values = moves.detach(), values.detach()
+        better = (values > best) & moves.any(1)
+        best_moves[better], best[better] = moves[better], values[better]
+        # Whole steps first, which end the search for a linear model, then shorter and shorter.
+        length = min(1.0, 0.85 ** (step - 4))
+        moves = (1 - length) * moves + length * steepest(gradient.nan_to_num(0, 0, 0), norm)
+    best, start = best.unflatten(0, (-1, _N_STARTS)).max(1)
+    return best_moves[torch.arange(len(best)) * _N_STARTS + start], best

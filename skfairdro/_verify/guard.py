@@ -1,0 +1,200 @@
+"""The guard: a reading proves nothing until the real model has agreed with it on some probes."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+from scipy.special import expit, log_softmax
+
+from skfairdro._data.containers import densify
+from skfairdro._data.points import Points
+from skfairdro._models.predictions import decide
+from skfairdro._utils.types import Floats, Indices, Mask
+from skfairdro._verify.balls.view import ModelView
+from skfairdro._verify.boxes.boxes import Boxes, BoxProver, whole_domain
+from skfairdro._verify.model import OpenedModel, Uncertifiable
+
+Leads = Callable[[Indices, Indices, Indices], Floats]
+"""At some probes, a bound on the lead of one output over another. See ``_with_zero``."""
+
+_N_STEPPED, _N_PROBES, _PROBE_CELLS = 48, 144, 2**21
+_STEPS = [0, 0.1, 1, 3, 10, 100]  # in the columns' spreads
+_SLACK = 1e-3  # as a share of the outputs' size: enough for a model that computes in float32
+_SMALLEST = -12  # a logarithm of a probability below this may have been clipped
+
+_N_MEASURED, _ROWS_AT_ONCE = 256, 4096
+_SAFETY = 4  # times the largest error that is seen
+_NEGLIGIBLE, _TOO_COARSE = 1e-6, 1e-3  # as shares of the size of the outputs
+_PROBABILITY_STEP = 8 * float(np.finfo(np.float32).eps)
+
+
+def _spaced(n_rows: int, count: int) -> Indices:
+    return np.linspace(0, n_rows - 1, count).astype(np.intp)
+
+
+def _probes(own: Floats, spread: Floats, scale: Floats) -> tuple[Floats, Mask]:
+    """Values to try for the numeric cells ``own`` of some rows, and which rows they take far.
+
+    The first rows take random steps of many sizes. In the rest, none, some or all of the cells
+    take about another row's value.
+    """
+    rng, noise = np.random.default_rng(0), np.random.default_rng(0).normal(size=own.shape)
+    changed = rng.random(own.shape) < np.resize([0, 0.3, 1], len(own))[:, None]
+    values = np.where(changed, rng.permuted(own, axis=0) + noise * scale, own)
+    steps = np.zeros(len(own))
+    steps[:_N_STEPPED] = np.resize(_STEPS, _N_STEPPED)
+    values[:_N_STEPPED] = (own + noise * steps[:, None] * spread)[:_N_STEPPED]
+    return values, steps > 1
+
+
+def _probed_rows(n_rows: int, count: int) -> Indices:
+    return np.append(_spaced(n_rows, _N_STEPPED), _spaced(n_rows, count - _N_STEPPED))
+
+
+def check_view(view: ModelView) -> None:
+    """Refuse a view that differs from the real model. For float32, measure how far it does."""
+    table, opened = view.table, view.opened
+    rows = _probed_rows(
+        len(table), int(np.clip(_PROBE_CELLS // len(view.scale), _N_STEPPED, _N_PROBES))
+    )
+    own = densify(table.values[rows])
+    values, far = _probes(own, view.spread, view.scale)
+    delta = table.moves(rows, np.nan_to_num((values - own) / view.scale))
+    with torch.no_grad():
+        ours = view.logits(rows, delta).numpy()
+    if ours.shape[1] != view.n_outputs:
+        raise _misread(opened)
+    ours = _with_zero(ours)
+    # What float32 needs past the tight slack is measured below, and added to the bounds.
+    loose = far | opened.single
+    _compare(opened, table.shifted(rows, delta), lambda at, a, b: ours[at, a] - ours[at, b], loose)
+    if opened.single:
+        view.rounding_error = _measure_rounding(view)
+
+
+def check_prover(opened: OpenedModel, prover: BoxProver, points: Points, spread: Floats) -> None:
+    """Refuse a prover that the real model beats at some allowed ``points``."""
+    rows, k, rng = _probed_rows(len(points), _N_PROBES), points.n_numeric, np.random.default_rng(1)
+    values, ends = points.own[rows], whole_domain(points, rows)
+    values[:, :k], far = _probes(values[:, :k], spread, points.domain.movement.scale)
+    levels = rng.random(values[:, k:].shape) * (points.high[k:] + 1) // 1
+    changed = rng.random(levels.shape) < np.resize([0, 0.3, 1], len(rows))[:, None]
+    values[:, k:] = np.where(changed, levels, values[:, k:])
+    values = points.towards(rows, values.clip(ends.low, ends.high))
+    more_rows, more_values = prover.probes(points)
+    rows, values = np.append(rows, more_rows), np.vstack([values, more_values])
+    outputs = np.eye(max(opened.n_outputs, 2))[:, -opened.n_outputs :]
+
+    def leads(at: Indices, first: Indices, second: Indices) -> Floats:
+        boxes = Boxes(rows[at], values[at], values[at])
+        return prover.bound(boxes, outputs[first] - outputs[second]).upper
+
+    loose = np.pad(far, (0, len(more_rows)))
+    _compare(opened, points.write(rows, values), leads, loose, exact=prover.steps)
+
+
+def _with_zero(outputs: Floats) -> Floats:
+    """A regressor's outputs as a lead over zero."""
+    return np.pad(outputs, [(0, 0), (int(outputs.shape[1] == 1), 0)])
+
+
+@np.errstate(over="ignore", invalid="ignore")
+def _compare(opened: OpenedModel, X: Any, leads: Leads, loose: Mask, exact: bool = False) -> None:
+    """Refuse unless the real outputs at the rows ``X`` are within ``leads``, and decide as they do.
+
+    ``loose`` rows may have outputs so large that rounding changes all their leads. Bounds that
+    are ``exact`` get no slack.
+    """
+    black_box, real = opened.black_box, _with_zero(opened.black_box.scores(X))
+    predicted = np.zeros(len(real), np.intp) if black_box.regression else black_box.predictions(X)
+    probabilities = black_box.method == "predict_proba"
+    clipped = probabilities & (real.shape[1] > 2) & (real.min(axis=1) < _SMALLEST)
+    at, first, second = _pairs(predicted, real.shape[1], clipped)
+    high, low, lead = (
+        leads(at, first, second),
+        -leads(at, second, first),
+        real[at, first] - real[at, second],
+    )
+
+    sizes = np.abs(real).max(axis=1)
+    usual = np.where(
+        loose[at], sizes[: _N_STEPPED : len(_STEPS)].max(), sizes[~loose | loose.all()].mean()
+    )
+    slack = _SLACK * (np.maximum(np.abs(low), loose[at] * sizes[at]) + usual + 0.01)
+    slack = np.nan_to_num(slack) * (not exact)
+    decides = True
+    if not black_box.regression:
+        cut = opened.cut * (first - second) * (real.shape[1] == 2)
+        favoured = real + 1e-4 * (1 + np.abs(real)) * (
+            np.arange(real.shape[1]) == predicted[:, None]
+        )
+        decides = ((low <= cut + slack) | (second != predicted[at])).all()
+        decides &= (loose | (decide(favoured, opened.cut) == predicted)).all()
+    if probabilities and not exact:  # which show little of a large lead
+        low, lead, high = expit([low, lead, high])
+        slack = np.where(loose[at], slack, np.minimum(slack, _SLACK))
+    if not ((low - slack <= lead) & (lead <= high + slack)).all():
+        raise _misread(opened)
+    if not decides:
+        raise Uncertifiable(f"{opened.name} does not predict the class that its scores imply.")
+
+
+def _pairs(predicted: Indices, n_outputs: int, clipped: Mask) -> tuple[Indices, Indices, Indices]:
+    """Probes, each with two outputs to compare.
+
+    The guard's own probes set every class against the predicted one. All probes set a random
+    class against another, which is the predicted one where the rest may be ``clipped``.
+    """
+    rng, n = np.random.default_rng(2), len(predicted)
+    n_own = min(n, _N_PROBES) * (n_outputs > 2)
+    at, offset = np.divmod(np.arange(n_own * (n_outputs - 1)), n_outputs - 1)
+    second = np.where(clipped | (n_outputs == 2), predicted, rng.integers(n_outputs, size=n))
+    second, offset = (
+        np.append(predicted[at], second),
+        np.append(offset, rng.integers(n_outputs - 1, size=n)),
+    )
+    return np.append(at, np.arange(n)), (second + offset + 1) % n_outputs, second
+
+
+def _misread(opened: OpenedModel) -> Uncertifiable:
+    return Uncertifiable(
+        f"{opened.name} does not give the outputs that its parameters and steps imply, so "
+        "something that cannot be read changes them."
+    )
+
+
+def _measure_rounding(view: ModelView) -> Floats | float:
+    """An allowance for each row's outputs, from the real model on all rows and on some moved ones.
+
+    It is a measured margin. A model that needs a large one is refused.
+    """
+    rng, everyone = np.random.default_rng(0), np.arange(len(view.table))
+    rows = _spaced(len(everyone), _N_MEASURED)
+    sizes = np.resize([0.01, 0.1, 1], _N_MEASURED)[:, None] * (view.spread / view.scale)
+    parts = np.array_split(everyone, len(everyone) // _ROWS_AT_ONCE + 1)
+    found = [_errors(view, part, None) for part in parts]
+    found.append(_errors(view, rows, view.table.moves(rows, rng.normal(size=sizes.shape) * sizes)))
+    errors, outputs = np.hstack(found)
+    size = outputs + np.median(outputs) + (not view.black_box.regression)
+    share = (errors / np.where(size, size, 1)).max()
+    if share > _TOO_COARSE:
+        raise Uncertifiable(
+            "The model computes in float32 or less, and rounding changes its outputs by "
+            f"{share:.1%}. Centre columns whose values are large beside their spread, or use "
+            "float64 for X, also in the fit, and by .double() for a module."
+        )
+    return _SAFETY * share * size[: len(everyone)] if share > _NEGLIGIBLE else 0.0
+
+
+def _errors(view: ModelView, rows: Any, delta: Any) -> Floats:
+    """For each of some moved rows, the real model's distance from the reading, and its size."""
+    with torch.no_grad():
+        ours = view.logits(rows, delta).numpy()
+    real, size = view.black_box.scores(view.table.shifted(rows, delta)), np.abs(ours).max(axis=1)
+    errors = np.abs(ours - real)
+    if view.black_box.method == "predict_proba":  # which shows little of a small probability
+        ours, real = log_softmax(ours, axis=1), log_softmax(real, axis=1)
+        unclear = _PROBABILITY_STEP * np.exp(-np.minimum(ours, real).clip(-80))
+        errors = 2 * (np.abs(ours - real) - unclear).clip(0) * (ours > -10)
+    return np.array([np.nan_to_num(errors).max(axis=1), size])

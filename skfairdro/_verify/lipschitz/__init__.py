@@ -1,0 +1,1 @@
+"""Lipschitz constants of a network, which hold for moves of any length."""
