@@ -30,14 +30,7 @@ from skfairdro._models.net import FittedNet
 from skfairdro._models.predictions import IDENTITY, Link, Predictions
 from skfairdro._models.probe import check_columns
 from skfairdro._models.verdict import FairnessResult
-from skfairdro._training.checkpoint import (
-    Carried,
-    FitCheckpoint,
-    behaviour,
-    callback_identity,
-    method_states,
-    restore_methods,
-)
+from skfairdro._training.checkpoint import Carried, FitCheckpoint, method_states, restore_methods
 from skfairdro._training.extras import TrainingExtras
 from skfairdro._training.loop import TrainingLoop, training_precision
 from skfairdro._training.losses import CrossEntropy, Loss
@@ -67,6 +60,7 @@ from skfairdro.networks._architecture import FirstFit
 from skfairdro.networks._build import ARCHITECTURES, network_for
 
 _PRIVATE_STATE = ("_net", "_fairness", "_carried", "_encoder", "_movement", "_observed")
+# The table is read at each fit, so that an architecture may join it later.
 _ARCHITECTURE = Rule(
     options(*ARCHITECTURES).description, lambda name: options(*ARCHITECTURES).accepts(name)
 )
@@ -366,9 +360,6 @@ class NetEstimator(_FittedState):
         if not schedule.n_epochs or not any(p.requires_grad for p in net.module.parameters()):
             return
         restore_methods(methods, carried.get("methods", {}))
-        callbacks = list(self.callbacks or ())
-        if self.checkpoint is not None and not stream:
-            callbacks.append(self._checkpoint(net, table, y, weight, methods))
         with training_precision(net), threads_for(net.module):
             training = TrainingState(
                 net,
@@ -382,8 +373,11 @@ class NetEstimator(_FittedState):
                 shrinkage=self.shrinkage,
                 rows_seen=n_rows,
             )
+            callbacks = list(self.callbacks or ())
             if stream:
                 training.optimizer.moments = carried.get("optimizer", {})
+            elif self.checkpoint is not None:
+                callbacks.append(FitCheckpoint(self.get_params(deep=False), training))
             epochs = pd.DataFrame(TrainingLoop(training, callbacks, self.verbose).train())
         self._carried = {
             "methods": carried.get("methods", {}) | method_states(methods),
@@ -391,9 +385,8 @@ class NetEstimator(_FittedState):
             "rows": n_rows,
         }
         if net.encoder.averages_unseen:
-            counts = np.bincount(
-                table.codes.ravel(), weight.repeat(table.codes.shape[1]), net.encoder.n_levels
-            )
+            by_cell = weight.repeat(table.codes.shape[1])
+            counts = np.bincount(table.codes.ravel(), by_cell, net.encoder.n_levels)
             self._carried["levels"] = counts + carried.get("levels", 0)
             net.architecture.average_unseen(self._carried["levels"])
         if stream:
@@ -402,23 +395,6 @@ class NetEstimator(_FittedState):
         epochs["epoch"] += len(self.history_)
         earlier = [self.history_] if len(self.history_) else []
         self.history_ = pd.concat([*earlier, epochs], ignore_index=True)
-
-    def _checkpoint(
-        self,
-        net: FittedNet,
-        table: EncodedTable,
-        y: Any,
-        weight: Any,
-        methods: Sequence[TrainingMethod],
-    ) -> FitCheckpoint:
-        if self.random_state is None:
-            raise ValueError("checkpoint needs a random_state, to resume the same fit. Set one.")
-        ignored = ("callbacks", "checkpoint", "device", "estimator", "module", "verbose")
-        settings = {k: v for k, v in self.get_params(deep=False).items() if k not in ignored}
-        identity = [settings, dict(net.module.state_dict()), table.values, table.codes, y, weight]
-        identity += [[type(method).__name__, vars(method)] for method in methods]
-        identity += [behaviour(net, table), callback_identity(self.callbacks)]
-        return FitCheckpoint(self.checkpoint, identity)
 
     @property
     def _screening(self) -> str:

@@ -3,12 +3,15 @@
 import copy
 import pickle
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, TypeVar
 
 from sklearn.base import clone
 from torch import nn
 
+from skfairdro._utils.types import LibraryModel
 from skfairdro._utils.validation import draw_seed
+
+Kind = TypeVar("Kind")
 
 
 def _clone(value: Any) -> Any:
@@ -23,7 +26,7 @@ def _clone(value: Any) -> Any:
         return type(value)(**{k: _clone(v) for k, v in value.get_params(deep=False).items()})
 
 
-def frozen_copy(estimator: Any) -> Any:
+def frozen_copy(estimator: Kind) -> Kind:
     """A fitted model as it is now, so that what was measured of it stays true after a refit."""
     try:
         return copy.deepcopy(estimator)
@@ -34,7 +37,7 @@ def frozen_copy(estimator: Any) -> Any:
         ) from error
 
 
-def seeded_clone(estimator: Any, random_state: Any) -> Any:
+def seeded_clone(estimator: LibraryModel, random_state: Any) -> LibraryModel:
     """An unfitted copy of ``estimator``, in which every unset seed follows ``random_state``."""
     estimator = _clone(estimator)
     estimator = frozen_copy(estimator) if holds_frozen(estimator) else estimator

@@ -5,7 +5,6 @@ from argparse import Namespace
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import is_dataclass, replace
 from numbers import Real
-from os import PathLike
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any, TypedDict
@@ -21,9 +20,10 @@ from skfairdro._models.modules import seeded_globally
 from skfairdro._models.net import FittedNet
 from skfairdro._models.packing import pack, unpack
 from skfairdro._training.loop import TrainingLoop
-from skfairdro._training.state import TrainingMethod
+from skfairdro._training.state import TrainingMethod, TrainingState
 from skfairdro._utils.text import warn
 
+_NOT_COMPARED = "callbacks", "checkpoint", "device", "estimator", "module", "verbose"
 _SCHEDULERS = (torch.optim.lr_scheduler.LRScheduler,)
 
 
@@ -52,11 +52,22 @@ def restore_methods(methods: Sequence[TrainingMethod], states: dict[str, Any]) -
 class FitCheckpoint(Callback):
     """Saves a fit after each epoch, and resumes it. It must be the last callback.
 
-    The file in ``folder`` is named for ``identity``: whatever makes this fit the same one.
+    Its file in ``parameters["checkpoint"]`` belongs to one fit: these rows, under these parameters.
     """
 
-    def __init__(self, folder: str | PathLike[str], identity: list[Any]) -> None:
-        self.path = Path(folder) / f"{joblib.hash(pack(identity))}.joblib"
+    def __init__(self, parameters: Mapping[str, Any], training: TrainingState) -> None:
+        if parameters["random_state"] is None:
+            raise ValueError("checkpoint needs a random_state, to resume the same fit. Set one.")
+        table = training.table
+        identity = [
+            {name: value for name, value in parameters.items() if name not in _NOT_COMPARED},
+            [table.values, table.codes, training.y, training.weight],
+            [[type(method).__name__, vars(method)] for method in training.methods],
+            dict(training.module.state_dict()),
+            _behaviour(training.net, table),
+            _shaping_callbacks(parameters["callbacks"]),
+        ]
+        self.path = Path(parameters["checkpoint"]) / f"{joblib.hash(pack(identity))}.joblib"
 
     def on_epoch_end(self, net: TrainingLoop, **kwargs: Any) -> None:
         training = net.training
@@ -118,7 +129,7 @@ def _callback_state(callback: Any) -> dict[str, Any]:
     }
 
 
-def callback_identity(callbacks: Any) -> list[Any]:
+def _shaping_callbacks(callbacks: Any) -> list[Any]:
     """The callbacks that shape the weights, with their settings. Others may differ on resuming."""
     listed = [each[1] if isinstance(each, tuple) else each for each in callbacks or ()]
     shaping = EarlyStopping | GradientNormClipping | LRScheduler | ParamMapper
@@ -132,7 +143,7 @@ def callback_identity(callbacks: Any) -> list[Any]:
     ]
 
 
-def behaviour(net: FittedNet, table: EncodedTable) -> list[Any]:
+def _behaviour(net: FittedNet, table: EncodedTable) -> list[Any]:
     """What tells one module from another with the same weights.
 
     That is its layers, their code and plain attributes, and its outputs in use and in training.

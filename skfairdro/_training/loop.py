@@ -2,7 +2,7 @@
 
 import copy
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from typing import Any, Self
@@ -57,14 +57,14 @@ class TrainingLoop(ClassifierMixin, NeuralNet):
     Callbacks see a batch as the pair ``(Batch, y)``.
     """
 
-    def __init__(self, training: TrainingState, callbacks: Sequence[Any], verbose: int) -> None:
+    def __init__(self, training: TrainingState, callbacks: list[Any], verbose: int) -> None:
         super().__init__(
             training.module,
             criterion=torch.nn.Identity,
             max_epochs=training.n_epochs,
             batch_size=training.schedule.batch_size,
             lr=training.schedule.learning_rate,
-            callbacks=copy.deepcopy(list(callbacks)),
+            callbacks=copy.deepcopy(callbacks),
             device=None,
             verbose=verbose,
         )

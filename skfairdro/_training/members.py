@@ -37,9 +37,8 @@ class OutOfBag(TrainingMethod):
         can_watch = n_rows >= _FEWEST_ROWS and schedule.steps_before is None
         self.state.setdefault("watching", can_watch and bool(training.priors))
         self.state.setdefault("restraint", 1.0 if self.state["watching"] else _UNWATCHED)
-        self._folds = (
-            np.random.default_rng([training.net.seed, 1]).permutation(n_rows) % _FOLDS
-        ).astype(np.uint8)
+        order = np.random.default_rng([training.net.seed, 1]).permutation(n_rows)
+        self._folds = (order % _FOLDS).astype(np.uint8)
         self._members = np.arange(training.architecture.n_members, dtype=np.uint8)[:, None]
         self._every = math.ceil(_STEPS_BETWEEN / schedule.steps_per_epoch)
         self._last = int(_WATCHED_SHARE * training.n_epochs)

@@ -1,8 +1,10 @@
 """The fit under a fairness bound, which the classifier and the regressor share."""
 
 from dataclasses import KW_ONLY, dataclass, replace
+from functools import partial
 from typing import Any, ClassVar, Self
 
+import numpy as np
 from sklearn.base import RegressorMixin, clone
 from sklearn.frozen import FrozenEstimator
 from sklearn.utils import get_tags
@@ -20,7 +22,6 @@ from skfairdro._estimator.correction.checks import CV, check_unseen, own_cut
 from skfairdro._estimator.correction.fitting import Correction, largest_memberships
 from skfairdro._estimator.inputs import MONOTONIC_CST, FitInputs
 from skfairdro._estimator.wrapper import estimator_rule, reading_like
-from skfairdro._models.incumbent import ScoredTable
 from skfairdro._models.info import ModelInfo
 from skfairdro._models.net import FittedNet
 from skfairdro._models.predictions import Predictions
@@ -187,7 +188,8 @@ class FairEstimator(NetEstimator):
             if test is None:
                 task.warn_of_cells()
             else:
-                everything, held = self._tested_tables(test, net, X, table)
+                encode = partial(self._encode, screening="warn")
+                everything, held = test.tables(net, X, table, encode)
                 pretrained = knows_the_labels(net, table, trained.y)
             trained.warn_of_inputs(as_table(rows), net.encoder.withheld)
             if self._net is None and needs_no_correction(net, table, trained, extras.vote):
@@ -246,20 +248,6 @@ class FairEstimator(NetEstimator):
         if (stream or self.warm_start) and not isinstance(self.estimator, FrozenEstimator):
             refuse("estimator", "partial_fit" if stream else "warm_start=True")
 
-    def _tested_tables(
-        self, test: HeldOutTest, net: FittedNet, X: Any, trained: EncodedTable
-    ) -> tuple[EncodedTable, EncodedTable]:
-        """All the rows of ``X``, some of which are the table ``trained``; and those to test."""
-        table = trained
-        if test.held_rows is not None:
-            table = net.encode(X)
-            if isinstance(table, ScoredTable) and isinstance(trained, ScoredTable):
-                table = table.around(trained, test.train_rows)
-        held = test.held_table(table, lambda X: net.scored(self._encode(X, net.encoder, "warn"), X))
-        if test.held_rows is None:
-            check_unseen(held, test.held.y)
-        return table, held
-
     def _plan_test(
         self, task: FairnessTask, sample_weight: Any, validation: ValidationRows
     ) -> HeldOutTest | None:
@@ -273,7 +261,8 @@ class FairEstimator(NetEstimator):
             X, held = self._read_task(
                 validation.X_val, validation.y_val, None, validation.data, unlabelled=True
             )
-            return HeldOutTest.on_rows(task, validation.matched(held, task), X, confidence)
+            held, rows = validation.matched(held, task), np.arange(len(task.y))
+            return HeldOutTest(task, rows, held, 1 - confidence, X_val=X)
         if holds_frozen(self.estimator):
             refuse("confidence", "a frozen estimator without X_val")
         if all(each.groups.n_groups < 2 for each in task.comparisons):
@@ -296,7 +285,8 @@ class FairEstimator(NetEstimator):
 
     def _check_parameters(self) -> None:
         super()._check_parameters()
-        check_parameters({"estimator": estimator_rule(get_tags(self).estimator_type)}, vars(self))
+        rule = estimator_rule(get_tags(self).estimator_type)
+        check_parameters({"estimator": rule}, {"estimator": self.estimator})
 
     def _read_task(
         self,

@@ -16,6 +16,7 @@ from skfairdro._utils.types import Floats
 from skfairdro._utils.validation import NONE, Rule, instance, number, options
 from skfairdro.fairness._base import FairEstimator
 from skfairdro.fairness._task import FairnessTask
+from skfairdro.fairness._validation_rows import ValidationRows
 
 _SHARE = number(0, 1, "()")
 
@@ -231,19 +232,9 @@ class ConstrainedNNClassifier(NetClassifier, FairEstimator):
         -------
         self
         """
-        self._fit(
-            X,
-            y,
-            TrainingExtras(),
-            sample_weight,
-            sensitive_features,
-            control_features,
-            sensitive_proba,
-            X_val=X_val,
-            y_val=y_val,
-            sensitive_features_val=sensitive_features_val,
-            control_features_val=control_features_val,
-        )
+        data = GroupData(sensitive_features, control_features, sensitive_proba)
+        validation = ValidationRows(X_val, y_val, sensitive_features_val, control_features_val)
+        self._fit(X, y, TrainingExtras(), sample_weight, *data, **validation._asdict())
         return self
 
     def partial_fit(

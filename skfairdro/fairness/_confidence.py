@@ -15,6 +15,8 @@ from sklearn.exceptions import ConvergenceWarning
 
 from skfairdro._data.containers import take_rows
 from skfairdro._data.encoder import EncodedTable
+from skfairdro._estimator.correction.checks import check_unseen
+from skfairdro._models.incumbent import ScoredTable
 from skfairdro._models.net import FittedNet
 from skfairdro._models.predictions import Predictions
 from skfairdro._models.verdict import FairnessResult
@@ -95,12 +97,6 @@ class HeldOutTest:
         _check_classes(test.train)
         return test
 
-    @classmethod
-    def on_rows(
-        cls, task: FairnessTask, held: FairnessTask, X_val: Any, confidence: float
-    ) -> "HeldOutTest":
-        return cls(task, np.arange(len(task.y)), held, 1 - confidence, X_val=X_val)
-
     @cached_property
     def train(self) -> FairnessTask:
         return self.task.take(self.train_rows)
@@ -108,16 +104,20 @@ class HeldOutTest:
     def training_part(self, X: Any) -> Any:
         return X if self.held_rows is None else take_rows(X, self.train_rows)
 
-    def held_table(
-        self, table: EncodedTable, encode: Callable[[Any], EncodedTable]
-    ) -> EncodedTable:
-        """The rows to test, given the ``table`` of all the task's rows."""
+    def tables(
+        self, net: FittedNet, X: Any, trained: EncodedTable, encode: Callable[..., EncodedTable]
+    ) -> tuple[EncodedTable, EncodedTable]:
+        """All the rows of ``X``, some of which are the table ``trained``; and those to test."""
         if self.held_rows is not None:
-            return table[self.held_rows]
-        held = encode(self.X_val)
-        check_not_repeated(table.checksums(), held.checksums())
-        check_prepared_alike(table, held)
-        return held
+            table = net.encode(X)
+            if isinstance(table, ScoredTable) and isinstance(trained, ScoredTable):
+                table = table.around(trained, self.train_rows)
+            return table, table[self.held_rows]
+        held = net.scored(encode(self.X_val, net.encoder), self.X_val)
+        check_not_repeated(trained.checksums(), held.checksums())
+        check_prepared_alike(trained, held)
+        check_unseen(held, self.held.y)
+        return trained, held
 
     @cached_property
     def tightened(self) -> FairnessTask:

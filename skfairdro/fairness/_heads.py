@@ -15,6 +15,7 @@ from skfairdro._models.forward import concatenate, evaluate, tensor_options
 from skfairdro._models.net import FittedNet
 from skfairdro._utils.types import Floats, Indices
 from skfairdro.networks._curves.architecture import Curves
+from skfairdro.networks._curves.knots import largest
 from skfairdro.networks._curves.layers import CurveLayer
 from skfairdro.networks._tabular import InputLayer
 
@@ -64,7 +65,7 @@ class LinearModelHead(Head):
 
     @cached_property
     def _inputs(self) -> Indices:
-        return np.sort(np.argsort(-_rows_in_use(self.table), kind="stable")[:_MOST_LINEAR_INPUTS])
+        return largest(_rows_in_use(self.table), _MOST_LINEAR_INPUTS)
 
     def features(self) -> Floats:
         features = np.ones((len(self.table), len(self._inputs) + 1))
@@ -96,8 +97,8 @@ class CurvesHead(Head):
         if curves.members is not None:
             spread, weights = hidden.std(0, correction=0), curves.members.weights[-1].norm(dim=2)
             size = (spread * (spread > 1e-3) * (weights.ravel() + 0.01)).cpu().numpy()
-        units = _largest(size, 2 * most // 3)
-        return units, _largest(in_use, most - len(units) if len(size) else 3 * most)
+        units = largest(size, 2 * most // 3, above=0)
+        return units, largest(in_use, most - len(units) if len(size) else 3 * most, above=0)
 
     @torch.no_grad()
     def features(self) -> Floats:
@@ -157,12 +158,6 @@ def _rows_in_use(table: EncodedTable) -> Indices:
     if table.stays_sparse:
         numeric = np.bincount(table.values.indices, minlength=len(numeric))
     return np.concatenate([numeric, np.bincount(table.codes.ravel(), minlength=encoder.n_levels)])
-
-
-def _largest(values: Any, most: int) -> Indices:
-    """The positions, in order, of up to ``most`` of the largest positive values."""
-    order = np.argsort(-values, kind="stable")[:most]
-    return np.sort(order[values[order] > 0])
 
 
 def _add_to_inputs(stem: InputLayer | CurveLayer, inputs: Indices, change: Tensor) -> None:

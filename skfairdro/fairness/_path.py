@@ -13,12 +13,9 @@ from typing import Any, TypeGuard
 import numpy as np
 from sklearn.base import clone
 
-from skfairdro._data.containers import as_table
 from skfairdro._data.encoder import EncodedTable
 from skfairdro._data.groups.comparisons import GroupData
-from skfairdro._data.labels import class_indices
 from skfairdro._models.info import describe
-from skfairdro._models.stack import ModelStack
 from skfairdro._utils.types import Estimator, Indices
 from skfairdro._utils.validation import draw_seed
 from skfairdro.fairness._classifier import ConstrainedNNClassifier
@@ -64,9 +61,7 @@ def fit_path(
         return
     middle = min(binding, key=lambda bound: abs(bound - (reached + binding[-1]) / 2))
     anchors = {first: loosest} | {bound: fit(bound) for bound in dict.fromkeys([middle, rest[-1]])}
-    rows, ones = as_table(X), np.ones(len(target := class_indices(y, loosest.classes_)))
-    request, classes = ModelStack.of(loosest).request, loosest.classes_.tolist()
-    task = FairnessTask.read(request, rows, target, ones, classes, data)
+    rows, task = loosest._read_task(X, y, None, data)  # noqa: SLF001  # as its fit read them
     table = loosest.encoder_.transform(rows)
     for loose, tight in pairwise(anchors):
         segment = _Segment(anchors[loose], anchors[tight], table, task)
@@ -115,10 +110,8 @@ class _Segment:
                 break
         if not gaps[share] <= bound:
             net, found = enforce(net, table, task, True)
-        result, expected = (
-            task.verdict(net, table, found),
-            np.interp(bound, [gaps[1], gaps[0]], self._errors),
-        )
+        result = task.verdict(net, table, found)
+        expected = np.interp(bound, [gaps[1], gaps[0]], self._errors)
         if not result.feasible or self._error(found.predicted[self._probe]) > expected + _RIDGE:
             return None
         model = object.__new__(type(self._model))  # a shallow copy, without saving its state

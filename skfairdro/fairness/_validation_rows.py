@@ -1,7 +1,6 @@
 """The rows that a user sets aside for ``confidence``, and the checks that they can serve."""
 
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -19,8 +18,7 @@ _FAR = 4  # times the range of a column
 _MOST_COLUMNS = 256
 
 
-@dataclass(frozen=True)
-class ValidationRows:
+class ValidationRows(NamedTuple):
     """The arguments of ``fit`` that end in ``_val``."""
 
     X_val: Any = None
@@ -34,7 +32,7 @@ class ValidationRows:
 
     def check(self, confidence: float | None, task: FairnessTask) -> None:
         """Refuse arguments that do not go with each other, or with the training ``task``."""
-        if not (given := [name for name, value in vars(self).items() if value is not None]):
+        if not (given := [name for name, value in self._asdict().items() if value is not None]):
             return
         if confidence is None:
             raise ValueError(
@@ -43,7 +41,7 @@ class ValidationRows:
             )
         if self.X_val is None:
             raise ValueError(f"{given[0]} was given without X_val, the rows that it describes.")
-        check_aligned(**vars(self))
+        check_aligned(**self._asdict())
         if not task.groups.names:
             raise ValueError("X_val tests a gap, and the training rows have no sensitive_features.")
         needed = {

@@ -8,16 +8,23 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 
+def uniform_weights(
+    shape: tuple[int, ...], limit: float, generator: torch.Generator
+) -> nn.Parameter:
+    """Weights that come from ``generator``, not from the global one."""
+    values = torch.empty(shape, dtype=torch.float32)
+    return nn.Parameter(values.uniform_(-limit, limit, generator=generator))
+
+
 def linear_layer(
     n_inputs: int, n_outputs: int, generator: torch.Generator, size: float = 1.0
 ) -> nn.Linear:
-    """A linear layer whose first weights come from ``generator``, not the global one."""
+    """A linear layer whose first weights are ``size`` times the usual ones."""
     layer = nn.Linear(1, 1, device="meta")  # skip_init imports sympy, which is slower than a fit
     layer.in_features, layer.out_features = n_inputs, n_outputs
     limit = size / math.sqrt(max(n_inputs, 1))
-    for name, shape in (("weight", (n_outputs, n_inputs)), ("bias", (n_outputs,))):
-        values = torch.empty(shape, dtype=torch.float32)
-        setattr(layer, name, nn.Parameter(values.uniform_(-limit, limit, generator=generator)))
+    layer.weight = uniform_weights((n_outputs, n_inputs), limit, generator)
+    layer.bias = uniform_weights((n_outputs,), limit, generator)
     return layer
 
 

@@ -10,16 +10,11 @@ from torch.nn import functional as F
 
 from skfairdro.networks._architecture import BuiltIn
 from skfairdro.networks._residual import dense_block
-from skfairdro.networks._tabular import linear_layer
+from skfairdro.networks._tabular import linear_layer, uniform_weights
 
 MOST_TOKENS = 12
 TOKEN_WIDTH = 8
 N_HEADS = 2
-
-
-def _uniform(shape: tuple[int, ...], limit: float, generator: torch.Generator) -> nn.Parameter:
-    values = torch.empty(shape, dtype=torch.float32)
-    return nn.Parameter(values.uniform_(-limit, limit, generator=generator))
 
 
 class TokenLayer(nn.Module):
@@ -35,8 +30,8 @@ class TokenLayer(nn.Module):
         super().__init__()
         n_tokens = min(max(n_numeric + len(level_counts), 1), MOST_TOKENS)
         limit = 1 / math.sqrt(max(n_numeric / n_tokens, 1))
-        self.weight = _uniform((n_numeric, TOKEN_WIDTH), limit, generator)
-        self.bias = _uniform((n_tokens, TOKEN_WIDTH), 1 / math.sqrt(TOKEN_WIDTH), generator)
+        self.weight = uniform_weights((n_numeric, TOKEN_WIDTH), limit, generator)
+        self.bias = uniform_weights((n_tokens, TOKEN_WIDTH), 1 / math.sqrt(TOKEN_WIDTH), generator)
         self.levels = nn.Parameter(torch.zeros(sum(level_counts), TOKEN_WIDTH, dtype=torch.float32))
 
     def _placement(self, start: int, count: int) -> Tensor:
@@ -79,8 +74,8 @@ class L2Attention(nn.Module):
     def __init__(self, width: int, n_heads: int, generator: torch.Generator) -> None:
         super().__init__()
         limit = 0.3 / math.sqrt(width)  # a small start leaves a smaller constant after training
-        self.query = _uniform((n_heads, width, width // n_heads), limit, generator)
-        self.value = _uniform((n_heads, width // n_heads, width), limit, generator)
+        self.query = uniform_weights((n_heads, width, width // n_heads), limit, generator)
+        self.value = uniform_weights((n_heads, width // n_heads, width), limit, generator)
 
     def forward(self, tokens: Tensor) -> Tensor:
         return attend(tokens, self.query, self.value)

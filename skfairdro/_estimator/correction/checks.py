@@ -19,7 +19,7 @@ from skfairdro._models.predictions import decide
 from skfairdro._models.probe import check_class_scores, require_row_wise, telling_rows
 from skfairdro._models.stack import ModelStack
 from skfairdro._utils.text import some
-from skfairdro._utils.types import Floats, Indices
+from skfairdro._utils.types import Floats, Indices, Model
 from skfairdro._utils.validation import Rule, integer, number
 
 _TRIED_ROWS = 2048
@@ -30,7 +30,7 @@ CV = integer(2) | Rule(
 )
 
 
-def score_methods(estimator: Any, regression: bool) -> list[str]:
+def score_methods(estimator: Model, regression: bool) -> list[str]:
     """The methods that may give the estimator's scores, the best first."""
     names = ["predict"] if regression else ["predict_proba", "decision_function"]
     if offered := [name for name in names if hasattr(estimator, name)]:
@@ -46,7 +46,7 @@ def tried_rows(X: Any) -> Any:
     return take_rows(X, evenly_spaced(count_rows(X, "X"), _TRIED_ROWS))
 
 
-def own_cut(estimator: Any, classes: list[Any] | None) -> float:
+def own_cut(estimator: Model, classes: list[Any] | None) -> float:
     """The log-odds of the second class at which an estimator says that it cuts; else 0."""
     if classes is None or len(classes) != 2:
         return 0.0

@@ -38,7 +38,7 @@ from skfairdro._models.paths import refuse_read_index
 from skfairdro._models.predictions import Link, probabilities
 from skfairdro._models.probe import check_columns
 from skfairdro._utils.settings import holding
-from skfairdro._utils.types import Floats, Indices
+from skfairdro._utils.types import Estimator, Floats, Indices, LibraryModel
 from skfairdro.metrics._comparison import Comparison
 
 _MOST_GROUPS = 4
@@ -64,7 +64,7 @@ class Correction:
     only ``repairs`` a model keeps its copy of the estimator, whatever became of this one.
     """
 
-    estimator: Any
+    estimator: LibraryModel
     cv: Any
     seed: int
     memberships: list[Floats]
@@ -102,15 +102,9 @@ class Correction:
         return fits[key]
 
     def _score(
-        self,
-        blank: Incumbent,
-        table: EncodedTable,
-        X: Any,
-        rows: Any,
-        y: NDArray[Any],
-        weight: Floats,
+        self, blank: Incumbent, table: EncodedTable, X: Any, rows: Any, y: Any, weight: Floats
     ) -> ScoredTable:
-        def fitted(part: Indices) -> Any:
+        def fitted(part: Indices) -> Estimator:
             estimator = seeded_clone(self.estimator, self.seed)
             labels = y[part] if blank.classes is None else blank.classes[y[part]]
             weights = {"sample_weight": None if (weight == 1).all() else weight[part]}
@@ -198,9 +192,8 @@ def _memberships(groups: Groups) -> list[list[Floats]]:
 def calibrated(incumbent: Incumbent, outputs: Floats, y: Indices, weight: Floats) -> Incumbent:
     """``incumbent`` with the floor or the scale that suits these rows. No decision changes."""
     if incumbent.method == "predict_proba":
-        return replace(
-            incumbent, floor=min(probability_floor(outputs), expit(-abs(incumbent.cut)) / 2)
-        )
+        floor = min(probability_floor(outputs), expit(-abs(incumbent.cut)) / 2)
+        return replace(incumbent, floor=floor)
     if incumbent.method == "decision_function":
         return replace(incumbent, scale=margin_scale(incumbent.as_scores(outputs), y, weight))
     return incumbent

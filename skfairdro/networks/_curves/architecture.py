@@ -109,10 +109,8 @@ class Curves(BuiltIn):
         stem = self.stem
         points = stem.knots.new_tensor([-CLIP, CLIP]) if stem.wide else stem.knots[column]
         if column in (spiked := stem.spiked.tolist()):
-            spikes, reach = (
-                stem.spikes[spiked.index(column)],
-                stem.half_widths[spiked.index(column)],
-            )
+            rank = spiked.index(column)
+            spikes, reach = stem.spikes[rank], stem.half_widths[rank]
             points = torch.cat([points, spikes - reach, spikes, spikes + reach])
         distances = (points.cpu().double().numpy() * encoder.scale[column]).tolist()
         center = float(encoder.center[column])
@@ -139,16 +137,14 @@ class Curves(BuiltIn):
 
     def step_sizes(self) -> list[tuple[Tensor, Any]]:
         """A member's loss counts for a quarter, and each increment moves half of its curve."""
-        hidden = np.arange(len(self.stem.linear.bias)) < (
-            self.members.n_hidden if self.members else 0
-        )
-        stem, by_output = self.stem, np.where(hidden, 2.0, 1.0)
-        sizes: list[tuple[Tensor, Any]] = [
-            (stem.increments, by_output / 2),
+        stem, n_hidden = self.stem, self.members.n_hidden if self.members else 0
+        by_output = np.where(np.arange(len(stem.linear.bias)) < n_hidden, 2.0, 1.0)
+        halved = [(stem.increments, by_output / 2), (stem.levels, by_output / 2)]
+        return [
+            *halved,
+            (stem.linear.weight, by_output[:, None] / 2),
             (stem.heights, 4 * by_output),
         ]
-        sizes += [(stem.levels, by_output / 2), (stem.linear.weight, by_output[:, None] / 2)]
-        return sizes
 
     def each_member(self, batch: Batch) -> Tensor:
         assert self.members is not None

@@ -1,9 +1,10 @@
 """Where a column's curve may bend, and where a value lies among those points."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from scipy.special import ndtri
 from torch import Tensor
 
@@ -58,15 +59,20 @@ def place_knots(column: Floats, crowded: bool = False) -> ColumnKnots:
 
 def _place_spikes(values: Floats, counts: Indices) -> tuple[Floats, Floats]:
     """Hats that reach no other value. A column whose every value is a knot needs none."""
-    frequent = np.flatnonzero(counts >= _SPIKE_ROWS)
-    if len(values) <= N_KNOTS or not len(frequent):
+    chosen = largest(counts, N_SPIKES, above=_SPIKE_ROWS - 1)
+    if len(values) <= N_KNOTS or not len(chosen):
         return np.empty(0), np.empty(0)
-    chosen = np.sort(frequent[np.argsort(-counts[frequent], kind="stable")[:N_SPIKES]])
     spikes = values[chosen]
     # Wider than the rounding between training, in float32, and prediction.
     reach = np.maximum(_nearest(values)[chosen], 1e-4 * np.maximum(np.abs(spikes), 1))
     half_widths = 0.49 * np.minimum(reach, _nearest(spikes))
     return _filled(spikes, N_SPIKES), _filled(half_widths.astype(np.float32), N_SPIKES)
+
+
+def largest(values: NDArray[Any], most: int, above: float = -np.inf) -> Indices:
+    """The positions, in order, of the ``most`` largest values, if they are ``above`` that."""
+    best = np.argsort(-values, kind="stable")[:most]
+    return np.sort(best[values[best] > above])
 
 
 def _nearest(values: Floats) -> Floats:

@@ -17,6 +17,7 @@ from skfairdro.networks._curves.knots import (
     ColumnKnots,
     among_knots,
     among_spikes,
+    largest,
     place_knots,
 )
 from skfairdro.networks._curves.layers import clipped
@@ -53,8 +54,8 @@ def lay_out(fit: FirstFit, spikes_allowed: bool) -> tuple[dict[str, Any], dict[s
         variance = np.maximum(variance, _OPEN_MIND)
     edges = np.cumsum([len(encoder.categorical), len(curved)])
     (of_levels, of_curves, of_spikes), gains = np.split(variance, edges), np.split(gain, edges)
-    curves = _best(gains[1], MOST_CURVED, -np.inf)
-    spikes = _best(gains[2], _MOST_SPIKED, _SPIKE_GAIN)
+    curves = largest(gains[1], MOST_CURVED)
+    spikes = largest(gains[2], _MOST_SPIKED, _SPIKE_GAIN)
     spec = {
         "n_columns": n_columns,
         "wide": wide,
@@ -130,12 +131,6 @@ def _terms(
 
 def _by_column(values: Tensor) -> Any:
     return values.T.contiguous().numpy()
-
-
-def _best(gains: Floats, most: int, least: float) -> Indices:
-    """The positions, in order, of the ``most`` largest gains that are above ``least``."""
-    best = np.argsort(-gains, kind="stable")[:most]
-    return np.sort(best[gains[best] > least])
 
 
 def _line_variance(
