@@ -47,7 +47,8 @@ def test_the_shortest_move_agrees_with_a_generic_solver(seed, n_cells, ratio):
         cp.Minimize(cp.sum_squares(move)),
         [band.shrink * cp.max(values) - band.width <= cp.min(values)],
     ).solve()
-    assert_allclose(shortest_move([band]), move.value, atol=5e-4)
+    # The limits are slightly soft, which shortens a move among many cells.
+    assert_allclose(shortest_move([band]), move.value, rtol=0.01, atol=5e-4)
 
 
 @pytest.mark.parametrize("n_classes", [2, 3])

@@ -3,6 +3,7 @@ import pandas as pd
 import pytest
 from fairlearn.metrics import demographic_parity_difference
 from numpy.testing import assert_allclose
+from skorch.callbacks import Callback
 
 from skfairdro import ConstrainedNNClassifier
 
@@ -25,15 +26,23 @@ def test_multipliers_carry_across_chunks_too_short_to_settle_them(people, module
     assert gap(stream(*people, chunks, module=module, constraint=None), *people) > free_gap
 
 
+class Moments(Callback):
+    def note(self, net, when):
+        states = net.optimizer_.state.values()
+        net.history.record(when, float(sum(state["exp_avg_sq"].sum() for state in states)))
+        net.history.record("steps", max((int(state["step"]) for state in states), default=0))
+
+    def on_epoch_begin(self, net, **_):
+        self.note(net, "before")
+
+    def on_epoch_end(self, net, **_):
+        self.note(net, "after")
+
+
 def test_the_optimizer_carries_across_chunks(people):
-    X, y, _ = people
-    whole = np.arange(64)
-    carried = stream(*people, [whole] * 3, constraint=None)
-    forgetful = stream(*people, [whole] * 2, constraint=None)
-    del forgetful._carried["optimizer"]
-    forgetful.partial_fit(X[:64], y[:64])
-    assert carried._carried["optimizer"][0]["step"] == 6
-    assert np.abs(carried.decision_function(X) - forgetful.decision_function(X)).max() > 1e-3
+    history = stream(*people, [np.arange(64)] * 3, constraint=None, callbacks=[Moments()]).history_
+    assert history["steps"].tolist() == [2, 4, 6] and history["after"].all()
+    assert history["before"].tolist() == [0, *history["after"][:-1]]
 
 
 @pytest.mark.parametrize("solver", ["auto", "ssl_alm", "primal_dual"])

@@ -154,6 +154,7 @@ class Counter(Solver):
 
     def step(self, problem, state):
         state["steps"] = state["steps"] + np.ones(problem.n_constraints)
+        Counter.steps = state["steps"]
 
 
 def test_partial_fit_keeps_the_state_of_a_group_that_a_chunk_lacks(make_rows):
@@ -161,7 +162,7 @@ def test_partial_fit_keeps_the_state_of_a_group_that_a_chunk_lacks(make_rows):
     model = make_model(Counter(), batch_size=1000)
     for rows in (groups < 3, groups > 0, groups == 1, groups >= 0):
         model.partial_fit(X[rows], y[rows], sensitive_features=groups[rows])
-    steps = model._carried["methods"]["Counter"]["solver"]["steps"]
+    steps = Counter.steps
     assert steps.tolist() == [2, 3, 3, 2] * 2
 
 
