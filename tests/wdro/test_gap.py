@@ -16,8 +16,12 @@ from skfairdro.metrics import fairness_gap
 from skfairdro.metrics._intervals.proportions import Count, pair_bound
 from skfairdro.wdro._ball import Ball
 from skfairdro.wdro._worst_case.distances import KnapsackItems
-from skfairdro.wdro._worst_case.gap_pairs import Contest, Side
-from skfairdro.wdro._worst_case.gap_population import joint_sampling_constant, population_gap
+from skfairdro.wdro._worst_case.gap_pairs import (
+    Contest,
+    Side,
+    joint_sampling_constant,
+    population_gap,
+)
 
 
 def people(n_rows=60, seed=0):

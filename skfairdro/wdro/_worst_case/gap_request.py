@@ -179,10 +179,6 @@ class GapRequest:
     fixed: list[Hashable]
     notes: list[str]
 
-    @property
-    def cells(self) -> dict[Any, RateCells]:
-        return dict(zip([*self.attributes, None], self.gaps, strict=False))
-
 
 def gap_request(
     sample: Sample, gap: AskedGap, ball: Ball, per_group: bool, confidence: float | None

@@ -1,3 +1,0 @@
-"""Moved."""
-
-from skfairdro.metrics._intervals.proportions import *  # noqa: F403
