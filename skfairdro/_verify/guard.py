@@ -39,7 +39,8 @@ def _probes(own: Floats, spread: Floats, scale: Floats) -> tuple[Floats, Mask]:
     The first rows take random steps of many sizes. In the rest, none, some or all of the cells
     take about another row's value.
     """
-    rng, noise = np.random.default_rng(0), np.random.default_rng(0).normal(size=own.shape)
+    rng = np.random.default_rng(0)
+    noise = rng.normal(size=own.shape)
     changed = rng.random(own.shape) < np.resize([0, 0.3, 1], len(own))[:, None]
     values = np.where(changed, rng.permuted(own, axis=0) + noise * scale, own)
     steps = np.zeros(len(own))
@@ -55,9 +56,8 @@ def _probed_rows(n_rows: int, count: int) -> Indices:
 def check_view(view: ModelView) -> None:
     """Refuse a view that differs from the real model. For float32, measure how far it does."""
     table, opened = view.table, view.opened
-    rows = _probed_rows(
-        len(table), int(np.clip(_PROBE_CELLS // len(view.scale), _N_STEPPED, _N_PROBES))
-    )
+    count = min(max(_PROBE_CELLS // len(view.scale), _N_STEPPED), _N_PROBES)
+    rows = _probed_rows(len(table), count)
     own = densify(table.values[rows])
     values, far = _probes(own, view.spread, view.scale)
     delta = table.moves(rows, np.nan_to_num((values - own) / view.scale))
@@ -108,35 +108,27 @@ def _compare(opened: OpenedModel, X: Any, leads: Leads, loose: Mask, exact: bool
     """
     black_box, real = opened.black_box, _with_zero(opened.black_box.scores(X))
     predicted = np.zeros(len(real), np.intp) if black_box.regression else black_box.predictions(X)
-    probabilities = black_box.method == "predict_proba"
-    clipped = probabilities & (real.shape[1] > 2) & (real.min(axis=1) < _SMALLEST)
-    at, first, second = _pairs(predicted, real.shape[1], clipped)
-    high, low, lead = (
-        leads(at, first, second),
-        -leads(at, second, first),
-        real[at, first] - real[at, second],
-    )
+    probabilities, n_outputs = black_box.method == "predict_proba", real.shape[1]
+    clipped = probabilities & (n_outputs > 2) & (real.min(axis=1) < _SMALLEST)
+    at, first, second = _pairs(predicted, n_outputs, clipped)
+    low, high = -leads(at, second, first), leads(at, first, second)
 
     sizes = np.abs(real).max(axis=1)
-    usual = np.where(
-        loose[at], sizes[: _N_STEPPED : len(_STEPS)].max(), sizes[~loose | loose.all()].mean()
-    )
-    slack = _SLACK * (np.maximum(np.abs(low), loose[at] * sizes[at]) + usual + 0.01)
+    unmoved = sizes[: _N_STEPPED : len(_STEPS)]
+    usual = np.where(loose, unmoved.max(), unmoved.mean())
+    slack = _SLACK * (np.maximum(np.abs(low), (loose * sizes)[at]) + usual[at] + 0.01)
     slack = np.nan_to_num(slack) * (not exact)
-    decides = True
-    if not black_box.regression:
-        cut = opened.cut * (first - second) * (real.shape[1] == 2)
-        favoured = real + 1e-4 * (1 + np.abs(real)) * (
-            np.arange(real.shape[1]) == predicted[:, None]
-        )
-        decides = ((low <= cut + slack) | (second != predicted[at])).all()
-        decides &= (loose | (decide(favoured, opened.cut) == predicted)).all()
+    values, allowed = np.array([low, real[at, first] - real[at, second], high]), slack
     if probabilities and not exact:  # which show little of a large lead
-        low, lead, high = expit([low, lead, high])
-        slack = np.where(loose[at], slack, np.minimum(slack, _SLACK))
-    if not ((low - slack <= lead) & (lead <= high + slack)).all():
+        values, allowed = expit(values), np.where(loose[at], slack, np.minimum(slack, _SLACK))
+    if not (values[:-1] <= values[1:] + allowed).all():
         raise _misread(opened)
-    if not decides:
+
+    cut = opened.cut * (first - second) * (n_outputs == 2)
+    beaten = (second == predicted[at]) & (low > cut + slack)
+    favour = 1e-4 * (1 + np.abs(real)) * (np.arange(n_outputs) == predicted[:, None])
+    astray = ~loose & (decide(real + favour, opened.cut) != predicted)
+    if not black_box.regression and (beaten.any() or astray.any()):
         raise Uncertifiable(f"{opened.name} does not predict the class that its scores imply.")
 
 
@@ -150,10 +142,8 @@ def _pairs(predicted: Indices, n_outputs: int, clipped: Mask) -> tuple[Indices, 
     n_own = min(n, _N_PROBES) * (n_outputs > 2)
     at, offset = np.divmod(np.arange(n_own * (n_outputs - 1)), n_outputs - 1)
     second = np.where(clipped | (n_outputs == 2), predicted, rng.integers(n_outputs, size=n))
-    second, offset = (
-        np.append(predicted[at], second),
-        np.append(offset, rng.integers(n_outputs - 1, size=n)),
-    )
+    second = np.append(predicted[at], second)
+    offset = np.append(offset, rng.integers(n_outputs - 1, size=n))
     return np.append(at, np.arange(n)), (second + offset + 1) % n_outputs, second
 
 

@@ -68,35 +68,31 @@ class CurveBalls(Region[Tensor]):
             return []
         columns, room = self.allowed.columns(), _MOST_CORNERS
         corners = [curve.corners(x, radii) for curve, x, radii in columns]
-        zeros = columns[0][0].values.new_zeros(
-            len(self.allowed.radii), columns[0][0].values.shape[1]
-        )
-        changes, distances, boxed = [zeros[None][:0]], [], []
+        changes, distances, boxed = [], [], []
         for index in sorted(range(len(columns)), key=lambda j: corners[j].shape[1]):
-            (curve, x, _), inputs = columns[index], corners[index].T
+            (curve, x, _), inputs = columns[index], corners[index].T.contiguous()
             room -= len(inputs)
             if room >= 0 or len(inputs) <= 3:
                 changes.append(curve(inputs).sub_(curve(x)))
                 distances.append(((inputs - x) / curve.step).abs().clamp(min=1e-200))
             else:
                 boxed.append(columns[index])
-        middle, rest, _ = _ranges(boxed) if boxed else Intervals(zeros, zeros)
-        form, extent = (
-            AffineForm(middle, torch.cat(changes), rest),
-            partial(self._extent, distances),
+        middle, rest, _ = (
+            _ranges(boxed) if boxed else Intervals(*torch.zeros(2, *changes[0].shape[1:]).double())
         )
-        fall, rise = extent(form.lines)
+        form, extent = AffineForm(middle, changes, rest), partial(self._extent, distances)
+        fall, rise = extent(changes)
         state = Intervals.between(middle - rest - fall, middle + rest + rise, form)
         return self.relaxation.forward(self.centres, state, extent)
 
-    def _extent(self, distances: list[Tensor], lines: Tensor) -> tuple[Tensor, Tensor]:
+    def _extent(self, distances: list[Tensor], changes: list[Tensor]) -> tuple[Tensor, Tensor]:
         """How far each entry of a sum of curves can fall and rise: in the box, or by secants."""
 
         def each_way(change: Tensor) -> Tensor:
             return torch.stack([change.amin(0).neg_(), change.amax(0)]).clamp_(min=0)
 
-        changes, norm = lines.split(list(map(len, distances))), self.allowed.norm
-        extent = reduce(Tensor.add_, map(each_way, changes), lines.new_zeros(2, *lines.shape[1:]))
+        norm = self.allowed.norm
+        extent = reduce(Tensor.add_, map(each_way, changes)) if changes else torch.zeros(2)
         if norm < math.inf and len(changes) > 1:
             secants = (each_way(c / d[..., None]) for c, d in zip(changes, distances, strict=True))
             if norm == 1:

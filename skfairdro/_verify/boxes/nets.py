@@ -26,12 +26,12 @@ _DOUBLE, _SINGLE = (8 * torch.finfo(kind).eps for kind in (torch.float64, torch.
 class Peak(NamedTuple):
     """For each box, a bound and the plane's highest point, which is NaN where any value will do.
 
-    ``sizes`` are those of the sums behind the bound, and ``shares`` each column's of its slack.
+    ``size`` is that of the terms' sum there, and ``shares`` are each column's of the plane's slack.
     """
 
     upper: Tensor
     point: Tensor
-    sizes: Tensor
+    size: Tensor
     shares: Tensor
 
 
@@ -57,8 +57,8 @@ class TermBoxes(Region[Peak]):
     def enclose(self) -> list[Enclosure]:
         """Each line of the state's form is one column's, times a number from -1 to 1."""
 
-        def extent(lines: Tensor) -> tuple[Tensor, Tensor]:
-            return (reach := lines.abs().sum(0)), reach
+        def extent(lines: list[Tensor]) -> tuple[Tensor, Tensor]:
+            return (reach := lines[0].abs().sum(0)), reach
 
         return self.relaxation.forward(self.centres, self.state, extent)
 
@@ -112,16 +112,15 @@ class NetProver(BoxProver):
                 f"activations, such as attention, or more than {WIDEST_CIRCUIT:,} hidden units."
             )
         self._relaxation, self._centres = relaxation, list[Tensor]()
-        self._at_zero = run(
-            model.stages, torch.zeros(1, width, dtype=torch.float64), self._centres
-        )[0]
+        zero = torch.zeros(1, width, dtype=torch.float64)
+        self._at_zero = run(model.stages, zero, self._centres)[0]
         self._origins = RowCache(self._origin, len(points), _KEPT_VALUES // width)
         widest = max(32, width, *(layer.width for layer in relaxation.layers))
         held = max((len(curve.points) for curve in curves), default=1) + len(curves) * width
         self._at_once = max(min(_LAYER_VALUES // widest, _CURVE_VALUES // held), 1)
 
         self._gains = _largest_outputs(relaxation, torch.eye(width, dtype=torch.float64))
-        tops = sum((curve.values.abs().amax(0) for curve in curves), torch.zeros(1, width).double())
+        tops = sum((curve.values.abs().amax(0) for curve in curves), zero)
         size = _largest_outputs(relaxation, tops, self._centres) + self._at_zero.abs()
         coarse = bool(opened.decider.steps) and has_single(points.X)  # the steps work in float32
         in_curves = self._terms.rounding_error @ self._gains * (_SINGLE if coarse else _DOUBLE)
@@ -151,17 +150,11 @@ class NetProver(BoxProver):
             region = TermBoxes(self._relaxation, self._centres, self._terms, origin, low, high)
             peak, state = region.rise(vectors[part, None]), region.state
             sizes = origin.abs().add_(state.middle.abs()).add_(state.radius) @ self._gains
-            error = (sizes + peak.sizes[:, None]) * _DOUBLE + self._rounding_error
-            upper = (
-                peak.upper + vectors[part] @ self._at_zero + (error * vectors[part].abs()).sum(1)
-            )
-            upper = upper.nan_to_num(torch.inf, torch.inf, torch.inf)
-            results = (
-                upper,
-                peak.point.T,
-                peak.shares.T,
-                self._terms.varies(low, high, region.radii).T,
-            )
+            error = (sizes + peak.size[:, None]) * _DOUBLE + self._rounding_error
+            rest = (vectors[part] * self._at_zero + vectors[part].abs() * error).sum(1)
+            upper = (peak.upper + rest).nan_to_num(torch.inf, torch.inf, torch.inf)
+            varies = self._terms.varies(low, high, region.radii)
+            results = upper, peak.point.T, peak.shares.T, varies.T
             for whole, result in zip(found, results, strict=True):
                 whole[part] = result.numpy()
         return found

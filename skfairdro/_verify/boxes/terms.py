@@ -67,7 +67,7 @@ class ColumnSum:
             rest += radii[-1]
         form = None
         if 0 < len(half) <= _MOST_LINES:
-            form = AffineForm(middle, half[:, :, None] * self._slopes[:, None], rest)
+            form = AffineForm(middle, [half[:, :, None] * self._slopes[:, None]], rest)
         return Intervals(middle, torch.addmm(rest, half.T, self._slopes.abs()), form), radii
 
     def highest(self, weights: Tensor, low: Tensor, high: Tensor) -> tuple[Tensor, Tensor]:

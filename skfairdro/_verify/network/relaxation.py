@@ -9,7 +9,7 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cached_property, partial, reduce
+from functools import cached_property, reduce
 from typing import Generic, NamedTuple, TypeVar
 
 import torch
@@ -22,18 +22,19 @@ from skfairdro._verify.network.stages import Activation, Stage
 TINY = 1e-100
 
 Found = TypeVar("Found")
-Extent = Callable[[Tensor], tuple[Tensor, Tensor]]
+Extent = Callable[[list[Tensor]], tuple[Tensor, Tensor]]
 """From the lines of an ``AffineForm`` to how far they can make each entry fall and rise."""
 
 
 class AffineForm(NamedTuple):
     """For each row, ``middle`` plus a combination of ``lines``, give or take ``rest``.
 
-    ``lines`` has the shape (line, row, entry). The region says which combinations it allows.
+    The lines come in groups, each of shape (line, row, entry). The region says which combinations
+    it allows.
     """
 
     middle: Tensor
-    lines: Tensor
+    lines: list[Tensor]
     rest: Tensor
 
 
@@ -63,10 +64,9 @@ class Band(NamedTuple):
 
     def through(self, form: AffineForm) -> AffineForm:
         """A form of the gate's outputs, from one of its inputs."""
-        middle = self.offset.addcmul(self.slope, form.middle)
-        return AffineForm(
-            middle, form.lines * self.slope, self.width.addcmul(self.slope.abs(), form.rest)
-        )
+        rest = self.width.addcmul(self.slope.abs(), form.rest)
+        lines = [group * self.slope for group in form.lines]
+        return AffineForm(self.offset.addcmul(self.slope, form.middle), lines, rest)
 
 
 class Enclosure:
@@ -77,9 +77,9 @@ class Enclosure:
         self.middle, self.radius = centre + intervals.middle, intervals.radius
         self.low, self.high = self.middle - self.radius, self.middle + self.radius
 
-    def _offset(self, slope: Tensor, intercept: Tensor | float) -> Tensor:
-        """That of the line ``slope * input + intercept``."""
-        return (slope * self.centre).sub_(self.value).add_(intercept)
+    def _offset(self, slope: Tensor) -> Tensor:
+        """That of the line with this slope through the origin."""
+        return torch.addcmul(-self.value, slope, self.centre)
 
     @cached_property
     def chord(self) -> Band:
@@ -97,15 +97,16 @@ class Enclosure:
             points = torch.stack([low, high, *f.turning(slope)]).clamp(low, high)
             errors = f(points) - slope * points
             intercept, width, _ = Intervals.between(errors.amin(0), errors.amax(0))
-        return Band(slope, self._offset(slope, intercept), width)
+        return Band(slope, self._offset(slope).add_(intercept), width)
 
     @property
     def sided(self) -> Band:
         """The same. A convex ReLU also lies above the longer of its two pieces, as its floor."""
         if (leak := self.activation.leak) is None or leak > 1:
             return self.chord
-        slope = torch.where(self.middle > 0, self.middle.new_ones(()), leak)
-        return self.chord._replace(floor=(slope, self._offset(slope, 0)))
+        slope = self.middle.sign().clamp_(min=0)
+        slope = slope * (1 - leak) + leak if leak else slope
+        return self.chord._replace(floor=(slope, self._offset(slope)))
 
     @property
     def flat(self) -> Band:
@@ -147,23 +148,32 @@ class Layer:
     def copies(self) -> bool:
         """Whether it only takes the leading entries of one source."""
         matrix, *others = self.terms.values()
-        square = not others and len(matrix) >= self.width
-        return square and bool(
-            (matrix.diagonal() == 1).all() and matrix.count_nonzero() == self.width
-        )
+        ones = int((matrix.diagonal() == 1).sum())
+        return not others and ones == self.width == int(matrix.count_nonzero())
 
     @cached_property
     def absolute(self) -> "Layer":
         return Layer({source: matrix.abs() for source, matrix in self.terms.items()})
 
     @cached_property
-    def _products(self) -> dict[int, Callable[[Tensor], Tensor]]:
-        return {source: _product_with(matrix) for source, matrix in self.terms.items()}
+    def _blocks(self) -> Tensor | None:
+        """The blocks of its one matrix, if that is block diagonal."""
+        matrix, *others = self.terms.values()
+        for n in range(0 if others else min(math.gcd(*matrix.shape), 16), 1, -1):
+            if len(matrix) % n == 0 and self.width % n == 0:
+                blocks = matrix.reshape(n, len(matrix) // n, n, -1).diagonal(0, 0, 2)
+                if blocks.count_nonzero() == matrix.count_nonzero():
+                    return blocks.permute(2, 0, 1).contiguous()
+        return None
 
     def __call__(self, sources: Sequence[Tensor]) -> Tensor:
+        x = sources[next(iter(self.terms))]
         if self.copies:
-            return sources[next(iter(self.terms))][..., : self.width]
-        return reduce(Tensor.add_, (times(sources[k]) for k, times in self._products.items()))
+            return x[..., : self.width]
+        if x.ndim == 3 and (blocks := self._blocks) is not None:  # quicker for many lines
+            parts = x.reshape(-1, *blocks.shape[:2]).transpose(0, 1) @ blocks
+            return parts.transpose(0, 1).reshape(*x.shape[:2], self.width)
+        return reduce(Tensor.add_, (sources[k] @ matrix for k, matrix in self.terms.items()))
 
     def forward(self, sources: Sequence[Intervals], extent: Extent | None) -> Intervals:
         """What this layer can be, by interval arithmetic and by the sources' forms."""
@@ -172,14 +182,14 @@ class Layer:
         if forms[0] is None or extent is None:
             return Intervals(middle, radius)
         middles, lines, rests = zip(*forms, strict=True)
-        form = AffineForm(self(middles), self(lines), self.absolute(rests))
+        groups = [self(each) for each in zip(*lines, strict=True)]
+        form = AffineForm(self(middles), groups, self.absolute(rests))
         if self.copies:
             return Intervals(middle, radius, form)
         fall, rise = extent(form.lines)
         low = (middle - radius).maximum(form.middle - form.rest - fall)
-        return Intervals.between(
-            low, (middle + radius).minimum(form.middle + form.rest + rise), form
-        )
+        high = (middle + radius).minimum(form.middle + form.rest + rise)
+        return Intervals.between(low, high, form)
 
     def backward(self, weights: Tensor, pending: Terms) -> Terms:
         """Add to the weights on the sources what ``weights`` on this layer amount to."""
@@ -188,21 +198,6 @@ class Layer:
             added = F.pad(weights, (0, missing)) if self.copies else weights @ matrix.T
             pending[source] = added.add_(pending[source]) if source in pending else added
         return pending
-
-
-def _product_with(matrix: Tensor) -> Callable[[Tensor], Tensor]:
-    """``x @ matrix``. Many lines pass a block diagonal matrix more quickly block by block."""
-    for n in range(min(math.gcd(*matrix.shape), 16), 1, -1):
-        if len(matrix) % n == 0 and matrix.shape[1] % n == 0:
-            blocks = matrix.reshape(n, len(matrix) // n, n, -1).diagonal(0, 0, 2).permute(2, 0, 1)
-            if blocks.count_nonzero() == matrix.count_nonzero():
-                return partial(_by_blocks, blocks.contiguous())
-    return lambda x: x @ matrix
-
-
-def _by_blocks(blocks: Tensor, x: Tensor) -> Tensor:
-    parts = x.reshape(-1, *blocks.shape[:2]).transpose(0, 1) @ blocks
-    return parts.transpose(0, 1).reshape(*x.shape[:-1], len(blocks) * blocks.shape[2])
 
 
 class Relaxation:
@@ -223,9 +218,8 @@ class Relaxation:
         stages: Sequence[Stage], width: int, most: float = WIDEST_CIRCUIT
     ) -> "Relaxation | None":
         """None if a stage is not affine, a sum or an activation, or the units pass ``most``."""
-        circuit = build_circuit(
-            Network(torch.zeros(1, width, dtype=torch.float64), stages), 2, most
-        )
+        network = Network(torch.zeros(1, width, dtype=torch.float64), stages)
+        circuit = build_circuit(network, 2, most)
         return None if circuit is None or circuit.extras else Relaxation(circuit)
 
     def gradients(self, directions: Tensor) -> Intervals:
@@ -271,10 +265,8 @@ class Relaxation:
                 continue
             band, weight = bands[source - 1], pending.pop(source)
             if band.floor is None:
-                shift, slack = (
-                    shift + dot(weight, band.offset),
-                    slack + dot(weight.abs(), band.width),
-                )
+                shift = shift + dot(weight, band.offset)
+                slack = slack + dot(weight.abs(), band.width)
                 through = weight * band.slope[:, None]
             else:
                 up, down, (slope, offset) = weight.clamp(min=0), weight.clamp(max=0), band.floor
