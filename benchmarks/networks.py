@@ -10,7 +10,8 @@ from _common import parser, report
 
 from skfairdro import ConstrainedNNClassifier
 from skfairdro._cli.wdro import load_task
-from skfairdro._verify.balls.provers import view_model
+from skfairdro._data.movement import Movement
+from skfairdro._verify import view_model
 
 MODULES = ["mlp", "resnet", "transformer"]
 
@@ -22,7 +23,7 @@ def fit(task, seed, **options):
 
 def constants(model, task, methods, norm=2):
     """Over all pairs of classes: each method's largest constant, and the steepest ray."""
-    view = view_model(model, task.X_test, "std")
+    view = view_model(model, task.X_test, model.encoder_, Movement.resolve(model.encoder_, "std"))
     pairs = np.array([a - b for a, b in permutations(np.eye(view.n_outputs), 2)])
     found = {method: view.lipschitz(pairs, norm, method).max() for method in methods}
     return found | {"steepest ray": view.rays(pairs, norm)[1].max()}

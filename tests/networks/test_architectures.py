@@ -5,12 +5,12 @@ import math
 import numpy as np
 import pytest
 import torch
+from domains import view_of
 from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
 
 from skfairdro import ConstrainedNNClassifier
-from skfairdro._verify.balls.provers import view_model
 from skfairdro._verify.network.stages import Attention, chain_gain
 from skfairdro._verify.readers.modules import read_module
 from skfairdro.networks import ResidualBlock
@@ -121,7 +121,7 @@ def test_a_convolutional_block_with_a_projection_is_certified(side):
         nn.Linear(2, 1),
     )
     module, X = module.double().eval(), torch.randn(20, side**2, dtype=torch.float64)
-    view = view_model(module, X.numpy())
+    view = view_of(module, X.numpy())
     (gradients,) = torch.autograd.grad(module(X.requires_grad_()).sum(), X)
     assert 0 < gradients.norm(dim=1).max() <= view.lipschitz([[-1, 1]], 2)[0] < math.inf
     moved = X + 0.1 * nn.functional.normalize(gradients, dim=1)
