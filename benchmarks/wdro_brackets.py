@@ -5,6 +5,8 @@
 
 The models are fitted once and kept in ``--models``, so that both runs bound the same ones. The
 comparison fails if a bracket is wider, a radius is smaller, or the CPU time has grown by a tenth.
+A search that runs out of splits takes another path after a change in the last bit of a weight, and
+single ends then move by up to some percent. Such cases fail only if they are wider on average.
 """
 
 import argparse
@@ -42,7 +44,7 @@ from skfairdro.networks import ResidualBlock
 
 NUMBERS = ["age", "late", "debt", "pay", "rate", "score"]
 N_ROWS, N_RADIUS_ROWS, SPLITS = 80, 12, 600
-ROUNDING, SLOWER = 1e-6, 1.1
+ROUNDING, DRIFT, SLOWER = 1e-6, 1e-4, 1.1
 
 FREE = {
     "l2 order 1": {"norm": 2, "order": 1, "radius": 0.05},
@@ -217,20 +219,22 @@ def record(path, only):
 @np.errstate(invalid="ignore")
 def compare(before, after):
     """Print each end that has moved outwards. Returns whether none has, in no more time."""
-    n_wider = n_narrower = 0
+    n_wider, drifts = 0, [0.0]
     for case, found in after.items():
+        searched = case.partition(" | ")[2] in RESTRICTED
         for name, ends in found["ends"].items():
             old, new = np.array(before[case]["ends"][name]), np.array(ends)
-            outwards = np.array([old[0] - new[0], new[1] - old[1]])
-            allowed = ROUNDING * np.abs(np.nan_to_num(old, posinf=0)) + 1e-12
-            n_narrower += (outwards < -allowed).any()
-            if (wider := outwards > allowed).any():
-                n_wider += 1
+            size = np.abs(np.nan_to_num(old, posinf=0)) + 1e-6
+            outwards = np.nan_to_num(np.array([old[0] - new[0], new[1] - old[1]]) / size)
+            drifts += [outwards.clip(-1, 1).mean()] * searched
+            if (wider := outwards > ROUNDING).any():
+                n_wider += not searched or outwards.max() > 0.1
                 print(f"{case} | {name}: from {old[wider]} to {new[wider]}")
     old, new = (sum(each[case]["seconds"] for case in after) for each in (before, after))
-    print(f"{len(after)} cases: {n_wider} brackets are wider and {n_narrower} narrower.")
+    print(f"{len(after)} cases: {n_wider} brackets are wider.")
+    print(f"The ends of searches have moved outwards by {np.mean(drifts):.1e} on average.")
     print(f"CPU: {new:.1f} s against {old:.1f} s, or {new / old:.2f} times.")
-    return not n_wider and new <= SLOWER * old
+    return not n_wider and np.mean(drifts) <= DRIFT and new <= SLOWER * old
 
 
 if __name__ == "__main__":

@@ -99,17 +99,13 @@ class OpenedModel:
 
     def feeds(self, positions: Sequence[int]) -> Feeds:
         """The numeric inputs of the final estimator that the columns at ``positions`` move."""
-        paths = self.traced.paths
-        if self.net is not None and self.net.incumbent is not None:  # none of these are traced
-            steps, encoder = ModelStack([NestedModel(None, self.decider.steps)]), self.net.encoder
-            paths, where = (
-                ColumnPaths.trace(steps, self.X).paths,
-                encoder.locate(as_table(self.sample)),
-            )
-            reached = {
-                k: paths[where[j]] for k, j in enumerate(encoder.numeric) if where[j] in paths
-            }
-            paths = {k: (j, factor / encoder.scale[k]) for k, (j, factor) in reached.items()}
+        paths, net = self.traced.paths, self.net
+        if net is not None and net.incumbent is not None:  # the tracing stops before a correction
+            before = ColumnPaths.trace(ModelStack([NestedModel(None, self.decider.steps)]), self.X)
+            where, paths = net.encoder.locate(as_table(self.sample)), {}
+            for k, j in enumerate(net.encoder.numeric):
+                source, factor = before.paths.get(where[j], (-1, 0.0))
+                paths[k] = source, factor / net.encoder.scale[k]
         column = {position: index for index, position in enumerate(positions)}
         found = [
             (column[j], k, factor) for k, (j, factor) in paths.items() if j in column and factor

@@ -43,7 +43,7 @@ class CurveBoxes(Region[Tensor]):
 
     @cached_property
     def _state(self) -> Intervals:
-        return _ranges(self.allowed.columns())
+        return _ranges(self.allowed, self.allowed.columns())
 
     def enclose(self) -> list[Enclosure]:
         return self.relaxation.forward(self.centres, self._state)
@@ -77,9 +77,7 @@ class CurveBalls(Region[Tensor]):
                 distances.append(((inputs - x) / curve.step).abs().clamp(min=1e-200))
             else:
                 boxed.append(columns[index])
-        middle, rest, _ = (
-            _ranges(boxed) if boxed else Intervals(*torch.zeros(2, *changes[0].shape[1:]).double())
-        )
+        middle, rest, _ = _ranges(self.allowed, boxed)
         form, extent = AffineForm(middle, changes, rest), partial(self._extent, distances)
         fall, rise = extent(changes)
         state = Intervals.between(middle - rest - fall, middle + rest + rise, form)
@@ -114,9 +112,9 @@ class CurveBalls(Region[Tensor]):
         return largest_rise(self.allowed, torch.stack(weights, 1), torch.stack(shifts, 1))
 
 
-def _ranges(columns: list[tuple[Curve, Tensor, Tensor]]) -> Intervals:
-    """The exact range of each entry of the change of a sum of curves, on a box."""
-    low = high = torch.zeros(())
+def _ranges(allowed: CurveMoves, columns: list[tuple[Curve, Tensor, Tensor]]) -> Intervals:
+    """The exact range of each entry of the change of the sum of some ``columns``, on a box."""
+    low = high = allowed.radii.new_zeros(len(allowed.radii), allowed.curves[0].values.shape[1])
     for curve, x, radii in columns:
         here, (least, most) = curve(x), curve.extremes(x, radii)
         low, high = least.sub_(here).add_(low), most.sub_(here).add_(high)
@@ -151,7 +149,7 @@ class CurvesView(StagedView):
         return rest
 
     def _moved(self, rows: Indices, moves: Tensor) -> Tensor:
-        state = self._rest[index := torch.tensor(rows)]
+        state = self._rest.index_select(0, index := torch.tensor(rows))
         for curve, x, move in zip(self.curves, self._inputs[index].T, moves.T, strict=True):
             state = state.add_(curve(x + move * curve.step))
         return state

@@ -39,11 +39,8 @@ class LineRelaxation(Relaxation):
 
     def __init__(self, circuit: Circuit, norm: float) -> None:
         super().__init__(circuit, inputs := torch.cat([circuit.entry, *circuit.extras]))
-        self.n_moves, self.n_extras, self.n_inputs = (
-            len(circuit.entry),
-            len(circuit.extras),
-            len(inputs),
-        )
+        self.n_moves, self.n_inputs = len(circuit.entry), len(inputs)
+        self.n_extras = len(circuit.extras)
         self.widths = [gate.width for gate in circuit.gates]
         sizes = (sum(map(torch.numel, layer.terms.values())) for layer in self.layers)
         work = list(accumulate(sizes, initial=0))
@@ -137,9 +134,8 @@ class LinesView(StagedView):
                 self.network, self.origin, np.array([*new.values()]), norm, method
             )
             self._constants.update(zip(new, np.where(np.isnan(found), np.inf, found), strict=True))
-        return (
-            self._stretch(norm) * np.abs(leading) * [self._constants.get(key, 0.0) for key in keys]
-        )
+        constants = np.array([self._constants.get(key, 0.0) for key in keys])
+        return self._stretch(norm) * np.abs(leading) * constants
 
     def rays(self, directions: ArrayLike, norm: float) -> tuple[Floats, Floats]:
         """They come from a local search."""

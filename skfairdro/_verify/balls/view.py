@@ -161,11 +161,10 @@ class StagedView(ModelView, ABC):
 
     def _state(self, rows: Indices, delta: Any = None) -> Tensor:
         if delta is None:
-            return self.origin[torch.tensor(rows)]
-        delta = (
-            delta.double() if isinstance(delta, Tensor) else torch.tensor(np.array(delta, float))
-        )
-        return self._moved(rows, (delta * torch.from_numpy(self.movable[rows]))[:, self.driven])
+            return self.origin.index_select(0, torch.tensor(rows))
+        delta = delta if isinstance(delta, Tensor) else torch.from_numpy(np.array(delta, float))
+        moves = delta.double() * torch.from_numpy(self.movable[rows])
+        return self._moved(rows, moves[:, self.driven])
 
     @torch.no_grad()
     def bound(

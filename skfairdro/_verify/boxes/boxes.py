@@ -121,10 +121,8 @@ class RowCache:
         new = np.unique(rows[self._slots[rows] < 0])
         if self._used + len(new) > self._capacity:
             self._slots[:], self._used, new = -1, 0, np.unique(rows)
-        for part in (
-            new[start : start + _ROWS_AT_ONCE] for start in range(0, len(new), _ROWS_AT_ONCE)
-        ):
-            vectors = self._compute(part)
+        for start in range(0, len(new), _ROWS_AT_ONCE):
+            vectors = self._compute(part := new[start : start + _ROWS_AT_ONCE])
             if not len(self._values):
                 self._values = np.empty((self._capacity, vectors.shape[1]), vectors.dtype)
             self._slots[part] = slots = self._used + np.arange(len(part))

@@ -14,9 +14,8 @@ from skfairdro._data.points import Points
 from skfairdro._utils.types import Floats, Indices, Mask
 from skfairdro._verify.boxes.boxes import BoxBounds, Boxes, BoxProver, Retyped, RowCache, nearest
 from skfairdro._verify.model import OpenedModel
-from skfairdro._verify.trees.ensemble import Ensemble, check_size, refuse
+from skfairdro._verify.trees.ensemble import DOUBLE, Ensemble, check_size, refuse
 from skfairdro._verify.trees.grid import Features, Grid, extent
-from skfairdro._verify.trees.links import DOUBLE
 from skfairdro._verify.trees.nodes import Nodes, joined
 from skfairdro._verify.trees.reach import Descent, Masks
 
@@ -75,11 +74,8 @@ class TreeProver(BoxProver):
         for j, cuts in enumerate(self.grid.cuts):
             if len(cuts := cuts[np.abs(cuts) < 1e30]):
                 probes[:, j] = rng.choice(cuts, len(rows))
-        below, above = (
-            points.at_most(rows, probes),
-            points.at_least(rows, np.nextafter(probes, np.inf)),
-        )
-        probes = np.where(rng.random(probes.shape) < 0.5, below, above)
+        above = points.at_least(rows, np.nextafter(probes, np.inf))
+        probes = np.where(rng.random(probes.shape) < 0.5, points.at_most(rows, probes), above)
         probes = np.where(
             np.isinf(probes) | (rng.random(probes.shape) < 0.3), points.own[rows], probes
         )

@@ -56,10 +56,8 @@ def _gradients(circuit: Circuit, patterns: Indices, direction: Tensor) -> Tensor
     """The gradient of ``direction . outputs`` in the moves, under each pattern."""
     active = torch.as_tensor(patterns[:, None] >> np.arange(circuit.n_units) & 1).double()
     masks = active.split([gate.width for gate in circuit.gates], dim=1)
-    slopes = (
-        mask + (1 - mask) * gate.activation.leak
-        for mask, gate in zip(masks, circuit.gates, strict=True)
-    )
+    leaks = [gate.activation.leak for gate in circuit.gates]
+    slopes = (mask + (1 - mask) * leak for mask, leak in zip(masks, leaks, strict=True))
     bands = [Band(slope, 0 * slope, 0 * slope) for slope in slopes]
     return Relaxation(circuit, circuit.entry).plane(bands, direction[None]).weights.flatten(0, -2)
 

@@ -11,14 +11,16 @@ from skfairdro._data.containers import container_of, indexable
 from skfairdro._utils.types import Floats, LibraryModel
 from skfairdro._verify.trees.ensemble import (
     Ensemble,
+    Link,
+    Mean,
     Tree,
     as_matrix,
     categorical_columns,
+    class_link,
     is_exactly,
     refuse,
     set_bits,
 )
-from skfairdro._verify.trees.links import Link, Mean, class_link
 
 _ZERO = float(np.float32(1e-35))  # LightGBM reads all that is no larger than this as 0
 _MEANS = dict.fromkeys(["regression", "regression_l1", "huber", "fair", "quantile", "mape"], Link())

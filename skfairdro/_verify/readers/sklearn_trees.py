@@ -12,16 +12,21 @@ from skfairdro._data.containers import as_table, column_names
 from skfairdro._models.stack import overridden
 from skfairdro._utils.types import Floats, LibraryModel
 from skfairdro._verify.trees.ensemble import (
+    DOUBLE,
     Ensemble,
+    Link,
+    Mean,
+    Share,
+    Shares,
     Tree,
     as_matrix,
     before_rounding,
     check_size,
+    class_link,
     is_exactly,
     refuse,
     set_bits,
 )
-from skfairdro._verify.trees.links import DOUBLE, Link, Mean, Share, Shares, class_link
 
 _TREES = (
     tree.DecisionTreeClassifier,

@@ -12,15 +12,18 @@ from scipy.special import expit
 from skfairdro._utils.types import Floats, LibraryModel
 from skfairdro._verify.trees.ensemble import (
     ABSENT,
+    SINGLE,
     Ensemble,
+    Link,
+    Mean,
     Tree,
     as_matrix,
     before_rounding,
     categorical_columns,
+    class_link,
     is_exactly,
     refuse,
 )
-from skfairdro._verify.trees.links import SINGLE, Link, Mean, class_link
 
 _KINDS = "XGBClassifier", "XGBRFClassifier", "XGBRegressor", "XGBRFRegressor"
 _ERRORS = "squared", "squaredlog", "pseudohuber", "absolute", "quantile"

@@ -49,7 +49,8 @@ class Shift:
 
 def join(shifts: Sequence[Shift]) -> Shift:
     """Several shifts as one."""
-    return Shift(*map(np.concatenate, zip(*(vars(s).values() for s in shifts), strict=True)))
+    parts = ((each.rows, each.moves, each.y, each.distance) for each in shifts)
+    return Shift(*map(np.concatenate, zip(*parts, strict=True)))
 
 
 class Offer(NamedTuple):
@@ -273,17 +274,21 @@ class Sample:
         usable = np.flatnonzero(np.isfinite(costs) & (rises > 0) & (losses <= ceiling))
         usable = usable[np.argsort(rows[usable], kind="stable")]
         # A table of each row's options, the first of which is to stay.
-        some, starts, place = np.unique(rows[usable], return_index=True, return_inverse=True)
-        option = np.arange(len(usable)) - starts[place] + 1
-        values = np.full((len(some), option.max(initial=0) + 1), -np.inf)
-        charges, values[:, 0] = np.zeros(values.shape), self.losses[some]
-        values[place, option], charges[place, option] = losses[usable], costs[usable]
-        plan = allocate(values, charges, self.weight[some], BUDGET)
-        share, dear, cheap = plan.share[place], plan.dear[place], plan.cheap[place]
-        shares[usable] = share * (dear == option) + (1 - share) * (cheap == option)
+        counts = np.bincount(rows[usable], minlength=len(self))
+        some, width = np.flatnonzero(counts), counts.max() + 1
+        offered = (np.arange(width) <= counts[some, None]) & (np.arange(width) > 0)
+        values, charges = np.full(offered.shape, -np.inf), np.zeros(offered.shape)
+        values[:, 0], values[offered] = self.losses[some], losses[usable]
+        charges[offered] = costs[usable]
+        plan, taken = allocate(values, charges, self.weight[some], BUDGET), np.zeros(offered.shape)
+        taken[np.arange(len(some)), plan.cheap] = 1 - plan.share
+        taken[np.arange(len(some)), plan.dear] += plan.share
+        shares[usable] = taken[offered]
         bought = shares > 0
         chosen = np.split(bought, np.cumsum([len(offer.losses) for offer in offers])[:-1])
-        shift = join([offer.shift[each] for offer, each in zip(offers, chosen, strict=True)])
+        shift = join(
+            [o.shift[np.flatnonzero(each)] for o, each in zip(offers, chosen, strict=True)]
+        )
         gain = (shares[bought] * self.weight[shift.rows]) @ rises[bought]
         return Purchase(shift, shares[bought], float(gain), plan.price)
 
