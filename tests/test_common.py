@@ -15,7 +15,7 @@ from skfairdro import (
     WDROBoundRegressor,
 )
 from skfairdro._data.containers import as_table, column_at
-from skfairdro._data.groups.comparisons import GroupData
+from skfairdro._data.groups.arguments import GroupData
 
 QUICK = {"max_epochs": 25, "module": "mlp", "hidden_layer_sizes": (16,), "learning_rate": 0.05}
 

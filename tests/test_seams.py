@@ -1,14 +1,17 @@
-"""Each kind of extension takes one new class and one line that registers it."""
+"""Each kind of extension takes one new part and one line that registers it."""
 
+import math
 import pickle
+from dataclasses import dataclass
 
 import numpy as np
 import pandas as pd
 import pytest
 import torch
+from sklearn.base import BaseEstimator, ClassifierMixin
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.frozen import FrozenEstimator
-from sklearn.tree import DecisionTreeClassifier
+from sklearn.neural_network import MLPClassifier
 from torch import nn
 
 from skfairdro import (
@@ -16,16 +19,22 @@ from skfairdro import (
     SmoothedClassifier,
     WDROBoundEstimator,
     WDROBoundRegressor,
+    audit,
 )
-from skfairdro._data.groups.comparisons import GroupData
+from skfairdro._data.groups.arguments import GroupData
 from skfairdro._models.info import describe
 from skfairdro._models.verdict import FairnessRequest
-from skfairdro._verify.balls import provers
-from skfairdro._verify.balls.view import ModelView
-from skfairdro._verify.readers.modules import Uncertifiable
+from skfairdro._verify import class_logits, readers
+from skfairdro._verify.balls.lines import LinesView
+from skfairdro._verify.network.relaxation import Intervals, Region, dot
+from skfairdro._verify.network.stages import TANH, dense
+from skfairdro._verify.readers.estimators import on_matrix
 from skfairdro.fairness import _heads
 from skfairdro.fairness._enforce import enforce
 from skfairdro.fairness._task import FairnessTask
+from skfairdro.inspection._audit.layout import Block, tabulate
+from skfairdro.inspection._audit.section import Section
+from skfairdro.inspection._audit.sections import SECTIONS
 from skfairdro.metrics import MeanCriterion, fairness_gap
 from skfairdro.networks._architecture import BuiltIn
 from skfairdro.networks._build import ARCHITECTURES
@@ -106,30 +115,112 @@ def test_a_regression_criterion_is_measured_and_repaired(people):
     assert 0.05 < np.ptp(means) <= 0.1
 
 
-class StumpView(ModelView):
-    """A tree of one split has no gradient and no Lipschitz constant."""
-
-    def bound(self, rows, radii, directions, norm, method="auto"):
-        ends = [self.logits(rows, np.c_[sign * np.asarray(radii)]).numpy() for sign in (-1, 1)]
-        return np.max([end @ np.transpose(directions) for end in ends], axis=0)
+ROWS = np.random.default_rng(0).normal(size=(40, 2))
+SQUARE = np.stack(np.meshgrid(*[np.linspace(-0.3, 0.3, 21)] * 2), -1).reshape(-1, 2)
 
 
-class Stump(DecisionTreeClassifier):
-    """A model that no prover of the package reads."""
+def worst_error(model, y):
+    """When every row may move by 0.3 in each column."""
+    return np.any([model.predict(ROWS + move) != y for move in SQUARE], axis=0).mean()
 
 
-def prove_stump(view, decider, traced):
-    if type(decider.model) is not Stump:
-        raise Uncertifiable("not a tree")
-    return StumpView(**vars(view))
+class Wave(ClassifierMixin, BaseEstimator):
+    """A model that no reader of the package knows."""
+
+    def fit(self, X, y):
+        self.classes_, self.n_features_in_ = np.unique(y), 2
+        self.inner_, self.outer_ = np.array([[2.0, 1], [-1, 3]]), np.array([[1.5], [-1]])
+        return self
+
+    def decision_function(self, X):
+        return (np.tanh(X @ self.inner_) @ self.outer_)[:, 0]
+
+    def predict(self, X):
+        return self.classes_[1 * (self.decision_function(X) > 0)]
 
 
-def test_a_new_prover_gives_upper_bounds(people, monkeypatch):
-    X, y = people[0][["hours"]][:200], people[1][:200]
-    model = WDROBoundEstimator(Stump(max_depth=1), 2.2, order=np.inf).fit(X, y)
-    assert model.certify(X, y).error.upper == 1
-    monkeypatch.setattr(provers, "PROVERS", [*provers.PROVERS, prove_stump])
-    certificate = model.certify(X, y)
-    worst = np.mean((model.predict(X - 2.2) != y) | (model.predict(X + 2.2) != y))
-    assert certificate.error.upper == pytest.approx(worst) and certificate.error.empirical < worst
-    assert certificate.loss.lower <= certificate.loss.upper < np.inf
+def read_wave(opened):
+    if type(model := opened.decider.model) is not Wave:
+        return None
+    stages = [dense(torch.tensor(model.inner_)), TANH, dense(torch.tensor(model.outer_))]
+    return on_matrix(class_logits(stages, 1), 2)
+
+
+@pytest.mark.parametrize("feature_range", [None, {0: (-9, 9), 1: (-9, 9)}], ids=["balls", "boxes"])
+def test_a_new_reader_gives_upper_bounds_on_both_kinds_of_region(feature_range, monkeypatch):
+    y = Wave().fit(ROWS, [0, 1]).predict(ROWS)
+    moves = {"order": math.inf, "norm": math.inf, "feature_range": feature_range}
+    model = WDROBoundEstimator(Wave(), 0.3, **moves).fit(ROWS, y)
+    assert model.certify(ROWS, y, max_splits=0).error.upper == 1
+    monkeypatch.setattr(readers, "READERS", [*readers.READERS, read_wave])
+    certificate = model.certify(ROWS, y)
+    assert 0 < worst_error(model, y) <= certificate.error.upper <= worst_error(model, y) + 0.1
+    assert certificate.loss.lower <= certificate.loss.upper < math.inf
+
+
+@dataclass(eq=False)
+class Cubes(Region):
+    """The cube around each ball, ranged by interval arithmetic."""
+
+    radii: torch.Tensor
+    movable: torch.Tensor | None
+    norm: float
+
+    def enclose(self):
+        radius = self.radii[:, None].expand(-1, 2)
+        return self.relaxation.forward(self.centres, Intervals(0 * radius, radius))
+
+    def highest(self, planes):
+        radius = self.radii[:, None].expand(-1, 2)
+        tops = [plane.shift + plane.slack + dot(plane.weights.abs(), radius) for plane in planes]
+        return torch.stack(tops).amin(0)
+
+
+def test_a_new_region_bounds_the_nets_that_are_read(monkeypatch):
+    y = 1 * (ROWS[:, 0] * ROWS[:, 1] > 0)
+    net = MLPClassifier((9, 9), solver="lbfgs", alpha=0.3, max_iter=999, random_state=0).fit(
+        ROWS, y
+    )
+    model = WDROBoundEstimator(FrozenEstimator(net), 0.3, order=math.inf, norm=math.inf).fit(
+        ROWS, y
+    )
+    usual, steady = model.certify(ROWS, y), model.certify(ROWS, y, method="tuned")
+    monkeypatch.setattr(LinesView, "region", Cubes)
+    certificate = model.certify(ROWS, y)
+    assert usual.loss.upper != certificate.loss.upper < steady.loss.upper
+    assert worst_error(net, y) <= certificate.error.upper < 1
+
+
+def compute(audit):
+    missing = pd.DataFrame(audit.inputs.X).isna().mean()
+    return {"missing": missing.rename_axis("column").to_frame("share")}
+
+
+def findings(report):
+    shares = report.details["missing"]["share"]
+    yield f"Column “{shares.idxmax()}” is missing in {shares.max():.0%} of the rows."
+
+
+def show(report):
+    if (table := report.details.get("missing")) is not None:
+        yield Block(
+            "Missing cells", ["By column."], [tabulate(table, "column", table.index, table)]
+        )
+
+
+MISSING = Section(compute, lambda audit: audit.inputs.X is not None, findings=findings, show=show)
+
+
+def test_a_new_section_is_computed_worded_shown_and_saved():
+    X = pd.DataFrame({"age": [30, None] * 10, "hours": 40})
+    logged = {"y_pred": [0, 1] * 10, "sensitive_features": ["f"] * 10 + ["m"] * 10}
+    SECTIONS.append(MISSING)
+    try:
+        report = pickle.loads(pickle.dumps(audit(X=X, **logged)))
+        assert report.findings[-1] == "Column “age” is missing in 50% of the rows."
+        assert report.to_dict()["details"]["missing"][0] == {"column": "age", "share": 0.5}
+        assert "Missing cells" in str(report) and "<h2>Missing cells</h2>" in report.to_html()
+        assert "Missing cells" not in str(audit(**logged))
+    finally:
+        SECTIONS.remove(MISSING)
+    assert "is missing in 50%" in str(report)  # a saved report needs none of the section's code

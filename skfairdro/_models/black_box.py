@@ -16,8 +16,7 @@ from torch import nn
 from skfairdro._data.screening import unscreened
 from skfairdro._models.forward import tensor_options
 from skfairdro._models.predictions import decide
-from skfairdro._models.probe import require_row_wise, telling_rows
-from skfairdro._models.recorded import check_class_scores
+from skfairdro._models.probe import check_class_scores, require_row_wise, telling_rows
 from skfairdro._utils.settings import full_precision
 from skfairdro._utils.types import Floats, Indices
 

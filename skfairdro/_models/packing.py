@@ -19,8 +19,8 @@ from skfairdro._data.encoder import ColumnEncoder
 from skfairdro._data.movement import Movement
 from skfairdro._data.screening import Seen
 from skfairdro._models.incumbent import Incumbent
-from skfairdro._models.link import Link
 from skfairdro._models.net import FittedNet
+from skfairdro._models.predictions import Link
 from skfairdro._models.verdict import FairnessRequest, FairnessResult
 from skfairdro.networks import TabularNet
 from skfairdro.networks._build import build_network

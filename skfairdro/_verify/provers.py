@@ -16,7 +16,7 @@ from skfairdro._data.movable_rows import MovableRows
 from skfairdro._data.movement import Movement
 from skfairdro._data.points import Points
 from skfairdro._models.black_box import BlackBox
-from skfairdro._models.recorded import check_columns
+from skfairdro._models.probe import check_columns
 from skfairdro._utils.types import Floats
 from skfairdro._verify.balls.curves import CurvesView
 from skfairdro._verify.balls.lines import ClippedView, LinesView

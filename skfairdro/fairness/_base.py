@@ -13,7 +13,7 @@ from torch import nn
 
 from skfairdro._data.containers import as_table, check_aligned, indexable
 from skfairdro._data.encoder import EncodedTable
-from skfairdro._data.groups.comparisons import GroupData
+from skfairdro._data.groups.arguments import GroupData
 from skfairdro._data.groups.encode import MISSING_GROUPS
 from skfairdro._data.names import sensitive_positions
 from skfairdro._estimator.base import NetEstimator, declared

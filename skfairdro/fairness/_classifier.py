@@ -7,7 +7,7 @@ from typing import Any, ClassVar, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from skfairdro._data.groups.comparisons import GroupData
+from skfairdro._data.groups.arguments import GroupData
 from skfairdro._data.labels import class_weights, find_classes, read_labels
 from skfairdro._estimator.classifier import NetClassifier
 from skfairdro._training.extras import TrainingExtras

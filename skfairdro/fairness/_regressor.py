@@ -5,7 +5,7 @@ from typing import Any, Self
 
 from sklearn.base import RegressorMixin
 
-from skfairdro._data.groups.comparisons import GroupData
+from skfairdro._data.groups.arguments import GroupData
 from skfairdro._data.labels import read_numbers
 from skfairdro._estimator.inputs import changed_since_fit
 from skfairdro._models.predictions import Link

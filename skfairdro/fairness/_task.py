@@ -12,7 +12,7 @@ from sklearn.exceptions import ConvergenceWarning
 
 from skfairdro._data.containers import column_names
 from skfairdro._data.encoder import EncodedTable
-from skfairdro._data.groups.comparisons import GroupData
+from skfairdro._data.groups.arguments import GroupData
 from skfairdro._data.groups.membership import no_groups
 from skfairdro._data.groups.probabilities import group_probabilities
 from skfairdro._data.names import sensitive_table

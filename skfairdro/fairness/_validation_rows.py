@@ -8,7 +8,7 @@ from scipy import sparse
 
 from skfairdro._data.containers import check_aligned, densify
 from skfairdro._data.encoder import EncodedTable
-from skfairdro._data.groups.comparisons import GroupData
+from skfairdro._data.groups.arguments import GroupData
 from skfairdro._data.groups.membership import own_names
 from skfairdro._utils.text import some
 from skfairdro._utils.types import Floats

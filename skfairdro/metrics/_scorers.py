@@ -10,7 +10,7 @@ from sklearn.base import BaseEstimator, is_classifier
 from sklearn.utils.metadata_routing import UNUSED
 
 from skfairdro._data.containers import check_aligned
-from skfairdro._data.groups.comparisons import GroupData
+from skfairdro._data.groups.arguments import GroupData
 from skfairdro._data.names import sensitive_table
 from skfairdro._models.info import bounds_shift, is_smoothed
 from skfairdro._models.stack import ModelStack

@@ -15,7 +15,7 @@ from sklearn.model_selection import FixedThresholdClassifier
 from sklearn.pipeline import Pipeline
 
 from skfairdro._data.containers import take_rows
-from skfairdro._data.groups.comparisons import GroupData
+from skfairdro._data.groups.arguments import GroupData
 from skfairdro._estimator.correction.fitting import remembering
 from skfairdro._models.info import Role
 from skfairdro._models.stack import ModelStack, is_sampler

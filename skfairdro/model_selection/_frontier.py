@@ -11,7 +11,7 @@ from sklearn.model_selection import check_cv
 from sklearn.utils.parallel import Parallel, delayed
 
 from skfairdro._data.containers import check_aligned
-from skfairdro._data.groups.comparisons import GroupData
+from skfairdro._data.groups.arguments import GroupData
 from skfairdro._models.verdict import FairnessRequest
 from skfairdro._utils.settings import cpu_by_default
 from skfairdro._utils.types import Estimator, Indices

@@ -13,7 +13,7 @@ from sklearn.linear_model import LinearRegression
 from sklearn.pipeline import make_pipeline
 
 from skfairdro import ConstrainedNNRegressor, WDROBoundRegressor, audit
-from skfairdro._data.groups.comparisons import GroupData
+from skfairdro._data.groups.arguments import GroupData
 from skfairdro.inspection import GroupRatesDisplay
 from skfairdro.inspection._audit.score_intervals import score_gap_interval
 from skfairdro.metrics import MeanParity, ResidualParity, Wasserstein, fairness_gap

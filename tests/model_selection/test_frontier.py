@@ -15,7 +15,7 @@ from sklearn.tree import DecisionTreeClassifier
 from torch import nn
 
 from skfairdro import ConstrainedNNClassifier, SmoothedClassifier
-from skfairdro._data.groups.comparisons import GroupData
+from skfairdro._data.groups.arguments import GroupData
 from skfairdro.fairness import _path
 from skfairdro.inspection import FrontierDisplay
 from skfairdro.metrics import fairness_gap

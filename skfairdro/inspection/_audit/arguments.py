@@ -16,7 +16,7 @@ from skfairdro._data.containers import (
     table_or_none,
     take_rows,
 )
-from skfairdro._data.groups.comparisons import GroupData
+from skfairdro._data.groups.arguments import GroupData
 from skfairdro._data.groups.encode import read_groups
 from skfairdro._data.groups.membership import Groups, no_groups
 from skfairdro._data.labels import class_indices, distinct_labels

@@ -10,7 +10,7 @@ import numpy as np
 import pandas as pd
 
 from skfairdro._data.containers import take_rows
-from skfairdro._data.groups.comparisons import GroupData
+from skfairdro._data.groups.arguments import GroupData
 from skfairdro._data.labels import class_indices, read_numbers
 from skfairdro._data.screening import unscreened
 from skfairdro._models.info import is_smoothed

@@ -10,7 +10,7 @@ from typing import Any, cast
 from numpy.typing import ArrayLike
 
 from skfairdro._data.containers import as_table
-from skfairdro._data.groups.comparisons import GroupData
+from skfairdro._data.groups.arguments import GroupData
 from skfairdro._utils.settings import cpu_by_default
 from skfairdro._utils.types import Classifier, Model
 from skfairdro._utils.validation import NONE, check_parameters, instance, integer, number

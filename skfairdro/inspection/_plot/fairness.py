@@ -6,7 +6,7 @@ from typing import Any, Self
 import numpy as np
 import pandas as pd
 
-from skfairdro._data.groups.comparisons import GroupData
+from skfairdro._data.groups.arguments import GroupData
 from skfairdro._utils.settings import cpu_by_default
 from skfairdro._utils.text import spoken
 from skfairdro._utils.types import Classifier, Estimator

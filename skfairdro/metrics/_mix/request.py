@@ -8,7 +8,7 @@ from typing import Any, Self
 import numpy as np
 
 from skfairdro._data.containers import check_aligned, count_rows
-from skfairdro._data.groups.comparisons import GroupData
+from skfairdro._data.groups.arguments import GroupData
 from skfairdro._data.groups.encode import read_groups
 from skfairdro._data.kinds import Kinds
 from skfairdro._models.stack import ModelStack

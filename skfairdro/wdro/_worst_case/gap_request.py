@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from skfairdro._data.containers import as_table, check_aligned, table_or_none
-from skfairdro._data.groups.comparisons import GroupData
+from skfairdro._data.groups.arguments import GroupData
 from skfairdro._data.proxies import repeating_columns
 from skfairdro._models.stack import ModelStack
 from skfairdro._models.verdict import FairnessResult
