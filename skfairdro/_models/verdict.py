@@ -37,6 +37,7 @@ class FairnessRequest:
     min_group_size: int = 1
     subgroup_depth: int | None = None
     reference_group: Any = None
+    margin: Any = None
 
     @classmethod
     def of(cls, parameters: Mapping[str, Any], regression: bool = False) -> "FairnessRequest":
@@ -82,8 +83,12 @@ class FairnessResult:
     which are strata, and ``estimated`` says that the groups were probabilities.
 
     ``validation`` is the verdict on ``X_val``, if ``confidence`` tested those rows. ``incumbent``
-    is ``"fitted"`` or ``"frozen"`` if the net corrects an estimator, and ``cross_fitted_gap`` is
-    the gap on the out-of-fold scores of one that was fitted.
+    is ``"fitted"`` or ``"frozen"`` if the net corrects an estimator.
+
+    ``cross_fitted_gap`` is the gap when each row is scored by a model that had not learnt it, and
+    ``cross_fitted_interval`` holds the two ends of its interval. ``holds`` says that the bound is
+    met on the rows that were measured, and by any test. ``feasible`` needs more: that neither the
+    cross-fitted gap nor a group too small to count is outside it.
 
     ``call`` is the method whose rows were measured: ``"fit"``, ``"partial_fit"`` or
     ``"enforce_bound"``. It is None in a model that was saved before this was recorded.
@@ -109,11 +114,13 @@ class FairnessResult:
     cross_fitted_gap: Any = None
     incumbent: str | None = None
     call: str | None = None
+    cross_fitted_interval: tuple[Any, Any] | None = None
+    holds: bool = False
 
     def failed(self) -> "FairnessResult":
         """The same figures, with the claim withdrawn from every part."""
         parts = self.parts and {name: part.failed() for name, part in self.parts.items()}
-        return replace(self, feasible=False, parts=parts)
+        return replace(self, feasible=False, holds=False, parts=parts)
 
     def made_by(self, call: str) -> "FairnessResult":
         """The same verdict, with every part about the rows of another ``call``."""

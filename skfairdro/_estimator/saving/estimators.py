@@ -48,7 +48,8 @@ def _from_format_1(saved: Attributes) -> None:
             request = inner.result.request if inner.result else _request_at_fit(saved)
             result = FairnessResult(request, **verdict, fingerprint=saved["_net"].fingerprint())
             untrained = not saved["_net"].architecture.built_in and not len(saved["history_"])
-            result = _corrected(replace(result, pretrained=untrained), saved["classes_"])
+            result = replace(result, pretrained=untrained, holds=result.feasible)
+            result = _corrected(result, saved["classes_"])
             saved["_fairness"] = _with_known_coverage(result)
 
 
@@ -82,7 +83,7 @@ def _corrected(result: FairnessResult, classes: Any) -> FairnessResult:
     gap, upper = (np.where(wrong, np.nan, value) for value in (result.gap, result.gap_upper_bound))
     if not np.ndim(result.gap):
         gap, upper = gap.item(), upper.item()
-    return replace(result, gap=gap, gap_upper_bound=upper, feasible=False)
+    return replace(result.failed(), gap=gap, gap_upper_bound=upper)
 
 
 def _mismeasured(criterion: Criterion, n_classes: int, whole_groups: int) -> bool:

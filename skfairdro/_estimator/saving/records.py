@@ -18,6 +18,8 @@ def completed(kind: str, saved: Attributes) -> Attributes:
     """All the fields of a record of this ``kind``, whichever format it was saved in."""
     if kind == "columns" and saved.get("seen") is None:
         saved = saved | _guessed_columns(saved)
+    if kind == "fairness_result":
+        saved = {"holds": saved["feasible"]} | saved
     return _ADDED_IN_FORMAT_3.get(kind, {}) | saved
 
 
