@@ -8,7 +8,7 @@ from typing import Any
 
 from skfairdro._cli import demo, fairness, smoothing, wdro
 from skfairdro._cli.shared import Options
-from skfairdro._utils.optional import require
+from skfairdro._utils.validation import require
 from skfairdro._version import __version__
 
 # Each experiment's module, and its default output folder.

@@ -15,7 +15,7 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import FunctionTransformer, OneHotEncoder, StandardScaler
 
 from skfairdro import ConstrainedNNClassifier, SmoothedClassifier, WDROBoundEstimator, to_onnx
-from skfairdro._models.info import describe
+from skfairdro._models.stack import describe
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 

@@ -22,7 +22,7 @@ from skfairdro import (
     audit,
 )
 from skfairdro._data.groups.arguments import GroupData
-from skfairdro._models.info import describe
+from skfairdro._models.stack import describe
 from skfairdro._models.verdict import FairnessRequest
 from skfairdro._verify import class_logits, readers
 from skfairdro._verify.balls.lines import LinesView

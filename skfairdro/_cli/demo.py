@@ -11,8 +11,8 @@ from sklearn.ensemble import HistGradientBoostingClassifier
 from sklearn.frozen import FrozenEstimator
 
 from skfairdro._cli.shared import Options, People, new_figure
-from skfairdro._utils.optional import require
 from skfairdro._utils.types import Classifier
+from skfairdro._utils.validation import require
 from skfairdro.datasets import load_acs_income
 from skfairdro.fairness import ConstrainedNNClassifier
 from skfairdro.inspection import (

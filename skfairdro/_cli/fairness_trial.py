@@ -13,9 +13,9 @@ from sklearn.model_selection import train_test_split
 from sklearn.preprocessing import StandardScaler
 
 from skfairdro import metrics
-from skfairdro._data.batch import Batch
+from skfairdro._data.encoder import Batch
 from skfairdro._data.groups.encode import encode_groups
-from skfairdro._models.forward import predict_logits
+from skfairdro._models.modules import predict_logits
 from skfairdro._models.predictions import probabilities
 from skfairdro._training.extras import TrainingExtras
 from skfairdro._training.state import TrainingMethod, TrainingState

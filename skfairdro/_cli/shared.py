@@ -8,7 +8,7 @@ from joblib import Parallel
 from tqdm.auto import tqdm
 
 from skfairdro._data.containers import take_rows
-from skfairdro._utils.optional import require
+from skfairdro._utils.validation import require
 
 
 class Options(argparse.ArgumentParser):

@@ -13,7 +13,7 @@ from sklearn.model_selection import train_test_split
 
 from skfairdro._cli.shared import Options, run_all
 from skfairdro._cli.wdro_shift import embedded_states, plot_shift, read_states, state_shift
-from skfairdro._utils.optional import require
+from skfairdro._utils.validation import require
 from skfairdro.datasets import load_acs_income, load_satimage
 from skfairdro.wdro import WDROBoundEstimator
 

@@ -1,11 +1,11 @@
-"""Reading and writing the containers that users hold. Nothing else tells them apart.
+"""Reading and writing the containers that users hold, and finding the columns that they name.
 
-A *table* is any of them as one of three types: a pandas frame, a 2-d array or a CSR matrix.
-narwhals reads and writes the frames of other libraries, such as polars and Arrow.
+Nothing else tells containers apart. A *table* is any of them as a pandas frame, a 2-d array or a
+CSR matrix. narwhals reads and writes the frames of other libraries, such as polars and Arrow.
 """
 
 import reprlib
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import Any
 
 import narwhals.stable.v2 as nw
@@ -15,7 +15,9 @@ from narwhals.dependencies import is_into_dataframe, is_into_series
 from scipy import sparse
 from sklearn.utils import check_array
 
+from skfairdro._utils.text import some
 from skfairdro._utils.types import Indices, Mask
+from skfairdro._utils.validation import integer
 
 
 def other_frame(X: Any) -> nw.DataFrame[Any] | None:
@@ -290,3 +292,95 @@ def stored_cells(X: Any) -> Mask:
 def in_format_of(X: Any, given: Any) -> Any:
     """Sparse rows, which are worked on as CSR, in the format of the ``given`` ones."""
     return X.asformat(given.format) if sparse.issparse(given) else X
+
+
+def positions_of(columns: Any, names: Sequence[Hashable], argument: str) -> list[int]:
+    """The positions of ``columns``: labels, positions or a mask. A label goes before a position."""
+    columns = _listed(columns)
+    if len(columns) == len(names) and all(isinstance(c, bool | np.bool_) for c in columns):
+        return np.flatnonzero(columns).tolist()
+    labelled: dict[Hashable, list[int]] = {}
+    for position, name in enumerate(names if columns else ()):
+        labelled.setdefault(name, []).append(position)
+    positions = []
+    for column in columns:
+        if isinstance(column, Hashable) and column in labelled:
+            positions += labelled[column]
+        elif _is_position(column, names):
+            positions.append(int(column) % len(names))
+        else:
+            raise ValueError(
+                f"{argument} names {column!r}, which is not a column of X. Its columns are "
+                f"{some(map(repr, names), most=20)}. In a Pipeline, name the columns that reach "
+                "the model; set_output(transform='pandas') keeps their names."
+            )
+    return list(dict.fromkeys(positions))
+
+
+def _listed(columns: Any) -> list[Any]:
+    single = isinstance(columns, str) or not isinstance(columns, Iterable)
+    return [columns] if single else list(columns)
+
+
+def _is_position(column: Any, names: Sequence[Hashable]) -> bool:
+    return integer(-len(names)).accepts(column) and column < len(names)
+
+
+def is_from_dtype(categorical_features: Any) -> bool:
+    """Whether ``categorical_features`` leaves the choice to the columns' dtypes."""
+    if isinstance(categorical_features, str):
+        return categorical_features == "from_dtype"
+    return categorical_features is None
+
+
+def listed_categoricals(categorical_features: Any, names: list[Hashable]) -> list[int]:
+    """The positions that ``categorical_features`` adds to those of the dtypes."""
+    if is_from_dtype(categorical_features):
+        return []
+    return positions_of(categorical_features, names, "categorical_features")
+
+
+def sensitive_positions(X: Any, columns: Any, fitted: bool = False) -> list[int]:
+    """Where ``sensitive_columns`` stand in ``X``.
+
+    An integer that labels one column and is the position of another is refused, as a bound on the
+    wrong column would pass unnoticed. For a model that is already ``fitted`` it is a position.
+    """
+    names, columns = column_names(as_table(X)), _listed(columns)
+    if not columns:
+        raise ValueError("sensitive_columns is empty; name at least one column, or pass None.")
+    for index, column in enumerate(columns):
+        if _is_position(column, names) and names[column] != column and column in names:
+            if not fitted:
+                raise ValueError(
+                    f"sensitive_columns is ambiguous: {column} is the label of one column of X, "
+                    f"and the position of column {names[column]!r}. Give the columns text names, "
+                    "for example with X.rename(columns=str)."
+                )
+            columns[index] = names[column]
+    return positions_of(columns, names, "sensitive_columns")
+
+
+def sensitive_table(X: Any, columns: Any, fitted: bool = False) -> Any:
+    """The ``sensitive_columns`` of ``X``, in a container that ``encode_groups`` reads."""
+    table = as_table(X)
+    return take_columns(table, sensitive_positions(table, columns, fitted))
+
+
+def check_names(found: list[Hashable], expected: list[Hashable]) -> None:
+    """Refuse other column names or another order, in the words of scikit-learn's refusal."""
+    if found == expected:
+        return
+    message = "The feature names should match those that were passed during fit.\n"
+    for title, names in (
+        ("Feature names unseen at fit time", set(found) - set(expected)),
+        ("Feature names seen at fit time, yet now missing", set(expected) - set(found)),
+    ):
+        if names:
+            message += f"{title}:\n" + "".join(f"- {n}\n" for n in sorted(map(str, names))[:20])
+    if set(found) == set(expected):
+        message += (
+            "Feature names must be in the same order as they were in fit.\n"
+            f"Expected {expected[:20]}, got {found[:20]}."
+        )
+    raise ValueError(message)

@@ -11,11 +11,10 @@ import pandas as pd
 from scipy import sparse
 
 from skfairdro._data.columns import distinct, number_block
-from skfairdro._data.containers import as_table, column_at, densify
+from skfairdro._data.containers import as_table, column_at, densify, positions_of
 from skfairdro._data.encoder import ColumnEncoder
 from skfairdro._data.levels import level_order, made_up_level, respell
 from skfairdro._data.movement import Movement
-from skfairdro._data.names import positions_of
 from skfairdro._utils import limits
 from skfairdro._utils.types import Floats, Indices, Mask
 from skfairdro._utils.validation import NONE, POSITIVE, instance, options

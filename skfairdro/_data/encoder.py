@@ -1,7 +1,7 @@
-"""What ``fit`` learns about the columns of X, and the encoding that follows from it."""
+"""What ``fit`` learns about the columns of X, and the tables and batches that follow from it."""
 
 from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 from functools import cached_property
 from typing import Any
 
@@ -12,20 +12,80 @@ from numpy.typing import NDArray
 from scipy import sparse
 from torch import Tensor
 
-from skfairdro._data.batch import Batch
-from skfairdro._data.columns import distinct, is_categorical, number_block
-from skfairdro._data.containers import as_table, column_at, column_names, write_levels
-from skfairdro._data.dtypes import column_dtypes, common_widths
+from skfairdro._data.columns import (
+    categorical_positions,
+    column_dtypes,
+    common_widths,
+    distinct,
+    number_block,
+)
+from skfairdro._data.containers import as_table, check_names, column_at, column_names, write_levels
 from skfairdro._data.levels import count_levels, find_levels, respell
-from skfairdro._data.names import listed_categoricals
-from skfairdro._data.screening import Seen, screen_levels, screen_missing
-from skfairdro._data.summary import count_missing, summarise
+from skfairdro._data.screening import Seen, count_missing, screen_levels, screen_missing, summarise
 from skfairdro._utils.limits import FEWEST_PEOPLE
 from skfairdro._utils.types import Floats, Indices, Mask
 
 _CELLS_AT_ONCE = 2**21
 _WIDE = 2**14  # columns
 SCORE_UNIT = 4.0  # of an incumbent's scores, as inputs
+
+
+@dataclass
+class Batch:
+    """Some rows, ready for a net.
+
+    ``numeric`` holds the scaled numeric columns and then the missing-value indicators, ``codes``
+    one of ``n_levels`` codes for each categorical column, ``missing`` which numeric cells were
+    missing, and ``rows`` the positions in the table. ``numeric`` is sparse only if that was asked
+    for. An incumbent's scores are the ``offset`` of the logits, and the last numeric inputs too.
+    """
+
+    numeric: Tensor
+    codes: Tensor
+    n_levels: int
+    rows: Indices
+    missing: Tensor | None = None
+    y: Tensor | None = None
+    weight: Tensor | None = None
+    offset: Tensor | None = None
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def __getitem__(self, index: Any) -> "Batch":
+        if isinstance(index, Tensor):
+            index = index.cpu().numpy()
+        parts = (getattr(self, name) for name in _BATCH_FIELDS)
+        return Batch(*(p if p is None or isinstance(p, int) else p[index] for p in parts))  # type: ignore[arg-type]
+
+    def split(self, sizes: list[int]) -> Iterator["Batch"]:
+        """Consecutive pieces of the given sizes."""
+        pieces: list[Any] = []
+        for name in _BATCH_FIELDS:
+            part = getattr(self, name)
+            if isinstance(part, np.ndarray):
+                pieces.append(np.split(part, np.cumsum(sizes[:-1], dtype=int)))
+            else:
+                pieces.append(
+                    part.split(sizes) if isinstance(part, Tensor) else [part] * len(sizes)
+                )
+        return map(Batch, *pieces)
+
+    def dense(self) -> Tensor:
+        """What the user's module receives: the numeric part, then one column a level."""
+        if not self.n_levels:
+            return self.numeric
+        shape = self.codes.shape[0], self.n_levels  # len() would fix the rows of an exported graph
+        return torch.cat(
+            [self.numeric, self.numeric.new_zeros(shape).scatter_(1, self.codes, 1.0)], 1
+        )
+
+    def repeat(self, times: int) -> "Batch":
+        """All the rows, then all again, ``times`` in all."""
+        return self[np.tile(np.arange(len(self)), times)]
+
+
+_BATCH_FIELDS = [field.name for field in fields(Batch)]
 
 
 @dataclass(frozen=True, eq=False)
@@ -89,7 +149,7 @@ class ColumnEncoder:
                 if unread
                 else "sensitive_columns names every column of X; none is left to learn from."
             )
-        categorical = _categorical_positions(X, names, kept, categorical_features)
+        categorical = categorical_positions(X, names, kept, categorical_features)
         coded = [find_levels(column_at(X, j), names[j], stream) for j in categorical]
         numeric = np.setdiff1d(kept, categorical)
         compact = standardize and sparse.issparse(X) and X.shape[1] > _WIDE
@@ -382,28 +442,3 @@ class EncodedTable:
         """Slices that cover the table in pieces of bounded memory."""
         size = most if keep_sparse and self.stays_sparse else self.rows_at_once(most)
         return (slice(start, start + size) for start in range(0, len(self), size))
-
-
-def _categorical_positions(X: Any, names: list[Hashable], kept: list[int], given: Any) -> list[int]:
-    listed = listed_categoricals(given, names)
-    typed = isinstance(X, pd.DataFrame) or X.dtype.kind not in "biuf"
-    return [j for j in kept if j in listed or (typed and is_categorical(column_at(X, j), names[j]))]
-
-
-def check_names(found: list[Hashable], expected: list[Hashable]) -> None:
-    """Refuse other column names or another order, in the words of scikit-learn's refusal."""
-    if found == expected:
-        return
-    message = "The feature names should match those that were passed during fit.\n"
-    for title, names in (
-        ("Feature names unseen at fit time", set(found) - set(expected)),
-        ("Feature names seen at fit time, yet now missing", set(expected) - set(found)),
-    ):
-        if names:
-            message += f"{title}:\n" + "".join(f"- {n}\n" for n in sorted(map(str, names))[:20])
-    if set(found) == set(expected):
-        message += (
-            "Feature names must be in the same order as they were in fit.\n"
-            f"Expected {expected[:20]}, got {found[:20]}."
-        )
-    raise ValueError(message)

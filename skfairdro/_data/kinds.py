@@ -9,8 +9,7 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from skfairdro._data.columns import distinct, holds_numbers, numbers
-from skfairdro._data.containers import as_table, column_at, column_names
-from skfairdro._data.names import positions_of
+from skfairdro._data.containers import as_table, column_at, column_names, positions_of
 from skfairdro._utils.text import column_label
 from skfairdro._utils.types import Floats, Indices
 

@@ -10,7 +10,16 @@ import numpy as np
 import pandas as pd
 from scipy import sparse
 
-from skfairdro._data.columns import distinct
+from skfairdro._data.columns import (
+    are_integers,
+    column_dtypes,
+    distinct,
+    float_widths,
+    held,
+    integer_limits,
+    plain,
+    write_numbers,
+)
 from skfairdro._data.containers import (
     as_table,
     column_at,
@@ -21,17 +30,8 @@ from skfairdro._data.containers import (
     write_columns,
 )
 from skfairdro._data.domain import Domain, locate_all
-from skfairdro._data.dtypes import (
-    are_integers,
-    column_dtypes,
-    float_widths,
-    held,
-    integer_limits,
-    plain,
-    write_numbers,
-)
 from skfairdro._data.encoder import ColumnEncoder
-from skfairdro._data.movable_rows import MovableRows
+from skfairdro._data.movement import MovableRows
 from skfairdro._utils.norms import length
 from skfairdro._utils.text import column_label
 from skfairdro._utils.types import Floats, Indices, Mask

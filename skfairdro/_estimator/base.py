@@ -22,13 +22,12 @@ from skfairdro._estimator.correction.checks import categorical_for
 from skfairdro._estimator.correction.fitting import is_continued
 from skfairdro._estimator.inputs import FitInputs, changed_since_fit
 from skfairdro._estimator.saving.state import dump_state, load_state
-from skfairdro._models.forward import threads_for
 from skfairdro._models.incumbent import cross_fitted, visible_rows
-from skfairdro._models.info import DescribedModel, ModelInfo, Role, describe
-from skfairdro._models.modules import adopt_module, resolve_device
+from skfairdro._models.modules import adopt_module, resolve_device, threads_for
 from skfairdro._models.net import FittedNet
 from skfairdro._models.predictions import IDENTITY, Link, Predictions
 from skfairdro._models.probe import check_columns
+from skfairdro._models.stack import DescribedModel, ModelInfo, Role, describe
 from skfairdro._models.verdict import FairnessResult
 from skfairdro._training.checkpoint import Carried, FitCheckpoint, method_states, restore_methods
 from skfairdro._training.extras import TrainingExtras
@@ -37,8 +36,7 @@ from skfairdro._training.losses import CrossEntropy, Loss
 from skfairdro._training.members import OutOfBag
 from skfairdro._training.optimizer import Schedule
 from skfairdro._training.state import Stepper, TrainingMethod, TrainingState
-from skfairdro._utils.settings import cpu_by_default
-from skfairdro._utils.threads import one_thread
+from skfairdro._utils.settings import cpu_by_default, one_thread
 from skfairdro._utils.types import Floats
 from skfairdro._utils.validation import (
     BOOLEAN,

@@ -8,9 +8,8 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from skfairdro._data.containers import as_table, take_rows
+from skfairdro._data.containers import as_table, positions_of, take_rows
 from skfairdro._data.encoder import ColumnEncoder, EncodedTable
-from skfairdro._data.names import positions_of
 from skfairdro._estimator.correction.fitting import Correction, unread_columns
 from skfairdro._training.extras import TrainingExtras
 from skfairdro._utils.refusals import refuse

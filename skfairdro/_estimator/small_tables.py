@@ -11,9 +11,8 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from skfairdro._data.columns import holds_numbers
-from skfairdro._data.containers import column_at, densify, take_rows
+from skfairdro._data.containers import column_at, densify, is_from_dtype, take_rows
 from skfairdro._data.encoder import EncodedTable
-from skfairdro._data.names import is_from_dtype
 from skfairdro._utils.types import Floats
 
 _ONE_BATCH = 128

@@ -17,18 +17,17 @@ from sklearn.utils.validation import check_is_fitted
 from skfairdro._data.containers import check_aligned
 from skfairdro._data.encoder import ColumnEncoder, EncodedTable
 from skfairdro._data.movement import Movement
-from skfairdro._data.summary import warn_of_outliers
+from skfairdro._data.screening import warn_of_outliers
 from skfairdro._estimator.base import NetEstimator
 from skfairdro._estimator.cloning import frozen_copy, seeded_clone
 from skfairdro._estimator.inputs import FitInputs, changed_since_fit
 from skfairdro._estimator.routing import route
 from skfairdro._estimator.small_tables import has_levels, repeat_weighted, sort_small
 from skfairdro._estimator.usefulness import large_moves
-from skfairdro._models.info import ModelInfo, Role, describe
 from skfairdro._models.net import FittedNet
 from skfairdro._models.paths import refuse_read_index, type_columns
 from skfairdro._models.probe import check_module
-from skfairdro._models.stack import ModelStack
+from skfairdro._models.stack import ModelInfo, ModelStack, Role, describe
 from skfairdro._models.verdict import FairnessResult
 from skfairdro._training.extras import TrainingExtras
 from skfairdro._utils.types import Estimator, Floats, LibraryModel, Model

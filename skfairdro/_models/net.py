@@ -10,8 +10,8 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from skfairdro._data.encoder import ColumnEncoder, EncodedTable
-from skfairdro._models.forward import predict_logits
 from skfairdro._models.incumbent import Incumbent, ScoredTable
+from skfairdro._models.modules import predict_logits
 from skfairdro._models.predictions import IDENTITY, Link, Predictions
 from skfairdro.networks._architecture import Architecture
 from skfairdro.networks._build import architecture_of

@@ -22,10 +22,11 @@ from skfairdro._data.containers import (
     column_names,
     count_rows,
     indexable,
+    is_from_dtype,
+    listed_categoricals,
     take_rows,
 )
 from skfairdro._data.encoder import ColumnEncoder
-from skfairdro._data.names import is_from_dtype, listed_categoricals
 from skfairdro._models.probe import check_columns
 from skfairdro._models.stack import ModelStack, NestedModel, library_of, members, overridden
 from skfairdro._utils.types import Model

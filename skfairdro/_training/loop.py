@@ -15,7 +15,7 @@ from skorch.callbacks import Callback, EarlyStopping, LRScheduler, PassthroughSc
 from torch import Tensor
 from tqdm.auto import tqdm
 
-from skfairdro._data.batch import Batch
+from skfairdro._data.encoder import Batch
 from skfairdro._models.modules import seeded_globally
 from skfairdro._models.net import FittedNet
 from skfairdro._models.predictions import probabilities

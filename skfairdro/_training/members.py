@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from skfairdro._data.batch import Batch
+from skfairdro._data.encoder import Batch
 from skfairdro._training.losses import Loss
 from skfairdro._training.state import TrainingMethod, TrainingState
 

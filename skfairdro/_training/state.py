@@ -11,9 +11,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from skfairdro._data.batch import Batch
-from skfairdro._data.encoder import EncodedTable
-from skfairdro._models.forward import tensor_options
+from skfairdro._data.encoder import Batch, EncodedTable
+from skfairdro._models.modules import tensor_options
 from skfairdro._models.net import FittedNet
 from skfairdro._training.losses import Loss
 from skfairdro._training.optimizer import AdamW, Schedule

@@ -1,1 +1,1 @@
-"""Parameter rules, limits, optional imports, the wording of messages and type aliases."""
+"""Parameter rules, limits, refusals, settings, norms, the wording of messages and type aliases."""

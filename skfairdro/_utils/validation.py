@@ -1,6 +1,7 @@
-"""Rules for parameter values, written as one table per estimator or function."""
+"""What a call needs: parameter values, by one table of rules a caller, and optional libraries."""
 
 import copy
+import importlib
 import inspect
 import math
 import reprlib
@@ -14,6 +15,15 @@ from numpy.typing import ArrayLike
 from sklearn.utils import check_array
 
 from skfairdro._utils.types import Floats
+
+_EXTRAS = {
+    "folktables": "acs",
+    "matplotlib": "plot",
+    "onnx": "onnx",
+    "onnxruntime": "onnx",
+    "onnxscript": "onnx",
+    "ot": "transport",
+}
 
 
 @dataclass(frozen=True)
@@ -149,3 +159,16 @@ def draw_seed(random_state: Any) -> int:
 def inherited(kind: type, table: str) -> dict[str, Any]:
     """A class's own dict of that name, over those of its bases."""
     return {k: v for base in reversed(kind.__mro__) for k, v in vars(base).get(table, {}).items()}
+
+
+def require(module: str) -> Any:
+    """Import ``module``, or say which extra installs it."""
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        package = module.partition(".")[0]
+        extra = _EXTRAS[package]
+        raise ImportError(
+            f"This needs {package}, which comes with the extra skfairdro[{extra}]. "
+            f'In a clone of the project, run: pip install ".[{extra}]"'
+        ) from error

@@ -13,13 +13,13 @@ from scipy import sparse
 from scipy.special import logit
 from torch import Tensor
 
-from skfairdro._data.batch import Batch
+from skfairdro._data.columns import has_single
 from skfairdro._data.containers import as_table, count_rows, take_rows
-from skfairdro._data.dtypes import has_single
-from skfairdro._models.black_box import BlackBox
-from skfairdro._models.forward import tensor_options
+from skfairdro._data.encoder import Batch
+from skfairdro._models.modules import tensor_options
 from skfairdro._models.net import FittedNet
 from skfairdro._models.paths import ColumnPaths
+from skfairdro._models.probe import BlackBox
 from skfairdro._models.stack import ModelStack, NestedModel
 from skfairdro._utils.types import Floats, Indices
 from skfairdro._verify.network.curves import Curve

@@ -12,11 +12,9 @@ from torch import nn
 
 from skfairdro._data.containers import evenly_spaced, in_format_of, take_rows
 from skfairdro._data.encoder import ColumnEncoder
-from skfairdro._data.movable_rows import MovableRows
-from skfairdro._data.movement import Movement
+from skfairdro._data.movement import MovableRows, Movement
 from skfairdro._data.points import Points
-from skfairdro._models.black_box import BlackBox
-from skfairdro._models.probe import check_columns
+from skfairdro._models.probe import BlackBox, check_columns
 from skfairdro._utils.types import Floats
 from skfairdro._verify.balls.curves import CurvesView
 from skfairdro._verify.balls.lines import ClippedView, LinesView

@@ -9,8 +9,15 @@ import pandas as pd
 from sklearn.datasets import get_data_home
 from sklearn.utils import Bunch
 
-from skfairdro._utils.optional import require
-from skfairdro._utils.validation import BOOLEAN, NONE, check_parameters, instance, integer, options
+from skfairdro._utils.validation import (
+    BOOLEAN,
+    NONE,
+    check_parameters,
+    instance,
+    integer,
+    options,
+    require,
+)
 from skfairdro.datasets import _pums
 from skfairdro.datasets._embedded import make_acs_bunch
 

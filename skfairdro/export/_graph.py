@@ -1,22 +1,30 @@
-"""An ONNX graph, written one operator at a time; a module enters it through torch's exporter."""
+"""What ``predict`` computes, as an ONNX graph: the encoding, the net, its vote and the labels.
+
+The graph is written one operator at a time. A module enters it through torch's exporter.
+"""
 
 import copy
 import logging
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from skfairdro._data.batch import Batch
-from skfairdro._data.encoder import ColumnEncoder
-from skfairdro._models.forward import tensor_options
-from skfairdro._utils.optional import require
+from skfairdro._data.encoder import Batch, ColumnEncoder
+from skfairdro._models.modules import tensor_options
+from skfairdro._models.net import FittedNet
+from skfairdro._models.predictions import LARGEST_LOG
+from skfairdro._models.stack import Smoothing
+from skfairdro._utils import limits
 from skfairdro._utils.settings import shared
+from skfairdro._utils.validation import require
+from skfairdro.export._inputs import MATRIX, InputColumn, Layout
 from skfairdro.networks._build import architecture_of
+from skfairdro.smoothing._noise import NoiseDraws, NoiseUse
 
 ML_DOMAIN = "ai.onnx.ml"
 ROWS = "rows"
@@ -151,3 +159,166 @@ def _quietly() -> Iterator[None]:
             yield
     finally:
         logger.setLevel(level)
+
+
+class EncodedRows(NamedTuple):
+    """The values that stand for the parts of a ``Batch``; None for a part without columns."""
+
+    numeric: Value | None
+    codes: Value | None
+    missing: Value | None = None
+
+
+def encode(graph: Graph, encoder: ColumnEncoder, layout: Layout) -> EncodedRows:
+    """Declare the graph's inputs, and encode them."""
+    columns = {column.position: column for column in layout.columns}
+    places = {position: place for place, position in enumerate(columns)}
+    if layout.matrix:
+        inputs = [graph.input(MATRIX, np.float64, [ROWS, len(columns)])]
+    else:
+        inputs = [
+            graph.input(column.name, np.float64 if column.missing is None else object, [ROWS])
+            for column in layout.columns
+        ]
+
+    def block(positions: list[int]) -> Value:
+        if layout.matrix:
+            return graph.add("Gather", *inputs, [places[j] for j in positions], axis=1)
+        parts = (graph.add("Unsqueeze", inputs[places[j]], [1]) for j in positions)
+        return graph.add("Concat", *parts, axis=1)
+
+    coded = zip(encoder.categorical, encoder.levels, encoder.first_codes.tolist(), strict=True)
+    each = [_codes(graph, block([j]), columns[j], levels, first) for j, levels, first in coded]
+    codes = graph.add("Concat", *each, axis=1) if each else None
+    numeric = missing = None
+    if encoder.numeric:
+        numeric, missing = _scaled(graph, block(encoder.numeric), encoder)
+    # Loops and reshapes fail on no rows, so there is always one more, which the outputs drop.
+    parts = numeric, codes, missing
+    return EncodedRows(*(part and graph.add("Pad", part, [0, 0, 1, 0]) for part in parts))
+
+
+def _scaled(graph: Graph, values: Value, encoder: ColumnEncoder) -> tuple[Value, Value]:
+    """The scaled numbers followed by their indicators, and which cells are missing."""
+    missing = graph.add("IsNaN", values)
+    filled = graph.add("Where", missing, encoder.median, values)
+    scaled = graph.add("Div", graph.add("Sub", filled, encoder.center), encoder.scale)
+    if len(encoder.flagged):
+        flags = graph.cast(graph.add("Gather", missing, encoder.flagged, axis=1), np.float64)
+        scaled = graph.add("Concat", scaled, flags, axis=1)
+    return scaled, missing
+
+
+def _codes(
+    graph: Graph, values: Value, column: InputColumn, levels: list[Any], unseen: int
+) -> Value:
+    """The code of each value: ``unseen``, or one of those after it for each of ``levels``."""
+    codes = {level: unseen + 1 + index for index, level in enumerate(levels)}
+    missing = codes.pop(None, unseen)
+    keys, found = [*codes], [*codes.values()]
+    if column.missing is not None:
+        keys, found = [*map(str, keys), *column.missing], found + [missing] * len(column.missing)
+    looked_up = graph.add(
+        "LabelEncoder",
+        values,
+        domain=ML_DOMAIN,
+        keys_tensor=graph.tensor(np.array(keys, np.float64 if column.missing is None else object)),
+        values_tensor=graph.tensor(np.array(found, np.int64)),
+        default_tensor=graph.tensor(np.array([unseen], np.int64)),
+    )
+    if column.missing is None:
+        return graph.add("Where", graph.add("IsNaN", values), missing, looked_up)
+    return looked_up
+
+
+def _logits(graph: Graph, net: FittedNet, rows: EncodedRows) -> Value:
+    """One logit a row, or one a class."""
+    return graph.logits(net.module, net.encoder, numeric=rows.numeric, codes=rows.codes)
+
+
+def _class_index(graph: Graph, scores: Value, n_classes: int, cut: float) -> Value:
+    """Class indices from logits: 1 above the cut for two classes, or else the largest."""
+    if n_classes == 2:
+        return graph.cast(graph.add("Greater", scores, np.float64(cut)), np.int64)
+    return graph.add("ArgMax", scores, axis=1, keepdims=0)
+
+
+def _votes(graph: Graph, net: FittedNet, smoothing: Smoothing, rows: EncodedRows) -> Value:
+    """Each row's votes by class, under the draws that ``predict`` uses.
+
+    The graph scans the rows, so that it holds the noisy copies of only one at a time.
+    """
+    encoder, n_classes = net.encoder, net.n_classes
+    width = encoder.n_numeric_inputs
+    limits.EXPORTED_NOISE.check(smoothing.n_samples * width, "The model")
+    draws = NoiseDraws.of(smoothing).first(NoiseUse.PREDICT, smoothing.n_samples)
+    moves = smoothing.movement.on_inputs(draws, width)
+    present = graph.cast(graph.add("Not", rows.missing), np.float64)
+    scanned = [rows.numeric, graph.add("Pad", present, [0, 0, 0, len(encoder.flagged)])]
+
+    body = Graph("votes")
+    row, may_move = (body.input(f"skfairdro/{n}", np.float64, [width]) for n in ("row", "moves"))
+    copies = EncodedRows(body.add("Add", row, body.add("Mul", moves, may_move)), None)
+    if rows.codes is not None:
+        scanned.append(rows.codes)
+        codes = body.input("skfairdro/codes", np.int64, [len(encoder.categorical)])
+        copies = copies._replace(
+            codes=body.add("Expand", codes, [len(moves), len(encoder.categorical)])
+        )
+    winners = _class_index(body, _logits(body, net, copies), n_classes, net.cut)
+    ballots = body.add("Equal", body.add("Unsqueeze", winners, [1]), np.arange(n_classes))
+    counts = body.add("ReduceSum", body.cast(ballots, np.float64), [0], keepdims=0)
+    body.output("counts", counts, np.float64, [n_classes])
+    return graph.add("Scan", *scanned, body=body.native, num_scan_inputs=len(scanned))
+
+
+def regress(graph: Graph, net: FittedNet, rows: EncodedRows) -> None:
+    """Give out a regressor's predictions, as ``Link.mean`` computes them."""
+    scores, link = _logits(graph, net, rows), net.link
+    if link.power:
+        limit = np.float64(LARGEST_LOG)
+        scores = graph.add("Exp", graph.add("Clip", scores, -limit, limit))
+    scaled = graph.add("Mul", scores, np.float64(link.scale))
+    _output(
+        graph, "prediction", graph.add("Add", scaled, np.float64(link.center)), np.float64, [ROWS]
+    )
+
+
+def classify(
+    graph: Graph, net: FittedNet, smoothing: Smoothing | None, rows: EncodedRows, as_proba: bool
+) -> None:
+    """Give out the labels, and beside them the probabilities or scores."""
+    classes, n_classes = _labels(net.classes), net.n_classes
+    name, shape = "probabilities", [ROWS, n_classes]
+    if smoothing is not None:
+        counts = _votes(graph, net, smoothing, rows)
+        index = graph.add("ArgMax", counts, axis=1, keepdims=0)
+        values = graph.add("Div", counts, np.float64(smoothing.n_samples))
+    else:
+        scores = _logits(graph, net, rows)
+        index = _class_index(graph, scores, n_classes, net.cut)
+        if as_proba:
+            if n_classes == 2:  # the first class has the logit 0
+                scores = graph.add("Pad", graph.add("Unsqueeze", scores, [1]), [0, 1, 0, 0])
+            values = graph.add("Softmax", scores, axis=1)
+        else:
+            name, shape = "scores", [ROWS] if n_classes == 2 else shape
+            values = graph.add("Sub", scores, np.float64(net.cut))
+    _output(graph, "label", graph.add("Gather", classes, index), classes.dtype, [ROWS])
+    _output(graph, name, values, np.float64, shape)
+
+
+def _output(graph: Graph, name: str, value: Value, dtype: Any, shape: list[Any]) -> None:
+    """Give out ``value`` without the row that ``encode`` added."""
+    graph.output(name, graph.add("Slice", value, [0], [-1], [0]), dtype, shape)
+
+
+def _labels(classes: Any) -> Any:
+    if classes.dtype.kind in "biuf":
+        return classes
+    if all(isinstance(label, str) for label in classes.tolist()):
+        return np.array(classes.tolist(), dtype=object)
+    raise TypeError(
+        f"Labels such as {classes[0]!r} cannot be exported: ONNX has numbers, booleans and text. "
+        "Convert y and fit again."
+    )

@@ -14,8 +14,7 @@ from skfairdro._data.columns import distinct, number_block
 from skfairdro._data.containers import as_table, column_at, densify
 from skfairdro._data.encoder import ColumnEncoder
 from skfairdro._data.levels import respell
-from skfairdro._data.screening import screen_levels, screen_missing
-from skfairdro._data.summary import count_missing
+from skfairdro._data.screening import count_missing, screen_levels, screen_missing
 
 METADATA_KEY = "skfairdro.columns"
 MATRIX = "X"

@@ -8,16 +8,14 @@ import numpy as np
 from sklearn.pipeline import Pipeline
 from sklearn.utils.validation import check_is_fitted
 
-from skfairdro._models.info import Role, Smoothing
 from skfairdro._models.net import FittedNet
-from skfairdro._models.stack import ModelStack
-from skfairdro._utils.optional import require
+from skfairdro._models.stack import ModelStack, Role, Smoothing
 from skfairdro._utils.settings import cpu_by_default
 from skfairdro._utils.types import Model
+from skfairdro._utils.validation import require
 from skfairdro._version import __version__
-from skfairdro.export._graph import Graph
+from skfairdro.export._graph import Graph, classify, encode, regress
 from skfairdro.export._inputs import METADATA_KEY, Layout
-from skfairdro.export._operators import classify, encode, regress
 
 
 @cpu_by_default()

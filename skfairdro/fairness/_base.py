@@ -11,21 +11,20 @@ from sklearn.utils import get_tags
 from sklearn.utils.validation import check_is_fitted
 from torch import nn
 
-from skfairdro._data.containers import as_table, check_aligned, indexable
+from skfairdro._data.containers import as_table, check_aligned, indexable, sensitive_positions
 from skfairdro._data.encoder import EncodedTable
 from skfairdro._data.groups.arguments import GroupData
 from skfairdro._data.groups.encode import MISSING_GROUPS
-from skfairdro._data.names import sensitive_positions
 from skfairdro._estimator.base import NetEstimator, declared
 from skfairdro._estimator.cloning import holds_frozen
 from skfairdro._estimator.correction.checks import CV, check_unseen, own_cut
 from skfairdro._estimator.correction.fitting import Correction, largest_memberships
 from skfairdro._estimator.inputs import MONOTONIC_CST, FitInputs
 from skfairdro._estimator.wrapper import estimator_rule, reading_like
-from skfairdro._models.info import ModelInfo
 from skfairdro._models.net import FittedNet
 from skfairdro._models.predictions import Predictions
 from skfairdro._models.probe import check_module
+from skfairdro._models.stack import ModelInfo
 from skfairdro._models.verdict import FairnessRequest, FairnessResult
 from skfairdro._training.extras import TrainingExtras, Vote
 from skfairdro._training.state import TrainingMethod

@@ -6,7 +6,7 @@ import numpy as np
 from scipy.special import expit, logit
 from torch import Tensor
 
-from skfairdro._data.batch import Batch
+from skfairdro._data.encoder import Batch
 from skfairdro._training.state import TrainingMethod, TrainingState
 from skfairdro._utils.refusals import refuse
 from skfairdro._utils.types import Floats

@@ -8,8 +8,8 @@ from numpy.typing import NDArray
 from sklearn.exceptions import ConvergenceWarning
 
 from skfairdro._data.encoder import EncodedTable
-from skfairdro._models.forward import threads_for
 from skfairdro._models.incumbent import ScoredTable, cross_fitted
+from skfairdro._models.modules import threads_for
 from skfairdro._models.net import FittedNet
 from skfairdro._models.predictions import Predictions
 from skfairdro._models.verdict import FairnessResult

@@ -9,9 +9,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from skfairdro._data.batch import Batch
-from skfairdro._data.encoder import EncodedTable
-from skfairdro._models.forward import concatenate, evaluate, tensor_options
+from skfairdro._data.encoder import Batch, EncodedTable
+from skfairdro._models.modules import concatenate, evaluate, tensor_options
 from skfairdro._models.net import FittedNet
 from skfairdro._utils.types import Floats, Indices
 from skfairdro.networks._curves.architecture import Curves

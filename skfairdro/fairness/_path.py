@@ -15,7 +15,7 @@ from sklearn.base import clone
 
 from skfairdro._data.encoder import EncodedTable
 from skfairdro._data.groups.arguments import GroupData
-from skfairdro._models.info import describe
+from skfairdro._models.stack import describe
 from skfairdro._utils.types import Estimator, Indices
 from skfairdro._utils.validation import draw_seed
 from skfairdro.fairness._classifier import ConstrainedNNClassifier

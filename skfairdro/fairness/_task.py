@@ -10,12 +10,11 @@ import numpy as np
 import pandas as pd
 from sklearn.exceptions import ConvergenceWarning
 
-from skfairdro._data.containers import column_names
+from skfairdro._data.containers import column_names, sensitive_table
 from skfairdro._data.encoder import EncodedTable
 from skfairdro._data.groups.arguments import GroupData
 from skfairdro._data.groups.membership import no_groups
 from skfairdro._data.groups.probabilities import group_probabilities
-from skfairdro._data.names import sensitive_table
 from skfairdro._data.proxies import copying_column, repeating_columns
 from skfairdro._estimator.usefulness import warn_if_useless
 from skfairdro._models.net import FittedNet

@@ -9,11 +9,9 @@ from sklearn import get_config
 from sklearn.base import BaseEstimator, is_classifier
 from sklearn.utils.metadata_routing import UNUSED
 
-from skfairdro._data.containers import check_aligned
+from skfairdro._data.containers import check_aligned, sensitive_table
 from skfairdro._data.groups.arguments import GroupData
-from skfairdro._data.names import sensitive_table
-from skfairdro._models.info import bounds_shift, is_smoothed
-from skfairdro._models.stack import ModelStack
+from skfairdro._models.stack import ModelStack, bounds_shift, is_smoothed
 from skfairdro._utils.text import warn
 from skfairdro._utils.types import Model
 from skfairdro._utils.validation import NONE, check_parameters, is_auto, number

@@ -17,8 +17,7 @@ from sklearn.pipeline import Pipeline
 from skfairdro._data.containers import take_rows
 from skfairdro._data.groups.arguments import GroupData
 from skfairdro._estimator.correction.fitting import remembering
-from skfairdro._models.info import Role
-from skfairdro._models.stack import ModelStack, is_sampler
+from skfairdro._models.stack import ModelStack, Role, is_sampler
 from skfairdro._models.verdict import FairnessRequest
 from skfairdro._utils.types import Estimator, Floats, Indices
 from skfairdro._utils.validation import draw_seed

@@ -9,9 +9,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
-from skfairdro._data.batch import Batch
-from skfairdro._data.encoder import ColumnEncoder, EncodedTable
-from skfairdro._data.summary import warn_of_outliers
+from skfairdro._data.encoder import Batch, ColumnEncoder, EncodedTable
+from skfairdro._data.screening import warn_of_outliers
 from skfairdro._utils.text import some, warn
 from skfairdro._utils.types import Floats, Indices
 from skfairdro._utils.validation import own_method

@@ -12,8 +12,7 @@ import torch
 from scipy import sparse
 from torch import Tensor, nn
 
-from skfairdro._data.batch import Batch
-from skfairdro._data.encoder import EncodedTable
+from skfairdro._data.encoder import Batch, EncodedTable
 from skfairdro.networks._architecture import BuiltIn, as_logits, is_altered, with_offset
 from skfairdro.networks._tabular import InputLayer, TabularNet, linear_layer, relu_backward
 

@@ -18,14 +18,18 @@ from skfairdro._data.containers import (
 )
 from skfairdro._data.encoder import EncodedTable
 from skfairdro._data.labels import class_indices, read_labels
-from skfairdro._data.movable_rows import MovableRows
-from skfairdro._data.movement import Movement
+from skfairdro._data.movement import MovableRows, Movement
 from skfairdro._estimator.classifier import NetClassifier
 from skfairdro._estimator.wrapper import Wrapper
-from skfairdro._models.black_box import BlackBox
-from skfairdro._models.info import ModelInfo, Role, Smoothing
 from skfairdro._models.net import FittedNet
-from skfairdro._models.probe import check_columns, check_module, require_row_wise, telling_rows
+from skfairdro._models.probe import (
+    BlackBox,
+    check_columns,
+    check_module,
+    require_row_wise,
+    telling_rows,
+)
+from skfairdro._models.stack import ModelInfo, Role, Smoothing
 from skfairdro._utils.limits import CLASSES
 from skfairdro._utils.norms import NORM
 from skfairdro._utils.settings import cpu_by_default

@@ -19,16 +19,14 @@ from skfairdro._data.containers import (
 )
 from skfairdro._data.encoder import ColumnEncoder, EncodedTable
 from skfairdro._data.labels import class_indices, class_weights
-from skfairdro._data.movable_rows import MovableRows
-from skfairdro._data.movement import FEATURE_SCALE, Movement
+from skfairdro._data.movement import FEATURE_SCALE, MovableRows, Movement
 from skfairdro._data.screening import unscreened
 from skfairdro._estimator.usefulness import warn_if_useless
 from skfairdro._estimator.wrapper import Wrapped, estimator_rule
-from skfairdro._models.info import Role, describe
 from skfairdro._models.net import FittedNet
 from skfairdro._models.paths import type_columns
 from skfairdro._models.probe import telling_rows
-from skfairdro._models.stack import ModelStack
+from skfairdro._models.stack import ModelStack, Role, describe
 from skfairdro._models.verdict import FairnessResult
 from skfairdro._training.extras import TrainingExtras, Vote
 from skfairdro._training.state import TrainingMethod

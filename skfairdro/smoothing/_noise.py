@@ -11,7 +11,7 @@ import torch
 from scipy.special import ndtr, ndtri
 from torch import Tensor
 
-from skfairdro._models.info import Smoothing
+from skfairdro._models.stack import Smoothing
 from skfairdro._utils.types import Floats
 
 FIRST_BLOCK = 128

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from skfairdro._data.batch import Batch
+from skfairdro._data.encoder import Batch
 from skfairdro._data.movement import Movement
 from skfairdro._training.extras import evaluating
 from skfairdro._training.state import TrainingMethod, TrainingState

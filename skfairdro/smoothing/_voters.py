@@ -12,14 +12,12 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from skfairdro._data.batch import Batch
-from skfairdro._data.encoder import ColumnEncoder, EncodedTable
+from skfairdro._data.encoder import Batch, ColumnEncoder, EncodedTable
 from skfairdro._data.labels import class_indices
-from skfairdro._data.movable_rows import MovableRows
-from skfairdro._data.movement import Movement
+from skfairdro._data.movement import MovableRows, Movement
 from skfairdro._data.screening import unscreened
-from skfairdro._models.forward import predict_logits, tensor_options
 from skfairdro._models.incumbent import ScoredTable
+from skfairdro._models.modules import predict_logits, tensor_options
 from skfairdro._models.net import FittedNet
 from skfairdro._utils.types import Floats, Indices, Mask, Model
 from skfairdro.networks._architecture import is_altered

@@ -10,7 +10,7 @@ from scipy.special import softmax
 from torch import Tensor
 from torch.nn import functional as F
 
-from skfairdro._data.batch import Batch
+from skfairdro._data.encoder import Batch
 from skfairdro._data.movement import Movement
 from skfairdro._training.extras import evaluating
 from skfairdro._training.state import TrainingMethod, TrainingState

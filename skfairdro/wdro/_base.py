@@ -16,20 +16,18 @@ from skfairdro._data.movement import FEATURE_SCALE, Movement
 from skfairdro._data.screening import unscreened
 from skfairdro._estimator.usefulness import warn_if_useless
 from skfairdro._estimator.wrapper import Wrapped, Wrapper
-from skfairdro._models.info import ModelInfo, Role, describe
 from skfairdro._models.net import FittedNet
 from skfairdro._models.paths import ColumnPaths
 from skfairdro._models.probe import check_columns
-from skfairdro._models.stack import ModelStack
+from skfairdro._models.stack import ModelInfo, ModelStack, Role, describe
 from skfairdro._training.extras import TrainingExtras
 from skfairdro._training.losses import Loss
 from skfairdro._training.state import TrainingMethod
 from skfairdro._utils import limits
 from skfairdro._utils.norms import NORM
 from skfairdro._utils.refusals import refuse
-from skfairdro._utils.settings import cpu_by_default, full_precision
+from skfairdro._utils.settings import cpu_by_default, full_precision, threads_for_size
 from skfairdro._utils.text import warn
-from skfairdro._utils.threads import threads_for_size
 from skfairdro._utils.types import Estimator, Floats
 from skfairdro._utils.validation import (
     NONE,

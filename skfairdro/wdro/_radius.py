@@ -12,9 +12,8 @@ from skfairdro._data.encoder import ColumnEncoder, EncodedTable
 from skfairdro._data.movement import Movement
 from skfairdro._utils.limits import PROFILE_COLUMNS, TRANSPORT_ROWS
 from skfairdro._utils.norms import NORM
-from skfairdro._utils.optional import require
 from skfairdro._utils.types import Floats
-from skfairdro._utils.validation import NONE, check_parameters, integer, number, options
+from skfairdro._utils.validation import NONE, check_parameters, integer, number, options, require
 
 _METRICS = {1: "cityblock", 2: "euclidean", math.inf: "chebyshev"}
 _SEED = NONE | integer(0)

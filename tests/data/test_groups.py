@@ -9,9 +9,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy import sparse
 
-from skfairdro._data.containers import check_aligned
+from skfairdro._data.containers import check_aligned, sensitive_table
 from skfairdro._data.groups.encode import encode_groups
-from skfairdro._data.names import sensitive_table
 
 CONTAINERS = {
     "list": list,

@@ -23,7 +23,7 @@ from sklearn.tree import DecisionTreeClassifier
 from torch import nn
 
 from skfairdro import ConstrainedNNClassifier
-from skfairdro._models.info import describe
+from skfairdro._models.stack import describe
 from skfairdro.export import to_onnx
 from skfairdro.inspection import CurvesDisplay, reason_codes, scorecard
 from skfairdro.metrics import fairness_gap

@@ -10,7 +10,7 @@ from sklearn.frozen import FrozenEstimator
 from sklearn.linear_model import LogisticRegression
 
 from skfairdro import ConstrainedNNClassifier, SmoothedClassifier, WDROBoundEstimator
-from skfairdro._models.info import describe
+from skfairdro._models.stack import describe
 
 WRAPPERS = {
     "smoothing": lambda inner: SmoothedClassifier(inner, n_samples=15, random_state=0),

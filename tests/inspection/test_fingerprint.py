@@ -21,7 +21,7 @@ from sklearn.preprocessing import FunctionTransformer, StandardScaler
 from sklearn.svm import SVC
 
 from skfairdro import ConstrainedNNClassifier, SmoothedClassifier, WDROBoundEstimator, audit
-from skfairdro._models.info import describe
+from skfairdro._models.stack import describe
 from skfairdro.inspection._audit.fingerprint import fingerprint
 
 pytestmark = pytest.mark.filterwarnings("ignore")

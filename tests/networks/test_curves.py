@@ -20,7 +20,7 @@ from torch import nn
 
 from skfairdro import ConstrainedNNClassifier, SmoothedClassifier, WDROBoundEstimator
 from skfairdro._data.movement import Movement
-from skfairdro._models.info import describe
+from skfairdro._models.stack import describe
 from skfairdro.export import onnx_inputs, to_onnx
 from skfairdro.inspection import CurvesDisplay, scorecard
 from skfairdro.metrics import fairness_gap

@@ -11,7 +11,7 @@ from torch import nn
 
 from skfairdro import ConstrainedNNClassifier, SmoothedClassifier
 from skfairdro._data.groups.arguments import GroupData
-from skfairdro._models.info import describe
+from skfairdro._models.stack import describe
 from skfairdro.export import onnx_inputs, to_onnx
 from skfairdro.fairness._path import fit_path
 

@@ -15,7 +15,7 @@ from sklearn.preprocessing import OneHotEncoder, StandardScaler
 from sklearn.tree import DecisionTreeClassifier
 
 from skfairdro import SmoothedClassifier
-from skfairdro._models.info import describe
+from skfairdro._models.stack import describe
 from skfairdro.smoothing._noise import NoiseDraws, NoiseUse
 
 pytestmark = pytest.mark.filterwarnings("error")

@@ -12,7 +12,7 @@ from sklearn.linear_model import LogisticRegression
 from torch import nn
 
 from skfairdro import SmoothedClassifier
-from skfairdro._models.info import describe
+from skfairdro._models.stack import describe
 from skfairdro.smoothing._noise import NoiseDraws, NoiseUse
 from skfairdro.smoothing._voters import LinearStartVoter, NetVoter, ReluVoter, net_voter
 from skfairdro.smoothing._voting import VoteCounter

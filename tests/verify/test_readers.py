@@ -29,7 +29,7 @@ from sklearn.tree import DecisionTreeClassifier
 from torch import nn
 
 from skfairdro import ConstrainedNNClassifier, SmoothedClassifier
-from skfairdro._data.dtypes import has_single
+from skfairdro._data.columns import has_single
 from skfairdro._models.predictions import decide
 from skfairdro._verify import Uncertifiable
 from skfairdro.networks import ResidualBlock

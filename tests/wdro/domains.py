@@ -5,8 +5,7 @@ import itertools
 import numpy as np
 
 from skfairdro._data.domain import Domain, Observed
-from skfairdro._data.movable_rows import MovableRows
-from skfairdro._data.movement import Movement
+from skfairdro._data.movement import MovableRows, Movement
 from skfairdro._data.points import Points
 from skfairdro._models.paths import type_columns
 from skfairdro._verify import Boxes, box_prover, view_model

@@ -13,11 +13,10 @@ from skfairdro._data.containers import as_table, count_rows, evenly_spaced, take
 from skfairdro._data.encoder import ColumnEncoder, EncodedTable
 from skfairdro._estimator.correction.memorising import check_not_memorised
 from skfairdro._models.incumbent import Incumbent, ScoredTable, visible_rows
-from skfairdro._models.info import Role, describe
 from skfairdro._models.paths import ColumnPaths
 from skfairdro._models.predictions import decide
 from skfairdro._models.probe import check_class_scores, require_row_wise, telling_rows
-from skfairdro._models.stack import ModelStack
+from skfairdro._models.stack import ModelStack, Role, describe
 from skfairdro._utils.text import some
 from skfairdro._utils.types import Floats, Indices, Model
 from skfairdro._utils.validation import Rule, integer, number

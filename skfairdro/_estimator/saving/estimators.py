@@ -9,10 +9,9 @@ import numpy as np
 from sklearn.frozen import FrozenEstimator
 
 from skfairdro._estimator.saving.records import Attributes, completed
-from skfairdro._models.info import describe
 from skfairdro._models.net import FittedNet
 from skfairdro._models.packing import unpack
-from skfairdro._models.stack import ModelStack
+from skfairdro._models.stack import ModelStack, describe
 from skfairdro._models.verdict import FairnessRequest, FairnessResult, usual_request
 from skfairdro._utils.text import quietly, warn
 from skfairdro._utils.validation import defaults, is_auto

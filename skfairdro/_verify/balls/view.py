@@ -10,7 +10,7 @@ import torch
 from numpy.typing import ArrayLike
 from torch import Tensor
 
-from skfairdro._data.movable_rows import MovableRows
+from skfairdro._data.movement import MovableRows
 from skfairdro._utils.types import Floats, Indices
 from skfairdro._verify.lipschitz.constants import MARGIN
 from skfairdro._verify.model import OpenedModel, StagedModel

@@ -10,8 +10,8 @@ from scipy.special import logit, logsumexp
 from sklearn.compose import make_column_transformer
 from sklearn.pipeline import make_pipeline
 
+from skfairdro._data.columns import has_single
 from skfairdro._data.containers import as_container, as_table, container_of, indexable
-from skfairdro._data.dtypes import has_single
 from skfairdro._data.levels import respell
 from skfairdro._data.points import Points
 from skfairdro._models.incumbent import LEAD, TIE, Incumbent, recorded_levels, visible_rows

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from skfairdro._data.dtypes import has_single
+from skfairdro._data.columns import has_single
 from skfairdro._data.points import Points
 from skfairdro._utils.types import Floats, Indices, Mask
 from skfairdro._verify.boxes.boxes import BoxBounds, Boxes, BoxProver, RowCache, bisection

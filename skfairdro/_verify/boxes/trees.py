@@ -8,8 +8,8 @@ import numpy as np
 from numpy.typing import NDArray
 from sklearn.base import is_classifier
 
+from skfairdro._data.columns import are_integers, held
 from skfairdro._data.containers import evenly_spaced
-from skfairdro._data.dtypes import are_integers, held
 from skfairdro._data.points import Points
 from skfairdro._utils.types import Floats, Indices, Mask
 from skfairdro._verify.boxes.boxes import BoxBounds, Boxes, BoxProver, Retyped, RowCache, nearest

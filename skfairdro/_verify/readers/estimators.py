@@ -18,7 +18,7 @@ from sklearn.utils import check_array
 from torch import Tensor, nn
 
 from skfairdro._data.containers import densify
-from skfairdro._models.forward import concatenate, tensor_options
+from skfairdro._models.modules import concatenate, tensor_options
 from skfairdro._verify.model import SKORCH_NETS, OpenedModel, StagedModel, Uncertifiable
 from skfairdro._verify.network import stages as st
 from skfairdro._verify.network.circuit import fold

@@ -10,9 +10,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from skfairdro._data.batch import Batch
 from skfairdro._data.containers import count_rows
-from skfairdro._models.forward import concatenate, tensor_options
+from skfairdro._data.encoder import Batch
+from skfairdro._models.modules import concatenate, tensor_options
 from skfairdro._models.net import FittedNet
 from skfairdro._models.predictions import IDENTITY
 from skfairdro._verify.model import OpenedModel, StagedModel, Uncertifiable, batches

@@ -8,7 +8,7 @@ from typing import Any, NoReturn
 import numpy as np
 from scipy import sparse
 
-from skfairdro._data.dtypes import are_integers, held
+from skfairdro._data.columns import are_integers, held
 from skfairdro._data.points import Points
 from skfairdro._utils.types import Floats, Indices, Mask
 from skfairdro._verify.model import OpenedModel

@@ -10,7 +10,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from skfairdro._data.batch import Batch
+from skfairdro._data.encoder import Batch
 from skfairdro._training.state import TrainingMethod, TrainingState
 from skfairdro._utils.types import Floats, Indices
 from skfairdro.fairness._auto._constraint import Constraint

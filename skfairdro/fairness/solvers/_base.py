@@ -8,7 +8,7 @@ import numpy as np
 from sklearn.base import BaseEstimator
 from torch import Tensor
 
-from skfairdro._data.batch import Batch
+from skfairdro._data.encoder import Batch
 from skfairdro._training.state import Stepper, TrainingMethod, TrainingState
 from skfairdro._utils.types import Floats, Indices
 from skfairdro._utils.validation import BOOLEAN, Rule, check_parameters, integer, options

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn.utils import parameters_to_vector
 
-from skfairdro._data.batch import Batch
+from skfairdro._data.encoder import Batch
 from skfairdro._training.extras import evaluating
 from skfairdro._training.state import TrainingState
 from skfairdro._utils.types import Floats, Indices

@@ -6,9 +6,8 @@ from typing import Any
 import numpy as np
 
 from skfairdro._data.containers import check_aligned
-from skfairdro._models.info import is_smoothed
 from skfairdro._models.probe import check_columns
-from skfairdro._models.stack import ModelStack
+from skfairdro._models.stack import ModelStack, is_smoothed
 from skfairdro._utils.types import Classifier, Floats, Indices, Mask
 from skfairdro.inspection._audit.claim.seen import seen_by_fit
 from skfairdro.inspection._audit.inputs import AuditInputs, ask_scores, by_class, predict

@@ -21,9 +21,8 @@ from sklearn.neighbors import BallTree, KDTree
 
 from skfairdro._estimator.saving.records import added_fields, without_guesses
 from skfairdro._models.incumbent import Incumbent
-from skfairdro._models.info import DescribedModel, describe
 from skfairdro._models.packing import RECORDS
-from skfairdro._models.stack import ModelStack, doubt_about
+from skfairdro._models.stack import DescribedModel, ModelStack, describe, doubt_about
 
 _DIGITS = 16
 _PLAIN = (type(None), bool, int, float, complex, str, bytes)

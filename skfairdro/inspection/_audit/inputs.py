@@ -13,9 +13,8 @@ from skfairdro._data.containers import take_rows
 from skfairdro._data.groups.arguments import GroupData
 from skfairdro._data.labels import class_indices, read_numbers
 from skfairdro._data.screening import unscreened
-from skfairdro._models.info import is_smoothed
 from skfairdro._models.probe import check_class_scores, row_dependence, telling_rows
-from skfairdro._models.stack import ModelStack
+from skfairdro._models.stack import ModelStack, is_smoothed
 from skfairdro._utils.limits import FEWEST_PEOPLE
 from skfairdro._utils.types import Classifier, Floats, Indices, Mask, Model
 from skfairdro.inspection._audit.layout import MOST_GROUPS_SHOWN

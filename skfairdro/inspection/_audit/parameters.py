@@ -9,7 +9,7 @@ import torch
 from sklearn.frozen import FrozenEstimator
 
 from skfairdro._data.containers import column_names, table_or_none
-from skfairdro._models.info import DescribedModel
+from skfairdro._models.stack import DescribedModel
 from skfairdro.metrics._criteria import Criterion
 
 _SCALARS = (type(None), bool, int, float, str)

@@ -16,7 +16,7 @@ from skfairdro._data.columns import distinct
 from skfairdro._data.containers import column_at
 from skfairdro._data.encoder import EncodedTable
 from skfairdro._data.screening import unscreened
-from skfairdro._models.forward import tensor_options
+from skfairdro._models.modules import tensor_options
 from skfairdro._models.net import FittedNet
 from skfairdro._utils.types import Floats, Indices, Mask
 from skfairdro.inspection._explain.pool import Pool

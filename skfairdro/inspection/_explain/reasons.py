@@ -12,7 +12,7 @@ from sklearn.utils.validation import check_is_fitted
 
 from skfairdro._data.containers import as_table, column_names, evenly_spaced, indexable, take_rows
 from skfairdro._data.screening import unscreened
-from skfairdro._models.forward import threads_for
+from skfairdro._models.modules import threads_for
 from skfairdro._models.probe import check_class_scores, check_columns, require_row_wise
 from skfairdro._models.stack import ModelStack
 from skfairdro._utils import limits

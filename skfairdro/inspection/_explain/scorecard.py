@@ -9,7 +9,7 @@ import torch
 from sklearn.utils.validation import check_is_fitted
 
 from skfairdro._data.encoder import ColumnEncoder, EncodedTable
-from skfairdro._models.forward import tensor_options
+from skfairdro._models.modules import tensor_options
 from skfairdro._models.net import FittedNet
 from skfairdro._models.stack import ModelStack
 from skfairdro._utils.settings import cpu_by_default

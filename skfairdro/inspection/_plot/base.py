@@ -4,8 +4,8 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from skfairdro._models.stack import ModelStack, NestedModel
-from skfairdro._utils.optional import require
 from skfairdro._utils.types import Model
+from skfairdro._utils.validation import require
 
 
 class Display:

@@ -8,14 +8,13 @@ import numpy as np
 import pandas as pd
 from sklearn.utils.validation import check_is_fitted
 
-from skfairdro._data.containers import densify, evenly_spaced
+from skfairdro._data.containers import densify, evenly_spaced, positions_of
 from skfairdro._data.encoder import EncodedTable
-from skfairdro._data.names import positions_of
 from skfairdro._models.net import FittedNet
 from skfairdro._models.stack import ModelStack
-from skfairdro._utils.optional import require
 from skfairdro._utils.settings import cpu_by_default
 from skfairdro._utils.types import Floats, Model
+from skfairdro._utils.validation import require
 from skfairdro.inspection._plot.base import Display, add_legend
 from skfairdro.networks._curves.architecture import Curves
 

@@ -7,9 +7,9 @@ import numpy as np
 import pandas as pd
 from sklearn.utils.validation import check_is_fitted
 
-from skfairdro._utils.optional import require
 from skfairdro._utils.text import spoken
 from skfairdro._utils.types import Model
+from skfairdro._utils.validation import require
 from skfairdro.inspection._plot.base import Display, outer_model
 
 

@@ -7,7 +7,7 @@ import pandas as pd
 from sklearn.utils.validation import check_is_fitted
 
 from skfairdro._data.containers import check_aligned
-from skfairdro._models.info import bounds_shift, is_smoothed
+from skfairdro._models.stack import bounds_shift, is_smoothed
 from skfairdro._utils.text import percent, spoken
 from skfairdro._utils.types import Floats, Model
 from skfairdro.inspection._plot.base import Display, add_legend, outer_model

@@ -8,8 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from skfairdro._data.batch import Batch
-from skfairdro._data.encoder import ColumnEncoder, EncodedTable
+from skfairdro._data.encoder import Batch, ColumnEncoder, EncodedTable
 from skfairdro._utils.text import some, warn
 from skfairdro._utils.types import Floats
 from skfairdro.networks._architecture import (

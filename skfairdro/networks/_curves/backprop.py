@@ -12,9 +12,8 @@ from numpy.typing import NDArray
 from scipy import sparse
 from torch import Tensor
 
-from skfairdro._data.batch import Batch
-from skfairdro._data.encoder import EncodedTable
-from skfairdro._utils.threads import side_by_side
+from skfairdro._data.encoder import Batch, EncodedTable
+from skfairdro._utils.settings import side_by_side
 from skfairdro.networks._architecture import with_offset
 from skfairdro.networks._curves.layers import CurveLayer, Members
 from skfairdro.networks._tabular import relu_backward

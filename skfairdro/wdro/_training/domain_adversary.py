@@ -7,10 +7,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from skfairdro._data.batch import Batch
 from skfairdro._data.containers import densify
 from skfairdro._data.domain import Domain, Observed, extent
-from skfairdro._data.encoder import EncodedTable
+from skfairdro._data.encoder import Batch, EncodedTable
 from skfairdro._data.points import Points
 from skfairdro._training.state import TrainingState
 from skfairdro._utils.norms import length, steepest, unit

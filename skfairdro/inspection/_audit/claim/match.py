@@ -8,11 +8,10 @@ import numpy as np
 from scipy.special import ndtri
 from scipy.stats import chi2_contingency
 
-from skfairdro._data.containers import as_table
+from skfairdro._data.containers import as_table, sensitive_table
 from skfairdro._data.groups.columns import read_columns
 from skfairdro._data.groups.encode import groups_of
 from skfairdro._data.groups.membership import own_names
-from skfairdro._data.names import sensitive_table
 from skfairdro._models.verdict import FairnessResult, group_checksums
 from skfairdro._utils.text import quietly
 from skfairdro._utils.types import Floats, Indices, Mask

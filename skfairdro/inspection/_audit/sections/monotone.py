@@ -16,7 +16,7 @@ from skfairdro._data.containers import (
     take_rows,
 )
 from skfairdro._data.screening import unscreened
-from skfairdro._models.info import Role
+from skfairdro._models.stack import Role
 from skfairdro._utils.text import quietly
 from skfairdro._utils.types import Floats, Indices
 from skfairdro.inspection._audit.data import ReportData

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from skfairdro._data.containers import take_rows
 from skfairdro._data.screening import unscreened
-from skfairdro._models.info import ShiftModel, SmoothedModel, bounds_shift, is_smoothed
+from skfairdro._models.stack import ShiftModel, SmoothedModel, bounds_shift, is_smoothed
 from skfairdro._utils.limits import FEWEST_PEOPLE
 from skfairdro._utils.text import count_of_rows, some, spoken
 from skfairdro.inspection._audit.data import ReportData
