@@ -128,6 +128,7 @@ class FairEstimator(NetEstimator):
         *,
         control_features: Any = None,
         sensitive_proba: Any = None,
+        groups: Any = None,
     ) -> Self:
         """Repair a fitted model, without training, so that the bound holds on these rows.
 
@@ -142,7 +143,7 @@ class FairEstimator(NetEstimator):
             The targets. None will do for criteria that do not use them.
         sample_weight : array-like of shape (n_samples,), optional
             Weights the rates.
-        sensitive_features, control_features, sensitive_proba : optional
+        sensitive_features, control_features, sensitive_proba, groups : optional
             As in :meth:`fit`.
 
         Returns
@@ -150,7 +151,7 @@ class FairEstimator(NetEstimator):
         self
         """
         check_is_fitted(self, "encoder_")
-        data = GroupData(sensitive_features, control_features, sensitive_proba)
+        data = GroupData(sensitive_features, control_features, sensitive_proba, groups)
         with self._fitting(resume=True):
             if self._request.confidence is not None:
                 refuse("confidence", "enforce_bound")
@@ -175,10 +176,11 @@ class FairEstimator(NetEstimator):
         sensitive_features: Any = None,
         control_features: Any = None,
         sensitive_proba: Any = None,
+        groups: Any = None,
         **validation: Any,
     ) -> FairnessResult:
         """``validation`` holds the arguments of ``fit`` that end in ``_val``."""
-        data = GroupData(sensitive_features, control_features, sensitive_proba)
+        data = GroupData(sensitive_features, control_features, sensitive_proba, groups)
         with self._fitting(resume=self.warm_start):
             X, task = self._read_task(X, y, sample_weight, data)
             test = self._plan_test(task, sample_weight, ValidationRows(**validation))

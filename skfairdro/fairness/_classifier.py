@@ -203,6 +203,7 @@ class ConstrainedNNClassifier(NetClassifier, FairEstimator):
         *,
         control_features: Any = None,
         sensitive_proba: Any = None,
+        groups: Any = None,
         X_val: Any = None,
         y_val: Any = None,
         sensitive_features_val: Any = None,
@@ -224,6 +225,8 @@ class ConstrainedNNClassifier(NetClassifier, FairEstimator):
             Each row's stratum. Groups are compared within strata, and the gap is the largest.
         sensitive_proba : DataFrame of shape (n_samples, n_groups), optional
             In place of ``sensitive_features``: each row's probability of being in each group.
+        groups : array-like of shape (n_samples,), optional
+            As in scikit-learn, an id for the person of each row, if one may have several rows.
         X_val, y_val, sensitive_features_val, control_features_val : optional
             Other rows for ``confidence`` to test, so that all of X trains. The claim is then about
             their population. ``y_val`` is needed only by criteria that use labels.
@@ -232,7 +235,7 @@ class ConstrainedNNClassifier(NetClassifier, FairEstimator):
         -------
         self
         """
-        data = GroupData(sensitive_features, control_features, sensitive_proba)
+        data = GroupData(sensitive_features, control_features, sensitive_proba, groups)
         validation = ValidationRows(X_val, y_val, sensitive_features_val, control_features_val)
         self._fit(X, y, TrainingExtras(), sample_weight, *data, **validation._asdict())
         return self
@@ -247,6 +250,7 @@ class ConstrainedNNClassifier(NetClassifier, FairEstimator):
         *,
         control_features: Any = None,
         sensitive_proba: Any = None,
+        groups: Any = None,
     ) -> Self:
         """Make one pass over a chunk, carrying on from the multipliers and optimizer so far.
 
@@ -266,7 +270,7 @@ class ConstrainedNNClassifier(NetClassifier, FairEstimator):
             Weights both the loss and the rates.
         sensitive_features : array-like of shape (n_samples,) or (n_samples, n_columns), optional
             Each row's group. A chunk may lack a group.
-        control_features, sensitive_proba : optional
+        control_features, sensitive_proba, groups : optional
             As in :meth:`fit`.
 
         Returns
@@ -280,7 +284,7 @@ class ConstrainedNNClassifier(NetClassifier, FairEstimator):
                 refuse("class_weight='balanced'", "partial_fit")
             if classes is not None:
                 self._declare_classes(find_classes(read_labels(classes), classes))
-            data = GroupData(sensitive_features, control_features, sensitive_proba)
+            data = GroupData(sensitive_features, control_features, sensitive_proba, groups)
             self._fit_chunk(X, y, sample_weight, data)
         return self
 

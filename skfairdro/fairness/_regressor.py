@@ -104,6 +104,7 @@ verbose
         *,
         control_features: Any = None,
         sensitive_proba: Any = None,
+        groups: Any = None,
     ) -> Self:
         """Train under the bound.
 
@@ -115,15 +116,15 @@ verbose
             The targets, in their own units.
         sample_weight : array-like of shape (n_samples,), optional
             Weights both the loss and the gap, as an insurance policy's exposure does.
-        sensitive_features, control_features, sensitive_proba : optional
+        sensitive_features, control_features, sensitive_proba, groups : optional
             As in :meth:`ConstrainedNNClassifier.fit`.
 
         Returns
         -------
         self
         """
-        groups = sensitive_features, control_features, sensitive_proba
-        self._fit(X, y, TrainingExtras(), sample_weight, *groups)
+        data = GroupData(sensitive_features, control_features, sensitive_proba, groups)
+        self._fit(X, y, TrainingExtras(), sample_weight, *data)
         return self
 
     def partial_fit(
@@ -135,12 +136,13 @@ verbose
         *,
         control_features: Any = None,
         sensitive_proba: Any = None,
+        groups: Any = None,
     ) -> Self:
         """Make one pass over a chunk, as :meth:`ConstrainedNNClassifier.partial_fit` does.
 
         Parameters
         ----------
-        X, y, sample_weight, sensitive_features, control_features, sensitive_proba
+        X, y, sample_weight, sensitive_features, control_features, sensitive_proba, groups
             As in :meth:`fit`. The first chunk fixes the scale of y.
 
         Returns
@@ -148,7 +150,7 @@ verbose
         self
         """
         with self._fitting(resume=True):
-            data = GroupData(sensitive_features, control_features, sensitive_proba)
+            data = GroupData(sensitive_features, control_features, sensitive_proba, groups)
             self._fit_chunk(X, y, sample_weight, data)
         return self
 

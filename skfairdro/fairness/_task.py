@@ -13,6 +13,7 @@ from sklearn.exceptions import ConvergenceWarning
 from skfairdro._data.containers import column_names, sensitive_table
 from skfairdro._data.encoder import EncodedTable
 from skfairdro._data.groups.arguments import GroupData
+from skfairdro._data.groups.columns import read_people
 from skfairdro._data.groups.membership import no_groups
 from skfairdro._data.groups.probabilities import group_probabilities
 from skfairdro._data.proxies import copying_column, repeating_columns
@@ -118,8 +119,9 @@ class FairnessTask(GroupedRows):
                 "selection_rate" if cutoff.floating else "threshold", classes or []
             )
         request = copy.deepcopy(request)  # the user may change a list in place
-        rows = comparisons[0].groups, y, weight, classes, positive
-        return cls(*rows, request.min_group_size, request, comparisons, bounds, cutoff, link=link)
+        rows = comparisons[0].groups, y, weight, classes, positive, request.min_group_size
+        people = read_people(data.groups)
+        return cls(*rows, request, comparisons, bounds, cutoff, link=link, people=people)
 
     def take(self, rows: Indices) -> Self:
         comparisons = tuple(comparison.take(rows) for comparison in self.comparisons)

@@ -42,7 +42,9 @@ class GroupedRows:
     ``y`` holds indices into ``classes``, or numbers if ``classes`` is None; it is None without
     labels. ``positive`` is the index of the favourable class; None compares each class against
     the rest. A cell counts if it has ``min_group_size`` rows, and at least one. ``link`` gives a
-    regressor's predictions from its scores.
+    regressor's predictions from its scores. ``people`` has an integer for the person of each row,
+    from the argument ``groups``; without it each row is a person of its own. With it, a cell also
+    needs ``fewest_people`` to count.
     """
 
     groups: Groups
@@ -52,6 +54,8 @@ class GroupedRows:
     positive: int | None
     min_group_size: int
     link: Link = field(default=IDENTITY, kw_only=True)
+    people: Indices | None = field(default=None, kw_only=True)
+    fewest_people: int = field(default=0, kw_only=True)
 
     @property
     def pos_label(self) -> Any:
@@ -63,10 +67,21 @@ class GroupedRows:
     def regression(self) -> bool:
         return self.classes is None
 
+    @cached_property
+    def people_span_groups(self) -> bool:
+        """Whether one person is in two groups of a stratum, whose rates are then dependent."""
+        if self.people is None:
+            return False
+        groups, known = self.groups, self.groups.atoms >= 0
+        people, atoms = np.unique([self.people[known], groups.atoms[known]], axis=1)
+        in_strata = np.column_stack([people, groups.atom_codes[atoms, : groups.n_controls]])
+        return len(np.unique(in_strata, axis=0)) < len(people)
+
     def take(self, rows: Indices) -> Self:
         """Some of the rows, in the same groups."""
-        y = None if self.y is None else self.y[rows]
-        return replace(self, groups=self.groups.take(rows), y=y, weight=self.weight[rows])
+        y, people = (None if each is None else each[rows] for each in (self.y, self.people))
+        groups = self.groups.take(rows)
+        return replace(self, groups=groups, y=y, weight=self.weight[rows], people=people)
 
     @overload
     def cells(self, criterion: RateCriterion) -> "RateCells": ...
@@ -115,10 +130,10 @@ class Cells:
         self.y = np.zeros(len(self.weight), np.intp) if unlabelled else np.asarray(rows.y, np.intp)
         counts = self.groups.crosstab(self.y, self.n_classes, self.weight > 0)
         self.sizes = np.rint(self._enters @ counts.T).astype(np.intp)
-        self.counted = self.sizes >= max(rows.min_group_size, 1)
-        self.large = self.counted.copy()
-        for stratum in () if self.groups.all_pairs else self.groups.strata:
-            self.counted[..., stratum] &= self._has_pair(stratum)[..., None]
+        self.large = self.sizes >= max(rows.min_group_size, 1)
+        if rows.fewest_people:
+            self.large &= self.headcounts >= rows.fewest_people
+        self.counted = self.large.copy() if self.groups.all_pairs else self._paired()
         if self.groups.estimated:
             self.groups = with_linear_estimate(self.groups, self.weight, self._label_parts())
         pairs = self.counted.sum(axis=-1) >= 2
@@ -126,10 +141,23 @@ class Cells:
         self.comparable = bool(pairs.any())
         self.defined = self.comparable and bool((pairs | absent).all())
 
-    def _has_pair(self, stratum: Indices) -> Mask:
-        large, reference = self.large[..., stratum], self.groups.is_reference[stratum]
-        anchored = self.groups.reference is None or large[..., reference].any(axis=-1)
-        return (large.sum(axis=-1) >= 2) & anchored
+    @cached_property
+    def headcounts(self) -> Indices:
+        """The people behind each of ``sizes``."""
+        if (people := self.rows.people) is None:
+            return self.sizes
+        entering = self._enters.reshape(-1, self.n_classes)[:, self.y] & (self.weight > 0)
+        counts = [self.rows.groups.headcounts(people, rows) for rows in entering]
+        return np.reshape(counts, self.sizes.shape)
+
+    def _paired(self) -> Mask:
+        """The large cells that have another in their stratum, and its reference if there is one."""
+        strata = self.groups.strata
+        large = self.large[..., strata]
+        paired = large.sum(axis=-1) >= 2
+        if self.groups.reference is not None:
+            paired &= (large & self.groups.is_reference[strata]).any(axis=-1)
+        return (large & paired[..., None]).reshape(self.large.shape)
 
     def _label_parts(self) -> Indices:
         """The rows within which group probabilities give a linear estimate: all, or by label."""
@@ -183,6 +211,13 @@ class Cells:
         """Each cell's statistic; NaN where it is undefined."""
         raise NotImplementedError
 
+    def row_terms(self, at: tuple[int, int], predicted: Any, proba: Any) -> tuple[Floats, Floats]:
+        """What each row adds, before its weight, to the numerator and the denominator of a cell.
+
+        ``at`` is the class and the rate. A distribution is stood for by its mean.
+        """
+        raise NotImplementedError
+
     def row_scores(self, rows: Indices, logits: Floats, cut: float) -> tuple[Floats, Pullback]:
         """The differentiable scores of some rows, with a column for each of ``classes``."""
         raise NotImplementedError
@@ -201,11 +236,13 @@ class Cells:
 
     def spreads(self, values: Floats) -> Floats:
         """The gap of each class and rate, given each cell's value; 0 where no cell counts."""
-        return np.max([self._spreads(values, stratum) for stratum in self.groups.strata], axis=0)
+        return self.stratum_spreads(values).max(axis=-1)
 
-    def _spreads(self, values: Floats, stratum: Indices) -> Floats:
-        values, counted = values[..., stratum], self.counted[..., stratum]
-        high, low = self.ends[..., stratum]
+    def stratum_spreads(self, values: Floats) -> Floats:
+        """The same, with a last axis for the strata."""
+        strata = self.groups.strata
+        values, counted = values[..., strata], self.counted[..., strata]
+        high, low = self.ends[..., strata]
         highest = values.max(axis=-1, where=counted & high, initial=-np.inf)
         lowest = values.min(axis=-1, where=counted & low, initial=np.inf)
         present = counted.any(axis=-1)
@@ -311,6 +348,11 @@ class RateCells(Cells):
     def values(self, predicted: Any, proba: Any = None) -> Floats:
         return divide(*self.fractions(predicted))
 
+    def row_terms(self, at: tuple[int, int], predicted: Any, proba: Any) -> tuple[Floats, Floats]:
+        base, adds = self.by_true_class[:, :, self.y, *at]
+        numerator, denominator = base + adds * (predicted == self.targets(self.y)[:, at[0]])
+        return numerator, denominator
+
     def effects(self, values: Floats) -> Floats:
         """How each rate moves, times its denominator, when one row turns positive.
 
@@ -340,9 +382,13 @@ class MeanCells(Cells):
         return np.zeros_like(self.y)
 
     def values(self, predicted: Any, proba: Any = None) -> Floats:
-        values = self.criterion.row_values(self._targets, _given(proba, self.criterion))
+        values, _ = self.row_terms((0, 0), predicted, proba)
         sums = self.groups.totals(self.weight * values), self.groups.totals(self.weight)
         return divide(*sums)[None, None]
+
+    def row_terms(self, at: tuple[int, int], predicted: Any, proba: Any) -> tuple[Floats, Floats]:
+        values = self.criterion.row_values(self._targets, _given(proba, self.criterion))
+        return values, np.ones(len(values))
 
     @property
     def _targets(self) -> Any:
@@ -379,8 +425,11 @@ class DistributionCells(Cells):
     def unit(self) -> float:
         return _WINDOW * self.rows.link.scale if self.rows.regression else 1.0
 
+    def row_terms(self, at: tuple[int, int], predicted: Any, proba: Any) -> tuple[Floats, Floats]:
+        return _given(proba, self.criterion)[:, self.classes[0]], np.ones(len(self.weight))
+
     def partial_gap(self, predicted: Any, proba: Any = None) -> float:
-        scores = _given(proba, self.criterion)[:, self.classes[0]]
+        scores, _ = self.row_terms((0, 0), predicted, proba)
         among = [stratum[self.counted[0, 0, stratum]] for stratum in self.groups.strata]
         return max(farthest_pair(self.groups, g, scores, self.weight)[0] for g in among if len(g))
 

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from sklearn.base import is_regressor
 
 from skfairdro._data.containers import as_table, check_aligned, is_frame
+from skfairdro._data.groups.columns import read_people
 from skfairdro._data.labels import check_spelling, distinct_labels, read_numbers
 from skfairdro._data.levels import respell
 from skfairdro._models.predictions import Link
@@ -49,14 +50,16 @@ class Decisions(GroupedRows):
         classes: Any = None,
         pos_label: Any = None,
         sample_weight: Any = None,
+        groups: Any = None,
     ) -> Self:
         """Check the rows for ``criteria``. They are in the groups of the first comparison.
 
         With the ``power`` of a loss, the predictions are a regressor's. ``classes`` are a model's.
+        ``groups`` is the user's argument, with an id for the person of each row.
         """
-        groups, least = comparisons[0].groups, comparisons[0].request.min_group_size
+        first = comparisons[0]
         check_aligned(y_true=y_true, y_pred=y_pred, y_proba=y_proba, sample_weight=sample_weight)
-        if not (n_rows := len(groups.atoms)):
+        if not (n_rows := len(first.groups.atoms)):
             raise ValueError("sensitive_features has no rows; there is nothing to compare.")
         criteria = [suited(criterion, power) for criterion in criteria]
         if power is None:
@@ -74,7 +77,8 @@ class Decisions(GroupedRows):
         if any(comparison.reference is not None for comparison in comparisons):
             check_one_sided(criteria, labels, pos_label)
         weight, link = check_sample_weight(sample_weight, n_rows), Link(power=power or 0.0)
-        return cls(groups, y, weight, labels, positive, least, predicted, proba, link=link)
+        rows = first.groups, y, weight, labels, positive, first.request.min_group_size
+        return cls(*rows, predicted, proba, link=link, people=read_people(groups))
 
     @classmethod
     def of_model(

@@ -118,7 +118,8 @@ def _measure(
 ) -> Any:
     """A ``gap`` that has no direction, in each comparison."""
     data, known = group_arguments(options)
-    if unknown := options.keys() - {*data._fields, *known, "pos_label", "sample_weight"}:
+    accepted = {*data._fields, *known, "pos_label", "sample_weight"} - {"groups"}
+    if unknown := options.keys() - accepted:
         raise TypeError(f"{criterion.name} got an unexpected keyword argument {min(unknown)!r}.")
     if options.get("reference_group") is not None:
         refuse("reference_group", "this constraint", criterion.name)

@@ -238,7 +238,9 @@ class GapScorer(Scorer):
 class FairnessScorer(GapScorer):
     """What :func:`fairness_scorer` returns."""
 
-    __metadata_request__score: ClassVar = dict.fromkeys(GroupData._fields, True)
+    __metadata_request__score: ClassVar = dict.fromkeys(
+        ("sensitive_features", "control_features", "sensitive_proba"), True
+    )
 
     constraint: str | Criterion
     subgroup_depth: int | None = None

@@ -10,11 +10,12 @@ from numpy.typing import ArrayLike, NDArray
 
 from skfairdro._data.groups.membership import Groups
 from skfairdro._utils.limits import SEARCH_COLUMNS
-from skfairdro._utils.types import Floats
+from skfairdro._utils.types import Floats, Mask
 from skfairdro._utils.validation import NONE, check_parameters, integer, number, options
 from skfairdro.metrics._criteria import RATES, Rate, RateSet
 from skfairdro.metrics._decisions import Decisions
 from skfairdro.metrics._gaps import read_rows
+from skfairdro.metrics._intervals.people import design_effects
 from skfairdro.metrics._intervals.single import clopper_pearson, effective_counts
 from skfairdro.metrics._search import AtomWeights, SubgroupSearch
 
@@ -146,11 +147,12 @@ def search_subgroups(
         size_weight=size_weight,
         weights=weights,
     ).run(depth)
-    totals = np.zeros((len(sums), len(found)))
+    totals, effects = np.zeros((len(sums), len(found))), np.ones(len(found))
     for i, codes in enumerate(np.array(finding.codes) for finding in found):
         inside = (groups.atom_codes[:, codes >= 0] == codes[codes >= 0]).all(axis=1)
         totals[:, i] = [part[inside].sum() for part in sums]
-    successes, trials = effective_counts(*totals) if weights else totals
+        effects[i] = _design_effect(decisions, rate, inside)
+    successes, trials = (effective_counts(*totals) if weights else totals) / effects
     candidates, tests = _count_candidates(groups, depth, len(groups.atoms) // min_size)
     low, high = clopper_pearson(successes, trials, alpha / max(tests, 1))
     table = _describe(groups, [finding.codes for finding in found])
@@ -159,6 +161,15 @@ def search_subgroups(
     table["overall_rate"] = sums[0].sum() / sums[1].sum()
     table.attrs["n_candidates"] = candidates
     return table
+
+
+def _design_effect(decisions: Decisions, rate: Rate, atoms: Mask) -> float:
+    """What several rows for one person do to the variance of the rate in some ``atoms``."""
+    if decisions.people is None:
+        return 1.0
+    members = np.append(atoms, False)[decisions.groups.atoms] * decisions.weight
+    terms = decisions.cells(RateSet(rate.name, rate)).row_terms((0, 0), decisions.predicted, None)
+    return float(design_effects(members[None], *terms, decisions.people)[0])
 
 
 def _sums_by_atom(decisions: Decisions, rate: Rate, weight: NDArray) -> list[Floats]:

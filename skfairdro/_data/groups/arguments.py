@@ -1,4 +1,4 @@
-"""The arguments that place each row in a group and a stratum."""
+"""The arguments that place each row in a group and a stratum, and say whose row it is."""
 
 from typing import Any, NamedTuple
 
@@ -6,11 +6,15 @@ from skfairdro._data.containers import take_rows
 
 
 class GroupData(NamedTuple):
-    """Each is as the user gave it, or None."""
+    """Each is as the user gave it, or None.
+
+    ``groups`` has scikit-learn's meaning: an id for the person of each row. See ``read_people``.
+    """
 
     sensitive_features: Any = None
     control_features: Any = None
     sensitive_proba: Any = None
+    groups: Any = None
 
     @property
     def has_groups(self) -> bool:

@@ -1,4 +1,4 @@
-"""Sensitive columns as integer codes, whatever container they came in."""
+"""Sensitive columns and the ids of people as integer codes, whatever container they came in."""
 
 import reprlib
 from collections.abc import Mapping
@@ -20,7 +20,7 @@ from skfairdro._data.containers import (
     other_frame,
 )
 from skfairdro._utils.limits import GROUPS
-from skfairdro._utils.text import spelling, twins, warn
+from skfairdro._utils.text import count_of_rows, spelling, twins, warn
 from skfairdro._utils.types import Indices
 
 _PLACEHOLDERS = {"", "?", "nan", "<na>"}
@@ -44,7 +44,7 @@ class SensitiveColumn:
 def read_columns(given: Any, argument: str = "sensitive_features") -> list[SensitiveColumn]:
     """Encode each column of what was ``given``, and warn of values that look mistaken."""
     count_rows(given, argument)
-    parts = _split(given)
+    parts = _split(given, argument)
     if not parts:
         raise ValueError(f"{argument} has no columns; pass at least one.")
     if argument == "sensitive_features":
@@ -53,6 +53,25 @@ def read_columns(given: Any, argument: str = "sensitive_features") -> list[Sensi
     for column in columns:
         _warn_of_suspect_values(column)
     return columns
+
+
+def read_people(groups: Any) -> Indices | None:
+    """The argument ``groups`` as codes in the order of its ids, or None if it was not given."""
+    if groups is None:
+        return None
+    count_rows(groups, "groups")
+    if len(parts := _split(groups, "groups")) != 1:
+        raise ValueError(
+            f"groups has {len(parts)} columns; pass one id for the person of each row. The groups "
+            "that a gap compares are sensitive_features."
+        )
+    people, ids = _factorize(parts[0][1], "groups", sort=True)
+    if (missing := np.append(pd.isna(ids), True)[people]).any():
+        raise ValueError(
+            f"groups has no id for {count_of_rows(missing.sum())}, such as row {missing.argmax()}. "
+            "Give each such row an id of its own if it is another person's, or drop it."
+        )
+    return people
 
 
 def subject(name: str | None, argument: str) -> str:
@@ -77,7 +96,7 @@ def _refuse_probabilities(columns: list[Any]) -> None:
         )
 
 
-def _split(table: Any) -> list[tuple[Any, Any]]:
+def _split(table: Any, argument: str) -> list[tuple[Any, Any]]:
     """The name and the values of each column."""
     if isinstance(table, pd.MultiIndex):
         return [(name, table.get_level_values(j)) for j, name in enumerate(table.names)]
@@ -86,12 +105,12 @@ def _split(table: Any) -> list[tuple[Any, Any]]:
     if isinstance(table, pd.Series | pd.Index | pd.api.extensions.ExtensionArray):
         return [(getattr(table, "name", None), table)]
     if sparse.issparse(table):
-        return _split(table.toarray())
+        return _split(table.toarray(), argument)
     if isinstance(table, Mapping):
-        check_aligned(**{f"sensitive_features[{key!r}]": value for key, value in table.items()})
-        return [(key, _split(value)[0][1]) for key, value in table.items()]
+        check_aligned(**{f"{argument}[{key!r}]": value for key, value in table.items()})
+        return [(key, _split(value, argument)[0][1]) for key, value in table.items()]
     if other_frame(table) is not None:
-        return _split(as_table(table))
+        return _split(as_table(table), argument)
     if (column := as_column(table)) is not table:
         return [(getattr(table, "name", None) or None, column)]
     array = _as_array(table)
@@ -99,7 +118,7 @@ def _split(table: Any) -> list[tuple[Any, Any]]:
         return [(name, array[name]) for name in array.dtype.names]
     if array.ndim > 2:
         raise ValueError(
-            f"sensitive_features has shape {array.shape}; pass one column, or a table of columns."
+            f"{argument} has shape {array.shape}; pass one column, or a table of columns."
         )
     if array.ndim == 2:
         return [(None, values) for values in array.T]
@@ -113,18 +132,23 @@ def _as_array(values: Any) -> NDArray:
     return np.asarray(values, dtype=None if hasattr(values, "__array__") else object)
 
 
-def _encode(name: Any, values: Any, argument: str) -> SensitiveColumn:
-    name = None if name is None else str(name)
+def _factorize(values: Any, subject: str, sort: bool = False) -> tuple[Indices, Any]:
+    """Each row's code, with -1 for a missing value, and the distinct values."""
     values = in_native_order(values)
     if values.dtype == np.float16:
         values = values.astype(np.float64)
     try:
-        codes, distinct = pd.factorize(values)
+        return pd.factorize(values, sort=sort)
     except TypeError as error:
         raise ValueError(
-            f"{subject(name, argument)} must hold one plain value in each row, such as text or a "
-            f"number ({error}). Pass several attributes as the columns of a table."
+            f"{subject} must hold one plain value in each row, such as text or a number ({error}). "
+            "Pass several attributes as the columns of a table."
         ) from error
+
+
+def _encode(name: Any, values: Any, argument: str) -> SensitiveColumn:
+    name = None if name is None else str(name)
+    codes, distinct = _factorize(values, subject(name, argument))
     GROUPS.check(len(distinct), subject(name, argument))
     levels = [
         level.item() if isinstance(level, np.number | np.bool_ | np.str_) else level

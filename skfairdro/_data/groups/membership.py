@@ -77,12 +77,13 @@ class Groups:
         return bool(self.membership.sum(axis=0).max(initial=0) > 1)
 
     @cached_property
-    def strata(self) -> list[Indices]:
-        """The groups of each stratum."""
-        if not self.n_controls or not self.n_groups:
-            return [np.arange(self.n_groups)]
-        strata, each = np.unique(self.codes[:, : self.n_controls], axis=0, return_inverse=True)
-        return [np.flatnonzero(each == stratum) for stratum in range(len(strata))]
+    def strata(self) -> Indices:
+        """The groups of each stratum, as a row. Every stratum has every group, in the same order.
+
+        So ``values[..., strata]`` has an axis over strata, and a last one to reduce within each.
+        """
+        first = (self.codes[:, : self.n_controls] == self.codes[:1, : self.n_controls]).all(axis=1)
+        return np.arange(self.n_groups).reshape(-1 if self.n_groups else 1, first.sum())
 
     @cached_property
     def is_reference(self) -> Mask:
@@ -134,10 +135,18 @@ class Groups:
         """The same groups, on some of the rows."""
         return replace(self, atoms=self.atoms[rows])
 
+    def only(self, among: Any) -> "Groups":
+        """The same groups, of which only those ``among`` keep their rows."""
+        kept = np.zeros(self.n_groups)
+        kept[among] = 1
+        return replace(self, membership=sparse.diags_array(kept, format="csr") @ self.membership)
+
     def by_atom(self) -> "Groups":
-        """The same rows, with each atom as a group."""
+        """The same rows, with each atom as a group, and no strata."""
         identity = sparse.eye_array(self.n_atoms, format="csr")
-        return replace(self, codes=self.atom_codes, membership=identity, dropped=Dropped())
+        return Groups(
+            self.names, self.levels, self.atom_codes, self.atoms, self.atom_codes, identity
+        )
 
     def totals(self, values: ArrayLike) -> Floats:
         """Sum row values of shape (n,) or (n, k) by group."""
@@ -156,6 +165,17 @@ class Groups:
         """The positions of one group's rows."""
         start, stop = self.membership.indptr[group : group + 2]
         return self._rows_by_atom[self.membership.indices[start:stop]].indices
+
+    def members(self) -> sparse.csr_array:
+        """How far each row belongs to each group, of shape (n_groups, n_rows)."""
+        return self.membership @ self._rows_by_atom
+
+    def headcounts(self, people: Indices, among: Mask) -> Indices:
+        """How many ``people`` have, in each group, one of the rows ``among``."""
+        rows = np.flatnonzero(among)
+        shape = len(people), people.max(initial=0) + 1
+        by_person = sparse.csr_array((np.ones(len(rows)), (rows, people[rows])), shape)
+        return np.diff((self.members() @ by_person).indptr).astype(np.intp)
 
     @cached_property
     def _rows_by_atom(self) -> sparse.csr_array:

@@ -7,6 +7,7 @@ from numpy.typing import NDArray
 
 from skfairdro._utils.types import Floats, Indices, Mask
 from skfairdro.metrics._cells import Cells, RateCells, divide
+from skfairdro.metrics._intervals.people import cell_design_effects
 from skfairdro.metrics._intervals.proportions import (
     Count,
     largest_gap_floor,
@@ -21,7 +22,8 @@ _MOST_SHARP_CLASSES = _MOST_SHARP_STRATA = 12  # the sharp limits take a search 
 def gap_upper_bound(cells: RateCells, predicted: Indices, alpha: float) -> float:
     """A figure below the population's gap with probability at most ``alpha``.
 
-    Every cell takes part, however small. The rows must be unweighted and independent of the model.
+    Every cell takes part, however small. The rows must be unweighted, each another person's, and
+    independent of the model.
     """
     hits, trials = whole_counts(cells, predicted).reshape(2, -1, cells.groups.n_groups)
     return max(
@@ -35,7 +37,7 @@ def gap_upper_bound(cells: RateCells, predicted: Indices, alpha: float) -> float
 def gap_interval(cells: RateCells, predicted: Indices, alpha: float) -> tuple[float, float]:
     """Limits on the population's gap among the counted cells, each wrong at most ``alpha / 2``.
 
-    With unequal weights they are approximate.
+    With unequal weights, or several rows for one person, they are approximate.
     """
     hits, trials = whole_counts(cells, predicted).reshape(2, -1, cells.groups.n_groups)
     if len(cells.classes) > _MOST_SHARP_CLASSES or len(cells.groups.strata) > _MOST_SHARP_STRATA:
@@ -53,24 +55,23 @@ def gap_interval(cells: RateCells, predicted: Indices, alpha: float) -> tuple[fl
 
 def _pairing(cells: RateCells, at: int, among: Indices) -> tuple[bool, NDArray[np.integer], Mask]:
     """How the groups ``among`` are compared in row ``at`` of the counts."""
-    return cells.ratio, cells.groups.codes[among], cells.ends[:, at % cells.ends.shape[1], among]
+    codes = cells.groups.codes[among]
+    if cells.rows.people_span_groups:  # then any two counts may be dependent
+        codes = np.full_like(codes, -1)
+    return cells.ratio, codes, cells.ends[:, at % cells.ends.shape[1], among]
 
 
 def _quick_interval(
     hits: NDArray, trials: NDArray, cells: RateCells, alpha: float
 ) -> tuple[float, float]:
     """The same limits from each rate's own. The upper needs only the worst pair's to be right."""
-    counted = cells.counted.reshape(hits.shape)
+    counted, strata = cells.counted.reshape(hits.shape), cells.groups.strata
     high, low = np.tile(cells.ends, (1, len(cells.classes), 1)) & counted
 
     def widest(tops: Floats, bottoms: Floats) -> float:
-        tops, bottoms = np.where(high, tops, 0), np.where(low, bottoms, 1)
-        return max(
-            rate_gap(tops[:, s].max(axis=1), bottoms[:, s].min(axis=1), cells.ratio).max(
-                initial=0, where=counted[:, s].sum(axis=1) >= 2
-            )
-            for s in cells.groups.strata
-        )
+        tops, bottoms = np.where(high, tops, 0)[:, strata], np.where(low, bottoms, 1)[:, strata]
+        gaps = rate_gap(tops.max(axis=-1), bottoms.min(axis=-1), cells.ratio)
+        return gaps.max(initial=0, where=counted[:, strata].sum(axis=-1) >= 2)
 
     floor = widest(*clopper_pearson(hits, trials, alpha / 2 / counted.sum()))
     return float(floor), float(widest(*clopper_pearson(hits, trials, alpha / 2)[::-1]))
@@ -84,18 +85,30 @@ def widest_pair(
     ``at`` is the class and the rate among the ``cells``.
     """
     may_lead, may_trail = cells.ends[:, at[1]] & cells.counted[at]
-    pairs = []
-    for stratum in cells.groups.strata:
-        tops, bottoms = stratum[may_lead[stratum]], stratum[may_trail[stratum]]
-        tops, bottoms = tops[np.argsort(-high[tops])[:2]], bottoms[np.argsort(low[bottoms])[:2]]
-        pairs += [(int(i), int(j)) for i in tops for j in bottoms if i != j]
+    strata = cells.groups.strata
+
+    def first_two(allowed: Mask, keys: Floats) -> Indices:
+        return np.take_along_axis(strata, np.lexsort((keys[strata], ~allowed[strata]))[:, :2], 1)
+
+    i, j = np.broadcast_arrays(
+        first_two(may_lead, -high)[:, :, None], first_two(may_trail, low)[:, None, :]
+    )
+    if not (valid := may_lead[i] & may_trail[j] & (i != j)).any():
+        return None
+    i, j = i[valid], j[valid]
     # Against a reference group, being better off is a gap of zero.
-    gaps = [(max(float(rate_gap(high[i], low[j], cells.ratio)), 0.0), i, j) for i, j in pairs]
-    return max(gaps, key=lambda found: found[0], default=None)
+    gaps = np.maximum(rate_gap(high[i], low[j], cells.ratio), 0.0)
+    best = np.nan_to_num(gaps, nan=-1.0).argmax()
+    return float(gaps[best]), int(i[best]), int(j[best])
 
 
 def binomial_counts(cells: RateCells, predicted: Indices) -> tuple[Floats, Floats]:
-    """Each cell's hits and trials; with unequal weights, those at its effective sample size."""
+    """Each cell's hits and trials, at its effective sample size under weights and people."""
+    hits, trials = _weighted_counts(cells, predicted) / cell_design_effects(cells, predicted)
+    return hits, trials
+
+
+def _weighted_counts(cells: RateCells, predicted: Indices) -> tuple[Floats, Floats]:
     weight = cells.weight / cells.weight.max()
 
     def sums(values: Floats) -> tuple[Floats, Floats]:

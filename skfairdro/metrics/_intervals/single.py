@@ -1,4 +1,7 @@
-"""Confidence intervals: exact for a rate, and approximate for a weighted one, a mean or an AUC."""
+"""Confidence intervals: exact for a rate, and approximate for a weighted one, a mean or an AUC.
+
+``people`` has the person of each row. All intervals that allow for them are approximate.
+"""
 
 from typing import Any
 
@@ -6,7 +9,8 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 from scipy import special
 
-from skfairdro._utils.types import Floats, Mask
+from skfairdro._utils.types import Floats, Indices, Mask
+from skfairdro.metrics._intervals.people import design_effect
 
 
 def clopper_pearson(hits: ArrayLike, trials: ArrayLike, alpha: float) -> tuple[NDArray, NDArray]:
@@ -50,13 +54,29 @@ Estimate = tuple[float, float, float]
 _UNDEFINED = (np.nan, np.nan, np.nan)
 
 
-def effective_size(weight: Floats) -> float:
-    """Kish's size: the number of rows of equal weight whose mean is as precise."""
+def effective_size(weight: Floats, people: Indices | None = None) -> float:
+    """Kish's size: the number of rows, or of people, of equal weight whose mean is as precise."""
+    if people is not None:
+        weight = np.bincount(np.unique(people, return_inverse=True)[1], weight).astype(np.float64)
     return float(weight.sum() ** 2 / (weight @ weight))
 
 
+def rate_interval(
+    hits: Mask, weight: Floats, alpha: float, people: Indices | None = None
+) -> Estimate:
+    """The weighted share of ``hits``, with a binomial interval."""
+    sums = [part.sum() for each in (weight, weight**2) for part in (each[hits], each)]
+    counts = np.divide(effective_counts(*sums), design_effect(hits, weight, people))
+    low, high = clopper_pearson(counts[0], counts[1], alpha)
+    return float(sums[0] / sums[1]), float(low), float(high)
+
+
 def auc_interval(
-    scores: NDArray, positive: Mask, alpha: float, weight: Floats | None = None
+    scores: NDArray,
+    positive: Mask,
+    alpha: float,
+    weight: Floats | None = None,
+    people: Indices | None = None,
 ) -> Estimate:
     """The area under the ROC curve, with an approximate interval.
 
@@ -66,9 +86,12 @@ def auc_interval(
     if positive.all() or not positive.any():
         return _UNDEFINED
     weight = np.ones(len(scores)) if weight is None else weight
-    ones, zeros = (scores[positive], weight[positive]), (scores[~positive], weight[~positive])
-    auc, variance, n_ones = _mean(_share_below(*zeros, ones[0]), ones[1])
-    _, more_variance, n_zeros = _mean(_share_below(*ones, zeros[0]), zeros[1])
+
+    def placed(own: Mask) -> tuple[float, float, float]:
+        shares = _share_below(scores[~own], weight[~own], scores[own])
+        return _mean(shares, weight[own], None if people is None else people[own])
+
+    (auc, variance, n_ones), (_, more_variance, n_zeros) = placed(positive), placed(~positive)
     trials, variance = min(n_ones, n_zeros), variance + more_variance
     if 1e-20 < variance < np.inf:
         trials = min(auc * (1 - auc) / variance, n_ones * n_zeros)
@@ -76,11 +99,13 @@ def auc_interval(
     return auc, float(low), float(high)
 
 
-def mean_and_margin(values: Floats, weight: Floats, alpha: float) -> tuple[float, float]:
+def mean_and_margin(
+    values: Floats, weight: Floats, alpha: float, people: Indices | None = None
+) -> tuple[float, float]:
     """A weighted mean and half the width of Student's interval, which is infinite for one row."""
     if not len(values):
         return np.nan, np.nan
-    mean, variance, size = _mean(values, weight)
+    mean, variance, size = _mean(values, weight, people)
     if size < 2:
         return mean, np.inf
     return mean, float(special.stdtrit(size - 1, 1 - alpha / 2) * np.sqrt(variance))
@@ -93,13 +118,14 @@ def mean_interval(probabilities: NDArray, alpha: float, weight: Floats | None = 
     return mean, max(mean - margin, 0.0), min(mean + margin, 1.0)
 
 
-def _mean(values: NDArray, weight: Floats) -> tuple[float, float, float]:
+def _mean(values: NDArray, weight: Floats, people: Indices | None) -> tuple[float, float, float]:
     """A weighted mean, its variance and Kish's size. The variance is as in ``effective_counts``."""
-    mean, size = float(np.average(values, weights=weight)), effective_size(weight)
+    mean, size = float(np.average(values, weights=weight)), effective_size(weight, people)
     if size < 2:
         return mean, np.inf, size
     spread = max(np.average((values - mean) ** 2, weights=each) for each in (weight, weight**2))
-    return mean, float(spread / (size - 1)), size
+    variance = spread / (effective_size(weight) - 1) * design_effect(values, weight, people)
+    return mean, float(variance), size
 
 
 def _share_below(scores: NDArray, weight: Floats, values: NDArray) -> NDArray:

@@ -9,7 +9,6 @@ import pandas as pd
 
 from skfairdro._utils.types import Floats, Indices
 from skfairdro.metrics._cells import Cells, RateCells
-from skfairdro.metrics._criteria import MeanCriterion
 from skfairdro.metrics._decisions import Decisions
 from skfairdro.metrics._intervals.gaps import binomial_counts, widest_pair
 from skfairdro.metrics._intervals.single import clopper_pearson
@@ -77,21 +76,14 @@ class Statistic:
 
 def statistics(rows: Decisions, cells: Cells, kinds: Indices | None) -> list[Statistic]:
     """What ``cells`` compare. Without ``kinds``, each row may have a weight of its own."""
-    if isinstance(cells.criterion, MeanCriterion):
-        assert rows.proba is not None
-        values = cells.criterion.row_values(rows.y, rows.proba)
-        partition = Partition.of(rows, np.arange(len(values)) if kinds is None else kinds)
-        hits = partition.totals(rows.weight * values)
-        return [Statistic(cells, (0, 0), partition, hits, partition.mass)]
-    assert isinstance(cells, RateCells)
-    # Rows with the same label and decision count alike, so sharing a weight loses nothing.
-    alike = cells.y * cells.n_classes + rows.predicted
-    partition, found = Partition.of(rows, alike if kinds is None else kinds), []
-    targets, (base, adds) = cells.targets(cells.y), cells.by_true_class
+    if kinds is None:
+        # Rows with the same label and decision count alike, so sharing a weight loses nothing.
+        on_rates = isinstance(cells, RateCells)
+        kinds = cells.y * cells.n_classes + rows.predicted if on_rates else np.arange(len(cells.y))
+    partition, found = Partition.of(rows, kinds), []
     for c, r in np.ndindex(cells.sizes.shape[:2]):
-        positive = rows.predicted == targets[:, c]
-        parts = base[:, cells.y, c, r] + adds[:, cells.y, c, r] * positive
-        hits, trials = map(partition.totals, rows.weight * parts)
+        terms = cells.row_terms((c, r), rows.predicted, rows.proba)
+        hits, trials = (partition.totals(rows.weight * each) for each in terms)
         found.append(Statistic(cells, (c, r), partition, hits, trials))
     return found
 

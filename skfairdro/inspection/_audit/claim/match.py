@@ -182,8 +182,7 @@ class GroupMatch:
     def _constraints(self) -> list[tuple[Cells, float]]:
         """The cells of the groups that both have, for each bound that the labels let us measure."""
         among, decisions = self._shared, self.audited.compared(self.result.reference is not None)
-        groups = decisions.groups
-        groups = replace(groups, codes=groups.codes[among], membership=groups.membership[among])
+        groups = decisions.groups.only(among)
         size = self.result.request.min_group_size  # a smaller cell was never bounded
         return [
             (replace(decisions, groups=groups, min_group_size=size).cells(criterion), bound)
