@@ -1,6 +1,8 @@
 """How often the audit's 95% intervals hold the population's figure, under survey weights."""
 
 import warnings
+from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import pandas as pd
@@ -23,8 +25,10 @@ def audited(rng, n_rows, weigh):
     z, group = rng.normal(size=n_rows), rng.random(n_rows) < 0.4
     score = expit(z + rng.normal(size=n_rows) - 1 - 0.5 * group)
     y, decided = rng.random(n_rows) < score, score > 0.5
-    given = {"y_proba": score, "sensitive_features": group, "reference_group": False}
-    return audit(y=y, y_pred=decided, sample_weight=weigh(z), pos_label=True, **given)
+    given = {"y": y, "y_pred": decided, "y_proba": score, "sample_weight": weigh(z)}
+    run = partial(audit, sensitive_features=group, pos_label=True, **given)
+    # The ratios need a fixed reference, and the gaps are to count both directions.
+    return replace(run(reference_group=False), gaps=run().gaps)
 
 
 def holds(found, truth, name):

@@ -64,7 +64,9 @@ def certify(model, train, test, radius, order, with_gap=False, **moves):
     bounds = WDROBoundEstimator(FrozenEstimator(model), radius=0, order=order, **moves)
     bounds.fit(*train[:2])
     start = time.process_time()
-    certificate = bounds.certify(*test[:2], radius, test[2] if with_gap else None)
+    certificate = bounds.certify(
+        *test[:2], radius, sensitive_features=test[2] if with_gap else None
+    )
     return certificate, time.process_time() - start
 
 
