@@ -13,6 +13,7 @@ from scipy import sparse
 from skfairdro._data.containers import (
     as_table,
     column_at,
+    column_names,
     indexable,
     is_frame,
     listed_categoricals,
@@ -29,34 +30,44 @@ _INDEX_NAME = re.compile(r"index|Unnamed: 0(\.\d+)?|level_0|__index_level_0__|")
 DOUBLE = np.dtype(np.float64)
 
 
+def _is_declared(column: Any) -> bool:
+    dtype = column.dtype
+    return isinstance(dtype, pd.CategoricalDtype) or str(dtype).startswith("dictionary")
+
+
 def holds_numbers(column: Any) -> bool:
     """Whether a column holds numbers, in whatever dtype, and is not declared categorical."""
-    if isinstance(column.dtype, pd.CategoricalDtype) or str(column.dtype).startswith("dictionary"):
+    if _is_declared(column):
         return False
     return column.dtype.kind in "biufc" or types.infer_dtype(column) in _NUMBER_KINDS
 
 
-def is_categorical(column: Any, name: Hashable) -> bool:
-    """Whether a column holds categories or text. Numbers that were read as text are refused."""
-    dtype = column.dtype
-    if isinstance(dtype, pd.CategoricalDtype) or str(dtype).startswith("dictionary"):
-        return True
-    if dtype.kind in "biufcmM" or (kind := types.infer_dtype(column)) in _NUMBER_KINDS:
-        return False
-    if kind in _DATE_KINDS:
-        raise _dates_refused(name)
-    if dtype.name == "object" and kind != "string" and not all(map(types.is_hashable, column)):
-        warn(f"Column {name!r} holds lists or dicts, so each of its values is read as text.")
-        return True
-    _refuse_numbers_as_text(column, name)
-    return True
+def non_numeric(table: Any) -> list[int]:
+    """The positions of the columns of a table that hold something other than numbers."""
+    if not isinstance(table, pd.DataFrame) and table.dtype.kind in "biuf":
+        return []
+    return [j for j in range(table.shape[1]) if not holds_numbers(column_at(table, j))]
 
 
-def categorical_positions(X: Any, names: list[Hashable], kept: list[int], given: Any) -> list[int]:
-    """Those of the ``kept`` columns that are categorical by type, or as ``given``."""
-    listed = listed_categoricals(given, names)
-    typed = isinstance(X, pd.DataFrame) or X.dtype.kind not in "biuf"
-    return [j for j in kept if j in listed or (typed and is_categorical(column_at(X, j), names[j]))]
+def categorical_positions(table: Any, kept: list[int], categorical_features: Any) -> list[int]:
+    """Those of the ``kept`` columns that are listed, or that hold categories or text.
+
+    Dates, and numbers that were read as text, are refused.
+    """
+    names = column_names(table)
+    listed, others = {*listed_categoricals(categorical_features, names)}, {*non_numeric(table)}
+    for j in sorted(others.intersection(kept) - listed):
+        column, name = column_at(table, j), names[j]
+        if _is_declared(column):
+            continue
+        if holds_dates(column):
+            raise _dates_refused(name)
+        mixed = column.dtype.name == "object" and types.infer_dtype(column) != "string"
+        if mixed and not all(map(types.is_hashable, column)):
+            warn(f"Column {name!r} holds lists or dicts, so each of its values is read as text.")
+        else:
+            _refuse_numbers_as_text(column, name)
+    return sorted((listed | others).intersection(kept))
 
 
 def _dates_refused(name: Hashable) -> ValueError:
@@ -199,12 +210,8 @@ def plain(dtype: Any) -> np.dtype:
     return found if isinstance(found, np.dtype) else np.dtype(object)
 
 
-def is_integer(dtype: Any) -> bool:
-    return plain(dtype).kind in "biu"
-
-
 def are_integers(dtypes: Sequence[Any]) -> Mask:
-    return np.array(list(map(is_integer, dtypes)), dtype=bool)
+    return np.array([plain(dtype).kind in "biu" for dtype in dtypes], dtype=bool)
 
 
 def for_fractions(dtype: Any) -> Any:
@@ -244,7 +251,7 @@ def integer_limits(dtype: Any) -> tuple[int, int]:
 
 
 @np.errstate(over="ignore")
-def held(values: Floats, whole: Any, width: Any) -> Floats:
+def round_down(values: Floats, whole: Any, width: Any) -> Floats:
     """The greatest values up to ``values`` that are floats of ``width`` bytes, and ``whole``."""
     values = np.where(whole, np.floor(values), values)
     for size in (size for size in (2, 4) if np.any(width == size)):
@@ -263,7 +270,7 @@ def write_numbers(X: Any, positions: list[int], values: Floats, dtypes: Sequence
     for dtype in dict.fromkeys(dtypes):
         alike = [j for j, each in enumerate(dtypes) if each is dtype or each == dtype]
         where, block = [positions[j] for j in alike], values[:, alike]
-        if frame is not None and is_integer(dtype):  # which may hold a null
+        if frame is not None and plain(dtype).kind in "biu":  # which may hold a null
             written = nw.from_native(write_columns(X, where, block))
             names = (frame.columns[j] for j in where)
             X = written.with_columns(*(written[n].cast(frame.schema[n]) for n in names)).to_native()

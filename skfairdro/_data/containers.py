@@ -116,7 +116,7 @@ def as_container(X: Any, container: str, names: Sequence[Hashable]) -> Any:
     """``X`` as the ``container`` that a model was fitted on, whose columns had ``names``."""
     if container == "sparse" and sparse.issparse(X):
         return X
-    table = as_table(X.toarray() if sparse.issparse(X) else X)
+    table = as_table(densify(X))
     if container == "sparse":
         return sparse.csr_matrix(table)  # not every library takes a sparse array
     if container == "array":
@@ -202,29 +202,28 @@ def take_rows(container: Any, rows: Any) -> Any:
     return container[rows]
 
 
+def slices(n_rows: int, size: int) -> list[slice]:
+    """Consecutive slices of ``size`` rows that cover ``n_rows``. The last may end beyond them."""
+    return [slice(start, start + size) for start in range(0, n_rows, size)]
+
+
 def evenly_spaced(n_rows: int, most: int, also: Sequence[Indices] = ()) -> Indices:
     """Up to ``most`` evenly spaced positions of rows, and those in ``also``, each once."""
     return np.unique(np.concatenate([np.linspace(0, n_rows - 1, most).astype(np.intp), *also]))
 
 
-def take_columns(X: Any, positions: list[int]) -> Any:
-    """Some columns of an ``indexable`` container, in the same kind; sparse ones become dense."""
+def keep_columns(X: Any, positions: list[int]) -> Any:
+    """Some columns of an ``indexable`` container, in the same kind."""
     if (frame := other_frame(X)) is not None:
         return frame[:, positions].to_native()
-    return densify(getattr(X, "iloc", X)[:, positions])
-
-
-def keep_columns(X: Any, positions: list[int]) -> Any:
-    """Some columns of an ``indexable`` container, in the same kind, also if that is sparse."""
-    return X[:, positions] if sparse.issparse(X) else take_columns(X, positions)
+    return getattr(X, "iloc", X)[:, positions]
 
 
 def write_columns(X: Any, positions: list[int], values: Any) -> Any:
     """A copy of an ``indexable`` container with ``values`` in some columns, in their own types.
 
-    ``values`` is an array, or what ``take_columns`` or ``keep_columns`` gives. A sparse matrix
-    stores the cells that sparse ``values`` store. Given an array, it keeps the zeros that it stores
-    and stores no new ones.
+    ``values`` is an array, or what ``keep_columns`` gives. A sparse matrix stores the cells that
+    sparse ``values`` store. Given an array, it keeps the zeros that it stores and stores no others.
     """
     if isinstance(X, pd.DataFrame):
         X = X.reset_index(drop=True)
@@ -364,7 +363,7 @@ def sensitive_positions(X: Any, columns: Any, fitted: bool = False) -> list[int]
 def sensitive_table(X: Any, columns: Any, fitted: bool = False) -> Any:
     """The ``sensitive_columns`` of ``X``, in a container that ``encode_groups`` reads."""
     table = as_table(X)
-    return take_columns(table, sensitive_positions(table, columns, fitted))
+    return densify(keep_columns(table, sensitive_positions(table, columns, fitted)))
 
 
 def check_names(found: list[Hashable], expected: list[Hashable]) -> None:

@@ -10,7 +10,7 @@ import numpy as np
 import pandas as pd
 from scipy import sparse
 
-from skfairdro._data.columns import distinct, number_block
+from skfairdro._data.columns import are_integers, column_dtypes, distinct, number_block
 from skfairdro._data.containers import as_table, column_at, densify, positions_of
 from skfairdro._data.encoder import ColumnEncoder
 from skfairdro._data.levels import level_order, made_up_level, respell
@@ -72,7 +72,7 @@ class Observed:
             rare = [level for level in found if level not in coded]
             if coded_only and index is not None:
                 # The model accepts a level that it names, whatever its handle_unknown.
-                other = encoder.known.rare[index][:1] or [made_up_level(coded, found)]
+                other = encoder.seen.rare[index][:1] or [made_up_level(coded, found)]
                 levels[j] = sorted(coded, key=level_order) + other * bool(rare)
                 made_up += [j] * bool(rare)
             elif j in named or not rare:
@@ -84,9 +84,7 @@ class Observed:
 def integer_dtypes(table: Any, encoder: ColumnEncoder) -> Mask:
     """Which of the encoder's numeric columns have a dtype in ``table`` that holds only integers."""
     where = encoder.locate(table)
-    dtypes = table.dtypes.tolist() if isinstance(table, pd.DataFrame) else None
-    kinds = [(dtypes[where[j]] if dtypes else table.dtype).kind for j in encoder.numeric]
-    return np.array([kind in "biu" for kind in kinds], dtype=bool)
+    return are_integers(column_dtypes(table, [where[j] for j in encoder.numeric]))
 
 
 def extent(block: Any) -> tuple[Floats, Floats, Mask]:

@@ -19,7 +19,14 @@ from skfairdro._data.columns import (
     distinct,
     number_block,
 )
-from skfairdro._data.containers import as_table, check_names, column_at, column_names, write_levels
+from skfairdro._data.containers import (
+    as_table,
+    check_names,
+    column_at,
+    column_names,
+    slices,
+    write_levels,
+)
 from skfairdro._data.levels import count_levels, find_levels, respell
 from skfairdro._data.screening import Seen, count_missing, screen_levels, screen_missing, summarise
 from skfairdro._utils.limits import FEWEST_PEOPLE
@@ -149,7 +156,7 @@ class ColumnEncoder:
                 if unread
                 else "sensitive_columns names every column of X; none is left to learn from."
             )
-        categorical = categorical_positions(X, names, kept, categorical_features)
+        categorical = categorical_positions(X, kept, categorical_features)
         coded = [find_levels(column_at(X, j), names[j], stream) for j in categorical]
         numeric = np.setdiff1d(kept, categorical)
         compact = standardize and sparse.issparse(X) and X.shape[1] > _WIDE
@@ -236,10 +243,6 @@ class ColumnEncoder:
             if (levels := respell(found, coded, knows(self.names[position]))) != found:
                 X = write_levels(X, where[position], rows, levels)
         return X
-
-    @property
-    def known(self) -> Seen:
-        return self.seen
 
     @property
     def n_numeric_inputs(self) -> int:
@@ -438,7 +441,7 @@ class EncodedTable:
         width = self.encoder.n_numeric_inputs + self.codes.shape[1]
         return max(1, min(most, _CELLS_AT_ONCE // width))
 
-    def chunks(self, most: int = 2048, keep_sparse: bool = False) -> Iterator[slice]:
+    def chunks(self, most: int = 2048, keep_sparse: bool = False) -> list[slice]:
         """Slices that cover the table in pieces of bounded memory."""
-        size = most if keep_sparse and self.stays_sparse else self.rows_at_once(most)
-        return (slice(start, start + size) for start in range(0, len(self), size))
+        stays_sparse = keep_sparse and self.stays_sparse
+        return slices(len(self), most if stays_sparse else self.rows_at_once(most))

@@ -6,12 +6,11 @@ from typing import Any, Self
 
 import numpy as np
 import pandas as pd
-from numpy.typing import NDArray
 
 from skfairdro._data.columns import distinct, holds_numbers, numbers
 from skfairdro._data.containers import as_table, column_at, column_names, positions_of
 from skfairdro._utils.text import column_label
-from skfairdro._utils.types import Floats, Indices
+from skfairdro._utils.types import Array, Floats, Indices
 
 _BANDS = 10
 
@@ -22,7 +21,7 @@ class Kinds:
 
     names: list[Hashable]
     codes: list[Indices]
-    texts: list[NDArray[np.object_]]
+    texts: list[Array]
     of_row: Indices
 
     @classmethod

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import ArrayLike
 from sklearn.utils import check_array, column_or_1d
 from sklearn.utils.multiclass import check_classification_targets
 
@@ -14,7 +14,7 @@ from skfairdro._data.columns import distinct
 from skfairdro._data.containers import as_column, in_native_order
 from skfairdro._utils import limits
 from skfairdro._utils.text import SLIPS, column_subject, count_of_rows, twins, warn
-from skfairdro._utils.types import Floats, Indices
+from skfairdro._utils.types import Array, Floats, Indices
 
 
 def read_numbers(y: Any, name: str = "y") -> Floats:
@@ -33,7 +33,7 @@ def read_numbers(y: Any, name: str = "y") -> Floats:
     return column_or_1d(values, warn=True)
 
 
-def read_labels(y: Any, name: str = "y", warn_of_shape: bool = False) -> NDArray[Any]:
+def read_labels(y: Any, name: str = "y", warn_of_shape: bool = False) -> Array:
     """``y`` as a 1-d array of the labels' own type, with none missing."""
     subject = column_subject(y, name)
     y = as_column(y)
@@ -61,7 +61,7 @@ def read_labels(y: Any, name: str = "y", warn_of_shape: bool = False) -> NDArray
     return labels
 
 
-def find_classes(labels: NDArray[Any], y: Any) -> NDArray[Any]:
+def find_classes(labels: Array, y: Any) -> Array:
     """The sorted distinct labels: at least two, and not a continuous target."""
     subject = column_subject(y)
     found = np.unique(labels) if labels.dtype.kind == "f" else pd.unique(labels)
@@ -120,7 +120,7 @@ def class_indices(y: Any, classes: ArrayLike, name: str = "y", whose: str = "") 
     return np.array([known[label] for label in found], dtype=np.intp)[codes]
 
 
-def class_weights(class_weight: Any, classes: NDArray[Any], y: Indices, weight: Floats) -> Floats:
+def class_weights(class_weight: Any, classes: Array, y: Indices, weight: Floats) -> Floats:
     """``weight`` times each row's class weight: ``None``, ``"balanced"`` or a dict by label."""
     if class_weight is None:
         return weight

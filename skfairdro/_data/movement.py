@@ -15,15 +15,15 @@ from skfairdro._data.columns import (
     column_dtypes,
     float_widths,
     for_fractions,
-    held,
     number_block,
     plain,
+    round_down,
     write_numbers,
 )
 from skfairdro._data.containers import as_table, densify, indexable, positions_of, take_rows
 from skfairdro._data.encoder import Batch, ColumnEncoder
 from skfairdro._utils.types import Floats, Indices, Mask
-from skfairdro._utils.validation import NONE, POSITIVE, check_parameters, instance, options
+from skfairdro._utils.validation import NONE, POSITIVE, instance, options
 
 FEATURE_SCALE = NONE | options("std") | instance((Mapping, pd.Series), "a dict of units by column")
 
@@ -44,7 +44,7 @@ class Movement:
         cls, encoder: ColumnEncoder, feature_scale: Any, may_be_empty: bool = False
     ) -> "Movement":
         """Apply ``feature_scale`` to the columns that ``encoder`` has seen."""
-        check_parameters({"feature_scale": FEATURE_SCALE}, {"feature_scale": feature_scale})
+        FEATURE_SCALE.check("feature_scale", feature_scale)
         if feature_scale is None:
             scale = np.ones(len(encoder.numeric))
         elif isinstance(feature_scale, str):
@@ -182,7 +182,7 @@ class MovableRows:
         new = np.where(np.abs(new - old) > np.abs(change), np.nextafter(new, old), new)
         if (self._widths < 8).any():
             sign = np.where(change < 0, -1, 1)
-            new = sign * held(sign * new, False, self._widths)
+            new = sign * round_down(sign * new, False, self._widths)
         return old, new
 
     def moves(self, rows: Any, delta: Any) -> Floats:

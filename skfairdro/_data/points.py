@@ -15,9 +15,9 @@ from skfairdro._data.columns import (
     column_dtypes,
     distinct,
     float_widths,
-    held,
     integer_limits,
     plain,
+    round_down,
     write_numbers,
 )
 from skfairdro._data.containers import (
@@ -267,6 +267,6 @@ def _holding(dtype: Any, levels: list[Any]) -> Any:
 def _at_least(
     values: Floats, own: Floats, low: Floats, high: Floats, whole: Mask, width: Indices
 ) -> Floats:
-    found = 0.0 - held(-np.maximum(values, low), whole, width)
+    found = 0.0 - round_down(-np.maximum(values, low), whole, width)
     found[found > high] = np.inf
     return np.where(own < values, found, np.minimum(found, own))

@@ -8,7 +8,7 @@ from scipy import sparse
 from scipy.stats import rankdata
 
 from skfairdro._data.columns import distinct, holds_numbers
-from skfairdro._data.containers import column_names, take_columns, take_rows
+from skfairdro._data.containers import column_names, densify, keep_columns, take_rows
 from skfairdro._data.groups.membership import Groups
 from skfairdro._utils.types import Floats, Indices, Mask
 
@@ -66,10 +66,11 @@ def _determined(table: Any, rows: Indices, codes: Indices, defining: bool) -> li
     suspects = np.arange(table.shape[1])
     if sparse.issparse(table):  # such a column is not zero in some example
         suspects = np.unique(table[rows[examples]].indices)
-    sample, found = take_columns(sample, suspects.tolist()), []
+    sample, found = densify(keep_columns(sample, suspects.tolist())), []
     for test in (_follow, _define)[: 1 + defining]:
         for j in suspects[test(sample, codes[few], True)].tolist():
-            found += [j] * bool(test(take_rows(take_columns(table, [j]), rows), codes, False)[0])
+            column = take_rows(densify(keep_columns(table, [j])), rows)
+            found += [j] * bool(test(column, codes, False)[0])
     return found
 
 

@@ -7,7 +7,6 @@ from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 from scipy.special import logit
 from sklearn.base import BaseEstimator
 
@@ -23,7 +22,7 @@ from skfairdro._data.encoder import ColumnEncoder, EncodedTable
 from skfairdro._data.labels import class_indices
 from skfairdro._models.predictions import IDENTITY, Link, decide, probabilities
 from skfairdro._utils.settings import full_precision
-from skfairdro._utils.types import Floats, Indices
+from skfairdro._utils.types import Array, Estimator, Floats, Indices
 
 LEAST_PROBABILITY = 1e-6
 TIE = 1e-6  # scores this close may have been equal before the rounding of float32
@@ -66,12 +65,12 @@ class Incumbent:
     is above ``cut``. If it ``votes``, that can pass over the highest of several scores.
     """
 
-    estimator: Any
+    estimator: Estimator
     frozen: bool
     method: str
     container: str
     names: list[Hashable]
-    classes: NDArray[Any] | None
+    classes: Array | None
     link: Link = IDENTITY
     floor: float = LEAST_PROBABILITY
     scale: float = 1.0

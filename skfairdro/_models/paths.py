@@ -15,7 +15,12 @@ from sklearn.frozen import FrozenEstimator
 from sklearn.impute import SimpleImputer
 from sklearn.pipeline import Pipeline
 
-from skfairdro._data.columns import distinct, holds_numbers, refuse_indexes, saved_indexes
+from skfairdro._data.columns import (
+    distinct,
+    non_numeric,
+    refuse_indexes,
+    saved_indexes,
+)
 from skfairdro._data.containers import (
     as_table,
     column_at,
@@ -29,7 +34,7 @@ from skfairdro._data.containers import (
 from skfairdro._data.encoder import ColumnEncoder
 from skfairdro._models.probe import check_columns
 from skfairdro._models.stack import ModelStack, NestedModel, library_of, members, overridden
-from skfairdro._utils.types import Model
+from skfairdro._utils.types import LibraryModel, Model
 
 _MANY_LEVELS = 100
 _ENCODERS = (pre.OneHotEncoder, pre.OrdinalEncoder, pre.TargetEncoder)
@@ -37,6 +42,7 @@ _ENCODERS = (pre.OneHotEncoder, pre.OrdinalEncoder, pre.TargetEncoder)
 # For each column of a step's input that is a function of one column of X: which, and how steeply.
 # The slope is NaN past a step that is not affine.
 Paths = dict[int, tuple[int, float]]
+Step = LibraryModel | str | None
 
 
 @dataclass
@@ -111,10 +117,10 @@ class ColumnPaths:
                 self.encoded |= {paths[j][0] for j in listed if j in paths}
         return paths
 
-    def _chain(self, steps: Sequence[Any], paths: Paths, names: list[Hashable] | None) -> Paths:
+    def _chain(self, steps: Sequence[Step], paths: Paths, names: list[Hashable] | None) -> Paths:
         entering, first = {source for source, _ in paths.values()}, len(self._log)
         for step in steps:
-            if step is None or (isinstance(step, str) and step == "passthrough"):
+            if step is None or isinstance(step, str):  # "passthrough"
                 continue
             if isinstance(step, _ENCODERS):
                 self.encoded |= entering & self.blocked.keys()
@@ -125,7 +131,7 @@ class ColumnPaths:
                 self.mixed = dict.fromkeys(coded, why) | self.mixed
         return paths
 
-    def _step(self, step: Any, paths: Paths, names: list[Hashable] | None) -> Paths:
+    def _step(self, step: LibraryModel, paths: Paths, names: list[Hashable] | None) -> Paths:
         sources = [source for source, _ in paths.values()]
         if isinstance(step, _ENCODERS):
             self.encoded.update(sources)
@@ -155,7 +161,7 @@ class ColumnPaths:
             if j in paths
         }
 
-    def _columns(self, step: Any, paths: Paths, names: list[Hashable] | None) -> Paths:
+    def _columns(self, step: LibraryModel, paths: Paths, names: list[Hashable] | None) -> Paths:
         fitted = getattr(step, "feature_names_in_", None)
         positions = pd.Series(np.arange(step.n_features_in_), index=fitted)
         if fitted is not None and names is not None and isinstance(names[0], str):
@@ -181,9 +187,8 @@ def type_columns(model: Model, X: Any, categorical_features: Any = "from_dtype")
         return net.encoder
     names = column_names(table)
     traced = ColumnPaths.trace(stack, X)
-    fixed = traced.encoded | {*listed_categoricals(categorical_features, names)}
-    if isinstance(table, pd.DataFrame) or table.dtype.kind not in "biuf":
-        fixed |= {j for j in range(len(names)) if not holds_numbers(column_at(table, j))}
+    listed = listed_categoricals(categorical_features, names)
+    fixed = {*traced.encoded, *listed, *non_numeric(table)}
     # Identifiers, dates and free text are the model's business: they are not even read. Nor are
     # levels that it drops, or that a step which we do not know may drop.
     unread = [
@@ -208,7 +213,7 @@ def refuse_read_index(model: Model, X: Any) -> None:
         refuse_indexes(table, [j for j in indexes if j in traced.reaching or j in traced.encoded])
 
 
-def _by_name(step: Any, paths: Paths) -> Paths:
+def _by_name(step: LibraryModel, paths: Paths) -> Paths:
     """The paths through a step that is not affine, for the columns whose names it keeps."""
     try:
         names = getattr(step, "feature_names_in_", [f"x{j}" for j in range(step.n_features_in_)])
@@ -229,7 +234,7 @@ def _select(positions: pd.Series, columns: Any) -> list[int]:
     return (positions.loc if by_name else positions.iloc)[columns].tolist()
 
 
-def _factors(step: Any) -> Any:
+def _factors(step: LibraryModel) -> Any:
     """The slope of each column in a listed affine step: 0 if dropped, or one 1 for all of them."""
     kind = type(step)
     if kind is pre.FunctionTransformer and step.func is None:
@@ -246,7 +251,7 @@ def _factors(step: Any) -> Any:
     return None
 
 
-def _unknown(step: Any) -> str:
+def _unknown(step: LibraryModel) -> str:
     clips = " with clip=True" if getattr(step, "clip", False) is True else ""
     return (
         f"The step {type(step).__name__}{clips} is not one of the affine scalers that can be "

@@ -2,13 +2,11 @@
 
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 from scipy.special import expit, softmax
 
-from skfairdro._utils.types import Floats, Indices
+from skfairdro._utils.types import Array, Floats, Indices
 
 LARGEST_LOG = 30.0
 
@@ -89,7 +87,7 @@ class Predictions:
     link: Link = IDENTITY
 
     @cached_property
-    def predicted(self) -> NDArray[Any]:
+    def predicted(self) -> Array:
         if self.votes is not None:
             return self.votes
         return self.link.mean(self.logits) if self.regression else decide(self.logits, self.cut)

@@ -5,14 +5,13 @@ It is a function of one row, it gets the columns of its fit, and its scores fit 
 
 import copy
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, cast
 
 import numpy as np
 import pandas as pd
 import skorch
 import torch
-from numpy.typing import NDArray
 from scipy import sparse
 from scipy.special import softmax
 from torch import nn
@@ -33,10 +32,11 @@ from skfairdro._data.screening import unscreened
 from skfairdro._models.modules import tensor_options
 from skfairdro._models.net import FittedNet
 from skfairdro._models.predictions import decide
-from skfairdro._models.stack import DescribedModel, ModelStack, library_of, members, transformed
+from skfairdro._models.stack import DescribedModel, ModelStack, library_of, members
 from skfairdro._utils.settings import full_precision
 from skfairdro._utils.text import quietly
-from skfairdro._utils.types import Floats, Indices, Mask
+from skfairdro._utils.types import Array, Classifier, Floats, Indices, LibraryModel, Mask
+from skfairdro.networks._architecture import as_logits
 
 _CHECK_THEIR_OWN = ("sklearn", "xgboost", "skfairdro")
 _N_ROWS = 64
@@ -189,7 +189,7 @@ def check_columns(model: object, X: Any) -> None:
         _check_stack(model, X, ())
 
 
-def _check_stack(model: object, X: Any, steps: tuple[Any, ...]) -> None:
+def _check_stack(model: object, X: Any, steps: tuple[LibraryModel, ...]) -> None:
     stack = ModelStack.of(model)
     for nested in stack:
         before, inside = (*steps, *nested.steps), members(nested.model)
@@ -197,7 +197,7 @@ def _check_stack(model: object, X: Any, steps: tuple[Any, ...]) -> None:
             _check_stack(member, X, before)
         if nested is stack[-1] and not inside and (names := _recorded_names(nested.model)):
             rows = take_rows(indexable(X), np.arange(min(2, len(X))))
-            inputs = transformed(copy.deepcopy(rows), before)
+            inputs = replace(nested, steps=before).inputs(copy.deepcopy(rows))
             if is_frame(inputs):
                 found = as_table(inputs).columns.tolist()
                 if found != list(range(len(found))):
@@ -251,7 +251,7 @@ def check_class_scores(model: object, method: str, values: Floats) -> None:
 class BlackBox:
     """The scores and decisions of ``model``, whatever it is. ``final`` is its last step."""
 
-    model: Any  # a model, or a bare torch module
+    model: object  # a model, or a bare torch module
     final: object
     regression: bool
     response: str
@@ -261,9 +261,8 @@ class BlackBox:
         """The name of the method that gives the scores."""
         if isinstance(self.model, nn.Module):
             return "forward"
-        names = ["predict_proba", "decision_function"][
-            :: 1 if self.response == "probability" else -1
-        ]
+        names = ["predict_proba", "decision_function"]
+        names = names if self.response == "probability" else names[::-1]
         offered = [name for name in names if hasattr(self.model, name) and not self.regression]
         return [*offered, "predict"][0]
 
@@ -273,7 +272,7 @@ class BlackBox:
         Probabilities are clipped as ``sklearn.metrics.log_loss`` clips them.
         """
         if self.method == "predict" and not self.regression:
-            return np.eye(len(self.model.classes_))[self.predictions(X)]
+            return np.eye(len(cast(Classifier, self.model).classes_))[self.predictions(X)]
         values = self._call(self.method, X)
         values = values.reshape(len(values), -1)
         check_class_scores(self.model, self.method, values)
@@ -284,8 +283,7 @@ class BlackBox:
         values = values.astype(np.float64)
         if self.regression or values.shape[1] > 2:
             return values
-        lead = values[:, 0] if values.shape[1] == 1 else values[:, 1] - values[:, 0]
-        return np.column_stack([np.zeros(len(lead)), lead])
+        return np.column_stack([np.zeros(len(values)), as_logits(values)])
 
     def predictions(self, X: Any) -> Indices:
         """The position of each row's predicted label among the model's classes."""
@@ -294,7 +292,7 @@ class BlackBox:
         labels = self._call("predict", X).ravel()
         if isinstance(self.final, skorch.NeuralNet) and labels.dtype.kind in "iu":
             return labels.astype(np.intp)  # skorch predicts positions
-        return pd.Index(self.model.classes_).get_indexer(labels)
+        return pd.Index(cast(Classifier, self.model).classes_).get_indexer(labels)
 
     def agrees(self, X: Any, other: Any, tolerance: float) -> bool:
         """Whether two ways to write some rows get the same probabilities or predictions."""
@@ -316,13 +314,10 @@ class BlackBox:
         require_row_wise(answer, n_rows, "estimator", telling_rows(rows_at(np.arange(n_rows))))
 
     @full_precision()
-    def _call(self, method: str, X: Any) -> NDArray[Any]:
-        if method != "forward":
-            with unscreened():
-                return np.asarray(
-                    getattr(self.model, method)(copy.deepcopy(X))
-                )  # it may work in place
-        module = self.model
+    def _call(self, method: str, X: Any) -> Array:
+        if not isinstance(module := self.model, nn.Module):
+            with unscreened():  # on a copy, as the model may work in place
+                return np.asarray(getattr(self.model, method)(copy.deepcopy(X)))
         if any(part.training for part in module.modules()):
             module = copy.deepcopy(module).eval()
         with torch.no_grad():

@@ -1,7 +1,7 @@
 """What a model is: what ours declare, and the one way to open Pipelines, searches and wrappers."""
 
 import sys
-from collections.abc import Callable, Hashable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass, replace
 from enum import Enum, auto
 from functools import cached_property
@@ -111,9 +111,9 @@ class NestedModel:
     type does.
     """
 
-    model: Any
-    steps: tuple[Any, ...] = ()
-    samplers: tuple[Any, ...] = ()
+    model: LibraryModel
+    steps: tuple[LibraryModel, ...] = ()
+    samplers: tuple[LibraryModel, ...] = ()
     searched: bool = False
     prefix: str = ""
     doubt: str | None = None
@@ -146,14 +146,9 @@ class NestedModel:
 
     def inputs(self, X: Any) -> Any:
         """``X`` as this model receives it."""
-        return transformed(X, self.steps)
-
-
-def transformed(X: Any, steps: Iterable[Any]) -> Any:
-    """``X`` after some fitted steps of a Pipeline."""
-    for step in steps:
-        X = step.transform(X)
-    return X
+        for step in self.steps:
+            X = step.transform(X)
+        return X
 
 
 class ModelStack(tuple[NestedModel, ...]):
@@ -253,7 +248,7 @@ def _wrapped(model: LibraryModel) -> Model | None:
     return None if hasattr(model, "estimators_") else getattr(model, "estimator_", None)
 
 
-def members(model: object) -> list[Any]:
+def members(model: object) -> list[LibraryModel]:
     """The members of an ensemble; of a large one, whose members are alike, one of each type."""
     found = getattr(model, "estimators_", None)
     found = found if isinstance(found, list) else []

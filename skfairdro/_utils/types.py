@@ -5,6 +5,7 @@ from typing import Any, Protocol, Self
 import numpy as np
 from numpy.typing import NDArray
 
+Array = NDArray[Any]
 Floats = NDArray[np.float64]
 Indices = NDArray[np.intp]
 Mask = NDArray[np.bool_]
@@ -27,7 +28,7 @@ class Estimator(Model, Protocol):
 class Classifier(Model, Protocol):
     """A fitted classifier. It may lack either kind of score."""
 
-    classes_: NDArray[Any]
+    classes_: Array
 
     def predict_proba(self, X: Any) -> Any: ...
     def decision_function(self, X: Any) -> Any: ...

@@ -39,6 +39,11 @@ class Rule:
             lambda value: self.accepts(value) or other.accepts(value),
         )
 
+    def check(self, name: str, value: Any) -> None:
+        """Raise a ``ValueError`` if the ``value`` of the parameter ``name`` is not accepted."""
+        if not self.accepts(value):
+            raise ValueError(f"{name} must be {self.description}; got {reprlib.repr(value)}.")
+
 
 def number(low: float = 0, high: float = math.inf, ends: str = "[)") -> Rule:
     """A real number between ``low`` and ``high``; ``ends`` are the interval's brackets."""
@@ -100,17 +105,14 @@ is_auto = options("auto").accepts
 def check_parameters(rules: Mapping[str, Rule], values: Mapping[str, Any]) -> None:
     """Raise a ``ValueError`` for the first of ``values`` that breaks its rule."""
     for name, rule in rules.items():
-        if not rule.accepts(values[name]):
-            raise ValueError(
-                f"{name} must be {rule.description}; got {reprlib.repr(values[name])}."
-            )
+        rule.check(name, values[name])
 
 
 def one_or_more(name: str, value: Any, item: Rule) -> Floats:
     """A number that passes ``item`` as a 0-d array, or a list, range or array of them as 1-d."""
     if hasattr(value, "__array__") or isinstance(value, range):
         value = np.asarray(value).tolist()
-    check_parameters({name: item | sequence(item)}, {name: value})
+    (item | sequence(item)).check(name, value)
     if not np.size(value):
         raise ValueError(f"{name} is empty; pass a number, or a list of at least one.")
     return np.asarray(value, dtype=np.float64)

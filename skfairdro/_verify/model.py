@@ -20,7 +20,7 @@ from skfairdro._models.modules import tensor_options
 from skfairdro._models.net import FittedNet
 from skfairdro._models.paths import ColumnPaths
 from skfairdro._models.probe import BlackBox
-from skfairdro._models.stack import ModelStack, NestedModel
+from skfairdro._models.stack import ModelStack
 from skfairdro._utils.types import Floats, Indices
 from skfairdro._verify.network.curves import Curve
 from skfairdro._verify.network.stages import Stage
@@ -101,7 +101,8 @@ class OpenedModel:
         """The numeric inputs of the final estimator that the columns at ``positions`` move."""
         paths, net = self.traced.paths, self.net
         if net is not None and net.incumbent is not None:  # the tracing stops before a correction
-            before = ColumnPaths.trace(ModelStack([NestedModel(None, self.decider.steps)]), self.X)
+            steps_alone = replace(ModelStack.of(None).outer, steps=self.decider.steps)
+            before = ColumnPaths.trace(ModelStack([steps_alone]), self.X)
             where, paths = net.encoder.locate(as_table(self.sample)), {}
             for k, j in enumerate(net.encoder.numeric):
                 source, factor = before.paths.get(where[j], (-1, 0.0))

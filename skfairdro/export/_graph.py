@@ -44,9 +44,8 @@ class Graph:
     def add(self, operator: str, *operands: Any, domain: str = "", **attributes: Any) -> Value:
         """Apply ``operator`` to values, or to constants."""
         inputs = [v if isinstance(v, self.ir.Value) else self._constant(v) for v in operands]
-        return self.ir.node(operator, inputs, attributes, domain=domain, graph=self.native).outputs[
-            0
-        ]
+        node = self.ir.node(operator, inputs, attributes, domain=domain, graph=self.native)
+        return node.outputs[0]
 
     def tensor(self, values: Any) -> Any:
         return self.ir.from_proto(require("onnx").numpy_helper.from_array(np.asarray(values)))
@@ -279,9 +278,8 @@ def regress(graph: Graph, net: FittedNet, rows: EncodedRows) -> None:
         limit = np.float64(LARGEST_LOG)
         scores = graph.add("Exp", graph.add("Clip", scores, -limit, limit))
     scaled = graph.add("Mul", scores, np.float64(link.scale))
-    _output(
-        graph, "prediction", graph.add("Add", scaled, np.float64(link.center)), np.float64, [ROWS]
-    )
+    predictions = graph.add("Add", scaled, np.float64(link.center))
+    _output(graph, "prediction", predictions, np.float64, [ROWS])
 
 
 def classify(

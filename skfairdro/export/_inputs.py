@@ -8,13 +8,13 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-from numpy.typing import NDArray
 
 from skfairdro._data.columns import distinct, number_block
 from skfairdro._data.containers import as_table, column_at, densify
 from skfairdro._data.encoder import ColumnEncoder
 from skfairdro._data.levels import respell
 from skfairdro._data.screening import count_missing, screen_levels, screen_missing
+from skfairdro._utils.types import Array
 
 METADATA_KEY = "skfairdro.columns"
 MATRIX = "X"
@@ -113,7 +113,7 @@ def _missing_text(levels: list[Any], name: str) -> list[str] | None:
     return missing
 
 
-def onnx_inputs(session: Any, X: Any) -> dict[str, NDArray[Any]]:
+def onnx_inputs(session: Any, X: Any) -> dict[str, Array]:
     """The rows ``X`` as the inputs of an exported model.
 
     Parameters
@@ -161,7 +161,7 @@ def _plain(level: Any) -> Any:
     return level if isinstance(level, str | int | float) else str(level)
 
 
-def _spelt(found: list[Any], column: InputColumn) -> NDArray[Any]:
+def _spelt(found: list[Any], column: InputColumn) -> Array:
     """Each distinct value as the graph's input takes it, and then the missing value."""
     if column.missing is None:  # text among numbers is an unseen level, as infinity is
         return np.array([*(np.inf if isinstance(v, str) else v for v in found), np.nan], float)

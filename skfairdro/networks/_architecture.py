@@ -6,13 +6,13 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from skfairdro._data.encoder import Batch, ColumnEncoder, EncodedTable
 from skfairdro._data.screening import warn_of_outliers
+from skfairdro._utils.norms import Vectors
 from skfairdro._utils.text import some, warn
-from skfairdro._utils.types import Floats, Indices
+from skfairdro._utils.types import Array, Floats, Indices
 from skfairdro._utils.validation import own_method
 from skfairdro.networks._tabular import InputLayer, TabularNet
 
@@ -32,7 +32,7 @@ class FirstFit(NamedTuple):
     """The rows that a new net is built for, and the monotone sign of each numeric column."""
 
     table: EncodedTable
-    y: NDArray[Any]
+    y: Array
     weight: Floats
     n_classes: int  # zero for a regressor
     signs: Indices
@@ -65,7 +65,7 @@ class Gradients(Protocol):
         """
 
 
-def as_logits(output: Tensor) -> Tensor:
+def as_logits(output: Vectors) -> Vectors:
     """A net's output as one logit a row for two classes, or else one a class."""
     if output.ndim == 1 or output.shape[1] > 2:
         return output
@@ -75,6 +75,12 @@ def as_logits(output: Tensor) -> Tensor:
 def with_offset(logits: Tensor, batch: Batch) -> Tensor:
     """``logits``, of one net or of each member, plus an incumbent's scores if there are any."""
     return logits if batch.offset is None else logits + batch.offset
+
+
+def has_global_hooks() -> bool:
+    """Whether a forward hook is registered for every module, and so may change any."""
+    registry = torch.nn.modules.module
+    return bool(registry._global_forward_hooks or registry._global_forward_pre_hooks)  # noqa: SLF001
 
 
 def is_altered(module: nn.Module) -> bool:

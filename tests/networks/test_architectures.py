@@ -66,8 +66,9 @@ def test_an_interaction_is_learned_under_a_fairness_bound(name):
 
 
 def test_a_resnet_without_blocks_is_refused():
+    model = ConstrainedNNClassifier(None, module="resnet", hidden_layer_sizes=())
     with pytest.raises(ValueError, match="hidden_layer_sizes"):
-        build_network("resnet", 2, [], [], 1)
+        model.fit([[0], [1]], [0, 1])
 
 
 def test_an_in_place_branch_leaves_the_skip_alone():

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 from sklearn.base import is_classifier
 
-from skfairdro._data.columns import are_integers, held
+from skfairdro._data.columns import are_integers, round_down
 from skfairdro._data.containers import evenly_spaced
 from skfairdro._data.points import Points
 from skfairdro._utils.types import Floats, Indices, Mask
@@ -179,7 +179,8 @@ def check_own_dtypes(prover: TreeProver, points: Points) -> None:
     values = np.concatenate([cuts, np.nextafter(cuts, np.inf), -ends, ends])[numeric]
     tried, column, sign = tried[numeric], column[numeric], sign[numeric]
     whole = are_integers(points.dtypes)[column]
-    values = sign * held(sign * values.clip(low[column], high[column]), whole, points.width[column])
+    values = values.clip(low[column], high[column])
+    values = sign * round_down(sign * values, whole, points.width[column])
     ways = [
         tests.go_right(tried, each.picked(column, tests.feature[tried], values))
         for each in (own, written)

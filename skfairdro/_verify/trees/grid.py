@@ -8,7 +8,7 @@ from typing import Any, NoReturn
 import numpy as np
 from scipy import sparse
 
-from skfairdro._data.columns import are_integers, held
+from skfairdro._data.columns import are_integers, round_down
 from skfairdro._data.points import Points
 from skfairdro._utils.types import Floats, Indices, Mask
 from skfairdro._verify.model import OpenedModel
@@ -61,7 +61,7 @@ class Crossings:
         return np.where(before < self.low, -np.inf, np.where(before >= self.high, np.inf, before))
 
     def _held(self, index: Indices, values: Floats) -> Floats:
-        return held(values, self.whole[index], self.width[index])
+        return round_down(values, self.whole[index], self.width[index])
 
     def _next(self, index: Indices, values: Floats) -> Floats:
         """The least values that the columns hold, above ``values``."""
@@ -265,7 +265,7 @@ def extent(points: Points) -> tuple[Floats, Floats]:
     empty = low > high
     low, high = np.where(empty, 0, low), np.where(empty, 0, high)
     grid = are_integers(dtypes), points.width[:k]
-    return held(low, *grid), -held(-high, *grid)
+    return round_down(low, *grid), -round_down(-high, *grid)
 
 
 @np.errstate(over="ignore", invalid="ignore")
@@ -320,8 +320,8 @@ def _tabulate(features: Features, column: int, cuts: Floats, source: Indices) ->
     if column < points.n_numeric:
         low, high = (end[column] for end in extent(points))
         grid = are_integers(points.dtypes)[column], points.width[column]
-        last = -held(-np.nextafter(cuts[-1:], np.inf), *grid)
-        values = features.along(column, held(np.append(cuts, last).clip(low, high), *grid))
+        last = -round_down(-np.nextafter(cuts[-1:], np.inf), *grid)
+        values = features.along(column, round_down(np.append(cuts, last).clip(low, high), *grid))
         if features.tells_zeros:
             values[np.searchsorted(cuts, 0) + 1] = features.at_stored_zero(column)
         return values

@@ -52,6 +52,7 @@ def _compute(audit: Audit) -> dict[str, Any]:
     with unscreened():
         if is_smoothed(model):
             return _radii(audited, model, rows, which)
+        assert bounds_shift(model)
         return _shift(audited, model, rows, which, next(usable, DemographicParity()))
 
 
