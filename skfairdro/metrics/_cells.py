@@ -4,6 +4,7 @@ Every criterion compares sums, by group, of some score of each row. ``Cells.row_
 those scores in a differentiable form, and all solvers take their gradients from it.
 """
 
+import copy
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -130,16 +131,26 @@ class Cells:
         self.y = np.zeros(len(self.weight), np.intp) if unlabelled else np.asarray(rows.y, np.intp)
         counts = self.groups.crosstab(self.y, self.n_classes, self.weight > 0)
         self.sizes = np.rint(self._enters @ counts.T).astype(np.intp)
-        self.large = self.sizes >= max(rows.min_group_size, 1)
-        if rows.fewest_people:
-            self.large &= self.headcounts >= rows.fewest_people
-        self.counted = self.large.copy() if self.groups.all_pairs else self._paired()
+        large = self.sizes >= max(rows.min_group_size, 1)
+        self._count(
+            large & (self.headcounts >= rows.fewest_people) if rows.fewest_people else large
+        )
         if self.groups.estimated:
             self.groups = with_linear_estimate(self.groups, self.weight, self._label_parts())
+
+    def _count(self, large: Mask) -> None:
+        self.large = large
+        self.counted = large.copy() if self.groups.all_pairs else self._paired()
         pairs = self.counted.sum(axis=-1) >= 2
         absent = (self.sizes.sum(axis=-1) == 0) & (len(self.classes) > 1)
         self.comparable = bool(pairs.any())
         self.defined = self.comparable and bool((pairs | absent).all())
+
+    def counting(self, large: Mask) -> Self:
+        """The same cells, if those that are ``large`` were the ones with enough rows."""
+        other = copy.copy(self)
+        other._count(large)  # noqa: SLF001
+        return other
 
     @cached_property
     def headcounts(self) -> Indices:
@@ -184,7 +195,7 @@ class Cells:
         """Whether a row of each true class can enter a cell: (classes, rates, n_classes)."""
         return np.ones((1, 1, self.n_classes), dtype=bool)
 
-    @cached_property
+    @property
     def coverage(self) -> float:
         """The share of rows that count, among those of positive weight that the rates concern.
 

@@ -1,5 +1,6 @@
 """Which groups a gap compares with which, how to say so, and whether a verdict compared them."""
 
+import reprlib
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -62,6 +63,29 @@ class Comparison:
         attributes = tuple(name for name in names if name is not None)
         how = verdict.reference, verdict.estimated, verdict.request
         return cls(attributes, controls, *how, fitted_labels=labels)
+
+    def against(self, label: Any, may_be_absent: bool = False) -> Self:
+        """The same groups, with the one called ``label`` as the reference, if that is not None."""
+        if label is None:
+            return self
+        groups, n_controls = self.groups, self.groups.n_controls
+        levels, in_first = groups.levels[n_controls:], groups.labels[: groups.strata.shape[1]]
+        kinds = [(each,) if len(groups.levels) == 1 else each[n_controls:] for each in in_first]
+        wanted = tuple(label) if isinstance(label, list | tuple) else (label,)
+        labels = kinds if len(levels) > 1 else [only for (only,) in kinds]
+        if all(np.ndim(part) == 0 for part in wanted) and wanted in kinds:
+            place = kinds.index(wanted)
+            label, reference = labels[place], tuple(groups.codes[place, n_controls:].tolist())
+        elif may_be_absent:
+            label = tuple(label) if isinstance(label, list) else label
+            reference = (-1,) * len(levels)
+        else:
+            several = " For several columns, pass a dict by attribute." * (len(levels) > 1)
+            raise ValueError(
+                f"reference_group {label!r} is not one of the groups {reprlib.repr(labels)}."
+                f"{several}"
+            )
+        return replace(self, reference=label, groups=replace(groups, reference=reference))
 
     def two_sided(self) -> Self:
         """The same groups, without a reference."""

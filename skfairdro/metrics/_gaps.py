@@ -285,7 +285,7 @@ def measure_gap(decisions: Decisions, criterion: Criterion) -> float:
 def warn_of_omissions(cells: Cells, gap: float) -> None:
     """Name the cells that a gap leaves out, and say why a gap is NaN."""
     findings = []
-    if not cells.defined:
+    if np.isnan(gap) and not cells.defined:
         which = " in one of its rates" * cells.comparable
         findings.append(f"is NaN: there are no two groups to compare{which}")
     elif np.isnan(gap):

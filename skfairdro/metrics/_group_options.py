@@ -1,11 +1,8 @@
 """The one reading of the eight options that say which groups are compared."""
 
-import reprlib
 from collections.abc import Collection, Mapping
 from dataclasses import replace
 from typing import Any
-
-import numpy as np
 
 from skfairdro._data.containers import check_aligned
 from skfairdro._data.groups.arguments import GroupData
@@ -99,10 +96,10 @@ def find_comparisons(
     def with_reference(comparison: Comparison) -> Comparison:
         comparison = replace(comparison, verdict=result and _verdict_on(comparison, result))
         if references.keys() & comparison.attributes:
-            return _against(comparison, references[comparison.attributes[0]], chunk)
+            return comparison.against(references[comparison.attributes[0]], chunk)
         if follows and (reference_group is None or references):
-            return _against(comparison, _fitted_reference(comparison), chunk)
-        return _against(comparison, label, chunk)
+            return comparison.against(_fitted_reference(comparison), chunk)
+        return comparison.against(label, chunk)
 
     return tuple(map(with_reference, found))
 
@@ -192,30 +189,3 @@ def _fitted_reference(comparison: Comparison) -> Any:
     fitted = Comparison.of_verdict(comparison.verdict)
     present = typed(fitted.reference) in map(typed, comparison.kinds)
     return fitted.reference if present and not comparison.other_attributes(fitted) else None
-
-
-def _against(comparison: Comparison, label: Any, chunk: bool) -> Comparison:
-    """The comparison with the group ``label`` as its reference, if that is not None."""
-    if label is None:
-        return comparison
-    groups = comparison.groups
-    wanted = tuple(label) if isinstance(label, list | tuple) else (label,)
-    levels = groups.levels[groups.n_controls :]
-    codes = np.unique(groups.codes[:, groups.n_controls :], axis=0).tolist()
-    kinds = [
-        tuple(None if code < 0 else values[code] for values, code in zip(levels, row, strict=True))
-        for row in codes
-    ]
-    labels = kinds if len(levels) > 1 else [only for (only,) in kinds]
-    if all(np.ndim(part) == 0 for part in wanted) and wanted in kinds:
-        place = kinds.index(wanted)
-        label, reference = labels[place], tuple(codes[place])
-    elif chunk:
-        label = tuple(label) if isinstance(label, list) else label
-        reference = (-1,) * len(levels)
-    else:
-        several = " For several columns, pass a dict by attribute." * (len(levels) > 1)
-        raise ValueError(
-            f"reference_group {label!r} is not one of the groups {reprlib.repr(labels)}.{several}"
-        )
-    return replace(comparison, reference=label, groups=replace(groups, reference=reference))

@@ -1,7 +1,8 @@
 """Scorers for searches and cross-validation. Higher is better, so gaps and losses are negated."""
 
 import inspect
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
 import numpy as np
@@ -23,16 +24,13 @@ from skfairdro.metrics._criteria import (
     resolve_criterion,
 )
 from skfairdro.metrics._decisions import Decisions, power_of
-from skfairdro.metrics._gaps import measure_gap, warn_of_omissions
+from skfairdro.metrics._fold_gap import fold_gap
+from skfairdro.metrics._gaps import measure_gap
 from skfairdro.metrics._group_options import find_comparisons, group_arguments
 from skfairdro.metrics._mix.request import RATIO, MixRequest, check_exact
 from skfairdro.metrics._mix.worst import worst_error, worst_gap
 
-ROUTING_ADVICE = (
-    "Switch metadata routing on with sklearn.set_config(enable_metadata_routing=True) and pass "
-    "sensitive_features=... to the search's fit (params={'sensitive_features': ...} in "
-    "cross_validate), or name columns of X in sensitive_columns."
-)
+_FOLDS = 5  # a subgroup of a test fold may be this many times smaller than in the fit
 
 
 def fairness_scorer(
@@ -53,6 +51,11 @@ def fairness_scorer(
     ``sensitive_columns`` here or in the model. If each attribute is compared on its own, the
     score is minus the largest of their gaps. For a regressor, ``"loss_parity"`` compares the loss
     of a :class:`~skfairdro.ConstrainedNNRegressor`, and the squared error of any other.
+
+    A test fold has few rows of a small group. So a rate that rests on fewer than the model's
+    ``min_group_size`` rows, or than 20 if it has none, counts only as far as it differs beyond
+    chance. If a group that the model bounds is that small or is absent, the model's own gap counts
+    too. See :doc:`/guide/metrics`. To score exactly :func:`fairness_gap`, set ``min_group_size``.
 
     Parameters
     ----------
@@ -218,9 +221,14 @@ class GapScorer(Scorer):
         if not data.has_groups:
             routing = "on" if get_config()["enable_metadata_routing"] else "off"
             raise ValueError(
-                f"{name} received no sensitive_features (routing is {routing}). {ROUTING_ADVICE}"
+                f"{name} received no sensitive_features (routing is {routing}). Switch metadata "
+                "routing on with sklearn.set_config(enable_metadata_routing=True) and pass "
+                "sensitive_features=... to the search's fit (params={'sensitive_features': ...} in "
+                "cross_validate), or name columns of X in sensitive_columns."
             )
         _, options = group_arguments(self.get_params(deep=False))
+        if self.min_group_size is None:  # fold_gap settles which of the small ones count
+            options["min_group_size"] = max(stack.request.min_group_size // _FOLDS, 1)
         comparisons = find_comparisons(data, stack, **options)
         result = stack.fair and stack.fair.info.result
         if result and result.controls and data.control_features is None:
@@ -229,9 +237,23 @@ class GapScorer(Scorer):
                 "received no control_features, so it measures the gap over all rows."
             )
         if options["reference_group"] is None and options["subgroup_depth"] is None:
-            for comparison in comparisons:
-                _check_has_reference(comparison)
+            return tuple(map(_with_own_reference, comparisons))
         return comparisons
+
+    def _gap(
+        self,
+        stack: ModelStack,
+        rows: Decisions,
+        comparisons: Sequence[Comparison],
+        criterion: Criterion,
+    ) -> float:
+        """The largest gap in any of the ``comparisons``."""
+        if self.min_group_size is not None:
+            gaps = [measure_gap(rows.within(each), criterion) for each in comparisons]
+        else:
+            least = stack.request.min_group_size if stack.fair else None
+            gaps = [fold_gap(rows, each, criterion, least) for each in comparisons]
+        return float(np.max(gaps))
 
 
 @dataclass(repr=False, eq=False)
@@ -263,7 +285,7 @@ class FairnessScorer(GapScorer):
         rows = Decisions.of_model(
             estimator, X, y, comparisons, criterion, self.pos_label, sample_weight
         )
-        return -float(np.max([measure_gap(rows.within(each), criterion) for each in comparisons]))
+        return -self._gap(stack, rows, comparisons, criterion)
 
     def _criterion(self, stack: ModelStack) -> Criterion:
         if not is_auto(self.constraint):
@@ -338,19 +360,26 @@ class MixScorer(GapScorer):
         )
         if criterion is None:
             return -worst_error(request.error, self.ratio).value
-        for cells in request.cells:
-            warn_of_omissions(cells, cells.gap(request.rows.predicted, request.rows.proba))
-        return np.nan if np.isnan(request.gap) else -worst_gap(request.gaps, self.ratio).value
+        gap = self._gap(stack, request.rows, comparisons, criterion)
+        # The worst gap is over the large cells, and is at least the present gap of all.
+        least = stack.request.overridden(min_group_size=self.min_group_size).min_group_size
+        large = [replace(rows, min_group_size=least) for rows in request.compared]
+        if not np.isnan((request := replace(request, compared=large)).gap):
+            gap = max(gap, worst_gap(request.gaps, self.ratio).value)
+        return -gap
 
 
-def _check_has_reference(comparison: Comparison) -> None:
-    """A fold without the model's reference would get the score of another gap, with no sign."""
+def _with_own_reference(comparison: Comparison) -> Comparison:
+    """A fold without the model's reference must not get the score of another gap."""
     fitted = comparison.verdict and Comparison.of_verdict(comparison.verdict)
-    if fitted and comparison.other_reference(fitted) and not comparison.other_attributes(fitted):
+    if not fitted or not comparison.other_reference(fitted) or comparison.other_attributes(fitted):
+        return comparison
+    if (comparison.places_in(fitted) < 0).any():
         raise ValueError(
             f"The model's reference_group {fitted.reference!r} is not one of the groups of the "
             "scored rows. For the gap between all of them, give the scorer reference_group={}."
         )
+    return comparison.against(fitted.reference, may_be_absent=True)
 
 
 def _wrong_model(scorer: str, needed: str, model: Model) -> str:

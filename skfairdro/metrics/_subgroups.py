@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import ArrayLike
 
 from skfairdro._data.groups.membership import Groups
 from skfairdro._utils.limits import SEARCH_COLUMNS
@@ -15,8 +15,7 @@ from skfairdro._utils.validation import NONE, check_parameters, integer, number,
 from skfairdro.metrics._criteria import RATES, Rate, RateSet
 from skfairdro.metrics._decisions import Decisions
 from skfairdro.metrics._gaps import read_rows
-from skfairdro.metrics._intervals.people import design_effects
-from skfairdro.metrics._intervals.single import clopper_pearson, effective_counts
+from skfairdro.metrics._intervals.single import rate_interval
 from skfairdro.metrics._search import AtomWeights, SubgroupSearch
 
 _RULES = {
@@ -128,54 +127,40 @@ def search_subgroups(
     alpha: float,
 ) -> pd.DataFrame:
     """:func:`worst_subgroups` on rows that are already read. ``min_size`` counts rows."""
-    groups, weight = decisions.groups, decisions.weight
-    hits, sizes = _sums_by_atom(decisions, rate, weight > 0)
-    if not sizes.any():
+    groups, weight, people = decisions.groups, decisions.weight, decisions.people
+    cells = decisions.cells(RateSet(rate.name, rate))
+    hit, enters = (terms > 0 for terms in cells.row_terms((0, 0), decisions.predicted, None))
+    enters &= (weight > 0) & (groups.atoms >= 0)
+    if not enters.any():
         raise ValueError(f"No row enters {rate.name}, so there are no subgroups to compare.")
-    depth = min(depth or len(groups.names), len(groups.names))
-    sums, weights = [hits, sizes], None
+
+    def by_atom(rows: Mask, weights: Floats | None = None) -> Floats:
+        values = rows if weights is None else rows * weights
+        return np.bincount(groups.atoms[enters], values[enters], groups.n_atoms).astype(np.float64)
+
+    depth, bad, weights = min(depth or len(groups.names), len(groups.names)), hit == highest, None
     if (weight != 1).any():
-        sums = [*_sums_by_atom(decisions, rate, weight), *_sums_by_atom(decisions, rate, weight**2)]
-        parts = sums[0], sums[1] - sums[0]
-        weights = AtomWeights(parts[not highest], parts[highest], weight[weight > 0].min())
-    found = SubgroupSearch(
-        groups.atom_codes,
-        sizes,
-        hits if highest else sizes - hits,
-        k=k,
-        min_size=min_size,
-        size_weight=size_weight,
-        weights=weights,
-    ).run(depth)
-    totals, effects = np.zeros((len(sums), len(found))), np.ones(len(found))
-    for i, codes in enumerate(np.array(finding.codes) for finding in found):
-        inside = (groups.atom_codes[:, codes >= 0] == codes[codes >= 0]).all(axis=1)
-        totals[:, i] = [part[inside].sum() for part in sums]
-        effects[i] = _design_effect(decisions, rate, inside)
-    successes, trials = (effective_counts(*totals) if weights else totals) / effects
+        weights = AtomWeights(by_atom(bad, weight), by_atom(~bad, weight), weight[weight > 0].min())
+    atoms = groups.atom_codes, by_atom(enters), by_atom(bad)
+    search = SubgroupSearch(
+        *atoms, k=k, min_size=min_size, size_weight=size_weight, weights=weights
+    )
     candidates, tests = _count_candidates(groups, depth, len(groups.atoms) // min_size)
-    low, high = clopper_pearson(successes, trials, alpha / max(tests, 1))
+    found, figures = [], []
+    for finding in search.run(depth):
+        codes = np.array(finding.codes)
+        inside = (groups.atom_codes[:, codes >= 0] == codes[codes >= 0]).all(axis=1)
+        rows = enters & inside[groups.atoms]
+        own = None if people is None else people[rows]
+        if own is None or len(np.unique(own)) >= decisions.fewest_people:
+            found.append(finding)
+            figures.append(rate_interval(hit[rows], weight[rows], alpha / max(tests, 1), own))
     table = _describe(groups, [finding.codes for finding in found])
     table["count"] = np.array([finding.size for finding in found], dtype=np.intp)
-    table = table.assign(rate=totals[0] / totals[1], rate_low=low, rate_high=high)
-    table["overall_rate"] = sums[0].sum() / sums[1].sum()
+    table[["rate", "rate_low", "rate_high"]] = np.reshape(figures, (-1, 3))
+    table["overall_rate"] = np.average(hit[enters], weights=weight[enters])
     table.attrs["n_candidates"] = candidates
     return table
-
-
-def _design_effect(decisions: Decisions, rate: Rate, atoms: Mask) -> float:
-    """What several rows for one person do to the variance of the rate in some ``atoms``."""
-    if decisions.people is None:
-        return 1.0
-    members = np.append(atoms, False)[decisions.groups.atoms] * decisions.weight
-    terms = decisions.cells(RateSet(rate.name, rate)).row_terms((0, 0), decisions.predicted, None)
-    return float(design_effects(members[None], *terms, decisions.people)[0])
-
-
-def _sums_by_atom(decisions: Decisions, rate: Rate, weight: NDArray) -> list[Floats]:
-    """The numerator and the denominator of the rate in each atom, under ``weight``."""
-    rows = replace(decisions, groups=decisions.groups.by_atom(), weight=weight.astype(np.float64))
-    return [part[0, 0] for part in rows.cells(RateSet(rate.name, rate)).fractions(rows.predicted)]
 
 
 def _describe(groups: Groups, conjunctions: list[tuple[int, ...]]) -> pd.DataFrame:

@@ -2,23 +2,24 @@
 
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
+from numbers import Integral
 from typing import Any
 
 import numpy as np
 import pandas as pd
 from sklearn.base import clone, is_classifier
-from sklearn.model_selection import check_cv
+from sklearn.model_selection import StratifiedGroupKFold, check_cv
 from sklearn.utils.parallel import Parallel, delayed
 
 from skfairdro._data.containers import check_aligned
 from skfairdro._data.groups.arguments import GroupData
+from skfairdro._data.groups.columns import read_people
 from skfairdro._models.verdict import FairnessRequest
 from skfairdro._utils.settings import cpu_by_default
 from skfairdro._utils.types import Estimator, Indices
 from skfairdro._utils.validation import check_parameters, number, or_by_attribute, sequence
 from skfairdro.fairness._task import pair_bounds
 from skfairdro.metrics._cells import RateCells
-from skfairdro.metrics._comparison import Comparison
 from skfairdro.metrics._criteria import Criterion, is_binomial
 from skfairdro.metrics._decisions import Decisions
 from skfairdro.metrics._gaps import warn_of_omissions
@@ -48,6 +49,7 @@ def fairness_frontier(
     sensitive_features: Any = None,
     control_features: Any = None,
     sensitive_proba: Any = None,
+    groups: Any = None,
     bounds: Iterable[float | Mapping[Any, float]],
     scoring: Any = "accuracy",
     cv: Any = None,
@@ -77,6 +79,9 @@ def fairness_frontier(
         Each row's stratum. Groups are compared within strata, in the fits and in the gap.
     sensitive_proba : DataFrame of shape (n_samples, n_groups), optional
         In place of ``sensitive_features``. The gaps are then estimates, and have no interval.
+    groups : array-like of shape (n_samples,), optional
+        As in scikit-learn, an id for the person of each row. No person is then on both sides of a
+        fold, the fits get the ids too, and the intervals allow for a person's rows being alike.
     bounds : list of float or dict
         The values to try for ``bound``. Each applies to all of the estimator's criteria. Dicts by
         sensitive column must all name the same ones. A number applies to each of those, or to each
@@ -84,7 +89,8 @@ def fairness_frontier(
     scoring : str, callable, list or dict, default="accuracy"
         One or several scikit-learn scores.
     cv : int, splitter or list of splits, optional
-        By default five stratified folds, not shuffled. No row may be in two test folds.
+        By default five stratified folds, not shuffled, which keep any ``groups`` whole. No row
+        may be in two test folds.
     n_jobs : int, optional
         How many folds to run at once, through joblib.
     baseline : estimator, optional
@@ -137,10 +143,10 @@ def fairness_frontier(
     criteria = [c for c, _ in pair_bounds(request.constraint, np.hstack(asked).max())]
     if not criteria:
         raise ValueError("The estimator has constraint=None, so there is no bound to vary.")
-    data = GroupData(sensitive_features, control_features, sensitive_proba)
+    data = GroupData(sensitive_features, control_features, sensitive_proba, groups)
     check_aligned(X=X, y=y, **data.given)
     _check_groups(request, data)
-    splits = _split(cv, X, y)
+    splits = _split(cv, X, y, read_people(groups))
     if baseline is not None and not (hasattr(baseline, "fit") and is_classifier(baseline)):
         raise TypeError(f"baseline must be a classifier; got {type(baseline).__name__}.")
     loosest = loosest_bound(estimator, criteria) if baseline is None else None
@@ -162,13 +168,15 @@ def fairness_frontier(
     if not data.has_groups:
         data = data._replace(sensitive_features=folds[0].sensitive_features)
     rows = np.concatenate([test for _, test in splits])
-    comparisons = find_comparisons(data.take(rows), **request.group_options)
+    y, data = np.asarray(y)[rows], data.take(rows)
+    comparisons = find_comparisons(data, **request.group_options)
     own = [f"gap_{each.name}" for each in comparisons if each.name is not None]
     if taken := sorted({*own} & {*_COLUMNS, *scorers}):
         raise ValueError(f"Two columns would be named {taken[0]!r}. Rename that attribute.")
     points: dict[Bound, list[float]] = {}
     for bound in folds[0].outcomes:
-        pooled = _pool(folds, bound, np.asarray(y)[rows], comparisons, criteria, request.pos_label)
+        answers = _pool(folds, bound) | {"pos_label": request.pos_label, "groups": data.groups}
+        pooled = Decisions.read(y, comparisons=comparisons, criteria=criteria, **answers)
         gaps = np.max(
             [[_gap(pooled.within(each), c, not points) for each in comparisons] for c in criteria],
             axis=0,
@@ -220,28 +228,28 @@ def _check_groups(request: FairnessRequest, data: GroupData) -> None:
         )
 
 
-def _split(cv: Any, X: Any, y: Any) -> list[tuple[Indices, Indices]]:
+def _split(cv: Any, X: Any, y: Any, people: Indices | None) -> list[tuple[Indices, Indices]]:
     labels = pd.factorize(np.asarray(y).ravel())[0]
     positions = np.arange(len(labels))
-    parts = check_cv(cv, labels, classifier=True).split(X, labels)
+    if people is not None and (cv is None or isinstance(cv, Integral)):
+        cv = StratifiedGroupKFold(5 if cv is None else cv)
+    parts = check_cv(cv, labels, classifier=True).split(X, labels, people)
     splits = [(positions[train], positions[test]) for train, test in parts]
     if not splits or np.bincount(np.concatenate([test for _, test in splits])).max() > 1:
         raise ValueError(
             "cv must give test folds that share no row, since their predictions are pooled. Use "
             "KFold, StratifiedKFold or a single split, not a repeated or shuffle splitter."
         )
+    if people is not None and any(np.isin(people[a], people[b]).any() for a, b in splits):
+        raise ValueError(
+            "cv puts rows with the same id in groups on both sides of a fold. Pass a number of "
+            "folds, or a splitter such as GroupKFold."
+        )
     return splits
 
 
-def _pool(
-    folds: list[Fold],
-    bound: Bound,
-    y: Any,
-    comparisons: tuple[Comparison, ...],
-    criteria: list[Criterion],
-    pos_label: Any,
-) -> Decisions:
-    """The decisions of all folds at one bound, as if one model had made them."""
+def _pool(folds: list[Fold], bound: Bound) -> dict[str, Any]:
+    """The answers of all folds at one bound, as if one model had given them."""
     outcomes = [fold.outcomes[bound] for fold in folds]
     classes = np.unique(np.concatenate([fold.classes for fold in folds]))
     blocks = [
@@ -249,15 +257,11 @@ def _pool(
         for outcome, fold in zip(outcomes, folds, strict=True)
         if outcome.proba is not None
     ]
-    return Decisions.read(
-        y,
-        np.concatenate([outcome.predicted for outcome in outcomes]),
-        comparisons,
-        criteria,
-        y_proba=np.vstack(blocks) if blocks else None,
-        classes=classes,
-        pos_label=pos_label,
-    )
+    return {
+        "y_pred": np.concatenate([outcome.predicted for outcome in outcomes]),
+        "y_proba": np.vstack(blocks) if blocks else None,
+        "classes": classes,
+    }
 
 
 def _selection_rate(decisions: Decisions) -> dict[str, float]:
@@ -277,10 +281,10 @@ def _gap(decisions: Decisions, criterion: Criterion, warn: bool) -> tuple[float,
         return gap, np.nan, np.nan
     if isinstance(cells, RateCells) and is_binomial(criterion):
         return gap, *gap_interval(cells, predicted, _ALPHA)
-    rng = np.random.default_rng(0)
-    samples = (
-        replace(decisions, weight=rng.exponential(size=len(predicted))) for _ in range(_RESAMPLES)
-    )
+    people = np.arange(len(predicted)) if decisions.people is None else decisions.people
+    rng, n_people = np.random.default_rng(0), people.max() + 1
+    weights = (rng.exponential(size=n_people)[people] for _ in range(_RESAMPLES))
+    samples = (replace(decisions, weight=weight) for weight in weights)
     resampled = [rows.cells(criterion).gap(predicted, decisions.proba) for rows in samples]
     reach = float(np.quantile(np.abs(np.subtract(resampled, gap)), 1 - _ALPHA))
     return gap, max(gap - reach, 0.0), gap + reach

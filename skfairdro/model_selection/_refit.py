@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from itertools import count, takewhile
 from typing import Any
 
 import numpy as np
@@ -32,7 +33,8 @@ def best_within(
     callable
         Maps ``cv_results_`` to the index of a candidate; of equal scores, the one with the
         smaller gap. It raises a ``ValueError`` that names the closest candidate if none is within
-        the bound. A candidate with an undefined gap in some fold is never chosen.
+        the bound. A fold in which no candidate has a gap is passed over, and a candidate
+        that lacks one in any other fold is never chosen.
 
     See Also
     --------
@@ -40,8 +42,8 @@ def best_within(
 
     Notes
     -----
-    This is a choice, not a guarantee: the gap on new rows may exceed ``bound``. On small test
-    folds the mean gap is biased upwards, so the rule may refuse models that are fair.
+    This is a choice, not a guarantee: the gap on new rows may exceed ``bound``. Noise widens
+    the gap of each fold, which the scorer allows for only in the smallest groups.
 
     Examples
     --------
@@ -70,12 +72,16 @@ class _BestWithin:
     def __call__(self, results: Mapping[str, Any]) -> int:
         scores = _means(results, "score", self.score)
         gaps = np.abs(_means(results, "gap", self.gap))
+        keys = takewhile(results.__contains__, (f"split{k}_test_{self.gap}" for k in count()))
+        folds = [results[key] for key in keys if not np.isnan(results[key]).all()]
+        if folds and np.isnan(gaps).all():  # some fold has no two groups to compare
+            gaps = np.abs(np.mean(folds, axis=0))
         if np.isnan(gaps).all():
             raise ValueError(
                 f"The {self.gap!r} score is NaN for every candidate. Usually the scorer did not "
                 "get sensitive_features: call sklearn.set_config(enable_metadata_routing=True) "
                 "and pass sensitive_features to the search's fit, or name the columns in the "
-                "estimator's sensitive_columns. Otherwise a test fold has no two groups to "
+                "estimator's sensitive_columns. Otherwise no test fold has two groups to "
                 "compare. error_score='raise' shows the scorer's own error."
             )
         scored = np.flatnonzero(~np.isnan(scores + gaps))

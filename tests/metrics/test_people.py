@@ -1,11 +1,14 @@
 """Several rows for one person: reading the ids, and intervals against known populations."""
 
+from dataclasses import replace
+
 import numpy as np
 import pandas as pd
 import polars as pl
 import pyarrow as pa
 import pytest
 from scipy.special import ndtr
+from scipy.stats import binomtest
 from sklearn import config_context
 from sklearn.linear_model import LogisticRegression
 from sklearn.model_selection import GroupKFold, cross_val_score
@@ -14,11 +17,13 @@ from skfairdro import ConstrainedNNClassifier, ConstrainedNNRegressor
 from skfairdro._data.groups.arguments import GroupData
 from skfairdro._data.groups.columns import read_people
 from skfairdro.metrics import DemographicParity, EqualizedOdds
+from skfairdro.metrics._criteria import SELECTION_RATE
 from skfairdro.metrics._decisions import Decisions
 from skfairdro.metrics._group_options import find_comparisons
 from skfairdro.metrics._intervals.gaps import binomial_counts, gap_interval
 from skfairdro.metrics._intervals.people import design_effect
 from skfairdro.metrics._intervals.single import auc_interval, mean_and_margin, rate_interval
+from skfairdro.metrics._subgroups import search_subgroups
 
 IDS = ["c", "a", "c", "b"]
 
@@ -154,3 +159,15 @@ def test_people_are_counted_in_each_cell():
     cells, _ = cells_of(EqualizedOdds(), y, y, group, people)
     assert cells.headcounts.tolist() == [[[1, 2], [1, 1]]]
     assert not cells.rows.people_span_groups
+
+
+def test_a_subgroup_needs_enough_people_and_its_interval_counts_them():
+    people = np.repeat(np.arange(41), [40] + [10] * 40)
+    group, decided = np.digitize(people, [1, 11]), people > 7
+    cells, _ = cells_of(DemographicParity(), None, decided, group, people)
+    options = {"highest": False, "k": 3, "min_size": 30, "depth": 1, "size_weight": 0}
+    rows = replace(cells.rows, fewest_people=5)
+    table = search_subgroups(rows, SELECTION_RATE, alpha=0.05, **options)
+    assert table["subgroup"].tolist() == ["1"]
+    expected = binomtest(3, 10).proportion_ci(1 - 0.05 / 3)
+    assert table[["rate_low", "rate_high"]].iloc[0].tolist() == pytest.approx(list(expected))

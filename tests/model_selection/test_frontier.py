@@ -8,7 +8,13 @@ from scipy import sparse
 from sklearn.base import clone
 from sklearn.frozen import FrozenEstimator
 from sklearn.linear_model import LogisticRegression
-from sklearn.model_selection import ShuffleSplit, StratifiedKFold, cross_val_predict
+from sklearn.model_selection import (
+    GroupKFold,
+    ShuffleSplit,
+    StratifiedGroupKFold,
+    StratifiedKFold,
+    cross_val_predict,
+)
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 from sklearn.tree import DecisionTreeClassifier
@@ -174,6 +180,8 @@ def test_the_estimator_is_left_unfitted_and_unchanged():
         ({"bounds": [0.1, np.nan]}, "bounds must be"),
         ({"bounds": [5]}, "above 1"),
         ({"cv": ShuffleSplit(5, test_size=0.5, random_state=0)}, "share no row"),
+        ({"groups": np.arange(100) % 9, "cv": [(range(50), range(50, 100))]}, "both sides"),
+        ({"groups": [None] * 100}, "groups has no id"),
         ({"scoring": {"gap": "f1"}}, "scoring must name"),
         ({"group": None}, "no groups"),
         ({"group": [0, 1]}, "inconsistent"),
@@ -186,6 +194,33 @@ def test_bad_arguments_are_refused_before_any_fit(settings, message, fits):
     with pytest.raises((ValueError, TypeError), match=message):
         frontier(**{"model": net(), "X": X, "y": y, "group": group} | settings)
     assert not fits
+
+
+@pytest.mark.parametrize(("cv", "splitter"), [(2, StratifiedGroupKFold(2)), (GroupKFold(2),) * 2])
+@pytest.mark.parametrize("constraint", ["demographic_parity", "wasserstein"])
+def test_a_persons_rows_stay_together_and_count_as_one(cv, splitter, constraint):
+    X, y, group = rows(300)
+    person = np.tile(np.arange(300), 8)
+    X, y, group = X.to_numpy()[person], y.to_numpy()[person], group[person]
+    model, ids = net(constraint=constraint, bound=0.9), pd.Series(person).astype(str)
+    point = frontier(model, X, y, group, groups=ids, bounds=[0.9], cv=cv).iloc[0]
+    splits = list(splitter.split(X, y, ids))
+    unaware = frontier(model, X, y, group, bounds=[0.9], cv=splits).iloc[0]
+    assert point["gap"] == pytest.approx(unaware["gap"], abs=0.02)
+    widths = [each["gap_high"] - each["gap_low"] for each in (point, unaware)]
+    assert widths[0] / widths[1] == pytest.approx(8**0.5, rel=0.3)
+
+
+def test_each_fit_gets_the_ids_of_its_rows():
+    seen = []
+
+    class Recording(ConstrainedNNClassifier):
+        def fit(self, X, y, **data):
+            seen.append(set(data["groups"]))
+            return super().fit(X, y, **data)
+
+    frontier(Recording(max_epochs=1), *rows(300), groups=np.arange(300) % 50, bounds=[0.9])
+    assert sorted([*seen[0], *seen[1]]) == list(range(50))
 
 
 def two_attributes():
