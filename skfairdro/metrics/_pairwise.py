@@ -135,7 +135,7 @@ def _measure(
 def _largest_sum(cells: Cells, predicted: Indices) -> float:
     """The largest ``|a - a'| + |b - b'|`` over pairs: the wider range of ``a + b``, ``a - b``."""
     (a, b), strata = cells.values(predicted).swapaxes(0, 1), cells.groups.strata
-    sums, both = np.array([a + b, a - b])[..., strata], cells.counted.all(axis=1)[..., strata]
+    sums, both = np.array([a + b, a - b])[..., strata], cells.counted.min(axis=1)[..., strata]
     highest = sums.max(axis=-1, where=both, initial=-np.inf)
     ranges = (highest - sums.min(axis=-1, where=both, initial=np.inf))[:, both.sum(axis=-1) >= 2]
     return float(ranges.max()) if ranges.size and cells.defined else np.nan

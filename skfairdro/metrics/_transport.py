@@ -28,7 +28,8 @@ def farthest_pair(
     order = [int(group) for group in among]
     reach = dict.fromkeys(order, np.inf)
     if len(order) > 3:
-        centre = np.quantile(scores, (np.arange(256) + 0.5) / 256), np.full(256, 1 / 256)
+        some = np.concatenate([distribution(group)[0] for group in order[:32]])
+        centre = np.quantile(some, (np.arange(256) + 0.5) / 256), np.full(256, 1 / 256)
         reach = {group: _distance(distribution(group), centre) for group in order}
         order.sort(key=lambda group: -reach[group])
     best = (0.0, order[0], order[1])
