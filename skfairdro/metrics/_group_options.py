@@ -7,8 +7,7 @@ from typing import Any
 from skfairdro._data.containers import check_aligned
 from skfairdro._data.groups.arguments import GroupData
 from skfairdro._data.groups.columns import SensitiveColumn, read_columns
-from skfairdro._data.groups.conjunctions import with_every_value
-from skfairdro._data.groups.encode import MISSING_GROUPS, groups_of
+from skfairdro._data.groups.encode import MISSING_GROUPS, groups_of, with_every_value
 from skfairdro._data.groups.membership import own_names
 from skfairdro._data.groups.probabilities import estimated_groups
 from skfairdro._models.stack import ModelStack

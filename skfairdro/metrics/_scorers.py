@@ -27,8 +27,7 @@ from skfairdro.metrics._decisions import Decisions, power_of
 from skfairdro.metrics._fold_gap import fold_gap
 from skfairdro.metrics._gaps import measure_gap
 from skfairdro.metrics._group_options import find_comparisons, group_arguments
-from skfairdro.metrics._mix.request import RATIO, MixRequest, check_exact
-from skfairdro.metrics._mix.worst import worst_error, worst_gap
+from skfairdro.metrics._mix import RATIO, MixRequest, check_exact, worst_error, worst_gap
 
 _FOLDS = 5  # a subgroup of a test fold may be this many times smaller than in the fit
 

@@ -10,7 +10,7 @@ from scipy import stats
 from skfairdro._utils.limits import Limit
 from skfairdro.metrics import worst_subgroups
 from skfairdro.metrics._intervals.single import clopper_pearson
-from skfairdro.metrics._search import SubgroupSearch
+from skfairdro.metrics._subgroups import SubgroupSearch
 
 
 def brute_force(table, bad, depth, min_size, size_weight):

@@ -20,8 +20,16 @@ from skfairdro._utils.validation import (
 from skfairdro.metrics._cells import divide
 from skfairdro.metrics._criteria import Criterion
 from skfairdro.metrics._group_options import group_arguments
-from skfairdro.metrics._mix.request import RATIO, MixRequest, check_exact
-from skfairdro.metrics._mix.worst import Worst, error_limit, gap_limit, worst_error, worst_gap
+from skfairdro.metrics._mix import (
+    RATIO,
+    MixRequest,
+    Worst,
+    check_exact,
+    error_limit,
+    gap_limit,
+    worst_error,
+    worst_gap,
+)
 from skfairdro.wdro._certificate import Bracket, Witness, stack
 from skfairdro.wdro._mix.certificate import MixCertificate
 from skfairdro.wdro._worst_case.gap_request import find_gap

@@ -17,8 +17,7 @@ from skfairdro.inspection._audit.phrases import (
 )
 from skfairdro.inspection._audit.requirements import Requirement
 from skfairdro.inspection._audit.section import Audit, Section
-from skfairdro.metrics._mix.request import MixRequest, check_exact
-from skfairdro.metrics._mix.worst import worst_error, worst_gap
+from skfairdro.metrics._mix import MixRequest, check_exact, worst_error, worst_gap
 
 _RATIOS = (1.0, 1.1, 1.25, 1.5)
 _EVERYONE = "(all rows)"
