@@ -10,7 +10,7 @@ from hypothesis.extra.numpy import arrays
 from numpy.testing import assert_allclose, assert_array_equal
 from scipy import sparse
 
-from skfairdro import ConstrainedNNClassifier
+from skfairdro import ConstrainedNNClassifier, WDROBoundEstimator
 from skfairdro._data.encoder import ColumnEncoder
 from skfairdro._data.movement import Movement
 
@@ -101,12 +101,51 @@ def test_units_and_offsets_do_not_matter(people, scale, shift):
         (lambda age: age.astype(str).where(age > 30, "?"), r"'age' holds numbers as text.*'\?'"),
         (lambda age: age.where(age > 18, np.inf), "'age' contains infinity"),
         (lambda age: pd.to_datetime(age, unit="D"), "'age' holds dates"),
+        (lambda age: pd.to_datetime(age, unit="D").dt.date, "'age' holds dates"),
+        (lambda age: age + 1j, "Complex data not supported, in column 'age'"),
     ],
 )
 def test_an_unusable_column_is_refused_by_name(people, age, message):
     X, y, _ = people
     with pytest.raises(ValueError, match=message):
         fitted(X.assign(age=age(X["age"])), y)
+
+
+def test_a_column_of_lists_is_read_as_their_text(people):
+    X, y, _ = people
+    listed = X.assign(job=[[job] for job in X["job"]])
+    with pytest.warns(UserWarning, match="'job' holds lists or dicts"):
+        model = fitted(listed, y)
+    assert_array_equal(model.predict_proba(listed), fitted(X, y).predict_proba(X))
+
+
+@pytest.mark.parametrize(
+    ("parameters", "message"),
+    [
+        ({"sensitive_columns": []}, "sensitive_columns is empty"),
+        ({"sensitive_columns": ["age", "hours", "job"]}, "names every column"),
+        ({"class_weight": {0: 0, 1: 0}}, "not all zero"),
+    ],
+)
+def test_parameters_that_leave_nothing_to_learn_from_are_refused(people, parameters, message):
+    X, y, _ = people
+    X = X.assign(age=X["age"] > 40, hours=X["hours"] > 40)
+    with pytest.raises(ValueError, match=message):
+        fitted(X, y, **parameters)
+
+
+@pytest.mark.parametrize(
+    ("parameters", "message"),
+    [
+        ({"feature_scale": {"age": 0}}, "gives 'age' the unit 0"),
+        ({"feature_range": {"job": (0, 1)}}, "'job', which is not a numeric input"),
+        ({"category_cost": {"age": 1}}, "'age', which is read as a number"),
+    ],
+)
+def test_a_move_that_does_not_suit_its_column_is_refused_by_name(people, parameters, message):
+    X, y, _ = people
+    with pytest.raises(ValueError, match=message):
+        WDROBoundEstimator(max_epochs=1, **parameters).fit(X, y)
 
 
 def test_columns_that_changed_since_fit_are_refused_by_name(people):

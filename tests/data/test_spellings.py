@@ -145,14 +145,14 @@ def test_the_refusal_of_text_among_numbers_names_a_word_that_occurs_once():
 
 
 def weekday(dates):
-    return dates["day"].dt.weekday.to_frame()
+    return dates["day"].dt.day_of_week.to_frame()
 
 
 @pytest.mark.parametrize("freeze", [True, False])
 def test_a_date_is_left_to_the_pipeline_that_reads_it(freeze):
     X, y = staff()
     X = X[["pay"]].assign(day=pd.date_range("2025-01-01", periods=len(X)))
-    y = y | (X["day"].dt.weekday > 4)
+    y = y | (X["day"].dt.day_of_week > 4)
     columns = make_column_transformer(
         (FunctionTransformer(weekday), ["day"]), remainder="passthrough"
     )

@@ -118,8 +118,8 @@ def test_the_verdict_cannot_be_changed_through_its_attributes(people):
     X, y, group = people
     model = ConstrainedNNClassifier(["demographic_parity"], 0.5, **QUICK)
     model.fit(X, y, sensitive_features=group).gap_[0] = 9
-    model.groups_.drop(index="a", inplace=True)
-    assert model.gap_[0] < 1 and len(model.groups_) == 2
+    model.groups_.pop("count")
+    assert model.gap_[0] < 1 and "count" in model.groups_
     with pytest.raises(AttributeError):
         model.feasible_ = False
 
