@@ -44,7 +44,12 @@ from skfairdro._utils.validation import (
     sequence,
 )
 from skfairdro.fairness._auto._multipliers import Multipliers
-from skfairdro.fairness._confidence import HeldOutTest, check_certifiable, knows_the_labels
+from skfairdro.fairness._confidence import (
+    HeldOutTest,
+    check_certifiable,
+    knows_the_labels,
+    unconfirmed,
+)
 from skfairdro.fairness._cutoff import FloatingCut
 from skfairdro.fairness._enforce import (
     enforce,
@@ -56,6 +61,9 @@ from skfairdro.fairness._enforce import (
 from skfairdro.fairness._task import FairnessTask
 from skfairdro.fairness._validation_rows import ValidationRows
 from skfairdro.fairness.solvers import resolve_solver
+
+Fit = tuple[FittedNet, EncodedTable, Predictions, FairnessResult]
+"""A net, the rows of X for it, its predictions on those, and the verdict."""
 
 
 @dataclass(repr=False, eq=False)
@@ -184,27 +192,10 @@ class FairEstimator(NetEstimator):
         with self._fitting(resume=self.warm_start):
             X, task = self._read_task(X, y, sample_weight, data)
             test = self._plan_test(task, sample_weight, ValidationRows(**validation))
-            rows, trained = (X, task) if test is None else (test.training_part(X), test.tightened)
-            net, table = self._start_under(trained, rows, extras)
-            if test is None:
-                task.warn_of_cells()
-            else:
-                encode = partial(self._encode, screening="warn")
-                everything, held = test.tables(net, X, table, encode)
-                pretrained = knows_the_labels(net, table, trained.y)
-            trained.warn_of_inputs(as_table(rows), net.encoder.withheld)
-            if self._net is None and needs_no_correction(net, table, trained, extras.vote):
-                self._record_no_epochs()
-            else:
-                self._train_under(trained, net, table, extras.methods(net, self._epochs_done))
-            if test is None:
-                net, measured, result = _repaired(net, table, task, self.repair, extras.vote)
-            else:
-                table = everything
-                net, measured, result = test.certify(net, table, held, self.repair, extras.vote)
-                net = replace(net, encoder=net.encoder.having_seen(as_table(X)))
-                net = self._accepting(net, X, extras)
-                result = replace(result, pretrained=pretrained)
+            certified = None if test is None else self._fit_tested(test, X, extras)
+            net, table, measured, result = certified or self._fit_all_rows(task, X, extras)
+            if test is not None and certified is None:
+                result = unconfirmed(result)
             weighted = self._weights_classes or extras.weights_classes
             task.warn_of_use(measured, extras.causes(net.encoder), weighted)
             own = result
@@ -213,6 +204,38 @@ class FairEstimator(NetEstimator):
                 own = own if test is None else own.failed()
             self._publish(net, own)
         return result
+
+    def _fit_all_rows(self, task: FairnessTask, X: Any, extras: TrainingExtras) -> Fit:
+        """The fit without ``confidence``."""
+        net, table = self._start_under(task, X, extras)
+        task.warn_of_cells()
+        task.warn_of_inputs(as_table(X), net.encoder.withheld)
+        self._train_if_needed(task, net, table, extras)
+        net, measured, result = _repaired(net, table, task, self.repair, extras.vote)
+        return net, table, measured, result
+
+    def _fit_tested(self, test: HeldOutTest, X: Any, extras: TrainingExtras) -> Fit | None:
+        """The fit that ``test`` certifies. If there is none, its training leaves no trace."""
+        net, table = self._start_under(test.tightened, test.training_part(X), extras)
+        everything, held = test.tables(net, X, table, partial(self._encode, screening="warn"))
+        pretrained = knows_the_labels(net, table, test.train.y)
+        self._train_if_needed(test.tightened, net, table, extras)
+        if (certified := test.certify(net, everything, held, self.repair, extras.vote)) is None:
+            del self.history_
+            self._carried = {}
+            return None
+        net, measured, result = certified
+        test.task.warn_of_inputs(as_table(X), net.encoder.withheld)
+        net = self._accepting(replace(net, encoder=net.encoder.having_seen(as_table(X))), X, extras)
+        return net, everything, measured, replace(result, pretrained=pretrained)
+
+    def _train_if_needed(
+        self, task: FairnessTask, net: FittedNet, table: EncodedTable, extras: TrainingExtras
+    ) -> None:
+        if self._net is None and needs_no_correction(net, table, task, extras.vote):
+            self._record_no_epochs()
+        else:
+            self._train_under(task, net, table, extras.methods(net, self._epochs_done))
 
     def _start_under(
         self,

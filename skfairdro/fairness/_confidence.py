@@ -135,8 +135,8 @@ class HeldOutTest:
         held_table: EncodedTable,
         may_repair: bool,
         vote: Vote | None,
-    ) -> tuple[FittedNet, Predictions, FairnessResult]:
-        """From a net trained on ``train``: the one that is chosen, its predictions and verdict."""
+    ) -> tuple[FittedNet, Predictions, FairnessResult] | None:
+        """From a net trained on ``train``: one that passes, its predictions and verdict."""
         task, held = self.task, _on_rates(self.held)
         n_candidates, candidate = self._candidates(net, table[self.train_rows], may_repair, vote)
 
@@ -147,16 +147,20 @@ class HeldOutTest:
         bounds = np.array([bound for _, bound in task.bounds])
         chosen, upper = fixed_sequence(test, n_candidates, bounds)
         net = candidate(chosen)
-        measured = measure(net, table, vote)
-        result = full_verdict(task, net, table, measured, vote, upper)
-        tested, share, answers = task, HELD_SHARE, measured
+        tested, rows, share = task, table, HELD_SHARE
         if self.held_rows is None:
-            tested, share, answers = self.held, 1.0, measure(net, held_table, vote)
-            validation = full_verdict(tested, net, held_table, answers, vote, upper)
-            result = replace(result, validation=validation)
+            tested, rows, share = self.held, held_table, 1.0
+        measured = measure(net, rows, vote)
         if (upper > bounds).any():
-            _warn_of_failure(tested, answers.predicted, upper, self.alpha, share)
-        elif not result.feasible or task.groups.dropped.texts:
+            _warn_of_failure(tested, measured.predicted, upper, self.alpha, share)
+            return None
+        result = full_verdict(tested, net, rows, measured, vote, upper)
+        if self.held_rows is None:
+            measured = measure(net, table, vote)
+            result = replace(
+                full_verdict(task, net, table, measured, vote, upper), validation=result
+            )
+        if not result.feasible or task.groups.dropped.texts:
             task.warn_of_cells()
         warn_of_misses(task, result, "Loosen bound, or add rows.")
         return net, measured, result
@@ -189,6 +193,13 @@ class HeldOutTest:
             return place_cut(between, table, train, vote)[0] if train.cutoff.floating else between
 
         return _CANDIDATES, candidate
+
+
+def unconfirmed(result: FairnessResult) -> FairnessResult:
+    """The verdict on a model that no test has passed: its population's gap may be anything."""
+    parts = result.parts and {name: unconfirmed(part) for name, part in result.parts.items()}
+    ones = result.gap_upper_bound**0  # in its own shape and container, also where it is NaN
+    return replace(result, feasible=False, gap_upper_bound=ones, parts=parts)
 
 
 def _on_rates(task: FairnessTask) -> list[tuple[RateCells, float]]:
@@ -235,7 +246,8 @@ def _warn_of_failure(
             advice = f"Too few rows: {named}{more}. Add rows, merge groups or loosen bound."
         warn(
             f"The bound {bound:g} on {task.name(cells)} is not certified at confidence="
-            f"{1 - alpha:.12g}: the held-out rows allow a gap of up to {limit:.3g}. {advice}",
+            f"{1 - alpha:.12g}: the held-out rows allow a gap of up to {limit:.3g}. {advice} "
+            "The model is the one that confidence=None gives.",
             ConvergenceWarning,
         )
 

@@ -9,6 +9,7 @@ import pandas as pd
 import pytest
 from scipy import stats
 from sklearn.exceptions import ConvergenceWarning
+from sklearn.linear_model import LogisticRegression
 
 from skfairdro import ConstrainedNNClassifier, SmoothedClassifier, WDROBoundEstimator
 from skfairdro._training.extras import TrainingExtras
@@ -132,6 +133,20 @@ def test_a_group_without_positive_labels_fails_equal_opportunity():
     group[np.flatnonzero(y == 0)[:300]] = 2
     with pytest.warns(ConvergenceWarning, match="group 2 has 300 rows"):
         model = fit(X, y, group, constraint="equal_opportunity")
+    assert (model.feasible_, model.gap_upper_bound_) == (False, 1)
+
+
+@pytest.mark.parametrize(
+    "settings", [{}, {"module": "curves"}, {"estimator": LogisticRegression()}]
+)
+def test_a_failed_test_leaves_the_model_that_no_confidence_gives(settings):
+    X, y, group = draw(600)
+    with pytest.warns(ConvergenceWarning, match="not certified .* confidence=None gives"):
+        model = fit(X, y, group, bound=0.03, **settings)
+    with warnings.catch_warnings(action="ignore"):
+        plain = fit(X, y, group, bound=0.03, confidence=None, **settings)
+    np.testing.assert_array_equal(model.predict_proba(X), plain.predict_proba(X))
+    assert (model.gap_, len(model.history_)) == (plain.gap_, len(plain.history_))
     assert (model.feasible_, model.gap_upper_bound_) == (False, 1)
 
 

@@ -259,14 +259,14 @@ def test_weights_and_labels_reach_the_estimator():
 @pytest.mark.filterwarnings("ignore::UserWarning")
 def test_under_confidence_the_estimator_never_sees_the_tested_rows():
     X, y, group = rows()
-    model = fair(Memoriser("a", "a"), confidence=0.9, bound=0.15, repair=False)
+    model = fair(Memoriser("b", "b"), confidence=0.9, bound=0.3, repair=False)
     tested = ~np.isin(X["c"], model.fit(X, y, sensitive_features=group).estimator_.seen_)
     assert tested.mean() == 0.5
     model.set_params(estimator=LogisticRegression()).fit(X, y, sensitive_features=group)
     other = X.mask(np.tile(tested[:, None], 3), -X), np.where(tested, 1 - y, y)
     again = clone(model).fit(*other, sensitive_features=group)
-    assert np.array_equal(again.predict_proba(X), model.predict_proba(X))
-    model.set_params(repair=True).fit(X, y, sensitive_features=group)
+    assert model.feasible_ and np.array_equal(again.predict_proba(X), model.predict_proba(X))
+    model.set_params(repair=True, bound=0.15).fit(X, y, sensitive_features=group)
     assert model.feasible_ and max(model.cross_fitted_gap_, model.gap_upper_bound_) <= 0.15
 
 
@@ -274,7 +274,8 @@ def test_under_confidence_the_estimator_never_sees_the_tested_rows():
 def test_confidence_is_not_fooled_by_an_estimator_that_is_fair_only_on_rows_it_knows():
     X, y, group = rows()
     model = fair(Memoriser(), confidence=0.9, bound=0.25, max_epochs=0, repair=False)
-    model.fit(X, y, sensitive_features=group)
+    with pytest.warns(ConvergenceWarning, match="not certified"):
+        model.fit(X, y, sensitive_features=group)
     assert model.gap_ < 0.25 < model.gap_upper_bound_ and not model.feasible_
 
 

@@ -144,14 +144,14 @@ def test_validation_rows_are_tested_and_shape_nothing():
     assert all(
         np.ptp(approvals(passed, X, groups[c])) <= passed.gap_upper_bound_[c] for c in groups
     )
-    # Whatever rows fail the test, what is left is the same first candidate.
+    # Whatever rows fail the test, what is left is the same fit without it.
     failed = []
     for seed in (3, 4):
         X, y, groups = applicants(2000 * seed, seed)
         X["history"] -= seed * (groups["sex"] == "f")
         with pytest.warns(ConvergenceWarning, match="'sex' is not certified"):
             failed.append(fit_with(model, train, (X, y, groups)))
-    assert not failed[0].feasible_ and failed[0].gap_upper_bound_["sex"] > 0.3
+    assert not failed[0].feasible_ and failed[0].gap_upper_bound_["sex"] == 1
     assert all(map(torch.equal, *(each.module_.parameters() for each in failed)))
 
 

@@ -129,7 +129,7 @@ def test_a_crossed_bound_is_not_claimed_by_attribute(rows):
 def test_a_missed_bound_withdraws_the_claim_on_every_attribute(rows):
     X, y, people = rows
     both, bound = people[["sex", "age"]], {"sex": 0.9, "age": 0.001}
-    for options, reason in [({"repair": False}, "another"), ({"confidence": 0.9}, "its other")]:
+    for options, reason in [({"repair": False}, "another"), ({"confidence": 0.9}, "confirmed")]:
         model = ConstrainedNNClassifier(bound=bound, **options, **QUICK)
         assert not model.fit(X, y, sensitive_features=both).feasible_
         assert claim(model, X, both)[0] == claim(model, X, both.age)[0] == "none"
