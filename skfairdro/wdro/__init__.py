@@ -3,8 +3,7 @@
 from skfairdro.wdro._certificate import Bracket, Certificate, Witness
 from skfairdro.wdro._classifier import WDROBoundEstimator
 from skfairdro.wdro._closed_forms import per_row_bracket, ridge_worst_case
-from skfairdro.wdro._mix.certificate import MixCertificate
-from skfairdro.wdro._mix.certify import worst_case_mix
+from skfairdro.wdro._mix import MixCertificate, worst_case_mix
 from skfairdro.wdro._radius import RadiusEstimate, estimate_radius, profile_radius
 from skfairdro.wdro._regressor import WDROBoundRegressor
 

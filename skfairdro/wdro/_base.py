@@ -45,9 +45,8 @@ from skfairdro.wdro._ball import Ball
 from skfairdro.wdro._brackets import quick_loss_bracket
 from skfairdro.wdro._certificate import Certificate, stack
 from skfairdro.wdro._losses import LOSSES
-from skfairdro.wdro._training.domain_adversary import DomainAdversary
-from skfairdro.wdro._training.lipschitz import ConvexFinish, LipschitzPenalty
-from skfairdro.wdro._training.methods import Adversary, GradientPenalty
+from skfairdro.wdro._training.adversaries import Adversary, DomainAdversary
+from skfairdro.wdro._training.penalties import ConvexFinish, GradientPenalty, LipschitzPenalty
 from skfairdro.wdro._worst_case import Sample, read_sample
 
 _METHODS = {"lipschitz": LipschitzPenalty, "gradient": GradientPenalty, "adversarial": Adversary}

@@ -30,10 +30,10 @@ from skfairdro.wdro._base import RobustEstimator
 from skfairdro.wdro._brackets import (
     decision_brackets,
     loss_brackets,
+    radius_table,
     without_population_bound,
 )
 from skfairdro.wdro._certificate import Certificate
-from skfairdro.wdro._decision_radius import radius_table
 from skfairdro.wdro._worst_case.gap import check_criterion
 from skfairdro.wdro._worst_case.gap_request import find_gap, gap_request
 

@@ -9,8 +9,7 @@ from sklearn.utils import check_array, check_X_y
 
 from skfairdro._utils.types import Floats
 from skfairdro._utils.validation import check_parameters, check_sample_weight, number
-from skfairdro.wdro._allocation import knapsack
-from skfairdro.wdro._ball import Ball
+from skfairdro.wdro._ball import Ball, knapsack
 
 
 def squared_bound(empirical: float, slope: float, ball: Ball) -> float:

@@ -19,7 +19,7 @@ from skfairdro._verify.lipschitz.constants import lipschitz_constants
 from skfairdro._verify.network import stages
 from skfairdro.networks import ResidualBlock
 from skfairdro.networks._build import build_network
-from skfairdro.wdro._training.lipschitz import training_constant
+from skfairdro.wdro._training.penalties import training_constant
 
 NORMS = [1, 2, math.inf]
 DUAL = {1: math.inf, 2: 2, math.inf: 1}

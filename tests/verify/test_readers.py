@@ -33,7 +33,7 @@ from skfairdro._data.columns import has_single
 from skfairdro._models.predictions import decide
 from skfairdro._verify import Uncertifiable
 from skfairdro.networks import ResidualBlock
-from skfairdro.wdro._training.lipschitz import training_constant
+from skfairdro.wdro._training.penalties import training_constant
 
 pytestmark = pytest.mark.filterwarnings(
     "ignore::sklearn.exceptions.ConvergenceWarning", "ignore:The model predicts one class"

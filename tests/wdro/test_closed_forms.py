@@ -10,7 +10,7 @@ from torch import nn
 
 from skfairdro import WDROBoundEstimator, WDROBoundRegressor
 from skfairdro.wdro import per_row_bracket, ridge_worst_case
-from skfairdro.wdro._allocation import allocate
+from skfairdro.wdro._ball import allocate
 
 DUAL = {1: "inf", 2: 2, math.inf: 1}
 PAIRINGS = [("log_loss", 1), ("hinge", 1), ("absolute_error", 1), ("squared_error", 2)]

@@ -14,7 +14,7 @@ from skfairdro import ConstrainedNNClassifier, WDROBoundEstimator, WDROBoundRegr
 from skfairdro._data.domain import Domain, Observed
 from skfairdro._data.encoder import ColumnEncoder
 from skfairdro._data.points import Points
-from skfairdro.wdro._training.domain_adversary import DomainAdversary, ascend
+from skfairdro.wdro._training.adversaries import DomainAdversary, ascend
 
 pytestmark = pytest.mark.filterwarnings("ignore:The model (is|predicts)")
 

@@ -19,7 +19,7 @@ from sklearn.tree import DecisionTreeClassifier
 from torch import nn
 
 from skfairdro import ConstrainedNNClassifier, WDROBoundEstimator
-from skfairdro.wdro._allocation import allocate
+from skfairdro.wdro._ball import allocate
 
 ONLY_JOB = {"feature_scale": {}, "category_cost": {"job": 1}}
 

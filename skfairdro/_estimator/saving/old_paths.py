@@ -13,6 +13,7 @@ MOVED = {
     "fairness.solvers._ssl_alm:SSLALM": "fairness.solvers:SSLALM",
     "inspection._plot.mix:MixCurveDisplay": "inspection:MixCurveDisplay",
     "inspection._report:AuditReport": "inspection:AuditReport",
+    "wdro._mix.certificate:MixCertificate": "wdro:MixCertificate",
     "wdro._mix_certificate:MixCertificate": "wdro:MixCertificate",
 }
 

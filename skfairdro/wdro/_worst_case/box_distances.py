@@ -17,8 +17,7 @@ from skfairdro._verify import (
     trial_points,
     whole_domain,
 )
-from skfairdro.wdro._allocation import knapsack
-from skfairdro.wdro._ball import Ball
+from skfairdro.wdro._ball import Ball, knapsack
 from skfairdro.wdro._worst_case.distances import Distances, free_distances
 from skfairdro.wdro._worst_case.sample import Sample, tolerating
 

@@ -10,8 +10,7 @@ from torch import Tensor
 
 from skfairdro._utils.norms import dual_norm, length, steepest
 from skfairdro._utils.types import Floats, Indices
-from skfairdro.wdro._allocation import knapsack
-from skfairdro.wdro._ball import Ball
+from skfairdro.wdro._ball import Ball, knapsack
 from skfairdro.wdro._losses import margins
 from skfairdro.wdro._worst_case.ascent import climb, evaluate, gradient, leaps, random_directions
 from skfairdro.wdro._worst_case.sample import BUDGET, Sample, Shift, join, margins_at

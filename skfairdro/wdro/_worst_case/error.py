@@ -5,8 +5,7 @@ import math
 import numpy as np
 
 from skfairdro._utils.types import Indices
-from skfairdro.wdro._allocation import knapsack
-from skfairdro.wdro._ball import Ball
+from skfairdro.wdro._ball import Ball, knapsack
 from skfairdro.wdro._certificate import Bracket
 from skfairdro.wdro._worst_case.distances import Distances
 from skfairdro.wdro._worst_case.sample import BUDGET, Shift

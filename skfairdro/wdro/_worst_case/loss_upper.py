@@ -15,8 +15,7 @@ import torch
 from numpy.typing import ArrayLike, NDArray
 
 from skfairdro._utils.types import Floats, Indices, Mask
-from skfairdro.wdro._allocation import allocate
-from skfairdro.wdro._ball import Ball
+from skfairdro.wdro._ball import Ball, allocate
 from skfairdro.wdro._closed_forms import per_row_bracket, relabelling_bound, squared_bound
 from skfairdro.wdro._worst_case.sample import Sample, margins_at
 

@@ -20,8 +20,7 @@ from skfairdro._utils import limits
 from skfairdro._utils.norms import dual_norm
 from skfairdro._utils.types import Floats, Indices
 from skfairdro._verify import ModelView, Splitting, box_prover, view_model
-from skfairdro.wdro._allocation import allocate
-from skfairdro.wdro._ball import Ball
+from skfairdro.wdro._ball import Ball, allocate
 from skfairdro.wdro._certificate import Witness
 from skfairdro.wdro._losses import MarginLoss, margins, worst_labels
 

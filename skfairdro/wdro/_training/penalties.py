@@ -1,6 +1,7 @@
-"""Descending the certified bound itself, and for a linear model reaching its optimum."""
+"""What the ways to train robustly share, and the penalties: the worst case, estimated or proved."""
 
 import math
+from dataclasses import dataclass
 from itertools import combinations
 
 import numpy as np
@@ -12,7 +13,9 @@ from torch.nn import functional as F
 from torch.nn.utils import parameters_to_vector, vector_to_parameters
 
 from skfairdro._data.encoder import Batch
-from skfairdro._training.state import TrainingState
+from skfairdro._data.movement import Movement
+from skfairdro._training.state import TrainingMethod, TrainingState
+from skfairdro._utils.norms import dual_norm
 from skfairdro._utils.types import Floats, Indices
 from skfairdro._verify import (
     build_circuit,
@@ -22,14 +25,95 @@ from skfairdro._verify import (
     product_constant,
     read_module,
 )
-from skfairdro.wdro._losses import as_columns, margins, soft_maximum
-from skfairdro.wdro._training.methods import RobustMethod, relabelling_gains
+from skfairdro.wdro._ball import Ball
+from skfairdro.wdro._losses import MarginLoss, as_columns, margins, soft_maximum, worst_labels
 
 # A network with more hidden units than this is trained against its product of norms.
 _WIDEST_PENALTY = 640
 _MOST_PAIRED_CLASSES = 64
 _STEPS_PER_CONSTANT = 4
 _SMOOTHINGS = 10.0 ** -np.arange(2, 8)
+
+
+def relabelling_gains(
+    loss: MarginLoss, logits: Tensor, y: Tensor, smoothing: float = 0.0
+) -> Tensor:
+    """What its worst other label adds to each row's loss."""
+    outputs = as_columns(logits, regression=False)
+    worst = margins(outputs, worst_labels(outputs, y))
+    return loss.of(worst, smoothing) - loss.of(margins(outputs, y), smoothing)
+
+
+@dataclass(eq=False)
+class RobustMethod(TrainingMethod):
+    """What the methods share: the ball, the columns that move and the loss."""
+
+    ball: Ball
+    movement: Movement
+    loss: MarginLoss
+
+    @property
+    def relabels(self) -> bool:
+        ball = self.ball
+        affordable = ball.order < math.inf or ball.label_cost <= ball.radius
+        return ball.labels_move and affordable and not self.loss.regression
+
+    def rise(self, batch: Batch, logits: Tensor, slope: Tensor, training: TrainingState) -> Tensor:
+        """What the worst case adds to the loss, if no margin rises faster than ``slope``."""
+        assert batch.y is not None and batch.weight is not None
+        radius, label_cost = self.ball.radius, self.ball.label_cost
+        if self.loss.regression:
+            reach = radius * slope.clamp(min=1 / label_cost)
+            if not self.loss.squared:
+                return reach
+            return reach * (reach + 2 * (training.mean_loss(batch, logits) + 1e-12).sqrt())
+        if not self.relabels:
+            return radius * slope
+        gains, weight = relabelling_gains(self.loss, logits, batch.y), batch.weight / len(batch)
+        # The dual's best price: the slope, or the gain per cost of the last label that changes.
+        ranked, order = gains.detach().sort(descending=True)
+        unaffordable = ranked[weight[order].cumsum(0) * label_cost > radius]
+        price = slope.clamp(min=float(unaffordable[0]) / label_cost if len(unaffordable) else 0)
+        return radius * price + weight @ F.relu(gains - price * label_cost)
+
+    def gradients(
+        self, batch: Batch, moves: Tensor, training: TrainingState, keep: bool
+    ) -> tuple[Tensor, Tensor]:
+        """Each moved row's score, and its gradient in the move; differentiable with ``keep``."""
+        assert batch.y is not None
+        with torch.enable_grad():
+            moves = moves.detach().requires_grad_()
+            logits = training.logits(self.movement.apply(batch, moves))
+            scores = self.loss.score(margins(as_columns(logits, self.loss.regression), batch.y))
+            return scores, torch.autograd.grad(scores.sum(), moves, create_graph=keep)[0]
+
+    def no_moves(self, batch: Batch) -> Tensor:
+        return batch.numeric.new_zeros((len(batch), len(self.movement.columns)))
+
+
+class GradientPenalty(RobustMethod):
+    """Descend the first-order estimate of the worst case, from the gradients at the rows."""
+
+    def penalty(self, batch: Batch, logits: Tensor, training: TrainingState) -> Tensor:
+        assert batch.weight is not None
+        scores, gradients = self.gradients(batch, self.no_moves(batch), training, keep=True)
+        slopes = dual_norm(gradients, self.ball.norm)
+        if self.loss.regression:
+            slopes = slopes.clamp(min=1 / self.ball.label_cost)
+        slopes = slopes * self.loss.rate(scores) * (batch.weight > 0)
+        slope = _conjugate_mean(slopes, batch.weight / len(batch), self.ball.order)
+        if self.loss.regression:
+            return self.ball.radius * slope
+        return self.rise(batch, logits, slope, training)
+
+
+def _conjugate_mean(values: Tensor, weight: Tensor, order: float) -> Tensor:
+    """The power mean of ``values`` whose exponent is conjugate to ``order``."""
+    if order == 1:
+        return values.max()
+    power = 1 if order == math.inf else order / (order - 1)
+    largest = values.max().detach() + 1e-30
+    return largest * (weight @ (values / largest) ** power + 1e-30) ** (1 / power)
 
 
 def training_constant(

@@ -1,4 +1,4 @@
-"""Adversarial training on rows that can occur: other levels, and numbers within their ranges."""
+"""Training on attacked rows, which move freely or only to levels and numbers that can occur."""
 
 import math
 from dataclasses import dataclass, replace
@@ -6,16 +6,19 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from skfairdro._data.containers import densify
 from skfairdro._data.domain import Domain, Observed, extent
 from skfairdro._data.encoder import Batch, EncodedTable
 from skfairdro._data.points import Points
+from skfairdro._training.extras import evaluating
 from skfairdro._training.state import TrainingState
 from skfairdro._utils.norms import length, steepest, unit
 from skfairdro._utils.types import Floats, Indices, Mask
-from skfairdro.wdro._losses import as_columns, margins
-from skfairdro.wdro._training.methods import Adversary
+from skfairdro.wdro._ball import allocate
+from skfairdro.wdro._losses import as_columns, margins, worst_labels
+from skfairdro.wdro._training.penalties import RobustMethod
 
 # Each row tries every level of a column that has this few, and otherwise a shortlist of as many.
 _LEVELS_TRIED = 6
@@ -24,6 +27,65 @@ _PILOT_ROWS = 2
 _CELLS_AT_ONCE = 2**22
 _SLACK = 1 + 1e-12  # a step that is as long as the budget is affordable, however it is rounded
 _TOP_UPS = 3
+
+
+class Adversary(RobustMethod):
+    """Train on moved rows: each takes the move with the largest loss less a price for its cost.
+
+    The price, the multiplier of the Lagrangian, is solved in each batch to spend the budget.
+    """
+
+    def prepare(self, batch: Batch, training: TrainingState) -> Batch:
+        assert batch.y is not None and batch.weight is not None
+        # The search must not move a normalisation's statistics.
+        with evaluating(training.module), torch.no_grad():
+            options, distances = self._moves(batch, training)
+            options, distances = self._with_other_labels(batch, options, distances, training)
+            losses = training.losses(options, training.logits(options)).double().cpu().numpy()
+        weight = batch.weight.double().cpu().numpy() / len(batch)
+        values = np.nan_to_num(losses.reshape(len(distances), -1).T)
+        plan = allocate(values, self.ball.cost(distances.T), weight)
+        choice = np.where(training.rng.random(len(batch)) < plan.share, plan.dear, plan.cheap)
+        return options[choice * len(batch) + np.arange(len(batch))]
+
+    @property
+    def rungs(self) -> Floats:
+        """The lengths of the moves that a row is offered, from zero."""
+        rungs = [1.0] if self.ball.order == math.inf else [0.5, 1, 2, 4, 8]
+        if self.ball.order < 1.5:
+            rungs = [1, 4, 16, 64, 256]  # a small share of the rows goes far
+        return self.ball.radius * np.array([0, *rungs])
+
+    def _moves(self, batch: Batch, training: TrainingState) -> tuple[Batch, Floats]:
+        """The batch unmoved and then moved, and the distances: a copy a row, a row a column."""
+        directions = self._directions(batch, float(np.median(self.rungs[1:])), training)
+        moves = torch.cat([directions * distance for distance in self.rungs])
+        return self.movement.apply(batch.repeat(len(self.rungs)), moves), self.rungs[:, None]
+
+    def _with_other_labels(
+        self, batch: Batch, options: Batch, distances: Floats, training: TrainingState
+    ) -> tuple[Batch, Floats]:
+        """``options`` and their ``distances``, then the unmoved rows with other labels."""
+        assert batch.y is not None and options.y is not None
+        if self.loss.regression and self.ball.labels_move:
+            change = (batch.y - training.logits(batch)).sign() / self.ball.label_cost
+            labels, prices = [batch.y + change * rung for rung in self.rungs[1:]], self.rungs[1:]
+        elif self.relabels:
+            labels = [worst_labels(as_columns(training.logits(batch), False), batch.y)]
+            prices = np.array([self.ball.label_cost])
+        else:
+            return options, distances
+        rows = np.append(np.arange(len(options)), np.tile(np.arange(len(batch)), len(labels)))
+        distances = np.vstack([distances, prices[:, None].repeat(distances.shape[1], axis=1)])
+        return replace(options[rows], y=torch.cat([options.y, *labels])), distances
+
+    def _directions(self, batch: Batch, distance: float, training: TrainingState) -> Tensor:
+        """Two steps of ascent on the sphere of radius ``distance``."""
+        directions = self.no_moves(batch)
+        for _ in range(2):
+            gradients = self.gradients(batch, distance * directions, training, keep=False)[1]
+            directions = unit(directions + steepest(gradients, self.ball.norm), self.ball.norm)
+        return directions
 
 
 def affordable_changes(

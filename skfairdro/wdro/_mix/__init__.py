@@ -1,1 +1,0 @@
-"""The worst case when the mix of people changes."""
