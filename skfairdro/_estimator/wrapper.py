@@ -30,7 +30,7 @@ from skfairdro._models.probe import check_module
 from skfairdro._models.stack import ModelInfo, ModelStack, Role, describe
 from skfairdro._models.verdict import FairnessResult
 from skfairdro._training.extras import TrainingExtras
-from skfairdro._utils.types import Estimator, Floats, LibraryModel, Model
+from skfairdro._utils.types import Estimator, Floats, LibraryModel
 from skfairdro._utils.validation import NONE, Rule, defaults
 
 NET_PARAMETERS = (
@@ -81,16 +81,12 @@ class Wrapper(NetEstimator):
     Whoever owns the net trains it with the same ``_extras``.
     """
 
-    estimator: Any
+    estimator: LibraryModel | None
     estimator_: LibraryModel
     feature_scale: Any
 
     _move_size: ClassVar[str]  # the parameter that says how far rows move in training
-    _movement: Movement
     _encoder: ColumnEncoder | None = None  # the types of the columns, where there is no net
-
-    feature_scale_ = property(lambda self: self._movement.units, doc=":meta private:")
-    fixed_features_ = property(lambda self: list(self._movement.fixed), doc=":meta private:")
 
     def __sklearn_tags__(self) -> Any:
         return reading_like(super().__sklearn_tags__(), self.estimator)
@@ -134,8 +130,10 @@ class Wrapper(NetEstimator):
         return Wrapped.OUR_NET if ours else Wrapped.FOREIGN
 
     @property
-    def _frozen(self) -> Model:
-        return self.estimator.estimator
+    def _given(self) -> LibraryModel:
+        """``estimator``, where it is known that there is one."""
+        assert self.estimator is not None
+        return self.estimator
 
     @property
     def _inner(self) -> Estimator | None:
@@ -145,7 +143,7 @@ class Wrapper(NetEstimator):
     @property
     def _net_owner(self) -> LibraryModel:
         """The estimator whose parameters say how the net is trained."""
-        return self.estimator if self._wrapped is Wrapped.OUR_NET else self
+        return self._given if self._wrapped is Wrapped.OUR_NET else self
 
     @property
     def _trains_net(self) -> bool:
@@ -178,9 +176,9 @@ class Wrapper(NetEstimator):
         if others and self._wrapped in (Wrapped.NOTHING, Wrapped.FROZEN):
             raise TypeError(f"fit got {others}, and there is no estimator to fit with them.")
         if self._wrapped is Wrapped.FROZEN:
-            check_is_fitted(self._frozen)
+            check_is_fitted(self._given.estimator)
             if hasattr(self.estimator, "classes_"):  # the rows at hand need not show them all
-                self.classes_ = np.asarray(self.estimator.classes_)
+                self.classes_ = np.asarray(self._given.classes_)
         table, target, weight = self._read(X, y, metadata["sample_weight"])
         check_aligned(X=table, sensitive_features=metadata.get("sensitive_features"))
         match self._wrapped:
@@ -193,11 +191,11 @@ class Wrapper(NetEstimator):
                     parameters = inner.get_params(deep=False) | {"warm_start": True}
                     inner = copy.deepcopy(self.estimator_).set_params(**parameters)
                 # The one call by which an estimator of this package trains another.
-                result = inner._fit(X, y, extras, **route(self.estimator, metadata))  # noqa: SLF001
+                result = inner._fit(X, y, extras, **route(self._given, metadata))  # noqa: SLF001
                 self.estimator_, self.history_, self.n_iter_ = inner, inner.history_, inner.n_iter_
                 self._adopt(describe(inner).net, result)
             case Wrapped.FROZEN:
-                self.estimator_ = frozen_copy(self.estimator)
+                self.estimator_ = frozen_copy(self._given)
                 self._use_frozen(X)
             case Wrapped.FOREIGN:
                 self.estimator_ = self._fit_foreign(X, y, metadata)
@@ -243,7 +241,7 @@ class Wrapper(NetEstimator):
         return estimator
 
     def _clone_estimator(self) -> LibraryModel:
-        return seeded_clone(self.estimator, self.random_state)
+        return seeded_clone(self._given, self.random_state)
 
     def _refuse_idle_options(self) -> None:
         """Refuse a parameter that is set but has no effect, and a warm start that cannot be one."""

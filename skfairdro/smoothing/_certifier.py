@@ -1,7 +1,9 @@
 """What a fitted smoothed classifier answers: labels, radii and certified accuracy."""
 
+from collections.abc import Hashable, Sequence
 from dataclasses import replace
 from functools import partial
+from html import escape
 from typing import Any
 
 import numpy as np
@@ -16,12 +18,10 @@ from skfairdro._data.containers import (
     evenly_spaced,
     take_rows,
 )
-from skfairdro._data.encoder import EncodedTable
 from skfairdro._data.labels import class_indices, read_labels
 from skfairdro._data.movement import MovableRows, Movement
 from skfairdro._estimator.classifier import NetClassifier
 from skfairdro._estimator.wrapper import Wrapper
-from skfairdro._models.net import FittedNet
 from skfairdro._models.probe import (
     BlackBox,
     check_columns,
@@ -33,23 +33,24 @@ from skfairdro._models.stack import ModelInfo, Role, Smoothing
 from skfairdro._utils.limits import CLASSES
 from skfairdro._utils.norms import NORM
 from skfairdro._utils.settings import cpu_by_default
-from skfairdro._utils.text import warn
+from skfairdro._utils.text import column_label, some, warn
 from skfairdro._utils.types import Floats, Indices, Mask
 from skfairdro._utils.validation import BOOLEAN, NONE, check_parameters, number, one_or_more
 from skfairdro.smoothing._noise import NOISES, Noise, NoiseDraws, NoiseUse
 from skfairdro.smoothing._statistics import (
+    MarginConfusion,
     SequentialTest,
     certified_radius,
     check_reachable,
+    class_table,
     convert_norm,
     largest_radius,
     reaches,
     warn_of_few_votes,
+    worst_class_summary,
 )
-from skfairdro.smoothing._tables import CertifiedTable, class_table, worst_class_summary
-from skfairdro.smoothing._voters import EstimatorVoter, NetVoter, net_voter
+from skfairdro.smoothing._voters import EstimatorVoter, net_voter
 from skfairdro.smoothing._voting import VoteCounter, in_tasks
-from skfairdro.smoothing._worst_class import MarginConfusion
 
 _ARGUMENTS = {
     "confidence": number(0, 1, "()"),
@@ -57,14 +58,45 @@ _ARGUMENTS = {
     "by_column": BOOLEAN,
     "norm": NONE | NORM,
 }
+_NAMES_SHOWN = 30
 
 
 def _check_arguments(**given: Any) -> None:
     check_parameters({name: _ARGUMENTS[name] for name in given}, given)
 
 
-def _logits_of(net: FittedNet, X: Any, rows: Indices) -> Floats:
-    return net.predictions(net.encode(take_rows(X, rows))).logits
+class CertifiedTable(pd.DataFrame):
+    """A DataFrame that prints ``attrs["held_fixed"]``, and differs in nothing else.
+
+    It is pickled as a plain DataFrame, so that the file opens without this package.
+    """
+
+    @classmethod
+    def of(cls, table: pd.DataFrame, fixed: Sequence[Hashable], **attrs: Any) -> pd.DataFrame:
+        """``table``, with the columns of X that its radii hold fixed."""
+        table = cls(table)
+        table.attrs = {**attrs, "held_fixed": list(fixed)}
+        return table
+
+    @property
+    def _constructor(self) -> type:
+        return CertifiedTable
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return pd.DataFrame, (), self.__getstate__()
+
+    def __repr__(self) -> str:
+        return "\n".join([super().__repr__(), *self._scope()])
+
+    def _repr_html_(self) -> str | None:
+        html = super()._repr_html_()
+        return html and html + "".join(f"\n<p>{escape(line)}</p>" for line in self._scope())
+
+    def _scope(self) -> list[str]:
+        if not (fixed := self.attrs.get("held_fixed")):
+            return []
+        names = some(map(column_label, fixed), most=_NAMES_SHOWN)
+        return [f"Held fixed: {names}. No change to these is certified."]
 
 
 class Certifier(Wrapper, NetClassifier):
@@ -74,10 +106,14 @@ class Certifier(Wrapper, NetClassifier):
     alpha: float
     margin: float
     n_jobs: int | None
+    _movement: Movement
     _smoothing: tuple[str, float]  # the noise and sigma of the fit
     _n_samples_at_fit: int
     _base_is_checked: bool
     _container: str  # the kind of X that a foreign estimator was fitted on
+
+    feature_scale_ = property(lambda self: self._movement.units, doc=":meta private:")
+    fixed_features_ = property(lambda self: list(self._movement.fixed), doc=":meta private:")
 
     def __skfairdro_info__(self) -> ModelInfo:
         info, smoothing = super().__skfairdro_info__(), None
@@ -98,7 +134,8 @@ class Certifier(Wrapper, NetClassifier):
         ndarray of shape (n_samples,)
         """
         rows = self._rows(X)
-        return self.classes_[self._vote(self._counter().plurality, rows, n_draws=self.n_samples)]
+        winners = self._in_tasks(self._counter().plurality, rows, n_draws=self.n_samples)
+        return self.classes_[winners]
 
     def predict_proba(self, X: Any) -> Floats:
         """Each class's share of the votes: how stable a label is, not how likely to be right.
@@ -112,8 +149,7 @@ class Certifier(Wrapper, NetClassifier):
         -------
         ndarray of shape (n_samples, n_classes)
         """
-        rows = self._rows(X)
-        return self._vote(self._counter().counts, rows, n_draws=self.n_samples) / self.n_samples
+        return self._counts(self._rows(X)) / self.n_samples
 
     @property
     def decision_function(self) -> Any:  # type: ignore[override]
@@ -320,8 +356,11 @@ class Certifier(Wrapper, NetClassifier):
         chosen = np.resize(chosen, max(len(chosen), 64))
         noisy = rows.noisy(chosen, self._draws(self._movement).first(NoiseUse.TRAIN, len(chosen)))
         if (net := self._net) is not None:
-            answer = partial(_logits_of, net, noisy)
-            return require_row_wise(answer, len(chosen), "estimator", telling_rows(noisy))
+
+            def logits(places: Indices) -> Floats:
+                return net.predictions(net.encode(take_rows(noisy, places))).logits
+
+            return require_row_wise(logits, len(chosen), "estimator", telling_rows(noisy))
         box = BlackBox(self.estimator_, self.estimator_, False, "probability")
         return box.check_row_wise(partial(take_rows, noisy), len(chosen))
 
@@ -342,31 +381,19 @@ class Certifier(Wrapper, NetClassifier):
             return VoteCounter(EstimatorVoter(self.estimator_, self.classes_), draws)
         return VoteCounter(net_voter(self._net, self._movement, self._noise.sigma), draws)
 
-    def _candidate(self, net: FittedNet) -> tuple[NetVoter, NoiseDraws]:
-        """The same for a net that a fair ``estimator`` is still fitting."""
-        movement = Movement.resolve(net.encoder, self.feature_scale)
-        return net_voter(net, movement, self._noise.sigma), self._draws(movement)
-
-    def _decide(self, net: FittedNet, table: EncodedTable) -> Indices:
-        plurality = VoteCounter(*self._candidate(net)).plurality
-        return in_tasks(plurality, table, n_draws=self.n_samples, n_jobs=self.n_jobs)
-
-    def _score(self, net: FittedNet, table: EncodedTable) -> Floats:
-        (voter, draws), n_draws = self._candidate(net), self.n_samples
-        vote = partial(in_tasks, n_draws=n_draws, n_jobs=self.n_jobs)
-        if net.n_classes == 2:
-            return vote(voter.deciding_logit, table, noise_draws=draws, kept_a_row=n_draws)
-        return np.log((vote(VoteCounter(voter, draws).counts, table) + 0.5) / n_draws)
-
-    def _vote(self, function: Any, *by_row: Any, **shared: Any) -> NDArray[Any]:
+    def _in_tasks(self, function: Any, *by_row: Any, **shared: Any) -> NDArray[Any]:
         return in_tasks(function, *by_row, n_jobs=self.n_jobs, verbose=self.verbose, **shared)
+
+    def _counts(self, rows: Any) -> NDArray[np.int64]:
+        """Each row's ``n_samples`` votes, by class."""
+        return self._in_tasks(self._counter().counts, rows, n_draws=self.n_samples)
 
     def _certify(self, rows: Any, n_samples: int, fresh_noise: bool) -> tuple[Indices, Floats]:
         """The index of each row's class, and its radius."""
         largest_radius(n_samples, self.alpha, self._noise)
         self._before_certifying(rows)
         counter = self._counter(fresh_noise)
-        selected, votes = self._vote(counter.candidates, rows, n_draws=int(n_samples)).T
+        selected, votes = self._in_tasks(counter.select_and_count, rows, n_draws=int(n_samples)).T
         return selected, certified_radius(votes, n_samples, self.alpha, self._noise)
 
     def _labelled(
@@ -396,10 +423,10 @@ class Certifier(Wrapper, NetClassifier):
         else:
             self._before_certifying(rows)
             test = SequentialTest.plan(asked[0], int(n_samples), self.alpha, self._noise)
-            certified = self._vote(self._counter(fresh_noise).passes, rows, target, test=test)[None]
+            passes = self._counter(fresh_noise).passes
+            certified = self._in_tasks(passes, rows, target, test=test)[None]
         return certified, target, classes
 
     def _confusion(self, rows: Any, y: Indices, weight: Floats, n_classes: int) -> MarginConfusion:
-        counts = self._vote(self._counter().counts, rows, n_draws=self.n_samples)
-        shares = np.pad(counts, [(0, 0), (0, n_classes - len(self.classes_))]) / counts[0].sum()
-        return MarginConfusion.measure(shares, y, weight, self.margin)
+        counts = np.pad(self._counts(rows), [(0, 0), (0, n_classes - len(self.classes_))])
+        return MarginConfusion.measure(counts / self.n_samples, y, weight, self.margin)

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import KW_ONLY, dataclass, replace
+from functools import partial
 from numbers import Integral
 from typing import Any, ClassVar, Self
 
@@ -31,7 +32,7 @@ from skfairdro._models.verdict import FairnessResult
 from skfairdro._training.extras import TrainingExtras, Vote
 from skfairdro._training.state import TrainingMethod
 from skfairdro._utils.refusals import refuse
-from skfairdro._utils.types import Estimator, Floats, Indices, LibraryModel
+from skfairdro._utils.types import Floats, Indices, LibraryModel
 from skfairdro._utils.validation import (
     BOOLEAN,
     NONE,
@@ -47,8 +48,14 @@ from skfairdro.metrics._criteria import resolve_criteria
 from skfairdro.smoothing._certifier import Certifier
 from skfairdro.smoothing._noise import NOISES, NoiseUse
 from skfairdro.smoothing._statistics import ALPHA
-from skfairdro.smoothing._training import AdversarialTraining, NoisyTraining
-from skfairdro.smoothing._worst_class import CertifiedReweighting, EigenvaluePenalty
+from skfairdro.smoothing._training import (
+    AdversarialTraining,
+    CertifiedReweighting,
+    EigenvaluePenalty,
+    NoisyTraining,
+)
+from skfairdro.smoothing._voters import net_voter
+from skfairdro.smoothing._voting import VoteCounter, in_tasks
 
 _TRIAL_ROWS, _TRIAL_VOTES = 500, 25
 # A new net first learns under plain noise: the adversary and the class weights need a net that
@@ -202,7 +209,7 @@ class SmoothedClassifier(Certifier):
     True
     """
 
-    estimator: Estimator | None = None
+    estimator: LibraryModel | None = None
     sigma: float = 0.25
     _: KW_ONLY
     noise: str = "gaussian"
@@ -276,7 +283,7 @@ class SmoothedClassifier(Certifier):
             target, weight = self._fit_wrapped(X, y, own | fit_params)
             self._movement = Movement.resolve(self.encoder_, self.feature_scale)
             with unscreened():
-                self._try_out(X, target, weight)
+                self._check_fit(X, target, weight)
             if self.eigenvalue_penalty:
                 self._record_confusion(X, target, weight)
         return self
@@ -287,7 +294,7 @@ class SmoothedClassifier(Certifier):
             if not criterion.on_decisions:
                 refuse("smoothing", "this constraint", criterion.name)
 
-    def _try_out(self, X: Any, target: Indices, weight: Floats) -> None:
+    def _check_fit(self, X: Any, target: Indices, weight: Floats) -> None:
         """Refuse a base that is no function of one row, and warn of a vote that is of no use."""
         X, chosen = indexable(X), evenly_spaced(len(target), _TRIAL_ROWS)
         telling = telling_rows(X) if self._asks_estimator else ()
@@ -309,7 +316,7 @@ class SmoothedClassifier(Certifier):
         weighted = self._wrapped in (Wrapped.NOTHING, Wrapped.FOREIGN)
         effect["class_weight"] = self._trains_net if self.class_weight == "certified" else weighted
         if self._wrapped is Wrapped.FROZEN:
-            effect["categorical_features"] = describe(self._frozen).role is not Role.NET
+            effect["categorical_features"] = describe(self._given.estimator).role is not Role.NET
         return effect
 
     @property
@@ -317,10 +324,21 @@ class SmoothedClassifier(Certifier):
         return bool(self.eigenvalue_penalty) or self.class_weight is not None
 
     def _extras(self, table: Any) -> TrainingExtras:
-        vote, weights = Vote(self._decide, self._score), self._weights_classes
+        vote = Vote(self._vote_with, partial(self._vote_with, scores=True))
         return TrainingExtras(
-            self._methods, self._rescale, vote, self._causes, weights, robust=True
+            self._methods, self._rescale, vote, self._causes, self._weights_classes, robust=True
         )
+
+    def _vote_with(self, net: FittedNet, table: EncodedTable, scores: bool = False) -> Any:
+        """Our decisions, or scores for them, with a net that a fair ``estimator`` is fitting."""
+        movement, n_draws = Movement.resolve(net.encoder, self.feature_scale), self.n_samples
+        voter, draws = net_voter(net, movement, self._noise.sigma), self._draws(movement)
+        vote = partial(in_tasks, n_draws=n_draws, n_jobs=self.n_jobs)
+        if not scores:
+            return vote(VoteCounter(voter, draws).plurality, table)
+        if net.n_classes == 2:
+            return vote(voter.deciding_logit, table, noise_draws=draws, kept_a_row=n_draws)
+        return np.log((vote(VoteCounter(voter, draws).counts, table) + 0.5) / n_draws)
 
     def _rescale(self, encoder: ColumnEncoder) -> ColumnEncoder:
         """Scale each column by its spread with the noise, which may dwarf its own."""
@@ -356,7 +374,7 @@ class SmoothedClassifier(Certifier):
 
     def _adopt(self, net: FittedNet | None, result: FairnessResult | None) -> None:
         """The vote is that of this very net, whatever becomes of ``estimator_``."""
-        self.__dict__.update(_net=net, _fairness=result)
+        self._net, self._fairness = net, result
 
     def _use_frozen(self, X: Any) -> None:
         inner = self.estimator_.estimator

@@ -1,4 +1,4 @@
-"""From vote counts to certificates, by exact binomial tests; and what so many votes can reach."""
+"""From vote counts to certificates, by exact binomial tests; and from those to figures by class."""
 
 import bisect
 import math
@@ -6,12 +6,13 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+import pandas as pd
 from scipy.special import bdtr, bdtrc
 
 from skfairdro._utils.text import warn
-from skfairdro._utils.types import Floats
+from skfairdro._utils.types import Floats, Indices, Mask
 from skfairdro._utils.validation import check_parameters, integer, number
-from skfairdro.metrics._intervals.single import lower_bound
+from skfairdro.metrics._intervals.single import clopper_pearson, lower_bound
 from skfairdro.smoothing._noise import FIRST_BLOCK, Noise
 
 ALPHA = number(0, 0.5, "()")
@@ -112,3 +113,70 @@ def warn_of_few_votes(n_samples: int) -> None:
             "time where 60% of all votes would go to it. Radii are about the winner of unlimited "
             "votes: raise n_samples to 200 or more for predict to follow them."
         )
+
+
+def class_table(certified: Mask, y: Indices, classes: Any, confidence: float) -> pd.DataFrame:
+    """The share of each class's rows that are ``certified``; NaN for a class without rows."""
+    sizes = np.bincount(y, minlength=len(classes))
+    hits = np.bincount(y[certified], minlength=len(classes))
+    lower, upper = clopper_pearson(hits, sizes, 1 - confidence)
+    columns = {
+        "certified_accuracy": hits / np.where(sizes > 0, sizes, np.nan),
+        "lower": lower,
+        "upper": upper,
+        "n_certified": hits,
+        "n_rows": sizes,
+    }
+    return pd.DataFrame(columns, index=pd.Index(classes, name="class"))
+
+
+def worst_class_summary(table: pd.DataFrame, confidence: float) -> dict[str, Any]:
+    """One ``class_table`` in a few figures.
+
+    The lower bound holds for all its classes at once, and so is 0 if one has no rows.
+    """
+    accuracy = table["certified_accuracy"]
+    hits, sizes = table["n_certified"].to_numpy(), table["n_rows"].to_numpy()
+    return {
+        "certified_accuracy": hits.sum() / sizes.sum(),
+        "worst_class": accuracy.idxmin(),
+        "worst_class_accuracy": accuracy.min(),
+        "worst_class_lower": lower_bound(hits, sizes, (1 - confidence) / len(table)).min(),
+        "class_std": accuracy.std(ddof=0),
+    }
+
+
+@dataclass(frozen=True)
+class MarginConfusion:
+    """``matrix[i, j]`` is the share of class j that fails, with class i as its strongest rival.
+
+    A row fails if its own class leads by at most the margin, in shares of the votes. The diagonal
+    is zero, and each column sums to that class's margin error.
+    """
+
+    matrix: Floats
+    rival: Indices
+    fails: Mask
+
+    @classmethod
+    def measure(
+        cls, shares: Floats, y: Indices, weight: Floats, margin: float
+    ) -> "MarginConfusion":
+        """From each row's shares of the votes by class, its class and its weight."""
+        n_classes, every = shares.shape[1], np.arange(len(y))
+        others = np.where(np.arange(n_classes) == y[:, None], -1.0, shares)
+        rival = others.argmax(axis=1)
+        fails = shares[every, y] <= others[every, rival] + margin
+        cells = np.bincount(rival * n_classes + y, weight * fails, minlength=n_classes**2)
+        totals = np.bincount(y, weight, minlength=n_classes)
+        matrix = cells.reshape(n_classes, n_classes) / np.where(totals > 0, totals, 1)
+        return cls(matrix, rival, fails)
+
+    def leading(self) -> tuple[float, Floats]:
+        """The top singular value and its gradient in the matrix, u v^T."""
+        u, values, vt = np.linalg.svd(self.matrix)
+        return float(values[0]), np.outer(np.abs(u[:, 0]), np.abs(vt[0]))
+
+    def worst_class_bound(self) -> float:
+        """sqrt(K) times the top singular value, which no column sum exceeds."""
+        return math.sqrt(len(self.matrix)) * self.leading()[0]

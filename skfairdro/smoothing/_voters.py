@@ -97,7 +97,7 @@ class NetVoter(Voter):
         """For two classes, the logit that is above the cut if most draws' logits are."""
         read, every = self.read(rows), np.arange(len(rows))
         blocks = [
-            np.concatenate([_margin(part) for part in self.logits(read, every, draws)])
+            np.concatenate([_binary_logit(part) for part in self.logits(read, every, draws)])
             for draws in noise_draws.blocks(NoiseUse.PREDICT, n_draws)
         ]
         logits, middle = np.hstack(blocks), (n_draws - 1) // 2
@@ -106,7 +106,7 @@ class NetVoter(Voter):
 
     def _winners(self, logits: NDArray[Any]) -> NDArray[Any]:
         if self.n_classes == 2:
-            return _margin(logits) > np.float64(self.cut)
+            return _binary_logit(logits) > np.float64(self.cut)
         return logits.argmax(axis=1)
 
 
@@ -121,10 +121,10 @@ def _noisy_inputs(batch: Batch, moves: Tensor, dtype: torch.dtype) -> Tensor:
     return torch.addcmul(batch.numeric[:, None], present[:, None], moves).flatten(0, 1).to(dtype)
 
 
-def _margin(logits: NDArray[Any]) -> NDArray[Any]:
+def _binary_logit(logits: NDArray[Any]) -> NDArray[Any]:
     """The logit of the second of two classes, in a new array. NaN is a vote for the first."""
-    margin = logits[:, 0] if logits.shape[1] == 1 else logits[:, 1] - logits[:, 0]
-    return np.fmax(margin, -np.inf)
+    logit = logits[:, 0] if logits.shape[1] == 1 else logits[:, 1] - logits[:, 0]
+    return np.fmax(logit, -np.inf)
 
 
 class CorrectionVoter(NetVoter):
@@ -142,7 +142,7 @@ class CorrectionVoter(NetVoter):
 
 
 @dataclass
-class _Anchors:
+class _CleanRows:
     """Rows without noise: what each layer adds, and the movable cells that are missing."""
 
     offsets: list[NDArray[Any]]  # each (rows, width, 1)
@@ -150,7 +150,7 @@ class _Anchors:
 
 
 @dataclass
-class _ReluAnchors(_Anchors):
+class _CleanReluRows(_CleanRows):
     """With the rows themselves, and each one's rounding error in units of the precision."""
 
     rows: EncodedTable
@@ -170,7 +170,7 @@ class LinearStartVoter(NetVoter):
         (linear,) = (part for part in self.first.modules() if isinstance(part, nn.Linear))
         self.projection = _array(linear.weight)[:, self.movement.columns] * self.movement.step
 
-    def read(self, rows: EncodedTable) -> _Anchors:
+    def read(self, rows: EncodedTable) -> _CleanRows:
         starts, missing = [], []
         for chunk in rows.chunks():
             batch = rows.batch(chunk)
@@ -182,13 +182,13 @@ class LinearStartVoter(NetVoter):
             absent = np.zeros(batch.numeric.shape, bool) if batch.missing is None else batch.missing
             missing.append(np.asarray(absent)[:, self.movement.columns])
         offsets = [offset[:, :, None] for offset in self._offsets(np.concatenate(starts))]
-        return _Anchors(offsets, np.concatenate(missing))
+        return _CleanRows(offsets, np.concatenate(missing))
 
     def _offsets(self, start: Floats) -> list[Floats]:
         return [start]
 
     def _shifts(
-        self, read: _Anchors, active: Indices, draws: Floats, size: int, dtype: Any
+        self, read: _CleanRows, active: Indices, draws: Floats, size: int, dtype: Any
     ) -> Iterator[tuple[Indices, NDArray[Any]]]:
         """``size`` rows at a time, with ``W e`` for them. A missing cell gets no noise."""
         shared = (self.projection @ draws.T).astype(dtype)
@@ -242,7 +242,7 @@ class ReluVoter(LinearStartVoter):
             start = start @ weight.T + bias
         return [*offsets, start]
 
-    def read(self, rows: EncodedTable) -> _ReluAnchors:
+    def read(self, rows: EncodedTable) -> _CleanReluRows:
         read = super().read(rows)
         # An estimate, not a bound: the size of a logit's terms, added in quadrature, times the
         # widest layer, since the roundings of equal weights add up.
@@ -251,7 +251,7 @@ class ReluVoter(LinearStartVoter):
             squares = squares @ weight.T**2 + offset[:, :, 0] ** 2
         n_roundings = max(_FEWEST_ROUNDINGS, *(offset.shape[1] for offset in read.offsets))
         error = n_roundings * np.sqrt(squares.max(axis=1))
-        return _ReluAnchors(read.offsets, read.missing, rows, error)
+        return _CleanReluRows(read.offsets, read.missing, rows, error)
 
     def count(self, read: Any, active: Indices, draws: Floats) -> NDArray[np.int64]:
         counts, done = np.empty((len(active), self.n_classes), dtype=np.int64), 0
@@ -269,7 +269,7 @@ class ReluVoter(LinearStartVoter):
         precision = np.finfo(logits.dtype)
         near = (error * precision.eps + precision.tiny).astype(logits.dtype)
         if self.n_classes == 2:
-            lead = _margin(logits) - logits.dtype.type(self.cut)
+            lead = _binary_logit(logits) - logits.dtype.type(self.cut)
             return np.stack([lead < -near, lead > near], axis=1).sum(axis=2, dtype=np.int16)
         least = logits.max(axis=1) - near
         counts = (logits >= least[:, None]).sum(axis=2, dtype=np.int16)
@@ -282,9 +282,9 @@ class ReluVoter(LinearStartVoter):
         for start, stop in pairwise(edges):
             dtype = np.float64 if is_far[start] else self.dtype
             own = [offset[start:stop].astype(dtype) for offset in offsets]
-            yield from self._kernel(_Anchors(own, read.missing[active[start:stop]]), draws, dtype)
+            yield from self._kernel(_CleanRows(own, read.missing[active[start:stop]]), draws, dtype)
 
-    def _kernel(self, read: _Anchors, draws: Floats, dtype: Any) -> Iterator[NDArray[Any]]:
+    def _kernel(self, read: _CleanRows, draws: Floats, dtype: Any) -> Iterator[NDArray[Any]]:
         active = np.arange(len(read.missing))
         weights = [weight.astype(dtype) for weight, _ in self.layers]
         widths = [offset.shape[1] for offset in read.offsets]

@@ -64,7 +64,7 @@ class VoteCounter:
                 break
         return counts.argmax(axis=1)
 
-    def candidates(self, rows: Any, n_draws: int) -> NDArray[np.int64]:
+    def select_and_count(self, rows: Any, n_draws: int) -> NDArray[np.int64]:
         """Two columns: the class that some draws select, and its votes among ``n_draws`` others."""
         read, every = self.voter.read(rows), np.arange(len(rows))
         selected = self._select(read, every)

@@ -28,7 +28,7 @@ from skfairdro._utils.norms import NORM
 from skfairdro._utils.refusals import refuse
 from skfairdro._utils.settings import cpu_by_default, full_precision, threads_for_size
 from skfairdro._utils.text import warn
-from skfairdro._utils.types import Estimator, Floats
+from skfairdro._utils.types import Floats, LibraryModel
 from skfairdro._utils.validation import (
     NONE,
     Rule,
@@ -38,25 +38,24 @@ from skfairdro._utils.validation import (
     one_or_more,
     options,
 )
-from skfairdro._verify import METHODS as CONSTANTS
-from skfairdro._verify import Uncertifiable, read_module
+from skfairdro._verify import METHODS, Uncertifiable, read_module
 from skfairdro.networks._curves.architecture import Curves
 from skfairdro.wdro._ball import Ball
 from skfairdro.wdro._brackets import quick_loss_bracket
-from skfairdro.wdro._certificate import Certificate, stack
+from skfairdro.wdro._certificate import Certificate, as_curve
 from skfairdro.wdro._losses import LOSSES
 from skfairdro.wdro._training.adversaries import Adversary, DomainAdversary
 from skfairdro.wdro._training.penalties import ConvexFinish, GradientPenalty, LipschitzPenalty
 from skfairdro.wdro._worst_case import Sample, read_sample
 
-_METHODS = {"lipschitz": LipschitzPenalty, "gradient": GradientPenalty, "adversarial": Adversary}
+_TRAININGS = {"lipschitz": LipschitzPenalty, "gradient": GradientPenalty, "adversarial": Adversary}
 
 
 @dataclass(repr=False, eq=False)
 class RobustEstimator(Wrapper):
     """Trains against a ball of distributions, and brackets its loss over that ball."""
 
-    estimator: Estimator | None = None
+    estimator: LibraryModel | None = None
     radius: float = 0.01
     _: KW_ONLY
     order: float = 1
@@ -71,6 +70,7 @@ class RobustEstimator(Wrapper):
     _move_size = "radius"
     _observed = cast(Observed | None, None)
 
+    feature_scale_ = property(lambda self: self._domain().movement.units, doc=":meta private:")
     fixed_features_ = property(lambda self: self._domain().fixed, doc=":meta private:")
     _rules: ClassVar[dict[str, Rule]] = {
         "radius": number(0),
@@ -80,7 +80,7 @@ class RobustEstimator(Wrapper):
         "feature_scale": FEATURE_SCALE,
         "category_cost": CATEGORY_COST,
         "feature_range": FEATURE_RANGE,
-        "training": options("auto", *_METHODS) | NONE,
+        "training": options("auto", *_TRAININGS) | NONE,
     }
 
     def __skfairdro_info__(self) -> ModelInfo:
@@ -90,10 +90,6 @@ class RobustEstimator(Wrapper):
         # Our predictions are the estimator's own, so the verdict is whatever it has now.
         inner = describe(info.inner)
         return replace(info, net=inner.net, encoder=inner.encoder, result=inner.result)
-
-    @property
-    def _movement(self) -> Movement:  # type: ignore[override]
-        return self._domain().movement
 
     def _domain(self, fixed: Sequence[Hashable] = ()) -> Domain:
         """What may move under the present parameters, if the columns ``fixed`` stay too."""
@@ -111,7 +107,7 @@ class RobustEstimator(Wrapper):
         with self._fitting(resume=self.warm_start):
             target, weight = self._fit_wrapped(X, y, metadata)
             self._observed, net = self._observe(X), describe(self).net
-            self.training_ = net and self._training(net)
+            self.training_ = net and self._training_for(net)
             with self._proving():
                 sample = self._sample(X, target, weight, "auto")
                 if self._wrapped is not Wrapped.OUR_NET:  # which has said so itself
@@ -141,7 +137,7 @@ class RobustEstimator(Wrapper):
         on_purpose, remedy = self.estimator is not None, "pass sample_weight"
         warn_if_useless(sample.fitted_values, sample.y, weight, labels, causes, on_purpose, remedy)
 
-    def _ask(self, method: str, X: Any) -> Any:
+    def _ask_estimator(self, method: str, X: Any) -> Any:
         """The estimator's own answer, for rows that ``handle_unknown`` lets through."""
         check_columns(self.estimator_, X)
         if self.handle_unknown == "error":
@@ -168,7 +164,7 @@ class RobustEstimator(Wrapper):
     def _restricted(self) -> bool:
         return self._changes_levels or self.feature_range is not None
 
-    def _training(self, net: FittedNet) -> str | None:
+    def _training_for(self, net: FittedNet) -> str | None:
         """The method for ``net``: by default the Lipschitz penalty, if the net has a constant.
 
         Only an adversary follows changes of level, ranges and whole numbers.
@@ -197,7 +193,7 @@ class RobustEstimator(Wrapper):
     def _methods(self, table: Any, net: FittedNet, epochs_before: int) -> list[TrainingMethod]:
         """Only the size and the dtypes of ``table`` are read, as some rows may be held out."""
         movement = Movement.resolve(net.encoder, self.feature_scale, self._changes_levels)
-        training, loss = self._training(net), LOSSES[self.loss]
+        training, loss = self._training_for(net), LOSSES[self.loss]
         limits.MOVABLE_CELLS.check(table.shape[0] * len(movement.columns), "X")
         # Training sees a regressor's targets in the units of its link.
         ball = replace(self._ball(self.radius), label_cost=float(self.label_cost) * net.link.scale)
@@ -209,7 +205,7 @@ class RobustEstimator(Wrapper):
             domain = self.feature_scale, self.category_cost, self.feature_range
             integer = integer_dtypes(table, net.encoder)
             return [DomainAdversary(ball, movement, loss, domain, integer)]
-        return [_METHODS[training](ball, movement, loss)]
+        return [_TRAININGS[training](ball, movement, loss)]
 
     def _bound_training_rows(self, sample: Sample) -> None:
         """Set the bounds of ``fit``: valid for all rows, from a short search."""
@@ -250,7 +246,7 @@ class RobustEstimator(Wrapper):
     def _check_request(self, X: Any, max_splits: Any, method: Any = "auto") -> None:
         check_is_fitted(self, "upper_bound_")
         self._check_parameters()
-        rules = {"method": options(*CONSTANTS), "max_splits": NONE | integer(0)}
+        rules = {"method": options(*METHODS), "max_splits": NONE | integer(0)}
         check_parameters(rules, {"method": method, "max_splits": max_splits})
         self.encoder_.transform(X, self._screening)
 
@@ -282,7 +278,7 @@ class RobustEstimator(Wrapper):
         def arrange(found: Any) -> Any:
             if isinstance(found, dict):
                 return {name: arrange(each) for name, each in found.items() if each is not None}
-            return stack([found[i] for i in places]) if radii.ndim else found[0]
+            return as_curve([found[i] for i in places]) if radii.ndim else found[0]
 
         domain, ball = sample.domain, self._ball(0)
         return Certificate(

@@ -112,7 +112,7 @@ class Bracket:
 _BY_RADIUS = ("empirical", "lower", "upper", "sample_upper")
 
 
-def stack(brackets: Sequence[Bracket]) -> Bracket:
+def as_curve(brackets: Sequence[Bracket]) -> Bracket:
     """One bracket of arrays, from a bracket for each radius."""
     arrays = {name: np.array([getattr(b, name) for b in brackets]) for name in _BY_RADIUS}
     reason = next((b.reason for b in brackets if b.reason), None)

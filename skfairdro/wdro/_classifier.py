@@ -323,18 +323,19 @@ class WDROBoundEstimator(RobustEstimator, NetClassifier):
 
     def predict(self, X: Any) -> NDArray[Any]:
         """The label of each row of ``X``."""
-        return super().predict(X) if self._inner is None else self._ask("predict", X)
+        return self._answer("predict", X)
 
     @available_if(_offers("predict_proba"))
     def predict_proba(self, X: Any) -> Floats:
         """The probability of each of ``classes_``. A net trained on the hinge loss has none."""
-        if self._inner is not None:
-            return self._ask("predict_proba", X)
-        return super().predict_proba(X)
+        return self._answer("predict_proba", X)
 
     @available_if(_offers("decision_function"))
     def decision_function(self, X: Any) -> Floats:
         """The logits; for two classes, one a row, positive where ``classes_[1]`` is predicted."""
-        if self._inner is not None:
-            return self._ask("decision_function", X)
-        return super().decision_function(X)
+        return self._answer("decision_function", X)
+
+    def _answer(self, method: str, X: Any) -> NDArray[Any]:
+        if self._inner is None:
+            return getattr(super(), method)(X)
+        return self._ask_estimator(method, X)

@@ -31,7 +31,7 @@ from skfairdro.metrics._mix import (
     worst_error,
     worst_gap,
 )
-from skfairdro.wdro._certificate import Bracket, BracketTable, Witness, stack
+from skfairdro.wdro._certificate import Bracket, BracketTable, Witness, as_curve
 from skfairdro.wdro._worst_case.gap_request import find_gap
 
 _KINDS_SHOWN = 3
@@ -237,7 +237,7 @@ def worst_case_mix(
     for quantity, cases in worst.items():
         found = list(zip(ratios, cases, strict=True))
         each = [_bracket(request, quantity, case, unmoved, r, alpha) for r, case in found]
-        brackets[quantity] = stack(each) if ratio.ndim else each[0]
+        brackets[quantity] = as_curve(each) if ratio.ndim else each[0]
         tables += [_growing(kinds, quantity, case, r) for r, case in found if kinds]
     if criterion:
         widest = _where_widest(worst["gap"][np.argmax(ratios)], len(gap.comparisons) > 1)

@@ -174,7 +174,7 @@ class WDROBoundRegressor(RegressorMixin, RobustEstimator):
     def predict(self, X: Any) -> Floats:
         """The prediction for each row of ``X``."""
         if self._inner is not None:
-            return np.ravel(self._ask("predict", X))
+            return np.ravel(self._ask_estimator("predict", X))
         return self._predictions(X).predicted
 
     def _encode_target(self, y: Any) -> Floats:

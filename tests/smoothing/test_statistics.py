@@ -8,12 +8,12 @@ from scipy import stats
 from skfairdro.metrics._intervals.single import lower_bound
 from skfairdro.smoothing._noise import Gaussian, NoiseDraws, NoiseUse, Uniform
 from skfairdro.smoothing._statistics import (
+    MarginConfusion,
     SequentialTest,
     certified_radius,
     convert_norm,
     samples_needed,
 )
-from skfairdro.smoothing._worst_class import MarginConfusion
 
 NOISES = [Gaussian(0.5), Uniform(0.5)]
 

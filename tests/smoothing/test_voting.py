@@ -117,7 +117,7 @@ def test_a_cut_on_a_flat_region_gets_no_false_radius():
         model = SmoothedClassifier(module=module, sigma=0.5, max_epochs=0).fit(X, y)
     for shift, label in [(-1e-9, 1), (0, 0), (1e-9, 0)]:
         counter = counter_of(model, cut=module[2].bias.item() + shift)
-        assert (counter.candidates(model.encoder_.transform(X), 300) == [label, 300]).all()
+        assert (counter.select_and_count(model.encoder_.transform(X), 300) == [label, 300]).all()
 
 
 @pytest.mark.parametrize("n_classes", [2, 3])

@@ -49,18 +49,18 @@ class Adversary(RobustMethod):
         return options[choice * len(batch) + np.arange(len(batch))]
 
     @property
-    def rungs(self) -> Floats:
+    def lengths(self) -> Floats:
         """The lengths of the moves that a row is offered, from zero."""
-        rungs = [1.0] if self.ball.order == math.inf else [0.5, 1, 2, 4, 8]
+        multiples = [1.0] if self.ball.order == math.inf else [0.5, 1, 2, 4, 8]
         if self.ball.order < 1.5:
-            rungs = [1, 4, 16, 64, 256]  # a small share of the rows goes far
-        return self.ball.radius * np.array([0, *rungs])
+            multiples = [1, 4, 16, 64, 256]  # a small share of the rows goes far
+        return self.ball.radius * np.array([0, *multiples])
 
     def _moves(self, batch: Batch, training: TrainingState) -> tuple[Batch, Floats]:
         """The batch unmoved and then moved, and the distances: a copy a row, a row a column."""
-        directions = self._directions(batch, float(np.median(self.rungs[1:])), training)
-        moves = torch.cat([directions * distance for distance in self.rungs])
-        return self.movement.apply(batch.repeat(len(self.rungs)), moves), self.rungs[:, None]
+        directions = self._directions(batch, float(np.median(self.lengths[1:])), training)
+        moves = torch.cat([directions * distance for distance in self.lengths])
+        return self.movement.apply(batch.repeat(len(self.lengths)), moves), self.lengths[:, None]
 
     def _with_other_labels(
         self, batch: Batch, options: Batch, distances: Floats, training: TrainingState
@@ -69,7 +69,8 @@ class Adversary(RobustMethod):
         assert batch.y is not None and options.y is not None
         if self.loss.regression and self.ball.labels_move:
             change = (batch.y - training.logits(batch)).sign() / self.ball.label_cost
-            labels, prices = [batch.y + change * rung for rung in self.rungs[1:]], self.rungs[1:]
+            prices = self.lengths[1:]
+            labels = [batch.y + change * price for price in prices]
         elif self.relabels:
             labels = [worst_labels(as_columns(training.logits(batch), False), batch.y)]
             prices = np.array([self.ball.label_cost])
@@ -190,7 +191,7 @@ class DomainAdversary(Adversary):
     several changes of level or the best single one. Each is priced at its own length.
     """
 
-    parameters: tuple[Any, Any, Any]  # feature_scale, category_cost and feature_range
+    domain_parameters: tuple[Any, Any, Any]  # feature_scale, category_cost and feature_range
     integer: Mask  # which numeric columns have an integer dtype
 
     def start(self, training: TrainingState) -> None:
@@ -198,12 +199,13 @@ class DomainAdversary(Adversary):
         levels = [[level for level in each if level is not None] for each in encoder.levels]
         values = table.values if weight.all() else table.values[np.flatnonzero(weight)]
         observed = Observed(*extent(values), self.integer, encoder.categorical, levels)
-        self.allowed = TrainingDomain(table, Domain.resolve(encoder, *self.parameters, observed))
-        self.ladder = np.union1d(self.rungs[1:], self._jumps())
-        cost, sizes = self.allowed.domain.cost, map(len, self.allowed.domain.levels)
-        self.changing = np.flatnonzero((cost <= self.ladder[-1]) & (np.array([*sizes]) > 1))
+        domain = Domain.resolve(encoder, *self.domain_parameters, observed)
+        self.allowed = TrainingDomain(table, domain)
+        self.budgets = np.union1d(self.lengths[1:], self._step_lengths())
+        sizes = np.array([len(each) for each in domain.levels])
+        self.changing = np.flatnonzero((domain.cost <= self.budgets[-1]) & (sizes > 1))
 
-    def _jumps(self) -> Floats:
+    def _step_lengths(self) -> Floats:
         """Lengths of moves that cannot be shortened, on which a small share of the rows can go."""
         domain = self.allowed.domain
         whole = 1 / domain.movement.scale[domain.whole[: domain.n_numeric]]
@@ -228,7 +230,7 @@ class DomainAdversary(Adversary):
     ) -> tuple[Floats, Floats]:
         """Points for all the rows, then for all again, and the distance that each could spend."""
         k, everyone, norm = points.n_numeric, np.arange(len(batch)), self.ball.norm
-        rows, budgets = np.tile(everyone, len(self.ladder)), self.ladder.repeat(len(batch))
+        rows, budgets = np.tile(everyone, len(self.budgets)), self.budgets.repeat(len(batch))
         if not len(self.changing):
             gradients = self._gradients(batch, points, points.own, training)
             return ascend(points, rows, points.own[rows], gradients[rows], budgets, norm), budgets
@@ -245,7 +247,7 @@ class DomainAdversary(Adversary):
         best, after = gains.argmax(axis=1), points.own.copy()
         after[everyone, k + best] = changed[everyone, best]
         before, later = (self._gradients(batch, points, at, training) for at in (points.own, after))
-        plain = slice(len(batch) * len(self.ladder))
+        plain = slice(len(batch) * len(self.budgets))
         gradients = np.where(chosen.any(axis=1, keepdims=True), later[rows], before[rows])
         starts = np.vstack([points.own[rows[plain]], starts])
         gradients = np.vstack([before[rows[plain]], gradients])
@@ -257,7 +259,7 @@ class DomainAdversary(Adversary):
     ) -> Floats:
         """The direction of each row's numeric moves: its gradients at ``at`` and a step further."""
         everyone, total = np.arange(len(batch)), np.zeros((len(batch), points.n_numeric))
-        middle = np.full(len(batch), np.median(self.ladder))
+        middle = np.full(len(batch), np.median(self.budgets))
         reach = length(
             np.c_[middle, points.distances(everyone, at, self.ball.norm)], self.ball.norm
         )
