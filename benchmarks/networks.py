@@ -9,21 +9,21 @@ import pandas as pd
 from _common import parser, report
 
 from skfairdro import ConstrainedNNClassifier
-from skfairdro._cli.wdro import load_task
+from skfairdro._cli.wdro import load_split
 from skfairdro._data.movement import Movement
 from skfairdro._verify import view_model
 
 MODULES = ["mlp", "resnet", "transformer"]
 
 
-def fit(task, seed, **options):
+def fit(train, seed, **options):
     model = ConstrainedNNClassifier(constraint=None, random_state=seed, **options)
-    return model.fit(task.X, task.y)
+    return model.fit(train.X, train.y)
 
 
-def constants(model, task, methods, norm=2):
+def constants(model, test, methods, norm=2):
     """Over all pairs of classes: each method's largest constant, and the steepest ray."""
-    view = view_model(model, task.X_test, model.encoder_, Movement.resolve(model.encoder_, "std"))
+    view = view_model(model, test.X, model.encoder_, Movement.resolve(model.encoder_, "std"))
     pairs = np.array([a - b for a, b in permutations(np.eye(view.n_outputs), 2)])
     found = {method: view.lipschitz(pairs, norm, method).max() for method in methods}
     return found | {"steepest ray": view.rays(pairs, norm)[1].max()}
@@ -42,22 +42,22 @@ def semidefinite_constant(model):
 
 
 args = parser(__doc__).parse_args()
-tasks = {name: load_task(name) for name in ("acs", "satimage")}
+splits = {name: load_split(name) for name in ("acs", "satimage")}
 rows = []
-for name, task in tasks.items():
+for name, (train, test) in splits.items():
     for module in MODULES:
-        models = [fit(task, seed, module=module) for seed in range(3)]
-        scores = [model.score(task.X_test, task.y_test) for model in models]
+        models = [fit(train, seed, module=module) for seed in range(3)]
+        scores = [model.score(test.X, test.y) for model in models]
         row = {"data": name, "module": module, "accuracy": np.mean(scores)}
         row["lowest to highest"] = f"{min(scores):.3f} to {max(scores):.3f}"
-        rows.append(row | constants(models[0], task, ["product", "fast", "tuned"]))
+        rows.append(row | constants(models[0], test, ["product", "fast", "tuned"]))
 report(args.output, "networks", pd.DataFrame(rows), ["", "", ".3f", "", *[".1f"] * 4])
 
-rows = []
+rows, (train, test) = [], splits["acs"]
 for sizes in [(8, 8), (12, 8), (32, 16)]:
-    model = fit(tasks["acs"], 0, module="mlp", hidden_layer_sizes=sizes)
+    model = fit(train, 0, module="mlp", hidden_layer_sizes=sizes)
     methods = ["product", "fast", "tuned"] + ["exact"] * (sum(sizes) <= 20)
-    row = constants(model, tasks["acs"], methods) | {"CVXPY": semidefinite_constant(model)}
+    row = constants(model, test, methods) | {"CVXPY": semidefinite_constant(model)}
     rows.append({"hidden layers": str(sizes)} | row)
 order = ["hidden layers", "product", "fast", "tuned", "CVXPY", "exact", "steepest ray"]
 table = pd.DataFrame(rows)[order].astype(object)

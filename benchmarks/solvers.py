@@ -10,8 +10,7 @@ import pandas as pd
 from _common import parser, report, split
 
 from skfairdro import ConstrainedNNClassifier
-from skfairdro._cli.fairness import MEASURES, collect, summarise
-from skfairdro._cli.fairness_trial import Trial, run_trial
+from skfairdro._cli.fairness import MEASURES, Trial, collect, run_trial, summarise
 from skfairdro.datasets import load_acs_income
 from skfairdro.fairness.solvers import SOLVERS
 from skfairdro.metrics import fairness_gap

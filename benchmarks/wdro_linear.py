@@ -26,7 +26,7 @@ def objective(X, y, w, b, regression):
 
 def ours(X, y, regression):
     kind = WDROBoundRegressor if regression else WDROBoundEstimator
-    model = kind(radius=RADIUS, hidden_layer_sizes=(), random_state=0).fit(X, y)
+    model = kind(radius=RADIUS, module="mlp", hidden_layer_sizes=(), random_state=0).fit(X, y)
     scores = model.predict if regression else model.decision_function
     b = scores(np.zeros((1, X.shape[1])))[0]
     return scores(np.eye(X.shape[1])) - b, b

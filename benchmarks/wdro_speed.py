@@ -4,17 +4,17 @@ import pandas as pd
 from _common import cpu_seconds, parser, report
 
 from skfairdro import WDROBoundEstimator
-from skfairdro._cli.wdro import load_task
+from skfairdro._cli.wdro import load_split
 
 
 def measure(data, module):
-    task = load_task(data)
+    (X, y, _), test = load_split(data)
     model = WDROBoundEstimator(module=module, feature_scale="std", random_state=0)
-    row = {"data": data, "module": module, "fit": cpu_seconds(lambda: model.fit(task.X, task.y))}
+    row = {"data": data, "module": module, "fit": cpu_seconds(lambda: model.fit(X, y))}
     for order in (1, 2):
         model.set_params(order=order)
         row[f"certify, order {order}"] = cpu_seconds(
-            lambda: model.certify(task.X_test, task.y_test, 0.1, sensitive_features=task.groups)
+            lambda: model.certify(test.X, test.y, 0.1, sensitive_features=test.groups)
         )
     return row
 

@@ -3,7 +3,7 @@
 import pandas as pd
 from _common import parser, read, report
 
-from skfairdro._cli.wdro_shift import (
+from skfairdro._cli.wdro import (
     HOME,
     MIXES,
     fit_at_home,

@@ -18,7 +18,7 @@ from threadpoolctl import threadpool_info
 
 from skfairdro import ConstrainedNNClassifier, SmoothedClassifier, WDROBoundEstimator
 from skfairdro._cli import fairness, smoothing, wdro
-from skfairdro._cli.fairness_trial import Trial
+from skfairdro._cli.fairness import Trial
 from skfairdro.datasets import load_acs_income
 from skfairdro.metrics import fairness_scorer
 from skfairdro.model_selection import best_within, fairness_frontier

@@ -10,7 +10,7 @@ import pandas as pd
 from sklearn.ensemble import HistGradientBoostingClassifier
 from sklearn.frozen import FrozenEstimator
 
-from skfairdro._cli.shared import Options, People, new_figure
+from skfairdro._cli.shared import Dataset, Options, new_figure
 from skfairdro._utils.types import Classifier
 from skfairdro._utils.validation import require
 from skfairdro.datasets import load_acs_income
@@ -71,7 +71,7 @@ def run(args: argparse.Namespace) -> None:
         fair,
         test.X,
         test.y,
-        sensitive_features=test.sex,
+        sensitive_features=test.groups,
         constraint="disparate_impact",
         bound=0.2,  # the four-fifths rule
         baseline=incumbent,
@@ -86,7 +86,7 @@ def run(args: argparse.Namespace) -> None:
         print(f"The plot: {output / 'demo.png'}")
 
 
-def _load_people() -> list[People]:
+def _load_people() -> list[Dataset]:
     """Separate people for the incumbent, for its correction and for the test."""
     acs = load_acs_income("CO")
     census = acs.data.sample(frac=1, random_state=0)
@@ -101,11 +101,11 @@ def _load_people() -> list[People]:
         }
     )
     sex = acs.sensitive["SEX"].map({1: "men", 2: "women"}).rename("sex")
-    everyone = People(X, acs.target[X.index], sex[X.index])
+    everyone = Dataset(X, acs.target[X.index], sex[X.index])
     return list(map(everyone.take, np.split(np.arange(len(X)), [7000, 24_000])))
 
 
-def _show_incumbent(past: People, test: People) -> Classifier:
+def _show_incumbent(past: Dataset, test: Dataset) -> Classifier:
     _heading("1. The model in use today (the incumbent)")
     incumbent = HistGradientBoostingClassifier(max_iter=40, random_state=0).fit(past.X, past.y)
     _say(f"It is scikit-learn's gradient boosting. On {len(test.X):,} test applicants:")
@@ -118,11 +118,11 @@ def _show_incumbent(past: People, test: People) -> Classifier:
 
 
 def _show_alternative(
-    incumbent: Classifier, bound: float, train: People, test: People
+    incumbent: Classifier, bound: float, train: Dataset, test: Dataset
 ) -> ConstrainedNNClassifier:
     fair = ConstrainedNNClassifier(
         bound=bound, estimator=FrozenEstimator(incumbent), pos_label=1, random_state=0
-    ).fit(train.X, train.y, sensitive_features=train.sex)
+    ).fit(train.X, train.y, sensitive_features=train.groups)
     _heading("2. A fair alternative")
     _say(
         f"We ask for a gap of at most {bound:.1%}, and a small network learns a correction to the "
@@ -170,7 +170,7 @@ def _show_certificate(certifier: WDROBoundEstimator, person: pd.DataFrame) -> No
         _say(f"The smallest change found that gets an approval: {found['change']}.")
 
 
-def _show_wrong_answers(certifier: WDROBoundEstimator, test: People) -> Certificate:
+def _show_wrong_answers(certifier: WDROBoundEstimator, test: Dataset) -> Certificate:
     """Print the worst case at one rate of mistakes, and return the certificate at several."""
     _heading(f"5. What if there is one mistake for every {_FORMS_A_MISTAKE} forms?")
     X, y, sex = (part.head(_CERTIFIED_ROWS) for part in test)
@@ -192,7 +192,7 @@ def _show_wrong_answers(certifier: WDROBoundEstimator, test: People) -> Certific
 def _plot(
     incumbent: Classifier,
     fair: Classifier,
-    test: People,
+    test: Dataset,
     person: pd.DataFrame,
     approved: pd.DataFrame,
     curve: Certificate,
@@ -204,7 +204,7 @@ def _plot(
     percent = require("matplotlib.ticker").PercentFormatter
     for ax, model, title in (before, incumbent, "The incumbent"), (after, fair, "Its alternative"):
         GroupRatesDisplay.from_estimator(
-            model, test.X, sensitive_features=test.sex, rates="selection_rate", ax=ax
+            model, test.X, sensitive_features=test.groups, rates="selection_rate", ax=ax
         )
         ax.get_legend().remove()
         ax.set(title=title, xlabel="Test applicants approved, with 95% interval", ylabel="")
@@ -224,11 +224,11 @@ def _plot(
     return figure
 
 
-def _compare(models: dict[str, Classifier], people: People) -> None:
+def _compare(models: dict[str, Classifier], people: Dataset) -> None:
     rows = {}
     for name, model in models.items():
         decisions = pd.Series(model.predict(people.X), people.X.index)
-        rates = decisions.groupby(people.sex, observed=True).mean()
+        rates = decisions.groupby(people.groups, observed=True).mean()
         rows[name] = {
             "men approved": rates["men"],
             "women approved": rates["women"],

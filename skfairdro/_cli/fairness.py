@@ -3,24 +3,76 @@
 import argparse
 import itertools
 import json
+import time
+import warnings
 from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
 import joblib
 import numpy as np
 import pandas as pd
+from sklearn.metrics import log_loss
+from sklearn.preprocessing import StandardScaler
 
-from skfairdro._cli.fairness_trial import ATTRIBUTES, METHODS, N_BINS, STEP_SIZES, Trial, run_trial
-from skfairdro._cli.shared import Options, count, new_figure, run_all
+from skfairdro import metrics
+from skfairdro._cli.shared import Dataset, Options, new_figure, run_all
+from skfairdro._data.encoder import Batch
+from skfairdro._models.modules import predict_logits
+from skfairdro._models.predictions import probabilities
+from skfairdro._training.extras import TrainingExtras
+from skfairdro._training.state import TrainingMethod, TrainingState
+from skfairdro._utils.types import Floats
+from skfairdro._utils.validation import Rule, integer, number
 from skfairdro._version import __version__
+from skfairdro.datasets import load_acs_income
+from skfairdro.fairness import ConstrainedNNClassifier
+from skfairdro.fairness.solvers import SOLVERS, Penalty
 from skfairdro.metrics._criteria import CRITERIA
+from skfairdro.networks._architecture import LEARNING_RATE
+
+METHODS = ["sgd", *SOLVERS, "auto"]
+STEP_SIZES = {
+    "sgd": ["solver__tau"],
+    "ssl_alm": ["solver__tau", "solver__eta"],
+    "alm": ["solver__tau", "solver__eta"],
+    "switching": ["solver__tau", "solver__constraint_tau"],
+    "ghost": ["solver__gamma"],
+    "pbm": ["learning_rate"],
+    "primal_dual": ["learning_rate", "solver__eta"],
+    "penalty": ["solver__tau", "solver__strength"],
+    "auto": ["learning_rate"],
+}
+# For each attribute: the column that is withheld, the upper ends of its bands, and their names.
+ATTRIBUTES = {
+    "race": ("RAC1P", [1], ["White", "non-White"]),
+    "sex": ("SEX", [1], ["male", "female"]),
+    "age": ("AGEP", [29, 44, 59], ["under 30", "30 to 44", "45 to 59", "60 or over"]),
+    "marital": ("MAR", [1, 2, 3, 4], ["married", "widowed", "divorced", "separated", "single"]),
+}
+N_BINS = 50
+_N_TRACE_POINTS = 20
+_MIN_GROUP_SIZE = 30
+
+# The paper gave each run 30 seconds. Budgets in steps do not depend on the machine.
+_PAPER_TRAINING: dict[str, dict[str, Any]] = {
+    "ghost": {"max_epochs": 1},
+    "penalty": {"batch_size": 24, "max_epochs": 15},
+    "pbm": {"learning_rate": 0.01, "weight_decay": 0},
+    "primal_dual": {"learning_rate": 0.01, "weight_decay": 0},
+}
 
 MEASURES = ["Ind", "Sp", "Ina", "Sf", "Wd", "train_gap", "test_gap"]
 _SETTING = ["criterion", "bound", "attribute"]
 _COLOURS = {method: f"C{index}" for index, method in enumerate(METHODS)}
 _PAPER_METHODS = ["sgd", "penalty", "ghost", "alm", "ssl_alm", "switching"]
 _SWEEP = (0.1, 0.3, 3.0, 10.0)
+_ATTRIBUTE = Rule(
+    f"one of {', '.join(ATTRIBUTES)}, or several joined by '+'",
+    lambda text: set(text.split("+")) <= set(ATTRIBUTES),
+)
 _KEY = """
 Ind, Sp and Sf are three fairness gaps on the test rows: independence, separation and sufficiency.
 Ina is the test error rate. Wd is the squared 2-Wasserstein distance between the groups' scores.
@@ -30,21 +82,168 @@ bound_met counts the runs that kept the bound on their training rows."""
 Results = dict[str, list[dict[str, Any]]]
 
 
+@dataclass(frozen=True)
+class Trial:
+    """The settings of one fit. The parameter ``swept``, if any, is multiplied by ``factor``."""
+
+    solver: str
+    seed: int
+    criterion: str = "loss_parity"
+    bound: float = 0.005
+    attribute: str = "race"
+    swept: str = ""
+    factor: float = 1.0
+    state: str = "OK"
+    settings: str = "paper"
+    epochs: int | None = None
+    repair: bool = False
+
+
+def _gap(rows: Dataset, proba: Floats, criterion: str) -> float:
+    options = {"sensitive_features": rows.groups, "min_group_size": _MIN_GROUP_SIZE, "pos_label": 1}
+    predicted = proba.argmax(axis=1)
+    return metrics.fairness_gap(rows.y, predicted, constraint=criterion, y_proba=proba, **options)
+
+
+def run_trial(trial: Trial) -> dict[str, Any]:
+    """Fit and measure. The result is plain data: ``summary``, ``trace`` and ``histograms``."""
+    train, test = load_rows(trial)
+    model, tracer = build_model(trial), _Tracer(train, trial.criterion)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # a missed bound is a result here, and is in the table
+        try:
+            extras = TrainingExtras(lambda *_: [tracer])  # no public argument sees every step
+            model._fit(train.X, train.y, extras, None, train.groups)  # noqa: SLF001
+        except ValueError as error:
+            if "diverged" not in str(error):
+                raise
+            return {"summary": asdict(trial) | {"diverged": True}, "trace": [], "histograms": {}}
+        final = tracer.note(lambda: model.predict_proba(train.X))
+        proba = model.predict_proba(test.X)
+        gaps = {"test_gap": _gap(test, proba, trial.criterion), "train_gap": final["gap"]}
+        summary = {"diverged": False, **_test_metrics(test, proba), **gaps}
+    summary |= {"feasible": bool(model.feasible_), "seconds": final["seconds"]}
+    histograms = {
+        group: np.histogram(proba[test.groups == group, 1], N_BINS, (0, 1))[0].tolist()
+        for group in np.unique(test.groups)
+    }
+    return {"summary": asdict(trial) | summary, "trace": tracer.points, "histograms": histograms}
+
+
+def load_rows(trial: Trial) -> list[Dataset]:
+    """The paper's protocol: codes standardised as numbers, and one 80/20 split by group."""
+    bunch = load_acs_income(trial.state)
+    frame = pd.concat([bunch.data, bunch.sensitive], axis=1).astype(float)
+    bands = []
+    for name in dict.fromkeys(trial.attribute.split("+")):
+        column, ends, labels = ATTRIBUTES[name]
+        if (name, trial.state) == ("marital", "OK"):  # that table merges the other four
+            ends, labels = [1], ["married", "unmarried"]
+        bands.append(np.take(labels, np.searchsorted(ends, frame.pop(column))))
+    groups = np.array([", ".join(row) for row in zip(*bands, strict=True)], dtype=object)
+    _, codes, sizes = np.unique(groups, return_inverse=True, return_counts=True)
+    rows = Dataset(frame.to_numpy(), bunch.target.to_numpy(), groups)
+    parts = rows.split(test_size=0.2, stratify=codes if sizes.min() > 1 else None, random_state=42)
+    scaler = StandardScaler().fit(parts[0].X)
+    return [part._replace(X=scaler.transform(part.X)) for part in parts]
+
+
+def build_model(trial: Trial) -> ConstrainedNNClassifier:
+    """The paper's net for a trial. ``"auto"`` always has its defaults, the repair included."""
+    model = ConstrainedNNClassifier(
+        trial.criterion,
+        trial.bound,
+        min_group_size=_MIN_GROUP_SIZE,
+        module="mlp",
+        random_state=trial.seed,
+    )
+    if trial.solver != "auto":
+        kind = Penalty if trial.solver == "sgd" else SOLVERS[trial.solver]
+        paper = trial.settings == "paper"
+        model.set_params(solver=kind.paper() if paper else kind(), repair=trial.repair)
+        if paper:
+            model.set_params(batch_size=8, max_epochs=5, shrinkage=0)
+            model.set_params(**_PAPER_TRAINING.get(trial.solver, {}))
+        if trial.solver == "sgd":
+            model.set_params(solver__strength=0, solver__tau=0.005 if paper else 0.3, repair=False)
+    if trial.epochs is not None:
+        model.set_params(max_epochs=trial.epochs)
+    if trial.swept:
+        _scale(model, trial.swept, trial.factor)
+    return model
+
+
+def _scale(model: ConstrainedNNClassifier, name: str, factor: float) -> None:
+    value = model.get_params()[name]
+    if value is None:  # this solver leaves its steps to the optimizer
+        name, value = "learning_rate", model.learning_rate
+    value = factor * (LEARNING_RATE if value == "auto" else value)
+    model.set_params(**{name: min(value, 1.0) if name == "solver__gamma" else value})
+
+
+def _test_metrics(rows: Dataset, proba: Floats) -> dict[str, float]:
+    """The paper's five, for the worst pair of groups."""
+    predicted = proba.argmax(axis=1)
+    options = {"sensitive_features": rows.groups, "min_group_size": _MIN_GROUP_SIZE}
+    names, sizes = np.unique(rows.groups, return_counts=True)
+    names = names[sizes >= _MIN_GROUP_SIZE]
+    levels = (np.arange(1000) + 0.5) / 1000
+    quantiles = np.array([np.quantile(proba[rows.groups == name, 1], levels) for name in names])
+    return {
+        "Ind": metrics.independence(rows.y, predicted, **options),
+        "Sp": metrics.separation(rows.y, predicted, **options),
+        "Ina": float(np.mean(predicted != rows.y)),
+        "Sf": metrics.sufficiency(rows.y, predicted, **options),
+        "Wd": float(((quantiles[:, None] - quantiles) ** 2).mean(axis=-1).max()),
+    }
+
+
+class _Tracer(TrainingMethod):
+    """Notes the training loss and gap against CPU time, leaving out the time that this takes."""
+
+    def __init__(self, rows: Dataset, criterion: str) -> None:
+        self.points: list[dict[str, float]] = []
+        self._rows, self._criterion, self._origin = rows, criterion, time.thread_time()
+
+    def start(self, training: TrainingState) -> None:
+        self._origin = time.thread_time()
+
+    def prepare(self, batch: Batch, training: TrainingState) -> Batch:
+        if training.step * _N_TRACE_POINTS >= len(self.points) * training.n_steps:
+            self.note(lambda: probabilities(predict_logits(training.module, training.table)))
+        return batch
+
+    def note(self, predict_proba: Callable[[], Floats]) -> dict[str, float]:
+        now = time.thread_time()
+        proba = predict_proba()
+        loss = gap = np.nan
+        if np.isfinite(proba).all():
+            loss, gap = log_loss(self._rows.y, proba), _gap(self._rows, proba, self._criterion)
+        self.points.append({"seconds": now - self._origin, "loss": loss, "gap": gap})
+        self._origin += time.thread_time() - now
+        return self.points[-1]
+
+
 def add_arguments(options: Options) -> None:
     """The options. With none of them, the command runs the paper's experiment on Oklahoma."""
     add = options.add
     solvers = "sgd trains without a bound, and auto is this package's default solver"
     add("--solvers", solvers, [*_PAPER_METHODS, "auto"], choices=METHODS)
-    add("--seeds", "runs of each setting", 10, type=count)
+    add("--seeds", "runs of each setting", 10, integer(1), type=int)
     criteria = f"what to bound: {', '.join(CRITERIA)}"
     add("--criteria", criteria, ["loss_parity"], choices=CRITERIA, metavar="CRITERION")
-    add("--bounds", "the largest gaps to allow", [0.005], type=_bound)
+    add("--bounds", "the largest gaps to allow", [0.005], number(0, 1, "[]"), type=float)
     groups = f"what defines the groups: {', '.join(ATTRIBUTES)}, or a combination such as race+sex"
-    add("--attributes", groups, ["race"], type=_attribute)
+    add("--attributes", groups, ["race"], _ATTRIBUTE)
     add("--state", "whose census table to use", "OK", type=str.upper, choices=["OK", "CO"])
     settings = "the solvers' published settings, or this package's defaults"
     add("--settings", settings, "paper", choices=["paper", "default"])
-    add("--epochs", "passes over the rows (default: depends on the solver)", type=count)
+    add(
+        "--epochs",
+        "passes over the rows (default: depends on the solver)",
+        rule=integer(1),
+        type=int,
+    )
     repair = "after a published solver, adjust the network to meet the bound, as auto does"
     add("--repair", repair, action="store_true")
     add("--sweep", "also scale each step size by 0.1, 0.3, 3 and 10", action="store_true")
@@ -96,20 +295,6 @@ def _is_whole(path: Path) -> bool:
     except ValueError:
         print(f"{path} is damaged, so that run is repeated.")
         return False
-
-
-def _bound(text: str) -> float:
-    if not 0 <= float(text) <= 1:
-        raise argparse.ArgumentTypeError(f"must be between 0 and 1; got {text!r}")
-    return float(text)
-
-
-def _attribute(text: str) -> str:
-    if not set(text.split("+")) <= set(ATTRIBUTES):
-        raise argparse.ArgumentTypeError(
-            f"must be one of {', '.join(ATTRIBUTES)}, or several joined by '+'; got {text!r}"
-        )
-    return text
 
 
 def summarise(runs: pd.DataFrame) -> pd.DataFrame:

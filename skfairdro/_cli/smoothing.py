@@ -10,7 +10,8 @@ import numpy as np
 import pandas as pd
 from joblib import delayed
 
-from skfairdro._cli.shared import Options, count, new_figure, run_all
+from skfairdro._cli.shared import Options, new_figure, run_all
+from skfairdro._utils.validation import integer
 from skfairdro.datasets import load_letter, load_satimage
 from skfairdro.smoothing import SmoothedClassifier
 
@@ -109,7 +110,7 @@ def summarise(results: pd.DataFrame) -> pd.DataFrame:
 def add_arguments(options: Options) -> None:
     names = ["satimage", "letter"]
     options.add("--datasets", "the tables to use", names, choices=names)
-    options.add("--seeds", "runs of each training recipe", 3, type=count)
+    options.add("--seeds", "runs of each training recipe", 3, integer(1), type=int)
 
 
 def run_tasks(

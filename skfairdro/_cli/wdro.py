@@ -3,19 +3,21 @@
 import argparse
 import time
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pandas as pd
 from joblib import delayed
-from sklearn.model_selection import train_test_split
+from sklearn.frozen import FrozenEstimator
 
-from skfairdro._cli.shared import Options, run_all
-from skfairdro._cli.wdro_shift import embedded_states, plot_shift, read_states, state_shift
+from skfairdro._cli.shared import Dataset, Options, new_figure, run_all
 from skfairdro._utils.validation import require
 from skfairdro.datasets import load_acs_income, load_satimage
-from skfairdro.wdro import WDROBoundEstimator
+from skfairdro.fairness import ConstrainedNNClassifier
+from skfairdro.metrics import fairness_gap
+from skfairdro.wdro import Certificate, WDROBoundEstimator, estimate_radius, worst_case_mix
 
 DATASETS = ("acs", "acs-numeric", "satimage")
 METHODS = ("product", "fast", "tuned", "auto")
@@ -40,40 +42,44 @@ A model trained on Colorado is used in other states. Each column is one state.
   radius that does as much
                       the radius at which the worst shift found raises the error as far
 """
+States = dict[str, Dataset]
+
+HOME = "CO"
+MIXES = {"mix of cells": ["AGEP", "WKHP", "SCHL"], "any mix": None}
+_BOUND, _RATIO = 0.02, 1.5
+_DESTINATIONS = ("WA", "MA", "CA", "TX", "OK", "MS", "PR")
+_RADII = np.geomspace(1e-4, 1, 17)
 
 
-@dataclass(frozen=True)
-class Task:
-    """Training rows, and held-out rows with their groups if they have any."""
+def load_split(name: str, seed: int = 0) -> list[Dataset]:
+    """Training and held-out rows.
 
-    X: Any
-    X_test: Any
-    y: Any
-    y_test: Any
-    groups: Any = None
-
-
-def load_task(name: str, seed: int = 0) -> Task:
-    """Colorado, with categories held fixed or as numbers that move, or the Landsat table."""
+    They are of Colorado, with categories held fixed or as numbers that move, or the Landsat table.
+    """
     if name == "satimage":
-        data, cut = load_satimage(), -N_HELD_OUT
-        return Task(data.data[:cut], data.data[cut:], data.target[:cut], data.target[cut:])
+        data = load_satimage()
+        return Dataset(data.data, data.target).split(test_size=N_HELD_OUT, shuffle=False)
     data = load_acs_income()
     X = data.data.astype(float) if name == "acs-numeric" else data.data
     white = (data.sensitive["RAC1P"] == 1).rename("white")
-    X, X_test, y, y_test, _, groups = train_test_split(
-        X, data.target, white, test_size=N_HELD_OUT, random_state=seed
-    )
-    return Task(X, X_test, y, y_test, groups)
+    return Dataset(X, data.target, white).split(test_size=N_HELD_OUT, random_state=seed)
 
 
-def _measure(model: WDROBoundEstimator, task: Task, method: str) -> Iterator[dict[str, Any]]:
+def _measure(model: WDROBoundEstimator, test: Dataset, method: str) -> Iterator[dict[str, Any]]:
     """The loss at orders 1 and 2, then the error and gaps at order 1, with each call's time."""
-
-    def rows(quantities: list[str], order: int, radius: float, **options: Any) -> Iterator[dict]:
+    calls: list[tuple[list[str], int, float, str | None]] = [
+        (["loss"], 1, LOSS_RADIUS, None),
+        (["loss"], 2, LOSS_RADIUS, None),
+        (["error", "gap"], 1, DECISION_RADIUS, "demographic_parity"),
+        (["gap"], 1, DECISION_RADIUS, "equalized_odds"),
+    ]
+    if test.groups is None:
+        calls[2:] = [(["error"], 1, DECISION_RADIUS, None)]
+    certify = partial(model.certify, test.X, test.y, sensitive_features=test.groups, method=method)
+    for quantities, order, radius, constraint in calls:
         start = time.process_time()
         model.set_params(order=order)
-        found = model.certify(task.X_test, task.y_test, radius, method=method, **options)
+        found = certify(radius, constraint=constraint)
         seconds = time.process_time() - start
         for bracket in (getattr(found, quantity) for quantity in quantities):
             rise = bracket.lower - bracket.empirical
@@ -86,36 +92,26 @@ def _measure(model: WDROBoundEstimator, task: Task, method: str) -> Iterator[dic
                 "seconds": seconds,
             }
 
-    for order in (1, 2):
-        yield from rows(["loss"], order, LOSS_RADIUS)
-    if task.groups is None:
-        yield from rows(["error"], 1, DECISION_RADIUS)
-        return
-    groups = {"sensitive_features": task.groups}
-    yield from rows(["error", "gap"], 1, DECISION_RADIUS, **groups)
-    yield from rows(["gap"], 1, DECISION_RADIUS, constraint="equalized_odds", **groups)
-
 
 def tightness(data: str, seed: int, methods: Sequence[str], **options: Any) -> pd.DataFrame:
     """Fit one model with ``options``, and bracket it on held-out rows by each method."""
-    task = load_task(data, seed)
+    train, test = load_split(data, seed)
     model = WDROBoundEstimator(feature_scale="std", random_state=seed, **options)
     start = time.process_time()
-    model.fit(task.X, task.y)
+    model.fit(train.X, train.y)
     about = {
         "data": data,
         "module": model.module,
         "training": model.training_ or "plain",
         "seed": seed,
         "fit seconds": time.process_time() - start,
-        "accuracy": model.score(task.X_test, task.y_test),
+        "accuracy": model.score(test.X, test.y),
     }
-    rows = [
+    return pd.DataFrame(
         {**about, "method": method, **row}
         for method in methods
-        for row in _measure(model, task, method)
-    ]
-    return pd.DataFrame(rows)
+        for row in _measure(model, test, method)
+    )
 
 
 def summarise(results: pd.DataFrame, by: Sequence[str]) -> pd.DataFrame:
@@ -125,6 +121,92 @@ def summarise(results: pd.DataFrame, by: Sequence[str]) -> pd.DataFrame:
     ratios = results.assign(quantity=names).pivot_table("ratio", by, "quantity", "max", sort=False)
     rest = results.groupby(list(by), sort=False).agg({"accuracy": "mean", "seconds": "max"})
     return rest[["accuracy"]].join(ratios).join(rest["seconds"]).reset_index()
+
+
+def embedded_states() -> States:
+    """The rows of Colorado and Oklahoma."""
+    tables = {state: load_acs_income(state) for state in (HOME, "OK")}
+    return {name: Dataset(t.data, t.target, t.sensitive["SEX"]) for name, t in tables.items()}
+
+
+def read_states(path: Path, destinations: Sequence[str] | None) -> States:
+    """The rows of Colorado and of ``destinations``, from a national table."""
+    frame = pd.read_parquet(path) if path.suffix == ".parquet" else pd.read_csv(path)
+    inputs = load_acs_income("OK").data
+    if missing := [name for name in (*inputs, "PINCP", "STATE") if name not in frame]:
+        raise ValueError(f"--national lacks the columns {missing}; pass ACS income rows.")
+    present = set(frame["STATE"])
+    wanted = [HOME, *(destinations or [state for state in _DESTINATIONS if state in present])]
+    if unknown := [state for state in wanted if state not in present]:
+        raise ValueError(f"--national has no rows of {unknown}; its states are {sorted(present)}.")
+    X = frame[inputs.columns].astype(dict.fromkeys(inputs.select_dtypes("category"), "category"))
+    y = frame["PINCP"] > (50_000 if frame["PINCP"].max() > 1 else 0)  # dollars, or already 0/1
+    everyone = Dataset(X, y, frame.get("SEX"))
+    return {state: everyone.take(np.flatnonzero(frame["STATE"] == state)) for state in wanted}
+
+
+def fit_at_home(states: States) -> tuple[ConstrainedNNClassifier, Dataset]:
+    """The default net on three quarters of Colorado, fair by sex if that is known, and the rest."""
+    (X, y, sex), test = states[HOME].split(test_size=0.25, random_state=0)
+    model = ConstrainedNNClassifier(None, random_state=0)
+    if sex is not None:
+        model.set_params(constraint="demographic_parity", bound=_BOUND)
+    return model.fit(X, y, sensitive_features=sex), test
+
+
+def real_figures(model: ConstrainedNNClassifier, state: Dataset) -> dict[str, float]:
+    """The model's error in a state, and its gap if sex is known."""
+    predicted = model.predict(state.X)
+    figures = {"error": float(np.mean(predicted != state.y))}
+    if state.groups is not None:
+        figures["gap"] = fairness_gap(state.y, predicted, sensitive_features=state.groups)
+    return figures
+
+
+def state_shift(states: States) -> tuple[pd.DataFrame, Certificate]:
+    """A row for each other state, and the curve of brackets around held-out rows of Colorado."""
+    model, (X, y, sex) = fit_at_home(states)
+    ball = WDROBoundEstimator(FrozenEstimator(model), feature_scale="std").fit(*states[HOME][:2])
+    mixes = {
+        name: worst_case_mix(model, X, y, sensitive_features=sex, ratio=_RATIO, columns=columns)
+        for name, columns in MIXES.items()
+    }
+    curve, rows = ball.certify(X, y, _RADII), []
+    assert curve.error is not None
+    for name, state in states.items():
+        if name == HOME:
+            continue
+        shift = estimate_radius(X, state.X, feature_scale=ball.feature_scale_)
+        near = ball.certify(X, y, shift.distance, sensitive_features=sex, per_group=sex is not None)
+        row, real = {"state": name, "distance": shift.distance}, real_figures(model, state)
+        for quantity, there in real.items():
+            bracket = getattr(near, quantity)
+            row |= {f"{quantity} at home": bracket.empirical, f"{quantity} there": there}
+            row |= {f"{quantity}, {k}": getattr(mix, quantity).upper for k, mix in mixes.items()}
+            row |= {f"{quantity}, ball {end}": getattr(bracket, end) for end in ("lower", "upper")}
+        attained = np.append(curve.error.empirical[0], curve.error.lower)
+        reached = np.interp(real["error"], attained, np.append(0, _RADII))
+        rows.append(row | {"floor": shift.floor, "radius that does as much": reached})
+    return pd.DataFrame(rows), curve
+
+
+def plot_shift(table: pd.DataFrame, curve: Certificate) -> Any:
+    """The bounds on the error against the radius, with each state at its distance."""
+    figure = new_figure(7, 4)
+    ax, error = figure.subplots(), curve.error
+    assert error is not None
+    ax.fill_between(curve.radius, error.lower, error.upper, alpha=0.3)
+    ax.plot(curve.radius, error.upper, color="C0", label="rows move: proved bound")
+    ax.plot(curve.radius, error.lower, "--", color="C0", label="rows move: worst case found")
+    for name, style in zip(MIXES, ("-", ":"), strict=True):
+        level = table[f"error, {name}"].iloc[0]
+        ax.axhline(level, color="C2", linestyle=style, label=f"{name}, ratio {_RATIO:g}")
+    ax.axhline(error.empirical[0], color="grey", linewidth=1, label="Colorado, held out")
+    states = "other states: " + ", ".join(map(str, table["state"]))
+    ax.plot(table["distance"], table["error there"], "o", color="C1", markersize=4, label=states)
+    ax.set(xscale="log", xlabel="distance from Colorado (standard deviations)", ylabel="error rate")
+    ax.legend(loc="upper left")
+    return figure
 
 
 def add_arguments(options: Options) -> None:

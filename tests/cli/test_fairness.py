@@ -7,8 +7,7 @@ from sklearn.metrics import log_loss
 
 from skfairdro.__main__ import main
 from skfairdro._cli import fairness
-from skfairdro._cli.fairness import summarise, write_plots
-from skfairdro._cli.fairness_trial import Trial, build_model, load_rows, run_trial
+from skfairdro._cli.fairness import Trial, build_model, load_rows, run_trial, summarise, write_plots
 from skfairdro._cli.shared import Options
 
 QUICK = {"settings": "default", "epochs": 1}

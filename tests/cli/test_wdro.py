@@ -5,8 +5,8 @@ import pytest
 
 from skfairdro import WDROBoundEstimator
 from skfairdro.__main__ import main
-from skfairdro._cli import wdro, wdro_shift
-from skfairdro._cli.shared import People
+from skfairdro._cli import wdro
+from skfairdro._cli.shared import Dataset
 from skfairdro.datasets import load_acs_income
 
 
@@ -21,8 +21,8 @@ def national(tmp_path):
 def test_command_writes_its_tables_and_plot(national, tmp_path, monkeypatch, capsys):
     acs = load_acs_income("OK")
     X, y, sex = (part[::40] for part in (acs.data, acs.target, acs.sensitive["SEX"]))
-    task = wdro.Task(X[100:], X[:100], y[100:], y[:100], sex[:100])
-    monkeypatch.setattr(wdro, "load_task", lambda name, seed: task)
+    parts = Dataset(X, y, sex).split(test_size=100, random_state=0)
+    monkeypatch.setattr(wdro, "load_split", lambda name, seed: parts)
     quick = partial(WDROBoundEstimator, module="mlp", hidden_layer_sizes=(16,), max_epochs=5)
     monkeypatch.setattr(wdro, "WDROBoundEstimator", quick)
     options = "--datasets", "acs", "--methods", "fast", "--national", national, "--output", tmp_path
@@ -37,8 +37,8 @@ def test_the_table_of_states_sets_both_bounds_beside_the_real_gap():
     acs = load_acs_income("OK")
     parts = acs.data, acs.target, acs.sensitive["SEX"]
     rows = {"CO": slice(800), "TX": slice(800, 1000)}
-    states = {name: People(*(part[at] for part in parts)) for name, at in rows.items()}
-    row = wdro_shift.state_shift(states)[0].iloc[0]
+    states = {name: Dataset(*(part[at] for part in parts)) for name, at in rows.items()}
+    row = wdro.state_shift(states)[0].iloc[0]
     for name in ("error", "gap"):
         assert row[f"{name} at home"] < row[f"{name}, mix of cells"]
         assert row[f"{name}, mix of cells"] <= row[f"{name}, any mix"] + 1e-12
@@ -47,4 +47,4 @@ def test_the_table_of_states_sets_both_bounds_beside_the_real_gap():
 
 def test_an_absent_state_is_named(national):
     with pytest.raises(ValueError, match=r"no rows of \['NY'\]"):
-        wdro_shift.read_states(national, ["NY"])
+        wdro.read_states(national, ["NY"])

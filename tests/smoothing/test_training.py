@@ -8,8 +8,6 @@ from torch.nn import functional as F
 
 from skfairdro import SmoothedClassifier
 from skfairdro.datasets import load_satimage
-from skfairdro.smoothing._training import AdversarialTraining, NoisyTraining
-from skfairdro.smoothing._worst_class import EigenvaluePenalty
 
 EVERYTHING = {"eigenvalue_penalty": 1, "class_weight": "certified", "adversarial": True}
 
@@ -20,71 +18,82 @@ def make_data(n_classes=3, n_rows=200):
     return rng.normal(size=(n_rows, 3)) + y[:, None], y
 
 
-def spy(monkeypatch, owner, name):
-    """Record the arguments and the result of each call to a method."""
-    calls, method = [], getattr(owner, name)
+def watched(linear):
+    """A module around ``linear``, and its inputs, logits and their gradient at each step."""
+    steps = []
 
-    def recording(*args):
-        calls.append((*args, method(*args)))
-        return calls[-1][-1]
+    class Watched(nn.Sequential):
+        def forward(self, inputs):
+            logits = super().forward(inputs)
+            if self.training:
+                seen = inputs.detach().numpy().copy(), logits.detach().clone()
+                logits.register_hook(lambda gradient: steps.append((*seen, gradient)))
+            return logits
 
-    monkeypatch.setattr(owner, name, recording)
-    return calls
+    return Watched(linear), steps
 
 
-def test_every_batch_gets_new_noise_of_the_stated_size_on_movable_cells_only(monkeypatch):
+def numbered(X):
+    """``X`` with each row's position in a fourth column, which the tests hold fixed."""
+    return np.column_stack([X, np.arange(len(X))])
+
+
+def test_every_batch_gets_new_noise_of_the_stated_size_on_movable_cells_only():
     X, y = make_data(n_rows=1000)
     X[::2, 0] = np.nan
-    calls = spy(monkeypatch, NoisyTraining, "prepare")
+    module, steps = watched(nn.Linear(5, 3))  # the fifth input marks the missing cells
     model = SmoothedClassifier(sigma=0.5, feature_scale={0: 4, 2: 1}, max_epochs=2, warm_start=True)
-    model.set_params(random_state=0).fit(X, y).fit(X, y)
-    moves = torch.cat([new.numeric - old.numeric for _, old, _, new in calls]).numpy()
-    moves = moves[:, :3] * model.encoder_.scale
-    missing = np.concatenate([old.rows for _, old, _, _ in calls]) % 2 == 0
-    np.testing.assert_allclose(moves[~missing].std(axis=0), [2, 0, 0.5], rtol=0.05)
-    assert not moves[missing, 0].any()
+    model.set_params(module=module, random_state=0).fit(numbered(X), y).fit(numbered(X), y)
+    inputs = np.vstack([step[0] for step in steps])
+    rows = inputs[:, 3].astype(int)
+    moves, missing = inputs[:, :3] - X[rows], rows % 2 == 0
+    assert len(rows) == 4000
+    np.testing.assert_allclose(moves[~missing].std(axis=0), [2, 0, 0.5], rtol=0.05, atol=1e-6)
+    assert not np.ptp(inputs[missing, 0])
     assert abs(np.corrcoef(moves[:2000, 2], moves[2000:, 2])[0, 1]) < 0.1
 
 
+@pytest.mark.filterwarnings("ignore:The model")
 @pytest.mark.parametrize(
     ("noise", "direction"), [("gaussian", [0.6, -0.8, 0]), ("uniform", [0, -1, 0])]
 )
-def test_the_adversary_finds_the_worst_move_for_a_linear_model(monkeypatch, noise, direction):
+def test_the_adversary_finds_the_worst_move_for_a_linear_model(noise, direction):
     X, y = make_data(2)
-    module = nn.Linear(3, 1)
-    module.weight.data = torch.tensor([[0.3, -0.2, 0]])
-    calls = spy(monkeypatch, AdversarialTraining, "attack")
-    model = SmoothedClassifier(noise=noise, feature_scale={0: 1, 1: 2, 2: 1}, module=module)
-    model.set_params(adversarial=True, target_radius=0.7, max_epochs=1).fit(X, y)
-    _, noisy, _, delta = calls[0]
-    away = 1 - 2 * noisy.y[: len(delta), None].numpy()
-    np.testing.assert_allclose(delta, 0.7 * away * direction, atol=1e-5)
+    module, steps = watched(nn.Linear(4, 1))
+    module[0].weight.data = torch.tensor([[0.3, -0.2, 0, 0]])
+    model = SmoothedClassifier(None, 1e-6, noise=noise, feature_scale={0: 1, 1: 2, 2: 1})
+    model.set_params(module=module, adversarial=True, target_radius=0.7, max_epochs=1)
+    model.fit(numbered(X), y)
+    inputs = steps[0][0]
+    rows = inputs[:, 3].astype(int)
+    moves, away = (inputs[:, :3] - X[rows]) / [1, 2, 1], 1 - 2 * y[rows, None]
+    np.testing.assert_allclose(moves, 0.7 * away * direction, atol=1e-4)
 
 
+@pytest.mark.filterwarnings("ignore:The model")
 @pytest.mark.parametrize("n_classes", [2, 4])
-def test_the_penalty_gradient_is_that_of_the_surrogate(monkeypatch, n_classes):
+def test_the_penalty_gradient_is_that_of_the_surrogate(n_classes):
     X, y = make_data(n_classes)
-    shares = np.random.default_rng(1).dirichlet(np.ones(n_classes), len(y))
-    monkeypatch.setattr(EigenvaluePenalty, "_shares", lambda self, run: shares)
-    calls = spy(monkeypatch, EigenvaluePenalty, "logit_gradient")
-    model = SmoothedClassifier(eigenvalue_penalty=2, margin=0.3, max_epochs=1).fit(X, y)
-    matrix, rivals = torch.zeros(n_classes, n_classes), {}
-    for row, label in enumerate(y):
-        rival = max(set(range(n_classes)) - {label}, key=lambda i: shares[row, i])
-        if shares[row, label] <= shares[row, rival] + 0.3:
-            rivals[row] = rival
-            matrix[rival, label] += 1 / (y == label).sum()
+    torch.manual_seed(0)
+    module, steps = watched(nn.Linear(4, n_classes if n_classes > 2 else 1))
+    module[0].weight.data[:, 3] = 0
+    # Under noise this faint every vote is unanimous, so a row fails if the net gets it wrong.
+    model = SmoothedClassifier(sigma=1e-6, feature_scale={0: 1}, eigenvalue_penalty=2, margin=0.3)
+    model.set_params(module=module, max_epochs=1, batch_size=len(y)).fit(numbered(X), y)
+    ((inputs, logits, gradient),) = steps
+    labels, logits = torch.tensor(y[inputs[:, 3].astype(int)]), logits.requires_grad_()
+    full = logits if n_classes > 2 else torch.hstack([0 * logits, logits])
+    rivals, matrix = full.argmax(dim=1), torch.zeros(n_classes, n_classes)
+    for rival, label in zip(rivals.tolist(), labels.tolist(), strict=True):
+        matrix[rival, label] += (rival != label) / (y == label).sum()
     top = torch.linalg.matrix_norm(matrix.requires_grad_(), 2)
     (slopes,) = torch.autograd.grad(top, matrix)
 
-    _, batch, logits, _, gradient = calls[0]
-    logits = logits.clone().requires_grad_()
-    full = logits if n_classes > 2 else torch.stack([0 * logits, logits], dim=1)
-    losses = F.cross_entropy(full - 0.3 * F.one_hot(batch.y), batch.y, reduction="none")
-    factors = [slopes[rivals[r], y[r]] * n_classes if r in rivals else 0.0 for r in batch.rows]
-    (expected,) = torch.autograd.grad(2 * (torch.tensor(factors) * losses).mean(), logits)
-    assert expected.any()
-    np.testing.assert_allclose(gradient, expected, atol=1e-6)
+    factors = slopes[rivals, labels] * n_classes * (rivals != labels)
+    losses = F.cross_entropy(full - 0.3 * F.one_hot(labels), labels, reduction="none")
+    objective = F.cross_entropy(full, labels) + 2 * (factors * losses).mean()
+    assert factors.max() > 0.1
+    np.testing.assert_allclose(gradient, torch.autograd.grad(objective, logits)[0], atol=1e-6)
     assert model.history_["top_singular_value"].item() == pytest.approx(top.item())
 
 

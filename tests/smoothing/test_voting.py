@@ -153,17 +153,19 @@ def test_fresh_noise_differs_each_time_but_agrees_in_distribution(fitted):
     assert first.mean() == pytest.approx(second.mean(), abs=0.1)
 
 
-def test_early_stopping_answers_as_certify_does_with_far_fewer_votes(fitted, monkeypatch):
-    model, X, y = fitted
+def test_early_stopping_answers_as_certify_does_with_far_fewer_votes():
+    X, y = make_frame()
+    X, votes = X[["b", "c"]].to_numpy(), []
+
+    class Counting(LogisticRegression):
+        def predict(self, X):
+            votes.append(len(X))
+            return super().predict(X)
+
+    model = SmoothedClassifier(Counting(), sigma=0.5, random_state=0).fit(X, y)
     certificates = model.certify(X)
     expected = ((certificates["label"] == y) & (certificates["radius"] >= 0.3)).mean()
-    votes, count = [], ReluVoter.count
-
-    def counting(self, read, active, draws):
-        votes.append(len(active) * len(draws))
-        return count(self, read, active, draws)
-
-    monkeypatch.setattr(ReluVoter, "count", counting)
+    votes.clear()
     assert 0.2 < model.certified_accuracy(X, y, 0.3) == expected < 0.9
     assert sum(votes) < len(X) * 10_000 / 5
 
