@@ -7,7 +7,6 @@ from enum import Enum
 from typing import Any, ClassVar
 
 import numpy as np
-from numpy.typing import NDArray
 from sklearn.base import is_classifier
 from sklearn.frozen import FrozenEstimator
 from sklearn.utils import Tags, get_tags
@@ -30,7 +29,7 @@ from skfairdro._models.probe import check_module
 from skfairdro._models.stack import ModelInfo, ModelStack, Role, describe
 from skfairdro._models.verdict import FairnessResult
 from skfairdro._training.extras import TrainingExtras
-from skfairdro._utils.types import Estimator, Floats, LibraryModel
+from skfairdro._utils.types import Array, Estimator, Floats, LibraryModel
 from skfairdro._utils.validation import NONE, Rule, defaults
 
 NET_PARAMETERS = (
@@ -167,9 +166,7 @@ class Wrapper(NetEstimator):
         movement = Movement.resolve(encoder, self.feature_scale, may_be_empty=True)
         return large_moves(movement, encoder, getattr(self, self._move_size), self._move_size)
 
-    def _fit_wrapped(
-        self, X: Any, y: Any, metadata: Mapping[str, Any]
-    ) -> tuple[NDArray[Any], Floats]:
+    def _fit_wrapped(self, X: Any, y: Any, metadata: Mapping[str, Any]) -> tuple[Array, Floats]:
         """Fit or take over whatever is wrapped. Returns the encoded targets and their weights."""
         self._refuse_idle_options()
         others = [name for name in metadata if name not in ("sample_weight", "sensitive_features")]
@@ -214,7 +211,7 @@ class Wrapper(NetEstimator):
             )
         return target, weight
 
-    def _fit_own_net(self, X: Any, target: NDArray[Any], weight: Floats) -> None:
+    def _fit_own_net(self, X: Any, target: Array, weight: Floats) -> None:
         if not has_levels(X, self.categorical_features):
             X, target, weight = repeat_weighted(X, target, weight)
         extras = self._extras(X)

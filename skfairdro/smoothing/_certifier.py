@@ -8,7 +8,6 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-from numpy.typing import NDArray
 from sklearn.utils.validation import check_is_fitted
 
 from skfairdro._data.containers import (
@@ -34,7 +33,7 @@ from skfairdro._utils.limits import CLASSES
 from skfairdro._utils.norms import NORM
 from skfairdro._utils.settings import cpu_by_default
 from skfairdro._utils.text import column_label, some, warn
-from skfairdro._utils.types import Floats, Indices, Mask
+from skfairdro._utils.types import Array, Floats, Indices, Mask
 from skfairdro._utils.validation import BOOLEAN, NONE, check_parameters, number, one_or_more
 from skfairdro.smoothing._noise import NOISES, Noise, NoiseDraws, NoiseUse
 from skfairdro.smoothing._statistics import (
@@ -50,19 +49,10 @@ from skfairdro.smoothing._statistics import (
     worst_class_summary,
 )
 from skfairdro.smoothing._voters import EstimatorVoter, net_voter
-from skfairdro.smoothing._voting import VoteCounter, in_tasks
+from skfairdro.smoothing._voting import Counts, VoteCounter, in_tasks
 
-_ARGUMENTS = {
-    "confidence": number(0, 1, "()"),
-    "fresh_noise": BOOLEAN,
-    "by_column": BOOLEAN,
-    "norm": NONE | NORM,
-}
+_CONFIDENCE = number(0, 1, "()")
 _NAMES_SHOWN = 30
-
-
-def _check_arguments(**given: Any) -> None:
-    check_parameters({name: _ARGUMENTS[name] for name in given}, given)
 
 
 class CertifiedTable(pd.DataFrame):
@@ -121,7 +111,7 @@ class Certifier(Wrapper, NetClassifier):
             smoothing = Smoothing(*self._smoothing, self._movement, self.seed_, self.n_samples)
         return replace(info, role=Role.SMOOTHING, smoothing=smoothing)
 
-    def predict(self, X: Any) -> NDArray[Any]:
+    def predict(self, X: Any) -> Array:
         """The label with most of ``n_samples`` votes. It never abstains; see :meth:`certify`.
 
         Parameters
@@ -198,7 +188,8 @@ class Certifier(Wrapper, NetClassifier):
             ``attrs`` records the norm, ``alpha``, the units and the columns held fixed, and
             printing the table names those columns.
         """
-        _check_arguments(fresh_noise=fresh_noise, norm=norm, by_column=by_column)
+        rules = {"fresh_noise": BOOLEAN, "norm": NONE | NORM, "by_column": BOOLEAN}
+        check_parameters(rules, locals())
         rows = self._rows(X)
         selected, radii = self._certify(rows, n_samples, fresh_noise)
         norm = self._noise.norm if norm is None else norm
@@ -272,7 +263,7 @@ class Certifier(Wrapper, NetClassifier):
             ``certified_accuracy``, ``lower``, ``upper``, ``n_certified`` and ``n_rows``, indexed
             by class; for a list of radii, by radius and class.
         """
-        _check_arguments(confidence=confidence)
+        _CONFIDENCE.check("confidence", confidence)
         certified, target, classes = self._certified(X, y, radius, n_samples, fresh_noise)
         tables = [class_table(rows, target, classes, confidence) for rows in certified]
         if np.ndim(radius):
@@ -301,7 +292,7 @@ class Certifier(Wrapper, NetClassifier):
             label as 0, and ``spectral_error_bound``, the bound that the margin confusion matrix
             of these rows puts on every class's error in them.
         """
-        _check_arguments(confidence=confidence)
+        _CONFIDENCE.check("confidence", confidence)
         rows, target, classes, asked = self._labelled(X, y, radius, n_samples)
         if absent := np.delete(classes, target).tolist():
             warn(
@@ -326,8 +317,8 @@ class Certifier(Wrapper, NetClassifier):
     def _rows(self, X: Any, screening: str | None = None) -> Any:
         """``X`` as the voter reads it."""
         check_is_fitted(self, "encoder_")
-        live = {"n_samples": self.n_samples, "n_jobs": self.n_jobs}
-        check_parameters({name: self._rules[name] for name in live}, live)
+        for name in ("n_samples", "n_jobs"):
+            self._rules[name].check(name, getattr(self, name))
         at_fit = self._n_samples_at_fit
         if self._fairness is not None and self.n_samples != at_fit:
             raise ValueError(
@@ -381,10 +372,10 @@ class Certifier(Wrapper, NetClassifier):
             return VoteCounter(EstimatorVoter(self.estimator_, self.classes_), draws)
         return VoteCounter(net_voter(self._net, self._movement, self._noise.sigma), draws)
 
-    def _in_tasks(self, function: Any, *by_row: Any, **shared: Any) -> NDArray[Any]:
+    def _in_tasks(self, function: Any, *by_row: Any, **shared: Any) -> Array:
         return in_tasks(function, *by_row, n_jobs=self.n_jobs, verbose=self.verbose, **shared)
 
-    def _counts(self, rows: Any) -> NDArray[np.int64]:
+    def _counts(self, rows: Any) -> Counts:
         """Each row's ``n_samples`` votes, by class."""
         return self._in_tasks(self._counter().counts, rows, n_draws=self.n_samples)
 
@@ -398,7 +389,7 @@ class Certifier(Wrapper, NetClassifier):
 
     def _labelled(
         self, X: Any, y: Any, radius: Any, n_samples: int
-    ) -> tuple[Any, Indices, NDArray[Any], list[float]]:
+    ) -> tuple[Any, Indices, Array, list[float]]:
         """The rows, their class indices, the classes (then any unseen at fit) and the radii."""
         asked = np.atleast_1d(one_or_more("radius", radius, number(0))).tolist()
         rows, labels = self._rows(X), read_labels(y)
@@ -413,9 +404,9 @@ class Certifier(Wrapper, NetClassifier):
 
     def _certified(
         self, X: Any, y: Any, radius: Any, n_samples: int, fresh_noise: bool
-    ) -> tuple[Mask, Indices, NDArray[Any]]:
+    ) -> tuple[Mask, Indices, Array]:
         """Which rows are right and certified, as (radii, rows); their indices; the classes."""
-        _check_arguments(fresh_noise=fresh_noise)
+        BOOLEAN.check("fresh_noise", fresh_noise)
         rows, target, classes, asked = self._labelled(X, y, radius, n_samples)
         if np.ndim(radius):
             selected, radii = self._certify(rows, n_samples, fresh_noise)

@@ -11,7 +11,7 @@ from scipy.special import bdtr, bdtrc
 
 from skfairdro._utils.text import warn
 from skfairdro._utils.types import Floats, Indices, Mask
-from skfairdro._utils.validation import check_parameters, integer, number
+from skfairdro._utils.validation import integer, number
 from skfairdro.metrics._intervals.single import clopper_pearson, lower_bound
 from skfairdro.smoothing._noise import FIRST_BLOCK, Noise
 
@@ -77,9 +77,8 @@ def _fewest_votes(n: int, share: float, level: float) -> int:
 
 def largest_radius(n_samples: Any, alpha: Any, noise: Noise) -> float:
     """The radius of a unanimous vote. Samples that can certify nothing are refused."""
-    check_parameters(
-        {"n_samples": integer(1), "alpha": ALPHA}, {"n_samples": n_samples, "alpha": alpha}
-    )
+    integer(1).check("n_samples", n_samples)
+    ALPHA.check("alpha", alpha)
     largest = float(certified_radius(n_samples, n_samples, alpha, noise))
     if largest <= 0:
         raise ValueError(

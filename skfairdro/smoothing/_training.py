@@ -5,11 +5,11 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from scipy.special import softmax
 from torch import Tensor
 from torch.nn import functional as F
 
+from skfairdro._data.containers import slices
 from skfairdro._data.encoder import Batch
 from skfairdro._data.movement import Movement
 from skfairdro._training.extras import evaluating
@@ -19,6 +19,7 @@ from skfairdro._utils.types import Floats, Indices
 from skfairdro.smoothing._noise import Noise
 from skfairdro.smoothing._statistics import MarginConfusion
 from skfairdro.smoothing._voters import net_voter
+from skfairdro.smoothing._voting import Counts
 
 _ATTACK_DRAWS = 2
 _ATTACK_STEPS = 2
@@ -91,7 +92,7 @@ class _WorstClassMethod(TrainingMethod):
     def finish(self, training: TrainingState) -> None:
         self.state.clear()  # it describes these rows only, and each fit plays its own rounds
 
-    def votes(self, training: TrainingState, rows: Indices, n_draws: int) -> NDArray[np.int64]:
+    def votes(self, training: TrainingState, rows: Indices, n_draws: int) -> Counts:
         """Votes by class of the net as it stands.
 
         Rows share draws only in small random sets, so that the errors of a class average out.
@@ -101,8 +102,8 @@ class _WorstClassMethod(TrainingMethod):
         with evaluating(training.module):
             net = replace(training.net, cut=training.cut)
             voter = net_voter(net, self.movement, self.noise.sigma)
-            for start in range(0, len(rows), _ROWS_SHARING_DRAWS):
-                some = order[start : start + _ROWS_SHARING_DRAWS]
+            for part in slices(len(rows), _ROWS_SHARING_DRAWS):
+                some = order[part]
                 read = voter.read(training.table[rows[some]])
                 for done in range(0, n_draws, _ROWS_SHARING_DRAWS):
                     shape = min(_ROWS_SHARING_DRAWS, n_draws - done), len(self.movement.columns)

@@ -8,10 +8,10 @@ from typing import Any
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from skfairdro._data.containers import slices
 from skfairdro._data.encoder import Batch, ColumnEncoder, EncodedTable
 from skfairdro._data.labels import class_indices
 from skfairdro._data.movement import MovableRows, Movement
@@ -19,14 +19,14 @@ from skfairdro._data.screening import unscreened
 from skfairdro._models.incumbent import ScoredTable
 from skfairdro._models.modules import predict_logits, tensor_options
 from skfairdro._models.net import FittedNet
-from skfairdro._utils.types import Floats, Indices, Mask, Model
-from skfairdro.networks._architecture import is_altered
+from skfairdro._utils.types import Array, Floats, Indices, Mask, Model
+from skfairdro.networks._architecture import as_logits, is_altered
 from skfairdro.networks._build import architecture_of
 from skfairdro.networks._curves.architecture import Curves
 from skfairdro.networks._curves.layers import CurveLayer, Members
 from skfairdro.networks._tabular import InputLayer
 from skfairdro.smoothing._noise import NoiseDraws, NoiseUse
-from skfairdro.smoothing._voting import Voter
+from skfairdro.smoothing._voting import Counts, Voter
 
 _CELLS_AT_ONCE = 2**20
 _CELLS_IN_CACHE = 2**17
@@ -41,13 +41,12 @@ def _noisy_copies(
 ) -> Iterator[tuple[Indices, Any]]:
     """For some of ``active`` at a time, each row's position once a draw, and the rows so moved."""
     size = max(1, _CELLS_AT_ONCE // (len(draws) * max(read.X.shape[1], 32)))
-    for start in range(0, len(active), size):
-        rows = active[start : start + size]
-        copies = rows.repeat(len(draws))
-        yield copies, read.noisy(copies, np.tile(draws, (len(rows), 1)))
+    for part in slices(len(active), size):
+        copies = active[part].repeat(len(draws))
+        yield copies, read.noisy(copies, np.tile(draws, (len(active[part]), 1)))
 
 
-def _tally(votes: NDArray[Any], n_classes: int) -> NDArray[np.int64]:
+def _tally(votes: Array, n_classes: int) -> Counts:
     """Each row's votes by class, from the class index of each of its draws."""
     cells = votes + n_classes * np.arange(len(votes))[:, None]
     return np.bincount(cells.ravel(), minlength=len(votes) * n_classes).reshape(-1, n_classes)
@@ -56,10 +55,10 @@ def _tally(votes: NDArray[Any], n_classes: int) -> NDArray[np.int64]:
 class EstimatorVoter(Voter):
     """Counts the answers of ``estimator.predict``."""
 
-    def __init__(self, estimator: Model, classes: NDArray[Any]) -> None:
+    def __init__(self, estimator: Model, classes: Array) -> None:
         self.estimator, self.classes, self.n_classes = estimator, classes, len(classes)
 
-    def count(self, read: MovableRows, active: Indices, draws: Floats) -> NDArray[np.int64]:
+    def count(self, read: MovableRows, active: Indices, draws: Floats) -> Counts:
         with unscreened():
             labels = (self.estimator.predict(X) for _, X in _noisy_copies(read, active, draws))
             votes = [class_indices(each, self.classes, "predict") for each in labels]
@@ -75,7 +74,7 @@ class NetVoter(Voter):
     def __init__(self, module: nn.Module, movement: Movement, n_classes: int, cut: float) -> None:
         self.module, self.movement, self.n_classes, self.cut = module, movement, n_classes, cut
 
-    def logits(self, read: Any, active: Indices, draws: Floats) -> Iterator[NDArray[Any]]:
+    def logits(self, read: Any, active: Indices, draws: Floats) -> Iterator[Array]:
         """The net's outputs as (rows, outputs, draws), for some of ``active`` at a time."""
         options = tensor_options(self.module)
         moves = self.movement.on_inputs(draws, read.encoder.n_numeric_inputs)
@@ -89,7 +88,7 @@ class NetVoter(Voter):
                 logits = architecture_of(self.module).forward(noisy)
             yield logits.reshape(len(draws), -1).T[None].double().cpu().numpy()
 
-    def count(self, read: Any, active: Indices, draws: Floats) -> NDArray[np.int64]:
+    def count(self, read: Any, active: Indices, draws: Floats) -> Counts:
         winners = map(self._winners, self.logits(read, active, draws))
         return _tally(np.concatenate(list(winners)), self.n_classes)
 
@@ -104,7 +103,7 @@ class NetVoter(Voter):
         logits.partition(middle, axis=1)
         return logits[:, middle].astype(np.float64)
 
-    def _winners(self, logits: NDArray[Any]) -> NDArray[Any]:
+    def _winners(self, logits: Array) -> Array:
         if self.n_classes == 2:
             return _binary_logit(logits) > np.float64(self.cut)
         return logits.argmax(axis=1)
@@ -121,10 +120,9 @@ def _noisy_inputs(batch: Batch, moves: Tensor, dtype: torch.dtype) -> Tensor:
     return torch.addcmul(batch.numeric[:, None], present[:, None], moves).flatten(0, 1).to(dtype)
 
 
-def _binary_logit(logits: NDArray[Any]) -> NDArray[Any]:
+def _binary_logit(logits: Array) -> Array:
     """The logit of the second of two classes, in a new array. NaN is a vote for the first."""
-    logit = logits[:, 0] if logits.shape[1] == 1 else logits[:, 1] - logits[:, 0]
-    return np.fmax(logit, -np.inf)
+    return np.fmax(as_logits(logits), -np.inf)
 
 
 class CorrectionVoter(NetVoter):
@@ -133,7 +131,7 @@ class CorrectionVoter(NetVoter):
     def read(self, rows: ScoredTable) -> tuple[ScoredTable, MovableRows]:
         return rows, MovableRows.for_noise(rows.X, rows.encoder, self.movement)
 
-    def logits(self, read: Any, active: Indices, draws: Floats) -> Iterator[NDArray[Any]]:
+    def logits(self, read: Any, active: Indices, draws: Floats) -> Iterator[Array]:
         table, movable = read
         for rows, noisy in _noisy_copies(movable, active, draws):
             with unscreened():
@@ -145,7 +143,7 @@ class CorrectionVoter(NetVoter):
 class _CleanRows:
     """Rows without noise: what each layer adds, and the movable cells that are missing."""
 
-    offsets: list[NDArray[Any]]  # each (rows, width, 1)
+    offsets: list[Array]  # each (rows, width, 1)
     missing: Mask
 
 
@@ -189,20 +187,19 @@ class LinearStartVoter(NetVoter):
 
     def _shifts(
         self, read: _CleanRows, active: Indices, draws: Floats, size: int, dtype: Any
-    ) -> Iterator[tuple[Indices, NDArray[Any]]]:
+    ) -> Iterator[tuple[Indices, Array]]:
         """``size`` rows at a time, with ``W e`` for them. A missing cell gets no noise."""
         shared = (self.projection @ draws.T).astype(dtype)
         incomplete = np.asarray(read.missing.any(axis=1))
-        for start in range(0, len(active), size):
-            rows = active[start : start + size]
-            shifts = shared
+        for part in slices(len(active), size):
+            rows, shifts = active[part], shared
             if incomplete[rows].any():
                 shifts = np.repeat(shared[None], len(rows), axis=0)
                 for index in np.flatnonzero(incomplete[rows]):
                     shifts[index] = (self.projection * ~read.missing[rows[index]]) @ draws.T
             yield rows, shifts
 
-    def logits(self, read: Any, active: Indices, draws: Floats) -> Iterator[NDArray[Any]]:
+    def logits(self, read: Any, active: Indices, draws: Floats) -> Iterator[Array]:
         for rows, shifts in self._shifts(read, active, draws, 1, np.float64):
             hidden = np.ascontiguousarray((read.offsets[0][rows] + shifts)[0].T)
             with torch.no_grad():
@@ -253,7 +250,7 @@ class ReluVoter(LinearStartVoter):
         error = n_roundings * np.sqrt(squares.max(axis=1))
         return _CleanReluRows(read.offsets, read.missing, rows, error)
 
-    def count(self, read: Any, active: Indices, draws: Floats) -> NDArray[np.int64]:
+    def count(self, read: Any, active: Indices, draws: Floats) -> Counts:
         counts, done = np.empty((len(active), self.n_classes), dtype=np.int64), 0
         for logits in self.logits(read, active, draws):
             part = slice(done, done + len(logits))
@@ -264,7 +261,7 @@ class ReluVoter(LinearStartVoter):
             counts[unclear] = self.exact.count(read.rows, active[unclear], draws)
         return counts
 
-    def _clear_votes(self, logits: NDArray[Any], error: Floats) -> NDArray[Any]:
+    def _clear_votes(self, logits: Array, error: Floats) -> Array:
         """Counts that add up to the number of draws only if every lead exceeds the error."""
         precision = np.finfo(logits.dtype)
         near = (error * precision.eps + precision.tiny).astype(logits.dtype)
@@ -275,7 +272,7 @@ class ReluVoter(LinearStartVoter):
         counts = (logits >= least[:, None]).sum(axis=2, dtype=np.int16)
         return counts * np.isfinite(least).all(axis=1, keepdims=True)
 
-    def logits(self, read: Any, active: Indices, draws: Floats) -> Iterator[NDArray[Any]]:
+    def logits(self, read: Any, active: Indices, draws: Floats) -> Iterator[Array]:
         offsets = [offset[active] for offset in read.offsets]
         is_far = np.max([np.abs(offset).max(axis=(1, 2)) for offset in offsets], axis=0) > self.far
         edges = [0, *(np.flatnonzero(np.diff(is_far)) + 1), len(active)]
@@ -284,7 +281,7 @@ class ReluVoter(LinearStartVoter):
             own = [offset[start:stop].astype(dtype) for offset in offsets]
             yield from self._kernel(_CleanRows(own, read.missing[active[start:stop]]), draws, dtype)
 
-    def _kernel(self, read: _CleanRows, draws: Floats, dtype: Any) -> Iterator[NDArray[Any]]:
+    def _kernel(self, read: _CleanRows, draws: Floats, dtype: Any) -> Iterator[Array]:
         active = np.arange(len(read.missing))
         weights = [weight.astype(dtype) for weight, _ in self.layers]
         widths = [offset.shape[1] for offset in read.offsets]
@@ -305,14 +302,14 @@ class CurvesVoter(NetVoter):
     """
 
     @torch.no_grad()
-    def logits(self, read: Any, active: Indices, draws: Floats) -> Iterator[NDArray[Any]]:
+    def logits(self, read: Any, active: Indices, draws: Floats) -> Iterator[Array]:
         curves, n_draws = Curves(self.module), len(draws)
         stem, members = curves.stem, curves.members
         table = stem.table() if len(stem.curved) + len(stem.spiked) else None
         moves = torch.from_numpy(self.movement.on_inputs(draws, read.encoder.n_numeric_inputs))
         size = max(1, 2 * _CELLS_IN_CACHE // (n_draws * max(stem.linear.weight.shape)))
-        for start in range(0, len(active), size):
-            batch = read.batch(active[start : start + size])
+        for part in slices(len(active), size):
+            batch = read.batch(active[part])
             scores, places, weight = stem.look_up(_noisy_inputs(batch, moves, torch.float32))
             output = _by_row(scores.view(len(batch), n_draws, -1), stem.linear.weight.T)
             output += (stem.linear.bias + stem.levels[batch.codes].sum(1))[:, None]
@@ -321,7 +318,7 @@ class CurvesVoter(NetVoter):
                 output += found.view_as(output)
             if members is not None:
                 parts = members.split(output.flatten(0, 1))
-                hidden, skip = (part.unflatten(1, (len(batch), n_draws)) for part in parts)
+                hidden, skip = (each.unflatten(1, (len(batch), n_draws)) for each in parts)
                 for weights, bias in zip(members.weights, members.biases, strict=True):
                     hidden = _by_row(hidden.relu_(), weights[:, None]).add_(bias[:, None])
                 output = sum(hidden.add_(members.gain * skip)) / members.n_members

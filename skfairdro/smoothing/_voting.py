@@ -12,10 +12,13 @@ from numpy.typing import NDArray
 from sklearn.utils.parallel import Parallel, delayed
 from tqdm.auto import tqdm
 
+from skfairdro._data.containers import slices
 from skfairdro._utils.settings import cpu_by_default, full_precision
-from skfairdro._utils.types import Floats, Indices, Mask
+from skfairdro._utils.types import Array, Floats, Indices, Mask
 from skfairdro.smoothing._noise import NoiseDraws, NoiseUse
 from skfairdro.smoothing._statistics import SequentialTest
+
+Counts = NDArray[np.int64]  # of votes, with a row for each row of X
 
 N_SELECTION = 100
 _ROWS_A_TASK = 2048
@@ -35,7 +38,7 @@ class Voter:
         """Whatever about ``rows`` can be computed once for all draws."""
         return rows
 
-    def count(self, read: Any, active: Indices, draws: Floats) -> NDArray[np.int64]:
+    def count(self, read: Any, active: Indices, draws: Floats) -> Counts:
         """Votes by class for the ``active`` rows, each moved by every one of ``draws``."""
         raise NotImplementedError
 
@@ -47,7 +50,7 @@ class VoteCounter:
     voter: Voter
     noise_draws: NoiseDraws
 
-    def counts(self, rows: Any, n_draws: int) -> NDArray[np.int64]:
+    def counts(self, rows: Any, n_draws: int) -> Counts:
         """Votes by class."""
         return self._counts(self.voter.read(rows), np.arange(len(rows)), n_draws, NoiseUse.PREDICT)
 
@@ -64,7 +67,7 @@ class VoteCounter:
                 break
         return counts.argmax(axis=1)
 
-    def select_and_count(self, rows: Any, n_draws: int) -> NDArray[np.int64]:
+    def select_and_count(self, rows: Any, n_draws: int) -> Counts:
         """Two columns: the class that some draws select, and its votes among ``n_draws`` others."""
         read, every = self.voter.read(rows), np.arange(len(rows))
         selected = self._select(read, every)
@@ -92,7 +95,7 @@ class VoteCounter:
     def _select(self, read: Any, active: Indices) -> Indices:
         return self._counts(read, active, N_SELECTION, NoiseUse.SELECT).argmax(axis=1)
 
-    def _counts(self, read: Any, active: Indices, n_draws: int, use: NoiseUse) -> NDArray[np.int64]:
+    def _counts(self, read: Any, active: Indices, n_draws: int, use: NoiseUse) -> Counts:
         counts = np.zeros((len(active), self.voter.n_classes), dtype=np.int64)
         for draws in self.noise_draws.blocks(use, n_draws):
             counts += self.voter.count(read, active, draws)
@@ -100,13 +103,13 @@ class VoteCounter:
 
 
 def in_tasks(
-    function: Callable[..., NDArray[Any]],
+    function: Callable[..., Array],
     *by_row: Any,
     n_jobs: int | None = None,
     verbose: int = 0,
     kept_a_row: int = 1,
     **shared: Any,
-) -> NDArray[Any]:
+) -> Array:
     """``function(*by_row, **shared)``, some rows at a time; it keeps ``kept_a_row`` values each."""
     n_rows, n_workers = len(by_row[0]), effective_n_jobs(n_jobs)
     most = max(1, min(_ROWS_A_TASK, _LOGITS_A_TASK // kept_a_row))
@@ -117,8 +120,8 @@ def in_tasks(
     with tqdm(total=n_rows, unit="row", desc="voting", disable=not verbose) as bar:
 
         def tasks() -> Any:
-            for start in range(0, n_rows, size):
-                parts = [part[start : start + size] for part in by_row]
+            for rows in slices(n_rows, size):
+                parts = [part[rows] for part in by_row]
                 # Under Dask, joblib scatters array arguments, which a dying worker would lose.
                 yield partial(function, *parts, **shared)
                 bar.update(len(parts[0]))
@@ -130,5 +133,5 @@ def in_tasks(
 
 @cpu_by_default()
 @full_precision()
-def _run(task: Callable[[], NDArray[Any]]) -> NDArray[Any]:
+def _run(task: Callable[[], Array]) -> Array:
     return task()

@@ -8,7 +8,6 @@ from functools import partial
 from typing import Any, ClassVar, Self, cast
 
 import numpy as np
-from numpy.typing import NDArray
 from sklearn.utils.validation import check_is_fitted
 
 from skfairdro._data.domain import CATEGORY_COST, FEATURE_RANGE, Domain, Observed, integer_dtypes
@@ -28,11 +27,10 @@ from skfairdro._utils.norms import NORM
 from skfairdro._utils.refusals import refuse
 from skfairdro._utils.settings import cpu_by_default, full_precision, threads_for_size
 from skfairdro._utils.text import warn
-from skfairdro._utils.types import Floats, LibraryModel
+from skfairdro._utils.types import Array, Floats, LibraryModel
 from skfairdro._utils.validation import (
     NONE,
     Rule,
-    check_parameters,
     integer,
     number,
     one_or_more,
@@ -219,7 +217,7 @@ class RobustEstimator(Wrapper):
     def _sample(
         self,
         X: Any,
-        target: NDArray[Any],
+        target: Array,
         weight: Any,
         method: str,
         max_splits: int | None = None,
@@ -246,8 +244,8 @@ class RobustEstimator(Wrapper):
     def _check_request(self, X: Any, max_splits: Any, method: Any = "auto") -> None:
         check_is_fitted(self, "upper_bound_")
         self._check_parameters()
-        rules = {"method": options(*METHODS), "max_splits": NONE | integer(0)}
-        check_parameters(rules, {"method": method, "max_splits": max_splits})
+        options(*METHODS).check("method", method)
+        (NONE | integer(0)).check("max_splits", max_splits)
         self.encoder_.transform(X, self._screening)
 
     def _read_sample(

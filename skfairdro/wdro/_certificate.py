@@ -7,11 +7,10 @@ from typing import Any, ClassVar
 
 import numpy as np
 import pandas as pd
-from numpy.typing import NDArray
 
 from skfairdro._estimator.saving.state import Saved
 from skfairdro._utils.text import column_label
-from skfairdro._utils.types import Floats, Indices
+from skfairdro._utils.types import Array, Floats, Indices
 
 _NAMES_SHOWN = 8
 
@@ -50,7 +49,7 @@ class Witness:
     """
 
     X: Any
-    y: NDArray[Any]
+    y: Array
     weight: Floats
     source: Indices
     distance: Floats

@@ -6,7 +6,6 @@ from typing import Any, ClassVar, Self
 
 import numpy as np
 import pandas as pd
-from numpy.typing import NDArray
 from sklearn.utils.metaestimators import available_if
 from sklearn.utils.validation import check_is_fitted
 
@@ -14,7 +13,7 @@ from skfairdro._data.containers import as_table
 from skfairdro._estimator.classifier import NetClassifier
 from skfairdro._estimator.wrapper import estimator_rule
 from skfairdro._utils.refusals import refuse
-from skfairdro._utils.types import Floats
+from skfairdro._utils.types import Array, Floats
 from skfairdro._utils.validation import (
     BOOLEAN,
     NONE,
@@ -321,7 +320,7 @@ class WDROBoundEstimator(RobustEstimator, NetClassifier):
             sample = self._sample(X, y, weight, "auto", max_splits, always_split=True)
             return radius_table(sample, self.encoder_, index)
 
-    def predict(self, X: Any) -> NDArray[Any]:
+    def predict(self, X: Any) -> Array:
         """The label of each row of ``X``."""
         return self._answer("predict", X)
 
@@ -335,7 +334,7 @@ class WDROBoundEstimator(RobustEstimator, NetClassifier):
         """The logits; for two classes, one a row, positive where ``classes_[1]`` is predicted."""
         return self._answer("decision_function", X)
 
-    def _answer(self, method: str, X: Any) -> NDArray[Any]:
+    def _answer(self, method: str, X: Any) -> Array:
         if self._inner is None:
             return getattr(super(), method)(X)
         return self._ask_estimator(method, X)

@@ -8,7 +8,7 @@ from numpy.typing import ArrayLike
 from sklearn.utils import check_array, check_X_y
 
 from skfairdro._utils.types import Floats
-from skfairdro._utils.validation import check_parameters, check_sample_weight, number
+from skfairdro._utils.validation import check_sample_weight, number
 from skfairdro.wdro._ball import Ball, knapsack
 
 
@@ -60,7 +60,7 @@ def per_row_bracket(
     >>> per_row_bracket([0.25, 0.75], slopes=[1.0, 3.0], radius=0.5)
     (1.5, 2.0)
     """
-    check_parameters({"radius": number(0)}, {"radius": radius})
+    number(0).check("radius", radius)
     losses = check_array(losses, ensure_2d=False, dtype=np.float64, input_name="losses")
     slopes = check_array(slopes, ensure_2d=False, dtype=np.float64, input_name="slopes")
     if losses.ndim != 1 or slopes.shape != losses.shape or (slopes < 0).any():
@@ -105,7 +105,7 @@ def ridge_worst_case(
     >>> ridge_worst_case([[1.0], [2.0]], [2.0, 4.0], coef=[2.0], radius=0.5)
     2.5
     """
-    check_parameters({"radius": number(0)}, {"radius": radius})
+    number(0).check("radius", radius)
     inputs, target = check_X_y(X, y, accept_sparse="csr", dtype=np.float64, y_numeric=True)
     weights = check_array(coef, ensure_2d=False, dtype=np.float64, input_name="coef")
     if weights.shape != inputs.shape[1:]:
