@@ -1,9 +1,6 @@
-from functools import partial
-
 import pandas as pd
 import pytest
 
-from skfairdro import WDROBoundEstimator
 from skfairdro.__main__ import main
 from skfairdro._cli import wdro
 from skfairdro._cli.shared import Dataset
@@ -23,8 +20,6 @@ def test_command_writes_its_tables_and_plot(national, tmp_path, monkeypatch, cap
     X, y, sex = (part[::40] for part in (acs.data, acs.target, acs.sensitive["SEX"]))
     parts = Dataset(X, y, sex).split(test_size=100, random_state=0)
     monkeypatch.setattr(wdro, "load_split", lambda name, seed: parts)
-    quick = partial(WDROBoundEstimator, module="mlp", hidden_layer_sizes=(16,), max_epochs=5)
-    monkeypatch.setattr(wdro, "WDROBoundEstimator", quick)
     options = "--datasets", "acs", "--methods", "fast", "--national", national, "--output", tmp_path
     main(["benchmark", "wdro", *map(str, options)])
     results = pd.read_csv(tmp_path / "wdro_tightness.csv")
