@@ -14,14 +14,14 @@ from skfairdro._verify.boxes.search import (
     trial_points,
 )
 from skfairdro._verify.lipschitz.constants import METHODS
-from skfairdro._verify.lipschitz.ellipsoids import fast_constant, product_constant
+from skfairdro._verify.lipschitz.multipliers import fast_constant, product_constant
 from skfairdro._verify.model import Uncertifiable
-from skfairdro._verify.network.circuit import build_circuit, fold
+from skfairdro._verify.network.stages import build_circuit, fold
 from skfairdro._verify.provers import box_prover, view_model
 from skfairdro._verify.readers import read_ensemble
 from skfairdro._verify.readers.estimators import class_logits
 from skfairdro._verify.readers.modules import read_module
-from skfairdro._verify.trees.nodes import Nodes, joined
+from skfairdro._verify.trees.ensemble import Nodes
 
 __all__ = [
     "METHODS",
@@ -40,7 +40,6 @@ __all__ = [
     "class_logits",
     "fast_constant",
     "fold",
-    "joined",
     "product_constant",
     "read_ensemble",
     "read_module",

@@ -106,19 +106,20 @@ def _compare(opened: OpenedModel, X: Any, leads: Leads, loose: Mask, exact: bool
     ``loose`` rows may have outputs so large that rounding changes all their leads. Bounds that
     are ``exact`` get no slack.
     """
-    black_box, real = opened.black_box, _with_zero(opened.black_box.scores(X))
+    black_box = opened.black_box
+    real = _with_zero(scores := black_box.scores(X))
     predicted = np.zeros(len(real), np.intp) if black_box.regression else black_box.predictions(X)
     probabilities, n_outputs = black_box.method == "predict_proba", real.shape[1]
     clipped = probabilities & (n_outputs > 2) & (real.min(axis=1) < _SMALLEST)
     at, first, second = _pairs(predicted, n_outputs, clipped)
     low, high = -leads(at, second, first), leads(at, first, second)
 
-    sizes = np.abs(real).max(axis=1)
-    unmoved = sizes[: _N_STEPPED : len(_STEPS)]
+    lead, sizes = real[at, first] - real[at, second], np.abs(real).max(axis=1)
+    unmoved = np.abs(scores[: _N_STEPPED : len(_STEPS)])
     usual = np.where(loose, unmoved.max(), unmoved.mean())
-    slack = _SLACK * (np.maximum(np.abs(low), (loose * sizes)[at]) + usual[at] + 0.01)
+    slack = _SLACK * (np.where(loose[at], sizes[at], np.abs(lead)) + usual[at] + 0.01)
     slack = np.nan_to_num(slack) * (not exact)
-    values, allowed = np.array([low, real[at, first] - real[at, second], high]), slack
+    values, allowed = np.array([low, lead, high]), slack
     if probabilities and not exact:  # which show little of a large lead
         values, allowed = expit(values), np.where(loose[at], slack, np.minimum(slack, _SLACK))
     if not (values[:-1] <= values[1:] + allowed).all():

@@ -20,13 +20,13 @@ from skfairdro._verify.balls.curves import CurvesView
 from skfairdro._verify.balls.lines import ClippedView, LinesView
 from skfairdro._verify.balls.view import ModelView
 from skfairdro._verify.boxes.boxes import BoxProver, Retyped
-from skfairdro._verify.boxes.corrected import CorrectedProver, score_ranges
+from skfairdro._verify.boxes.corrected import CorrectedProver
 from skfairdro._verify.boxes.nets import NetProver
 from skfairdro._verify.boxes.trees import TreeProver, check_own_dtypes
 from skfairdro._verify.guard import check_prover, check_view
 from skfairdro._verify.model import OpenedModel, StagedModel, Uncertifiable
 from skfairdro._verify.readers import Reading, read_model
-from skfairdro._verify.trees.ensemble import Ensemble, refuse
+from skfairdro._verify.trees.ensemble import Ensemble, reject
 
 _N_PROBES, _ROWS_AT_ONCE, _CELLS_AT_ONCE = 256, 4096, 2**21
 
@@ -46,7 +46,7 @@ def view_model(
     check_columns(model, X)
     table, std = MovableRows.read(X, encoder, movement), encoder.std[movement.columns]
     opened = OpenedModel(model, table.X, regression, response)
-    view = ModelView(opened, table, np.where(std, std, table.scale), None, None)
+    view = ModelView(opened, table, np.where(std, std, table.scale))
     try:
         view.reading = read_model(opened, table.positions)
         if not movement.names:
@@ -112,8 +112,7 @@ def _prover(
         if reading.net is None or reading.net.incumbent is None:
             prover = NetProver(opened, reading, points)
         else:
-            scores = score_ranges(opened, reading.net, points, partial(_prover, spread))
-            prover = CorrectedProver(opened, reading, points, scores)
+            prover = CorrectedProver(opened, reading, points, partial(_prover, spread))
         check_prover(opened, prover, points, spread)
     except Uncertifiable as refusal:
         return BoxProver(points, str(refusal))
@@ -134,7 +133,7 @@ def _tree_prover(spread: Floats, opened: OpenedModel, points: Points, trees: Ens
         raise
     except ValueError as error:
         cause = f"or a step before it refuses a value that a row may take: {error}"
-        refuse(opened.decider.model, cause)
+        reject(opened.decider.model, cause)
     return prover
 
 

@@ -8,7 +8,7 @@ import pandas as pd
 import pytest
 import skorch
 import torch
-from domains import points_in, prover_of, random_boxes, view_of
+from domains import points_in, prover_of, random_boxes, random_directions, view_of
 from lightgbm import LGBMClassifier
 from scipy import sparse as sp
 from sklearn.base import clone
@@ -96,14 +96,6 @@ def fit_ours(model, X, y):
     model.fit(X, y)
     shaken(final)
     return model
-
-
-def random_directions(black_box, points, count, rng):
-    width = black_box.scores(points.write(np.arange(2), points.own[:2])).shape[1]
-    if black_box.regression:
-        return rng.choice([-1.0, 1.0], (count, 1))
-    pairs = rng.permuted(np.tile(np.arange(width), (count, 1)), axis=1)
-    return np.eye(width)[pairs[:, 0]] - np.eye(width)[pairs[:, 1]]
 
 
 def clear_scores(black_box, X, tolerance):

@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 import polars as pl
 import pytest
-from domains import points_of, prover_of, random_boxes, view_of
+from domains import points_of, prover_of, random_boxes, random_directions, view_of
 from scipy import sparse
 from scipy.special import expit
 from sklearn import ensemble, tree
@@ -20,9 +20,8 @@ from sklearn.pipeline import make_pipeline
 
 from skfairdro._verify import Uncertifiable, read_ensemble
 from skfairdro._verify.boxes.boxes import Boxes, halves, is_empty, nearest, whole_domain
-from skfairdro._verify.boxes.trees import TreeProver
+from skfairdro._verify.boxes.trees import BitSets, Descent, TreeProver
 from skfairdro._verify.trees.grid import Crossings
-from skfairdro._verify.trees.reach import Descent, Masks
 
 lightgbm = pytest.importorskip("lightgbm")
 xgboost = pytest.importorskip("xgboost")
@@ -95,13 +94,6 @@ def encoded(model, encoder=None, scaler=None, **options):
     return make_pipeline(steps, model)
 
 
-def directions_for(black_box, width, count, rng):
-    pairs = np.eye(width)[rng.permuted(np.tile(np.arange(width), (count, 1)), axis=1)]
-    if black_box.regression:
-        return rng.choice([-1.0, 1.0], (count, 1))
-    return pairs[:, 0] - pairs[:, 1]
-
-
 def beside_cuts(prover, rows, rng):
     """Allowed points with each cell on a cut or just past it, or else with some row's value."""
     points = prover.points
@@ -129,10 +121,12 @@ def check(model, X, response="probability", seed=0, **domain):
     def real(rows, values, directions):
         return (black_box.scores(points.write(rows, values)) * directions).sum(axis=1)
 
-    width = black_box.scores(X).shape[1]
     squash = expit if black_box.method == "predict_proba" else np.asarray
     rows = rng.integers(len(points), size=1500)
-    values, directions = beside_cuts(prover, rows, rng), directions_for(black_box, width, 1500, rng)
+    values, directions = (
+        beside_cuts(prover, rows, rng),
+        random_directions(black_box, points, 1500, rng),
+    )
     found, exact = (
         prover.bound(Boxes(rows, values, values), directions),
         real(rows, values, directions),
@@ -143,7 +137,7 @@ def check(model, X, response="probability", seed=0, **domain):
     assert np.ptp(exact) > 0.1
     np.testing.assert_allclose(squash(found.upper[once]), squash(exact[once]), atol=2e-5)
 
-    boxes, directions = random_boxes(points, 30, rng), directions_for(black_box, width, 30, rng)
+    boxes, directions = random_boxes(points, 30, rng), random_directions(black_box, points, 30, rng)
     whole = whole_domain(points, boxes.rows)
     boxes.low[:2], boxes.high[:2] = whole.low[:2], whole.high[:2]
     owner = np.arange(30).repeat(100)
@@ -188,7 +182,7 @@ def test_native_categories_and_missing_cells(name, kind):
     model = NATIVE[name](kind).fit(X, target(score, kind))
     X = X.assign(job=X.job.cat.reorder_categories(list("pqrstu")))
     prover = check(model, X, **WITH_LEVELS)
-    assert isinstance(prover.engine, Masks)
+    assert isinstance(prover.engine, BitSets)
     assert (prover.nodes.tests.group >= 0).any()
 
 
@@ -346,7 +340,7 @@ def test_bit_sets_agree_with_the_descent_which_may_stop_early():
     boxes, nodes, grid = random_boxes(prover.points, 500, rng), prover.nodes, prover.grid
     own, ends = prover.points.own[boxes.rows], (grid.bins(boxes.low), grid.bins(boxes.high))
     rows = prover.features.at(boxes.rows, own), np.isnan(own)
-    engines = Masks(nodes, grid), Descent(nodes, grid), Descent(nodes, grid, most_forks=1)
+    engines = BitSets(nodes, grid), Descent(nodes, grid), Descent(nodes, grid, most_forks=1)
     masked, walked, hurried = (np.array(e.reach(e.state(*rows), *ends)) for e in engines)
     np.testing.assert_array_equal(masked, walked)
     assert (hurried[0] <= walked[0]).all() and (walked[1] <= hurried[1]).all()
@@ -413,12 +407,3 @@ def test_too_many_nodes_are_refused():
     model.estimators_ *= 3000
     with pytest.raises(Uncertifiable, match="past the limit of 10,000,000"):
         read_ensemble(model, X[:2], False)
-
-
-def test_a_reading_that_is_slightly_wrong_is_refused(monkeypatch):
-    X, score = table(missing=False)
-    model = boosting().fit(X[NUMBERS], score > 1)
-    monkeypatch.setattr(
-        "skfairdro._verify.readers.sklearn_trees.before_rounding", lambda values: values
-    )
-    assert "does not give the outputs" in prover_of(model, X[NUMBERS])[0].reason

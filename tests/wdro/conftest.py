@@ -20,6 +20,8 @@ def row_losses(model, X, y):
     y = np.asarray(y)
     if model.loss.endswith("error"):
         return np.abs(model.predict(X) - y) ** (2 if model.loss == "squared_error" else 1)
+    if not hasattr(model, "decision_function"):
+        return -np.log(model.predict_proba(X)[y[:, None] == model.classes_])
     logits = model.decision_function(X)
     logits = np.column_stack([0 * logits, logits]) if logits.ndim == 1 else logits
     own = y[:, None] == model.classes_
@@ -88,8 +90,39 @@ def grid_of_moves(model, X, y, radius):
     shape = len(y), len(moves) * labels.shape[1]
     source = np.repeat(np.arange(len(y)), shape[1])
     points = X[source] + np.tile(moves, (labels.size, 1))
+    for j, ends in (model.feature_range or {}).items():
+        points[:, j] = points[:, j].clip(*ends)
     labels = np.repeat(labels.ravel(), len(moves))
     return points, labels, distances(model, X[source], y[source], points, labels).reshape(shape)
+
+
+def wrong(model, X, y):
+    return 1.0 * (model.predict(X) != y)
+
+
+def assert_brackets_hold(model, X, y, weight, options=None, rtol=1e-7, **asked):
+    """Each witness attains its lower end, and no plan over ``options`` beats an upper end.
+
+    Returns the certificate, and what the best plan attains of the loss and of the error.
+    """
+    certificate = model.certify(X, y, sample_weight=weight, **asked)
+    points, labels, moved = options or grid_of_moves(model, X, y, model.radius)
+    best = {}
+    for name, measure in {"loss": row_losses, "error": wrong}.items():
+        if (bracket := getattr(certificate, name)) is None:
+            continue
+        witness, slack = bracket.witness, rtol * (name == "error")
+        assert bracket.empirical == pytest.approx(weight @ measure(model, X, y), rel=10 * rtol)
+        assert bracket.empirical <= bracket.lower <= bracket.upper
+        assert_in_ball(model, X, y, witness, model.radius * (1 + 1e-12), weight)
+        attained = witness.weight @ measure(model, witness.X, witness.y)
+        assert bracket.lower == pytest.approx(attained, rel=rtol)
+        values = measure(model, points, labels).reshape(moved.shape)
+        best[name] = best_transport(values, moved, weight, model.radius, model.order)
+        assert best[name] <= bracket.upper * (1 + rtol) + slack
+    assert best["loss"] <= model.upper_bound_ * (1 + rtol)
+    assert model.empirical_loss_ <= model.lower_bound_ <= certificate.loss.upper * (1 + 1e-9)
+    return certificate, best
 
 
 def random_problem(seed, n_classes, widths, activation=nn.ReLU, n_rows=8, **options):
@@ -115,6 +148,7 @@ def reference():
     return SimpleNamespace(
         row_losses=row_losses,
         assert_in_ball=assert_in_ball,
+        assert_brackets_hold=assert_brackets_hold,
         best_transport=best_transport,
         grid_of_moves=grid_of_moves,
         random_problem=random_problem,

@@ -38,6 +38,15 @@ def random_boxes(points, count, rng):
     return Boxes(rows, *ends)
 
 
+def random_directions(black_box, points, count, rng):
+    """One class's lead over another, or either sign of a regressor's output."""
+    if black_box.regression:
+        return rng.choice([-1.0, 1.0], (count, 1))
+    width = black_box.scores(points.write(np.arange(2))).shape[1]
+    pairs = np.eye(width)[rng.permuted(np.tile(np.arange(width), (count, 1)), axis=1)]
+    return pairs[:, 0] - pairs[:, 1]
+
+
 def points_in(points, boxes, index, most=6):
     """A grid of allowed points in one box, with its corners and at most ``most`` a column."""
     axes = [

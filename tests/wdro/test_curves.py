@@ -173,30 +173,14 @@ def test_brackets_hold(reference, n_classes, sizes, loss, radius, order, norm, l
     if n_classes:
         y = np.append(np.arange(n_classes), net.predict(X)[n_classes:])
     model = kind(FrozenEstimator(net), radius, loss=loss, feature_scale={0: 0.5, 1: 2}, **ball)
-    cert = model.fit(X, y, sample_weight=weight).certify(X, y, sample_weight=weight)
-    points, labels, moved = options_of(reference, model, net, X, y)
-
-    witness = cert.loss.witness
-    reference.assert_in_ball(model, X, y, witness, radius, weight)
-    attained = witness.weight @ reference.row_losses(model, witness.X, witness.y)
-    assert cert.loss.lower == pytest.approx(attained, rel=1e-7)
-    values = reference.row_losses(model, points, labels).reshape(moved.shape)
-    best = reference.best_transport(values, moved, weight, radius, order)
-    assert best <= min(cert.loss.upper, model.upper_bound_) * (1 + 1e-7)
+    options = options_of(reference, model.fit(X, y, sample_weight=weight), net, X, y)
+    cert, best = reference.assert_brackets_hold(model, X, y, weight, options)
     assert max(cert.loss.upper, model.upper_bound_) < math.inf
     if label_cost == math.inf:
         start = cert.loss.empirical
-        assert cert.loss.lower - start >= 0.6 * (best - start)
+        assert cert.loss.lower - start >= 0.6 * (best["loss"] - start)
         assert sizes or cert.loss.upper - start <= 1.5 * (cert.loss.lower - start)
-    if n_classes:
-        witness = cert.error.witness
-        reference.assert_in_ball(model, X, y, witness, radius, weight)
-        wrong = witness.weight @ (model.predict(witness.X) != witness.y)
-        assert cert.error.lower == pytest.approx(wrong)
-        values = (model.predict(points) != labels).reshape(moved.shape) * 1.0
-        best = reference.best_transport(values, moved, weight, radius, order)
-        assert best <= cert.error.upper + 1e-7
-        assert cert.error.lower >= 0.8 * best
+    assert not n_classes or cert.error.lower >= 0.8 * best["error"]
 
 
 def test_rows_past_the_pilots_are_bounded(reference):
@@ -331,7 +315,7 @@ def test_many_columns_share_the_radius(sizes, norm):
     for radius in (0.002, 0.05, 0.5, 4):
         bound, moves = view.bound(rows, radius, [0, 1], norm)[:, 0], np.zeros((30, 6))
         for _ in range(3):
-            moves = view.leap(lambda out, _: out[:, 1], rows, moves, np.full(30, radius), norm)
+            moves = view.propose(lambda out, _: out[:, 1], rows, moves, np.full(30, radius), norm)
             reached = model.decision_function(X[:30] + moves)
             assert (np.linalg.norm(moves, norm, axis=1) <= radius * (1 + 1e-12)).all()
             assert (reached <= bound + 1e-9).all()

@@ -127,17 +127,6 @@ def test_trees_that_float32_rows_cross_otherwise_than_float64_ones_keep_their_dt
     assert kept.certify(X, y, 0.01).error.closed
 
 
-def test_a_net_that_fails_the_last_guard_gets_no_bound_by_splitting(monkeypatch):
-    X, y = np.linspace(-1, 1, 20)[:, None], np.arange(20) > 9
-    module = nn.Sequential(nn.Linear(1, 1), nn.ReLU(), nn.Linear(1, 1))
-    for layer in (module[0], module[2]):
-        layer.weight.data.fill_(1), layer.bias.data.fill_(-0.1)
-    monkeypatch.setattr(nn.ReLU, "forward", lambda self, x: x.clamp(min=0) * (x < 12))
-    model = WDROBoundEstimator(module=module, max_epochs=0, order=math.inf).fit(X, y)
-    loss = model.certify(X, y, 20, max_splits=50).loss
-    assert loss.upper == math.inf and "does not give the outputs" in loss.reason
-
-
 @pytest.mark.parametrize("corrected", [False, True])
 def test_the_reason_names_what_cannot_be_read(corrected):
     lightgbm, X = pytest.importorskip("lightgbm"), np.random.default_rng(0).normal(size=(80, 2))

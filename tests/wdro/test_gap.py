@@ -1,6 +1,7 @@
 """Gaps under a shift: ratios, attributes, references and strata, and bounds with a confidence."""
 
 import math
+from functools import partial
 from itertools import permutations, product
 
 import numpy as np
@@ -14,10 +15,11 @@ from sklearn.linear_model import LogisticRegression
 from skfairdro import ConstrainedNNClassifier, WDROBoundEstimator, audit
 from skfairdro.metrics import fairness_gap
 from skfairdro.metrics._intervals.proportions import Count, pair_bound
+from skfairdro.wdro import worst_case_mix
 from skfairdro.wdro._ball import Ball
-from skfairdro.wdro._worst_case.distances import KnapsackItems
-from skfairdro.wdro._worst_case.gap_pairs import (
-    Contest,
+from skfairdro.wdro._worst_case.gap import (
+    ComparedRates,
+    KnapsackItems,
     Side,
     joint_sampling_constant,
     population_gap,
@@ -263,7 +265,7 @@ def contest_of(leads, ratio, slack=1.0):
         items = KnapsackItems(Known(abs(lead), slack), rows, weight, weight)
         sides[sign].append(Side(np.mean(lead > 0), sign, [[items]]))
     sizes, ends = np.array([len(lead) for lead in leads]), np.ones((2, len(leads)), dtype=bool)
-    return Contest(sides[1], sides[-1], ends, sizes, np.arange(len(leads))[:, None], ratio)
+    return ComparedRates(sides[1], sides[-1], ends, sizes, np.arange(len(leads))[:, None], ratio)
 
 
 @pytest.mark.parametrize(
@@ -306,3 +308,13 @@ def test_the_joint_constant_is_a_quantile_of_two_capped_exponentials(alpha):
     draws = np.maximum(np.random.default_rng(0).exponential(size=(2, 200_000)), math.log(2))
     beyond = np.sqrt(draws.sum(axis=0) / 2) > joint_sampling_constant(alpha)
     assert beyond.mean() == pytest.approx(alpha, rel=0.03)
+
+
+def test_an_option_of_the_gap_is_refused_when_no_gap_is_asked_for():
+    X, y, groups = people()
+    model = WDROBoundEstimator(FrozenEstimator(LogisticRegression().fit(X, y))).fit(X, y)
+    for bound in (model.certify, partial(worst_case_mix, model)):
+        off = {"sensitive_features": groups["sex"], "constraint": None}
+        assert bound(X, y, **off).gap is None
+        with pytest.raises(ValueError, match="reference_group concerns the gap"):
+            bound(X, y, reference_group="m", **off)

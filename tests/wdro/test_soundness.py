@@ -7,10 +7,19 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from lightgbm import LGBMClassifier
+from sklearn.base import clone
 from sklearn.datasets import make_classification
+from sklearn.ensemble import GradientBoostingClassifier
+from sklearn.frozen import FrozenEstimator
+from sklearn.linear_model import LogisticRegression
+from sklearn.neural_network import MLPClassifier
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import StandardScaler
 from torch import nn
+from xgboost import XGBClassifier
 
-from skfairdro import WDROBoundEstimator
+from skfairdro import ConstrainedNNClassifier, WDROBoundEstimator
 from skfairdro.metrics import fairness_gap
 
 BALLS = st.fixed_dictionaries(
@@ -36,44 +45,60 @@ LOSSES = st.sampled_from(
 
 
 @pytest.mark.filterwarnings("ignore:The worst case is infinite")
-@settings(max_examples=20)
-@given(net=NETS, ball=BALLS, task=LOSSES, weighted=st.booleans())
-def test_loss_bracket_holds(reference, net, ball, task, weighted):
-    model, X, y = reference.random_problem(n_classes=task[0], loss=task[1], **net, **ball)
+@settings(max_examples=30)
+@given(net=NETS, ball=BALLS, task=LOSSES, weighted=st.booleans(), accurate=st.booleans())
+def test_loss_and_error_brackets_hold(reference, net, ball, task, weighted, accurate):
+    n_classes, loss = task
+    model, X, y = reference.random_problem(n_classes=n_classes, loss=loss, **net, **ball)
+    if accurate and n_classes:
+        y[n_classes:] = model.fit(X, y).predict(X)[n_classes:]
     weight = np.arange(len(y)) % 4 / 12 if weighted else np.full(len(y), 1 / len(y))
-    loss = model.fit(X, y, sample_weight=weight).certify(X, y, sample_weight=weight).loss
-    assert loss.empirical == pytest.approx(weight @ reference.row_losses(model, X, y))
-    assert loss.empirical <= loss.lower <= loss.upper
-
-    witness = loss.witness
-    reference.assert_in_ball(model, X, y, witness, model.radius, weight)
-    attained = witness.weight @ reference.row_losses(model, witness.X, witness.y)
-    assert loss.lower == pytest.approx(attained, rel=1e-7)
-
-    points, labels, moved = reference.grid_of_moves(model, X, y, model.radius)
-    values = reference.row_losses(model, points, labels).reshape(moved.shape)
-    best = reference.best_transport(values, moved, weight, model.radius, model.order)
-    assert best <= min(loss.upper, model.upper_bound_) * (1 + 1e-7)
-    assert model.empirical_loss_ <= model.lower_bound_ <= loss.upper * (1 + 1e-9)
+    reference.assert_brackets_hold(model.fit(X, y, sample_weight=weight), X, y, weight)
 
 
-@settings(max_examples=12)
-@given(net=NETS, ball=BALLS, n_classes=st.sampled_from([2, 3]))
-def test_error_bracket_holds(reference, net, ball, n_classes):
-    model, X, y = reference.random_problem(n_classes=n_classes, **net, **ball)
-    y[n_classes:] = model.fit(X, y).predict(X)[n_classes:]
-    error = model.certify(X, y).error
-    assert error.empirical == pytest.approx(1 - model.score(X, y))
+def our_net(module, **options):
+    short = {"max_epochs": 15, "learning_rate": 0.05, "random_state": 0}
+    return ConstrainedNNClassifier(None, module=module, hidden_layer_sizes=(5,), **short, **options)
 
-    witness = error.witness
-    reference.assert_in_ball(model, X, y, witness, model.radius)
-    assert error.lower == pytest.approx(witness.weight @ (model.predict(witness.X) != witness.y))
 
-    points, labels, moved = reference.grid_of_moves(model, X, y, model.radius)
-    values = (model.predict(points) != labels).reshape(moved.shape) * 1.0
-    weight = np.full(len(y), 1 / len(y))
-    best = reference.best_transport(values, moved, weight, model.radius, model.order)
-    assert best <= error.upper + 1e-7
+NET_READERS = {
+    "linear": make_pipeline(StandardScaler(), LogisticRegression()),
+    "perceptron": MLPClassifier((6, 4), solver="lbfgs", alpha=1, max_iter=30, random_state=0),
+    "our net": our_net("mlp"),
+    "our curves": our_net("curves"),
+}
+TREE_READERS = {
+    "scikit-learn's trees": GradientBoostingClassifier(n_estimators=8, random_state=0),
+    "LightGBM": LGBMClassifier(n_estimators=8, n_jobs=1, verbose=-1),
+    "XGBoost": XGBClassifier(n_estimators=5, max_depth=3, n_jobs=1),
+    "correction": our_net("mlp", estimator=GradientBoostingClassifier(n_estimators=8), cv=2),
+}
+
+
+@pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
+@pytest.mark.parametrize("feature_range", [None, {0: (-2, 2), 1: (-2, 2)}], ids=["free", "ranges"])
+@pytest.mark.parametrize("name", NET_READERS | TREE_READERS)
+def test_brackets_hold_for_every_reader_and_region(reference, name, feature_range):
+    """Free moves of a net are bounded on balls, and all others on boxes."""
+    rng = np.random.default_rng(0)
+    X, weight = rng.uniform(-2, 2, (200, 2)), np.arange(1, 9) / 36
+    y = 1 * (X[:, 0] + np.sin(2 * X[:, 1]) + rng.normal(size=200) / 2 > 0)
+    fitted = FrozenEstimator(clone((NET_READERS | TREE_READERS)[name]).fit(X, y))
+    splits = None if name in NET_READERS and not feature_range else 300
+    X, y = X[:8], y[:8]
+    for order, norm, label_cost in [(1, 2, math.inf), (2, 1, 1.5), (math.inf, math.inf, math.inf)]:
+        ball = {"order": order, "norm": norm, "label_cost": label_cost}
+        model = WDROBoundEstimator(fitted, 0.4, feature_range=feature_range, **ball)
+        model.fit(X, y, sample_weight=weight)
+        rtol = 1e-5 if name == "XGBoost" else 1e-7  # its probabilities are float32
+        found, best = reference.assert_brackets_hold(
+            model, X, y, weight, rtol=rtol, max_splits=splits
+        )
+        assert found.loss.empirical < best["loss"] and found.error.reason is None
+        if name == "correction" and not feature_range and order < math.inf:
+            assert "No Lipschitz constant covers this model" in found.loss.reason
+        else:
+            assert found.loss.upper < math.inf
 
 
 def worst_gap_on_grid(reference, model, X, y, groups, constraint, per_group):

@@ -7,8 +7,6 @@ import pickle
 import numpy as np
 import pandas as pd
 import pytest
-from scipy import sparse
-from scipy.optimize import linprog
 from sklearn.compose import make_column_transformer
 from sklearn.ensemble import HistGradientBoostingClassifier, HistGradientBoostingRegressor
 from sklearn.frozen import FrozenEstimator
@@ -75,13 +73,13 @@ def distances(start, moved, norm):
     return np.linalg.norm(steps, norm, axis=0)
 
 
-def worst_mean(values, distance, radius, order):
-    if order == math.inf:
-        return np.where(distance <= radius + 1e-12, values, -np.inf).max(axis=1).mean()
-    n, k = values.shape
-    each = sparse.kron(sparse.eye(n), np.ones((1, k)))
-    cost = [(distance**order).ravel() / n]
-    return -linprog(-values.ravel() / n, cost, [radius**order], each, np.ones(n)).fun
+@pytest.fixture
+def worst_mean(reference):
+    def solve(values, distance, radius, order):
+        weight = np.full(len(values), 1 / len(values))
+        return reference.best_transport(values, distance, weight, radius + 1e-12, order)
+
+    return solve
 
 
 def log_losses(model, X, y):
@@ -98,7 +96,9 @@ def log_losses(model, X, y):
         (math.inf, 2, 3, [1.0]),
     ],
 )
-def test_brackets_close_on_the_answer_of_a_linear_program(name, order, norm, n_classes, radii):
+def test_brackets_close_on_the_answer_of_a_linear_program(
+    worst_mean, name, order, norm, n_classes, radii
+):
     model, (X, y) = frozen(name, n_classes, order=order, norm=norm), table(25, 1, n_classes)
     moved, distance = neighbours(X, norm)
     labels = y.repeat(distance.shape[1])
@@ -137,7 +137,7 @@ def test_stopping_early_is_sound(name, order):
 
 
 @pytest.mark.parametrize("name", ["unreadable", "curves"])
-def test_labels_move_with_the_rows(name):
+def test_labels_move_with_the_rows(worst_mean, name):
     model, (X, y) = frozen(name, label_cost=0.5, radius=0.2), table(15, 3)
     moved, distance = neighbours(X, 2)
     labels = y.repeat(distance.shape[1])
@@ -150,7 +150,7 @@ def test_labels_move_with_the_rows(name):
 
 
 @pytest.mark.parametrize("inner", [encoded(SVR()), HistGradientBoostingRegressor(max_iter=9), None])
-def test_a_regressors_bracket_closes(inner):
+def test_a_regressors_bracket_closes(worst_mean, inner):
     X, y = table(200, 0, 20)
     own = {"max_epochs": 20, "hidden_layer_sizes": (8,), "training": None} if inner is None else {}
     model = WDROBoundRegressor(inner, 0.3, random_state=0, **MOVES, **own).fit(X, y)

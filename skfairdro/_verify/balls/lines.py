@@ -17,11 +17,10 @@ from skfairdro._utils.norms import dual_norm, steepest
 from skfairdro._utils.types import Floats, Indices
 from skfairdro._verify.balls.view import ModelView, StagedView, as_vectors
 from skfairdro._verify.lipschitz.constants import lipschitz_constants
-from skfairdro._verify.lipschitz.ellipsoids import unit_constants
+from skfairdro._verify.lipschitz.multipliers import unit_constants
 from skfairdro._verify.model import StagedModel
-from skfairdro._verify.network.circuit import Circuit, build_circuit, fold
 from skfairdro._verify.network.relaxation import Enclosure, Intervals, Plane, Region, Relaxation
-from skfairdro._verify.network.stages import run
+from skfairdro._verify.network.stages import Circuit, build_circuit, fold, run
 from skfairdro.networks._curves.knots import CLIP
 
 _MOST_WORK = 2e6  # multiplications a row, for the range of one gate's inputs

@@ -10,6 +10,7 @@ import torch
 from numpy.typing import ArrayLike
 from torch import Tensor
 
+from skfairdro._data.containers import slices
 from skfairdro._data.movement import MovableRows
 from skfairdro._utils.types import Floats, Indices
 from skfairdro._verify.lipschitz.constants import MARGIN
@@ -33,7 +34,7 @@ class ModelView:
 
     This class only asks the real model, and proves nothing. A ``StagedView`` gives ``logits`` as
     they were read, with gradients, and bounds on balls. A ``bounded`` one is flat far from the
-    rows, and has ``spans`` and ``leap``; its ``bound`` is finite at an infinite radius too.
+    rows, and has ``spans`` and ``propose``; its ``bound`` is finite at an infinite radius too.
 
     Attributes
     ----------
@@ -54,18 +55,12 @@ class ModelView:
 
     differentiable = bounded = False
     weights: Floats | None = None
+    reading: StagedModel | Ensemble | None = None
+    reason: str | None = None
     rounding_error: Any = 0.0
 
-    def __init__(
-        self,
-        opened: OpenedModel,
-        table: MovableRows,
-        spread: Floats,
-        reading: StagedModel | Ensemble | None,
-        reason: str | None,
-    ) -> None:
+    def __init__(self, opened: OpenedModel, table: MovableRows, spread: Floats) -> None:
         self.opened, self.table, self.spread = opened, table, spread
-        self.reading, self.reason = reading, reason
         self.black_box, self.n_outputs, self.cut = opened.black_box, opened.n_outputs, opened.cut
         self.scale, self.movable = table.scale, table.movable()
 
@@ -79,25 +74,10 @@ class ModelView:
         return torch.from_numpy(self.outputs(moved))
 
     def bound(
-        self,
-        rows: ArrayLike,
-        radii: ArrayLike,
-        directions: ArrayLike,
-        norm: float,
-        method: str = "auto",
+        self, rows: Indices, radii: ArrayLike, directions: Floats, norm: float, method: str = "auto"
     ) -> Floats:
         """(b, D) certified upper bounds on ``direction . logits`` within each row's radius."""
-        values = self.logits(rows).detach().numpy() @ np.atleast_2d(directions).T
-        return values + self._steady_rise(
-            np.broadcast_to(radii, len(values)), directions, norm, method
-        )
-
-    @np.errstate(invalid="ignore")
-    def _steady_rise(
-        self, radii: Floats, directions: ArrayLike, norm: float, method: str
-    ) -> Floats:
-        rise = np.outer(radii, self.lipschitz(directions, norm, method))
-        return np.nan_to_num(rise, posinf=math.inf)
+        return np.full((len(rows), len(np.atleast_2d(directions))), math.inf)
 
     def lipschitz(self, directions: ArrayLike, norm: float, method: str = "auto") -> Floats:
         """Certified slopes of each ``direction . logits``, per scaled unit in ``norm``.
@@ -115,7 +95,7 @@ class ModelView:
         """For each row, a distance within which it reaches every output that it can reach."""
         return np.full(len(rows), math.inf)
 
-    def leap(
+    def propose(
         self, objective: Objective, rows: Indices, start: Floats, radii: Floats, norm: float
     ) -> Floats:
         """Moves within ``radii`` that may beat the moves ``start``, past what gradients see."""
@@ -135,7 +115,8 @@ class StagedView(ModelView, ABC):
     driven: Indices | slice = slice(None)
 
     def __init__(self, view: ModelView, model: StagedModel) -> None:
-        super().__init__(view.opened, view.table, view.spread, model, model.reason)
+        super().__init__(view.opened, view.table, view.spread)
+        self.reading, self.reason = model, model.reason
         self.model, self.feeds = model, view.opened.feeds(view.table.positions)
         self.steps = self.feeds.factors * self.scale[self.feeds.columns]
 
@@ -168,17 +149,13 @@ class StagedView(ModelView, ABC):
 
     @torch.no_grad()
     def bound(
-        self,
-        rows: ArrayLike,
-        radii: ArrayLike,
-        directions: ArrayLike,
-        norm: float,
-        method: str = "auto",
+        self, rows: Indices, radii: ArrayLike, directions: Floats, norm: float, method: str = "auto"
     ) -> Floats:
         """Each is the lesser of the relaxation's and of the one that :meth:`lipschitz` gives."""
         rows, vectors = np.asarray(rows), as_vectors(directions)
         radii = np.broadcast_to(np.asarray(radii, dtype=np.float64), rows.shape)
-        bounds = torch.from_numpy(self._steady_rise(radii, vectors, norm, method))
+        slopes = torch.from_numpy(self.lipschitz(vectors, norm, method))
+        bounds = torch.outer(torch.tensor(radii), slopes).nan_to_num(0, math.inf)
         for part in like_radii(radii, self._rows_at_once(len(vectors), norm, method)):
             centres: list[Tensor] = []
             values = run(self.stages, self._state(rows[part]), centres) @ vectors.T
@@ -207,7 +184,7 @@ class StagedView(ModelView, ABC):
 def like_radii(radii: Floats, size: int) -> list[Indices]:
     """Positions in chunks of at most ``size``. A chunk's work grows with its largest radius."""
     order = np.argsort(radii, kind="stable")
-    return [order[start : start + size] for start in range(0, len(order), size)]
+    return [order[part] for part in slices(len(order), size)]
 
 
 def as_vectors(directions: ArrayLike) -> Tensor:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from skfairdro._data.containers import evenly_spaced
+from skfairdro._data.containers import evenly_spaced, slices
 from skfairdro._data.points import SHORTENING, Points
 from skfairdro._utils.types import Floats, Indices, Mask
 
@@ -121,8 +121,8 @@ class RowCache:
         new = np.unique(rows[self._slots[rows] < 0])
         if self._used + len(new) > self._capacity:
             self._slots[:], self._used, new = -1, 0, np.unique(rows)
-        for start in range(0, len(new), _ROWS_AT_ONCE):
-            vectors = self._compute(part := new[start : start + _ROWS_AT_ONCE])
+        for part in (new[each] for each in slices(len(new), _ROWS_AT_ONCE)):
+            vectors = self._compute(part)
             if not len(self._values):
                 self._values = np.empty((self._capacity, vectors.shape[1]), vectors.dtype)
             self._slots[part] = slots = self._used + np.arange(len(part))

@@ -1,7 +1,7 @@
 """Bounds on boxes for an incumbent under a net's correction."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cached_property, partial
 from itertools import permutations
 
@@ -24,29 +24,7 @@ from skfairdro._verify.model import OpenedModel, StagedModel, Uncertifiable
 _SCORE_SHARE = 0.25  # of the range of a score, which is taken to be slack in the bound
 _TWO_ROWS = np.zeros(2, dtype=np.intp)  # on which to try a model
 
-
-def score_ranges(
-    opened: OpenedModel,
-    net: FittedNet,
-    points: Points,
-    prover_of: Callable[[OpenedModel, Points], BoxProver],
-) -> "ScoreRanges":
-    """The scores of the incumbent that ``net`` corrects. ``prover_of`` gives that one's prover."""
-    incumbent = net.incumbent
-    assert incumbent is not None
-    name, margins = type(incumbent.estimator).__name__, incumbent.method == "decision_function"
-    if margins and net.n_classes > 2:
-        raise Uncertifiable(
-            f"The correction reads the decision_function of {name} for more than two classes, "
-            "and only the differences between those scores can be bounded."
-        )
-    model, points = _as_received(opened, net, incumbent, points)
-    inner = OpenedModel(model, points.X, not net.n_classes, "margin" if margins else "probability")
-    if (prover := prover_of(inner, points)).reason is not None:
-        raise Uncertifiable(f"The model corrects a {name} that has no bounds. {prover.reason}")
-    outputs = getattr(model, incumbent.method)(points.write(_TWO_ROWS))
-    eps = float(np.finfo(np.result_type(np.asarray(outputs), np.float32)).eps)
-    return ScoreRanges(incumbent, prover, eps)
+Prove = Callable[[OpenedModel, Points], BoxProver]
 
 
 def _as_received(
@@ -97,16 +75,28 @@ def _as_received(
     return incumbent.estimator, replace(points, X=X, positions=positions, levels=levels)
 
 
-@dataclass(frozen=True, eq=False)
 class ScoreRanges:
-    """The range of ``Incumbent.scores`` on boxes, from the ``prover`` of its estimator.
+    """The range of ``Incumbent.scores`` on boxes, for the incumbent that a model's net corrects.
 
-    ``eps`` is the precision of that estimator's outputs.
+    ``prove`` gives the ``prover`` of its estimator, whose outputs have the precision ``eps``.
     """
 
-    incumbent: Incumbent
-    prover: BoxProver
-    eps: float
+    def __init__(self, opened: OpenedModel, points: Points, prove: Prove) -> None:
+        net = opened.net
+        assert net is not None and net.incumbent is not None
+        self.incumbent, name = net.incumbent, type(net.incumbent.estimator).__name__
+        response = "margin" if self.incumbent.method == "decision_function" else "probability"
+        if response == "margin" and net.n_classes > 2:
+            raise Uncertifiable(
+                f"The correction reads the decision_function of {name} for more than two classes, "
+                "and only the differences between those scores can be bounded."
+            )
+        model, points = _as_received(opened, net, self.incumbent, points)
+        self.prover = prove(OpenedModel(model, points.X, not net.n_classes, response), points)
+        if (reason := self.prover.reason) is not None:
+            raise Uncertifiable(f"The model corrects a {name} that has no bounds. {reason}")
+        outputs = getattr(model, self.incumbent.method)(points.write(_TWO_ROWS))
+        self.eps = float(np.finfo(np.result_type(np.asarray(outputs), np.float32)).eps)
 
     @cached_property
     def directions(self) -> Floats:
@@ -160,10 +150,10 @@ class CorrectedProver(NetProver):
     """The incumbent's scores are further columns of the net, each within its range on the box."""
 
     def __init__(
-        self, opened: OpenedModel, model: StagedModel, points: Points, scores: ScoreRanges
+        self, opened: OpenedModel, model: StagedModel, points: Points, prove: Prove
     ) -> None:
+        self.scores = ScoreRanges(opened, points, prove)
         super().__init__(opened, model, points)
-        self.scores = scores
 
     def bound(self, boxes: Boxes, directions: Floats) -> BoxBounds:
         (n, k), (low, high, found) = boxes.low.shape, self.scores(boxes)

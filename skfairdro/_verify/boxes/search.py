@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from tqdm.auto import tqdm
 
+from skfairdro._data.containers import slices
 from skfairdro._data.points import Points
 from skfairdro._utils.types import Floats, Indices, Mask
 from skfairdro._verify.boxes.boxes import (
@@ -107,7 +108,7 @@ class Goal(ABC):
         """By how much a box must promise to beat ``best`` to be worth a split."""
 
 
-class _Nodes(NamedTuple):
+class _Pool(NamedTuple):
     """Boxes with a bound on their score, and the score at the nearest point if that is known."""
 
     rows: Indices
@@ -123,12 +124,12 @@ class _Nodes(NamedTuple):
     def boxes(self) -> Boxes:
         return Boxes(self.rows, self.low, self.high)
 
-    def take(self, index: Any) -> "_Nodes":
-        return _Nodes(*(part[index] for part in self))
+    def take(self, index: Any) -> "_Pool":
+        return _Pool(*(part[index] for part in self))
 
 
-def _joined(parts: list[_Nodes]) -> _Nodes:
-    return _Nodes(*map(np.concatenate, zip(*parts, strict=True)))
+def _joined(parts: list[_Pool]) -> _Pool:
+    return _Pool(*map(np.concatenate, zip(*parts, strict=True)))
 
 
 def search(
@@ -161,7 +162,10 @@ class _Search:
     def run(self, rows: Indices, allowance: Allowance, most: int) -> bool:
         n, done = len(rows), np.zeros(len(self.points), np.intp)
         unknown = np.full(n, np.inf), np.full(n, np.nan), np.zeros(n), np.full(n, -1), np.zeros(n)
-        pool, by_score = self._examined(_Nodes(*whole_domain(self.points, rows), *unknown)), True
+        pool, by_score = (
+            self._examined(_Pool(*whole_domain(self.points, rows), *unknown)),
+            True,
+        )
         while len((pool := self._promising(pool)).rows) and most > 0:
             chosen = self._choose(pool, 1 + done // _GROWTH, most, by_score := not by_score)
             parents = pool.take(chosen)
@@ -172,20 +176,20 @@ class _Search:
         self._set_aside(pool)
         return not len(pool.rows)
 
-    def _set_aside(self, nodes: _Nodes) -> None:
+    def _set_aside(self, nodes: _Pool) -> None:
         np.maximum.at(self.ceiling, nodes.rows, self.goal.value(nodes.upper, nodes.distance))
 
-    def _worthwhile(self, nodes: _Nodes) -> Mask:
+    def _worthwhile(self, nodes: _Pool) -> Mask:
         """Which boxes may still hold a better move. The others are set aside."""
         values, rows = self.goal.value(nodes.upper, nodes.distance), nodes.rows
         kept = values > self.goal.best[rows] + self.goal.slack(rows)
         np.maximum.at(self.ceiling, rows[~kept], values[~kept])
         return kept
 
-    def _promising(self, nodes: _Nodes) -> _Nodes:
+    def _promising(self, nodes: _Pool) -> _Pool:
         return nodes if (kept := self._worthwhile(nodes)).all() else nodes.take(kept)
 
-    def _choose(self, pool: _Nodes, counts: Indices, most: int, by_score: bool) -> Mask:
+    def _choose(self, pool: _Pool, counts: Indices, most: int, by_score: bool) -> Mask:
         """Each row's best few boxes. The values tighten the proof, and the scores find moves."""
         first = pool.upper if by_score else self.goal.value(pool.upper, pool.distance)
         order = np.lexsort((pool.distance, -first, pool.rows))
@@ -197,28 +201,22 @@ class _Search:
         chosen[order[wanted[np.argsort(rank[wanted], kind="stable")[:most]]]] = True
         return chosen
 
-    def _children(self, parents: _Nodes) -> _Nodes:
+    def _children(self, parents: _Pool) -> _Pool:
         boxes, column, cut = parents.boxes, parents.column, parents.cut
         at = np.arange(len(cut)), column
         unusable = (column < 0) | ~((boxes.low[at] <= cut) & (cut < boxes.high[at]))
         column[unusable], cut[unusable] = bisection(self.points, boxes.take(unusable))
         below, above = halves(self.points, boxes, column, cut)
         near_is_below = nearest(self.points, boxes)[at] <= cut
-        return _joined(
-            [
-                parents._replace(
-                    low=half.low, high=half.high, measured=np.where(same, parents.measured, np.nan)
-                )
-                for half, same in ((below, near_is_below), (above, ~near_is_below))
-            ]
-        )
+        known = np.where([near_is_below, ~near_is_below], parents.measured, np.nan)
+        first = parents._replace(high=below.high, measured=known[0])
+        return _joined([first, parents._replace(low=above.low, measured=known[1])])
 
-    def _examined(self, nodes: _Nodes) -> _Nodes:
-        size = max(_CELLS_AT_ONCE // nodes.low.shape[1], 64)
-        starts = range(0, len(nodes.rows), size)
-        return _joined([self._examine(nodes.take(slice(at, at + size))) for at in starts])
+    def _examined(self, nodes: _Pool) -> _Pool:
+        parts = slices(len(nodes.rows), max(_CELLS_AT_ONCE // nodes.low.shape[1], 64))
+        return _joined([self._examine(nodes.take(part)) for part in parts])
 
-    def _examine(self, nodes: _Nodes) -> _Nodes:
+    def _examine(self, nodes: _Pool) -> _Pool:
         """Clip, bound and try some new boxes, which have their parents' bounds so far."""
         points, goal = self.points, self.goal
         boxes = within(points, nodes.boxes, goal.reach(nodes.rows, nodes.upper), self.norm)
@@ -239,7 +237,7 @@ class _Search:
         self._set_aside(nodes.take(solved))
         return nodes.take(~solved)
 
-    def _visited(self, nodes: _Nodes, hints: Floats | None) -> _Nodes:
+    def _visited(self, nodes: _Pool, hints: Floats | None) -> _Pool:
         """Ask the real model about the nearest points that are new, and about the prover's."""
         near, new = nearest(self.points, nodes.boxes), np.isnan(nodes.measured)
         rows, tried = nodes.rows[new], near[new]
@@ -253,7 +251,7 @@ class _Search:
         return nodes
 
     @np.errstate(divide="ignore", invalid="ignore")
-    def _within_reach(self, nodes: _Nodes, near: Floats, hints: Floats) -> Floats:
+    def _within_reach(self, nodes: _Pool, near: Floats, hints: Floats) -> Floats:
         """Allowed points on the way from ``near`` to ``hints``, as far along as could pay."""
         points, rows, k = self.points, nodes.rows, self.points.n_numeric
         hints = np.where(np.isfinite(hints), hints.clip(nodes.low, nodes.high), near)
@@ -291,7 +289,7 @@ def trial_points(
     trials += [(-1, step) for step in lengths.repeat(2 * (k > 1))]
     trials = [trials[index] for index in rng.permutation(len(trials))[:count]]
     size = max(_CELLS_AT_ONCE // max(own.size, 1), 1)
-    for batch in (trials[start : start + size] for start in range(0, len(trials), size)):
+    for batch in (trials[part] for part in slices(len(trials), size)):
         moved = np.tile(own, (len(batch), 1, 1))
         for (j, amount), copy in zip(batch, moved, strict=True):
             if j < 0:

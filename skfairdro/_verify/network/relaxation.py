@@ -16,8 +16,15 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from skfairdro._verify.network.circuit import WIDEST_CIRCUIT, Circuit, Network, Terms, build_circuit
-from skfairdro._verify.network.stages import Activation, Stage
+from skfairdro._verify.network.stages import (
+    WIDEST_CIRCUIT,
+    Activation,
+    Circuit,
+    Network,
+    Stage,
+    Terms,
+    build_circuit,
+)
 
 TINY = 1e-100
 

@@ -17,12 +17,11 @@ from sklearn.svm import LinearSVC, LinearSVR
 from sklearn.utils import check_array
 from torch import Tensor, nn
 
-from skfairdro._data.containers import densify
+from skfairdro._data.containers import densify, slices
 from skfairdro._models.modules import concatenate, tensor_options
 from skfairdro._verify.model import SKORCH_NETS, OpenedModel, StagedModel, Uncertifiable
 from skfairdro._verify.network import stages as st
-from skfairdro._verify.network.circuit import fold
-from skfairdro._verify.network.stages import Affine, Opaque, Stage, dense
+from skfairdro._verify.network.stages import Affine, Opaque, Stage, dense, fold
 from skfairdro._verify.readers.modules import read_module
 
 _LINEAR_NAMES = """ARDRegression BayesianRidge ElasticNet ElasticNetCV GammaRegressor HuberRegressor
@@ -79,7 +78,7 @@ def on_matrix(stages: Sequence[Stage], n_inputs: int, reason: str | None = None)
 
     def state(X: Any) -> Tensor:
         X = check_array(X, accept_sparse="csr", input_name="X")
-        chunks = (X[start : start + _CHUNK] for start in range(0, X.shape[0], _CHUNK))
+        chunks = (X[part] for part in slices(X.shape[0], _CHUNK))
         return concatenate(map(through_first, chunks), X.shape[0])
 
     return StagedModel(state, n_inputs, first, rest.stages, reason)

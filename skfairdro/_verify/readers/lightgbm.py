@@ -11,19 +11,21 @@ from skfairdro._data.containers import container_of, indexable
 from skfairdro._utils.types import Floats, LibraryModel
 from skfairdro._verify.trees.ensemble import (
     Ensemble,
-    Link,
     Mean,
     Tree,
+    TreeLink,
     as_matrix,
     categorical_columns,
     class_link,
     is_exactly,
-    refuse,
+    reject,
     set_bits,
 )
 
 _ZERO = float(np.float32(1e-35))  # LightGBM reads all that is no larger than this as 0
-_MEANS = dict.fromkeys(["regression", "regression_l1", "huber", "fair", "quantile", "mape"], Link())
+_MEANS = dict.fromkeys(
+    ["regression", "regression_l1", "huber", "fair", "quantile", "mape"], TreeLink()
+)
 _MEANS |= dict.fromkeys(["poisson", "gamma", "tweedie"], Mean())
 _MEANS |= {"cross_entropy": Mean(function=expit)}
 # The bits of a node's decision type.
@@ -37,9 +39,9 @@ def read_lightgbm(model: LibraryModel, sample: Any, probability: bool) -> Ensemb
     text = model.booster_.model_to_string().partition("\nend of trees")[0]
     header, *blocks = map(_fields, text.split("\nTree="))
     if model.get_params().get("pred_early_stop"):
-        refuse(model, "has pred_early_stop, so it sums only some of its trees for some rows.")
+        reject(model, "has pred_early_stop, so it sums only some of its trees for some rows.")
     if any(block.get("is_linear", "0") != "0" for block in blocks):
-        refuse(model, "has linear_tree, so its leaves are not constant.")
+        reject(model, "has linear_tree, so its leaves are not constant.")
     width = int(header["num_tree_per_iteration"])
     link, scale = _link(model, header, type(model) is library.LGBMClassifier, probability)
     if "average_output" in header and (probability or type(model) is library.LGBMRegressor):
@@ -74,19 +76,19 @@ def _array(block: dict[str, str], key: str, dtype: type = np.int64) -> Any:
 
 def _link(
     model: LibraryModel, header: dict[str, str], classifier: bool, probability: bool
-) -> tuple[Link, float]:
+) -> tuple[TreeLink, float]:
     """The link, and the factor by which it multiplies the sums first."""
     if callable(model.objective_):
-        refuse(model, "has an objective of its own.")
+        reject(model, "has an objective of its own.")
     name, *options = header.get("objective", "custom").split()
     if classifier and name in ("binary", "cross_entropy", "multiclass"):
         slope = dict(option.split(":") for option in options).get("sigmoid", 1)
         width = int(header["num_tree_per_iteration"])
         if model.n_classes_ != max(width, 2) or width == 2:
-            refuse(model, f"has the objective {name!r} for {model.n_classes_} classes.")
+            reject(model, f"has the objective {name!r} for {model.n_classes_} classes.")
         return class_link(width, probability), float(slope) if probability else 1.0
     if classifier or name not in _MEANS or options:
-        refuse(model, f"has the objective {' '.join([name, *options])!r}, which cannot be read.")
+        reject(model, f"has the objective {' '.join([name, *options])!r}, which cannot be read.")
     return _MEANS[name], 1.0
 
 
@@ -121,5 +123,5 @@ def _blanked(model: LibraryModel, blocks: list[dict[str, str]]) -> list[int]:
     )
     blanks = kind & (_ZERO_IS_MISSING | _CATEGORICAL) == _ZERO_IS_MISSING
     if np.isin(feature[~blanks], feature[blanks]).any():
-        refuse(model, "has zero_as_missing in some of its trees and not in others.")
+        reject(model, "has zero_as_missing in some of its trees and not in others.")
     return np.unique(feature[blanks]).tolist()

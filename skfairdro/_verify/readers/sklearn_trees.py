@@ -14,17 +14,17 @@ from skfairdro._utils.types import Floats, LibraryModel
 from skfairdro._verify.trees.ensemble import (
     DOUBLE,
     Ensemble,
-    Link,
     Mean,
     Share,
     Shares,
     Tree,
+    TreeLink,
     as_matrix,
     before_rounding,
     check_size,
     class_link,
     is_exactly,
-    refuse,
+    reject,
     set_bits,
 )
 
@@ -56,12 +56,12 @@ def read_sklearn(model: LibraryModel, sample: Any, probability: bool) -> Ensembl
     try:
         return _histograms(model, sample, probability)
     except (AttributeError, TypeError, KeyError) as error:
-        refuse(model, f"keeps its trees in a form that is not known ({error}).")
+        reject(model, f"keeps its trees in a form that is not known ({error}).")
 
 
 def _structures(model: LibraryModel, members: Any, n_copies: int = 1) -> list[Any]:
     if any(type(member) not in _TREES or overridden(member) for member in members):
-        refuse(model, "has a member that is not one of scikit-learn's own trees.")
+        reject(model, "has a member that is not one of scikit-learn's own trees.")
     check_size(model, n_copies * sum(member.tree_.node_count for member in members))
     return [member.tree_ for member in members]
 
@@ -75,10 +75,10 @@ def _tree(nodes: Any, value: Floats, channel: int) -> Tree:
 
 def _forest(model: LibraryModel, members: list[Any]) -> Ensemble:
     if model.n_outputs_ > 1:
-        refuse(model, "was fitted on several targets a row.")
+        reject(model, "was fitted on several targets a row.")
     width = model.n_classes_ if is_classifier(model) else 1
     if is_classifier(model) and width == 1:
-        refuse(model, "was fitted on one class.")
+        reject(model, "was fitted on one class.")
     columns = [1] if width == 2 else range(width)
     structures = _structures(model, members, len(columns))
     trees = [
@@ -86,7 +86,7 @@ def _forest(model: LibraryModel, members: list[Any]) -> Ensemble:
         for nodes in structures
         for channel, column in enumerate(columns)
     ]
-    link = Shares() if width > 2 else Link()
+    link = Shares() if width > 2 else TreeLink()
     if width == 2:
         gap = max(np.abs(nodes.value.sum(axis=2) - 1).max() for nodes in structures)
         link = Share(gap=gap + (len(members) + 4) * DOUBLE)
@@ -96,7 +96,7 @@ def _forest(model: LibraryModel, members: list[Any]) -> Ensemble:
 def _boosting(model: LibraryModel, probability: bool) -> Ensemble:
     width = model.estimators_.shape[1]
     if not isinstance(model.loss, str):
-        refuse(model, "has a loss of its own.")
+        reject(model, "has a loss of its own.")
     halved = model.loss == "exponential"  # its sums are half the logits
     scale = 2 if halved and probability else 1
     trees = [
@@ -105,7 +105,7 @@ def _boosting(model: LibraryModel, probability: bool) -> Ensemble:
     ]
     offset = _start(model, width) * (scale / 2 if halved else 1)
     if not is_classifier(model):
-        return Ensemble(trees, Link(), offset, as_matrix)
+        return Ensemble(trees, TreeLink(), offset, as_matrix)
     return Ensemble(trees, class_link(width, probability), offset, as_matrix, error=256 * DOUBLE)
 
 
@@ -116,7 +116,7 @@ def _start(model: LibraryModel, width: int) -> Floats:
         return np.zeros(width)
     dummy = type(init) in (DummyClassifier, DummyRegressor) and not overridden(init)
     if not dummy or init.strategy == "stratified":
-        refuse(model, f"starts from a {type(init).__name__}, given as init, and not a constant.")
+        reject(model, f"starts from a {type(init).__name__}, given as init, and not a constant.")
     if not is_classifier(model):
         return init.predict(row).astype(np.float64)
     shares = init.predict_proba(row)[0].clip(DOUBLE, 1 - DOUBLE)
@@ -127,10 +127,10 @@ def _histograms(model: LibraryModel, sample: Any, probability: bool) -> Ensemble
     """These trees are private, so all that is read of them is checked."""
     rounds, offset = model._predictors, np.ravel(model._baseline_prediction)  # noqa: SLF001
     if not isinstance(model.loss, str):
-        refuse(model, "has a loss of its own.")
+        reject(model, "has a loss of its own.")
     names = column_names(as_table(sample))
     if isinstance(names[0], str) and names != list(getattr(model, "feature_names_in_", names)):
-        refuse(model, "gets other columns than in its fit, or gets them in another order.")
+        reject(model, "gets other columns than in its fit, or gets them in another order.")
     declared = (
         np.zeros(len(names), bool) if model.is_categorical_ is None else model.is_categorical_
     )
@@ -141,7 +141,7 @@ def _histograms(model: LibraryModel, sample: Any, probability: bool) -> Ensemble
         inner, feature = nodes["is_leaf"] == 0, order[nodes["feature_idx"]]
         known = set(nodes.dtype.names) == set(_NODE_FIELDS.split()) and sets.dtype == np.uint32
         if not known or (declared[feature] != nodes["is_categorical"])[inner].any():
-            refuse(model, "keeps its trees in a form that is not known.")
+            reject(model, "keeps its trees in a form that is not known.")
         coded = np.flatnonzero(inner & declared[feature]).tolist()
         trees.append(
             Tree(
@@ -156,7 +156,7 @@ def _histograms(model: LibraryModel, sample: Any, probability: bool) -> Ensemble
             )
         )
     prepare = model._preprocess_X  # noqa: SLF001
-    link = Mean() if model.loss in ("poisson", "gamma") else Link()
+    link = Mean() if model.loss in ("poisson", "gamma") else TreeLink()
     link = class_link(len(offset), probability) if is_classifier(model) else link
     back = np.argsort(order)
     return Ensemble(trees, link, offset, lambda X: as_matrix(prepare(X, reset=False))[:, back])

@@ -14,20 +14,20 @@ from skfairdro._verify.trees.ensemble import (
     ABSENT,
     SINGLE,
     Ensemble,
-    Link,
     Mean,
     Tree,
+    TreeLink,
     as_matrix,
     before_rounding,
     categorical_columns,
     class_link,
     is_exactly,
-    refuse,
+    reject,
 )
 
 _KINDS = "XGBClassifier", "XGBRFClassifier", "XGBRegressor", "XGBRFRegressor"
 _ERRORS = "squared", "squaredlog", "pseudohuber", "absolute", "quantile"
-_MEANS = {f"reg:{name}error": Link(SINGLE) for name in _ERRORS}
+_MEANS = {f"reg:{name}error": TreeLink(SINGLE) for name in _ERRORS}
 _MEANS |= dict.fromkeys(["count:poisson", "reg:gamma", "reg:tweedie"], Mean(SINGLE))
 _MEANS |= dict.fromkeys(["reg:logistic", "binary:logistic"], Mean(SINGLE, expit))
 
@@ -39,22 +39,22 @@ def read_xgboost(model: LibraryModel, sample: Any, probability: bool) -> Ensembl
     learner = json.loads(model.get_booster().save_raw("json"))["learner"]
     booster, shape = learner["gradient_booster"], learner["learner_model_param"]
     if booster["name"] != "gbtree" or booster.get("weight_drop"):
-        refuse(model, f"has the booster {booster['name']!r}, and only 'gbtree' can be read.")
+        reject(model, f"has the booster {booster['name']!r}, and only 'gbtree' can be read.")
     saved, width = booster["model"], max(1, int(shape["num_class"]))
     if int(shape["num_target"]) > 1:
-        refuse(model, "predicts several targets a row.")
+        reject(model, "predicts several targets a row.")
     if any(int(each["tree_param"]["size_leaf_vector"]) > 1 for each in saved["trees"]):
-        refuse(model, "has multi_strategy='multi_output_tree', whose leaves cannot be read.")
+        reject(model, "has multi_strategy='multi_output_tree', whose leaves cannot be read.")
     link, rounds = _link(model, learner["objective"]["name"], width), saved["iteration_indptr"]
     if len(rounds) < 2:
-        refuse(model, "has no trees.")
+        reject(model, "has no trees.")
     used = rounds[int(learner["attributes"].get("best_iteration", -2)) + 1]
     trees = list(map(_tree, saved["trees"][:used], saved["tree_info"]))
     categories = _categories(model, sample, saved.get("cats", {}).get("enc"))
     coded = sorted({tree.feature[node] for tree in trees for node in tree.categories})
     missing = np.float32(model.missing)
     if not np.isnan(missing) and (categories or (sparse.issparse(sample) and missing != 0)):
-        refuse(model, f"has missing={model.missing!r} beside categories or sparse rows. Use NaN.")
+        reject(model, f"has missing={model.missing!r} beside categories or sparse rows. Use NaN.")
 
     @np.errstate(over="ignore")
     def encode(inputs: Any) -> Floats:
@@ -72,17 +72,17 @@ def read_xgboost(model: LibraryModel, sample: Any, probability: bool) -> Ensembl
     return Ensemble(trees, link, offset, encode, error, blank)
 
 
-def _link(model: LibraryModel, objective: str, width: int) -> Link:
+def _link(model: LibraryModel, objective: str, width: int) -> TreeLink:
     if callable(model.objective):
-        refuse(model, "has an objective of its own.")
+        reject(model, "has an objective of its own.")
     if not hasattr(model, "predict_proba"):
         if objective in _MEANS:
             return _MEANS[objective]
     elif objective in ("binary:logistic", "reg:logistic", "multi:softprob", "multi:softmax"):
         if model.n_classes_ != max(width, 2) or width == 2:
-            refuse(model, f"has the objective {objective!r} for {model.n_classes_} classes.")
+            reject(model, f"has the objective {objective!r} for {model.n_classes_} classes.")
         return class_link(width, True, SINGLE)
-    refuse(model, f"has the objective {objective!r}, which cannot be read.")
+    reject(model, f"has the objective {objective!r}, which cannot be read.")
 
 
 def _tree(saved: dict[str, Any], channel: int) -> Tree:
@@ -136,5 +136,5 @@ def _categories(model: LibraryModel, sample: Any, encodings: list[Any] | None) -
         elif all(0 <= octet < 128 for octet in values):
             fitted[j] = [bytes(values[a:b]).decode() for a, b in itertools.pairwise(offsets)]
         else:
-            refuse(model, "has category names that are not ASCII, and does not save them in full.")
+            reject(model, "has category names that are not ASCII, and does not save them in full.")
     return fitted

@@ -10,6 +10,7 @@ from typing import Any, NoReturn
 
 import numpy as np
 import pandas as pd
+from numpy.typing import NDArray
 from scipy import sparse
 from scipy.special import expit
 
@@ -22,10 +23,11 @@ DOUBLE, SINGLE = float(np.finfo(np.float64).eps), float(np.finfo(np.float32).eps
 MOST_NODES = 10_000_000
 ABSENT = (0.0, 0.0)
 """The ``blank`` of a model that takes an absent sparse cell for missing, and a stored 0 for 0."""
+_CODES = 2**31
 
 
 @dataclass(frozen=True)
-class Link:
+class TreeLink:
     """The outputs are the sums: a regressor's prediction, or a margin for each of many classes."""
 
     eps: float = DOUBLE
@@ -47,7 +49,7 @@ class Link:
 
 
 @dataclass(frozen=True)
-class Mean(Link):
+class Mean(TreeLink):
     """A regressor predicts an increasing, positive function of the sum."""
 
     function: Callable[[Floats], Floats] = np.exp
@@ -58,8 +60,7 @@ class Mean(Link):
         return self.function(low) * (1 - slack) - tiny, self.function(high) * (1 + slack) + tiny
 
 
-@dataclass(frozen=True)
-class Margin(Link):
+class Margin(TreeLink):
     """The sum is the lead of the second of two classes."""
 
     def outputs(self, low: Floats, high: Floats) -> tuple[Floats, Floats]:
@@ -70,7 +71,6 @@ class Margin(Link):
         return sums + side * 4 * self.eps  # a lead that is smaller may not win the decision
 
 
-@dataclass(frozen=True)
 class Sigmoid(Margin):
     """The sum is the logit of the second class. The first has one less its probability."""
 
@@ -90,16 +90,14 @@ class Share(Margin):
         return self._log(sums, side) - self._log(1 - sums - side * self.gap, -side)
 
 
-@dataclass(frozen=True)
-class Shares(Link):
+class Shares(TreeLink):
     """Each sum is the probability of one of many classes."""
 
     def outputs(self, low: Floats, high: Floats) -> tuple[Floats, Floats]:
         return self._log(low, -1), self._log(high, 1)
 
 
-@dataclass(frozen=True)
-class Softmax(Link):
+class Softmax(TreeLink):
     """Each sum is the logit of one of many classes."""
 
     def outputs(self, low: Floats, high: Floats) -> tuple[Floats, Floats]:
@@ -130,11 +128,11 @@ def _of_others(logits: Floats) -> Floats:
     return np.logaddexp(before, np.logaddexp.accumulate(padded[:, ::-1], axis=1)[:, -3::-1])
 
 
-def class_link(n_channels: int, probability: bool, eps: float = DOUBLE) -> Link:
+def class_link(n_channels: int, probability: bool, eps: float = DOUBLE) -> TreeLink:
     """The link of a boosted classifier, to its probabilities or to its margins."""
     if n_channels == 1:
         return Sigmoid(eps) if probability else Margin(eps)
-    return Softmax(eps) if probability else Link(eps)
+    return Softmax(eps) if probability else TreeLink(eps)
 
 
 @dataclass(frozen=True, eq=False)
@@ -166,14 +164,14 @@ class Ensemble:
     """
 
     trees: Sequence[Tree]
-    link: Link
+    link: TreeLink
     offset: Floats
     encode: Callable[[Any], Floats]
     error: float = 0.0
     blank: tuple[float, float] | None = None
 
 
-def refuse(model: object, cause: str) -> NoReturn:
+def reject(model: object, cause: str) -> NoReturn:
     raise Uncertifiable(f"{type(model).__name__} {cause}")
 
 
@@ -181,13 +179,13 @@ def is_exactly(model: object, *kinds: type) -> bool:
     """Whether ``model`` is of one of these types. A subclass of one is refused."""
     if type(model) not in kinds and isinstance(model, kinds):
         parent = next(kind for kind in type(model).__mro__ if kind in kinds).__name__
-        refuse(model, f"is a subclass of {parent}, so it may predict in a way of its own.")
+        reject(model, f"is a subclass of {parent}, so it may predict in a way of its own.")
     return type(model) in kinds
 
 
 def check_size(model: object, n_nodes: int) -> None:
     if n_nodes > MOST_NODES:
-        refuse(
+        reject(
             model,
             f"has {n_nodes:,} nodes, past the limit of {MOST_NODES:,}. With more than two classes, "
             "a forest's nodes count once for each class. Use fewer or shallower trees.",
@@ -235,7 +233,7 @@ def categorical_columns(model: object, inputs: Any) -> list[int]:
     dtypes = table.dtypes if isinstance(table := as_table(inputs), pd.DataFrame) else []
     found = [j for j, dtype in enumerate(dtypes) if isinstance(dtype, pd.CategoricalDtype)]
     if found and container_of(inputs) != "pandas":
-        refuse(model, "gets categories from a frame that is not pandas'. Convert X to pandas.")
+        reject(model, "gets categories from a frame that is not pandas'. Convert X to pandas.")
     return found
 
 
@@ -243,3 +241,96 @@ def set_bits(words: Any) -> Indices:
     """The members of a set that is kept in 32-bit words."""
     octets = np.ascontiguousarray(words, dtype="<u4").view(np.uint8)
     return np.flatnonzero(np.unpackbits(octets, bitorder="little"))
+
+
+class Tests:
+    """The distinct tests of the ``inner`` nodes, in order of feature and threshold; see ``Tree``.
+
+    ``feature`` is a position in ``used``, the features that any test reads. A test of categories
+    has a ``group`` of at least 0, and ``members`` holds ``group * _CODES + code`` for each code.
+    ``of_node`` is each node's position among the tests.
+    """
+
+    def __init__(self, trees: Sequence[Tree], roots: Indices, inner: Indices) -> None:
+        feature, threshold, missing_left = (
+            _joined(trees, name) for name in ("feature", "threshold", "missing_left")
+        )
+        self.of_node, group = np.full((2, len(feature)), -1)
+        members: list[Any] = []
+        for root, tree in zip(roots, trees, strict=True):
+            for node, codes in tree.categories.items():
+                group[root + node], threshold[root + node] = len(members), -np.inf
+                members.append(len(members) * _CODES + np.sort(codes).astype(np.int64))
+        parts = group, missing_left, threshold, feature
+        inner = inner[np.lexsort([part[inner] for part in parts])]
+        new = np.ones(len(inner), dtype=bool)
+        new[1:] = np.any([part[inner[1:]] != part[inner[:-1]] for part in parts], axis=0)
+        self.of_node[inner], first = np.cumsum(new) - 1, inner[new]
+        self.used, self.feature = np.unique(feature[first], return_inverse=True)
+        self.group, self.missing_left, self.threshold = (part[first] for part in parts[:3])
+        self.members = np.concatenate([*members, [np.iinfo(np.int64).max]])
+
+    def __len__(self) -> int:
+        return len(self.feature)
+
+    def of(self, feature: int) -> Indices:
+        return np.arange(*np.searchsorted(self.feature, [feature, feature + 1]))
+
+    def go_right(self, tests: Indices, values: Floats) -> Mask:
+        """The way of ``values`` at ``tests``; the two are broadcast together."""
+        left = values <= self.threshold[tests]
+        if len(self.members) > 1 and (coded := self.group[tests] >= 0).any():
+            valid = (values > -1) & (values < _CODES)
+            keys = self.group[tests] * _CODES + np.where(valid, values, 0).astype(np.int64)
+            listed = self.members[np.searchsorted(self.members, keys)] == keys
+            left = np.where(coded, valid & listed, left)
+        return ~np.where(np.isnan(values), self.missing_left[tests], left)
+
+
+class Nodes:
+    """Nodes have two ``children`` and a ``test``, which is -1 at a leaf.
+
+    ``levels`` lists the inner nodes by depth. Leaves have numbers of their own, in order of tree
+    and then of value: tree t has those from ``starts[t]``, ``leaves`` are their nodes, and
+    ``values`` their values.
+    """
+
+    def __init__(self, trees: Sequence[Tree]) -> None:
+        sizes = [len(tree.left) for tree in trees]
+        self.roots, self.tree = np.cumsum([0, *sizes[:-1]]), np.repeat(np.arange(len(trees)), sizes)
+        self.children = np.column_stack([_joined(trees, "left"), _joined(trees, "right")])
+        is_leaf, values = self.children[:, 0] < 0, _joined(trees, "value")
+        self.children += self.roots[self.tree, None]
+        self.parent, self.depth = np.full((2, len(self.tree)), -1)
+        self.levels: list[Indices] = []
+        level = self.roots
+        while len(level):  # nodes that were pruned are never reached
+            self.depth[level] = len(self.levels)
+            self.levels.append(inner := level[~is_leaf[level]])
+            self.parent[level := self.children[inner].ravel()] = inner.repeat(2)
+        leaves = np.flatnonzero(is_leaf & (self.depth >= 0))
+        self.leaves = leaves[np.lexsort([values[leaves], self.tree[leaves]])]
+        self.starts = np.searchsorted(self.tree[self.leaves], np.arange(len(trees) + 1))
+        self.tests = Tests(trees, self.roots, np.concatenate(self.levels))
+        self.test, self.values = self.tests.of_node, values[self.leaves]
+
+    def beneath(self, of_leaves: NDArray[Any], combine: np.ufunc) -> NDArray[Any]:
+        """For each node, the numbers of the leaves beneath it, combined."""
+        result = np.zeros(len(self.test), of_leaves.dtype)
+        result[self.leaves] = of_leaves
+        for level in reversed(self.levels):
+            result[level] = combine(*result[self.children[level].T])
+        return result
+
+    def parting(self, leaves: Indices, others: Indices) -> Indices:
+        """The node at which the paths to two leaves of one tree part."""
+        a, b = self.leaves[leaves], self.leaves[others]
+        while len(apart := np.flatnonzero(a != b)):
+            rise = self.depth[a[apart]] - self.depth[b[apart]]
+            for side, deeper in ((a, apart[rise >= 0]), (b, apart[rise <= 0])):
+                side[deeper] = self.parent[side[deeper]]
+        return a
+
+
+def _joined(trees: Sequence[Tree], name: str) -> NDArray[Any]:
+    return np.concatenate([getattr(tree, name) for tree in trees])

@@ -9,11 +9,11 @@ import numpy as np
 from scipy import sparse
 
 from skfairdro._data.columns import are_integers, round_down
+from skfairdro._data.containers import slices
 from skfairdro._data.points import Points
 from skfairdro._utils.types import Floats, Indices, Mask
 from skfairdro._verify.model import OpenedModel
-from skfairdro._verify.trees.ensemble import ABSENT, Ensemble, refuse
-from skfairdro._verify.trees.nodes import Tests
+from skfairdro._verify.trees.ensemble import ABSENT, Ensemble, Tests, reject
 
 _PROBES = 4096
 _SIGN = np.uint64(2**63)
@@ -92,14 +92,9 @@ class Features:
     used: Indices
 
     def at(self, rows: Indices, points: Floats) -> Floats:
-        size = max(
-            1, _CELLS // max(self.opened.decider.model.n_features_in_, np.shape(self.points.X)[1])
-        )
-        parts = []
-        for start in range(0, len(rows), size):
-            X = self.points.write(rows[start : start + size], points[start : start + size])
-            parts.append(self.of(X))
-        return np.concatenate(parts)
+        width = max(self.opened.decider.model.n_features_in_, np.shape(self.points.X)[1])
+        parts = slices(len(rows), max(1, _CELLS // width))
+        return np.concatenate([self.of(self.points.write(rows[at], points[at])) for at in parts])
 
     def of(self, X: Any) -> Floats:
         with np.errstate(over="ignore"):
@@ -146,8 +141,8 @@ class Features:
         blank = self.ensemble.blank
         return result if blank is None else np.where(np.isnan(result), blank[0], result)
 
-    def refuse(self, column: int, cause: str) -> NoReturn:
-        refuse(self.opened.decider.model, cause.format(repr(self.points.domain.names[column])))
+    def reject(self, column: int, cause: str) -> NoReturn:
+        reject(self.opened.decider.model, cause.format(repr(self.points.domain.names[column])))
 
 
 def _varying(values: Floats) -> Mask:
@@ -155,7 +150,6 @@ def _varying(values: Floats) -> Mask:
     return ((values != values[0]) & ~(np.isnan(values) & np.isnan(values[0]))).any(axis=0)
 
 
-@dataclass(frozen=True, eq=False)
 class Grid:
     """Bin b of column j holds the values above ``cuts[j][b - 1]`` and up to ``cuts[j][b]``.
 
@@ -164,14 +158,7 @@ class Grid:
     ``test * _BINS + b``. ``turn`` is that bin if there is one, or else -1, or -2 for several.
     """
 
-    cuts: list[Floats]
-    column: Indices
-    first_right: Mask
-    turns: Indices
-    turn: Indices
-
-    @classmethod
-    def of(cls, features: Features, tests: Tests) -> "Grid":
+    def __init__(self, features: Features, tests: Tests) -> None:
         points = features.points
         source, slope = _numeric_sources(features, tests)
         cuts, test_cuts, blanks = _numeric_cuts(features, tests, source, slope)
@@ -191,10 +178,10 @@ class Grid:
                 test, after = np.nonzero(ways[:, 1:] != ways[:, :-1])
                 first_right[mine] = ways[:, 0]
                 turns.append(mine[test] * _BINS + after)
-        keys, turn = np.sort(np.concatenate(turns)), np.full(len(tests), -1)
-        turn[keys // _BINS] = keys % _BINS
-        turn[np.bincount(keys // _BINS, minlength=len(tests)) > 1] = -2
-        return cls(cuts, source[tests.feature], first_right, keys, turn)
+        self.cuts, self.column, self.first_right = cuts, source[tests.feature], first_right
+        self.turns, self.turn = np.sort(np.concatenate(turns)), np.full(len(tests), -1)
+        self.turn[self.turns // _BINS] = self.turns % _BINS
+        self.turn[np.bincount(self.turns // _BINS, minlength=len(tests)) > 1] = -2
 
     def bins(self, values: Floats) -> Indices:
         """The bin of each cell, or -1 where it is missing."""
@@ -246,13 +233,13 @@ def _numeric_sources(features: Features, tests: Tests) -> tuple[Indices, Floats]
     coded = {*source[tests.feature[tests.group >= 0]]}
     for position, j in columns.items():
         if position in traced.encoded or j in coded:
-            features.refuse(
+            features.reject(
                 j,
                 "reads the column {} as codes of categories, but it moves as a number. Name it in "
                 "categorical_features, or leave it out of feature_scale.",
             )
     for j in source[~np.isfinite(slope)]:
-        features.refuse(j, "gets the column {} through a step that is not affine.")
+        features.reject(j, "gets the column {} through a step that is not affine.")
     return source, slope
 
 
@@ -286,14 +273,9 @@ def _numeric_cuts(
     guess = threshold / slope[feature] - shift
     low, high = (end[column] for end in extent(points))
     infinite = np.isinf(threshold)
-    crossings = Crossings(
-        low,
-        np.where(infinite, -np.inf, high),
-        are_integers(points.dtypes)[column],
-        points.width[column],
-        guess,
-        np.abs(guess) + np.abs(shift),
-    )
+    high, size = np.where(infinite, -np.inf, high), np.abs(guess) + np.abs(shift)
+    whole, width = are_integers(points.dtypes)[column], points.width[column]
+    crossings = Crossings(low, high, whole, width, guess, size)
 
     def is_before(index: Indices, values: Floats) -> Mask:
         found = features.picked(column[index], feature[index], values)
@@ -316,7 +298,7 @@ def _tabulate(features: Features, column: int, cuts: Floats, source: Indices) ->
     """The features in each bin of a column. Those that a category moves are noted in ``source``."""
     points = features.points
     if (len(cuts) + 1) * len(source) > _MOST_CELLS:
-        features.refuse(column, "has too many features to follow each value of the column {}.")
+        features.reject(column, "has too many features to follow each value of the column {}.")
     if column < points.n_numeric:
         low, high = (end[column] for end in extent(points))
         grid = are_integers(points.dtypes)[column], points.width[column]
@@ -328,6 +310,6 @@ def _tabulate(features: Features, column: int, cuts: Floats, source: Indices) ->
     levels = np.arange(len(points.levels[column - points.n_numeric]), dtype=np.float64)
     values = features.along(column, levels if len(levels) else np.array([np.nan]))
     if (source[moved := _varying(values)] >= 0).any():
-        features.refuse(column, "has a feature that depends on the column {} and on another.")
+        features.reject(column, "has a feature that depends on the column {} and on another.")
     source[moved] = column
     return values

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from skfairdro._utils.types import Floats
-from skfairdro._verify import Nodes, joined, read_ensemble
+from skfairdro._verify import Nodes, read_ensemble
 
 _BEYOND = 1e300  # a threshold from here on parts only missing values from numbers
 _Range = tuple[float, float, bool]  # above the first, up to the second, or perhaps missing
@@ -25,9 +25,8 @@ def kept_by_trees(model: object, sample: Any, names: list[Hashable]) -> dict[int
         return {}
     if ensemble is None or ensemble.blank is not None:
         return {}
-    nodes = Nodes.of(ensemble.trees)
-    values = joined(ensemble.trees, "value")[nodes.leaves]
-    return {j: sign for j, sign in signs.items() if _never_falls(nodes, sign * values, j)}
+    nodes = Nodes(ensemble.trees)
+    return {j: sign for j, sign in signs.items() if _never_falls(nodes, sign * nodes.values, j)}
 
 
 def _declared(model: object, names: list[Hashable]) -> dict[int, int]:

@@ -73,18 +73,19 @@ def climb(
     return best, best_value
 
 
-def leaps(
+def best_within(
     sample: Sample, objective: Objective, rows: Indices, radii: Floats, start: Floats, n_steps: int
 ) -> tuple[Floats, Floats]:
     """The best move found within each row's radius, and ``objective`` there, for a bounded view.
 
-    Each step leaps from the last, while that gains. The moves ``start`` are within the radii.
+    The view proposes each move from the last, while that gains. ``start`` is within the radii.
     """
     best, best_value = start.copy(), evaluate(sample, objective, rows, start)
     active = np.arange(len(rows))
     for _ in range(n_steps):
-        moves = sample.view.leap(objective, rows[active], best[active], radii[active], sample.norm)
-        values = evaluate(sample, objective, rows[active], moves)
+        some = rows[active]
+        moves = sample.view.propose(objective, some, best[active], radii[active], sample.norm)
+        values = evaluate(sample, objective, some, moves)
         better = values > best_value[active]
         active = active[better]
         best[active], best_value[active] = moves[better], values[better]

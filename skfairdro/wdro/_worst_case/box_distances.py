@@ -18,7 +18,7 @@ from skfairdro._verify import (
     whole_domain,
 )
 from skfairdro.wdro._ball import Ball, knapsack
-from skfairdro.wdro._worst_case.distances import Distances, free_distances
+from skfairdro.wdro._worst_case.distances import BoundedDistances, Distances, SlopeDistances
 from skfairdro.wdro._worst_case.sample import Sample, tolerating
 
 _USUAL_SPLITS = 1_000_000
@@ -29,9 +29,10 @@ _N_TRIALS, _MOST_TRIED = 96, 200_000
 _EXACT, _ROUGH = 1e-9, 1e-3  # the share of a distance that may stay open
 
 
-def distances_of(sample: Sample) -> Distances:
-    """The distances to any other decision, in the way that suits ``sample``."""
-    return BoxDistances(sample) if sample.splitting else free_distances(sample)
+def distances_of(sample: Sample, target: int | None = None) -> Distances:
+    """The distances to any other decision or to ``target``, in the way that suits ``sample``."""
+    free = BoundedDistances if sample.view.bounded else SlopeDistances
+    return (BoxDistances if sample.splitting else free)(sample, target)
 
 
 class BoxDistances(Distances, Goal):
@@ -42,7 +43,7 @@ class BoxDistances(Distances, Goal):
         assert sample.splitting is not None
         self.splitting, self.points = sample.splitting, sample.splitting.points
         self.best = np.zeros(len(sample))
-        self._free = None if (free := sample.unrestricted) is None else free_distances(free, target)
+        self._free = None if (free := sample.unrestricted) is None else distances_of(free, target)
         self._blind = self.splitting.prover.reason is not None and not self.splitting.finite
         self.reason = self.splitting.prover.reason if self._blind and not self._free else None
         self._wanted: list[tuple[Indices, Floats, Ball]] = []

@@ -70,8 +70,9 @@ def _why_infinite(moves: "_Moves", ball: Ball, free: Bracket | None) -> str:
     if (reason := moves.splitting.prover.reason) is not None:
         listed = " Its moves are too many to try them all within max_splits."
         return reason + listed * moves.splitting.finite
+    uncovered = "a change of level" if moves.points.levels else "this model"
     return (
-        "No Lipschitz constant covers a change of level, and the numeric columns can go any "
+        f"No Lipschitz constant covers {uncovered}, and the numeric columns can go any "
         "distance. Give each of them both limits in feature_range, or set order=inf."
     )
 
@@ -156,6 +157,16 @@ class _Moves:
     def spend(self, ball: Ball) -> Purchase:
         return self.sample.spend([self._front()], ball)
 
+    def ceilings(
+        self, rows: Indices, ball: Ball, price: float, splits: Allowance, most: float, slack: float
+    ) -> tuple[Floats, bool]:
+        """A bound on the best net value of each of ``rows``, and whether its search ended."""
+        kinds, found = list(self.labels(ball)), []
+        for y, surcharge in kinds:
+            goal = _LossGoal(self, ball, price, y, surcharge, slack)
+            found.append(search(self.points, goal, rows, ball.norm, splits, most / len(kinds)))
+        return np.max([ceiling for ceiling, _ in found], axis=0), all(ended for _, ended in found)
+
 
 @np.errstate(over="ignore", invalid="ignore")
 def _net_values(losses: Floats, distances: Floats, ball: Ball, price: float) -> Floats:
@@ -181,11 +192,8 @@ class _LossGoal(Goal):
     def bound(self, boxes: Boxes) -> BoxBounds:
         sample, prover, y = self.moves.sample, self.moves.splitting.prover, self.y[boxes.rows]
         if sample.loss.regression:
-            found = [prover.bound(boxes, np.full((len(y), 1), sign)) for sign in (1.0, -1.0)]
-            found = [
-                each._replace(upper=each.upper - own)
-                for each, own in zip(found, (y, -y), strict=True)
-            ]
+            up, down = (prover.bound(boxes, np.full((len(y), 1), sign)) for sign in (1.0, -1.0))
+            found = [up._replace(upper=up.upper - y), down._replace(upper=down.upper + y)]
         else:
             found = [prover.bound(boxes, each) for each in rivals(y, sample.view.n_outputs)]
         margins = np.column_stack([each.upper for each in found])
@@ -215,23 +223,6 @@ class _LossGoal(Goal):
 
     def slack(self, rows: Indices) -> float:
         return self.tolerance
-
-
-def _ceilings(
-    moves: _Moves,
-    rows: Indices,
-    ball: Ball,
-    price: float,
-    allowance: Allowance,
-    most: float,
-    slack: float,
-) -> tuple[Floats, bool]:
-    """A bound on the best net value of each of ``rows``, and whether its search ended."""
-    kinds, found = list(moves.labels(ball)), []
-    for y, surcharge in kinds:
-        goal = _LossGoal(moves, ball, price, y, surcharge, slack)
-        found.append(search(moves.points, goal, rows, ball.norm, allowance, most / len(kinds)))
-    return np.max([ceiling for ceiling, _ in found], axis=0), all(ended for _, ended in found)
 
 
 def _can_be_proved(moves: _Moves, ball: Ball, allowance: Allowance) -> bool:
@@ -264,7 +255,7 @@ def _upper_bound(moves: _Moves, ball: Ball, allowance: Allowance) -> float:
         known = [np.full(len(rows), np.inf), *(found for low, found in earlier if low <= price)]
         ceiling = np.min(known, axis=0)
         open_ = ceiling > moves.best(ball, price)[rows] + slack
-        found, ended = _ceilings(moves, rows[open_], ball, price, allowance, most, slack)
+        found, ended = moves.ceilings(rows[open_], ball, price, allowance, most, slack)
         if not provable:
             return math.inf
         ceiling[open_] = np.minimum(ceiling[open_], found)
@@ -292,7 +283,7 @@ def _at_high_prices(
     dear = upper - sample.empirical
     for n_left in range(_N_HIGH_PRICES, 0, -1):
         price, most = math.sqrt(cheap * dear), allowance.left / n_left
-        found = _ceilings(moves, rows, ball, price, allowance, most, _ROUGH * price)[0]
+        found = moves.ceilings(rows, ball, price, allowance, most, _ROUGH * price)[0]
         upper = min(upper, bound := price + float(sample.weight[rows] @ found))
         cheap, dear = (cheap, price) if bound - sample.empirical < 2 * price else (price, dear)
     return upper

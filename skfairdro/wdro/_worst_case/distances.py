@@ -2,7 +2,6 @@
 
 import math
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
 
 import numpy as np
 import torch
@@ -12,8 +11,14 @@ from skfairdro._utils.norms import dual_norm, length, steepest
 from skfairdro._utils.types import Floats, Indices
 from skfairdro.wdro._ball import Ball, knapsack
 from skfairdro.wdro._losses import margins
-from skfairdro.wdro._worst_case.ascent import climb, evaluate, gradient, leaps, random_directions
-from skfairdro.wdro._worst_case.sample import BUDGET, Sample, Shift, join, margins_at
+from skfairdro.wdro._worst_case.ascent import (
+    best_within,
+    climb,
+    evaluate,
+    gradient,
+    random_directions,
+)
+from skfairdro.wdro._worst_case.sample import Sample, margins_at
 
 _FEW_ROWS = 2048
 _MOST_BLIND_ROWS = 512
@@ -41,10 +46,6 @@ class Distances(ABC):
         self._cut = np.zeros(sample.view.n_outputs)
         self._cut[-1] = sample.view.cut if sample.view.n_outputs == 2 else 0
 
-    def towards(self, target: int) -> "Distances":
-        """New distances of the same kind, to the class ``target``."""
-        return type(self)(self.sample, target)
-
     @abstractmethod
     def want(self, rows: Indices, weight: Floats, ball: Ball) -> None:
         """Note that the budget of ``ball`` may be spent on ``rows``, which have ``weight``."""
@@ -61,10 +62,6 @@ class Distances(ABC):
                 "is given. Please report this as a fault."
             )
         self.certified = np.minimum(self.certified, self.found)
-
-
-def free_distances(sample: Sample, target: int | None = None) -> Distances:
-    return (LeapDistances if sample.view.bounded else SlopeDistances)(sample, target)
 
 
 class BoundaryDistances(Distances):
@@ -186,14 +183,13 @@ class BoundaryDistances(Distances):
         """Bisect each move that crosses, which is each that is not NaN."""
         sample = self.sample
         crossed = np.flatnonzero(~np.isnan(best[:, 0]))
-        low, high = np.zeros((len(crossed), 1)), np.ones((len(crossed), 1))
+        rows, moves = rows[crossed], best[crossed]
+        low, high = np.zeros(len(rows)), np.ones(len(rows))
         for _ in range(10):
             middle = (low + high) / 2
-            values = evaluate(sample, self._crossing, rows[crossed], middle * best[crossed])[
-                :, None
-            ]
+            values = evaluate(sample, self._crossing, rows, middle[:, None] * moves)
             low, high = np.where(values >= 0, low, middle), np.where(values >= 0, middle, high)
-        best[crossed] *= high
+        best[crossed] *= high[:, None]
         return best
 
     def _verify(self, rows: Indices, moves: Floats) -> None:
@@ -271,30 +267,30 @@ class SlopeDistances(BoundaryDistances):
             radii[active] = np.maximum(radii[active], 1.01 * self.certified[rows[active]])
 
 
-class LeapDistances(BoundaryDistances):
+class BoundedDistances(BoundaryDistances):
     """For a bounded model, whose gradient says little of what lies a short way off."""
 
     def _guess(self, rows: Indices, weight: Floats) -> tuple[Floats, Floats] | None:
         if len(rows) <= _PILOT_ROWS:
             return None
         pilot = np.random.default_rng(0).choice(len(rows), _PILOT_ROWS, replace=False)
-        lengths = length(self._leap(rows[pilot], np.full(len(pilot), np.inf)), self.sample.norm)
+        lengths = length(self._shortest(rows[pilot], math.inf), self.sample.norm)
         # Half the cost, for the rows that the pilot missed and the proof's slack.
         return np.nan_to_num(lengths, nan=np.inf), weight[pilot] * len(rows) / len(pilot) / 2
 
     def _attack_further(self, rows: Indices) -> None:
         for some in (rows[part] for part in self.sample.chunks(len(rows))):
-            self._verify(some, self._leap(some, np.minimum(self.found, self._horizon)[some]))
+            self._verify(some, self._shortest(some, np.minimum(self.found, self._horizon)[some]))
 
-    def _leap(self, rows: Indices, limits: Floats) -> Floats:
-        """Bisect the radius, up to ``limits``, within which leaps cross. NaN if none does."""
+    def _shortest(self, rows: Indices, limits: Floats | float) -> Floats:
+        """Bisect the radius, up to ``limits``, within which a move crosses. NaN if none does."""
         sample = self.sample
         best = np.full((len(rows), sample.n_movable), np.nan)
         low, high = self.certified[rows], np.minimum(limits, sample.view.spans(rows))
         radii, active = high * (1 - 1e-9), np.flatnonzero(low < high)
         for _ in range(_N_HALVINGS):
-            still = np.zeros((len(active), sample.n_movable))
-            moves, values = leaps(sample, self._crossing, rows[active], radii[active], still, 2)
+            some, still = rows[active], np.zeros((len(active), sample.n_movable))
+            moves, values = best_within(sample, self._crossing, some, radii[active], still, 2)
             crossed, missed = active[values >= 0], active[values < 0]
             best[crossed], low[missed] = moves[values >= 0], radii[missed]
             high[crossed] = length(best[crossed], sample.norm)
@@ -317,41 +313,3 @@ class LeapDistances(BoundaryDistances):
 def _between(low: Floats, high: Floats) -> Floats:
     """The geometric mean, but no less than a quarter of ``high``."""
     return np.maximum(np.sqrt(low * high), high / 4)
-
-
-@dataclass(frozen=True)
-class KnapsackItems:
-    """Rows that gain ``gains`` by a change of decision, and whose moves count with ``weight``."""
-
-    boundary: Distances
-    rows: Indices
-    gains: Floats
-    weight: Floats
-
-    def distances(self, proved: bool) -> Floats:
-        return (self.boundary.certified if proved else self.boundary.found)[self.rows]
-
-    def shift(self, chosen: Indices) -> Shift:
-        rows, boundary = self.rows[chosen], self.boundary
-        return Shift(rows, boundary.moves[rows], boundary.sample.y[rows], boundary.found[rows])
-
-
-def fill(pool: list[KnapsackItems], ball: Ball, proved: bool) -> tuple[float, Floats]:
-    """The most that one budget gains from some items, and the share taken of each.
-
-    With ``proved`` distances this is an upper bound, and with the attacks' it is attained.
-    """
-    gains = np.concatenate([items.gains for items in pool])
-    costs = np.concatenate([items.weight * ball.cost(items.distances(proved)) for items in pool])
-    shares = knapsack(gains, costs, 1.0 if proved else BUDGET)
-    return float(shares @ gains), shares
-
-
-def attack(pool: list[KnapsackItems], ball: Ball) -> tuple[Shift, Floats, Indices]:
-    """The moves that ``fill`` buys, the share of each row that moves, and the new decisions."""
-    shares = fill(pool, ball, proved=False)[1]
-    parts = np.split(shares, np.cumsum([len(items.rows) for items in pool])[:-1])
-    chosen = [np.flatnonzero(part) for part in parts]
-    shifts = [items.shift(found) for items, found in zip(pool, chosen, strict=True)]
-    lands = [items.boundary.lands[shift.rows] for items, shift in zip(pool, shifts, strict=True)]
-    return join(shifts), shares[shares > 0], np.concatenate(lands)

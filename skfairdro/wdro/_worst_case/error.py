@@ -46,15 +46,9 @@ class WorstError:
             witness = self.sample.witness(shift, shares[shares > 0])
             reason = self.boundary.reason
         upper = 1.0 if reason else min(upper, 1.0)
-        return Bracket(
-            "error",
-            self.empirical,
-            min(lower, 1.0),
-            min(upper + self.term, 1.0),
-            witness or self.sample.unmoved,
-            upper,
-            reason,
-        )
+        lower, widened = min(lower, 1.0), min(upper + self.term, 1.0)
+        witness = witness or self.sample.unmoved
+        return Bracket("error", self.empirical, lower, widened, witness, upper, reason)
 
     def _shift(self, rows: Indices, ball: Ball) -> Shift:
         """Each row across the boundary, or with another label if that is cheaper."""

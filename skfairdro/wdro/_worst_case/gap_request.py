@@ -75,10 +75,13 @@ def find_gap(
     ``check`` refuses a gap that the caller cannot bound. That is an error if any argument asked
     for a gap. If none did, the model's own is left out, with the refusal as a note.
     """
-    if constraint is None:
-        return AskedGap()
     given = {"per_group": per_group or None, "constraint": None if is_auto(constraint) else True}
     asked = [name for name, value in (data.given | options | given).items() if value is not None]
+    if constraint is None:
+        # The groups alone are let through: they stay in a call that only switches the gap off.
+        if idle := [name for name in asked if name not in ("sensitive_features", "constraint")]:
+            raise ValueError(f"{idle[0]} concerns the gap, and constraint=None asks for none.")
+        return AskedGap()
     stack = ModelStack.of(model)
     if not data.has_groups:
         data = data._replace(sensitive_features=_own_groups(stack, X))

@@ -14,7 +14,13 @@ from skfairdro._utils.types import Floats, Indices
 from skfairdro.wdro._ball import Ball
 from skfairdro.wdro._certificate import Witness
 from skfairdro.wdro._losses import margins
-from skfairdro.wdro._worst_case.ascent import climb, evaluate, gradient, leaps, random_directions
+from skfairdro.wdro._worst_case.ascent import (
+    best_within,
+    climb,
+    evaluate,
+    gradient,
+    random_directions,
+)
 from skfairdro.wdro._worst_case.sample import BUDGET, Offer, Purchase, Sample, Shift, margins_at
 
 _LADDER_CELLS = 2**25
@@ -114,7 +120,7 @@ class _LossAttack:
         return [_ray_directions(self.sample, rows, y, which) for which in largest.T]
 
 
-class _LeapAttack(_LossAttack):
+class _BoundedAttack(_LossAttack):
     """For a bounded model, whose gradient says little of what lies a short way off."""
 
     def uses_rays(self, thorough: bool) -> bool:
@@ -131,9 +137,8 @@ class _LeapAttack(_LossAttack):
     def _search(self, rows: Indices, rungs: Floats, thorough: bool) -> Iterator[Floats]:
         best, n_steps = np.zeros((len(rows), self.sample.n_movable)), 2 if thorough else 1
         for distance in rungs:
-            best, _ = leaps(
-                self.sample, self.score, rows, np.full(len(rows), distance), best, n_steps
-            )
+            radii = np.full(len(rows), distance)
+            best, _ = best_within(self.sample, self.score, rows, radii, best, n_steps)
             yield best
 
 
@@ -229,7 +234,7 @@ def lower_losses(
     sample: Sample, balls: Sequence[Ball], thorough: bool
 ) -> Iterator[tuple[float, Witness]]:
     """A mean loss attained in each ball. The balls differ only in their positive radius."""
-    kind = _LeapAttack if sample.view.bounded else _LossAttack
+    kind = _BoundedAttack if sample.view.bounded else _LossAttack
     attacks, shared = [kind(sample, sample.y, 0.0)], []
     if balls[0].labels_move and not sample.loss.regression:
         attacks.append(kind(sample, sample.worst_labels, balls[0].label_cost))

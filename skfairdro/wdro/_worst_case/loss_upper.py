@@ -14,6 +14,7 @@ import numpy as np
 import torch
 from numpy.typing import ArrayLike, NDArray
 
+from skfairdro._data.containers import slices
 from skfairdro._utils.types import Floats, Indices, Mask
 from skfairdro.wdro._ball import Ball, allocate
 from skfairdro.wdro._closed_forms import per_row_bracket, relabelling_bound, squared_bound
@@ -28,6 +29,7 @@ _PILOT_ROWS, _BOUNDED_PILOT_ROWS = 4096, 2048
 _PRICE_FACTORS = np.array([0.8, 0.95, 1, 1.05, 1.25])
 _N_ROUNDS, _N_QUICK_ROUNDS = 20, 5
 _FAR = 3000
+_CACHED_CELLS = 2**16  # arrays of this size stay in the processor's cache
 _MOST_RELABELLED_CLASSES = 12
 _NEGLIGIBLE = 0.1  # of the mean gain: a row whose bound can fall by no more is left as it is
 
@@ -87,7 +89,9 @@ def dual_bounds(
             if index not in chosen:
                 chosen[index] = allocate(values, costs, weight / weight.sum()).price
                 prices[index] = np.maximum(chosen[index] * _PRICE_FACTORS, least[index])
-            totals[index] += [weight @ (values - p * costs).max(axis=1) for p in prices[index]]
+            charges = np.outer(prices[index], costs)
+            for part in slices(len(rows), _CACHED_CELLS // charges.size + 1):
+                totals[index] += weight[part] @ (values[part, None] - charges).max(axis=2)
     return np.nan_to_num((prices + totals).min(axis=1), nan=np.inf, posinf=np.inf)
 
 
@@ -189,7 +193,9 @@ class _Envelope:
         inside = np.flatnonzero(below < len(self.radii) - 1)
         beyond = (distances - self.radii[below])[:, None]
         losses = np.empty((len(self.rows), len(distances)))
-        for part in self.sample.chunks(len(self.rows), len(distances) + 1):
+        for part in slices(
+            len(self.rows), _CACHED_CELLS // (self.slopes.shape[1] * len(beyond)) + 1
+        ):
             caps = self.caps[part]
             margins = caps[:, below] + np.where(beyond > 0, self.slopes[part, None], 0) * beyond
             margins[:, inside] = np.minimum(margins[:, inside], caps[:, below[inside] + 1])

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from skfairdro._data.containers import in_format_of
+from skfairdro._data.containers import in_format_of, slices
 from skfairdro._data.domain import Domain
 from skfairdro._data.encoder import ColumnEncoder
 from skfairdro._data.points import Points
@@ -189,11 +189,10 @@ class Sample:
     def loss_at(self, outputs: Floats, y: NDArray[Any]) -> Floats:
         return self.loss_of(margins_at(outputs, y))
 
-    def chunks(self, n_rows: int, width: int = 1) -> Iterator[slice]:
-        """Slices of bounded memory, for arrays of ``width`` times the larger side of the model."""
-        cells = width * max(self.view.n_outputs, self.n_movable if width == 1 else 1)
-        size = min(max(_CELLS_AT_ONCE // cells, 1), 4096)
-        return (slice(start, start + size) for start in range(0, n_rows, size))
+    def chunks(self, n_rows: int) -> list[slice]:
+        """Slices of bounded memory, for arrays as wide as the larger side of the model."""
+        width = max(self.view.n_outputs, self.n_movable)
+        return slices(n_rows, min(max(_CELLS_AT_ONCE // width, 1), 4096))
 
     def directions(self, label: int) -> Floats:
         """The matrix that takes outputs to the margins of ``label``."""
@@ -215,8 +214,7 @@ class Sample:
         n_classes = self.view.n_outputs
         identity, table = np.eye(n_classes), np.zeros((n_classes, n_classes))
         pairs = np.array(np.triu_indices(n_classes, 1))
-        for start in range(0, pairs.shape[1], _PAIRS_AT_ONCE):
-            j, k = pairs[:, start : start + _PAIRS_AT_ONCE]
+        for j, k in (pairs[:, part] for part in slices(pairs.shape[1], _PAIRS_AT_ONCE)):
             constants = self.view.lipschitz(identity[k] - identity[j], self.norm, self.method)
             table[j, k] = table[k, j] = constants
         return table[identity == 0].reshape(n_classes, -1)
@@ -253,11 +251,8 @@ class Sample:
 
     def stay(self, rows: Indices) -> Shift:
         """The shift that leaves ``rows`` where they are."""
-        still = (
-            self.splitting.points.own[rows]
-            if self.splitting
-            else np.zeros((len(rows), self.n_movable))
-        )
+        points = self.splitting.points if self.splitting else None
+        still = np.zeros((len(rows), self.n_movable)) if points is None else points.own[rows]
         return Shift(rows, still, self.y[rows], np.zeros(len(rows)))
 
     def write(self, shift: Shift) -> Any:
@@ -305,9 +300,8 @@ class Sample:
         """The rows that ``place`` gives, in the user's terms."""
         shift, weight = self.place(shift, shares)
         y = shift.y if self.classes is None else self.classes[shift.y]
-        return Witness(
-            in_format_of(self.write(shift), self.X), y, weight, shift.rows, shift.distance
-        )
+        X = in_format_of(self.write(shift), self.X)
+        return Witness(X, y, weight, shift.rows, shift.distance)
 
     @cached_property
     def unmoved(self) -> Witness:
@@ -341,18 +335,8 @@ def read_sample(
     if view.n_outputs != (1 if classes is None else len(classes)):
         wanted = "one output" if classes is None else f"one for each of {len(classes)} classes"
         raise ValueError(f"estimator has {view.n_outputs} outputs, where y needs {wanted}.")
-    sample = Sample(
-        view,
-        domain,
-        X,
-        y,
-        weight / weight.sum(),
-        classes,
-        loss,
-        float(norm),
-        method,
-        method == "auto",
-    )
+    weight, local = weight / weight.sum(), method == "auto"
+    sample = Sample(view, domain, X, y, weight, classes, loss, float(norm), method, local)
     needed = always_split or domain.restricted
     if not needed and view.reason is None and (not max_splits or sample.linear):
         return sample
