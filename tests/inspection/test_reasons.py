@@ -23,6 +23,7 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import OneHotEncoder, StandardScaler
 
 from skfairdro import ConstrainedNNClassifier, SmoothedClassifier, WDROBoundEstimator
+from skfairdro._models.stack import ModelStack
 from skfairdro._utils import limits
 from skfairdro.inspection import ReasonsDisplay, contributions, reason_codes
 from skfairdro.inspection._explain import reasons as explain
@@ -90,7 +91,8 @@ def assert_close(found, expected, tolerance=1e-9):
 
 def estimated(model, X, reference):
     """``contributions`` by the design for large inputs, whatever their size."""
-    return explain.explain(model, X, reference, partial(shapley.estimated_values, n_pairs=512))
+    solve = partial(shapley.estimated_values, n_pairs=512)
+    return explain.explain(model, ModelStack.of(model), X, reference, solve)
 
 
 either_design = pytest.mark.parametrize("contributions", [contributions, estimated])

@@ -115,6 +115,14 @@ class AuditInputs:
         return None if self.votes else self.decisions.proba
 
     @property
+    def direction(self) -> int:
+        """1 if the model's own score rises with the favourable class or is a prediction; or -1."""
+        if self.decisions.positive is None:
+            return 1
+        last = np.asarray(getattr(self.model, "classes_", self.decisions.classes))[-1]
+        return 1 if last == self.decisions.pos_label else -1
+
+    @property
     def fitted_criteria(self) -> list[Criterion]:
         constraint = self.stack.request.constraint
         return [] if constraint is None else resolve_criteria(constraint)

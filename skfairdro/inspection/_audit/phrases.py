@@ -108,6 +108,17 @@ def amount(value: float) -> str:
     return figure(float(value), places=places_for([value]))
 
 
+def outwards(values: Any, direction: np.ufunc, places: Any = 3) -> Any:
+    """Limits rounded by ``np.ceil`` or ``np.floor``, so that they claim no more than is proved."""
+    return direction(np.round(np.multiply(values, 10.0**places), 6)) / 10.0**places
+
+
+def significant(values: Any, direction: np.ufunc, digits: int) -> Any:
+    """The same to some digits, for values that are not negative."""
+    first = np.floor(np.log10(np.where(np.greater(values, 0), values, 1)))
+    return outwards(values, direction, digits - 1 - first)
+
+
 def interval(low: float, high: float, places: int = 3) -> str:
     """Two ends, rounded outwards."""
     return f"{figure(low, ROUND_FLOOR, places)} to {figure(high, ROUND_CEILING, places)}"

@@ -20,9 +20,8 @@ from skfairdro.inspection._audit.baseline import read_baseline
 from skfairdro.inspection._audit.claim.read import read_claims
 from skfairdro.inspection._audit.claim.seen import seen_by_fit, shares_rows
 from skfairdro.inspection._audit.data import Settings
-from skfairdro.inspection._audit.fingerprint import fingerprint
+from skfairdro.inspection._audit.identity import fingerprint, plain_parameters
 from skfairdro.inspection._audit.inputs import AuditInputs
-from skfairdro.inspection._audit.parameters import plain_parameters
 from skfairdro.inspection._audit.report import AuditReport
 from skfairdro.inspection._audit.requirements import BOUND, find_requirements
 from skfairdro.inspection._audit.section import Audit
@@ -204,7 +203,7 @@ def _report(asked: Audit, title: str, confidence: float) -> AuditReport:
     report = AuditReport(
         title=title,
         date=datetime.now(UTC).date().isoformat(),
-        fingerprint=None if model is None else fingerprint(model),
+        fingerprint=None if model is None else fingerprint(model, asked.inputs.stack.outer),
         settings=_settings(asked, confidence),
         parameters=plain_parameters(model, asked.inputs.X),
         versions={"skfairdro": __version__, "python": platform.python_version(), **versions},

@@ -48,7 +48,8 @@ class Section:
     ``compute`` returns fields of the report by name, and any other name goes to its ``details``.
     Once all are computed, the sections that applied word their ``alerts`` and ``findings``, which
     the report keeps. ``show`` is called whenever any report is printed, and gives no block if
-    that report lacks its table.
+    that report lacks its table. Sentences that are themselves a field, such as the notes on a
+    verdict or a certificate, are made by ``compute``.
     """
 
     compute: Callable[[Audit], Mapping[str, Any]]

@@ -80,10 +80,12 @@ def contributions(model: Classifier, X: Any, *, reference: Any) -> pd.DataFrame:
     2   0.375  0.375
     3   0.125 -0.375
     """
-    return explain(model, X, reference, shapley_values)
+    return explain(model, ModelStack.of(model), X, reference, shapley_values)
 
 
-def explain(model: Classifier, X: Any, reference: Any, solve: Solver) -> pd.DataFrame:
+def explain(
+    model: Classifier, stack: ModelStack, X: Any, reference: Any, solve: Solver
+) -> pd.DataFrame:
     """``contributions``, with the values that ``solve`` finds."""
     _labels(model)
     method = _score_method(model)
@@ -99,7 +101,7 @@ def explain(model: Classifier, X: Any, reference: Any, solve: Solver) -> pd.Data
     if pool.converted:
         with unscreened():
             starts = score(pool.mix(np.indices((len(scores), table.shape[1]))[0]))
-    values = _values(ModelStack.of(model), score, pool, starts.astype(np.float64), solve)
+    values = _values(stack, score, pool, starts.astype(np.float64), solve)
     if pool.converted:
         values = _summing_to(own.astype(np.float64) - base, values, pool.converted)
     # Rounding must not pass for a reason.

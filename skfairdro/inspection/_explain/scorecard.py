@@ -60,7 +60,11 @@ def scorecard(model: Model) -> pd.DataFrame:
     ['own', 'rent', '(other)']
     """
     check_is_fitted(model)
-    stack = ModelStack.of(model)
+    return points_of(ModelStack.of(model))
+
+
+def points_of(stack: ModelStack) -> pd.DataFrame:
+    """``scorecard``, for a model that has been opened."""
     if (net := stack.deciding_net) is not None:
         net.refuse_incumbent("scorecard")
     curves = net and net.architecture

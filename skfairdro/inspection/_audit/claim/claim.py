@@ -1,6 +1,5 @@
 """A claim as plain data, and all the words in which a report makes or withdraws one."""
 
-import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from enum import Enum
@@ -9,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from skfairdro._utils.text import percent, some, spoken
-from skfairdro.inspection._audit.phrases import by
+from skfairdro.inspection._audit.phrases import by, outwards
 from skfairdro.metrics._comparison import Comparison, listed
 from skfairdro.metrics._criteria import Criterion, DisparateImpact
 
@@ -244,7 +243,7 @@ class Claim:
         if self.confidence is None:
             found = f"only {self.where}: {self.terms}. There the {self.measured}"
         else:
-            limits = (math.ceil(round(v * 1e4, 6)) / 1e4 for v in np.atleast_1d(self.upper_limit))
+            limits = outwards(np.atleast_1d(self.upper_limit), np.ceil, 4)
             found = (
                 f"{self.where}: {self.terms}. In the fit's test, the upper confidence limit of the "
                 f"{self._gap} was {' and '.join(f'{limit:.10g}' for limit in limits)}"

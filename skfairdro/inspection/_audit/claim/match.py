@@ -59,7 +59,8 @@ class GroupMatch:
         """Whether the names and labels are the verdict's, which alone does not recognise them."""
         shared = self._shared
         most = max(shared[stratum].sum() for stratum in self.audited.decisions.groups.strata)
-        return not self._renamed and most >= 2 and bool(self.named or shared.all())
+        renamed = self.audited.comparison.other_attributes(self.fitted)
+        return not renamed and most >= 2 and bool(self.named or shared.all())
 
     @property
     def proved(self) -> bool:
@@ -119,7 +120,8 @@ class GroupMatch:
             return False
         if self._agree_with_rows is not None:
             return False
-        if self.result.checksums is None and self._fitted_hits is None and self._is_binary:
+        binary = "selection_rate" in self.result.groups
+        if self.result.checksums is None and self._fitted_hits is None and binary:
             return False  # the bound was on weighted rates, and nothing shows that rows changed
         return self._breaks_a_bound()
 
@@ -132,21 +134,14 @@ class GroupMatch:
         )
 
     @property
-    def _renamed(self) -> bool:
-        return self.audited.comparison.other_attributes(self.fitted)
-
-    @property
     def _shared(self) -> Mask:
         return self.places >= 0
 
     @property
     def _same_sizes(self) -> bool:
         complete = self._shared.all() and len(self.places) == len(self.result.groups)
-        return bool(complete) and not self._renamed and np.array_equal(*self._counts)
-
-    @property
-    def _is_binary(self) -> bool:
-        return "selection_rate" in self.result.groups
+        renamed = self.audited.comparison.other_attributes(self.fitted)
+        return bool(complete) and not renamed and np.array_equal(*self._counts)
 
     @cached_property
     def _counts(self) -> Floats:
@@ -163,7 +158,7 @@ class GroupMatch:
 
         It is None if the fit had weights or no such rate.
         """
-        if not self._is_binary:
+        if "selection_rate" not in self.result.groups:
             return None
         hits = self._fitted_column("selection_rate") * self._counts[1]
         return None if (np.abs(hits - hits.round()) > 1e-6).any() else hits.round()
@@ -217,7 +212,7 @@ class GroupMatch:
 
     def _other_means(self) -> bool:
         """The same for a regressor's mean predictions, in units of their standard deviation."""
-        if not self.audited.regression or "mean_prediction" not in self.result.groups:
+        if "mean_prediction" not in self.result.groups:
             return False
         decisions, shared = self.audited.decisions, self._shared
         now = group_means(decisions, decisions.predicted)["mean_prediction"][shared]

@@ -21,12 +21,7 @@ from skfairdro.inspection._audit.layout import (
     tabulate,
     titled,
 )
-from skfairdro.inspection._audit.phrases import (
-    amount,
-    measure_title,
-    outputs_of,
-    term,
-)
+from skfairdro.inspection._audit.phrases import amount, measure_title, outputs_of, term
 from skfairdro.inspection._audit.section import Audit, Section
 from skfairdro.inspection._audit.sections.overview import describe_cut_off, find_cut_off
 from skfairdro.inspection._audit.sections.verdicts import (

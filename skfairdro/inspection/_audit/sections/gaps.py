@@ -26,6 +26,7 @@ from skfairdro.inspection._audit.phrases import (
     interval,
     outcome,
     outputs_of,
+    outwards,
 )
 from skfairdro.inspection._audit.requirements import Requirement
 from skfairdro.inspection._audit.score_intervals import score_gap_interval
@@ -267,7 +268,7 @@ def _four_fifths(
         return f" The ratio {rule}."
     ratio, high, low = (1 - row[name] for name in with_ends("gap"))
     size = "at least" if capped else f"{ratio:.3f} of"
-    span = f"from {np.floor(low * 1000) / 1000:.3f} upwards" if capped else interval(low, high)
+    span = f"from {outwards(low, np.floor):.3f} upwards" if capped else interval(low, high)
     level = percent(report.settings["confidence"])
     return f" {lower} is {size} {higher}, which {rule} ({level} interval {span})."
 

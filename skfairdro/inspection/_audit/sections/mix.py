@@ -10,11 +10,7 @@ import pandas as pd
 from skfairdro.inspection._audit.data import ReportData
 from skfairdro.inspection._audit.inputs import AuditInputs
 from skfairdro.inspection._audit.layout import Block, TextTable
-from skfairdro.inspection._audit.phrases import (
-    figure,
-    measure_title,
-    outputs_of,
-)
+from skfairdro.inspection._audit.phrases import figure, measure_title, outputs_of
 from skfairdro.inspection._audit.requirements import Requirement
 from skfairdro.inspection._audit.section import Audit, Section
 from skfairdro.metrics._mix import MixRequest, check_exact, worst_error, worst_gap

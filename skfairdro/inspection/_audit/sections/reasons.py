@@ -58,17 +58,13 @@ def _compute(audit: Audit) -> dict[str, Any]:
     rows = np.unique(np.concatenate(list(samples.values())))
     reference = X if reference is None else reference
     compared = np.sort(rng.permutation(count_rows(reference, "reference"))[:_REFERENCE_ROWS])
+    tables = take_rows(X, rows), take_rows(reference, compared)
     try:
         with unscreened():
-            found = explain(
-                audited.model, take_rows(X, rows), take_rows(reference, compared), rough_values
-            )
+            found = explain(audited.model, audited.stack, *tables, rough_values)
     except (TypeError, ValueError):  # its text may quote people's values
-        return {
-            "no_reasons": "The model or the rows do not allow them. Call reason_codes to see why."
-        }
-    sign = 1 if audited.model.classes_[1] == audited.decisions.pos_label else -1
-    values = sign * found.to_numpy()
+        return {"no_reasons": "The model or the rows rule them out. Call reason_codes to see why."}
+    values = audited.direction * found.to_numpy()
     main = np.where(values.min(axis=1) < 0, values.argmin(axis=1), -1)
     names, lines = found.columns.tolist(), {}
     for key, own in samples.items():

@@ -1,29 +1,41 @@
 """Certified radii and brackets under shift, for the models that have them."""
 
-import re
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import Any
-
-import numpy as np
-import pandas as pd
 from numpy.typing import NDArray
-
 from skfairdro._data.containers import take_rows
 from skfairdro._data.screening import unscreened
-from skfairdro._models.stack import ShiftModel, SmoothedModel, bounds_shift, is_smoothed
+from skfairdro._models.stack import ShiftModel
+from skfairdro._models.stack import SmoothedModel
+from skfairdro._models.stack import bounds_shift
+from skfairdro._models.stack import is_smoothed
 from skfairdro._utils.limits import FEWEST_PEOPLE
-from skfairdro._utils.text import count_of_rows, some, spoken
+from skfairdro._utils.text import count_of_rows
+from skfairdro._utils.text import some
+from skfairdro._utils.text import spoken
 from skfairdro.inspection._audit.data import ReportData
 from skfairdro.inspection._audit.inputs import AuditInputs
-from skfairdro.inspection._audit.layout import Block, Chart, shorten, tabulate
+from skfairdro.inspection._audit.layout import Block
+from skfairdro.inspection._audit.layout import Chart
+from skfairdro.inspection._audit.layout import shorten
+from skfairdro.inspection._audit.layout import tabulate
 from skfairdro.inspection._audit.phrases import measure_title
-from skfairdro.inspection._audit.section import Audit, Section
-from skfairdro.metrics._criteria import Criterion, DemographicParity
-from skfairdro.wdro._certificate import Certificate, describe_domain
+from skfairdro.inspection._audit.phrases import outwards
+from skfairdro.inspection._audit.phrases import significant
+from skfairdro.inspection._audit.section import Audit
+from skfairdro.inspection._audit.section import Section
+from skfairdro.metrics._criteria import Criterion
+from skfairdro.metrics._criteria import DemographicParity
+from skfairdro.wdro._certificate import Certificate
+from skfairdro.wdro._certificate import describe_domain
 from skfairdro.wdro._worst_case.gap import is_derived
+from typing import Any
+import numpy as np
+import pandas as pd
+import re
 
 _LIMITED = ", and only to values that feature_range allows"
+_TRANSFORMED = " These are the columns after the Pipeline's earlier steps."
 _MEANS = {1: "on average", 2: "in root mean square", np.inf: "in each row"}
 # The table leaves out the row that this sentence of a certificate explains.
 _WORST_OF_ALL = "The gap without an attribute's name is the worst of these. "
@@ -39,7 +51,7 @@ def _compute(audit: Audit) -> dict[str, Any]:
     if most < FEWEST_PEOPLE or not audit.can_try_rows or not (audited.votes or bounds_shift(model)):
         return {}
     if not audited.votes and audited.y is None:
-        return {"no_shift": ": that needs the labels."}
+        return {"no_shift": "That needs the labels."}
     rows, which = np.arange(audited.n_rows), f"all {count_of_rows(audited.n_rows)}"
     if audited.n_rows > most:
         rows = np.sort(np.random.default_rng(0).choice(rows, most, replace=False))
@@ -51,9 +63,11 @@ def _compute(audit: Audit) -> dict[str, Any]:
     usable = (each for each in criteria if is_derived(each) and not audited.why_not_measured(each))
     with unscreened():
         if is_smoothed(model):
-            return _radii(audited, model, rows, which)
-        assert bounds_shift(model)
-        return _shift(audited, model, rows, which, next(usable, DemographicParity()))
+            found = _radii(audited, model, rows, which)
+        else:
+            assert bounds_shift(model)
+            found = _shift(audited, model, rows, which, next(usable, DemographicParity()))
+    return found | {"certified_rows": which, "transformed": bool(audited.stack.outer.steps)}
 
 
 def _radii(audited: AuditInputs, model: SmoothedModel, rows: NDArray, which: str) -> dict[str, Any]:
@@ -87,8 +101,7 @@ def _radii(audited: AuditInputs, model: SmoothedModel, rows: NDArray, which: str
         f"{'predicted' if decisions.y is None else 'true'} ones.",
     ]
     moves = _moves(units, table["median_radius"].iloc[0])
-    certified = {"rows": which, "moves": moves, "transformed": bool(nested.steps)}
-    return {"radii": table, "robustness_notes": notes, "certified": certified}
+    return {"radii": table, "robustness_notes": notes, "certified": {"moves": moves}}
 
 
 def _summarise(radius: NDArray, passes: NDArray) -> tuple:
@@ -117,7 +130,7 @@ def _shift(
         except ValueError as refusal:
             notes.append(f"The gap under shift is left out. {refusal}")
     else:
-        return {"no_shift": f". {notes[-1]}"}
+        return {"no_shift": notes[-1]}
     names = {"loss": certificate.loss.name, "error": "error_rate"}
     for part in audited.parts if arguments else ():
         name = part.comparison.name
@@ -143,13 +156,8 @@ def _shift(
             if bracket is not None and bracket.reason
         ),
     ]
-    certified = {
-        "rows": which,
-        "moves": _reach(certificate, radii[0]),
-        "how": how,
-        "limited": bool(certificate.ranges or certificate.whole),
-        "transformed": bool(nested.steps),
-    }
+    limited = bool(certificate.ranges or certificate.whole)
+    certified = {"moves": _reach(certificate, radii[0]), "how": how, "limited": limited}
     return {"shift": table, "robustness_notes": notes, "certified": certified}
 
 
@@ -171,12 +179,6 @@ def _certify(model: ShiftModel, X: Any, y: Any, **arguments: Any) -> Certificate
 def _cut(certificate: Certificate) -> bool:
     """Whether a search wanted more splits. The certificate says so only in words."""
     return any("max_splits" in text for text in [*certificate.notes, certificate.loss.reason or ""])
-
-
-def _rounded_up(value: float) -> float:
-    """To four digits."""
-    step = 10.0 ** (np.floor(np.log10(value or 1)) - 3)
-    return float(np.ceil(value / step) * step)
 
 
 def _gap_arguments(audited: AuditInputs, rows: NDArray, criterion: Criterion) -> dict[str, Any]:
@@ -217,9 +219,7 @@ def _reach(certificate: Certificate, radius: float) -> str:
 
 def _moves(scale: dict[Any, float], radius: float) -> str:
     """Each column's own reach, rounded down to three digits so as never to overstate it."""
-    sizes = radius * np.array(list(scale.values()))
-    step = 10.0 ** (np.floor(np.log10(np.where(sizes > 0, sizes, 1))) - 2)
-    sizes = np.floor(sizes / step + 1e-9) * step
+    sizes = significant(radius * np.array(list(scale.values())), np.floor, 3)
     return some(f"{name} by {size:g}" for name, size in zip(scale, sizes, strict=True))
 
 
@@ -229,42 +229,41 @@ def _fixed(names: list) -> str:
 
 
 def _findings(report: ReportData) -> Iterator[str]:
-    if why := report.details.get("no_shift"):
-        yield f"Nothing is claimed here about shifted inputs{why}"
-    elif (found := report.details.get("certified")) is None:
+    details = report.details
+    if "no_shift" in details:
+        yield f"Nothing is claimed here about shifted inputs. {details['no_shift']}"
+    elif "certified" not in details:
         yield "Nothing is certified here about changes to a row's inputs."
     else:
-        steps = " These are the columns after the Pipeline's earlier steps." * found["transformed"]
-        if report.radii is not None:
-            yield _of_radii(report.radii, found) + steps
+        rows, found = details["certified_rows"], details["certified"]
+        steps = _TRANSFORMED * details["transformed"]
+        if report.radii is None:
+            yield _of_shift(report.shift, rows, found) + steps
+        elif report.radii["median_radius"].iloc[0] > 0:
+            yield (
+                f"In {rows}, for half of the rows the winner of unlimited votes is certified to "
+                f"hold if one input changes by up to: {found['moves']}.{steps}"
+            )
         else:
-            yield _of_shift(report.shift, found) + steps
+            yield (
+                f"In {rows}, for at least half of the rows the vote could not be certified as "
+                f"stable.{steps}"
+            )
 
 
-def _of_radii(radii: pd.DataFrame, found: dict[str, Any]) -> str:
-    if radii["median_radius"].iloc[0] > 0:
-        return (
-            f"In {found['rows']}, for half of the rows the winner of unlimited votes is certified "
-            f"to hold if one input changes by up to: {found['moves']}."
-        )
-    return (
-        f"In {found['rows']}, for at least half of the rows the vote could not be certified as "
-        "stable."
-    )
-
-
-def _of_shift(shift: pd.DataFrame, found: dict[str, Any]) -> str:
+def _of_shift(shift: pd.DataFrame, rows: str, found: dict[str, Any]) -> str:
     """The error rate or else the loss, at the model's own radius."""
     if "error_rate" in shift.index:
         now, _, upper = shift.loc["error_rate"].iloc[0]
-        upper = np.ceil(upper * 1000 - 1e-9) / 1000
-        change = f"error rate goes from {now:.1%} to at most {upper:.1%}"
+        change = f"error rate goes from {now:.1%} to at most {outwards(upper, np.ceil):.1%}"
     else:
         now, _, upper = shift.iloc[0]
-        end = f"at most {_rounded_up(upper):g}" if upper < np.inf else "an unknown figure"
+        end = (
+            f"at most {significant(upper, np.ceil, 4):g}" if upper < np.inf else "an unknown figure"
+        )
         change = f"{spoken(shift.index[0][0])} goes from {now:.4g} to {end}"
     return (
-        f"Suppose that the inputs of {found['rows']} shift, {found['how']}, by up to any one of "
+        f"Suppose that the inputs of {rows} shift, {found['how']}, by up to any one of "
         f"these: {found['moves']}. Then the {change}. That covers shifts of those rows, not of the "
         f"whole population{_LIMITED * found['limited']}."
     )
@@ -275,7 +274,7 @@ def _show(report: ReportData) -> Iterator[Block]:
         radii, cut = shorten(report.radii, "median_radius", "radii")
         named = {("class", str(k)): v for k, v in (report.settings["label_names"] or {}).items()}
         labels = [n if by == "all" else f"{by} {named.get((by, n), n)}" for by, n in radii.index]
-        reached = np.floor(radii[["low_radius"] * 3] * 1000) / 1000
+        reached = outwards(radii[["low_radius"] * 3], np.floor)
         charts = [Chart.of("Radius that nine rows in ten reach", labels, reached)]
         table = tabulate(radii, "", labels, radii)
         yield Block("Certified radii", report.robustness_notes + cut, [table], charts)
@@ -286,9 +285,8 @@ def _show(report: ReportData) -> Iterator[Block]:
         for name, part in shift.groupby(level="quantity", sort=False):
             title, rows = titles[name], [f"radius {radius:g}" for _, radius in part.index]
             ends = [[part["empirical"].iloc[0]] * 3, *part[["upper", "lower", "upper"]].to_numpy()]
-            rounded = np.ceil(np.round(np.multiply(ends, 1000), 6)) / 1000
             heading = f"{title[0].upper()}{title[1:]}, at most"
-            charts.append(Chart.of(heading, ["no shift", *rows], rounded))
+            charts.append(Chart.of(heading, ["no shift", *rows], outwards(ends, np.ceil)))
         table = tabulate(shift, "quantity", labels, shift)
         yield Block("Under shift", report.robustness_notes, [table], charts)
 

@@ -1,18 +1,12 @@
 """The points of a linear model."""
 
 from collections.abc import Iterator
-from typing import Any
 
 from skfairdro.inspection._audit.data import ReportData
 from skfairdro.inspection._audit.layout import Block, TextTable
 from skfairdro.inspection._audit.phrases import outcome
-from skfairdro.inspection._audit.section import Audit, Section
-from skfairdro.inspection._explain.scorecard import linear_net, scorecard
-
-
-def _compute(audit: Audit) -> dict[str, Any]:
-    assert audit.inputs.model is not None
-    return {"scorecard": scorecard(audit.inputs.model)}
+from skfairdro.inspection._audit.section import Section
+from skfairdro.inspection._explain.scorecard import linear_net, points_of
 
 
 def _show(report: ReportData) -> Iterator[Block]:
@@ -37,4 +31,8 @@ def _show(report: ReportData) -> Iterator[Block]:
     yield Block("Scorecard", [note], [TextTable.of(headings, rows)])
 
 
-SECTION = Section(_compute, lambda audit: linear_net(audit.inputs.stack) is not None, show=_show)
+SECTION = Section(
+    lambda audit: {"scorecard": points_of(audit.inputs.stack)},
+    lambda audit: linear_net(audit.inputs.stack) is not None,
+    show=_show,
+)

@@ -1,7 +1,8 @@
-"""A digest of a fitted model, by which a report is tied to it.
+"""What ties a report to its model: a digest of the fitted values, and the parameters.
 
-A pickle will not do: its bytes depend on which objects are shared, on the order of sets, on the
-padding in arrays and on what a model has cached. So the digest is of the values alone.
+A pickle will not do for the digest: its bytes depend on which objects are shared, on the order of
+sets, on the padding in arrays and on what a model has cached. The parameters are kept as plain
+values, which hold neither the model nor any of its data.
 """
 
 import dataclasses
@@ -9,32 +10,37 @@ import dis
 import hashlib
 import operator
 import types
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from functools import cached_property
+from types import FunctionType
 from typing import Any
 
 import numpy as np
 import pandas as pd
 import torch
 from scipy import sparse
+from sklearn.frozen import FrozenEstimator
 from sklearn.neighbors import BallTree, KDTree
 
+from skfairdro._data.containers import column_names, table_or_none
 from skfairdro._estimator.saving.records import added_fields, without_guesses
 from skfairdro._models.incumbent import Incumbent
 from skfairdro._models.packing import RECORDS
-from skfairdro._models.stack import DescribedModel, ModelStack, describe, doubt_about
+from skfairdro._models.stack import DescribedModel, NestedModel, describe, doubt_about, library_of
+from skfairdro.metrics._criteria import Criterion
 
 _DIGITS = 16
-_PLAIN = (type(None), bool, int, float, complex, str, bytes)
 # These differ between copies of one model, or between two runs of one fit.
 _INCIDENTAL = {"_sklearn_version", "_stop_words_id", "n_threads", "cv_results_", "refit_time_"}
+_BY_FORMAT = {"format_version", "_net", "_fairness"}  # what is saved of these changes with it
 _KINDS = {record: kind for kind, record in RECORDS.items()}
 _TORCH_STATE = set(vars(torch.nn.Module()))
+_SCALARS = (type(None), bool, int, float, str)
+_MOST_ITEMS = 100
 
 
-def fingerprint(model: object) -> str | None:
+def fingerprint(model: object, outer: NestedModel) -> str | None:
     """Sixteen hexadecimal digits; None if part of the model cannot be read, such as a socket."""
-    outer = ModelStack.of(model).outer
     # A container that is not known may decide in a way of its own.
     whole = model if outer.doubt else (outer.steps, outer.model)
     try:
@@ -52,8 +58,10 @@ class _Digests:
     def of(self, value: Any) -> bytes:
         if isinstance(value, np.generic) and not isinstance(value, np.void):
             value = value.item()
-        if isinstance(value, _PLAIN):
-            return hashlib.sha256(value if isinstance(value, bytes) else _text(value)).digest()
+        if isinstance(value, bytes):
+            return hashlib.sha256(value).digest()
+        if isinstance(value, (*_SCALARS, complex)):
+            return hashlib.sha256(repr(value).encode(errors="backslashreplace")).digest()
         if id(value) not in self._met:
             self._met[id(value)] = value, b""
             digest = hashlib.sha256()
@@ -77,10 +85,6 @@ class _Digests:
             yield from _code_parts(value)
         else:
             yield from (type(value).__name__, _state(value))
-
-
-def _text(value: Any) -> bytes:
-    return repr(value).encode(errors="backslashreplace")
 
 
 def _array_parts(array: Any) -> Iterator[Any]:
@@ -140,11 +144,15 @@ def _fields(record: Any) -> tuple[dict[str, Any], dict[str, Any]]:
 
 def _state(value: Any) -> Any:
     """What an object's answers depend on."""
-    kind = type(value)
-    library = kind.__module__.partition(".")[0]
-    if isinstance(value, DescribedModel) and doubt_about(value) is None:
+    kind, library = type(value), library_of(value)
+    if isinstance(value, DescribedModel):
         info = describe(value)
-        return info.net, info.smoothing, info.inner
+        decides = info.net, info.smoothing, info.inner
+        if doubt_about(value) is None:
+            return decides
+        # A subclass may read any attribute. None is what an older model has for a newer parameter.
+        saved = value.__getstate__().items()
+        return decides, {k: v for k, v in saved if v is not None and k not in _BY_FORMAT}
     if isinstance(value, Incumbent):
         scoring = value.estimator, value.method, value.link, value.floor, value.scale
         return (*scoring, added) if (added := _fields(value)[1]) else scoring
@@ -171,3 +179,51 @@ def _state(value: Any) -> Any:
             and not isinstance(getattr(kind, str(name), None), cached_property)
         }
     return arguments, state, [None if each is None else list(each) for each in items]
+
+
+def plain_parameters(model: object, X: Any) -> dict[str, Any]:
+    """The name of the model's type, and its parameters at every depth; none without a model."""
+    if model is None:
+        return {}
+    table, found = table_or_none(X), _parameters(model)
+    columns = set() if table is None else set(column_names(table))
+    plain: dict[str, Any] = {"model": type(model).__name__}
+    for name, value in found.items():
+        owner = found.get(name.rpartition("__")[0], model)
+        plain[name] = _setting(value, None if isinstance(owner, DescribedModel) else columns)
+    return plain
+
+
+def _parameters(model: object) -> dict[str, Any]:
+    """A frozen estimator keeps those of its own estimator to itself."""
+    found = dict(model.get_params(deep=True)) if hasattr(model, "get_params") else {}
+    for name, value in [("", model), *found.items()]:
+        if isinstance(value, FrozenEstimator):
+            prefix = f"{name}__" * bool(name) + "estimator__"
+            found |= {prefix + key: each for key, each in _parameters(value.estimator).items()}
+    return found
+
+
+def _setting(value: Any, texts: Collection[Any] | None) -> Any:
+    """A number or a text, or a short list or dict of them; for anything else, its type's name.
+
+    A list of texts could be a column's levels, so it must be among ``texts``. None allows any, for
+    the parameters of our own estimators, whose dicts may also hold lists.
+    """
+    value = value.item() if isinstance(value, np.generic) else value
+    if type(value) in _SCALARS:
+        return value
+    if isinstance(value, Criterion | torch.device | np.dtype):
+        return str(value)
+    if type(value) in (list, tuple, dict) and len(value) <= _MOST_ITEMS:
+        items = [*value, *value.values()] if isinstance(value, Mapping) else value
+        if texts is None or all(_is_harmless(item, texts) for item in items):
+            if isinstance(value, Mapping):
+                return {_setting(k, texts): _setting(v, texts) for k, v in value.items()}
+            return type(value)(_setting(item, texts) for item in value)
+    named = isinstance(value, type | FunctionType)
+    return (value if named else type(value)).__name__
+
+
+def _is_harmless(item: Any, texts: Collection[Any]) -> bool:
+    return item in texts if isinstance(item, str) else isinstance(item, (*_SCALARS, np.number))
