@@ -25,6 +25,7 @@ _TERMS = {
     "auc": "AUC",
     "gap_weighted": "weighted estimate",
     "gap_linear": "linear estimate",
+    "cross_fitted_gap": "fit's estimate",
     "base_rate": "observed rate",
     "mean_target": "mean true value",
     "ks": "KS",

@@ -58,7 +58,7 @@ class AuditReport(ReportData, Saved):
     guarantee : {"population", "training rows", "none"}
         Where the model's fairness bound is known to hold, for all the audited groups.
     guarantee_summary, guarantee_notes : list of str
-        The guarantee in two or three sentences, and in full with its assumptions.
+        The guarantee in a few sentences, and in full with its assumptions.
     groups : DataFrame
         A row for each group; with more than two classes, for each class and group. ``count``,
         whether it ``counted`` in the gaps, the rates of :func:`~skfairdro.metrics.group_rates`,
@@ -70,6 +70,8 @@ class AuditReport(ReportData, Saved):
         For each criterion: ``gap``, ``gap_low``, ``gap_high``, whether it is ``one_sided`` as in
         the verdicts, its ``coverage``, and the model's ``bound`` on it if there is one. With
         ``sensitive_proba``, ``gap`` is the larger of ``gap_weighted`` and ``gap_linear``.
+        Beside a bound may stand the fit's estimate for new people, ``cross_fitted_gap``, with its
+        ``_low`` and ``_high`` ends.
     subgroups : DataFrame or None
         The lowest selection rates and highest error rates among conjunctions of up to three
         sensitive columns.

@@ -11,6 +11,7 @@ from skfairdro._utils.text import percent, some, spoken
 from skfairdro.inspection._audit.phrases import by, outwards
 from skfairdro.metrics._comparison import Comparison, listed
 from skfairdro.metrics._criteria import Criterion, DisparateImpact
+from skfairdro.metrics._intervals.single import Estimate
 
 IN_FULL = "The guarantee in full"
 NO_GUARANTEE = "No fairness guarantee applies"
@@ -92,9 +93,9 @@ class Reason(Enum):
     )
 
     # The groups are the right ones, and nothing is promised even about them.
-    MISSED = _ASKED + "its {c.measured} on {c.given_rows}.{c.out_of_fold}"
-    MISSED_ELSEWHERE = _ASKED + "it missed its bound on another attribute.{c.out_of_fold}"
-    UNCONFIRMED = _ASKED + "that could not be confirmed{c.subject} with {c.level}.{c.out_of_fold}"
+    MISSED = _ASKED + "its {c.measured} on {c.given_rows}."
+    MISSED_ELSEWHERE = _ASKED + "it missed its bound on another attribute."
+    UNCONFIRMED = _ASKED + "that could not be confirmed{c.subject} with {c.level}."
     PRETRAINED = _PASSED + (
         "its module was trained before, and may have seen the tested rows, which would void the "
         "{c.level}."
@@ -120,6 +121,10 @@ class Assumption(Enum):
 class Caveat(Enum):
     """What a claim leaves out, or could not check about the audited groups."""
 
+    NOT_FEASIBLE = (
+        "The model's feasible_ is False all the same: the fit's estimate for new people, or a "
+        "group that was too small to count, is outside a bound."
+    )
     ALONE = "Each attribute is bounded alone, and their combinations are not."
     WITHIN_STRATA = "The gap over all the strata together is not bounded."
     ONE_SIDED = (
@@ -153,8 +158,8 @@ class Claim:
     ``subject`` is what the ``reason`` is about. The ``bounds`` are on the verdict's ``comparison``,
     which is one ``attribute`` of several if that is not None. ``recognised`` says that the audited
     groups are those, even if nothing is promised. ``gap`` was measured on the rows of the last
-    ``call``; it and ``cross_fitted_gap`` are not told if ``withheld``. ``uncovered`` names groups
-    that had too few rows.
+    ``call``; it is not told if ``withheld``. ``uncovered`` names groups that had too few rows.
+    ``estimates`` are the cross-fitted gaps with their intervals, and are no part of the promise.
     """
 
     reason: Reason | None = None
@@ -167,7 +172,7 @@ class Claim:
     call: str | None = None
     on_x_val: bool = False
     gap: Any = None
-    cross_fitted_gap: Any = None
+    estimates: dict[Criterion, Estimate] = field(default_factory=dict)
     upper_limit: Any = None
     withheld: bool = False
     uncovered: Sequence[str] = ()
@@ -223,18 +228,9 @@ class Claim:
 
     @property
     def measured(self) -> str:
-        return self._gap_was(self.gap)
-
-    @property
-    def out_of_fold(self) -> str:
-        """A sentence on the gap of a cross-fitted estimator, after a space; else nothing."""
-        if self.cross_fitted_gap is None:
-            return ""
-        return (
-            " With each training row scored by a copy of the model's estimator that had not seen "
-            f"it, the {self._gap_was(self.cross_fitted_gap)} (cross_fitted_gap_). That is closer "
-            "to what new rows get, and it must meet the bound too."
-        )
+        figures = " and ".join(f"{gap:.4f}" for gap in np.atleast_1d(self.gap))
+        hidden = "a figure that is withheld for the sake of a small group"
+        return f"{self._gap} was {hidden if self.withheld else figures}"
 
     def statement(self) -> str:
         """The guarantee with what was measured, or why there is none."""
@@ -248,7 +244,7 @@ class Claim:
                 f"{self.where}: {self.terms}. In the fit's test, the upper confidence limit of the "
                 f"{self._gap} was {' and '.join(f'{limit:.10g}' for limit in limits)}"
             )
-        return f"Guaranteed {found}.{self.out_of_fold}"
+        return f"Guaranteed {found}."
 
     def fine_print(self) -> Iterator[str]:
         """What a guarantee does not cover, and what it assumes."""
@@ -276,11 +272,6 @@ class Claim:
     def _gap(self) -> str:
         return "gap (1 minus the ratio)" if DisparateImpact() in self.bounds else "gap"
 
-    def _gap_was(self, gaps: Any) -> str:
-        figures = " and ".join(f"{gap:.4f}" for gap in np.atleast_1d(gaps))
-        hidden = "a figure that is withheld for the sake of a small group"
-        return f"{self._gap} was {hidden if self.withheld else figures}"
-
 
 def _term(comparison: Comparison, criterion: Criterion, bound: float) -> str:
     between = comparison.describe([criterion])
@@ -306,7 +297,7 @@ def in_full(claims: dict[str | None, Claim]) -> list[str]:
 
 
 def in_brief(claims: dict[str | None, Claim]) -> list[str]:
-    """What ``in_full`` says, in two or three sentences that claim no more."""
+    """What ``in_full`` says, in a few sentences that claim no more."""
     if not (kept := [claim for claim in claims.values() if claim.reason is None]):
         if len(reasons := in_full(claims)) > 1:
             return [f"{NO_GUARANTEE}.", f"The reasons are under “{IN_FULL}”."]
@@ -319,5 +310,6 @@ def in_brief(claims: dict[str | None, Claim]) -> list[str]:
     return [
         f"{where[0].upper()}{where[1:]}, {', and '.join(claim.terms for claim in kept)}.",
         f"That is not guaranteed {', or '.join(limits)}{others}.",
+        *[Caveat.NOT_FEASIBLE.value] * (Caveat.NOT_FEASIBLE in kept[0].caveats),
         f"The assumptions are listed under “{IN_FULL}”.",
     ]

@@ -115,7 +115,7 @@ class GroupMatch:
     def _broken_on_training_rows(self) -> bool:
         """Whether these may be the training rows, reaching the net changed, and break a bound."""
         fair = self.audited.stack.fair
-        claimed = self.result.feasible and self.result.request.confidence is None
+        claimed = self.result.holds and self.result.request.confidence is None
         if not (claimed and self._same_sizes and fair and fair.steps):
             return False
         if self._agree_with_rows is not None:

@@ -22,7 +22,8 @@ from skfairdro.inspection._audit.claim.claim import Assumption, Caveat, Claim, R
 from skfairdro.inspection._audit.claim.match import GroupMatch
 from skfairdro.inspection._audit.inputs import AuditInputs
 from skfairdro.metrics._comparison import label_text, listed
-from skfairdro.metrics._criteria import counts_errors, needs_favourable
+from skfairdro.metrics._criteria import Criterion, counts_errors, needs_favourable
+from skfairdro.metrics._intervals.single import Estimate
 
 # Their fit_transform gives what transform gives afterwards, unless a step inside does not.
 _CONSISTENT = (
@@ -67,7 +68,7 @@ def _claim(audited: AuditInputs) -> Claim:
         call=result.call,
         on_x_val=result.validation is not None,
         gap=verdict.gap,
-        cross_fitted_gap=verdict.cross_fitted_gap,
+        estimates={} if few.any() else _estimates(trained),
         upper_limit=verdict.gap_upper_bound,
         withheld=bool(few.any()),
     )
@@ -90,6 +91,16 @@ def _part(result: FairnessResult, attribute: str | None) -> FairnessResult | Non
     return result.parts.get(attribute or "") if result.parts else result
 
 
+def _estimates(match: GroupMatch) -> dict[Criterion, Estimate]:
+    """The cross-fitted gap in each criterion that has one, with its interval if there is one."""
+    if (gaps := match.result.cross_fitted_gap) is None:
+        return {}
+    ends = match.result.cross_fitted_interval or (np.nan, np.nan)
+    rows = np.column_stack(np.broadcast_arrays(gaps, *ends)).tolist()
+    found = zip(match.bounds, rows, strict=True)
+    return {criterion: tuple(row) for (criterion, _), row in found if not np.isnan(row[0])}
+
+
 def _other_outcome(match: GroupMatch) -> Claim | None:
     """Why a bound that depends on the favourable outcome is not about this audit's."""
     criteria, one_sided = [each for each, _ in match.bounds], match.result.reference is not None
@@ -106,12 +117,12 @@ def _obstacle(
     result: FairnessResult, verdict: FairnessResult, fair: NestedModel
 ) -> tuple[Reason, str] | None:
     """Why nothing is promised even about the right groups, and the subject of that."""
-    # The whole result must be feasible: an attribute that passed alone would be picked for passing.
+    # The whole result must hold: an attribute that passed alone would be picked for passing.
     if result.request.confidence is None:
-        missed = Reason.MISSED_ELSEWHERE if verdict.feasible else Reason.MISSED
-        return None if result.feasible else (missed, "")
-    if not result.feasible:
-        return Reason.UNCONFIRMED, " together with its other bounds" if verdict.feasible else ""
+        missed = Reason.MISSED_ELSEWHERE if verdict.holds else Reason.MISSED
+        return None if result.holds else (missed, "")
+    if not result.holds:
+        return Reason.UNCONFIRMED, " together with its other bounds" if verdict.holds else ""
     if result.pretrained:
         return Reason.PRETRAINED, ""
     if result.validation is not None and fair.steps:
@@ -148,6 +159,8 @@ def _assumptions(result: FairnessResult, fair: NestedModel) -> Iterator[Assumpti
 
 
 def _caveats(result: FairnessResult, match: GroupMatch) -> Iterator[Caveat]:
+    if not result.feasible:
+        yield Caveat.NOT_FEASIBLE
     if len(result.parts or ()) > 1:
         yield Caveat.ALONE
     if match.fitted.controls:

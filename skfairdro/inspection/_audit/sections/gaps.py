@@ -37,6 +37,7 @@ from skfairdro.metrics._criteria import Criterion, DisparateImpact, is_binomial
 from skfairdro.metrics._intervals.gaps import gap_interval, widest_pair
 
 _FIFTH = 0.2
+_ESTIMATE = "cross_fitted_gap"
 _FEW_ROWS = 30
 _ROWS_READ = 1000  # in search of a column that repeats the probabilities
 _ERROR_GAPS = {
@@ -74,27 +75,30 @@ def _compare(
 ) -> tuple[pd.DataFrame, _Figures]:
     """Every gap that the rows allow, on the side on which it is judged; and the findings' figures.
 
-    The model's bound stands only beside the very gap that it is on.
+    The model's bound and the fit's estimate stand only beside the very gap that they are on.
     """
     measure, rows = cache(partial(_gap, audited)), {}
     bounds = claim.bounds if claim.recognised else {}
     bounded_side = bool(bounds) and claim.comparison.reference is not None
     judged = {each.criterion.name: each.one_sided for each in asked}
+    fitted = {criterion: {"bound": bound} for criterion, bound in bounds.items()}
+    for criterion in fitted.keys() & claim.estimates:
+        fitted[criterion].update(zip(with_ends(_ESTIMATE), claim.estimates[criterion], strict=True))
     for criterion in (criteria := audited.measurable(bounds)):
         side = audited.is_one_sided(criterion) and judged.get(criterion.name, True)
-        bound = bounds.get(criterion, np.nan) if side == bounded_side else np.nan
-        rows[criterion.name] = measure(criterion, side) | {"bound": bound}
+        own = fitted.get(criterion, {}) if side == bounded_side else {}
+        rows[criterion.name] = measure(criterion, side) | {"bound": np.nan} | own
     table = pd.DataFrame(list(rows.values()), pd.Index(list(rows), name="criterion"))
     cells, ratio = audited.decisions.cells(audited.outputs.usual), DisparateImpact()
+    unmeasured = {"gap": np.nan, "one_sided": bounded_side}
     figures: _Figures = {
         "reference": audited.comparison.reference,
         "left_out": some(cells.left_out(), "; "),
         "ungrouped": audited.n_ungrouped,
         "ratio": measure(ratio, audited.is_one_sided(ratio)) if ratio in criteria else None,
         "bounds": {
-            criterion.name: measure(criterion, bounded_side) | {"bound": bound}
-            for criterion, bound in bounds.items()
-            if criterion in criteria
+            each.name: own | (measure(each, bounded_side) if each in criteria else unmeasured)
+            for each, own in fitted.items()
         },
     }
     if audited.estimated:
@@ -195,6 +199,8 @@ def _measured(report: ReportData, found: _Figures) -> Iterator[str]:
     for name, row in found["bounds"].items():
         if not np.isnan(row["gap"]) and _judged_by(report, name, row["one_sided"]) != row["bound"]:
             yield _against_bound(report, name, row, partial=bool(found["left_out"]))
+        if _ESTIMATE in row:
+            yield _for_new_people(report, name, row)
     yield from _largest_error_gap(report)
     if found["left_out"]:
         first = report.gaps.iloc[0]
@@ -273,8 +279,23 @@ def _four_fifths(
     return f" {lower} is {size} {higher}, which {rule} ({level} interval {span})."
 
 
+def _bounded_title(criterion: str, row: _Figures) -> str:
+    return _gap_title(criterion, row) + " (1 minus the ratio)" * (criterion == "disparate_impact")
+
+
+def _for_new_people(report: ReportData, criterion: str, row: _Figures) -> str:
+    gap, low, high = (row[name] for name in with_ends(_ESTIMATE))
+    outputs, bound = outputs_of(report.settings), row["bound"]
+    span = f", with an approximate 95% interval of {interval(low, high, outputs.places([high]))}"
+    return (
+        "In the fit, with each training row scored by a model that had not learnt it, the "
+        f"{_bounded_title(criterion, row)} was {outputs.gap(gap, places=4)} (cross_fitted_gap_)"
+        f"{'' if np.isnan(high) else span}. That is an estimate for new people, and no guarantee."
+    ) + f" It is above the model's bound of {bound:g}." * (gap > bound)
+
+
 def _against_bound(report: ReportData, criterion: str, row: _Figures, partial: bool) -> str:
-    title = _gap_title(criterion, row) + " (1 minus the ratio)" * (criterion == "disparate_impact")
+    title = _bounded_title(criterion, row)
     gap, low, bound, chance = row["gap"], row["gap_low"], row["bound"], ""
     if gap > bound and not np.isnan(low):
         sure = low > bound
@@ -344,7 +365,7 @@ def _show(report: ReportData) -> Iterator[Block]:
             for name, side in sides.items()
         ]
         values = [f"gap_{name}" for name in ESTIMATES] if estimated else ["gap"]
-        columns, charts = [*values, "bound", "coverage"], []
+        columns, charts = [*values, "bound", _ESTIMATE, "coverage"], []
         if not outputs.scaled and len(drawn := gaps.dropna(subset="gap_low")):
             names = [sides[name] + spoken(name) for name in drawn.index]
             charts.append(Chart.of("Gap", names, drawn[with_ends("gap")]))
@@ -362,6 +383,11 @@ def _notes(report: ReportData) -> Iterator[str]:
         "another. Coverage is the share of the relevant rows that the gap counts"
         f"{', unweighted' * settings['weighted']}."
     )
+    if _ESTIMATE in report.gaps and report.gaps[_ESTIMATE].notna().any():
+        yield (
+            "The fit's estimate is of the gap for new people. It comes from the training rows, "
+            "with an approximate 95% interval, and is no guarantee."
+        )
     if settings["estimated"]:
         yield "These are estimates. Neither bounds the true gap, from above or from below."
     if report.gaps["one_sided"].any():
