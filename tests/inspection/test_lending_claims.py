@@ -5,6 +5,8 @@ import copy
 import numpy as np
 import pandas as pd
 import pytest
+from scipy.special import expit
+from sklearn.base import BaseEstimator, ClassifierMixin
 from sklearn.ensemble import RandomForestClassifier
 from sklearn.frozen import FrozenEstimator
 from sklearn.linear_model import LogisticRegression
@@ -221,7 +223,7 @@ def test_a_frozen_estimator_is_assumed_not_to_have_seen_x_val(rows):
     assert "cross_fitted_gap_" not in text
 
 
-def test_a_cross_fitted_estimator_shows_its_gap_and_needs_both_to_hold(rows):
+def test_a_cross_fitted_estimator_shows_its_gap_and_needs_its_own_to_hold(rows):
     X, y, people = rows
     both = people[["sex", "age"]]
     model = ConstrainedNNClassifier(estimator=LogisticRegression(), cv=2, **BOUNDS, **QUICK)
@@ -252,3 +254,36 @@ def test_flips_and_shift_ask_the_whole_model(rows):
     exact = WDROBoundEstimator(incumbent, **ball).fit(X, y).certify(X, y).error
     found = shift.loc["error_rate", 0.05]
     assert found.empirical == pytest.approx(exact.empirical) and found.upper >= exact.lower
+
+
+class Memoriser(ClassifierMixin, BaseEstimator):
+    """Decides its training rows by ``c``, which is fair, and all others by ``a``."""
+
+    def fit(self, X, y):
+        self.classes_, self.seen_ = np.unique(y), X["c"].to_numpy()
+        return self
+
+    def predict_proba(self, X):
+        second = expit(3 * np.where(np.isin(X["c"], self.seen_), X["c"], X["a"]))
+        return np.column_stack([1 - second, second])
+
+    def predict(self, X):
+        return self.predict_proba(X).argmax(axis=1)
+
+
+def test_an_estimate_above_the_bound_leaves_the_claim_on_the_training_rows(rows):
+    X, y, people = rows
+    model = ConstrainedNNClassifier(bound=0.1, estimator=Memoriser(), max_epochs=0, repair=False)
+    model.fit(X, y, sensitive_features=people.sex)
+    assert model.gap_ < 0.1 < model.cross_fitted_gap_ and not model.feasible_
+    report = audit(model, X, sensitive_features=people.sex)
+    assert report.guarantee == "training rows"
+    for text in map(" ".join, (report.guarantee_summary, report.guarantee_notes)):
+        assert "feasible_ is False" in text and f"{model.cross_fitted_gap_:.4f}" not in text
+    (finding,) = (each for each in report.findings if "cross_fitted_gap_" in each)
+    assert f"{model.cross_fitted_gap_:.4f}" in finding
+    assert "no guarantee. It is above the model's bound of 0.1" in finding
+    estimates = report.gaps["cross_fitted_gap"].dropna()
+    assert estimates.to_dict() == {"demographic_parity": model.cross_fitted_gap_}
+    assert "fit's estimate" in str(report)
+    assert "cross_fitted_gap" not in audit(model, X, sensitive_features=people.age).gaps

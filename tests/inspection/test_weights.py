@@ -13,7 +13,7 @@ from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import roc_auc_score
 
 from skfairdro import ConstrainedNNClassifier, SmoothedClassifier, WDROBoundEstimator, audit
-from skfairdro.metrics._intervals.single import auc_interval, mean_interval
+from skfairdro.metrics._intervals.single import auc_interval, mean_and_margin
 
 
 def same_report(first, second):
@@ -96,6 +96,10 @@ def test_weighted_scores_are_covered():
         score = expit(z + rng.normal(size=n)).round(2)
         return score, rng.random(n) < score, np.exp(z)
 
+    def mean_interval(values, alpha, weight):
+        mean, margin = mean_and_margin(values, weight, alpha)
+        return mean, mean - margin, mean + margin
+
     score, y, weight = draw(300_000)
     truth = roc_auc_score(y, score, sample_weight=weight), np.average(score, weights=weight)
     assert auc_interval(score, y, 0.05, weight)[0] == pytest.approx(truth[0])
@@ -107,7 +111,7 @@ def test_weighted_scores_are_covered():
     assert (np.mean((low <= truth) & (truth <= high), axis=0) > 0.925).all()
     assert np.mean(high - low) < 0.2
     plain = stats.ttest_1samp(score[:50], 0).confidence_interval()
-    assert mean_interval(score[:50], 0.05)[1:] == pytest.approx(tuple(plain))
+    assert mean_interval(score[:50], 0.05, np.ones(50))[1:] == pytest.approx(tuple(plain))
 
 
 def test_a_bound_is_claimed_only_under_its_own_weights(people, quick):

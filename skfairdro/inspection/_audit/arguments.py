@@ -17,6 +17,7 @@ from skfairdro._data.containers import (
     take_rows,
 )
 from skfairdro._data.groups.arguments import GroupData
+from skfairdro._data.groups.columns import read_people
 from skfairdro._data.groups.encode import read_groups
 from skfairdro._data.groups.membership import Groups, no_groups
 from skfairdro._data.labels import class_indices, distinct_labels
@@ -93,6 +94,8 @@ def read_inputs(
     pos_label = stack.request.pos_label if pos_label is None else pos_label
     answers = {"y_proba": y_proba, "classes": classes, "pos_label": pos_label}
     decisions = Decisions.read(y, y_pred, comparisons, (), power, sample_weight=weight, **answers)
+    if (people := read_people(data.groups)) is not None and np.bincount(people).max() > 1:
+        decisions = replace(decisions, people=people, fewest_people=FEWEST_PEOPLE)
     if power is None and pos_label is None:
         if model is None and np.ndim(y_proba) == 1 and not are_flags(decisions.classes):
             raise unknown_favourable("The meaning of a y_proba with one column", decisions.classes)

@@ -44,6 +44,7 @@ class ReportData:
     settings: Settings
     parameters: dict[str, Any]
     versions: dict[str, str]
+    n_people: int | None = None
 
     alerts: list[str] = field(default_factory=list)
     findings: list[str] = field(default_factory=list)

@@ -35,9 +35,10 @@ from skfairdro.metrics._decisions import Decisions
 from skfairdro.metrics._gaps import stack_tables
 from skfairdro.metrics._intervals.single import (
     Estimate,
-    clopper_pearson,
-    effective_counts,
+    auc_interval,
+    effective_size,
     mean_and_margin,
+    rate_interval,
 )
 
 _FIRST_LOOK = 256  # rows, for their dependence on others
@@ -53,6 +54,7 @@ class AuditInputs:
     named the positive class as the outcome that people want. The groups of ``decisions`` have no
     reference. They pool all the ``comparisons``, and in each of ``parts`` they are those of its
     one. Their ``min_group_size`` is at least ``FEWEST_PEOPLE``, so that no gap gives a few away.
+    They have ``people`` only if somebody has several rows.
     """
 
     model: Classifier | None
@@ -71,10 +73,23 @@ class AuditInputs:
     def n_rows(self) -> int:
         return len(self.decisions.weight)
 
+    def people(self, rows: Any = _ALL) -> Indices | None:
+        """The person of each of some ``rows``; None if every row is another person's."""
+        return None if self.decisions.people is None else self.decisions.people[rows]
+
+    def n_people(self, rows: Any = _ALL) -> int:
+        people = self.people(rows)
+        return len(self.decisions.weight[rows] if people is None else pd.unique(people))
+
+    @cached_property
+    def rows_a_person(self) -> float:
+        """How many rows say no more than one, if each person's rows all agree."""
+        return self.n_rows / effective_size(np.ones(self.n_rows), self.people())
+
     @property
     def too_few(self) -> bool:
         """Whether even a figure over all the rows would give a few people away."""
-        return self.n_rows < FEWEST_PEOPLE
+        return self.n_people() < FEWEST_PEOPLE
 
     @cached_property
     def weighted(self) -> bool:
@@ -133,15 +148,19 @@ class AuditInputs:
 
     def mean_interval(self, values: Floats, rows: Any = _ALL, least: float = -np.inf) -> Estimate:
         """The same with Student's interval, for values that are never under ``least``."""
-        mean, margin = mean_and_margin(values[rows], self.decisions.weight[rows], self.alpha)
+        weight = self.decisions.weight[rows]
+        mean, margin = mean_and_margin(values[rows], weight, self.alpha, self.people(rows))
         return mean, max(mean - margin, least), mean + margin
 
     def rate_interval(self, hits: Mask, rows: Any = _ALL) -> Estimate:
         """The same for a flag, with a binomial interval."""
-        hits, weight = hits[rows], self.decisions.weight[rows]
-        sums = [part.sum() for each in (weight, weight**2) for part in (each[hits], each)]
-        low, high = clopper_pearson(*effective_counts(*sums), self.alpha)
-        return float(sums[0] / sums[1]), float(low), float(high)
+        return rate_interval(hits[rows], self.decisions.weight[rows], self.alpha, self.people(rows))
+
+    def auc_interval(self, label: int, rows: Any = _ALL) -> Estimate:
+        """How well the scores of a class rank its rows above the rest."""
+        assert self.scores is not None
+        own, weight = self.decisions.y[rows] == label, self.decisions.weight[rows]
+        return auc_interval(self.scores[rows, label], own, self.alpha, weight, self.people(rows))
 
     def overall(self) -> dict[str, float]:
         """The error and the mean answer over all rows, as far as there are any."""
@@ -227,10 +246,17 @@ class AuditInputs:
         """The rows of each group; for estimated groups, the expected rows."""
         return np.rint(self.decisions.groups.totals(np.ones(self.n_rows))).astype(np.intp)
 
+    @cached_property
+    def headcounts(self) -> Indices:
+        """The people of each group; for estimated groups, the expected rows."""
+        if (people := self.people()) is None or self.estimated:
+            return self.sizes
+        return self.decisions.groups.headcounts(people, np.ones(self.n_rows, dtype=bool))
+
     @property
     def withheld(self) -> Mask:
         """The groups that get a size and no other figure."""
-        return self.sizes < FEWEST_PEOPLE
+        return self.headcounts < FEWEST_PEOPLE
 
     @cached_property
     def members(self) -> list[Any]:

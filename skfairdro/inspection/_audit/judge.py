@@ -16,7 +16,7 @@ from skfairdro.inspection._audit.requirements import Requirement
 from skfairdro.inspection._audit.score_intervals import effective_sizes
 from skfairdro.metrics._cells import Cells, RateCells
 
-# In each group, before an approximate interval can pass: of a weighted rate, and of an amount.
+# In each group, before an approximate interval can pass: of a rate, and of an amount.
 _FEWEST_FOR_RATE, _FEWEST_FOR_MEAN = 30, 100
 _COLUMNS = [
     *("protected", "reference", "gap", "gap_low", "gap_high", "bound", "verdict"),
@@ -184,7 +184,7 @@ class _Judge:
         found = [self._too_few(involved, cells.groups.dropped.texts)]
         if len(few := involved[self._too_rough[involved]]):
             names = some((cells.groups.titles[g] for g in few), "; ", _MOST_NAMED)
-            found.append(f"Too few rows for an approximate interval: {names}.")
+            found.append(f"Too few {self._units} for an approximate interval: {names}.")
         if self.asked.absent:
             found.append(f"No audited rows of: {some(self.asked.absent, '; ')}.")
         return list(filter(None, [*found, self.doubt]))
@@ -204,12 +204,17 @@ class _Judge:
         texts = [*map(self._with_size, small[:_MOST_NAMED]), *more]
         if len(small) > _MOST_NAMED:
             texts.insert(_MOST_NAMED, f"{len(small) - _MOST_NAMED:,} more")
-        return f"Too few rows to compare: {'; '.join(texts)}." if texts else ""
+        return f"Too few {self._units} to compare: {'; '.join(texts)}." if texts else ""
 
     def _with_size(self, group: int) -> str:
         size = self.audited.sizes[group]
-        partly = ", but fewer in one of its rates" * int(size >= self.cells.rows.min_group_size)
+        enough = size >= self.cells.rows.min_group_size and not self.audited.withheld[group]
+        partly = ", but fewer in one of its rates" * int(enough)
         return f"{self.cells.groups.titles[group]} ({count_of_rows(size)}{partly})"
+
+    @property
+    def _units(self) -> str:
+        return "rows" if self.cells.rows.people is None else "people"
 
     @cached_property
     def _contenders(self) -> Indices:
@@ -222,7 +227,8 @@ class _Judge:
     @cached_property
     def _too_rough(self) -> Mask:
         cells, on_rates = self.cells, isinstance(self.cells, RateCells)
-        least = _FEWEST_FOR_RATE * self.audited.weighted if on_rates else _FEWEST_FOR_MEAN
+        approximate = self.audited.weighted or cells.rows.people is not None
+        least = _FEWEST_FOR_RATE * approximate if on_rates else _FEWEST_FOR_MEAN
         return cells.counted.any(axis=(0, 1)) & (effective_sizes(cells) < least)
 
     @cached_property

@@ -103,6 +103,7 @@ class _Shares(Pairs):
         rivals = sizes if cells.groups.reference is None else 1
         n_pairs = int((rivals * (sizes - 1).clip(0)).sum())
         self._sharp = sizes.max() <= _MOST_SHARP_GROUPS and n_pairs <= _MOST_SHARP_PAIRS
+        self._sharp &= not cells.rows.people_span_groups  # then no two counts are independent
         self._alpha = audited.alpha / 2
         self._shared_alpha = self._alpha / max(n_pairs if self._sharp else sizes.sum(), 1)
 

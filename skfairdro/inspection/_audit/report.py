@@ -31,9 +31,9 @@ class AuditReport(ReportData, Saved):
     """What :func:`~skfairdro.audit` found. A table that does not apply is None.
 
     It holds plain values: counts, rates and settings, and neither rows nor any part of the model,
-    except the weights in a scorecard. A group of under 5 rows has its size and no rates. Where
-    attributes are reported one at a time, ``groups``, ``gaps`` and the tables on the baseline have
-    ``attribute`` as their first level.
+    except the weights in a scorecard. A group of under 5 people has its size and no rates.
+    Where attributes are reported one at a time, ``groups``, ``gaps`` and the tables on the baseline
+    have ``attribute`` as their first level.
 
     Attributes
     ----------
@@ -43,6 +43,8 @@ class AuditReport(ReportData, Saved):
     settings, parameters, versions : dict
         Those of the audit, of the model and of the libraries. A parameter that is an object, or
         that could hold data, is given by the name of its type.
+    n_people : int or None
+        The people that the rows belong to, if the audit's ``groups`` gave some of them several.
     alerts, findings : list of str
         What could turn the reading of the whole report; and what the tables show, beyond what the
         verdicts and the guarantee say.
@@ -63,9 +65,10 @@ class AuditReport(ReportData, Saved):
         A row for each group; with more than two classes, for each class and group. ``count``,
         whether it ``counted`` in the gaps, the rates of :func:`~skfairdro.metrics.group_rates`,
         ``impact_ratio``, ``auc`` and ``mean_score``. Each has ``_low`` and ``_high`` columns.
-        With weights there is also the ``effective_count``. With ``sensitive_proba`` a group has a
-        row for each estimate, and there are no intervals or scores. For a regressor the columns
-        are ``mean_prediction``, ``mean_target``, ``mean_residual`` and ``mean_loss``.
+        With weights there is also the ``effective_count``, and with ``n_people`` the group's
+        ``people``. With ``sensitive_proba`` a group has a row for each estimate, and there are no
+        intervals or scores. For a regressor the columns are ``mean_prediction``, ``mean_target``,
+        ``mean_residual`` and ``mean_loss``.
     gaps : DataFrame
         For each criterion: ``gap``, ``gap_low``, ``gap_high``, whether it is ``one_sided`` as in
         the verdicts, its ``coverage``, and the model's ``bound`` on it if there is one. With
@@ -221,7 +224,8 @@ def _facts(report: ReportData) -> list[str]:
     facts = [report.date, report.parameters.get("model", "Logged decisions")]
     if report.parameters and report.date:
         facts.append(f"fingerprint {report.fingerprint or 'not available'}")
-    return [*filter(None, facts), count_of_rows(report.settings["n_rows"])]
+    whose = "" if report.n_people is None else f" of {report.n_people:,} people"
+    return [*filter(None, facts), count_of_rows(report.settings["n_rows"]) + whose]
 
 
 @cache

@@ -48,6 +48,7 @@ def audit(
     y_pred: ArrayLike | None = None,
     y_proba: ArrayLike | None = None,
     sample_weight: ArrayLike | None = None,
+    groups: ArrayLike | None = None,
     sensitive_features: Any = None,
     control_features: Any = None,
     sensitive_proba: Any = None,
@@ -88,6 +89,9 @@ def audit(
     sample_weight : array-like of shape (n_rows,), optional
         Survey weights: how many people each row stands for. Rates, gaps and scores are then
         weighted, and their intervals are approximate. A row of zero weight is absent.
+    groups : array-like of shape (n_rows,), optional
+        As in scikit-learn, the person or household that each row belongs to. The intervals and
+        verdicts then need only independent people, and are approximate. Every row still counts.
     sensitive_features : array-like of shape (n_rows,) or (n_rows, n_columns)
         Each row's group. By default the model's ``sensitive_columns``.
     control_features : array-like of shape (n_rows,) or (n_rows, n_columns), optional
@@ -104,7 +108,7 @@ def audit(
         crossed, unless ``reference_group`` is a dict or the model bounds them one at a time.
     missing_groups, min_group_size, subgroup_depth : optional
         As in :func:`~skfairdro.metrics.fairness_gap`. By default they follow the model. A group
-        of under 5 rows never counts, and gets its size but no rates.
+        of under 5 people never counts, and gets its size but no rates.
     pos_label : label, optional
         The favourable outcome, by default the model's ``pos_label``. It is never guessed: without
         it the report has no impact ratios or reasons, and ``"disparate_impact"`` and
@@ -205,6 +209,7 @@ def _report(asked: Audit, title: str, confidence: float) -> AuditReport:
         date=datetime.now(UTC).date().isoformat(),
         fingerprint=None if model is None else fingerprint(model, asked.inputs.stack.outer),
         settings=_settings(asked, confidence),
+        n_people=None if asked.inputs.decisions.people is None else asked.inputs.n_people(),
         parameters=plain_parameters(model, asked.inputs.X),
         versions={"skfairdro": __version__, "python": platform.python_version(), **versions},
         details=found,

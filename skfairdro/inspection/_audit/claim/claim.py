@@ -104,6 +104,10 @@ class Reason(Enum):
         "its validation rows may not have gone through the Pipeline's earlier steps as other rows "
         "do, which would void the {c.level}."
     )
+    REPEATED_PEOPLE = _PASSED + (
+        "it took the rows to be independent, and the audited people have several rows each, which "
+        "would void the {c.level}. Pass groups to fit too."
+    )
     SEEN_TEST = _PASSED + "{c.subject} had seen the tested rows, which voids the {c.level}."
 
 

@@ -31,7 +31,10 @@ _FAR_ABOVE = 0.05
 
 @dataclass(frozen=True)
 class GroupMatch:
-    """The audited groups beside those of a verdict without parts."""
+    """The audited groups beside those of a verdict without parts.
+
+    The tests of chance suppose that the fit had as many rows a person as the audit has.
+    """
 
     audited: AuditInputs
     result: FairnessResult
@@ -172,6 +175,7 @@ class GroupMatch:
         tables = [counts] * bool(np.abs(shares[0] - shares[1]).sum() > 0.1)
         tables += [np.column_stack([one, counts.sum(axis=1) - one]) for one in counts.T[doubled]]
         level = _BY_CHANCE / counts.shape[1]
+        overlap *= self.audited.rows_a_person
         return any(chi2_contingency(table / overlap + 0.5).pvalue < level for table in tables)
 
     def _constraints(self) -> list[tuple[Cells, float]]:
@@ -179,8 +183,9 @@ class GroupMatch:
         among, decisions = self._shared, self.audited.compared(self.result.reference is not None)
         groups = decisions.groups.only(among)
         size = self.result.request.min_group_size  # a smaller cell was never bounded
+        decisions = replace(decisions, groups=groups, min_group_size=size, fewest_people=0)
         return [
-            (replace(decisions, groups=groups, min_group_size=size).cells(criterion), bound)
+            (decisions.cells(criterion), bound)
             for criterion, bound in self.bounds
             if self.audited.y is not None or not criterion.needs_labels
         ]
@@ -205,8 +210,9 @@ class GroupMatch:
         chosen = np.array([label == self.result.pos_label for label in decisions.classes])
         hits = decisions.groups.totals(chosen[decisions.predicted])[self._shared]
         known = ~np.isnan(self._fitted_hits)
-        both = np.array([hits, self._fitted_hits])[:, known]
-        low, high = clopper_pearson(both, self._counts[:, known], _BY_CHANCE**0.5)
+        both = np.array([[hits, self._fitted_hits], self._counts])[..., known]
+        both /= self.audited.rows_a_person
+        low, high = clopper_pearson(both[0], both[1], _BY_CHANCE**0.5)
         apart = (low[0] - high[1]).max(initial=-1) - (high[0] - low[1]).min(initial=1)
         return bool(apart > _FAR_ABOVE)
 
@@ -218,7 +224,7 @@ class GroupMatch:
         now = group_means(decisions, decisions.predicted)["mean_prediction"][shared]
         moved = now - self._fitted_column("mean_prediction")
         spread, known = decisions.predicted.std(), ~np.isnan(moved)
-        errors = spread * np.sqrt((1 / self._counts.clip(1)).sum(axis=0))
+        errors = spread * np.sqrt((self.audited.rows_a_person / self._counts.clip(1)).sum(axis=0))
         margin = -ndtri(_BY_CHANCE**0.5 / 2) * errors
         low = (moved - margin).max(where=known, initial=-np.inf)
         return bool(low - (moved + margin).min(where=known, initial=np.inf) > _FAR_ABOVE * spread)

@@ -76,7 +76,7 @@ def _claim(audited: AuditInputs) -> Claim:
         return replace(claim, reason=reason)
     if trained.contradicted:
         return replace(claim, reason=Reason.OTHER_MEMBERS)
-    if obstacle := _obstacle(result, verdict, fair):
+    if obstacle := _obstacle(audited, result, verdict, fair):
         return replace(claim, recognised=True, reason=obstacle[0], subject=obstacle[1])
     return replace(
         claim,
@@ -114,7 +114,7 @@ def _other_outcome(match: GroupMatch) -> Claim | None:
 
 
 def _obstacle(
-    result: FairnessResult, verdict: FairnessResult, fair: NestedModel
+    audited: AuditInputs, result: FairnessResult, verdict: FairnessResult, fair: NestedModel
 ) -> tuple[Reason, str] | None:
     """Why nothing is promised even about the right groups, and the subject of that."""
     # The whole result must hold: an attribute that passed alone would be picked for passing.
@@ -129,6 +129,8 @@ def _obstacle(
         return Reason.BYPASSED_STEPS, ""
     if fair.searched or any(map(learns, fair.steps)):
         return Reason.SEEN_TEST, "a search" if fair.searched else "an earlier step of the Pipeline"
+    if audited.decisions.people is not None:
+        return Reason.REPEATED_PEOPLE, ""
     return None
 
 

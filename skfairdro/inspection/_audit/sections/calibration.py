@@ -41,7 +41,9 @@ def _compute(audit: Audit) -> dict[str, Any]:
         bins = _bins(said[members])
         for number, each in enumerate(np.unique(bins), start=1):
             rows = members[bins == each]
-            found[*key, number] = len(rows), audited.mean(said, rows), *summarise(happened, rows)
+            if audited.n_people(rows) >= FEWEST_PEOPLE:
+                figures = audited.mean(said, rows), *summarise(happened, rows)
+                found[*key, number] = len(rows), *figures
     index = pd.MultiIndex.from_tuples(list(found), names=["attribute", "group", "bin"])
     columns = ["count", "predicted", *with_ends("observed")]
     return {"calibration": pd.DataFrame(list(found.values()), index, columns)}

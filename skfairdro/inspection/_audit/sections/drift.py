@@ -37,8 +37,9 @@ def _compute(audit: Audit) -> dict[str, Any]:
     tables = as_table(audit.inputs.X), as_table(audit.reference)
     names, categorical = column_names(tables[0]), audit.inputs.stack.categorical
     now, then = (table.tocsc() if sparse.issparse(table) else table for table in tables)
+    repeats = audit.inputs.rows_a_person
     rows = [
-        _compare(column_at(now, j), column_at(then, j), name in categorical)
+        _compare(column_at(now, j), column_at(then, j), name in categorical, repeats)
         for j, name in enumerate(names)
     ]
     return {"drift": pd.DataFrame(rows, pd.Index(names, name="column", tupleize_cols=False))}
@@ -50,7 +51,12 @@ def _stability_index(now: Floats, then: Floats) -> float:
     return float((now - then) @ np.log(now / then))
 
 
-def _compare(now: Any, then: Any, categorical: bool) -> dict[str, Any]:
+def _compare(now: Any, then: Any, categorical: bool, repeats: float) -> dict[str, Any]:
+    """As evidence of a shift, so many ``repeats`` count as one row, in either table."""
+
+    def clear(bins: Sequence[Any], least: float = _LARGE_PSI) -> float:
+        return _clear_index(np.rint(_counts(bins) / repeats).astype(np.intp), least)
+
     values, old_values = _numbers(now), _numbers(then)
     categorical |= old_values is None or isinstance(then.dtype, pd.CategoricalDtype)
     measured = not categorical and pd.Series(old_values).nunique() > _BINS
@@ -60,25 +66,26 @@ def _compare(now: Any, then: Any, categorical: bool) -> dict[str, Any]:
     levels = [] if by_range else _levels(now, then)
     bins, new = _by_range(now, then) if by_range else _by_level(levels)
     # Rare levels share a bin, which hides a new coding. Those seen once foretell the new ones.
-    foretold = 0 if measured else np.count_nonzero(np.bincount(distinct(then)[0] + 1)[1:] == 1)
-    recoded = new.mean() - foretold / len(then) > _MANY_NEW + 2 / np.sqrt(min(len(now), len(then)))
+    sizes = np.zeros(0) if measured else np.bincount(distinct(then)[0] + 1)[1:]
+    foretold = sizes[sizes <= repeats].sum() / len(then)
+    recoded = new.mean() - foretold > _MANY_NEW + 2 / np.sqrt(min(len(now), len(then)) / repeats)
     counts = _counts(bins)
     shares = counts / counts.sum(axis=1, keepdims=True)
     psi, (missing, was_missing) = _stability_index(*shares), shares[:, _MISSING]
-    emptied = missing == 1 and was_missing ** len(now) < _BY_CHANCE
+    emptied = missing == 1 and was_missing ** (len(now) / repeats) < _BY_CHANCE
     lost = missing - was_missing > (1 - was_missing) / 2
-    blank = lost and (emptied or _clear_index(_counts([each == _MISSING for each in bins]), 0) > 0)
+    blank = lost and (emptied or clear([each == _MISSING for each in bins], 0) > 0)
     rests = [_rest_by_range(now, then)] if by_range else []
     if not by_range or _could_be_codes(now, then):
         rests.append(_rest_by_level(_levels(now, then) if by_range else levels))
-    hidden = max(_clear_index(_counts(rest)) for rest in rests)
-    moved = hidden > 0 or (psi > _LARGE_PSI and _clear_index(counts, 0) > 0)
+    hidden, stuck = max(map(clear, rests)), _is_stuck(bins[0], bins[1], repeats)
+    moved = hidden > 0 or (psi > _LARGE_PSI and clear(bins, 0) > 0)
     return {
         "psi": psi if psi > _LARGE_PSI else max(psi, hidden),
         "missing_reference": was_missing,
         "missing": missing,
         "new": new.mean(),
-        "status": "blank" if blank else "shifted" if moved or recoded or _is_stuck(*bins) else "",
+        "status": "blank" if blank else "shifted" if moved or recoded or stuck else "",
     }
 
 
@@ -88,7 +95,7 @@ def _counts(bins: Sequence[Any]) -> Indices:
     return np.array([np.bincount(each, minlength=size) for each in bins])
 
 
-def _clear_index(counts: Indices, least: float = _LARGE_PSI) -> float:
+def _clear_index(counts: Indices, least: float) -> float:
     """An index of how far two sets of ``counts`` differ, if that is beyond chance and ``least``.
 
     It is the likelihood ratio statistic less its mean when the rows are shuffled, on the scale of
@@ -120,12 +127,13 @@ def _clear_index(counts: Indices, least: float = _LARGE_PSI) -> float:
     return index if clear and index > least else 0.0
 
 
-def _is_stuck(now: Indices, then: Indices) -> bool:
+def _is_stuck(now: Indices, then: Indices, repeats: float) -> bool:
     """Whether all values lie in one bin, beyond chance. The index misses a rare flag that died."""
     now, then = now[now != _MISSING], then[then != _MISSING]
     if not len(now) or np.ptp(now):
         return False
-    return bool((len(then) / (len(then) + len(now))) ** np.sum(then != now[0]) < _BY_CHANCE)
+    others = np.sum(then != now[0]) / repeats
+    return bool((len(then) / (len(then) + len(now))) ** others < _BY_CHANCE)
 
 
 def _numbers(column: Any) -> Floats | None:

@@ -38,7 +38,7 @@ def _compute(audit: Audit) -> dict[str, Any]:
     audited = audit.inputs
     groups, table = audited.decisions.groups, table_or_none(audited.X)
     known = np.flatnonzero(groups.atoms >= 0)
-    if table is None or len(known) < FEWEST_PEOPLE:
+    if table is None or audited.n_people(known) < FEWEST_PEOPLE:
         return {}
     names, found = column_names(table), []
     rounding = 1e-6 * np.abs(audited.predicted).mean() if audited.regression else 0

@@ -127,7 +127,7 @@ def _gap(audited: AuditInputs, criterion: Criterion, one_sided: bool) -> _Figure
     elif proba is not None and not np.isnan(gap):
         ends = score_gap_interval(cells, proba, gap, audited.alpha)
     # The rows that are left out of a rate could show a few people's true outcomes.
-    few = 0 < audited.sizes[audited.withheld].sum() < FEWEST_PEOPLE
+    few = 0 < audited.headcounts[audited.withheld].sum() < FEWEST_PEOPLE
     coverage = np.nan if few and (cells.sizes != audited.sizes).any() else cells.coverage
     found = dict(zip(with_ends("gap"), (gap, *ends), strict=True))
     return found | estimates | {"one_sided": one_sided, "coverage": coverage}

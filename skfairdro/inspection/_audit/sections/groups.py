@@ -21,7 +21,7 @@ from skfairdro.inspection._audit.layout import (
     titled,
     with_ends,
 )
-from skfairdro.inspection._audit.phrases import outcome, outputs_of
+from skfairdro.inspection._audit.phrases import outcome, outputs_of, term
 from skfairdro.inspection._audit.score_intervals import effective_sizes
 from skfairdro.inspection._audit.section import Section
 from skfairdro.metrics._cells import divide
@@ -29,7 +29,7 @@ from skfairdro.metrics._comparison import label_text
 from skfairdro.metrics._criteria import RATES, SELECTION_RATE, Rate, RateSet
 from skfairdro.metrics._gaps import group_means
 from skfairdro.metrics._intervals.gaps import binomial_counts
-from skfairdro.metrics._intervals.single import auc_interval, clopper_pearson
+from skfairdro.metrics._intervals.single import clopper_pearson
 from skfairdro.metrics._regression import deviance
 
 _Columns = dict[str, NDArray]
@@ -44,6 +44,8 @@ def group_table(audited: AuditInputs) -> pd.DataFrame:
 def _table(audited: AuditInputs) -> pd.DataFrame:
     decisions, cells = audited.decisions, audited.decisions.cells(audited.outputs.usual)
     sizes: _Columns = {"count": cells.sizes[0, 0], "counted": cells.counted[0, 0]}
+    if decisions.people is not None and not audited.estimated:
+        sizes["people"] = audited.headcounts
     if audited.weighted and not audited.estimated:
         sizes["effective_count"] = effective_sizes(cells)
     measure = _means if audited.regression else _estimates if audited.estimated else _rates
@@ -127,15 +129,11 @@ def _scores(audited: AuditInputs, label: int) -> _Columns:
     decisions, columns = audited.decisions, _Columns()
     if audited.scores is None:
         return columns
-    scores, y, weight = audited.scores[:, label], decisions.y, decisions.weight
-    if y is not None:
-        found = [
-            auc_interval(scores[rows], y[rows] == label, audited.alpha, weight[rows])
-            for rows in audited.members
-        ]
+    if decisions.y is not None:
+        found = [audited.auc_interval(label, rows) for rows in audited.members]
         columns |= _with_interval("auc", *np.transpose(found))
     if decisions.proba is not None:
-        found = [audited.mean_interval(scores, rows) for rows in audited.members]
+        found = [audited.mean_interval(audited.scores[:, label], rows) for rows in audited.members]
         columns |= _with_interval("mean_score", *np.transpose(found).clip(0, 1))
     return columns
 
@@ -155,8 +153,10 @@ def _show(report: ReportData) -> Iterator[Block]:
 def _blocks(table: pd.DataFrame, settings: Settings, attribute: str | None) -> Iterator[Block]:
     main = outputs_of(settings).level
     table, cut = shorten(table, main, "groups")
-    if (table["count"].between(1, FEWEST_PEOPLE - 1) & table[main].isna()).any():
-        cut += [f"A group of under {FEWEST_PEOPLE} rows has no rates, as they would give it away."]
+    size = "people" if "people" in table else "count"
+    if (table[size].between(1, FEWEST_PEOPLE - 1) & table[main].isna()).any():
+        few = f"{FEWEST_PEOPLE} {term(size)}"
+        cut += [f"A group of under {few} has no rates, as they would give it away."]
     label, names = settings["pos_label"], settings["label_names"]
     if label is None and names:  # the first level is the class
         table = table.rename(index=names, level=0)
@@ -179,7 +179,7 @@ def _blocks(table: pd.DataFrame, settings: Settings, attribute: str | None) -> I
         title = titled(f"{title} by group{' (estimates)' * settings['estimated']}", attribute)
         return Block(title, notes, tables, charts)
 
-    first = ["count", "effective_count", main]
+    first = ["count", "people", "effective_count", main]
     if settings["regression"]:
         notes = _notes(table, settings, "A residual is the prediction minus the true value.")
         shown = [*first, "mean_target", "mean_residual", "mean_loss"]
@@ -203,6 +203,7 @@ def _blocks(table: pd.DataFrame, settings: Settings, attribute: str | None) -> I
 
 
 def _notes(table: pd.DataFrame, settings: Settings, meaning: str) -> list[str]:
+    units = "people" if "people" in table else "rows"
     if settings["estimated"]:
         note = (
             f"{meaning} Every figure is an estimate, and rows are those expected from the "
@@ -213,7 +214,7 @@ def _notes(table: pd.DataFrame, settings: Settings, meaning: str) -> list[str]:
     else:
         note = (
             f"{meaning} Ranges are {percent(settings['confidence'])} intervals. Each holds on its "
-            "own, for independent rows that the model has not seen."
+            f"own, for independent {units} that the model has not seen."
         )
     if "impact_ratio" in table and table["impact_ratio"].notna().any():
         named = settings["reference_group"]
@@ -225,10 +226,11 @@ def _notes(table: pd.DataFrame, settings: Settings, meaning: str) -> list[str]:
             "The verdicts bound the ratio directly, so their interval differs, and is the one to "
             "judge by."
         )
+    clusters = " They do not allow for a sample drawn in clusters, such as households."
     weights = (
-        "The figures are weighted, so their intervals are approximate. They do not allow for a "
-        "sample drawn in clusters, such as households. “Effective rows” is the number of rows of "
-        "equal weight that would be about as precise."
+        "The figures are weighted, so their intervals are approximate."
+        f"{clusters * (units == 'rows')} “Effective rows” is the number of {units} of equal weight "
+        "that would be about as precise."
     )
     return [note, weights] if "effective_count" in table else [note]
 

@@ -27,7 +27,7 @@ def _compute(audit: Audit) -> dict[str, Any]:
     return {
         "decider": None if audited.model is None else type(audited.stack.outer.model).__name__,
         "dependence": audit.dependence,
-        "effective_rows": round(effective_size(audited.decisions.weight)),
+        "effective_rows": round(effective_size(audited.decisions.weight, audited.people())),
         "overall": audited.overall() if known else None,
         "cut_off": find_cut_off(audited) if known else None,
     }
@@ -86,6 +86,11 @@ def _findings(report: ReportData) -> Iterator[str]:
     else:
         yield opening + _errors(overall) + _weights(report) * settings["weighted"]
         yield _outcomes(report)
+    if report.n_people is not None:
+        yield (
+            f"The rows are those of {report.n_people:,} people. Every row counts in the figures, "
+            "and all intervals and verdicts allow for a person's rows being alike."
+        )
     if dependence := details["dependence"]:
         how = "decides partly at random" if "random" in dependence else dependence
         yield f"The model {how}; this audit describes one call of its predict."

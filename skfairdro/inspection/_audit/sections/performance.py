@@ -13,7 +13,7 @@ from skfairdro.inspection._audit.inputs import AuditInputs
 from skfairdro.inspection._audit.layout import Block, Cell, TextTable, with_ends
 from skfairdro.inspection._audit.phrases import measure_title, outputs_of
 from skfairdro.inspection._audit.section import Audit, Section
-from skfairdro.metrics._intervals.single import Estimate, auc_interval
+from skfairdro.metrics._intervals.single import Estimate
 from skfairdro.metrics._regression import deviance
 
 _MEANINGS = {
@@ -41,14 +41,14 @@ def _compute(audit: Audit) -> dict[str, Any]:
 
 
 def _of_classifier(audited: AuditInputs) -> dict[str, Estimate]:
-    decisions, scores, alpha = audited.decisions, audited.scores, audited.alpha
+    decisions, scores = audited.decisions, audited.scores
     y, weight, positive = decisions.y, decisions.weight, decisions.positive
     found = {"accuracy": audited.rate_interval(audited.predicted == y)}
     if scores is not None and positive is not None:
-        found["auc"] = auc_interval(scores[:, positive], y == positive, alpha, weight)
+        found["auc"] = audited.auc_interval(positive)
         found["ks"] = _ks_statistic(scores[:, positive], y == positive, weight), np.nan, np.nan
     elif scores is not None:
-        each = [auc_interval(scores[:, k], y == k, alpha, weight)[0] for k in np.unique(y)]
+        each = [audited.auc_interval(label)[0] for label in np.unique(y)]
         found["auc"] = float(np.mean(each)), np.nan, np.nan
     if (proba := audited.probabilities) is not None:
         squares = np.square(proba).sum(axis=1) - 2 * proba[np.arange(len(y)), y] + 1

@@ -84,7 +84,7 @@ def _samples(
     """As many refused rows of each group as of any other, where it has that many."""
     refused = audited.predicted != audited.decisions.positive
     groups = {key: rows[refused[rows]] for key, rows in audited.largest_groups.items()}
-    groups = {key: rows for key, rows in groups.items() if len(rows) >= FEWEST_PEOPLE}
+    groups = {key: rows for key, rows in groups.items() if audited.n_people(rows) >= FEWEST_PEOPLE}
     samples = {}
     for done, key in enumerate(sorted(groups, key=lambda key: len(groups[key]))):
         samples[key] = rng.permutation(groups[key])[: most_rows // (len(groups) - done)]

@@ -48,7 +48,8 @@ def _compute(audit: Audit) -> dict[str, Any]:
     """Certify the model that makes the decisions, on a seeded sample if there are many rows."""
     audited, most = audit.inputs, min(audit.max_certified_rows, audit.inputs.n_rows)
     model = audited.stack.outer.model
-    if most < FEWEST_PEOPLE or not audit.can_try_rows or not (audited.votes or bounds_shift(model)):
+    certifies = audit.can_try_rows and (audited.votes or bounds_shift(model))
+    if most < FEWEST_PEOPLE or audited.too_few or not certifies:
         return {}
     if not audited.votes and audited.y is None:
         return {"no_shift": "That needs the labels."}
@@ -83,7 +84,7 @@ def _radii(audited: AuditInputs, model: SmoothedModel, rows: NDArray, which: str
     asked = model.sigma / 2
     passes = (radius >= asked) & (label == classes)
     table = pd.DataFrame(
-        [_summarise(radius[at], passes[at]) for at in parts.values()],
+        [_summarise(radius[at], passes[at], audited.n_people(rows[at])) for at in parts.values()],
         index=pd.MultiIndex.from_tuples(parts, names=["by", "rows"]),
         columns=["count", "abstained", "low_radius", "median_radius", "certified"],
     )
@@ -104,8 +105,8 @@ def _radii(audited: AuditInputs, model: SmoothedModel, rows: NDArray, which: str
     return {"radii": table, "robustness_notes": notes, "certified": {"moves": moves}}
 
 
-def _summarise(radius: NDArray, passes: NDArray) -> tuple:
-    if len(radius) < FEWEST_PEOPLE:
+def _summarise(radius: NDArray, passes: NDArray, n_people: int) -> tuple:
+    if n_people < FEWEST_PEOPLE:
         return len(radius), *[np.nan] * 4
     reached = np.quantile(radius, [0.1, 0.5], method="lower")
     return len(radius), np.mean(radius <= 0), *reached, passes.mean()

@@ -86,11 +86,12 @@ def _show(report: ReportData) -> Iterator[Block]:
     if lines := [line for _, rows in runs(table) for line in verdict_lines(rows, settings)]:
         value = value_heading(lines, settings)
         headings = ["attribute", "protected", "reference", "measure", value, "bound", "verdict"]
-        notes = [" ".join(_notes(table, settings))]
+        notes = [" ".join(_notes(report))]
         yield Block("Verdicts", notes, verdicts=lines, verdict_headings=headings, first_page=True)
 
 
-def _notes(table: pd.DataFrame, settings: Settings) -> Iterator[str]:
+def _notes(report: ReportData) -> Iterator[str]:
+    table, settings = report.verdicts, report.settings
     judged = table[table["verdict"].notna()]
     if judged.empty:
         yield "There is no verdict, as no bound applies. Pass bound to set one."
@@ -119,6 +120,11 @@ def _notes(table: pd.DataFrame, settings: Settings) -> Iterator[str]:
         yield "Each line shows a group's worst stratum, and its verdict covers them all."
     if settings["estimated"]:
         yield "Each gap is the larger of two estimates."
+    elif report.n_people is not None:
+        yield (
+            "The intervals allow for several rows of one person. They are approximate, and assume "
+            "independent people, none of whom the model has seen."
+        )
     elif settings["weighted"] or settings["regression"]:
         yield "The intervals are approximate, and assume independent, unseen rows."
     else:
