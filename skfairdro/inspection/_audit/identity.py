@@ -151,8 +151,8 @@ def _state(value: Any) -> Any:
         if doubt_about(value) is None:
             return decides
         # A subclass may read any attribute. None is what an older model has for a newer parameter.
-        saved = value.__getstate__().items()
-        return decides, {k: v for k, v in saved if v is not None and k not in _BY_FORMAT}
+        saved: Any = value.__getstate__()
+        return decides, {k: v for k, v in saved.items() if v is not None and k not in _BY_FORMAT}
     if isinstance(value, Incumbent):
         scoring = value.estimator, value.method, value.link, value.floor, value.scale
         return (*scoring, added) if (added := _fields(value)[1]) else scoring

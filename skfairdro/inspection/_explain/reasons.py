@@ -10,7 +10,14 @@ import pandas as pd
 from numpy.typing import NDArray
 from sklearn.utils.validation import check_is_fitted
 
-from skfairdro._data.containers import as_table, column_names, evenly_spaced, indexable, take_rows
+from skfairdro._data.containers import (
+    as_table,
+    column_names,
+    evenly_spaced,
+    indexable,
+    table_or_none,
+    take_rows,
+)
 from skfairdro._data.screening import unscreened
 from skfairdro._models.modules import threads_for
 from skfairdro._models.probe import check_class_scores, check_columns, require_row_wise
@@ -89,8 +96,8 @@ def explain(
     """``contributions``, with the values that ``solve`` finds."""
     _labels(model)
     method = _score_method(model)
-    X, reference = indexable(X), _read_reference(reference)
     table = _check_tables(X, reference)
+    X, reference = indexable(X), indexable(reference)
     for rows in (X, reference):
         check_columns(model, rows)
     pool, score = Pool.of(reference, X), partial(_scores, model, method)
@@ -236,20 +243,14 @@ def _scores(model: Classifier, method: str, X: Any) -> NDArray[Any]:
     return scores[:, -1]
 
 
-def _read_reference(reference: Any) -> Any:
-    try:
-        as_table(reference)
-    except (TypeError, ValueError) as error:
+def _check_tables(X: Any, reference: Any) -> Any:
+    """``X`` as a table, if ``reference`` has its columns and both are within the limits."""
+    table, other = as_table(X), table_or_none(reference)
+    if other is None:
         raise ValueError(
             "reference must be a table with at least one row and the columns of X, such as the "
             f"training rows; got {type(reference).__name__} of shape {np.shape(reference)}."
-        ) from error
-    return indexable(reference)
-
-
-def _check_tables(X: Any, reference: Any) -> Any:
-    """``X`` as a table, if ``reference`` has its columns and both are within the limits."""
-    table, other = as_table(X), as_table(reference)
+        )
     limits.EXPLAINED_COLUMNS.check(table.shape[1], "X")
     limits.REFERENCE_CELLS.check(other.shape[0] * other.shape[1], "reference")
     names, found = column_names(table), column_names(other)
