@@ -224,7 +224,7 @@ def _report(asked: Audit, title: str, confidence: float) -> AuditReport:
 
 def _settings(asked: Audit, confidence: float) -> Settings:
     audited, decisions = asked.inputs, asked.inputs.decisions
-    references = {part.comparison.name: _ratio_base(part) for part in audited.parts}
+    bases, several = {p.attribute: _ratio_base(p) for p in audited.parts}, len(audited.parts) > 1
     scores = "vote shares" if audited.votes else "probabilities"
     return Settings(
         n_rows=audited.n_rows,
@@ -241,8 +241,8 @@ def _settings(asked: Audit, confidence: float) -> Settings:
         sensitive_features=[name for each in audited.comparisons for name in each.attributes],
         control_features=list(audited.comparisons[0].controls),
         estimated=audited.estimated,
-        by_attribute=len(references) > 1,
-        reference_group=references.get(None, references),
+        by_attribute=several,
+        reference_group=bases if several else bases.popitem()[1],
         min_group_size=decisions.min_group_size,
     )
 

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from skfairdro._data.columns import distinct
-from skfairdro._data.containers import column_at
+from skfairdro._data.containers import column_at, slices
 from skfairdro._data.encoder import EncodedTable
 from skfairdro._data.screening import unscreened
 from skfairdro._models.modules import tensor_options
@@ -21,7 +21,7 @@ from skfairdro._models.net import FittedNet
 from skfairdro._utils.types import Floats, Indices, Mask
 from skfairdro.inspection._explain.pool import Pool
 from skfairdro.inspection._explain.shapley import Walks
-from skfairdro.networks._architecture import as_logits, is_altered
+from skfairdro.networks._architecture import as_logits, has_global_hooks, is_altered
 
 _CELLS_AT_ONCE = 2**21
 _ROWS_AT_ONCE = 1024  # so that a hidden layer stays in the cache
@@ -32,6 +32,7 @@ class ModelGame:
 
     def __init__(self, score: Callable[[Any], Floats], pool: Pool, columns: list[int]) -> None:
         self._score, self._pool, self._columns = score, pool, columns
+        self._at_once = max(1, _CELLS_AT_ONCE // pool.table.shape[1])
         # Missing cells get a negative code, as a model may tell None from NaN.
         self.cells = np.column_stack([distinct(column_at(pool.table, j))[0] for j in columns])
         if pool.stored is not None:  # or a stored zero from an absent one
@@ -40,20 +41,16 @@ class ModelGame:
     def along(self, walks: Walks) -> Floats:
         walk, step = np.nonzero(walks.taken)
         turns, scores = np.argsort(walks.orders, axis=1), np.zeros(walks.orders.shape)
-        for part in self._parts(len(walk)):
+        for part in slices(len(walk), self._at_once):
             i, masks = walk[part], turns[walk[part]] <= step[part, None]
             scores[i, step[part]] = self._mixed(walks.starts[i], walks.ends[i, None], masks)
         return scores
 
     def corners(self, starts: Indices, end: int, masks: Mask) -> Floats:
         start, mask = np.divmod(np.arange(len(starts) * len(masks)), len(masks))
-        parts = self._parts(len(start))
+        parts = slices(len(start), self._at_once)
         scores = [self._mixed(starts[start[part]], end, masks[mask[part]]) for part in parts]
         return np.concatenate(scores).reshape(len(starts), -1)
-
-    def _parts(self, n_rows: int) -> list[slice]:
-        size = max(1, _CELLS_AT_ONCE // self._pool.table.shape[1])
-        return [slice(first, first + size) for first in range(0, n_rows, size)]
 
     def _mixed(self, starts: Indices, ends: Any, masks: Mask) -> Floats:
         sources = np.repeat(starts[:, None], self._pool.table.shape[1], axis=1)
@@ -64,9 +61,7 @@ class ModelGame:
 
 def has_additive_stem(net: FittedNet) -> bool:
     """Whether the net is built with such a stem, and no hook may change what it computes."""
-    registry = torch.nn.modules.module  # torch has no public way to list hooks
-    hooked = registry._global_forward_hooks or registry._global_forward_pre_hooks  # noqa: SLF001
-    altered = bool(hooked) or any(map(is_altered, net.module.modules()))
+    altered = has_global_hooks() or any(map(is_altered, net.module.modules()))
     return net.architecture.additive_stem and net.incumbent is None and not altered
 
 
@@ -143,8 +138,8 @@ class StemGame:
         keys = self.cells[rows] + len(self.cells) * np.arange(n_columns)
         _, first, places = np.unique(keys.ravel(), return_index=True, return_inverse=True)
         batch, terms = self._table.batch(rows, **self._options), []
-        for start in range(0, len(first), _ROWS_AT_ONCE):
-            row, column = np.divmod(first[start : start + _ROWS_AT_ONCE, None], n_columns)
+        for part in slices(len(first), _ROWS_AT_ONCE):
+            row, column = np.divmod(first[part, None], n_columns)
             chosen = self._tensor(row[:, 0])
             numeric = batch.numeric[chosen].where(self._tensor(column == self._numeric_owners), 0)
             codes = batch.codes[chosen].where(

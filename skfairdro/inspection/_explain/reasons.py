@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-from numpy.typing import NDArray
 from sklearn.utils.validation import check_is_fitted
 
 from skfairdro._data.containers import (
@@ -25,8 +24,8 @@ from skfairdro._models.stack import ModelStack
 from skfairdro._utils import limits
 from skfairdro._utils.settings import cpu_by_default
 from skfairdro._utils.text import some
-from skfairdro._utils.types import Classifier, Floats
-from skfairdro._utils.validation import check_parameters, integer
+from skfairdro._utils.types import Array, Classifier, Floats
+from skfairdro._utils.validation import integer
 from skfairdro.inspection._explain.games import ModelGame, StemGame, has_additive_stem
 from skfairdro.inspection._explain.pool import Pool
 from skfairdro.inspection._explain.shapley import Game, shapley_values
@@ -176,7 +175,7 @@ def reason_codes(
     2     None     None
     3     debt     None
     """
-    check_parameters({"top": integer(1)}, {"top": top})
+    integer(1).check("top", top)
     limits.EXPLAINED_COLUMNS.check(top, "top")
     _, sign = favourable_class(model, pos_label)
     table = contributions(model, X, reference=reference)
@@ -227,7 +226,7 @@ def _score_method(model: Classifier) -> str:
     )
 
 
-def _scores(model: Classifier, method: str, X: Any) -> NDArray[Any]:
+def _scores(model: Classifier, method: str, X: Any) -> Array:
     """One score a row that rises with ``classes_[1]``, in the model's own precision."""
     scores = np.asarray(getattr(model, method)(X))
     scores = scores.reshape(len(scores), -1)

@@ -12,6 +12,7 @@ from typing import Protocol
 import numpy as np
 from scipy.special import comb
 
+from skfairdro._data.containers import slices
 from skfairdro._utils.types import Floats, Indices, Mask
 
 _EXACT_MIXTURES = 2**15  # for each explained row
@@ -142,8 +143,7 @@ def _mean_credits(
     """The mean credits of many walks, each in an order of its own."""
     n_columns = game.cells.shape[1]
     total, size = np.zeros(n_columns), max(1, _STEPS_AT_ONCE // n_columns)
-    for first in range(0, len(starts), size):
-        part = slice(first, first + size)
+    for part in slices(len(starts), size):
         orders = random_orders(len(starts[part]), n_columns, rng)
         total += credits(game, scores, starts[part], ends[part], orders).sum(axis=0)
     return total / len(starts)

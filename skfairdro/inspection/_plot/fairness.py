@@ -10,7 +10,7 @@ from skfairdro._data.groups.arguments import GroupData
 from skfairdro._utils.settings import cpu_by_default
 from skfairdro._utils.text import spoken
 from skfairdro._utils.types import Classifier, Estimator
-from skfairdro._utils.validation import check_parameters, number
+from skfairdro._utils.validation import number
 from skfairdro.inspection._audit.arguments import read_inputs
 from skfairdro.inspection._audit.layout import group_heading, group_titles
 from skfairdro.inspection._audit.sections.groups import group_table
@@ -146,7 +146,7 @@ def _labels(index: pd.Index) -> list[str]:
 def _rates(
     model: Classifier | None, X: Any, y: Any, groups: Any, confidence: float, options: dict
 ) -> pd.DataFrame:
-    check_parameters({"confidence": number(0, 1, "()")}, {"confidence": confidence})
+    number(0, 1, "()").check("confidence", confidence)
     audited = read_inputs(model, X, y, GroupData(groups), alpha=1 - confidence, **options)
     if audited.regression:
         raise ValueError(f"{type(model).__name__} is a regressor, and rates are a classifier's.")

@@ -8,7 +8,7 @@ import pandas as pd
 
 from skfairdro._data.containers import as_table, column_at
 from skfairdro._utils.types import Classifier
-from skfairdro._utils.validation import check_parameters, integer
+from skfairdro._utils.validation import integer
 from skfairdro.inspection._audit.phrases import outcome
 from skfairdro.inspection._explain.reasons import contributions, favourable_class
 from skfairdro.inspection._plot.base import Display
@@ -55,7 +55,7 @@ class ReasonsDisplay(Display):
 
         ``style`` goes to ``barh``.
         """
-        check_parameters({"top": integer(1)}, {"top": top})
+        integer(1).check("top", top)
         if not isinstance(self.contributions, pd.Series):
             raise TypeError(
                 "contributions must be one row as a Series, such as table.iloc[0]; got "
@@ -110,7 +110,7 @@ class ReasonsDisplay(Display):
         **style: Any,
     ) -> Self:
         """Plot the reasons of the one row in ``X``. Arguments are as in :func:`reason_codes`."""
-        check_parameters({"top": integer(1)}, {"top": top})
+        integer(1).check("top", top)
         if isinstance(X, pd.Series) or (table := as_table(X)).shape[0] != 1:
             raise ValueError(
                 f"X must be a table of one row, such as X.iloc[[0]]; got the shape {np.shape(X)}."

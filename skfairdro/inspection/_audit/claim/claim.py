@@ -164,10 +164,12 @@ class Claim:
     groups are those, even if nothing is promised. ``gap`` was measured on the rows of the last
     ``call``; it is not told if ``withheld``. ``uncovered`` names groups that had too few rows.
     ``estimates`` are the cross-fitted gaps with their intervals, and are no part of the promise.
+    ``name`` is that of the audit's comparison, if it has several.
     """
 
     reason: Reason | None = None
     subject: Any = None
+    name: str | None = None
     recognised: bool = False
     comparison: Any = None
     attribute: str | None = None
@@ -285,31 +287,31 @@ def _term(comparison: Comparison, criterion: Criterion, bound: float) -> str:
     return f"the {spoken(criterion.name)} gap {between} is at most {bound:.10g}"
 
 
-def in_full(claims: dict[str | None, Claim]) -> list[str]:
-    """All that is claimed or withdrawn, for each attribute by name, or for None."""
-    kept = [claim for claim in claims.values() if claim.reason is None]
-    lost = {name: claim.statement() for name, claim in claims.items() if claim.reason}
-    if not kept and len(set(lost.values())) == 1:
-        return [lost.popitem()[1]]
+def in_full(claims: Sequence[Claim]) -> list[str]:
+    """All that is claimed or withdrawn, for each comparison."""
+    kept = [claim for claim in claims if claim.reason is None]
+    lost = [claim for claim in claims if claim.reason]
+    if not kept and len({claim.statement() for claim in lost}) == 1:
+        return [lost[0].statement()]
     whole = "So the report as a whole, which covers every attribute, has no guarantee."
     return [
         *(claim.statement() for claim in kept),
         *dict.fromkeys(sentence for claim in kept for sentence in claim.fine_print()),
-        *(by(name, reason) for name, reason in lost.items()),
+        *(by(claim.name, claim.statement()) for claim in lost),
         *[whole] * bool(kept and lost),
     ]
 
 
-def in_brief(claims: dict[str | None, Claim]) -> list[str]:
+def in_brief(claims: Sequence[Claim]) -> list[str]:
     """What ``in_full`` says, in a few sentences that claim no more."""
-    if not (kept := [claim for claim in claims.values() if claim.reason is None]):
+    if not (kept := [claim for claim in claims if claim.reason is None]):
         if len(reasons := in_full(claims)) > 1:
             return [f"{NO_GUARANTEE}.", f"The reasons are under “{IN_FULL}”."]
         return [*reasons, "The figures in this report are measurements on the audited rows."]
     where, limits = kept[0].where, kept[0].limits
     if any(claim.uncovered for claim in kept):
         limits.append("for groups that had too few rows")
-    lost = listed(name for name, claim in claims.items() if claim.reason)
+    lost = listed(claim.name for claim in claims if claim.reason)
     others = f", and nothing is guaranteed for {lost}" if lost else ""
     return [
         f"{where[0].upper()}{where[1:]}, {', and '.join(claim.terms for claim in kept)}.",

@@ -42,7 +42,7 @@ def read_claims(audited: AuditInputs, dependence: str | None) -> tuple[Claim, ..
     if audited.estimated:
         return (Claim(Reason.ESTIMATED_HERE),)
     withdrawn = next(withdrawals(audited.stack, dependence), None)
-    return tuple(withdrawn or _claim(part) for part in audited.parts)
+    return tuple(replace(withdrawn or _claim(p), name=p.comparison.name) for p in audited.parts)
 
 
 def _claim(audited: AuditInputs) -> Claim:

@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-from numpy.typing import NDArray
 
 from skfairdro._utils.text import percent, spoken
+from skfairdro._utils.types import Array
 from skfairdro.inspection._audit.data import ReportData, by_attribute
 from skfairdro.inspection._audit.inputs import AuditInputs
 from skfairdro.inspection._audit.judge import doubt_about_rows, verdict_table
@@ -98,7 +98,7 @@ def _beside(audited: AuditInputs, other: AuditInputs) -> pd.DataFrame:
     return overall.rename_axis("measure")
 
 
-def _changes(audited: AuditInputs, baseline: NDArray) -> pd.DataFrame:
+def _changes(audited: AuditInputs, baseline: Array) -> pd.DataFrame:
     """By group, the decisions that differ from the baseline's: in rows, and by weight."""
     decisions, groups = audited.decisions, audited.decisions.groups
     changes = {} if audited.regression else {"changed": audited.predicted != baseline}

@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-from numpy.typing import NDArray
 
 from skfairdro._utils.limits import FEWEST_PEOPLE
 from skfairdro._utils.text import percent, spoken
+from skfairdro._utils.types import Array
 from skfairdro.inspection._audit.data import ReportData, Settings, by_attribute
 from skfairdro.inspection._audit.inputs import AuditInputs
 from skfairdro.inspection._audit.layout import (
@@ -32,7 +32,7 @@ from skfairdro.metrics._intervals.gaps import binomial_counts
 from skfairdro.metrics._intervals.single import clopper_pearson
 from skfairdro.metrics._regression import deviance
 
-_Columns = dict[str, NDArray]
+_Columns = dict[str, Array]
 _ERROR_RATES = ["true_positive_rate", "false_positive_rate", "precision", "error_rate"]
 
 
@@ -114,7 +114,7 @@ def _estimates(audited: AuditInputs) -> Iterator[_Columns]:
         yield columns | {name: values[block] for name, values in rates.items()}
 
 
-def _impact_ratios(audited: AuditInputs, hits: NDArray, trials: NDArray) -> NDArray:
+def _impact_ratios(audited: AuditInputs, hits: Array, trials: Array) -> Array:
     """Each rate over its base's. The interval gives half of ``alpha`` to each of the two."""
     if (bases := audited.ratio_bases) is None:
         return np.full((3, len(hits)), np.nan)
@@ -138,7 +138,7 @@ def _scores(audited: AuditInputs, label: int) -> _Columns:
     return columns
 
 
-def _with_interval(name: str, *estimate: NDArray) -> _Columns:
+def _with_interval(name: str, *estimate: Array) -> _Columns:
     """Three columns from a value and two ends; an undefined value has no interval."""
     return dict(
         zip(with_ends(name), np.where(np.isnan(estimate[0]), np.nan, estimate), strict=True)

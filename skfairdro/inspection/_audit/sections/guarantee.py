@@ -10,12 +10,11 @@ from skfairdro.inspection._audit.section import Audit, Section
 
 
 def _compute(audit: Audit) -> dict[str, Any]:
-    claims = dict(zip((each.name for each in audit.inputs.comparisons), audit.claims, strict=True))
     scopes = {claim.scope for claim in audit.claims}
     return {
         "guarantee": scopes.pop() if len(scopes) == 1 else "none",
-        "guarantee_summary": in_brief(claims),
-        "guarantee_notes": in_full(claims),
+        "guarantee_summary": in_brief(audit.claims),
+        "guarantee_notes": in_full(audit.claims),
     }
 
 

@@ -1,38 +1,27 @@
 """Certified radii and brackets under shift, for the models that have them."""
 
+import re
 from collections.abc import Iterator
 from dataclasses import replace
-from numpy.typing import NDArray
-from skfairdro._data.containers import take_rows
-from skfairdro._data.screening import unscreened
-from skfairdro._models.stack import ShiftModel
-from skfairdro._models.stack import SmoothedModel
-from skfairdro._models.stack import bounds_shift
-from skfairdro._models.stack import is_smoothed
-from skfairdro._utils.limits import FEWEST_PEOPLE
-from skfairdro._utils.text import count_of_rows
-from skfairdro._utils.text import some
-from skfairdro._utils.text import spoken
-from skfairdro.inspection._audit.data import ReportData
-from skfairdro.inspection._audit.inputs import AuditInputs
-from skfairdro.inspection._audit.layout import Block
-from skfairdro.inspection._audit.layout import Chart
-from skfairdro.inspection._audit.layout import shorten
-from skfairdro.inspection._audit.layout import tabulate
-from skfairdro.inspection._audit.phrases import measure_title
-from skfairdro.inspection._audit.phrases import outwards
-from skfairdro.inspection._audit.phrases import significant
-from skfairdro.inspection._audit.section import Audit
-from skfairdro.inspection._audit.section import Section
-from skfairdro.metrics._criteria import Criterion
-from skfairdro.metrics._criteria import DemographicParity
-from skfairdro.wdro._certificate import Certificate
-from skfairdro.wdro._certificate import describe_domain
-from skfairdro.wdro._worst_case.gap import is_derived
 from typing import Any
+
 import numpy as np
 import pandas as pd
-import re
+
+from skfairdro._data.containers import take_rows
+from skfairdro._data.screening import unscreened
+from skfairdro._models.stack import ShiftModel, SmoothedModel, bounds_shift, is_smoothed
+from skfairdro._utils.limits import FEWEST_PEOPLE
+from skfairdro._utils.text import count_of_rows, some, spoken
+from skfairdro._utils.types import Array
+from skfairdro.inspection._audit.data import ReportData
+from skfairdro.inspection._audit.inputs import AuditInputs
+from skfairdro.inspection._audit.layout import Block, Chart, shorten, tabulate
+from skfairdro.inspection._audit.phrases import measure_title, outwards, significant
+from skfairdro.inspection._audit.section import Audit, Section
+from skfairdro.metrics._criteria import Criterion, DemographicParity
+from skfairdro.wdro._certificate import Certificate, describe_domain
+from skfairdro.wdro._worst_case.gap import is_derived
 
 _LIMITED = ", and only to values that feature_range allows"
 _TRANSFORMED = " These are the columns after the Pipeline's earlier steps."
@@ -71,13 +60,13 @@ def _compute(audit: Audit) -> dict[str, Any]:
     return found | {"certified_rows": which, "transformed": bool(audited.stack.outer.steps)}
 
 
-def _radii(audited: AuditInputs, model: SmoothedModel, rows: NDArray, which: str) -> dict[str, Any]:
+def _radii(audited: AuditInputs, model: SmoothedModel, rows: Array, which: str) -> dict[str, Any]:
     nested, decisions = audited.stack.outer, audited.decisions
     found = model.certify(nested.inputs(take_rows(audited.X, rows)))
     radius, label = found["radius"].to_numpy(), audited.indices(found["label"], "certify")
     classes = label if decisions.y is None else decisions.y[rows]
     groups = decisions.groups.take(rows)
-    parts: dict[tuple[str, str], NDArray] = {("all", "all rows"): np.arange(len(rows))}
+    parts: dict[tuple[str, str], Array] = {("all", "all rows"): np.arange(len(rows))}
     for k, each in enumerate(decisions.classes):
         parts["class", str(each)] = np.flatnonzero(classes == k)
     parts |= {("group", title): groups.rows_of(g) for g, title in enumerate(groups.titles)}
@@ -105,7 +94,7 @@ def _radii(audited: AuditInputs, model: SmoothedModel, rows: NDArray, which: str
     return {"radii": table, "robustness_notes": notes, "certified": {"moves": moves}}
 
 
-def _summarise(radius: NDArray, passes: NDArray, n_people: int) -> tuple:
+def _summarise(radius: Array, passes: Array, n_people: int) -> tuple:
     if n_people < FEWEST_PEOPLE:
         return len(radius), *[np.nan] * 4
     reached = np.quantile(radius, [0.1, 0.5], method="lower")
@@ -113,7 +102,7 @@ def _summarise(radius: NDArray, passes: NDArray, n_people: int) -> tuple:
 
 
 def _shift(
-    audited: AuditInputs, model: ShiftModel, rows: NDArray, which: str, criterion: Criterion
+    audited: AuditInputs, model: ShiftModel, rows: Array, which: str, criterion: Criterion
 ) -> dict[str, Any]:
     nested, decisions = audited.stack.outer, audited.decisions
     X, y = nested.inputs(take_rows(audited.X, rows)), take_rows(audited.y, rows)
@@ -182,7 +171,7 @@ def _cut(certificate: Certificate) -> bool:
     return any("max_splits" in text for text in [*certificate.notes, certificate.loss.reason or ""])
 
 
-def _gap_arguments(audited: AuditInputs, rows: NDArray, criterion: Criterion) -> dict[str, Any]:
+def _gap_arguments(audited: AuditInputs, rows: Array, criterion: Criterion) -> dict[str, Any]:
     """What makes ``certify`` compare the groups as the audit does."""
     data, several = audited.data.take(rows), len(audited.parts) > 1
     columns = data.sensitive_features
