@@ -5,12 +5,13 @@ from sklearn.calibration import CalibratedClassifierCV
 from sklearn.feature_selection import SelectKBest
 from sklearn.frozen import FrozenEstimator
 from sklearn.model_selection import FixedThresholdClassifier, GridSearchCV
-from sklearn.pipeline import Pipeline
-from sklearn.preprocessing import FunctionTransformer, OrdinalEncoder, TargetEncoder
+from sklearn.pipeline import Pipeline, make_pipeline, make_union
+from sklearn.preprocessing import FunctionTransformer, OrdinalEncoder, StandardScaler, TargetEncoder
 
 from skfairdro import ConstrainedNNClassifier, SmoothedClassifier, WDROBoundEstimator, audit
 
 pytestmark = pytest.mark.filterwarnings("ignore")
+SCALER = StandardScaler().fit(pd.DataFrame({"a": [0, 2], "b": [0, 2]}))
 
 
 def claim(model, X, groups):
@@ -84,6 +85,8 @@ def test_wrappers_that_keep_the_bound_keep_the_claim(people, quick):
         (SelectKBest(k=2), 0.9, "none"),
         (SelectKBest(k=2), None, "training rows"),
         (TargetEncoder(), None, "none"),
+        (make_union(FunctionTransformer(), make_pipeline(TargetEncoder())), None, "none"),
+        (FrozenEstimator(SCALER), 0.9, "population"),
     ],
 )
 def test_steps_that_learn_from_the_rows_void_what_they_must(

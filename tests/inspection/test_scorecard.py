@@ -34,7 +34,7 @@ def raw(people):
 @pytest.mark.parametrize("pos_label", [0, 1])
 def test_the_card_reproduces_probabilities_and_decisions(raw, quick, pos_label):
     X, y, sex, new = raw
-    model = ConstrainedNNClassifier(pos_label=pos_label, threshold=0.4, **quick)
+    model = ConstrainedNNClassifier(pos_label=pos_label, threshold=0.4, module="mlp", **quick)
     card = scorecard(model.fit(X, y, sensitive_features=sex))
     score = add_up(card, new)[:, 0]
     assert expit(score) == pytest.approx(model.predict_proba(new)[:, pos_label])
@@ -44,7 +44,7 @@ def test_the_card_reproduces_probabilities_and_decisions(raw, quick, pos_label):
 
 def test_a_multiclass_card_has_a_column_for_each_class(raw, quick):
     X, y, _, new = raw
-    model = ConstrainedNNClassifier(None, **quick).fit(X, y + (X.job == "cook"))
+    model = ConstrainedNNClassifier(None, module="mlp", **quick).fit(X, y + (X.job == "cook"))
     assert softmax(add_up(scorecard(model), new), axis=1) == pytest.approx(model.predict_proba(new))
 
 
