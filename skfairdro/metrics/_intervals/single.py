@@ -111,13 +111,6 @@ def mean_and_margin(
     return mean, float(special.stdtrit(size - 1, 1 - alpha / 2) * np.sqrt(variance))
 
 
-def mean_interval(probabilities: NDArray, alpha: float, weight: Floats | None = None) -> Estimate:
-    """A mean probability, with Student's interval."""
-    weight = np.ones(len(probabilities)) if weight is None else weight
-    mean, margin = mean_and_margin(probabilities, weight, alpha)
-    return mean, max(mean - margin, 0.0), min(mean + margin, 1.0)
-
-
 def _mean(values: NDArray, weight: Floats, people: Indices | None) -> tuple[float, float, float]:
     """A weighted mean, its variance and Kish's size. The variance is as in ``effective_counts``."""
     mean, size = float(np.average(values, weights=weight)), effective_size(weight, people)
