@@ -121,8 +121,8 @@ def _obstacle(
     if result.request.confidence is None:
         missed = Reason.MISSED_ELSEWHERE if verdict.holds else Reason.MISSED
         return None if result.holds else (missed, "")
-    if not result.holds:
-        return Reason.UNCONFIRMED, " together with its other bounds" if verdict.holds else ""
+    if not _passed(result):
+        return Reason.UNCONFIRMED, " together with its other bounds" * _passed(verdict)
     if result.pretrained:
         return Reason.PRETRAINED, ""
     if result.validation is not None and fair.steps:
@@ -132,6 +132,14 @@ def _obstacle(
     if audited.decisions.people is not None:
         return Reason.REPEATED_PEOPLE, ""
     return None
+
+
+def _passed(result: FairnessResult) -> bool:
+    """Whether a verdict holds, and its test put an upper limit within each bound."""
+    if result.parts:
+        return result.holds and all(map(_passed, result.parts.values()))
+    bounds = [bound for _, bound in pair_bounds(result.request.constraint, result.request.bound)]
+    return bool(result.holds and (np.ravel(result.gap_upper_bound) <= bounds).all())
 
 
 def _uncovered(match: GroupMatch) -> list[str]:
