@@ -212,6 +212,11 @@ class Wrapper(NetEstimator):
         return target, weight
 
     def _fit_own_net(self, X: Any, target: Array, weight: Floats) -> None:
+        """Train with the ``_net_for`` and ``_train`` that an inner estimator would use.
+
+        A fair estimator cannot stand in. It has neither the hinge loss nor absolute error, and
+        under noise its weights do not act exactly as repeated rows.
+        """
         if not has_levels(X, self.categorical_features):
             X, target, weight = repeat_weighted(X, target, weight)
         extras = self._extras(X)

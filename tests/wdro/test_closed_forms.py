@@ -72,6 +72,17 @@ def test_linear_training_reaches_the_convex_optimum(loss, order, norm, label_cos
     assert model.fit(X, y).upper_bound_ == pytest.approx(expected, rel=1e-5)
 
 
+def test_linear_training_reaches_the_convex_optimum_among_three_classes():
+    X, y = make_classification(60, 4, n_classes=3, n_clusters_per_class=1, random_state=1)
+    model = WDROBoundEstimator(radius=0.1, hidden_layer_sizes=(), max_epochs=1, random_state=0)
+    w, b = cp.Variable((4, 3)), cp.Variable((1, 3))
+    logits = X @ w + np.ones((60, 1)) @ b
+    losses = cp.log_sum_exp(logits, axis=1) - cp.sum(cp.multiply(logits, np.eye(3)[y]), axis=1)
+    slope = cp.maximum(*(cp.norm(w[:, j] - w[:, j - 1]) for j in range(3)))
+    expected = cp.Problem(cp.Minimize(cp.mean(losses) + 0.1 * slope)).solve(cp.CLARABEL)
+    assert model.fit(X, y).upper_bound_ == pytest.approx(expected, rel=1e-5)
+
+
 def test_softmax_slope_uses_the_labels_present():
     X, y = make_classification(
         90, 5, n_informative=3, n_classes=4, n_clusters_per_class=1, random_state=1
