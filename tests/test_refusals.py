@@ -60,6 +60,9 @@ CALLS = {
         "a frozen estimator without X_val": lambda: fit(
             confidence=0.9, estimator=FrozenEstimator(LINEAR)
         ),
+        "groups and X_val together": lambda: fit(
+            SEX | {"groups": THREE, "X_val": X}, confidence=0.9
+        ),
         "a budget that groups share": lambda: certify(confidence=0.9),
         "a rate within a label, among more than two classes": lambda: certify(
             THREE, confidence=0.9, per_group=True, constraint="equalized_odds"

@@ -75,7 +75,8 @@ class FairnessResult:
     The next seven fields are the estimator's fitted attributes, without their last underscore.
     ``fingerprint`` is that of the net, and ``checksums`` are the sums of those of the rows: in
     all, then in each group. ``left_out`` names subgroups that were too small to be listed.
-    ``pretrained`` says that the user's module knew the labels before this fit.
+    ``pretrained`` says that the user's module knew the labels before this fit. ``by_person``
+    says that ``confidence`` tested one random row of each held-out person.
 
     Where attributes are bounded one at a time, ``parts`` holds the verdict on each, with a request
     for that attribute alone. A verdict without parts says what was compared: ``reference`` is the
@@ -114,6 +115,7 @@ class FairnessResult:
     cross_fitted_gap: Any = None
     incumbent: str | None = None
     call: str | None = None
+    by_person: bool = False
     cross_fitted_interval: tuple[Any, Any] | None = None
     holds: bool = False
 

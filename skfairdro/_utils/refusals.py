@@ -26,6 +26,10 @@ REFUSALS: dict[str, dict[str, str]] = {
             "the estimator may have seen any row of X. Pass as X_val rows that it never saw, in "
             "its fit or its tuning."
         ),
+        "groups and X_val together": (
+            "the people of X_val are not known, so it may repeat them or share them with X. Pass "
+            "all the rows as X, or leave groups out and give X_val one row for each new person."
+        ),
         "a budget that groups share": (
             "no finite-sample term is derived for such a gap. Set per_group=True, or "
             "constraint=None."

@@ -216,10 +216,10 @@ class FairEstimator(NetEstimator):
 
     def _fit_tested(self, test: HeldOutTest, X: Any, extras: TrainingExtras) -> Fit | None:
         """The fit that ``test`` certifies. If there is none, its training leaves no trace."""
-        net, table = self._start_under(test.tightened, test.training_part(X), extras)
+        net, table = self._start_under(test.train, test.training_part(X), extras)
         everything, held = test.tables(net, X, table, partial(self._encode, screening="warn"))
         pretrained = knows_the_labels(net, table, test.train.y)
-        self._train_if_needed(test.tightened, net, table, extras)
+        self._train_if_needed(test.aim(net, table, self.repair), net, table, extras)
         if (certified := test.certify(net, everything, held, self.repair, extras.vote)) is None:
             del self.history_
             self._carried = {}
@@ -291,7 +291,8 @@ class FairEstimator(NetEstimator):
             refuse("confidence", "a frozen estimator without X_val")
         if all(each.groups.n_groups < 2 for each in task.comparisons):
             return None
-        return HeldOutTest.split(task, confidence, self.seed_)
+        free = self.repair and self.monotonic_cst is None
+        return HeldOutTest.split(task, confidence, self.seed_, free)
 
     def _fit_chunk(self, X: Any, y: Any, sample_weight: Any, data: GroupData) -> None:
         """One pass of ``partial_fit``, inside ``_fitting``."""

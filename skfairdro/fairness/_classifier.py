@@ -58,10 +58,11 @@ class ConstrainedNNClassifier(NetClassifier, FairEstimator):
         After training, move the last layer until the exact gap is within the bound.
     confidence : float, optional
         Set ``feasible_`` only if a test shows that the bound holds on the population. The test is
-        on ``X_val``, or else on half of the rows, which are held out. For one fit on independent
-        rows, the chance that ``feasible_`` is True while the population's gap exceeds ``bound`` is
-        at most ``1 - confidence``. For criteria on rates, without ``sample_weight``,
-        ``sensitive_proba`` or ``warm_start``.
+        on ``X_val``, or else on about half of the rows, which are held out. For one fit on
+        independent rows, the chance that ``feasible_`` is True while the population's gap exceeds
+        ``bound`` is at most ``1 - confidence``. If the test fails, the model is the one that None
+        gives. For criteria on rates, without ``sample_weight``, ``sensitive_proba`` or
+        ``warm_start``.
     pos_label : label, optional
         The favourable class, which ``"disparate_impact"`` and ``reference_group`` always need.
         Other criteria and the cut-off take 1 or True for positive, and need it for other labels.
@@ -227,6 +228,7 @@ class ConstrainedNNClassifier(NetClassifier, FairEstimator):
             In place of ``sensitive_features``: each row's probability of being in each group.
         groups : array-like of shape (n_samples,), optional
             As in scikit-learn, an id for the person of each row, if one may have several rows.
+            ``confidence`` then tests one random row of each held-out person.
         X_val, y_val, sensitive_features_val, control_features_val : optional
             Other rows for ``confidence`` to test, so that all of X trains. The claim is then about
             their population. ``y_val`` is needed only by criteria that use labels.

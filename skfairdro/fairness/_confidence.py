@@ -1,16 +1,15 @@
 """A fit whose bound is certified for the population, by a test on rows that training never sees.
 
-The guarantee rests on two things. The split ignores the data, and the candidates and their order
-are made from the training part alone. Everything else here only makes the test likelier to pass.
+The guarantee rests on two things. The held-out rows are drawn at random, and the candidates and
+their order are made from the other rows alone. Everything else only makes a pass likelier.
 """
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import cache, cached_property
-from typing import Any, cast
+from functools import cached_property
+from typing import Any
 
 import numpy as np
-from scipy.special import ndtri
 from sklearn.exceptions import ConvergenceWarning
 
 from skfairdro._data.containers import take_rows
@@ -24,15 +23,28 @@ from skfairdro._training.extras import Vote
 from skfairdro._utils.refusals import refuse
 from skfairdro._utils.text import warn
 from skfairdro._utils.types import Floats, Indices
-from skfairdro.fairness._enforce import enforce, full_verdict, measure, place_cut, warn_of_misses
+from skfairdro.fairness._candidates import (
+    SURE,
+    Search,
+    as_difference,
+    errors_across,
+    has_free_head,
+    has_one_gap,
+    normal_errors,
+    on_rates,
+    rows_for_one_error,
+    standard_error,
+)
+from skfairdro.fairness._enforce import enforce, full_verdict, measure, warn_of_misses
 from skfairdro.fairness._task import FairnessTask
 from skfairdro.fairness._validation_rows import check_not_repeated, check_prepared_alike
 from skfairdro.metrics._cells import RateCells
 from skfairdro.metrics._criteria import Criterion, is_binomial
-from skfairdro.metrics._intervals.gaps import gap_upper_bound
 
-HELD_SHARE = 0.5  # the likeliest to pass: sampling error in either part can fail the test
-_CANDIDATES = 7
+_PILOT = 1 / 3  # of the people, who train in any case and so may settle the share that is held out
+_SHARES = 0.4, 0.5, 2 / 3  # for one gap; they are few, so that fits can share an estimator's folds
+_USUAL_SHARE = 0.5  # for more gaps the likeliest to pass, as an error in either part can fail it
+_AMPLE_WINDOW, _SAFE_WINDOW = 0.45, 0.8  # in held-out errors: to pass usually, and nearly always
 _MOST_NAMED = 5
 _POWER = 0.95  # the chance of passing for which rows are counted; overfitting takes some away
 
@@ -54,26 +66,29 @@ def check_certifiable(task: FairnessTask, sample_weight: Any, warm_start: bool) 
             refuse("confidence", "bound=0")
 
 
-def split_rows(n_rows: int, seed: int) -> tuple[Indices, Indices]:
-    """Training and held-out rows. Stratifying would bias the rates of cells that span strata."""
-    order = np.random.default_rng([seed, n_rows]).permutation(n_rows)
-    n_held = max(round(HELD_SHARE * n_rows), 1)
-    return np.sort(order[n_held:]), np.sort(order[:n_held])
+def shuffled_people(n_rows: int, people: Indices | None, seed: int) -> tuple[Indices, Indices]:
+    """Each row's place in a random order of people, and one random row of each in that order.
 
-
-def fixed_sequence(
-    test: Callable[[int], Floats], n_candidates: int, bounds: Floats
-) -> tuple[int, Floats]:
-    """The last candidate before the first that fails ``test(k) <= bounds``, and its upper bounds.
-
-    Stopping at the first failure keeps the error rate of one test. But a candidate that was kept
-    because the next one failed was chosen for its luck, so of it only ``bounds`` may be claimed.
+    Without ``people`` each row is a person. Stratifying would bias cells that span strata.
     """
-    for index in range(n_candidates):
-        upper = test(index)
-        if (upper > bounds).any():
-            return (index - 1, bounds) if index else (0, np.maximum(upper, bounds))
-    return n_candidates - 1, upper
+    rng = np.random.default_rng([seed, n_rows])
+    order = rng.permutation(n_rows)
+    if people is None:
+        return order.argsort(), order
+    # A person with many rows comes early in ``order``, so the people need an order of their own.
+    codes = np.unique(people, return_inverse=True)[1]
+    places = rng.permutation(codes.max() + 1)[codes]
+    return places, order[np.unique(places[order], return_index=True)[1]]
+
+
+def _held_share(pilot: FairnessTask, n_people: int, alpha: float) -> float:
+    """The least of ``_SHARES`` that tests one gap, by some rows that are not held out."""
+    if not has_one_gap(pilot):
+        return _USUAL_SHARE
+    ((cells, bound),) = on_rates(pilot)
+    error = standard_error(cells) if cells.comparable else np.inf
+    errors = errors_across(alpha, _AMPLE_WINDOW) * error / as_difference(cells, bound)
+    return next((s for s in _SHARES if s * n_people >= len(pilot.y) * errors**2), _SHARES[-1])
 
 
 @dataclass(frozen=True)
@@ -91,9 +106,15 @@ class HeldOutTest:
     X_val: Any = None
 
     @classmethod
-    def split(cls, task: FairnessTask, confidence: float, seed: int) -> "HeldOutTest":
-        train_rows, held_rows = split_rows(len(task.y), seed)
-        test = cls(task, train_rows, task.take(held_rows), 1 - confidence, held_rows)
+    def split(cls, task: FairnessTask, confidence: float, seed: int, free: bool) -> "HeldOutTest":
+        """``free`` says that the trained net may be moved in any direction."""
+        places, one_each = shuffled_people(len(task.y), task.people, seed)
+        n_people, alpha = len(one_each), 1 - confidence
+        pilot = task.take(one_each[n_people - max(int(_PILOT * n_people), 1) :])
+        share = _held_share(pilot, n_people, alpha) if free else _USUAL_SHARE
+        n_held = max(int(share * n_people), 1)
+        train_rows, held_rows = np.flatnonzero(places >= n_held), np.sort(one_each[:n_held])
+        test = cls(task, train_rows, task.take(held_rows), alpha, held_rows)
         _check_classes(test.train)
         return test
 
@@ -119,12 +140,29 @@ class HeldOutTest:
         check_unseen(held, self.held.y)
         return trained, held
 
+    def aim(self, net: FittedNet, table: EncodedTable, may_repair: bool) -> FairnessTask:
+        """The task to train ``net`` for. A line through it needs no room left for the test."""
+        return self.train if self._has_line(net, table, may_repair) else self._tightened
+
+    def _has_line(self, net: FittedNet, table: EncodedTable, may_repair: bool) -> bool:
+        one_gap = has_one_gap(self.train) and has_one_gap(self.held)
+        return may_repair and one_gap and has_free_head(net, table)
+
+    @property
+    def _noisier(self) -> float:
+        """The held-out gap's standard error over the training gap's; taken as 1 for ``X_val``."""
+        return 1.0 if self.held_rows is None else np.sqrt(len(self.train.y) / len(self.held_rows))
+
+    def _room(self, bound: float, training_error: float) -> float:
+        """About the largest held-out gap that passes."""
+        return bound - normal_errors(self.alpha) * training_error * self._noisier
+
     @cached_property
-    def tightened(self) -> FairnessTask:
-        """The bounds to train under: inside by the test's width, if that leaves any room."""
+    def _tightened(self) -> FairnessTask:
+        """The bounds, less the test's width if that leaves any room."""
         targets: list[tuple[Criterion, float]] = []
-        for cells, bound in _on_rates(self.train):
-            room = bound - _width(standard_error(cells), self.alpha)
+        for cells, bound in on_rates(self.train):
+            room = self._room(bound, standard_error(cells))
             targets.append((cells.criterion, max(room, bound / 4) if room > 0 else bound))
         return replace(self.train, bounds=targets)
 
@@ -136,75 +174,90 @@ class HeldOutTest:
         may_repair: bool,
         vote: Vote | None,
     ) -> tuple[FittedNet, Predictions, FairnessResult] | None:
-        """From a net trained on ``train``: one that passes, its predictions and verdict."""
-        task, held = self.task, _on_rates(self.held)
-        n_candidates, candidate = self._candidates(net, table[self.train_rows], may_repair, vote)
-
-        def test(index: int) -> Floats:
-            predicted = measure(candidate(index), held_table, vote).predicted
-            return np.array([gap_upper_bound(cells, predicted, self.alpha) for cells, _ in held])
-
-        bounds = np.array([bound for _, bound in task.bounds])
-        chosen, upper = fixed_sequence(test, n_candidates, bounds)
-        net = candidate(chosen)
-        tested, rows, share = task, table, HELD_SHARE
-        if self.held_rows is None:
-            tested, rows, share = self.held, held_table, 1.0
-        measured = measure(net, rows, vote)
-        if (upper > bounds).any():
-            _warn_of_failure(tested, measured.predicted, upper, self.alpha, share)
+        """From a net trained for its ``aim``: one that passes, its predictions and verdict."""
+        search = Search(self.train, table[self.train_rows], self.held, held_table, self.alpha, vote)
+        task, line = self.task, self._has_line(net, search.table, may_repair)
+        net, upper = self._choose(net, search, may_repair, line)
+        if (upper > [bound for _, bound in task.bounds]).any():
+            self._warn_of_failure(measure(net, held_table, vote).predicted, upper, line)
             return None
-        result = full_verdict(tested, net, rows, measured, vote, upper)
+        measured = measure(net, table, vote)
+        result = full_verdict(task, net, table, measured, vote, upper)
+        result = replace(result, by_person=task.people is not None)
         if self.held_rows is None:
-            measured = measure(net, table, vote)
-            result = replace(
-                full_verdict(task, net, table, measured, vote, upper), validation=result
-            )
+            answers = measure(net, held_table, vote)
+            validation = full_verdict(self.held, net, held_table, answers, vote, upper)
+            result = replace(result, validation=validation)
         if not result.feasible or task.groups.dropped.texts:
             task.warn_of_cells()
         warn_of_misses(task, result, "Loosen bound, or add rows.")
         return net, measured, result
 
-    def _candidates(
-        self, net: FittedNet, table: EncodedTable, may_repair: bool, vote: Vote | None
-    ) -> tuple[int, Callable[[int], FittedNet]]:
-        """Nets from the fairest to the most accurate: their number, and a way to make each.
-
-        The last is the trained net, the first is that net repaired well inside the bounds, and
-        the others lie evenly between the two.
-        """
-        train, tighter = self.train, list[tuple[Criterion, float]]()
-        accurate, measured = enforce(net, table, self.tightened, may_repair, vote)
-        for cells, bound in _on_rates(train):
+    def _choose(
+        self, net: FittedNet, search: Search, may_repair: bool, line: bool
+    ) -> tuple[FittedNet, Floats]:
+        """Run the one test that the training rows say is likeliest to pass."""
+        table, vote = search.table, search.vote
+        if line and self.train.comparable:
+            net, _ = enforce(net, table, self.train, True, vote)
+            if (chosen := search.across(net)) is not None:
+                return chosen
+        accurate, measured = enforce(net, table, self._tightened, may_repair, vote)
+        targets = []
+        for cells, bound in on_rates(self.train):
             error = standard_error(cells, measured.predicted)
-            room = bound - _width(error, self.alpha)
+            room = self._room(bound, error)
             if (room <= 0 and self.held_rows is not None) or not may_repair:
-                return 1, lambda _: accurate  # no fairer model would be any likelier to pass
-            # Four errors of the held-out gap, but no nearer zero than the training rows can tell.
-            target = max(room - 4 * error / np.sqrt(HELD_SHARE), error / 4)
-            if self.held_rows is None:  # X_val may be small, or from another population
-                target = min(error, bound) / 4
-            tighter.append((cells.criterion, target))
-        fair, _ = enforce(accurate, table, replace(train, bounds=tighter), True, vote)
+                return search.among(lambda _: accurate, 1)  # no fairer one is likelier to pass
+            # Well inside what passes, but no nearer zero than the training rows can tell.
+            target = max(room - SURE * error * np.hypot(1, self._noisier), error / 4)
+            # X_val may be small, or from another population.
+            targets.append(min(error, bound) / 4 if self.held_rows is None else target)
+        return search.up_to(accurate, targets)
 
-        @cache
-        def candidate(index: int) -> FittedNet:
-            between = fair.towards(accurate, index / (_CANDIDATES - 1))
-            return place_cut(between, table, train, vote)[0] if train.cutoff.floating else between
-
-        return _CANDIDATES, candidate
+    def _warn_of_failure(self, predicted: Indices, upper: Floats, line: bool) -> None:
+        """Name each bound whose limit is ``upper`` at these held-out decisions, and the remedy."""
+        split = self.held_rows is not None
+        given = self.task if split else self.held
+        people, unit = (None, "rows") if given.people is None else (given.people, "people")
+        found = zip(on_rates(self.held), given.constraints, upper, strict=True)
+        for (cells, bound), (whole, _), limit in found:
+            if limit <= bound:
+                continue
+            groups, everyone = whole.groups, np.ones(len(given.weight), dtype=bool)
+            rows = (
+                groups.totals(everyone) if people is None else groups.headcounts(people, everyone)
+            )
+            for_one = rows_for_one_error(cells, predicted, bound)
+            needed = for_one * _times_as_many(cells, self.alpha, split, line)
+            if (rows >= needed).all():  # then the gap could not be moved along a line
+                needed = for_one * _times_as_many(cells, self.alpha, split, False)
+            short = [at for at in np.argsort(rows / needed) if rows[at] < needed[at]]
+            advice = (
+                f"The groups look large enough, so this is {'a shift, ' * (not split)}chance or "
+                "overfitting. Refitting on the same rows until the test passes voids the guarantee."
+            )
+            if short:
+                named = "; ".join(
+                    f"group {groups.titles[at]} has {rows[at]:,.0f} {unit} and needs about "
+                    f"{_round_up(needed[at]):,}"
+                    for at in short[:_MOST_NAMED]
+                )
+                more = f"; and {len(short) - _MOST_NAMED:,} more" if short[_MOST_NAMED:] else ""
+                advice = f"Too few {unit}: {named}{more}. Add {unit}, merge groups or loosen bound."
+            warn(
+                f"The bound {bound:g} on {given.name(cells)} is not certified at confidence="
+                f"{1 - self.alpha:.12g}: the held-out rows allow a gap of up to {limit:.3g}. "
+                f"{advice} The model is the one that confidence=None gives.",
+                ConvergenceWarning,
+            )
 
 
 def unconfirmed(result: FairnessResult) -> FairnessResult:
     """The verdict on a model that no test has passed: its population's gap may be anything."""
     parts = result.parts and {name: unconfirmed(part) for name, part in result.parts.items()}
     ones = result.gap_upper_bound**0  # in its own shape and container, also where it is NaN
-    return replace(result, feasible=False, gap_upper_bound=ones, parts=parts)
-
-
-def _on_rates(task: FairnessTask) -> list[tuple[RateCells, float]]:
-    """The constraints, which ``check_certifiable`` has shown to be on rates."""
-    return cast(list[tuple[RateCells, float]], task.constraints)
+    return replace(result.failed(), gap_upper_bound=ones, parts=parts)
 
 
 def _check_classes(train: FairnessTask) -> None:
@@ -212,44 +265,19 @@ def _check_classes(train: FairnessTask) -> None:
     absent = [label for k, label in enumerate(train.classes or ()) if k not in train.y]
     if absent:
         raise ValueError(
-            f"confidence holds out {HELD_SHARE:.0%} of the rows, which leaves no training row of "
+            "confidence holds out some of the rows, which leaves no training row of "
             f"class {absent[0]!r}. Add rows, merge rare classes or set confidence=None."
         )
 
 
-def _width(training_error: float, alpha: float) -> float:
-    """How far above the held-out gap its upper bound is expected to lie."""
-    return max(-ndtri(alpha), 0) * training_error * np.sqrt((1 - HELD_SHARE) / HELD_SHARE)
-
-
-def _warn_of_failure(
-    task: FairnessTask, predicted: Indices, upper: Floats, alpha: float, share: float
-) -> None:
-    """``share`` is that of the task's rows that were tested."""
-    for (cells, bound), limit in zip(_on_rates(task), upper, strict=True):
-        if limit <= bound:
-            continue
-        rows = cells.groups.totals(cells.weight)
-        needed = rows_needed(cells, predicted, bound, alpha, share)
-        short = [at for at in np.argsort(rows / needed) if rows[at] < needed[at]]
-        advice = (
-            f"The groups look large enough, so this is {'a shift, ' * (share == 1)}chance or "
-            "overfitting. Refitting on the same rows until the test passes voids the guarantee."
-        )
-        if short:
-            named = "; ".join(
-                f"group {cells.groups.titles[at]} has {rows[at]:,.0f} rows and needs about "
-                f"{_round_up(needed[at]):,}"
-                for at in short[:_MOST_NAMED]
-            )
-            more = f"; and {len(short) - _MOST_NAMED:,} more" if short[_MOST_NAMED:] else ""
-            advice = f"Too few rows: {named}{more}. Add rows, merge groups or loosen bound."
-        warn(
-            f"The bound {bound:g} on {task.name(cells)} is not certified at confidence="
-            f"{1 - alpha:.12g}: the held-out rows allow a gap of up to {limit:.3g}. {advice} "
-            "The model is the one that confidence=None gives.",
-            ConvergenceWarning,
-        )
+def _times_as_many(cells: RateCells, alpha: float, split: bool, line: bool) -> float:
+    """How many times ``rows_for_one_error`` a pass needs: of X if it is ``split``, or of X_val."""
+    if line:
+        return errors_across(alpha, _SAFE_WINDOW, 0.1) ** 2 / (_SHARES[0] if split else 1)
+    ordered_pairs = cells.sizes.size * max(cells.groups.strata.shape[1] - 1, 1)
+    # The test's own width, plus the chance gap between the held-out rows and the training rows.
+    errors = normal_errors(alpha) + normal_errors((1 - _POWER) / ordered_pairs) * np.sqrt(2)
+    return errors**2 / (_USUAL_SHARE if split else 1)
 
 
 def _round_up(count: float) -> int:
@@ -272,43 +300,3 @@ def knows_the_labels(net: FittedNet, table: EncodedTable, y: Indices) -> bool:
             "untrained module."
         )
     return bool(pretrained)
-
-
-def standard_error(cells: RateCells, predicted: Indices | None = None) -> float:
-    """About the standard error of the gap between the two least certain counted cells."""
-    hits, trials = _expected_fractions(cells, predicted)
-    variances = cells.counted * _row_variance(cells, hits, trials) / np.maximum(trials, 1)
-    return float(np.sqrt(np.sort(variances)[..., -2:].sum(axis=-1).max()))
-
-
-def rows_needed(
-    cells: RateCells, predicted: Indices, bound: float, alpha: float, held_share: float
-) -> Floats:
-    """About how many rows each group needs, both parts together, for a fair model to pass."""
-    hits, trials = _expected_fractions(cells, predicted)
-    ordered_pairs = hits.size * max(len(cells.groups.strata[0]) - 1, 1)
-    # The test's own width, plus the chance gap between the held-out rows and the training rows.
-    chance = 1 / np.sqrt(1 - held_share) if held_share < 1 else np.sqrt(2)
-    errors = max(-ndtri(alpha), 0) - ndtri((1 - _POWER) / ordered_pairs) * chance
-    held_trials = 2 * _row_variance(cells, hits, trials) * (errors / bound) ** 2
-    rows = cells.groups.totals(cells.weight)
-    usual = (trials.sum(axis=-1, keepdims=True) + 1) / (rows.sum() + 1)
-    trials_a_row = (trials + 2 * usual) / (rows + 2)
-    return (held_trials / held_share / trials_a_row).max(axis=(0, 1))
-
-
-def _expected_fractions(cells: RateCells, predicted: Indices | None) -> Floats:
-    """Hits and trials. For want of a useful model, those of one between perfect and blind."""
-    if predicted is not None and predicted.min() < predicted.max():
-        return np.array(cells.fractions(predicted))
-    perfect = cells.confusion(cells.y)
-    prior = perfect.sum(axis=(1, 2), keepdims=True) / perfect[0].sum()
-    prior = np.full(2, 0.5) if cells.by_own_class else prior
-    confusion = (perfect + perfect.sum(axis=-1, keepdims=True) * prior) / 2
-    return np.stack([rate.fraction(confusion) for rate in cells.criterion.rates], axis=2)
-
-
-def _row_variance(cells: RateCells, hits: Floats, trials: Floats) -> Floats:
-    """The variance that one trial adds to the gap, if all groups had the pooled rate."""
-    rate = (hits.sum(axis=-1, keepdims=True) + 1) / (trials.sum(axis=-1, keepdims=True) + 2)
-    return (1 - rate) / rate if cells.ratio else rate * (1 - rate)

@@ -29,8 +29,8 @@ class Head(ABC):
     That is only a guide for the repair: the moved net is always measured again.
     """
 
-    def __init__(self, net: FittedNet, table: EncodedTable) -> None:
-        self.net, self.table = net, table
+    def __init__(self, net: FittedNet, table: EncodedTable, most: int | None = None) -> None:
+        self.net, self.table, self.most = net, table, most
 
     @abstractmethod
     def applies(self) -> bool:
@@ -89,7 +89,7 @@ class CurvesHead(Head):
     def _chosen(self) -> tuple[Indices, Indices]:
         """The units, counted through all members, and the inputs."""
         curves, table = cast(Curves, self.net.architecture), self.table
-        most = int(np.clip(_MOST_CELLS // len(table), *_CURVES_FEATURES))
+        most = self.most or int(np.clip(_MOST_CELLS // len(table), *_CURVES_FEATURES))
         rows = table[:: len(table) // table.rows_at_once(2048) + 1]
         hidden = _hidden(curves, rows.batch(**tensor_options(curves.module)))
         size, in_use = np.empty(0), _rows_in_use(table)
@@ -206,6 +206,6 @@ class LastLayerHead(Head):
 HEADS: list[type[Head]] = [LinearModelHead, CurvesHead, LastLayerHead]
 
 
-def find_head(net: FittedNet, table: EncodedTable) -> Head | None:
-    """The first kind of head that the net has, if any."""
-    return next((head for kind in HEADS if (head := kind(net, table)).applies()), None)
+def find_head(net: FittedNet, table: EncodedTable, most: int | None = None) -> Head | None:
+    """The first kind of head that the net has, if any. Curves offer up to ``most`` features."""
+    return next((head for kind in HEADS if (head := kind(net, table, most)).applies()), None)

@@ -10,6 +10,7 @@ from skfairdro._data.containers import check_aligned, densify
 from skfairdro._data.encoder import EncodedTable
 from skfairdro._data.groups.arguments import GroupData
 from skfairdro._data.groups.membership import own_names
+from skfairdro._utils.refusals import refuse
 from skfairdro._utils.text import some
 from skfairdro._utils.types import Floats
 from skfairdro.fairness._task import FairnessTask
@@ -41,6 +42,8 @@ class ValidationRows(NamedTuple):
             )
         if self.X_val is None:
             raise ValueError(f"{given[0]} was given without X_val, the rows that it describes.")
+        if task.people is not None:
+            refuse("confidence", "groups and X_val together")
         check_aligned(**self._asdict())
         if not task.groups.names:
             raise ValueError("X_val tests a gap, and the training rows have no sensitive_features.")

@@ -12,9 +12,11 @@ from sklearn.exceptions import ConvergenceWarning
 from sklearn.linear_model import LogisticRegression
 
 from skfairdro import ConstrainedNNClassifier, SmoothedClassifier, WDROBoundEstimator
+from skfairdro._models.stack import describe
 from skfairdro._training.extras import TrainingExtras
-from skfairdro.fairness import _confidence
-from skfairdro.fairness._confidence import fixed_sequence, split_rows
+from skfairdro.fairness import _candidates
+from skfairdro.fairness._candidates import fixed_sequence, opposed_sequences
+from skfairdro.fairness._confidence import shuffled_people
 from skfairdro.metrics import Rate, RateCriterion, fairness_gap
 
 quiet = pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
@@ -29,7 +31,7 @@ def draw(n, seed=0, n_classes=2):
     return X, np.digitize(merit, [0] if n_classes == 2 else [-1, 1]), group
 
 
-def fit(X, y, group, vote=None, **settings):
+def fit(X, y, group, vote=None, people=None, **settings):
     quick = {
         "module": "mlp",
         "hidden_layer_sizes": (),
@@ -41,7 +43,28 @@ def fit(X, y, group, vote=None, **settings):
     model = ConstrainedNNClassifier(**quick | asked | settings)
     if vote:
         return model, model._fit(X, y, TrainingExtras(vote=vote), None, group)
-    return model.fit(X, y, sensitive_features=group)
+    return model.fit(X, y, sensitive_features=group, groups=people)
+
+
+def split_rows(n_rows, seed):
+    """Rows that train in any case, and those that one gap with ample rows holds out."""
+    order = shuffled_people(n_rows, None, seed)[1]
+    return order[-n_rows // 3 + 1 :], order[: int(0.4 * n_rows)]
+
+
+def always_choose(monkeypatch, share):
+    """Keep the candidate that lies this far along, whatever the held-out rows say."""
+    monkeypatch.setattr(_candidates, "fixed_sequence", lambda _, n, b: (int(share * (n - 1)), b))
+    monkeypatch.setattr(
+        _candidates, "opposed_sequences", lambda f, r, n, _, b: (int(share * (n - 1)), b)
+    )
+
+
+def exact_gap(model):
+    """The signed gap in selection rates of a linear model on the population of ``draw``."""
+    at_zero, *moved = model.decision_function(np.eye(4, 3, -1))
+    slopes = np.subtract(moved, at_zero)
+    return np.diff(stats.norm.cdf((at_zero + slopes[0] * np.r_[-1, 1]) / np.linalg.norm(slopes)))[0]
 
 
 def population_gap(model, n_classes=2):
@@ -51,17 +74,14 @@ def population_gap(model, n_classes=2):
 
 
 @quiet
-def test_false_claims_are_rare_with_confidence_and_common_without():
-    outcomes = {0.9: [], None: []}
-    for confidence, seed in itertools.product(outcomes, range(30)):
-        model = fit(*draw(1000, seed), confidence=confidence, random_state=seed)
-        gap = population_gap(model)
-        outcomes[confidence].append((model.feasible_, gap > 0.15, gap > model.gap_upper_bound_))
-    claimed, broken, exceeded = np.transpose(outcomes[0.9])
-    assert claimed.mean() > 0.7
-    assert (claimed & broken).mean() <= exceeded.mean() <= 0.1
-    claimed, broken, _ = np.transpose(outcomes[None])
-    assert (claimed & broken).mean() > 0.2
+def test_false_claims_are_within_alpha_and_true_ones_are_common():
+    """The bound is 2.2 held-out errors, where one fixed sequence would pass half of the time."""
+    models = [fit(*draw(1200, seed), confidence=0.9, bound=0.1) for seed in range(40)]
+    claimed = np.array([model.feasible_ for model in models])
+    exceeded = np.array([abs(exact_gap(model)) > model.gap_upper_bound_ for model in models])
+    assert claimed.mean() >= 0.8
+    assert all((model.gap_upper_bound_ <= 0.1) == model.feasible_ for model in models)
+    assert exceeded.sum() <= stats.binom.isf(0.02, len(models), 0.1)
 
 
 @pytest.mark.parametrize(
@@ -74,17 +94,115 @@ def test_the_fixed_sequence_keeps_its_error_rate_even_for_independent_tests(gaps
     assert np.mean([upper[0] < gaps[index] for index, upper in picks]) <= 0.112
 
 
-@quiet
-@pytest.mark.parametrize("settings", [{}, {"selection_rate": 0.3}, {"class_weight": "balanced"}])
+@pytest.mark.parametrize(
+    "gaps",
+    [
+        [-2.01, -1, 0, 1, 2.01],
+        [-2.01, -2.01, 2.01, 2.01, 2.01],
+        [2.01, -2.01, 2.01, -2.01, 0],
+        [-9, -2.01, -2.01, -2.01, 9],
+        [-9, -9, -2.01, 2.01, 9],
+    ],
+)
+def test_opposed_sequences_err_only_if_one_of_two_fixed_tests_does(gaps):
+    """By enumeration of which tests are too low, exact or too high."""
+    first = next((k for k in range(5) if gaps[k] > 2), None)
+    last = next((k for k in reversed(range(5)) if gaps[k] < -2), None)
+    n_wrong = 0
+    for preferred, *errors in itertools.product((0, 2, 4), *[(-0.02, 0, 9)] * 5):
+        for sides in ([errors, errors], [errors, errors[::-1]]):
+            ahead, behind = np.outer([1, -1], gaps) + sides
+            chosen, upper = opposed_sequences(ahead.item, behind.item, 5, preferred, 2)
+            if upper <= 2 < abs(gaps[chosen]):
+                assert sides[0][first] < 0 if gaps[chosen] > 0 else sides[1][last] < 0
+                n_wrong += 1
+    assert n_wrong
+
+
+@pytest.mark.parametrize("preferred", [0, 20, 40])
+def test_opposed_sequences_pass_whatever_the_sampling_error_and_are_seldom_wrong(preferred):
+    gaps, bound = np.linspace(-6, 6, 41), 2.2
+    ahead, behind = stats.norm.isf([0.04, 0.01])
+    errors = stats.norm.ppf((np.arange(1000) + 0.5) / 1000)
+    picks = [
+        opposed_sequences((seen + ahead).item, (behind - seen).item, 41, preferred, bound)
+        for seen in gaps + errors[:, None]
+    ]
+    assert all(upper == bound for _, upper in picks)
+    assert 0.02 < np.mean([abs(gaps[index]) > bound for index, _ in picks]) <= 0.05
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize(
+    "settings",
+    [{}, {"selection_rate": 0.3}, {"class_weight": "balanced"}, {"constraint": "equalized_odds"}],
+)
 def test_no_candidate_depends_on_the_held_out_rows(settings, monkeypatch):
     X, y, group = draw(2000)
     _, held = split_rows(len(y), fit(X, y, group).seed_)
     other = [part.copy() for part in (X, y, group)]
-    other[0][held], other[1][held], other[2][held] = 50 * X[held] + 3, 1, held % 3
-    for index in (0, 3, 6):
-        monkeypatch.setattr(_confidence, "fixed_sequence", lambda *a, k=index: (k, a[2]))
+    other[0][held], other[1][held], other[2][held] = 50 * X[held] + 3, 1, held % 2
+    for share in (0, 0.5, 1):
+        always_choose(monkeypatch, share)
         first, second = fit(X, y, group, **settings), fit(*other, **settings)
         np.testing.assert_allclose(first.decision_function(X), second.decision_function(X))
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"constraint": "equal_opportunity", "bound": 0.14},
+        {"constraint": "disparate_impact", "bound": 0.19, "pos_label": 0},
+        {"reference_group": 1, "pos_label": 1},
+        {"reference_group": 0, "pos_label": 0},
+        {"selection_rate": 0.3},
+        {"module": "curves", "learning_rate": "auto"},
+        {"estimator": LogisticRegression()},
+    ],
+)
+def test_one_gap_is_certified_from_few_rows(settings):
+    settings = {"bound": 0.1, "confidence": 0.9} | settings
+    with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
+        models = [fit(*draw(1400, seed), **settings) for seed in range(5)]
+    assert sum(model.feasible_ for model in models) >= 4
+    assert np.median([population_gap(model) for model in models]) <= settings["bound"]
+
+
+def test_a_gap_that_no_column_can_move_is_tested_as_it_is():
+    X, y, _ = draw(8000)
+    model = fit(X, y, np.arange(8000) % 2, bound=0.08)
+    assert model.feasible_ and model.gap_upper_bound_ < 0.08
+
+
+def test_people_and_their_tested_rows_are_drawn_evenly():
+    people = np.repeat([7, 3, 40, 5], [1, 2, 3, 14])
+    draws = [shuffled_people(20, people, seed) for seed in range(2000)]
+    places, one_each = map(np.array, zip(*draws, strict=True))
+    assert (np.take_along_axis(places, one_each, 1) == np.arange(4)).all()
+    assert (places[:, 6:] == places[:, 6:7]).all()
+    expected = 2000 / 4 / np.repeat([1, 2, 3, 14], [1, 2, 3, 14])
+    assert stats.chisquare(np.bincount(one_each[:, 0]), expected).pvalue > 0.01
+
+
+def test_copies_of_a_persons_row_are_no_evidence():
+    X, y, group = (part.repeat(30, axis=0) for part in draw(150))
+    assert fit(X, y, group, bound=0.1).feasible_
+    with pytest.warns(ConvergenceWarning, match=r"Too few people: group . has \d\d people"):
+        assert not fit(X, y, group, people=np.arange(4500) // 30, bound=0.1).feasible_
+
+
+def test_no_row_of_a_held_out_person_trains_and_one_is_tested():
+    rows = np.random.default_rng(0).integers(1500, size=5000)
+    X, y, group = (part[rows] for part in draw(1500))
+    model = fit(X, y, group, people=rows)
+    assert model.feasible_ and describe(model).result.by_person
+    assert not describe(fit(X, y, group)).result.by_person
+    places, one_each = shuffled_people(5000, rows, model.seed_)
+    untested = places < int(0.4 * len(one_each))
+    untested[one_each] = False
+    X[untested] *= -1
+    other = fit(X, np.where(untested, 1 - y, y), group, people=rows)
+    np.testing.assert_array_equal(other.decision_function(X), model.decision_function(X))
 
 
 @pytest.mark.parametrize(
@@ -146,6 +264,7 @@ def test_a_failed_test_leaves_the_model_that_no_confidence_gives(settings):
     with warnings.catch_warnings(action="ignore"):
         plain = fit(X, y, group, bound=0.03, confidence=None, **settings)
     np.testing.assert_array_equal(model.predict_proba(X), plain.predict_proba(X))
+    assert not describe(model).result.holds
     assert (model.gap_, len(model.history_)) == (plain.gap_, len(plain.history_))
     assert (model.feasible_, model.gap_upper_bound_) == (False, 1)
 
@@ -261,7 +380,7 @@ def test_wrappers_certify_their_final_predictions_and_never_train_on_held_out_ro
     gap = fairness_gap(y_new, model.predict(X_new), sensitive_features=group_new)
     assert gap <= model.gap_upper_bound_ <= 0.15
 
-    monkeypatch.setattr(_confidence, "fixed_sequence", lambda *arguments: (0, arguments[2]))
+    always_choose(monkeypatch, 0.5)
     expected = model.fit(X, y, sensitive_features=group).predict(X_new)
     _, held = split_rows(len(y), model.estimator_.seed_)
     X[held], y[held] = 3 * X[held], 1 - y[held]

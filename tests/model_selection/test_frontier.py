@@ -297,8 +297,8 @@ class Counted(LogisticRegression):
 def test_an_estimator_is_fitted_and_cross_fitted_once_a_fold(model):
     Counted.fitted_rows.clear()
     frontier(model, *rows(600), bounds=[0.1, 0.2, 0.3])
-    # With confidence, on the rows that are not tested, and on all of them once a test fails.
-    n_sets = 2 if getattr(model, "confidence", None) else 1
+    # With confidence, for the two shares that these bounds hold out, and all rows if a test fails.
+    n_sets = 3 if getattr(model, "confidence", None) else 1
     assert len(Counted.fitted_rows) == n_sets * 2 * (1 + 3)
 
 
