@@ -147,6 +147,22 @@ def test_a_test_that_took_rows_for_people_is_withdrawn_and_a_training_bound_is_n
     assert report.guarantee == "none" and "Pass groups to fit" in report.guarantee_notes[0]
 
 
+@pytest.mark.parametrize("bound", [0.5, {"sex": 0.5}])
+def test_a_test_by_person_is_claimed_for_a_random_row_of_a_random_person(people, quick, bound):
+    X, y, sex, person = repeated(*people)
+    model = ConstrainedNNClassifier(bound=bound, confidence=0.9, **quick)
+    model.fit(X, y, sensitive_features=sex, groups=person)
+    for groups in (person, None):
+        report = audit(model, X, sensitive_features=sex, groups=groups)
+        assert report.guarantee == "population"
+        for text in (report.guarantee_summary[0], report.guarantee_notes[0]):
+            assert "for a random row of a random person" in text
+        assert "assumes independent people" in report.guarantee_notes[1]
+        assert any("Pass groups" in alert for alert in report.alerts) == (groups is None)
+    model.set_params(confidence=None).fit(X, y, sensitive_features=sex, groups=person)
+    assert "random person" not in str(audit(model, X, sensitive_features=sex, groups=person))
+
+
 def test_the_luck_of_a_few_people_does_not_withdraw_a_claim(people, quick):
     X, y, sex = people
     model = ConstrainedNNClassifier(**quick).fit(X, y, sensitive_features=sex)

@@ -129,6 +129,10 @@ class Caveat(Enum):
         "The model's feasible_ is False all the same: the fit's estimate for new people, or a "
         "group that was too small to count, is outside a bound."
     )
+    BY_PERSON = (
+        "Each person counts once in the bound, however many rows they have. The gap over all rows, "
+        "which this report measures, is not bounded."
+    )
     ALONE = "Each attribute is bounded alone, and their combinations are not."
     WITHIN_STRATA = "The gap over all the strata together is not bounded."
     ONE_SIDED = (
@@ -164,7 +168,8 @@ class Claim:
     groups are those, even if nothing is promised. ``gap`` was measured on the rows of the last
     ``call``; it is not told if ``withheld``. ``uncovered`` names groups that had too few rows.
     ``estimates`` are the cross-fitted gaps with their intervals, and are no part of the promise.
-    ``name`` is that of the audit's comparison, if it has several.
+    ``name`` is that of the audit's comparison, if it has several. ``by_person`` says that the test
+    of ``confidence`` took one random row of each person.
     """
 
     reason: Reason | None = None
@@ -177,6 +182,7 @@ class Claim:
     confidence: float | None = None
     call: str | None = None
     on_x_val: bool = False
+    by_person: bool = False
     gap: Any = None
     estimates: dict[Criterion, Estimate] = field(default_factory=dict)
     upper_limit: Any = None
@@ -213,7 +219,9 @@ class Claim:
         """On which rows, and how surely, the ``terms`` hold."""
         if self.confidence is None:
             return f"on {self.given_rows} (with their weights, if any)"
-        return f"with {self.level}, in the population that {self.tested_rows} were drawn from"
+        population = f"in the population that {self.tested_rows} were drawn from"
+        whose = "for a random row of a random person " * self.by_person
+        return f"with {self.level}, {whose}{population}"
 
     @property
     def terms(self) -> str:
@@ -254,13 +262,14 @@ class Claim:
 
     def fine_print(self) -> Iterator[str]:
         """What a guarantee does not cover, and what it assumes."""
+        units = "people" if self.by_person else "rows"
         yield (
             "That is no guarantee for new people, for other measures of fairness, or for "
             "predictions that are changed afterwards, as by another cut-off."
             if self.confidence is None
-            else "That assumes independent rows, and a model not picked from several for passing. "
-            "It is no guarantee if the population changes, for other measures of fairness, or at "
-            "another cut-off."
+            else f"That assumes independent {units}, and a model not picked from several for "
+            "passing. It is no guarantee if the population changes, for other measures of "
+            "fairness, or at another cut-off."
         )
         if others := self.limits[1:]:
             yield f"Nor is it a guarantee {', or '.join(others)}."

@@ -67,6 +67,7 @@ def _claim(audited: AuditInputs) -> Claim:
         confidence=result.request.confidence,
         call=result.call,
         on_x_val=result.validation is not None,
+        by_person=result.by_person,
         gap=verdict.gap,
         estimates={} if few.any() else _estimates(trained),
         upper_limit=verdict.gap_upper_bound,
@@ -129,7 +130,7 @@ def _obstacle(
         return Reason.BYPASSED_STEPS, ""
     if fair.searched or any(map(learns, fair.steps)):
         return Reason.SEEN_TEST, "a search" if fair.searched else "an earlier step of the Pipeline"
-    if audited.decisions.people is not None:
+    if audited.decisions.people is not None and not result.by_person:
         return Reason.REPEATED_PEOPLE, ""
     return None
 
@@ -171,6 +172,8 @@ def _assumptions(result: FairnessResult, fair: NestedModel) -> Iterator[Assumpti
 def _caveats(result: FairnessResult, match: GroupMatch) -> Iterator[Caveat]:
     if not result.feasible:
         yield Caveat.NOT_FEASIBLE
+    if result.by_person:
+        yield Caveat.BY_PERSON
     if len(result.parts or ()) > 1:
         yield Caveat.ALONE
     if match.fitted.controls:

@@ -24,9 +24,11 @@ _CUT_OFFS = {
 
 def _compute(audit: Audit) -> dict[str, Any]:
     audited, known = audit.inputs, not audit.inputs.too_few
+    by_person = (each.info.result and each.info.result.by_person for each in audited.stack)
     return {
         "decider": None if audited.model is None else type(audited.stack.outer.model).__name__,
         "dependence": audit.dependence,
+        "lacks_groups": any(by_person) and audited.data.groups is None,
         "effective_rows": round(effective_size(audited.decisions.weight, audited.people())),
         "overall": audited.overall() if known else None,
         "cut_off": find_cut_off(audited) if known else None,
@@ -73,6 +75,11 @@ def _alerts(report: ReportData) -> Iterator[str]:
         yield (
             "The model appears to have been fitted or tested on these rows, so the figures may "
             "flatter it and nothing can pass. Audit rows that it has not seen."
+        )
+    if report.details["lacks_groups"]:
+        yield (
+            "The model was fitted with groups, and this audit was given none. If a person has "
+            "several of these rows, the intervals are too narrow. Pass groups."
         )
 
 
