@@ -10,6 +10,11 @@ from types import ModuleType
 
 # Each class, under the path that a file gives it, and its present one.
 MOVED = {
+    "fairness.solvers._alm:ALM": "fairness.solvers:ALM",
+    "fairness.solvers._alm:SSLALM": "fairness.solvers:SSLALM",
+    "fairness.solvers._pbm:PBM": "fairness.solvers:PBM",
+    "fairness.solvers._penalty:Penalty": "fairness.solvers:Penalty",
+    "fairness.solvers._primal_dual:PrimalDual": "fairness.solvers:PrimalDual",
     "fairness.solvers._ssl_alm:SSLALM": "fairness.solvers:SSLALM",
     "inspection._plot.mix:MixCurveDisplay": "inspection:MixCurveDisplay",
     "inspection._report:AuditReport": "inspection:AuditReport",

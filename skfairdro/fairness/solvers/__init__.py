@@ -1,11 +1,8 @@
 """Published methods for training under constraints, as objects that hold their settings."""
 
-from skfairdro.fairness.solvers._alm import ALM, SSLALM
 from skfairdro.fairness.solvers._base import Problem, Solver
 from skfairdro.fairness.solvers._ghost import Ghost
-from skfairdro.fairness.solvers._pbm import PBM
-from skfairdro.fairness.solvers._penalty import Penalty
-from skfairdro.fairness.solvers._primal_dual import PrimalDual
+from skfairdro.fairness.solvers._lagrangian import ALM, PBM, SSLALM, Penalty, PrimalDual
 from skfairdro.fairness.solvers._switching import Switching
 
 __all__ = [

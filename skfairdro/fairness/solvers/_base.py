@@ -11,7 +11,7 @@ from torch import Tensor
 from skfairdro._data.encoder import Batch
 from skfairdro._training.state import Stepper, TrainingMethod, TrainingState
 from skfairdro._utils.types import Floats, Indices
-from skfairdro._utils.validation import BOOLEAN, Rule, check_parameters, integer, options
+from skfairdro._utils.validation import BOOLEAN, Rule, integer, options
 from skfairdro.fairness.solvers._network import NetworkProblem
 from skfairdro.fairness.solvers._surrogate import Surrogate
 from skfairdro.metrics._cells import Cells
@@ -132,8 +132,7 @@ class Solver(BaseEstimator):
         """What the engine runs, for each criterion on the training rows with its bound."""
         for each in fields(self):
             if rule := each.metadata.get("rule"):
-                name = f"solver__{each.name}"
-                check_parameters({name: rule}, {name: getattr(self, each.name)})
+                rule.check(f"solver__{each.name}", getattr(self, each.name))
         return SolverStepper(self, constraints, self._min_steps)
 
 
