@@ -83,6 +83,8 @@ def shuffled_people(n_rows: int, people: Indices | None, seed: int) -> tuple[Ind
 
 def _held_share(pilot: FairnessTask, n_people: int, alpha: float) -> float:
     """The least of ``_SHARES`` that tests one gap, by some rows that are not held out."""
+    if len(np.unique(pilot.y)) <= 2 < len(pilot.classes or ()):
+        return _SHARES[-1]  # so that no held-out row can have shown that there is a third class
     if not has_one_gap(pilot):
         return _USUAL_SHARE
     ((cells, bound),) = on_rates(pilot)
