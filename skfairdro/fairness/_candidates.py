@@ -137,7 +137,9 @@ class Search:
         if line.changes[0] > min(passing - gap, 0) - _LEAST_REACH * spread:
             return None
         last = max(gap, normal_errors(back) * error - limit + SURE * spread) if back else gap
-        changes = np.minimum(passing + _OFFSETS * spread, last) - gap
+        # With many rows a candidate is dear, and a step of one error is a small part of the bound.
+        offsets = _OFFSETS[:: int(np.clip(limit / error / 4, 1, 4))]
+        changes = np.minimum(passing + offsets * spread, last) - gap
         changes = np.union1d(changes.clip(line.changes[0], line.changes[-1]), 0)
 
         def candidate(index: int) -> FittedNet:

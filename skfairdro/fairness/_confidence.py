@@ -36,6 +36,7 @@ from skfairdro.fairness._candidates import (
     standard_error,
 )
 from skfairdro.fairness._enforce import enforce, full_verdict, measure, warn_of_misses
+from skfairdro.fairness._heads import LastLayerHead, find_head
 from skfairdro.fairness._task import FairnessTask
 from skfairdro.fairness._validation_rows import check_not_repeated, check_prepared_alike
 from skfairdro.metrics._cells import RateCells
@@ -143,8 +144,13 @@ class HeldOutTest:
         return trained, held
 
     def aim(self, net: FittedNet, table: EncodedTable, may_repair: bool) -> FairnessTask:
-        """The task to train ``net`` for. A line through it needs no room left for the test."""
-        return self.train if self._has_line(net, table, may_repair) else self._tightened
+        """The task to train ``net`` for.
+
+        A line moves the gap as cheaply as training does if its head reads the inputs themselves,
+        and then training need leave no room for the test.
+        """
+        cheap = not isinstance(find_head(net, table), LastLayerHead)
+        return self.train if cheap and self._has_line(net, table, may_repair) else self._tightened
 
     def _has_line(self, net: FittedNet, table: EncodedTable, may_repair: bool) -> bool:
         one_gap = has_one_gap(self.train) and has_one_gap(self.held)
