@@ -2,12 +2,11 @@
 
 from typing import Any
 
-from numpy.typing import NDArray
 from sklearn.base import ClassifierMixin
 
 from skfairdro._data.labels import class_indices, find_classes, read_labels
 from skfairdro._estimator.base import NetEstimator, declared
-from skfairdro._utils.types import Floats, Indices
+from skfairdro._utils.types import Array, Floats, Indices
 
 
 class NetClassifier(ClassifierMixin, NetEstimator):
@@ -23,7 +22,7 @@ class NetClassifier(ClassifierMixin, NetEstimator):
             self.classes_ = find_classes(labels, y)
         return class_indices(labels, self.classes_, whose="model's ")
 
-    def predict(self, X: Any) -> NDArray[Any]:
+    def predict(self, X: Any) -> Array:
         """The label of each row.
 
         Parameters

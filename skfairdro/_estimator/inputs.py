@@ -6,14 +6,13 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-from numpy.typing import NDArray
 
 from skfairdro._data.containers import as_table, positions_of, take_rows
 from skfairdro._data.encoder import ColumnEncoder, EncodedTable
 from skfairdro._estimator.correction.fitting import Correction, unread_columns
 from skfairdro._training.extras import TrainingExtras
 from skfairdro._utils.refusals import refuse
-from skfairdro._utils.types import Floats, Indices
+from skfairdro._utils.types import Array, Floats, Indices
 from skfairdro._utils.validation import NONE, instance
 from skfairdro.networks._build import ARCHITECTURES
 
@@ -31,7 +30,7 @@ class FitInputs:
     """
 
     X: Any
-    y: NDArray[Any]
+    y: Array
     weight: Floats
     extras: TrainingExtras
     withheld: Sequence[int] = ()

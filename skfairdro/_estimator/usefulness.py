@@ -4,20 +4,19 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 from sklearn.metrics import r2_score
 
 from skfairdro._data.encoder import ColumnEncoder
 from skfairdro._data.movement import Movement
 from skfairdro._utils.text import warn
-from skfairdro._utils.types import Floats, Indices
+from skfairdro._utils.types import Array, Floats, Indices
 
 _FEWEST_ROWS = 50  # below this, chance explains too much
 
 
 def warn_if_useless(
-    predicted: NDArray[Any],
-    y: NDArray[Any],
+    predicted: Array,
+    y: Array,
     weight: Floats,
     classes: list[Any],
     causes: Sequence[str],

@@ -10,8 +10,8 @@ from numpy.typing import NDArray
 
 from skfairdro._models.verdict import usual_request
 from skfairdro._utils.refusals import refuse
-from skfairdro._utils.types import Floats, Indices
-from skfairdro._utils.validation import BOOLEAN, NONE, check_parameters
+from skfairdro._utils.types import Array, Floats, Indices
+from skfairdro._utils.validation import BOOLEAN, NONE
 
 Entries = tuple[tuple[float, float], tuple[float, float]]
 
@@ -60,7 +60,7 @@ class Rate:
             return int(np.sign(adds[1]))
         return int((adds >= 0).all()) - int((adds <= 0).all())
 
-    def fraction(self, confusion: NDArray) -> tuple[NDArray, NDArray]:
+    def fraction(self, confusion: Array) -> tuple[Array, NDArray]:
         """Numerators and denominators for confusion matrices of shape (..., 2, 2)."""
         entries = confusion.reshape(*confusion.shape[:-2], 4)
         return entries @ np.ravel(self.numerator), entries @ np.ravel(self.denominator)
@@ -268,7 +268,7 @@ class LevelCriterion(MeanCriterion):
 
     def __init__(self, higher_is_better: bool | None = None) -> None:
         self.higher_is_better = higher_is_better
-        check_parameters({"higher_is_better": NONE | BOOLEAN}, vars(self))
+        (NONE | BOOLEAN).check("higher_is_better", self.higher_is_better)
 
     def __repr__(self) -> str:
         given = self.higher_is_better

@@ -7,7 +7,6 @@ from dataclasses import dataclass, replace
 from typing import Any, Self, cast
 
 import numpy as np
-from numpy.typing import NDArray
 from sklearn.base import is_regressor
 
 from skfairdro._data.containers import as_table, check_aligned, is_frame
@@ -18,7 +17,7 @@ from skfairdro._models.predictions import Link
 from skfairdro._models.probe import check_columns
 from skfairdro._models.stack import ModelStack
 from skfairdro._utils.text import warn
-from skfairdro._utils.types import Classifier, Floats, Indices, Model
+from skfairdro._utils.types import Array, Classifier, Floats, Indices, Model
 from skfairdro._utils.validation import check_sample_weight
 from skfairdro.metrics._cells import GroupedRows
 from skfairdro.metrics._comparison import Comparison
@@ -184,7 +183,7 @@ def _unite(found: dict[str, list], pos_label: Any) -> list:
     return [f"not {label}" if isinstance(label, str) else label - 1, label]
 
 
-def _named_classes(y_proba: Any, labels: list) -> NDArray | None:
+def _named_classes(y_proba: Any, labels: list) -> Array | None:
     """The class of each column of a frame that is named by class; None if it goes by position.
 
     A name may end in the class, as ``proba_yes`` does.
@@ -211,7 +210,7 @@ def _named_classes(y_proba: Any, labels: list) -> NDArray | None:
     return np.array(classes)
 
 
-def _read_proba(y_proba: Any, columns: NDArray, labels: list, positive: int | None) -> NDArray:
+def _read_proba(y_proba: Any, columns: Array, labels: list, positive: int | None) -> Array:
     """Probabilities with a column for each class; ``columns`` are the classes of those given."""
     if (named := _named_classes(y_proba, labels)) is not None:
         columns = named

@@ -15,7 +15,7 @@ from skfairdro._data.groups.arguments import GroupData
 from skfairdro._models.stack import ModelStack, bounds_shift, is_smoothed
 from skfairdro._utils.text import warn
 from skfairdro._utils.types import Model
-from skfairdro._utils.validation import NONE, check_parameters, is_auto, number
+from skfairdro._utils.validation import NONE, is_auto, number
 from skfairdro.metrics._comparison import Comparison
 from skfairdro.metrics._criteria import (
     Criterion,
@@ -107,7 +107,7 @@ def worst_class_scorer(radius: float) -> Any:
     >>> worst_class_scorer(0.25)
     WorstClassScorer(radius=0.25)
     """
-    check_parameters({"radius": number()}, {"radius": radius})
+    number().check("radius", radius)
     return WorstClassScorer(radius)
 
 
@@ -131,7 +131,7 @@ def wdro_scorer(radius: float | None = None) -> Any:
     >>> wdro_scorer(0.05)
     WDROScorer(radius=0.05)
     """
-    check_parameters({"radius": number() | NONE}, {"radius": radius})
+    (number() | NONE).check("radius", radius)
     return WDROScorer(radius)
 
 
@@ -175,7 +175,7 @@ def mix_scorer(
     -0.375
     """
     scorer = MixScorer(**locals())
-    check_parameters({"ratio": RATIO}, {"ratio": ratio})
+    RATIO.check("ratio", ratio)
     given = {"sensitive_columns": sensitive_columns} | group_arguments(locals())[1]
     if constraint is not None:
         check_exact(resolve_criterion(constraint))

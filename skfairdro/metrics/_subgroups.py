@@ -7,12 +7,12 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import ArrayLike
 
 from skfairdro._data.groups.encode import refine
 from skfairdro._data.groups.membership import Groups
 from skfairdro._utils.limits import SEARCH_COLUMNS, SEARCH_STEPS, Limit
-from skfairdro._utils.types import Floats, Mask
+from skfairdro._utils.types import Array, Floats, Mask
 from skfairdro._utils.validation import NONE, check_parameters, integer, number, options
 from skfairdro.metrics._criteria import RATES, Rate, RateSet
 from skfairdro.metrics._decisions import Decisions
@@ -209,8 +209,8 @@ class Finding:
 class AtomWeights:
     """The weight of each atom's bad rows and of its others, and that of the lightest row."""
 
-    bad: NDArray
-    good: NDArray
+    bad: Array
+    good: Array
     lightest: float
 
 
@@ -218,10 +218,10 @@ class AtomWeights:
 class _Front:
     """The conjunctions still alive on one set of columns. They are disjoint sets of atoms."""
 
-    codes: NDArray
-    sizes: NDArray
-    atoms: NDArray
-    parts: NDArray
+    codes: Array
+    sizes: Array
+    atoms: Array
+    parts: Array
 
 
 class SubgroupSearch:
@@ -235,9 +235,9 @@ class SubgroupSearch:
 
     def __init__(
         self,
-        atom_codes: NDArray,
-        sizes: NDArray,
-        bad: NDArray,
+        atom_codes: Array,
+        sizes: Array,
+        bad: Array,
         *,
         k: int,
         min_size: int,
@@ -295,13 +295,13 @@ class SubgroupSearch:
                 narrower = _Front(codes[alive], n[alive], front.atoms[inside], parts)
                 self._extend(narrower, j + 1, depth - 1, limit)
 
-    def _score(self, bad: NDArray, good: NDArray) -> NDArray:
+    def _score(self, bad: Array, good: Array) -> Array:
         return (bad + good) ** self.size_weight * (bad / (bad + good) - self.overall)
 
-    def _reaches_bar(self, score: NDArray, n: NDArray) -> NDArray:
+    def _reaches_bar(self, score: Array, n: Array) -> Array:
         return (score > self.bar[0]) | ((score == self.bar[0]) & (n >= self.bar[1]))
 
-    def _offer(self, front: _Front, scores: NDArray, valid: NDArray) -> None:
+    def _offer(self, front: _Front, scores: Array, valid: Array) -> None:
         entrants = np.flatnonzero(valid & self._reaches_bar(scores, front.sizes))
         if not len(entrants):
             return

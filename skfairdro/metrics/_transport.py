@@ -3,17 +3,16 @@
 from collections.abc import Iterable
 
 import numpy as np
-from numpy.typing import NDArray
 from scipy.stats import wasserstein_distance
 
 from skfairdro._data.groups.membership import Groups
-from skfairdro._utils.types import Floats
+from skfairdro._utils.types import Array, Floats
 
 Distribution = tuple[Floats, Floats]  # values, and their weights
 
 
 def farthest_pair(
-    groups: Groups, among: Iterable[int], scores: NDArray, weight: NDArray
+    groups: Groups, among: Iterable[int], scores: Array, weight: Array
 ) -> tuple[float, int, int]:
     """The exact largest distance between two of the groups ``among``, and those two groups.
 

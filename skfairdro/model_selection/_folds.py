@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-from numpy.typing import NDArray
 from sklearn.base import clone, is_classifier
 from sklearn.frozen import FrozenEstimator
 from sklearn.metrics import check_scoring, make_scorer
@@ -19,7 +18,7 @@ from skfairdro._data.groups.arguments import GroupData
 from skfairdro._estimator.correction.fitting import remembering
 from skfairdro._models.stack import ModelStack, Role, is_sampler
 from skfairdro._models.verdict import FairnessRequest
-from skfairdro._utils.types import Estimator, Floats, Indices
+from skfairdro._utils.types import Array, Estimator, Floats, Indices
 from skfairdro._utils.validation import draw_seed
 from skfairdro.fairness._cutoff import Cutoff
 from skfairdro.fairness._path import fit_path, for_each_attribute, has_path
@@ -37,7 +36,7 @@ class Outcome:
     """One model on one fold's test rows. ``proba`` is kept only if a criterion needs it."""
 
     scores: dict[str, float]
-    predicted: NDArray[Any]
+    predicted: Array
     proba: Floats | None
 
 
@@ -46,7 +45,7 @@ class Fold:
     """The outcome at each bound and, if asked for, all rows' ``sensitive_columns``."""
 
     outcomes: dict[Bound, Outcome]
-    classes: NDArray[Any]
+    classes: Array
     sensitive_features: Any
 
 
@@ -83,9 +82,9 @@ def run_fold(
     """Fit on one part of ``data``, which is X, y and the groups, and measure on the other."""
     train, test = split
     X_test, y_test = take_rows(data[0], test), take_rows(data[1], test)
-    predictions: list[NDArray[Any]] = []
+    predictions: list[Array] = []
 
-    def keep(_: Any, predicted: NDArray[Any]) -> float:
+    def keep(_: Any, predicted: Array) -> float:
         predictions.append(predicted)
         return 0.0
 

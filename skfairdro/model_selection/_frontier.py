@@ -17,7 +17,7 @@ from skfairdro._data.groups.columns import read_people
 from skfairdro._models.verdict import FairnessRequest
 from skfairdro._utils.settings import cpu_by_default
 from skfairdro._utils.types import Estimator, Indices
-from skfairdro._utils.validation import check_parameters, number, or_by_attribute, sequence
+from skfairdro._utils.validation import number, or_by_attribute, sequence
 from skfairdro.fairness._task import pair_bounds
 from skfairdro.metrics._cells import RateCells
 from skfairdro.metrics._criteria import Criterion, is_binomial
@@ -196,7 +196,7 @@ def _check_bounds(bounds: Any) -> list[Any]:
     """Each bound as a float, or as a dict of floats."""
     listable = isinstance(bounds, Iterable) and not isinstance(bounds, Mapping)
     listed = list(bounds) if listable else bounds
-    check_parameters({"bounds": sequence(or_by_attribute(number(0)))}, {"bounds": listed})
+    sequence(or_by_attribute(number(0))).check("bounds", listed)
     if not listed:
         raise ValueError("bounds is empty; pass the bounds to try, such as [0.01, 0.05, 0.1].")
     if len({frozenset(bound) for bound in listed if isinstance(bound, Mapping)}) > 1:

@@ -14,7 +14,6 @@ from skfairdro._utils.text import some, spoken
 from skfairdro._utils.types import Model
 from skfairdro._utils.validation import (
     NONE,
-    check_parameters,
     number,
     one_or_more,
 )
@@ -214,7 +213,7 @@ def worst_case_mix(
     (0.25, 0.5)
     """
     data, options = group_arguments(locals())
-    check_parameters({"confidence": number(0, 1, "()") | NONE}, locals())
+    (number(0, 1, "()") | NONE).check("confidence", confidence)
     ratio = one_or_more("ratio", ratio, RATIO)
     ratios = np.atleast_1d(ratio).tolist()
     check_aligned(X=X, y=y, sample_weight=sample_weight, **data.given)

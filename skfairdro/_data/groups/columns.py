@@ -8,7 +8,6 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-from numpy.typing import NDArray
 from scipy import sparse
 
 from skfairdro._data.containers import (
@@ -21,7 +20,7 @@ from skfairdro._data.containers import (
 )
 from skfairdro._utils.limits import GROUPS
 from skfairdro._utils.text import count_of_rows, spelling, twins, warn
-from skfairdro._utils.types import Indices
+from skfairdro._utils.types import Array, Indices
 
 _PLACEHOLDERS = {"", "?", "nan", "<na>"}
 _MOST_FRACTIONS = 20
@@ -125,7 +124,7 @@ def _split(table: Any, argument: str) -> list[tuple[Any, Any]]:
     return [(getattr(table, "name", None) or None, array)]
 
 
-def _as_array(values: Any) -> NDArray:
+def _as_array(values: Any) -> Array:
     if np.ma.isMaskedArray(values):
         return np.where(np.ma.getmaskarray(values), np.array(None), values.data.astype(object))
     # Without dtype=object, NumPy would turn both 1 and NaN into text in a list that holds text.

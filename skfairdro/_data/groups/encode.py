@@ -14,7 +14,7 @@ from skfairdro._data.groups.columns import SensitiveColumn, read_columns
 from skfairdro._data.groups.membership import Dropped, Groups
 from skfairdro._utils.limits import GROUPS, MEMBERSHIPS, STRATA, SUBGROUPS
 from skfairdro._utils.text import count_of_rows
-from skfairdro._utils.types import Mask
+from skfairdro._utils.types import Array, Mask
 from skfairdro._utils.validation import options
 
 MISSING_GROUPS = options("raise", "ignore")
@@ -90,8 +90,8 @@ def _known_rows(columns: list[SensitiveColumn], missing_groups: str) -> Mask:
 
 
 def _find_atoms(
-    columns: list[SensitiveColumn], known: NDArray, depth: int | None
-) -> tuple[NDArray, NDArray]:
+    columns: list[SensitiveColumn], known: Array, depth: int | None
+) -> tuple[Array, NDArray]:
     """Each row's atom, and each atom's codes. Limits are checked as the atoms multiply."""
     rows = slice(None) if known.all() else known
     parts, n_parts = np.zeros(known.sum(), dtype=np.intp), 1
@@ -113,7 +113,7 @@ def _find_atoms(
     return atoms, np.column_stack([column.codes[example].astype(np.int32) for column in columns])
 
 
-def refine(parts: NDArray, n_parts: int, codes: NDArray, n_codes: int) -> tuple[NDArray, NDArray]:
+def refine(parts: Array, n_parts: int, codes: Array, n_codes: int) -> tuple[Array, NDArray]:
     """Split numbered parts by one more column.
 
     Returns each item's new part, and for each new part its key, ``old part * n_codes + code``.
@@ -134,7 +134,7 @@ class SmallConjunctions:
     count: int = 0
     largest: list[tuple[int, list[int]]] = field(default_factory=list)
 
-    def add(self, codes: NDArray, sizes: NDArray) -> None:
+    def add(self, codes: Array, sizes: Array) -> None:
         self.count += len(sizes)
         best = [(int(sizes[i]), codes[i].tolist()) for i in np.argsort(-sizes)[:_MOST_NAMED]]
         self.largest = sorted([*self.largest, *best], reverse=True)[:_MOST_NAMED]
@@ -148,8 +148,8 @@ class SmallConjunctions:
 
 
 def find_conjunctions(
-    atom_codes: NDArray, atom_sizes: NDArray, depth: int, min_size: int
-) -> tuple[NDArray, sparse.csr_array, SmallConjunctions]:
+    atom_codes: Array, atom_sizes: Array, depth: int, min_size: int
+) -> tuple[Array, sparse.csr_array, SmallConjunctions]:
     """Every conjunction of up to ``depth`` columns that holds at least ``min_size`` rows.
 
     Returns their codes (-1 in a free column) and their membership over the atoms, with the
@@ -162,7 +162,7 @@ def find_conjunctions(
 
     small = SmallConjunctions(np.zeros(n_atoms, dtype=bool))
 
-    def extend(codes: NDArray, atoms: NDArray, parts: NDArray, used: tuple) -> Iterator[tuple]:
+    def extend(codes: Array, atoms: Array, parts: Array, used: tuple) -> Iterator[tuple]:
         for j in range(used[-1] + 1 if used else 0, n_columns):
             n_levels = int(columns[j].max()) + 1
             split, keys = refine(parts, len(codes), columns[j][atoms], n_levels)

@@ -11,7 +11,7 @@ import pandas as pd
 from numpy.typing import ArrayLike, NDArray
 from scipy import sparse
 
-from skfairdro._utils.types import Floats, Indices, Mask
+from skfairdro._utils.types import Array, Floats, Indices, Mask
 
 # The labels that pandas, polars and NumPy give to columns that have no name.
 DEFAULT_LABEL = re.compile(r"(?:column_|Unnamed: |f)?(\d+)")
@@ -155,7 +155,7 @@ class Groups:
             return np.column_stack([self.totals(column) for column in values.T])
         return self.membership @ np.bincount(self.atoms + 1, values, self.n_atoms + 1)[1:]
 
-    def crosstab(self, kinds: NDArray, n_kinds: int, weight: NDArray) -> Floats:
+    def crosstab(self, kinds: Array, n_kinds: int, weight: Array) -> Floats:
         """Sum ``weight`` by group and by each row's kind, an integer below ``n_kinds``."""
         cells = (self.atoms + 1) * n_kinds + kinds
         by_atom = np.bincount(cells, weight, (self.n_atoms + 1) * n_kinds)

@@ -2,14 +2,13 @@
 
 import math
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
 from skfairdro._data.containers import evenly_spaced, slices
 from skfairdro._data.points import SHORTENING, Points
-from skfairdro._utils.types import Floats, Indices, Mask
+from skfairdro._utils.types import Array, Floats, Indices, Mask
 
 _N_UNMOVED, _ROWS_AT_ONCE = 256, 2**14
 
@@ -101,13 +100,11 @@ class BoxProver:
 class RowCache:
     """A vector for each row, computed when it is first asked for. At most ``capacity`` are kept."""
 
-    def __init__(
-        self, compute: Callable[[Indices], NDArray[Any]], n_rows: int, capacity: int
-    ) -> None:
+    def __init__(self, compute: Callable[[Indices], Array], n_rows: int, capacity: int) -> None:
         self._compute, self._slots, self._used = compute, np.full(n_rows, -1), 0
         self._capacity, self._values = min(n_rows, max(capacity, 1)), np.empty(0)
 
-    def chunks(self, rows: Indices, size: int) -> Iterator[tuple[slice, NDArray[Any]]]:
+    def chunks(self, rows: Indices, size: int) -> Iterator[tuple[slice, Array]]:
         """Runs of at most ``size`` of ``rows``, each with its vectors."""
         at_once = self._capacity if self._capacity < len(self._slots) else max(len(rows), 1)
         for first in range(0, len(rows), at_once):

@@ -8,19 +8,18 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 from sklearn.base import is_classifier
 
 from skfairdro._data.columns import are_integers, round_down
 from skfairdro._data.containers import evenly_spaced, slices
 from skfairdro._data.points import Points
-from skfairdro._utils.types import Floats, Indices, Mask
+from skfairdro._utils.types import Array, Floats, Indices, Mask
 from skfairdro._verify.boxes.boxes import BoxBounds, Boxes, BoxProver, Retyped, RowCache, nearest
 from skfairdro._verify.model import OpenedModel
 from skfairdro._verify.trees.ensemble import DOUBLE, Ensemble, Nodes, check_size, reject
 from skfairdro._verify.trees.grid import Features, Grid, extent
 
-Words = NDArray[Any]
+Words = Array
 _MOST_WORDS = 30_000_000
 _CELLS = 2_000_000
 _KEPT_CELLS = 8_000_000
@@ -44,15 +43,15 @@ class Descent:
         """How many boxes to take at a time."""
         return max(1, 20_000 // len(self.nodes.roots))
 
-    def state(self, features: Floats, missing: Mask) -> NDArray[Any]:
+    def state(self, features: Floats, missing: Mask) -> Array:
         """What to keep of rows that have these features, and these moving cells missing."""
         return features
 
-    def leaf(self, state: NDArray[Any], bins: Indices) -> Indices:
+    def leaf(self, state: Array, bins: Indices) -> Indices:
         """The leaf of each point in each tree."""
         return self.reach(state, bins, bins)[0]
 
-    def reach(self, state: NDArray[Any], low: Indices, high: Indices) -> tuple[Indices, Indices]:
+    def reach(self, state: Array, low: Indices, high: Indices) -> tuple[Indices, Indices]:
         """For each box and tree, two leaves between which lie all that the box reaches."""
         nodes, grid, n_trees = self.nodes, self.grid, len(self.nodes.roots)
         box, node = np.arange(len(low)).repeat(n_trees), np.tile(nodes.roots, len(low))
@@ -202,7 +201,7 @@ class TreeProver(BoxProver):
         capacity = _KEPT_CELLS // max(len(self._channel), len(self.features.used))
         self._states = RowCache(self._state, len(points), capacity)
 
-    def _state(self, rows: Indices) -> NDArray[Any]:
+    def _state(self, rows: Indices) -> Array:
         own = self.points.own[rows]
         return self.engine.state(self.features.at(rows, own), np.isnan(own))
 

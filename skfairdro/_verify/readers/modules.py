@@ -15,7 +15,7 @@ from skfairdro._verify.model import Uncertifiable
 from skfairdro._verify.network import stages as st
 from skfairdro._verify.network.stages import Affine, Stage, dense, spectral_norm
 from skfairdro.networks import ResidualBlock, TabularNet
-from skfairdro.networks._architecture import is_altered
+from skfairdro.networks._architecture import has_global_hooks, is_altered
 from skfairdro.networks._curves.layers import CurveLayer
 from skfairdro.networks._tabular import InputLayer
 from skfairdro.networks._transformer import L2Attention, TokenLayer
@@ -47,8 +47,7 @@ def check_layers(module: nn.Module) -> None:
 
 
 def _check_global_hooks() -> None:
-    registry = torch.nn.modules.module  # torch has no public way to list hooks
-    if registry._global_forward_hooks or registry._global_forward_pre_hooks:  # noqa: SLF001
+    if has_global_hooks():
         raise Uncertifiable("A global forward hook is registered, and may change any layer.")
 
 

@@ -10,13 +10,12 @@ from typing import Any, NoReturn
 
 import numpy as np
 import pandas as pd
-from numpy.typing import NDArray
 from scipy import sparse
 from scipy.special import expit
 
 from skfairdro._data.columns import numbers
 from skfairdro._data.containers import as_table, container_of
-from skfairdro._utils.types import Floats, Indices, Mask
+from skfairdro._utils.types import Array, Floats, Indices, Mask
 from skfairdro._verify.model import Uncertifiable
 
 DOUBLE, SINGLE = float(np.finfo(np.float64).eps), float(np.finfo(np.float32).eps)
@@ -314,7 +313,7 @@ class Nodes:
         self.tests = Tests(trees, self.roots, np.concatenate(self.levels))
         self.test, self.values = self.tests.of_node, values[self.leaves]
 
-    def beneath(self, of_leaves: NDArray[Any], combine: np.ufunc) -> NDArray[Any]:
+    def beneath(self, of_leaves: Array, combine: np.ufunc) -> Array:
         """For each node, the numbers of the leaves beneath it, combined."""
         result = np.zeros(len(self.test), of_leaves.dtype)
         result[self.leaves] = of_leaves
@@ -332,5 +331,5 @@ class Nodes:
         return a
 
 
-def _joined(trees: Sequence[Tree], name: str) -> NDArray[Any]:
+def _joined(trees: Sequence[Tree], name: str) -> Array:
     return np.concatenate([getattr(tree, name) for tree in trees])

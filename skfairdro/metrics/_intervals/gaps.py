@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 from numpy.typing import NDArray
 
-from skfairdro._utils.types import Floats, Indices, Mask
+from skfairdro._utils.types import Array, Floats, Indices, Mask
 from skfairdro.metrics._cells import Cells, RateCells, divide
 from skfairdro.metrics._intervals.people import cell_design_effects
 from skfairdro.metrics._intervals.proportions import (
@@ -62,7 +62,7 @@ def _pairing(cells: RateCells, at: int, among: Indices) -> tuple[bool, NDArray[n
 
 
 def _quick_interval(
-    hits: NDArray, trials: NDArray, cells: RateCells, alpha: float
+    hits: Array, trials: Array, cells: RateCells, alpha: float
 ) -> tuple[float, float]:
     """The same limits from each rate's own. The upper needs only the worst pair's to be right."""
     counted, strata = cells.counted.reshape(hits.shape), cells.groups.strata

@@ -4,10 +4,9 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-from numpy.typing import NDArray
 from scipy import sparse
 
-from skfairdro._utils.types import Floats, Indices
+from skfairdro._utils.types import Array, Floats, Indices
 from skfairdro.metrics._cells import Cells, divide
 
 
@@ -37,7 +36,7 @@ def design_effects(members: Any, hits: Floats, trials: Floats, people: Indices |
     return np.fmax(np.where(np.isnan(seen), worst, seen), 1)
 
 
-def design_effect(values: NDArray, weight: Floats, people: Indices | None) -> float:
+def design_effect(values: Array, weight: Floats, people: Indices | None) -> float:
     """The same factor for one weighted mean, or for one rate."""
     weight = weight / weight.max()
     return float(design_effects(np.ones((1, len(weight))), weight * values, weight, people)[0])

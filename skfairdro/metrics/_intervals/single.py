@@ -9,11 +9,11 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 from scipy import special
 
-from skfairdro._utils.types import Floats, Indices, Mask
+from skfairdro._utils.types import Array, Floats, Indices, Mask
 from skfairdro.metrics._intervals.people import design_effect
 
 
-def clopper_pearson(hits: ArrayLike, trials: ArrayLike, alpha: float) -> tuple[NDArray, NDArray]:
+def clopper_pearson(hits: ArrayLike, trials: ArrayLike, alpha: float) -> tuple[Array, NDArray]:
     """Bounds on a binomial rate; each is wrong with probability at most ``alpha / 2``.
 
     With no trials they are 0 and 1.
@@ -72,7 +72,7 @@ def rate_interval(
 
 
 def auc_interval(
-    scores: NDArray,
+    scores: Array,
     positive: Mask,
     alpha: float,
     weight: Floats | None = None,
@@ -111,7 +111,7 @@ def mean_and_margin(
     return mean, float(special.stdtrit(size - 1, 1 - alpha / 2) * np.sqrt(variance))
 
 
-def _mean(values: NDArray, weight: Floats, people: Indices | None) -> tuple[float, float, float]:
+def _mean(values: Array, weight: Floats, people: Indices | None) -> tuple[float, float, float]:
     """A weighted mean, its variance and Kish's size. The variance is as in ``effective_counts``."""
     mean, size = float(np.average(values, weights=weight)), effective_size(weight, people)
     if size < 2:
@@ -121,7 +121,7 @@ def _mean(values: NDArray, weight: Floats, people: Indices | None) -> tuple[floa
     return mean, float(variance), size
 
 
-def _share_below(scores: NDArray, weight: Floats, values: NDArray) -> NDArray:
+def _share_below(scores: Array, weight: Floats, values: Array) -> Array:
     """The share of the weight whose score is under each value, with ties counting a half."""
     order = np.argsort(scores)
     ordered, below = scores[order], np.append(0, np.cumsum(weight[order]))

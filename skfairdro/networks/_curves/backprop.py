@@ -8,17 +8,17 @@ from typing import Any
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from scipy import sparse
 from torch import Tensor
 
 from skfairdro._data.encoder import Batch, EncodedTable
 from skfairdro._utils.settings import side_by_side
+from skfairdro._utils.types import Array
 from skfairdro.networks._architecture import with_offset
 from skfairdro.networks._curves.layers import CurveLayer, Members
 from skfairdro.networks._tabular import relu_backward
 
-Array = NDArray[Any]
+Array = Array
 
 # A batch this large is always worked in two halves, so that no sum depends on the threads.
 _HALVED_FROM = 2048

@@ -1,14 +1,13 @@
 """Where a column's curve may bend, and where a value lies among those points."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from scipy.special import ndtri
 from torch import Tensor
 
-from skfairdro._utils.types import Floats, Indices
+from skfairdro._utils.types import Array, Floats, Indices
 
 N_KNOTS = 32
 N_SPIKES = 255
@@ -69,7 +68,7 @@ def _place_spikes(values: Floats, counts: Indices) -> tuple[Floats, Floats]:
     return _filled(spikes, N_SPIKES), _filled(half_widths.astype(np.float32), N_SPIKES)
 
 
-def largest(values: NDArray[Any], most: int, above: float = -np.inf) -> Indices:
+def largest(values: Array, most: int, above: float = -np.inf) -> Indices:
     """The positions, in order, of the ``most`` largest values, if they are ``above`` that."""
     best = np.argsort(-values, kind="stable")[:most]
     return np.sort(best[values[best] > above])

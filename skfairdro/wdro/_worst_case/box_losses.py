@@ -10,11 +10,10 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from skfairdro._data.columns import number_block
 from skfairdro._data.containers import as_table, densify
-from skfairdro._utils.types import Floats, Indices
+from skfairdro._utils.types import Array, Floats, Indices
 from skfairdro._verify import (
     Allowance,
     BoxBounds,
@@ -86,7 +85,7 @@ class _Moves:
         self.rows = np.flatnonzero(sample.weight > 0)
         self._offers = [Offer(sample.stay(self.rows[:0]), np.zeros(0))]
 
-    def labels(self, ball: Ball) -> Iterator[tuple[NDArray[Any], float]]:
+    def labels(self, ball: Ball) -> Iterator[tuple[Array, float]]:
         """The labels that the rows may have, with what each kind adds to a distance."""
         sample, n_classes = self.sample, self.sample.view.n_outputs
         yield sample.y, 0.0
@@ -105,7 +104,7 @@ class _Moves:
         rises = losses > self.sample.losses[shift.rows]
         self._offers.append(Offer(shift[rises], losses[rises]))
 
-    def _try(self, rows: Indices, points: Floats, y: NDArray[Any], surcharge: Any = 0.0) -> None:
+    def _try(self, rows: Indices, points: Floats, y: Array, surcharge: Any = 0.0) -> None:
         distances = self.points.distances(rows, points, self.sample.norm) + surcharge
         shift = Shift(rows, points, y, distances)[distances > 0]
         self.add(shift, self.measure(shift))
@@ -182,7 +181,7 @@ class _LossGoal(Goal):
     moves: _Moves
     ball: Ball
     price: float
-    y: NDArray[Any]
+    y: Array
     surcharge: float = 0.0
     tolerance: float = 0.0
 

@@ -2,15 +2,13 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
 from skfairdro._utils.norms import dual_norm, length, steepest, unit
-from skfairdro._utils.types import Floats, Indices
+from skfairdro._utils.types import Array, Floats, Indices
 from skfairdro.wdro._ball import Ball
 from skfairdro.wdro._certificate import Witness
 from skfairdro.wdro._losses import margins
@@ -33,7 +31,7 @@ _UNSATURATED, _UNSATURATED_SINGLE = 20.0, 12.0
 class _LossAttack:
     """Moves that raise the loss under the labels ``y``, which cost ``surcharge`` to take on."""
 
-    def __init__(self, sample: Sample, y: NDArray[Any], surcharge: float) -> None:
+    def __init__(self, sample: Sample, y: Array, surcharge: float) -> None:
         self.sample, self.y, self.surcharge = sample, y, surcharge
         self._targets = torch.tensor(y)
         still = np.broadcast_to(0.0, (len(sample), sample.n_movable))
@@ -151,7 +149,7 @@ def _spread(rates: Floats, weight: Floats, ball: Ball) -> Floats:
     return ball.radius * shape / (weight @ shape**ball.order) ** (1 / ball.order)
 
 
-def _ray_directions(sample: Sample, rows: Indices, y: NDArray[Any], which: Indices) -> Floats:
+def _ray_directions(sample: Sample, rows: Indices, y: Array, which: Indices) -> Floats:
     """For each row, the direction in which its margin number ``which`` rises fastest far away."""
     moves, movable = np.zeros((len(rows), sample.n_movable)), sample.view.movable[rows]
     for label, found in sample.by_label(y):

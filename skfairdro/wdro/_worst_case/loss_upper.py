@@ -8,14 +8,13 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import pairwise
-from typing import Any
 
 import numpy as np
 import torch
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import ArrayLike
 
 from skfairdro._data.containers import slices
-from skfairdro._utils.types import Floats, Indices, Mask
+from skfairdro._utils.types import Array, Floats, Indices, Mask
 from skfairdro.wdro._ball import Ball, allocate
 from skfairdro.wdro._closed_forms import per_row_bracket, relabelling_bound, squared_bound
 from skfairdro.wdro._worst_case.sample import Sample, margins_at
@@ -124,7 +123,7 @@ def _relabels(sample: Sample, ball: Ball) -> bool:
     return ball.labels_move and not sample.loss.regression
 
 
-def _sloped_losses(sample: Sample, rows: Indices, y: NDArray[Any], rises: Floats) -> Floats:
+def _sloped_losses(sample: Sample, rows: Indices, y: Array, rises: Floats) -> Floats:
     """The loss of some rows under the labels ``y``, once the score has gained ``rises``."""
     scores = sample.loss.score(torch.from_numpy(margins_at(sample.logits[rows], y[rows])))
     return sample.loss.outer(scores[:, None] + torch.from_numpy(rises)).numpy()

@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 
 from skfairdro._data.containers import in_format_of, slices
 from skfairdro._data.domain import Domain
@@ -18,7 +17,7 @@ from skfairdro._data.points import Points
 from skfairdro._models.predictions import decide
 from skfairdro._utils import limits
 from skfairdro._utils.norms import dual_norm
-from skfairdro._utils.types import Floats, Indices
+from skfairdro._utils.types import Array, Floats, Indices
 from skfairdro._verify import ModelView, Splitting, box_prover, view_model
 from skfairdro.wdro._ball import Ball, allocate
 from skfairdro.wdro._certificate import Witness
@@ -39,7 +38,7 @@ class Shift:
 
     rows: Indices
     moves: Floats
-    y: NDArray[Any]
+    y: Array
     distance: Floats
 
     def __getitem__(self, index: Any) -> "Shift":
@@ -82,9 +81,9 @@ class Sample:
     view: ModelView
     domain: Domain
     X: Any
-    y: NDArray[Any]
+    y: Array
     weight: Floats
-    classes: NDArray[Any] | None
+    classes: Array | None
     loss: MarginLoss
     norm: float
     method: str
@@ -174,7 +173,7 @@ class Sample:
         return self.view.black_box.predictions(self.X)
 
     @property
-    def fitted_values(self) -> NDArray[Any]:
+    def fitted_values(self) -> Array:
         """The decisions, or a regressor's predictions, that ``logits`` imply."""
         return self.logits[:, 0] if self.classes is None else decide(self.logits, self.view.cut)
 
@@ -186,7 +185,7 @@ class Sample:
     def loss_of(self, margins: Floats) -> Floats:
         return self.loss.of(torch.from_numpy(margins)).numpy()
 
-    def loss_at(self, outputs: Floats, y: NDArray[Any]) -> Floats:
+    def loss_at(self, outputs: Floats, y: Array) -> Floats:
         return self.loss_of(margins_at(outputs, y))
 
     def chunks(self, n_rows: int) -> list[slice]:
@@ -201,7 +200,7 @@ class Sample:
         identity = np.eye(self.view.n_outputs)
         return np.delete(identity, label, axis=0) - identity[label]
 
-    def by_label(self, y: NDArray[Any]) -> Iterator[tuple[int, Indices]]:
+    def by_label(self, y: Array) -> Iterator[tuple[int, Indices]]:
         """Each label in ``y`` and where it stands. Numeric targets all count as one label."""
         labels = np.zeros(len(y), dtype=np.intp) if self.loss.regression else y
         return ((label, np.flatnonzero(labels == label)) for label in np.unique(labels).tolist())
@@ -226,7 +225,7 @@ class Sample:
         moves, _ = self.view.rays(np.vstack([self.directions(k) for k in labels]), self.norm)
         return moves.reshape(len(labels), -1, self.n_movable)
 
-    def slopes(self, rows: Indices, y: NDArray[Any]) -> Floats:
+    def slopes(self, rows: Indices, y: Array) -> Floats:
         """A Lipschitz constant of each margin of each row, given which of its cells can move."""
         movable = self.view.movable[rows]
         slopes = self.label_slopes[np.zeros(len(rows), np.intp) if self.loss.regression else y]
@@ -239,7 +238,7 @@ class Sample:
                     slopes[partial[found], k] = exact * (1 + 1e-12)
         return slopes
 
-    def reach(self, rows: Indices, y: NDArray[Any], radii: Floats, quick: bool = False) -> Floats:
+    def reach(self, rows: Indices, y: Array, radii: Floats, quick: bool = False) -> Floats:
         """An upper bound on each margin of each row, anywhere within its radius."""
         bounds = np.empty((len(rows), self.label_slopes.shape[1]))
         method = self.method if self.local and not quick else "fast"
@@ -311,13 +310,13 @@ class Sample:
 def read_sample(
     model: object,
     X: Any,
-    y: NDArray[Any],
+    y: Array,
     weight: Floats,
     *,
     encoder: ColumnEncoder,
     domain: Domain,
     loss: MarginLoss,
-    classes: NDArray[Any] | None,
+    classes: Array | None,
     norm: float,
     method: str = "auto",
     max_splits: int | None = None,
@@ -350,7 +349,7 @@ def read_sample(
     return replace(sample, domain=allowed, splitting=splitting, retyped=retyped)
 
 
-def margins_at(outputs: Floats, y: NDArray[Any]) -> Floats:
+def margins_at(outputs: Floats, y: Array) -> Floats:
     """``margins`` for arrays."""
     return margins(torch.tensor(outputs), torch.tensor(y)).numpy()
 
