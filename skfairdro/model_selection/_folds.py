@@ -18,7 +18,7 @@ from skfairdro._data.groups.arguments import GroupData
 from skfairdro._estimator.correction.fitting import remembering
 from skfairdro._models.stack import ModelStack, Role, is_sampler
 from skfairdro._models.verdict import FairnessRequest
-from skfairdro._utils.types import Array, Estimator, Floats, Indices
+from skfairdro._utils.types import Array, Estimator, Floats, Indices, LibraryModel
 from skfairdro._utils.validation import draw_seed
 from skfairdro.fairness._cutoff import Cutoff
 from skfairdro.fairness._path import fit_path, for_each_attribute, has_path
@@ -106,7 +106,7 @@ def run_fold(
     return Fold(outcomes, model.classes_, columns)
 
 
-def _at_rate(model: Any, request: FairnessRequest, X: Any, y: Any) -> Any:
+def _at_rate(model: LibraryModel, request: FairnessRequest, X: Any, y: Any) -> LibraryModel:
     """The model with the cut-off that brings these rows nearest to any ``selection_rate``."""
     if request.selection_rate is None:
         return model
@@ -124,8 +124,8 @@ def _at_rate(model: Any, request: FairnessRequest, X: Any, y: Any) -> Any:
 
 
 def _fit_all(
-    estimator: Estimator, X: Any, y: Any, groups: GroupData, bounds: Sequence[Bound]
-) -> Iterator[tuple[Bound, Any]]:
+    estimator: LibraryModel, X: Any, y: Any, groups: GroupData, bounds: Sequence[Bound]
+) -> Iterator[tuple[Bound, LibraryModel]]:
     """A fitted model for each bound. A Pipeline's transformers are fitted once, and shared."""
     if isinstance(estimator, Pipeline):
         *head, (name, last) = estimator.steps
@@ -144,8 +144,8 @@ def _fit_all(
 
 
 def _fit_each(
-    estimator: Any, X: Any, y: Any, groups: GroupData, bounds: Sequence[Bound]
-) -> Iterator[tuple[Bound, Any]]:
+    estimator: LibraryModel, X: Any, y: Any, groups: GroupData, bounds: Sequence[Bound]
+) -> Iterator[tuple[Bound, LibraryModel]]:
     """A fit for each bound. The estimator that a net corrects is fitted once, and shared."""
     name, request = find_request(estimator)
     stack = ModelStack.of(estimator, fitted=False)
@@ -166,7 +166,9 @@ def _fit_each(
         yield bound, model
 
 
-def _resampled(sampler: Any, X: Any, y: Any, groups: GroupData) -> tuple[Any, Any, GroupData]:
+def _resampled(
+    sampler: LibraryModel, X: Any, y: Any, groups: GroupData
+) -> tuple[Any, Any, GroupData]:
     """The rows that a sampler gives, with their groups."""
     X, y = sampler.fit_resample(X, y)
     if not groups.given:

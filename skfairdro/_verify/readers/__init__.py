@@ -7,6 +7,7 @@ kind that it cannot read. A new reader joins ``READERS``, or for trees ``TREE_RE
 from collections.abc import Callable
 from typing import Any
 
+from skfairdro._utils.types import LibraryModel
 from skfairdro._verify.model import OpenedModel, StagedModel, Uncertifiable
 from skfairdro._verify.readers.estimators import read_estimator
 from skfairdro._verify.readers.lightgbm import read_lightgbm
@@ -20,7 +21,7 @@ Reading = StagedModel | Ensemble
 TREE_READERS = [read_sklearn, read_lightgbm, read_xgboost]
 
 
-def read_ensemble(model: Any, sample: Any, probability: bool) -> Ensemble | None:
+def read_ensemble(model: LibraryModel, sample: Any, probability: bool) -> Ensemble | None:
     """``sample`` holds rows of the model's inputs. Without ``probability``, margins are read."""
     return next(filter(None, (read(model, sample, probability) for read in TREE_READERS)), None)
 

@@ -59,7 +59,7 @@ def read_sklearn(model: LibraryModel, sample: Any, probability: bool) -> Ensembl
         reject(model, f"keeps its trees in a form that is not known ({error}).")
 
 
-def _structures(model: LibraryModel, members: Any, n_copies: int = 1) -> list[Any]:
+def _structures(model: LibraryModel, members: list[LibraryModel], n_copies: int = 1) -> list[Any]:
     if any(type(member) not in _TREES or overridden(member) for member in members):
         reject(model, "has a member that is not one of scikit-learn's own trees.")
     check_size(model, n_copies * sum(member.tree_.node_count for member in members))
@@ -73,7 +73,7 @@ def _tree(nodes: Any, value: Floats, channel: int) -> Tree:
     return Tree(left, right, nodes.feature, threshold, missing_left, value, channel)
 
 
-def _forest(model: LibraryModel, members: list[Any]) -> Ensemble:
+def _forest(model: LibraryModel, members: list[LibraryModel]) -> Ensemble:
     if model.n_outputs_ > 1:
         reject(model, "was fitted on several targets a row.")
     width = model.n_classes_ if is_classifier(model) else 1

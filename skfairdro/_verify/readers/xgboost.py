@@ -108,7 +108,7 @@ def _tree(saved: dict[str, Any], channel: int) -> Tree:
     )
 
 
-def _start(model: Any, sample: Any, first: list[Tree], width: int) -> tuple[Floats, float]:
+def _start(model: LibraryModel, sample: Any, first: list[Tree], width: int) -> tuple[Floats, float]:
     """The base margins, and their error: a row's margins after one round, less its leaves.
 
     What the saved base score means depends on the objective and on the version.

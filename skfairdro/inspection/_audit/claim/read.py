@@ -228,7 +228,7 @@ def _terms(request: FairnessRequest) -> tuple[Any, ...]:
     return bounds, request.confidence
 
 
-def _all_steps(steps: Iterable[Any]) -> Iterator[Any]:
+def _all_steps(steps: Iterable[object]) -> Iterator[object]:
     """Every transformer, as fitted and however deeply nested, except inside a frozen one."""
     for step in steps:
         if isinstance(step, FrozenEstimator | type) or not hasattr(step, "transform"):

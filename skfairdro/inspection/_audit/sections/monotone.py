@@ -18,7 +18,7 @@ from skfairdro._data.containers import (
 from skfairdro._data.screening import unscreened
 from skfairdro._models.stack import Role
 from skfairdro._utils.text import quietly
-from skfairdro._utils.types import Floats, Indices
+from skfairdro._utils.types import Floats, Indices, LibraryModel
 from skfairdro._verify import Nodes, read_ensemble
 from skfairdro.inspection._audit.data import ReportData
 from skfairdro.inspection._audit.inputs import AuditInputs
@@ -126,7 +126,7 @@ def _constraints(audited: AuditInputs, sample: Any, table: Any) -> dict[int, int
     return {j: sign * audited.direction for j, sign in signs.items() if sign}
 
 
-def _kept_by_trees(model: object, sample: Any, names: list[Hashable]) -> dict[int, int]:
+def _kept_by_trees(model: LibraryModel, sample: Any, names: list[Hashable]) -> dict[int, int]:
     """The model's constraints that are proved, by column. ``sample`` holds rows of the inputs.
 
     LightGBM's "advanced" method breaks them, a zero may be read as missing, and a parameter can be
