@@ -219,7 +219,7 @@ def record(path, only):
 @np.errstate(invalid="ignore")
 def compare(before, after):
     """Print each end that has moved outwards. Returns whether none has, in no more time."""
-    n_wider, drifts = 0, [0.0]
+    n_wider, n_strayed, drifts = 0, 0, [0.0]
     for case, found in after.items():
         searched = case.partition(" | ")[2] in RESTRICTED
         for name, ends in found["ends"].items():
@@ -228,10 +228,11 @@ def compare(before, after):
             outwards = np.nan_to_num(np.array([old[0] - new[0], new[1] - old[1]]) / size)
             drifts += [outwards.clip(-1, 1).mean()] * searched
             if (wider := outwards > ROUNDING).any():
-                n_wider += not searched or outwards.max() > 0.1
+                strayed = searched and outwards.max() <= 0.1
+                n_wider, n_strayed = n_wider + (not strayed), n_strayed + strayed
                 print(f"{case} | {name}: from {old[wider]} to {new[wider]}")
     old, new = (sum(each[case]["seconds"] for case in after) for each in (before, after))
-    print(f"{len(after)} cases: {n_wider} brackets are wider.")
+    print(f"{len(after)} cases: {n_strayed} searches end wider, and {n_wider} other brackets are.")
     print(f"The ends of searches have moved outwards by {np.mean(drifts):.1e} on average.")
     print(f"CPU: {new:.1f} s against {old:.1f} s, or {new / old:.2f} times.")
     return not n_wider and np.mean(drifts) <= DRIFT and new <= SLOWER * old
