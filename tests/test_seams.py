@@ -32,6 +32,7 @@ from skfairdro._verify.readers.estimators import on_matrix
 from skfairdro.fairness import _heads
 from skfairdro.fairness._enforce import enforce
 from skfairdro.fairness._task import FairnessTask
+from skfairdro.fairness._verdict import full_verdict
 from skfairdro.inspection._audit.layout import Block, tabulate
 from skfairdro.inspection._audit.section import Section
 from skfairdro.inspection._audit.sections import SECTIONS
@@ -75,8 +76,8 @@ class WeightedHead(_heads.Head):
     def applies(self):
         return isinstance(self.net.module, Weighted)
 
-    def features(self):
-        return np.c_[self.table.values, np.ones(len(self.table))]
+    def features(self, table):
+        return np.c_[table.values, np.ones(len(table))]
 
     def move(self, net, change):
         net.module.weight += change[:, 0]
@@ -108,10 +109,10 @@ def test_a_regression_criterion_is_measured_and_repaired(people):
     request = FairnessRequest(MeanPrediction(), 0.1)
     task = FairnessTask.read(request, X, pay, np.ones(len(X)), None, GroupData(group))
     table = net.encoder.transform(X)
-    assert task.verdict(net, table, net.predictions(table)).gap > 0.4
+    assert full_verdict(task, net, table, net.predictions(table)).gap > 0.4
     net, measured = enforce(net, table, task, may_repair=True)
     means = pd.Series(net.predictions(table).predicted).groupby(group).mean()
-    assert task.verdict(net, table, measured).gap == pytest.approx(np.ptp(means))
+    assert full_verdict(task, net, table, measured).gap == pytest.approx(np.ptp(means))
     assert 0.05 < np.ptp(means) <= 0.1
 
 

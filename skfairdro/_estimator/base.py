@@ -11,7 +11,6 @@ from typing import Any, ClassVar
 import numpy as np
 import pandas as pd
 import torch
-from numpy.typing import NDArray
 from sklearn.utils.validation import check_is_fitted, validate_data
 from torch import nn
 
@@ -37,7 +36,7 @@ from skfairdro._training.members import OutOfBag
 from skfairdro._training.optimizer import Schedule
 from skfairdro._training.state import Stepper, TrainingMethod, TrainingState
 from skfairdro._utils.settings import cpu_by_default, one_thread
-from skfairdro._utils.types import Floats
+from skfairdro._utils.types import Array, Floats, Indices
 from skfairdro._utils.validation import (
     BOOLEAN,
     NONE,
@@ -88,7 +87,7 @@ class _FittedState(DescribedModel):
     _net: FittedNet | None = None
     _fairness: FairnessResult | None = None
     _carried: Carried = Carried()  # replaced, never changed
-    classes_: NDArray[Any]  # absent from a regressor
+    classes_: Array  # absent from a regressor
     seed_: int
     history_: pd.DataFrame
     n_iter_: int
@@ -97,12 +96,13 @@ class _FittedState(DescribedModel):
     module_ = declared("net.module")
     gap_ = declared("result.gap")
     cross_fitted_gap_ = declared("result.cross_fitted_gap")
+    cross_fitted_interval_ = declared("result.cross_fitted_interval")
     feasible_ = declared("result.feasible")
     coverage_ = declared("result.coverage")
     groups_ = declared("result.groups")
 
     @property
-    def _classes(self) -> NDArray[Any] | None:
+    def _classes(self) -> Array | None:
         return getattr(self, "classes_", None)
 
     @property
@@ -209,7 +209,7 @@ class NetEstimator(_FittedState):
             self.__dict__ = before
             raise
 
-    def _read(self, X: Any, y: Any, sample_weight: Any) -> tuple[Any, NDArray[Any], Floats]:
+    def _read(self, X: Any, y: Any, sample_weight: Any) -> tuple[Any, Array, Floats]:
         """Check what ``fit`` received: X as a table, the encoded targets, the sample weights."""
         if y is None:
             raise ValueError(
@@ -225,7 +225,7 @@ class NetEstimator(_FittedState):
         check_aligned(**{"X": table, "y": target, **indexed})
         return table, target, weight
 
-    def _encode_target(self, y: Any) -> NDArray[Any]:
+    def _encode_target(self, y: Any) -> Array:
         """The targets as the loss takes them."""
         raise NotImplementedError
 
@@ -325,10 +325,12 @@ class NetEstimator(_FittedState):
         self,
         net: FittedNet,
         table: EncodedTable,
-        y: NDArray[Any],
+        y: Array,
         weight: Floats,
         methods: Sequence[TrainingMethod],
         stream: bool = False,
+        people: Indices | None = None,
+        left_out: Indices | None = None,
     ) -> None:
         """Train a net from ``_net_for`` in place; with ``stream``, by one more pass.
 
@@ -370,6 +372,8 @@ class NetEstimator(_FittedState):
                 weight_decay=self.weight_decay,
                 shrinkage=self.shrinkage,
                 rows_seen=n_rows,
+                people=people,
+                left_out=left_out,
             )
             callbacks = list(self.callbacks or ())
             if stream:
@@ -397,7 +401,7 @@ class NetEstimator(_FittedState):
     @property
     def _screening(self) -> str:
         """What to do with values that the fit did not see. It may be set after the fit."""
-        check_parameters({"handle_unknown": HANDLE_UNKNOWN}, vars(self))
+        HANDLE_UNKNOWN.check("handle_unknown", self.handle_unknown)
         return self.handle_unknown
 
     def _encode(self, X: Any, encoder: ColumnEncoder, screening: str | None = None) -> EncodedTable:

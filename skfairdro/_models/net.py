@@ -6,13 +6,14 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
+import torch
 from torch import Tensor, nn
 
 from skfairdro._data.encoder import ColumnEncoder, EncodedTable
 from skfairdro._models.incumbent import Incumbent, ScoredTable
-from skfairdro._models.modules import predict_logits
+from skfairdro._models.modules import concatenate, predict_logits, tensor_options
 from skfairdro._models.predictions import IDENTITY, Link, Predictions
+from skfairdro._utils.types import Array, Indices
 from skfairdro.networks._architecture import Architecture
 from skfairdro.networks._build import architecture_of
 
@@ -31,7 +32,7 @@ class FittedNet:
 
     encoder: ColumnEncoder
     module: nn.Module
-    classes: NDArray[Any] | None
+    classes: Array | None
     seed: int
     cut: float = 0.0
     link: Link = IDENTITY
@@ -70,6 +71,16 @@ class FittedNet:
     def predictions(self, table: EncodedTable) -> Predictions:
         """The one way from rows to decisions, for ``predict`` and for every reported gap."""
         logits = predict_logits(self.module, table)
+        return Predictions(logits, self.cut, self.classes is None, link=self.link)
+
+    @torch.no_grad()
+    def member_predictions(self, table: EncodedTable, member: Indices) -> Predictions:
+        """The same, if each row were decided by one ``member`` of the net alone."""
+        architecture, options = self.architecture, tensor_options(self.module)
+        sparse = options["keep_sparse"] = architecture.reads_sparse
+        batches = (table.batch(chunk, **options) for chunk in table.chunks(keep_sparse=sparse))
+        parts = (architecture.each_member(b)[member[b.rows], np.arange(len(b))] for b in batches)
+        logits = concatenate(parts, len(table)).numpy()
         return Predictions(logits, self.cut, self.classes is None, link=self.link)
 
     def fingerprint(self) -> str:

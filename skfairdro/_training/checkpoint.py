@@ -12,7 +12,6 @@ from typing import Any, TypedDict
 import joblib
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from skorch.callbacks import Callback, EarlyStopping, GradientNormClipping, LRScheduler, ParamMapper
 
 from skfairdro._data.encoder import EncodedTable
@@ -22,6 +21,7 @@ from skfairdro._models.packing import pack, unpack
 from skfairdro._training.loop import TrainingLoop
 from skfairdro._training.state import TrainingMethod, TrainingState
 from skfairdro._utils.text import warn
+from skfairdro._utils.types import Array
 
 _NOT_COMPARED = "callbacks", "checkpoint", "device", "estimator", "module", "verbose"
 _SCHEDULERS = (torch.optim.lr_scheduler.LRScheduler,)
@@ -33,7 +33,7 @@ class Carried(TypedDict, total=False):
     methods: dict[str, Any]  # as ``method_states`` gives them
     steps: int
     rows: int
-    levels: NDArray[Any]  # the weight of the rows with each code
+    levels: Array  # the weight of the rows with each code
     optimizer: dict[int, Any]  # only in a stream
 
 

@@ -19,10 +19,11 @@ from skfairdro._data.encoder import Batch
 from skfairdro._models.modules import seeded_globally
 from skfairdro._models.net import FittedNet
 from skfairdro._models.predictions import probabilities
+from skfairdro._training.members import random_folds
 from skfairdro._training.state import TrainingState
 from skfairdro._utils.types import Indices
 
-_VALIDATION_SHARE = 0.1
+_VALIDATION_FOLDS = 10
 _BLOW_UP = 1e4
 
 
@@ -132,10 +133,12 @@ class TrainingLoop(ClassifierMixin, NeuralNet):
             or not getattr(each, "on_train", True)
             for _, each in self.callbacks_[len(self.get_default_callbacks()) :]
         )
-        rows = np.random.default_rng(self.training.net.seed).permutation(len(X))
-        n_valid = math.ceil(_VALIDATION_SHARE * len(rows)) if validates else 0
-        valid = _Rows(self.training, rows[:n_valid]) if validates else None
-        return _Rows(self.training, rows[n_valid:]), valid
+        training = self.training
+        rows = np.random.default_rng(training.net.seed).permutation(len(X))
+        if not validates:
+            return _Rows(training, rows), None
+        held = random_folds(len(X), training.people, _VALIDATION_FOLDS, training.net.seed + 1) == 0
+        return _Rows(training, rows[~held[rows]]), _Rows(training, rows[held[rows]])
 
     def get_iterator(self, dataset: _Rows, training: bool = False) -> _Rows:
         return dataset

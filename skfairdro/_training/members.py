@@ -9,15 +9,22 @@ from torch import Tensor
 from skfairdro._data.encoder import Batch
 from skfairdro._training.losses import Loss
 from skfairdro._training.state import TrainingMethod, TrainingState
+from skfairdro._utils.types import Indices
 
 _FOLDS = 8
-_WATCHED_SHARE = 0.7  # of the epochs; after that every member learns every row
+_WATCHED_SHARE = 0.7  # of the epochs; after that the members learn those rows too, if they may
 _STEPS_BETWEEN = 10
 _FEWEST_ROWS, _MOST_ROWS = 200, 40_000
 _UNWATCHED, _MILD, _MOST = 10.0, 3.0, 300.0
 _OVERCONFIDENT = 0.95
 _LOST_SHARE = 0.15
 _FACTORS = (0, 0.15, 0.3, 0.45, 0.6, 0.7, 0.8, 0.9, 1, 1.1, 1.25)
+
+
+def random_folds(n_rows: int, people: Indices | None, n_folds: int, seed: int) -> Indices:
+    """A fold for each row, which is the same for all the rows of one person."""
+    people = np.arange(n_rows) if people is None else np.unique(people, return_inverse=True)[1]
+    return np.random.default_rng([seed, 1]).permutation(people.max() + 1)[people] % n_folds
 
 
 class OutOfBag(TrainingMethod):
@@ -37,8 +44,10 @@ class OutOfBag(TrainingMethod):
         can_watch = n_rows >= _FEWEST_ROWS and schedule.steps_before is None
         self.state.setdefault("watching", can_watch and bool(training.priors))
         self.state.setdefault("restraint", 1.0 if self.state["watching"] else _UNWATCHED)
-        order = np.random.default_rng([training.net.seed, 1]).permutation(n_rows)
-        self._folds = (order % _FOLDS).astype(np.uint8)
+        folds = training.left_out
+        if folds is None:
+            folds = random_folds(n_rows, training.people, _FOLDS, training.net.seed)
+        self._folds = folds.astype(np.uint8)
         self._members = np.arange(training.architecture.n_members, dtype=np.uint8)[:, None]
         self._every = math.ceil(_STEPS_BETWEEN / schedule.steps_per_epoch)
         self._last = int(_WATCHED_SHARE * training.n_epochs)

@@ -8,7 +8,6 @@ from typing import Any
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
 from skfairdro._data.encoder import Batch, EncodedTable
@@ -16,7 +15,7 @@ from skfairdro._models.modules import tensor_options
 from skfairdro._models.net import FittedNet
 from skfairdro._training.losses import Loss
 from skfairdro._training.optimizer import AdamW, Schedule
-from skfairdro._utils.types import Floats, Indices
+from skfairdro._utils.types import Array, Floats, Indices
 
 # On fewer rows than this the priors grow no further, or they would flatten the net.
 _FEW_ROWS = 600
@@ -94,13 +93,17 @@ class TrainingState:
 
     ``y`` holds class indices (or standardised targets), ``weight`` each row's weight in the loss
     with a mean of one, and ``cut`` the logit above which a binary net decides for class 1.
+
+    ``people`` has the person of each row, if one may have several. With ``left_out``, each row
+    teaches nothing to the member that it names there, whose logits in the last step are then
+    ``left_out_logits``.
     """
 
     def __init__(
         self,
         net: FittedNet,
         table: EncodedTable,
-        y: NDArray[Any],
+        y: Array,
         weight: Floats,
         *,
         loss: Loss,
@@ -109,7 +112,11 @@ class TrainingState:
         weight_decay: float,
         shrinkage: float,
         rows_seen: int,
+        people: Indices | None = None,
+        left_out: Indices | None = None,
     ) -> None:
+        self.people, self.left_out = people, left_out
+        self.left_out_logits: Floats | None = None
         self.net, self.module, self.architecture = net, net.module, net.architecture
         self.n_classes, self.cut = net.n_classes, net.cut
         self.table, self.weight = table, weight / weight.mean()
@@ -221,6 +228,8 @@ class TrainingState:
             logits = self.logits(batch)
             return logits, self.mean_loss(batch, logits)
         each = self.architecture.each_member(batch)
+        if self.left_out is not None:
+            each = each.detach().lerp(each, self._learners(batch, each.detach()))
         return each.mean(0), (each * self._member_gradient(batch, each.detach())).sum()
 
     def _logit_gradient(self, batch: Batch, logits: Tensor, each: Tensor | None) -> Tensor:
@@ -232,10 +241,19 @@ class TrainingState:
             gradient = gradient * (weight if logits.ndim == 1 else weight[:, None])
         else:
             gradient = self._member_gradient(batch, each)
+        learners = None if each is None or self.left_out is None else self._learners(batch, each)
         for method in self.methods:
             if (extra := method.logit_gradient(batch, logits, self)) is not None:
                 gradient.add_(extra, alpha=1 if each is None else 1 / len(each))
-        return gradient
+        return gradient if learners is None else gradient.mul_(learners)
+
+    def _learners(self, batch: Batch, each: Tensor) -> Tensor:
+        """1 where a member learns a row, to broadcast to ``each``. Notes the others' logits."""
+        assert self.left_out is not None
+        member = self.left_out.take(batch.rows)
+        self.left_out_logits = each.cpu().numpy()[member, np.arange(len(member))]
+        learns = torch.from_numpy(member != np.arange(len(each))[:, None]).to(each)
+        return learns if each.ndim == 2 else learns[..., None]
 
     def _member_gradient(self, batch: Batch, each: Tensor) -> Tensor:
         """The gradient of the mean of the members' own losses, which keeps them different."""

@@ -34,7 +34,6 @@ from skfairdro._utils.validation import (
     BOOLEAN,
     NONE,
     Rule,
-    check_parameters,
     check_sample_weight,
     integer,
     is_auto,
@@ -53,13 +52,12 @@ from skfairdro.fairness._confidence import (
 from skfairdro.fairness._cutoff import FloatingCut
 from skfairdro.fairness._enforce import (
     enforce,
-    full_verdict,
     needs_no_correction,
     place_cut,
-    warn_of_misses,
 )
 from skfairdro.fairness._task import FairnessTask
 from skfairdro.fairness._validation_rows import ValidationRows
+from skfairdro.fairness._verdict import full_verdict, warn_of_misses
 from skfairdro.fairness.solvers import resolve_solver
 
 Fit = tuple[FittedNet, EncodedTable, Predictions, FairnessResult]
@@ -73,6 +71,7 @@ class FairEstimator(NetEstimator):
     constraint: Any = "auto"
     bound: Any = "auto"
     _: KW_ONLY
+    margin: Any = "auto"
     estimator: Any = None
     cv: Any = 5
     solver: Any = "auto"
@@ -90,6 +89,7 @@ class FairEstimator(NetEstimator):
     estimator_ = declared("net.incumbent.estimator")
     _rules: ClassVar[dict[str, Rule]] = {
         "cv": CV,
+        "margin": NONE | options("auto") | number(0),
         "bound": options("auto") | or_by_attribute(number(0) | sequence(number(0))),
         "repair": BOOLEAN,
         "missing_groups": MISSING_GROUPS,
@@ -170,7 +170,7 @@ class FairEstimator(NetEstimator):
             net, table = self._start_under(task, X, TrainingExtras(), repairs=True)
             check_unseen(table, task.y)
             check_module(net, table)
-            net, measured, result = _repaired(net, table, task, True, None)
+            net, measured, result = self._repaired(net, table, task.leaving_out(net), True, None)
             task.warn_of_use(measured, [], self._weights_classes)
             self._publish(net, result.made_by("enforce_bound"))
         return self
@@ -210,8 +210,10 @@ class FairEstimator(NetEstimator):
         net, table = self._start_under(task, X, extras)
         task.warn_of_cells()
         task.warn_of_inputs(as_table(X), net.encoder.withheld)
+        if extras.vote is None and is_auto(self.solver):
+            task = task.leaving_out(net)
         self._train_if_needed(task, net, table, extras)
-        net, measured, result = _repaired(net, table, task, self.repair, extras.vote)
+        net, measured, result = self._repaired(net, table, task, self.repair, extras.vote)
         return net, table, measured, result
 
     def _fit_tested(self, test: HeldOutTest, X: Any, extras: TrainingExtras) -> Fit | None:
@@ -252,7 +254,7 @@ class FairEstimator(NetEstimator):
             self._check_correctable(stream)
             cut = None if task.request.has_cut_off else task.cutoff.fixed_cut
             asked = largest_memberships(task.comparisons), cut, bool(task.constraints), repairs
-            correction = Correction(self.estimator, self.cv, self.seed_, *asked)
+            correction = Correction(self.estimator, self.cv, self.seed_, task.people, *asked)
         net, table = self._net_for(
             FitInputs(
                 X, task.y, task.weight, extras, withheld, stream, correction, self.monotonic_cst
@@ -281,11 +283,15 @@ class FairEstimator(NetEstimator):
         if confidence is None:
             return None
         check_certifiable(task, sample_weight, self.warm_start)
+        task = replace(task, margin=None)  # the test takes its place
         if validation.X_val is not None:
             X, held = self._read_task(
                 validation.X_val, validation.y_val, None, validation.data, unlabelled=True
             )
-            held, rows = validation.matched(held, task), np.arange(len(task.y))
+            held, rows = (
+                validation.matched(replace(held, margin=None), task),
+                np.arange(len(task.y)),
+            )
             return HeldOutTest(task, rows, held, 1 - confidence, X_val=X)
         if holds_frozen(self.estimator):
             refuse("confidence", "a frozen estimator without X_val")
@@ -297,6 +303,7 @@ class FairEstimator(NetEstimator):
     def _fit_chunk(self, X: Any, y: Any, sample_weight: Any, data: GroupData) -> None:
         """One pass of ``partial_fit``, inside ``_fitting``."""
         X, task = self._read_task(X, y, sample_weight, data, chunk=self._net is not None)
+        task = replace(task, margin=None)  # a chunk's errors are not those of the stream
         net, table = self._start_under(task, X, TrainingExtras(), stream=True)
         if self._net is None:
             task.warn_of_inputs(as_table(X), net.encoder.withheld)
@@ -311,7 +318,7 @@ class FairEstimator(NetEstimator):
     def _check_parameters(self) -> None:
         super()._check_parameters()
         rule = estimator_rule(get_tags(self).estimator_type)
-        check_parameters({"estimator": rule}, {"estimator": self.estimator})
+        rule.check("estimator", self.estimator)
 
     def _read_task(
         self,
@@ -378,7 +385,8 @@ class FairEstimator(NetEstimator):
         floating = [FloatingCut(task.cutoff, task.weight)] if task.cutoff.floating else []
         methods = [*methods, *floating, *self._solver_methods(task, stream)]
         weight = self._loss_weight(task)
-        self._train(replace(net, cut=task.cutoff.fixed_cut), table, task.y, weight, methods, stream)
+        start = replace(net, cut=task.cutoff.fixed_cut)
+        self._train(start, table, task.y, weight, methods, stream, task.people, task.left_out)
         if task.constraints:
             check_module(net, table)
 
@@ -386,7 +394,7 @@ class FairEstimator(NetEstimator):
         # In a chunk with one group, the multipliers that earlier chunks set still apply.
         constraints = task.constraints if stream else task.comparable
         if is_auto(self.solver):
-            return [Multipliers(constraints)] if constraints else []
+            return [Multipliers(constraints, task.margin)] if constraints else []
         solver = resolve_solver(self.solver)
         if self.learning_rate != "auto" and getattr(solver, "tau", None) is not None:
             refuse("a named solver", "learning_rate")
@@ -399,13 +407,21 @@ class FairEstimator(NetEstimator):
                 refuse("a named solver", "reference_group")
         return [solver.training_method(constraints)] if constraints else []
 
-
-def _repaired(
-    net: FittedNet, table: EncodedTable, task: FairnessTask, may_repair: bool, vote: Vote | None
-) -> tuple[FittedNet, Predictions, FairnessResult]:
-    """Enforce the bounds on the training rows, and say if they are missed."""
-    net, measured = enforce(net, table, task, may_repair, vote)
-    result = full_verdict(task, net, table, measured, vote)
-    advice = "Loosen bound, or raise min_group_size or max_epochs."
-    warn_of_misses(task, result, advice if may_repair else "Set repair=True.")
-    return net, measured, result
+    def _repaired(
+        self,
+        net: FittedNet,
+        table: EncodedTable,
+        task: FairnessTask,
+        may_repair: bool,
+        vote: Vote | None,
+    ) -> tuple[FittedNet, Predictions, FairnessResult]:
+        """Enforce the bounds, and say if they are missed."""
+        net, measured = enforce(net, table, task, may_repair, vote)
+        if self._net is not None and task.left_out is not None:
+            # An earlier fit may have taught every member these rows, so none counts as unseen.
+            task = replace(task, left_out=None)
+            net, measured = enforce(net, table, replace(task, margin=None), may_repair)
+        result = full_verdict(task, net, table, measured, vote)
+        advice = "Loosen bound, or raise min_group_size or max_epochs."
+        warn_of_misses(task, result, measured, advice if may_repair else "Set repair=True.")
+        return net, measured, result

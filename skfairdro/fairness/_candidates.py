@@ -180,7 +180,7 @@ class _Line:
         task, table = task.take(rows), table[rows]
         ((cells, _),), head = on_rates(task), find_head(net, table, _MOST_FEATURES)
         assert head is not None
-        logits, features = net.predictions(table).logits, head.features()
+        logits, features = net.predictions(table).logits, head.features(table)
 
         def decisions(scores: Floats) -> Indices:
             return decide(scores, task.cutoff.cut(scores, task.weight))

@@ -5,14 +5,13 @@ from dataclasses import dataclass
 from typing import Any, ClassVar, Self
 
 import numpy as np
-from numpy.typing import NDArray
 
 from skfairdro._data.groups.arguments import GroupData
 from skfairdro._data.labels import class_weights, find_classes, read_labels
 from skfairdro._estimator.classifier import NetClassifier
 from skfairdro._training.extras import TrainingExtras
 from skfairdro._utils.refusals import refuse
-from skfairdro._utils.types import Floats
+from skfairdro._utils.types import Array, Floats
 from skfairdro._utils.validation import NONE, Rule, instance, number, options
 from skfairdro.fairness._base import FairEstimator
 from skfairdro.fairness._task import FairnessTask
@@ -23,11 +22,12 @@ _SHARE = number(0, 1, "()")
 
 @dataclass(repr=False, eq=False, kw_only=True)
 class ConstrainedNNClassifier(NetClassifier, FairEstimator):
-    """A neural network whose fairness gap on the training rows is at most ``bound``.
+    """A neural network whose fairness gap is meant to stay within ``bound`` for new people.
 
-    The gap is the highest minus the lowest group rate of the hard predictions of ``predict``,
-    on the rows that ``fit`` received. Predictions are deterministic and need no sensitive
-    attribute. If the bound is missed, ``feasible_`` is False and a warning gives the figures.
+    The gap is the highest minus the lowest group rate of the hard predictions of ``predict``.
+    It is measured exactly on the rows that ``fit`` received, and estimated for new rows.
+    Predictions are deterministic and need no sensitive attribute. If the bound is missed,
+    ``feasible_`` is False and a warning gives the figures.
 
     Parameters
     ----------
@@ -40,6 +40,10 @@ class ConstrainedNNClassifier(NetClassifier, FairEstimator):
         The largest gap allowed: one for all criteria, or one each. A dict by sensitive column
         bounds each of those attributes on its own. ``"auto"`` is 0.05. If a bound or a criterion
         is set, a fit without groups is refused.
+    margin : "auto", float or None, default="auto"
+        How many standard errors inside the bound to aim, on rows that the net has not learnt.
+        ``"auto"`` is 1.645 for two groups and a little more for many, so that new people get a gap
+        within the bound in at least 9 fits of 10, about. None bounds the given rows alone.
     estimator : classifier, optional
         A classifier or Pipeline with ``predict_proba`` or ``decision_function``, whose scores the
         net then only corrects: see :doc:`/guide/incumbent`. A copy is fitted, unless it is a
@@ -69,7 +73,8 @@ class ConstrainedNNClassifier(NetClassifier, FairEstimator):
     threshold : float, default=0.5
         Predict ``pos_label`` where its probability is above this.
     selection_rate : float, optional
-        In place of ``threshold``: predict ``pos_label`` for this share of the training rows.
+        In place of ``threshold``: predict ``pos_label`` for this share of new rows, or with
+        ``margin=None`` of the training rows.
     class_weight : dict or "balanced", optional
         Weights the loss, not the gap.
     sensitive_columns : name, position or list of these, optional
@@ -129,11 +134,16 @@ class ConstrainedNNClassifier(NetClassifier, FairEstimator):
         on their own have a row each. NaN if there is nothing to compare. With ``sensitive_proba``
         it is the larger of two estimates, and no bound on the true gap.
     cross_fitted_gap_ : shaped like ``gap_``, or None
-        With an ``estimator`` that is not frozen, the gap when each row is scored by a copy that
-        had not seen it. This is closer to what new rows get.
+        The gap when each row is scored by a model that has not learnt it: a member of the net, a
+        copy of ``estimator``, or both. It estimates what new rows get, and is no guarantee.
+        :doc:`/guide/new_rows` lists the fits that have none.
+    cross_fitted_interval_ : tuple or None
+        The two ends, each shaped like ``gap_``, of an approximate 95% interval for the gap that
+        new rows get.
     feasible_ : bool
         Whether every bound is met, by both of those gaps. False if there is no bound, if some
-        rate has no two groups to compare, or after ``partial_fit``.
+        rate has no two groups to compare, or after ``partial_fit``. Under a ``margin`` it is also
+        False if a group under ``min_group_size`` is outside the bound beyond doubt.
     coverage_ : shaped like ``gap_``
         The share of rows that count towards each gap, in every group or subgroup that has them.
     gap_upper_bound_ : shaped like ``gap_``
@@ -141,6 +151,7 @@ class ConstrainedNNClassifier(NetClassifier, FairEstimator):
         often ``bound`` itself; otherwise NaN.
     groups_ : DataFrame
         A row for each group: its ``count``, its rates, and whether all its cells ``counted``.
+        With more than two classes a rate has a column for each, such as ``selection_rate[a]``.
         A group of under 5 rows has no rates.
     threshold_ : float or None
         The cut-off on the probability of ``pos_label_``. None for more than two classes.
@@ -228,6 +239,7 @@ class ConstrainedNNClassifier(NetClassifier, FairEstimator):
             In place of ``sensitive_features``: each row's probability of being in each group.
         groups : array-like of shape (n_samples,), optional
             As in scikit-learn, an id for the person of each row, if one may have several rows.
+            No split parts a person's rows, and margins and intervals allow for them.
             ``confidence`` then tests one random row of each held-out person.
         X_val, y_val, sensitive_features_val, control_features_val : optional
             Other rows for ``confidence`` to test, so that all of X trains. The claim is then about
@@ -297,7 +309,7 @@ class ConstrainedNNClassifier(NetClassifier, FairEstimator):
     def _loss_weight(self, task: FairnessTask) -> Floats:
         return class_weights(self.class_weight, self.classes_, task.y, task.weight)
 
-    def _declare_classes(self, classes: NDArray[Any]) -> None:
+    def _declare_classes(self, classes: Array) -> None:
         if self._classes is None:
             self.classes_ = classes
         elif not np.array_equal(self.classes_, classes):

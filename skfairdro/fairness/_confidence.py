@@ -35,10 +35,11 @@ from skfairdro.fairness._candidates import (
     rows_for_one_error,
     standard_error,
 )
-from skfairdro.fairness._enforce import enforce, full_verdict, measure, warn_of_misses
+from skfairdro.fairness._enforce import enforce, measure
 from skfairdro.fairness._heads import LastLayerHead, find_head
 from skfairdro.fairness._task import FairnessTask
 from skfairdro.fairness._validation_rows import check_not_repeated, check_prepared_alike
+from skfairdro.fairness._verdict import full_verdict, warn_of_misses
 from skfairdro.metrics._cells import RateCells
 from skfairdro.metrics._criteria import Criterion, is_binomial
 
@@ -198,7 +199,7 @@ class HeldOutTest:
             result = replace(result, validation=validation)
         if not result.feasible or task.groups.dropped.texts:
             task.warn_of_cells()
-        warn_of_misses(task, result, "Loosen bound, or add rows.")
+        warn_of_misses(task, result, measured, "Loosen bound, or add rows.")
         return net, measured, result
 
     def _choose(

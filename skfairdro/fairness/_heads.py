@@ -37,12 +37,17 @@ class Head(ABC):
         """Whether the net has this kind of head."""
 
     @abstractmethod
-    def features(self) -> Floats:
-        """A row for each row of the table, and a column for each weight of one output."""
+    def features(self, table: EncodedTable) -> Floats:
+        """A row for each row of ``table``, and a column for each weight of one output."""
 
     @abstractmethod
     def move(self, net: FittedNet, change: Tensor) -> None:
         """Add ``change``, of shape (n_features, n_outputs), to a copy of the net."""
+
+    def features_of(self, table: EncodedTable, member: Indices | None) -> Floats:
+        """The same, where a ``member`` alone may decide each row."""
+        assert member is None
+        return self.features(table)
 
     def limits(self, net: FittedNet) -> Floats | None:
         """For a net with one output, the least and the greatest change of each weight."""
@@ -66,10 +71,10 @@ class LinearModelHead(Head):
     def _inputs(self) -> Indices:
         return largest(_rows_in_use(self.table), _MOST_LINEAR_INPUTS)
 
-    def features(self) -> Floats:
-        features = np.ones((len(self.table), len(self._inputs) + 1))
-        for chunk in self.table.chunks(256):
-            features[chunk, :-1] = self.table.batch(chunk).dense()[:, self._inputs].numpy()
+    def features(self, table: EncodedTable) -> Floats:
+        features = np.ones((len(table), len(self._inputs) + 1))
+        for chunk in table.chunks(256):
+            features[chunk, :-1] = table.batch(chunk).dense()[:, self._inputs].numpy()
         return features
 
     def move(self, net: FittedNet, change: Tensor) -> None:
@@ -100,8 +105,8 @@ class CurvesHead(Head):
         return units, largest(in_use, most - len(units) if len(size) else 3 * most, above=0)
 
     @torch.no_grad()
-    def features(self) -> Floats:
-        curves, table = Curves(self.net.copy().module.float()), self.table  # a guide may be rough
+    def features(self, table: EncodedTable) -> Floats:
+        curves = Curves(self.net.copy().module.float())  # a guide may be rough
         (units, inputs), width = self._chosen, table.encoder.n_numeric_inputs
         numeric, levels = torch.tensor(inputs[inputs < width]), inputs[inputs >= width] - width
         owners = np.cumsum(table.encoder.level_counts).searchsorted(levels, side="right")
@@ -130,14 +135,27 @@ class CurvesHead(Head):
         limits[:, len(units) : len(units) + len(numeric)] = shared[:, numeric]
         return limits
 
+    @property
+    def owners(self) -> Indices:
+        """The member that has each feature; -1 for the inputs and the constant, which all have."""
+        (units, inputs), members = self._chosen, cast(Curves, self.net.architecture).members
+        width = members.weights[-1].shape[1] if members else 1
+        return np.append(units // width, np.full(len(inputs) + 1, -1))
+
     def move(self, net: FittedNet, change: Tensor) -> None:
+        n_members, n_units = net.architecture.n_members, len(self._chosen[0])
+        each = change.repeat(n_members, 1, 1)
+        each[:, :n_units] *= n_members
+        self.move_members(net, each)
+
+    def move_members(self, net: FittedNet, changes: Tensor) -> None:
+        """Add one of ``changes`` to each member, for the features that it has."""
         curves, (units, inputs) = cast(Curves, net.architecture), self._chosen
-        direct = change[len(units) :]
+        direct = torch.cat(list(changes[:, len(units) :]), dim=1)
         if (members := curves.members) is not None:
-            members.weights[-1].flatten(0, 1)[units] += members.n_members * change[: len(units)]
-            direct = F.pad(
-                direct.repeat(1, members.n_members) / members.gain, (members.n_hidden, 0)
-            )
+            own = changes[self.owners[: len(units)], np.arange(len(units))]
+            members.weights[-1].flatten(0, 1)[units] += own
+            direct = F.pad(direct / members.gain, (members.n_hidden, 0))
         _add_to_inputs(curves.stem, inputs, direct)
         curves.projection()()
 
@@ -188,11 +206,11 @@ class LastLayerHead(Head):
     def _note(self, name: str, _: nn.Module, inputs: tuple[Tensor, ...], output: Tensor) -> None:
         self._calls[:] = [(name, inputs[0], output)]
 
-    def features(self) -> Floats:
+    def features(self, table: EncodedTable) -> Floats:
         n_bias = self._module.get_submodule(self._name).bias is not None
-        chunks = evaluate(self._module, self.table)
+        chunks = evaluate(self._module, table)
         parts = (F.pad(self._calls[-1][1][:n], (0, int(n_bias)), value=1) for n, _ in chunks)
-        return concatenate(parts, len(self.table)).numpy()
+        return concatenate(parts, len(table)).numpy()
 
     def move(self, net: FittedNet, change: Tensor) -> None:
         layer: Any = net.module.get_submodule(self._name)

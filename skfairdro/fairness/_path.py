@@ -7,23 +7,26 @@ two of them is a good start for a bound between theirs, and needs at most the la
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
-from itertools import pairwise
-from typing import Any, TypeGuard
+from itertools import dropwhile, pairwise
+from typing import Any, TypeGuard, cast
 
 import numpy as np
 from sklearn.base import clone
 
 from skfairdro._data.encoder import EncodedTable
 from skfairdro._data.groups.arguments import GroupData
+from skfairdro._models.net import FittedNet
 from skfairdro._models.stack import describe
 from skfairdro._utils.types import Estimator, Indices
-from skfairdro._utils.validation import draw_seed
+from skfairdro._utils.validation import draw_seed, is_auto
+from skfairdro.fairness._auto._repair import excess
 from skfairdro.fairness._classifier import ConstrainedNNClassifier
-from skfairdro.fairness._enforce import enforce
+from skfairdro.fairness._enforce import aims_of, enforce, steering
 from skfairdro.fairness._task import FairnessTask
+from skfairdro.fairness._verdict import full_verdict
 
 _TRIES = 3  # secant steps towards the bound
-_NEAR = 0.006  # a gap this little inside the bound is close enough
+_NEAR = 0.006  # a gap this little inside its aim is close enough
 _RIDGE = 0.01  # a training error this far above the two ends' means that they share no valley
 _PROBE_ROWS = 8192  # enough to measure that
 
@@ -54,15 +57,22 @@ def fit_path(
 
     first, *rest = sorted(bounds, reverse=True)
     loosest = fit(first)
-    reached = min(first, _largest_gap(loosest))
-    yield from ((bound, loosest) for bound in [first, *rest] if bound >= reached)
-    binding = [bound for bound in rest if bound < reached]
+    rows, task = loosest._read_task(X, y, None, data)  # noqa: SLF001  # as its fit read them
+    net, table = _net(loosest), loosest.encoder_.transform(rows)
+    task = task.leaving_out(net) if is_auto(model.solver) else task
+    _, point = steering(net, table, task)
+
+    def binds(bound: float) -> bool:
+        missed = np.ravel(loosest.gap_).max() > bound
+        return missed or excess(aims_of(_under(task, bound), point), point) > 0
+
+    binding = list(dropwhile(lambda bound: not binds(bound), rest))
+    yield from ((bound, loosest) for bound in [first, *rest] if bound not in binding)
     if not binding:
         return
+    reached = min(first, np.ravel(loosest.gap_).max())
     middle = min(binding, key=lambda bound: abs(bound - (reached + binding[-1]) / 2))
     anchors = {first: loosest} | {bound: fit(bound) for bound in dict.fromkeys([middle, rest[-1]])}
-    rows, task = loosest._read_task(X, y, None, data)  # noqa: SLF001  # as its fit read them
-    table = loosest.encoder_.transform(rows)
     for loose, tight in pairwise(anchors):
         segment = _Segment(anchors[loose], anchors[tight], table, task)
         for bound in binding:
@@ -71,8 +81,15 @@ def fit_path(
         yield tight, anchors[tight]
 
 
-def _largest_gap(model: ConstrainedNNClassifier) -> float:
-    return np.ravel(model.gap_).max()
+def _net(model: ConstrainedNNClassifier) -> FittedNet:
+    return cast(FittedNet, describe(model).net)
+
+
+def _under(task: FairnessTask, bound: float) -> FairnessTask:
+    request = replace(task.request, bound=for_each_attribute(bound, task.request.bound))
+    return replace(
+        task, bounds=[(criterion, bound) for criterion, _ in task.bounds], request=request
+    )
 
 
 class _Segment:
@@ -86,36 +103,35 @@ class _Segment:
         task: FairnessTask,
     ) -> None:
         self._model, self._table, self._task = loose, table, task
-        self._ends = [net for end in (loose, tight) if (net := describe(end).net)]
-        self._gaps = {0.0: _largest_gap(loose), 1.0: _largest_gap(tight)}  # by share of the way
+        self._ends = _net(loose), _net(tight)
+        # What steers the net at each share of the way.
+        self._points = {float(k): steering(net, table, task)[1] for k, net in enumerate(self._ends)}
         self._probe = np.arange(0, len(table), len(table) // _PROBE_ROWS + 1)
 
     def at(self, bound: float) -> ConstrainedNNClassifier | None:
         """A model that meets ``bound``, or None if the line holds no good one."""
-        gaps, table, task = self._gaps, self._table, self._task
-        if gaps[0] <= bound:
+        points, table, task = self._points, self._table, _under(self._task, bound)
+        aims = aims_of(task, points[0])
+        over = {share: excess(aims, point) for share, point in points.items()}
+        if over[0] <= 0 and np.ravel(self._model.gap_).max() <= bound:
             return self._model
-        if not gaps[1] <= bound < gaps[0]:
+        if not over[1] <= 0 < over[0]:
             return None
-        bounds = [(criterion, bound) for criterion, _ in task.bounds]
-        asked = for_each_attribute(bound, task.request.bound)
-        task = replace(task, bounds=bounds, request=replace(task.request, bound=asked))
         for _ in range(_TRIES):
-            start = max(share for share, gap in gaps.items() if gap > bound)
-            end = min(share for share, gap in gaps.items() if gap <= bound)
-            share = float(np.interp(bound - _NEAR / 2, [gaps[end], gaps[start]], [end, start]))
-            net, found = enforce(self._ends[0].towards(self._ends[1], share), table, task, False)
-            gaps[share] = np.max([c.gap(found.predicted, found.proba) for c, _ in task.constraints])
-            if bound - _NEAR <= gaps[share] <= bound:
+            start = max(share for share in over if over[share] > 0)
+            end = min(share for share in over if over[share] <= 0)
+            share = float(np.interp(-_NEAR / 2, [over[end], over[start]], [end, start]))
+            net, points[share] = steering(self._ends[0].towards(self._ends[1], share), table, task)
+            over[share] = excess(aims, points[share])
+            if -_NEAR <= over[share] <= 0:
                 break
-        if not gaps[share] <= bound:
-            net, found = enforce(net, table, task, True)
-        result = task.verdict(net, table, found)
-        expected = np.interp(bound, [gaps[1], gaps[0]], self._errors)
+        net, found = enforce(net, table, task, True)
+        result = full_verdict(task, net, table, found)
+        expected = np.interp(0, [over[1], over[0]], self._errors)
         if not result.feasible or self._error(found.predicted[self._probe]) > expected + _RIDGE:
             return None
         model = object.__new__(type(self._model))  # a shallow copy, without saving its state
-        model.__dict__.update(vars(self._model), bound=asked)
+        model.__dict__.update(vars(self._model), bound=task.request.bound)
         model._publish(net, result)
         return model
 

@@ -18,9 +18,10 @@ from skfairdro.metrics._regression import DEFAULT_POWER, check_targets, loss_pow
 
 @dataclass(repr=False, eq=False, kw_only=True)
 class ConstrainedNNRegressor(RegressorMixin, FairEstimator):
-    """A neural regressor whose fairness gap on the training rows is at most ``bound``.
+    """A neural regressor whose fairness gap is meant to stay within ``bound`` for new people.
 
-    The gap is measured on the output of ``predict``, on the rows that ``fit`` received.
+    The gap is measured on the output of ``predict``: exactly on the rows that ``fit`` received,
+    and as an estimate for new rows.
     Predictions are deterministic and need no sensitive attribute. If the bound is missed,
     ``feasible_`` is False and a warning gives the figures.
 
@@ -52,7 +53,7 @@ class ConstrainedNNRegressor(RegressorMixin, FairEstimator):
         As in :class:`ConstrainedNNClassifier`. Your own module returns one number a row: the
         standardised prediction, or under the other losses the logarithm of the prediction over
         the mean of y.
-    estimator, cv, solver, repair, sensitive_columns, missing_groups, min_group_size, \
+    margin, estimator, cv, solver, repair, sensitive_columns, missing_groups, min_group_size, \
 subgroup_depth, hidden_layer_sizes, categorical_features, handle_unknown, max_epochs, batch_size, \
 learning_rate, weight_decay, shrinkage, callbacks, device, warm_start, checkpoint, random_state, \
 verbose
@@ -70,7 +71,8 @@ verbose
     groups_ : DataFrame
         A row for each group: its ``count``, whether it ``counted``, and its ``mean_prediction``,
         ``mean_residual`` and ``mean_loss``.
-    cross_fitted_gap_, estimator_, module_, history_, n_iter_, n_features_in_, feature_names_in_
+    cross_fitted_gap_, cross_fitted_interval_, estimator_, module_, history_, n_iter_, \
+n_features_in_, feature_names_in_
         As in :class:`ConstrainedNNClassifier`. The history is of the loss on the scaled targets.
 
     See Also

@@ -1,4 +1,4 @@
-"""The bounds that a fit must meet on some rows, and the verdict on its predictions."""
+"""The bounds that a fit must meet on some rows, and what can be said before it."""
 
 import copy
 from collections.abc import Mapping, Sequence
@@ -7,8 +7,6 @@ from functools import cached_property
 from typing import Any, Self
 
 import numpy as np
-import pandas as pd
-from sklearn.exceptions import ConvergenceWarning
 
 from skfairdro._data.containers import column_names, sensitive_table
 from skfairdro._data.encoder import EncodedTable
@@ -20,24 +18,23 @@ from skfairdro._data.proxies import copying_column, repeating_columns
 from skfairdro._estimator.usefulness import warn_if_useless
 from skfairdro._models.net import FittedNet
 from skfairdro._models.predictions import IDENTITY, Link, Predictions
-from skfairdro._models.verdict import FairnessRequest, FairnessResult, storable_checksums
-from skfairdro._utils.limits import FEWEST_PEOPLE
+from skfairdro._models.verdict import FairnessRequest
+from skfairdro._training.members import random_folds
 from skfairdro._utils.refusals import refuse
 from skfairdro._utils.text import some, warn
 from skfairdro._utils.types import Floats, Indices
 from skfairdro.fairness._cutoff import Cutoff
-from skfairdro.metrics._cells import Cells, GroupedRows, RateCells
+from skfairdro.metrics._cells import Cells, GroupedRows
 from skfairdro.metrics._comparison import Comparison
 from skfairdro.metrics._criteria import (
     Criterion,
-    DemographicParity,
     are_flags,
     check_one_sided,
     find_positive,
     resolve_criteria,
     unknown_favourable,
 )
-from skfairdro.metrics._gaps import group_means, shape_gaps, stack_tables
+from skfairdro.metrics._gaps import shape_gaps
 from skfairdro.metrics._group_options import find_comparisons
 from skfairdro.metrics._regression import suited
 
@@ -78,12 +75,16 @@ class FairnessTask(GroupedRows):
     """A request on some rows. ``groups`` are those of the first of its ``comparisons``.
 
     ``bounds`` has every criterion for each comparison in turn, and may be tighter than the request.
+    ``margin`` may differ from the request's too. ``left_out`` names, for each row, the member of
+    the net that does not learn it.
     """
 
     request: FairnessRequest
     comparisons: tuple[Comparison, ...]
     bounds: list[tuple[Criterion, float]]
     cutoff: Cutoff
+    margin: Any = None
+    left_out: Indices | None = None
 
     @classmethod
     def read(
@@ -121,11 +122,23 @@ class FairnessTask(GroupedRows):
         request = copy.deepcopy(request)  # the user may change a list in place
         rows = comparisons[0].groups, y, weight, classes, positive, request.min_group_size
         people = read_people(data.groups)
-        return cls(*rows, request, comparisons, bounds, cutoff, link=link, people=people)
+        return cls(
+            *rows, request, comparisons, bounds, cutoff, request.margin, link=link, people=people
+        )
 
     def take(self, rows: Indices) -> Self:
         comparisons = tuple(comparison.take(rows) for comparison in self.comparisons)
-        return replace(super().take(rows), comparisons=comparisons)
+        left_out = None if self.left_out is None else self.left_out[rows]
+        return replace(super().take(rows), comparisons=comparisons, left_out=left_out)
+
+    def leaving_out(self, net: FittedNet) -> Self:
+        """The task, with a fold of the rows for each member of ``net`` to leave out, if need be."""
+        n_members = net.architecture.n_members
+        if self.margin is None or n_members == 1 or not self.comparable:
+            return self
+        return replace(
+            self, left_out=random_folds(len(self.weight), self.people, n_members, net.seed)
+        )
 
     @cached_property
     def parts(self) -> dict[str, "FairnessTask"]:
@@ -160,93 +173,9 @@ class FairnessTask(GroupedRows):
         by = f" by {cells.groups.names[-1]!r}" if self.parts else ""
         return cells.criterion.name + by + " (estimated)" * cells.groups.estimated
 
-    def verdict(
-        self,
-        net: FittedNet,
-        table: EncodedTable,
-        measured: Predictions,
-        upper: Floats | None = None,
-    ) -> FairnessResult:
-        """Whether the predictions ``measured`` for these rows meet the bounds.
-
-        ``upper`` has a limit on the population's gap for each bound, which must then meet it too.
-        """
-        if self.parts:
-            return self._joint_verdict(net, table, measured, upper)
-        gaps = np.full(max(len(self.bounds), 1), np.nan)
-        coverage = np.zeros(len(gaps))
-        for index, (cells, _) in enumerate(self.constraints):
-            gaps[index] = cells.gap(measured.predicted, measured.proba)
-            coverage[index] = cells.coverage
-        worst = gaps if upper is None else np.maximum(gaps, upper)
-        met = [gap <= bound for gap, (_, bound) in zip(worst, self.bounds, strict=False)]
-        groups, (comparison,) = self.groups, self.comparisons
-        return FairnessResult(
-            request=self.request,
-            gap=self.one_each(gaps),
-            feasible=bool(met and all(met)),
-            holds=bool(met and all(met)),
-            coverage=self.one_each(coverage),
-            gap_upper_bound=self.one_each(np.full_like(gaps, np.nan) if upper is None else upper),
-            groups=self._group_table(measured),
-            pos_label=self.pos_label,
-            threshold=None if self.positive is None else self.cutoff.as_threshold(measured.cut),
-            fingerprint=net.fingerprint(),
-            checksums=storable_checksums(groups, table),
-            left_out=tuple(groups.dropped.texts),
-            reference=comparison.reference,
-            controls=comparison.controls,
-            estimated=comparison.estimated,
-            call="fit",
-        )
-
-    def _joint_verdict(
-        self, net: FittedNet, table: EncodedTable, measured: Predictions, upper: Floats | None
-    ) -> FairnessResult:
-        limits = [None] * len(self.parts) if upper is None else np.split(upper, len(self.parts))
-        parts = {
-            name: part.verdict(net, table, measured, limit)
-            for (name, part), limit in zip(self.parts.items(), limits, strict=True)
-        }
-        figures: dict[str, Any] = {
-            name: self.one_each(np.ravel([getattr(part, name) for part in parts.values()]))
-            for name in ("gap", "coverage", "gap_upper_bound")
-        }
-        return replace(
-            next(iter(parts.values())),
-            request=self.request,
-            feasible=all(part.feasible for part in parts.values()),
-            holds=all(part.holds for part in parts.values()),
-            groups=stack_tables({name: part.groups for name, part in parts.items()}),
-            checksums=None,
-            reference=None,
-            parts=parts,
-            **figures,
-        )
-
     def one_each(self, values: Floats) -> Any:
         """A figure for each of ``bounds``, in the shape of ``gap_``."""
         return shape_gaps(values, self.request.constraint, self.comparisons)
-
-    def _group_table(self, measured: Predictions) -> pd.DataFrame:
-        if not self.groups.names:
-            return pd.DataFrame({"count": [], "counted": []})
-        counts = np.rint(self.groups.totals(self.weight > 0)).astype(np.int64)
-        columns: dict[str, Any] = {"count": counts}
-        columns["counted"] = counts >= max(self.min_group_size, 1)
-        shown = [cells for cells, _ in self.constraints]
-        for cells in shown:
-            columns["counted"] &= cells.counted.all(axis=(0, 1))
-        if self.regression:
-            columns |= group_means(self, measured.predicted)
-        if self.positive is not None:
-            for cells in [self.cells(DemographicParity()), *shown]:
-                if isinstance(cells, RateCells):
-                    names = (rate.name for rate in cells.criterion.rates)
-                    columns.update(zip(names, cells.values(measured.predicted)[0], strict=True))
-        table = pd.DataFrame(columns, index=self.groups.index())
-        table.iloc[counts < FEWEST_PEOPLE, 2:] = np.nan
-        return table
 
     def refuse_probabilities_in(self, table: EncodedTable) -> None:
         """A net that reads the groups' probabilities can cancel the estimates and stay unfair."""
@@ -296,17 +225,6 @@ class FairnessTask(GroupedRows):
                     f"Column {some(map(repr, read))} of X repeats the sensitive feature "
                     f"{sensitive!r}, so the model may use it to decide. To withhold it, drop it "
                     "or name it in sensitive_columns."
-                )
-
-    def warn_of_result(self, result: FairnessResult, advice: str) -> None:
-        """Say if a bound was missed."""
-        for (cells, bound), gap in zip(self.constraints, np.ravel(result.gap), strict=False):
-            if cells.defined and not gap <= bound:
-                found = f"is {gap:.4g}" if gap > bound else "is undefined, as a group's rate is,"
-                warn(
-                    f"The gap in {self.name(cells)} {found} on the training rows (coverage "
-                    f"{cells.coverage:.1%}), which misses bound={bound:g}. {advice}",
-                    ConvergenceWarning,
                 )
 
     def warn_of_use(self, measured: Predictions, causes: Sequence[str], weighted: bool) -> None:

@@ -241,21 +241,25 @@ class Cells:
         """
         return self.partial_gap(predicted, proba) if self.defined else np.nan
 
-    def partial_gap(self, predicted: Any, proba: Any = None) -> float:
-        """The gap in the statistics that can be compared. It guides training, and is no verdict."""
-        return float(self.spreads(self.values(predicted, proba)).max())
+    def partial_gap(self, predicted: Any, proba: Any = None, margins: Any = 0.0) -> float:
+        """The gap in the statistics that can be compared. It guides training, and is no verdict.
 
-    def spreads(self, values: Floats) -> Floats:
+        With ``margins``, it is the gap if each cell were off by its own in the worse direction.
+        """
+        return float(self.spreads(self.values(predicted, proba), margins).max())
+
+    def spreads(self, values: Floats, margins: Any = 0.0) -> Floats:
         """The gap of each class and rate, given each cell's value; 0 where no cell counts."""
-        return self.stratum_spreads(values).max(axis=-1)
+        return self.stratum_spreads(values, margins).max(axis=-1)
 
-    def stratum_spreads(self, values: Floats) -> Floats:
+    def stratum_spreads(self, values: Floats, margins: Any = 0.0) -> Floats:
         """The same, with a last axis for the strata."""
         strata = self.groups.strata
-        values, counted = values[..., strata], self.counted[..., strata]
-        high, low = self.ends[..., strata]
-        highest = values.max(axis=-1, where=counted & high, initial=-np.inf)
-        lowest = values.min(axis=-1, where=counted & low, initial=np.inf)
+        counted, (high, low) = self.counted[..., strata], self.ends[..., strata]
+        highest = (values + margins)[..., strata].max(
+            axis=-1, where=counted & high, initial=-np.inf
+        )
+        lowest = (values - margins)[..., strata].min(axis=-1, where=counted & low, initial=np.inf)
         present = counted.any(axis=-1)
         highest, lowest = np.where(present, highest, 1), np.where(present, lowest, 1)
         return 1 - divide(lowest, highest) if self.ratio else highest - lowest
@@ -439,10 +443,12 @@ class DistributionCells(Cells):
     def row_terms(self, at: tuple[int, int], predicted: Any, proba: Any) -> tuple[Floats, Floats]:
         return _given(proba, self.criterion)[:, self.classes[0]], np.ones(len(self.weight))
 
-    def partial_gap(self, predicted: Any, proba: Any = None) -> float:
+    def partial_gap(self, predicted: Any, proba: Any = None, margins: Any = 0.0) -> float:
         scores, _ = self.row_terms((0, 0), predicted, proba)
         among = [stratum[self.counted[0, 0, stratum]] for stratum in self.groups.strata]
-        return max(farthest_pair(self.groups, g, scores, self.weight)[0] for g in among if len(g))
+        gap = max(farthest_pair(self.groups, g, scores, self.weight)[0] for g in among if len(g))
+        each = np.broadcast_to(margins, self.sizes.shape)[self.counted]
+        return gap + float(each[np.argsort(-abs(each))[:2]].sum())
 
     def row_scores(self, rows: Indices, logits: Floats, cut: float) -> tuple[Floats, Pullback]:
         if self.rows.regression:

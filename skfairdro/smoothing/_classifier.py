@@ -159,7 +159,8 @@ class SmoothedClassifier(Certifier):
     worst_class_error_bound_ : float
         Its top singular value times the root of the number of classes. No class has a larger
         margin error on the training rows.
-    gap_, feasible_, groups_, coverage_, gap_upper_bound_, threshold_, pos_label_, cross_fitted_gap_
+    gap_, feasible_, groups_, coverage_, gap_upper_bound_, threshold_, pos_label_, \
+cross_fitted_gap_, cross_fitted_interval_
         With a ``ConstrainedNNClassifier`` that is not frozen: as there, for this estimator's
         :meth:`predict`.
     estimator_ : classifier

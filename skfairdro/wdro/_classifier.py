@@ -133,7 +133,8 @@ class WDROBoundEstimator(RobustEstimator, NetClassifier):
         The fitted ``estimator``, if one was given.
     module_, history_, n_iter_
         The trained net, a row for each epoch, and their number.
-    gap_, feasible_, groups_, coverage_, threshold_, pos_label_, gap_upper_bound_, cross_fitted_gap_
+    gap_, feasible_, groups_, coverage_, threshold_, pos_label_, gap_upper_bound_, \
+cross_fitted_gap_, cross_fitted_interval_
         With a ``ConstrainedNNClassifier`` as ``estimator``, its figures for the training rows.
     classes_ : ndarray
     n_features_in_ : int

@@ -12,6 +12,7 @@ from skfairdro.fairness._auto._bands import LinearBand, band_shape, multiplier_s
 from skfairdro.fairness._auto._constraint import Linearization
 from skfairdro.fairness._auto._multipliers import make_constraint
 from skfairdro.fairness._cutoff import Cutoff
+from skfairdro.fairness._margin import Aim
 from skfairdro.metrics._cells import GroupedRows
 from skfairdro.metrics._criteria import resolve_criterion
 
@@ -24,15 +25,20 @@ def test_the_multiplier_step_is_the_proximal_step(seed, n_cells, bound, ratio):
     steps = rng.uniform(0.05, 1, n_cells)
     pushed = steps * rng.random(n_cells) + rng.normal(size=n_cells) / 10
     shrink, width = band_shape(bound, ratio)
+    margins = rng.uniform(-0.1, width / 2, n_cells) * (seed % 2)
     # By Moreau's identity the step is what a weighted projection onto the band takes away.
     inside, top = cp.Variable(n_cells), cp.Variable()
     distance = cp.sum(cp.multiply(steps, cp.square(inside - pushed / steps)))
-    cp.Problem(cp.Minimize(distance), [inside <= top, inside >= shrink * top - width]).solve(
-        cp.CLARABEL
-    )
+    band = [inside + margins <= top, inside - margins >= shrink * top - width]
+    cp.Problem(cp.Minimize(distance), band).solve(cp.CLARABEL)
     if top.value > 0 or not ratio:
         expected = pushed - steps * inside.value
-        assert_allclose(multiplier_step(pushed, steps, shrink, width), expected, atol=2e-4)
+        # Beside it stands a band in which nothing takes part.
+        ends = np.broadcast_to([[True], [False]], (2, 2, n_cells))
+        found = multiplier_step(
+            *np.tile([[pushed], [steps]], (1, 2, 1)), shrink, width, ends, margins
+        )
+        assert_allclose(found, [expected, 0 * expected], atol=2e-4)
 
 
 @given(seeds, st.sampled_from([2, 3, 6, 60]), st.booleans())
@@ -74,11 +80,8 @@ def test_slopes_predict_how_the_exact_values_move(constraint, n_classes):
     ends = [Predictions(logits + sign * (features @ change).squeeze()) for sign in (-1, 1)]
     before, after = (cells.values(end.predicted, end.proba)[:, 0] for end in ends)
     point = Linearization(logits, features=features, bandwidth=0.03)
-    orders = np.argsort(cells.values(point.predicted, point.proba)[:, 0])
-    actual = np.take_along_axis(after - before, orders, axis=1) / 2
-    predicted = [
-        band.slopes @ change.T.ravel() for band in make_constraint(cells, 0).bands(point, 0)
-    ]
+    actual, aim = (after - before) / 2, Aim(cells, 0)
+    predicted = [band.slopes @ change.T.ravel() for band in make_constraint(aim).bands(point, aim)]
     assert_allclose(predicted, actual, atol=0.2 * np.abs(actual).max())
 
 

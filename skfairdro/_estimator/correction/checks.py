@@ -5,9 +5,8 @@ from numbers import Integral
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 from scipy.special import logit
-from sklearn.model_selection import KFold, StratifiedKFold
+from sklearn.model_selection import GroupKFold, KFold, StratifiedKFold
 
 from skfairdro._data.containers import as_table, count_rows, evenly_spaced, take_rows
 from skfairdro._data.encoder import ColumnEncoder, EncodedTable
@@ -18,7 +17,7 @@ from skfairdro._models.predictions import decide
 from skfairdro._models.probe import check_class_scores, require_row_wise, telling_rows
 from skfairdro._models.stack import ModelStack, Role, describe
 from skfairdro._utils.text import some
-from skfairdro._utils.types import Floats, Indices, Model
+from skfairdro._utils.types import Array, Floats, Indices, Model
 from skfairdro._utils.validation import Rule, integer, number
 
 _TRIED_ROWS = 2048
@@ -140,12 +139,14 @@ def check_unseen(table: EncodedTable, y: Any) -> None:
 
 
 def split_folds(
-    cv: Any, X: Any, y: NDArray[Any], classes: NDArray[Any] | None, seed: int
+    cv: Any, X: Any, y: Array, classes: Any, seed: int, people: Indices | None
 ) -> tuple[list[Indices], Indices]:
     """The training rows of each fold, and for each row the one fold that is to score it."""
-    if isinstance(cv, Integral):
+    if isinstance(cv, Integral) and people is not None:
+        cv = GroupKFold(cv, shuffle=True, random_state=seed)
+    elif isinstance(cv, Integral):
         cv = (KFold if classes is None else StratifiedKFold)(cv, shuffle=True, random_state=seed)
-    splits = cv if isinstance(cv, list | tuple) else list(cv.split(X, y))
+    splits = cv if isinstance(cv, list | tuple) else list(cv.split(X, y, people))
     trains, tests = ([np.asarray(split[side], np.intp) for split in splits] for side in (0, 1))
     scored = np.concatenate([np.zeros(0, np.intp), *tests])
     covers = np.array_equal(np.sort(scored), np.arange(len(y)))
@@ -153,6 +154,13 @@ def split_folds(
         raise ValueError(
             f"cv must put each of the {len(y):,} training rows in exactly one test part, and in no "
             "training part of the same split, as KFold does."
+        )
+    if people is not None and any(
+        np.isin(people[b], people[a]).any() for a, b in zip(trains, tests, strict=True)
+    ):
+        raise ValueError(
+            "cv puts rows of one person on both sides of a split. With groups, use a number of "
+            "folds, or a splitter that reads groups, such as GroupKFold."
         )
     for train in trains if classes is not None else ():
         if len(absent := np.delete(np.asarray(classes), y[train])):

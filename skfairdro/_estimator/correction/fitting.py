@@ -11,7 +11,6 @@ from typing import Any
 import joblib
 import numpy as np
 import pandas as pd
-from numpy.typing import NDArray
 from scipy.optimize import minimize_scalar
 from scipy.special import expit
 from sklearn.frozen import FrozenEstimator
@@ -38,7 +37,7 @@ from skfairdro._models.paths import refuse_read_index
 from skfairdro._models.predictions import Link, probabilities
 from skfairdro._models.probe import check_columns
 from skfairdro._utils.settings import holding
-from skfairdro._utils.types import Estimator, Floats, Indices, LibraryModel
+from skfairdro._utils.types import Array, Estimator, Floats, Indices, LibraryModel
 from skfairdro.metrics._comparison import Comparison
 
 _MOST_GROUPS = 4
@@ -59,6 +58,7 @@ def remembering(fits: dict[str, ScoredTable] | None) -> AbstractContextManager[N
 class Correction:
     """The parameters of a fit that corrects ``estimator``.
 
+    ``people`` has the person of each row, if one may have several.
     ``memberships`` are as in ``FirstFit``. ``cut`` is the estimator's own cut-off, or None if
     another was asked for. A fit that is not ``bounded`` claims nothing about new rows. One that
     only ``repairs`` a model keeps its copy of the estimator, whatever became of this one.
@@ -67,6 +67,7 @@ class Correction:
     estimator: LibraryModel
     cv: Any
     seed: int
+    people: Indices | None
     memberships: list[Floats]
     cut: float | None
     bounded: bool
@@ -81,9 +82,9 @@ class Correction:
         self,
         table: EncodedTable,
         X: Any,
-        y: NDArray[Any],
+        y: Array,
         weight: Floats,
-        classes: NDArray[Any] | None,
+        classes: Array | None,
         link: Link,
     ) -> ScoredTable:
         """``table``, which encodes ``X``, as scored by a new incumbent: its only scorer."""
@@ -117,7 +118,7 @@ class Correction:
             incumbent = replace(blank, estimator=frozen_copy(self.estimator.estimator))
             checks.check_blind(incumbent, checks.tried_rows(X), table.encoder)
         else:
-            trains, fold = split_folds(self.cv, rows, y, blank.classes, self.seed)
+            trains, fold = split_folds(self.cv, rows, y, blank.classes, self.seed, self.people)
             incumbent = replace(blank, estimator=fitted(np.arange(len(y))))
             refuse_read_index(incumbent.estimator, rows)
         tried = checks.tried_rows(rows)

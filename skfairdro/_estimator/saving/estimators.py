@@ -159,8 +159,13 @@ def _check_probe(saved: Attributes, rows: Any, scores: Any) -> None:
 
 
 def _from_format_3(saved: Attributes) -> None:
-    """Sizes or callbacks chose the MLP, and wrappers named it by default. A refit is the same."""
+    """Sizes or callbacks chose the MLP, and wrappers named it by default. A refit is the same.
+
+    A fair estimator had no margin.
+    """
     module, sizes, net = saved["module"], saved["hidden_layer_sizes"], saved.get("_net")
+    if "bound" in saved:
+        saved["margin"] = None
     if "bound" not in saved:
         if saved["estimator"] is not None and isinstance(sizes, tuple) and sizes == (64, 32):
             saved["hidden_layer_sizes"] = "auto"

@@ -5,6 +5,7 @@ value minus the lowest, and ``width=0`` bounds their ratio. No pairs of values a
 """
 
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 from scipy.optimize import nnls
@@ -21,33 +22,37 @@ def band_shape(bound: float, ratio: bool) -> tuple[float, float]:
 
 
 def multiplier_step(
-    pushed: Floats, steps: Floats, shrink: float, width: float, ends: Mask | None = None
+    pushed: Floats, steps: Floats, shrink: float, width: float, ends: Mask, margins: Any = 0.0
 ) -> Floats:
-    """One proximal ascent step on the signed multipliers of a band.
+    """One proximal ascent step on the signed multipliers of some bands, each in a row.
 
     ``pushed`` is ``multipliers + steps * values``, with positive ``steps``. A multiplier stays
     positive above the band and negative below it. The top of the band is put where the two
     sides balance, which is the root of a decreasing piecewise linear function. ``ends`` says which
-    values must stay under the top, and which above the bottom; by default all must do both.
+    values must stay under the top by their ``margins``, and which above the bottom.
     """
-    high, low = (1.0, 1.0) if ends is None else 1.0 * ends
-    lower = pushed + steps * width
+    high, low = 1.0 * ends
+    upper, lower = pushed + steps * margins, pushed + steps * (width - margins)
     # As the top rises past a knot, a cell stops pushing down, or starts pushing up.
-    knots = np.concatenate([pushed / steps, lower / (steps * shrink)])
+    knots = np.hstack([upper / steps, lower / (steps * shrink)])
+    bands = np.arange(len(knots))[:, None]
     order = knots.argsort()
-    slopes = np.concatenate([-high * steps, low * shrink**2 * steps])[order].cumsum()
-    slopes += (high * steps).sum()
-    offsets = np.concatenate([-high * pushed, low * shrink * lower])[order].cumsum()
-    offsets += (high * pushed).sum()
-    knots = knots[order]
-    top = np.interp(0, slopes * knots - offsets, knots)
-    above, below = pushed - steps * top, lower - steps * shrink * top
+    stopping = high * np.array([steps, upper])
+    starting = low * np.array([shrink**2 * steps, shrink * lower])
+    changes = np.concatenate([-stopping, starting], axis=2)[:, bands, order]
+    slopes, offsets = stopping.sum(axis=2, keepdims=True) + changes.cumsum(axis=2)
+    knots = knots[bands, order]
+    # The root lies between the last knot at which the push is still downwards, and the next.
+    last = np.maximum((slopes * knots < offsets)[:, :-1].sum(axis=1, keepdims=True) - 1, 0)
+    top = offsets[bands, last] / np.maximum(slopes[bands, last], 1e-300)
+    top = np.minimum(np.maximum(top, knots[bands, last]), knots[bands, last + 1])
+    above, below = upper - steps * top, lower - steps * shrink * top
     return high * np.maximum(above, 0) + low * np.minimum(below, 0)
 
 
 @dataclass(frozen=True)
 class LinearBand:
-    """Values that must come inside a band, and their derivatives in some variables.
+    """Values that must come inside a band by their ``margins``, and their derivatives.
 
     With ``shrink=None`` the values must instead be at most ``width``.
     """
@@ -56,20 +61,25 @@ class LinearBand:
     slopes: Floats
     shrink: float | None
     width: float
+    margins: Any = 0.0
+
+    def take(self, at: Indices) -> "LinearBand":
+        margins = np.broadcast_to(self.margins, self.values.shape)[at]
+        return replace(self, values=self.values[at], slopes=self.slopes[at], margins=margins)
 
 
 def against_first(band: LinearBand, direction: int) -> LinearBand:
     """The band's limit only from the first value down to the others, or with -1 up to them."""
     assert band.shrink is not None
     high, low = (slice(1), slice(1, None))[::direction]
-    values, slopes = (band.shrink * part[high] - part[low] for part in (band.values, band.slopes))
-    return LinearBand(values, slopes, None, band.width)
+    values = band.shrink * (band.values + band.margins)[high] - (band.values - band.margins)[low]
+    return LinearBand(values, band.shrink * band.slopes[high] - band.slopes[low], None, band.width)
 
 
-def extremes(values: Floats, count: int) -> Indices:
-    """The positions of the ``count`` lowest and highest values, in the order of the values."""
-    order = np.argsort(values, kind="stable")
-    return order if len(order) <= 2 * count else np.concatenate([order[:count], order[-count:]])
+def extremes(values: Floats, margins: Any, count: int) -> Indices:
+    """The positions of the ``count`` values that reach lowest with their margins, and highest."""
+    lowest, highest = (np.argsort(values + m, kind="stable") for m in (-margins, margins))
+    return np.union1d(lowest[:count], highest[-count:])
 
 
 def shortest_move(bands: list[LinearBand]) -> Floats:
@@ -78,12 +88,13 @@ def shortest_move(bands: list[LinearBand]) -> Floats:
     If there is none, the move that comes closest. Few values can bind, so it starts from the
     extreme ones and adds those that each move would make extreme.
     """
-    working = [extremes(band.values, _WORKING_VALUES) for band in bands]
+    working = [extremes(band.values, band.margins, _WORKING_VALUES) for band in bands]
     for _ in range(_WORKING_ROUNDS):
         pairs = list(zip(bands, working, strict=True))
-        move = _solve([replace(b, values=b.values[at], slopes=b.slopes[at]) for b, at in pairs])
+        move = _solve([band.take(at) for band, at in pairs])
         working = [
-            np.union1d(at, extremes(b.values + b.slopes @ move, _WORKING_VALUES)) for b, at in pairs
+            np.union1d(at, extremes(b.values + b.slopes @ move, b.margins, _WORKING_VALUES))
+            for b, at in pairs
         ]
         if sum(map(len, working)) == sum(len(at) for _, at in pairs):
             break
@@ -105,8 +116,8 @@ def _solve(bands: list[LinearBand]) -> Floats:
             top = (band.values.max() + band.values.min() + band.width) / (1 + band.shrink)
             bottom = band.shrink * top - band.width
             sides = [
-                (band.slopes, -own_top, top - band.values),
-                (-band.slopes, band.shrink * own_top, band.values - bottom),
+                (band.slopes, -own_top, top - band.values - band.margins),
+                (-band.slopes, band.shrink * own_top, band.values - band.margins - bottom),
             ]
         for side_slopes, side_tops, side_room in sides:
             slopes.append(side_slopes)

@@ -1,15 +1,13 @@
 """What the default solver needs from a constraint, whatever its kind."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 from scipy import sparse
 
 from skfairdro._models.predictions import Predictions
-from skfairdro._utils.types import Floats, Indices, Mask
+from skfairdro._utils.types import Array, Floats, Indices
 from skfairdro.fairness._auto._bands import (
     LinearBand,
     against_first,
@@ -17,9 +15,11 @@ from skfairdro.fairness._auto._bands import (
     extremes,
     multiplier_step,
 )
+from skfairdro.fairness._margin import Aim
 from skfairdro.metrics._cells import Cells
 
 _STEEPEST_LOG = 0.7
+_MOST_STRATA = 20  # that the repair watches at one time
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -44,9 +44,10 @@ class Constraint:
         """The fewest steps of training in which the multipliers can settle."""
         return 0
 
-    def __init__(self, cells: Cells, bound: float) -> None:
-        self.cells, self.bound = cells, bound
+    def __init__(self, aim: Aim) -> None:
+        self.cells, self.bound = cells, bound = aim.cells, aim.bound
         self.width = bound / cells.unit  # the bound on the scale of the rows' scores
+        self.margins = np.zeros(cells.counted.shape) + aim.margins
         self.groups = cells.groups
         self.weight = cells.weight / cells.weight.mean()
         self.share = self.groups.totals(self.weight) / len(self.weight)
@@ -55,11 +56,15 @@ class Constraint:
         self.remembered: list[Floats] = [self.multipliers]
         self._atoms_to_groups = self.groups.membership.T
 
+    @property
+    def aim(self) -> Aim:
+        return Aim(self.cells, self.bound, self.margins)
+
     def refresh(self) -> None:
         """Prepare ``coefficients`` for the present ``multipliers``."""
         raise NotImplementedError
 
-    def gradient(self, rows: Indices, logits: NDArray[Any], cut: float) -> NDArray[Any]:
+    def gradient(self, rows: Indices, logits: Array, cut: float) -> Array:
         """The derivative in the logits of each row's part of the Lagrangian."""
         scores, pullback = self.cells.row_scores(rows, logits, cut)
         gradient = pullback(self.coefficients(rows, scores) * self.weight.take(rows)[:, None])
@@ -72,12 +77,12 @@ class Constraint:
         """What multiplies each of the rows' ``scores`` in the Lagrangian."""
         raise NotImplementedError
 
-    def update(self, rows: Indices, logits: NDArray[Any], cut: float) -> None:
+    def update(self, rows: Indices, logits: Array, cut: float) -> None:
         """Move ``multipliers`` by what these recent rows show."""
         raise NotImplementedError
 
-    def bands(self, point: Linearization, target: float) -> list[LinearBand]:
-        """The constraint with the bound ``target``, linearised in the last layer's weights."""
+    def bands(self, point: Linearization, aim: Aim) -> list[LinearBand]:
+        """``aim``, which is for the same cells, linearised in the last layer's weights."""
         raise NotImplementedError
 
     def by_atom(self, values: Floats) -> Floats:
@@ -89,35 +94,55 @@ class Constraint:
         """How far each of ``rows``, all in some atom, belongs to each of the ``chosen`` groups."""
         return self.groups.membership[chosen].tocsc()[:, self.groups.atoms[rows]].tocoo()
 
-    def step(
-        self, event: tuple[int, ...], seen: tuple[Floats, Floats], share: Floats, gain: float
-    ) -> None:
-        """Update the multipliers of one class and rate, a band for each stratum.
+    def step(self, seen: Floats, share: Floats, gain: float) -> None:
+        """Update the multipliers, with a band for each class, rate and stratum.
 
         ``seen`` holds each cell's numerator and denominator on recent rows, as shares of those
         rows. A cell's step is in proportion to how much of it was seen.
         """
-        multipliers, shape = self.multipliers[event], band_shape(self.width, self.cells.ratio)
-        active = self.cells.counted[event] & (share > 0) & (seen[1] >= 0)
-        for stratum in self.groups.strata:
-            ends = self.cells.ends[:, event[1], at := stratum[active[stratum]]]
-            if len(at) >= 2 and ends.any(axis=1).all():
-                pushed = multipliers[at] * share[at] + gain * seen[0][at]
-                steps = gain * seen[1][at] + 1e-12
-                multipliers[at] = multiplier_step(pushed, steps, *shape, ends) / share[at]
+        if not self.multipliers.size:
+            return
+        size, bands = self.multipliers.shape, (-1, self.groups.strata.shape[1])
+        active = self.cells.counted & (share > 0) & (seen[1] >= 0)
+        ends = (self.cells.ends[:, None] & active).reshape(2, *bands)
+        active = active.reshape(bands)
+        active &= ((active.sum(axis=1) >= 2) & ends.any(axis=2).all(axis=0))[:, None]
+        pushed = active * (self.multipliers * share + gain * seen[0]).reshape(bands)
+        steps = np.where(active, gain * seen[1].reshape(bands) + 1e-12, 1)
+        margins = self.margins.reshape(bands) / self.cells.unit
+        shape = band_shape(self.width, self.cells.ratio)
+        stepped = multiplier_step(pushed, steps, *shape, ends & active, margins)
+        np.divide(stepped.reshape(size), share, out=self.multipliers, where=active.reshape(size))
 
-    def watched(self, values: Floats, usable: Mask, count: int) -> Iterator[Indices]:
-        """For each stratum with a pair: its reference, then up to ``count`` cells from each end."""
-        for stratum in self.groups.strata:
+    def linearised(
+        self,
+        aim: Aim,
+        at: tuple[int, int],
+        values: Floats,
+        slopes: Callable[[Indices], Floats],
+        count: int,
+    ) -> Iterator[LinearBand]:
+        """The bands of one class and rate, in the strata whose gaps are widest.
+
+        Each has its reference first, then up to ``count`` cells from each end. ``values`` are those
+        of all cells, and ``slopes`` gives the derivatives of some, on the scale of the scores.
+        """
+        cells, unit = self.cells, self.cells.unit
+        gaps = cells.stratum_spreads(values, aim.margins)[at]
+        values, margins = values[at] / unit, np.broadcast_to(aim.margins, values.shape)[at] / unit
+        usable = cells.counted[at] & ~np.isnan(values)
+        for stratum in self.groups.strata[np.sort(np.argsort(-gaps)[:_MOST_STRATA])]:
             among = stratum[usable[stratum]]
             reference = self.groups.is_reference[among]
-            if len(among) >= 2 and (self.groups.reference is None or reference.any()):
-                others = among[~reference]
-                yield np.append(among[reference], others[extremes(values[others], count)])
-
-    def band(self, rate: int, values: Floats, slopes: Floats, target: float) -> LinearBand:
-        """The band of some ``watched`` cells."""
-        band = LinearBand(values, slopes, *band_shape(target, self.cells.ratio))
-        if self.groups.reference is None:
-            return band
-        return against_first(band, self.cells.criterion.directions[rate])
+            if len(among) < 2 or not (self.groups.reference is None or reference.any()):
+                continue
+            others = among[~reference]
+            others = others[extremes(values[others], margins[others], count)]
+            chosen, shape = (
+                np.append(among[reference], others),
+                band_shape(aim.bound / unit, cells.ratio),
+            )
+            band = LinearBand(values[chosen], slopes(chosen), *shape, margins[chosen])
+            yield (
+                against_first(band, cells.criterion.directions[at[1]]) if reference.any() else band
+            )

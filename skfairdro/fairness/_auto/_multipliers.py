@@ -7,18 +7,23 @@ from typing import Any
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
 from skfairdro._data.encoder import Batch
+from skfairdro._models.predictions import Predictions
 from skfairdro._training.state import TrainingMethod, TrainingState
-from skfairdro._utils.types import Floats, Indices
+from skfairdro._utils.limits import FEWEST_PEOPLE
+from skfairdro._utils.types import Array, Floats, Indices
 from skfairdro.fairness._auto._constraint import Constraint
 from skfairdro.fairness._auto._rates import RateConstraint
 from skfairdro.fairness._auto._scores import MeanConstraint, WassersteinConstraint
+from skfairdro.fairness._margin import Aim, cell_margins, may_be_noisy
 from skfairdro.metrics._cells import Cells, DistributionCells, MeanCells, RateCells
+from skfairdro.metrics._intervals.noise import Noise
 
 _MIN_WINDOW = 4
+_AIMS = 5  # how often in a fit the margins are set
+_UNSTEERED = -1e3  # a margin that no value can exceed
 _FEWEST_UPDATES, _MOST_UPDATES = 64, 200
 CONSTRAINTS: dict[type[Cells], type[Constraint]] = {
     RateCells: RateConstraint,
@@ -27,30 +32,44 @@ CONSTRAINTS: dict[type[Cells], type[Constraint]] = {
 }
 
 
-def make_constraint(cells: Cells, bound: float) -> Constraint:
+def make_constraint(aim: Aim) -> Constraint:
     """The constraint of the right kind for a criterion."""
-    return CONSTRAINTS[type(cells)](cells, bound)
+    return CONSTRAINTS[type(aim.cells)](aim)
 
 
 class Multipliers(TrainingMethod):
     """Weights each row's push by its cells' multipliers, which it updates every few batches.
 
     ``state`` remembers every group that was ever seen, by label, as a chunk may lack some.
+
+    Under a ``margin`` the multipliers follow the logits of the members that left the rows out, if
+    there are any. Cells that may be noisy are first left alone, to see how far apart they are.
     """
 
     key = "Multipliers"
 
-    def __init__(self, constraints: Sequence[tuple[Cells, float]]) -> None:
-        self._bounds = constraints
+    def __init__(self, constraints: Sequence[tuple[Cells, float]], margin: Any = None) -> None:
+        self._bounds, self._margin = constraints, margin
         self.min_steps = max(CONSTRAINTS[type(cells)].min_steps(cells) for cells, _ in constraints)
 
     def start(self, training: TrainingState) -> None:
-        self._constraints = [make_constraint(cells, bound) for cells, bound in self._bounds]
+        self._constraints = [make_constraint(Aim(*pair)) for pair in self._bounds]
+        self._evidence = [np.zeros_like(c.margins) for c in self._constraints]
+        self._latest = np.zeros(
+            (len(training.y), *(training.n_classes,) * (training.n_classes > 2))
+        )
+        for constraint, evidence in zip(self._constraints, self._evidence, strict=True):
+            if self._margin is not None:
+                constraint.remembered += [constraint.margins, evidence]
+                if not isinstance(constraint, WassersteinConstraint):
+                    constraint.margins[may_be_noisy(constraint.cells, constraint.bound)] = (
+                        _UNSTEERED * constraint.cells.unit
+                    )
         steps = training.schedule.steps_per_epoch
         in_all = min(max(training.n_steps / 8, _FEWEST_UPDATES), _MOST_UPDATES)
         updates = max(1, min(round(in_all / training.n_epochs), steps // _MIN_WINDOW))
         self._window = math.ceil(steps / updates)
-        self._recent: list[tuple[Indices, NDArray[Any]]] = []
+        self._recent: list[tuple[Indices, Array]] = []
         slots: dict[Any, int] = {}
         labels = [constraint.groups.labels for constraint in self._constraints]
         for label in chain(self.state.get("labels", ()), *labels):
@@ -81,23 +100,35 @@ class Multipliers(TrainingMethod):
     def end_epoch(self, training: TrainingState) -> None:
         if self._recent:
             self._update(training.cut)
+        done, every = training.epoch + 1, max(training.n_epochs // _AIMS, 1)
+        if self._margin is not None and done % every == 0 and done < training.n_epochs:
+            regression, link = not training.n_classes, training.net.link
+            self._aim(Predictions(self._latest, training.cut, regression, link=link))
         for key, array, present in self._remembered():
             self.state[key][..., present] = array
 
     def logit_gradient(self, batch: Batch, logits: Tensor, training: TrainingState) -> Tensor:
         values = logits.cpu().numpy()
         gradient = sum(c.gradient(batch.rows, values, training.cut) for c in self._constraints)
-        self._recent.append((batch.rows, values))
+        unseen = training.left_out_logits
+        self._recent.append((batch.rows, values if unseen is None else unseen))
         if len(self._recent) >= self._window:
             self._update(training.cut)
         return torch.from_numpy(np.divide(gradient, len(batch))).to(logits)
 
     def _update(self, cut: float) -> None:
         rows, logits = map(np.concatenate, zip(*self._recent, strict=True))
-        self._recent = []
+        self._recent, self._latest[rows] = [], logits
         for constraint in self._constraints:
             constraint.update(rows, logits, cut)
             constraint.refresh()
+
+    def _aim(self, point: Predictions) -> None:
+        for constraint, evidence in zip(self._constraints, self._evidence, strict=True):
+            noise = Noise(constraint.cells, point.predicted, point.proba)
+            storable = constraint.cells.sizes >= FEWEST_PEOPLE
+            np.maximum(evidence, noise.distances, out=evidence, where=storable)
+            constraint.margins[...] = cell_margins(noise, constraint.bound, self._margin, evidence)
 
     def record(self) -> dict[str, float]:
         return {"multiplier": max(float(np.abs(c.multipliers).max()) for c in self._constraints)}

@@ -1,17 +1,18 @@
 """Criteria on rates of decisions. Multipliers follow the hard rates; gradients a soft decision."""
 
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 from scipy import sparse
 from scipy.special import expit
 
 from skfairdro._models.predictions import decide
-from skfairdro._utils.types import Floats, Indices
+from skfairdro._utils.types import Array, Floats, Indices
 from skfairdro.fairness._auto._bands import LinearBand
 from skfairdro.fairness._auto._constraint import Constraint, Linearization
+from skfairdro.fairness._margin import Aim
 from skfairdro.metrics._cells import RateCells, divide
 
 _GAIN = 1.5
@@ -22,8 +23,9 @@ _REACH = 6  # a smoothed decision is flat this many widths from the boundary
 class RateConstraint(Constraint):
     cells: RateCells
 
-    def __init__(self, cells: RateCells, bound: float) -> None:
-        super().__init__(cells, bound)
+    def __init__(self, aim: Aim) -> None:
+        super().__init__(aim)
+        cells = self.cells
         self._entries = cells.entries.reshape(2, 1, -1, 4)
         self._varying = bool(cells.adds[1].any())
         self._sums = np.array(cells.fractions(cells.y)) / cells.weight.sum()
@@ -49,19 +51,19 @@ class RateConstraint(Constraint):
         actual = self.cells.y[rows, None] == self.cells.targets(self.cells.y[rows])
         return np.where(actual, table[..., 1], table[..., 0])
 
-    def update(self, rows: Indices, logits: NDArray[Any], cut: float) -> None:
+    def update(self, rows: Indices, logits: Array, cut: float) -> None:
         confusion = self.cells.confusion(decide(logits, cut), rows)
         entries = confusion.reshape(len(confusion), -1, 4).transpose(0, 2, 1)
         seen = self._entries @ entries / max(self.cells.weight[rows].sum(), 1e-300)
         if self._varying:
             self._sums += 0.3 * (seen - self._sums)
-        for event in np.ndindex(self.multipliers.shape[:2]):
-            self.step(event, (seen[0][event], seen[1][event]), self._sums[1][event], self._gain)
+        self.step(seen, self._sums[1], self._gain)
 
-    def bands(self, point: Linearization, target: float) -> list[LinearBand]:
+    def bands(self, point: Linearization, aim: Aim) -> list[LinearBand]:
         numerators, denominators = self.cells.fractions(point.predicted)
         values = divide(numerators, denominators)
-        spreads, effects = self.cells.spreads(values), self.cells.effects(values)
+        spreads, effects = self.cells.spreads(values, aim.margins), self.cells.effects(values)
+        effects *= divide(self.cells.weight.mean(), denominators)[..., None]
         bands = []
         for index, label in enumerate(self.cells.targets(self.cells.y).T):
             boundary = _Boundary(self, point, label)
@@ -69,16 +71,13 @@ class RateConstraint(Constraint):
                 counted, value = self.cells.counted[index, rate], values[index, rate]
                 if (undefined := np.flatnonzero(counted & np.isnan(value))[:25]).size:
                     # Such a cell first needs a few rows in its denominator.
-                    slopes = boundary.slopes(undefined, np.tile(-adds[1], (len(undefined), 1)))
+                    slopes = boundary.slopes(np.tile(-adds[1], (len(value), 1)), undefined)
                     bands.append(LinearBand(np.full(len(undefined), 3.0), slopes, None, 0.0))
-                if len(values) > 1 and spreads[index, rate] < target / 2:
+                if len(values) > 1 and spreads[index, rate] < aim.bound / 2:
                     continue
                 most = _CELLS // len(values) ** 2 + 25
-                for chosen in self.watched(value, counted & ~np.isnan(value), most):
-                    effect = effects[index, rate, chosen]
-                    effect *= self.cells.weight.mean() / denominators[index, rate, chosen, None]
-                    slopes = boundary.slopes(chosen, effect)
-                    bands.append(self.band(rate, value[chosen], slopes, target))
+                of_cells = partial(boundary.slopes, effects[index, rate])
+                bands += self.linearised(aim, (index, rate), values, of_cells, most)
         return bands
 
 
@@ -104,11 +103,13 @@ class _Boundary:
         self.rows, self.density, self.features = near[grouped], density[grouped], features[grouped]
         self.rival = None if rival is None else rival[self.rows]
 
-    def slopes(self, chosen: Indices, effect: Floats) -> Floats:
+    def slopes(self, effect: Floats, chosen: Indices) -> Floats:
         """Each chosen cell's derivative, given the ``effect`` of one row by its actual class."""
         cell, row = (members := self.constraint.members(chosen, self.rows)).coords
         actual = self.constraint.cells.y[self.rows] == self.label[self.rows]
-        entries = effect[cell, actual[row].astype(np.intp)] * self.density[row] * members.data
+        entries = (
+            effect[chosen[cell], actual[row].astype(np.intp)] * self.density[row] * members.data
+        )
         n_outputs = 1 if self.rival is None else self.point.logits.shape[1]
         total = np.zeros((len(chosen) * n_outputs, self.features.shape[1]))
         for output, sign in self._outputs(row):
@@ -117,7 +118,7 @@ class _Boundary:
             total += sign * (matrix.tocsr() @ self.features)
         return total.reshape(len(chosen), -1)
 
-    def _outputs(self, row: NDArray[Any]) -> Iterator[tuple[Any, int]]:
+    def _outputs(self, row: Array) -> Iterator[tuple[Any, int]]:
         """The logits that a row's margin depends on, each with its sign."""
         if self.rival is None:
             yield 0, 1 if self.constraint.cells.positive else -1

@@ -13,23 +13,18 @@ from skfairdro._utils.types import Floats
 from skfairdro.fairness._auto._bands import LinearBand, shortest_move
 from skfairdro.fairness._auto._constraint import Constraint, Linearization
 from skfairdro.fairness._cutoff import Cutoff
-from skfairdro.metrics._cells import Cells
+from skfairdro.fairness._margin import Aim
 
 _DAMPING = 0.8
 _STEPS = 25
+_WORK, _FEW_CELLS = 12_500_000, 25  # rounds times logits times cells
 _NEAR_SHARE = 0.04
 _METRIC_ROWS = 4096
 
 
-def excess(constraints: Sequence[tuple[Cells, float]], point: Predictions) -> float:
-    """How far the worst gap is above its bound; infinite if one is undefined.
-
-    A gap exactly at a positive bound counts as above it, so that no rounding can make it so.
-    """
-    over = [
-        (cells.partial_gap(point.predicted, point.proba) - bound * (1 - 1e-9)) / cells.unit
-        for cells, bound in constraints
-    ]
+def excess(aims: Sequence[Aim], point: Predictions) -> float:
+    """How far the worst gap is above its aim; infinite if one is undefined."""
+    over = [aim.excess(point) for aim in aims]
     return float(np.nan_to_num(over, nan=np.inf).max(initial=-np.inf))
 
 
@@ -48,6 +43,7 @@ def repair(
     tables get more rounds, each from a disturbed start and with another smoothing. A model that
     predicts one class, or reverses most decisions, is the last resort. If the bounds cannot be met,
     the closest is returned.
+    A floating cut follows the rows of the first constraint.
     ``limits`` holds the least and the greatest change of each weight of a single output.
     """
     descent = _Descent(constraints, features, before, cutoff, limits)
@@ -57,7 +53,8 @@ def repair(
     best = descent.measure(start)
     if best.excess <= 0:
         return start, True
-    for number in range(int(np.clip(500_000 // logits.size, 3, 20))):
+    n_cells = sum(np.count_nonzero(each.cells.counted) for each in constraints)
+    for number in range(int(np.clip(_WORK // (logits.size * max(n_cells, _FEW_CELLS)), 3, 20))):
         noise = descent.whiten @ rng.normal(size=start.shape) / np.sqrt(start.size)
         trial = descent.measure(0.02 * np.sqrt(number) * noise) if number > 1 else best
         for step in range(_STEPS):
@@ -94,36 +91,30 @@ class _Descent:
     ) -> None:
         self.limits = limits
         self.constraints, self.features, self.cutoff = constraints, features, cutoff
-        self.logits, self.regression, self.link = before.logits, before.regression, before.link
+        self.logits, self.regression = before.logits, before.regression
         self.linearization = partial(
             Linearization, link=before.link, features=features, floating=cutoff.floating
         )
         # A rare feature that the sample misses is free to move, and a prediction has no limit.
         self.sample = slice(None, None, 1 if self.regression else len(features) // _METRIC_ROWS + 1)
         self.weight = constraints[0].weight
-        self.whiten = _whitening(
-            features[self.sample], self.weight[self.sample] + 0.01, self._curvature()
-        )
-
-    def _curvature(self) -> Any:
-        """About the second derivative of each sampled row's loss in its logits."""
-        if self.regression:
-            power = self.link.power
-            return np.exp((2 - power) * self.logits[self.sample].clip(-5, 5)) if power else 1.0
-        return 1.01 - np.square(probabilities(self.logits[self.sample])).sum(axis=1)
+        curved = curvature(self.logits[self.sample], before)
+        self.whiten = _whitening(features[self.sample], self.weight[self.sample] + 0.01, curved)
 
     def measure(self, change: Floats) -> _Trial:
         change = change if self.limits is None else change.clip(*self.limits[:, :, None])
         moved = self.logits + (self.features @ change).reshape(self.logits.shape)
         point = self.linearization(moved, self.cutoff.cut(moved, self.weight), self.regression)
-        return _Trial(change, point, excess([(t.cells, t.bound) for t in self.constraints], point))
+        return _Trial(change, point, excess([t.aim for t in self.constraints], point))
 
     def step(self, trial: _Trial, slack: float, widen: float) -> _Trial:
         """Move towards bounds tightened by the share ``slack``; less far if that overshoots."""
         sampled = trial.point.logits[self.sample]
         bandwidth = widen * _bandwidth(sampled, trial.point.cut, len(self.logits))
         point = replace(trial.point, bandwidth=bandwidth)
-        bands = [band for t in self.constraints for band in t.bands(point, t.bound * (1 - slack))]
+        bands = [
+            band for t in self.constraints for band in t.bands(point, t.aim.tightened(1 - slack))
+        ]
         if not bands:
             return trial
         white = [replace(band, slopes=_apply(band.slopes, self.whiten)) for band in bands]
@@ -148,13 +139,20 @@ class _Descent:
         return [LinearBand(values, factor[:, None] * self.whiten[weight], None, 0.0)]
 
 
+def curvature(logits: Floats, like: Predictions) -> Any:
+    """About the second derivative of each row's loss in its ``logits``."""
+    if like.regression:
+        return np.exp((2 - like.link.power) * logits.clip(-5, 5)) if like.link.power else 1.0
+    return 1.01 - np.square(probabilities(logits)).sum(axis=1)
+
+
 def _apply(slopes: Floats, whiten: Floats) -> Floats:
     return (slopes.reshape(len(slopes), -1, len(whiten)) @ whiten).reshape(len(slopes), -1)
 
 
-def _whitening(features: Floats, weight: Floats, curvature: Floats) -> Floats:
+def _whitening(features: Floats, weight: Floats, curved: Floats) -> Floats:
     """A basis in which the loss rises as the squared length of a change, to second order."""
-    hessian = (features.T * (weight * curvature)) @ features / len(features)
+    hessian = (features.T * (weight * curved)) @ features / len(features)
     ridge = 1e-4 * np.diag(hessian) + 1e-6 * np.diag(hessian).mean() + 1e-300
     factor = np.linalg.cholesky(hessian + np.diag(ridge))
     return solve_triangular(factor, np.eye(len(factor)), lower=True).T

@@ -1,15 +1,13 @@
 """Criteria on the rows' scores: on their mean, such as that of the loss, or their distribution."""
 
-from typing import Any
-
 import numpy as np
-from numpy.typing import NDArray
 from scipy import sparse
 from scipy.spatial.distance import cdist
 
-from skfairdro._utils.types import Floats, Indices
+from skfairdro._utils.types import Array, Floats, Indices
 from skfairdro.fairness._auto._bands import LinearBand
 from skfairdro.fairness._auto._constraint import Constraint, Linearization
+from skfairdro.fairness._margin import Aim
 from skfairdro.metrics._cells import Cells
 from skfairdro.metrics._criteria import LevelCriterion
 from skfairdro.metrics._regression import DevianceParity
@@ -40,28 +38,29 @@ class MeanConstraint(Constraint):
     def coefficients(self, rows: Indices, scores: Floats) -> Floats:
         return self._table[self.groups.atoms[rows], None]
 
-    def update(self, rows: Indices, logits: NDArray[Any], cut: float) -> None:
+    def update(self, rows: Indices, logits: Array, cut: float) -> None:
         values = self.cells.row_scores(rows, logits, cut)[0][:, 0]
         groups, weight = self.groups.take(rows), self.weight[rows] / len(rows)
-        seen = groups.totals(weight * values), groups.totals(weight)
+        seen = np.array([groups.totals(weight * values), groups.totals(weight)])
         gain = _MEAN_GAIN
         if isinstance(self.cells.criterion, DevianceParity):  # which may be of any size
             gain *= _USUAL_LOSS / max(weight @ values, 1e-6)
-        self.step((0, 0), seen, self.share, gain)
+        self.step(seen[:, None, None], self.share, gain)
 
-    def bands(self, point: Linearization, target: float) -> list[LinearBand]:
-        values = self.cells.values(None, point.proba)[0, 0] / self.cells.unit
-        target /= self.cells.unit
+    def bands(self, point: Linearization, aim: Aim) -> list[LinearBand]:
         _, pullback = self.cells.row_scores(np.arange(len(self.weight)), point.logits, point.cut)
         by_row = pullback(self.weight[:, None]).reshape(len(self.weight), -1) / len(self.weight)
-        grouped, bands = np.flatnonzero(self.groups.atoms >= 0), []
-        for chosen in self.watched(values, self.cells.counted[0, 0], _CELLS):
+        grouped = np.flatnonzero(self.groups.atoms >= 0)
+
+        def slopes(chosen: Indices) -> Floats:
             members = self.members(chosen, grouped)
             entries = members.data, (members.row, grouped[members.col])
             members = sparse.csr_array(entries, (len(chosen), len(by_row)))
-            slopes = np.hstack([(members * output) @ point.features for output in by_row.T])
-            bands.append(self.band(0, values[chosen], slopes / self.share[chosen, None], target))
-        return bands
+            sums = np.hstack([(members * output) @ point.features for output in by_row.T])
+            return sums / self.share[chosen, None]
+
+        values = self.cells.values(None, point.proba)
+        return list(self.linearised(aim, (0, 0), values, slopes, _CELLS))
 
 
 class WassersteinConstraint(Constraint):
@@ -71,8 +70,9 @@ class WassersteinConstraint(Constraint):
     it by the row's share of its group, with the sign of the difference at that score.
     """
 
-    def __init__(self, cells: Cells, bound: float) -> None:
-        super().__init__(cells, bound)
+    def __init__(self, aim: Aim) -> None:
+        super().__init__(aim)
+        cells = self.cells
         self._counted = np.flatnonzero(cells.counted[0, 0])
         self._share = self.share[self._counted]
         self._strata = [np.flatnonzero(np.isin(self._counted, s)) for s in self.groups.strata]
@@ -81,13 +81,16 @@ class WassersteinConstraint(Constraint):
         self._slopes = np.zeros_like(self._histograms)
         self.remembered += [self._histograms.T, self._slopes.T]
 
+    def _room(self, aim: Aim) -> float:
+        return (aim.bound - 2 * np.max(aim.margins)) / self.cells.unit
+
     def refresh(self) -> None:
         self._table = self.by_atom(self._slopes)
 
     def coefficients(self, rows: Indices, scores: Floats) -> Floats:
         return self._table[self.groups.atoms[rows, None], _bin(scores, self._bins)]
 
-    def update(self, rows: Indices, logits: NDArray[Any], cut: float) -> None:
+    def update(self, rows: Indices, logits: Array, cut: float) -> None:
         if len(self._counted) < 2:
             return
         bins = _bin(self.cells.row_scores(rows, logits, cut)[0][:, 0], self._bins)
@@ -96,17 +99,18 @@ class WassersteinConstraint(Constraint):
         curves = _cumulative(self._histograms[self._counted])
         partner, distance = _farthest(curves, self._strata)
         multipliers = self.multipliers[0, 0]
-        own = np.maximum(multipliers[self._counted] + self._gain * (distance - self.width), 0)
+        width = self._room(self.aim)
+        own = np.maximum(multipliers[self._counted] + self._gain * (distance - width), 0)
         multipliers[self._counted] = own
         multiplier = own * np.minimum(self._share, self._share[partner]) / 2
-        push = multiplier[:, None] * _soft_sign(curves[partner] - curves, self.width)
+        push = multiplier[:, None] * _soft_sign(curves[partner] - curves, width)
         slopes = push.copy()
         np.subtract.at(slopes, partner, push)
         self._slopes[self._counted] = slopes / self._share[:, None]
 
-    def bands(self, point: Linearization, target: float) -> list[LinearBand]:
+    def bands(self, point: Linearization, aim: Aim) -> list[LinearBand]:
         scores, pullback = self.cells.row_scores(np.arange(len(self.weight)), point.logits, 0)
-        score, target = scores[:, 0], target / self.cells.unit
+        score, target = scores[:, 0], self._room(aim)
         span = np.ptp(score) + 1e-300
         bins = _bin((score - score.min()) / span, _FINE_BINS)
         curves = _cumulative(self.groups.crosstab(bins, _FINE_BINS, self.weight)[self._counted])
@@ -128,7 +132,7 @@ class WassersteinConstraint(Constraint):
         return [LinearBand(np.array(values), np.array(slopes), None, target)] if values else []
 
 
-def _bin(score: NDArray[Any], n_bins: int) -> Indices:
+def _bin(score: Array, n_bins: int) -> Indices:
     return (np.nan_to_num(score) * n_bins).clip(0, n_bins - 1).astype(np.intp)
 
 
