@@ -226,7 +226,7 @@ def summary(name, runs):
 def main():
     arguments = parser(__doc__)
     arguments.add_argument(
-        "--draws", type=int, nargs=3, default=(40, 12, 6), help="all, traced, peers"
+        "--draws", type=int, nargs=3, default=(40, 12, 4), help="all, traced, peers"
     )
     arguments.add_argument("--first-seed", type=int, default=1000, help="a multiple of 1,000")
     arguments.add_argument("--only", nargs="+", default=[""], help="parts of the settings' names")
@@ -240,7 +240,12 @@ def main():
         print(*rows[-1], sep="\n", flush=True)
     gaps, details = (pd.DataFrame(table) for table in zip(*rows, strict=True))
     report(args.output, "new_rows", gaps)
-    report(args.output, "new_rows_details", details.round(4))
+    report(
+        args.output,
+        "new_rows_details",
+        details.round(4).replace({np.nan: None}),
+        ("", *[".2f"] * 5, *["+.4f"] * 3),
+    )
 
 
 if __name__ == "__main__":
