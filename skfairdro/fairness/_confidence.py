@@ -39,7 +39,7 @@ from skfairdro.fairness._enforce import enforce, measure
 from skfairdro.fairness._heads import LastLayerHead, find_head
 from skfairdro.fairness._task import FairnessTask
 from skfairdro.fairness._validation_rows import check_not_repeated, check_prepared_alike
-from skfairdro.fairness._verdict import full_verdict, warn_of_misses
+from skfairdro.fairness._verdict import full_verdict, group_sizes, short_of_rows, warn_of_misses
 from skfairdro.metrics._cells import RateCells
 from skfairdro.metrics._criteria import Criterion, is_binomial
 
@@ -47,7 +47,6 @@ _PILOT = 1 / 3  # of the people, who train in any case and so may settle the sha
 _SHARES = 0.4, 0.5, 2 / 3  # for one gap; they are few, so that fits can share an estimator's folds
 _USUAL_SHARE = 0.5  # for more gaps the likeliest to pass, as an error in either part can fail it
 _AMPLE_WINDOW, _SAFE_WINDOW = 0.45, 0.8  # in held-out errors: to pass usually, and nearly always
-_MOST_NAMED = 5
 _POWER = 0.95  # the chance of passing for which rows are counted; overfitting takes some away
 
 
@@ -228,32 +227,20 @@ class HeldOutTest:
         """Name each bound whose limit is ``upper`` at these held-out decisions, and the remedy."""
         split = self.held_rows is not None
         given = self.task if split else self.held
-        people, unit = (None, "rows") if given.people is None else (given.people, "people")
         found = zip(on_rates(self.held), given.constraints, upper, strict=True)
         for (cells, bound), (whole, _), limit in found:
             if limit <= bound:
                 continue
-            groups, everyone = whole.groups, np.ones(len(given.weight), dtype=bool)
-            rows = (
-                groups.totals(everyone) if people is None else groups.headcounts(people, everyone)
-            )
-            for_one = rows_for_one_error(cells, predicted, bound)
-            needed = for_one * _times_as_many(cells, self.alpha, split, line)
-            if (rows >= needed).all():  # then the gap could not be moved along a line
-                needed = for_one * _times_as_many(cells, self.alpha, split, False)
-            short = [at for at in np.argsort(rows / needed) if rows[at] < needed[at]]
+            for_one = rows_for_one_error(cells, predicted, bound) / group_sizes(whole).clip(1)
+            factors = for_one * _times_as_many(cells, self.alpha, split, line)
+            if factors.max() <= 1:  # then the gap could not be moved along a line
+                factors = for_one * _times_as_many(cells, self.alpha, split, False)
             advice = (
                 f"The groups look large enough, so this is {'a shift, ' * (not split)}chance or "
                 "overfitting. Refitting on the same rows until the test passes voids the guarantee."
             )
-            if short:
-                named = "; ".join(
-                    f"group {groups.titles[at]} has {rows[at]:,.0f} {unit} and needs about "
-                    f"{_round_up(needed[at]):,}"
-                    for at in short[:_MOST_NAMED]
-                )
-                more = f"; and {len(short) - _MOST_NAMED:,} more" if short[_MOST_NAMED:] else ""
-                advice = f"Too few {unit}: {named}{more}. Add {unit}, merge groups or loosen bound."
+            if short := short_of_rows(whole, factors):
+                advice = f"Too few rows: {short}. Add rows, merge groups or loosen bound."
             warn(
                 f"The bound {bound:g} on {given.name(cells)} is not certified at confidence="
                 f"{1 - self.alpha:.12g}: the held-out rows allow a gap of up to {limit:.3g}. "
@@ -287,11 +274,6 @@ def _times_as_many(cells: RateCells, alpha: float, split: bool, line: bool) -> f
     # The test's own width, plus the chance gap between the held-out rows and the training rows.
     errors = normal_errors(alpha) + normal_errors((1 - _POWER) / ordered_pairs) * np.sqrt(2)
     return errors**2 / (_USUAL_SHARE if split else 1)
-
-
-def _round_up(count: float) -> int:
-    unit = 10 ** max(int(np.log10(count)) - 1, 0)
-    return int(np.ceil(count / unit)) * unit
 
 
 def knows_the_labels(net: FittedNet, table: EncodedTable, y: Indices) -> bool:

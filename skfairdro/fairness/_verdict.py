@@ -208,18 +208,23 @@ def _scarce_rows(task: FairnessTask, measured: Predictions) -> list[str]:
     return found
 
 
+def group_sizes(cells: Cells) -> Floats:
+    """The rows of each group, or its people if they are known."""
+    groups, people, present = cells.groups, cells.rows.people, cells.weight > 0
+    sizes = groups.totals(present) if people is None else groups.headcounts(people, present)
+    return sizes.astype(np.float64)
+
+
 def short_of_rows(cells: Cells, factors: Floats) -> str:
-    """Name the groups whose rows must grow, each by its factor, and to about how many."""
-    rows = cells.groups.totals(cells.weight > 0)
-    short = [at for at in np.argsort(-factors) if factors[at] > 1]
-    return some(
-        [
-            f"group {cells.groups.titles[at]} has {rows[at]:,.0f} rows and needs about "
-            f"{_round_up(rows[at] * factors[at]):,}"
-            for at in short
-        ],
-        "; ",
-    )
+    """Name the groups whose ``group_sizes`` must grow, each by its factor, and to about what."""
+    sizes, unit = group_sizes(cells), "rows" if cells.rows.people is None else "people"
+    short = [
+        f"group {cells.groups.titles[at]} has {sizes[at]:,.0f} {unit} and needs about "
+        f"{_round_up(max(sizes[at], 1) * factors[at]):,}"
+        for at in np.argsort(-factors)
+        if factors[at] > 1
+    ]
+    return some(short, "; ")
 
 
 def _round_up(count: float) -> int:

@@ -187,7 +187,7 @@ def test_people_and_their_tested_rows_are_drawn_evenly():
 def test_copies_of_a_persons_row_are_no_evidence():
     X, y, group = (part.repeat(30, axis=0) for part in draw(150))
     assert fit(X, y, group, bound=0.1).feasible_
-    with pytest.warns(ConvergenceWarning, match=r"Too few people: group . has \d\d people"):
+    with pytest.warns(ConvergenceWarning, match=r"Too few rows: group . has \d\d people"):
         assert not fit(X, y, group, people=np.arange(4500) // 30, bound=0.1).feasible_
 
 
