@@ -53,7 +53,7 @@ def pool_rare(X):
 def ours(X, y, groups, task, seed):
     from skfairdro import ConstrainedNNClassifier
 
-    model = ConstrainedNNClassifier(constraint=task.constraint, random_state=seed)
+    model = ConstrainedNNClassifier(constraint=task.constraint, margin=None, random_state=seed)
     if task.constraint is None:
         model.fit(X, y)
     else:

@@ -39,7 +39,7 @@ def compare(data, seed):
     boosted, boosting_time = timed(fit_lightgbm, X, y, seed)
     free = ConstrainedNNClassifier(None, random_state=seed)
     if groups.nunique() > 1:
-        fair = ConstrainedNNClassifier(bound=0.02, random_state=seed)
+        fair = ConstrainedNNClassifier(bound=0.02, margin=None, random_state=seed)
         fair, seconds = timed(fair.fit, X, y, sensitive_features=groups)
         assert fair.feasible_
         free.fit(X, y)
@@ -50,7 +50,7 @@ def compare(data, seed):
         "AUC, default": auc(free, X_test, y_test),
         "AUC, LightGBM": auc(boosted, X_test, y_test),
         "AUC, plain MLP": auc(plain, X_test, y_test),
-        "CPU s, default under the bound": seconds,
+        "CPU s, ours under the bound": seconds,
         "CPU s, LightGBM": boosting_time,
     }
 
@@ -71,7 +71,7 @@ def compare_monotone(data, signs, seed):
     X, X_test, y, y_test, groups, _ = split(*data, seed)
     boosted = fit_lightgbm(X, y, seed, monotone_constraints=[signs.get(c, 0) for c in X])
     free = ConstrainedNNClassifier(None, monotonic_cst=signs, random_state=seed).fit(X, y)
-    fair = ConstrainedNNClassifier(bound=0.002, monotonic_cst=signs, random_state=seed)
+    fair = ConstrainedNNClassifier(bound=0.002, margin=None, monotonic_cst=signs, random_state=seed)
     fair.fit(X, y, sensitive_features=groups)
     return {
         "AUC, monotone net": auc(free, X_test, y_test),

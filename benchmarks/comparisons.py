@@ -88,6 +88,7 @@ def run(data, conditions, kind, constraint, bound):
     model = ConstrainedNNClassifier(
         constraint,
         dict.fromkeys(names, bound) if several else bound,
+        margin=None,
         reference_group={name: references[name] for name in names} if one_sided else None,
         pos_label=1,
         random_state=0,

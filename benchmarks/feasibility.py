@@ -1,4 +1,4 @@
-"""How often default settings meet the bound, by fairlearn's measure, and what the test gap is."""
+"""How often ``margin=None`` meets the bound, by fairlearn's measure, and what the test gap is."""
 
 import itertools
 import warnings
@@ -47,7 +47,9 @@ def reference_gap(constraint, y, predicted, groups):
 
 def run(data, constraint, bound, seed, cutoff):
     X, X_test, y, y_test, sex, sex_test = split(*data, seed)
-    model = ConstrainedNNClassifier(constraint, bound, pos_label=1, random_state=seed, **cutoff)
+    model = ConstrainedNNClassifier(
+        constraint, bound, margin=None, pos_label=1, random_state=seed, **cutoff
+    )
     predicted = model.fit(X, y, sensitive_features=sex).predict(X)
     gap = reference_gap(constraint, y, predicted, sex)
     predicted_test = model.predict(X_test)

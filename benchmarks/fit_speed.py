@@ -60,7 +60,7 @@ def main():
     warnings.simplefilter("ignore")
     acs = load_acs_income("CO")
     X, X_test, y, y_test, sex, _ = split(acs.data, acs.target, acs.sensitive["SEX"], 0)
-    ours = ConstrainedNNClassifier(bound=BOUND, module="mlp", random_state=0).fit(
+    ours = ConstrainedNNClassifier(bound=BOUND, margin=None, module="mlp", random_state=0).fit(
         X, y, sensitive_features=sex
     )
     epochs = ours.n_iter_

@@ -23,7 +23,7 @@ def main():
         ("parity, 4 groups", "demographic_parity", four),
         ("odds, 4 groups", "equalized_odds", four),
     ]:
-        model = ConstrainedNNClassifier(constraint, random_state=0)
+        model = ConstrainedNNClassifier(constraint, margin=None, random_state=0)
         params = {"sensitive_features": groups}
         frontier = fairness_frontier(model, X, y, bounds=BOUNDS, cv=cv, **params)
         fresh = [

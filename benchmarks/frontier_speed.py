@@ -18,7 +18,7 @@ def main():
     acs = load_acs_income()
     X, y, sex = acs.data, acs.target, acs.sensitive["SEX"]
     splits = list(StratifiedKFold(5, shuffle=True, random_state=0).split(X, y))
-    model = ConstrainedNNClassifier(random_state=0)
+    model = ConstrainedNNClassifier(margin=None, random_state=0)
     path = partial(fairness_frontier, model, X, y, sensitive_features=sex, bounds=BOUNDS, cv=splits)
 
     def single_fits():

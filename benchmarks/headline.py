@@ -42,7 +42,7 @@ def percent(cell):
 def fairness_rows():
     tables = table("accuracy", "table")
     mean, small = tables.loc["**Mean**"], tables.loc["German credit"]
-    times = ["CPU s, default under the bound", "CPU s, LightGBM"]
+    times = ["CPU s, ours under the bound", "CPU s, LightGBM"]
     what = "Test AUC without a fairness bound, mean of ten public tables"
     yield score(what, mean["AUC, default"], mean["AUC, LightGBM"], "LightGBM")
     what = "Time to fit under a bound, mean of those tables"

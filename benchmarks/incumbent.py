@@ -44,7 +44,9 @@ def forest(seed):
 
 
 def corrected(estimator, X, y, groups, seed, bound=BOUND):
-    model = ConstrainedNNClassifier(estimator=estimator, bound=bound, random_state=seed)
+    model = ConstrainedNNClassifier(
+        estimator=estimator, bound=bound, margin=None, random_state=seed
+    )
     return model.fit(X, y, sensitive_features=groups)
 
 

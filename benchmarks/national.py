@@ -34,7 +34,7 @@ def fit(title):
     columns, settings = FITS[title]
     ConstrainedNNClassifier(None, max_epochs=1).fit(X[::500], y[::500])  # late imports
     start = time.process_time()
-    model = ConstrainedNNClassifier(random_state=0, **settings)
+    model = ConstrainedNNClassifier(margin=None, random_state=0, **settings)
     model.fit(X, y, sensitive_features=sensitive[columns])
     return {
         "fit": title,

@@ -1,4 +1,4 @@
-"""Accuracy, gaps and CPU time of the default estimator beside other fairness libraries.
+"""Accuracy, gaps and CPU time of our estimator, without a margin, beside other fairness libraries.
 
 Needs the ``peers`` extra. Every run is kept in the file ``--rows``, so ``--methods ours`` measures
 one method again and takes the others from there.
@@ -25,7 +25,7 @@ TASKS = {
     "C": Task("demographic_parity", 0.05, with_race=True),
 }
 METHODS = {
-    "ours": ("**skfairdro**, defaults", _peers.ours),
+    "ours": ("**skfairdro**, no margin", _peers.ours),
     "boosting": ("Boosting, unconstrained", _peers.boosting),
     "reduction": ("fairlearn ExponentiatedGradient, boosting", _peers.exponentiated_gradient),
     "adversarial": ("fairlearn Adversarial", _peers.adversarial),

@@ -63,7 +63,7 @@ def main():
         runs = []
         for seed in SEEDS:
             proba = simulate(source, strength, np.random.default_rng(seed))
-            model = ConstrainedNNClassifier(bound=BOUND, random_state=seed)
+            model = ConstrainedNNClassifier(bound=BOUND, margin=None, random_state=seed)
             guessed = true_gap(model.fit(X, y, sensitive_features=proba["in"].to_numpy() > 0.5))
             model.fit(X, y, sensitive_proba=proba)
             right = np.mean((proba["in"].to_numpy() > 0.5) == man)

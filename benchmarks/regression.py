@@ -77,7 +77,7 @@ def compare(X, y, member, loss, seed):
             return gap_by_hand(constraint, rows[1], model.predict(rows[0]), rows[2], power)
 
         bound = SHARE * gap(free)
-        fair = ConstrainedNNRegressor(constraint, bound, loss=loss, random_state=seed)
+        fair = ConstrainedNNRegressor(constraint, bound, margin=None, loss=loss, random_state=seed)
         models = {"skfairdro": fair.fit(X, y, sensitive_features=member)}
         assert np.isclose(fair.gap_, gap(fair)) and fair.feasible_ == (gap(fair) <= bound)
         if constraint == "loss_parity" and not power:

@@ -16,7 +16,7 @@ SIZES = [3_000, 7_000, 70_000, 700_000]
 UNITS = {"AGEP": 5, "WKHP": 10}
 N_VOTES = 32
 MODELS = {
-    "fairness": ConstrainedNNClassifier(bound=0.02, random_state=0),
+    "fairness": ConstrainedNNClassifier(bound=0.02, margin=None, random_state=0),
     "smoothing": SmoothedClassifier(feature_scale=UNITS, n_samples=N_VOTES, random_state=0),
     "wdro": WDROBoundEstimator(feature_scale=UNITS, random_state=0),
 }

@@ -30,7 +30,9 @@ def n_changed(model, X, inflation):
 
 def measure(name, X, y, sex, units, constraint):
     X, X_test, y, y_test, sex, sex_test = split(X, y, sex, seed=0)
-    fair = ConstrainedNNClassifier(constraint, BOUNDS[constraint], module="mlp", random_state=0)
+    fair = ConstrainedNNClassifier(
+        constraint, BOUNDS[constraint], margin=None, module="mlp", random_state=0
+    )
     model = SmoothedClassifier(fair, sigma=0.5, feature_scale=units, random_state=0)
     model.fit(X, y, sensitive_features=sex)
     predicted = model.predict(X_test)

@@ -25,6 +25,7 @@ def ours(X, y, sex, size, smoothed):
     n_epochs = max(1, round(N_STEPS * size / len(X)))
     model = ConstrainedNNClassifier(
         bound=BOUND,
+        margin=None,
         solver=(SSLALM if smoothed else ALM).paper(constraint_batch_size=size // 2),
         module="mlp",
         repair=False,

@@ -86,7 +86,7 @@ def defaults():
                 bunch.data, bunch.target, bunch.sensitive["SEX"], seed
             )
             model, start = (
-                ConstrainedNNClassifier(**options, module="mlp", random_state=seed),
+                ConstrainedNNClassifier(**options, margin=None, module="mlp", random_state=seed),
                 time.process_time(),
             )
             model.fit(X, y, sensitive_features=sex)

@@ -30,7 +30,9 @@ def write_file(path, table, n_rows):
 
 def train(path, dtypes):
     """One pass over the file, then a repair on a sample that is drawn along the way."""
-    model = ConstrainedNNClassifier(bound=0.02, sensitive_columns="SEX", random_state=0)
+    model = ConstrainedNNClassifier(
+        bound=0.02, margin=None, sensitive_columns="SEX", random_state=0
+    )
     rng, sample = np.random.default_rng(0), []
     with pq.ParquetFile(path) as file:
         share = SAMPLE_ROWS / file.metadata.num_rows

@@ -17,7 +17,8 @@ seconds, scores = {1: [], 2: []}, {}
 for threads in [*seconds] * 3:
     torch.set_num_threads(threads)
     start = time.perf_counter()
-    model = ConstrainedNNClassifier(random_state=0).fit(X, y, sensitive_features=sensitive["SEX"])
+    model = ConstrainedNNClassifier(margin=None, random_state=0)
+    model.fit(X, y, sensitive_features=sensitive["SEX"])
     seconds[threads].append(time.perf_counter() - start)
     scores[threads] = model.decision_function(X[:50_000])
 row = {

@@ -17,7 +17,9 @@ for name, table in tables.items():
     X, X_test, y, y_test, sex, sex_test = split(*table, seed=0)
     for constraint, bound in [("demographic_parity", 0.02), ("equalized_odds", 0.03)]:
         for training in (None, "lipschitz"):
-            fair = ConstrainedNNClassifier(constraint, bound, module="mlp", random_state=0)
+            fair = ConstrainedNNClassifier(
+                constraint, bound, margin=None, module="mlp", random_state=0
+            )
             model = WDROBoundEstimator(fair, feature_scale="std", training=training)
             model.fit(X, y, sensitive_features=sex)
             found = model.certify(

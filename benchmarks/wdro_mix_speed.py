@@ -11,7 +11,7 @@ from skfairdro.wdro import worst_case_mix
 args = parser(__doc__).parse_args()
 X, y, sensitive = load_national(args.data)
 sex, cells = sensitive["SEX"], ["AGEP", "WKHP", "SCHL"]
-model = ConstrainedNNClassifier(bound=0.02, random_state=0)
+model = ConstrainedNNClassifier(bound=0.02, margin=None, random_state=0)
 model.fit(X[::20], y[::20], sensitive_features=sex[::20])
 mix = partial(worst_case_mix, model, X, y, sensitive_features=sex)
 jobs = {

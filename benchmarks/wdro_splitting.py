@@ -45,7 +45,7 @@ def boosting():
 def fair_models(X, y, sex):
     yield "boosting", boosting().fit(X, y)
     for name, estimator in (("default net", None), ("corrected boosting", boosting())):
-        model = ConstrainedNNClassifier(estimator=estimator, random_state=0)
+        model = ConstrainedNNClassifier(estimator=estimator, margin=None, random_state=0)
         yield name, model.fit(X, y, sensitive_features=sex)
 
 

@@ -149,10 +149,11 @@ def load_rows(trial: Trial) -> list[Dataset]:
 
 
 def build_model(trial: Trial) -> ConstrainedNNClassifier:
-    """The paper's net for a trial. ``"auto"`` always has its defaults, the repair included."""
+    """The paper's net for a trial. The solver ``"auto"`` has its defaults, and the repair."""
     model = ConstrainedNNClassifier(
         trial.criterion,
         trial.bound,
+        margin=None,  # the paper bounds the training rows
         min_group_size=_MIN_GROUP_SIZE,
         module="mlp",
         random_state=trial.seed,
