@@ -110,10 +110,10 @@ plt.show()
 # %%
 # Fit the chosen alternative
 # --------------------------
-# A model that aims at exactly 0.2 breaks the rule in about half of all new samples. A stricter
-# bound costs little accuracy here, so we choose 0.15. With ``confidence=0.95``, ``fit`` also tests
-# the model on new applicants, whose outcomes it does not need. If the test passes, the bounds hold
-# for the population that those applicants came from, with 95% confidence.
+# An audit can confirm the rule on a sample only if the gap is well below 0.2. A stricter bound
+# costs little accuracy here, so we choose 0.15. With ``confidence=0.95``, ``fit`` also tests the
+# model on new applicants, whose outcomes it does not need. If the test passes, the bounds hold for
+# the population that those applicants came from, with 95% confidence.
 
 model.set_params(bound={"sex": 0.15, "age": 0.15}, confidence=0.95)
 model.fit(

@@ -41,12 +41,14 @@ X, X_test, y, y_test, sex, sex_test = train_test_split(
 # Fit without and with a bound
 # ----------------------------
 # ``"mean_parity"`` compares the groups' mean predictions. The bound is in the units of the target,
-# so 2 means $2,000. If ``feasible_`` is True, the gap on the training rows is within the bound.
+# so 2 means $2,000. If ``feasible_`` is True, the gap on the training rows is within the bound. The
+# fit aims inside it, because new candidates will differ by chance.
 
 usual = ConstrainedNNRegressor(constraint=None, random_state=0).fit(X, y)
 fair = ConstrainedNNRegressor(constraint="mean_parity", bound=2, random_state=0)
 fair.fit(X, y, sensitive_features=sex)
 print(f"Bound met: {fair.feasible_}. Gap on the training rows: ${1000 * fair.gap_:,.0f}")
+print(f"Estimated gap for new candidates: ${1000 * fair.cross_fitted_gap_:,.0f}")
 
 # %%
 # What changes for new candidates?
@@ -95,8 +97,8 @@ print(rates[["count", "mean_prediction", "mean_residual"]].round(1))
 #
 # Limits
 # ------
-# - The bound holds on the training rows. A regressor has no ``confidence`` option, so check the
-#   gap on held-out rows, as above.
+# - The gap for new candidates is :doc:`an estimate </guide/new_rows>`. A regressor has no
+#   ``confidence`` option to guarantee it, so check it on held-out rows, as above.
 # - Equal means do not make the distributions equal. The ``"wasserstein"`` criterion compares those.
 # - This compares all men with all women. For equal pay within each job grade, pass the grade as
 #   ``control_features``: see :doc:`/guide/comparisons` and :doc:`/guide/regression`.

@@ -15,7 +15,7 @@ work fewer hours each month, and in June the column for schooling arrives empty.
 # The deployed model
 # ------------------
 # The policy is that the shares of men and of women who are selected may differ by at most 0.05.
-# The model is trained under a stricter bound, to leave some room.
+# The model is trained under a stricter bound, so that a single month's rows can confirm the policy.
 
 import warnings
 
@@ -34,7 +34,7 @@ sex = acs.sensitive["SEX"].map({1: "men", 2: "women"}).rename("sex")
 X, X_live, y, _, sex, sex_live = train_test_split(
     people, acs.target, sex, train_size=7000, random_state=0
 )
-model = ConstrainedNNClassifier(bound=0.01, random_state=0).fit(X, y, sensitive_features=sex)
+model = ConstrainedNNClassifier(bound=0.025, random_state=0).fit(X, y, sensitive_features=sex)
 print(f"Bound met: {model.feasible_}. Gap on the training rows: {model.gap_:.3f}")
 
 # %%

@@ -77,8 +77,8 @@ print(scorecard(monotone).loc["schooling"].tail(6).round(2))
 # %%
 # Limits
 # ------
-# - The bound holds on the training rows, and the test gap can be larger. For a guarantee on new
-#   rows, see :doc:`/guide/confidence`.
+# - The fit leaves :doc:`a margin for new rows </guide/new_rows>`, which is no guarantee. For one,
+#   see :doc:`/guide/confidence`.
 # - Rounding the points changes the model, and can break the bound.
 # - The points describe this model, including what it did to be fair. They are not the true effect
 #   of schooling on income. See :doc:`/guide/curves`.

@@ -127,14 +127,14 @@ def _show_alternative(
     _say(
         f"We ask for a gap of at most {bound:.1%}, and a small network learns a correction to the "
         f"incumbent's scores. On its {len(train.X):,} training applicants the gap is "
-        f"{fair.gap_:.1%}, so the bound is {'met' if fair.feasible_ else 'NOT met'}. On the test "
-        "applicants:"
+        f"{fair.gap_:.1%}, and the estimate for new people is {fair.cross_fitted_gap_:.1%}, so the "
+        f"bound is {'met' if fair.feasible_ else 'NOT met'}. On the test applicants:"
     )
     _compare({"incumbent": incumbent, "alternative": fair}, test)
     kept = (fair.predict(test.X) == incumbent.predict(test.X)).mean()
     _say(
-        f"{kept:.0%} of them get the same decision as before. The gap among new people can exceed "
-        "the bound; the option confidence=0.95 makes the bound cover them too."
+        f"{kept:.0%} of them get the same decision as before. The fit aims inside the bound, to "
+        "leave room for chance among new people. For a guarantee about them, set confidence=0.95."
     )
     return fair
 
@@ -146,7 +146,7 @@ def _show_reasons(
     _heading("3. Why was this person declined?")
     declined = X[fair.predict(X) == 0]
     by_score = fair.decision_function(declined).argsort(kind="stable")
-    person = declined.iloc[[by_score[len(declined) * 3 // 4]]]  # neither hopeless nor borderline
+    person = declined.iloc[[by_score[len(declined) * 5 // 6]]]  # neither hopeless nor borderline
     reasons = reason_codes(fair, person, reference=approved, top=3).iloc[0].dropna()
     print(f"\n{textwrap.indent(person.iloc[0].to_string(), '     ')}\n")
     _say(f"What counts most against them, compared with those approved: {', '.join(reasons)}.")
