@@ -13,6 +13,7 @@ from skfairdro.metrics._intervals.noise import Noise
 _LEVEL = 0.9
 _TWO_GROUPS = 1.645  # the standard errors that their gap stays within at that level
 _SCARCE, _NOISY = (0.85, 1.0), (0.5, 0.8)  # shares of the bound that chance may use up
+_TINY = 0.9  # of a pair's variance, that is one cell's
 _LEAST_ROOM = 0.15  # standard errors; rates move in jumps, and cannot be made equal
 _CLOSEST_DISTRIBUTIONS = 1.5  # standard errors of a mean, by which two samples differ anyway
 
@@ -68,8 +69,12 @@ def cell_margins(noise: Noise, bound: float, margin: Any, evidence: Floats) -> F
     reach = chance * noise.errors
     used = reach / (bound + 1e-300)  # the rows suffice while this is under 1 for every cell
     noisy = np.interp(used.max(), _SCARCE, (0, 1)) * np.interp(used, _NOISY, (0, 1))
-    doubt = np.square(reach / np.maximum(evidence, reach + 1e-300))
-    least = noise.parts * np.maximum(noisy * doubt * chance, _LEAST_ROOM)
+    # A tiny group can be moved only by moving everyone, so it must be clearly outside the bound.
+    reach = reach + bound * (noise.parts > np.maximum(bound, _TINY * noise.errors))
+    kept = reach * np.square(reach / np.maximum(evidence, reach + 1e-300))
+    least = np.maximum(
+        noisy * kept * noise.parts / (noise.errors + 1e-300), _LEAST_ROOM * noise.parts
+    )
     room = bound / 2 - asked * noise.parts
     # The room that one cell lacks, the others of its stratum give up.
     strata = noise.cells.groups.strata

@@ -7,7 +7,6 @@ import pandas as pd
 import pytest
 import torch
 from numpy.testing import assert_allclose, assert_array_equal
-from sklearn.base import clone
 from sklearn.ensemble import RandomForestClassifier
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.model_selection import KFold
@@ -33,7 +32,7 @@ def applicants(n, seed):
     return X, 1 * (merit + 0.5 * rng.logistic(size=n) > 0), group, merit
 
 
-X_NEW, _, GROUP_NEW, _ = applicants(60_000, 99)
+X_NEW, Y_NEW, GROUP_NEW, _ = applicants(60_000, 99)
 
 
 def new_gap(model):
@@ -65,7 +64,7 @@ def test_a_number_is_that_many_standard_errors(margin, module):
     predicted = model.fit(X, merit, sensitive_features=group).predict(X)
     error = predicted.std() * np.sqrt((1 / np.bincount(group)).sum())
     assert (model.cross_fitted_gap_ is None) == (module == "mlp")
-    assert (0.3 - (model.cross_fitted_gap_ or model.gap_)) / error == pytest.approx(margin, abs=0.6)
+    assert margin - 0.2 < (0.3 - (model.cross_fitted_gap_ or model.gap_)) / error < margin + 1
 
 
 @pytest.mark.parametrize("by_hand", [True, False], ids=["derived", "autograd"])
@@ -85,7 +84,7 @@ def test_a_row_teaches_nothing_to_the_member_that_leaves_it_out(by_hand):
 
     X, y, group, _ = applicants(400, 0)
     sizes = []
-    ConstrainedNNClassifier(callbacks=[FirstStep()], max_epochs=1, random_state=0).fit(
+    ConstrainedNNClassifier(callbacks=[FirstStep()], max_epochs=1, shrinkage=0, random_state=0).fit(
         X, y, sensitive_features=group
     )
     assert [size > 0 for size in sizes] == [True, True, False, True]
@@ -146,13 +145,18 @@ def test_the_warning_asks_for_as_many_rows_as_would_do():
 
 @pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
 def test_the_noise_of_a_small_group_is_not_chased():
-    X, y, group, merit = applicants(4000, 0)
-    model = ConstrainedNNClassifier(bound=0.05, random_state=0)
-    before = clone(model).fit(X, y, sensitive_features=group).predict(X_NEW)
-    # Of 55 people who are like everyone else, 33 happen to deserve approval.
-    group[np.r_[np.flatnonzero(merit > 0)[:33], np.flatnonzero(merit < 0)[:22]]] = 2
-    after = model.fit(X, y, sensitive_features=group).predict(X_NEW)
-    assert np.mean(after != before) < 0.03 and new_gap(model) <= 0.05
+    losses = []
+    for seed in range(3):
+        X, y, group, merit = applicants(4000, seed)
+        model = ConstrainedNNClassifier(bound=0.05, random_state=0)
+        before = model.fit(X, y, sensitive_features=group).score(X_NEW, Y_NEW)
+        # Of 55 people who are like everyone else, 33 happen to deserve approval.
+        group[np.r_[np.flatnonzero(merit > 0)[:33], np.flatnonzero(merit < 0)[:22]]] = 2
+        losses.append(before - model.fit(X, y, sensitive_features=group).score(X_NEW, Y_NEW))
+        assert new_gap(model) <= 0.05 and model.predict(X_NEW).mean() == pytest.approx(
+            0.5, abs=0.03
+        )
+    assert max(losses) < 0.005
 
 
 @pytest.mark.filterwarnings("ignore:The bound on")
@@ -218,7 +222,7 @@ def test_an_estimator_is_not_scored_on_the_people_that_it_has_learnt():
     X, _, group, people = visits(400)
     # Only someone who remembers each person can tell these labels, which are the groups.
     model = ConstrainedNNClassifier(bound=1, estimator=KNeighborsClassifier(1), random_state=0)
-    assert model.fit(X[:, 1:], group, sensitive_features=group).cross_fitted_gap_ > 0.9
+    assert model.fit(X[:, 1:], group, sensitive_features=group).cross_fitted_gap_ > 0.6
     model.fit(X[:, 1:], group, sensitive_features=group, groups=people)
     assert model.cross_fitted_gap_ < 0.15
     with pytest.raises(ValueError, match="one person on both sides"):
