@@ -115,7 +115,8 @@ def enforce(
             return place_cut(net, table, task, vote)
         own, unseen = _View(table), _unseen(table, task)
         net, before = steering(net, table, task, vote)
-        aims, plain = aims_of(task, before), [Aim(*pair) for pair in task.comparable]
+        aims = aims_of(task, before)
+        plain = [aim.on_given_rows() for aim in aims]
         net, before = _repair(net, [unseen or own], before, task, aims, vote)
         if unseen is None:  # a tolerance for noise must not leave the given rows outside the bound
             tolerant = any(np.min(aim.margins) < 0 for aim in aims)

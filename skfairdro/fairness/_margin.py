@@ -21,12 +21,14 @@ _CLOSEST_DISTRIBUTIONS = 1.5  # standard errors of a mean, by which two samples 
 class Aim(NamedTuple):
     """A ``bound`` that must hold when each of the ``cells`` is off by its margin, either way.
 
-    The margins are in the units of the cells' values. A negative one is a tolerance.
+    The margins are in the units of the cells' values. A negative one is a tolerance. ``tiny``
+    marks the cells that keep theirs on the training rows too.
     """
 
     cells: Cells
     bound: float
     margins: Any = 0.0
+    tiny: Any = False
 
     @classmethod
     def at(cls, cells: Cells, bound: float, margin: Any, point: Predictions) -> "Aim":
@@ -34,7 +36,12 @@ class Aim(NamedTuple):
         if margin is None:
             return cls(cells, bound)
         noise = Noise(cells, point.predicted, point.proba)
-        return cls(cells, bound, cell_margins(noise, bound, margin, noise.distances))
+        margins = cell_margins(noise, bound, margin, noise.distances)
+        return cls(cells, bound, margins, _is_tiny(noise, bound))
+
+    def on_given_rows(self) -> "Aim":
+        """What is asked of the gap on the training rows."""
+        return Aim(self.cells, self.bound, self.tiny * np.minimum(self.margins, 0))
 
     def tightened(self, factor: float) -> "Aim":
         """The same, with ``factor`` times the room."""
@@ -69,8 +76,7 @@ def cell_margins(noise: Noise, bound: float, margin: Any, evidence: Floats) -> F
     reach = chance * noise.errors
     used = reach / (bound + 1e-300)  # the rows suffice while this is under 1 for every cell
     noisy = np.interp(used.max(), _SCARCE, (0, 1)) * np.interp(used, _NOISY, (0, 1))
-    # A tiny group can be moved only by moving everyone, so it must be clearly outside the bound.
-    reach = reach + bound * (noise.parts > np.maximum(bound, _TINY * noise.errors))
+    reach = reach + bound * _is_tiny(noise, bound)  # it must be clearly outside the bound
     kept = reach * np.square(reach / np.maximum(evidence, reach + 1e-300))
     least = np.maximum(
         noisy * kept * noise.parts / (noise.errors + 1e-300), _LEAST_ROOM * noise.parts
@@ -81,6 +87,11 @@ def cell_margins(noise: Noise, bound: float, margin: Any, evidence: Floats) -> F
     lacking = ((least - room) * (1 - noisy))[..., strata].max(axis=-1, initial=0)
     room = np.maximum(room - lacking.repeat(strata.shape[1], axis=-1), least)
     return (bound / 2 - room) * noise.unit
+
+
+def _is_tiny(noise: Noise, bound: float) -> Mask:
+    """The cells of so few rows that they can be moved only by moving everyone."""
+    return noise.parts > np.maximum(bound, _TINY * noise.errors)
 
 
 def may_be_noisy(cells: Cells, bound: float) -> Mask:

@@ -122,6 +122,11 @@ class FairnessTask(GroupedRows):
         request = copy.deepcopy(request)  # the user may change a list in place
         rows = comparisons[0].groups, y, weight, classes, positive, request.min_group_size
         people = read_people(data.groups)
+        if people is not None and not chunk and (n_people := people.max() + 1) < FEWEST_PEOPLE:
+            raise ValueError(
+                f"groups says which person each row belongs to, and names only {n_people}. The "
+                "groups to compare go in sensitive_features."
+            )
         return cls(
             *rows, request, comparisons, bounds, cutoff, request.margin, link=link, people=people
         )

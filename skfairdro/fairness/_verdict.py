@@ -128,9 +128,9 @@ def _small_groups_outside(task: FairnessTask, measured: Predictions) -> list[str
     """A sentence for each bound that groups under ``min_group_size`` miss beyond doubt."""
     found = []
     for cells, bound in task.comparable if task.margin is not None else ():
-        if not (small := ~cells.large & (cells.sizes >= FEWEST_PEOPLE)).any():
+        if not (small := ~cells.large & (cells.headcounts >= FEWEST_PEOPLE)).any():
             continue
-        every = replace(cells.rows, min_group_size=FEWEST_PEOPLE).cells(cells.criterion)
+        every = cells.counting(cells.large | small)
         noise = Noise(every, measured.predicted, measured.proba)
         least = noise.floor(_BEYOND_DOUBT)
         if least > max(bound, cells.partial_gap(measured.predicted, measured.proba)):
@@ -162,6 +162,8 @@ def _group_table(task: FairnessTask, measured: Predictions) -> pd.DataFrame:
                 names = (rate.name + of for rate in cells.criterion.rates)
                 columns.update(zip(names, rates, strict=True))
     table = pd.DataFrame(columns, index=task.groups.index())
+    if task.people is not None:
+        counts = task.groups.headcounts(task.people, task.weight > 0)
     table.iloc[counts < FEWEST_PEOPLE, 2:] = np.nan
     return table
 
@@ -173,7 +175,7 @@ def warn_of_misses(
     new = _misses(task, result.cross_fitted_gap, "on rows scored as unseen (cross_fitted_gap_)")
     own = _misses(task, result.gap, "on the training rows")
     if scarce := _scarce_rows(task, measured):
-        advice = " ".join([*scarce, "Add rows, merge groups or loosen bound."])
+        advice = " ".join([*scarce, "Loosen bound, merge groups or add rows."])
     elif own and not new and result.cross_fitted_gap is not None:
         advice = (
             "The bound is met on rows scored as unseen (cross_fitted_gap_), which are closer to "
@@ -202,7 +204,7 @@ def _scarce_rows(task: FairnessTask, measured: Predictions) -> list[str]:
         start = f"The rows cannot support bound={bound:g} on {task.name(cells)} for new people"
         noise = Noise(cells, measured.predicted, measured.proba)
         if not bound and noise.errors.any():
-            found.append(f"{start}, and no number of rows would.")
+            found.append(f"{start}: any sample has some error.")
         elif bound and ((factors := rows_to_suffice(noise, bound)) > 1).any():
             found.append(f"{start}: {short_of_rows(cells, factors)}.")
     return found

@@ -126,7 +126,7 @@ class Multipliers(TrainingMethod):
     def _aim(self, point: Predictions) -> None:
         for constraint, evidence in zip(self._constraints, self._evidence, strict=True):
             noise = Noise(constraint.cells, point.predicted, point.proba)
-            storable = constraint.cells.sizes >= FEWEST_PEOPLE
+            storable = constraint.cells.headcounts >= FEWEST_PEOPLE
             np.maximum(evidence, noise.distances, out=evidence, where=storable)
             constraint.margins[...] = cell_margins(noise, constraint.bound, self._margin, evidence)
 

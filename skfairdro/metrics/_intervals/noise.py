@@ -46,7 +46,7 @@ class Noise:
         self.values, self.draws = np.zeros(shape), np.zeros((n_draws, *shape))
         for at in np.ndindex(shape[:2]):
             terms = cells.row_terms(at, predicted, proba)
-            self.values[at], self.draws[:, *at] = _draw_errors(cells, *terms, n_draws)
+            self.values[at], self.draws[:, *at] = _draw_errors(cells, at, *terms, n_draws)
         self._known = cells.counted & ~np.isnan(self.values)
         self.values[~self._known], self.draws[:, ~self._known] = 0, 0
         highest = self.values[..., strata].max(axis=-1).repeat(strata.shape[1], axis=-1)
@@ -106,11 +106,14 @@ class Noise:
         return float(np.quantile(gaps, 1 - alpha))
 
 
-def _draw_errors(cells: Cells, hits: Floats, trials: Floats, n_draws: int) -> tuple[Floats, Floats]:
+def _draw_errors(
+    cells: Cells, at: tuple[int, int], hits: Floats, trials: Floats, n_draws: int
+) -> tuple[Floats, Floats]:
     """Each group's weighted ``hits`` over its ``trials``, and draws of the error of that."""
     groups, people = cells.groups, cells.rows.people
     rows = np.flatnonzero(groups.atoms >= 0)
     weight = cells.weight[rows] / cells.weight[cells.weight > 0].mean()
+    squares = groups.totals(cells.weight**2 * trials) / cells.weight[cells.weight > 0].mean() ** 2
     hits, trials = hits[rows], trials[rows]
     places = groups.atoms[rows], (rows if people is None else people[rows]) % _BUCKETS
     above, below = (
@@ -123,7 +126,9 @@ def _draw_errors(cells: Cells, hits: Floats, trials: Floats, n_draws: int) -> tu
     # A small group may show no spread by chance, so it gets at least that of all the rows.
     total = weight @ trials + 1e-300
     spread = weight @ np.square(hits - trials * (weight @ hits) / total) / total
-    lacking = np.sqrt(np.maximum(spread * sizes - np.square(residuals).sum(axis=1), 0))
+    if people is not None:  # and a few people show little of how people differ
+        squares = squares + 2 * np.square(sizes / np.maximum(cells.headcounts[at], 1))
+    lacking = np.sqrt(np.maximum(spread * squares - np.square(residuals).sum(axis=1), 0))
     draws = _normals()[:n_draws]
     own = np.random.default_rng(1).normal(size=(n_draws, len(sizes)))
     return values, divide(draws @ residuals.T.astype(draws.dtype) + own * lacking, sizes)
