@@ -172,9 +172,10 @@ def run(folder, name, seed, n_traced, n_peers):
     warnings.simplefilter("ignore")
     draw = Draw(folder, SETTINGS[name], seed)
     model, default = draw.ours()
-    found = {"default": default, "margin=None": draw.ours(margin=None)[1]}
+    unmargined, plain = draw.ours(margin=None)
+    found = {"default": default, "margin=None": plain}
     if seed % 1000 < n_traced:
-        default |= draw.sampling_error(model) | {"audited": draw.audited_width(model)}
+        default |= draw.sampling_error(unmargined) | {"audited": draw.audited_width(model)}
         found |= {f"default x{f}": draw.ours(f)[1] for f in (1.5, 2.25)}
         found["margin=None x0.3"] = draw.ours(0.3, margin=None)[1]
     if seed % 1000 < n_peers and draw.setting.plain:

@@ -55,7 +55,10 @@ class Directions(Head):
             moments.append((own.T * weight) @ own / len(own))
             slopes.append(_slopes(constraints, point, own))
         shared = [owners[own] < 0 for own in columns]
-        found = [_regressions(moments, slopes, used) for used in (shared, [s | ~s for s in shared])]
+        most = min(sum(map(_n_gaps, constraints)), _MOST_DIRECTIONS)
+        found = [
+            _regressions(moments, slopes, used, most) for used in (shared, [s | ~s for s in shared])
+        ]
         n_found = sum(kind[0].shape[1] for kind in found)
         # By member, feature and unknown. The last unknown moves every row alike.
         self._directions = np.zeros((len(columns), len(owners) + 1, n_found + 1))
@@ -84,6 +87,12 @@ class Directions(Head):
         self._head.move_members(net, torch.as_tensor(self._directions).to(change) @ change)
 
 
+def _n_gaps(constraint: Constraint) -> int:
+    """How many independent differences one class has."""
+    counted = constraint.cells.counted.any(axis=0)[:, constraint.groups.strata]
+    return int(np.maximum(counted.sum(axis=-1) - 1, 0).sum())
+
+
 def _slopes(constraints: Sequence[Constraint], point: Predictions, features: Floats) -> Floats:
     """A row for each cell and output: its derivative in the weights of ``features``."""
     if not features.size:
@@ -95,10 +104,12 @@ def _slopes(constraints: Sequence[Constraint], point: Predictions, features: Flo
     return np.vstack([np.zeros(width), *(band.slopes.reshape(-1, width) for band in bands)])
 
 
-def _regressions(moments: list[Floats], slopes: list[Floats], used: list[Mask]) -> list[Floats]:
+def _regressions(
+    moments: list[Floats], slopes: list[Floats], used: list[Mask], most: int
+) -> list[Floats]:
     """For each member, the cheapest moves of its ``used`` features along its ``slopes``.
 
-    Cells whose slopes agree, in all members, share one direction.
+    Cells whose slopes agree, in all members, share one direction, and the ``most`` shared are kept.
     """
     bases, white = [], []
     for moment, slope, own in zip(moments, slopes, used, strict=True):
@@ -111,6 +122,6 @@ def _regressions(moments: list[Floats], slopes: list[Floats], used: list[Mask]) 
     joined = np.hstack(white)
     joined = joined / (np.linalg.norm(joined, axis=1, keepdims=True) + 1e-300)
     _, sizes, axes = np.linalg.svd(joined, full_matrices=False)
-    axes = axes[sizes > 1e-6][:_MOST_DIRECTIONS].T
+    axes = axes[sizes > 1e-6][:most].T
     parts = np.split(axes, np.cumsum([basis.shape[1] for basis in bases])[:-1])
     return [basis @ part for basis, part in zip(bases, parts, strict=True)]

@@ -21,6 +21,7 @@ from skfairdro.fairness._margin import Aim
 from skfairdro.fairness._task import FairnessTask
 
 _ROUNDS = 12
+_CLEARLY = 0.8  # of the errors of predicting one class
 _MOST_COST = 0.05  # the share by which out-of-fold errors may grow, to meet the other gap too
 
 
@@ -117,7 +118,9 @@ def enforce(
         net, before = steering(net, table, task, vote)
         aims = aims_of(task, before)
         plain = [aim.on_given_rows() for aim in aims]
-        net, before = _repair(net, [unseen or own], before, task, aims, vote)
+        repaired, after = _repair(net, [unseen or own], before, task, aims, vote)
+        if task.left_out is None or not _is_ruined(after, before, task):
+            net, before = repaired, after
         if unseen is None:  # a tolerance for noise must not leave the given rows outside the bound
             tolerant = any(np.min(aim.margins) < 0 for aim in aims)
             return _repair(net, [own], before, task, [*aims, *plain] * tolerant, vote)
@@ -143,6 +146,15 @@ def enforce(
         if excess(both, after) <= 0 and _as_good(as_unseen, before, task):
             return net, measure(net, table, vote)
         return kept, measured
+
+
+def _is_ruined(after: Predictions, before: Predictions, task: FairnessTask) -> bool:
+    """Whether a classifier that was clearly better than the commonest class is now no better."""
+    if task.y is None or task.regression or task.request.has_cut_off:
+        return False
+    blind = task.weight.sum() - np.bincount(task.y, task.weight).max()
+    old, new = (task.weight @ (each.predicted != task.y) for each in (before, after))
+    return bool(old < _CLEARLY * blind and new >= blind)
 
 
 def _as_good(predicted: Array, before: Predictions, task: FairnessTask) -> bool:
@@ -176,9 +188,8 @@ def _repair(
         targets = [make_constraint(aim.tightened(0.97**attempt)) for aim in aims]
         if vote is not None:
             measured = Predictions(np.concatenate([vote.scores(net, v.table) for v in views]))
-        change, met = repair(
-            targets, features, measured, task.cutoff, net.seed + attempt, head.limits(net)
-        )
+        how = task.cutoff, net.seed + attempt, head.limits(net), isinstance(head, Directions)
+        change, met = repair(targets, features, measured, *how)
         net, measured = _placed(head.moved(net, change), views, task, vote)
         # A tighter target would be missed too.
         if excess(aims, measured) <= 0 or (not met and (attempt or linear)):

@@ -103,8 +103,9 @@ def rows_to_suffice(noise: Noise, bound: float) -> Floats:
     """For each group, by what factor its rows must grow to suffice; 1 for all if they do.
 
     The rows suffice if groups of equal values would show a gap within the bound 9 times in 10.
+    A little more is asked, since the margins begin to give way before that.
     """
-    allowed = np.square(bound / max(noise.errors_by_chance(_LEVEL), 1e-9))
+    allowed = np.square(np.mean(_SCARCE) * bound / max(noise.errors_by_chance(_LEVEL), 1e-9))
     own = noise.parts * noise.errors  # the cell's part of its gap's variance
     spare = np.maximum(allowed - (np.square(noise.errors) - own), allowed / 2)
     return np.maximum(own / np.maximum(spare, 1e-300), 1).max(axis=(0, 1))

@@ -20,6 +20,7 @@ from skfairdro._models.net import FittedNet
 from skfairdro._models.predictions import IDENTITY, Link, Predictions
 from skfairdro._models.verdict import FairnessRequest
 from skfairdro._training.members import random_folds
+from skfairdro._utils.limits import FEWEST_PEOPLE
 from skfairdro._utils.refusals import refuse
 from skfairdro._utils.text import some, warn
 from skfairdro._utils.types import Floats, Indices

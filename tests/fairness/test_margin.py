@@ -99,7 +99,9 @@ def cells_of(data, weight=None, **request):
     ]
 
 
-@pytest.mark.parametrize("design", ["plain", "weights", "people", "probabilities", "subgroups"])
+@pytest.mark.parametrize(
+    "design", ["plain", "weights", "light", "people", "probabilities", "subgroups"]
+)
 def test_sampling_errors_are_those_of_repeated_samples(design):
     rng, n = np.random.default_rng(0), 3000
     people = np.arange(n) // (5 if design == "people" else 1)
@@ -109,7 +111,7 @@ def test_sampling_errors_are_those_of_repeated_samples(design):
         "probabilities": GroupData(sensitive_proba=np.c_[share, 1 - share]),
         "subgroups": GroupData(np.c_[group, share > 0.3]),
     }.get(design, GroupData(group))
-    weight = rng.lognormal(size=n, sigma=0.7) if design == "weights" else None
+    weight = {"weights": rng.lognormal(size=n, sigma=0.7), "light": 1 - 0.98 * group}.get(design)
     cells = cells_of(data, weight, subgroup_depth=2 if design == "subgroups" else None)
     samples = [1 * (rng.random(n) < 0.4)[people] for _ in range(600)]
     gaps = [cells.gap(each) for each in samples]
@@ -198,6 +200,17 @@ def test_repeating_each_person_does_not_narrow_the_interval():
         for ids in (people, None)
     ]
     assert widths == pytest.approx(4.1 * np.sqrt([1 / 1000, 1 / 4000]), rel=0.15)
+
+
+@pytest.mark.filterwarnings("ignore:The bound on")
+def test_one_persons_rows_are_no_evidence_about_a_group():
+    X, _, group, _ = applicants(3000, 0)
+    group[:25], X[:25, 1], people = 2, X[:25, 1] - 5, np.arange(3000).clip(24)
+    model = ConstrainedNNClassifier(random_state=0)
+    model.fit(X, X[:, 0] + X[:, 1] > 0, sensitive_features=group, groups=people)
+    assert model.feasible_ and np.isnan(model.groups_.loc[2, "selection_rate"])
+    with pytest.raises(ValueError, match=r"names only 3\. .* sensitive_features"):
+        model.fit(X, X[:, 0] > 0, sensitive_features=group, groups=group)
 
 
 def test_no_split_in_training_parts_a_person():

@@ -19,6 +19,7 @@ _DAMPING = 0.8
 _STEPS = 25
 _WORK, _FEW_CELLS = 12_500_000, 25  # rounds times logits times cells
 _NEAR_SHARE = 0.04
+_WIDE = 0.25  # a bandwidth, in standard deviations of the logits
 _METRIC_ROWS = 4096
 
 
@@ -35,6 +36,7 @@ def repair(
     cutoff: Cutoff,
     seed: int,
     limits: Floats | None = None,
+    unseen: bool = False,
 ) -> tuple[Floats, bool]:
     """A change (n_features, n_outputs) to the weights behind ``before``, and whether it suffices.
 
@@ -45,8 +47,11 @@ def repair(
     the closest is returned.
     A floating cut follows the rows of the first constraint.
     ``limits`` holds the least and the greatest change of each weight of a single output.
+
+    Rows that are to stay ``unseen`` must not be fitted by luck. Their slopes are smoothed widely,
+    no start is disturbed, and each step heads for the least change from ``before``.
     """
-    descent = _Descent(constraints, features, before, cutoff, limits)
+    descent = _Descent(constraints, features, before, cutoff, limits, unseen)
     logits = before.logits
     start = np.zeros((features.shape[1], 1 if logits.ndim == 1 else logits.shape[1]))
     rng = np.random.default_rng(seed)
@@ -54,7 +59,8 @@ def repair(
     if best.excess <= 0:
         return start, True
     n_cells = sum(np.count_nonzero(each.cells.counted) for each in constraints)
-    for number in range(int(np.clip(_WORK // (logits.size * max(n_cells, _FEW_CELLS)), 3, 20))):
+    n_rounds = int(np.clip(_WORK // (logits.size * max(n_cells, _FEW_CELLS)), 3, 20))
+    for number in range(2 if unseen else n_rounds):
         noise = descent.whiten @ rng.normal(size=start.shape) / np.sqrt(start.size)
         trial = descent.measure(0.02 * np.sqrt(number) * noise) if number > 1 else best
         for step in range(_STEPS):
@@ -88,8 +94,9 @@ class _Descent:
         before: Predictions,
         cutoff: Cutoff,
         limits: Floats | None,
+        unseen: bool,
     ) -> None:
-        self.limits = limits
+        self.limits, self.unseen = limits, unseen
         self.constraints, self.features, self.cutoff = constraints, features, cutoff
         self.logits, self.regression = before.logits, before.regression
         self.linearization = partial(
@@ -111,15 +118,22 @@ class _Descent:
         """Move towards bounds tightened by the share ``slack``; less far if that overshoots."""
         sampled = trial.point.logits[self.sample]
         bandwidth = widen * _bandwidth(sampled, trial.point.cut, len(self.logits))
+        bandwidth = max(bandwidth, self.unseen * _WIDE * sampled.std())
         point = replace(trial.point, bandwidth=bandwidth)
         bands = [
             band for t in self.constraints for band in t.bands(point, t.aim.tightened(1 - slack))
         ]
         if not bands:
             return trial
-        white = [replace(band, slopes=_apply(band.slopes, self.whiten)) for band in bands]
+        back = self.unseen * trial.change  # the move is reckoned from here
+        white = [
+            replace(
+                b, values=b.values - b.slopes @ back.T.ravel(), slopes=_apply(b.slopes, self.whiten)
+            )
+            for b in bands
+        ]
         white += self._within_limits(trial.change, white)
-        move = self.whiten @ shortest_move(white).reshape(trial.change.shape[1], -1).T
+        move = self.whiten @ shortest_move(white).reshape(trial.change.shape[1], -1).T - back
         size = np.sqrt(np.mean(np.square(self.features[self.sample] @ move)))
         move *= min(_DAMPING, max(2 * bandwidth, 0.2) / max(size, 1e-300))
         for share in (1, 0.4, 0.15):
