@@ -15,7 +15,7 @@ work fewer hours each month, and in June the column for schooling arrives empty.
 # The deployed model
 # ------------------
 # The policy is that the shares of men and of women who are selected may differ by at most 0.05.
-# The model is trained under a stricter bound, so that a single month's rows can confirm the policy.
+# The model is trained under a stricter bound, to leave some room for the applicants to change.
 
 import warnings
 
