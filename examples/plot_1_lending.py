@@ -99,7 +99,7 @@ frontier = fairness_frontier(
     X.loc[train],
     y.loc[train],
     sensitive_features=groups.loc[train],
-    bounds=[0.1, 0.15, 0.2, 0.25],
+    bounds=[0.1, 0.15, 0.2],
     cv=2,
 )
 ax = FrontierDisplay(frontier).plot().ax_

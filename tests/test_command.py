@@ -21,7 +21,10 @@ def test_the_demo_corrects_an_incumbent_explains_certifies_and_reports(tmp_path,
     assert gap == pytest.approx(men - women, abs=0.11) and ratio < 80
     *_, fair_gap, fair_ratio, fair_accuracy = percentages(output, "alternative")
     assert fair_gap < gap / 2 and fair_ratio > 80 and fair_accuracy > accuracy - 3
-    assert float(re.search(r"the gap is ([\d.]+)%, so the bound is met", prose)[1]) <= 3
+    both = re.search(
+        r"gap is ([\d.]+)%, and .* new people is ([\d.]+)%, so the bound is met", prose
+    )
+    assert max(map(float, both.groups())) <= 3
 
     assert re.search(r"those approved: (years of|weekly hours|occupation)", prose)
     proved = float(re.search(r"no change smaller than ([\d.]+) mistakes", prose)[1])
