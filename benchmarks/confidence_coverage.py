@@ -13,7 +13,6 @@ import _common
 import numpy as np
 import pandas as pd
 from fairlearn.postprocessing import ThresholdOptimizer
-from scipy.stats import binomtest
 from sklearn.compose import make_column_transformer
 from sklearn.linear_model import LogisticRegression
 from sklearn.preprocessing import OneHotEncoder, StandardScaler
@@ -175,70 +174,89 @@ def share(flags):
     return f"{flags.sum()}/{len(flags)} ({flags.mean():.1%})"
 
 
-def report_cases(log, folder):
+def summary(lines):
+    """The figures of one setting, from a line for each attribute of each of its fits."""
+    fits = lines.groupby("seed")
+    return {
+        "certified": share(fits["claimed"].all()),
+        "claimed and broken": share(fits["false"].any()),
+        "gap above gap_upper_bound_": share(lines["gap"] > lines["upper"]),
+        "accuracy, %": 100 * lines["accuracy"].mean(),
+    }
+
+
+def report_one_gap(log, folder):
     table = []
-    for name in CASES:
-        lines = log[log["method"] == name]  # one for each attribute of each fit
-        fits, above = lines.groupby("seed"), lines["gap"] > lines["upper"]
+    for (n_rows, method), fits in log.groupby(["rows", "method"], sort=False):
+        claimed, above = fits[fits["claimed"]], fits["gap"] > fits["upper"]
         table.append(
             {
-                "options": name,
-                "certified": share(fits["claimed"].all()),
-                "claimed and broken": share(fits["false"].any()),
-                "gap above gap_upper_bound_": share(above),
-                "accuracy, %": 100 * lines["accuracy"].mean(),
+                "rows": 2 * n_rows if method in CASES else n_rows,
+                "method": method,
+                "claimed": share(fits["claimed"]),
+                "claimed and broken": share(fits["false"]),
+                "gap above gap_upper_bound_": share(above) if fits["upper"].notna().any() else "",
+                "gap if claimed, points": 100 * claimed["gap"].mean(),
+                "accuracy if claimed, %": 100 * claimed["accuracy"].mean(),
+                "accuracy, %": 100 * fits["accuracy"].mean(),
             }
         )
-    _common.report(folder, "confidence_options", pd.DataFrame(table), ".2f")
+    _common.report(folder, "confidence_one_gap", pd.DataFrame(table), ".2f")
 
 
-def report(log, folder):
-    log = log.assign(bound=log["groups"].map(BOUNDS))
-    log["false"] = log["claimed"] & (log["gap"] > log["bound"])
-    report_cases(log, folder)
-    log = log[log["method"].isin(METHODS)]
-    shares = log.groupby([*SETTING, "bound", "method"])["false"].agg(share).unstack()
-    _common.report(folder, "confidence_coverage", shares.reset_index(), ".2f")
-    table = []
-    for setting, fits in log.groupby([*SETTING, "bound"]):
-        ours, plain = (fits[fits["method"] == name].set_index("seed") for name in METHODS[:2])
-        interval = binomtest(int(ours["claimed"].sum()), len(ours)).proportion_ci()
-        table.append(
-            dict(zip([*SETTING, "bound"], setting, strict=True))
-            | {
-                "certified": share(ours["claimed"]),
-                "95% interval": f"{interval.low:.0%} to {interval.high:.0%}",
-                "gap above gap_upper_bound_": share(ours["gap"] > ours["upper"]),
-                "accuracy, %": 100 * ours["accuracy"].mean(),
-                "cost, points": 100 * (plain["accuracy"] - ours["accuracy"]).mean(),
-            }
+def report_several_gaps(log, folder):
+    table = [
+        {"setting": f"{n_rows:,} rows, {criterion}, {n_groups} groups"} | summary(lines)
+        for (n_rows, criterion, n_groups), lines in log[log["method"] == METHODS[0]].groupby(
+            SETTING
         )
-    _common.report(folder, "confidence_usefulness", pd.DataFrame(table), ".2f")
+    ]
+    for name, lines in log[log["method"].isin(CASES)].groupby("method", sort=False):
+        table.append({"setting": name} | summary(lines))
+    _common.report(folder, "confidence_several_gaps", pd.DataFrame(table), ".2f")
+
+
+def has_one_gap(method, n_rows, criterion, n_groups):
+    one_attribute = method not in CASES or len(CASES[method].attributes) == 1
+    return one_attribute and criterion == CRITERIA[0] and n_groups == 2
 
 
 def main():
     parser = _common.parser(__doc__)
+    parser.add_argument("--gaps", choices=["one", "several"], default="one")
     parser.add_argument("--samples", type=int, default=80, help="for confidence=0.95")
-    parser.add_argument("--baseline-samples", type=int, default=25, help="for the other two")
-    parser.add_argument("--log", type=Path, default=Path("skfairdro-coverage.csv"))
+    parser.add_argument("--large-samples", type=int, help="for it on 20,000 rows, if fewer")
+    parser.add_argument("--baseline-samples", type=int, default=25, help="for the other methods")
     args = parser.parse_args()
     warnings.simplefilter("ignore")
-    population = Population(args.data)
-    if not args.log.exists():
-        args.log.write_text(",".join(LOGGED) + "\n")
-    done = set(pd.read_csv(args.log)[KEY].itertuples(index=False, name=None))
+    population, one = Population(args.data), args.gaps == "one"
+    path = Path(f"skfairdro-coverage-{args.gaps}.csv")
+    if not path.exists():
+        path.write_text(",".join(LOGGED) + "\n")
+    done = set(pd.read_csv(path)[KEY].itertuples(index=False, name=None))
     cases = [(name, CASE_ROWS, case.criterion, ATTRIBUTES["sex"]) for name, case in CASES.items()]
-    tasks = []
-    for seed in range(args.samples):
-        methods = METHODS if seed < args.baseline_samples else METHODS[:1]
-        plain = itertools.product(methods, SIZES, CRITERIA, CROSSED)
-        tasks += [(*setting, seed) for setting in (*plain, *cases)]
+    plain = itertools.product(SIZES, METHODS if one else METHODS[:1], CRITERIA, CROSSED)
+    settings = [(method, n_rows, *rest) for n_rows, method, *rest in plain] + cases
+
+    def n_samples(method, n_rows, *_):
+        if method in METHODS[1:]:
+            return args.baseline_samples
+        return args.large_samples if args.large_samples and n_rows > SIZES[0] else args.samples
+
+    tasks = [
+        (*setting, seed)
+        for seed in range(args.samples)
+        for setting in settings
+        if has_one_gap(*setting) == one and seed < n_samples(*setting)
+    ]
     for task in tqdm([task for task in tasks if task not in done], disable=None):
         found = run(population, *task)
         lines = [",".join(map(str, [*task[:3], n, task[4], *rest])) for n, rest in found.items()]
-        with args.log.open("a") as file:
+        with path.open("a") as file:
             print(*lines, sep="\n", file=file)
-    report(pd.read_csv(args.log), args.output)
+    log = pd.read_csv(path)
+    log["false"] = log["claimed"] & (log["gap"] > log["groups"].map(BOUNDS))
+    (report_one_gap if one else report_several_gaps)(log, args.output)
 
 
 if __name__ == "__main__":

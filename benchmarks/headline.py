@@ -53,8 +53,8 @@ def fairness_rows():
     what = "Test accuracy of LightGBM on Adult, once its gap by sex is brought within 0.02"
     yield score(what, *both["Test accuracy"], "fairlearn")
     yield duration("Time to make that correction", *both["CPU s"], "fairlearn")
-    claims = table("confidence_coverage", "rows", "criterion", "groups")
-    claims = claims.loc[("20000", "demographic_parity", "2"), ["confidence=0.95", "fairlearn"]]
+    claims = table("confidence_one_gap", "rows", "method").loc["5000"]
+    claims = claims.loc[["confidence=0.95", "fairlearn"], "claimed and broken"]
     what = "Fits that claim a bound which new people then break (with `confidence=0.95`)"
     yield compared(what, *map(percent, claims), "fairlearn", "{:.1f}%", False)
 

@@ -47,6 +47,7 @@ _PILOT = 1 / 3  # of the people, who train in any case and so may settle the sha
 _SHARES = 0.4, 0.5, 2 / 3  # for one gap; they are few, so that fits can share an estimator's folds
 _USUAL_SHARE = 0.5  # for more gaps the likeliest to pass, as an error in either part can fail it
 _AMPLE_WINDOW, _SAFE_WINDOW = 0.45, 0.8  # in held-out errors: to pass usually, and nearly always
+_INSTEAD = "The model is the one that confidence=None gives."
 _POWER = 0.95  # the chance of passing for which rows are counted; overfitting takes some away
 
 
@@ -186,7 +187,8 @@ class HeldOutTest:
         search = Search(self.train, table[self.train_rows], self.held, held_table, self.alpha, vote)
         task, line = self.task, self._has_line(net, search.table, may_repair)
         net, upper = self._choose(net, search, may_repair, line)
-        if (upper > [bound for _, bound in task.bounds]).any():
+        bounds = [bound for _, bound in task.bounds]
+        if (upper > bounds).any():
             self._warn_of_failure(measure(net, held_table, vote).predicted, upper, line)
             return None
         measured = measure(net, table, vote)
@@ -196,6 +198,10 @@ class HeldOutTest:
             answers = measure(net, held_table, vote)
             validation = full_verdict(self.held, net, held_table, answers, vote, upper)
             result = replace(result, validation=validation)
+        elif net.incumbent is None and (np.ravel(result.gap) > bounds).any():
+            # The other rows say that it passed by luck. An estimator may just score them otherwise.
+            warn_of_misses(task, result, measured, f"So it is not certified. {_INSTEAD}")
+            return None
         if not result.feasible or task.groups.dropped.texts:
             task.warn_of_cells()
         warn_of_misses(task, result, measured, "Loosen bound, or add rows.")
@@ -244,7 +250,7 @@ class HeldOutTest:
             warn(
                 f"The bound {bound:g} on {given.name(cells)} is not certified at confidence="
                 f"{1 - self.alpha:.12g}: the held-out rows allow a gap of up to {limit:.3g}. "
-                f"{advice} The model is the one that confidence=None gives.",
+                f"{advice} {_INSTEAD}",
                 ConvergenceWarning,
             )
 

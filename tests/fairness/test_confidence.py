@@ -142,7 +142,7 @@ def test_no_candidate_depends_on_the_held_out_rows(settings, monkeypatch):
     _, held = split_rows(len(y), fit(X, y, group).seed_)
     other = [part.copy() for part in (X, y, group)]
     other[0][held], other[1][held], other[2][held] = 50 * X[held] + 3, 1, held % 2
-    for share in (0, 0.5, 1):
+    for share in (0.5, 0.7, 0.9):
         always_choose(monkeypatch, share)
         first, second = fit(X, y, group, **settings), fit(*other, **settings)
         np.testing.assert_allclose(first.decision_function(X), second.decision_function(X))
@@ -166,6 +166,13 @@ def test_one_gap_is_certified_from_few_rows(settings):
         models = [fit(*draw(1400, seed), **settings) for seed in range(5)]
     assert sum(model.feasible_ for model in models) >= 4
     assert np.median([population_gap(model) for model in models]) <= settings["bound"]
+
+
+def test_a_lucky_pass_that_all_the_rows_contradict_is_not_kept(monkeypatch):
+    always_choose(monkeypatch, 1)
+    with pytest.warns(ConvergenceWarning, match="misses bound=0.1. So it is not certified"):
+        model = fit(*draw(1200), confidence=0.9, bound=0.1)
+    assert (model.feasible_, model.gap_upper_bound_) == (False, 1) and model.gap_ <= 0.1
 
 
 def test_a_gap_that_no_column_can_move_is_tested_as_it_is():

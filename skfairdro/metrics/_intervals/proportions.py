@@ -2,7 +2,7 @@
 
 The gap from a rate ``p`` down to a rate ``q`` is ``p - q``, or ``1 - q / p`` for a ratio. Every
 bound here covers the true gap with probability at least ``1 - alpha``, whatever the rates and
-however few the trials. The proof is in the manual, under "Fairness on new rows".
+however few the trials. The proof is in the manual, under "Proof of the confidence test".
 """
 
 from collections.abc import Callable
