@@ -253,7 +253,8 @@ class FairEstimator(NetEstimator):
         if self.estimator is not None:
             self._check_correctable(stream)
             cut = None if task.request.has_cut_off else task.cutoff.fixed_cut
-            asked = largest_memberships(task.comparisons), cut, bool(task.constraints), repairs
+            for_new_rows = bool(task.constraints) or task.selects_new_rows
+            asked = largest_memberships(task.comparisons), cut, for_new_rows, repairs
             correction = Correction(self.estimator, self.cv, self.seed_, task.people, *asked)
         net, table = self._net_for(
             FitInputs(

@@ -89,7 +89,7 @@ class Directions(Head):
 
 def _n_gaps(constraint: Constraint) -> int:
     """How many independent differences one class has."""
-    counted = constraint.cells.counted.any(axis=0)[:, constraint.groups.strata]
+    counted = constraint.cells.counted.max(axis=0)[:, constraint.groups.strata]
     return int(np.maximum(counted.sum(axis=-1) - 1, 0).sum())
 
 

@@ -72,8 +72,7 @@ def _placed(
 
 def _cuts_out_of_fold(table: EncodedTable, task: FairnessTask) -> bool:
     """Whether a selection rate is met on out-of-fold scores, which are spread as new rows' are."""
-    for_new_rows = task.request.margin is not None and task.cutoff.floating
-    return for_new_rows and cross_fitted(table) is not None
+    return task.selects_new_rows and cross_fitted(table) is not None
 
 
 def place_cut(

@@ -3,6 +3,7 @@
 from typing import Any, NamedTuple
 
 import numpy as np
+from scipy.special import ndtri
 
 from skfairdro._models.predictions import Predictions
 from skfairdro._utils.types import Floats, Mask
@@ -13,6 +14,7 @@ from skfairdro.metrics._intervals.noise import Noise
 _LEVEL = 0.9
 _TWO_GROUPS = 1.645  # the standard errors that their gap stays within at that level
 _SCARCE, _NOISY = (0.85, 1.0), (0.5, 0.8)  # shares of the bound that chance may use up
+_HEADROOM = 1.15  # on the rows that are asked for
 _TINY = 0.9  # of a pair's variance, that is one cell's
 _LEAST_ROOM = 0.15  # standard errors; rates move in jumps, and cannot be made equal
 _CLOSEST_DISTRIBUTIONS = 1.5  # standard errors of a mean, by which two samples differ anyway
@@ -105,7 +107,11 @@ def rows_to_suffice(noise: Noise, bound: float) -> Floats:
     The rows suffice if groups of equal values would show a gap within the bound 9 times in 10.
     A little more is asked, since the margins begin to give way before that.
     """
-    allowed = np.square(np.mean(_SCARCE) * bound / max(noise.errors_by_chance(_LEVEL), 1e-9))
+    limit, chance = np.mean(_SCARCE) * bound, noise.errors_by_chance(_LEVEL)
+    if chance * noise.errors.max() <= limit:
+        return np.ones(noise.errors.shape[-1])
+    # Once the small groups have grown, any pair may be the widest. The errors are uncertain too.
+    allowed = np.square(limit / max(chance, -ndtri((1 - _LEVEL) / 2 / noise.n_gaps))) / _HEADROOM
     own = noise.parts * noise.errors  # the cell's part of its gap's variance
-    spare = np.maximum(allowed - (np.square(noise.errors) - own), allowed / 2)
-    return np.maximum(own / np.maximum(spare, 1e-300), 1).max(axis=(0, 1))
+    spare = allowed - (np.square(noise.errors) - own) if noise.n_gaps == 1 else 0
+    return np.maximum(own / np.maximum(spare, allowed / 2), 1).max(axis=(0, 1))

@@ -174,6 +174,11 @@ class FairnessTask(GroupedRows):
         """The constraints that have two groups to compare."""
         return [(cells, bound) for cells, bound in self.constraints if cells.comparable]
 
+    @property
+    def selects_new_rows(self) -> bool:
+        """Whether a selection rate is asked for, and not just for the rows that were given."""
+        return self.cutoff.floating and self.request.margin is not None
+
     def name(self, cells: Cells) -> str:
         """How a message refers to one of the constraints."""
         by = f" by {cells.groups.names[-1]!r}" if self.parts else ""

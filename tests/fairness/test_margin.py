@@ -9,6 +9,7 @@ import torch
 from numpy.testing import assert_allclose, assert_array_equal
 from sklearn.ensemble import RandomForestClassifier
 from sklearn.exceptions import ConvergenceWarning
+from sklearn.frozen import FrozenEstimator
 from sklearn.model_selection import KFold
 from sklearn.neighbors import KNeighborsClassifier
 from skorch.callbacks import Callback
@@ -139,8 +140,8 @@ def test_the_warning_asks_for_as_many_rows_as_would_do():
         model.fit(X, y, sensitive_features=group)
     (message,) = (str(each.message) for each in caught)
     needed = int(message.split("needs about ")[1].split(";")[0].replace(",", ""))
-    assert needed == pytest.approx(2 * (1.645 * 0.5 / 0.04) ** 2, rel=0.2)
-    X, y, group, _ = applicants(int(2.4 * needed), 1)
+    assert needed == pytest.approx(1.35 * 2 * (1.645 * 0.5 / 0.04) ** 2, rel=0.2)
+    X, y, group, _ = applicants(2 * needed, 1)
     with warnings.catch_warnings(action="error"):
         assert model.fit(X, y, sensitive_features=group).feasible_
 
@@ -184,6 +185,13 @@ def test_a_selection_rate_around_a_forest_is_for_new_rows(constraint):
     assert model.predict(X_NEW[:10_000]).mean() == pytest.approx(0.1, abs=0.025)
     model.set_params(margin=None).fit(X, y, sensitive_features=group)
     assert model.predict(X).mean() == pytest.approx(0.1, abs=0.01)
+
+
+def test_a_frozen_forest_cannot_place_a_selection_rate_on_its_own_rows():
+    X, y, _, _ = applicants(1000, 0)
+    forest = FrozenEstimator(RandomForestClassifier(30, random_state=0).fit(X, y))
+    with pytest.raises(ValueError, match=r"by heart|has seen|training rows"):
+        ConstrainedNNClassifier(None, estimator=forest, selection_rate=0.1).fit(X, y)
 
 
 def visits(n_people):
@@ -232,8 +240,9 @@ def test_no_split_in_training_parts_a_person():
 def test_an_estimator_is_not_scored_on_the_people_that_it_has_learnt():
     X, _, group, people = visits(400)
     # Only someone who remembers each person can tell these labels, which are the groups.
-    model = ConstrainedNNClassifier(bound=1, estimator=KNeighborsClassifier(1), random_state=0)
-    assert model.fit(X[:, 1:], group, sensitive_features=group).cross_fitted_gap_ > 0.6
+    model = ConstrainedNNClassifier(bound=1, estimator=KNeighborsClassifier(1), repair=False)
+    model.set_params(max_epochs=0, random_state=0)
+    assert model.fit(X[:, 1:], group, sensitive_features=group).cross_fitted_gap_ > 0.9
     model.fit(X[:, 1:], group, sensitive_features=group, groups=people)
     assert model.cross_fitted_gap_ < 0.15
     with pytest.raises(ValueError, match="one person on both sides"):

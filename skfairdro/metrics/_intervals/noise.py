@@ -79,6 +79,12 @@ class Noise:
     def _chance_gaps(self) -> Floats:
         return self._gaps(self.draws)
 
+    @property
+    def n_gaps(self) -> int:
+        """How many independent differences are compared, and at least one."""
+        n_strata = (self.errors[..., self.cells.groups.strata] > 0).any(axis=-1).sum()
+        return max(int(np.count_nonzero(self.errors) - n_strata), 1)
+
     def errors_by_chance(self, level: float) -> float:
         """The gap that groups of equal values stay within at this ``level``, in standard errors.
 
@@ -88,9 +94,7 @@ class Noise:
 
     def floor(self, alpha: float) -> float:
         """A figure that the population's gap is below with a chance of about ``alpha``."""
-        n_strata = (self.errors[..., self.cells.groups.strata] > 0).any(axis=-1).sum()
-        n_pairs = max(np.count_nonzero(self.errors) - n_strata, 1)
-        margins = ndtri(alpha / n_pairs) * self.parts * self.unit
+        margins = ndtri(alpha / self.n_gaps) * self.parts * self.unit
         return max(self.cells.partial_gap(*self._predictions, margins), 0.0)
 
     def ceiling(self, alpha: float) -> float:
