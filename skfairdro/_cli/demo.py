@@ -144,7 +144,7 @@ def _show_reasons(
 ) -> pd.DataFrame:
     """Explain one refusal, and return that applicant's row."""
     _heading("3. Why was this person declined?")
-    declined = X[fair.predict(X) == 0]
+    declined = X[(fair.predict(X) == 0) & (X["years of experience"] < 30)]  # far from retirement
     by_score = fair.decision_function(declined).argsort(kind="stable")
     person = declined.iloc[[by_score[len(declined) * 5 // 6]]]  # neither hopeless nor borderline
     reasons = reason_codes(fair, person, reference=approved, top=3).iloc[0].dropna()
