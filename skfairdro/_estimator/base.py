@@ -280,11 +280,9 @@ class NetEstimator(_FittedState):
         if name is None:
             module = adopt_module(self.module, table, n_classes, device, self.seed_)
         else:
-            rows, shares = (
-                cross_fitted(table) or table,
-                correction.memberships if correction else None,
-            )
-            fit = FirstFit(rows, y, weight, n_classes, signs, inputs.stream, shares)
+            fit = FirstFit(cross_fitted(table) or table, y, weight, n_classes, signs, inputs.stream)
+            if correction is not None:
+                fit = fit._replace(memberships=correction.memberships, cautious=correction.cautious)
             with one_thread():
                 module = network_for(name, self._sizes, fit, self.seed_)
             module.to(device, torch.float64).eval()

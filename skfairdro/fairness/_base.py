@@ -255,7 +255,9 @@ class FairEstimator(NetEstimator):
             cut = None if task.request.has_cut_off else task.cutoff.fixed_cut
             for_new_rows = bool(task.constraints) or task.selects_new_rows
             asked = largest_memberships(task.comparisons), cut, for_new_rows, repairs
-            correction = Correction(self.estimator, self.cv, self.seed_, task.people, *asked)
+            correction = Correction(
+                self.estimator, self.cv, self.seed_, task.people, *asked, task.margin is not None
+            )
         net, table = self._net_for(
             FitInputs(
                 X, task.y, task.weight, extras, withheld, stream, correction, self.monotonic_cst

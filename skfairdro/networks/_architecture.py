@@ -39,6 +39,8 @@ class FirstFit(NamedTuple):
     stream: bool
     # For a net that corrects an incumbent: each row's share in some groups, which it must foretell.
     memberships: list[Floats] | None = None
+    # Whether some rows are to stay unseen, so that what they foretell by chance must not count.
+    cautious: bool = False
 
 
 class AutoSettings(NamedTuple):

@@ -10,6 +10,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from sklearn.ensemble import RandomForestClassifier
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.frozen import FrozenEstimator
+from sklearn.linear_model import LogisticRegression
 from sklearn.model_selection import KFold
 from sklearn.neighbors import KNeighborsClassifier
 from skorch.callbacks import Callback
@@ -89,6 +90,20 @@ def test_a_row_teaches_nothing_to_the_member_that_leaves_it_out(by_hand):
         X, y, sensitive_features=group
     )
     assert [size > 0 for size in sizes] == [True, True, False, True]
+
+
+def test_a_correction_trusts_no_column_that_foretells_the_groups_by_chance():
+    X, y, group, _ = applicants(1500, 0)
+    X = np.c_[X, np.random.default_rng(0).normal(size=(1500, 20))]
+    X[:, 5] = np.where(group, 2, 0.5) * X[:, 5]  # only a curve can see this
+    model = ConstrainedNNClassifier(estimator=LogisticRegression(), max_epochs=0, repair=False)
+    with pytest.warns(ConvergenceWarning):
+        specs = [
+            model.set_params(margin=m).fit(X, y, sensitive_features=group).module_.spec
+            for m in ("auto", None)
+        ]
+    trusted = [np.array(s["curved"])[np.array(s["variances"]["increments"]) > 0] for s in specs]
+    assert trusted[0].tolist() == [5] and len(trusted[1]) > 3
 
 
 def cells_of(data, weight=None, **request):

@@ -58,10 +58,10 @@ def remembering(fits: dict[str, ScoredTable] | None) -> AbstractContextManager[N
 class Correction:
     """The parameters of a fit that corrects ``estimator``.
 
-    ``people`` has the person of each row, if one may have several.
-    ``memberships`` are as in ``FirstFit``. ``cut`` is the estimator's own cut-off, or None if
-    another was asked for. A fit that is not ``bounded`` claims nothing about new rows. One that
-    only ``repairs`` a model keeps its copy of the estimator, whatever became of this one.
+    ``people`` has the person of each row, and ``memberships`` and ``cautious`` are as in
+    ``FirstFit``. ``cut`` is the estimator's own cut-off, or None if another was asked for. A fit
+    that is not ``bounded`` claims nothing about new rows. One that only ``repairs`` a model keeps
+    its copy of the estimator, whatever became of this one.
     """
 
     estimator: LibraryModel
@@ -72,6 +72,7 @@ class Correction:
     cut: float | None
     bounded: bool
     repairs: bool = False
+    cautious: bool = False
 
     @property
     def frozen(self) -> bool:

@@ -50,6 +50,9 @@ def lay_out(fit: FirstFit, spikes_allowed: bool) -> tuple[dict[str, Any], dict[s
     lines, terms = _terms(table, points, curved, spiked)
     found = [ev.weigh_terms(lines, terms, y, weight, binary) for y in targets]
     variance, gain = np.mean(found, axis=0).reshape(-1, 2).T
+    if fit.cautious:
+        beyond_chance = gain > np.log(len(gain) + 1)
+        variance, gain = variance * beyond_chance, gain * beyond_chance
     if fit.stream or fit.n_classes > _MOST_CLASSES:
         variance = np.maximum(variance, _OPEN_MIND)
     edges = np.cumsum([len(encoder.categorical), len(curved)])
