@@ -17,7 +17,7 @@ from skfairdro._verify.lipschitz.constants import METHODS
 from skfairdro._verify.lipschitz.multipliers import fast_constant, product_constant
 from skfairdro._verify.model import Uncertifiable
 from skfairdro._verify.network.stages import build_circuit, fold
-from skfairdro._verify.provers import box_prover, view_model
+from skfairdro._verify.provers import box_prover, view_model, without_reading
 from skfairdro._verify.readers import read_ensemble
 from skfairdro._verify.readers.estimators import class_logits
 from skfairdro._verify.readers.modules import read_module
@@ -48,4 +48,5 @@ __all__ = [
     "trial_points",
     "view_model",
     "whole_domain",
+    "without_reading",
 ]

@@ -10,6 +10,7 @@ from scipy.special import expit, log_softmax
 from skfairdro._data.containers import densify
 from skfairdro._data.points import Points
 from skfairdro._models.predictions import decide
+from skfairdro._models.probe import BlackBox
 from skfairdro._utils.types import Floats, Indices, Mask
 from skfairdro._verify.balls.view import ModelView
 from skfairdro._verify.boxes.boxes import Boxes, BoxProver, whole_domain
@@ -27,6 +28,10 @@ _N_MEASURED, _ROWS_AT_ONCE = 256, 4096
 _SAFETY = 4  # times the largest error that is seen
 _NEGLIGIBLE, _TOO_COARSE = 1e-6, 1e-3  # as shares of the size of the outputs
 _PROBABILITY_STEP = 8 * float(np.finfo(np.float32).eps)
+
+
+class Misread(Uncertifiable):
+    """The real model has disagreed with its reading, which is then of no use on any region."""
 
 
 def _spaced(n_rows: int, count: int) -> Indices:
@@ -66,15 +71,13 @@ def check_view(view: ModelView) -> None:
     if ours.shape[1] != view.n_outputs:
         raise _misread(opened)
     ours = _with_zero(ours)
-    # What float32 needs past the tight slack is measured below, and added to the bounds.
-    loose = far | opened.single
-    _compare(opened, table.shifted(rows, delta), lambda at, a, b: ours[at, a] - ours[at, b], loose)
+    _compare(opened, table.shifted(rows, delta), lambda at, a, b: ours[at, a] - ours[at, b], far)
     if opened.single:
-        view.rounding_error = _measure_rounding(view)
+        view.rounding_error = _rounding_on_balls(view)
 
 
 def check_prover(opened: OpenedModel, prover: BoxProver, points: Points, spread: Floats) -> None:
-    """Refuse a prover that the real model beats at some allowed ``points``."""
+    """Refuse a prover that the real model beats at some allowed ``points``; as ``check_view``."""
     rows, k, rng = _probed_rows(len(points), _N_PROBES), points.n_numeric, np.random.default_rng(1)
     values, ends = points.own[rows], whole_domain(points, rows)
     values[:, :k], far = _probes(values[:, :k], spread, points.domain.movement.scale)
@@ -84,14 +87,16 @@ def check_prover(opened: OpenedModel, prover: BoxProver, points: Points, spread:
     values = points.towards(rows, values.clip(ends.low, ends.high))
     more_rows, more_values = prover.probes(points)
     rows, values = np.append(rows, more_rows), np.vstack([values, more_values])
-    outputs = np.eye(max(opened.n_outputs, 2))[:, -opened.n_outputs :]
+    outputs = _unit_directions(opened.n_outputs)
 
     def leads(at: Indices, first: Indices, second: Indices) -> Floats:
         boxes = Boxes(rows[at], values[at], values[at])
         return prover.bound(boxes, outputs[first] - outputs[second]).upper
 
-    loose = np.pad(far, (0, len(more_rows)))
-    _compare(opened, points.write(rows, values), leads, loose, exact=prover.steps)
+    far = np.pad(far, (0, len(more_rows)))
+    _compare(opened, points.write(rows, values), leads, far, exact=prover.steps)
+    if opened.single and not prover.steps:
+        prover.rounding_error = _rounding_on_boxes(opened, prover, rows[~far], values[~far])
 
 
 def _with_zero(outputs: Floats) -> Floats:
@@ -99,14 +104,20 @@ def _with_zero(outputs: Floats) -> Floats:
     return np.pad(outputs, [(0, 0), (int(outputs.shape[1] == 1), 0)])
 
 
+def _unit_directions(n_outputs: int) -> Floats:
+    """The direction of each column of ``_with_zero``."""
+    return np.eye(max(n_outputs, 2))[:, -n_outputs:]
+
+
 @np.errstate(over="ignore", invalid="ignore")
-def _compare(opened: OpenedModel, X: Any, leads: Leads, loose: Mask, exact: bool = False) -> None:
+def _compare(opened: OpenedModel, X: Any, leads: Leads, far: Mask, exact: bool = False) -> None:
     """Refuse unless the real outputs at the rows ``X`` are within ``leads``, and decide as they do.
 
-    ``loose`` rows may have outputs so large that rounding changes all their leads. Bounds that
+    ``far`` rows may have outputs so large that rounding changes all their leads. Bounds that
     are ``exact`` get no slack.
     """
-    black_box = opened.black_box
+    # What float32 needs past the tight slack is measured afterwards, and added to the bounds.
+    black_box, loose = opened.black_box, far | opened.single
     real = _with_zero(scores := black_box.scores(X))
     predicted = np.zeros(len(real), np.intp) if black_box.regression else black_box.predictions(X)
     probabilities, n_outputs = black_box.method == "predict_proba", real.shape[1]
@@ -128,9 +139,9 @@ def _compare(opened: OpenedModel, X: Any, leads: Leads, loose: Mask, exact: bool
     cut = opened.cut * (first - second) * (n_outputs == 2)
     beaten = (second == predicted[at]) & (low > cut + slack)
     favour = 1e-4 * (1 + np.abs(real)) * (np.arange(n_outputs) == predicted[:, None])
-    astray = ~loose & (decide(real + favour, opened.cut) != predicted)
+    astray = ~far & (decide(real + favour, opened.cut) != predicted)
     if not black_box.regression and (beaten.any() or astray.any()):
-        raise Uncertifiable(f"{opened.name} does not predict the class that its scores imply.")
+        raise Misread(f"{opened.name} does not predict the class that its scores imply.")
 
 
 def _pairs(predicted: Indices, n_outputs: int, clipped: Mask) -> tuple[Indices, Indices, Indices]:
@@ -148,43 +159,71 @@ def _pairs(predicted: Indices, n_outputs: int, clipped: Mask) -> tuple[Indices, 
     return np.append(at, np.arange(n)), (second + offset + 1) % n_outputs, second
 
 
-def _misread(opened: OpenedModel) -> Uncertifiable:
-    return Uncertifiable(
+def _misread(opened: OpenedModel) -> Misread:
+    return Misread(
         f"{opened.name} does not give the outputs that its parameters and steps imply, so "
         "something that cannot be read changes them."
     )
 
 
-def _measure_rounding(view: ModelView) -> Floats | float:
-    """An allowance for each row's outputs, from the real model on all rows and on some moved ones.
+def _rounding_on_balls(view: ModelView) -> Floats | float:
+    """The allowance for a view, from the real model on all rows and on some moved ones."""
+
+    def errors(rows: Indices, delta: Floats | None = None) -> Floats:
+        with torch.no_grad():
+            ours = view.logits(rows, delta).numpy()
+        return _errors(view.black_box, ours, view.black_box.scores(view.table.shifted(rows, delta)))
+
+    rng, rows = np.random.default_rng(0), _spaced(len(view.table), _N_MEASURED)
+    sizes = np.resize([0.01, 0.1, 1], _N_MEASURED)[:, None] * (view.spread / view.scale)
+    moved = errors(rows, view.table.moves(rows, rng.normal(size=sizes.shape) * sizes))
+    return _allowance(view.black_box, len(view.table), errors, moved)
+
+
+def _rounding_on_boxes(
+    opened: OpenedModel, prover: BoxProver, probed: Indices, probes: Floats
+) -> Floats | float:
+    """The allowance for a prover, from the real model on all rows and at the guard's ``probes``."""
+    black_box, outputs = opened.black_box, _unit_directions(opened.n_outputs)
+
+    def errors(rows: Indices, values: Floats | None = None) -> Floats:
+        values = prover.points.own[rows] if values is None else values
+        real = _with_zero(black_box.scores(prover.points.write(rows, values)))
+        # The outputs that are nearest to the real ones, of those that the bounds allow.
+        boxes, ours = Boxes(rows, values, values), real.copy()
+        for k in range(1, len(outputs)):
+            lead = np.tile(outputs[k] - outputs[0], (len(rows), 1))
+            low, high = -prover.bound(boxes, -lead).upper, prover.bound(boxes, lead).upper
+            ours[:, k] = real[:, k].clip(real[:, 0] + low, real[:, 0] + high)
+        return _errors(black_box, ours, real)
+
+    return _allowance(black_box, len(prover.points), errors, errors(probed, probes))
+
+
+def _allowance(
+    black_box: BlackBox, n_rows: int, errors_at: Callable[[Indices], Floats], moved: Floats
+) -> Floats | float:
+    """How far each row's outputs may be off, given the ``_errors`` of rows and of ``moved`` ones.
 
     It is a measured margin. A model that needs a large one is refused.
     """
-    rng, everyone = np.random.default_rng(0), np.arange(len(view.table))
-    rows = _spaced(len(everyone), _N_MEASURED)
-    sizes = np.resize([0.01, 0.1, 1], _N_MEASURED)[:, None] * (view.spread / view.scale)
-    parts = np.array_split(everyone, len(everyone) // _ROWS_AT_ONCE + 1)
-    found = [_errors(view, part, None) for part in parts]
-    found.append(_errors(view, rows, view.table.moves(rows, rng.normal(size=sizes.shape) * sizes)))
-    errors, outputs = np.hstack(found)
-    size = outputs + np.median(outputs) + (not view.black_box.regression)
+    parts = np.array_split(np.arange(n_rows), n_rows // _ROWS_AT_ONCE + 1)
+    errors, outputs = np.hstack([*map(errors_at, parts), moved])
+    size = outputs + np.median(outputs) + (not black_box.regression)
     share = (errors / np.where(size, size, 1)).max()
     if share > _TOO_COARSE:
-        raise Uncertifiable(
+        raise Misread(
             "The model computes in float32 or less, and rounding changes its outputs by "
             f"{share:.1%}. Centre columns whose values are large beside their spread, or use "
             "float64 for X, also in the fit, and by .double() for a module."
         )
-    return _SAFETY * share * size[: len(everyone)] if share > _NEGLIGIBLE else 0.0
+    return _SAFETY * share * size[:n_rows] if share > _NEGLIGIBLE else 0.0
 
 
-def _errors(view: ModelView, rows: Any, delta: Any) -> Floats:
-    """For each of some moved rows, the real model's distance from the reading, and its size."""
-    with torch.no_grad():
-        ours = view.logits(rows, delta).numpy()
-    real, size = view.black_box.scores(view.table.shifted(rows, delta)), np.abs(ours).max(axis=1)
-    errors = np.abs(ours - real)
-    if view.black_box.method == "predict_proba":  # which shows little of a small probability
+def _errors(black_box: BlackBox, ours: Floats, real: Floats) -> Floats:
+    """For each of some rows, the real model's distance from the reading, and its size."""
+    errors, size = np.abs(ours - real), np.abs(ours).max(axis=1)
+    if black_box.method == "predict_proba":  # which shows little of a small probability
         ours, real = log_softmax(ours, axis=1), log_softmax(real, axis=1)
         unclear = _PROBABILITY_STEP * np.exp(-np.minimum(ours, real).clip(-80))
         errors = 2 * (np.abs(ours - real) - unclear).clip(0) * (ours > -10)

@@ -23,7 +23,7 @@ from skfairdro._verify.boxes.boxes import BoxProver, Retyped
 from skfairdro._verify.boxes.corrected import CorrectedProver
 from skfairdro._verify.boxes.nets import NetProver
 from skfairdro._verify.boxes.trees import TreeProver, check_own_dtypes
-from skfairdro._verify.guard import check_prover, check_view
+from skfairdro._verify.guard import Misread, check_prover, check_view
 from skfairdro._verify.model import OpenedModel, StagedModel, Uncertifiable
 from skfairdro._verify.readers import Reading, read_model
 from skfairdro._verify.trees.ensemble import Ensemble, reject
@@ -59,9 +59,22 @@ def view_model(
             view = staged
     except Uncertifiable as refusal:
         view.reading, view.reason = None, view.reason or str(refusal)
-    if (view.reason is not None or opened.decider.steps) and not isinstance(model, nn.Module):
-        opened.black_box.check_row_wise(table.shifted, len(table))
+    if view.reason is not None or opened.decider.steps:
+        _check_row_wise(view)
     return view
+
+
+def without_reading(view: ModelView, reason: str) -> ModelView:
+    """The same rows and model, if only the model's own answers can be trusted."""
+    plain = ModelView(view.opened, view.table, view.spread)
+    plain.reason = reason
+    _check_row_wise(plain)
+    return plain
+
+
+def _check_row_wise(view: ModelView) -> None:
+    if not isinstance(view.black_box.model, nn.Module):
+        view.black_box.check_row_wise(view.table.shifted, len(view.table))
 
 
 def _staged_view(view: ModelView, model: StagedModel) -> ModelView:
@@ -115,7 +128,7 @@ def _prover(
             prover = CorrectedProver(opened, reading, points, partial(_prover, spread))
         check_prover(opened, prover, points, spread)
     except Uncertifiable as refusal:
-        return BoxProver(points, str(refusal))
+        return BoxProver(points, str(refusal), isinstance(refusal, Misread))
     return prover
 
 

@@ -115,3 +115,16 @@ def test_a_predict_that_ignores_the_scores_is_noticed(kind, region, monkeypatch)
     model, X, y = fitted(kind(random_state=0))
     monkeypatch.setattr(kind, "predict", lambda self, inputs: 1 * (inputs[:, -1] > 0))
     assert "does not predict the class" in refusal(model, X, y, region)
+
+
+def test_a_reading_that_fails_on_boxes_is_not_used_to_try_the_points(monkeypatch):
+    """No row has the level that is misread, so the reading passes on balls."""
+    model, X, y = fitted(Ridge(), 0)
+    X = X.assign(debt=X["debt"].round().astype(int))
+    options = REGIONS["boxes"] | {"feature_scale": {"debt": 1}, "loss": "absolute_error"}
+    wrapper = WDROBoundRegressor(FrozenEstimator(model), 0, order=math.inf, **options).fit(X, y)
+    add_to(monkeypatch, Ridge, "predict", lambda inputs: 100 * inputs[:, 2])
+    X = X[(X["job"] != "c") & (X["debt"] == 0)]
+    y = model.predict(X)
+    worst = model.predict(X.assign(job="c")) - y
+    assert wrapper.certify(X, y, 1).loss.upper == pytest.approx(worst.mean())

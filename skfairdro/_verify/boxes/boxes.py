@@ -57,12 +57,15 @@ class BoxProver:
     ``reason`` says why, if nothing is proved. A model with ``steps`` is constant on each of
     finitely many boxes, so splitting ends; its bounds allow for all of its rounding. One that
     ``tells_zeros`` answers otherwise for a stored 0 of a sparse matrix than for an absent cell.
+    The guard refuses a model that is ``misread``, and measures the ``rounding_error`` of each
+    row's outputs in one that computes in float32.
     """
 
     steps = tells_zeros = False
+    rounding_error: Floats | float = 0.0
 
-    def __init__(self, points: Points, reason: str | None = None) -> None:
-        self.points, self.reason = points, reason
+    def __init__(self, points: Points, reason: str | None = None, misread: bool = False) -> None:
+        self.points, self.reason, self.misread = points, reason, misread
 
     def bound(self, boxes: Boxes, directions: Floats) -> BoxBounds:
         """Bound ``directions[i] . outputs`` on box i, with outputs as in ``ModelView``.

@@ -307,7 +307,7 @@ class NetProver(BoxProver):
         size = _largest_outputs(relaxation, tops, self._centres) + self._at_zero.abs()
         coarse = bool(opened.decider.steps) and has_single(points.X)  # the steps work in float32
         in_curves = self._terms.rounding_error @ self._gains * (_SINGLE if coarse else _DOUBLE)
-        self._rounding_error = size * _DOUBLE + in_curves
+        self._own_rounding = size * _DOUBLE + in_curves
 
     def _origin(self, rows: Indices) -> Floats:
         """The state without the terms of the columns that move. A missing cell counts as zero."""
@@ -328,12 +328,14 @@ class NetProver(BoxProver):
         shape, vectors = boxes.low.shape, torch.tensor(directions, dtype=torch.float64)
         found = np.empty(len(boxes.rows)), np.empty(shape), np.empty(shape), np.empty(shape, bool)
         ends = [torch.tensor(np.where(np.isnan(end), 0, end).T) for end in boxes[1:]]
+        measured = np.broadcast_to(self.rounding_error, len(self.points))[boxes.rows, None]
         for part, origins in self._origins.chunks(boxes.rows, self._at_once):
             origin, (low, high) = torch.from_numpy(origins), (end[:, part] for end in ends)
             region = TermBoxes(self._relaxation, self._centres, self._terms, origin, low, high)
             peak, state = region.rise(vectors[part, None]), region.state
             sizes = origin.abs().add_(state.middle.abs()).add_(state.radius) @ self._gains
-            error = (sizes + peak.size[:, None]) * _DOUBLE + self._rounding_error
+            error = (sizes + peak.size[:, None]) * _DOUBLE + self._own_rounding
+            error += torch.from_numpy(measured[part])
             rest = (vectors[part] * self._at_zero + vectors[part].abs() * error).sum(1)
             upper = (peak.upper + rest).nan_to_num(torch.inf, torch.inf, torch.inf)
             varies = self._terms.varies(low, high, region.radii)

@@ -72,7 +72,7 @@ class BoundaryDistances(Distances):
         self._horizon = np.zeros(len(sample))
         self._labels = torch.tensor(self.predicted)
         leads = margins_at(sample.logits - self._cut, self.predicted)
-        self._leads = self._with_ties(sample.everyone, leads)
+        self._leads = self._with_rounding(sample.everyone, leads)
         self._slopes = sample.slopes(sample.everyone, self.predicted)
         # Moves must cross by more than the real model's rounding.
         exact = sample.linear and not sample.single
@@ -80,8 +80,13 @@ class BoundaryDistances(Distances):
         self.certified = self._safe_distance(sample.everyone, self._leads)
         self._estimate = self.certified.copy()
 
-    def _with_ties(self, rows: Indices, leads: Floats) -> Floats:
-        """A lead within rounding of zero proves nothing: the net may be tied on a whole region."""
+    def _with_rounding(self, rows: Indices, leads: Floats) -> Floats:
+        """The most that the real model's leads can be, where those of the reading are ``leads``.
+
+        A lead within rounding of zero proves nothing: the net may be tied on a whole region.
+        """
+        error = np.broadcast_to(self.sample.view.rounding_error, len(self.sample))
+        leads = leads + 2 * error[rows, None]
         return np.where(leads > -self.sample.near_tie[rows, None], np.maximum(leads, 0), leads)
 
     def _relevant(self, rows: Indices, leads: Floats) -> Floats:
@@ -148,7 +153,7 @@ class BoundaryDistances(Distances):
         """The most that a rival can lead by within ``radii``. Where none can, that is noted."""
         own = self.predicted[rows]
         shift = margins_at(np.tile(self._cut, (len(rows), 1)), own)
-        leads = self._with_ties(rows, self.sample.reach(rows, own, radii) - shift)
+        leads = self._with_rounding(rows, self.sample.reach(rows, own, radii) - shift)
         lead = self._relevant(rows, leads).max(axis=1)
         proved = np.where(lead < 0, radii + self._safe_distance(rows, leads), 0)
         self.certified[rows] = np.maximum(self.certified[rows], proved)

@@ -18,7 +18,7 @@ from skfairdro._models.predictions import decide
 from skfairdro._utils import limits
 from skfairdro._utils.norms import dual_norm
 from skfairdro._utils.types import Array, Floats, Indices
-from skfairdro._verify import ModelView, Splitting, box_prover, view_model
+from skfairdro._verify import ModelView, Splitting, box_prover, view_model, without_reading
 from skfairdro.wdro._ball import Ball, allocate
 from skfairdro.wdro._certificate import Witness
 from skfairdro.wdro._losses import MarginLoss, margins, worst_labels
@@ -155,9 +155,8 @@ class Sample:
 
     @cached_property
     def near_tie(self) -> Floats:
-        """For each row, a lead so small that the real model's rounding may decide it."""
-        usual = (1e-5 if self.single else 1e-12) * (1 + np.abs(self.logits).max(axis=1))
-        return np.maximum(usual, 2 * self.view.rounding_error)
+        """For each row, a lead so small that rounding may decide it, even if none was measured."""
+        return (1e-5 if self.single else 1e-12) * (1 + np.abs(self.logits).max(axis=1))
 
     @cached_property
     def losses(self) -> Floats:
@@ -339,7 +338,10 @@ def read_sample(
     needed = always_split or domain.restricted
     if not needed and view.reason is None and (not max_splits or sample.linear):
         return sample
-    prover = box_prover(view, Points.read(view.table, encoder, domain), X)
+    prover = box_prover(view, points := Points.read(view.table, encoder, domain), X)
+    if prover.misread and view.differentiable:
+        view = without_reading(view, str(prover.reason))
+        sample, prover = replace(sample, view=view), box_prover(view, points, X)
     if prover.reason is not None and not needed:
         # For trees and corrections, only the prover on boxes knows what cannot be read.
         view.reason = view.reason if view.differentiable else prover.reason
