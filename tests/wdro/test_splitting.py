@@ -13,7 +13,7 @@ from sklearn.frozen import FrozenEstimator
 from sklearn.linear_model import LogisticRegression
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import OneHotEncoder, PolynomialFeatures, StandardScaler
-from sklearn.svm import SVR
+from sklearn.svm import SVC, SVR
 
 from skfairdro import ConstrainedNNClassifier, WDROBoundEstimator, WDROBoundRegressor, audit
 
@@ -187,6 +187,18 @@ def test_an_unreadable_model_with_real_moves_keeps_its_lower_bounds():
         found = model.decision_radius(X)
     in_range = X["income"].abs() < 1.9
     assert (found["lower"][in_range] == 0).all() and np.isfinite(found["upper"]).mean() > 0.8
+
+
+def test_moves_that_no_split_has_refined_end_near_the_boundary():
+    """The model is not read, and its boundary is a line at a known distance from each row."""
+    X = np.random.default_rng(0).normal(size=(60, 2))
+    line = SVC(kernel="linear").fit(X, X @ [1, 2] > 0)
+    model = WDROBoundEstimator(FrozenEstimator(line), 0, loss="hinge").fit(X, line.predict(X))
+    with pytest.warns(UserWarning, match="Nothing is proved"):
+        found = model.decision_radius(X, max_splits=0)["upper"]
+    leads, weights = np.abs(line.decision_function(X)), np.abs(line.coef_)
+    assert (found >= leads / np.linalg.norm(weights)).all()
+    assert np.median(found / (leads / weights.max())) < 1.005  # the best move of one column
 
 
 @pytest.mark.parametrize("name", ["linear", "mlp", "curves", "boosting"])

@@ -25,6 +25,7 @@ _USUAL_SPLITS = 1_000_000
 _BLIND_SPLITS = 16  # for each row, where no number of them could prove anything
 _N_STAGES = 24  # after which the horizon is infinite
 _STAGE_SHARE = 0.6  # of the splits that are left, so that hard rows cannot starve the others
+_N_HALVINGS, _N_TURNS, _TURN_SIZES = 10, 16, (0.5, 0.5, 0.2, 0.2)
 _N_TRIALS, _MOST_TRIED = 96, 200_000
 _EXACT, _ROUGH = 1e-9, 1e-3  # the share of a distance that may stay open
 
@@ -69,6 +70,7 @@ class BoxDistances(Distances, Goal):
                 self._search(rows[open_], horizon, allowance, 1 / (len(radii) - index))
             if not pointwise:
                 self._widen(ball.radius / 2, allowance)
+        self._shorten()
 
     def settle_all(self, start: float) -> None:
         """Find every row's distance, beginning with moves of about the length ``start``."""
@@ -77,6 +79,7 @@ class BoxDistances(Distances, Goal):
         self._start(rows, start * 4.0 ** np.arange(4), np.array([math.inf]))
         with self.splitting.allowance("decision radius", _USUAL_SPLITS) as allowance:
             self._widen(start / 2, allowance)
+        self._shorten()
 
     def _start(self, rows: Indices, lengths: Floats, radii: Floats) -> None:
         """Take over what is known of free numeric moves, and try some simple changes."""
@@ -112,6 +115,29 @@ class BoxDistances(Distances, Goal):
             # Where nothing can be proved, a wider horizon may still find a change.
             hopeless = ~np.isinf(self.found) | (stage > _N_STAGES // 3) if self._blind else True
             stuck[rows] = ((self.certified < reached) & hopeless)[rows]
+
+    def _shorten(self) -> None:
+        """Improve the moves that a search has left open, which end anywhere past the boundary.
+
+        Each is bisected, and then turned a little at random, to slide along the boundary.
+        """
+        points, k, rng = self.points, self.points.n_numeric, np.random.default_rng(0)
+        open_ = np.isfinite(self.found) & (self.found > self._enough)
+        open_ &= self.certified < self.found * (1 - 2 * self._tolerance)
+        if self.splitting.ends or not len(rows := np.flatnonzero(open_)):
+            return
+
+        def stretched(some: Indices, factors: Floats) -> Floats:
+            tried, own = self.moves[some], points.own[some, :k]
+            tried[:, :k] = own + factors * (tried[:, :k] - own)
+            return points.towards(some, tried)
+
+        for share in 0.5 ** np.arange(1, _N_HALVINGS + 1):
+            self._try(rows, stretched(rows, 1 - share))
+        rows = rows.repeat(min(_N_TURNS, _MOST_TRIED // (len(rows) * k)))
+        for size in _TURN_SIZES:
+            self._try(rows, stretched(rows, 1 + size * rng.normal(size=(len(rows), k))))
+        self._reconcile()
 
     def _limits(self) -> Floats:
         """For each row that a budget may move, a distance past which the budget would not."""
