@@ -132,13 +132,15 @@ def often(first, others):
     after=often("none", AFTER),
     coding=st.sampled_from(list(CODINGS)),
     change=often("none", ["other attribute", "weights", "bound", "refit", "stream"]),
+    margin=st.sampled_from(["auto", None]),
+    module=often("mlp", ["curves"]),  # only curves have rows that they have not learnt
     seed=st.integers(0, 5),
 )
 def test_every_claim_of_a_composed_model_is_true(
-    constraint, n_classes, steps, before, after, coding, change, seed
+    constraint, n_classes, steps, before, after, coding, change, margin, module, seed
 ):
     X, y, group, other = draw(500, seed, n_classes)
-    inner = fair(constraint, 0.06, min_group_size=1)
+    inner = fair(constraint, 0.06, margin=margin, module=module, min_group_size=1)
     if steps == "sampler":  # the groups must be resampled with the rows
         X, inner.sensitive_columns = np.c_[X, group], 3
     model = make_resampling_pipeline(*map(clone, STEPS[steps]), BEFORE[before](inner))
@@ -153,8 +155,9 @@ def test_every_claim_of_a_composed_model_is_true(
 
     owner = getattr(last, "estimator_", last)
     if change == "weights":
+        net = last.module_
         with torch.no_grad():
-            last.module_.stem.linear.weight[:, 0] += 1
+            (net.stem.linear.weight if module == "mlp" else next(net.parameters()))[..., 0] += 1
     elif change == "bound":
         owner.set_params(bound=0.001)
     elif change in ("refit", "stream") and steps == "none":
@@ -172,7 +175,7 @@ def test_every_claim_of_a_composed_model_is_true(
     if report.guarantee != "none":
         assert direct_gap(constraint, y, model.predict(X), audited) <= owner.bound + 1e-12
     elif (steps, after, change) == ("none", "none", "none") and before != "subclass":
-        assert not last.feasible_  # a true claim is not withheld
+        assert not last.gap_ <= 0.06 and not last.feasible_  # a true claim is not withheld
 
 
 def ten_classes(n, seed):

@@ -40,7 +40,7 @@ def changed(column, change, every=10):
 def fit(table, pos_label=">50K"):
     model = ConstrainedNNClassifier(
         sensitive_columns="sex", pos_label=pos_label, hidden_layer_sizes=(), random_state=0
-    ).set_params(module="mlp", max_epochs=5, learning_rate=0.1)
+    ).set_params(bound=0.15, module="mlp", max_epochs=5, learning_rate=0.1)
     return model.fit(table.drop(columns="income"), table["income"])
 
 

@@ -56,7 +56,7 @@ def test_the_bound_holds_by_fairlearn_where_it_would_not_without(people, constra
     X, y, group = people
     positive = params.get("pos_label", 1)
     params = params | ({"pos_label": positive} if constraint == "disparate_impact" else {})
-    model = fair(constraint, 0.004, **params).fit(X, y, sensitive_features=group)
+    model = fair(constraint, 0.004, margin=None, **params).fit(X, y, sensitive_features=group)
     free = fair(None, **params).fit(X, y)
     gaps = [
         reference_gap(constraint, y == positive, m.predict(X) == positive, group)
@@ -67,7 +67,8 @@ def test_the_bound_holds_by_fairlearn_where_it_would_not_without(people, constra
     assert model.score(X, y) > 0.6
 
 
-@settings(max_examples=15)
+@pytest.mark.parametrize("margin", ["auto", None])
+@settings(max_examples=10)
 @given(
     st.integers(0, 10**6),
     st.sampled_from(list(RATES)),
@@ -75,28 +76,33 @@ def test_the_bound_holds_by_fairlearn_where_it_would_not_without(people, constra
     st.floats(0, 0.2),
     st.booleans(),
 )
-def test_gap_and_feasible_tell_the_truth_on_any_table(seed, constraint, n_groups, bound, repair):
+def test_gap_and_feasible_tell_the_truth_on_any_table(margin, seed, constraint, n_groups, bound, repair):
     rng = np.random.default_rng(seed)
     group, weight = rng.integers(n_groups, size=3000), rng.exponential(size=3000)
     X = rng.normal(size=(3000, 3)) + group[:, None] * rng.normal(size=3) / 2
     y = (X[:, 0] - X[:, 0].mean() + rng.logistic(size=3000) > 0) * 1
-    model = fair(constraint, max(bound, 0.02), repair=repair, max_epochs=3)
+    model = fair(constraint, max(bound, 0.02), margin=margin, pos_label=1, repair=repair, max_epochs=3)
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         model.fit(X, y, sensitive_features=group, sample_weight=weight)
     gap = reference_gap(constraint, y, model.predict(X), group, weight)
     assert model.gap_ == pytest.approx(gap, nan_ok=True)
-    assert model.feasible_ == (gap <= model.bound)
+    unseen = gap if margin is None else model.cross_fitted_gap_
+    assert model.feasible_ == (gap <= model.bound and unseen <= model.bound)
     assert model.feasible_ != any(w.category is ConvergenceWarning for w in caught)
 
 
-def test_training_alone_comes_close_to_the_bound(people):
+@pytest.mark.parametrize(
+    ("margin", "bound", "steered"), [("auto", 0.1, "cross_fitted_gap_"), (None, 0.05, "gap_")]
+)
+def test_training_alone_comes_close_to_its_aim(people, margin, bound, steered):
     X, y, group = people
     X["height"] = np.random.default_rng(0).normal(165 + 12 * (group == "a"), 7)
-    model = fair(bound=0.05, repair=False, max_epochs="auto")
+    model = fair(bound=bound, margin=margin, repair=False, max_epochs="auto")
     with warnings.catch_warnings(category=ConvergenceWarning, action="ignore"):
         model.fit(X, y, sensitive_features=group)
-    assert model.gap_ == pytest.approx(0.05, abs=0.02)
+    # The default margin is 1.645 standard errors, and one is 0.029 on these rows.
+    assert getattr(model, steered) == pytest.approx(0.05, abs=0.02)
     assert fair(bound=1).fit(X, y, sensitive_features=group).gap_ > 0.18
 
 
@@ -116,8 +122,8 @@ def test_accuracy_is_near_the_best_that_any_fair_rule_attains():
 def test_criteria_on_scores(people):
     X, y, group = people
     a, b = group == "a", group == "b"
-    model = fair(["loss_parity", "wasserstein"], [0.002, 0.03]).fit(X, y, sensitive_features=group)
-    p = model.predict_proba(X)[:, 1]
+    model = fair(["loss_parity", "wasserstein"], [0.002, 0.03], margin=None)
+    p = model.fit(X, y, sensitive_features=group).predict_proba(X)[:, 1]
     gaps = abs(log_loss(y[a], p[a]) - log_loss(y[b], p[b])), wasserstein_distance(p[a], p[b])
     assert_allclose(model.gap_, gaps)
     assert gaps[0] <= 0.002 and gaps[1] <= 0.03 and model.score(X, y) > 0.65
@@ -125,28 +131,36 @@ def test_criteria_on_scores(people):
 
 def test_a_list_gives_one_gap_each(people):
     X, y, group = people
-    model = fair(["demographic_parity", EqualizedOdds()], 0.06).fit(X, y, sensitive_features=group)
+    model = fair(["demographic_parity", EqualizedOdds()], 0.1).fit(X, y, sensitive_features=group)
     names = "demographic_parity", "equalized_odds"
     assert_allclose(model.gap_, [reference_gap(name, y, model.predict(X), group) for name in names])
-    assert model.feasible_ and model.gap_.max() <= 0.06
+    assert model.feasible_ and model.gap_.max() <= 0.1
+    assert model.cross_fitted_gap_.shape == (2,) and model.cross_fitted_gap_.max() <= 0.1
 
 
 @pytest.mark.parametrize(
-    "constraint", ["demographic_parity", "equalized_odds", "predictive_parity"]
+    ("constraint", "bound", "margin"),
+    [
+        ("demographic_parity", 0.1, "auto"),
+        ("demographic_parity", 0.04, None),
+        ("equalized_odds", 0.04, None),
+        ("predictive_parity", 0.04, None),
+    ],
 )
-def test_many_classes_are_bounded_each_against_the_rest(people, constraint):
+def test_many_classes_are_bounded_each_against_the_rest(people, constraint, bound, margin):
     X, y, group = people
     y = y + (X["hours"].to_numpy() + np.random.default_rng(0).normal(0, 4, len(y)) > 44)
-    model = fair(constraint, 0.04).fit(X, y, sensitive_features=group)
+    model = fair(constraint, bound, margin=margin, max_epochs="auto" if margin else 15)
+    model.fit(X, y, sensitive_features=group)
     gap = max(reference_gap(constraint, y == k, model.predict(X) == k, group) for k in range(3))
-    assert model.gap_ == pytest.approx(gap) and gap <= 0.04
+    assert model.gap_ == pytest.approx(gap) and gap <= bound
 
 
 @pytest.mark.parametrize("pos_label", [0, 1])
 def test_the_cut_off_is_the_users(people, pos_label):
     X, y, group = people
     for params in {"threshold": 0.2}, {"selection_rate": 0.3}:
-        model = fair(pos_label=pos_label, **params).fit(X, y, sensitive_features=group)
+        model = fair(bound=0.1, pos_label=pos_label, **params).fit(X, y, sensitive_features=group)
         selected = model.predict(X) == pos_label
         assert_array_equal(selected, model.predict_proba(X)[:, pos_label] > model.threshold_)
         assert_array_equal(model.predict(X), model.decision_function(X) > 0)
@@ -156,7 +170,7 @@ def test_the_cut_off_is_the_users(people, pos_label):
 def test_class_weights_move_decisions_but_do_not_weight_the_gap(people):
     X, y, group = people
     plain, heavy = (
-        fair(class_weight=w).fit(X, y, sensitive_features=group) for w in (None, {1: 4})
+        fair(bound=0.1, class_weight=w).fit(X, y, sensitive_features=group) for w in (None, {1: 4})
     )
     assert heavy.predict(X).mean() > plain.predict(X).mean() + 0.1
     assert heavy.gap_ == pytest.approx(
@@ -179,21 +193,22 @@ def test_every_kind_of_net_is_repaired(people, module):
     torch.manual_seed(0)
     params = {"module": module() if callable(module) else module}
     params = {"module": "mlp", "hidden_layer_sizes": ()} if module == "linear" else params
-    model = fair(bound=0.01, max_epochs=4, **params).fit(X, y, sensitive_features=group)
+    model = fair(bound=0.07, max_epochs=4, **params).fit(X, y, sensitive_features=group)
     assert model.gap_ == pytest.approx(
         reference_gap("demographic_parity", y, model.predict(X), group)
     )
-    assert model.gap_ <= 0.01
+    assert model.gap_ <= 0.04  # inside the bound by its margin
+    assert model.cross_fitted_gap_ is None and model.cross_fitted_interval_ is None
 
 
 def test_sensitive_columns_are_withheld_and_optional_at_predict(people):
     X, y, group = people
-    model = fair(sensitive_columns=["group"]).fit(X.assign(group=group)[["group", *X]], y)
-    expected = fair().fit(X, y, sensitive_features=group).predict_proba(X)
+    model = fair(bound=0.1, sensitive_columns=["group"]).fit(X.assign(group=group)[["group", *X]], y)
+    expected = fair(bound=0.1).fit(X, y, sensitive_features=group).predict_proba(X)
     assert_array_equal(model.predict_proba(X), expected)
     assert_array_equal(model.predict_proba(X.assign(group=None)), expected)
     array = np.column_stack([group, X.to_numpy()])
-    by_position = fair(sensitive_columns=[0]).fit(array, y)
+    by_position = fair(bound=0.1, sensitive_columns=[0]).fit(array, y)
     assert_array_equal(by_position.predict_proba(array), expected)
     assert_array_equal(by_position.predict_proba(array[:, 1:]), expected)
 
@@ -210,13 +225,13 @@ def test_a_column_that_the_net_already_reads_cannot_be_withheld_later(people):
 def test_a_column_that_repeats_the_groups_is_named(people):
     X, y, group = people
     with pytest.warns(UserWarning, match="'title' of X repeats"):
-        fair().fit(X.assign(title=np.where(group == "a", "Mr", "Ms")), y, sensitive_features=group)
+        fair(bound=0.1).fit(X.assign(title=np.where(group == "a", "Mr", "Ms")), y, sensitive_features=group)
 
 
 def test_overlapping_subgroups_are_all_held(people):
     X, y, group = people
     columns = pd.DataFrame({"group": group, "older": X["age"] > 60, "odd": X.index % 2})
-    model = fair(bound=0.15, subgroup_depth=2, min_group_size=60).fit(
+    model = fair(bound=0.17, subgroup_depth=2, min_group_size=60).fit(
         X, y, sensitive_features=columns
     )
     rates = pd.concat(
@@ -234,7 +249,7 @@ def test_overlapping_subgroups_are_all_held(people):
         )
     ).query("size >= 60")["mean"]
     assert len(model.groups_) == len(rates)
-    assert model.gap_ == pytest.approx(np.ptp(rates)) and model.gap_ <= 0.15
+    assert model.gap_ == pytest.approx(np.ptp(rates)) and model.gap_ <= 0.17
 
 
 def test_a_missed_bound_is_reported_with_its_figures(people):
@@ -256,7 +271,7 @@ def test_small_and_missing_groups_are_left_out_and_named(people):
     X, y, group = people
     labels = np.where(X.index < 10, "tiny", np.where(X.index < 60, None, group))
     with pytest.warns(UserWarning, match=r"95.0% of the rows.*tiny \(10 rows\)"):
-        model = fair(missing_groups="ignore").fit(X, y, sensitive_features=labels)
+        model = fair(bound=0.1, missing_groups="ignore").fit(X, y, sensitive_features=labels)
     assert model.groups_["counted"].to_dict() == {"a": True, "b": True, "tiny": False}
     gap = reference_gap("demographic_parity", y[60:], model.predict(X)[60:], group[60:])
     assert (model.gap_, model.coverage_) == pytest.approx((gap, 0.95))
@@ -296,6 +311,7 @@ def test_a_repair_does_not_settle_for_reversing_most_decisions():
     X, score = runpy.run_path(str(Path(__file__).parents[1] / "golden" / "write.py"))["people"](400)
     model = fair(
         sensitive_columns=["sex", "zone"],
+        margin=None,
         subgroup_depth=2,
         min_group_size=2,
         selection_rate=0.3,

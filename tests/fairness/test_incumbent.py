@@ -85,11 +85,11 @@ def test_the_bound_is_met_around_each_library(people, library, freeze):
     X = X.astype({"job": "category"})
     own = LIBRARIES[library]().fit(X, y)
     assert spread(own.predict(X), group) > 0.15
-    model = fair(FrozenEstimator(own) if freeze else LIBRARIES[library](), bound=0.05)
+    model = fair(FrozenEstimator(own) if freeze else LIBRARIES[library](), bound=0.1)
     predicted = model.fit(X, y, sensitive_features=group).predict(X)
     assert model.feasible_ and model.gap_ == pytest.approx(spread(predicted, group))
-    assert model.gap_ <= 0.05 and np.mean(predicted == y) > 0.65
-    assert model.cross_fitted_gap_ is None if freeze else model.cross_fitted_gap_ <= 0.05
+    assert model.gap_ <= 0.1 and np.mean(predicted == y) > 0.65
+    assert model.cross_fitted_gap_ <= 0.1
     assert model.estimator_ is not own
     assert not freeze or (model.estimator_.predict(X) == own.predict(X)).all()
     assert describe(model).result.incumbent == ("frozen" if freeze else "fitted")
@@ -141,7 +141,7 @@ class Memoriser(ClassifierMixin, BaseEstimator):
 def test_a_gap_that_is_met_only_on_remembered_rows_is_not_feasible():
     X, y, group = rows()
     model = fair(Memoriser(known="b"), bound=0.1, max_epochs=0, repair=False)
-    with pytest.warns(ConvergenceWarning, match="out-of-fold scores .* misses bound=0.1"):
+    with pytest.warns(ConvergenceWarning, match="scored as unseen .* misses bound=0.1"):
         model.fit(X, y, sensitive_features=group)
     assert model.gap_ < 0.1 < 0.3 < model.cross_fitted_gap_ and not model.feasible_
 
@@ -149,7 +149,7 @@ def test_a_gap_that_is_met_only_on_remembered_rows_is_not_feasible():
 def test_around_a_fully_grown_forest_new_rows_get_the_bound_and_feasible_is_truthful():
     (X, y, group), (new, _, new_group) = rows(3000), rows(20_000, seed=1)
     y = np.where(np.random.default_rng(2).random(len(y)) < 0.3, group, np.sin(5 * X["b"]) > 0)
-    with pytest.warns(ConvergenceWarning, match="met on out-of-fold scores.*FrozenEstimator"):
+    with pytest.warns(ConvergenceWarning, match="met on rows scored as unseen.*FrozenEstimator"):
         model = fair(RandomForestClassifier(25)).fit(X, y, sensitive_features=group)
     assert model.gap_ == pytest.approx(spread(model.predict(X), group))
     assert model.cross_fitted_gap_ <= 0.03 < model.gap_ and not model.feasible_
@@ -168,13 +168,16 @@ def test_a_frozen_estimators_own_training_rows_are_refused():
     [
         *(
             ({"constraint": name}, 2)
-            for name in ("equal_opportunity", "predictive_equality", "equalized_odds")
+            for name in ("equal_opportunity", "predictive_equality")
         ),
-        ({"constraint": "error_parity", "bound": 0.002}, 2),
-        ({"constraint": "predictive_parity", "bound": 0.01}, 2),
+        ({"constraint": "equalized_odds", "margin": None}, 2),
+        ({"constraint": "equalized_odds", "bound": 0.07}, 2),
+        ({"constraint": "error_parity", "bound": 0.002, "margin": None}, 2),
+        ({"constraint": "predictive_parity", "bound": 0.01, "margin": None}, 2),
         ({"constraint": "disparate_impact", "bound": 0.1, "pos_label": 1}, 2),
-        ({"constraint": "loss_parity", "bound": 0.004}, 2),
-        ({"constraint": "wasserstein"}, 2),
+        ({"constraint": "loss_parity", "bound": 0.004, "margin": None}, 2),
+        ({"constraint": "wasserstein", "margin": None}, 2),
+        ({"constraint": "wasserstein", "bound": 0.06}, 2),
         ({"threshold": 0.7, "pos_label": 0}, 2),
         ({"module": "mlp", "hidden_layer_sizes": ()}, 2),
         ({"solver": "alm"}, 2),
@@ -198,10 +201,13 @@ def test_every_criterion_is_met(settings, n_classes):
     assert max(gap, model.cross_fitted_gap_) <= model.bound < own
 
 
-def test_a_selection_rate_is_kept():
+@pytest.mark.parametrize(("margin", "within"), [("auto", 0.015), (None, 1e-3)])
+def test_a_selection_rate_is_kept(margin, within):
+    """By default the cut is placed on out-of-fold scores, which differ a little from these."""
     X, y, group = rows()
-    model = fair(LogisticRegression(), selection_rate=0.2).fit(X, y, sensitive_features=group)
-    assert model.feasible_ and model.predict(X).mean() == pytest.approx(0.2, abs=1e-3)
+    model = fair(LogisticRegression(), selection_rate=0.2, bound=0.05, margin=margin)
+    model.fit(X, y, sensitive_features=group)
+    assert model.feasible_ and model.predict(X).mean() == pytest.approx(0.2, abs=within)
 
 
 def test_each_attribute_has_both_gaps():

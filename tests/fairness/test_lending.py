@@ -38,10 +38,10 @@ def approvals(model, X, by):
 
 def test_each_attribute_has_its_own_bound():
     X, y, groups = applicants(3000)
-    model = classifier(bound={"sex": 0.02, "age": 0.1}).fit(X, y, sensitive_features=groups)
+    model = classifier(bound={"sex": 0.04, "age": 0.12}).fit(X, y, sensitive_features=groups)
     gaps = {name: np.ptp(approvals(model, X, groups[name])) for name in groups}
     assert model.feasible_ and model.gap_.to_dict() == pytest.approx(gaps)
-    assert gaps["sex"] <= 0.02 and 0.06 < gaps["age"] <= 0.1
+    assert gaps["sex"] <= 0.04 and 0.06 < gaps["age"] <= 0.12
     assert -fairness_scorer()(model, X, y, sensitive_features=groups) == model.gap_.max()
     shown = model.gap_
     shown["sex"] = 0.0
@@ -63,14 +63,21 @@ def test_a_group_may_stay_better_off_than_its_reference():
 
 
 @pytest.mark.parametrize(
-    "constraint",
-    ["demographic_parity", "equalized_odds", "error_parity", "loss_parity", "wasserstein"],
+    ("constraint", "bound", "margin"),
+    [
+        ("demographic_parity", 0.08, "auto"),
+        ("demographic_parity", 0.02, None),
+        ("equalized_odds", 0.02, None),
+        ("error_parity", 0.02, None),
+        ("loss_parity", 0.02, None),
+        ("wasserstein", 0.02, "auto"),
+    ],
 )
-def test_the_bound_holds_in_every_stratum(constraint):
+def test_the_bound_holds_in_every_stratum(constraint, bound, margin):
     X, y, groups = applicants(2000)
     X["income"] *= np.where(X["product"] == "car", 1, -1)
     given = {"sensitive_features": groups["sex"], "control_features": X["product"]}
-    model = classifier(constraint, 0.02).fit(X, y, **given)
+    model = classifier(constraint, bound, margin=margin).fit(X, y, **given)
     gaps = [
         fairness_gap(
             y[rows.index],
@@ -81,7 +88,7 @@ def test_the_bound_holds_in_every_stratum(constraint):
         )
         for _, rows in X.groupby("product")
     ]
-    assert model.feasible_ and model.gap_ == pytest.approx(max(gaps)) and max(gaps) <= 0.02
+    assert model.feasible_ and model.gap_ == pytest.approx(max(gaps)) and max(gaps) <= bound
 
 
 def test_a_stratum_with_one_group_lowers_the_coverage():

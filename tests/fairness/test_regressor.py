@@ -82,9 +82,8 @@ def test_the_training_loss_is_half_of_scikit_learns_deviance(power):
 def test_a_linear_net_finds_the_best_fair_linear_model(claims):
     X, y, group = claims
     X = X[["age", "hours"]]
-    model = regressor(bound=20, module="mlp", hidden_layer_sizes=(), max_epochs=60).fit(
-        X, y, None, group
-    )
+    model = regressor(bound=20, margin=None, module="mlp", hidden_layer_sizes=(), max_epochs=60)
+    model.fit(X, y, None, group)
     centred = (X - X.mean()).to_numpy()
     inverse = np.linalg.inv(centred.T @ centred)
     free, apart = (

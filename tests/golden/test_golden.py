@@ -16,7 +16,7 @@ from matplotlib import pyplot
 from packaging.version import Version
 from sklearn.base import clone
 
-from skfairdro import audit
+from skfairdro import ConstrainedNNClassifier, ConstrainedNNRegressor, SmoothedClassifier, audit
 from skfairdro._estimator.saving.state import FORMAT_VERSION
 from skfairdro.export import onnx_inputs
 
@@ -83,6 +83,16 @@ def test_a_saved_model_has_every_parameter_of_this_release(folder, name):
     X, _ = rows_and_targets(folder, name)
     assert not hasattr(clone(model), "n_features_in_")
     np.testing.assert_array_equal(pickle.loads(pickle.dumps(model)).predict(X), model.predict(X))
+
+
+@pytest.mark.parametrize("folder", FOLDERS, ids=lambda folder: folder.name)
+def test_a_fair_model_from_before_the_margin_opens_without_one(folder):
+    saved = [load(folder, name) for name in EXPECTED[folder]["models"]]
+    saved += [getattr(each, name, None) for each in saved for name in ("estimator", "estimator_")]
+    fair = [m for m in saved if isinstance(m, ConstrainedNNClassifier | ConstrainedNNRegressor)]
+    assert {clone(each).margin for each in fair} == {None if folder in FOLDERS[:3] else "auto"}
+    # The margin of a smoothed classifier is another thing: a lead in votes.
+    assert {each.margin for each in saved if isinstance(each, SmoothedClassifier)} == {0.1}
 
 
 @pytest.mark.filterwarnings("ignore")

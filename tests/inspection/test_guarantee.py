@@ -32,6 +32,33 @@ def test_a_training_bound_is_not_claimed_for_new_people(people, quick):
     assert claim(model.set_params(confidence=None, constraint="error_parity"), X, sex)[0] == "none"
 
 
+def test_a_default_fit_shows_what_new_people_get_as_an_estimate(people):
+    X, y, sex = people
+    model = ConstrainedNNClassifier(bound=0.15, max_epochs=10, random_state=0)
+    report = audit(model.fit(X, y, sensitive_features=sex), X, sensitive_features=sex)
+    gap, (low, high) = model.cross_fitted_gap_, model.cross_fitted_interval_
+    shown = report.gaps.loc["demographic_parity"].filter(like="cross_fitted_gap")
+    assert shown.tolist() == [gap, low, high] and low <= gap < high
+    (finding,) = (each for each in report.findings if "cross_fitted_gap_" in each)
+    ends = f"{np.floor(low * 1000) / 1000:.3f} to {np.ceil(high * 1000) / 1000:.3f}"
+    assert f"was {gap:.4f}" in finding and f"approximate 95% interval of {ends}" in finding
+    assert finding.endswith("an estimate for new people, and no guarantee.")
+    assert model.feasible_ and report.guarantee == "training rows"
+    assert "cross_fitted_gap_" not in " ".join(report.guarantee_summary + report.guarantee_notes)
+
+
+def test_a_gap_within_the_bound_is_claimed_although_the_fit_is_not_feasible(people, quick):
+    X, y, sex = people
+    declined = X.index.isin(X.sum(axis=1).nsmallest(25).index)  # too few to count in gap_
+    sex = pd.Series(np.resize(["f", "m"], len(X)), name="sex").mask(declined, "x")
+    model = ConstrainedNNClassifier(bound=0.15, selection_rate=0.8, repair=False, **quick)
+    model.fit(X, y, sensitive_features=sex)
+    assert model.gap_ <= 0.15 and not model.feasible_
+    scope, text = claim(model, X, sex)
+    assert scope == "training rows" and "feasible_ is False" in text
+    assert "does not fully cover x" in text
+
+
 def test_a_bound_is_not_claimed_for_the_other_outcome(people, quick):
     X, y, sex = people
     model = ConstrainedNNClassifier("disparate_impact", 0.2, pos_label=1, **quick)

@@ -222,7 +222,8 @@ def test_an_inconclusive_verdict_is_told_from_the_guarantee(quick):
 
 def test_a_model_without_its_guarantee_is_still_judged(quick):
     X, y, sex = draw(1500, 0)
-    model = ConstrainedNNClassifier(bound=0.2, **quick).fit(X, y, sensitive_features=sex)
+    model = ConstrainedNNClassifier(bound=0.2, margin=None, **quick)  # at the edge of its bound
+    model.fit(X, y, sensitive_features=sex)
     X_new, y_new, sex_new = draw(3000, 1, lift=4)
     for judged in (model, FixedThresholdClassifier(FrozenEstimator(model)).fit(X_new, y_new)):
         report = audit(judged, X_new, sensitive_features=sex_new)

@@ -267,9 +267,9 @@ def test_the_gap_follows_a_reference_group_and_strata():
     stratum = (X["c"] > 0).to_numpy()
     for reference in (0, 1):
         model = net(reference_group=reference, pos_label=1)
-        found = frontier(model, X, y, group, control_features=stratum, bounds=[0.1])
+        found = frontier(model, X, y, group, control_features=stratum, bounds=[0.2])
         params = {"sensitive_features": group, "control_features": stratum}
-        fresh = cross_val_predict(model.set_params(bound=0.1), X, y, cv=2, params=params)
+        fresh = cross_val_predict(model.set_params(bound=0.2), X, y, cv=2, params=params)
         rates = pd.Series(fresh).groupby([stratum, group]).mean().unstack()
         worse = (rates[reference] - rates[1 - reference]).clip(lower=0).max()
         assert found["gap"].item() == pytest.approx(worse)
