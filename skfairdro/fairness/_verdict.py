@@ -175,13 +175,13 @@ def warn_of_misses(
     new = _misses(task, result.cross_fitted_gap, "on rows scored as unseen (cross_fitted_gap_)")
     own = _misses(task, result.gap, "on the training rows")
     if scarce := _scarce_rows(task, measured):
-        advice = " ".join([*scarce, "Loosen bound, merge groups or add rows."])
-    elif own and not new and result.cross_fitted_gap is not None:
+        scarce.append("Loosen bound, merge groups or add rows.")
+    if apart := bool(own and not new and result.cross_fitted_gap is not None):
         advice = (
             "The bound is met on rows scored as unseen (cross_fitted_gap_), which are closer to "
             "what new rows get: the model scores its own training rows differently. "
         ) + (_FREEZE if result.incumbent == "fitted" else "To bound those, set margin=None.")
-    sentences = [*new, *own, *[advice] * bool(new or own or scarce)]
+    sentences = [*new, *own, *[advice] * (apart or bool(new + own and not scarce)), *scarce]
     if sentences := sentences + _small_groups_outside(task, measured):
         warn(" ".join(sentences), UserWarning if result.feasible else ConvergenceWarning)
 
