@@ -76,12 +76,16 @@ def test_the_bound_holds_by_fairlearn_where_it_would_not_without(people, constra
     st.floats(0, 0.2),
     st.booleans(),
 )
-def test_gap_and_feasible_tell_the_truth_on_any_table(margin, seed, constraint, n_groups, bound, repair):
+def test_gap_and_feasible_tell_the_truth_on_any_table(
+    margin, seed, constraint, n_groups, bound, repair
+):
     rng = np.random.default_rng(seed)
     group, weight = rng.integers(n_groups, size=3000), rng.exponential(size=3000)
     X = rng.normal(size=(3000, 3)) + group[:, None] * rng.normal(size=3) / 2
     y = (X[:, 0] - X[:, 0].mean() + rng.logistic(size=3000) > 0) * 1
-    model = fair(constraint, max(bound, 0.02), margin=margin, pos_label=1, repair=repair, max_epochs=3)
+    model = fair(
+        constraint, max(bound, 0.02), margin=margin, pos_label=1, repair=repair, max_epochs=3
+    )
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         model.fit(X, y, sensitive_features=group, sample_weight=weight)
@@ -203,7 +207,9 @@ def test_every_kind_of_net_is_repaired(people, module):
 
 def test_sensitive_columns_are_withheld_and_optional_at_predict(people):
     X, y, group = people
-    model = fair(bound=0.1, sensitive_columns=["group"]).fit(X.assign(group=group)[["group", *X]], y)
+    model = fair(bound=0.1, sensitive_columns=["group"]).fit(
+        X.assign(group=group)[["group", *X]], y
+    )
     expected = fair(bound=0.1).fit(X, y, sensitive_features=group).predict_proba(X)
     assert_array_equal(model.predict_proba(X), expected)
     assert_array_equal(model.predict_proba(X.assign(group=None)), expected)
@@ -225,7 +231,9 @@ def test_a_column_that_the_net_already_reads_cannot_be_withheld_later(people):
 def test_a_column_that_repeats_the_groups_is_named(people):
     X, y, group = people
     with pytest.warns(UserWarning, match="'title' of X repeats"):
-        fair(bound=0.1).fit(X.assign(title=np.where(group == "a", "Mr", "Ms")), y, sensitive_features=group)
+        fair(bound=0.1).fit(
+            X.assign(title=np.where(group == "a", "Mr", "Ms")), y, sensitive_features=group
+        )
 
 
 def test_overlapping_subgroups_are_all_held(people):

@@ -166,10 +166,7 @@ def test_a_frozen_estimators_own_training_rows_are_refused():
 @pytest.mark.parametrize(
     ("settings", "n_classes"),
     [
-        *(
-            ({"constraint": name}, 2)
-            for name in ("equal_opportunity", "predictive_equality")
-        ),
+        *(({"constraint": name}, 2) for name in ("equal_opportunity", "predictive_equality")),
         ({"constraint": "equalized_odds", "margin": None}, 2),
         ({"constraint": "equalized_odds", "bound": 0.07}, 2),
         ({"constraint": "error_parity", "bound": 0.002, "margin": None}, 2),
