@@ -17,11 +17,16 @@ from skfairdro._models.net import FittedNet
 from skfairdro._models.predictions import Predictions
 from skfairdro._utils.types import Floats, Indices, Mask
 from skfairdro.fairness._auto._constraint import Constraint, Linearization
+from skfairdro.fairness._auto._multipliers import make_constraint
 from skfairdro.fairness._auto._repair import curvature
 from skfairdro.fairness._heads import CurvesHead, Head
+from skfairdro.fairness._margin import Aim
+from skfairdro.metrics._cells import Cells, RateCells
+from skfairdro.metrics._criteria import DemographicParity
 
 _BANDWIDTH = 0.7
-_RIDGE = 0.02
+_RIDGE = 3e-4
+_MANY_FEATURES, _FEW_ROWS = 200, 30_000
 _MOST_DIRECTIONS = 16  # of each kind
 
 
@@ -38,11 +43,14 @@ class Directions(Head):
         net: FittedNet,
         table: EncodedTable,
         left_out: Indices,
-        constraints: Sequence[Constraint],
+        bounds: Sequence[tuple[Cells, float]],
         point: Predictions,
     ) -> None:
         super().__init__(net, table)
-        self._head = head = CurvesHead(net, table)
+        constraints = [make_constraint(Aim(_guide(cells), bound)) for cells, bound in bounds]
+        # Training does less for a gap that depends on labels, so its repair has further to go.
+        far = any(cells.criterion.needs_labels for cells, _ in bounds) and len(table) < _FEW_ROWS
+        self._head = head = CurvesHead(net, table, _MANY_FEATURES if far else None)
         self._features = features = head.features(table)
         limits, owners = head.limits(net), head.owners[:-1]
         free = True if limits is None else np.isinf(limits[:, :-1]).all(axis=0)
@@ -87,6 +95,18 @@ class Directions(Head):
         self._head.move_members(net, torch.as_tensor(self._directions).to(change) @ change)
 
 
+def _guide(cells: Cells) -> Cells:
+    """The cells whose slopes give the directions.
+
+    At the boundary, a rate such as precision moves with each group's selection rate, whose slopes
+    have none of the labels' noise.
+    """
+    rates = cells.criterion.rates if isinstance(cells, RateCells) else ()
+    if len(rates) == 1 and rates[0].needs_labels and not rates[0].counts_errors:
+        return cells.rows.cells(DemographicParity())
+    return cells
+
+
 def _n_gaps(constraint: Constraint) -> int:
     """How many independent differences one class has."""
     counted = constraint.cells.counted.max(axis=0)[:, constraint.groups.strata]
@@ -114,8 +134,7 @@ def _regressions(
     bases, white = [], []
     for moment, slope, own in zip(moments, slopes, used, strict=True):
         moment = moment[np.ix_(own, own)]
-        ridge = _RIDGE * np.diag(moment) + 1e-4
-        factor = np.linalg.cholesky(moment + np.diag(ridge))
+        factor = np.linalg.cholesky(moment + np.diag(_RIDGE + 1e-4 * np.diag(moment)))
         bases.append(np.zeros((len(own), len(factor))))
         bases[-1][own] = solve_triangular(factor, np.eye(len(factor)), lower=True).T
         white.append(np.broadcast_to(slope @ bases[-1], (max(map(len, slopes)), len(factor))))

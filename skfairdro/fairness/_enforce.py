@@ -201,8 +201,7 @@ def _head(
 ) -> Head | None:
     for (table, member), logits in zip(views, np.split(measured.logits, len(views)), strict=True):
         if member is not None:
-            constraints = [make_constraint(Aim(*pair)) for pair in task.comparable]
-            return Directions(net, table, member, constraints, replace(measured, logits=logits))
+            return Directions(net, table, member, task.comparable, replace(measured, logits=logits))
     return find_head(net, views[0].table)
 
 
