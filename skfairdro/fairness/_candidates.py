@@ -127,7 +127,7 @@ class Search:
         error = training_error * np.sqrt(len(self.table) / len(self.held_table))
         spread, limit = np.hypot(error, training_error), as_difference(cells, bound)
         # Against a reference group, a gap has one direction and needs no backward sequence.
-        leaders = np.flatnonzero(cells.ends[0, 0]).tolist()
+        leaders = np.flatnonzero(cells.ends[0, 0] & cells.ends[1, 0, ::-1]).tolist()
         gap, leader = max((_lead(cells, predicted, group), group) for group in leaders)
         back = _back_alpha(self.alpha, limit, error) if len(leaders) == 2 else 0.0
         passing = limit - normal_errors(self.alpha - back) * error

@@ -85,8 +85,10 @@ def shuffled_people(n_rows: int, people: Indices | None, seed: int) -> tuple[Ind
 
 def _held_share(pilot: FairnessTask, n_people: int, alpha: float) -> float:
     """The least of ``_SHARES`` that tests one gap, by some rows that are not held out."""
-    if len(np.unique(pilot.y)) <= 2 < len(pilot.classes or ()):
-        return _SHARES[-1]  # so that no held-out row can have shown that there is a third class
+    lacks_class = len(np.unique(pilot.y)) <= 2 < len(pilot.classes or ())
+    lacks_group = np.count_nonzero(pilot.groups.totals(pilot.weight)) <= 2 < pilot.groups.n_groups
+    if lacks_class or lacks_group:
+        return _SHARES[-1]  # so that no held-out row can have shown that there is a third one
     if not has_one_gap(pilot):
         return _USUAL_SHARE
     ((cells, bound),) = on_rates(pilot)
@@ -124,7 +126,26 @@ class HeldOutTest:
 
     @cached_property
     def train(self) -> FairnessTask:
-        return self.task.take(self.train_rows)
+        """The training rows, without the subgroups that only held-out rows make large enough."""
+        train = self.task.take(self.train_rows)
+        if not (groups := train.groups).overlap:
+            return train
+        large = groups.totals(train.weight) >= max(train.min_group_size, 1)
+        kept = np.flatnonzero(large | ((groups.codes >= 0).sum(axis=1) == 1))
+        groups = replace(groups, codes=groups.codes[kept], membership=groups.membership[kept])
+        comparisons = tuple(replace(each, groups=groups) for each in train.comparisons)
+        return replace(train, groups=groups, comparisons=comparisons)
+
+    def _with_uncovered(self, result: FairnessResult) -> FairnessResult:
+        """The verdict on the tested rows, naming the subgroups that those rows put on the list."""
+        if not (groups := self.held.groups).overlap:
+            return result
+        fixed, titled = (
+            set(self.train.groups.labels),
+            zip(groups.titles, groups.labels, strict=True),
+        )
+        added = [title for title, label in titled if label not in fixed]
+        return replace(result, left_out=(*result.left_out, *added))
 
     def training_part(self, X: Any) -> Any:
         return X if self.held_rows is None else take_rows(X, self.train_rows)
@@ -187,6 +208,10 @@ class HeldOutTest:
         search = Search(self.train, table[self.train_rows], self.held, held_table, self.alpha, vote)
         task, line = self.task, self._has_line(net, search.table, may_repair)
         net, upper = self._choose(net, search, may_repair, line)
+        if self.held_rows is not None:
+            # A group that is known only from held-out rows would let those rows shape the net.
+            known = [group_sizes(cells).all() for cells, _ in self.train.constraints]
+            upper = np.where(known, upper, 1.0)
         bounds = [bound for _, bound in task.bounds]
         if (upper > bounds).any():
             self._warn_of_failure(measure(net, held_table, vote).predicted, upper, line)
@@ -197,11 +222,13 @@ class HeldOutTest:
         if self.held_rows is None:
             answers = measure(net, held_table, vote)
             validation = full_verdict(self.held, net, held_table, answers, vote, upper)
-            result = replace(result, validation=validation)
+            result = replace(result, validation=self._with_uncovered(validation))
         elif net.incumbent is None and (np.ravel(result.gap) > bounds).any():
             # The other rows say that it passed by luck. An estimator may just score them otherwise.
             warn_of_misses(task, result, measured, f"So it is not certified. {_INSTEAD}")
             return None
+        else:
+            result = self._with_uncovered(result)
         if not result.feasible or task.groups.dropped.texts:
             task.warn_of_cells()
         warn_of_misses(task, result, measured, "Loosen bound, or add rows.")

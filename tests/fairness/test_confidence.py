@@ -168,6 +168,41 @@ def test_one_gap_is_certified_from_few_rows(settings):
     assert np.median([population_gap(model) for model in models]) <= settings["bound"]
 
 
+def test_a_group_may_keep_fewer_errors_than_its_reference():
+    X, y, group = draw(3000)
+    y = np.where(group & (np.arange(3000) % 4 == 0), 1 - y, y)
+    X[:, 2] = (1 - group) * X[:, 1]  # by which a model could add errors to the other group alone
+    model = fit(X, y, group, constraint="error_parity", reference_group=1, bound=0.08)
+    assert model.feasible_
+    assert np.mean((model.predict(X) != y)[group == 0]) < 0.15
+
+
+def test_held_out_rows_do_not_choose_the_subgroups_that_shape_the_candidates(monkeypatch):
+    X, y, group = draw(3000)
+    order = shuffled_people(3000, None, fit(X, y, group).seed_)[1]
+    held, train = order[:1500], order[1500:]
+    flag = (X[:, 2] > 0) & (group == 0)
+    flag[train[group[train] == 1][:25]] = True
+    more = flag.copy()
+    more[held[group[held] == 1][:200]] = True
+    always_choose(monkeypatch, 0.5)
+    first, second = (
+        fit(X, y, pd.DataFrame({"g": group, "h": h}), subgroup_depth=2, bound=0.3)
+        for h in (flag, more)
+    )
+    assert first.feasible_ and second.feasible_ and len(second.groups_) == len(first.groups_) + 1
+    np.testing.assert_allclose(first.decision_function(X), second.decision_function(X))
+    assert describe(second).result.left_out == ("g=1, h=True",)
+
+
+def test_a_group_that_only_held_out_rows_show_is_never_certified():
+    X, y, group = draw(4000)
+    group[split_rows(len(y), fit(X, y, group).seed_)[1][:600]] = 2
+    with pytest.warns(ConvergenceWarning, match="not certified"):
+        model = fit(X, y, group, bound=0.3)
+    assert (model.feasible_, model.gap_upper_bound_) == (False, 1)
+
+
 def test_a_lucky_pass_that_all_the_rows_contradict_is_not_kept(monkeypatch):
     always_choose(monkeypatch, 1)
     with pytest.warns(ConvergenceWarning, match="misses bound=0.1. So it is not certified"):
