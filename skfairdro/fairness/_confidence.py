@@ -140,10 +140,8 @@ class HeldOutTest:
         """The verdict on the tested rows, naming the subgroups that those rows put on the list."""
         if not (groups := self.held.groups).overlap:
             return result
-        fixed, titled = (
-            set(self.train.groups.labels),
-            zip(groups.titles, groups.labels, strict=True),
-        )
+        fixed = set(self.train.groups.labels)
+        titled = zip(groups.titles, groups.labels, strict=True)
         added = [title for title, label in titled if label not in fixed]
         return replace(result, left_out=(*result.left_out, *added))
 

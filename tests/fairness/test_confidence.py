@@ -17,6 +17,7 @@ from skfairdro._training.extras import TrainingExtras
 from skfairdro.fairness import _candidates
 from skfairdro.fairness._candidates import fixed_sequence, opposed_sequences
 from skfairdro.fairness._confidence import shuffled_people
+from skfairdro.inspection import audit
 from skfairdro.metrics import Rate, RateCriterion, fairness_gap
 
 quiet = pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
@@ -192,7 +193,8 @@ def test_held_out_rows_do_not_choose_the_subgroups_that_shape_the_candidates(mon
     )
     assert first.feasible_ and second.feasible_ and len(second.groups_) == len(first.groups_) + 1
     np.testing.assert_allclose(first.decision_function(X), second.decision_function(X))
-    assert describe(second).result.left_out == ("g=1, h=True",)
+    report = audit(second, X, y, sensitive_features=pd.DataFrame({"g": group, "h": more}))
+    assert "does not fully cover g=1, h=True" in str(report)
 
 
 def test_a_group_that_only_held_out_rows_show_is_never_certified():
