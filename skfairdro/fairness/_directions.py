@@ -45,6 +45,7 @@ class Directions(Head):
         left_out: Indices,
         bounds: Sequence[tuple[Cells, float]],
         point: Predictions,
+        shifts: bool,
     ) -> None:
         super().__init__(net, table)
         constraints = [make_constraint(Aim(_guide(cells), bound)) for cells, bound in bounds]
@@ -68,11 +69,11 @@ class Directions(Head):
             _regressions(moments, slopes, used, most) for used in (shared, [s | ~s for s in shared])
         ]
         n_found = sum(kind[0].shape[1] for kind in found)
-        # By member, feature and unknown. The last unknown moves every row alike.
+        # By member, feature and unknown. The last unknown moves every row alike, if it ``shifts``.
         self._directions = np.zeros((len(columns), len(owners) + 1, n_found + 1))
         for directions, own, *kinds in zip(self._directions, columns, *found, strict=True):
             directions[own, :-1] = np.hstack(kinds)
-            directions[-1] = np.append(-centre @ directions[:-1, :-1], 1)
+            directions[-1] = np.append(-centre @ directions[:-1, :-1], shifts)
 
     def applies(self) -> bool:
         return True

@@ -21,6 +21,7 @@ from skfairdro.fairness._margin import Aim
 from skfairdro.fairness._task import FairnessTask
 
 _ROUNDS = 12
+_LONG = 0.15  # of the decisions, that a repair changes
 _CLEARLY = 0.8  # of the errors of predicting one class
 _MOST_COST = 0.05  # the share by which out-of-fold errors may grow, to meet the other gap too
 
@@ -117,9 +118,7 @@ def enforce(
         net, before = steering(net, table, task, vote)
         aims = aims_of(task, before)
         plain = [aim.on_given_rows() for aim in aims]
-        repaired, after = _repair(net, [unseen or own], before, task, aims, vote)
-        if task.left_out is None or not _is_ruined(after, before, task):
-            net, before = repaired, after
+        net, before = _steered(net, unseen or own, before, task, aims, vote)
         if unseen is None:  # a tolerance for noise must not leave the given rows outside the bound
             tolerant = any(np.min(aim.margins) < 0 for aim in aims)
             return _repair(net, [own], before, task, [*aims, *plain] * tolerant, vote)
@@ -147,9 +146,37 @@ def enforce(
         return kept, measured
 
 
+def _steered(
+    net: FittedNet,
+    view: _View,
+    before: Predictions,
+    task: FairnessTask,
+    aims: list[Aim],
+    vote: Vote | None,
+) -> tuple[FittedNet, Predictions]:
+    """``_repair`` on the rows that steer.
+
+    With few unknowns, a long repair tends to slide towards deciding alike for everyone. So it is
+    tried again without that freedom, and given up if it would still leave the model of no use.
+    """
+
+    def changed(found: tuple[FittedNet, Predictions]) -> float:
+        return float(np.mean(found[1].predicted != before.predicted))
+
+    tried = [_repair(net, [view], before, task, aims, vote)]
+    if view.member is None or task.regression:
+        return tried[0]
+    if changed(tried[0]) > _LONG:
+        tried.append(_repair(net, [view], before, task, aims, vote, shifts=False))
+    useful = [found for found in tried if not _is_ruined(found[1], before, task)]
+    return min(
+        useful, key=lambda f: (max(excess(aims, f[1]), 0), changed(f)), default=(net, before)
+    )
+
+
 def _is_ruined(after: Predictions, before: Predictions, task: FairnessTask) -> bool:
     """Whether a classifier that was clearly better than the commonest class is now no better."""
-    if task.y is None or task.regression or task.request.has_cut_off:
+    if task.y is None or task.request.has_cut_off:
         return False
     blind = task.weight.sum() - np.bincount(task.y, task.weight).max()
     old, new = (task.weight @ (each.predicted != task.y) for each in (before, after))
@@ -173,13 +200,14 @@ def _repair(
     task: FairnessTask,
     aims: list[Aim],
     vote: Vote | None,
+    shifts: bool = True,
 ) -> tuple[FittedNet, Predictions]:
     """From a net and its predictions for ``views``, those of one that meets ``aims`` on them.
 
     The repair takes the logits to be linear in the head, as a vote or the user's module need not
     be. So each repair is measured, and repeated with a target a little further inside the bounds.
     """
-    if excess(aims, measured) <= 0 or (head := _head(net, views, measured, task)) is None:
+    if excess(aims, measured) <= 0 or (head := _head(net, views, measured, task, shifts)) is None:
         return net, measured
     features = np.vstack([head.features_of(*view) for view in views])
     linear = vote is None and net.architecture.built_in
@@ -197,11 +225,13 @@ def _repair(
 
 
 def _head(
-    net: FittedNet, views: Sequence[_View], measured: Predictions, task: FairnessTask
+    net: FittedNet, views: Sequence[_View], measured: Predictions, task: FairnessTask, shifts: bool
 ) -> Head | None:
     for (table, member), logits in zip(views, np.split(measured.logits, len(views)), strict=True):
         if member is not None:
-            return Directions(net, table, member, task.comparable, replace(measured, logits=logits))
+            return Directions(
+                net, table, member, task.comparable, replace(measured, logits=logits), shifts
+            )
     return find_head(net, views[0].table)
 
 
