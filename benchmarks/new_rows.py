@@ -8,6 +8,7 @@ import time
 import warnings
 from dataclasses import dataclass, field
 from functools import cache
+from itertools import product
 
 import _peers
 import numpy as np
@@ -17,6 +18,7 @@ from _tables import COVERAGE_CATEGORIES
 from joblib import Parallel, delayed
 from lightgbm import LGBMClassifier
 from probabilities import surname_probabilities
+from threadpoolctl import threadpool_limits
 
 from skfairdro import ConstrainedNNClassifier, ConstrainedNNRegressor, audit
 from skfairdro.metrics import fairness_gap
@@ -52,6 +54,8 @@ SETTINGS = {
     "Credit, by age": Setting("credit", 10_000, 0.03, variant="top"),
     "Texas, ratio for Black people": Setting("texas", 10_000, 0.08, "disparate_impact", "", RATIO),
     "Coverage, equalized odds": Setting("coverage", 20_000, 0.06, "equalized_odds"),
+    "Adult, equalized odds": Setting("adult", 15_000, 0.05, "equalized_odds"),
+    "Income, predictive parity": Setting("income", 5000, 0.07, "predictive_parity"),
     "Adult, around LightGBM": Setting("adult", 5000, 0.03, variant="estimator"),
     "Adult, from probabilities": Setting("adult", 10_000, 0.03, variant="probabilities"),
     "Log wages, by ethnicity": Setting("wages", 8000, 0.05, "mean_parity", "regressor"),
@@ -155,8 +159,10 @@ class Draw:
         (X, y, groups), setting = self.new, self.setting
         predicted = pd.Series(model.predict(X), X.index)
         labels = {"equal_opportunity": [1], "equalized_odds": [0, 1]}.get(setting.constraint)
-        errors = []
-        for rows in [y == label for label in labels] if labels else [y.notna()]:
+        errors, subsets = [], [y == label for label in labels] if labels else [y.notna()]
+        if setting.constraint == "predictive_parity":
+            subsets, predicted = [predicted == 1], y
+        for rows in subsets:
             sizes = groups[rows].value_counts().to_numpy() * setting.rows / len(X)
             unit = predicted[rows].mean() if setting.constraint == "disparate_impact" else 1
             errors.append(predicted[rows].std() / unit / np.sqrt(sizes))
@@ -170,6 +176,7 @@ class Draw:
 
 def run(folder, name, seed, n_traced, n_peers):
     warnings.simplefilter("ignore")
+    threadpool_limits(1)
     draw = Draw(folder, SETTINGS[name], seed)
     model, default = draw.ours()
     unmargined, plain = draw.ours(margin=None)
@@ -224,6 +231,21 @@ def summary(name, runs):
     return main, details | leads
 
 
+def many_groups(folder):
+    """CPU seconds on 20,000 rows, with random strata of the two sexes or random groups."""
+    X, y, sex = (part.sample(20_000, random_state=0) for part in population(folder, "income"))
+    for kind, margin in product(("strata", "groups"), ("auto", None)):
+        row = {"Many": kind, "`margin`": str(margin)}
+        for count in (20, 200):
+            codes = np.random.default_rng(0).integers(count, size=len(X))
+            given = {"sensitive_features": sex, "control_features": codes}
+            given = given if kind == "strata" else {"sensitive_features": codes}
+            start = time.process_time()
+            ConstrainedNNClassifier(margin=margin, random_state=0).fit(X, y, **given)
+            row[f"CPU s for {count}"] = time.process_time() - start
+        yield row
+
+
 def main():
     arguments = parser(__doc__)
     arguments.add_argument(
@@ -233,6 +255,8 @@ def main():
     arguments.add_argument("--only", nargs="+", default=[""], help="parts of the settings' names")
     arguments.add_argument("--jobs", type=int, default=1)
     args = arguments.parse_args()
+    warnings.simplefilter("ignore")
+    report(args.output, "new_rows_many", pd.DataFrame(many_groups(args.data)), ".1f")
     seeds, rows = range(args.first_seed, args.first_seed + args.draws[0]), []
     for name in (name for name in SETTINGS if any(part in name for part in args.only)):
         jobs = (delayed(run)(args.data, name, seed, *args.draws[1:]) for seed in seeds)
