@@ -13,6 +13,7 @@ from pathlib import Path
 
 import pandas as pd
 from _common import cpu_seconds, load_by_sex, parser, split
+from sklearn.base import clone
 from sklearn.ensemble import HistGradientBoostingClassifier
 from sklearn.frozen import FrozenEstimator
 
@@ -44,6 +45,8 @@ def jobs(data):
         )
     )
     regressor = ConstrainedNNRegressor(bound=1, **seeded)
+    unmargined = {"margin": None} if "margin" in fair.get_params() else {}
+    given_rows = clone(fair).set_params(**unmargined)
     units = {"feature_scale": {"age": 5, "hours-per-week": 5}, **seeded}
     smoothed, robust = SmoothedClassifier(**units), WDROBoundEstimator(radius=0.1, **units)
     on_curves = WDROBoundEstimator(FrozenEstimator(fair), 0.1, **units)
@@ -60,6 +63,7 @@ def jobs(data):
 
     return {
         "fit: default net": lambda: fair.fit(X, y, **groups),
+        "fit: default net, no margin": lambda: given_rows.fit(X, y, **groups),
         "fit: plain net": lambda: plain.fit(X, y, **groups),
         "fit: published solver": lambda: alm.fit(X, y, **groups),
         "fit: correction": lambda: corrected.fit(new, y_new, sensitive_features=sex_new),

@@ -40,6 +40,12 @@ def percent(cell):
 
 
 def fairness_rows():
+    settings = table("new_rows", "Setting")
+    both = settings.loc[settings["Rows suffice"].eq("yes") & settings["OxonFair"].ne("")]
+    broken = both[["default", "fairlearn", "OxonFair"]].map(percent).astype(float).mean()
+    peer = broken.drop("default").idxmin()
+    what = "Default fits whose bound new people break, where the rows suffice"
+    yield compared(what, broken["default"], broken[peer], peer, "{:.0f}%", False)
     tables = table("accuracy", "table")
     mean, small = tables.loc["**Mean**"], tables.loc["German credit"]
     times = ["CPU s, ours under the bound", "CPU s, LightGBM"]

@@ -216,7 +216,7 @@ class NetEstimator(_FittedState):
                 f"{type(self).__name__} requires y to be passed, but the target y is None."
             )
         table = as_table(X)
-        if describe(self).encoder is None:
+        if describe(self).encoder is None and not hasattr(self, "n_features_in_"):  # not for X_val
             validate_data(self, table, skip_check_array=True)
         target = self._encode_target(y)
         weight = check_sample_weight(sample_weight, table.shape[0])

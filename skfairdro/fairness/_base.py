@@ -291,11 +291,8 @@ class FairEstimator(NetEstimator):
             X, held = self._read_task(
                 validation.X_val, validation.y_val, None, validation.data, unlabelled=True
             )
-            held, rows = (
-                validation.matched(replace(held, margin=None), task),
-                np.arange(len(task.y)),
-            )
-            return HeldOutTest(task, rows, held, 1 - confidence, X_val=X)
+            held = validation.matched(replace(held, margin=None), task)
+            return HeldOutTest(task, np.arange(len(task.y)), held, 1 - confidence, X_val=X)
         if holds_frozen(self.estimator):
             refuse("confidence", "a frozen estimator without X_val")
         if all(each.groups.n_groups < 2 for each in task.comparisons):

@@ -440,3 +440,13 @@ def test_a_constant_model_is_named_and_does_not_hide_that_rows_are_too_few():
     messages = " ".join(str(warning.message) for warning in caught)
     assert "predicts one class" in messages
     assert "has 40 rows and needs about" in messages
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_x_val_does_not_set_the_names_of_the_columns(people):
+    X, y, group = people
+    X = X[["age", "hours"]]
+    held = {"X_val": X[600:].to_numpy(), "y_val": y[600:], "sensitive_features_val": group[600:]}
+    model = ConstrainedNNClassifier(bound=0.5, confidence=0.9, max_epochs=2, random_state=0)
+    model.fit(X[:600], y[:600], sensitive_features=group[:600], **held)
+    assert model.feature_names_in_.tolist() == ["age", "hours"]
