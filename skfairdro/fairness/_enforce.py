@@ -1,4 +1,4 @@
-"""After training: place the cut, repair the net if a bound is missed, and give the verdict."""
+"""After training: place the cut, and repair the net if it misses an aim."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -126,24 +126,25 @@ def enforce(
         met = excess(plain, measured) <= 0
         if excess(aims, before) > 0 or (met and kept.cut == net.cut):
             return kept, measured
-        views = [unseen, own] if _cuts_out_of_fold(table, task) else [own, unseen]
-        twice = task.take(np.tile(np.arange(len(table)), 2))
-        halves = np.eye(2).repeat(len(table), axis=1)
-        both = [
-            aim._replace(cells=cells)
-            for view, half in zip(views, halves, strict=True)
-            for aim, (cells, _) in zip(
-                plain if view is own else aims,
-                replace(twice, weight=twice.weight * half).comparable,
-                strict=True,
-            )
-        ]
-        net, after = _placed(net, views, task, vote)
-        net, after = _repair(net, views, after, task, both, vote)
-        as_unseen = np.split(after.predicted, 2)[views[0] is own]
-        if excess(both, after) <= 0 and _as_good(as_unseen, before, task):
+        sides = [(own, plain), (unseen, aims)][:: -1 if _cuts_out_of_fold(table, task) else 1]
+        net, after = _repair_both(net, sides, task, vote)
+        if after is not None and _as_good(after[sides[0][0] is own], before, task):
             return net, measure(net, table, vote)
         return kept, measured
+
+
+def _repair_both(
+    net: FittedNet, sides: list[tuple[_View, list[Aim]]], task: FairnessTask, vote: Vote | None
+) -> tuple[FittedNet, list[Array] | None]:
+    """One repair for two views, each with its aims; and if it meets all, the decisions on each."""
+    views, n_rows = [view for view, _ in sides], len(task.weight)
+    twice, both = task.take(np.tile(np.arange(n_rows), 2)), list[Aim]()
+    for (_, aims), half in zip(sides, np.eye(2).repeat(n_rows, axis=1), strict=True):
+        bounds = replace(twice, weight=twice.weight * half).comparable
+        both += [aim._replace(cells=cells) for aim, (cells, _) in zip(aims, bounds, strict=True)]
+    net, after = _placed(net, views, task, vote)
+    net, after = _repair(net, views, after, task, both, vote)
+    return net, np.split(after.predicted, 2) if excess(both, after) <= 0 else None
 
 
 def _steered(
