@@ -260,7 +260,8 @@ def main():
     seeds, rows = range(args.first_seed, args.first_seed + args.draws[0]), []
     for name in (name for name in SETTINGS if any(part in name for part in args.only)):
         jobs = (delayed(run)(args.data, name, seed, *args.draws[1:]) for seed in seeds)
-        runs = pd.DataFrame([row for found in Parallel(args.jobs)(jobs) for row in found])
+        done = Parallel(args.jobs, backend="multiprocessing")(jobs)
+        runs = pd.DataFrame([row for found in done for row in found])
         rows.append(summary(name, runs))
         print(*rows[-1], sep="\n", flush=True)
     gaps, details = (pd.DataFrame(table) for table in zip(*rows, strict=True))
