@@ -258,7 +258,7 @@ def test_a_net_that_has_shrunk_to_an_additive_one_is_still_repaired(people):
     X, y, group = people
     model = net(constraint="demographic_parity", bound=1).fit(X, y, sensitive_features=group)
     nn.init.zeros_(model.module_.body[0].weights[0])
-    model.set_params(bound=0.01).enforce_bound(X, y, sensitive_features=group)
+    model.set_params(bound=0.01, margin=None).enforce_bound(X, y, sensitive_features=group)
     assert fairness_gap(y, model.predict(X), sensitive_features=group) <= 0.01
     assert model.score(X, y) > 0.6
 

@@ -61,8 +61,8 @@ def test_the_attack_finds_the_falls_of_a_free_net():
     "params",
     [
         {},
-        {"bound": 0.001},
-        {"constraint": "equalized_odds"},
+        {"bound": 0.001, "margin": None},
+        {"constraint": "equalized_odds", "bound": 0.06},
         {"confidence": 0.9, "bound": 0.1},
         {"hidden_layer_sizes": ()},
         {"hidden_layer_sizes": (7, 5, 4), "selection_rate": 0.3, "pos_label": 0},
