@@ -68,6 +68,8 @@ def cell_margins(noise: Noise, bound: float, margin: Any, evidence: Floats) -> F
     would put that error into the model. It is left where it is while chance explains its distance,
     and is brought the closer, the clearer the evidence.
     """
+    if noise.cells.criterion.on_decisions and bound >= 1:  # no population can break it
+        return np.zeros(noise.errors.shape)
     chance = max(noise.errors_by_chance(_LEVEL), _TWO_GROUPS)
     # With many groups only some pairs are at the bound, so less than all of chance will do.
     asked = (chance + _TWO_GROUPS) / 2 if is_auto(margin) else margin

@@ -274,6 +274,14 @@ def test_enforce_bound_aims_inside_and_estimates_nothing():
     assert new_gap(model) <= 0.06
 
 
+def test_a_bound_that_no_rates_can_break_costs_nothing():
+    X, _, group, _ = applicants(600, 0)
+    X[:, 0] += 3.5 * group
+    model = ConstrainedNNClassifier(bound=1, max_epochs=30, random_state=0)
+    assert model.fit(X, group, sensitive_features=group).gap_ > 0.93
+    assert not model.history_["multiplier"].any()
+
+
 def test_a_fit_without_a_bound_leaves_no_row_out():
     X, y, group, _ = applicants(500, 0)
     fits = [
