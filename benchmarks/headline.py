@@ -44,7 +44,7 @@ def fairness_rows():
     both = settings.loc[settings["Rows suffice"].eq("yes") & settings["OxonFair"].ne("")]
     broken = both[["default", "fairlearn", "OxonFair"]].map(percent).astype(float).mean()
     peer = broken.drop("default").idxmin()
-    what = "Default fits whose bound new people break, where the rows suffice"
+    what = f"Default fits whose bound on parity new people break, mean of {len(both)} settings"
     yield compared(what, broken["default"], broken[peer], peer, "{:.0f}%", False)
     tables = table("accuracy", "table")
     mean, small = tables.loc["**Mean**"], tables.loc["German credit"]
