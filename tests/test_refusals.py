@@ -61,7 +61,7 @@ CALLS = {
             confidence=0.9, estimator=FrozenEstimator(LINEAR)
         ),
         "groups and X_val together": lambda: fit(
-            SEX | {"groups": THREE, "X_val": X}, confidence=0.9
+            SEX | {"groups": X.index // 3, "X_val": X}, confidence=0.9
         ),
         "a budget that groups share": lambda: certify(confidence=0.9),
         "a rate within a label, among more than two classes": lambda: certify(
