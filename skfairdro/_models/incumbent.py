@@ -228,15 +228,6 @@ class ScoredTable(EncodedTable):
         """The table of ``X``, whose rows are altered copies of ``rows`` and are scored as those."""
         return self.of(self.encoder.transform(X), X, self.scorers, self.scorer[rows])
 
-    def followed_by(self, other: "ScoredTable") -> "ScoredTable":
-        """These rows, and then the same ones as ``other`` scores them."""
-        return replace(
-            replace(self, cross_fitted=None)[np.tile(np.arange(len(self)), 2)],
-            scores=np.concatenate([self.scores, other.scores]),
-            scorers=self.scorers + other.scorers,
-            scorer=np.append(self.scorer, other.scorer + len(self.scorers)),
-        )
-
     def around(self, part: "ScoredTable", rows: Indices) -> "ScoredTable":
         """This table, given that its ``rows`` are the training rows ``part``."""
         if (folds := part.cross_fitted) is None:

@@ -9,7 +9,6 @@ from collections.abc import Sequence
 
 import numpy as np
 import torch
-from scipy.linalg import solve_triangular
 from torch import Tensor
 
 from skfairdro._data.encoder import EncodedTable
@@ -18,7 +17,7 @@ from skfairdro._models.predictions import Predictions
 from skfairdro._utils.types import Floats, Indices, Mask
 from skfairdro.fairness._auto._constraint import Constraint, Linearization
 from skfairdro.fairness._auto._multipliers import make_constraint
-from skfairdro.fairness._auto._repair import curvature
+from skfairdro.fairness._auto._repair import curvature, white_basis
 from skfairdro.fairness._heads import CurvesHead, Head
 from skfairdro.fairness._margin import Aim
 from skfairdro.metrics._cells import Cells, RateCells
@@ -66,7 +65,8 @@ class Directions(Head):
         shared = [owners[own] < 0 for own in columns]
         most = min(sum(map(_n_gaps, constraints)), _MOST_DIRECTIONS)
         found = [
-            _regressions(moments, slopes, used, most) for used in (shared, [s | ~s for s in shared])
+            _regressions(moments, slopes, used, most)
+            for used in (shared, [np.ones_like(s) for s in shared])
         ]
         n_found = sum(kind[0].shape[1] for kind in found)
         # By member, feature and unknown. The last unknown moves every row alike, if it ``shifts``.
@@ -135,10 +135,10 @@ def _regressions(
     bases, white = [], []
     for moment, slope, own in zip(moments, slopes, used, strict=True):
         moment = moment[np.ix_(own, own)]
-        factor = np.linalg.cholesky(moment + np.diag(_RIDGE + 1e-4 * np.diag(moment)))
-        bases.append(np.zeros((len(own), len(factor))))
-        bases[-1][own] = solve_triangular(factor, np.eye(len(factor)), lower=True).T
-        white.append(np.broadcast_to(slope @ bases[-1], (max(map(len, slopes)), len(factor))))
+        basis = np.zeros((len(own), len(moment)))
+        basis[own] = white_basis(moment, _RIDGE + 1e-4 * np.diag(moment))
+        bases.append(basis)
+        white.append(np.broadcast_to(slope @ basis, (max(map(len, slopes)), len(moment))))
     joined = np.hstack(white)
     joined = joined / (np.linalg.norm(joined, axis=1, keepdims=True) + 1e-300)
     _, sizes, axes = np.linalg.svd(joined, full_matrices=False)

@@ -63,14 +63,14 @@ def fit_path(
     _, point = steering(net, table, task)
 
     def binds(bound: float) -> bool:
-        missed = np.ravel(loosest.gap_).max() > bound
+        missed = _largest_gap(loosest) > bound
         return missed or excess(aims_of(_under(task, bound), point), point) > 0
 
     binding = list(dropwhile(lambda bound: not binds(bound), rest))
     yield from ((bound, loosest) for bound in [first, *rest] if bound not in binding)
     if not binding:
         return
-    reached = min(first, np.ravel(loosest.gap_).max())
+    reached = min(first, _largest_gap(loosest))
     middle = min(binding, key=lambda bound: abs(bound - (reached + binding[-1]) / 2))
     anchors = {first: loosest} | {bound: fit(bound) for bound in dict.fromkeys([middle, rest[-1]])}
     for loose, tight in pairwise(anchors):
@@ -79,6 +79,10 @@ def fit_path(
             if tight < bound < loose:
                 yield bound, segment.at(bound) or fit(bound)
         yield tight, anchors[tight]
+
+
+def _largest_gap(model: ConstrainedNNClassifier) -> float:
+    return np.ravel(model.gap_).max()
 
 
 def _net(model: ConstrainedNNClassifier) -> FittedNet:
@@ -113,7 +117,7 @@ class _Segment:
         points, table, task = self._points, self._table, _under(self._task, bound)
         aims = aims_of(task, points[0])
         over = {share: excess(aims, point) for share, point in points.items()}
-        if over[0] <= 0 and np.ravel(self._model.gap_).max() <= bound:
+        if over[0] <= 0 and _largest_gap(self._model) <= bound:
             return self._model
         if not over[1] <= 0 < over[0]:
             return None

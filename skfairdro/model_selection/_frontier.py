@@ -13,7 +13,7 @@ from sklearn.utils.parallel import Parallel, delayed
 
 from skfairdro._data.containers import check_aligned
 from skfairdro._data.groups.arguments import GroupData
-from skfairdro._data.groups.columns import read_people
+from skfairdro._data.groups.columns import parts_a_person, read_people
 from skfairdro._models.verdict import FairnessRequest
 from skfairdro._utils.settings import cpu_by_default
 from skfairdro._utils.types import Estimator, Indices
@@ -240,7 +240,7 @@ def _split(cv: Any, X: Any, y: Any, people: Indices | None) -> list[tuple[Indice
             "cv must give test folds that share no row, since their predictions are pooled. Use "
             "KFold, StratifiedKFold or a single split, not a repeated or shuffle splitter."
         )
-    if people is not None and any(np.isin(people[a], people[b]).any() for a, b in splits):
+    if parts_a_person(people, splits):
         raise ValueError(
             "cv puts rows with the same id in groups on both sides of a fold. Pass a number of "
             "folds, or a splitter such as GroupKFold."

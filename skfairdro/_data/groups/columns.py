@@ -1,7 +1,7 @@
 """Sensitive columns and the ids of people as integer codes, whatever container they came in."""
 
 import reprlib
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from numbers import Real
 from typing import Any
@@ -196,3 +196,8 @@ def _warn_of_suspect_values(column: SensitiveColumn) -> None:
 
 def _warn(column: SensitiveColumn, finding: str) -> None:
     warn(f"{column.subject} {finding}")
+
+
+def parts_a_person(people: Indices | None, splits: Iterable[tuple[Indices, Indices]]) -> bool:
+    """Whether some split has rows of one person both in its training part and in its test part."""
+    return people is not None and any(np.isin(people[b], people[a]).any() for a, b in splits)

@@ -10,6 +10,7 @@ from sklearn.model_selection import GroupKFold, KFold, StratifiedKFold
 
 from skfairdro._data.containers import as_table, count_rows, evenly_spaced, take_rows
 from skfairdro._data.encoder import ColumnEncoder, EncodedTable
+from skfairdro._data.groups.columns import parts_a_person
 from skfairdro._estimator.correction.memorising import check_not_memorised
 from skfairdro._models.incumbent import Incumbent, ScoredTable, visible_rows
 from skfairdro._models.paths import ColumnPaths
@@ -155,9 +156,7 @@ def split_folds(
             f"cv must put each of the {len(y):,} training rows in exactly one test part, and in no "
             "training part of the same split, as KFold does."
         )
-    if people is not None and any(
-        np.isin(people[b], people[a]).any() for a, b in zip(trains, tests, strict=True)
-    ):
+    if parts_a_person(people, zip(trains, tests, strict=True)):
         raise ValueError(
             "cv puts rows of one person on both sides of a split. With groups, use a number of "
             "folds, or a splitter that reads groups, such as GroupKFold."

@@ -54,17 +54,8 @@ class Multipliers(TrainingMethod):
 
     def start(self, training: TrainingState) -> None:
         self._constraints = [make_constraint(Aim(*pair)) for pair in self._bounds]
-        self._evidence = [np.zeros_like(c.margins) for c in self._constraints]
-        self._latest = np.zeros(
-            (len(training.y), *(training.n_classes,) * (training.n_classes > 2))
-        )
-        for constraint, evidence in zip(self._constraints, self._evidence, strict=True):
-            if self._margin is not None:
-                constraint.remembered += [constraint.margins, evidence]
-                if not isinstance(constraint, WassersteinConstraint):
-                    constraint.margins[may_be_noisy(constraint.cells, constraint.bound)] = (
-                        _UNSTEERED * constraint.cells.unit
-                    )
+        if self._margin is not None:
+            self._start_margins(training)
         steps = training.schedule.steps_per_epoch
         in_all = min(max(training.n_steps / 8, _FEWEST_UPDATES), _MOST_UPDATES)
         updates = max(1, min(round(in_all / training.n_epochs), steps // _MIN_WINDOW))
@@ -84,6 +75,16 @@ class Multipliers(TrainingMethod):
             self.state[key], array[...] = stored, stored[..., present]
         for constraint in self._constraints:
             constraint.refresh()
+
+    def _start_margins(self, training: TrainingState) -> None:
+        n_rows, n_classes = len(training.y), training.n_classes
+        self._latest = np.zeros((n_rows, n_classes) if n_classes > 2 else n_rows)  # logits
+        self._evidence = [np.zeros_like(c.margins) for c in self._constraints]
+        for constraint, evidence in zip(self._constraints, self._evidence, strict=True):
+            constraint.remembered += [constraint.margins, evidence]
+            if not isinstance(constraint, WassersteinConstraint):
+                noisy = may_be_noisy(constraint.cells, constraint.bound)
+                constraint.margins[noisy] = _UNSTEERED * constraint.cells.unit
 
     def _remembered(self) -> Iterator[tuple[str, Floats, Indices]]:
         for index, constraint in enumerate(self._constraints):
@@ -118,7 +119,9 @@ class Multipliers(TrainingMethod):
 
     def _update(self, cut: float) -> None:
         rows, logits = map(np.concatenate, zip(*self._recent, strict=True))
-        self._recent, self._latest[rows] = [], logits
+        self._recent = []
+        if self._margin is not None:
+            self._latest[rows] = logits
         for constraint in self._constraints:
             constraint.update(rows, logits, cut)
             constraint.refresh()

@@ -168,6 +168,11 @@ def _whitening(features: Floats, weight: Floats, curved: Floats) -> Floats:
     """A basis in which the loss rises as the squared length of a change, to second order."""
     hessian = (features.T * (weight * curved)) @ features / len(features)
     ridge = 1e-4 * np.diag(hessian) + 1e-6 * np.diag(hessian).mean() + 1e-300
+    return white_basis(hessian, ridge)
+
+
+def white_basis(hessian: Floats, ridge: Floats) -> Floats:
+    """Columns in which ``hessian``, with ``ridge`` added to its diagonal, is the identity."""
     factor = np.linalg.cholesky(hessian + np.diag(ridge))
     return solve_triangular(factor, np.eye(len(factor)), lower=True).T
 
