@@ -1,3 +1,5 @@
+import itertools
+
 import joblib
 import numpy as np
 import pandas as pd
@@ -294,7 +296,10 @@ class Counted(LogisticRegression):
     ids=["alone", "confidence", "smoothed"],
 )
 @pytest.mark.filterwarnings("ignore::UserWarning")
-def test_an_estimator_is_fitted_and_cross_fitted_once_a_fold(model):
+def test_an_estimator_is_fitted_and_cross_fitted_once_a_fold(model, monkeypatch):
+    # Which tests fail depends on the seed that the frontier draws for an unseeded model.
+    seeds = itertools.count(10)
+    monkeypatch.setattr("skfairdro.model_selection._folds.draw_seed", lambda _: next(seeds))
     Counted.fitted_rows.clear()
     frontier(model, *rows(600), bounds=[0.1, 0.2, 0.3])
     # With confidence, for the two shares that these bounds hold out, and all rows if a test fails.
