@@ -177,4 +177,8 @@ def _from_format_3(saved: Attributes) -> None:
             saved["module"] = "mlp"
 
 
-_MIGRATIONS = [_from_format_1, _from_format_2, _from_format_3]
+def _from_format_4(saved: Attributes) -> None:
+    """A saved ``feature_scale=None`` still means raw units."""
+
+
+_MIGRATIONS = [_from_format_1, _from_format_2, _from_format_3, _from_format_4]

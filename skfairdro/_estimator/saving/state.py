@@ -8,7 +8,7 @@ from skfairdro._estimator.saving.records import Attributes
 from skfairdro._estimator.saving.reports import migrate_report
 from skfairdro._models.packing import pack
 
-FORMAT_VERSION = 4
+FORMAT_VERSION = 5
 _UNVERSIONED = 3  # results had no version until then
 
 
