@@ -69,7 +69,6 @@ CALLS = {
         ),
     },
     "estimator": {
-        "monotonic_cst": lambda: fit(estimator=LINEAR, monotonic_cst={"a": 1}),
         "class_weight": lambda: fit(estimator=LINEAR, class_weight="balanced"),
         "your own module": lambda: fit(estimator=LINEAR, module=nn.Linear(2, 1)),
         "warm_start=True": lambda: fit(estimator=LINEAR, warm_start=True),
@@ -107,6 +106,11 @@ CALLS = {
     "threshold": {"selection_rate": lambda: fit(threshold=0.3, selection_rate=0.3)},
     "class_weight='balanced'": {
         "partial_fit": lambda: fair(class_weight="balanced").partial_fit(X, Y, **SEX),
+    },
+    "a monotone estimator": {
+        "this module": lambda: fit(
+            estimator=fair(constraint=None, monotonic_cst={"a": 1}), module="mlp"
+        ),
     },
     "monotonic_cst": {
         "this module": lambda: fit(monotonic_cst={"a": 1}, module="mlp"),

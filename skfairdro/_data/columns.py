@@ -14,6 +14,7 @@ from skfairdro._data.containers import (
     as_table,
     column_at,
     column_names,
+    evenly_spaced,
     indexable,
     is_frame,
     listed_categoricals,
@@ -281,3 +282,12 @@ def write_numbers(X: Any, positions: list[int], values: Floats, dtypes: Sequence
             columns = columns if isinstance(dtype, pd.SparseDtype) else columns.astype("Float64")
             X = write_columns(X, where, columns.astype(dtype))
     return X
+
+
+def spread_rows(column: Any, most: int) -> Indices:
+    """Up to ``most`` rows that hold values from a numeric column's lowest to its highest."""
+    if not holds_numbers(column) or column.dtype.kind == "c":
+        return np.zeros(0, np.intp)
+    values, first = np.unique(numbers(column, ""), return_index=True)
+    first = first[~np.isnan(values)]
+    return first[evenly_spaced(len(first), most)] if len(first) else first

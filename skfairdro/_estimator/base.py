@@ -48,6 +48,7 @@ from skfairdro._utils.validation import (
     inherited,
     instance,
     integer,
+    is_auto,
     number,
     options,
     sequence,
@@ -273,10 +274,13 @@ class NetEstimator(_FittedState):
         signs, incumbent = inputs.signs(name, table.encoder, n_classes), None
         if correction is not None:
             scored = correction.score(table, X, y, weight, classes, link)
-            (incumbent,) = scored.scorers
-            if (categorical := categorical_for(incumbent, X, table.encoder)) is not None:
-                table = inputs.first_table(name, categorical)
+            inputs, incumbent = inputs.around(scored, None if is_auto(self.module) else name)
+            first, name = name, self._architecture_name(inputs)
+            categorical = categorical_for(incumbent, X, table.encoder)
+            if categorical is not None or name != first:
+                table = inputs.first_table(name, categorical or self.categorical_features)
             table = scored.recoded(table)
+            signs = inputs.signs(name, table.encoder, n_classes)
         if name is None:
             module = adopt_module(self.module, table, n_classes, device, self.seed_)
         else:
@@ -311,6 +315,8 @@ class NetEstimator(_FittedState):
         signs = inputs.signs(name, net.encoder, net.n_classes)
         if not same:
             raise changed_since_fit("module or hidden_layer_sizes")
+        if net.incumbent is not None and inputs.monotonic_cst is None:
+            return  # it has the incumbent's signs, or was fitted without them
         if {j: signs[j] for j in np.flatnonzero(signs).tolist()} != net.architecture.monotone:
             raise changed_since_fit("monotonic_cst")
 

@@ -1,7 +1,7 @@
 """What a fit starts from: its rows, their coding, and the signs of ``monotonic_cst``."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -10,6 +10,8 @@ import pandas as pd
 from skfairdro._data.containers import as_table, positions_of, take_rows
 from skfairdro._data.encoder import ColumnEncoder, EncodedTable
 from skfairdro._estimator.correction.fitting import Correction, unread_columns
+from skfairdro._estimator.correction.signs import correction_signs
+from skfairdro._models.incumbent import Incumbent, ScoredTable
 from skfairdro._training.extras import TrainingExtras
 from skfairdro._utils.refusals import refuse
 from skfairdro._utils.types import Array, Floats, Indices
@@ -50,6 +52,21 @@ class FitInputs:
         if name is not None:
             encoder = self.extras.rescale(ARCHITECTURES[name].encoding(encoder))
         return encoder.transform(X)
+
+    def around(self, table: ScoredTable, name: str | None) -> tuple["FitInputs", Incumbent]:
+        """The same with the signs that a correction to ``table`` keeps, and its incumbent.
+
+        ``name`` is that of the net, if the user chose one.
+        """
+        given = _signs_by_position(self.monotonic_cst, table.encoder)
+        asked = {j: int(given[j]) for j in np.flatnonzero(given).tolist()}
+        signs = correction_signs(table, None if self.monotonic_cst is None else asked)
+        if signs and name and not ARCHITECTURES[name].keeps_signs:
+            refuse("a monotone estimator", "this module", f"module={name!r}")
+        kept = [signs[j].direction if j in signs else 0 for j in range(len(given))]
+        bases = {j: sign.basis for j, sign in signs.items() if sign.basis}
+        incumbent = replace(table.scorers[0], bases=bases)
+        return replace(self, monotonic_cst=kept if signs else None), incumbent
 
     def signs(self, name: str | None, encoder: ColumnEncoder, n_classes: int) -> Indices:
         """The sign that ``monotonic_cst`` gives each numeric column, if the net can keep it."""

@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Hashable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from typing import Any
 
@@ -63,6 +63,8 @@ class Incumbent:
     the columns ``names`` in a ``container``. ``fitted_on`` is the sum of its scores for its
     training rows, if we fitted it. Of two classes, its ``predict`` gives the second where the score
     is above ``cut``. If it ``votes``, that can pass over the highest of several scores.
+
+    ``bases`` says, by position in X, why it is taken to keep the sign that its correction does.
     """
 
     estimator: Estimator
@@ -77,6 +79,7 @@ class Incumbent:
     fitted_on: float | None = None
     cut: float = 0.0
     votes: bool = False
+    bases: dict[int, str] = field(default_factory=dict)
 
     def scores(self, rows: Any, outputs: Floats | None = None) -> Floats:
         """Scores shaped like logits, for ``visible_rows``, whose ``outputs`` may be known.

@@ -3,7 +3,7 @@
 import copy
 import hashlib
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -16,6 +16,16 @@ from skfairdro._models.predictions import IDENTITY, Link, Predictions
 from skfairdro._utils.types import Array, Indices
 from skfairdro.networks._architecture import Architecture
 from skfairdro.networks._build import architecture_of
+
+
+class Sign(NamedTuple):
+    """A model rises (1) or falls (-1) with a column.
+
+    The ``basis`` is ``"proved"``, or ``"assumed"`` if it rests on an incumbent that was only tried.
+    """
+
+    direction: int
+    basis: str
 
 
 @dataclass(frozen=True, eq=False)
@@ -50,6 +60,13 @@ class FittedNet:
     @property
     def n_classes(self) -> int:
         return len(self.labels)
+
+    @property
+    def signs(self) -> dict[int, Sign]:
+        """The columns in which the scores are monotone, by their positions at fit."""
+        own = {self.encoder.numeric[k]: sign for k, sign in self.architecture.monotone.items()}
+        bases = dict.fromkeys(own, "proved") if self.incumbent is None else self.incumbent.bases
+        return {j: Sign(sign, bases[j]) for j, sign in own.items() if j in bases}
 
     def encode(self, X: Any, handle_unknown: str = "ignore") -> EncodedTable:
         """The user's rows, in their own container, as the table that ``predictions`` takes."""

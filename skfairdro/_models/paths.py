@@ -140,7 +140,7 @@ class ColumnPaths:
                 self.mixed |= dict.fromkeys(sources, _unknown(step))
             return {}
         exact = type(step) in (Pipeline, FrozenEstimator, ColumnTransformer)
-        factors = None if exact else _factors(step)
+        factors = None if exact else self._slopes(step)
         if why := overridden(step) or (None if exact or factors is not None else _unknown(step)):
             self.blocked = dict.fromkeys(sources, why) | self.blocked
             self._log.append(why)
@@ -160,6 +160,9 @@ class ColumnPaths:
             for out, j in enumerate(kept)
             if j in paths
         }
+
+    def _slopes(self, step: LibraryModel) -> Any:
+        return _factors(step)
 
     def _columns(self, step: LibraryModel, paths: Paths, names: list[Hashable] | None) -> Paths:
         fitted = getattr(step, "feature_names_in_", None)

@@ -222,7 +222,7 @@ def _open(nested: NestedModel, fitted: bool) -> Iterator[NestedModel]:
         foreign = describe(model).role is Role.FOREIGN
         doubt = overridden(model) if foreign else doubt_about(model)
         yield replace(nested, doubt=nested.doubt or doubt)
-        if (inner := _wrapped(model) if fitted else getattr(model, "estimator", None)) is None:
+        if (inner := wrapped(model) if fitted else getattr(model, "estimator", None)) is None:
             return
     doubt, prefix = nested.doubt or doubt_about(model), f"{nested.prefix}{name}__"
     yield from _open(replace(nested, model=inner, doubt=doubt, prefix=prefix), fitted)
@@ -238,7 +238,7 @@ def is_sampler(step: object) -> bool:
     return hasattr(step, "fit_resample")
 
 
-def _wrapped(model: LibraryModel) -> Model | None:
+def wrapped(model: LibraryModel) -> Model | None:
     """The fitted model inside a wrapper: ours, or one that keeps scikit-learn's conventions."""
     if (info := describe(model)).role is not Role.FOREIGN:
         return info.inner

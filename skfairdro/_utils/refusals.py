@@ -40,7 +40,6 @@ REFUSALS: dict[str, dict[str, str]] = {
         ),
     },
     "estimator": {
-        "monotonic_cst": f"the corrected scores would not keep those signs. {_EITHER}",
         "class_weight": "the net follows its scores, not the labels. Set it on the estimator.",
         "your own module": "a correction has to start at zero. Name a built-in net.",
         "warm_start=True": _FOLDS,
@@ -100,6 +99,12 @@ REFUSALS: dict[str, dict[str, str]] = {
     "monotonic_cst": {
         "this module": "only curves can keep a sign. Use module='curves'.",
         "more than two classes": "a sign says which of two classes a column favours. Leave it out.",
+    },
+    "a monotone estimator": {
+        "this module": (
+            "only curves can keep its signs. Use module='curves', or drop them with "
+            "monotonic_cst={}."
+        ),
     },
     "training='lipschitz'": {
         "category_cost": f"slopes say nothing of a change of level. {_ADVERSARIAL}",

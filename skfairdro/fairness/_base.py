@@ -5,6 +5,7 @@ from functools import partial
 from typing import Any, ClassVar, Self
 
 import numpy as np
+import pandas as pd
 from sklearn.base import RegressorMixin, clone
 from sklearn.frozen import FrozenEstimator
 from sklearn.utils import get_tags
@@ -107,6 +108,15 @@ class FairEstimator(NetEstimator):
     @property
     def _request(self) -> FairnessRequest:
         return FairnessRequest.of(vars(self), isinstance(self, RegressorMixin))
+
+    @property
+    def monotone_(self) -> pd.DataFrame:
+        """:meta private:"""
+        check_is_fitted(self, "encoder_")
+        assert self._net is not None
+        signs, names = self._net.signs, self._net.encoder.names
+        index = pd.Index([names[j] for j in signs], name="column", tupleize_cols=False)
+        return pd.DataFrame(list(signs.values()), index, ["sign", "basis"])
 
     def set_params(self, **params: Any) -> Self:
         """Set parameters. A solver given by name becomes an object to take ``solver__*`` ones.
@@ -268,8 +278,6 @@ class FairEstimator(NetEstimator):
 
     def _check_correctable(self, stream: bool) -> None:
         """Refuse the parameters that cannot go with ``estimator``."""
-        if self.monotonic_cst is not None:
-            refuse("estimator", "monotonic_cst")
         if self._weights_classes:
             refuse("estimator", "class_weight")
         if isinstance(self.module, nn.Module):

@@ -372,7 +372,6 @@ def test_what_reads_only_the_net_is_refused(user):
         ({"estimator": OutputCodeClassifier(LinearSVC())}, "neither predict_proba nor decision_f"),
         ({"estimator": LinearRegression()}, "estimator must be .* classifier"),
         ({"estimator": LogisticRegression}, "estimator must be .* an instance"),
-        ({"monotonic_cst": {"a": 1}}, "estimator cannot be combined with monotonic_cst"),
         ({"class_weight": "balanced"}, "estimator cannot be combined with class_weight"),
         ({"module": nn.Linear(4, 1)}, "estimator cannot be combined with your own module"),
         ({"warm_start": True}, "estimator cannot be combined with warm_start=True"),

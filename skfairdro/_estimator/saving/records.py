@@ -8,9 +8,9 @@ from skfairdro._data.screening import Seen
 
 Attributes = dict[str, Any]
 
-_ADDED_IN_FORMAT_3: dict[str, Attributes] = {
+_ADDED: dict[str, Attributes] = {
     "columns": {"spare": None, "widths": None, "respells": True},
-    "incumbent": {"cut": 0.0, "votes": False},
+    "incumbent": {"cut": 0.0, "votes": False, "bases": {}},
 }
 
 
@@ -20,12 +20,12 @@ def completed(kind: str, saved: Attributes) -> Attributes:
         saved = saved | _guessed_columns(saved)
     if kind == "fairness_result":
         saved = {"holds": saved["feasible"]} | saved
-    return _ADDED_IN_FORMAT_3.get(kind, {}) | saved
+    return _ADDED.get(kind, {}) | saved
 
 
 def added_fields(kind: str) -> Attributes:
     """The fields that came after fingerprints did, with the values that older records have."""
-    return _ADDED_IN_FORMAT_3.get(kind, {})
+    return _ADDED.get(kind, {})
 
 
 def without_guesses(kind: str, present: Attributes) -> Attributes:

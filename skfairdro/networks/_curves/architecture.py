@@ -79,7 +79,7 @@ class Curves(BuiltIn):
         stem.linear.weight[n_hidden:] = stem.linear.bias[n_hidden:] = 0
         (members.biases[-1] if members else stem.linear.bias).fill_(spec["base_score"])
         if spec["monotone"]:  # a weight of the wrong sign starts with the right one
-            for weights, low, high in sign_limits(stem, members, spec["monotone"]):
+            for weights, low, high in sign_limits(stem, members, spec):
                 weights.copy_(weights.clamp(low, high) + (-weights).clamp(low, high))
         return stem, nn.Sequential(*([members] if members else []))
 
@@ -168,8 +168,8 @@ class Curves(BuiltIn):
 
     def sign_limits(self) -> list[Limits]:
         """The weights that keep the net monotone, with their limits."""
-        monotone = self.module.spec["monotone"]
-        return sign_limits(self.stem, self.members, monotone) if monotone else []
+        spec = self.module.spec
+        return sign_limits(self.stem, self.members, spec) if spec["monotone"] else []
 
     def projection(self) -> Callable[[], None]:
         limits = self.sign_limits()

@@ -1,6 +1,6 @@
 """The two modules of a curves net, and the signs of their weights that make it monotone."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from itertools import pairwise
 from typing import Any, NamedTuple
 
@@ -8,11 +8,13 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from skfairdro._data.encoder import SCORE_UNIT
 from skfairdro.networks._curves.knots import CLIP, N_KNOTS, N_SPIKES, among_knots, among_spikes
 from skfairdro.networks._tabular import add_levels, linear_layer
 
 SKIP_GAIN = 2.0
 _FIRST_WEIGHTS = 2.0  # times the usual size, which leaves fewer units dead
+_MOST_CANCELLED = 63 / 64  # of an incumbent's score; what is left outweighs any rounding
 Limits = tuple[Tensor, Tensor, Tensor]
 """A parameter, and the least and the greatest value of each entry."""
 
@@ -168,19 +170,21 @@ def directions(n_units: int) -> Tensor:
     return torch.tensor([1, -1, 0])[torch.arange(n_units) % 3]
 
 
-def sign_limits(
-    stem: CurveLayer, members: Members | None, monotone: Sequence[Sequence[int]]
-) -> list[Limits]:
-    """The limits for ``monotone``, which pairs each constrained column with its sign.
+def sign_limits(stem: CurveLayer, members: Members | None, spec: Mapping[str, Any]) -> list[Limits]:
+    """The limits for the spec's ``monotone``, which pairs each constrained column with its sign.
 
     They are those of each layer of the members, of the stem's lines and of its increments.
 
     Each unit has a direction: it moves with the logit (1), against it (-1), or does not see those
     columns (0). A ReLU keeps a direction. So does a weighted sum, if each weight has the sign of
     the directions at its two ends multiplied, and is zero from a unit with one to a unit without.
+
+    To a correction, its incumbent's score is one more rising column. That score is added to the
+    logit too, so its weight that skips the hidden layers may be negative, until it nearly cancels
+    that. So the correction can weaken a constrained column, and still not reverse it.
     """
     columns = torch.zeros(stem.linear.in_features, dtype=torch.int64)
-    for column, sign in monotone:
+    for column, sign in [*spec["monotone"], *[(-1, 1)] * bool(spec.get("corrects"))]:
         columns[column] = sign
     first, limits = torch.ones(stem.linear.out_features, dtype=torch.int64), []
     if members is not None:
@@ -190,9 +194,13 @@ def sign_limits(
             _limits(weight, before[:, None], after)
             for weight, before, after in zip(members.weights, layers, layers[1:], strict=False)
         ]
+    lines = _limits(stem.linear.weight, columns, first[:, None])
+    if spec.get("corrects"):
+        n_hidden, gain = (members.n_hidden, float(members.gain)) if members else (0, 1.0)
+        lines[1][n_hidden:, -1] = -_MOST_CANCELLED * SCORE_UNIT / gain
     return [
         *limits,
-        _limits(stem.linear.weight, columns, first[:, None]),
+        lines,
         _limits(stem.increments, columns[stem.curved.cpu(), None, None], first),
     ]
 
