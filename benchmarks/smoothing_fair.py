@@ -24,7 +24,7 @@ def n_changed(model, X, inflation):
     moved, radii = X.loc[rows].copy(), inflation * certificates["radius"][rows].to_numpy()
     for (name, unit), wave in zip(model.feature_scale_.items(), (np.cos, np.sin), strict=True):
         moved[name] = moved[name] + unit * radii * wave(angles)
-    share = model.predict_proba(moved)[np.arange(len(rows)), certificates["label"][rows]]
+    share = model.vote_shares(moved)[np.arange(len(rows)), certificates["label"][rows]]
     return rows[share < 0.5 - 3 * 0.5 / np.sqrt(model.n_samples)].nunique()
 
 

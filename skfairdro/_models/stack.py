@@ -97,6 +97,12 @@ def is_smoothed(model: object) -> TypeGuard[SmoothedModel]:
     return describe(model).role is Role.SMOOTHING
 
 
+def gives_only_votes(info: ModelInfo) -> bool:
+    """Whether a model is smoothed and its base has no scores, so that its own are vote shares."""
+    scored = any(hasattr(info.inner, name) for name in ("predict_proba", "decision_function"))
+    return info.role is Role.SMOOTHING and info.net is None and not scored
+
+
 def bounds_shift(model: object) -> TypeGuard[ShiftModel]:
     """Whether the model certifies brackets under distribution shift."""
     return describe(model).role is Role.SHIFT

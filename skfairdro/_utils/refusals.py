@@ -121,8 +121,8 @@ REFUSALS: dict[str, dict[str, str]] = {
     },
     "smoothing": {
         "this constraint": (
-            "it compares probabilities, and a smoothed classifier has only votes. Use a criterion "
-            "on decisions, such as 'demographic_parity' or 'error_parity'."
+            "it compares probabilities, and the bound of a smoothed classifier is kept on its "
+            "votes. Use a criterion on decisions, such as 'demographic_parity' or 'error_parity'."
         ),
     },
 }

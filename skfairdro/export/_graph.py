@@ -15,6 +15,7 @@ import torch
 from torch import Tensor, nn
 
 from skfairdro._data.encoder import Batch, ColumnEncoder
+from skfairdro._models.incumbent import LEAD
 from skfairdro._models.modules import tensor_options
 from skfairdro._models.net import FittedNet
 from skfairdro._models.predictions import LARGEST_LOG
@@ -41,10 +42,14 @@ class Graph:
         self.ir = require("onnxscript").ir
         self.native = self.ir.Graph([], [], nodes=[], name=name, opset_imports=dict(_OPSETS))
 
-    def add(self, operator: str, *operands: Any, domain: str = "", **attributes: Any) -> Value:
-        """Apply ``operator`` to values, or to constants."""
+    def add(
+        self, operator: str, *operands: Any, domain: str = "", n_outputs: int = 1, **attributes: Any
+    ) -> Value:
+        """Apply ``operator`` to values, or to constants. The result is its first output."""
         inputs = [v if isinstance(v, self.ir.Value) else self._constant(v) for v in operands]
-        node = self.ir.node(operator, inputs, attributes, domain=domain, graph=self.native)
+        node = self.ir.node(
+            operator, inputs, attributes, domain=domain, num_outputs=n_outputs, graph=self.native
+        )
         return node.outputs[0]
 
     def tensor(self, values: Any) -> Any:
@@ -243,7 +248,7 @@ def _class_index(graph: Graph, scores: Value, n_classes: int, cut: float) -> Val
 
 
 def _votes(graph: Graph, net: FittedNet, smoothing: Smoothing, rows: EncodedRows) -> Value:
-    """Each row's votes by class, under the draws that ``predict`` uses.
+    """Each row's logits, which decide as its vote does under the draws that ``predict`` uses.
 
     The graph scans the rows, so that it holds the noisy copies of only one at a time.
     """
@@ -264,11 +269,32 @@ def _votes(graph: Graph, net: FittedNet, smoothing: Smoothing, rows: EncodedRows
         copies = copies._replace(
             codes=body.add("Expand", codes, [len(moves), len(encoder.categorical)])
         )
-    winners = _class_index(body, _logits(body, net, copies), n_classes, net.cut)
-    ballots = body.add("Equal", body.add("Unsqueeze", winners, [1]), np.arange(n_classes))
-    counts = body.add("ReduceSum", body.cast(ballots, np.float64), [0], keepdims=0)
-    body.output("counts", counts, np.float64, [n_classes])
+    logits = _deciding_logits(body, _logits(body, net, copies), net, smoothing.n_samples)
+    body.output("logits", logits, np.float64, [] if n_classes == 2 else [n_classes])
     return graph.add("Scan", *scanned, body=body.native, num_scan_inputs=len(scanned))
+
+
+def _deciding_logits(graph: Graph, logits: Value, net: FittedNet, n_draws: int) -> Value:
+    """The logits of one row from those of its draws, as ``smoothing._scores`` computes them."""
+    classes, most = np.arange(net.n_classes), np.int64(n_draws // 2 + 1)
+    winners = graph.add("Unsqueeze", _class_index(graph, logits, net.n_classes, net.cut), [1])
+    ballots = graph.cast(graph.add("Equal", winners, classes), np.int64)
+    counts = graph.add("ReduceSum", ballots, [0], keepdims=0)
+    winner = graph.add("ArgMax", counts, keepdims=0)
+    one, zero, cut = np.float64(1), np.float64(0), np.float64(net.cut)
+    if net.n_classes == 2:
+        leads, enough = graph.add("Sub", logits, cut), most
+        side = graph.add("Gather", np.array([-1.0, 1.0]), winner)
+    else:
+        leads = graph.add("Sub", logits, graph.add("ReduceMax", logits, [1]))
+        enough, side = graph.add("Min", graph.add("Gather", counts, winner), most), -one
+    largest = graph.add("TopK", leads, [most], axis=0, n_outputs=2)
+    distance = graph.add("Mul", side, graph.add("Gather", largest, graph.add("Sub", enough, 1)))
+    least = graph.add("Div", LEAD * one, graph.add("Sub", one, graph.add("Min", distance, zero)))
+    leads = graph.add("Mul", side, graph.add("Max", distance, least))
+    if net.n_classes == 2:
+        return graph.add("Add", leads, cut)
+    return graph.add("Where", graph.add("Equal", classes, winner), zero, leads)
 
 
 def regress(graph: Graph, net: FittedNet, rows: EncodedRows) -> None:
@@ -288,20 +314,15 @@ def classify(
     """Give out the labels, and beside them the probabilities or scores."""
     classes, n_classes = _labels(net.classes), net.n_classes
     name, shape = "probabilities", [ROWS, n_classes]
-    if smoothing is not None:
-        counts = _votes(graph, net, smoothing, rows)
-        index = graph.add("ArgMax", counts, axis=1, keepdims=0)
-        values = graph.add("Div", counts, np.float64(smoothing.n_samples))
+    scores = _logits(graph, net, rows) if smoothing is None else _votes(graph, net, smoothing, rows)
+    index = _class_index(graph, scores, n_classes, net.cut)
+    if as_proba:
+        if n_classes == 2:  # the first class has the logit 0
+            scores = graph.add("Pad", graph.add("Unsqueeze", scores, [1]), [0, 1, 0, 0])
+        values = graph.add("Softmax", scores, axis=1)
     else:
-        scores = _logits(graph, net, rows)
-        index = _class_index(graph, scores, n_classes, net.cut)
-        if as_proba:
-            if n_classes == 2:  # the first class has the logit 0
-                scores = graph.add("Pad", graph.add("Unsqueeze", scores, [1]), [0, 1, 0, 0])
-            values = graph.add("Softmax", scores, axis=1)
-        else:
-            name, shape = "scores", [ROWS] if n_classes == 2 else shape
-            values = graph.add("Sub", scores, np.float64(net.cut))
+        name, shape = "scores", [ROWS] if n_classes == 2 else shape
+        values = graph.add("Sub", scores, np.float64(net.cut))
     _output(graph, "label", graph.add("Gather", classes, index), classes.dtype, [ROWS])
     _output(graph, name, values, np.float64, shape)
 

@@ -1,13 +1,13 @@
 """What a fitted smoothed classifier answers: labels, radii and certified accuracy."""
 
-from collections.abc import Hashable, Sequence
 from dataclasses import replace
 from functools import partial
-from html import escape
 from typing import Any
 
 import numpy as np
 import pandas as pd
+from scipy.special import log_softmax
+from sklearn.utils.metaestimators import available_if
 from sklearn.utils.validation import check_is_fitted
 
 from skfairdro._data.containers import (
@@ -21,6 +21,7 @@ from skfairdro._data.labels import class_indices, read_labels
 from skfairdro._data.movement import MovableRows, Movement
 from skfairdro._estimator.classifier import NetClassifier
 from skfairdro._estimator.wrapper import Wrapper
+from skfairdro._models.predictions import probabilities
 from skfairdro._models.probe import (
     BlackBox,
     check_columns,
@@ -28,14 +29,15 @@ from skfairdro._models.probe import (
     require_row_wise,
     telling_rows,
 )
-from skfairdro._models.stack import ModelInfo, Role, Smoothing
+from skfairdro._models.stack import ModelInfo, Role, Smoothing, describe, gives_only_votes
 from skfairdro._utils.limits import CLASSES
 from skfairdro._utils.norms import NORM
 from skfairdro._utils.settings import cpu_by_default
-from skfairdro._utils.text import column_label, some, warn
+from skfairdro._utils.text import warn
 from skfairdro._utils.types import Array, Floats, Indices, Mask
 from skfairdro._utils.validation import BOOLEAN, NONE, check_parameters, number, one_or_more
 from skfairdro.smoothing._noise import NOISES, Noise, NoiseDraws, NoiseUse
+from skfairdro.smoothing._scores import share_logits
 from skfairdro.smoothing._statistics import (
     MarginConfusion,
     SequentialTest,
@@ -48,45 +50,11 @@ from skfairdro.smoothing._statistics import (
     warn_of_few_votes,
     worst_class_summary,
 )
+from skfairdro.smoothing._table import CertifiedTable
 from skfairdro.smoothing._voters import EstimatorVoter, net_voter
 from skfairdro.smoothing._voting import Counts, VoteCounter, in_tasks
 
 _CONFIDENCE = number(0, 1, "()")
-_NAMES_SHOWN = 30
-
-
-class CertifiedTable(pd.DataFrame):
-    """A DataFrame that prints ``attrs["held_fixed"]``, and differs in nothing else.
-
-    It is pickled as a plain DataFrame, so that the file opens without this package.
-    """
-
-    @classmethod
-    def of(cls, table: pd.DataFrame, fixed: Sequence[Hashable], **attrs: Any) -> pd.DataFrame:
-        """``table``, with the columns of X that its radii hold fixed."""
-        table = cls(table)
-        table.attrs = {**attrs, "held_fixed": list(fixed)}
-        return table
-
-    @property
-    def _constructor(self) -> type:
-        return CertifiedTable
-
-    def __reduce_ex__(self, protocol: Any) -> Any:
-        return pd.DataFrame, (), self.__getstate__()
-
-    def __repr__(self) -> str:
-        return "\n".join([super().__repr__(), *self._scope()])
-
-    def _repr_html_(self) -> str | None:
-        html = super()._repr_html_()
-        return html and html + "".join(f"\n<p>{escape(line)}</p>" for line in self._scope())
-
-    def _scope(self) -> list[str]:
-        if not (fixed := self.attrs.get("held_fixed")):
-            return []
-        names = some(map(column_label, fixed), most=_NAMES_SHOWN)
-        return [f"Held fixed: {names}. No change to these is certified."]
 
 
 class Certifier(Wrapper, NetClassifier):
@@ -101,6 +69,7 @@ class Certifier(Wrapper, NetClassifier):
     _n_samples_at_fit: int
     _base_is_checked: bool
     _container: str  # the kind of X that a foreign estimator was fitted on
+    _scores_are_shares = False  # inside a saved model whose correction was fitted to the shares
 
     feature_scale_ = property(lambda self: self._movement.units, doc=":meta private:")
     fixed_features_ = property(lambda self: list(self._movement.fixed), doc=":meta private:")
@@ -128,6 +97,50 @@ class Certifier(Wrapper, NetClassifier):
         return self.classes_[winners]
 
     def predict_proba(self, X: Any) -> Floats:
+        """The base's probabilities for the median noisy copy of each row.
+
+        The largest is that of :meth:`predict`'s label, unless the base has another cut-off than
+        one half: ``threshold_`` then parts the labels. A base that gives only labels has no
+        probabilities, and these are then its :meth:`vote_shares`.
+
+        Parameters
+        ----------
+        X : DataFrame, array or sparse matrix of shape (n_samples, n_features)
+            Rows with the columns seen at ``fit``.
+
+        Returns
+        -------
+        ndarray of shape (n_samples, n_classes)
+        """
+        rows = self._rows(X)
+        if self._has_only_votes:
+            return self._counts(rows) / self.n_samples
+        counter = self._counter()
+        return probabilities(self._leads(counter, rows) + counter.voter.cut)
+
+    @available_if(lambda self: not self._scores_are_shares)
+    def decision_function(self, X: Any) -> Floats:
+        """The logits of :meth:`predict_proba`. For two classes they start at the model's cut-off.
+
+        Parameters
+        ----------
+        X : DataFrame, array or sparse matrix of shape (n_samples, n_features)
+            Rows with the columns seen at ``fit``.
+
+        Returns
+        -------
+        ndarray of shape (n_samples,) or (n_samples, n_classes)
+            For two classes, positive exactly where :meth:`predict` gives ``classes_[1]``. For
+            more, log-probabilities, of which the largest is that of its label.
+        """
+        rows = self._rows(X)
+        if self._has_only_votes:
+            leads = share_logits(self._counts(rows))
+        else:
+            leads = self._leads(self._counter(), rows)
+        return leads if leads.ndim == 1 else log_softmax(leads, axis=1)
+
+    def vote_shares(self, X: Any) -> Floats:
         """Each class's share of the votes: how stable a label is, not how likely to be right.
 
         Parameters
@@ -140,11 +153,6 @@ class Certifier(Wrapper, NetClassifier):
         ndarray of shape (n_samples, n_classes)
         """
         return self._counts(self._rows(X)) / self.n_samples
-
-    @property
-    def decision_function(self) -> Any:  # type: ignore[override]
-        """Not available: a smoothed classifier has votes, not logits."""
-        raise AttributeError("SmoothedClassifier has no decision_function; use predict_proba.")
 
     def certify(
         self,
@@ -337,6 +345,10 @@ class Certifier(Wrapper, NetClassifier):
         """Whether a vote runs code that is not ours."""
         return self._net is None or self._net.incumbent is not None
 
+    @property
+    def _has_only_votes(self) -> bool:
+        return self._scores_are_shares or gives_only_votes(describe(self))
+
     def _check_base(self, rows: Any) -> None:
         """Refuse a base classifier that is not a function of one row, as every radius assumes."""
         if self._net is not None and not self._asks_estimator:
@@ -378,6 +390,10 @@ class Certifier(Wrapper, NetClassifier):
     def _counts(self, rows: Any) -> Counts:
         """Each row's ``n_samples`` votes, by class."""
         return self._in_tasks(self._counter().counts, rows, n_draws=self.n_samples)
+
+    def _leads(self, counter: VoteCounter, rows: Any) -> Floats:
+        kept = self.n_samples * len(self.classes_)
+        return self._in_tasks(counter.leads, rows, n_draws=self.n_samples, kept_a_row=kept)
 
     def _certify(self, rows: Any, n_samples: int, fresh_noise: bool) -> tuple[Indices, Floats]:
         """The index of each row's class, and its radius."""

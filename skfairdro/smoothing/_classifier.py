@@ -89,8 +89,8 @@ class SmoothedClassifier(Certifier):
         column's standard deviation; with a dict such as ``{"AGEP": 5, "WKHP": 10}`` those units,
         and no other column moves. Categorical columns and missing cells never move.
     n_samples : int, default=1000
-        Votes a row in :meth:`predict` and :meth:`predict_proba`. Radii are about the winner of
-        unlimited votes, which ``predict`` finds the more surely, the more it has.
+        Votes a row in :meth:`predict` and its scores. Radii are about the winner of unlimited
+        votes, which ``predict`` finds the more surely, the more it has.
     alpha : float, default=0.001
         The most probability with which a row's certificate is wrong.
     eigenvalue_penalty : float, default=0.0
@@ -278,6 +278,7 @@ cross_fitted_gap_, cross_fitted_interval_
                 self._refuse_criteria_on_probabilities()
             with suppress(AttributeError):  # those of a warm start
                 del self.confusion_matrix_, self.worst_class_error_bound_
+            self.__dict__.pop("_scores_are_shares", None)
             self._smoothing = self.noise, float(self.sigma)
             self._n_samples_at_fit, self._container = self.n_samples, container_of(X)
             own = {"sample_weight": sample_weight, "sensitive_features": sensitive_features}

@@ -1,7 +1,7 @@
 """Votes of any estimator or torch net: as it predicts, or faster where its layers are known."""
 
 import copy
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any
@@ -16,9 +16,12 @@ from skfairdro._data.encoder import Batch, ColumnEncoder, EncodedTable
 from skfairdro._data.labels import class_indices
 from skfairdro._data.movement import MovableRows, Movement
 from skfairdro._data.screening import unscreened
+from skfairdro._estimator.correction.checks import own_cut
 from skfairdro._models.incumbent import ScoredTable
 from skfairdro._models.modules import predict_logits, tensor_options
 from skfairdro._models.net import FittedNet
+from skfairdro._models.probe import BlackBox
+from skfairdro._models.stack import ModelStack
 from skfairdro._utils.types import Array, Floats, Indices, Mask, Model
 from skfairdro.networks._architecture import as_logits, is_altered
 from skfairdro.networks._build import architecture_of
@@ -26,6 +29,7 @@ from skfairdro.networks._curves.architecture import Curves
 from skfairdro.networks._curves.layers import CurveLayer, Members
 from skfairdro.networks._tabular import InputLayer
 from skfairdro.smoothing._noise import NoiseDraws, NoiseUse
+from skfairdro.smoothing._scores import median_logit, shares_where_certain
 from skfairdro.smoothing._voting import Counts, Voter
 
 _CELLS_AT_ONCE = 2**20
@@ -57,12 +61,26 @@ class EstimatorVoter(Voter):
 
     def __init__(self, estimator: Model, classes: Array) -> None:
         self.estimator, self.classes, self.n_classes = estimator, classes, len(classes)
+        ours = ModelStack.of(estimator).deciding_net
+        self.cut = ours.cut if ours else own_cut(estimator, classes.tolist())
 
     def count(self, read: MovableRows, active: Indices, draws: Floats) -> Counts:
         with unscreened():
             labels = (self.estimator.predict(X) for _, X in _noisy_copies(read, active, draws))
             votes = [class_indices(each, self.classes, "predict") for each in labels]
         return _tally(np.concatenate(votes).reshape(len(active), -1), self.n_classes)
+
+    def poll(self, read: MovableRows, active: Indices, draws: Floats) -> tuple[Counts, Array]:
+        counts = self.count(read, active, draws)
+        box = BlackBox(self.estimator, self.estimator, False, "probability")
+        own = class_indices(getattr(self.estimator, "classes_", self.classes), self.classes)
+        logits = np.full((len(active) * len(draws), self.n_classes), -np.inf)
+        copies = _noisy_copies(read, active, draws)
+        logits[:, own] = np.concatenate([box.scores(X) for _, X in copies])
+        return counts, as_logits(logits.reshape(len(active), len(draws), -1).transpose(0, 2, 1))
+
+    def summary(self, logits: Array, counts: Counts) -> Floats:
+        return shares_where_certain(super().summary(logits, counts), counts, self.cut)
 
 
 class NetVoter(Voter):
@@ -89,8 +107,17 @@ class NetVoter(Voter):
             yield logits.reshape(len(draws), -1).T[None].double().cpu().numpy()
 
     def count(self, read: Any, active: Indices, draws: Floats) -> Counts:
-        winners = map(self._winners, self.logits(read, active, draws))
-        return _tally(np.concatenate(list(winners)), self.n_classes)
+        return self._votes(self.logits(read, active, draws), read, active, draws)
+
+    def poll(self, read: Any, active: Indices, draws: Floats) -> tuple[Counts, Array]:
+        parts = [part.copy() for part in self.logits(read, active, draws)]  # buffers are reused
+        logits = np.concatenate(parts)
+        counts = self._votes(parts, read, active, draws)
+        return counts, _binary_logit(logits) if self.n_classes == 2 else logits
+
+    def _votes(self, parts: Iterable[Array], read: Any, active: Indices, draws: Floats) -> Counts:
+        """The votes in the ``parts`` that ``logits`` gave for the other arguments."""
+        return _tally(np.concatenate(list(map(self._winners, parts))), self.n_classes)
 
     def deciding_logit(self, rows: EncodedTable, noise_draws: NoiseDraws, n_draws: int) -> Floats:
         """For two classes, the logit that is above the cut if most draws' logits are."""
@@ -99,9 +126,7 @@ class NetVoter(Voter):
             np.concatenate([_binary_logit(part) for part in self.logits(read, every, draws)])
             for draws in noise_draws.blocks(NoiseUse.PREDICT, n_draws)
         ]
-        logits, middle = np.hstack(blocks), (n_draws - 1) // 2
-        logits.partition(middle, axis=1)
-        return logits[:, middle].astype(np.float64)
+        return median_logit(np.hstack(blocks))
 
     def _winners(self, logits: Array) -> Array:
         if self.n_classes == 2:
@@ -250,9 +275,9 @@ class ReluVoter(LinearStartVoter):
         error = n_roundings * np.sqrt(squares.max(axis=1))
         return _CleanReluRows(read.offsets, read.missing, rows, error)
 
-    def count(self, read: Any, active: Indices, draws: Floats) -> Counts:
+    def _votes(self, parts: Iterable[Array], read: Any, active: Indices, draws: Floats) -> Counts:
         counts, done = np.empty((len(active), self.n_classes), dtype=np.int64), 0
-        for logits in self.logits(read, active, draws):
+        for logits in parts:
             part = slice(done, done + len(logits))
             counts[part] = self._clear_votes(logits, read.error[active[part], None])
             done = part.stop

@@ -16,6 +16,7 @@ from skfairdro._data.containers import slices
 from skfairdro._utils.settings import cpu_by_default, full_precision
 from skfairdro._utils.types import Array, Floats, Indices, Mask
 from skfairdro.smoothing._noise import NoiseDraws, NoiseUse
+from skfairdro.smoothing._scores import agreeing, deciding_logits
 from skfairdro.smoothing._statistics import SequentialTest
 
 Counts = NDArray[np.int64]  # of votes, with a row for each row of X
@@ -33,6 +34,7 @@ class Voter:
     """
 
     n_classes: int
+    cut: float  # of two classes, the second wins a draw whose logit is above it
 
     def read(self, rows: Any) -> Any:
         """Whatever about ``rows`` can be computed once for all draws."""
@@ -41,6 +43,14 @@ class Voter:
     def count(self, read: Any, active: Indices, draws: Floats) -> Counts:
         """Votes by class for the ``active`` rows, each moved by every one of ``draws``."""
         raise NotImplementedError
+
+    def poll(self, read: Any, active: Indices, draws: Floats) -> tuple[Counts, Array]:
+        """``count``, and the logits: (rows, draws) for two classes, or (rows, classes, draws)."""
+        raise NotImplementedError
+
+    def summary(self, logits: Array, counts: Counts) -> Floats:
+        """The logits of some rows, from those of all their draws."""
+        return deciding_logits(logits, counts)
 
 
 @dataclass(frozen=True)
@@ -66,6 +76,15 @@ class VoteCounter:
             if not len(active := active[first - second <= left]):
                 break
         return counts.argmax(axis=1)
+
+    def leads(self, rows: Any, n_draws: int) -> Floats:
+        """Logits that decide as ``plurality`` does. For two classes they start at the cut."""
+        voter, read, every = self.voter, self.voter.read(rows), np.arange(len(rows))
+        blocks = self.noise_draws.blocks(NoiseUse.PREDICT, n_draws)
+        counted, parts = zip(*(voter.poll(read, every, draws) for draws in blocks), strict=True)
+        counts = np.sum(counted, axis=0)
+        logits = voter.summary(np.concatenate(parts, axis=-1), counts)
+        return agreeing(logits - voter.cut if logits.ndim == 1 else logits, counts.argmax(axis=1))
 
     def select_and_count(self, rows: Any, n_draws: int) -> Counts:
         """Two columns: the class that some draws select, and its votes among ``n_draws`` others."""

@@ -222,12 +222,12 @@ def test_a_smoothed_fair_model_is_exported_as_its_vote():
     inner = ConstrainedNNClassifier(bound=0.03, sensitive_columns="sex", threshold=0.6, **QUICK)
     model = SmoothedClassifier(inner, 1.0, feature_scale={"age": 20}, n_samples=4, random_state=0)
     session = serve(model.fit(X, score > 1))
-    label = assert_same_answers(session, model, X)
-    assert (model.predict_proba(X)[:, 1] == 0.5).any()
+    label = assert_same_answers(session, model, X, tolerance=1e-5)
+    assert (model.vote_shares(X)[:, 1] == 0.5).any()
     assert (label != model.estimator_.predict(X)).any()
     groups = {"sensitive_features": X["sex"], "constraint": "demographic_parity"}
     assert fairness_gap(score > 1, label, **groups) == model.gap_
-    assert_same_answers(session, model, new_people())
+    assert_same_answers(session, model, new_people(), tolerance=1e-5)
 
 
 def test_a_smoothed_module_votes_among_several_classes():
@@ -237,6 +237,7 @@ def test_a_smoothed_module_votes_among_several_classes():
     ).set_params(random_state=0)
     model.fit(X, X.argmax(axis=1))
     assert len(set(assert_same_answers(serve(model), model, X))) == 3
+    assert (model.vote_shares(X).max(axis=1) < 0.5).any()
 
 
 class Branching(nn.Linear):

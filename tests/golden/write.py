@@ -115,8 +115,8 @@ def public_classes():
 def answers(model, X, y):
     """What a model says about some rows, as lists."""
     found = {"predict": model.predict(X)}
-    if hasattr(model, "predict_proba"):
-        found["predict_proba"] = model.predict_proba(X)
+    if hasattr(model, "predict_proba"):  # earlier releases gave the shares under this name
+        found["predict_proba"] = getattr(model, "vote_shares", model.predict_proba)(X)
     if hasattr(model, "gap_"):
         found |= {"gap": model.gap_, "group_counts": model.groups_["count"]}
     if isinstance(model, SmoothedClassifier):

@@ -73,7 +73,8 @@ def models(X, y, group):
 def answers(model, X, y):
     """What a model says about the last rows, which have the rare levels."""
     X, y = X[-40:], y[-40:]
-    found = {"predict": model.predict(X), "predict_proba": model.predict_proba(X)}
+    proba = getattr(model, "vote_shares", model.predict_proba)  # that release had only the shares
+    found = {"predict": model.predict(X), "predict_proba": proba(X)}
     if isinstance(model, WDROBoundEstimator):
         certificate = model.certify(X, y)
         found |= {"loss": certificate.loss.upper, "error": certificate.error.upper}

@@ -278,9 +278,6 @@ def test_a_column_withheld_inside_a_pipeline_gets_nothing(people, contributions)
     "model",
     [
         RandomForestClassifier(5, random_state=0),
-        SmoothedClassifier(
-            module="mlp", hidden_layer_sizes=(), max_epochs=5, n_samples=100, random_state=0
-        ),
     ],
 )
 def test_without_a_decision_function_the_probability_is_explained(people, model):
@@ -288,6 +285,14 @@ def test_without_a_decision_function_the_probability_is_explained(people, model)
     found = contributions(model.fit(X, y), X[:3], reference=X[:20])
     assert found.attrs["score"] == "predict_proba"
     assert_close(found, brute_force(lambda X: model.predict_proba(X)[:, 1], X[:3], X[:20]))
+
+
+def test_a_smoothed_model_is_explained_by_its_median_logit(people):
+    X, y, _ = people
+    model = SmoothedClassifier(hidden_layer_sizes=(), max_epochs=5, n_samples=100, random_state=0)
+    found = contributions(model.fit(X, y), X[:3], reference=X[:20])
+    assert found.attrs["score"] == "decision_function"
+    assert_close(found, brute_force(model.decision_function, X[:3], X[:20]))
 
 
 def test_lightgbm_reads_its_categories():

@@ -57,7 +57,7 @@ def test_a_pipeline_on_raw_columns_votes_as_a_plain_loop_does(encoded):
     noisy = (rows.assign(age=rows["age"].astype(float) + draws[:, 0]) for rows in copies)
     expected = [(model.estimator_.predict(rows) == "yes").mean() for rows in noisy]
     assert len(set(expected)) > 3
-    np.testing.assert_array_equal(model.predict_proba(X[:8])[:, 1], expected)
+    np.testing.assert_array_equal(model.vote_shares(X[:8])[:, 1], expected)
 
 
 class Fussy(ClassifierMixin, BaseEstimator):

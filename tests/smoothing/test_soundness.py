@@ -107,7 +107,7 @@ def flips(model, X, inflation=1.0, judge=None):
     moved, names = X.loc[rows].copy(), list(model.feature_scale_)
     radii = inflation * certificates.loc[rows, ["radius"]].to_numpy()
     moved[names] = moved[names] + radii * np.tile(moves, (len(certificates), 1))
-    shares = copy.copy(judge or model).set_params(n_samples=2000).predict_proba(moved)
+    shares = copy.copy(judge or model).set_params(n_samples=2000).vote_shares(moved)
     own = shares[range(len(rows)), np.searchsorted(model.classes_, certificates["label"][rows])]
     assert len(certificates) > len(X) / 2
     return rows[own < shares.max(axis=1) - 0.05].nunique()
@@ -174,7 +174,7 @@ def test_certificates_of_a_fair_model_survive_the_attack(cutoff):
     assert model.feasible_
     # The fair model refuses other votes than those that kept its bound; its frozen base does not.
     judge = clone(model).set_params(estimator=FrozenEstimator(model.estimator_)).fit(X, y)
-    np.testing.assert_array_equal(judge.predict_proba(X[::-80]), model.predict_proba(X[::-80]))
+    np.testing.assert_array_equal(judge.vote_shares(X[::-80]), model.vote_shares(X[::-80]))
     assert flips(model, X[::-80], judge=judge) == 0
     assert flips(model, X[::-80], inflation=1.6, judge=judge) > 0
 

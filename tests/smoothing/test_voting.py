@@ -81,7 +81,7 @@ def test_counts_equal_a_plain_loop_on_the_same_noise(name, n_classes):
         votes = net.predictions(net.encode(noisy)).predicted
         expected.append(np.bincount(votes, minlength=n_classes) / 300)
     assert np.max(expected, axis=1).min() < 0.9
-    np.testing.assert_array_equal(model.predict_proba(X[:12]), expected)
+    np.testing.assert_array_equal(model.vote_shares(X[:12]), expected)
 
 
 def test_tied_logits_give_one_vote_to_the_first_class():
@@ -90,7 +90,7 @@ def test_tied_logits_give_one_vote_to_the_first_class():
     nn.init.zeros_(module.weight)
     module.bias.data = torch.tensor([0.0, 1.0, 1.0])
     model = SmoothedClassifier(module=module, max_epochs=0).fit(X, y)
-    np.testing.assert_array_equal(model.predict_proba(X[:2]), [[0, 1, 0]] * 2)
+    np.testing.assert_array_equal(model.vote_shares(X[:2]), [[0, 1, 0]] * 2)
 
 
 @pytest.mark.filterwarnings("ignore:The model")
@@ -126,7 +126,7 @@ def test_stopping_early_and_the_deciding_logit_agree_with_all_votes(n_classes, n
     X, y = make_frame(n_classes=n_classes)
     model = SmoothedClassifier(sigma=1, n_samples=n_samples, max_epochs=20, random_state=0)
     model.fit(X, y)
-    np.testing.assert_array_equal(model.predict(X), model.predict_proba(X).argmax(axis=1))
+    np.testing.assert_array_equal(model.predict(X), model.vote_shares(X).argmax(axis=1))
     if n_classes == 2:
         counter, rows = counter_of(model, cut=0.1), model.encoder_.transform(X)
         logits = counter.voter.deciding_logit(rows, counter.noise_draws, n_samples)

@@ -6,12 +6,13 @@ from dataclasses import fields, replace
 from typing import Any
 
 import numpy as np
+from sklearn.base import BaseEstimator
 from sklearn.frozen import FrozenEstimator
 
 from skfairdro._estimator.saving.records import Attributes, completed
 from skfairdro._models.net import FittedNet
 from skfairdro._models.packing import unpack
-from skfairdro._models.stack import ModelStack, describe
+from skfairdro._models.stack import ModelStack, describe, is_smoothed, library_of
 from skfairdro._models.verdict import FairnessRequest, FairnessResult, usual_request
 from skfairdro._utils.text import quietly, warn
 from skfairdro._utils.validation import defaults, is_auto
@@ -179,6 +180,19 @@ def _from_format_3(saved: Attributes) -> None:
 
 def _from_format_4(saved: Attributes) -> None:
     """A saved ``feature_scale=None`` still means raw units."""
+    if (net := saved.get("_net")) is not None and net.incumbent is not None:
+        _keep_vote_shares(net.incumbent.estimator)
+
+
+def _keep_vote_shares(part: Any) -> None:
+    """A correction was fitted to a smoothed model's shares of the vote, so it must read those."""
+    if is_smoothed(part):
+        vars(part)["_scores_are_shares"] = True
+    elif isinstance(part, list | tuple):
+        for each in part:
+            _keep_vote_shares(each)
+    elif isinstance(part, BaseEstimator) or library_of(part) == "sklearn":
+        _keep_vote_shares(list(getattr(part, "__dict__", {}).values()))
 
 
 _MIGRATIONS = [_from_format_1, _from_format_2, _from_format_3, _from_format_4]

@@ -7,7 +7,7 @@ import numpy as np
 
 from skfairdro._data.containers import check_aligned
 from skfairdro._models.probe import check_columns
-from skfairdro._models.stack import ModelStack, is_smoothed
+from skfairdro._models.stack import ModelStack, gives_only_votes
 from skfairdro._utils.types import Classifier, Floats, Indices, Mask
 from skfairdro.inspection._audit.claim.seen import seen_by_fit
 from skfairdro.inspection._audit.inputs import AuditInputs, ask_scores, by_class, predict
@@ -38,7 +38,7 @@ def read_baseline(audited: AuditInputs, baseline: Any, X: Any) -> Baseline:
     check_columns(baseline, audited.X)
     stack, groups = ModelStack.of(baseline), audited.data.sensitive_features
     own = audited.indices(predict(baseline, audited.X, groups), "baseline")
-    if audited.decisions.positive is None or is_smoothed(stack.outer.model):
+    if audited.decisions.positive is None or gives_only_votes(stack.outer.info):
         found = Baseline(_as_logged(audited, own))
     else:
         found = _at_same_rate(audited, baseline, own)

@@ -14,7 +14,7 @@ from skfairdro._data.groups.arguments import GroupData
 from skfairdro._data.labels import class_indices, read_numbers
 from skfairdro._data.screening import unscreened
 from skfairdro._models.probe import check_class_scores, row_dependence, telling_rows
-from skfairdro._models.stack import ModelStack, is_smoothed
+from skfairdro._models.stack import ModelStack, gives_only_votes, is_smoothed
 from skfairdro._utils.limits import FEWEST_PEOPLE
 from skfairdro._utils.types import Classifier, Floats, Indices, Mask, Model
 from skfairdro.inspection._audit.layout import MOST_GROUPS_SHOWN
@@ -121,13 +121,13 @@ class AuditInputs:
 
     @property
     def votes(self) -> bool:
-        """Whether the scores are shares of votes under noise."""
+        """Whether the decisions are votes under noise."""
         return is_smoothed(self.stack.outer.model)
 
     @property
     def probabilities(self) -> Floats | None:
         """The scores, if they are meant as chances or are a regressor's predictions."""
-        return None if self.votes else self.decisions.proba
+        return None if gives_only_votes(self.stack.outer.info) else self.decisions.proba
 
     @property
     def direction(self) -> int:

@@ -225,7 +225,7 @@ def _report(asked: Audit, title: str, confidence: float) -> AuditReport:
 def _settings(asked: Audit, confidence: float) -> Settings:
     audited, decisions = asked.inputs, asked.inputs.decisions
     bases, several = {p.attribute: _ratio_base(p) for p in audited.parts}, len(audited.parts) > 1
-    scores = "vote shares" if audited.votes else "probabilities"
+    scores = "vote shares" if audited.probabilities is None else "probabilities"
     return Settings(
         n_rows=audited.n_rows,
         n_reference_rows=None if asked.reference is None else as_table(asked.reference).shape[0],

@@ -11,9 +11,7 @@ from skfairdro.inspection._audit.section import Audit, Section
 from skfairdro.metrics._intervals.single import effective_size
 
 _CUT_OFFS = {
-    "votes": (
-        "There is no cut-off on a score: a majority of votes on noisy copies of a row decides."
-    ),
+    "votes": ("A majority of votes on noisy copies of a row decides."),
     "stated": "The cut-off is a probability of {threshold:.4g} for {outcome}.",
     "unknown": "The cut-off is not known, as there are no probabilities.",
     "none": "The decisions do not follow one cut-off on the probability.",
