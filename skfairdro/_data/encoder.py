@@ -109,6 +109,8 @@ class ColumnEncoder:
     types the columns of another library's model does not, since that model may not either.
     ``widths`` are the bytes of the floats in which the numeric columns came, if that is known.
 
+    ``units`` are those of ``feature_scale="auto"``, which a wrapper has asked for.
+
     A ``compact`` encoder keeps a wide sparse table sparse: it centres no column that is mostly
     zero, and may leave out those that were all zero.
 
@@ -135,6 +137,7 @@ class ColumnEncoder:
     spare: list[int] | None = None
     widths: Indices | None = None
     respells: bool = True
+    units: Floats | None = None
 
     @classmethod
     def fit(

@@ -25,7 +25,9 @@ from skfairdro._data.encoder import Batch, ColumnEncoder
 from skfairdro._utils.types import Floats, Indices, Mask
 from skfairdro._utils.validation import NONE, POSITIVE, instance, options
 
-FEATURE_SCALE = NONE | options("std") | instance((Mapping, pd.Series), "a dict of units by column")
+FEATURE_SCALE = (
+    NONE | options("auto", "std") | instance((Mapping, pd.Series), "a dict of units by column")
+)
 
 
 @dataclass(frozen=True, eq=False)
@@ -43,14 +45,17 @@ class Movement:
     def resolve(
         cls, encoder: ColumnEncoder, feature_scale: Any, may_be_empty: bool = False
     ) -> "Movement":
-        """Apply ``feature_scale`` to the columns that ``encoder`` has seen."""
+        """Apply ``feature_scale`` to the columns that ``encoder`` has seen.
+
+        ``"auto"`` means raw units if the encoder has no others, as that of a user's module.
+        """
         FEATURE_SCALE.check("feature_scale", feature_scale)
-        if feature_scale is None:
-            scale = np.ones(len(encoder.numeric))
-        elif isinstance(feature_scale, str):
-            scale = encoder.std
+        if isinstance(feature_scale, str):
+            scale = encoder.std if feature_scale == "std" else encoder.units
         else:
-            scale = _listed_scales(encoder, dict(feature_scale))
+            scale = None if feature_scale is None else _listed_scales(encoder, dict(feature_scale))
+        if scale is None:
+            scale = np.ones(len(encoder.numeric))
         columns = np.flatnonzero(scale)
         if not len(columns) and not may_be_empty:
             raise ValueError(
@@ -188,7 +193,10 @@ class MovableRows:
     def moves(self, rows: Any, delta: Any) -> Floats:
         """The moves that :meth:`shifted` stores, in scaled units."""
         old, new = self._moved(rows, delta)
-        return np.nan_to_num((new - old) / self.scale)
+        moves = np.nan_to_num((new - old) / self.scale)
+        # A quotient that was rounded down would stop one value short when it is written.
+        short = np.abs(moves * self.scale) < np.abs(new - old)
+        return np.nextafter(moves, np.copysign(np.inf, moves), out=moves, where=short)
 
     def shifted(self, rows: Indices, delta: Any = None) -> Any:
         """A copy of the given rows, moved by at most ``delta``; if that is zero, as they came."""

@@ -9,6 +9,7 @@ import pandas as pd
 
 from skfairdro._data.containers import as_table, positions_of, take_rows
 from skfairdro._data.encoder import ColumnEncoder, EncodedTable
+from skfairdro._data.outliers import with_units
 from skfairdro._estimator.correction.fitting import Correction, unread_columns
 from skfairdro._estimator.correction.signs import correction_signs
 from skfairdro._models.incumbent import Incumbent, ScoredTable
@@ -49,9 +50,13 @@ class FitInputs:
             counted, categorical_features, name is not None, self.withheld, self.stream, unread
         )
         encoder = encoder if weight.all() else encoder.having_seen(X)
-        if name is not None:
-            encoder = self.extras.rescale(ARCHITECTURES[name].encoding(encoder))
-        return encoder.transform(X)
+        table = encoder.transform(X)
+        if name is None:
+            return table
+        if self.extras.needs_units:
+            table = with_units(table, weight)
+        encoder = ARCHITECTURES[name].encoding(table.encoder)
+        return replace(table, encoder=self.extras.rescale(encoder))
 
     def around(self, table: ScoredTable, name: str | None) -> tuple["FitInputs", Incumbent]:
         """The same with the signs that a correction to ``table`` keeps, and its incumbent.

@@ -30,7 +30,7 @@ from skfairdro._models.stack import ModelInfo, ModelStack, Role, describe
 from skfairdro._models.verdict import FairnessResult
 from skfairdro._training.extras import TrainingExtras
 from skfairdro._utils.types import Array, Estimator, Floats, LibraryModel
-from skfairdro._utils.validation import NONE, Rule, defaults
+from skfairdro._utils.validation import NONE, Rule, defaults, is_auto
 
 NET_PARAMETERS = (
     *("hidden_layer_sizes", "module", "max_epochs", "batch_size", "learning_rate"),
@@ -150,6 +150,11 @@ class Wrapper(NetEstimator):
         has_net = self._wrapped in (Wrapped.NOTHING, Wrapped.OUR_NET)
         return has_net and self._net_owner.estimator is None
 
+    @property
+    def _scale(self) -> Any:
+        """``feature_scale``, in which ``"auto"`` means raw units for a model that is another's."""
+        return None if is_auto(self.feature_scale) and not self._trains_net else self.feature_scale
+
     def _has_effect(self) -> dict[str, bool]:
         """For each parameter that depends on ``estimator``, whether it has an effect with this."""
         return dict.fromkeys(NET_PARAMETERS, self._wrapped is Wrapped.NOTHING) | {
@@ -163,7 +168,7 @@ class Wrapper(NetEstimator):
 
     def _causes(self, encoder: ColumnEncoder) -> list[str]:
         """Why those extras may have left a model of no use."""
-        movement = Movement.resolve(encoder, self.feature_scale, may_be_empty=True)
+        movement = Movement.resolve(encoder, self._scale, may_be_empty=True)
         return large_moves(movement, encoder, getattr(self, self._move_size), self._move_size)
 
     def _fit_wrapped(self, X: Any, y: Any, metadata: Mapping[str, Any]) -> tuple[Array, Floats]:
@@ -183,7 +188,8 @@ class Wrapper(NetEstimator):
                 self._fit_own_net(table, target, weight)
             case Wrapped.OUR_NET:
                 inner = self._clone_estimator()
-                extras = replace(self._extras(table), strict=self.handle_unknown == "error")
+                strict = self.handle_unknown == "error"
+                extras = replace(self._extras(table), strict=strict, needs_units=self._trains_net)
                 if self._inner is not None:  # a warm start
                     parameters = inner.get_params(deep=False) | {"warm_start": True}
                     inner = copy.deepcopy(self.estimator_).set_params(**parameters)
@@ -204,7 +210,7 @@ class Wrapper(NetEstimator):
                 self._encoder = encoder.accepting(table)
             else:
                 self._net = replace(self._net, encoder=encoder.accepting(table))
-        if isinstance(self.feature_scale, str):
+        if isinstance(self.feature_scale, str) and self.feature_scale == "std":
             names, use = [encoder.names[j] for j in encoder.numeric], "feature_scale='std' takes"
             warn_of_outliers(
                 names, encoder.std, encoder.spread, use, "give feature_scale as a dict"
@@ -219,7 +225,7 @@ class Wrapper(NetEstimator):
         """
         if not has_levels(X, self.categorical_features):
             X, target, weight = repeat_weighted(X, target, weight)
-        extras = self._extras(X)
+        extras = replace(self._extras(X), needs_units=True)
         net, table = self._net_for(FitInputs(X, target, weight, extras))
         check_module(net, table)
         self._train_own_net(net, *sort_small(table, target, weight), extras)

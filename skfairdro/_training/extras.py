@@ -32,7 +32,8 @@ class TrainingExtras:
     encoder for a built-in net that has not been trained yet. ``causes`` say why the wrapper may
     have left a model of no use, and ``weights_classes`` that it gives up accuracy for some class.
     ``robust`` says that it trains the net against moved rows, and ``strict`` that it refuses
-    unknown levels, so that the net must name every level of its rows.
+    unknown levels, so that the net must name every level of its rows. With ``needs_units``, the
+    encoder of a built-in net must have those of ``feature_scale="auto"``.
     """
 
     methods: Callable[[FittedNet, int], list[TrainingMethod]] = lambda net, epochs_before: []
@@ -42,6 +43,7 @@ class TrainingExtras:
     weights_classes: bool = False
     robust: bool = False
     strict: bool = False
+    needs_units: bool = False
 
 
 @contextmanager

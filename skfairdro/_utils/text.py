@@ -68,6 +68,11 @@ def spoken(name: str) -> str:
     return name.replace("_", " ")
 
 
+def rounded(value: float) -> str:
+    """Three digits, and no exponent for a large amount."""
+    return f"{float(f'{value:.3g}'):,.10g}"
+
+
 def percent(level: float) -> str:
     """A confidence level, with no digit rounded away."""
     return f"{100 * level:.10g}%"

@@ -30,6 +30,7 @@ from skfairdro._models.probe import (
     telling_rows,
 )
 from skfairdro._models.stack import ModelInfo, Role, Smoothing, describe, gives_only_votes
+from skfairdro._utils.certified_table import CertifiedTable
 from skfairdro._utils.limits import CLASSES
 from skfairdro._utils.norms import NORM
 from skfairdro._utils.settings import cpu_by_default
@@ -50,7 +51,6 @@ from skfairdro.smoothing._statistics import (
     warn_of_few_votes,
     worst_class_summary,
 )
-from skfairdro.smoothing._table import CertifiedTable
 from skfairdro.smoothing._voters import EstimatorVoter, net_voter
 from skfairdro.smoothing._voting import Counts, VoteCounter, in_tasks
 
@@ -194,7 +194,7 @@ class Certifier(Wrapper, NetClassifier):
             ``label``, ``radius`` and ``abstained``, with the index of ``X``. An abstention has
             radius 0 and an uncertain label, which may differ from that of :meth:`predict`.
             ``attrs`` records the norm, ``alpha``, the units and the columns held fixed, and
-            printing the table names those columns.
+            printing the table shows the last two.
         """
         rules = {"fresh_noise": BOOLEAN, "norm": NONE | NORM, "by_column": BOOLEAN}
         check_parameters(rules, locals())
@@ -212,11 +212,11 @@ class Certifier(Wrapper, NetClassifier):
         table = pd.DataFrame(columns, index=X.index if isinstance(X, pd.DataFrame) else None)
         return CertifiedTable.of(
             table,
+            self.feature_scale_,
             self.fixed_features_,
             norm=float(norm),
             alpha=float(self.alpha),
             n_samples=int(n_samples),
-            feature_scale=dict(self.feature_scale_),
         )
 
     def certified_accuracy(
@@ -276,7 +276,7 @@ class Certifier(Wrapper, NetClassifier):
         tables = [class_table(rows, target, classes, confidence) for rows in certified]
         if np.ndim(radius):
             tables = [pd.concat(tables, keys=list(radius), names=["radius"])]
-        return CertifiedTable.of(tables[0], self.fixed_features_)
+        return CertifiedTable.of(tables[0], self.feature_scale_, self.fixed_features_)
 
     def worst_class_report(
         self, X: Any, y: Any, radius: Any, n_samples: int = 10_000, *, confidence: float = 0.95
@@ -315,7 +315,7 @@ class Certifier(Wrapper, NetClassifier):
         table = pd.DataFrame(summaries, index=pd.Index(asked, name="radius")).assign(
             average_radius=radii.mean(), spectral_error_bound=confusion.worst_class_bound()
         )
-        return CertifiedTable.of(table, self.fixed_features_)
+        return CertifiedTable.of(table, self.feature_scale_, self.fixed_features_)
 
     @property
     def _noise(self) -> Noise:

@@ -84,10 +84,12 @@ class SmoothedClassifier(Certifier):
         more noise costs accuracy.
     noise : {"gaussian", "uniform"}, default="gaussian"
         Gaussian noise certifies l2 distance, uniform noise l1 distance.
-    feature_scale : "std" or dict, optional
-        The units of ``sigma`` and of every radius: by default those of X; with ``"std"`` each
-        column's standard deviation; with a dict such as ``{"AGEP": 5, "WKHP": 10}`` those units,
-        and no other column moves. Categorical columns and missing cells never move.
+    feature_scale : "auto", "std", dict or None, default="auto"
+        The units of ``sigma`` and of every radius. For a built-in net that this fit trains,
+        ``"auto"`` is each column's standard deviation without its outliers. For your own module or
+        any other model it is None: the units of X. ``"std"`` is the plain standard deviation. A
+        dict such as ``{"AGEP": 5, "WKHP": 10}`` gives those units, and no other column moves.
+        Categorical columns and missing cells never move.
     n_samples : int, default=1000
         Votes a row in :meth:`predict` and its scores. Radii are about the winner of unlimited
         votes, which ``predict`` finds the more surely, the more it has.
@@ -214,7 +216,7 @@ cross_fitted_gap_, cross_fitted_interval_
     sigma: float = 0.25
     _: KW_ONLY
     noise: str = "gaussian"
-    feature_scale: Any = None
+    feature_scale: Any = "auto"
     n_samples: int = 1000
     alpha: float = 0.001
     eigenvalue_penalty: float = 0.0
@@ -283,7 +285,7 @@ cross_fitted_gap_, cross_fitted_interval_
             self._n_samples_at_fit, self._container = self.n_samples, container_of(X)
             own = {"sample_weight": sample_weight, "sensitive_features": sensitive_features}
             target, weight = self._fit_wrapped(X, y, own | fit_params)
-            self._movement = Movement.resolve(self.encoder_, self.feature_scale)
+            self._movement = Movement.resolve(self.encoder_, self._scale)
             with unscreened():
                 self._check_fit(X, target, weight)
             if self.eigenvalue_penalty:
@@ -333,7 +335,7 @@ cross_fitted_gap_, cross_fitted_interval_
 
     def _vote_with(self, net: FittedNet, table: EncodedTable, scores: bool = False) -> Any:
         """Our decisions, or scores for them, with a net that a fair ``estimator`` is fitting."""
-        movement, n_draws = Movement.resolve(net.encoder, self.feature_scale), self.n_samples
+        movement, n_draws = Movement.resolve(net.encoder, self._scale), self.n_samples
         voter, draws = net_voter(net, movement, self._noise.sigma), self._draws(movement)
         vote = partial(in_tasks, n_draws=n_draws, n_jobs=self.n_jobs)
         if not scores:
@@ -344,13 +346,13 @@ cross_fitted_gap_, cross_fitted_interval_
 
     def _rescale(self, encoder: ColumnEncoder) -> ColumnEncoder:
         """Scale each column by its spread with the noise, which may dwarf its own."""
-        movement, scale = Movement.resolve(encoder, self.feature_scale), encoder.scale.copy()
+        movement, scale = Movement.resolve(encoder, self._scale), encoder.scale.copy()
         spread = np.hypot(encoder.std[movement.columns], self._noise.sigma * movement.scale)
         scale[movement.columns] = np.maximum(scale[movement.columns], spread)
         return replace(encoder, scale=scale)
 
     def _methods(self, net: FittedNet, epochs_before: int) -> list[TrainingMethod]:
-        noise, movement = self._noise, Movement.resolve(net.encoder, self.feature_scale)
+        noise, movement = self._noise, Movement.resolve(net.encoder, self._scale)
         radius = self.target_radius or noise.sigma
         delay = _DELAY if net.architecture.built_in and not epochs_before else 0.0
         methods: list[TrainingMethod] = [NoisyTraining(noise, movement, epochs_before)]
@@ -408,7 +410,7 @@ cross_fitted_gap_, cross_fitted_interval_
             # Only a fitted composite shows which columns it reads as categories.
             model = super()._fit_foreign(X, labels, metadata)
         encoder = type_columns(model, X, self.categorical_features)
-        movement = Movement.resolve(encoder, self.feature_scale)
+        movement = Movement.resolve(encoder, self._scale)
         copies = np.tile(np.arange(len(target)), self.noisy_copies)
         draws = self._draws(movement).first(NoiseUse.TRAIN, len(copies))
         X = MovableRows.for_noise(X, encoder, movement).noisy(copies, draws)

@@ -59,7 +59,7 @@ class RobustEstimator(Wrapper):
     order: float = 1
     norm: float = 2
     label_cost: float = math.inf
-    feature_scale: Any = None
+    feature_scale: Any = "auto"
     category_cost: Any = None
     feature_range: Any = None
     loss: str = "log_loss"
@@ -92,7 +92,7 @@ class RobustEstimator(Wrapper):
     def _domain(self, fixed: Sequence[Hashable] = ()) -> Domain:
         """What may move under the present parameters, if the columns ``fixed`` stay too."""
         rest = self.feature_range, self._observed
-        domain = Domain.resolve(self.encoder_, self.feature_scale, self.category_cost, *rest)
+        domain = Domain.resolve(self.encoder_, self._scale, self.category_cost, *rest)
         return Domain.resolve(self.encoder_, *domain.without(fixed), *rest) if fixed else domain
 
     def _loss(self) -> Loss:
@@ -190,7 +190,7 @@ class RobustEstimator(Wrapper):
 
     def _methods(self, table: Any, net: FittedNet, epochs_before: int) -> list[TrainingMethod]:
         """Only the size and the dtypes of ``table`` are read, as some rows may be held out."""
-        movement = Movement.resolve(net.encoder, self.feature_scale, self._changes_levels)
+        movement = Movement.resolve(net.encoder, self._scale, self._changes_levels)
         training, loss = self._training_for(net), LOSSES[self.loss]
         limits.MOVABLE_CELLS.check(table.shape[0] * len(movement.columns), "X")
         # Training sees a regressor's targets in the units of its link.
@@ -200,7 +200,7 @@ class RobustEstimator(Wrapper):
         if training is None or not ball.radius:
             return []
         if training == "adversarial" and self._restricted:
-            domain = self.feature_scale, self.category_cost, self.feature_range
+            domain = self._scale, self.category_cost, self.feature_range
             integer = integer_dtypes(table, net.encoder)
             return [DomainAdversary(ball, movement, loss, domain, integer)]
         return [_TRAININGS[training](ball, movement, loss)]

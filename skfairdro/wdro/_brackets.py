@@ -9,6 +9,7 @@ import numpy as np
 import pandas as pd
 
 from skfairdro._data.encoder import ColumnEncoder
+from skfairdro._utils.certified_table import CertifiedTable
 from skfairdro._utils.norms import length
 from skfairdro._utils.text import warn
 from skfairdro._utils.types import Floats
@@ -159,15 +160,16 @@ def radius_table(sample: Sample, encoder: ColumnEncoder, index: Any) -> pd.DataF
             "change": [points.describe(*pair) for pair in enumerate(distances.moves)],
         }
     )
-    table.attrs = {
-        "feature_scale": domain.movement.units,
-        "category_cost": domain.costs,
-        "feature_range": domain.ranges,
-        "whole": domain.whole_numbers,
-        "norm": sample.norm,
-        "held_fixed": domain.fixed,
-        "reason": distances.reason,
-    }
+    table = CertifiedTable.of(
+        table,
+        domain.movement.units,
+        domain.fixed,
+        category_cost=domain.costs,
+        feature_range=domain.ranges,
+        whole=domain.whole_numbers,
+        norm=sample.norm,
+        reason=distances.reason,
+    )
     if distances.reason is not None:
         warn(f"Nothing is proved, so lower is 0. {distances.reason}")
     return table if index is None else table.set_axis(index)

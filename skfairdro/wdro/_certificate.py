@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 
 from skfairdro._estimator.saving.state import Saved
-from skfairdro._utils.text import column_label
+from skfairdro._utils.text import column_label, rounded
 from skfairdro._utils.types import Array, Floats, Indices
 
 _NAMES_SHOWN = 8
@@ -265,7 +265,7 @@ class Certificate(BracketTable):
         radius = np.max(self.radius)
         moves = _some(
             [
-                f"{_rounded(radius * unit)} in {column_label(name)}"
+                f"{rounded(radius * unit)} in {column_label(name)}"
                 for name, unit in self.scale.items()
             ],
             "and" if self.norm == math.inf else "or",
@@ -312,11 +312,6 @@ def describe_domain(certificate: Certificate) -> list[str]:
         "Changing in whole numbers: {}.": list(map(column_label, certificate.whole)),
     }
     return [text.format(_some(items, "and")) for text, items in sentences.items() if items]
-
-
-def _rounded(value: float) -> str:
-    """Three digits, and no exponent for a large amount."""
-    return f"{float(f'{value:.3g}'):,.10g}"
 
 
 def _some(items: list[str], conjunction: str) -> str:

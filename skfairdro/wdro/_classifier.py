@@ -72,10 +72,11 @@ class WDROBoundEstimator(RobustEstimator, NetClassifier):
         How one row's move is measured.
     label_cost : float, default=inf
         The distance that a change of label counts as. By default labels stay.
-    feature_scale : None, "std" or dict, default=None
-        The raw change that counts as a distance of one: the units of X, the training standard
-        deviations, or a unit for each column that may move, such as ``{"age": 5}``. Missing
-        cells never move.
+    feature_scale : "auto", "std", dict or None, default="auto"
+        The raw change that counts as a distance of one. For a built-in net that this fit trains,
+        ``"auto"`` is each column's standard deviation without its outliers. For your own module or
+        any other model it is None: the units of X. ``"std"`` is the plain standard deviation. A
+        dict such as ``{"age": 5}`` names the columns that may move. Missing cells never move.
     category_cost : dict, optional
         For each categorical column that may move, the distance that a change of level counts as.
         It may take any level that ``fit`` saw.

@@ -10,10 +10,19 @@ from scipy.spatial.distance import cdist
 
 from skfairdro._data.encoder import ColumnEncoder, EncodedTable
 from skfairdro._data.movement import Movement
+from skfairdro._data.outliers import with_units
 from skfairdro._utils.limits import PROFILE_COLUMNS, TRANSPORT_ROWS
 from skfairdro._utils.norms import NORM
 from skfairdro._utils.types import Floats
-from skfairdro._utils.validation import NONE, check_parameters, integer, number, options, require
+from skfairdro._utils.validation import (
+    NONE,
+    check_parameters,
+    integer,
+    is_auto,
+    number,
+    options,
+    require,
+)
 
 _METRICS = {1: "cityblock", 2: "euclidean", math.inf: "chebyshev"}
 _SEED = NONE | integer(0)
@@ -64,7 +73,7 @@ def estimate_radius(
     *,
     order: float = 1,
     norm: float = 2,
-    feature_scale: Any = None,
+    feature_scale: Any = "auto",
     categorical_features: Any = "from_dtype",
     max_rows: int = 2000,
     random_state: int | None = 0,
@@ -77,7 +86,7 @@ def estimate_radius(
     Parameters
     ----------
     X : DataFrame, array or sparse matrix of shape (n_samples, n_features)
-        The rows on which the model was trained. They define ``feature_scale="std"``.
+        The rows on which the model was trained. They define the units ``"auto"`` and ``"std"``.
     X_new : DataFrame, array or sparse matrix of shape (n_new, n_features)
         Rows from another time or place. In both tables a missing number counts as the median
         of its column in ``X``.
@@ -85,8 +94,9 @@ def estimate_radius(
         The order of the distance: finite, and at least 1.
     norm : {1, 2, inf}, default=2
         How the move of one row is measured.
-    feature_scale : None, "std" or dict, default=None
-        The units of the columns, as in :class:`WDROBoundEstimator`.
+    feature_scale : "auto", "std", dict or None, default="auto"
+        The units of the columns, as for the built-in net of :class:`WDROBoundEstimator`. For
+        those of any fitted model, pass its ``feature_scale_``.
     categorical_features : "from_dtype" or list, default="from_dtype"
         The columns that hold categories, and so are not compared.
     max_rows : int, default=2000
@@ -113,19 +123,18 @@ def estimate_radius(
     >>> import numpy as np
     >>> from skfairdro.wdro import estimate_radius
     >>> X = np.random.default_rng(0).normal(size=(200, 2))
-    >>> estimate = estimate_radius(X, X + [3, 4])
+    >>> estimate = estimate_radius(X, X + [3, 4], feature_scale=None)
     >>> round(estimate.distance, 6), estimate.floor < 1
     (5.0, True)
     """
     rules = {"order": number(1), "norm": NORM, "max_rows": integer(1), "random_state": _SEED}
     check_parameters(rules, locals())
-    encoder = ColumnEncoder.fit(X, categorical_features, standardize=False)
-    movement = Movement.resolve(encoder, feature_scale)
+    old, movement = _read(X, categorical_features, feature_scale)
     try:
-        new = encoder.transform(X_new)
+        new = old.encoder.transform(X_new)
     except ValueError as error:
         raise ValueError(f"X_new cannot be compared with X: {error}") from error
-    tables = encoder.transform(X), new
+    tables = old, new
     n_old, n_new = (min(len(table), max_rows) for table in tables)
     TRANSPORT_ROWS.check(max(n_old, n_new), "The larger sample")
     seed = np.random.SeedSequence(random_state)
@@ -148,6 +157,13 @@ def estimate_radius(
     )
 
 
+def _read(X: Any, categorical_features: Any, feature_scale: Any) -> tuple[EncodedTable, Movement]:
+    table = ColumnEncoder.fit(X, categorical_features, standardize=False).transform(X)
+    if is_auto(feature_scale):
+        table = with_units(table, np.ones(len(table)))
+    return table, Movement.resolve(table.encoder, feature_scale)
+
+
 def _points(table: EncodedTable, rows: Any, movement: Movement) -> Floats:
     """The movable columns of some rows, in scaled units."""
     return table.batch(rows).numeric.numpy()[:, movement.columns] / movement.scale
@@ -168,7 +184,7 @@ def profile_radius(
     loss: str = "log_loss",
     confidence: float = 0.95,
     norm: float = 2,
-    feature_scale: Any = None,
+    feature_scale: Any = "auto",
     categorical_features: Any = "from_dtype",
     random_state: int | None = 0,
 ) -> float:
@@ -189,8 +205,9 @@ def profile_radius(
         The probability above.
     norm : {1, 2, inf}, default=2
         How the move of one row is measured.
-    feature_scale : None, "std" or dict, default=None
-        The units of the columns, as in :class:`WDROBoundEstimator`.
+    feature_scale : "auto", "std", dict or None, default="auto"
+        The units of the columns, as for the built-in net of :class:`WDROBoundEstimator`. For
+        those of any fitted model, pass its ``feature_scale_``.
     categorical_features : "from_dtype" or list, default="from_dtype"
         The columns that hold categories, and so do not move.
     random_state : int or None, default=0
@@ -227,8 +244,7 @@ def profile_radius(
         "random_state": _SEED,
     }
     check_parameters(rules, locals())
-    encoder = ColumnEncoder.fit(X, categorical_features, standardize=False)
-    movement, table = Movement.resolve(encoder, feature_scale), encoder.transform(X)
+    table, movement = _read(X, categorical_features, feature_scale)
     PROFILE_COLUMNS.check(len(movement.columns), "X")
     mean = sum(_points(table, rows, movement).sum(axis=0) for rows in table.chunks()) / len(table)
     centred = (_points(table, rows, movement) - mean for rows in table.chunks())

@@ -43,9 +43,8 @@ class WDROBoundRegressor(RegressorMixin, RobustEstimator):
         How one row's move is measured.
     label_cost : float, default=inf
         The distance that a change of one in the target counts as. By default targets stay.
-    feature_scale : None, "std" or dict, default=None
-        The raw change that counts as a distance of one: the units of X, the training standard
-        deviations, or a unit for each column that may move. Missing cells never move.
+    feature_scale : "auto", "std", dict or None, default="auto"
+        The raw change that counts as a distance of one, as in :class:`WDROBoundEstimator`.
     category_cost, feature_range : optional
         As in :class:`WDROBoundEstimator`.
     loss : {"squared_error", "absolute_error"}, default="squared_error"

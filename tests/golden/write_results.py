@@ -65,7 +65,7 @@ def results():
         "model": model,
         "mix": worst_case_mix(model, X, HIRED, **options),
         "mix_scorer": mix_scorer(2, columns=["job"]),
-        "radius": estimate_radius(NUMBERS[:100], NUMBERS[100:] + 1),
+        "radius": estimate_radius(NUMBERS[:100], NUMBERS[100:] + 1, feature_scale=None),
     }
     for name in ("curves", "mlp", "resnet", "transformer"):
         found[f"bare_{name}"] = fair(name, NUMBERS).module_.double()

@@ -30,10 +30,10 @@ def test_every_table_prints_the_fixed_columns():
     assert "Held fixed" not in table.to_csv() + table.to_string() + table.to_html()
 
 
-def test_nothing_is_said_where_all_move_or_where_tables_disagree():
-    free, other = fit(None).certify(X, 200), fit({"age": 1}).certify(X, 200)
-    for shown in (free, pd.concat([other, fit({"cars": 1}).certify(X, 200)])):
-        assert repr(shown) == repr(pd.DataFrame(shown))
+def test_nothing_is_held_where_all_move_and_nothing_is_said_where_tables_disagree():
+    assert "Held fixed" not in repr(fit(None).certify(X, 200))
+    joined = pd.concat([fit({name: 1}).certify(X, 200) for name in ("age", "cars")])
+    assert repr(joined) == repr(pd.DataFrame(joined))
 
 
 @pytest.mark.parametrize(

@@ -144,7 +144,10 @@ def test_class_weights_favour_a_class(penalty):
 def test_noise_that_dwarfs_a_column_does_not_drown_the_others():
     X, y = make_data()
     X = np.column_stack([X, 1e-6 * X[::-1]])
-    assert SmoothedClassifier(max_epochs=30, random_state=0).fit(X, y).score(X, y) > 0.7
+    assert (
+        SmoothedClassifier(feature_scale=None, max_epochs=30, random_state=0).fit(X, y).score(X, y)
+        > 0.7
+    )
 
 
 def test_the_users_module_is_fine_tuned_as_a_copy():

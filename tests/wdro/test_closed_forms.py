@@ -65,16 +65,17 @@ def test_linear_bracket_closes_at_the_convex_value(loss, order, norm, label_cost
 def test_linear_training_reaches_the_convex_optimum(loss, order, norm, label_cost):
     kind, _, X, y = problem(loss)
     ball = {"radius": 0.1, "norm": norm, "label_cost": label_cost}
-    model = kind(
-        hidden_layer_sizes=(), loss=loss, order=order, max_epochs=1, random_state=0, **ball
-    )
+    model = kind(hidden_layer_sizes=(), loss=loss, order=order, feature_scale=None, **ball)
+    model.set_params(max_epochs=1, random_state=0)
     expected = convex_worst_case(X, y, cp.Variable(4), cp.Variable(), loss, **ball)
     assert model.fit(X, y).upper_bound_ == pytest.approx(expected, rel=1e-5)
 
 
 def test_linear_training_reaches_the_convex_optimum_among_three_classes():
     X, y = make_classification(60, 4, n_classes=3, n_clusters_per_class=1, random_state=1)
-    model = WDROBoundEstimator(radius=0.1, hidden_layer_sizes=(), max_epochs=1, random_state=0)
+    model = WDROBoundEstimator(
+        radius=0.1, feature_scale=None, hidden_layer_sizes=(), max_epochs=1, random_state=0
+    )
     w, b = cp.Variable((4, 3)), cp.Variable((1, 3))
     logits = X @ w + np.ones((60, 1)) @ b
     losses = cp.log_sum_exp(logits, axis=1) - cp.sum(cp.multiply(logits, np.eye(3)[y]), axis=1)
@@ -106,7 +107,9 @@ def test_linear_error_and_gap_are_exact():
 def test_missing_cells_lower_a_rows_own_constant():
     _, _, X, y = problem("absolute_error")
     X[:30, 1:] = np.nan
-    model = WDROBoundRegressor(loss="absolute_error", order=1, hidden_layer_sizes=(), max_epochs=1)
+    model = WDROBoundRegressor(
+        loss="absolute_error", order=1, feature_scale=None, hidden_layer_sizes=(), max_epochs=1
+    )
     loss = model.fit(X, y).certify(X[:30], y[:30], 0.5).loss
     slope = np.diff(model.predict(X[:1] + np.array([[0], [1]])))[0]
     assert loss.upper == pytest.approx(loss.empirical + 0.5 * abs(slope)) and loss.closed

@@ -23,7 +23,9 @@ def test_distance_is_that_of_the_best_assignment(norm, order):
 def test_samples_of_different_sizes_match_the_distance_on_a_line():
     rng = np.random.default_rng(1)
     old, new = rng.normal(size=70), rng.exponential(size=31)
-    estimate = estimate_radius(sparse.csr_array(old[:, None]), new[:, None].tolist())
+    estimate = estimate_radius(
+        sparse.csr_array(old[:, None]), new[:, None].tolist(), feature_scale=None
+    )
     assert estimate.distance == pytest.approx(stats.wasserstein_distance(old, new))
     assert estimate.n_rows == (70, 31)
 
@@ -74,5 +76,9 @@ def test_profile_radius_covers_the_true_coefficients(norm):
     signs, noise = rng.choice([-1, 1], size=(2000, 300)), rng.normal(size=(2000, 300))
     logistic = np.linalg.norm(signs @ X / 300, norm, axis=1)
     squared = np.linalg.norm(noise @ X / 300, norm, axis=1) / np.sqrt((noise**2).mean(axis=1))
-    assert (logistic <= profile_radius(X, norm=norm)).mean() == pytest.approx(0.95, abs=0.02)
-    assert (squared <= profile_radius(X, norm=norm, loss="squared_error")).mean() >= 0.95
+    assert (logistic <= profile_radius(X, feature_scale=None, norm=norm)).mean() == pytest.approx(
+        0.95, abs=0.02
+    )
+    assert (
+        squared <= profile_radius(X, feature_scale=None, norm=norm, loss="squared_error")
+    ).mean() >= 0.95
