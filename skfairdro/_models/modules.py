@@ -105,6 +105,19 @@ def seeded_globally(seed: int) -> Iterator[None]:
         yield
 
 
+@contextmanager
+def evaluating(module: nn.Module) -> Iterator[None]:
+    """Put a module that is being trained in evaluation mode for a while."""
+    modes = {part: part.training for part in module.modules()}
+    module.eval()
+    try:
+        yield
+    finally:
+        module.train(modes[module])
+        for part, mode in modes.items():
+            part.training = mode
+
+
 def adopt_module(
     module: nn.Module, table: EncodedTable, n_classes: int, device: torch.device, seed: int
 ) -> nn.Module:

@@ -21,7 +21,7 @@ from skfairdro._verify.network.stages import build_circuit, fold
 from skfairdro._verify.provers import box_prover, view_model, without_reading
 from skfairdro._verify.readers import read_ensemble
 from skfairdro._verify.readers.estimators import class_logits
-from skfairdro._verify.readers.modules import read_module
+from skfairdro._verify.readers.modules import as_relu_layers, read_module
 from skfairdro._verify.trees.ensemble import Nodes
 
 __all__ = [
@@ -37,6 +37,7 @@ __all__ = [
     "SignReader",
     "Splitting",
     "Uncertifiable",
+    "as_relu_layers",
     "box_prover",
     "build_circuit",
     "class_logits",

@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import pairwise
 from typing import Any
 
@@ -23,6 +23,7 @@ from skfairdro._models.net import FittedNet
 from skfairdro._models.probe import BlackBox
 from skfairdro._models.stack import ModelStack
 from skfairdro._utils.types import Array, Floats, Indices, Mask, Model
+from skfairdro._verify import as_relu_layers
 from skfairdro.networks._architecture import as_logits, is_altered
 from skfairdro.networks._build import architecture_of
 from skfairdro.networks._curves.architecture import Curves
@@ -381,6 +382,9 @@ def net_voter(net: FittedNet, movement: Movement, sigma: float) -> NetVoter:
         return CurvesVoter(net.copy().module.float(), *common)
     plain = [layer for layer in layers if type(layer) not in _NO_OPS]
     if not plain or type(plain[0]) not in (nn.Linear, InputLayer):
+        may_trace = on_cpu and not net.architecture.built_in
+        if may_trace and (same := as_relu_layers(module, net.architecture.n_inputs(net.encoder))):
+            return net_voter(replace(net, module=same), movement, sigma)
         return NetVoter(module, *common)
     first, *rest = plain
     if on_cpu and list(map(type, rest)) == [nn.ReLU, nn.Linear] * (len(rest) // 2):

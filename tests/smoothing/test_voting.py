@@ -45,7 +45,18 @@ def hooked(k):
     return module
 
 
+class TwoLayers(nn.Module):
+    def __init__(self, k, activation):
+        super().__init__()
+        self.first, self.last, self.activation = nn.Linear(7, 9), nn.Linear(9, k), activation
+
+    def forward(self, x):
+        return self.last(self.activation(self.first(x)))
+
+
 MODULES = {
+    "traced": (lambda k: TwoLayers(k, torch.relu), ReluVoter),
+    "untraced": (lambda k: TwoLayers(k, torch.sin), NetVoter),
     "mlp": (lambda k: "mlp", ReluVoter),
     "resnet": (lambda k: "resnet", LinearStartVoter),
     "relu": (

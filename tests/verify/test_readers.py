@@ -364,10 +364,26 @@ def test_skorch_nets_are_read_through_their_output_layer(kind, last, width, opti
 
 class Doubled(nn.Sequential):
     def forward(self, x):
-        return super().forward(2 * x)
+        return super().forward(2 * x if torch.is_tensor(x) else x)
 
 
-def test_a_skorch_net_with_its_own_forward_keeps_its_gradients():
+class Classifier(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.hidden, self.drop, self.output = nn.Linear(4, 6), nn.Dropout(), nn.Linear(6, 3)
+
+    def forward(self, X, **kwargs):
+        hidden = self.drop(self.hidden(X.float()).relu())
+        return self.output(hidden).softmax(dim=-1), hidden
+
+
+def test_a_skorch_net_with_its_own_forward_is_traced():
+    X, y = data(3)
+    net = skorch.NeuralNetClassifier(Classifier, max_epochs=0, train_split=None, verbose=0)
+    assert_reads(net.fit(X, y), X, tolerance=1e-5)
+
+
+def test_a_skorch_net_that_cannot_be_traced_keeps_its_gradients():
     model, X = fitted_skorch(skorch.NeuralNetClassifier, Doubled(nn.Softmax(1)), 3)
     assert assert_refused(model, X, "module.4 (Doubled)").differentiable
 
@@ -391,7 +407,7 @@ def on_tokens(layer):
 @pytest.mark.parametrize(
     ("build", "message"),
     [
-        (lambda: Doubled(nn.Linear(4, 1)), "Doubled"),
+        (lambda: Doubled(nn.Linear(4, 1)).eval(), "Doubled"),
         (lambda: with_hook("register_forward_hook"), "hook"),
         (lambda: with_hook("register_forward_pre_hook"), "hook"),
         (with_forward, "its own forward"),

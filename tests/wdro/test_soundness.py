@@ -5,6 +5,7 @@ from itertools import permutations
 
 import numpy as np
 import pytest
+import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from lightgbm import LGBMClassifier
@@ -61,7 +62,29 @@ def our_net(module, **options):
     return ConstrainedNNClassifier(None, module=module, hidden_layer_sizes=(5,), **short, **options)
 
 
+class Written(nn.Module):
+    """A net as people write one, with constants, a loop, skip connections and in-place steps."""
+
+    def __init__(self):
+        super().__init__()
+        with torch.random.fork_rng():
+            torch.manual_seed(0)
+            self.first, self.last = nn.Linear(2, 4), nn.Linear(5, 1)
+            self.blocks = nn.ModuleList([nn.Linear(4, 4) for _ in range(2)])
+        self.register_buffer("center", torch.tensor([0.3, -0.2]))
+        self.double()
+
+    def forward(self, x):
+        hidden = torch.tanh(self.first((x.view(len(x), -1) - self.center) / 0.5))
+        for block in self.blocks:
+            hidden = hidden + nn.functional.dropout(block(hidden), 0.1, self.training).relu_()
+        return self.last(torch.cat([hidden, x[:, :1]], dim=1)).squeeze(-1)
+
+
 NET_READERS = {
+    "traced": ConstrainedNNClassifier(
+        None, module=Written(), max_epochs=15, learning_rate=0.05, random_state=0
+    ),
     "linear": make_pipeline(StandardScaler(), LogisticRegression()),
     "perceptron": MLPClassifier((6, 4), solver="lbfgs", alpha=1, max_iter=30, random_state=0),
     "our net": our_net("mlp"),

@@ -62,6 +62,11 @@ def dense(matrix: Tensor, bias: Tensor | None = None) -> Affine:
     return Affine(lambda x: x @ matrix, bias, lambda s: spectral_norm(matrix * s), matrix=matrix)
 
 
+def diagonal(scale: Tensor, bias: Tensor) -> Affine:
+    """The stage ``x * scale + bias``."""
+    return Affine(lambda x: x * scale, bias, lambda s: (s * scale).abs().max(), diagonal=scale)
+
+
 @dataclass(frozen=True)
 class Activation:
     """A function of each entry whose secant slopes all lie in ``[low, high]``.

@@ -1,8 +1,9 @@
-"""Torch modules of known layers, rewritten as stages."""
+"""Torch modules, rewritten as stages."""
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from contextlib import nullcontext
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
@@ -10,18 +11,19 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from skfairdro._models.modules import evaluating, tensor_options
 from skfairdro._utils.validation import own_method
 from skfairdro._verify.model import Uncertifiable
 from skfairdro._verify.network import stages as st
 from skfairdro._verify.network.stages import Affine, Stage, dense, spectral_norm
+from skfairdro._verify.readers.forward.operations import Read, Shape
+from skfairdro._verify.readers.forward.reach import Reach
+from skfairdro._verify.readers.forward.trace import read_forward
 from skfairdro.networks import ResidualBlock, TabularNet
 from skfairdro.networks._architecture import has_global_hooks, is_altered
 from skfairdro.networks._curves.layers import CurveLayer
 from skfairdro.networks._tabular import InputLayer
 from skfairdro.networks._transformer import L2Attention, TokenLayer
-
-Shape = tuple[int, ...]  # of one row
-Read = tuple[list[Stage], Shape]
 
 
 def read_module(
@@ -33,10 +35,28 @@ def read_module(
     will be in evaluation mode. A ``TabularNet`` starts with its stem on the numeric columns.
     """
     _check_global_hooks()
-    stages, shape = _Reader("module", training).read(module, (n_inputs,))
+    stages, shape = _Reader("module", training, tensor_options(module)).read(module, (n_inputs,))
     if len(shape) > 1:
         raise Uncertifiable(f"The module returns an array of shape {shape} for each row.")
     return stages, math.prod(shape)
+
+
+def as_relu_layers(module: nn.Module, n_inputs: int) -> nn.Sequential | None:
+    """``module`` in float64, if it is linear layers with a ReLU between each two; else None."""
+    try:
+        stages, _ = read_module(module, n_inputs)
+    except Uncertifiable:
+        return None
+    if len(stages) % 2 == 0 or any(stage is not st.RELU for stage in stages[1::2]):
+        return None
+    layers: list[nn.Module] = []
+    for stage in stages[::2]:
+        if not isinstance(stage, Affine) or stage.matrix is None:
+            return None
+        linear = nn.Linear(len(stage.matrix), len(stage.bias), device="meta")
+        linear.weight, linear.bias = nn.Parameter(stage.matrix.T), nn.Parameter(stage.bias)
+        layers += [linear, nn.ReLU()]
+    return nn.Sequential(*layers[:-1])
 
 
 def check_layers(module: nn.Module) -> None:
@@ -53,19 +73,20 @@ def _check_global_hooks() -> None:
 
 @dataclass(frozen=True)
 class _Reader:
-    """Where in the module the reading is."""
+    """Where in the module the reading is. ``options`` are the dtype and device of its input."""
 
     path: str
     training: bool
+    options: dict[str, Any] = field(default_factory=dict)
 
     def read(self, layer: nn.Module, shape: Shape) -> Read:
-        if type(layer) not in _LAYERS:
-            raise self.refusal(layer, _why_unknown(layer))
+        if type(layer) not in _LAYERS and (why := _why_unknown(layer)):
+            raise self.refusal(layer, why)
         self.check(layer)
-        return _LAYERS[type(layer)](self, layer, shape)
+        return _LAYERS.get(type(layer), _traced)(self, layer, shape)
 
     def inside(self, name: object) -> "_Reader":
-        return _Reader(f"{self.path}.{name}", self.training)
+        return replace(self, path=f"{self.path}.{name}")
 
     def refusal(self, layer: nn.Module, why: str) -> Uncertifiable:
         return Uncertifiable(f"{self.path} ({type(layer).__name__}) {why}.")
@@ -96,18 +117,39 @@ class _Reader:
         return zeros if layer.bias is None else self.weights(layer.bias)
 
 
-def _why_unknown(layer: nn.Module) -> str:
+def _why_unknown(layer: nn.Module) -> str | None:
+    """Why a layer that is not in ``_LAYERS`` is not worth tracing, if it is not."""
     attention = nn.MultiheadAttention | nn.TransformerEncoderLayer | nn.TransformerEncoder
     if any(isinstance(part, attention) for part in layer.modules()):
         return "uses dot-product attention, which has no Lipschitz constant"
-    if nn.utils.parametrize.is_parametrized(layer):
+    if any(map(nn.utils.parametrize.is_parametrized, layer.modules())):
         return "has a parametrization; remove it with torch's remove_parametrizations"
     if type(layer).__module__.startswith("torch."):
         return "is not among the layers that can be certified"
-    return (
-        "is a class of its own, with a forward that cannot be read; build it from "
-        "torch.nn.Sequential and skfairdro.networks.ResidualBlock"
-    )
+    return None
+
+
+def _traced(reader: _Reader, layer: nn.Module, shape: Shape) -> Read:
+    """A class with a ``forward`` of its own."""
+    for path, part in layer.named_modules(prefix=reader.path):
+        replace(reader, path=path).check(part)
+        replace(reader, path=path).check_mode(part)
+
+    def read_layer(kind: type, attributes: Any, shape: Shape) -> Read:
+        try:
+            return _LAYERS[kind](reader, attributes, shape)
+        except Uncertifiable:  # the trace says which call it was
+            raise ValueError from None
+
+    mode = evaluating(layer) if reader.training else nullcontext()
+    try:
+        with mode, torch.inference_mode(False), torch.set_grad_enabled(reader.training):
+            reach = Reach(layer)
+            if any(map(is_altered, reach.of_type(nn.Module))):  # in a plain list, say
+                raise Uncertifiable("it calls a layer that has a forward hook")
+            return read_forward(layer, reach, torch.zeros(shape, **reader.options), read_layer)
+    except (Uncertifiable, RecursionError) as cause:
+        raise reader.refusal(layer, f"has a forward that no trace can vouch for: {cause}") from None
 
 
 def _sequential(reader: _Reader, layer: nn.Sequential, shape: Shape) -> Read:
@@ -139,7 +181,7 @@ def _tabular(reader: _Reader, layer: TabularNet, shape: Shape) -> Read:
         why = "have no Lipschitz penalty" if reader.training else "are read only in an estimator"
         raise inner.refusal(stem, f"learns curves, which {why}")
     else:
-        raise inner.refusal(stem, _why_unknown(stem))
+        raise inner.refusal(stem, "is not a stem that the net was built with")
     body, shape = reader.inside("body").read(layer.body, shape)
     return first + body, shape
 
@@ -165,18 +207,23 @@ def _linear(reader: _Reader, layer: nn.Linear, shape: Shape) -> Read:
 
 def _shape_after(reader: _Reader, layer: nn.Module, function: st.Function, shape: Shape) -> Shape:
     """The shape of a row after ``function``, which must leave the rows apart."""
+    refusal = reader.refusal(layer, f"does not work row by row on rows of shape {shape}")
+    shapes = set()
     for n_rows in (2, 3):
         try:
             output = function(torch.zeros(n_rows, *shape, dtype=torch.float64))
         except (RuntimeError, IndexError, ValueError):
-            output = None
-        if output is None or output.shape[:1] != (n_rows,):
-            raise reader.refusal(layer, f"does not work row by row on rows of shape {shape}")
-    return tuple(output.shape[1:])  # type: ignore[union-attr]
+            raise refusal from None
+        if output.shape[:1] != (n_rows,):
+            raise refusal
+        shapes.add(tuple(output.shape[1:]))
+    if len(shapes) > 1:
+        raise refusal
+    return shapes.pop()
 
 
 def _on_flat(function: st.Function, shape: Shape) -> st.Function:
-    return lambda x: function(x.unflatten(1, shape)).flatten(1)
+    return lambda x: function(x.reshape(len(x), *shape))[..., None].flatten(1)
 
 
 def _convolution(reader: _Reader, layer: nn.Conv2d, shape: Shape) -> Read:
@@ -208,8 +255,7 @@ def _batch_norm(reader: _Reader, layer: Any, shape: Shape) -> Read:
         scale = scale * reader.weights(layer.weight)
     bias = reader.bias(layer, shape[0]) - reader.weights(layer.running_mean) * scale
     scale, bias = (vector.repeat_interleave(math.prod(shape[1:])) for vector in (scale, bias))
-    stage = Affine(lambda x: x * scale, bias, lambda s: (s * scale).abs().max(), diagonal=scale)
-    return [stage], shape
+    return [st.diagonal(scale, bias)], shape
 
 
 def _average_pool(reader: _Reader, layer: nn.Module, shape: Shape) -> Read:
@@ -234,10 +280,10 @@ def _dropout(reader: _Reader, layer: nn.Module, shape: Shape) -> Read:
     return [], shape
 
 
-def _softmax(reader: _Reader, layer: Any, shape: Shape) -> Read:
+def _softmax(reader: _Reader, layer: Any, shape: Shape, log: bool = False) -> Read:
     if len(shape) != 1 or layer.dim not in (None, 1, -1):
         raise reader.refusal(layer, "does not act on each row's own outputs")
-    return [st.SOFTMAX if type(layer) is nn.Softmax else st.log_softmax(shape[0])], shape
+    return [st.log_softmax(shape[0]) if log else st.SOFTMAX], shape
 
 
 def _entrywise(choose: Callable[[Any], Stage]) -> Callable[[_Reader, Any, Shape], Read]:
@@ -263,5 +309,6 @@ _LAYERS: dict[type, Callable[[_Reader, Any, Shape], Read]] = {
     **dict.fromkeys([nn.AdaptiveAvgPool1d, nn.AdaptiveAvgPool2d], _average_pool),
     **dict.fromkeys([nn.Flatten, nn.Unflatten], _reshape),
     **dict.fromkeys([nn.Dropout, nn.Dropout1d, nn.Dropout2d], _dropout),
-    **dict.fromkeys([nn.Softmax, nn.LogSoftmax], _softmax),
+    nn.Softmax: _softmax,
+    nn.LogSoftmax: partial(_softmax, log=True),
 }
