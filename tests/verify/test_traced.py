@@ -100,7 +100,7 @@ def crossing(self, x):
 
 
 TRACED = [
-    lambda self, x: self.out(F.relu(self.b(torch.relu(self.a(x))))).squeeze(),
+    lambda self, x: self.out(F.relu(self.b(torch.relu(self.a(x))))).squeeze() * 2,
     lambda self, x: self.out(F.gelu(self.a(x), approximate="tanh")).view(-1),
     lambda self, x: nn.LogSoftmax(dim=1)(self.a(x.double().contiguous().flatten(1))),
     lambda self, x: F.softmax(2 - self.a(x.view(len(x), -1)), -1),
@@ -253,6 +253,7 @@ REFUSED = {
         lambda self, x: x.view(min(len(x), 1000), -1),
         lambda self, x: far(x) if len(x) > x.view(3, -1).size(1) else x,
         lambda self, x: far(x) if x.squeeze().dim() == 1 else x,
+        lambda self, x: x.view(-1, 1, 2, 2).squeeze().mean(1),
         keeping_its_size,
     ],
     "branches on types": [

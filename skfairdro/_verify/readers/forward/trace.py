@@ -188,6 +188,8 @@ class _Trace(TorchFunctionMode):
             if isinstance(result := func(*args, **kwargs), Tensor):
                 self.known[id(result)] = result, result
             return result
+        if self.squeezed and (name in (*_SIZES, *_LOANS) or getattr(first, "shape", True)):
+            raise Uncertifiable(f"{_ON_ROWS}, as its squeeze drops the axis of a single row")
         if name in (*_SIZES, *_LOANS, "device"):
             return self._answer(name, lambda: func(*args, **kwargs), first, *args[1:], **kwargs)
         value = self._read(call, name)
@@ -198,8 +200,6 @@ class _Trace(TorchFunctionMode):
         """What the code may learn of a tensor: all that is the same for every batch."""
         if name in _LOANS:
             self.loan = _Loan.of(name)
-        if name in _SIZES and self.squeezed:
-            raise Uncertifiable(f"{_ON_ROWS}, after a squeeze that names no axis")
         if name in ("shape", "size"):
             shape = RowCount(), *x.shape
             return shape if dim is None else shape[dim]
