@@ -55,6 +55,7 @@ TABLES = {
     "Law school": ("law_school", "pass_bar == 1", "race == 'White'", "pass_bar race"),
     "German credit": ("german_credit", "credit == 1", "status_sex == 'A92'", "credit status_sex"),
 }
+STUDENTS = {"Students": ("student_dropout", "Target == 'Dropout'", "Gender == 1", "Target Gender")}
 # These played no part in choosing the recipe.
 OTHER_TABLES = {
     "Oklahoma": ("acs_income_2018_ok", "PINCP == 1", "SEX == 1", "PINCP SEX RAC1P"),
@@ -71,7 +72,7 @@ OTHER_TABLES = {
 
 def load(folder, name):
     """At most 50,000 shuffled rows: inputs with text and codes as categories, labels, groups."""
-    file, outcome, group, dropped = (TABLES | OTHER_TABLES)[name]
+    file, outcome, group, dropped = (TABLES | STUDENTS | OTHER_TABLES)[name]
     frame = read(folder, file).sample(frac=1, random_state=0)[:MOST_ROWS].reset_index(drop=True)
     X = frame[COMPAS] if name == "COMPAS" else frame.drop(columns=dropped.split())
     codes = list(X) if name == "Dutch census" else [*ACS_CATEGORIES, *COVERAGE_CATEGORIES]

@@ -1,18 +1,22 @@
-"""Test AUC and CPU time of the default net beside LightGBM, also under monotone constraints."""
+"""Test AUC and CPU time of the default net beside boosting, and beside its own additive model."""
 
 import time
 import warnings
+from functools import partial
 
 import numpy as np
 import pandas as pd
 from _common import parser, report, split
-from _tables import OTHER_TABLES, TABLES, fit_lightgbm, load
+from _tables import OTHER_TABLES, STUDENTS, TABLES, fit_lightgbm, load
+from catboost import CatBoostClassifier
+from lightgbm import LGBMClassifier
 from sklearn.metrics import roc_auc_score
 from tqdm.auto import tqdm
 
 from skfairdro import ConstrainedNNClassifier
 
-SEEDS = 0, 1
+SEEDS = range(10, 20)
+SMALL = 10_000  # rows; CatBoost takes up to a minute on a larger table, which gets one split
 LATE = [
     "NumberOfTime30-59DaysPastDueNotWorse",
     "NumberOfTime60-89DaysPastDueNotWorse",
@@ -34,25 +38,47 @@ def auc(model, X, y):
     return roc_auc_score(y, model.predict_proba(X)[:, 1])
 
 
+def fit_catboost(X, y, seed):
+    """At its defaults. It takes categories as text only."""
+    model = CatBoostClassifier(
+        thread_count=1, random_seed=seed, verbose=0, allow_writing_files=False
+    )
+    return model.fit(as_text(X), y, cat_features=list(X.select_dtypes("category")))
+
+
+def as_text(X):
+    return X.assign(**{c: X[c].cat.codes.astype(str) for c in X.select_dtypes("category")})
+
+
 def compare(data, seed):
-    X, X_test, y, y_test, groups, _ = split(*data, seed)
-    boosted, boosting_time = timed(fit_lightgbm, X, y, seed)
-    free = ConstrainedNNClassifier(None, random_state=seed)
-    if groups.nunique() > 1:
-        fair = ConstrainedNNClassifier(bound=0.02, margin=None, random_state=seed)
-        fair, seconds = timed(fair.fit, X, y, sensitive_features=groups)
-        assert fair.feasible_
-        free.fit(X, y)
-    else:
-        seconds = timed(free.fit, X, y)[1]
-    plain = ConstrainedNNClassifier(None, module="mlp", random_state=seed).fit(X, y)
-    return {
-        "AUC, default": auc(free, X_test, y_test),
-        "AUC, LightGBM": auc(boosted, X_test, y_test),
-        "AUC, plain MLP": auc(plain, X_test, y_test),
-        "CPU s, ours under the bound": seconds,
-        "CPU s, LightGBM": boosting_time,
+    X, X_test, y, y_test, *_ = split(*data, seed)
+    fits = {
+        "ours": ConstrainedNNClassifier(None, random_state=seed).fit,
+        "default LightGBM": LGBMClassifier(n_jobs=1, verbose=-1, random_state=seed).fit,
+        "tuned LightGBM": partial(fit_lightgbm, seed=seed),
+        "default CatBoost": partial(fit_catboost, seed=seed),
     }
+    scores, seconds = {}, {}
+    for name, fit in fits.items():
+        model, seconds[f"s, {name}"] = timed(fit, X, y)
+        scores[f"AUC, {name}"] = auc(model, as_text(X_test) if "Cat" in name else X_test, y_test)
+    return scores | seconds
+
+
+def beside_additive(data, seed):
+    X, X_test, y, y_test, *_ = split(*data, seed)
+    net = partial(ConstrainedNNClassifier, None, random_state=seed)
+    models = {"AUC, default": net(), "AUC, additive": net(hidden_layer_sizes=())}
+    return {name: auc(model.fit(X, y), X_test, y_test) for name, model in models.items()}
+
+
+def by_table(folder, names, measure, seeds_for):
+    """The mean of what ``measure`` gives on the splits of each table."""
+    rows = {}
+    for name in tqdm(names):
+        data = load(folder, name)
+        rows[name] = pd.DataFrame([measure(data, s) for s in seeds_for(len(data[0]))]).mean()
+    return pd.DataFrame(rows).T
 
 
 def largest_fall(model, X, signs):
@@ -71,7 +97,7 @@ def compare_monotone(data, signs, seed):
     X, X_test, y, y_test, groups, _ = split(*data, seed)
     boosted = fit_lightgbm(X, y, seed, monotone_constraints=[signs.get(c, 0) for c in X])
     free = ConstrainedNNClassifier(None, monotonic_cst=signs, random_state=seed).fit(X, y)
-    fair = ConstrainedNNClassifier(bound=0.002, margin=None, monotonic_cst=signs, random_state=seed)
+    fair = ConstrainedNNClassifier(bound=0.002, monotonic_cst=signs, random_state=seed)
     fair.fit(X, y, sensitive_features=groups)
     return {
         "AUC, monotone net": auc(free, X_test, y_test),
@@ -84,15 +110,16 @@ def main():
     args = parser(__doc__).parse_args()
     warnings.simplefilter("ignore")
     for result, names in (("accuracy", TABLES), ("accuracy_other", OTHER_TABLES)):
-        runs = {name: [compare(load(args.data, name), s) for s in SEEDS] for name in tqdm(names)}
-        table = pd.DataFrame({name: pd.DataFrame(rows).mean() for name, rows in runs.items()}).T
+        table = by_table(args.data, names, compare, lambda n: SEEDS[: 3 if n < SMALL else 1])
         table.loc["**Mean**"] = table.mean()
         report(
-            args.output, result, table.reset_index(names="table"), ("", *[".4f"] * 3, ".2f", ".2f")
+            args.output, result, table.reset_index(names="table"), ("", *[".4f"] * 4, *[".1f"] * 4)
         )
+    table = by_table(args.data, TABLES | STUDENTS, beside_additive, lambda _: SEEDS)
+    report(args.output, "accuracy_additive", table.reset_index(names="table"), ".4f")
     rows = []
     for name, signs in MONOTONE.items():
-        runs = pd.DataFrame([compare_monotone(load(args.data, name), signs, s) for s in SEEDS])
+        runs = pd.DataFrame([compare_monotone(load(args.data, name), signs, s) for s in SEEDS[:2]])
         rows.append({"table": name, **runs.iloc[:, :2].mean(), **runs.iloc[:, 2:].max()})
     report(args.output, "accuracy_monotone", pd.DataFrame(rows), ("", ".4f", ".4f", ".0e"))
 

@@ -17,7 +17,8 @@ _STEPS_BETWEEN = 10
 _FEWEST_ROWS, _MOST_ROWS = 200, 40_000
 _UNWATCHED, _MILD, _MOST = 10.0, 3.0, 300.0
 _OVERCONFIDENT = 0.95
-_LOST_SHARE = 0.15
+# Shares of the gain over a constant: one check is noisy, so a slight loss must be seen in several.
+_LOST_SHARE, _SLIGHT_SHARE, _CHECKS_IN_A_ROW = 0.15, 0.03, 4
 _FACTORS = (0, 0.15, 0.3, 0.45, 0.6, 0.7, 0.8, 0.9, 1, 1.1, 1.25)
 
 
@@ -33,6 +34,7 @@ class OutOfBag(TrainingMethod):
     It rises while the members are overconfident on their left-out rows, and falls while they are
     timid. Some tables reward a net that learns rows by heart, so it rises far only once the members
     have lost some of what they had gained there, even when their confidence is corrected.
+    That leaves little but the additive model.
 
     A stream, a tiny table and a fit that continues another have no such rows, and keep a constant.
     """
@@ -86,8 +88,10 @@ class OutOfBag(TrainingMethod):
     def _adjust(self, left_out: np.ndarray, learnt: np.ndarray) -> None:
         state, loss = self.state, float(left_out.min())
         best = state["best"] = min(state.get("best", math.inf), loss)
-        lost = loss - best > _LOST_SHARE * (left_out[0] - best) or not left_out.argmin()
-        state["overfits"] = bool(state.get("overfits") or lost)
+        gain = left_out[0] - best
+        state["worse"] = state.get("worse", 0) + 1 if loss - best > _SLIGHT_SHARE * gain else 0
+        lost = loss - best > _LOST_SHARE * gain or state["worse"] >= _CHECKS_IN_A_ROW
+        state["overfits"] = bool(state.get("overfits") or lost or not left_out.argmin())
         factor = _FACTORS[left_out.argmin()]
         # A bound distorts the logits of the rows that a member has learnt just as much.
         if factor < _OVERCONFIDENT * min(_FACTORS[learnt.argmin()], 1):

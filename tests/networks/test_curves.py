@@ -189,6 +189,17 @@ def test_the_priors_tighten_on_a_table_that_invites_memorising():
     assert ours > best - 0.015
 
 
+def test_a_slight_but_lasting_overfit_leads_to_the_additive_model():
+    rng = np.random.default_rng(0)
+    X = rng.normal(size=(13_000, 10)).round(1)
+    y = X[:, :4].sum(axis=1) * 0.9 + rng.logistic(size=len(X)) > 0
+    ours, additive = (
+        auc(m.fit(X[:3000], y[:3000]), X[3000:], y[3000:])
+        for m in (net(), net(hidden_layer_sizes=()))
+    )
+    assert ours > additive - 0.003
+
+
 def test_they_stay_loose_for_a_sharp_interaction():
     rng = np.random.default_rng(0)
     X = pd.DataFrame({"a": rng.normal(size=3000), "b": rng.choice(list("wxyz"), 3000)})
