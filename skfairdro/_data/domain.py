@@ -1,4 +1,4 @@
-"""``category_cost`` and ``feature_range``: the values that a moved row may take."""
+"""``category_cost``, ``feature_range`` and ``feature_direction``: where a moved row may go."""
 
 import math
 from collections.abc import Hashable, Mapping, Sequence, Set
@@ -16,11 +16,13 @@ from skfairdro._data.encoder import ColumnEncoder
 from skfairdro._data.levels import level_order, made_up_level, respell
 from skfairdro._data.movement import Movement
 from skfairdro._utils import limits
+from skfairdro._utils.refusals import refuse
 from skfairdro._utils.types import Floats, Indices, Mask
-from skfairdro._utils.validation import NONE, POSITIVE, instance, options
+from skfairdro._utils.validation import NONE, POSITIVE, instance, number, options
 
 CATEGORY_COST = NONE | instance((Mapping, pd.Series), "a dict of costs by column")
 FEATURE_RANGE = NONE | options("observed") | instance(Mapping, "a dict of (low, high) by column")
+FEATURE_DIRECTION = NONE | instance((Mapping, pd.Series), "a dict of 1 or -1 by column")
 
 
 @dataclass(frozen=True, eq=False)
@@ -113,7 +115,8 @@ class Domain:
     """The columns that move: first the numeric ones of ``movement``, then the categorical ones.
 
     A point has a number for each: a raw value, or the index of a level among that column's
-    ``levels``. It lies from ``low`` to ``high``, and is an integer where ``whole``. A change of
+    ``levels``. It lies from ``low`` to ``high``, and is an integer where ``whole``. It is not below
+    its row's own value where ``direction`` is 1, and not above it where that is -1. A change of
     level is a step of ``cost``. ``restricted`` says that this is more than ``movement`` says.
     In the columns at the positions ``made_up``, the last level stands for every rare one.
     """
@@ -124,6 +127,7 @@ class Domain:
     low: Floats
     high: Floats
     whole: Mask
+    direction: Indices
     cost: Floats
     levels: list[list[Any]]
     restricted: bool
@@ -137,8 +141,9 @@ class Domain:
         category_cost: Any = None,
         feature_range: Any = None,
         observed: Observed | None = None,
+        feature_direction: Any = None,
     ) -> "Domain":
-        """Apply the three parameters to the columns that ``encoder`` has seen."""
+        """Apply the four parameters to the columns that ``encoder`` has seen."""
         costs = _named(category_cost, encoder, "category_cost")
         movement = Movement.resolve(encoder, feature_scale, may_be_empty=bool(costs))
         if observed is None and (costs or feature_range is not None):
@@ -150,6 +155,7 @@ class Domain:
         low, high, whole = (
             part[movement.columns] for part in numeric_ranges(encoder, feature_range, observed)
         )
+        direction = _directions(encoder, feature_direction, feature_scale)[movement.positions]
         return cls(
             movement=movement,
             positions=np.array([*movement.positions, *costs], dtype=np.intp),
@@ -157,17 +163,18 @@ class Domain:
             low=np.append(low, np.zeros(len(costs))),
             high=np.append(high, [len(each) - 1 for each in levels]),
             whole=np.append(whole, np.ones(len(costs), dtype=bool)),
+            direction=np.pad(direction, (0, len(costs))),
             cost=np.array(list(costs.values()), dtype=np.float64),
             levels=levels,
-            restricted=bool(costs) or feature_range is not None,
+            restricted=bool(costs) or feature_range is not None or bool(direction.any()),
             made_up=observed.made_up if observed else (),
         )
 
-    def without(self, names: Sequence[Hashable]) -> tuple[Any, Any]:
-        """The ``feature_scale`` and ``category_cost`` under which some columns stay too."""
-        parts = self.movement.units, self.costs
-        units, costs = ({k: v for k, v in part.items() if k not in names} for part in parts)
-        return units, costs
+    def without(self, names: Sequence[Hashable]) -> tuple[Any, Any, Any]:
+        """The units, costs and directions under which some columns stay too."""
+        parts = self.movement.units, self.costs, self.directions
+        units, costs, signs = ({k: v for k, v in part.items() if k not in names} for part in parts)
+        return units, costs, signs
 
     @property
     def n_numeric(self) -> int:
@@ -183,6 +190,11 @@ class Domain:
         """The limits of each numeric column that moves and has any."""
         ends = zip(self.movement.names, self.low.tolist(), self.high.tolist(), strict=False)
         return {name: (a, b) for name, a, b in ends if a <= b and (a, b) != (-math.inf, math.inf)}
+
+    @property
+    def directions(self) -> dict[Hashable, int]:
+        """For each column that moves one way only, 1 if it rises and -1 if it falls."""
+        return {name: s for name, s in zip(self.names, self.direction.tolist(), strict=True) if s}
 
     @property
     def whole_numbers(self) -> list[Hashable]:
@@ -221,6 +233,26 @@ def _levels(encoder: ColumnEncoder, observed: Any, position: int, cost: Any) -> 
         f"category_cost names {name!r}, whose levels the fit did not record. A column that is "
         "withheld from the net never moves. For any other, fit again with this category_cost."
     )
+
+
+def _directions(encoder: ColumnEncoder, feature_direction: Any, feature_scale: Any) -> Indices:
+    """The sign of each column of X. One that moves either way, or not at all, has 0."""
+    signs, listed = np.zeros(len(encoder.names), dtype=np.intp), None
+    if isinstance(feature_scale, Mapping | pd.Series):
+        listed = _named(feature_scale, encoder, "feature_scale")
+    for position, sign in _named(feature_direction, encoder, "feature_direction").items():
+        name = encoder.names[position]
+        if not number(-1, 1, ends="[]").accepts(sign) or sign % 1:
+            raise ValueError(
+                f"feature_direction gives {name!r} the direction {sign!r}; a direction is 1 (only "
+                "rises), -1 (only falls) or 0 (either way)."
+            )
+        if sign and position in encoder.categorical:
+            refuse("feature_direction", "a categorical column", repr(name))
+        if sign and (position in encoder.withheld or not (listed is None or position in listed)):
+            refuse("feature_direction", "a column that is held fixed", repr(name))
+        signs[position] = sign
+    return signs
 
 
 def numeric_ranges(

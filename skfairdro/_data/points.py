@@ -33,7 +33,6 @@ from skfairdro._data.domain import Domain, locate_all
 from skfairdro._data.encoder import ColumnEncoder
 from skfairdro._data.movement import MovableRows
 from skfairdro._utils.norms import length
-from skfairdro._utils.text import column_label
 from skfairdro._utils.types import Floats, Indices, Mask
 
 SHORTENING = 1 - 1e-14
@@ -48,9 +47,10 @@ class Points:
     """Each row of ``X`` as its ``own`` point, which is NaN where a cell is missing and stays so.
 
     The columns are those of ``domain``, at ``positions`` in X. A row may keep its own value in a
-    column, or take one from ``low`` to ``high`` that the column can hold: an integer if it is
-    whole, and a float of ``width`` bytes. ``levels`` are the domain's, and then any others that
-    these rows have. ``dtypes`` are those in which the numeric columns are written.
+    column, or take one in the domain's direction, from ``low`` to ``high``, that the column can
+    hold: an integer if it is whole, and a float of ``width`` bytes. ``levels`` are the domain's,
+    and then any others that these rows have. ``dtypes`` are those in which the numeric columns are
+    written.
     """
 
     X: Any
@@ -139,14 +139,22 @@ class Points:
         missing = np.isnan(self.own[:, self.n_numeric :])
         return np.where(missing, np.inf, self.domain.cost).min(axis=1, initial=np.inf)
 
+    def _ends(self, own: Floats) -> tuple[Floats, Floats]:
+        """The range of some rows' cells. In a column with a direction, it starts at their own."""
+        if not (direction := self.domain.direction).any():
+            return self.low, self.high
+        low = np.where(direction > 0, np.fmax(self.low, own), self.low)
+        return low, np.where(direction < 0, np.fmin(self.high, own), self.high)
+
     def at_least(self, rows: Indices, values: Floats) -> Floats:
         """The least allowed values that are at least ``values``; infinite if there is none."""
-        return _at_least(values, self.own[rows], self.low, self.high, self.domain.whole, self.width)
+        own = self.own[rows]
+        return _at_least(values, own, *self._ends(own), self.domain.whole, self.width)
 
     def at_most(self, rows: Indices, values: Floats) -> Floats:
         """The greatest allowed values that are at most ``values``."""
-        grid = self.domain.whole, self.width
-        return 0.0 - _at_least(-values, -self.own[rows], -self.high, -self.low, *grid)
+        low, high = self._ends(own := self.own[rows])
+        return 0.0 - _at_least(-values, -own, -high, -low, self.domain.whole, self.width)
 
     def towards(self, rows: Indices, points: Floats) -> Floats:
         """The allowed points that go furthest from their rows to ``points``, and not past them."""
@@ -190,21 +198,6 @@ class Points:
         table = as_table(self.X) if self.levels else None
         return [_palette(self.X, j, column_at(table, j), levels) for j, levels in columns]
 
-    def describe(self, row: int, point: Floats) -> str:
-        """The move to ``point`` in words and raw units."""
-        changes = []
-        for j in np.flatnonzero(np.abs(point - self.own[row]) > 0):
-            ends = self.own[row, j], point[j]
-            if j < self.n_numeric:
-                texts = [_digits(np.dtype(f"f{self.width[j]}").type(v + 0.0)) for v in ends]
-                texts[1] = _just_past(*ends) or texts[1]
-            else:
-                texts = [repr(self.levels[j - self.n_numeric][int(code)]) for code in ends]
-                if self.domain.positions[j] in self.domain.made_up and point[j] == self.high[j]:
-                    texts[1] = "a rare level"
-            changes.append(f"{column_label(self.domain.names[j])} from {texts[0]} to {texts[1]}")
-        return ", and ".join(changes)
-
 
 def _in_own_dtypes(points: Points, columns: list[int]) -> Points:
     """``points``, with some integer ``columns`` written as they came, and so within limits."""
@@ -214,22 +207,6 @@ def _in_own_dtypes(points: Points, columns: list[int]) -> Points:
         (least, most), dtypes[j] = integer_limits(dtype), dtype
         low[j], high[j] = max(np.ceil(low[j]), least), min(np.floor(high[j]), most)
     return replace(points, dtypes=dtypes, low=low, high=high)
-
-
-def _just_past(own: float, value: float) -> str | None:
-    """Words for a value that differs from a short one by a hair, as one past a threshold does."""
-    short = float(f"{value:.11g}") if abs(value) > 1e-30 else 0.0
-    if not value % 1 or abs(value - short) > max(1e-14 * abs(value), 1e-30):
-        return None
-    if (value - short) * (value - own) <= 0:  # the short one is at least as far along
-        return _digits(short + 0.0)
-    return f"just {'above' if value > short else 'below'} {_digits(short + 0.0)}"
-
-
-def _digits(value: Any) -> str:
-    """The fewest digits that give ``value`` back, with an exponent if it is tiny or huge."""
-    usual = not value or 1e-6 <= abs(float(value)) < 1e16
-    return (np.format_float_positional if usual else np.format_float_scientific)(value, trim="-")
 
 
 def _palette(X: Any, position: int, column: Any, levels: list[Any]) -> Palette:

@@ -51,9 +51,12 @@ class CertifiedTable(pd.DataFrame):
             moves = [f"{rounded(min(units.values()))} in each of {len(units):,} columns"]
         levels = [f"{cost:g} in {column_label(name)}" for name, cost in costs.items()]
         fixed = list(map(column_label, self.attrs.get("held_fixed", ())))
+        signs = self.attrs.get("feature_direction", {})
         sentences = {
             "Units: a distance of 1 is a change of {}.": moves,
             "A change of level is a distance of {}.": levels,
+            "Can only rise: {}.": [column_label(name) for name in signs if signs[name] > 0],
+            "Can only fall: {}.": [column_label(name) for name in signs if signs[name] < 0],
             "Held fixed: {}. No change to these is certified.": fixed,
         }
         return [

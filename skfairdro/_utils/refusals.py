@@ -106,10 +106,21 @@ REFUSALS: dict[str, dict[str, str]] = {
             "monotonic_cst={}."
         ),
     },
+    "feature_direction": {
+        "a categorical column": (
+            "levels have no order. Code them as numbers in their order, or leave the column out."
+        ),
+        "a column that is held fixed": (
+            "it moves neither way. Leave it out, or if the model reads it, give it a unit in "
+            "feature_scale."
+        ),
+    },
     "training='lipschitz'": {
+        "feature_direction": f"the penalty counts moves both ways. {_ADVERSARIAL}",
         "category_cost": f"slopes say nothing of a change of level. {_ADVERSARIAL}",
     },
     "training='gradient'": {
+        "feature_direction": f"the penalty counts moves both ways. {_ADVERSARIAL}",
         "category_cost": f"slopes say nothing of a change of level. {_ADVERSARIAL}",
         "a curves net": f"a gradient says little of a move past the next knot. {_ADVERSARIAL}",
     },

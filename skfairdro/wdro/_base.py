@@ -10,7 +10,14 @@ from typing import Any, ClassVar, Self, cast
 import numpy as np
 from sklearn.utils.validation import check_is_fitted
 
-from skfairdro._data.domain import CATEGORY_COST, FEATURE_RANGE, Domain, Observed, integer_dtypes
+from skfairdro._data.domain import (
+    CATEGORY_COST,
+    FEATURE_DIRECTION,
+    FEATURE_RANGE,
+    Domain,
+    Observed,
+    integer_dtypes,
+)
 from skfairdro._data.movement import FEATURE_SCALE, Movement
 from skfairdro._data.screening import unscreened
 from skfairdro._estimator.usefulness import warn_if_useless
@@ -62,6 +69,7 @@ class RobustEstimator(Wrapper):
     feature_scale: Any = "auto"
     category_cost: Any = None
     feature_range: Any = None
+    feature_direction: Any = None
     loss: str = "log_loss"
     training: str | None = "auto"
 
@@ -78,6 +86,7 @@ class RobustEstimator(Wrapper):
         "feature_scale": FEATURE_SCALE,
         "category_cost": CATEGORY_COST,
         "feature_range": FEATURE_RANGE,
+        "feature_direction": FEATURE_DIRECTION,
         "training": options("auto", *_TRAININGS) | NONE,
     }
 
@@ -89,11 +98,15 @@ class RobustEstimator(Wrapper):
         inner = describe(info.inner)
         return replace(info, net=inner.net, encoder=inner.encoder, result=inner.result)
 
-    def _domain(self, fixed: Sequence[Hashable] = ()) -> Domain:
+    def _domain(self, fixed: Sequence[Hashable] = (), directed: bool = True) -> Domain:
         """What may move under the present parameters, if the columns ``fixed`` stay too."""
-        rest = self.feature_range, self._observed
-        domain = Domain.resolve(self.encoder_, self._scale, self.category_cost, *rest)
-        return Domain.resolve(self.encoder_, *domain.without(fixed), *rest) if fixed else domain
+
+        def resolve(scale: Any, cost: Any, direction: Any) -> Domain:
+            rest = self.feature_range, self._observed, direction if directed else None
+            return Domain.resolve(self.encoder_, scale, cost, *rest)
+
+        domain = resolve(self._scale, self.category_cost, self.feature_direction)
+        return resolve(*domain.without(fixed)) if fixed else domain
 
     def _loss(self) -> Loss:
         return LOSSES[self.loss]
@@ -159,13 +172,18 @@ class RobustEstimator(Wrapper):
         return self.category_cost is not None and len(self.category_cost) > 0
 
     @property
+    def _directed(self) -> bool:
+        signs = {} if self.feature_direction is None else dict(self.feature_direction)
+        return not all(np.array_equal(sign, 0) for sign in signs.values())
+
+    @property
     def _restricted(self) -> bool:
-        return self._changes_levels or self.feature_range is not None
+        return self._changes_levels or self.feature_range is not None or self._directed
 
     def _training_for(self, net: FittedNet) -> str | None:
         """The method for ``net``: by default the Lipschitz penalty, if the net has a constant.
 
-        Only an adversary follows changes of level, ranges and whole numbers.
+        Only an adversary follows changes of level, ranges, directions and whole numbers.
         """
         auto = self.training == "auto"
         if not self._trains_net or (auto and self._net_owner.max_epochs == 0):
@@ -174,6 +192,8 @@ class RobustEstimator(Wrapper):
             return "adversarial"
         if self.training in ("lipschitz", "gradient") and self._changes_levels:
             refuse(f"training={self.training!r}", "category_cost")
+        if self.training in ("lipschitz", "gradient") and self._directed:
+            refuse(f"training={self.training!r}", "feature_direction")
         if self.training == "gradient" and isinstance(net.architecture, Curves):
             refuse("training='gradient'", "a curves net")
         if self.training not in ("auto", "lipschitz"):
@@ -202,7 +222,7 @@ class RobustEstimator(Wrapper):
         if training == "adversarial" and self._restricted:
             domain = self._scale, self.category_cost, self.feature_range
             integer = integer_dtypes(table, net.encoder)
-            return [DomainAdversary(ball, movement, loss, domain, integer)]
+            return [DomainAdversary(ball, movement, loss, domain, integer, self.feature_direction)]
         return [_TRAININGS[training](ball, movement, loss)]
 
     def _bound_training_rows(self, sample: Sample) -> None:
@@ -225,13 +245,13 @@ class RobustEstimator(Wrapper):
         always_split: bool = False,
     ) -> Sample:
         """The rows as the fitted model sees them. The columns ``fixed`` do not move."""
-        return read_sample(
+        read = partial(
+            read_sample,
             self if self._inner is None else self._inner,
             X,
             target,
             weight,
             encoder=self.encoder_,
-            domain=self._domain(fixed),
             loss=LOSSES[self.loss],
             classes=self._classes,
             norm=self.norm,
@@ -240,6 +260,10 @@ class RobustEstimator(Wrapper):
             verbose=bool(self.verbose),
             always_split=always_split,
         )
+        if not (domain := self._domain(fixed)).directions:
+            return read(domain=domain)
+        wider = partial(read, domain=self._domain(fixed, directed=False))
+        return read(domain=domain, without_directions=wider)
 
     def _check_request(self, X: Any, max_splits: Any, method: Any = "auto") -> None:
         check_is_fitted(self, "upper_bound_")
@@ -288,6 +312,7 @@ class RobustEstimator(Wrapper):
             fixed=domain.fixed,
             category_cost=domain.costs,
             ranges=domain.ranges,
+            directions=domain.directions,
             whole=domain.whole_numbers,
             n_rows=len(sample),
             notes=[*notes, *sample.notes],

@@ -1,4 +1,4 @@
-"""Put the two ends of each bracket together, for each radius or row, and check that they agree."""
+"""Put the two ends of each bracket together, for each radius, and check that they agree."""
 
 import math
 from collections.abc import Sequence
@@ -6,19 +6,15 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
-import pandas as pd
 
-from skfairdro._data.encoder import ColumnEncoder
-from skfairdro._utils.certified_table import CertifiedTable
-from skfairdro._utils.norms import length
-from skfairdro._utils.text import warn
 from skfairdro._utils.types import Floats
 from skfairdro.wdro._ball import Ball
 from skfairdro.wdro._certificate import Bracket
-from skfairdro.wdro._worst_case.box_distances import BoxDistances, distances_of
+from skfairdro.wdro._worst_case.box_distances import distances_of
 from skfairdro.wdro._worst_case.box_losses import split_losses
 from skfairdro.wdro._worst_case.distances import Distances
 from skfairdro.wdro._worst_case.error import WorstError
+from skfairdro.wdro._worst_case.flips import worst_flips
 from skfairdro.wdro._worst_case.gap import WorstGap, worst_of
 from skfairdro.wdro._worst_case.gap_request import GapRequest
 from skfairdro.wdro._worst_case.loss_lower import lower_losses
@@ -28,7 +24,6 @@ from skfairdro.wdro._worst_case.sample import Sample
 _ROUNDING = 1e-6
 # Below this many rows, or above this many classes, tuning the constant would outlast training.
 _TUNED_FROM_ROWS, _TUNED_TO_CLASSES = 200, 8
-_FIRST_STEP = 0.05  # in standard deviations
 
 
 def quick_loss_bracket(sample: Sample, ball: Ball) -> Bracket:
@@ -40,6 +35,14 @@ def quick_loss_bracket(sample: Sample, ball: Ball) -> Bracket:
 
 def loss_brackets(sample: Sample, balls: Sequence[Ball], thorough: bool) -> list[Bracket]:
     """The mean loss in each ball. The balls differ only in their radius, which increases."""
+    brackets = _losses_as_read(sample, balls, thorough)
+    if np.any(error := sample.view.rounding_error):
+        brackets = [_with_rounding(bracket, sample, error) for bracket in brackets]
+    return _reconciled(brackets)
+
+
+def _losses_as_read(sample: Sample, balls: Sequence[Ball], thorough: bool) -> list[Bracket]:
+    """The same, for the model as it was read."""
     name, empirical = sample.loss.name, sample.empirical
     moving = [ball for ball in balls if ball.radius]
     brackets = [
@@ -47,17 +50,27 @@ def loss_brackets(sample: Sample, balls: Sequence[Ball], thorough: bool) -> list
         for _ in balls[len(moving) :]
     ]
     if moving and sample.splitting:
-        free = sample.unrestricted and loss_brackets(sample.unrestricted, moving, thorough)
-        brackets += split_losses(sample, moving, thorough, free or None)
+        free = sample.unrestricted and _losses_as_read(sample.unrestricted, moving, thorough)
+        found = list(split_losses(sample, moving, thorough, free or None))
+        # Directions only remove moves, so they must never loosen a bound that is left open.
+        if any(each.upper < math.inf and not each.closed for each in found) and sample.undirected:
+            wider = _losses_as_read(sample.undirected, moving, thorough)
+            found = list(map(_no_higher, found, wider))
+        brackets += found
     elif moving:
         uppers = upper_losses(sample, moving, thorough).tolist()
         lowers = lower_losses(sample, moving, thorough)
         for (lower, witness), upper in zip(lowers, uppers, strict=True):
             reason = _why_infinite(sample, moving[0]) if upper == math.inf else None
             brackets.append(Bracket(name, empirical, lower, upper, witness, upper, reason))
-    if np.any(error := sample.view.rounding_error):
-        brackets = [_with_rounding(bracket, sample, error) for bracket in brackets]
-    return _reconciled(brackets)
+    return brackets
+
+
+def _no_higher(loss: Bracket, wider: Bracket) -> Bracket:
+    """The bracket with the bound for a ``wider`` set of moves, if that is the lower."""
+    if not wider.upper < loss.upper:
+        return loss
+    return replace(loss, upper=wider.upper, sample_upper=wider.upper, reason=None)
 
 
 def _with_rounding(loss: Bracket, sample: Sample, error: Floats) -> Bracket:
@@ -97,7 +110,7 @@ def decision_brackets(
     confidence: float | None,
     request: GapRequest | None,
 ) -> dict[str, Any]:
-    """The error rate and the gaps in each ball, by the fields of a certificate."""
+    """The error rate, the flips and the gaps in each ball, by the fields of a certificate."""
     away = distances_of(sample)
     error, gaps, boundary = WorstError(away, balls[-1], confidence), [], [away]
     if request is not None:
@@ -108,11 +121,15 @@ def decision_brackets(
             for each in request.gaps
         ]
         boundary += [other for other in shared.values() if other is not away]
+    flips = worst_flips(away, balls[-1], confidence)
     for each in boundary:
         each.settle(np.array([ball.radius for ball in balls]))
     curves = [_reconciled(gap.brackets(balls)) for gap in gaps]
     return {
         "error": _reconciled([error.bracket(ball) for ball in balls]),
+        "flips": {
+            k: _reconciled([each.bracket(ball) for ball in balls]) for k, each in flips.items()
+        },
         "gap": [worst_of(each) for each in zip(*curves, strict=True)] or None,
         "gap_by_attribute": (request and dict(zip(request.attributes, curves, strict=False)))
         or None,
@@ -139,37 +156,3 @@ def _reconciled(brackets: list[Bracket]) -> list[Bracket]:
             upper=max(min(bracket.upper, outer.upper), bracket.lower),
         )
     return brackets
-
-
-def radius_table(sample: Sample, encoder: ColumnEncoder, index: Any) -> pd.DataFrame:
-    """What ``decision_radius`` returns."""
-    assert sample.classes is not None
-    distances = BoxDistances(sample)
-    points, domain = distances.points, sample.domain
-    steps = _FIRST_STEP * encoder.std[domain.movement.columns] / domain.movement.scale
-    steps = np.append(steps[steps > 0], domain.cost)
-    distances.settle_all(float(np.median(steps)) if len(steps) else 1.0)
-    found, changes = np.isfinite(distances.found), points.steps(sample.everyone, distances.moves)
-    upper = np.where(found, length(changes, sample.norm), np.inf)
-    table = pd.DataFrame(
-        {
-            "label": sample.classes[distances.predicted],
-            "lower": distances.certified,
-            "upper": upper,
-            "new_label": pd.Series(sample.classes[distances.lands], dtype=object).where(found),
-            "change": [points.describe(*pair) for pair in enumerate(distances.moves)],
-        }
-    )
-    table = CertifiedTable.of(
-        table,
-        domain.movement.units,
-        domain.fixed,
-        category_cost=domain.costs,
-        feature_range=domain.ranges,
-        whole=domain.whole_numbers,
-        norm=sample.norm,
-        reason=distances.reason,
-    )
-    if distances.reason is not None:
-        warn(f"Nothing is proved, so lower is 0. {distances.reason}")
-    return table if index is None else table.set_axis(index)

@@ -67,7 +67,7 @@ class Bracket:
     Attributes
     ----------
     name : str
-        The loss, ``"error"`` or the fairness criterion.
+        The loss, ``"error"``, ``"flips"`` or the fairness criterion.
     empirical : float
         The value on the rows as they are.
     lower : float
@@ -173,6 +173,12 @@ class Certificate(BracketTable):
         with the witness of the one whose ``lower`` is largest.
     gap_by_attribute : dict of Bracket, or None
         The gap of each attribute, if they are compared one at a time.
+    flips : dict of Bracket
+        For each class that some row gets, the share of those rows whose decision a shift can
+        change. Each class has a shift of its own. It is empty for a regressor, and for more than
+        10 classes. With ``confidence``, ``upper`` is 1 unless ``order=inf``.
+    pos_label : label or None
+        The favourable one of two classes, if the call or the model names it.
     radius : float or ndarray
     order, norm, label_cost : float
         The ball, as in the estimator's parameters.
@@ -182,6 +188,8 @@ class Certificate(BracketTable):
         For each categorical column that moves, the distance that a change of level counts as.
     ranges : dict
         The lowest and highest value of each numeric column that moves and has limits.
+    directions : dict
+        For each column that moves one way only, 1 if it rises and -1 if it falls.
     whole : list
         The numeric columns that move in whole numbers.
     fixed : list
@@ -226,6 +234,9 @@ class Certificate(BracketTable):
     category_cost: dict[Hashable, float] = field(default_factory=dict)
     ranges: dict[Hashable, tuple[float, float]] = field(default_factory=dict)
     whole: list[Hashable] = field(default_factory=list)
+    directions: dict[Hashable, int] = field(default_factory=dict)
+    flips: dict[Hashable, Bracket] = field(default_factory=dict)
+    pos_label: Any = None
 
     _saved_as = "certificate"
     _size = "radius"
@@ -249,6 +260,7 @@ class Certificate(BracketTable):
         brackets: dict[str, Any] = {name: pick(b) for name, b in self._brackets().items()}
         if self.gap_by_attribute:
             brackets["gap_by_attribute"] = {a: pick(b) for a, b in self.gap_by_attribute.items()}
+        brackets["flips"] = {label: pick(b) for label, b in self.flips.items()}
         return replace(self, radius=float(self.radius[index]), **brackets)
 
     def _listed(self) -> dict[str, Bracket]:
@@ -284,6 +296,7 @@ class Certificate(BracketTable):
         ]
         if self.fixed:
             lines.append(f"Held fixed: {_some(list(map(column_label, self.fixed)), 'and')}.")
+        lines += describe_flips(self[int(np.argmax(self.radius))] if np.ndim(self.radius) else self)
         if self.per_group:
             lines.append(
                 "For the gap each group has its own radius, and so has each true label in it if "
@@ -291,7 +304,7 @@ class Certificate(BracketTable):
             )
         if self.confidence is not None:
             lines.append(
-                f"Each upper bound also holds around the population with confidence "
+                f"Each upper bound in the table also holds around the population with confidence "
                 f"{self.confidence:g}, if these are independent rows that the model has not seen."
                 + (" The gap is between the groups compared here." if self.gap else "")
             )
@@ -306,12 +319,35 @@ def describe_domain(certificate: Certificate) -> list[str]:
     ranges = [
         f"{column_label(name)} {a:.10g} to {b:.10g}" for name, (a, b) in certificate.ranges.items()
     ]
+    rising, falling = (
+        [column_label(name) for name, sign in certificate.directions.items() if sign == way]
+        for way in (1, -1)
+    )
     sentences = {
         "A change to any level seen at fit counts as a distance of {}.": costs,
         "A value that changes stays in its range: {}.": ranges,
+        "Can only rise: {}.": rising,
+        "Can only fall: {}.": falling,
         "Changing in whole numbers: {}.": list(map(column_label, certificate.whole)),
     }
     return [text.format(_some(items, "and")) for text, items in sentences.items() if items]
+
+
+def describe_flips(certificate: Certificate) -> list[str]:
+    """What share of each decision on these rows can flip at the one radius, in a sentence."""
+    parts, favourable = [], certificate.pos_label
+    for label, bracket in sorted(certificate.flips.items(), key=lambda each: each[0] != favourable):
+        rows = "approvals" if label == favourable else "refusals"
+        rows = f"decisions for class {label!r}" if favourable is None else rows
+        low, high = round(1000 * bracket.lower, 6), round(1000 * bracket.sample_upper, 6)
+        share = f"{math.ceil(high) / 1000:.1%}"
+        if high - low > 0.5:
+            share = f"{math.floor(low) / 1000:.1%} to {share}"
+        parts.append(f"{share} of the {rows}")
+    if not parts or not certificate.radius:
+        return []
+    listed = " or ".join(parts) if certificate.order < math.inf else " and ".join(parts)
+    return [f"At worst, a shift of radius {certificate.radius:g} flips {listed}."]
 
 
 def _some(items: list[str], conjunction: str) -> str:

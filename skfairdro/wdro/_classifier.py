@@ -12,6 +12,7 @@ from sklearn.utils.validation import check_is_fitted
 from skfairdro._data.containers import as_table
 from skfairdro._estimator.classifier import NetClassifier
 from skfairdro._estimator.wrapper import estimator_rule
+from skfairdro._models.stack import ModelStack
 from skfairdro._utils.refusals import refuse
 from skfairdro._utils.types import Array, Floats
 from skfairdro._utils.validation import (
@@ -23,16 +24,16 @@ from skfairdro._utils.validation import (
     options,
 )
 from skfairdro.metrics._comparison import Comparison
-from skfairdro.metrics._criteria import Criterion
+from skfairdro.metrics._criteria import Criterion, find_positive
 from skfairdro.metrics._group_options import group_arguments
 from skfairdro.wdro._base import RobustEstimator
 from skfairdro.wdro._brackets import (
     decision_brackets,
     loss_brackets,
-    radius_table,
     without_population_bound,
 )
 from skfairdro.wdro._certificate import Certificate
+from skfairdro.wdro._changes import radius_table
 from skfairdro.wdro._worst_case.gap import check_criterion
 from skfairdro.wdro._worst_case.gap_request import find_gap, gap_request
 
@@ -85,14 +86,18 @@ class WDROBoundEstimator(RobustEstimator, NetClassifier):
         A dict gives some columns ``"observed"`` or ``(low, high)``, with None for an open end. With
         a pair, a column of integer dtype stays whole, and an open end is as far as that dtype
         goes. A row may always keep its own value.
+    feature_direction : dict, optional
+        1 for each numeric column that may only rise from a row's own value, and -1 for each that
+        may only fall, such as ``{"income": 1, "debt": -1}``. The signs are those of the columns of
+        X, whatever the steps of ``estimator`` do with them. Other columns move both ways.
     loss : {"log_loss", "hinge"}, default="log_loss"
         Cross-entropy in nats, or the hinge loss of ``decision_function``. For a model without
         probabilities, cross-entropy reads ``decision_function`` as logits.
     training : {"auto", "lipschitz", "gradient", "adversarial"} or None, default="auto"
         Descend the certified bound, its first-order estimate, the loss on attacked rows, or the
         plain loss. ``"auto"`` is ``"lipschitz"`` for a net, ``"adversarial"`` for a curves
-        net, a module that cannot be certified, or with ``category_cost`` or ``feature_range``,
-        and None for any other ``estimator``.
+        net, a module that cannot be certified, or with ``category_cost``, ``feature_range`` or
+        ``feature_direction``, and None for any other ``estimator``.
     hidden_layer_sizes : tuple of int or "auto", default="auto"
         The widths of the hidden layers. ``()`` is a linear model, which the Lipschitz penalty
         trains to the optimum of its bound, without ``weight_decay``.
@@ -235,7 +240,7 @@ cross_fitted_gap_, cross_fitted_interval_
             lowest rate over the highest). ``"auto"`` is a fair model's own criterion, and for any
             other model demographic parity. None asks for no gap.
         pos_label : label, optional
-            The favourable class; by default a fair model's.
+            The favourable class; by default a fair model's. Its decisions are called approvals.
         per_group : bool, default=False
             For the gap, give each group (and label, if the rate is within a label) its own
             radius. A shared budget can all be spent on the smallest group.
@@ -255,13 +260,15 @@ cross_fitted_gap_, cross_fitted_interval_
         max_splits : int, optional
             The most boxes to split for the loss at each radius, and again for the decisions. More
             splits narrow the brackets, and the bounds hold for any number. The default is up to
-            about a million if the model is made of trees, or if ``category_cost`` or
-            ``feature_range`` is set. Otherwise no box is split. ``verbose`` shows the progress.
+            about a million if the model is made of trees, or if ``category_cost``,
+            ``feature_range`` or ``feature_direction`` is set. Otherwise no box is split. Where
+            a bracket with directions stays open, as many again are split without them, and the
+            better bound is kept. ``verbose`` shows the progress.
 
         Returns
         -------
         Certificate
-            With ``loss``, ``error`` and, given groups, ``gap``.
+            With ``loss``, ``error``, ``flips`` and, given groups, ``gap``.
         """
         data, options = group_arguments(locals())
         check_parameters(_CERTIFY_RULES, locals())
@@ -269,6 +276,7 @@ cross_fitted_gap_, cross_fitted_interval_
             refuse("confidence", "sample_weight")
         check_is_fitted(self, "upper_bound_")
         gap = find_gap(self, X, data, constraint, pos_label, options, self._check_gap, per_group)
+        favourable = self._favourable(pos_label)
         with self._proving():
             sample, balls = self._read_sample(X, y, radius, sample_weight, method, max_splits)
             request = None
@@ -285,19 +293,28 @@ cross_fitted_gap_, cross_fitted_interval_
             sample,
             radius,
             {"loss": losses, **decisions},
+            pos_label=favourable,
             per_group=bool(per_group),
             confidence=confidence,
             fixed_for_gap=() if request is None else tuple(request.fixed),
             notes=gap.notes if request is None else request.notes,
         )
 
+    def _favourable(self, pos_label: Any) -> Any:
+        """The one of two classes that the call or a fair model names, or else None."""
+        named = ModelStack.of(self).request.overridden(pos_label=pos_label).pos_label
+        classes = self.classes_.tolist()
+        index = None if named is None or len(classes) > 2 else find_positive(classes, named, [])
+        return None if index is None else classes[index]
+
     def _check_gap(self, criterion: Criterion, comparisons: Sequence[Comparison]) -> None:
         check_criterion(criterion, self._ball(0).labels_move)
 
     def decision_radius(self, X: Any, *, max_splits: int | None = None) -> pd.DataFrame:
-        """How far each row is from the nearest row that ``predict`` decides otherwise.
+        """The cheapest allowed change to each row that ``predict`` decides otherwise.
 
-        Distances follow ``feature_scale``, ``category_cost``, ``feature_range`` and ``norm``.
+        ``feature_scale``, ``category_cost`` and ``norm`` say what a change costs, and
+        ``feature_range`` and ``feature_direction`` which changes are allowed.
 
         Parameters
         ----------
@@ -311,8 +328,11 @@ cross_fitted_gap_, cross_fitted_interval_
             One row for each row of X, whose decision is ``label``. ``lower`` is proved: no nearer
             row gets another decision. It is 0 where nothing is proved, and infinite if no allowed
             change alters the decision. ``upper`` is the length of the ``change``, which gives
-            ``new_label``, and is infinite if no change was found. ``attrs["held_fixed"]`` lists
-            the columns that never move.
+            ``new_label``, and is infinite if no change was found. Its fractions are rounded, and
+            the rounded values have been put to ``predict``. ``status`` is ``"proved cheapest"``
+            (exactly for levels and whole numbers, and otherwise to within 0.3%) or
+            ``"proved impossible"``; or ``"cheapest found"`` or ``"none found"`` if the search
+            ended without a proof. ``attrs["held_fixed"]`` lists the columns that never move.
         """
         self._check_request(X, max_splits)
         n_rows = as_table(X).shape[0]

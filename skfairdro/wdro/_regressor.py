@@ -45,7 +45,7 @@ class WDROBoundRegressor(RegressorMixin, RobustEstimator):
         The distance that a change of one in the target counts as. By default targets stay.
     feature_scale : "auto", "std", dict or None, default="auto"
         The raw change that counts as a distance of one, as in :class:`WDROBoundEstimator`.
-    category_cost, feature_range : optional
+    category_cost, feature_range, feature_direction : optional
         As in :class:`WDROBoundEstimator`.
     loss : {"squared_error", "absolute_error"}, default="squared_error"
         In the units of y, which needs no scaling.

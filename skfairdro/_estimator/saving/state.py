@@ -32,7 +32,8 @@ class Saved:
 
     def __setstate__(self, state: Attributes) -> None:
         state, version = _split_version(state, self._saved_as)
-        vars(self).update(_RESULTS[self._saved_as](state) if version <= _UNVERSIONED else state)
+        state = _RESULTS[self._saved_as](state) if version <= _UNVERSIONED else state
+        vars(self).update(_added_in_format_5(self._saved_as) | state)
 
 
 def _split_version(state: Attributes, what: str) -> tuple[Attributes, int]:
@@ -50,6 +51,11 @@ def _migrate_certificate(state: Attributes) -> Attributes:
     """In format 1, only numeric columns moved, and they moved freely."""
     domain: dict[str, Any] = {"category_cost": {}, "ranges": {}, "whole": []}
     return {"fixed_for_gap": (), "gap_by_attribute": None} | domain | state
+
+
+def _added_in_format_5(kind: str) -> Attributes:
+    """Until then every column moved both ways, and no flips were counted."""
+    return {"directions": {}, "flips": {}, "pos_label": None} if kind == "certificate" else {}
 
 
 _RESULTS: dict[str, Callable[[Attributes], Attributes]] = {

@@ -282,8 +282,9 @@ def trial_points(
     """
     rng, k, own = np.random.default_rng(0), points.n_numeric, points.own[rows]
     scale, trials = points.domain.movement.scale, list[tuple[int, float]]()
+    way = points.domain.direction[:k]
     for j in rng.permutation(k)[:count].tolist():
-        trials += [(j, step * scale[j]) for step in (*lengths, *-lengths)]
+        trials += [(j, step * scale[j]) for step in (*lengths, *-lengths) if step * way[j] >= 0]
     for j, levels in enumerate(points.domain.levels, start=k):
         trials += [(j, level) for level in rng.permutation(len(levels))[:count].tolist()]
     trials += [(-1, step) for step in lengths.repeat(2 * (k > 1))]
@@ -293,7 +294,7 @@ def trial_points(
         moved = np.tile(own, (len(batch), 1, 1))
         for (j, amount), copy in zip(batch, moved, strict=True):
             if j < 0:
-                copy[:, :k] += amount * scale * rng.choice([-1, 1], k)
+                copy[:, :k] += amount * scale * np.where(way, way, rng.choice([-1, 1], k))
             else:
                 copy[:, j] = amount + (own[:, j] if j < k else 0)
         repeated = np.tile(rows, len(batch))

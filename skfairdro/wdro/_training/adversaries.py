@@ -193,13 +193,14 @@ class DomainAdversary(Adversary):
 
     domain_parameters: tuple[Any, Any, Any]  # feature_scale, category_cost and feature_range
     integer: Mask  # which numeric columns have an integer dtype
+    feature_direction: Any = None
 
     def start(self, training: TrainingState) -> None:
         table, weight, encoder = training.table, training.weight, training.table.encoder
         levels = [[level for level in each if level is not None] for each in encoder.levels]
         values = table.values if weight.all() else table.values[np.flatnonzero(weight)]
         observed = Observed(*extent(values), self.integer, encoder.categorical, levels)
-        domain = Domain.resolve(encoder, *self.domain_parameters, observed)
+        domain = Domain.resolve(encoder, *self.domain_parameters, observed, self.feature_direction)
         self.allowed = TrainingDomain(table, domain)
         self.budgets = np.union1d(self.lengths[1:], self._step_lengths())
         sizes = np.array([len(each) for each in domain.levels])

@@ -35,7 +35,7 @@ def gradient(
             values[part] = value.detach()
             gradients[part] = torch.autograd.grad(value.sum(), delta)[0]
     gradients[~np.isfinite(gradients)] = 0
-    return np.where(np.isfinite(values), values, -np.inf), gradients
+    return np.where(np.isfinite(values), values, -np.inf), sample.one_way(gradients)
 
 
 def random_directions(sample: Sample, rows: Indices, rng: np.random.Generator) -> Floats:

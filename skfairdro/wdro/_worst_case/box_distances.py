@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import numpy as np
 
@@ -36,6 +37,15 @@ def distances_of(sample: Sample, target: int | None = None) -> Distances:
     return (BoxDistances if sample.splitting else free)(sample, target)
 
 
+class _Use(NamedTuple):
+    """The arguments of ``Distances.want``."""
+
+    rows: Indices
+    weight: Floats
+    ball: Ball
+    last: bool
+
+
 class BoxDistances(Distances, Goal):
     """Its ``moves`` are points. A point's score is at least zero where the decision changes."""
 
@@ -47,30 +57,53 @@ class BoxDistances(Distances, Goal):
         self._free = None if (free := sample.unrestricted) is None else distances_of(free, target)
         self._blind = self.splitting.prover.reason is not None and not self.splitting.finite
         self.reason = self.splitting.prover.reason if self._blind and not self._free else None
-        self._wanted: list[tuple[Indices, Floats, Ball]] = []
+        self._wanted: list[_Use] = []
         self._enough = 0.0  # a move this short is as good as the shortest
 
-    def want(self, rows: Indices, weight: Floats, ball: Ball) -> None:
-        self._wanted.append((rows, weight, ball))
+    @property
+    def unsettled(self) -> Mask:
+        """The rows that may have a nearer change than the one found, or than none."""
+        return self.certified < self.found * (1 - 2 * self._tolerance)
+
+    def want(self, rows: Indices, weight: Floats, ball: Ball, last: bool = False) -> None:
+        self._wanted.append(_Use(rows, weight, ball, last))
         if self._free is not None:
             self._free.want(rows, weight, ball)
 
     def settle(self, radii: Floats) -> None:
         if not self._wanted:
             return
-        ball, radii = self._wanted[0][2], radii[radii > 0]
-        rows = np.unique(np.concatenate([rows for rows, _, _ in self._wanted]))
+        ball, radii = self._wanted[0].ball, radii[radii > 0]
         pointwise = ball.order == math.inf
-        self._start(rows, radii if pointwise else ball.radius * 4.0 ** np.arange(5), radii)
+        lengths = radii if pointwise else ball.radius * 4.0 ** np.arange(5)
+        self._start(_rows_of(self._wanted), lengths, radii)
         with self.splitting.allowance("decisions", _USUAL_SPLITS) as allowance:
-            for index, radius in enumerate(radii.tolist() if pointwise else []):
-                self._enough = radius
-                open_ = (self.certified[rows] <= radius) & (self.found[rows] > radius)
-                horizon = np.full(len(self.found), np.nextafter(radius, np.inf))
-                self._search(rows[open_], horizon, allowance, 1 / (len(radii) - index))
-            if not pointwise:
-                self._widen(ball.radius / 2, allowance)
+            for uses in ([use for use in self._wanted if use.last == last] for last in (0, 1)):
+                if uses and pointwise:
+                    self._decide(_rows_of(uses), radii, allowance)
+                elif uses:
+                    self._widen(uses, ball.radius / 2, allowance)
         self._shorten()
+        if allowance.ran_out or not (pointwise or self.splitting.ends):
+            self._borrow(radii)
+
+    def _decide(self, rows: Indices, radii: Floats, allowance: Allowance) -> None:
+        """Find out whether each row has a change within each radius."""
+        for index, radius in enumerate(radii.tolist()):
+            self._enough = radius
+            open_ = (self.certified[rows] <= radius) & (self.found[rows] > radius)
+            horizon = np.full(len(self.found), np.nextafter(radius, np.inf))
+            self._search(rows[open_], horizon, allowance, 1 / (len(radii) - index))
+
+    def _borrow(self, radii: Floats) -> None:
+        """Take over what is proved without directions, so that they never loosen a bound."""
+        if not self._blind and self.sample.undirected:
+            wider = BoxDistances(self.sample.undirected, self.target)
+            for use in self._wanted:
+                wider.want(*use)
+            wider.settle(radii)
+            self.certified = np.maximum(self.certified, wider.certified)
+            self._reconcile()
 
     def settle_all(self, start: float) -> None:
         """Find every row's distance, beginning with moves of about the length ``start``."""
@@ -78,7 +111,7 @@ class BoxDistances(Distances, Goal):
         self.want(rows, self.sample.weight, ball)
         self._start(rows, start * 4.0 ** np.arange(4), np.array([math.inf]))
         with self.splitting.allowance("decision radius", _USUAL_SPLITS) as allowance:
-            self._widen(start / 2, allowance)
+            self._widen(self._wanted, start / 2, allowance)
         self._shorten()
 
     def _start(self, rows: Indices, lengths: Floats, radii: Floats) -> None:
@@ -100,12 +133,11 @@ class BoxDistances(Distances, Goal):
         useful = (distances > 0) & (distances < self.found[rows])
         self.visit(rows[useful], points[useful], distances[useful])
 
-    def _widen(self, start: float, allowance: Allowance) -> None:
+    def _widen(self, uses: list[_Use], start: float, allowance: Allowance) -> None:
         """Double the horizon of the rows that the proved worst case moves, until none is open."""
         horizon, stuck = np.full(len(self.found), start), np.zeros(len(self.found), dtype=bool)
         for stage in range(4 * _N_STAGES):
-            open_ = ~stuck & (self.certified < self.found * (1 - 2 * self._tolerance))
-            limit = self._limits()
+            open_, limit = ~stuck & self.unsettled, self._limits(uses)
             if not len(rows := np.flatnonzero(open_ & (self.certified < limit))):
                 return
             further = 2 * np.maximum(horizon, self.certified) if stage < _N_STAGES else np.inf
@@ -122,8 +154,7 @@ class BoxDistances(Distances, Goal):
         Each is bisected, and then turned a little at random, to slide along the boundary.
         """
         points, k, rng = self.points, self.points.n_numeric, np.random.default_rng(0)
-        open_ = np.isfinite(self.found) & (self.found > self._enough)
-        open_ &= self.certified < self.found * (1 - 2 * self._tolerance)
+        open_ = np.isfinite(self.found) & (self.found > self._enough) & self.unsettled
         if self.splitting.ends or not len(rows := np.flatnonzero(open_)):
             return
 
@@ -139,10 +170,10 @@ class BoxDistances(Distances, Goal):
             self._try(rows, stretched(rows, 1 + size * rng.normal(size=(len(rows), k))))
         self._reconcile()
 
-    def _limits(self) -> Floats:
+    def _limits(self, uses: list[_Use]) -> Floats:
         """For each row that a budget may move, a distance past which the budget would not."""
         limits = np.zeros(len(self.found))
-        for rows, weight, ball in self._wanted:
+        for rows, weight, ball, _ in uses:
             if math.isinf(ball.radius):
                 return np.full(len(limits), np.inf)
             lowest, attained = (
@@ -183,11 +214,15 @@ class BoxDistances(Distances, Goal):
             found.append(bounds._replace(upper=bounds.upper - directions @ self._cut + near))
         return strongest(found, lowest=self.target is not None)
 
-    def visit(self, rows: Indices, points: Floats, distances: Floats) -> Floats:
+    def decisions_at(self, rows: Indices, points: Floats) -> Indices | None:
+        """The real model's decisions at some points; None if it refuses them, or there are none."""
         lands, black_box = None, self.sample.view.black_box
         with tolerating(self.splitting.prover.reason is not None):
             lands = black_box.predictions(self.points.write(rows, points)) if len(rows) else None
-        if lands is None:
+        return lands
+
+    def visit(self, rows: Indices, points: Floats, distances: Floats) -> Floats:
+        if (lands := self.decisions_at(rows, points)) is None:
             return np.full(len(rows), np.nan)
         crossed = lands != self.predicted[rows] if self.target is None else lands == self.target
         better = first_of_each(rows, distances, crossed & (distances < self.found[rows]))
@@ -207,6 +242,10 @@ class BoxDistances(Distances, Goal):
         found = self.found[rows]
         near = np.where(np.isfinite(found) & (found <= -self.best[rows]), found, 0)
         return np.where(found <= self._enough, np.inf, near * self._tolerance * (not self._enough))
+
+
+def _rows_of(uses: list[_Use]) -> Indices:
+    return np.unique(np.concatenate([use.rows for use in uses]))
 
 
 def rivals(labels: Indices, n_classes: int) -> Iterator[Floats]:

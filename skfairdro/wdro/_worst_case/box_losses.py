@@ -235,6 +235,7 @@ def _can_be_proved(moves: _Moves, ball: Ball, allowance: Allowance) -> bool:
         found = _LossGoal(moves, ball, 0, sample.y).bound(boxes.take(slice(64)))
         return bool(np.isfinite(found.upper).all())
     widths = (moves.points.high - moves.points.low).clip(0) + 1
+    widths = np.minimum(widths, boxes.high - boxes.low + 1)  # which a direction narrows
     sizes = np.where(np.isnan(boxes.low), 1, widths).prod(axis=1)
     return splitting.finite and (sizes - 1).sum() * len(list(moves.labels(ball))) <= allowance.left
 

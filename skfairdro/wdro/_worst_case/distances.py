@@ -47,8 +47,11 @@ class Distances(ABC):
         self._cut[-1] = sample.view.cut if sample.view.n_outputs == 2 else 0
 
     @abstractmethod
-    def want(self, rows: Indices, weight: Floats, ball: Ball) -> None:
-        """Note that the budget of ``ball`` may be spent on ``rows``, which have ``weight``."""
+    def want(self, rows: Indices, weight: Floats, ball: Ball, last: bool = False) -> None:
+        """Note that the budget of ``ball`` may be spent on ``rows``, which have ``weight``.
+
+        Where the work is limited, a use that comes ``last`` gets what the others leave.
+        """
 
     @abstractmethod
     def settle(self, radii: Floats) -> None:
@@ -101,7 +104,9 @@ class BoundaryDistances(Distances):
         leads, slopes = self._relevant(rows, leads), self._slopes[rows]
         with np.errstate(divide="ignore", invalid="ignore"):
             distances = np.where(leads < 0, -leads / slopes, 0)
-        stuck = (slopes == 0) | (leads == -np.inf)
+        # A move that cannot raise a lead may still decide a tie, by rounding.
+        tied = (leads >= 0) & self.sample.domain.direction.any()
+        stuck = ((slopes == 0) & ~tied) | (leads == -np.inf)
         return np.where(stuck, np.inf, distances).min(axis=1) * (1 - 1e-12)
 
     def _crossing(self, outputs: Tensor, rows: Indices) -> Tensor:
@@ -116,7 +121,7 @@ class BoundaryDistances(Distances):
         leads = margins(outputs, self._labels[rows]) - guard[:, None]
         return (leads / torch.from_numpy(units)).max(dim=1).values  # the nearest rival
 
-    def want(self, rows: Indices, weight: Floats, ball: Ball) -> None:
+    def want(self, rows: Indices, weight: Floats, ball: Ball, last: bool = False) -> None:
         horizon = ball.radius if ball.order == math.inf else math.inf
         if ball.order < math.inf and (guess := self._guess(rows, weight)) is not None:
             distances, weight = guess

@@ -155,7 +155,7 @@ def _ray_directions(sample: Sample, rows: Indices, y: Array, which: Indices) -> 
     for label, found in sample.by_label(y):
         if sample.view.weights is not None:
             weights = (sample.directions(label) @ sample.view.weights)[which[found]]
-            moves[found] = steepest(weights * movable[found], sample.norm)
+            moves[found] = steepest(sample.one_way(weights) * movable[found], sample.norm)
         else:
             moves[found] = sample.label_rays[label, which[found]]
     return unit(moves * movable, sample.norm)

@@ -1,7 +1,7 @@
 """The labelled rows at the centre of the ball, as a model sees them."""
 
 import math
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -90,6 +90,7 @@ class Sample:
     local: bool
     splitting: Splitting | None = None
     retyped: bool = False  # some integer columns move in steps, though that was not asked for
+    without_directions: Callable[[], "Sample"] | None = None
 
     def __len__(self) -> int:
         return len(self.y)
@@ -133,6 +134,22 @@ class Sample:
         small = points.n_numeric <= _FEW_COLUMNS and np.isfinite(points.high - points.low).all()
         alone = small and self.splitting.prover.reason is None and self.local
         return None if self.reason is not None or alone else replace(self, splitting=None)
+
+    @cached_property
+    def undirected(self) -> "Sample | None":
+        """The same rows if every column may move both ways, and boxes are split for that too."""
+        if self.without_directions is None:
+            return None
+        wider = replace(self.without_directions(), method=self.method, local=self.local)
+        return wider if wider.splitting else None
+
+    def one_way(self, gradients: Floats) -> Floats:
+        """The part of a linear model's ``gradients`` that a move can follow, given the directions.
+
+        Under free moves, any other model is attacked and bounded as if there were no directions.
+        """
+        signs = self.domain.direction[: self.n_movable] * self.linear
+        return np.where(signs * gradients < 0, 0, gradients) if signs.any() else gradients
 
     @property
     def single(self) -> bool:
@@ -230,10 +247,10 @@ class Sample:
         slopes = self.label_slopes[np.zeros(len(rows), np.intp) if self.loss.regression else y]
         slopes[~movable.any(axis=1)] = 0
         if self.view.weights is not None:
-            partial = np.flatnonzero(~movable.all(axis=1))
+            partial = np.flatnonzero(~movable.all(axis=1) | self.domain.direction.any())
             for label, found in self.by_label(y[partial]):
                 for k, weights in enumerate(self.directions(label) @ self.view.weights):
-                    exact = dual_norm(movable[partial[found]] * weights, self.norm)
+                    exact = dual_norm(movable[partial[found]] * self.one_way(weights), self.norm)
                     slopes[partial[found], k] = exact * (1 + 1e-12)
         return slopes
 
@@ -321,11 +338,13 @@ def read_sample(
     max_splits: int | None = None,
     verbose: bool = False,
     always_split: bool = False,
+    without_directions: Callable[[], Sample] | None = None,
 ) -> Sample:
     """The rows as the fitted ``model`` sees them.
 
     Boxes are split if ``domain`` calls for it, if only they bound the model, or if that is asked
     for: by ``max_splits`` where it can help, and by ``always_split`` in any case.
+    ``without_directions`` reads the same rows again, as if ``domain`` had none.
     """
     limits.MOVABLE_CELLS.check(len(y) * len(domain.names), "X")
     response = "margin" if loss.name == "hinge" else "probability"
@@ -335,6 +354,7 @@ def read_sample(
         raise ValueError(f"estimator has {view.n_outputs} outputs, where y needs {wanted}.")
     weight, local = weight / weight.sum(), method == "auto"
     sample = Sample(view, domain, X, y, weight, classes, loss, float(norm), method, local)
+    sample = replace(sample, without_directions=without_directions)
     needed = always_split or domain.restricted
     if not needed and view.reason is None and (not max_splits or sample.linear):
         return sample

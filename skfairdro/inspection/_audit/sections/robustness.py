@@ -20,11 +20,12 @@ from skfairdro.inspection._audit.layout import Block, Chart, shorten, tabulate
 from skfairdro.inspection._audit.phrases import measure_title, outwards, significant
 from skfairdro.inspection._audit.section import Audit, Section
 from skfairdro.metrics._criteria import Criterion, DemographicParity
-from skfairdro.wdro._certificate import Certificate, describe_domain
+from skfairdro.wdro._certificate import Certificate, describe_domain, describe_flips
 from skfairdro.wdro._worst_case.gap import is_derived
 
 _LIMITED = ", and only to values that feature_range allows"
 _TRANSFORMED = " These are the columns after the Pipeline's earlier steps."
+_WAYS = {0: "by", 1: "up by", -1: "down by"}
 _MEANS = {1: "on average", 2: "in root mean square", np.inf: "in each row"}
 # The table leaves out the row that this sentence of a certificate explains.
 _WORST_OF_ALL = "The gap without an attribute's name is the worst of these. "
@@ -138,6 +139,7 @@ def _shift(
         f"A radius of 1 allows any one of these changes {how}: {_reach(certificate, 1)}. "
         f"{labels} {_fixed(certificate.fixed)}",
         *describe_domain(certificate),
+        *describe_flips(certificate[0]),
         *notes,
         *(_CELL.sub(r"(\1)", note.replace(_WORST_OF_ALL, "")) for note in certificate.notes),
         *(
@@ -158,7 +160,8 @@ def _certify(model: ShiftModel, X: Any, y: Any, **arguments: Any) -> Certificate
     """
     budget = _SPLITS * 8 // max(getattr(model, "n_features_in_", 0), 8)
     certificate = model.certify(X, y, max_splits=0, **arguments)
-    if certificate.ranges or certificate.whole or certificate.category_cost or _cut(certificate):
+    limits = certificate.ranges, certificate.directions, certificate.whole
+    if any(limits) or certificate.category_cost or _cut(certificate):
         certificate = model.certify(X, y, max_splits=budget, **arguments)
     if not _cut(certificate):
         return certificate
@@ -203,14 +206,17 @@ def _reach(certificate: Certificate, radius: float) -> str:
         for name, cost in certificate.category_cost.items()
         if radius and (cost <= radius or certificate.order < np.inf)
     ]
-    numbers = [_moves(certificate.scale, radius)] if certificate.scale else []
+    numbers = (
+        [_moves(certificate.scale, radius, certificate.directions)] if certificate.scale else []
+    )
     return "; ".join(numbers + levels) or "nothing"
 
 
-def _moves(scale: dict[Any, float], radius: float) -> str:
+def _moves(scale: dict[Any, float], radius: float, signs: dict[Any, int] | None = None) -> str:
     """Each column's own reach, rounded down to three digits so as never to overstate it."""
     sizes = significant(radius * np.array(list(scale.values())), np.floor, 3)
-    return some(f"{name} by {size:g}" for name, size in zip(scale, sizes, strict=True))
+    ways = (_WAYS[(signs or {}).get(name, 0)] for name in scale)
+    return some(map("{} {} {:g}".format, scale, ways, sizes))
 
 
 def _fixed(names: list) -> str:
