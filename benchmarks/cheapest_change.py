@@ -91,7 +91,10 @@ def peer(model, train, refused, method, options):
         allowed = {name: ends for name, ends in limits(row).items() if ends[0] < ends[1]}
         request = {"features_to_vary": list(allowed), "permitted_range": allowed, **options}
         try:
-            with contextlib.redirect_stdout(io.StringIO()), contextlib.redirect_stderr(io.StringIO()):
+            with (
+                contextlib.redirect_stdout(io.StringIO()),
+                contextlib.redirect_stderr(io.StringIO()),
+            ):
                 result = explainer.generate_counterfactuals(refused.loc[[index]], **request)
             (examples,) = result.cf_examples_list
             tables = examples.final_cfs_df, examples.final_cfs_df_sparse
