@@ -116,10 +116,18 @@ CALLS = {
         "this module": lambda: fit(monotonic_cst={"a": 1}, module="mlp"),
         "more than two classes": lambda: fit(y=THREE, monotonic_cst={"a": 1}),
     },
+    "feature_direction": {
+        "a categorical column": lambda: robust(feature_direction={"sex": 1}),
+        "a column that is held fixed": lambda: robust(
+            feature_scale={"a": 1}, feature_direction={"b": 1}
+        ),
+    },
     "training='lipschitz'": {
+        "feature_direction": lambda: robust(training="lipschitz", feature_direction={"a": 1}),
         "category_cost": lambda: robust(training="lipschitz", category_cost={"sex": 1}),
     },
     "training='gradient'": {
+        "feature_direction": lambda: robust(training="gradient", feature_direction={"a": 1}),
         "category_cost": lambda: robust(training="gradient", category_cost={"sex": 1}),
         "a curves net": lambda: robust(training="gradient", module="curves"),
     },

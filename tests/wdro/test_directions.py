@@ -125,7 +125,7 @@ def test_directed_radii_match_enumeration(name):
 
 
 def test_a_search_that_is_cut_short_does_not_say_that_no_change_exists():
-    model, (X, _) = certifier("unreadable"), odd_rows("unreadable")
+    model, (X, _) = certifier("boosting"), odd_rows("boosting")
     exact, early = (model.decision_radius(X, max_splits=n)["status"] for n in (None, 0))
     assert {"none found", "cheapest found"} <= set(early)
     assert (exact[early == "proved impossible"] == "proved impossible").all()
@@ -243,7 +243,7 @@ def test_rounding_stays_inside_a_narrow_region_and_inside_the_range():
 
 
 def test_the_certificate_and_the_report_state_the_directions_and_the_flips():
-    model, (X, y) = certifier("boosting", order=math.inf), table(40, 3)
+    model, (X, y) = certifier("mlp", order=math.inf), table(40, 3)
     curve = pickle.loads(pickle.dumps(model.certify(X, y, [0, 0.9], pos_label=1)))
     shares = [math.ceil(round(1000 * curve[1].flips[k].upper, 6)) / 1000 for k in (1, 0)]
     assert curve.directions == SIGNS and curve[0].flips[0].upper == 0
@@ -253,8 +253,9 @@ def test_the_certificate_and_the_report_state_the_directions_and_the_flips():
     assert f"{shares[1]:.1%} of the decisions for class 0" in repr(wide)
     term = math.sqrt(math.log(10) / 2 / model.predict(X).sum())
     assert wide.flips[1].upper == pytest.approx(curve[1].flips[1].upper + term)
-    text = " ".join(str(audit(model, X, y, sensitive_features=X["income"] > 0)).split())
-    assert "late down by 1.8, years up by 2.7" in text and "Can only rise: years." in text
+    text = " ".join(audit(model, X, y, sensitive_features=X.index % 2).robustness_notes)
+    assert "late down by 2, years up by 3" in text and "Can only rise: years." in text
+    assert f"{shares[1]:.1%} of the" in text
 
 
 @pytest.mark.parametrize(
@@ -266,8 +267,6 @@ def test_the_certificate_and_the_report_state_the_directions_and_the_flips():
         ({"feature_direction": {"home": 1}}, r"categorical column \('home'\)"),
         ({"feature_direction": {"income": 1}}, r"held fixed \('income'\)"),
         ({"feature_direction": [1, -1, 0, 0]}, "feature_direction"),
-        ({"training": "lipschitz"}, "cannot be combined with feature_direction"),
-        ({"training": "gradient"}, "cannot be combined with feature_direction"),
     ],
 )
 def test_refusals(options, message):
