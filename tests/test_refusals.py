@@ -13,6 +13,7 @@ from torch import nn
 from skfairdro import ConstrainedNNClassifier, SmoothedClassifier, WDROBoundEstimator
 from skfairdro._utils.refusals import REFUSALS
 from skfairdro.metrics import fairness_gap, fairness_scorer
+from skfairdro.model_selection import fairness_frontier
 from skfairdro.wdro import worst_case_mix
 
 RNG = np.random.default_rng(0)
@@ -44,6 +45,10 @@ def certify(y=Y, label_cost=np.inf, **options):
 
 def robust(**settings):
     return WDROBoundEstimator(max_epochs=1, **settings).fit(X.assign(sex=PEOPLE["sex"]), Y)
+
+
+def search(given=SEX, y=Y, baseline=LINEAR):
+    return fairness_frontier(fair(), X, y, bounds=[0.1], baseline=baseline, drop=1, **given)
 
 
 CALLS = {
@@ -133,6 +138,11 @@ CALLS = {
     },
     "a finite label_cost": {
         "this constraint": lambda: certify(label_cost=1, constraint="equalized_odds"),
+    },
+    "drop": {
+        "a frozen incumbent": lambda: search(baseline=FrozenEstimator(LINEAR)),
+        "sensitive_proba": lambda: search(PROBA),
+        "more than two classes": lambda: search(y=THREE),
     },
     "smoothing": {
         "this constraint": lambda: SmoothedClassifier(fair(constraint="loss_parity")).fit(

@@ -19,6 +19,11 @@ from skfairdro._utils.text import some
 from skfairdro._utils.types import Indices, Mask
 from skfairdro._utils.validation import integer
 
+_AFTER_STEPS = (
+    " In a Pipeline, name the columns that reach the model; set_output(transform='pandas') keeps "
+    "their names."
+)
+
 
 def other_frame(X: Any) -> nw.DataFrame[Any] | None:
     """``X`` through narwhals, if it is a frame of another library than pandas."""
@@ -293,7 +298,9 @@ def in_format_of(X: Any, given: Any) -> Any:
     return X.asformat(given.format) if sparse.issparse(given) else X
 
 
-def positions_of(columns: Any, names: Sequence[Hashable], argument: str) -> list[int]:
+def positions_of(
+    columns: Any, names: Sequence[Hashable], argument: str, advice: str = _AFTER_STEPS
+) -> list[int]:
     """The positions of ``columns``: labels, positions or a mask. A label goes before a position."""
     columns = _listed(columns)
     if len(columns) == len(names) and all(isinstance(c, bool | np.bool_) for c in columns):
@@ -310,8 +317,7 @@ def positions_of(columns: Any, names: Sequence[Hashable], argument: str) -> list
         else:
             raise ValueError(
                 f"{argument} names {column!r}, which is not a column of X. Its columns are "
-                f"{some(map(repr, names), most=20)}. In a Pipeline, name the columns that reach "
-                "the model; set_output(transform='pandas') keeps their names."
+                f"{some(map(repr, names), most=20)}.{advice}"
             )
     return list(dict.fromkeys(positions))
 

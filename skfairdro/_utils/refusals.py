@@ -130,6 +130,13 @@ REFUSALS: dict[str, dict[str, str]] = {
             "label_cost=inf."
         ),
     },
+    "drop": {
+        "a frozen incumbent": (
+            "it cannot be refitted without a column. Pass an unfitted copy of it as baseline."
+        ),
+        "sensitive_proba": f"columns are ranked by the rows of known groups. {_EITHER}",
+        "more than two classes": "columns are ranked by one score. Leave it out.",
+    },
     "smoothing": {
         "this constraint": (
             "it compares probabilities, and the bound of a smoothed classifier is kept on its "

@@ -15,7 +15,8 @@ from skfairdro._utils.settings import holding
 SLIPS = "letter case or outer spaces, a final dot or Unicode form"
 
 _OURS = "skfairdro.", "contextlib"  # which wraps some of our functions
-_QUIET = ContextVar("quiet", default=False)
+Held = list[tuple[str, type[Warning]]]
+_HELD: ContextVar[Held | None] = ContextVar("held", default=None)
 
 
 def spelling(text: str) -> str:
@@ -49,14 +50,18 @@ def some(items: Iterable[Any], separator: str = ", ", most: int = 6) -> str:
     return separator.join(texts[:most]) + more
 
 
-def quietly() -> AbstractContextManager[None]:
-    """Silence our own warnings in this thread. Python's filters are shared, so they stay."""
-    return holding(_QUIET, True)
+def quietly(held: Held | None = None) -> AbstractContextManager[None]:
+    """Silence our own warnings in this thread, and add them to ``held`` if that is given.
+
+    Python's filters are shared, so they stay.
+    """
+    return holding(_HELD, [] if held is None else held)
 
 
 def warn(message: str, category: type[Warning] = UserWarning) -> None:
     """Warn at the line that called into this package."""
-    if _QUIET.get():
+    if (held := _HELD.get()) is not None:
+        held.append((message, category))
         return
     frames = (frame for frame, _ in traceback.walk_stack(inspect.currentframe()))
     inside = (frame.f_globals.get("__name__", "").startswith(_OURS) for frame in frames)

@@ -2,12 +2,13 @@
 
 from skfairdro.inspection._audit.report import AuditReport
 from skfairdro.inspection._audit.run import audit
+from skfairdro.inspection._explain.gaps import gap_contributions
 from skfairdro.inspection._explain.reasons import contributions, reason_codes
 from skfairdro.inspection._explain.scorecard import scorecard
 from skfairdro.inspection._plot.curves import CurvesDisplay
 from skfairdro.inspection._plot.fairness import FrontierDisplay, GroupRatesDisplay
 from skfairdro.inspection._plot.history import TrainingHistoryDisplay
-from skfairdro.inspection._plot.reasons import ReasonsDisplay
+from skfairdro.inspection._plot.reasons import GapContributionsDisplay, ReasonsDisplay
 from skfairdro.inspection._plot.robustness import (
     CertifiedAccuracyDisplay,
     MixCurveDisplay,
@@ -19,6 +20,7 @@ __all__ = [
     "CertifiedAccuracyDisplay",
     "CurvesDisplay",
     "FrontierDisplay",
+    "GapContributionsDisplay",
     "GroupRatesDisplay",
     "MixCurveDisplay",
     "ReasonsDisplay",
@@ -26,6 +28,7 @@ __all__ = [
     "TrainingHistoryDisplay",
     "audit",
     "contributions",
+    "gap_contributions",
     "reason_codes",
     "scorecard",
 ]

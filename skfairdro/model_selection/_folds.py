@@ -1,23 +1,29 @@
-"""One fold of a frontier: a model for each bound, and what it does on the test rows."""
+"""The folds of a frontier: a model for each bound, and what it does on the test rows."""
 
-from collections.abc import Iterator, Sequence
+import re
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import takewhile
-from typing import Any
+from numbers import Integral
+from typing import Any, TypeVar
 
 import numpy as np
 import pandas as pd
 from sklearn.base import clone, is_classifier
 from sklearn.frozen import FrozenEstimator
 from sklearn.metrics import check_scoring, make_scorer
-from sklearn.model_selection import FixedThresholdClassifier
+from sklearn.model_selection import FixedThresholdClassifier, StratifiedGroupKFold, check_cv
 from sklearn.pipeline import Pipeline
+from sklearn.utils.parallel import Parallel, delayed
 
 from skfairdro._data.containers import take_rows
 from skfairdro._data.groups.arguments import GroupData
+from skfairdro._data.groups.columns import parts_a_person
+from skfairdro._estimator.correction.checks import score_methods
 from skfairdro._estimator.correction.fitting import remembering
 from skfairdro._models.stack import ModelStack, Role, is_sampler
 from skfairdro._models.verdict import FairnessRequest
+from skfairdro._utils.text import Held, quietly, warn
 from skfairdro._utils.types import Array, Estimator, Floats, Indices, LibraryModel
 from skfairdro._utils.validation import draw_seed
 from skfairdro.fairness._cutoff import Cutoff
@@ -29,6 +35,10 @@ Bound = float | tuple[float, ...]
 
 BASELINE: Bound = ()
 """Where a fold keeps the outcome of the baseline."""
+
+Split = tuple[Indices, Indices]
+Result = TypeVar("Result")
+_FIGURE = re.compile(r"(?<![\w=.'])\d[\d,.]*")  # but not a setting, or a part of a name
 
 
 @dataclass(frozen=True)
@@ -68,10 +78,69 @@ def find_request(estimator: Estimator) -> tuple[str, FairnessRequest]:
     return f"{stack.fair.prefix}bound", stack.request
 
 
+def split_rows(cv: Any, X: Any, y: Any, people: Indices | None) -> list[Split]:
+    """The training rows and the test rows of each fold. No row is tested twice."""
+    labels = pd.factorize(np.asarray(y).ravel())[0]
+    positions = np.arange(len(labels))
+    if people is not None and (cv is None or isinstance(cv, Integral)):
+        cv = StratifiedGroupKFold(5 if cv is None else cv)
+    parts = check_cv(cv, labels, classifier=True).split(X, labels, people)
+    splits = [(positions[train], positions[test]) for train, test in parts]
+    if not splits or np.bincount(np.concatenate([test for _, test in splits])).max() > 1:
+        raise ValueError(
+            "cv must give test folds that share no row, since their predictions are pooled. Use "
+            "KFold, StratifiedKFold or a single split, not a repeated or shuffle splitter."
+        )
+    if parts_a_person(people, splits):
+        raise ValueError(
+            "cv puts rows with the same id in groups on both sides of a fold. Pass a number of "
+            "folds, or a splitter such as GroupKFold."
+        )
+    return splits
+
+
+def run_all(jobs: Iterable[Callable[[], Result]], n_jobs: int | None, held: Held) -> list[Result]:
+    """The result of each job. Our own warnings go to ``held``, also from other processes."""
+    done = Parallel(n_jobs=n_jobs)(delayed(_with_warnings)(job) for job in jobs)
+    held += (warning for _, own in done for warning in own)
+    return [result for result, _ in done]
+
+
+def _with_warnings(job: Callable[[], Result]) -> tuple[Result, Held]:
+    held: Held = []
+    with quietly(held):
+        return job(), held
+
+
+def warn_once(held: Held) -> None:
+    """Give each warning that says something new. Folds differ in their figures and details."""
+    said: set[str] = set()
+    for message, category in sorted(held, key=lambda warning: -warning[0].count(". ")):
+        points = {_FIGURE.sub("", each.partition(": ")[0]) for each in message.split(". ")}
+        if not points <= said:
+            warn(message, category)
+        said |= points
+
+
+def measure(
+    model: LibraryModel, X: Any, y: Any, scoring: dict[str, Any], with_proba: bool
+) -> Outcome:
+    """What a fitted model does on some test rows."""
+    predictions: list[Array] = []
+
+    def keep(_: Any, predicted: Array) -> float:
+        predictions.append(predicted)
+        return 0.0
+
+    # Scorers share one call to predict, so the predictions are collected as one more score.
+    scores = check_scoring(model, scoring={**scoring, "gap": make_scorer(keep)})(model, X, y)
+    return Outcome(scores, predictions.pop(), model.predict_proba(X) if with_proba else None)
+
+
 def run_fold(
     estimator: Estimator,
     data: tuple[Any, Any, GroupData],
-    split: tuple[Indices, Indices],
+    split: Split,
     bounds: Sequence[Bound],
     scoring: dict[str, Any],
     *,
@@ -82,41 +151,34 @@ def run_fold(
     """Fit on one part of ``data``, which is X, y and the groups, and measure on the other."""
     train, test = split
     X_test, y_test = take_rows(data[0], test), take_rows(data[1], test)
-    predictions: list[Array] = []
-
-    def keep(_: Any, predicted: Array) -> float:
-        predictions.append(predicted)
-        return 0.0
-
-    # Scorers share one call to predict, so the predictions are collected as one more score.
-    scorer = check_scoring(estimator, scoring={**scoring, "gap": make_scorer(keep)})
     outcomes, measured = {}, None
     X, y, groups = take_rows(data[0], train), take_rows(data[1], train), data[2].take(train)
     for bound, model in _fit_all(clone(estimator), X, y, groups, bounds):
         stack = ModelStack.of(model)
         if stack.outer.model is not measured:  # bounds that do not bind share a model
-            proba = model.predict_proba(X_test) if with_proba else None
-            outcome = Outcome(scorer(model, X_test, y_test), predictions.pop(), proba)
+            outcome = measure(model, X_test, y_test, scoring, with_proba)
         outcomes[bound], measured = outcome, stack.outer.model
     if baseline is not None:
-        other = _at_rate(clone(baseline).fit(X, y), stack.request, X_test, y_test)
-        proba = other.predict_proba(X_test) if with_proba else None
-        outcomes[BASELINE] = Outcome(scorer(other, X_test, y_test), predictions.pop(), proba)
+        other, request = clone(baseline).fit(X, y), stack.request
+        if request.selection_rate is not None:
+            other = at_rate(other, request.selection_rate, request.pos_label, X_test, y_test)
+        outcomes[BASELINE] = measure(other, X_test, y_test, scoring, with_proba)
     columns = stack.sensitive_features(data[0]) if with_groups else None
     return Fold(outcomes, model.classes_, columns)
 
 
-def _at_rate(model: LibraryModel, request: FairnessRequest, X: Any, y: Any) -> LibraryModel:
-    """The model with the cut-off that brings these rows nearest to any ``selection_rate``."""
-    if request.selection_rate is None:
-        return model
+def at_rate(
+    model: LibraryModel, rate: float, pos_label: Any, X: Any, y: Any, outputs: Array | None = None
+) -> LibraryModel:
+    """The model with the cut-off that brings these rows nearest to a selection ``rate``.
+
+    ``outputs`` stand in for those of its scores.
+    """
     labels = model.classes_.tolist()
-    positive = len(labels) - 1 if request.pos_label is None else labels.index(request.pos_label)
-    if hasattr(model, "predict_proba"):
-        scores = model.predict_proba(X)[:, positive]
-    else:
-        scores = model.decision_function(X) * (1 if positive else -1)
-    cut = Cutoff(0.5, request.selection_rate, positive=1).cut(scores, np.ones(len(scores)))
+    positive = len(labels) - 1 if pos_label is None else labels.index(pos_label)
+    outputs = getattr(model, score_methods(model, False)[0])(X) if outputs is None else outputs
+    scores = outputs[:, positive] if outputs.ndim == 2 else outputs * (1 if positive else -1)
+    cut = Cutoff(0.5, rate, positive=1).cut(scores, np.ones(len(scores)))
     fixed = FixedThresholdClassifier(
         FrozenEstimator(model), threshold=cut, pos_label=labels[positive]
     )

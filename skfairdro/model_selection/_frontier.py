@@ -2,42 +2,38 @@
 
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
-from numbers import Integral
+from functools import partial
 from typing import Any
 
 import numpy as np
 import pandas as pd
 from sklearn.base import clone, is_classifier
-from sklearn.model_selection import StratifiedGroupKFold, check_cv
-from sklearn.utils.parallel import Parallel, delayed
 
-from skfairdro._data.containers import check_aligned
+from skfairdro._data.containers import check_aligned, slices
 from skfairdro._data.groups.arguments import GroupData
-from skfairdro._data.groups.columns import parts_a_person, read_people
+from skfairdro._data.groups.columns import read_people
 from skfairdro._models.verdict import FairnessRequest
+from skfairdro._utils.refusals import refuse
 from skfairdro._utils.settings import cpu_by_default
-from skfairdro._utils.types import Estimator, Indices
-from skfairdro._utils.validation import number, or_by_attribute, sequence
+from skfairdro._utils.text import Held, quietly
+from skfairdro._utils.types import Estimator
+from skfairdro._utils.validation import integer, number, or_by_attribute, sequence
 from skfairdro.fairness._task import pair_bounds
-from skfairdro.metrics._cells import RateCells
-from skfairdro.metrics._criteria import Criterion, is_binomial
-from skfairdro.metrics._decisions import Decisions
-from skfairdro.metrics._gaps import warn_of_omissions
 from skfairdro.metrics._group_options import find_comparisons
-from skfairdro.metrics._intervals.gaps import gap_interval
+from skfairdro.model_selection._dropping import Dropping, corrected_by
 from skfairdro.model_selection._folds import (
     BASELINE,
     Bound,
-    Fold,
     find_request,
     loosest_bound,
+    run_all,
     run_fold,
+    split_rows,
+    warn_once,
 )
+from skfairdro.model_selection._pooled import COLUMNS, Pooled
 
-_COLUMNS = ["bound", "gap", "gap_low", "gap_high"]
-_RATE = "selection_rate"
-_ALPHA = 0.05
-_RESAMPLES = 100
+_DROPPED = "dropped"
 
 
 @cpu_by_default()
@@ -55,6 +51,8 @@ def fairness_frontier(
     cv: Any = None,
     n_jobs: int | None = None,
     baseline: Estimator | None = None,
+    drop: int = 0,
+    feature_groups: Any = None,
 ) -> pd.DataFrame:
     """Cross-validate a model under many bounds: what does each level of fairness cost?
 
@@ -87,7 +85,8 @@ def fairness_frontier(
         sensitive column must all name the same ones. A number applies to each of those, or to each
         that the estimator's own ``bound`` names.
     scoring : str, callable, list or dict, default="accuracy"
-        One or several scikit-learn scores.
+        One or several scikit-learn scores. A profit is a callable ``(model, X, y)`` that gives its
+        mean for each row, as in ``{"profit": profit}``.
     cv : int, splitter or list of splits, optional
         By default five stratified folds, not shuffled, which keep any ``groups`` whole. No row
         may be in two test folds.
@@ -100,6 +99,12 @@ def fairness_frontier(
         another cut-off. Only a ``selection_rate`` is matched, as nearly as tied scores allow. The
         default is the model that ``estimator`` corrects, if there is one, and that does follow the
         ``threshold`` or ``selection_rate`` of ``estimator``.
+    drop : int, default=0
+        Also try the incumbent without each of this many columns: those with the largest
+        :func:`~skfairdro.inspection.gap_contributions` on the folds' training rows. It is refitted,
+        so it cannot be frozen, and its cut-off is moved to keep its selection rate.
+    feature_groups : dict, optional
+        Names for sets of columns that ``drop`` ranks and drops as one.
 
     Returns
     -------
@@ -113,8 +118,16 @@ def fairness_frontier(
         ``attrs["baseline"]`` is a dict of its figures, which
         :class:`~skfairdro.inspection.FrontierDisplay` marks.
 
+        With an incumbent, ``changed`` is the share of its decisions that differ. ``swapped_in`` and
+        ``swapped_out`` are the shares of the rows that gain and lose the favourable decision, and
+        ``outcome_in`` and ``outcome_out`` the shares of those whose label is the favourable one.
+
+        ``drop`` adds rows that have no ``bound``, and name a column in ``dropped``.
+        ``attrs["chosen_by"]`` has the share of the folds that chose each.
+
     See Also
     --------
+    refit_without : Fit the model of a ``dropped`` row.
     best_within : Let a search pick the best model within a gap.
 
     Examples
@@ -132,6 +145,7 @@ def fairness_frontier(
     True
     """
     parameter, request = find_request(estimator)
+    integer(0).check("drop", drop)
     given, scorers = _check_bounds(bounds), _name_scores(scoring)
     if by_attribute := next((bound for bound in given if isinstance(bound, dict)), None):
         estimator = clone(estimator).set_params(**{parameter: by_attribute})
@@ -146,50 +160,64 @@ def fairness_frontier(
     data = GroupData(sensitive_features, control_features, sensitive_proba, groups)
     check_aligned(X=X, y=y, **data.given)
     _check_groups(request, data)
-    splits = _split(cv, X, y, read_people(groups))
+    splits = split_rows(cv, X, y, read_people(groups))
     if baseline is not None and not (hasattr(baseline, "fit") and is_classifier(baseline)):
         raise TypeError(f"baseline must be a classifier; got {type(baseline).__name__}.")
+    dropping = _dropping(estimator, baseline, (X, y, data), drop, feature_groups)
     loosest = loosest_bound(estimator, criteria) if baseline is None else None
     distinct = list(dict.fromkeys(asked if loosest is None else [*asked, loosest]))
-    folds = Parallel(n_jobs=n_jobs)(
-        delayed(run_fold)(
-            estimator,
-            (X, y, data),
-            split,
-            distinct,
-            scorers,
-            with_proba=not all(criterion.on_decisions for criterion in criteria),
-            # One fold's transformers read every row's group, so that all get the same labels.
-            with_groups=not data.has_groups and index == 0,
-            baseline=baseline,
-        )
+    with_proba = not all(criterion.on_decisions for criterion in criteria)
+    run = partial(run_fold, estimator, (X, y, data), with_proba=with_proba, baseline=baseline)
+    jobs = (
+        # One fold's transformers read every row's group, so that all get the same labels.
+        partial(run, split, distinct, scorers, with_groups=not data.has_groups and index == 0)
         for index, split in enumerate(splits)
     )
+    held: Held = []
+    folds = run_all(jobs, n_jobs, held)
     if not data.has_groups:
         data = data._replace(sensitive_features=folds[0].sensitive_features)
-    rows = np.concatenate([test for _, test in splits])
-    y, data = np.asarray(y)[rows], data.take(rows)
-    comparisons = find_comparisons(data, **request.group_options)
-    own = [f"gap_{each.name}" for each in comparisons if each.name is not None]
-    if taken := sorted({*own} & {*_COLUMNS, *scorers}):
-        raise ValueError(f"Two columns would be named {taken[0]!r}. Rename that attribute.")
-    points: dict[Bound, list[float]] = {}
-    for bound in folds[0].outcomes:
-        answers = _pool(folds, bound) | {"pos_label": request.pos_label, "groups": data.groups}
-        pooled = Decisions.read(y, comparisons=comparisons, criteria=criteria, **answers)
-        gaps = np.max(
-            [[_gap(pooled.within(each), c, not points) for each in comparisons] for c in criteria],
-            axis=0,
+    pooled = Pooled.of(folds, splits, y, data, request, criteria, list(scorers))
+    outcomes = {bound: [fold.outcomes[bound] for fold in folds] for bound in folds[0].outcomes}
+    incumbent = outcomes.get(BASELINE if loosest is None else loosest)
+    with quietly(held):
+        points = {bound: pooled.point(outcomes[bound], incumbent) for bound in dict.fromkeys(asked)}
+        attrs = {} if incumbent is None else {"baseline": pooled.point(incumbent)}
+    table = [{"bound": shown} | points[bound] for shown, bound in zip(given, asked, strict=True)]
+    if dropping is not None and incumbent is not None:
+        before = pooled.decisions(incumbent)
+        comparisons = find_comparisons(data, **request.group_options)
+        chosen = dropping.choose(splits, comparisons, before.positive == 1, n_jobs, held)
+        rates = [float(np.mean(each.predicted == before.pos_label)) for each in incumbent]
+        refits = (
+            partial(dropping.outcome, player, split, rate, before.pos_label, scorers, with_proba)
+            for player in chosen
+            for split, rate in zip(splits, rates, strict=True)
         )
-        scores = [[fold.outcomes[bound].scores[name] for name in scorers] for fold in folds]
-        means = np.average(scores, axis=0, weights=[len(test) for _, test in splits])
-        rate = {} if _RATE in scorers else _selection_rate(pooled)
-        points[bound] = [*gaps.max(axis=0), *gaps[: len(own), 0], *means, *rate.values()]
-    table = [[shown, *points[bound]] for shown, bound in zip(given, asked, strict=True)]
-    frontier = pd.DataFrame(table, columns=[*_COLUMNS, *own, *scorers, *rate])
-    if (point := points.get(BASELINE if loosest is None else loosest)) is not None:
-        frontier.attrs["baseline"] = dict(zip(frontier.columns[1:], map(float, point), strict=True))
+        found, names = run_all(refits, n_jobs, held), dropping.players.names[[*chosen]].tolist()
+        with quietly(held):
+            table += (pooled.point(found[k], incumbent) for k in slices(len(found), len(splits)))
+        attrs["chosen_by"] = dict(zip(names, chosen.values(), strict=True))
+    warn_once(held)
+    frontier = pd.DataFrame(table)
+    if dropping is not None:
+        frontier.insert(1, _DROPPED, pd.Series([None] * len(given) + names, dtype=object))
+    frontier.attrs = attrs
     return frontier
+
+
+def _dropping(
+    estimator: Estimator, baseline: Any, rows: tuple[Any, Any, GroupData], drop: int, groups: Any
+) -> Dropping | None:
+    if not drop:
+        if groups is not None:
+            raise ValueError("feature_groups is for the columns that are dropped. Set drop too.")
+        return None
+    X, y, data = rows
+    if data.sensitive_proba is not None:
+        refuse("drop", "sensitive_proba")
+    incumbent = corrected_by(estimator) if baseline is None else baseline
+    return Dropping.checked(incumbent, X, y, drop, groups)
 
 
 def _check_bounds(bounds: Any) -> list[Any]:
@@ -213,8 +241,9 @@ def _name_scores(scoring: Any) -> dict[str, Any]:
     else:
         listed = scoring if isinstance(scoring, list | tuple) else [scoring]
         named = {item if isinstance(item, str) else "score": item for item in listed}
-    if not named or not named.keys().isdisjoint(_COLUMNS):
-        raise ValueError(f"scoring must name scores other than {_COLUMNS}; got {list(named)}.")
+    taken = [*COLUMNS, _DROPPED]
+    if not named or not named.keys().isdisjoint(taken):
+        raise ValueError(f"scoring must name scores other than {taken}; got {list(named)}.")
     return named
 
 
@@ -226,65 +255,3 @@ def _check_groups(request: FairnessRequest, data: GroupData) -> None:
             "There are no groups to compare. Pass sensitive_features, or set the estimator's "
             "sensitive_columns."
         )
-
-
-def _split(cv: Any, X: Any, y: Any, people: Indices | None) -> list[tuple[Indices, Indices]]:
-    labels = pd.factorize(np.asarray(y).ravel())[0]
-    positions = np.arange(len(labels))
-    if people is not None and (cv is None or isinstance(cv, Integral)):
-        cv = StratifiedGroupKFold(5 if cv is None else cv)
-    parts = check_cv(cv, labels, classifier=True).split(X, labels, people)
-    splits = [(positions[train], positions[test]) for train, test in parts]
-    if not splits or np.bincount(np.concatenate([test for _, test in splits])).max() > 1:
-        raise ValueError(
-            "cv must give test folds that share no row, since their predictions are pooled. Use "
-            "KFold, StratifiedKFold or a single split, not a repeated or shuffle splitter."
-        )
-    if parts_a_person(people, splits):
-        raise ValueError(
-            "cv puts rows with the same id in groups on both sides of a fold. Pass a number of "
-            "folds, or a splitter such as GroupKFold."
-        )
-    return splits
-
-
-def _pool(folds: list[Fold], bound: Bound) -> dict[str, Any]:
-    """The answers of all folds at one bound, as if one model had given them."""
-    outcomes = [fold.outcomes[bound] for fold in folds]
-    classes = np.unique(np.concatenate([fold.classes for fold in folds]))
-    blocks = [
-        pd.DataFrame(outcome.proba, columns=fold.classes).reindex(columns=classes, fill_value=0.0)
-        for outcome, fold in zip(outcomes, folds, strict=True)
-        if outcome.proba is not None
-    ]
-    return {
-        "y_pred": np.concatenate([outcome.predicted for outcome in outcomes]),
-        "y_proba": np.vstack(blocks) if blocks else None,
-        "classes": classes,
-    }
-
-
-def _selection_rate(decisions: Decisions) -> dict[str, float]:
-    """The share of the rows with the favourable outcome; nothing for more than two classes."""
-    if decisions.positive is None:
-        return {}
-    return {_RATE: float(np.mean(decisions.predicted == decisions.positive))}
-
-
-def _gap(decisions: Decisions, criterion: Criterion, warn: bool) -> tuple[float, float, float]:
-    """The gap and its interval: binomial for shares of rows, and otherwise by the bootstrap."""
-    cells, predicted = decisions.cells(criterion), decisions.predicted
-    gap = cells.gap(predicted, decisions.proba)
-    if warn or np.isnan(gap):
-        warn_of_omissions(cells, gap)
-    if np.isnan(gap) or cells.groups.estimated:
-        return gap, np.nan, np.nan
-    if isinstance(cells, RateCells) and is_binomial(criterion):
-        return gap, *gap_interval(cells, predicted, _ALPHA)
-    people = np.arange(len(predicted)) if decisions.people is None else decisions.people
-    rng, n_people = np.random.default_rng(0), people.max() + 1
-    weights = (rng.exponential(size=n_people)[people] for _ in range(_RESAMPLES))
-    samples = (replace(decisions, weight=weight) for weight in weights)
-    resampled = [rows.cells(criterion).gap(predicted, decisions.proba) for rows in samples]
-    reach = float(np.quantile(np.abs(np.subtract(resampled, gap)), 1 - _ALPHA))
-    return gap, max(gap - reach, 0.0), gap + reach

@@ -24,10 +24,10 @@ from sklearn.preprocessing import OneHotEncoder, StandardScaler
 
 from skfairdro import ConstrainedNNClassifier, SmoothedClassifier, WDROBoundEstimator
 from skfairdro._models.stack import ModelStack
+from skfairdro._shapley import rows as explain
+from skfairdro._shapley import walks as shapley
 from skfairdro._utils import limits
 from skfairdro.inspection import ReasonsDisplay, contributions, reason_codes
-from skfairdro.inspection._explain import reasons as explain
-from skfairdro.inspection._explain import shapley
 
 NET = {"module": "mlp", "hidden_layer_sizes": (128, 64), "max_epochs": 8, "random_state": 0}
 

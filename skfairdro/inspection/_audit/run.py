@@ -26,6 +26,7 @@ from skfairdro.inspection._audit.report import AuditReport
 from skfairdro.inspection._audit.requirements import BOUND, find_requirements
 from skfairdro.inspection._audit.section import Audit
 from skfairdro.inspection._audit.sections import SECTIONS
+from skfairdro.inspection._audit.sections.reasons import check_feature_groups
 from skfairdro.metrics._group_options import group_arguments
 
 _RULES = {
@@ -64,6 +65,7 @@ def audit(
     baseline: Any = None,
     reference: Any = None,
     max_explained_rows: int | None = None,
+    feature_groups: Mapping[Any, Any] | None = None,
     max_certified_rows: int = 2000,
     title: str = "Fairness audit",
     label_names: Mapping[Any, str] | None = None,
@@ -133,6 +135,9 @@ def audit(
     max_explained_rows : int, optional
         How many refused rows to find reasons for. By default up to 400 with ``reference``, and
         none without. Without ``reference``, reasons compare a row with the audited rows.
+    feature_groups : dict, optional
+        Names for sets of columns that each count as one reason, as in
+        :func:`~skfairdro.inspection.contributions`.
     max_certified_rows : int, default=2000
         A smoothed or WDRO model is certified on a seeded sample of at most this many rows, and
         the report says so. 0 skips that part. Everything else uses all rows.
@@ -160,6 +165,7 @@ def audit(
     ['fail']
     """
     check_parameters(_RULES, locals())
+    check_feature_groups(feature_groups, model, X)
     data, options = group_arguments(locals())
     reference = None if reference is None else read_reference(reference, X, model)
     if isinstance(bound, Mapping) and by_attribute is None and sensitive_proba is None:
@@ -194,6 +200,7 @@ def audit(
         reference=reference,
         max_certified_rows=max_certified_rows,
         max_explained_rows=max_explained_rows,
+        feature_groups=feature_groups,
     )
     return _report(asked, title, confidence)
 

@@ -29,6 +29,7 @@ class Audit:
     reference: Any
     max_certified_rows: int
     max_explained_rows: int | None
+    feature_groups: Any = None
 
     @property
     def can_try_rows(self) -> bool:

@@ -7,6 +7,9 @@ from skfairdro._models.stack import ModelStack, NestedModel
 from skfairdro._utils.types import Model
 from skfairdro._utils.validation import require
 
+ABOVE = {"loc": "lower right", "bbox_to_anchor": (1, 1), "frameon": False, "fontsize": "small"}
+"""The options of a legend that stands above the axes, where it hides nothing."""
+
 
 class Display:
     """A plot in scikit-learn's manner: it keeps its data, and ``plot`` draws it again."""

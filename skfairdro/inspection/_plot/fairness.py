@@ -14,7 +14,7 @@ from skfairdro._utils.validation import number
 from skfairdro.inspection._audit.arguments import read_inputs
 from skfairdro.inspection._audit.layout import group_heading, group_titles
 from skfairdro.inspection._audit.sections.groups import group_table
-from skfairdro.inspection._plot.base import Display, add_legend
+from skfairdro.inspection._plot.base import ABOVE, Display, add_legend
 from skfairdro.metrics._criteria import are_flags, unknown_favourable
 from skfairdro.model_selection import fairness_frontier
 
@@ -82,9 +82,8 @@ class GroupRatesDisplay(Display):
         ax.grid(True, axis="y", which="minor", alpha=0.3)
         ax.set_ylabel(group_heading(table.index), parse_math=False)
         ax.set(xlabel="Rate, with its confidence interval", ylim=(len(table) - 0.5, -0.5))
-        above = {"loc": "lower right", "bbox_to_anchor": (1, 1), "frameon": False, "ncols": 3}
         points = [bars.lines[0] for bars in self.errorbars_]
-        add_legend(ax, points, list(map(spoken, rates)), fontsize="small", **above)
+        add_legend(ax, points, list(map(spoken, rates)), ncols=3, **ABOVE)
         return self
 
     @classmethod
@@ -157,7 +156,7 @@ def _rates(
 
 
 class FrontierDisplay(Display):
-    """A score against the held-out gap, with a point for each bound and one for the incumbent.
+    """A score against the held-out gap, for each bound, each dropped column and the incumbent.
 
     Parameters
     ----------
@@ -171,6 +170,8 @@ class FrontierDisplay(Display):
     errorbar_ : Matplotlib ErrorbarContainer
     baseline_ : Matplotlib ErrorbarContainer or None
         The incumbent's mark.
+    dropped_ : list
+        The mark of each model that does without a column.
 
     Examples
     --------
@@ -189,8 +190,10 @@ class FrontierDisplay(Display):
         self, ax: Any = None, *, score: str | None = None, name: str | None = None, **style: Any
     ) -> Self:
         """Draw the column ``score``, by default the first. ``name`` goes in the legend."""
-        table = self.frontier.sort_values("gap" if self.frontier["bound"].dtype == "O" else "bound")
-        others = [c for c in table if c not in ("bound", "gap", "gap_low", "gap_high")]
+        columns = self.frontier.get("dropped", pd.Series(None, self.frontier.index, object))
+        table, dropped = self.frontier[columns.isna()], self.frontier[columns.notna()]
+        table = table.sort_values("gap" if table["bound"].dtype == "O" else "bound")
+        others = [c for c in table if c not in ("bound", "dropped", "gap", "gap_low", "gap_high")]
         scores = sorted(others, key=lambda c: str(c).startswith("gap_"))  # an attribute's gap
         score = scores[0] if score is None else score
         if score not in scores:
@@ -210,17 +213,21 @@ class FrontierDisplay(Display):
         ax.margins(y=0.1)
         ax.set_xlabel("Held-out gap, with its 95% interval (points are labelled by bound)")
         ax.set_ylabel(score, parse_math=False)
-        if name is not None:
-            add_legend(ax, [self.errorbar_.lines[0]], [name])
-        self.baseline_ = None
+        marks = (
+            [] if name is None and dropped.empty else [(self.errorbar_, name or "under a bound")]
+        )
+        of, self.baseline_, self.dropped_ = "" if name is None else f" of {name}", None, []
         if score in (point := self.frontier.attrs.get("baseline", {})):
-            reach = [[point["gap"] - point["gap_low"]], [point["gap_high"] - point["gap"]]]
-            mark = {"fmt": "D", "color": "black", "elinewidth": 0.8, "capsize": 2, "zorder": 3}
-            self.baseline_ = ax.errorbar(
-                point["gap"], point[score], xerr=np.maximum(reach, 0), **mark
+            self.baseline_ = _mark(ax, point, score, fmt="D", color="black")
+            marks.append((self.baseline_, f"incumbent{of}"))
+        for k, row in enumerate(dropped.to_dict("records")):
+            self.dropped_.append(_mark(ax, row, score, fmt="s^vPX"[k % 5]))
+            marks.append((self.dropped_[-1], f"incumbent{of} without {row['dropped']}"))
+        if marks:
+            place = ABOVE | {"ncols": 2} if len(dropped) else {}
+            add_legend(
+                ax, [bars.lines[0] for bars, _ in marks], [text for _, text in marks], **place
             )
-            label = "incumbent" if name is None else f"incumbent of {name}"
-            add_legend(ax, [self.baseline_.lines[0]], [label])
         return self
 
     @classmethod
@@ -238,6 +245,8 @@ class FrontierDisplay(Display):
         cv: Any = None,
         n_jobs: int | None = None,
         baseline: Estimator | None = None,
+        drop: int = 0,
+        feature_groups: Any = None,
         name: str | None = None,
         ax: Any = None,
         **style: Any,
@@ -255,5 +264,14 @@ class FrontierDisplay(Display):
             cv=cv,
             n_jobs=n_jobs,
             baseline=baseline,
+            drop=drop,
+            feature_groups=feature_groups,
         )
         return cls(frontier).plot(ax, name=name, **style)
+
+
+def _mark(ax: Any, point: Any, score: str, **style: Any) -> Any:
+    """One model of a frontier on its own."""
+    reach = np.maximum([[point["gap"] - point["gap_low"]], [point["gap_high"] - point["gap"]]], 0)
+    options = {"elinewidth": 0.8, "capsize": 2, "zorder": 3, **style}
+    return ax.errorbar(point["gap"], point[score], xerr=reach, **options)

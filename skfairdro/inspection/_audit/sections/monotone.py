@@ -16,6 +16,7 @@ from skfairdro._data.containers import (
     take_rows,
 )
 from skfairdro._data.screening import unscreened
+from skfairdro._shapley.pool import Pool
 from skfairdro._utils.text import quietly
 from skfairdro._utils.types import Floats, Indices
 from skfairdro._verify import kept_signs
@@ -24,7 +25,6 @@ from skfairdro.inspection._audit.inputs import AuditInputs
 from skfairdro.inspection._audit.layout import Block, TextTable
 from skfairdro.inspection._audit.phrases import outcome
 from skfairdro.inspection._audit.section import Audit, Section
-from skfairdro.inspection._explain.pool import Pool
 
 _N_ROWS, _N_VALUES = 24, 9
 _MOST_COLUMNS = 40

@@ -8,6 +8,9 @@ import pandas as pd
 
 from skfairdro._data.containers import as_table, count_rows, indexable, table_or_none, take_rows
 from skfairdro._data.screening import unscreened
+from skfairdro._shapley.players import Players
+from skfairdro._shapley.rows import explain
+from skfairdro._shapley.walks import rough_values
 from skfairdro._utils.limits import FEWEST_PEOPLE
 from skfairdro._utils.types import Indices
 from skfairdro.inspection._audit.data import ReportData
@@ -20,14 +23,21 @@ from skfairdro.inspection._audit.layout import (
     largest_groups_note,
 )
 from skfairdro.inspection._audit.section import Audit, Section
-from skfairdro.inspection._explain.reasons import explain
-from skfairdro.inspection._explain.shapley import rough_values
 from skfairdro.metrics._criteria import unknown_favourable
 
 _ROWS, _CELLS = 400, 2**13  # explained by default
 _WIDEST = 200  # columns, by default
 _REFERENCE_ROWS = 512
 _REASONS = 5  # for each group
+
+
+def check_feature_groups(feature_groups: Any, model: Any, X: Any) -> None:
+    """Refuse groups that do not fit ``X``, whether or not the report will have reasons."""
+    if feature_groups is None:
+        return
+    if model is None or (table := table_or_none(X)) is None:
+        raise ValueError("feature_groups is for the reasons, which need a model and a table X.")
+    Players.of(table, feature_groups)
 
 
 def _applies(audit: Audit) -> bool:
@@ -48,7 +58,8 @@ def _compute(audit: Audit) -> dict[str, Any]:
     if most_rows is None:
         if reference is None:
             return {"no_reasons": "Pass the training rows as reference, or set max_explained_rows."}
-        if (width := as_table(audited.X).shape[1]) > _WIDEST or audited.votes:
+        width = len(Players.of(as_table(audited.X), audit.feature_groups).names)
+        if width > _WIDEST or audited.votes:
             return {"no_reasons": "They are slow to find for this model. Set max_explained_rows."}
         most_rows = min(_ROWS, _CELLS // width)
     rng, X = np.random.default_rng(0), indexable(audited.X)
@@ -61,7 +72,9 @@ def _compute(audit: Audit) -> dict[str, Any]:
     tables = take_rows(X, rows), take_rows(reference, compared)
     try:
         with unscreened():
-            found = explain(audited.model, audited.stack, *tables, rough_values)
+            found = explain(
+                audited.model, audited.stack, *tables, rough_values, audit.feature_groups
+            )
     except (TypeError, ValueError):  # its text may quote people's values
         return {"no_reasons": "The model or the rows rule them out. Call reason_codes to see why."}
     values = audited.direction * found.to_numpy()

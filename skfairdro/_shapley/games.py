@@ -18,9 +18,10 @@ from skfairdro._data.encoder import EncodedTable
 from skfairdro._data.screening import unscreened
 from skfairdro._models.modules import tensor_options
 from skfairdro._models.net import FittedNet
+from skfairdro._shapley.players import joint_cells
+from skfairdro._shapley.pool import Pool
+from skfairdro._shapley.walks import Walks
 from skfairdro._utils.types import Floats, Indices, Mask
-from skfairdro.inspection._explain.pool import Pool
-from skfairdro.inspection._explain.shapley import Walks
 from skfairdro.networks._architecture import as_logits, has_global_hooks, is_altered
 
 _CELLS_AT_ONCE = 2**21
@@ -28,15 +29,21 @@ _ROWS_AT_ONCE = 1024  # so that a hidden layer stays in the cache
 
 
 class ModelGame:
-    """Builds each mixed row and asks for its ``score``. Only the ``columns`` of the pool change."""
+    """Builds each mixed row and asks for its ``score``.
 
-    def __init__(self, score: Callable[[Any], Floats], pool: Pool, columns: list[int]) -> None:
-        self._score, self._pool, self._columns = score, pool, columns
+    Only the ``columns`` of the pool change, each in the step of the player that ``owns`` it.
+    """
+
+    def __init__(
+        self, score: Callable[[Any], Floats], pool: Pool, columns: list[int], owns: Indices
+    ) -> None:
+        self._score, self._pool, self._columns, self._owns = score, pool, columns, owns
         self._at_once = max(1, _CELLS_AT_ONCE // pool.table.shape[1])
         # Missing cells get a negative code, as a model may tell None from NaN.
-        self.cells = np.column_stack([distinct(column_at(pool.table, j))[0] for j in columns])
+        cells = np.column_stack([distinct(column_at(pool.table, j))[0] for j in columns])
         if pool.stored is not None:  # or a stored zero from an absent one
-            self.cells = 2 * self.cells + pool.stored[:, columns]
+            cells = 2 * cells + pool.stored[:, columns]
+        self.cells = joint_cells(cells, owns)
 
     def along(self, walks: Walks) -> Floats:
         walk, step = np.nonzero(walks.taken)
@@ -54,7 +61,7 @@ class ModelGame:
 
     def _mixed(self, starts: Indices, ends: Any, masks: Mask) -> Floats:
         sources = np.repeat(starts[:, None], self._pool.table.shape[1], axis=1)
-        sources[:, self._columns] = np.where(masks, ends, starts[:, None])
+        sources[:, self._columns] = np.where(masks[:, self._owns], ends, starts[:, None])
         with unscreened():
             return self._score(self._pool.mix(sources))
 
@@ -68,21 +75,21 @@ def has_additive_stem(net: FittedNet) -> bool:
 class StemGame:
     """The decision function of ``net`` on mixtures of the rows of a dense ``table``.
 
-    The columns are those that the net reads, in their order in X. A cell's *term* is what it adds
-    to the stem's output for a blank row, one of zeros and unseen levels.
+    ``owns`` has the player of each column that the net reads, in their order in X. The *term* of a
+    player's cells is what they add to the stem's output for a blank row, one of zeros and unseen
+    levels.
     """
 
-    def __init__(self, net: FittedNet, table: EncodedTable) -> None:
+    def __init__(self, net: FittedNet, table: EncodedTable, owns: Indices) -> None:
         encoder, module = net.encoder, net.module
         self._table, self._cut, self._options = table, net.cut, tensor_options(module)
         self._stem, self._body = module.get_submodule("stem"), module.get_submodule("body")
         order = np.argsort(encoder.numeric + encoder.categorical)
         raw = [*table.values.T, *table.codes.T]
-        self.cells = np.column_stack(
-            [pd.factorize(raw[j], use_na_sentinel=False)[0] for j in order]
-        )
-        # The column that each of the stem's inputs belongs to.
-        owners, n_numeric = np.argsort(order), len(encoder.numeric)
+        cells = [pd.factorize(raw[j], use_na_sentinel=False)[0] for j in order]
+        self.cells = joint_cells(np.column_stack(cells), owns)
+        # The player that each of the stem's inputs belongs to.
+        owners, n_numeric = owns[np.argsort(order)], len(encoder.numeric)
         self._numeric_owners = np.append(owners[:n_numeric], owners[encoder.flagged])
         self._code_owners = owners[n_numeric:]
         self._blank_codes = self._tensor(encoder.first_codes[None])

@@ -2,7 +2,8 @@
 
 A *walk* turns one row into another a column at a time, and credits each column with the change in
 the score at its step. The value of a column for a row ``x`` is its mean credit, over all orders of
-the columns and over all reference rows, in walks that end at ``x``.
+the columns and over all reference rows, in walks that end at ``x``. A column here is a
+player of the game, and may stand for several of X.
 """
 
 from collections.abc import Iterable
