@@ -151,7 +151,8 @@ def test_a_sentinel_is_named_and_a_row_of_weight_zero_has_no_effect(people):
     clean = fair(None).fit(X, y).score(X, y)
     X.loc[0, "hours"] = 999_999
     with pytest.warns(UserWarning, match="'hours' has a few values far"):
-        fair(None).fit(X, y)
+        fair(None, hidden_layer_sizes=()).fit(X, y)
+    assert fair(None).fit(X, y).score(X, y) > clean - 0.01
     with pytest.warns(UserWarning, match="'hours' has a few values far.*feature_scale"):
         WDROBoundEstimator(LogisticRegression(), feature_scale="std").fit(X[["age", "hours"]], y)
     assert fair(None).fit(X, y, sample_weight=X.index > 0).score(X, y) > clean - 0.01

@@ -109,7 +109,8 @@ class ColumnEncoder:
     types the columns of another library's model does not, since that model may not either.
     ``widths`` are the bytes of the floats in which the numeric columns came, if that is known.
 
-    ``units`` are those of ``feature_scale="auto"``, which a wrapper has asked for.
+    ``units`` are those of ``feature_scale="auto"``, which a wrapper has asked for. ``limits`` are
+    the lowest and the highest raw values that the net tells apart: it clips moved rows itself.
 
     A ``compact`` encoder keeps a wide sparse table sparse: it centres no column that is mostly
     zero, and may leave out those that were all zero.
@@ -138,6 +139,7 @@ class ColumnEncoder:
     widths: Indices | None = None
     respells: bool = True
     units: Floats | None = None
+    limits: Floats | None = None
 
     @classmethod
     def fit(
@@ -246,6 +248,11 @@ class ColumnEncoder:
             if (levels := respell(found, coded, knows(self.names[position]))) != found:
                 X = write_levels(X, where[position], rows, levels)
         return X
+
+    @property
+    def clipped_std(self) -> Floats:
+        """``std``, or about that of a column within its ``limits``, which set its scale."""
+        return self.std if self.limits is None else np.minimum(self.std, self.scale)
 
     @property
     def n_numeric_inputs(self) -> int:

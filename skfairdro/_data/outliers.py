@@ -1,21 +1,26 @@
-"""What a numeric column is like without its outliers.
+"""A numeric column without its outliers: its unit, and the limits at which a net clips it.
 
 Its *typical distance* is the median of its non-zero distances from its median, and an outlier lies
 more than ``_FENCE`` of those from the median. Weights count as repeated rows.
 """
 
+import math
 from collections.abc import Iterator
 from dataclasses import replace
 
 import numpy as np
 from scipy import sparse
 
+from skfairdro._data.containers import densify
 from skfairdro._data.encoder import EncodedTable
 from skfairdro._utils.limits import FEWEST_PEOPLE
-from skfairdro._utils.types import Floats, Indices
+from skfairdro._utils.types import Array, Floats, Indices
 
 _FENCE = 6  # four standard deviations of a normal column
 _MOST_SORTED = 2**14
+_INFLATED = 5  # a standard deviation of so many units leaves the other values too close together
+_REACHES = _FENCE * 2.0 ** np.arange(13)
+_BEYOND_CHANCE = 10  # as a chi-squared statistic
 
 
 def with_units(table: EncodedTable, weight: Floats) -> EncodedTable:
@@ -33,6 +38,65 @@ def with_units(table: EncodedTable, weight: Floats) -> EncodedTable:
         if len(values) and values.min() < values.max():
             units[j] = _unit(values, weights, people)
     return replace(table, encoder=replace(table.encoder, units=units))
+
+
+def with_limits(table: EncodedTable, y: Array, weight: Floats) -> EncodedTable:
+    """``table``, whose encoder has limits for the columns that their outliers dominate.
+
+    A limit is at the fence, or as much further out as helps to foretell ``y``, which holds class
+    indices or floats. A side without outliers stays open. The column is standardised as clipped.
+    """
+    encoder, rows = table.encoder, np.flatnonzero(weight)
+    if encoder.compact:
+        return table
+    units = encoder.units if encoder.units is not None else with_units(table, weight).encoder.units
+    assert units is not None
+    limits = np.outer([-np.inf, np.inf], np.ones(len(units)))
+    center, scale = encoder.center.copy(), encoder.scale.copy()
+    for j in np.flatnonzero((encoder.std / _INFLATED > units) & ~encoder.binary).tolist():
+        column = densify(table.values[:, [j]])[:, 0]
+        present = rows[~np.isnan(column[rows])]
+        values, shares = column[present], weight[present] / weight[present].sum()
+        median, typical = _median_and_distance(values, shares)
+        offsets = (values - median) / typical
+        reach, far = _reach(offsets, y[present], shares), np.abs(offsets) > _FENCE
+        if y.dtype.kind == "f" and far.any():  # other columns can hide a tail that y follows
+            reach = max(
+                reach, _reach(offsets[far], y[present][far], shares[far] / shares[far].sum())
+            )
+        if (beyond := np.array([offsets.min() < -reach, offsets.max() > reach])).any():
+            limits[beyond, j] = (median + typical * np.array([-reach, reach]))[beyond]
+            mean, std = _moments(offsets.clip(-reach, reach), shares)
+            center[j], scale[j] = median + typical * mean, typical * std
+    if np.isinf(limits).all():
+        return table
+    return replace(table, encoder=replace(encoder, center=center, scale=scale, limits=limits))
+
+
+def _reach(offsets: Floats, y: Array, shares: Floats) -> float:
+    """The fence, or if a wider clip follows ``y`` better than chance allows, the widest as good."""
+    farthest = np.abs(offsets).max()
+    reaches = np.append(_REACHES[farthest > _REACHES], farthest)
+    explained = np.array([_explained(offsets.clip(-r, r) / r, y, shares) for r in reaches])
+    good = explained >= explained.max() - _BEYOND_CHANCE * (shares @ shares)
+    return reaches[0] if good[0] else reaches[good][-1]
+
+
+def _explained(values: Floats, y: Array, shares: Floats) -> float:
+    """The squared correlation with a numeric ``y``, or the share of variance between classes."""
+    mean, std = _moments(values, shares)
+    weighted = shares * (values - mean) / (std or 1)
+    if y.dtype.kind == "f":
+        mean, std = _moments(y, shares)
+        return float(weighted @ (y - mean) / (std or 1)) ** 2
+    sums, sizes = np.bincount(y, weighted), np.bincount(y, shares)
+    return float(np.sum(sums[sizes > 0] ** 2 / sizes[sizes > 0]))
+
+
+def _moments(values: Floats, shares: Floats) -> tuple[float, float]:
+    """The mean and the standard deviation."""
+    mean = float(shares @ values)
+    return mean, float(shares @ np.square(values - mean)) ** 0.5
 
 
 def _nonzero_cells(block: Floats, weight: Floats) -> Iterator[tuple[int, Indices, Floats]]:
@@ -56,9 +120,9 @@ def _unit(values: Floats, weights: Floats, people: Floats) -> float:
     median, typical = _median_and_distance(values, weights)
     kept = np.abs(values - median) / _FENCE <= typical
     offsets, shares = (values[kept] - median) / typical, weights[kept] / weights[kept].sum()
-    unit = typical * np.sqrt(shares @ np.square(offsets - shares @ offsets))
+    unit = typical * _moments(offsets, shares)[1]
     if people[kept][offsets != 0].sum() < FEWEST_PEOPLE:  # it would give their values away
-        return 10.0 ** np.round(np.log10(unit))
+        return 10.0 ** round(math.log10(unit))
     return unit
 
 

@@ -268,7 +268,7 @@ class NetEstimator(_FittedState):
     def _new_net(self, inputs: FitInputs) -> tuple[FittedNet, EncodedTable]:
         X, y, weight, correction = inputs.X, inputs.y, inputs.weight, inputs.correction
         device, name = resolve_device(self.device), self._architecture_name(inputs)
-        table = inputs.first_table(name, self.categorical_features)
+        table = inputs.first_table(name, self._sizes, self.categorical_features)
         classes, link = self._classes, self._link(y, weight)
         n_classes = 0 if classes is None else len(classes)
         signs, incumbent = inputs.signs(name, table.encoder, n_classes), None
@@ -278,7 +278,9 @@ class NetEstimator(_FittedState):
             first, name = name, self._architecture_name(inputs)
             categorical = categorical_for(incumbent, X, table.encoder)
             if categorical is not None or name != first:
-                table = inputs.first_table(name, categorical or self.categorical_features)
+                table = inputs.first_table(
+                    name, self._sizes, categorical or self.categorical_features
+                )
             table = scored.recoded(table)
             signs = inputs.signs(name, table.encoder, n_classes)
         if name is None:

@@ -9,7 +9,7 @@ import pandas as pd
 
 from skfairdro._data.containers import as_table, positions_of, take_rows
 from skfairdro._data.encoder import ColumnEncoder, EncodedTable
-from skfairdro._data.outliers import with_units
+from skfairdro._data.outliers import with_limits, with_units
 from skfairdro._estimator.correction.fitting import Correction, unread_columns
 from skfairdro._estimator.correction.signs import correction_signs
 from skfairdro._models.incumbent import Incumbent, ScoredTable
@@ -41,8 +41,10 @@ class FitInputs:
     correction: Correction | None = None
     monotonic_cst: Any = None
 
-    def first_table(self, name: str | None, categorical_features: Any) -> EncodedTable:
-        """``X`` under a new coding."""
+    def first_table(
+        self, name: str | None, sizes: list[int] | None, categorical_features: Any
+    ) -> EncodedTable:
+        """``X`` under a new coding, for a net with hidden layers of these or the default sizes."""
         X, weight = as_table(self.X), self.weight
         counted = X if weight.all() else take_rows(X, np.flatnonzero(weight))
         unread = unread_columns(X, self.withheld, self.correction)
@@ -55,6 +57,8 @@ class FitInputs:
             return table
         if self.extras.needs_units:
             table = with_units(table, weight)
+        if ARCHITECTURES[name].clips and sizes != []:
+            table = with_limits(table, self.y, weight)
         encoder = ARCHITECTURES[name].encoding(table.encoder)
         return replace(table, encoder=self.extras.rescale(encoder))
 

@@ -120,12 +120,13 @@ class StagedModel:
     """A model as a *state*, which is a sum of one term for each input, and then ``stages``.
 
     ``state`` takes rows as the final estimator gets them. A numeric input's term is its ``curve``,
-    or where that is None, a straight line with the slope of the affine stages ``first``. If the
-    model is ``clipped``, each curve is such a line cut off at both ends. With a ``reason`` the
-    stages compute the model, but prove nothing.
+    or where that is None, a straight line with the slope of the affine stages ``first``. With
+    ``limits``, each term is such a line of the input clipped to its own lowest and highest value,
+    which may be infinite. With a ``reason`` the stages compute the model, but prove nothing.
 
-    Only a ``net`` of ours has curves. If it corrects an incumbent, the last inputs are that one's
-    scores, which count as zero in ``state``; and the last entries of the state are the scores too.
+    Only a ``net`` of ours has curves or limits. If it corrects an incumbent, the last inputs are
+    that one's scores, which count as zero in ``state``; and the last entries of the state are
+    the scores too.
     """
 
     state: Callable[[Any], Tensor]
@@ -135,7 +136,7 @@ class StagedModel:
     reason: str | None = None
     net: FittedNet | None = None
     curve: Callable[[int], Curve | None] = lambda _: None
-    clipped: bool = False
+    limits: Tensor | None = None
 
     def inputs(self, X: Any, which: Indices) -> sparse.csr_array:
         """Some of the net's numeric inputs, for rows as it gets them."""

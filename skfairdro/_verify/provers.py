@@ -44,7 +44,7 @@ def view_model(
     ``encoder`` has typed the columns of the training rows. ``movement`` may be empty.
     """
     check_columns(model, X)
-    table, std = MovableRows.read(X, encoder, movement), encoder.std[movement.columns]
+    table, std = MovableRows.read(X, encoder, movement), encoder.clipped_std[movement.columns]
     opened = OpenedModel(model, table.X, regression, response)
     view = ModelView(opened, table, np.where(std, std, table.scale))
     try:
@@ -80,7 +80,7 @@ def _check_row_wise(view: ModelView) -> None:
 def _staged_view(view: ModelView, model: StagedModel) -> ModelView:
     """The view whose region suits the model's terms."""
     inputs = view.opened.feeds(view.table.positions).inputs.tolist() if model.net else []
-    if model.clipped and inputs:
+    if model.limits is not None and model.limits[:, inputs].isfinite().any():
         return ClippedView(view, model)
     curves = [curve for k in inputs if (curve := model.curve(k)) is not None]
     return CurvesView(view, model, curves) if curves else LinesView(view, model)

@@ -14,7 +14,7 @@ from skfairdro._utils.norms import Vectors
 from skfairdro._utils.text import some, warn
 from skfairdro._utils.types import Array, Floats, Indices
 from skfairdro._utils.validation import own_method
-from skfairdro.networks._tabular import InputLayer, TabularNet
+from skfairdro.networks._tabular import ClippedLayer, InputLayer, TabularNet
 
 # Gaussian priors: each adds (its value) x (sum of squared weights) / rows to the mean loss.
 _LEVEL_PRIOR = 15.0
@@ -190,6 +190,7 @@ class BuiltIn(Architecture):
     """A ``TabularNet``. A new architecture implements ``build`` and joins ``ARCHITECTURES``."""
 
     built_in = may_rescale = True
+    clips = False  # whether, with hidden layers, it keeps its inputs within the encoder's limits
     module: TabularNet
 
     @staticmethod
@@ -234,10 +235,17 @@ class BuiltIn(Architecture):
             return
         if not resumed:
             use, remedy = "This net divides it by", "use module='curves', which reads ranks"
-            return warn_of_outliers(names, encoder.std, encoder.spread, use, remedy)
+            std = (
+                encoder.std
+                if encoder.limits is None
+                else encoder.std * np.isinf(encoder.limits).all(0)
+            )
+            return warn_of_outliers(names, std, encoder.spread, use, remedy)
         rows = np.linspace(0, len(table) - 1, table.rows_at_once(512)).astype(np.intp)
-        sizes = table.batch(rows).numeric[:, : len(names)].square().mean(0).sqrt()
-        if far := [names[j] for j in np.flatnonzero(sizes > _FAR)]:
+        given = table.batch(rows, device=self.level_weights.device).numeric
+        read = stem.clip(given) if isinstance(stem := self.module.stem, ClippedLayer) else given
+        unlike = (read.square().mean(0).sqrt() > _FAR) | ((read != given).double().mean(0) > 0.5)
+        if far := [names[j] for j in np.flatnonzero(unlike.cpu()[: len(names)])]:
             warn(
                 f"Column {some(map(repr, far))} lies far outside the scale that the first fit or "
                 "chunk fixed, as when it was empty there, and may swamp the others. Start from "

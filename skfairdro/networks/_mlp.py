@@ -13,30 +13,47 @@ from scipy import sparse
 from torch import Tensor, nn
 
 from skfairdro._data.encoder import Batch, EncodedTable
-from skfairdro.networks._architecture import BuiltIn, as_logits, is_altered, with_offset
-from skfairdro.networks._tabular import InputLayer, TabularNet, linear_layer, relu_backward
+from skfairdro.networks._architecture import BuiltIn, FirstFit, as_logits, is_altered, with_offset
+from skfairdro.networks._tabular import (
+    ClippedLayer,
+    InputLayer,
+    TabularNet,
+    linear_layer,
+    relu_backward,
+)
 
 
 class MLP(BuiltIn):
-    """A ReLU network; without hidden layers, a linear model."""
+    """A ReLU network that clips outliers; without hidden layers, a linear model that does not."""
 
-    reads_sparse = True
-    additive_stem = True
+    reads_sparse = additive_stem = clips = True
+
+    @staticmethod
+    def lay_out(fit: FirstFit, sizes: list[int]) -> tuple[dict[str, Any], dict[str, Tensor]]:
+        """The encoder's limits, in encoded units."""
+        encoder = fit.table.encoder
+        if encoder.limits is None:
+            return {}, {}
+        ends = (encoder.limits - encoder.center) / encoder.scale
+        plain = np.ma.masked_invalid(ends).T.tolist()  # an open end becomes None
+        return {"limits": [[j, *pair] for j, pair in enumerate(plain) if pair != [None, None]]}, {}
 
     @staticmethod
     def build(
         spec: Mapping[str, Any], generator: torch.Generator
     ) -> tuple[nn.Module, nn.Sequential]:
         widths = [*spec["hidden_layer_sizes"], spec["n_outputs"]]
-        stem = InputLayer(spec["n_numeric"], sum(spec["level_counts"]), widths[0], generator)
+        sizes = spec["n_numeric"], sum(spec["level_counts"]), widths[0], generator
+        stem = ClippedLayer(spec["limits"], *sizes) if "limits" in spec else InputLayer(*sizes)
         body = nn.Sequential()
         for n_inputs, width in pairwise(widths):
             body.extend([nn.ReLU(), linear_layer(n_inputs, width, generator)])
         return stem, body
 
     def gradients(self, table: EncodedTable | None = None) -> "Backprop | None":
-        kinds = list(map(type, self.own_layers()))
-        plain = kinds == [InputLayer, *[nn.ReLU, nn.Linear] * (len(kinds) // 2)]
+        first, *rest = map(type, self.own_layers())
+        plain = first in (InputLayer, ClippedLayer)
+        plain &= rest == [nn.ReLU, nn.Linear] * (len(rest) // 2)
         plain &= not any(map(is_altered, self.module.modules()))
         return Backprop(self.module) if plain and self.level_weights.is_cpu else None
 
@@ -54,10 +71,11 @@ class Backprop:
         # The same weights, out of autograd's sight.
         *values, self._levels = (parameter.detach() for parameter in self._parameters)
         self._layers = [(w, w.t(), bias) for w, bias in zip(values[::2], values[1::2], strict=True)]
+        self._clip = stem.clip if isinstance(stem, ClippedLayer) else lambda numeric: numeric
         self._one_hots: dict[int, tuple[sparse.csc_array, Tensor]] = {}
 
     def forward(self, batch: Batch) -> Tensor:
-        output, self._inputs = batch.numeric.detach(), list[Tensor]()
+        output, self._inputs = self._clip(batch.numeric.detach()), list[Tensor]()
         for depth, (_, transposed, bias) in enumerate(self._layers):
             self._inputs.append(output.relu_() if depth else output)
             output = torch.addmm(bias, output, transposed)

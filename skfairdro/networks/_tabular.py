@@ -1,6 +1,7 @@
 """The frame that the built-in networks share: a stem that reads columns, then a body."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -49,6 +50,30 @@ class InputLayer(nn.Module):
 
     def forward(self, numeric: Tensor, codes: Tensor) -> Tensor:
         return add_levels(self.linear, self.levels, numeric, codes)
+
+
+class ClippedLayer(InputLayer):
+    """The same after a clip of some numeric inputs, each given as ``[input, low, high]``.
+
+    None is an open end. A clip shortens each entry of a move, so it raises no Lipschitz constant.
+    """
+
+    low: Tensor
+    high: Tensor
+
+    def __init__(self, limits: Sequence[Sequence[Any]], n_numeric: int, *sizes: Any) -> None:
+        super().__init__(n_numeric, *sizes)
+        for side, (name, end) in enumerate([("low", -math.inf), ("high", math.inf)], start=1):
+            ends = torch.full((n_numeric,), end, dtype=torch.float32)
+            for limit in limits:
+                ends[limit[0]] = end if limit[side] is None else limit[side]
+            self.register_buffer(name, ends, persistent=False)
+
+    def clip(self, numeric: Tensor) -> Tensor:
+        return numeric.clamp(self.low.to(numeric.dtype), self.high.to(numeric.dtype))
+
+    def forward(self, numeric: Tensor, codes: Tensor) -> Tensor:
+        return super().forward(self.clip(numeric), codes)
 
 
 def add_levels(linear: nn.Linear, levels: Tensor, numeric: Tensor, codes: Tensor) -> Tensor:

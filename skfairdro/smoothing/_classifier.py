@@ -347,7 +347,7 @@ cross_fitted_gap_, cross_fitted_interval_
     def _rescale(self, encoder: ColumnEncoder) -> ColumnEncoder:
         """Scale each column by its spread with the noise, which may dwarf its own."""
         movement, scale = Movement.resolve(encoder, self._scale), encoder.scale.copy()
-        spread = np.hypot(encoder.std[movement.columns], self._noise.sigma * movement.scale)
+        spread = np.hypot(encoder.clipped_std[movement.columns], self._noise.sigma * movement.scale)
         scale[movement.columns] = np.maximum(scale[movement.columns], spread)
         return replace(encoder, scale=scale)
 

@@ -28,7 +28,7 @@ from skfairdro.networks._architecture import as_logits, is_altered
 from skfairdro.networks._build import architecture_of
 from skfairdro.networks._curves.architecture import Curves
 from skfairdro.networks._curves.layers import CurveLayer, Members
-from skfairdro.networks._tabular import InputLayer
+from skfairdro.networks._tabular import ClippedLayer, InputLayer
 from skfairdro.smoothing._noise import NoiseDraws, NoiseUse
 from skfairdro.smoothing._scores import median_logit, shares_where_certain
 from skfairdro.smoothing._voting import Counts, Voter
@@ -167,10 +167,15 @@ class CorrectionVoter(NetVoter):
 
 @dataclass
 class _CleanRows:
-    """Rows without noise: what each layer adds, and the movable cells that are missing."""
+    """Rows without noise: what each layer adds, and the movable cells that are missing.
+
+    ``room`` is the least and the greatest noise that leaves each cell within the net's limits, for
+    the movable columns that it clips.
+    """
 
     offsets: list[Array]  # each (rows, width, 1)
     missing: Mask
+    room: Floats  # (rows, 2, columns)
 
 
 @dataclass
@@ -184,7 +189,8 @@ class _CleanReluRows(_CleanRows):
 class LinearStartVoter(NetVoter):
     """For a net that starts with a linear layer, where W (x + e) = W x + W e.
 
-    ``W x`` is computed once a row and ``W e`` once a draw, both in float64.
+    ``W x`` is computed once a row and ``W e`` once a draw, both in float64. Where the net clips
+    x or x + e, a row has draws of its own: clip(x + e) - clip(x).
     """
 
     def __init__(self, first: nn.Module, rest: list[nn.Module], *args: Any) -> None:
@@ -193,9 +199,14 @@ class LinearStartVoter(NetVoter):
         self.first = copy.deepcopy(first).to("cpu", torch.float64)
         (linear,) = (part for part in self.first.modules() if isinstance(part, nn.Linear))
         self.projection = _array(linear.weight)[:, self.movement.columns] * self.movement.step
+        limits = np.outer([-np.inf, np.inf], np.ones(len(self.movement.columns)))
+        if isinstance(first, ClippedLayer):
+            limits = _array(torch.stack([first.low, first.high]))[:, self.movement.columns]
+        self.clipped = np.flatnonzero(np.isfinite(limits).any(axis=0))
+        self.limits = limits[:, self.clipped]
 
     def read(self, rows: EncodedTable) -> _CleanRows:
-        starts, missing = [], []
+        starts, missing, room = [], [], []
         for chunk in rows.chunks():
             batch = rows.batch(chunk)
             with torch.no_grad():
@@ -205,8 +216,10 @@ class LinearStartVoter(NetVoter):
                     starts.append(self.first(batch.dense()).numpy())
             absent = np.zeros(batch.numeric.shape, bool) if batch.missing is None else batch.missing
             missing.append(np.asarray(absent)[:, self.movement.columns])
+            inputs = batch.numeric.numpy()[:, None, self.movement.columns[self.clipped]]
+            room.append((self.limits - inputs) / self.movement.step[self.clipped])
         offsets = [offset[:, :, None] for offset in self._offsets(np.concatenate(starts))]
-        return _CleanRows(offsets, np.concatenate(missing))
+        return _CleanRows(offsets, np.concatenate(missing), np.concatenate(room))
 
     def _offsets(self, start: Floats) -> list[Floats]:
         return [start]
@@ -216,14 +229,28 @@ class LinearStartVoter(NetVoter):
     ) -> Iterator[tuple[Indices, Array]]:
         """``size`` rows at a time, with ``W e`` for them. A missing cell gets no noise."""
         shared = (self.projection @ draws.T).astype(dtype)
-        incomplete = np.asarray(read.missing.any(axis=1))
+        least, most = read.room[active].transpose(1, 0, 2)
+        ends = (
+            draws[:, self.clipped].min(axis=0, initial=0),
+            draws[:, self.clipped].max(axis=0, initial=0),
+        )
+        cut_short = ((least > ends[0]) | (most < ends[1])).any(axis=1)
+        differs = cut_short | read.missing[active].any(axis=1)
         for part in slices(len(active), size):
             rows, shifts = active[part], shared
-            if incomplete[rows].any():
+            if differs[part].any():
                 shifts = np.repeat(shared[None], len(rows), axis=0)
-                for index in np.flatnonzero(incomplete[rows]):
-                    shifts[index] = (self.projection * ~read.missing[rows[index]]) @ draws.T
+                for index in np.flatnonzero(differs[part]):
+                    row = rows[index]
+                    own = self._within(read.room[row], draws) if cut_short[part][index] else draws
+                    shifts[index] = (self.projection * ~read.missing[row]) @ own.T
             yield rows, shifts
+
+    def _within(self, room: Floats, draws: Floats) -> Floats:
+        """What the clip leaves of the draws, for a row with so much ``room``."""
+        own = draws.copy()
+        own[:, self.clipped] = draws[:, self.clipped].clip(*room) - np.clip(0, *room)
+        return own
 
     def logits(self, read: Any, active: Indices, draws: Floats) -> Iterator[Array]:
         for rows, shifts in self._shifts(read, active, draws, 1, np.float64):
@@ -274,7 +301,7 @@ class ReluVoter(LinearStartVoter):
             squares = squares @ weight.T**2 + offset[:, :, 0] ** 2
         n_roundings = max(_FEWEST_ROUNDINGS, *(offset.shape[1] for offset in read.offsets))
         error = n_roundings * np.sqrt(squares.max(axis=1))
-        return _CleanReluRows(read.offsets, read.missing, rows, error)
+        return _CleanReluRows(read.offsets, read.missing, read.room, rows, error)
 
     def _votes(self, parts: Iterable[Array], read: Any, active: Indices, draws: Floats) -> Counts:
         counts, done = np.empty((len(active), self.n_classes), dtype=np.int64), 0
@@ -305,7 +332,10 @@ class ReluVoter(LinearStartVoter):
         for start, stop in pairwise(edges):
             dtype = np.float64 if is_far[start] else self.dtype
             own = [offset[start:stop].astype(dtype) for offset in offsets]
-            yield from self._kernel(_CleanRows(own, read.missing[active[start:stop]]), draws, dtype)
+            rows = active[start:stop]
+            yield from self._kernel(
+                _CleanRows(own, read.missing[rows], read.room[rows]), draws, dtype
+            )
 
     def _kernel(self, read: _CleanRows, draws: Floats, dtype: Any) -> Iterator[Array]:
         active = np.arange(len(read.missing))
@@ -362,7 +392,7 @@ def _array(tensor: Any) -> Floats:
 
 def _precision(encoder: ColumnEncoder, movement: Movement, sigma: float) -> Any:
     """Float32, unless the noise is so faint beside some column's values that rounding nears it."""
-    size = encoder.std + np.abs(encoder.median - encoder.center)
+    size = encoder.clipped_std + np.abs(encoder.median - encoder.center)
     faint = sigma * movement.scale < _FAINT_NOISE * size[movement.columns]
     return np.float64 if faint.any() else np.float32
 
@@ -381,7 +411,7 @@ def net_voter(net: FittedNet, movement: Movement, sigma: float) -> NetVoter:
     if is_curves and on_cpu and precision is np.float32:
         return CurvesVoter(net.copy().module.float(), *common)
     plain = [layer for layer in layers if type(layer) not in _NO_OPS]
-    if not plain or type(plain[0]) not in (nn.Linear, InputLayer):
+    if not plain or type(plain[0]) not in (nn.Linear, InputLayer, ClippedLayer):
         may_trace = on_cpu and not net.architecture.built_in
         if may_trace and (same := as_relu_layers(module, net.architecture.n_inputs(net.encoder))):
             return net_voter(replace(net, module=same), movement, sigma)

@@ -230,6 +230,17 @@ def test_a_smoothed_fair_model_is_exported_as_its_vote():
     assert_same_answers(session, model, new_people(), tolerance=1e-5)
 
 
+def test_the_clip_of_outliers_is_exported_after_the_noise():
+    rng = np.random.default_rng(0)
+    X = rng.normal(size=(200, 2))
+    y = X.sum(axis=1) > 0
+    X[::20, 0] = 999_999
+    model = SmoothedClassifier(n_samples=25, max_epochs=5, random_state=0).fit(X, y)
+    high = model.encoder_.limits[1, 0]
+    X[:5, 0] = high - 0.1, high, high + 0.1, -999, np.nan
+    assert_same_answers(serve(model), model, X[:21], 1e-5)
+
+
 def test_a_smoothed_module_votes_among_several_classes():
     X = np.random.default_rng(0).normal(size=(200, 3))
     model = SmoothedClassifier(

@@ -9,7 +9,7 @@ from skfairdro._data.screening import Seen
 Attributes = dict[str, Any]
 
 _ADDED: dict[str, Attributes] = {
-    "columns": {"spare": None, "widths": None, "respells": True, "units": None},
+    "columns": {"spare": None, "widths": None, "respells": True, "units": None, "limits": None},
     "incumbent": {"cut": 0.0, "votes": False, "bases": {}},
 }
 

@@ -16,15 +16,14 @@ from torch.nn import functional as F
 from skfairdro._utils.norms import dual_norm, steepest
 from skfairdro._utils.types import Floats, Indices
 from skfairdro._verify.balls.view import ModelView, StagedView, as_vectors
-from skfairdro._verify.lipschitz.constants import lipschitz_constants
+from skfairdro._verify.lipschitz.constants import MARGIN, lipschitz_constants
 from skfairdro._verify.lipschitz.multipliers import unit_constants
 from skfairdro._verify.model import StagedModel
 from skfairdro._verify.network.relaxation import Enclosure, Intervals, Plane, Region, Relaxation
 from skfairdro._verify.network.stages import Circuit, build_circuit, fold, run
-from skfairdro.networks._curves.knots import CLIP
 
 _MOST_WORK = 2e6  # multiplications a row, for the range of one gate's inputs
-_VALUES_AT_ONCE = 2**18
+_VALUES_AT_ONCE, _KEPT_INPUTS = 2**18, 2**21
 _FAR = 1e6
 _N_TRIALS, _N_STARTS, _N_STEPS = 256, 8, 30
 
@@ -138,12 +137,12 @@ class LinesView(StagedView):
 
     def rays(self, directions: ArrayLike, norm: float) -> tuple[Floats, Floats]:
         """They come from a local search."""
-        start = self.origin[:1]
         with torch.no_grad():
-            here = run(self.stages, start)
+            here = run(self.stages, self.origin[:1])
 
         def slopes(moves: Tensor) -> Tensor:
-            return (run(self.stages, start + _FAR * moves @ self.network.entry) - here) / _FAR
+            far = self._moved(np.zeros(1, np.intp), _FAR * moves[:, self.driven])
+            return (run(self.stages, far) - here) / _FAR
 
         parts = as_vectors(directions).split(256)
         found = [_find_rays(slopes, part, len(self.scale), norm) for part in parts]
@@ -161,37 +160,63 @@ class LinesView(StagedView):
         per_row = relaxation.values_per_row(n_directions) if relaxation else len(self.scale)
         return min(max(_VALUES_AT_ONCE // per_row, 16), 4096)
 
+    def _effective(self, rows: Indices, radii: Floats) -> Tensor:
+        """Which of the columns ``driven`` can change each row's state within its radius."""
+        return torch.from_numpy(self.movable[rows][:, self.driven])
+
     def _region(
         self, rows: Indices, centres: list[Tensor], radii: Floats, norm: float, method: str
     ) -> Region[Tensor] | None:
         if (relaxation := self._relaxation(norm)) is None:
             return None
-        movable = torch.from_numpy(self.movable[rows][:, self.driven])
+        movable = self._effective(rows, radii)
         return self.region(
             relaxation, centres, torch.tensor(radii), None if movable.all() else movable, norm
         )
 
 
 class ClippedView(LinesView):
-    """The net of a wide table. Clipping only shortens a move, so straight lines bound it."""
+    """A net that clips its inputs. Clipping only shortens a move, so straight lines bound it."""
 
     def __init__(self, view: ModelView, model: StagedModel) -> None:
         super().__init__(view, model)
-        self.driven, self.weights = self.feeds.columns, None
+        assert model.limits is not None
+        self.weights = None
+        if not np.array_equal(self.feeds.columns, np.arange(len(self.scale))):  # a slice is quicker
+            self.driven = self.feeds.columns
+        self._limits = model.limits[:, None, self.feeds.inputs].numpy()
         parts = [model.inputs(X, self.feeds.inputs) for X in self._received()]
         self._inputs = sparse.vstack(parts, format="csr")
+        small = math.prod(self._inputs.shape) <= _KEPT_INPUTS
+        self._kept = self._room_of(self._inputs) if small else None
 
     def _entry(self) -> sparse.coo_array:
         n = len(self.steps)
         coordinates = np.arange(n), self.feeds.inputs
         return sparse.coo_array((self.steps, coordinates), shape=(n, self.model.n_inputs))
 
-    def _moved(self, rows: Indices, moves: Tensor) -> Tensor:
-        x, steps = torch.from_numpy(self._inputs[rows].toarray()), torch.from_numpy(self.steps)
-        change = (x + moves * steps).clamp(-CLIP, CLIP) - x.clamp(-CLIP, CLIP)
-        return super()._moved(rows, change / steps)
+    def _room_of(self, inputs: sparse.csr_array) -> Floats:
+        ends = (self._limits - inputs.toarray()) / self.steps
+        least, most = np.where(self.steps > 0, ends, ends[::-1])
+        return np.stack([least, most, np.clip(0, least, most)])
 
-    rays = ModelView.rays  # nothing keeps rising
+    def _room(self, rows: Indices) -> Floats:
+        """The least, the greatest and the shortest move that leave each cell within its limits."""
+        kept = self._kept
+        return self._room_of(self._inputs[rows]) if kept is None else kept.take(rows, axis=1)
+
+    def _moved(self, rows: Indices, moves: Tensor) -> Tensor:
+        least, most, shortest = map(torch.from_numpy, self._room(rows))
+        return super()._moved(rows, moves.clamp(least, most) - shortest)
+
+    def _effective(self, rows: Indices, radii: Floats) -> Tensor:
+        reaches = np.abs(self._room(rows)[2]) <= MARGIN * radii[:, None]
+        return super()._effective(rows, radii) & torch.from_numpy(reaches)
+
+    def rays(self, directions: ArrayLike, norm: float) -> tuple[Floats, Floats]:
+        """Only an input with an open end can keep rising."""
+        rises = np.isinf(self._limits).any()
+        return super().rays(directions, norm) if rises else ModelView.rays(self, directions, norm)
 
 
 def _find_rays(

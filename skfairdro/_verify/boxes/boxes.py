@@ -183,6 +183,7 @@ def bisection(points: Points, boxes: Boxes) -> tuple[Indices, Floats]:
     at = np.arange(len(column)), column
     own, near, low, high = points.own[boxes.rows, column], near[at], low[at], high[at]
     stride = np.maximum(np.abs(near - own), np.append(scale, points.domain.cost)[column])
+    stride = stride.clip(max=1e30)  # a search that never ends must stay within float32
     open_ended = np.where(high == np.inf, near + stride, near - stride)
     cut = np.where(np.isfinite(high - low), low + (high - low) / 2, open_ended)
     # A row's own level is nearer than every other, so it is parted from them first.

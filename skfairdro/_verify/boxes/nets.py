@@ -43,12 +43,17 @@ class ColumnSum:
     """``x @ slopes``, plus ``curves[j]`` of column j for each column that has a curve.
 
     A table of levels is a curve through the levels' indices. The ends of a box are given as
-    matrices (column, box), and must be finite in the columns that have a slope.
+    matrices (column, box), and must be finite in the columns that have a slope. The net clips
+    each column to its ``limits``, and so a point or a box must be ``clipped`` before it is given.
     """
 
     slopes: Tensor
     curves: Mapping[int, Curve]
     rounding_error: Tensor  # of each entry, if each curve's input is off by its own size
+    limits: Tensor
+
+    def clipped(self, x: Tensor) -> Tensor:
+        return x.clamp(*self.limits[:, :, None])
 
     @cached_property
     def lines(self) -> Tensor:
@@ -158,17 +163,35 @@ def column_sum(opened: OpenedModel, model: StagedModel, points: Points) -> Colum
     slopes[n_columns + scores, scores - n_scores] += 1
 
     terms = {j: [_Term(curve)] for j, curve in _level_curves(opened, model, points).items()}
-    if not straight.all():
+    limits = torch.tensor([[-torch.inf], [torch.inf]], dtype=torch.float64).repeat(1, len(slopes))
+    errors = [slopes.new_zeros(slopes.shape[1])]
+    if not straight.all() or model.limits is not None:
         centers = np.append(_centers(opened, model, points, feeds), np.zeros(n_scores))
         for j, curve, center, factor in zip(
             columns.tolist(), curves, centers, factors, strict=True
         ):
             if curve is not None:
                 terms.setdefault(j, []).append(_Term(curve, float(center), float(1 / factor)))
+        if model.limits is not None and straight.all():
+            ends = model.limits[:, inputs].numpy() / factors + centers
+            limits[:, columns] = torch.from_numpy(_shared_limits(np.sort(ends, 0), columns, points))
+            sizes = limits.abs().nan_to_num(posinf=0).amax(0)
+            errors.append(sizes @ slopes.abs())
     whole = points.domain.whole[:k] & ~(points.own[:, :k] % 1 > 0).any(axis=0)
     raw = {j: _in_raw_units(terms[j], j < k and whole[j]) for j in sorted(terms)}
-    errors = (term.rounding_error for each in terms.values() for term in each)
-    return ColumnSum(slopes, raw, sum(errors, slopes.new_zeros(slopes.shape[1])))
+    errors += [term.rounding_error for each in terms.values() for term in each]
+    return ColumnSum(slopes, raw, torch.stack(errors).sum(0), limits)
+
+
+def _shared_limits(ends: Floats, columns: Indices, points: Points) -> Floats:
+    """The raw limits of each input that is fed, if no column is clipped in two ways."""
+    repeated = np.bincount(columns)[columns] > 1
+    if len(unlike := columns[repeated & np.isfinite(ends).any(axis=0)]):
+        raise Uncertifiable(
+            f"Column {points.domain.names[unlike[0]]!r} reaches the net twice, and is clipped for "
+            "its outliers. Pass it on once, or leave it out of a feature_scale dict."
+        )
+    return ends
 
 
 def _centers(opened: OpenedModel, model: StagedModel, points: Points, feeds: Feeds) -> Floats:
@@ -315,7 +338,7 @@ class NetProver(BoxProver):
         values = self.points.own[rows]
         own[: values.shape[1]] = torch.from_numpy(np.nan_to_num(values).T)
         state = self._model.state(self._opened.received(self.points.write(rows)))
-        return (state - self._terms(own)).numpy()
+        return (state - self._terms(self._terms.clipped(own))).numpy()
 
     def bound(self, boxes: Boxes, directions: Floats) -> BoxBounds:
         upper, point, shares, varies = self.relax(boxes, directions)
@@ -328,6 +351,7 @@ class NetProver(BoxProver):
         shape, vectors = boxes.low.shape, torch.tensor(directions, dtype=torch.float64)
         found = np.empty(len(boxes.rows)), np.empty(shape), np.empty(shape), np.empty(shape, bool)
         ends = [torch.tensor(np.where(np.isnan(end), 0, end).T) for end in boxes[1:]]
+        ends = list(map(self._terms.clipped, ends))
         measured = np.broadcast_to(self.rounding_error, len(self.points))[boxes.rows, None]
         for part, origins in self._origins.chunks(boxes.rows, self._at_once):
             origin, (low, high) = torch.from_numpy(origins), (end[:, part] for end in ends)
@@ -355,6 +379,8 @@ class NetProver(BoxProver):
         shares = np.where(boxes.high > boxes.low, shares, 0)
         if len(loose := np.flatnonzero(shares.max(axis=1) > 0)):
             some, chosen = boxes.take(loose), shares[loose].argmax(axis=1)
+            limits = self._terms.limits[:, : shares.shape[1]].numpy()  # past which nothing changes
+            some = some._replace(low=some.low.clip(*limits), high=some.high.clip(*limits))
             others = np.arange(shares.shape[1]) != chosen[:, None]
             alone = some._replace(high=np.where(others, some.low, some.high))
             column[loose], cut[loose] = bisection(self.points, alone)

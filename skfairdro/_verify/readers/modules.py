@@ -22,7 +22,7 @@ from skfairdro._verify.readers.forward.trace import read_forward
 from skfairdro.networks import ResidualBlock, TabularNet
 from skfairdro.networks._architecture import has_global_hooks, is_altered
 from skfairdro.networks._curves.layers import CurveLayer
-from skfairdro.networks._tabular import InputLayer
+from skfairdro.networks._tabular import ClippedLayer, InputLayer
 from skfairdro.networks._transformer import L2Attention, TokenLayer
 
 
@@ -172,8 +172,11 @@ def _residual(reader: _Reader, layer: ResidualBlock, shape: Shape) -> Read:
 def _tabular(reader: _Reader, layer: TabularNet, shape: Shape) -> Read:
     stem, inner = layer.stem, reader.inside("stem")
     inner.check(stem)
-    if type(stem) is InputLayer:
-        first, shape = inner.inside("linear").read(stem.linear, shape)
+    if type(stem) in (InputLayer, ClippedLayer):
+        first, shape = inner.inside("linear").read(stem.get_submodule("linear"), shape)
+        if isinstance(stem, ClippedLayer) and not reader.training:  # it raises no constant
+            ends = {"min": inner.weights(stem.low), "max": inner.weights(stem.high)}
+            first = [st.Opaque(partial(torch.clamp, **ends), 1.0), *first]
     elif type(stem) is TokenLayer:
         first = [dense(inner.weights(stem.matrix()), inner.weights(stem.bias).flatten())]
         shape = tuple(stem.bias.shape)

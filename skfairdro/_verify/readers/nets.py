@@ -23,6 +23,7 @@ from skfairdro._verify.readers.modules import check_layers, read_module
 from skfairdro.networks._curves.architecture import Curves
 from skfairdro.networks._curves.knots import CLIP
 from skfairdro.networks._curves.layers import CurveLayer, Members
+from skfairdro.networks._tabular import ClippedLayer
 
 _NARROWEST = 1e-30  # a curve's layer divides by no less, and so jumps across a narrower piece
 
@@ -62,8 +63,11 @@ def _plain_net(net: FittedNet) -> tuple[StagedModel, int]:
     n_inputs = net.architecture.n_inputs(net.encoder)
     if net.architecture.built_in:
         stages, width = read_module(net.module, n_inputs)
-        state = partial(_state, net, partial(_through_stem, net.module.get_submodule("stem")))
-        return StagedModel(state, n_inputs, stages[:1], stages[1:]), width
+        stem, limits = net.module.get_submodule("stem"), None
+        if isinstance(stem, ClippedLayer):  # whose clip is the first of the stages
+            stages, limits = stages[1:], torch.stack([stem.low, stem.high]).to("cpu", torch.float64)
+        state = partial(_state, net, partial(_through_stem, stem))
+        return StagedModel(state, n_inputs, stages[:1], stages[1:], limits=limits), width
     if net.incumbent is not None:
         raise Uncertifiable("The correction is a module of the user's own, which is not read.")
     stages, width, reason = module_stages(net.module, n_inputs)
@@ -107,9 +111,9 @@ def _curves_net(net: FittedNet) -> tuple[StagedModel, int]:
     state, first = partial(_state, net, partial(_through_stem, stem)), [dense(stem.linear.weight.T)]
     clipped = bool(stem.wide or not stem.n_columns)
     curve = partial(_clipped_line if clipped else _curve, stem)
-    return StagedModel(
-        state, stem.linear.in_features, first, stages, curve=curve, clipped=clipped
-    ), width
+    n_inputs = stem.linear.in_features
+    limits = stem.knots.new_tensor([[-CLIP], [CLIP]]).expand(2, n_inputs) if clipped else None
+    return StagedModel(state, n_inputs, first, stages, curve=curve, limits=limits), width
 
 
 def _side_by_side(members: Members) -> Residual:
