@@ -92,7 +92,8 @@ class FairnessResult:
     cross-fitted gap nor a group too small to count is outside it.
 
     ``call`` is the method whose rows were measured: ``"fit"``, ``"partial_fit"`` or
-    ``"enforce_bound"``. It is None in a model that was saved before this was recorded.
+    ``"enforce_bound"``. It is None in a model that was saved before this was recorded. So is
+    ``effective_sizes``, which holds Kish's size of those rows, and that of their people.
     """
 
     request: FairnessRequest
@@ -118,6 +119,7 @@ class FairnessResult:
     by_person: bool = False
     cross_fitted_interval: tuple[Any, Any] | None = None
     holds: bool = False
+    effective_sizes: tuple[float, float] | None = None
 
     def failed(self) -> "FairnessResult":
         """The same figures, with the claim withdrawn from every part."""

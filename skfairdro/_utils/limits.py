@@ -27,6 +27,7 @@ class Limit:
 
 GROUPS = Limit(10_000, "groups", _IDENTIFIER.format("a sensitive column", "drop or bin it"))
 STRATA = Limit(200, "strata", _IDENTIFIER.format("a control feature", "drop or bin it"))
+PERIODS = Limit(120, "periods", "Pass dates, which are put into bins, or labels of longer periods.")
 ESTIMATED_GROUPS = Limit(100, "groups", "Pass a column for each group, and merge the rare ones.")
 SUBGROUPS = Limit(
     100_000,

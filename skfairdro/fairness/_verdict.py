@@ -22,6 +22,7 @@ from skfairdro.metrics._cells import Cells, RateCells
 from skfairdro.metrics._criteria import DemographicParity
 from skfairdro.metrics._gaps import group_means, stack_tables
 from skfairdro.metrics._intervals.noise import Noise
+from skfairdro.metrics._intervals.single import effective_size
 
 _TAIL = 0.02  # a little under half of 5%, as one member is not quite the whole net
 _BEYOND_DOUBT = 0.005
@@ -111,6 +112,7 @@ def _verdict(
         estimated=comparison.estimated,
         incumbent=("frozen" if net.incumbent.frozen else "fitted") if net.incumbent else None,
         call="fit",
+        effective_sizes=(effective_size(task.weight), effective_size(task.weight, task.people)),
     )
 
 

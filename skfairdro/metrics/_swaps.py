@@ -18,6 +18,11 @@ class SwapSet(NamedTuple):
     outcome_out: float
 
 
+def swap_sides(selected: Mask, before: Mask) -> Mask:
+    """The rows that are swapped in, and below them those that are swapped out."""
+    return np.array([selected & ~before, before & ~selected])
+
+
 def swap_set(
     selected: Mask, before: Mask, outcome: Mask | Floats | None, weight: Floats | None = None
 ) -> SwapSet:
@@ -27,7 +32,7 @@ def swap_set(
     ``outcome`` marks the rows whose label is the selected class, and is None without labels.
     """
     weight = np.ones(len(selected)) if weight is None else weight
-    sides = np.array([selected & ~before, before & ~selected]) * weight
+    sides = swap_sides(selected, before) * weight
     sizes = sides.sum(axis=1)
     rates = np.full(2, np.nan) if outcome is None else divide(sides @ outcome, sizes)
     return SwapSet(*map(float, [*divide([sizes.sum(), *sizes], weight.sum()), *rates]))

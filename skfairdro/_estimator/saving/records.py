@@ -19,7 +19,7 @@ def completed(kind: str, saved: Attributes) -> Attributes:
     if kind == "columns" and saved.get("seen") is None:
         saved = saved | _guessed_columns(saved)
     if kind == "fairness_result":
-        saved = {"holds": saved["feasible"]} | saved
+        saved = {"holds": saved["feasible"], "effective_sizes": None} | saved
     return _ADDED.get(kind, {}) | saved
 
 

@@ -1,4 +1,4 @@
-"""How a report that was saved without a format version is brought up to the present one."""
+"""How a report that was saved in an earlier format is brought up to the present one."""
 
 from typing import Any
 
@@ -20,8 +20,14 @@ _ABSENT = [
 _DROPPED = ("one_sided_bound", "pos_label_assumed", "verdict_by_group", "no_reasons")
 
 
+def with_checks(state: dict[str, Any]) -> dict[str, Any]:
+    """A report from before format 5 made no checks, and had no names for the true outcomes."""
+    settings = {"outcome_names": None} | state["settings"]
+    return dict.fromkeys(["checks", "alarms", "periods"]) | state | {"settings": settings}
+
+
 def migrate_report(state: dict[str, Any]) -> dict[str, Any]:
-    """The attributes of today's ``AuditReport``. Sentences stay as they were written."""
+    """A report without a version, as one of format 4. Sentences stay as they were written."""
     state = dict.fromkeys(_ABSENT) | {"title": "Fairness audit", "verdicts": None} | state
     old = state["settings"]
     old = _SETTINGS | {"control_features": [], "favourable": old["pos_label"] is not None} | old

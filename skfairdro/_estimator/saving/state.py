@@ -5,7 +5,7 @@ from typing import Any, ClassVar
 
 from skfairdro._estimator.saving.estimators import migrate_estimator
 from skfairdro._estimator.saving.records import Attributes
-from skfairdro._estimator.saving.reports import migrate_report
+from skfairdro._estimator.saving.reports import migrate_report, with_checks
 from skfairdro._models.packing import pack
 
 FORMAT_VERSION = 5
@@ -33,6 +33,7 @@ class Saved:
     def __setstate__(self, state: Attributes) -> None:
         state, version = _split_version(state, self._saved_as)
         state = _RESULTS[self._saved_as](state) if version <= _UNVERSIONED else state
+        state = with_checks(state) if self._saved_as == "report" else state
         vars(self).update(_added_in_format_5(self._saved_as) | state)
 
 

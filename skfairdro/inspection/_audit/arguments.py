@@ -56,6 +56,7 @@ def read_inputs(
     weight: Floats | None = None,
     pos_label: Any = None,
     label_names: Mapping[Any, Any] | None = None,
+    outcome_names: Mapping[Any, Any] | None = None,
     constraint: Any = None,
     **options: Any,
 ) -> AuditInputs:
@@ -65,28 +66,26 @@ def read_inputs(
     check_columns(model, X)
     criteria = [] if constraint is None else resolve_criteria(constraint)
     power = power_of(stack, next((c for c in criteria if isinstance(c, LevelCriterion)), None))
-    of_classes = {"pos_label": pos_label, "y_proba": y_proba, "label_names": label_names}
+    names = {"label_names": label_names, "outcome_names": outcome_names}
+    of_classes = {"pos_label": pos_label, "y_proba": y_proba, **names}
     if power is not None and (given := [k for k, v in of_classes.items() if v is not None]):
         raise ValueError(f"{given[0]} is for a classifier, and this is the audit of a regressor.")
     if not (every_column := data.has_groups):
         data = data._replace(sensitive_features=stack.sensitive_features(X))
-    if not data.has_groups:
-        raise ValueError(
-            "sensitive_features is needed: each row's group. It may be left out only for a model "
-            "that has sensitive_columns, or with sensitive_proba in its place."
-        )
     check_aligned(X=X, y=y, y_pred=y_pred, y_proba=y_proba, **data.given)
     classes = getattr(model, "classes_", None) if power is None else None
     if y is not None and power is None:  # refusals come before the work
         class_indices(y, distinct_labels(y, "y")[1] if classes is None else classes)
-    comparisons = find_comparisons(data, stack, every_column=every_column, **options)
-    if not all(comparison.groups.n_groups for comparison in comparisons):
-        raise ValueError(
-            "sensitive_features leaves no group to report on: it has no rows, every value is "
-            "missing, or every subgroup has fewer rows than min_group_size."
+    if data.has_groups:
+        comparisons = _with_groups(
+            find_comparisons(data, stack, every_column=every_column, **options)
         )
-    if len(comparisons) == 1:
-        comparisons = (replace(comparisons[0], name=None),)
+    else:
+        refuse_without_groups(control_features=data.control_features, **options)
+        n_rows = count_rows(y_pred, "y_pred") if model is None else count_rows(X, "X")
+        if not n_rows:
+            raise ValueError(f"{'y_pred' if model is None else 'X'} has no rows to audit.")
+        comparisons = (Comparison.of(no_groups(n_rows), stack.request),)
     if model is not None:
         y_pred = predict(model, X, data.sensitive_features)
     if model is not None and power is None and hasattr(model, "predict_proba"):
@@ -104,11 +103,13 @@ def read_inputs(
             _check_reference(decisions, [] if judged is None else resolve_criteria(judged))
     least = max(decisions.min_group_size, FEWEST_PEOPLE)
     decisions = replace(decisions, groups=_pooled(data, comparisons), min_group_size=least)
-    if label_names is not None:
-        label_names = _read_names(label_names, decisions.classes, complete=classes is not None)
+    label_names, outcome_names = (
+        None if given is None else _read_names(name, given, decisions.classes, classes is not None)
+        for name, given in names.items()
+    )
     scores = decisions.proba if power is None else None
     ranks = hasattr(model, "decision_function") and not gives_pairwise_scores(model)
-    if power is None and y is not None and y_proba is None and model is not None and ranks:
+    if power is None and y_proba is None and model is not None and ranks:
         scores = by_class(model.decision_function(X), len(decisions.classes))
     return AuditInputs(
         model=model,
@@ -121,8 +122,29 @@ def read_inputs(
         scores=scores,
         favourable=pos_label is not None,
         label_names=None if label_names is None else dict(label_names),
+        outcome_names=None if outcome_names is None else dict(outcome_names),
         alpha=alpha,
     )
+
+
+def refuse_without_groups(**options: Any) -> None:
+    """Refuse any of these ``options`` of a gap that is set, as there are no groups to compare."""
+    of_groups = ("bound", "constraint", "reference_group", "control_features", "subgroup_depth")
+    if given := [name for name in of_groups if options.get(name) is not None]:
+        raise ValueError(
+            f"{given[0]} is about groups, so sensitive_features is needed: each row's group. Pass "
+            f"that or sensitive_proba, or leave {given[0]} out."
+        )
+
+
+def _with_groups(comparisons: tuple[Comparison, ...]) -> tuple[Comparison, ...]:
+    """Each must have a group. A lone comparison needs no name."""
+    if not all(comparison.groups.n_groups for comparison in comparisons):
+        raise ValueError(
+            "sensitive_features leaves no group to report on: it has no rows, every value is "
+            "missing, or every subgroup has fewer rows than min_group_size."
+        )
+    return (replace(comparisons[0], name=None),) if len(comparisons) == 1 else comparisons
 
 
 def weighted_rows(sample_weight: Any, **given: Any) -> tuple[Floats | None, dict[str, Any]]:
@@ -224,11 +246,13 @@ def _check_source(model: object, X: Any, y_pred: Any, y_proba: Any) -> None:
         raise ValueError("X is None; pass the rows for the model to decide on.")
 
 
-def _read_names(given: Mapping[Any, Any], classes: list[Any], complete: bool) -> dict[Any, str]:
+def _read_names(
+    argument: str, given: Mapping[Any, Any], classes: list[Any], complete: bool
+) -> dict[Any, str]:
     """The names of the classes. A log may lack a class, unlike a model's ``complete`` list."""
     names = {label: str(given[label]) for label in classes if label in given}
     if (unknown := [key for key in given if key not in names]) and (complete or not names):
-        raise ValueError(f"label_names names {unknown[0]!r}, and the classes are {classes}.")
+        raise ValueError(f"{argument} names {unknown[0]!r}, and the classes are {classes}.")
     if len({names.get(label, str(label)) for label in classes}) < len(classes):
-        raise ValueError("label_names gives two classes the same name.")
+        raise ValueError(f"{argument} gives two classes the same name.")
     return names

@@ -31,7 +31,7 @@ class Baseline:
 def read_baseline(audited: AuditInputs, baseline: Any, X: Any) -> Baseline:
     """Ask a model, or check given decisions. ``X`` has the rows of zero weight too."""
     if not hasattr(baseline, "predict"):
-        check_aligned(**audited.data.given, baseline=baseline)
+        check_aligned(**audited.data.given, y_pred=audited.predicted, baseline=baseline)
         return Baseline(_as_logged(audited, audited.indices(baseline, "baseline")))
     if audited.X is None:
         raise ValueError("baseline is a model, so it needs X. Pass X, or the baseline's decisions.")

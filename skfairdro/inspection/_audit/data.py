@@ -25,6 +25,7 @@ class Settings(TypedDict):
     pos_label: Any
     favourable: bool
     label_names: dict[Any, str] | None
+    outcome_names: dict[Any, str] | None
     scores: str | None
     sensitive_features: list[str]
     control_features: list[str]
@@ -48,13 +49,17 @@ class ReportData:
 
     alerts: list[str] = field(default_factory=list)
     findings: list[str] = field(default_factory=list)
-    verdicts: pd.DataFrame
+    verdicts: pd.DataFrame | None = None
+    alarms: pd.DataFrame | None = None
     guarantee: str
     guarantee_summary: list[str]
     guarantee_notes: list[str]
 
-    groups: pd.DataFrame
-    gaps: pd.DataFrame
+    checks: pd.DataFrame | None = None
+    periods: pd.DataFrame | None = None
+
+    groups: pd.DataFrame | None = None
+    gaps: pd.DataFrame | None = None
     subgroups: pd.DataFrame | None = None
 
     baseline: pd.DataFrame | None = None

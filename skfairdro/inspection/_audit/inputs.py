@@ -17,6 +17,7 @@ from skfairdro._models.probe import check_class_scores, row_dependence, telling_
 from skfairdro._models.stack import ModelStack, gives_only_votes, is_smoothed
 from skfairdro._utils.limits import FEWEST_PEOPLE
 from skfairdro._utils.types import Classifier, Floats, Indices, Mask, Model
+from skfairdro.inspection._audit.checks import ALL_ROWS
 from skfairdro.inspection._audit.layout import MOST_GROUPS_SHOWN
 from skfairdro.inspection._audit.phrases import DECISIONS, PREDICTIONS, Outputs
 from skfairdro.metrics._comparison import Comparison
@@ -24,7 +25,6 @@ from skfairdro.metrics._criteria import (
     CRITERIA,
     REGRESSION_CRITERIA,
     Criterion,
-    DemographicParity,
     LevelCriterion,
     are_flags,
     counts_errors,
@@ -54,7 +54,8 @@ class AuditInputs:
     named the positive class as the outcome that people want. The groups of ``decisions`` have no
     reference. They pool all the ``comparisons``, and in each of ``parts`` they are those of its
     one. Their ``min_group_size`` is at least ``FEWEST_PEOPLE``, so that no gap gives a few away.
-    They have ``people`` only if somebody has several rows.
+    They have ``people`` only if somebody has several rows. An audit without groups has one
+    comparison of none, and no ``parts``.
     """
 
     model: Classifier | None
@@ -67,6 +68,7 @@ class AuditInputs:
     scores: Floats | None
     favourable: bool
     label_names: dict[Any, str] | None
+    outcome_names: dict[Any, str] | None
     alpha: float
 
     @property
@@ -128,6 +130,23 @@ class AuditInputs:
     def probabilities(self) -> Floats | None:
         """The scores, if they are meant as chances or are a regressor's predictions."""
         return None if gives_only_votes(self.stack.outer.info) else self.decisions.proba
+
+    @property
+    def score(self) -> Floats | None:
+        """One number a row: the positive class's score, or a regressor's prediction."""
+        if self.regression:
+            return self.predicted
+        if self.scores is None or self.decisions.positive is None or self.votes:
+            return None
+        return self.scores[:, self.decisions.positive]
+
+    def ask_score(self, X: Any) -> Floats:
+        """The model's ``score`` for other rows."""
+        methods = ["predict"] if self.regression else ["predict_proba", "decision_function"]
+        method = next(name for name in methods if hasattr(self.model, name))
+        scores = np.asarray(getattr(self.model, method)(X), dtype=np.float64)
+        last = scores.reshape(len(scores), -1)[:, -1]
+        return last if self.direction > 0 else (method == "predict_proba") - last
 
     @property
     def direction(self) -> int:
@@ -203,6 +222,17 @@ class AuditInputs:
         return tuple(
             replace(self, decisions=self.decisions.within(each.two_sided()), comparisons=(each,))
             for each in self.comparisons
+            if self.data.has_groups
+        )
+
+    def take(self, rows: Indices) -> Self:
+        """The groups and answers of some rows, which is all that a gap needs of them."""
+        answers = {n: take_rows(getattr(self.decisions, n), rows) for n in ("predicted", "proba")}
+        return replace(
+            self,
+            comparisons=tuple(each.take(rows) for each in self.comparisons),
+            decisions=replace(self.decisions.take(rows), **answers),
+            scores=take_rows(self.scores, rows),
         )
 
     def stacked(self, tables: Sequence[pd.DataFrame], of_groups: bool = False) -> pd.DataFrame:
@@ -214,7 +244,9 @@ class AuditInputs:
 
     @cached_property
     def largest_groups(self) -> dict[tuple[str, str], Indices]:
-        """The rows of each attribute's largest groups, by attribute and title."""
+        """The rows of each attribute's largest groups, by attribute and title; or else all."""
+        if not self.parts:
+            return {("", ALL_ROWS): np.arange(self.n_rows)}
         found = {}
         for part in self.parts:
             groups, largest = part.decisions.groups, np.argsort(-part.sizes, kind="stable")
@@ -269,15 +301,20 @@ class AuditInputs:
 
     @cached_property
     def ratio_bases(self) -> Indices | None:
-        """For each group, the one of its stratum that its impact ratio is relative to.
+        """The ``bases`` of the impact ratios, which need a favourable outcome."""
+        return self.bases if self.favourable else None
 
-        That is the reference, or else the most favoured that counts.
+    @cached_property
+    def bases(self) -> Indices:
+        """For each group, the one of its stratum that it is measured against.
+
+        That is the reference, or else the most favoured that counts, or else the largest.
         """
-        if not self.favourable:
-            return None
-        groups, cells = self.comparison.groups, self.decisions.cells(DemographicParity())
-        rates = np.where(self.withheld, -1, cells.values(self.predicted)[0, 0])
-        keys = -np.array([rates, cells.large[0, 0], groups.is_reference])
+        groups, cells = self.comparison.groups, self.decisions.cells(self.outputs.usual)
+        levels = cells.values(self.predicted)[0, 0] if self.favourable else self.sizes
+        keys = -np.array(
+            [np.where(self.withheld, -1, levels), cells.large[0, 0], groups.is_reference]
+        )
         bases = np.zeros(groups.n_groups, dtype=np.intp)
         for stratum in groups.strata:
             bases[stratum] = stratum[np.lexsort(keys[:, stratum])[0]]

@@ -8,9 +8,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
+from pandas.api.types import is_numeric_dtype
 
 from skfairdro._data.groups.membership import own_names
 from skfairdro._utils.text import spoken
+from skfairdro.inspection._audit.data import ReportData, by_attribute
 from skfairdro.inspection._audit.phrases import (
     DECISIONS,
     Outputs,
@@ -22,6 +24,7 @@ from skfairdro.inspection._audit.phrases import (
 
 MOST_GROUPS_SHOWN = 12  # of an attribute, where each has a plot or a sample of its own
 _MOST_ROWS, _UNSORTED_ROWS = 120, 12
+_TICK, _AXIS = 14, 52  # characters
 # A proved bound is rounded away from the claim that it supports.
 _ROUNDING = {
     "upper": ROUND_CEILING,
@@ -103,6 +106,53 @@ class Panel(NamedTuple):
     ends: list[str]
 
 
+class Trend(NamedTuple):
+    """A figure over time, with places from 0 to 1.
+
+    A point has its x, y, the ends of its interval and whether it is an alarm. The ``line`` has the
+    x and y of what was expected, and a tick has its place and text.
+    """
+
+    title: str
+    points: list[list[float]]
+    line: list[list[float]]
+    x_ticks: list[tuple[float, str]]
+    y_ticks: list[tuple[float, str]]
+
+    @classmethod
+    def of(cls, title: str, labels: list[str], estimates: Any, line: Any, alarms: Any) -> "Trend":
+        """From three columns as for a chart, and a value of the ``line`` for each of the labels."""
+        values = np.column_stack([estimates, line]).astype(float)
+        finite = values[np.isfinite(values)] if np.isfinite(values).any() else np.zeros(1)
+        least_step = (np.ptp(finite) or abs(finite[0]) or 1.0) / 4
+        unit = 10.0 ** math.floor(math.log10(least_step))
+        step = next(unit * k for k in (1, 2, 5, 10) if unit * k >= least_step)
+        first = math.floor(finite.min() / step)
+        n_steps = max(math.ceil(finite.max() / step) - first, 1)
+        x, y = (np.arange(len(labels)) + 0.5) / len(labels), (values / step - first) / n_steps
+        points = np.column_stack([x, y[:, :3].clip(0, 1), alarms])[~np.isnan(y[:, 0])]
+        stride = math.ceil(len(labels) * (min(max(map(len, labels)), _TICK) + 2) / _AXIS)
+        return cls(
+            title,
+            np.where(np.isnan(points), points[:, [1]], points).tolist(),
+            np.column_stack([x, y[:, 3]])[np.isfinite(y[:, 3])].tolist(),
+            [(at, text[:_TICK]) for at, text in zip(x, labels, strict=True)][stride // 2 :: stride],
+            [(k / n_steps, f"{(first + k) * step:,.8g}") for k in range(n_steps + 1)],
+        )
+
+
+class AlarmLine(NamedTuple):
+    """What one kind of check found."""
+
+    title: str
+    text: str
+    raised: bool
+
+    @property
+    def sentence(self) -> str:
+        return f"{self.title}. {self.text}"
+
+
 class VerdictLine(NamedTuple):
     """One line of the verdicts, as text. ``closing`` ends a run of lines."""
 
@@ -120,21 +170,24 @@ class VerdictLine(NamedTuple):
 
 @dataclass(frozen=True)
 class Block:
-    """What stands under one heading. One that is on the ``first_page`` precedes the findings."""
+    """What stands under one heading. Unless it is on the ``first_page``, it is in the appendix."""
 
     title: str
     notes: list[str]
     tables: list[TextTable] = field(default_factory=list)
     charts: list[Chart] = field(default_factory=list)
     panels: list[Panel] = field(default_factory=list)
+    trends: list[Trend] = field(default_factory=list)
+    alarms: list[AlarmLine] = field(default_factory=list)
     verdicts: list[VerdictLine] = field(default_factory=list)
     verdict_headings: list[str] = field(default_factory=list)
     first_page: bool = False
+    boxed: bool = False
 
 
 def titled(title: str, attribute: str | None) -> str:
-    """The heading of a block that concerns one attribute of several; as it is for None."""
-    return title if attribute is None else f"{title}: {attribute}"
+    """The title of a line that concerns one attribute of several; as it is for None."""
+    return f"{attribute}: {title}" if attribute and own_names([attribute]) else title
 
 
 def with_ends(name: str) -> list[str]:
@@ -155,7 +208,11 @@ def tabulate(
     The ``outputs`` decide the places of each column or, if each has its own units, ``by_row``.
     """
     names = [name for name in names if name in frame and frame[name].notna().any()]
-    places = {name: outputs.places(frame[name]) for name in names if not by_row}
+    places = {
+        name: outputs.places(frame[name])
+        for name in names
+        if not by_row and is_numeric_dtype(frame[name])
+    }
     amounts, cells = [name for name in names if name != "coverage"], []
     for row in frame.to_dict("records"):
         if by_row:
@@ -194,6 +251,15 @@ def group_titles(index: pd.Index) -> list[str]:
     return texts if len(distinct) == len(texts) else titles(repr)
 
 
+def titles_by_attribute(report: ReportData, name: str) -> list[str]:
+    """The rows of a table by group as text, each after its attribute if there are several."""
+    return [
+        titled(title, attribute)
+        for attribute, alone in by_attribute(report)
+        for title in group_titles(getattr(alone, name).index)
+    ]
+
+
 def group_heading(index: pd.Index) -> str:
     """What to call the groups of a table: their column's name, if the user gave it one."""
     return "group" if index.name in (None, "sensitive_feature_0") else str(index.name)
@@ -203,7 +269,7 @@ def largest_groups(table: pd.DataFrame) -> Iterator[tuple[str, pd.DataFrame]]:
     """Each group's lines, under a title that names its attribute if there are several."""
     several = table.index.get_level_values("attribute").nunique() > 1
     for (attribute, group), part in table.groupby(level=["attribute", "group"], sort=False):
-        yield f"{attribute}: {group}" if several and own_names([attribute]) else group, part
+        yield titled(group, attribute if several else None), part
 
 
 def largest_groups_note(table: pd.DataFrame) -> str:

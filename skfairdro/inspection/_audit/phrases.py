@@ -28,6 +28,7 @@ _TERMS = {
     "cross_fitted_gap": "fit's estimate",
     "base_rate": "observed rate",
     "mean_target": "mean true value",
+    "smd": "standardised mean difference",
     "ks": "KS",
     "brier": "Brier score",
     "rmse": "root mean squared error",
@@ -59,7 +60,9 @@ class Outputs:
 
     def mean(self, value: float) -> str:
         """A rate or a mean for a sentence."""
-        return amount(value) if self.scaled else f"{value:.1%}"
+        return (
+            amount(value) if self.scaled else f"{value:.{1 + (0 < min(value, 1 - value) < 0.01)}%}"
+        )
 
 
 DECISIONS = Outputs("decisions", DemographicParity(), "selection_rate", "error_rate", scaled=False)

@@ -39,16 +39,18 @@ class AuditReport(ReportData, Saved):
     ----------
     title, date, fingerprint : str
         The heading, the day of the audit (UTC) and a digest of the fitted model. Logged decisions
-        have no fingerprint, nor has a model that cannot be copied.
+        have no fingerprint, nor has a model that cannot be copied. It survives saving, and changes
+        with the weights, the preprocessing, the cut-off and perhaps a library's version. It does
+        not cover the source code of a class or of an imported function.
     settings, parameters, versions : dict
         Those of the audit, of the model and of the libraries. A parameter that is an object, or
         that could hold data, is given by the name of its type.
     n_people : int or None
         The people that the rows belong to, if the audit's ``groups`` gave some of them several.
     alerts, findings : list of str
-        What could turn the reading of the whole report; and what the tables show, beyond what the
-        verdicts and the guarantee say.
-    verdicts : DataFrame
+        What could turn the reading of the whole report; and the alarms in words, followed by what
+        no table shows.
+    verdicts : DataFrame or None
         Indexed by attribute and criterion, with a row for each group but the reference, or else
         but the best off. The worst verdict comes first. The ``gap``, with ``gap_low`` and
         ``gap_high``, is that between the ``protected`` and the ``reference`` group of the row.
@@ -57,19 +59,31 @@ class AuditReport(ReportData, Saved):
         ``"fail"`` if it is wholly above, ``"inconclusive"`` otherwise, and None without a bound.
         ``note`` says what else ruled out a pass, ``one_sided`` whether only being worse off
         counts, and ``bound_from`` whose bound it is.
+    checks, alarms : DataFrame
+        Every check, with whether it is an ``alarm``; and the alarms alone. The index is
+        ``"calibration"``, ``"selection_rate"``, ``"score_drift"``, ``"monotone"`` or, by period, a
+        criterion. ``scope`` is ``"all rows"``, ``"group"``, ``"period"``, ``"scores"`` or
+        ``"column"``, and ``subject`` says which. A check has the ``count`` of its rows, the
+        ``value`` that was found with ``value_low`` and ``value_high``, and what was ``expected``.
+        It is an alarm if that interval is wholly outside ``tolerated_low`` to ``tolerated_high``.
+        The intervals hold all together. Both are None in a report that was saved without them.
+    periods : DataFrame or None
+        The checks of each period, indexed by check and period.
     guarantee : {"population", "training rows", "none"}
         Where the model's fairness bound is known to hold, for all the audited groups.
     guarantee_summary, guarantee_notes : list of str
         The guarantee in a few sentences, and in full with its assumptions.
-    groups : DataFrame
+    groups : DataFrame or None
         A row for each group; with more than two classes, for each class and group. ``count``,
         whether it ``counted`` in the gaps, the rates of :func:`~skfairdro.metrics.group_rates`,
-        ``impact_ratio``, ``auc`` and ``mean_score``. Each has ``_low`` and ``_high`` columns.
+        ``impact_ratio``, ``auc``, ``mean_score`` and ``smd``, the standardised mean difference of
+        scores from the base of the ratios, or else from the largest group. Each has ``_low`` and
+        ``_high`` columns. A rate's interval is Clopper-Pearson's, and AUC's has DeLong's variance.
         With weights there is also the ``effective_count``, and with ``n_people`` the group's
         ``people``. With ``sensitive_proba`` a group has a row for each estimate, and there are no
         intervals or scores. For a regressor the columns are ``mean_prediction``, ``mean_target``,
-        ``mean_residual`` and ``mean_loss``.
-    gaps : DataFrame
+        ``mean_residual``, ``mean_loss`` and ``smd``.
+    gaps : DataFrame or None
         For each criterion: ``gap``, ``gap_low``, ``gap_high``, whether it is ``one_sided`` as in
         the verdicts, its ``coverage``, and the model's ``bound`` on it if there is one. With
         ``sensitive_proba``, ``gap`` is the larger of ``gap_weighted`` and ``gap_linear``.
@@ -80,8 +94,11 @@ class AuditReport(ReportData, Saved):
         sensitive columns.
     baseline, changes : DataFrame or None
         Accuracy and gaps beside the baseline's; and, by group, the decisions that differ.
+        ``outcome_in`` and ``outcome_out`` are the shares of those swapped in and out of
+        ``pos_label`` for whom it was the true outcome.
     matched_baseline, matched_changes : DataFrame or None
-        The same, with the baseline's cut-off moved to the audited selection rate.
+        The same, with the baseline's cut-off moved to the audited selection rate. A seeded lot
+        settles ties.
     baseline_verdicts : DataFrame or None
         The baseline's ``verdicts`` against the same bounds. The first level is the ``cut_off``:
         ``"same rate"``, if it can be matched, and ``"own cut-off"``.
@@ -89,20 +106,25 @@ class AuditReport(ReportData, Saved):
         The ``value`` of ``accuracy``, ``auc``, ``ks`` and ``brier`` over all rows, beside the
         ``baseline``'s. For a regressor, ``rmse``, ``mae``, ``r2`` and ``mean_residual``.
     calibration : DataFrame or None
-        The mean ``predicted`` and ``observed`` outcome, in bins of each group's rows.
+        The mean ``predicted`` and ``observed`` outcome, in bins of the 12 largest groups of each
+        attribute. For a corrected model, the prediction is the incumbent's.
     reasons : DataFrame or None
-        For each group, the ``share`` of its ``explained`` refusals that have each main reason.
+        For each group, the ``share`` of its ``explained`` refusals that have each main reason,
+        by a rougher estimate than that of :func:`reason_codes`.
     monotone : DataFrame or None
         For numeric columns, the ``constraint`` that the model keeps and the direction ``observed``
         in trials.
     flips : DataFrame or None
-        For each sensitive column that X repeats, the decisions that change with it alone.
+        For each sensitive column that X repeats, the decisions that change with it alone. It
+        tries the 12 commonest values, and does not find proxies.
     scorecard : DataFrame or None
         As :func:`scorecard` gives, for a linear model.
     drift : DataFrame or None
         For each column, the population stability index ``psi`` against ``reference``, the shares
         ``missing_reference``, ``missing`` and ``new``, and a ``status``: ``"blank"``,
-        ``"shifted"`` or empty.
+        ``"shifted"`` or empty. A column is shifted if its index is above 0.25, if over a quarter of
+        its values are unexpectedly new, or if it has stopped varying. It is blank if it has lost
+        over half of its values. Each must be beyond a chance of about 1 in 10,000.
     mix : DataFrame or None
         The worst error and gaps under another mix of people, with a column for each ratio.
     radii : DataFrame or None
@@ -207,7 +229,9 @@ def as_text(report: ReportData, blocks: list[Block]) -> str:
     lines = [*_heading(report.title, "="), _wrap(", ".join(_facts(report)))]
     lines += [_wrap(alert, "! ") for alert in report.alerts]
     lines += [line for block in blocks if block.first_page for line in _block_lines(block)]
-    lines += ["", *_heading("Findings"), *(_wrap(text, "- ") for text in report.findings)]
+    if findings := _further_findings(report, blocks):
+        lines += ["", *_heading("Findings"), *(_wrap(text, "- ") for text in findings)]
+    lines += ["", *_heading("Appendix", "=")]
     lines += [line for block in blocks if not block.first_page for line in _block_lines(block)]
     return "\n".join(lines)
 
@@ -216,8 +240,19 @@ def as_html(report: ReportData, blocks: list[Block], record: dict, *, whole_page
     """The report as a page, or as a fragment whose styles do not reach outside it."""
     template = _environment().get_template("page.html" if whole_page else "report.html")
     return template.render(
-        report=report, facts=_facts(report), blocks=blocks, record=record, whole_page=whole_page
+        report=report,
+        facts=_facts(report),
+        blocks=blocks,
+        findings=_further_findings(report, blocks),
+        record=record,
+        whole_page=whole_page,
     )
+
+
+def _further_findings(report: ReportData, blocks: list[Block]) -> list[str]:
+    """Those that do not stand among the alarms already."""
+    shown = {line.sentence for block in blocks for line in block.alarms}
+    return [sentence for sentence in report.findings if sentence not in shown]
 
 
 def _facts(report: ReportData) -> list[str]:
@@ -239,6 +274,8 @@ def _environment() -> jinja2.Environment:
     )
     environment.filters["figure"] = figure
     environment.filters["pixel"] = lambda share: round(150 * share, 1)
+    environment.filters["across"] = lambda share: round(320 * share, 1)
+    environment.filters["down"] = lambda share: round(110 * (1 - share), 1)
     environment.tests["unbroken"] = lambda text: max(map(len, str(text).split()), default=0) > 20
     environment.tests["nan"] = math.isnan
     return environment
@@ -253,6 +290,9 @@ def _block_lines(block: Block) -> Iterator[str]:
     yield from ["", *_heading(block.title)]
     if block.verdicts:
         yield from [*_verdict_lines(block), ""]
+    for line in block.alarms:
+        yield _wrap(line.sentence, "ALARM  " if line.raised else "none   ")
+    yield from [""] * bool(block.alarms)
     yield from map(_wrap, block.notes)
     for table in block.tables:
         yield from ["", *_table_lines(table)]

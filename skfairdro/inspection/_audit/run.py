@@ -9,19 +9,26 @@ from typing import Any, cast
 
 from numpy.typing import ArrayLike
 
-from skfairdro._data.containers import as_table
+from skfairdro._data.containers import as_table, check_aligned
 from skfairdro._data.groups.arguments import GroupData
 from skfairdro._utils.settings import cpu_by_default
 from skfairdro._utils.types import Classifier, Model
 from skfairdro._utils.validation import NONE, check_parameters, instance, integer, number
 from skfairdro._version import __version__
-from skfairdro.inspection._audit.arguments import read_inputs, read_reference, weighted_rows
+from skfairdro.inspection._audit.arguments import (
+    read_inputs,
+    read_reference,
+    refuse_without_groups,
+    weighted_rows,
+)
 from skfairdro.inspection._audit.baseline import read_baseline
+from skfairdro.inspection._audit.checks import run_checks
 from skfairdro.inspection._audit.claim.read import read_claims
 from skfairdro.inspection._audit.claim.seen import seen_by_fit, shares_rows
 from skfairdro.inspection._audit.data import Settings
 from skfairdro.inspection._audit.identity import fingerprint, plain_parameters
 from skfairdro.inspection._audit.inputs import AuditInputs
+from skfairdro.inspection._audit.periods import read_periods
 from skfairdro.inspection._audit.report import AuditReport
 from skfairdro.inspection._audit.requirements import BOUND, find_requirements
 from skfairdro.inspection._audit.section import Audit
@@ -29,13 +36,15 @@ from skfairdro.inspection._audit.sections import SECTIONS
 from skfairdro.inspection._audit.sections.reasons import check_feature_groups
 from skfairdro.metrics._group_options import group_arguments
 
+_NAMES = instance(Mapping, "a dict from each class to its name") | NONE
 _RULES = {
     "confidence": number(0.5, 1, "[)"),
     "max_certified_rows": integer(0),
     "max_explained_rows": integer(0) | NONE,
     "bound": BOUND,
     "title": instance(str, "a string"),
-    "label_names": instance(Mapping, "a dict from each class to its name") | NONE,
+    "label_names": _NAMES,
+    "outcome_names": _NAMES,
 }
 _LIBRARIES = ("numpy", "pandas", "scipy", "scikit-learn", "torch")
 
@@ -50,6 +59,7 @@ def audit(
     y_proba: ArrayLike | None = None,
     sample_weight: ArrayLike | None = None,
     groups: ArrayLike | None = None,
+    period: ArrayLike | None = None,
     sensitive_features: Any = None,
     control_features: Any = None,
     sensitive_proba: Any = None,
@@ -69,8 +79,9 @@ def audit(
     max_certified_rows: int = 2000,
     title: str = "Fairness audit",
     label_names: Mapping[Any, str] | None = None,
+    outcome_names: Mapping[Any, str] | None = None,
 ) -> AuditReport:
-    """Report how a model, or a log of decisions, treats each group.
+    """Report how well a model, or a log of decisions, works and how it treats each group.
 
     Read more in the :doc:`guide </guide/audit>`.
 
@@ -94,8 +105,15 @@ def audit(
     groups : array-like of shape (n_rows,), optional
         As in scikit-learn, the person or household that each row belongs to. The intervals and
         verdicts then need only independent people, and are approximate. Every row still counts.
-    sensitive_features : array-like of shape (n_rows,) or (n_rows, n_columns)
-        Each row's group. By default the model's ``sensitive_columns``.
+    period : array-like of shape (n_rows,), optional
+        A date or a label for each row. The gaps, the selection rate, calibration and the drift of
+        the score are then also checked and plotted by period. Dates, also as text, are put into
+        days, weeks, months, quarters or years: the shortest of which there are at most 36. Up to
+        120 labels are kept as they are, in the order of their values or of an ordered category.
+        Text goes by its year, its month's name and its other numbers, or else as it first appears.
+    sensitive_features : array-like of shape (n_rows,) or (n_rows, n_columns), optional
+        Each row's group. By default the model's ``sensitive_columns``. Without any groups, the
+        report has no verdicts, gaps or guarantee.
     control_features : array-like of shape (n_rows,) or (n_rows, n_columns), optional
         Each row's stratum. Groups are compared only within a stratum.
     sensitive_proba : DataFrame of shape (n_rows, n_groups), optional
@@ -124,14 +142,14 @@ def audit(
         reports each column on its own. By default the model's; without any there is no verdict.
         It never changes what is guaranteed.
     confidence : float, default=0.95
-        The level of the intervals.
+        The level of the intervals. Above 0.95, it also makes false alarms as much rarer.
     baseline : estimator or array-like of shape (n_rows,), optional
         Another fitted model, or other decisions on the same rows, to compare with. A classifier
         with scores is compared first at the audited selection rate, and then as its ``predict``
         decides. If you deploy another cut-off, wrap it in a ``FixedThresholdClassifier``.
     reference : DataFrame, array or sparse matrix, optional
-        The training rows, with the columns of ``X``. They add ``drift`` and ``reasons``, and show
-        whether the model has seen the audited rows.
+        The training rows, with the columns of ``X``. They add ``reasons`` and the drift of the
+        columns and of the score, and show whether the model has seen the audited rows.
     max_explained_rows : int, optional
         How many refused rows to find reasons for. By default up to 400 with ``reference``, and
         none without. Without ``reference``, reasons compare a row with the audited rows.
@@ -144,8 +162,10 @@ def audit(
     title : str, default="Fairness audit"
         The report's heading.
     label_names : dict, optional
-        What the report calls each class, such as ``{0: "approved", 1: "declined"}``. It does not
-        say which is favourable: ``pos_label`` does.
+        What the report calls each decision, such as ``{0: "approved", 1: "declined"}``. It does
+        not say which is favourable: ``pos_label`` does.
+    outcome_names : dict, optional
+        What it calls each true outcome, such as ``{0: "repaid", 1: "defaulted"}``.
 
     Returns
     -------
@@ -171,9 +191,12 @@ def audit(
     if isinstance(bound, Mapping) and by_attribute is None and sensitive_proba is None:
         options["by_attribute"] = True
     decided = None if hasattr(baseline, "predict") else baseline
+    given = {"X": X, "y": y, "y_pred": y_pred, "y_proba": y_proba}
+    check_aligned(**given, period=period)
     weight, rows = weighted_rows(
-        sample_weight, X=X, y=y, y_pred=y_pred, y_proba=y_proba, baseline=decided, **data._asdict()
+        sample_weight, **given, baseline=decided, period=period, **data._asdict()
     )
+    periods = {} if (period := rows.pop("period")) is None else read_periods(period)
     baseline = baseline if (decided := rows.pop("baseline")) is None else decided
     audited = read_inputs(
         cast("Classifier | None", model),  # a regressor is asked only to predict
@@ -182,10 +205,13 @@ def audit(
         pos_label=pos_label,
         constraint=constraint,
         label_names=label_names,
+        outcome_names=outcome_names,
         alpha=1 - confidence,
         **rows,
         **options,
     )
+    if not audited.parts:  # a criterion may be there only to mark a log as a regressor's
+        refuse_without_groups(bound=bound, constraint=None if audited.regression else constraint)
     requirements = find_requirements(audited, constraint, bound)
     seen, dependence = seen_by_fit(audited, X), audited.dependence()
     if reference is not None:
@@ -198,6 +224,7 @@ def audit(
         dependence=dependence,
         baseline=None if baseline is None else read_baseline(audited, baseline, X),
         reference=reference,
+        periods=periods,
         max_certified_rows=max_certified_rows,
         max_explained_rows=max_explained_rows,
         feature_groups=feature_groups,
@@ -208,7 +235,10 @@ def audit(
 def _report(asked: Audit, title: str, confidence: float) -> AuditReport:
     """Compute every section that applies, and then word them from the report alone."""
     sections = [section for section in SECTIONS if section.applies(asked)]
-    found = {name: value for each in sections for name, value in each.compute(asked).items()}
+    computed = [each.compute(asked) for each in sections]
+    found = {name: value for each in computed for name, value in each.items()}
+    checks = [check for each in computed for check in each.get("checks", ())]
+    found |= run_checks(checks, asked.inputs.alpha, list(asked.periods))
     own = {each.name: found.pop(each.name) for each in fields(AuditReport) if each.name in found}
     model, versions = asked.inputs.model, {name: version(name) for name in _LIBRARIES}
     report = AuditReport(
@@ -244,12 +274,13 @@ def _settings(asked: Audit, confidence: float) -> Settings:
         pos_label=decisions.pos_label,
         favourable=audited.favourable,
         label_names=audited.label_names,
+        outcome_names=audited.outcome_names,
         scores=None if decisions.proba is None or audited.regression else scores,
         sensitive_features=[name for each in audited.comparisons for name in each.attributes],
         control_features=list(audited.comparisons[0].controls),
         estimated=audited.estimated,
         by_attribute=several,
-        reference_group=bases if several else bases.popitem()[1],
+        reference_group=bases if several else next(iter(bases.values()), None),
         min_group_size=decisions.min_group_size,
     )
 

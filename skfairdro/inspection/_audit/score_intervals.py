@@ -6,6 +6,7 @@ normal law would add their squares, and ``_cautions`` widens each margin. Adding
 if a person has rows in both groups.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -81,6 +82,22 @@ def score_gap_interval(
     strata = [among for s in cells.groups.strata if len(among := s[cells.counted[0, 0, s]]) >= 2]
     above, below = (max(np.sort(each[s])[-2:].sum() for s in strata) for each in (up, down))
     return max(gap - below, 0.0), gap + above
+
+
+def margin_of_part(
+    values: Floats, weight: Floats, people: Indices | None
+) -> Callable[[Any, float], float]:
+    """A function from some of the rows and an ``alpha`` to the cautious margin of their mean."""
+    everyone = _moments(*_by_person(values, weight, _numbered(people, slice(None))))
+
+    def margin(rows: Any, alpha: float) -> float:
+        sample = _by_person(values[rows], weight[rows], _numbered(people, rows))
+        if (own := _moments(*sample))[3] < _FEWEST:
+            return np.inf
+        least, factor = _cautions(np.array([own, everyone]), alpha)[0]
+        return float(max(mean_and_margin(*sample, alpha)[1], least) * factor)
+
+    return margin
 
 
 def _numbered(people: Indices | None, rows: Any) -> Indices | None:

@@ -29,6 +29,7 @@ _PASSED = "the model passed its test that {c.terms}, but "
 class Reason(Enum):
     """Every reason to claim nothing. In each text, ``c`` is the claim."""
 
+    NO_GROUPS = "the audit was given no groups."
     NO_BOUND = "none is known for {c.subject}."
     ESTIMATED_HERE = "the groups are known only as probabilities, and an estimate proves no bound."
     ESTIMATED_IN_FIT = (
@@ -277,7 +278,7 @@ class Claim:
             yield (
                 f"The bound{f' on “{self.attribute}”' if self.attribute else ''} does not fully "
                 f"cover {some(self.uncovered, '; ')}: too few or no "
-                f"{'validation rows' if self.on_x_val else 'rows when it was set'}."
+                f"{'training or validation rows' if self.on_x_val else 'rows when it was set'}."
             )
         if assumed := [each.value.format(c=self) for each in self.assumptions]:
             yield f"It assumes that {', and that '.join(assumed)}."

@@ -39,6 +39,8 @@ _CONSISTENT = (
 
 def read_claims(audited: AuditInputs, dependence: str | None) -> tuple[Claim, ...]:
     """One for each comparison. ``dependence`` is what ``row_dependence`` found."""
+    if not audited.parts:
+        return (Claim(Reason.NO_GROUPS),)
     if audited.estimated:
         return (Claim(Reason.ESTIMATED_HERE),)
     withdrawn = next(withdrawals(audited.stack, dependence), None)
@@ -82,7 +84,7 @@ def _claim(audited: AuditInputs) -> Claim:
     return replace(
         claim,
         recognised=True,
-        uncovered=_uncovered(tested),
+        uncovered=list(dict.fromkeys([*_uncovered(tested), *_untrained(result, trained, tested)])),
         assumptions=tuple(_assumptions(result, fair)),
         caveats=tuple(_caveats(result, tested)),
     )
@@ -150,6 +152,14 @@ def _uncovered(match: GroupMatch) -> list[str]:
         *map(label_text, table.index[~table["counted"].astype(bool)]),
         *match.result.left_out,
     ]
+
+
+def _untrained(result: FairnessResult, trained: GroupMatch, tested: GroupMatch) -> list[str]:
+    """The groups that only ``X_val`` has. The proof covers them only if no row is in two groups."""
+    if len(result.parts or ()) < 2 and result.request.subgroup_depth is None:
+        return []
+    counts = np.append(trained.result.groups["count"], 0)[tested.fitted.places_in(trained.fitted)]
+    return list(map(label_text, tested.result.groups.index[counts == 0]))
 
 
 def _assumptions(result: FairnessResult, fair: NestedModel) -> Iterator[Assumption]:

@@ -1,6 +1,7 @@
 """The topics of a report, one to a file, in the order of their findings and of their blocks."""
 
 from skfairdro.inspection._audit.sections import (
+    alarms,
     baseline,
     calibration,
     drift,
@@ -20,8 +21,9 @@ from skfairdro.inspection._audit.sections import (
 )
 
 SECTIONS = [
-    overview.SECTION,
     verdicts.SECTION,
+    alarms.SECTION,
+    overview.SECTION,
     performance.SECTION,
     groups.SECTION,
     gaps.SECTION,

@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from skfairdro._utils.text import percent, spoken
+from skfairdro._utils.limits import FEWEST_PEOPLE
 from skfairdro._utils.types import Array
-from skfairdro.inspection._audit.data import ReportData, by_attribute
+from skfairdro.inspection._audit.data import ReportData
 from skfairdro.inspection._audit.inputs import AuditInputs
 from skfairdro.inspection._audit.judge import doubt_about_rows, verdict_table
 from skfairdro.inspection._audit.layout import (
@@ -16,31 +16,31 @@ from skfairdro.inspection._audit.layout import (
     Cell,
     TextTable,
     group_heading,
-    group_titles,
     shorten,
     tabulate,
     titled,
+    titles_by_attribute,
+    with_ends,
 )
-from skfairdro.inspection._audit.phrases import amount, measure_title, outputs_of, term
+from skfairdro.inspection._audit.phrases import measure_title, outcome, outputs_of
 from skfairdro.inspection._audit.section import Audit, Section
 from skfairdro.inspection._audit.sections.overview import describe_cut_off, find_cut_off
 from skfairdro.inspection._audit.sections.verdicts import (
     runs,
-    tally,
     value_heading,
-    verdict_line,
     verdict_lines,
 )
 from skfairdro.metrics._cells import divide
 from skfairdro.metrics._criteria import Criterion
+from skfairdro.metrics._intervals.single import rate_interval
+from skfairdro.metrics._swaps import swap_sides
 
 _SAME_RATE, _OWN_CUT_OFF = "same rate", "own cut-off"
 _PREFIXES = {_SAME_RATE: "matched_", _OWN_CUT_OFF: ""}  # of the report's tables
 _FAR_POINTS, _FAR_FACTOR = 0.05, 1.5
 _NEAR_RATE = 0.001
 _FEW_TIED = 0.02  # of the rows
-_NOT_COMPARABLE = "so their accuracies and gaps do not show which is better or fairer"
-_VERBS = {"pass": "passes", "fail": "fails", "inconclusive": "is inconclusive"}
+_SIDES = {"outcome_in": "those swapped in", "outcome_out": "those swapped out"}
 
 
 def _compute(audit: Audit) -> dict[str, Any]:
@@ -58,18 +58,19 @@ def _compute(audit: Audit) -> dict[str, Any]:
     for case, other in {_SAME_RATE: baseline.matched, _OWN_CUT_OFF: baseline.own}.items():
         if other is None:
             continue
-        verdicts[case] = verdict_table(other, requirements, doubt)
         differ[case] = audited.mean(audited.predicted != other.predicted)
-        overall = [_beside(part, other) for part in audited.parts]
+        overall = [_beside(part, other) for part in audited.parts or [audited]]
         found[f"{_PREFIXES[case]}baseline"] = audited.stacked(overall)
-        if not audited.estimated:
+        if audited.parts:
+            verdicts[case] = verdict_table(other, requirements, doubt)
+        if audited.parts and not audited.estimated:
             changes = [_changes(part, other.predicted) for part in audited.parts]
             found[f"{_PREFIXES[case]}changes"] = audited.stacked(changes, of_groups=True)
     return found | {
-        "baseline_verdicts": pd.concat(verdicts, names=["cut_off"]),
+        "baseline_verdicts": pd.concat(verdicts, names=["cut_off"]) if verdicts else None,
         "against_baseline": {
-            "criteria": [each.name for each in (*audited.fitted_criteria, audited.outputs.usual)],
             "differ": differ,
+            "swaps": _swaps(audited, (baseline.matched or baseline.own).predicted, slice(None)),
             "tied": baseline.tied,
             "cut_off": baseline.matched and find_cut_off(baseline.own),
         },
@@ -86,7 +87,7 @@ def _beside(audited: AuditInputs, other: AuditInputs) -> pd.DataFrame:
     rows = {name: [value, theirs[name]] for name, value in audited.overall().items()}
     criteria = [
         each
-        for each in audited.measurable()
+        for each in (audited.measurable() if audited.parts else ())
         if (each.on_decisions or audited.regression) and _is_defined(other, each)
     ]
     for one_sided in (False, True):
@@ -113,10 +114,28 @@ def _changes(audited: AuditInputs, baseline: Array) -> pd.DataFrame:
         means = {"mean_change": moves, "mean_absolute_change": np.abs(moves)}
     for name, values in means.items():
         table[name] = divide(groups.totals(decisions.weight * values), total)
+    table = table.join(pd.DataFrame([_swaps(audited, baseline, rows) for rows in audited.members]))
     if audited.withheld.any():  # whole numbers have no NaN
         table = table.astype(dict.fromkeys(changes, "Int64"))
         table.loc[audited.withheld, table.columns[1:]] = np.nan
     return table.set_axis(groups.index())
+
+
+def _swaps(audited: AuditInputs, baseline: Array, rows: Any) -> dict[str, float]:
+    """How often the positive class was the true outcome, for those swapped in and out of it."""
+    decisions, found = audited.decisions, dict[str, float]()
+    if decisions.y is None or decisions.positive is None:
+        return found
+    now, before, good = (
+        v[rows] == decisions.positive for v in (audited.predicted, baseline, decisions.y)
+    )
+    weight, people = decisions.weight[rows], audited.people(rows)
+    for name, side in zip(_SIDES, swap_sides(now, before), strict=True):
+        own, rate = None if people is None else people[side], (np.nan, np.nan, np.nan)
+        if (side.sum() if own is None else len(set(own))) >= FEWEST_PEOPLE:
+            rate = rate_interval(good[side], weight[side], audited.alpha, own)
+        found |= zip(with_ends(name), rate, strict=True)
+    return found
 
 
 def _rates(table: pd.DataFrame) -> tuple[float, float]:
@@ -131,136 +150,104 @@ def _far_apart(rate: float, other: float) -> bool:
 
 
 def _findings(report: ReportData) -> Iterator[str]:
-    as_it_decides, details = _differences(report, _OWN_CUT_OFF), report.details["against_baseline"]
-    if report.settings["pos_label"] is None:
-        yield f"Against the baseline, {as_it_decides}"
-        yield from _judged(report, _OWN_CUT_OFF, "The baseline")
+    """What no table has: the decisions that differ in all, and what became of those people."""
+    settings, details = report.settings, report.details["against_baseline"]
+    if settings["regression"]:
         return
-    ours, theirs = _rates(report.baseline)
-    rate, far = f"a selection rate of {theirs:.1%}", _far_apart(ours, theirs)
-    if report.matched_baseline is None:
-        warning = f" The model's rate of {ours:.1%} is far from it, {_NOT_COMPARABLE}."
-        yield (
-            f"Against the baseline, which has {rate}, {as_it_decides} The baseline has no cut-off "
-            f"to move, so it is not compared at the same selection rate.{warning * far}"
+    case, where = _OWN_CUT_OFF, ""
+    if report.matched_baseline is not None:
+        case, where = _SAME_RATE, " at the same selection rate"
+        ours, moved = _rates(report.matched_baseline)
+        if abs(ours - moved) > _NEAR_RATE:
+            where = f" at the nearest selection rate that the weights allow ({moved:.1%})"
+    found = [f"Against the baseline{where}, {details['differ'][case]:.1%} of the decisions differ."]
+    swaps = details["swaps"]
+    if sides := [
+        f"{swaps[name]:.1%} ({swaps[f'{name}_low']:.1%} to {swaps[f'{name}_high']:.1%}) of {who}"
+        for name, who in _SIDES.items()
+        if not np.isnan(swaps.get(name, np.nan))
+    ]:
+        true = outcome(settings["pos_label"], settings["outcome_names"])
+        found.append(f"The true outcome was {true} for {', and for '.join(sides)}.")
+    if details["tied"] > _FEW_TIED:
+        found.append(
+            f"No cut-off gives the baseline that rate, so a lot divides the {details['tied']:.0%} "
+            "of the rows that have the same score there."
         )
-        yield from _judged(report, _OWN_CUT_OFF, "The baseline")
-        return
-    where, moved = "the same selection rate", _rates(report.matched_baseline)[1]
-    if abs(ours - moved) > _NEAR_RATE:
-        where = f"the nearest selection rate that the weights allow ({moved:.1%})"
-    lot = (
-        f" No cut-off gives the baseline that rate, so a lot divides the {details['tied']:.0%} of "
-        "the rows that have the same score there."
-    ) * (details["tied"] > _FEW_TIED)
-    yield f"Against the baseline at {where}, {_differences(report, _SAME_RATE)}{lot}"
-    yield from _judged(report, _SAME_RATE, "At that rate, the baseline")
-    cut_off = describe_cut_off(details["cut_off"], report.settings)
-    own = f"The baseline's own decisions are those of its predict. {cut_off}"
-    yield (
-        f"Against the baseline at its own cut-off, the selection rates are far apart: {theirs:.1%} "
-        f"for the baseline and {ours:.1%} for the model, {_NOT_COMPARABLE}. Go by the comparison "
-        f"at the same rate. {own} If you deploy another cut-off, pass the baseline in a "
-        "FixedThresholdClassifier."
-        if far
-        else f"Against the baseline at its own cut-off ({rate}), {as_it_decides} {own}"
-    )
-    yield from _judged(report, _OWN_CUT_OFF, "At its own cut-off, the baseline")
-
-
-def _differences(report: ReportData, case: str) -> str:
-    """The accuracy and, for each attribute, the gap that the model bounds or else the usual one."""
-    outputs, details = outputs_of(report.settings), report.details["against_baseline"]
-    gaps, prefix = "", _PREFIXES[case]
-    for attribute, alone in by_attribute(report):
-        table = getattr(alone, f"{prefix}baseline")
-        row = next(
-            r for c in details["criteria"] for r in (f"one_sided_{c}", c) if r in table.index
-        )
-        after, before, change = table.loc[row]
-        gap = spoken(row).replace("one sided", "one-sided") + " gap"
-        if row.endswith("disparate_impact"):
-            gap = gap.replace("disparate impact gap", "impact ratio")
-            before, after = 1 - before, 1 - after
-        if not np.isnan(change):
-            gap = "estimated " * report.settings["estimated"] + gap
-            by = "" if attribute is None else f" by “{attribute}”"
-            gaps += f" The {gap}{by} goes from {outputs.gap(before)} to {outputs.gap(after)}."
-    if outputs.scaled:
-        name = "rmse" if "rmse" in table.index else outputs.level
-        after, before, _ = table.loc[name]
-        return f"the {term(name)} goes from {amount(before)} to {amount(after)}.{gaps}"
-    differ = f"{details['differ'][case]:.1%} of the decisions differ.{gaps}"
-    if "accuracy" not in table.index:
-        return differ
-    after, before, _ = table.loc["accuracy"]
-    return f"accuracy goes from {before:.1%} to {after:.1%} and {differ}"
-
-
-def _judged(report: ReportData, case: str, subject: str) -> list[str]:
-    """The baseline's verdicts at one cut-off, as one finding; none without a bound."""
-    settings, found = report.settings, []
-    assert report.baseline_verdicts is not None
-    for (cut_off, attribute, _), rows in runs(report.baseline_verdicts.dropna(subset="verdict")):
-        if cut_off == case and rows["gap"].notna().any():
-            line, several = verdict_line(rows.iloc[0], settings), len(rows) > 1
-            span = f" ({percent(settings['confidence'])} interval {line.span})" * bool(line.span)
-            by = f" by “{attribute}”" * settings["by_attribute"]
-            by += f" (of its groups, {tally(rows)})" * several
-            of = f" for “{line.protected}”" * several
-            value = f": its {line.measure}{of} is {line.value}{span}, and must be {line.bound}"
-            shown = value * (line.value != "-")
-            found.append(f"{_VERBS[line.verdict]}{by}{shown}. {line.note}".rstrip())
-    return [f"{subject} {' It '.join(found)}"] if found else []
+    if report.matched_baseline is None and settings["pos_label"] is not None:
+        found.append("It has no cut-off to move, so it is not compared at the same selection rate.")
+    yield " ".join(found)
 
 
 def _show(report: ReportData) -> Iterator[Block]:
-    for attribute, alone in () if report.baseline is None else by_attribute(report):
-        notes, tables = _verdicts(alone)
-        overall, changes, outputs = alone.baseline, alone.changes, outputs_of(alone.settings)
-        assert overall is not None
-        if (matched := alone.matched_baseline) is not None:
-            overall = _both_cut_offs(matched, overall, "audited", ["baseline"])
-            if changes is not None:
-                shown = [name for name in changes.columns[1:] if "changed" not in name]
-                shown = shown or list(changes)[1:]
-                changes = _both_cut_offs(alone.matched_changes, changes, "count", shown)
-        labels = list(map(measure_title, overall.index))
-        tables.append(tabulate(overall, "measure", labels, overall, outputs, by_row=True))
-        if changes is not None:
-            changes, cut = shorten(changes, changes.columns[1], "changes")
-            corner, labels = group_heading(changes.index), group_titles(changes.index)
-            tables.append(tabulate(changes, corner, labels, changes, outputs))
-            notes += cut
-        opening = " ".join(_opening(alone))
-        yield Block(titled("Against the baseline", attribute), [opening, *notes], tables)
+    if report.baseline is None:
+        return
+    notes, tables = _verdicts(report)
+    outputs, matched = outputs_of(report.settings), report.matched_baseline
+    overall, name = report.baseline, "changes" if matched is None else "matched_changes"
+    if matched is not None:
+        cases = {_SAME_RATE: matched, _OWN_CUT_OFF: overall}
+        columns = {f"baseline, {case}": each["baseline"].array for case, each in cases.items()}
+        overall = overall[["audited"]].assign(**columns)
+    overall = overall.assign(title=list(_measure_titles(report, overall.index)))
+    overall = overall.dropna(subset="title").drop_duplicates("title").set_index("title")
+    tables.append(tabulate(overall, "measure", overall.index, overall, outputs, by_row=True))
+    if (changes := getattr(report, name)) is not None:
+        shown = [each for each in changes if not each.endswith(("_low", "_high"))]
+        shown = [each for each in shown if "changed" not in each or "gained" not in changes]
+        changes = changes.assign(title=titles_by_attribute(report, name))
+        changes, cut = shorten(changes, shown[1], name)
+        tables.append(
+            tabulate(changes, group_heading(changes.index), changes["title"], shown, outputs)
+        )
+        notes += cut
+    yield Block("Against the baseline", [" ".join(_opening(report)), *notes], tables)
+
+
+def _measure_titles(report: ReportData, index: pd.Index) -> Iterator[str | None]:
+    """None for a gap that is also there on one side. Only a gap's title names its attribute."""
+    for key in index:
+        attribute, name = key if report.settings["by_attribute"] else (None, key)
+        title, one_sided = measure_title(name), f"one_sided_{name}"
+        if (one_sided if attribute is None else (attribute, one_sided)) in index:
+            yield None
+        else:
+            yield titled(title, attribute) if title.endswith(" gap") else title
 
 
 def _opening(report: ReportData) -> Iterator[str]:
+    settings, matched = report.settings, report.matched_baseline is not None
     yield "The model and the baseline are compared on the same rows."
-    if report.matched_baseline is not None:
+    if matched:
         yield (
             "A cut-off alone moves accuracy and gaps, so the baseline is shown twice: with its "
-            "cut-off moved until it has the model's selection rate, and at its own cut-off."
+            "cut-off moved until it has the model's selection rate, and as its predict decides."
         )
-        if _far_apart(*_rates(report.baseline)):
-            yield "The two selection rates are far apart there, so go by “same rate”."
-    if report.changes is None:
+        if cut_off := report.details.get("against_baseline", {}).get("cut_off"):
+            yield describe_cut_off(cut_off, settings)
+    if settings["pos_label"] is not None and _far_apart(*_rates(report.baseline)):
+        yield (
+            "At its own cut-off the two selection rates are far apart, so accuracies and gaps "
+            "there do not show which is better or fairer."
+        )
+        if matched:
+            yield "If you deploy another cut-off, pass the baseline in a FixedThresholdClassifier."
+    if settings["estimated"]:
         yield "Each gap is the larger of its two estimates."
+    if (changes := report.changes) is None:
         return
-    if "gained" in report.changes:
-        yield "“Gained” and “lost” count favourable outcomes."
-    if "changed_share" in report.changes:
+    if "gained" in changes:
+        decision = outcome(settings["pos_label"], settings["label_names"])
+        where = " at the same rate" * matched
+        yield f"“Gained” and “lost” count those swapped in and out of {decision}{where}."
+    if "outcome_in" in changes:
+        true = outcome(settings["pos_label"], settings["outcome_names"])
+        yield (
+            f"“Outcome in” and “outcome out” are the shares of those swapped in and out whose true "
+            f"outcome was {true}, where they are at least {FEWEST_PEOPLE}."
+        )
+    if "changed_share" in changes:
         yield "Counts are of rows, and shares are of the group's weight."
-
-
-def _both_cut_offs(
-    matched: pd.DataFrame, own: pd.DataFrame, shared: str, names: list[str]
-) -> pd.DataFrame:
-    cases = {_SAME_RATE: matched, _OWN_CUT_OFF: own}
-    return own[[shared]].assign(
-        **{f"{n}, {case}": table[n].array for case, table in cases.items() for n in names}
-    )
 
 
 def _verdicts(report: ReportData) -> tuple[list[str], list[TextTable]]:
@@ -272,6 +259,7 @@ def _verdicts(report: ReportData) -> tuple[list[str], list[TextTable]]:
         for line in verdict_lines(run, report.settings):
             groups = f": {line.protected} against {line.reference}" * (len(run) > 1)
             label = line.measure + f", {case}" * matched + groups
+            label = titled(label, line.attribute if report.settings["by_attribute"] else None)
             rows.append([label, Cell(line.value, line.span), line.bound, line.verdict or "-"])
             lines.append(line)
     note = (

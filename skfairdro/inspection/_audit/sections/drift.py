@@ -1,4 +1,10 @@
-"""Which columns have moved from those of the reference rows, by the population stability index."""
+"""Which columns have moved from those of the reference rows, by the population stability index.
+
+Its bins are the reference's deciles or the common levels, and one for missing values, which include
+empty text. Such bins hide a move among many small levels, or among the few amounts in a column that
+is mostly zero. So those rows are also compared by themselves, and the index is theirs if only they
+have clearly moved. Dates and durations are compared as numbers, and storage in float32 is no shift.
+"""
 
 from collections.abc import Iterator, Sequence
 from functools import partial
@@ -14,9 +20,11 @@ from skfairdro._data.columns import distinct, holds_numbers, numbers
 from skfairdro._data.containers import as_table, column_at, column_names
 from skfairdro._utils.text import count_of_rows, some
 from skfairdro._utils.types import Floats, Indices, Mask
+from skfairdro.inspection._audit.checks import TRIFLE
 from skfairdro.inspection._audit.data import ReportData
 from skfairdro.inspection._audit.layout import Block, TextTable
-from skfairdro.inspection._audit.phrases import figure
+from skfairdro.inspection._audit.phrases import amount, figure
+from skfairdro.inspection._audit.score_drift import drift_checks, reference_scores
 from skfairdro.inspection._audit.section import Audit, Section
 
 _LARGE_PSI = 0.25
@@ -29,10 +37,25 @@ _EMPTY = 1e-4  # the share that stands for an empty bin
 _MISSING = 0  # its bin
 _SHUFFLES = 100
 _TIMES = {"date": "M", "datetime": "M", "timedelta": "m"}  # among objects
-_MOST_BLANK, _MOST_COLUMNS = 3, 60
+_MOST_COLUMNS = 60
 
 
 def _compute(audit: Audit) -> dict[str, Any]:
+    table, then = None if audit.reference is None else _by_column(audit), reference_scores(audit)
+    moved = table is not None and bool(table["status"].ne("").any())
+    found = {
+        "drift": table,
+        "checks": list(drift_checks(audit, then, moved)),
+        "drift_from": "first period" if then is None else "reference rows",
+    }
+    if then is not None and (now := audit.inputs.score) is not None and not audit.inputs.too_few:
+        counts = _counts(_by_range(now, then)[0])
+        psi = _stability_index(*counts / counts.sum(axis=1, keepdims=True))
+        found["score"] = {"psi": psi, "mean": float(now.mean()), "was": float(then.mean())}
+    return found
+
+
+def _by_column(audit: Audit) -> pd.DataFrame:
     """A row for each column. One that the model reads as categories is never cut into bins."""
     tables = as_table(audit.inputs.X), as_table(audit.reference)
     names, categorical = column_names(tables[0]), audit.inputs.stack.categorical
@@ -42,7 +65,7 @@ def _compute(audit: Audit) -> dict[str, Any]:
         _compare(column_at(now, j), column_at(then, j), name in categorical, repeats)
         for j, name in enumerate(names)
     ]
-    return {"drift": pd.DataFrame(rows, pd.Index(names, name="column", tupleize_cols=False))}
+    return pd.DataFrame(rows, pd.Index(names, name="column", tupleize_cols=False))
 
 
 def _stability_index(now: Floats, then: Floats) -> float:
@@ -229,29 +252,21 @@ def _quoted(names: Any) -> str:
 
 
 def _alerts(report: ReportData) -> Iterator[str]:
-    assert report.drift is not None
-    if len(blank := report.drift.query("status == 'blank'")):
+    if report.drift is not None and len(blank := report.drift.query("status == 'blank'")):
         yield f"Gone blank since the reference rows: {_quoted(blank.index)}. See “Drift”."
 
 
 def _findings(report: ReportData) -> Iterator[str]:
-    drift = report.drift
-    assert drift is not None
-    blank, shifted = (drift[drift["status"] == status] for status in ("blank", "shifted"))
-    for name, row in blank.iloc[:_MOST_BLANK].iterrows():
-        yield (
-            f"Column “{name}” has gone blank: it is missing in {row.missing:.0%} of these rows, "
-            f"against {row.missing_reference:.0%} of the reference rows."
-        )
-    if len(blank) > _MOST_BLANK:
-        yield f"Also gone blank: {_quoted(blank.index[_MOST_BLANK:])}."
-    if len(shifted):
+    if report.drift is not None and len(shifted := report.drift.query("status == 'shifted'")):
         largest = shifted["psi"].sort_values(ascending=False, kind="stable")
         yield f"These columns have shifted far from the reference rows: {_quoted(largest.index)}."
-    if blank.empty and shifted.empty:
+    assert report.checks is not None
+    excused = report.checks.query("check == 'score_drift' and not alarm")
+    if (excused["value_low"] > TRIFLE).any():
         yield (
-            "No column has clearly shifted from the reference rows. The largest population "
-            f"stability index is {drift['psi'].max():.3f}."
+            "The scores are spread otherwise than those of the reference rows, while neither their "
+            "mean nor any column has clearly moved. That raises no alarm, as a model that has "
+            "memorised its training rows does so too. To settle it, pass unseen rows as reference."
         )
 
 
@@ -266,6 +281,12 @@ def _show(report: ReportData) -> Iterator[Block]:
         f"under 0.1 is commonly read as stable, and one over {_LARGE_PSI} as a large shift. A "
         "value is new if it is a level that the reference lacks, or a number outside its range."
     ]
+    if score := report.details.get("score"):
+        notes.append(
+            f"The score has a PSI of {score['psi']:.3f}, and its mean went from "
+            f"{amount(score['was'])} to {amount(score['mean'])}. The KS distance among the alarms "
+            "is the most by which the share of the rows under any cut-off has changed."
+        )
     if len(table) > _MOST_COLUMNS:
         notes.append(f"Of {len(table):,} columns, the {_MOST_COLUMNS} that moved most are shown.")
     table = table.iloc[np.lexsort([-table["psi"], table["status"] != "blank"])[:_MOST_COLUMNS]]
@@ -277,4 +298,4 @@ def _show(report: ReportData) -> Iterator[Block]:
     yield Block("Drift", notes, [TextTable.of(headings, rows)])
 
 
-SECTION = Section(_compute, lambda audit: audit.reference is not None, _alerts, _findings, _show)
+SECTION = Section(_compute, alerts=_alerts, findings=_findings, show=_show)

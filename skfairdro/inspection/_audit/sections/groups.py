@@ -1,31 +1,30 @@
 """Each group's size, rates and scores, or a regressor's means, with their intervals."""
 
 from collections.abc import Iterator
-from typing import Any
+from dataclasses import replace
 
 import numpy as np
 import pandas as pd
+from scipy.special import ndtri
 
 from skfairdro._utils.limits import FEWEST_PEOPLE
 from skfairdro._utils.text import percent, spoken
 from skfairdro._utils.types import Array
-from skfairdro.inspection._audit.data import ReportData, Settings, by_attribute
+from skfairdro.inspection._audit.data import ReportData, Settings
 from skfairdro.inspection._audit.inputs import AuditInputs
 from skfairdro.inspection._audit.layout import (
     Block,
     Chart,
     group_heading,
-    group_titles,
     shorten,
     tabulate,
-    titled,
+    titles_by_attribute,
     with_ends,
 )
 from skfairdro.inspection._audit.phrases import outcome, outputs_of, term
 from skfairdro.inspection._audit.score_intervals import effective_sizes
 from skfairdro.inspection._audit.section import Section
 from skfairdro.metrics._cells import divide
-from skfairdro.metrics._comparison import label_text
 from skfairdro.metrics._criteria import RATES, SELECTION_RATE, Rate, RateSet
 from skfairdro.metrics._gaps import group_means
 from skfairdro.metrics._intervals.gaps import binomial_counts
@@ -75,7 +74,7 @@ def _means(audited: AuditInputs) -> Iterator[_Columns]:
         least = 0 if name == "mean_loss" else -np.inf
         found = [audited.mean_interval(each, rows, least) for rows in audited.members]
         columns |= _with_interval(name, *np.transpose(found))
-    yield columns
+    yield columns | _standardised_differences(audited, predicted)
 
 
 def _known_rates(audited: AuditInputs) -> list[Rate]:
@@ -135,7 +134,28 @@ def _scores(audited: AuditInputs, label: int) -> _Columns:
     if decisions.proba is not None:
         found = [audited.mean_interval(audited.scores[:, label], rows) for rows in audited.members]
         columns |= _with_interval("mean_score", *np.transpose(found).clip(0, 1))
-    return columns
+    return columns | _standardised_differences(audited, audited.scores[:, label])
+
+
+@np.errstate(invalid="ignore")
+def _standardised_differences(audited: AuditInputs, scores: Array) -> _Columns:
+    """Cohen's d: each group's mean less its base's, over the standard deviation pooled in the two.
+
+    The margin has the errors of both means, and that of the deviation as for normal scores.
+    """
+    bases, weight, members = audited.bases, audited.decisions.weight, audited.members
+    means, _, highs = np.transpose([audited.mean_interval(scores, rows) for rows in members])
+    means[audited.withheld] = np.nan
+    squares = np.array(
+        [weight[r] @ (scores[r] - m) ** 2 for r, m in zip(members, means, strict=True)]
+    )
+    totals, people = audited.decisions.groups.totals(weight), audited.headcounts
+    deviation = np.sqrt(divide(squares + squares[bases], totals + totals[bases]))
+    value = divide(means - means[bases], deviation)
+    of_means = divide(np.hypot(highs - means, (highs - means)[bases]), deviation)
+    of_deviation = ndtri(audited.alpha / 2) * divide(value, np.sqrt(2 * (people + people[bases])))
+    margin = np.where(bases == np.arange(len(bases)), 0, np.hypot(of_means, of_deviation))
+    return _with_interval("smd", value, value - margin, value + margin)
 
 
 def _with_interval(name: str, *estimate: Array) -> _Columns:
@@ -146,60 +166,60 @@ def _with_interval(name: str, *estimate: Array) -> _Columns:
 
 
 def _show(report: ReportData) -> Iterator[Block]:
-    for attribute, alone in by_attribute(report):
-        yield from _blocks(alone.groups, alone.settings, attribute)
-
-
-def _blocks(table: pd.DataFrame, settings: Settings, attribute: str | None) -> Iterator[Block]:
-    main = outputs_of(settings).level
+    """One table of decisions and one of errors, for all the attributes together."""
+    if (table := report.groups) is None:
+        return
+    settings, outputs = report.settings, outputs_of(report.settings)
+    label, names, main = settings["pos_label"], settings["label_names"], outputs.level
+    if label is None and names:
+        report = replace(
+            report, groups=table.rename(index=names, level=int(settings["by_attribute"]))
+        )
+    strata = bool(settings["control_features"])
+    why = " (not counted)" if strata else " (too small to count)"
+    titles = zip(titles_by_attribute(report, "groups"), table["counted"], strict=True)
+    table = table.assign(title=[title + why * (not counted) for title, counted in titles])
     table, cut = shorten(table, main, "groups")
     size = "people" if "people" in table else "count"
     if (table[size].between(1, FEWEST_PEOPLE - 1) & table[main].isna()).any():
         few = f"{FEWEST_PEOPLE} {term(size)}"
         cut += [f"A group of under {few} has no rates, as they would give it away."]
-    label, names = settings["pos_label"], settings["label_names"]
-    if label is None and names:  # the first level is the class
-        table = table.rename(index=names, level=0)
     if "effective_count" in table:
         table = table.assign(effective_count=table["effective_count"].round().astype(int))
-    strata = bool(settings["control_features"])
-    why = "not counted" if strata else "too small to count"
-    labels = [
-        title if counted else f"{title} ({why})"
-        for title, counted in zip(group_titles(table.index), table["counted"], strict=True)
-    ]
 
     def block(title: str, notes: list[str], shown: list[str], drawn: list[str]) -> Block:
+        labels, sort = table["title"], not (strata or settings["by_attribute"])
         charts = [
-            Chart.of(spoken(name).capitalize(), labels, table[with_ends(name)], sort=not strata)
+            Chart.of(spoken(name).capitalize(), labels, table[with_ends(name)], sort)
             for name in drawn
             if f"{name}_low" in table
         ]
-        tables = [tabulate(table, group_heading(table.index), labels, shown, outputs_of(settings))]
-        title = titled(f"{title} by group{' (estimates)' * settings['estimated']}", attribute)
-        return Block(title, notes, tables, charts)
+        tables = [tabulate(table, group_heading(table.index), labels, shown, outputs)]
+        return Block(
+            f"{title} by group{' (estimates)' * settings['estimated']}", notes, tables, charts
+        )
 
     first = ["count", "people", "effective_count", main]
     if settings["regression"]:
         notes = _notes(table, settings, "A residual is the prediction minus the true value.")
-        shown = [*first, "mean_target", "mean_residual", "mean_loss"]
+        shown = [*first, "smd", "mean_target", "mean_residual", "mean_loss"]
         yield block("Predictions", notes + cut, shown, [main, "mean_residual"])
         return
-    given = "each outcome" if label is None else outcome(label, names)
+    given = "each class" if label is None else outcome(label, names)
     meaning = f"The selection rate is the share of a group whose decision is {given}."
     notes = _notes(table, settings, meaning)
-    yield block("Decisions", notes + cut, [*first, "impact_ratio"], [main])
+    yield block("Decisions", notes + cut, [*first, "impact_ratio", "mean_score", "smd"], [main])
     if "error_rate" in table:
+        true = "that class" if label is None else outcome(label, settings["outcome_names"])
         precision = "Precision is the share of those decisions that were right. "
+        auc = "AUC is 1 if scores rank a group perfectly, and 0.5 by chance. "
         note = (
-            f"Among the rows whose true outcome is {given}, the true positive rate is the share "
-            "with that decision. The false positive rate is that share among the other rows. "
-            f"{precision * ('precision' in table)}A dash marks a rate that is undefined."
+            f"The true positive rate is the share with the decision {given}, among the rows whose "
+            f"true outcome is {true}. The false positive rate is that share among the other rows. "
+            f"{precision * ('precision' in table)}{auc * ('auc' in table)}"
+            "A dash marks a rate that is undefined."
         )
-        yield block("Errors", [note], _ERROR_RATES, _ERROR_RATES[:2])
-    if "auc" in table or "mean_score" in table:
-        note = " ".join(_score_notes(table, settings["scores"]))
-        yield block("Scores", [note], ["auc", "mean_score", "base_rate"], [])
+        yield block("Errors", [note], ["base_rate", *_ERROR_RATES, "auc"], [])
 
 
 def _notes(table: pd.DataFrame, settings: Settings, meaning: str) -> list[str]:
@@ -216,16 +236,22 @@ def _notes(table: pd.DataFrame, settings: Settings, meaning: str) -> list[str]:
             f"{meaning} Ranges are {percent(settings['confidence'])} intervals. Each holds on its "
             f"own, for independent {units} that the model has not seen."
         )
+    within = " in the same stratum" * bool(settings["control_features"])
+    base = "the most favoured group" if settings["favourable"] else "the largest group"
+    base = f"the reference group, or else of {base}{within}"
     if "impact_ratio" in table and table["impact_ratio"].notna().any():
-        named = settings["reference_group"]
-        base = "the most favoured group" if named is None else f"group “{label_text(named)}”"
-        within = " in the same stratum" * bool(settings["control_features"])
         note += (
-            f" The impact ratio divides the selection rate by that of {base}{within}. Its interval "
-            "here combines separate intervals of the two rates, which is rough and usually wide. "
-            "The verdicts bound the ratio directly, so their interval differs, and is the one to "
-            "judge by."
+            f" The impact ratio divides the selection rate by that of {base}. Its interval here is "
+            "rough and usually wide, and the one in the verdicts is the one to judge by."
         )
+        base = "the same group"
+    if "smd" in table:
+        note += (
+            f" The standardised mean difference is the mean score less that of {base}, in pooled "
+            "standard deviations. The intervals of scores are approximate."
+        )
+    if settings["scores"] == "vote shares":
+        note += " Scores are shares of votes: how stable a decision is, not how likely."
     clusters = " They do not allow for a sample drawn in clusters, such as households."
     weights = (
         "The figures are weighted, so their intervals are approximate."
@@ -235,14 +261,8 @@ def _notes(table: pd.DataFrame, settings: Settings, meaning: str) -> list[str]:
     return [note, weights] if "effective_count" in table else [note]
 
 
-def _score_notes(table: pd.DataFrame, kind: Any) -> Iterator[str]:
-    if "auc" in table:
-        yield "AUC is 1 if scores rank a group perfectly and 0.5 by chance."
-    if kind == "vote shares":
-        yield "Scores are shares of votes: how stable a decision is, not how likely."
-    elif kind and "base_rate" in table:
-        yield "A mean score far from the observed rate misstates that group's chances."
-    yield "The intervals of scores are approximate."
-
-
-SECTION = Section(lambda audit: {"groups": group_table(audit.inputs)}, show=_show)
+SECTION = Section(
+    lambda audit: {"groups": group_table(audit.inputs)},
+    lambda audit: bool(audit.inputs.parts),
+    show=_show,
+)

@@ -21,14 +21,16 @@ def _compute(audit: Audit) -> dict[str, Any]:
 def _show(report: ReportData) -> Iterator[Block]:
     if brief := report.guarantee_summary:
         beside = [] if brief[0].startswith(NO_GUARANTEE) else _beside_verdicts(report)
-        yield Block("What is guaranteed", [" ".join([*brief, *beside])], first_page=True)
+        yield Block(
+            "What is guaranteed", [" ".join([*brief, *beside])], first_page=True, boxed=True
+        )
     if not set(report.guarantee_notes) <= set(brief):
         yield Block(IN_FULL, report.guarantee_notes)
 
 
 def _beside_verdicts(report: ReportData) -> Iterator[str]:
     """Why a guarantee can stand beside a verdict that is not a pass."""
-    found = set(report.verdicts["verdict"])
+    found = set() if report.verdicts is None else set(report.verdicts["verdict"])
     if found & {"inconclusive", "fail"}:
         yield (
             "The guarantee comes from the rows that the model was given, whereas a verdict is "

@@ -1,14 +1,20 @@
-"""Who decided what: the favourable outcome, how many get it, and the cut-off."""
+"""Who decided what: the favourable outcome, the cut-off, and the selection rate that it gave."""
 
 from collections.abc import Iterator
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
+import numpy as np
+
+from skfairdro._models.verdict import FairnessResult
 from skfairdro._utils.text import count_of_rows
+from skfairdro.inspection._audit.checks import Check, trifle_in_rate
 from skfairdro.inspection._audit.data import ReportData, Settings
 from skfairdro.inspection._audit.inputs import AuditInputs
-from skfairdro.inspection._audit.phrases import amount, outcome, outputs_of
+from skfairdro.inspection._audit.phrases import outcome
 from skfairdro.inspection._audit.section import Audit, Section
-from skfairdro.metrics._intervals.single import effective_size
+from skfairdro.metrics._intervals.single import Estimate, clopper_pearson, effective_size
 
 _CUT_OFFS = {
     "votes": ("A majority of votes on noisy copies of a row decides."),
@@ -22,15 +28,63 @@ _CUT_OFFS = {
 
 def _compute(audit: Audit) -> dict[str, Any]:
     audited, known = audit.inputs, not audit.inputs.too_few
+    result = audited.stack.fair and audited.stack.fair.info.result
     by_person = (each.info.result and each.info.result.by_person for each in audited.stack)
     return {
-        "decider": None if audited.model is None else type(audited.stack.outer.model).__name__,
         "dependence": audit.dependence,
         "lacks_groups": any(by_person) and audited.data.groups is None,
         "effective_rows": round(effective_size(audited.decisions.weight, audited.people())),
         "overall": audited.overall() if known else None,
         "cut_off": find_cut_off(audited) if known else None,
-    }
+        "unjudged": not audited.parts
+        and bool(result and len(result.groups) and result.request.constraint),
+    } | _check_rate(audit)
+
+
+def _check_rate(audit: Audit) -> dict[str, Any]:
+    """The selection rate against the model's ``selection_rate``, and its course over time."""
+    audited, result = audit.inputs, audit.inputs.stack.decider.info.result
+    decisions, parts = audited.decisions, list(audit.over_time())
+    if audited.regression:
+
+        def mean(rows: Any, alpha: float) -> Estimate:
+            return replace(audited, alpha=alpha).mean_interval(audited.predicted, rows)
+
+        checks = [Check("mean_prediction", where, partial(mean, rows)) for where, rows in parts[1:]]
+        return {"checks": checks}
+    if decisions.positive is None:
+        return {}
+    label, asked, n_fitted = decisions.pos_label, np.nan, np.inf
+    if result is not None and result.request.selection_rate is not None:
+        label, asked = result.pos_label, result.request.selection_rate
+        n_fitted = _rows_behind_cut_off(audited, result)
+    selected = audited.predicted == decisions.classes.index(label)
+
+    def estimate(rows: Any, alpha: float) -> Estimate:
+        rate, low, high = replace(audited, alpha=alpha).rate_interval(selected, rows)
+        if np.isnan(asked):
+            return rate, low, high
+        least, most = clopper_pearson(asked * n_fitted, n_fitted, alpha)
+        down, up = np.hypot([rate - low, high - rate], [most - asked, asked - least])
+        return rate, max(rate - down, 0.0), min(rate + up, 1.0)
+
+    tolerated = asked - trifle_in_rate(asked), asked + trifle_in_rate(asked)
+    checks = [
+        Check("selection_rate", where, partial(estimate, rows), asked, tolerated)
+        for where, rows in parts[int(np.isnan(asked)) :]
+    ]
+    return {"checks": checks, "selected": label}
+
+
+def _rows_behind_cut_off(audited: AuditInputs, result: FairnessResult) -> float:
+    """The size of the sample whose quantile the cut-off is. Its error adds to the audit's own.
+
+    A fit that was not told of people is taken to have as many rows a person as the audit, and one
+    that recorded no size as many rows. Under ``confidence``, as few as a third of them may train.
+    """
+    rows, people = result.effective_sizes or (audited.n_rows, np.inf)
+    split = result.request.confidence is not None and result.validation is None
+    return min(rows / audited.rows_a_person, people) / (3 if split else 1)
 
 
 def find_cut_off(audited: AuditInputs) -> dict[str, Any] | None:
@@ -74,6 +128,11 @@ def _alerts(report: ReportData) -> Iterator[str]:
             "The model appears to have been fitted or tested on these rows, so the figures may "
             "flatter it and nothing can pass. Audit rows that it has not seen."
         )
+    if report.details["unjudged"]:
+        yield (
+            "The model has a fairness bound, and this audit was given no groups to judge it by. "
+            "Pass sensitive_features."
+        )
     if report.details["lacks_groups"]:
         yield (
             "The model was fitted with groups, and this audit was given none. If a person has "
@@ -83,52 +142,28 @@ def _alerts(report: ReportData) -> Iterator[str]:
 
 def _findings(report: ReportData) -> Iterator[str]:
     settings, details = report.settings, report.details
-    what = outputs_of(settings).noun
-    source = f"{what} of {details['decider']}" if details["decider"] else f"logged {what}"
-    opening = f"This audit covers {settings['n_rows']:,} {source}"
     if (overall := details["overall"]) is None:
-        yield f"{opening}, which are too few to give any rate without giving people away."
-    else:
-        yield opening + _errors(overall) + _weights(report) * settings["weighted"]
-        yield _outcomes(report)
-    if report.n_people is not None:
+        yield "The rows are too few to give any rate without giving people away."
+    elif "selection_rate" in overall:
+        which = (
+            "The favourable decision" if settings["favourable"] else "The decision that rates count"
+        )
         yield (
-            f"The rows are those of {report.n_people:,} people. Every row counts in the figures, "
-            "and all intervals and verdicts allow for a person's rows being alike."
+            f"{which} is {outcome(settings['pos_label'], settings['label_names'])}. It goes to "
+            f"{overall['selection_rate']:.1%} of the rows: that is the selection rate. "
+            f"{describe_cut_off(details['cut_off'], settings)}"
+        )
+    if overall is not None and report.performance is None:
+        yield "No true outcomes were given, so the audit says nothing about errors."
+    if settings["weighted"]:
+        yield (
+            "All figures but the drift and the counts of rows are weighted. They are about as "
+            f"precise as those of {count_of_rows(details['effective_rows'])} of equal weight, and "
+            "their intervals are approximate."
         )
     if dependence := details["dependence"]:
         how = "decides partly at random" if "random" in dependence else dependence
         yield f"The model {how}; this audit describes one call of its predict."
-
-
-def _errors(overall: dict[str, float]) -> str:
-    if "rmse" in overall:
-        return f". Their root mean squared error is {amount(overall['rmse'])}."
-    if "accuracy" in overall:
-        return f", of which {overall['accuracy']:.1%} were right."
-    return ". No true outcomes were given, so it says nothing about errors."
-
-
-def _weights(report: ReportData) -> str:
-    return (
-        " All figures but the counts of rows are weighted. They are about as precise as those of "
-        f"{count_of_rows(report.details['effective_rows'])} of equal weight, and their intervals "
-        "are approximate."
-    )
-
-
-def _outcomes(report: ReportData) -> str:
-    settings, overall = report.settings, report.details["overall"]
-    if "mean_prediction" in overall:
-        return f"The mean prediction is {amount(overall['mean_prediction'])}."
-    if "selection_rate" not in overall:
-        return "There are several outcomes, and each is compared against the rest."
-    which = "The favourable outcome" if settings["favourable"] else "The outcome that rates count"
-    return (
-        f"{which} is {outcome(settings['pos_label'], settings['label_names'])}. It goes to "
-        f"{overall['selection_rate']:.1%} of the rows: that is the selection rate. "
-        f"{describe_cut_off(report.details['cut_off'], settings)}"
-    )
 
 
 SECTION = Section(_compute, alerts=_alerts, findings=_findings)

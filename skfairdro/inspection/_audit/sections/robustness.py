@@ -110,9 +110,9 @@ def _shift(
     radii = np.unique(model.radius * np.array([1.0, 2.0, 4.0]))
     notes, weight = [], decisions.weight[rows] if audited.weighted else None
     attempts: list[dict[str, Any]] = [{}]
-    if not (audited.regression or audited.estimated):
+    if audited.parts and not (audited.regression or audited.estimated):
         attempts.insert(0, _gap_arguments(audited, rows, criterion))
-    elif not audited.regression:
+    elif audited.estimated and not audited.regression:
         notes.append("The gap under shift is left out, as the groups are only estimated.")
     for arguments in attempts:  # the gap has conditions of its own, such as two large groups
         try:
@@ -228,9 +228,7 @@ def _findings(report: ReportData) -> Iterator[str]:
     details = report.details
     if "no_shift" in details:
         yield f"Nothing is claimed here about shifted inputs. {details['no_shift']}"
-    elif "certified" not in details:
-        yield "Nothing is certified here about changes to a row's inputs."
-    else:
+    elif "certified" in details:
         rows, found = details["certified_rows"], details["certified"]
         steps = _TRANSFORMED * details["transformed"]
         if report.radii is None:
@@ -268,7 +266,8 @@ def _of_shift(shift: pd.DataFrame, rows: str, found: dict[str, Any]) -> str:
 def _show(report: ReportData) -> Iterator[Block]:
     if report.radii is not None:
         radii, cut = shorten(report.radii, "median_radius", "radii")
-        named = {("class", str(k)): v for k, v in (report.settings["label_names"] or {}).items()}
+        names = report.settings["label_names" if report.performance is None else "outcome_names"]
+        named = {("class", str(k)): v for k, v in (names or {}).items()}
         labels = [n if by == "all" else f"{by} {named.get((by, n), n)}" for by, n in radii.index]
         reached = outwards(radii[["low_radius"] * 3], np.floor)
         charts = [Chart.of("Radius that nine rows in ten reach", labels, reached)]

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator
+from dataclasses import replace
 from itertools import takewhile
 from typing import Any
 
@@ -17,6 +18,7 @@ from skfairdro.inspection._audit.phrases import figure, interval, outputs_of
 from skfairdro.inspection._audit.section import Audit, Section
 
 _MOST_GROUPS = 30  # printed for an attribute and a criterion
+_FIRST_PAGE = 8  # lines, unless there are more attributes and criteria than that
 _SOURCES = {"audit": "set for this audit", "model": "the model's own"}
 
 
@@ -30,28 +32,30 @@ def runs(table: pd.DataFrame) -> Iterator[tuple[tuple[str, ...], pd.DataFrame]]:
     return iter(table.groupby(level=list(table.index.names), sort=False))
 
 
-def tally(rows: pd.DataFrame) -> str:
+def _tally(rows: pd.DataFrame) -> str:
     """How many of some rows have each verdict."""
     counts = rows["verdict"].value_counts(sort=False)
     return ", ".join(f"{count:,} {verdict}" for verdict, count in counts.items())
 
 
-def verdict_lines(rows: pd.DataFrame, settings: Settings) -> list[VerdictLine]:
+def verdict_lines(
+    rows: pd.DataFrame, settings: Settings, most: int = _MOST_GROUPS
+) -> list[VerdictLine]:
     """The worst groups of one of the ``runs``. What all their notes end in is said once."""
-    shown, rest = rows.iloc[:_MOST_GROUPS], rows.iloc[_MOST_GROUPS:]
-    lines = [verdict_line(row, settings) for _, row in shown.iterrows()]
+    shown, rest = rows.iloc[:most], rows.iloc[most:]
+    lines = [_line(row, settings) for _, row in shown.iterrows()]
     backwards = [re.split(r"(?<=\.) ", line.note)[::-1] for line in lines if line.value != "-"]
     alike = takewhile(lambda each: len(set(each)) == 1, zip(*backwards, strict=False))
     shared = " ".join([each[0] for each in alike][::-1]) * (len(backwards) > 1)
     closing = [f"For each of these groups: {shared}"] * bool(shared)
     if len(rest):
-        found = f" ({tally(rest)})" * bool(tally(rest))
+        found = f" ({_tally(rest)})" * bool(_tally(rest))
         closing.append(f"The report's table has {len(rest):,} more of these lines{found}.")
     lines = [line._replace(note=line.note.removesuffix(shared).rstrip()) for line in lines]
     return [*lines[:-1], lines[-1]._replace(closing=" ".join(closing))]
 
 
-def verdict_line(row: pd.Series, settings: Settings) -> VerdictLine:
+def _line(row: pd.Series, settings: Settings) -> VerdictLine:
     """Disparate impact is shown as a ratio, and every other criterion as a gap."""
     *_, attribute, criterion = row.name
     ratio = criterion == "disparate_impact" or not np.isnan(row["ratio"])
@@ -82,16 +86,27 @@ def value_heading(lines: list[VerdictLine], settings: Settings) -> str:
 
 
 def _show(report: ReportData) -> Iterator[Block]:
-    table, settings = report.verdicts, report.settings
-    if lines := [line for _, rows in runs(table) for line in verdict_lines(rows, settings)]:
+    """The worst groups of each attribute, and in the appendix more of them if any were cut."""
+    if (table := report.verdicts) is None or table.empty:
+        return
+    settings, each = report.settings, [rows for _, rows in runs(table)]
+
+    def block(title: str, most: int, notes: list[str]) -> Block:
+        lines = [line for rows in each for line in verdict_lines(rows, settings, most)]
         value = value_heading(lines, settings)
         headings = ["attribute", "protected", "reference", "measure", value, "bound", "verdict"]
-        notes = [" ".join(_notes(report))]
-        yield Block("Verdicts", notes, verdicts=lines, verdict_headings=headings, first_page=True)
+        return Block(title, notes, verdicts=lines, verdict_headings=headings)
+
+    sizes = np.array(list(map(len, each)))
+    fitting = (k for k in range(1, _FIRST_PAGE + 1) if sizes.clip(max=k).sum() <= _FIRST_PAGE)
+    most = max(fitting, default=1)
+    yield replace(block("Verdicts", most, [" ".join(_notes(report, table))]), first_page=True)
+    if sizes.max() > most:
+        yield block("Verdicts for more groups", _MOST_GROUPS, [])
 
 
-def _notes(report: ReportData) -> Iterator[str]:
-    table, settings = report.verdicts, report.settings
+def _notes(report: ReportData, table: pd.DataFrame) -> Iterator[str]:
+    settings = report.settings
     judged = table[table["verdict"].notna()]
     if judged.empty:
         yield "There is no verdict, as no bound applies. Pass bound to set one."
@@ -131,4 +146,4 @@ def _notes(report: ReportData) -> Iterator[str]:
         yield "The intervals assume independent rows that the model has not seen."
 
 
-SECTION = Section(_compute, show=_show)
+SECTION = Section(_compute, lambda audit: bool(audit.inputs.parts), show=_show)
