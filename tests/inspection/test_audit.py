@@ -40,7 +40,7 @@ def test_figures_match_independent_ones(people):
     for name, gap in report.gaps.gap.items():
         given = {"constraint": name, "y_proba": proba, "pos_label": 1}
         assert gap == fairness_gap(y, pred, sensitive_features=sex, **given)
-    assert "The ratio fails the four-fifths rule" in opening(report)
+    assert "fails the four-fifths rule" in opening(report)
     assert "cut-off of 0.5" in opening(report)
 
 
@@ -62,7 +62,7 @@ def test_logged_decisions_without_labels_claim_nothing_about_errors(people):
         y[sex == "m"].mean() / y[sex == "f"].mean()
     )
     assert "error_rate" not in report.groups
-    assert "favourable outcome is “grant”" in opening(report)
+    assert "favourable decision is “grant”" in opening(report)
 
 
 def test_a_foreign_cutoff_is_read_from_the_rows(people):
@@ -209,7 +209,7 @@ def test_mistakes_are_refused_by_name(people):
         ({"y": labels + "."}, r"column 'income'.*'>50K\.'"),
         ({"y": labels.where(X.a > 0)}, "column 'income'.* missing"),
         ({"sensitive_features": sex[::-1]}, "pandas indexes"),
-        ({"sensitive_features": None}, "sensitive_features is needed"),
+        ({"sensitive_features": None, "bound": 0.1}, "sensitive_features is needed"),
         ({"reference_group": "x"}, "reference_group 'x'"),
         ({"baseline": y}, "baseline has the labels"),
         ({"y_pred": labels}, "model=None"),

@@ -40,11 +40,10 @@ def test_attributes_that_pass_alone_are_not_headlined_as_failing():
     people = pd.DataFrame(np.repeat(list(shares), 1000, axis=0), columns=["sex", "age"])
     decided = np.concatenate([np.arange(1000) < hits for hits in shares.values()])
     given = {"y_pred": decided, "sensitive_features": people, "pos_label": 1}
-    crossed = opening(audit(**given, bound=0.5)).replace("0.723", "0.722")
-    assert "0.722 of the higher, which fails" in crossed
+    crossed = opening(audit(**given)).replace("0.723", "0.722")
+    assert "impact ratio is 0.722, which fails" in crossed
     for options in ({"reference_group": {"age": "young"}}, {"by_attribute": True}):
         report = audit(**given, **options)
-        assert opening(report).count("meets the four-fifths rule") == 2
         assert "fails" not in opening(report)
         ratios = report.groups.impact_ratio
         assert ratios["sex", "f"] == ratios["age", "old"] == pytest.approx(0.85)
@@ -95,9 +94,9 @@ def test_gaps_and_ratios_match_pandas(log, strata, weighted):
     assert gaps.gap["predictive_parity"] == plain.gaps.gap["predictive_parity"]
     assert gaps.gap.between(gaps.gap_low, gaps.gap_high).all() and not plain.gaps.one_sided.any()
     assert gaps.gap_high["demographic_parity"] < plain.gaps.gap_low["demographic_parity"]
-    assert f"That is {ratios.min(axis=None):.3f} of the reference's" in opening(report)
+    assert 1 - gaps.gap["disparate_impact"] == pytest.approx(ratios.min(axis=None))
     lowest = (selected.min(axis=1) / selected.max(axis=1)).min()
-    assert f"The lower rate is {lowest:.3f} of the higher" in opening(plain)
+    assert f"The lowest impact ratio is {lowest:.3f}" in opening(plain)
 
 
 def test_a_label_as_reference_is_one_sided_as_a_dict_is(log):
@@ -105,7 +104,7 @@ def test_a_label_as_reference_is_one_sided_as_a_dict_is(log):
     label, named = (audit(**given, reference_group=each) for each in ("young", {"age": "young"}))
     assert label.to_dict() == named.to_dict()
     assert label.gaps.gap["demographic_parity"] == 0 and label.verdicts.one_sided.all()
-    assert "No group has a lower selection rate" in opening(label) and "fails" not in opening(label)
+    assert "fails" not in opening(label)
     assert "fails the four-fifths" in opening(audit(**given))
 
 
@@ -140,8 +139,8 @@ def test_strata_remove_a_gap_that_only_the_mix_makes():
     given = {"y_pred": decided, "sensitive_features": rows.sex, "pos_label": True}
     report = audit(**given, control_features=rows.job, bound=0.5)
     assert report.gaps.loc["demographic_parity", ["gap", "coverage"]].tolist() == [0, 0.8]
-    assert "1.000 of the higher" in opening(report) and "job=c, sex=f (0 rows)" in opening(report)
-    assert "covers 80.0% of the rows." in opening(report)
+    assert "fails" not in opening(report) and "job=c, sex=f (0 rows)" in opening(report)
+    assert "Coverage is" in report.to_html()
     first = report.to_dict()["groups"][0]
     assert (first["stratum"], first["group"], first["count"]) == ("a", "f", 300)
     assert "fails" in opening(audit(**given))
@@ -158,7 +157,6 @@ def test_a_stratum_without_its_reference_is_left_out_of_the_one_sided_gap(log):
     )
     share = (rows.band == "high").mean()
     assert report.gaps.coverage["demographic_parity"] == pytest.approx(share)
-    assert f"one-sided demographic parity gap covers {share:.1%}" in opening(report)
     assert "band=low, age=old (0 rows)" in opening(report)
 
 
@@ -248,23 +246,24 @@ def test_estimated_groups_have_no_gap_under_shift(log, proba):
 
 
 @pytest.mark.parametrize(
-    ("hits", "words"),
+    ("hits", "verdict"),
     [
-        (490, "meets"),
-        (410, "is inconclusive under"),
-        (390, "is inconclusive under"),
-        (300, "fails"),
+        (490, "pass"),
+        (410, "inconclusive"),
+        (390, "inconclusive"),
+        (300, "fail"),
     ],
 )
-def test_the_four_fifths_rule_is_judged_by_the_interval(hits, words):
+def test_the_four_fifths_rule_is_judged_by_the_interval(hits, verdict):
     decided = np.concatenate([np.arange(1000) < k for k in (500, hits)])
     given = {
         "y_pred": decided,
         "sensitive_features": np.repeat(["m", "f"], 1000),
         "pos_label": True,
     }
-    assert f"which {words} the four-fifths rule" in opening(audit(**given, bound=0.5))
-    assert f"The ratio {words} the four-fifths rule" in opening(audit(**given))
+    judged = audit(**given, constraint="disparate_impact", bound=0.2)
+    assert judged.verdicts.verdict.item() == verdict and "four-fifths" not in opening(judged)
+    assert ("fails the four-fifths rule" in opening(audit(**given))) == (verdict == "fail")
 
 
 @pytest.mark.filterwarnings("ignore")

@@ -162,4 +162,5 @@ def test_many_groups_print_the_worst_and_count_the_rest():
     report = audit(**rows, reference_group={"g": "g0"}, bound=0.1)
     top = str(report).partition("What is guaranteed")[0]
     assert len(report.verdicts) == 99 and report.verdicts.protected.iloc[0] == "g77"
-    assert "69 more of these lines (69 pass)" in top and top.count("\n") < 80
+    assert "91 more of these lines (91 pass)" in top and top.count("\n") < 40
+    assert "69 more of these lines (69 pass)" in str(report).partition("Appendix")[2]

@@ -39,10 +39,8 @@ def test_a_default_fit_shows_what_new_people_get_as_an_estimate(people):
     gap, (low, high) = model.cross_fitted_gap_, model.cross_fitted_interval_
     shown = report.gaps.loc["demographic_parity"].filter(like="cross_fitted_gap")
     assert shown.tolist() == [gap, low, high] and low <= gap < high
-    (finding,) = (each for each in report.findings if "cross_fitted_gap_" in each)
-    ends = f"{np.floor(low * 1000) / 1000:.3f} to {np.ceil(high * 1000) / 1000:.3f}"
-    assert f"was {gap:.4f}" in finding and f"approximate 95% interval of {ends}" in finding
-    assert finding.endswith("an estimate for new people, and no guarantee.")
+    ends = f"{np.floor(low * 1000) / 1000:.3f}-{np.ceil(high * 1000) / 1000:.3f}"
+    assert f"{gap:.3f} ({ends})" in str(report) and "is no guarantee" in report.to_html()
     assert model.feasible_ and report.guarantee == "training rows"
     assert "cross_fitted_gap_" not in " ".join(report.guarantee_summary + report.guarantee_notes)
 

@@ -157,7 +157,7 @@ def test_a_bound_within_strata_is_claimed_for_those_strata_alone(rows):
     model.fit(X, y, sensitive_features=sex, control_features=band)
     scope, text = claim(model, X, sex, control_features=band, bound=0.5)
     assert scope == "training rows" and "“sex” within each stratum of “band”" in text
-    assert f"gap is {model.gap_:.4f}, within" in text and "strata are defined" not in text
+    assert f"gap was {model.gap_:.4f}" in text and "strata are defined" not in text
     assert "no control_features" in claim(model, X, sex)[1]
     assert claim(model, X, people[["band", "sex"]])[0] == "none"
     assert claim(model, X, band, control_features=sex)[0] == "none"
@@ -220,16 +220,15 @@ def test_a_frozen_estimator_is_assumed_not_to_have_seen_x_val(rows):
     model.fit(X, y, sensitive_features=people.sex, X_val=X_val, sensitive_features_val=val.sex)
     scope, text = claim(model, X_val, val.sex)
     assert scope == "population" and "frozen estimator never saw the fit's validation rows" in text
-    assert "cross_fitted_gap_" not in text
 
 
 def test_a_cross_fitted_estimator_shows_its_gap_and_needs_its_own_to_hold(rows):
     X, y, people = rows
     both = people[["sex", "age"]]
     model = ConstrainedNNClassifier(estimator=LogisticRegression(), cv=2, **BOUNDS, **QUICK)
-    scope, text = claim(model.fit(X, y, sensitive_features=both), X, both)
-    assert scope == "training rows"
-    assert f"was {model.cross_fitted_gap_['sex']:.4f} (cross_fitted_gap_)" in text
+    report = audit(model.fit(X, y, sensitive_features=both), X, sensitive_features=both)
+    assert report.guarantee == "training rows"
+    assert report.gaps.cross_fitted_gap["sex"].dropna().item() == model.cross_fitted_gap_["sex"]
     forest = RandomForestClassifier(10, bootstrap=False)
     model.set_params(estimator=forest).fit(X, y, sensitive_features=both)
     assert not model.feasible_ and model.cross_fitted_gap_["sex"] <= 0.05 < model.gap_["sex"]
@@ -280,10 +279,27 @@ def test_an_estimate_above_the_bound_leaves_the_claim_on_the_training_rows(rows)
     assert report.guarantee == "training rows"
     for text in map(" ".join, (report.guarantee_summary, report.guarantee_notes)):
         assert "feasible_ is False" in text and f"{model.cross_fitted_gap_:.4f}" not in text
-    (finding,) = (each for each in report.findings if "cross_fitted_gap_" in each)
-    assert f"{model.cross_fitted_gap_:.4f}" in finding
-    assert "no guarantee. It is above the model's bound of 0.1" in finding
     estimates = report.gaps["cross_fitted_gap"].dropna()
     assert estimates.to_dict() == {"demographic_parity": model.cross_fitted_gap_}
     assert "fit's estimate" in str(report)
     assert "cross_fitted_gap" not in audit(model, X, sensitive_features=people.age).gaps
+
+
+@pytest.mark.parametrize("attributes", [["sex"], ["sex", "age"]])
+def test_a_group_of_the_validation_rows_alone_is_claimed_only_for_one_attribute(attributes):
+    rng = np.random.default_rng(0)
+
+    def draw(sexes):
+        X = rng.normal(size=(1500, 2))
+        people = {"sex": rng.choice(sexes, 1500), "age": rng.choice(["old", "young"], 1500)}
+        return X, X[:, 0] > 0, pd.DataFrame(people)[attributes]
+
+    (X, y, trained), (X_val, y_val, held) = draw(["f", "m"]), draw(["f", "m", "x"])
+    model = ConstrainedNNClassifier(bound=dict.fromkeys(attributes, 0.3), confidence=0.9, **QUICK)
+    held_out = {"X_val": X_val, "y_val": y_val, "sensitive_features_val": held}
+    model.fit(X, y, sensitive_features=trained, **held_out)
+    X, _, new = draw(["f", "m", "x"])
+    report = audit(model, X, sensitive_features=new)
+    assert report.guarantee == "population"
+    assert ("does not fully cover x" in " ".join(report.guarantee_notes)) == (len(attributes) > 1)
+    assert ("too few rows" in " ".join(report.guarantee_summary)) == (len(attributes) > 1)

@@ -51,7 +51,8 @@ def test_no_figure_by_group_moves_with_the_outcomes_of_a_small_one(people, optio
                 [tables[name] for name in BY_GROUP],
                 mixed,
                 tables["details"]["comparisons"],
-                report.findings[2:4],
+                [each for each in report.findings if "four-fifths" in each],
+                [row for row in tables["checks"] if row["subject"] == "few"],
             ]
         )
         small = report.groups[report.groups["count"] < 5]

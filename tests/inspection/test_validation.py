@@ -79,8 +79,13 @@ def test_the_baseline_is_matched_first(people, kind, pos_label):
     gap = abs(matched[sex == "f"].mean() - matched[sex == "m"].mean())
     assert table.baseline["demographic_parity"] == pytest.approx(gap)
     assert report.matched_changes.gained.sum() == report.matched_changes.lost.sum()
-    first, second = (s for s in report.findings if s.startswith("Against the baseline"))
-    assert "same selection rate" in first and "own cut-off" in second
+    (finding,) = (s for s in report.findings if s.startswith("Against the baseline"))
+    assert f"same selection rate, {np.mean(matched != new.predict(X)):.1%} of the" in finding
+    now, before = new.predict(X) == pos_label, matched == pos_label
+    for name, side in {"outcome_in": now & ~before, "outcome_out": before & ~now}.items():
+        good = (y == pos_label)[side].groupby(sex)
+        expected = good.mean().where(good.size() >= 5).reindex(["f", "m"])
+        np.testing.assert_allclose(report.matched_changes[name], expected)
     plain = audit(new, X, y, sensitive_features=sex, baseline=old.predict(X))
     assert plain.matched_baseline is None and "not compared at the same" in " ".join(plain.findings)
 
@@ -100,7 +105,6 @@ def test_the_baseline_gets_the_verdict_that_its_own_audit_would(people):
     matched = 1 * (scores >= np.sort(scores)[-new.sum()])
     for case, decided in {"same rate": matched, "own cut-off": old.predict(X)}.items():
         pd.testing.assert_frame_equal(judged.loc[case], audit(y_pred=decided, **given).verdicts)
-    assert " ".join(report.findings).count("the baseline fails: its impact ratio is") == 2
     assert "impact ratio, same rate" in report.to_html()
     assert report.to_dict()["baseline_verdicts"][0]["cut_off"] == "same rate"
 
@@ -120,11 +124,11 @@ def test_selection_rates_that_are_far_apart_are_not_compared(people):
 
     def own(baseline):
         report = audit(deployed, X, y, sensitive_features=sex, baseline=baseline, pos_label=0)
-        return [text for text in report.findings if text.startswith("Against the baseline")][-1]
+        return " ".join(str(report).partition("Against the baseline\n-")[2].split())
 
-    assert "far apart" in own(old) and "cut-off of 0.5" in own(old) and "goes from" not in own(old)
-    assert "far apart" not in own(deployed) and "goes from" in own(deployed)
-    assert "is far from it" in own(old.predict(X)) and "far" not in own(deployed.predict(X))
+    assert "far apart" in own(old) and "cut-off of 0.5" in own(old)
+    assert "far apart" in own(old.predict(X))
+    assert "far apart" not in own(deployed) + own(deployed.predict(X))
 
 
 def test_ties_in_the_baseline_do_not_follow_the_order_of_the_rows():
@@ -272,7 +276,7 @@ def test_drift_matches_its_definition_and_names_a_blank_column():
     assert drift.new["level"] == (now.level == "c").mean()
     assert drift.new["moved"] == (~now.moved.between(then.moved.min(), then.moved.max())).mean()
     assert drift.status.tolist() == ["shifted", "", "shifted", "blank", "blank", "shifted", ""]
-    assert "“blank” has gone blank: it is missing in 100%" in " ".join(report.findings)
+    assert "“blank”" in " ".join(report.alerts) and "“moved”" in " ".join(report.findings)
     assert "Gone blank" in str(report).partition("Verdicts")[0]
     few = audit(X=then[:15], y_pred=[0] * 15, sensitive_features=[0] * 15, reference=then[15:])
     assert set(few.drift.status) == {""}

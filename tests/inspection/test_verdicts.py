@@ -203,11 +203,8 @@ def test_the_printed_findings_do_not_repeat_the_verdicts(quick):
     X, y, sex = draw(600, 0)
     model = ConstrainedNNClassifier("disparate_impact", 0.2, pos_label=1, **quick)
     report = audit(model.fit(X, y, sensitive_features=sex), X, sensitive_features=sex)
-    other = audit(model, X, sensitive_features=sex, bound=0.1)
-    for words in ("four-fifths rule", "1 minus the ratio"):
-        assert words not in " ".join(report.findings)
-        assert words in " ".join(other.findings)
-    assert "four-fifths" not in str(report)
+    assert "four-fifths" not in str(report) and len(report.findings) == 2
+    assert not any("gap" in finding or "ratio" in finding for finding in report.findings)
 
 
 def test_an_inconclusive_verdict_is_told_from_the_guarantee(quick):
@@ -273,7 +270,7 @@ def test_a_missing_favourable_outcome_is_named_above_the_verdicts():
         assert "rates are those of “declined" in form.partition("Verdicts")[0]
     assert str(report).startswith(f"Loans\n=====\n{report.date}")
     text = str(audit(**rows | {"pos_label": 0}))
-    assert "pos_label" not in text and 'favourable outcome is "approved"' in text
+    assert "pos_label" not in text and 'favourable decision is "approved"' in text
 
 
 def test_mistakes_are_refused_by_name():

@@ -41,8 +41,8 @@ def test_whole_weights_give_the_figures_of_repeated_rows(people):
     for name in ("changed", "gained", "lost"):
         expected = repeated.changes[name] / repeated.changes["count"]
         np.testing.assert_allclose(report.changes[f"{name}_share"], expected)
-    assert report.findings[1] == repeated.findings[1]
-    assert f"{model.score(X, y, sample_weight=weight):.1%} were right" in report.findings[0]
+    assert next(each for each in report.findings if "It goes to" in each) in repeated.findings
+    assert report.performance.value["accuracy"] == pytest.approx(model.score(X, y, weight))
     assert report.groups["count"].tolist() == sex.value_counts(sort=False).sort_index().tolist()
     women = weight[sex == "f"]
     assert report.groups.effective_count["f"] == pytest.approx(women.sum() ** 2 / (women**2).sum())
@@ -50,7 +50,7 @@ def test_whole_weights_give_the_figures_of_repeated_rows(people):
         widths = [r.groups[f"{name}_high"] - r.groups[f"{name}_low"] for r in (report, repeated)]
         assert (widths[0] > widths[1]).all()
     for form in (str(report), report.to_html()):
-        assert "approximate" in form and "effective rows" in form and "changed share" in form
+        assert "approximate" in form and "effective rows" in form and "gained share" in form
     assert json.loads(json.dumps(report.to_dict()))["settings"]["weighted"] is True
 
 
