@@ -3,8 +3,8 @@ Monitoring: is the deployed model still fair?
 =============================================
 
 A model met its fairness bound when it was trained. That says nothing about applicants who change
-later, or about a data feed that breaks. This example audits each month's decisions before any
-outcome is known, raises an alarm when the bound is broken, and finds the column that is to blame.
+later, or about a data feed that breaks. This example audits six months of decisions before any
+outcome is known, sees in which months the alarms go off, and finds the column that is to blame.
 
 **The months are simulated.** They are random batches of the 2018 census survey of workers in
 Colorado, and the model predicts an income above $50,000. We plant two faults: from April, women
@@ -16,8 +16,6 @@ work fewer hours each month, and in June the column for schooling arrives empty.
 # ------------------
 # The policy is that the shares of men and of women who are selected may differ by at most 0.05.
 # The model is trained under a stricter bound, to leave some room for the applicants to change.
-
-import warnings
 
 import matplotlib.pyplot as plt
 import numpy as np
@@ -42,73 +40,52 @@ print(f"Bound met: {model.feasible_}. Gap on the training rows: {model.gap_:.3f}
 # ------------------------
 
 hours_lost = {"January": 0, "February": 0, "March": 0, "April": 2, "May": 5, "June": 8}
-batches = np.array_split(X_live.index, len(hours_lost))
-months = {}
-for (month, lost), rows in zip(hours_lost.items(), batches, strict=True):
-    batch = X_live.loc[rows]
-    hours = batch["hours"] - lost * (sex_live[rows] == "women")
-    months[month] = batch.assign(hours=hours.clip(lower=1))
-months["June"]["schooling"] = np.nan
+month = pd.Series(np.resize(list(hours_lost), len(X_live)), X_live.index)
+lost = month.map(hours_lost) * (sex_live == "women")
+X_live = X_live.assign(
+    hours=(X_live["hours"] - lost).clip(lower=1),
+    schooling=X_live["schooling"].mask(month == "June"),
+)
 
 # %%
-# Audit each month
-# ----------------
-# ``bound`` is the policy, and ``reference`` holds the training rows to compare the columns with.
-# Six audits are six chances of a false alarm, so we divide the usual 5% among them.
+# One audit, by month
+# -------------------
+# ``bound`` is the policy, and ``reference`` holds the training rows to compare with. ``period`` may
+# also be a date for each row. The intervals allow for the number of months and checks, so chance
+# alone raises an alarm in at most 1 report of 20.
 
-reports = {}
-for month, batch in months.items():
-    with warnings.catch_warnings(record=True) as caught:
-        reports[month] = audit(
-            model,
-            batch,
-            sensitive_features=sex_live[batch.index],
-            bound=0.05,
-            reference=X,
-            confidence=1 - 0.05 / len(months),
-            max_explained_rows=0,  # skip the reasons for refusals
-            title=f"Monitoring: {month}",
-        )
-    for warning in caught:
-        print(f"Warning in {month}: {warning.message}\n")
+options = {"bound": 0.05, "reference": X, "pos_label": 1, "max_explained_rows": 0}
+report = audit(model, X_live, sensitive_features=sex_live, period=month, **options)
+print(report.alarms[["subject", "expected", "value", "value_low", "value_high"]].round(3))
 
-verdicts = pd.DataFrame({month: report.verdicts.iloc[0] for month, report in reports.items()})
-verdicts = verdicts.T[["gap", "gap_low", "gap_high", "verdict"]].infer_objects()
-print(verdicts.round(3))
-
+gaps = report.periods.loc["demographic_parity"]
 _, ax = plt.subplots(figsize=(7, 3.5), layout="constrained")
-colours = {"pass": "C2", "inconclusive": "grey", "fail": "C3"}
-for place, row in enumerate(verdicts.to_dict("records")):
-    reach = [[row["gap"] - row["gap_low"]], [row["gap_high"] - row["gap"]]]
-    ax.errorbar(place, row["gap"], reach, fmt="o", capsize=4, color=colours[row["verdict"]])
-ax.set_xticks(range(len(verdicts)), verdicts.index)
+for name, row in gaps.iterrows():
+    reach = [[row["value"] - row["value_low"]], [row["value_high"] - row["value"]]]
+    ax.errorbar(name, row["value"], reach, fmt="o", capsize=4, color="C3" if row["alarm"] else "C0")
 ax.axhline(0.05, color="black", linestyle="--", label="the policy's bound")
-ax.set(ylabel="Gap between men and women", title="A red interval is wholly above the bound")
+ax.set(ylabel="Gap between men and women", title="A red interval is clearly above the bound")
 ax.legend(loc="upper left")
 plt.show()
 
 # %%
-# The verdict is "fail" only when the whole confidence interval is above the bound, so use that as
-# the alarm. "Inconclusive" means that one month has too few rows to tell. To settle it, audit
-# several months together.
+# ``report.to_html("monitoring.html")`` has this plot too, beside those of the selection rate and of
+# the drift of the score. A month without an alarm may only have too few rows to show a fault.
 #
 # Which column changed?
 # ---------------------
 # ``report.drift`` gives each column's population stability index (PSI), which is 0 when the column
-# is distributed as in the training rows. Above 0.25 is commonly taken to be a large shift.
+# is distributed as in the training rows. Above 0.25 is commonly taken to be a large shift. An audit
+# of June alone points to the hours, and shows the broken feed.
 
-print(pd.DataFrame({month: report.drift["psi"] for month, report in reports.items()}).round(2))
-
-# %%
-# The index points to the hours from April on. The table for June also shows the broken feed. The
-# model warned about it above, but it accepts missing values, and so it went on predicting.
-
-print(reports["June"].drift.round(2))
+june = month == "June"
+print(audit(model, X_live[june], sensitive_features=sex_live[june], **options).drift.round(2))
 
 # %%
 # Limits
 # ------
-# - Without outcomes, an audit sees decisions but not errors. Pass ``y`` once the outcomes arrive.
+# - Without outcomes, an audit sees decisions but not errors. Pass ``y`` once the outcomes arrive,
+#   and calibration is checked by month too.
 # - Drift is measured one column at a time, over all the groups together. It suggests a cause, but
 #   does not prove one.
 # - If all that you keep is a log of decisions, pass ``y_pred`` in place of the model and its rows.

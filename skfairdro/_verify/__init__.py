@@ -16,7 +16,7 @@ from skfairdro._verify.boxes.search import (
 from skfairdro._verify.lipschitz.constants import METHODS
 from skfairdro._verify.lipschitz.multipliers import fast_constant, product_constant
 from skfairdro._verify.model import Uncertifiable
-from skfairdro._verify.monotone import SignReader, kept_signs
+from skfairdro._verify.monotone import SignReader
 from skfairdro._verify.network.stages import build_circuit, fold
 from skfairdro._verify.provers import box_prover, view_model, without_reading
 from skfairdro._verify.readers import read_ensemble
@@ -43,7 +43,6 @@ __all__ = [
     "class_logits",
     "fast_constant",
     "fold",
-    "kept_signs",
     "product_constant",
     "read_ensemble",
     "read_module",

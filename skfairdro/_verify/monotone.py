@@ -38,13 +38,6 @@ _CUT_OFFS = FixedThresholdClassifier, TunedThresholdClassifierCV
 _BASES = "broken", "unknown", "assumed", "proved"
 
 
-def kept_signs(model: object, X: Any) -> dict[int, Sign]:
-    """The signs that a model declares and keeps, by position in ``X``."""
-    reader = SignReader(model, X)
-    found = {j: Sign(sign, reader.basis(j, sign)) for j, sign in reader.declared.items()}
-    return {j: sign for j, sign in found.items() if sign.basis in ("proved", "assumed")}
-
-
 class _SignPaths(ColumnPaths):
     """Paths whose factors are right only in their signs, and so lead through more steps."""
 

@@ -12,9 +12,11 @@ import polars as pl
 import pytest
 from scipy import stats
 from scipy.special import expit
-from sklearn.ensemble import RandomForestClassifier
+from sklearn.ensemble import HistGradientBoostingClassifier, RandomForestClassifier
 from sklearn.frozen import FrozenEstimator
 from sklearn.linear_model import LinearRegression, LogisticRegression
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import FunctionTransformer
 from sklearn.svm import LinearSVC
 
 from skfairdro import ConstrainedNNClassifier, WDROBoundEstimator, audit
@@ -68,10 +70,10 @@ def test_a_trifle_is_no_alarm_however_sure():
 def test_chance_seldom_raises_an_alarm_at_the_edge_of_what_is_tolerated():
     rng, person, found = np.random.default_rng(0), np.arange(150).repeat(4), []
     given = {"groups": person, "period": np.arange(600) % 4}
-    for _ in range(40):
+    for _ in range(30):
         y, weight = (rng.random(150) < 0.33)[person], rng.lognormal(0, 0.5, 150)[person]
         found.append(len(logged(np.full(600, 0.3), y, sample_weight=weight, **given).alarms))
-    assert np.count_nonzero(found) <= 2
+    assert np.count_nonzero(found) <= 1
     y = (np.arange(150) < 66)[person]  # an alarm only if a person's rows were independent
     assert logged(np.full(600, 0.33), y, groups=person).alarms.empty
     assert len(logged(np.full(600, 0.33), y).alarms)
@@ -130,6 +132,22 @@ def test_memorised_reference_rows_are_no_drift():
     assert report.checks.value_low["score_drift"] > 0.1 and report.alarms.empty
     assert "memorised" in " ".join(report.findings)
     assert len(audit(forest, now.assign(b=now.b + 1), **options).alarms) == 1
+
+
+def test_a_declared_sign_that_the_model_breaks_is_an_alarm():
+    X, y, _ = draw(600, 0)
+    model = HistGradientBoostingClassifier(max_iter=10, monotonic_cst={"a": 1}).fit(X, y)
+    for pos_label in (0, 1):
+        report = audit(model, X, pos_label=pos_label)
+        assert report.alarms.empty and 'No trial broke the declared sign of "a"' in first_page(
+            report
+        )
+    model.set_params(monotonic_cst={"a": 1, "b": 1})
+    swept = [model.predict_proba(X.assign(b=b))[:, 1] for b in np.quantile(X.b, np.r_[0:1:33j])]
+    share = (np.diff(swept, axis=0) < -1e-6).any(axis=0).mean()
+    for each in (model, make_pipeline(FunctionTransformer(), model)):
+        row = audit(each, X).alarms.loc["monotone"]
+        assert row.subject == "b" and 0 < row.value_low <= share <= row.value_high
 
 
 def test_periods_have_the_figures_of_their_own_rows_and_a_small_one_has_none():
@@ -221,7 +239,10 @@ def test_without_groups_there_is_no_verdict_and_all_the_rest(corrected):
     assert len(report.drift) == 2 and report.reasons.explained.max() == 10
     assert "Pass sensitive_features" in first_page(report) and report.to_dict() and report.to_html()
     robust = WDROBoundEstimator(FrozenEstimator(old), radius=0.01).fit(X, y)
-    assert not (report := audit(robust, X, y)).alerts and "error_rate" in report.shift.index
+    assert (
+        not (report := audit(robust, X, y, pos_label=1)).alerts
+        and "error_rate" in report.shift.index
+    )
 
 
 def test_the_standardised_mean_difference_is_cohens():

@@ -235,7 +235,8 @@ def test_a_cross_fitted_estimator_shows_its_gap_and_needs_its_own_to_hold(rows):
     new_X, _, new = draw(1500, seed=1)
     for given in [(X, both), (X, both.age), (new_X, new.sex)]:
         assert claim(model, *given)[0] == "none"
-    assert f"was {model.cross_fitted_gap_['sex']:.4f} (cross_fitted" in claim(model, X, both)[1]
+    estimates = audit(model, X, sensitive_features=both).gaps.cross_fitted_gap
+    assert estimates["sex"].dropna().item() == model.cross_fitted_gap_["sex"]
 
 
 def test_flips_and_shift_ask_the_whole_model(rows):

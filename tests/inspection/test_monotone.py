@@ -80,4 +80,4 @@ def test_a_constraint_that_was_set_after_the_fit_is_not_shown():
     model = HistGradientBoostingRegressor(max_iter=30).fit(X, X[:, 0] - 0.1 * dip)
     model.set_params(monotonic_cst=[1])
     table = audit(model, X, sensitive_features=np.arange(3000) % 2).monotone
-    assert table.loc[0].tolist() == ["", "rises"]
+    assert table.loc[0].tolist() == ["", "both ways"]

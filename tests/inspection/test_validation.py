@@ -229,9 +229,9 @@ def test_monotone_columns_are_told_from_those_that_only_look_so(people, quick):
 @pytest.mark.parametrize(("loss", "kept"), [("squared_error", "rises"), ("quantile", "")])
 def test_a_constraint_that_the_loss_can_break_is_not_shown(people, loss, kept):
     X, _, sex = people
-    model = HistGradientBoostingRegressor(loss, quantile=0.8, max_iter=2, monotonic_cst=[1, 0])
-    found = audit(model.fit(X, X.a), X, sensitive_features=sex).monotone
-    assert found.loc["a"].tolist() == [kept, "rises"]
+    model = HistGradientBoostingRegressor(loss, quantile=0.8, max_iter=5, monotonic_cst=[1, 0])
+    report = audit(model.fit(X, X.a + 3 * np.sin(9 * X.a) + X.b), X, sensitive_features=sex)
+    assert report.monotone.constraint["a"] == kept and report.alarms.empty == bool(kept)
 
 
 def test_a_column_that_is_stuck_at_one_value_has_shifted():

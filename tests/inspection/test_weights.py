@@ -33,7 +33,7 @@ def test_whole_weights_give_the_figures_of_repeated_rows(people):
     X2, y2, sex2, old2 = (part.loc[part.index.repeat(weight)] for part in (X, y, sex, old))
     repeated = audit(model, X2, y2, sensitive_features=sex2, baseline=old2, pos_label=1)
     names = [name for name in repeated.groups if f"{name}_low" in repeated.groups]
-    assert len(names) == 9
+    assert len(names) == 10
     pd.testing.assert_frame_equal(report.groups[names], repeated.groups[names])
     pd.testing.assert_series_equal(report.gaps.gap, repeated.gaps.gap)
     pd.testing.assert_frame_equal(report.baseline, repeated.baseline)
@@ -46,7 +46,7 @@ def test_whole_weights_give_the_figures_of_repeated_rows(people):
     assert report.groups["count"].tolist() == sex.value_counts(sort=False).sort_index().tolist()
     women = weight[sex == "f"]
     assert report.groups.effective_count["f"] == pytest.approx(women.sum() ** 2 / (women**2).sum())
-    for name in names[:1] + names[2:]:  # repeated rows would claim to know more than they do
+    for name in names[:1] + names[2:-1]:  # repeated rows would claim to know more than they do
         widths = [r.groups[f"{name}_high"] - r.groups[f"{name}_low"] for r in (report, repeated)]
         assert (widths[0] > widths[1]).all()
     for form in (str(report), report.to_html()):

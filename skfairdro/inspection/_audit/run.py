@@ -101,7 +101,8 @@ def audit(
         class. A DataFrame's columns are matched by class name.
     sample_weight : array-like of shape (n_rows,), optional
         Survey weights: how many people each row stands for. Rates, gaps and scores are then
-        weighted, and their intervals are approximate. A row of zero weight is absent.
+        weighted, and their intervals are approximate: those of an unweighted sample of the smaller
+        of Kish's size and Korn and Graubard's. A row of zero weight is absent.
     groups : array-like of shape (n_rows,), optional
         As in scikit-learn, the person or household that each row belongs to. The intervals and
         verdicts then need only independent people, and are approximate. Every row still counts.
@@ -158,7 +159,8 @@ def audit(
         :func:`~skfairdro.inspection.contributions`.
     max_certified_rows : int, default=2000
         A smoothed or WDRO model is certified on a seeded sample of at most this many rows, and
-        the report says so. 0 skips that part. Everything else uses all rows.
+        the report says so. 0 skips that part. For a model without certificates, audit it in a
+        ``WDROBoundEstimator``, which decides alike.
     title : str, default="Fairness audit"
         The report's heading.
     label_names : dict, optional
@@ -171,6 +173,18 @@ def audit(
     -------
     AuditReport
         Print it, show it in a notebook, or call ``to_html`` or ``to_dict``.
+
+    Notes
+    -----
+    Intervals assume independent rows, or with ``groups`` independent people, that played no part in
+    training. Those of a rate are exact, and those of a gap in rates conservative. Those of AUC and
+    of means are approximate, and cannot allow for values more extreme than any in the sample. Each
+    holds on its own, except in the verdicts and the checks. If no gap of an attribute is above its
+    bound, the chance that any group fails is at most half of ``1 - confidence``.
+
+    Unless a gap is one-sided, a group passes only if it is within the bound of every other group,
+    and with ``control_features`` in every stratum. A stratum is left out if it lacks its reference,
+    or two groups of ``min_group_size`` rows.
 
     Examples
     --------

@@ -1,4 +1,11 @@
-"""Whether an audit looks at the groups that a fairness verdict was about."""
+"""Whether an audit looks at the groups that a fairness verdict was about.
+
+Names and labels do not prove that two attributes are the same. Only the model's own
+``sensitive_columns``, or an audit of the training rows, does. Otherwise it is assumed, unless one
+of these holds beyond chance: the groups' shares differ from the fit's by 5 points or twofold; their
+selection rates have moved apart by 5 points, or their mean predictions by 0.05 standard deviations;
+or their gap is above the bound, which on the training rows is allowed 0.05 more.
+"""
 
 from dataclasses import dataclass, replace
 from functools import cached_property

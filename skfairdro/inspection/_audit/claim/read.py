@@ -1,4 +1,7 @@
-"""The claim about one comparison. There is none unless model, outcome and groups are recognised."""
+"""The claim about one comparison. There is none unless model, outcome and groups are recognised.
+
+``Reason`` lists all that withdraws a claim, and ``Assumption`` and ``Caveat`` what stays on trust.
+"""
 
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace

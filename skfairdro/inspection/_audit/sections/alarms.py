@@ -99,9 +99,14 @@ def _of_gaps(report: ReportData, rows: pd.DataFrame) -> str:
     )
 
 
-def _of_monotone(rows: pd.DataFrame) -> str:
+def _of_monotone(report: ReportData, rows: pd.DataFrame) -> str:
     if not rows["alarm"].any():
-        return f"No trial broke the sign of {some(f'“{name}”' for name in rows['subject'])}."
+        names, unproved = (
+            some(f"“{name}”" for name in each)
+            for each in (rows["subject"], report.details["unproved"])
+        )
+        doubt = f" That of {unproved} is not proved." * bool(unproved)
+        return f"No trial broke the declared sign of {names}.{doubt}"
     broken = (
         f"“{row.subject}” in {row.value:.1%} ({row.value_low:.1%} to {row.value_high:.1%})"
         for row in rows[rows["alarm"]].sort_values("value", ascending=False).itertuples()
@@ -114,7 +119,9 @@ def _lines(report: ReportData) -> Iterator[AlarmLine]:
     table = report.checks.dropna(subset=["expected", "value"])
     for name in (each for each in _ORDER if each in table.index):
         rows = table.loc[[name]]
-        said = [_of_monotone(rows)] if name == "monotone" else _sentences(report, name, rows)
+        said = (
+            [_of_monotone(report, rows)] if name == "monotone" else _sentences(report, name, rows)
+        )
         yield AlarmLine(_title(name), " ".join(said), bool(rows["alarm"].any()))
     if len(gaps := table.drop(_ORDER, errors="ignore")):
         yield AlarmLine("Gaps by period", _of_gaps(report, gaps), bool(gaps["alarm"].any()))

@@ -54,7 +54,7 @@ def _risks(audited: AuditInputs) -> tuple[str, Floats | None]:
         result = decider.info.result
         bounded = result and len(result.groups) and result.request.constraint
         return "fair" if bounded else "own", audited.probabilities
-    if not (audited.regression or hasattr(net.incumbent.estimator, "predict_proba")):
+    if net.incumbent.method == "decision_function":
         return "incumbent", None
     with unscreened(), quietly():
         risks = net.incumbent.targets(cast(Floats, net.encode(decider.inputs(audited.X)).scores))

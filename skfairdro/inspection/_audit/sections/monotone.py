@@ -1,6 +1,7 @@
 """Which way the score moves with each numeric column: as constrained, and as seen in trials."""
 
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -16,21 +17,25 @@ from skfairdro._data.containers import (
     take_rows,
 )
 from skfairdro._data.screening import unscreened
-from skfairdro._shapley.pool import Pool
-from skfairdro._utils.text import quietly
-from skfairdro._utils.types import Floats, Indices
-from skfairdro._verify import kept_signs
+from skfairdro._utils.text import quietly, some
+from skfairdro._utils.types import Indices
+from skfairdro._verify import SignReader
+from skfairdro.inspection._audit.checks import Check, Where
 from skfairdro.inspection._audit.data import ReportData
 from skfairdro.inspection._audit.inputs import AuditInputs
 from skfairdro.inspection._audit.layout import Block, TextTable
 from skfairdro.inspection._audit.phrases import outcome
 from skfairdro.inspection._audit.section import Audit, Section
+from skfairdro._shapley.pool import Pool
+from skfairdro.metrics._intervals.single import rate_interval
 
 _N_ROWS, _N_VALUES = 24, 9
+_HARDER_ROWS, _HARDER_VALUES, _HARDER_CELLS = 256, 33, 2**22  # for signs that are not proved
 _MOST_COLUMNS = 40
 _SAMPLE = 512  # rows from which those and the values are taken
 _WIDEST = 1000  # columns of X
 _WORDS = {1: "rises", -1: "falls", 0: ""}
+_SEEN = "no effect", "rises", "falls", "both ways"
 
 
 def _applies(audit: Audit) -> bool:
@@ -47,57 +52,64 @@ def _compute(audit: Audit) -> dict[str, Any]:
         return {}
     if (table := table_or_none(sample)) is None or table.shape[1] > _WIDEST:
         return {}
-    signs, names = kept_signs(audited.model, sample), column_names(table)
+    reader, names = SignReader(audited.model, sample), column_names(table)
+    bases = {j: reader.basis(j, sign) for j, sign in reader.declared.items()}
+    doubtful = [j for j, basis in bases.items() if basis != "proved"]
     categorical = set(audited.stack.categorical)
     donors = {
         j: holders
-        for j in sorted(range(len(names)), key=lambda j: j not in signs)
+        for j in sorted(range(len(names)), key=lambda j: j not in bases)
+        for n_values in [_HARDER_VALUES if j in doubtful else _N_VALUES]
         if names[j] not in categorical
-        and len(holders := spread_rows(column_at(table, j), _N_VALUES)) > 1
+        and len(holders := spread_rows(column_at(table, j), n_values)) > 1
     }
-    donors = dict(sorted(list(donors.items())[: max(_MOST_COLUMNS, len(signs))]))
-    if not donors or (steps := _steps(audited, indexable(sample), donors)) is None:
+    donors = dict(sorted(list(donors.items())[: max(_MOST_COLUMNS, len(bases))]))
+    if not donors or (steps := _steps(audited, indexable(sample), donors, doubtful)) is None:
         return {}
-    found = []
+    found, checks = [], []
     for j, (rises, falls) in zip(donors, steps, strict=True):
-        sign = signs[j].direction * audited.direction if j in signs else 0
-        kept = not (falls if sign > 0 else rises)
-        seen = ("no effect", "rises", "falls", "both ways")[rises + 2 * falls]
-        assumed = sign and kept and signs[j].basis == "assumed"
-        found.append((_WORDS[sign * kept] + ", if the incumbent does" * assumed, seen))
+        sign, basis = reader.declared.get(j, 0) * audited.direction, bases.get(j)
+        against = falls if sign > 0 else rises
+        if basis == "unknown" and audited.stack.decider.steps:  # a step may have reversed it
+            against = min(rises, falls, key=np.sum)
+        if sign:
+            estimate = partial(rate_interval, against, np.ones(len(against)))
+            where = Where("column", str(names[j]), len(against))
+            checks.append(Check("monotone", where, estimate, 0.0, (0.0, 0.0)))
+        kept = basis in ("proved", "assumed") and not against.any()
+        words = _WORDS[sign * kept] + ", if the incumbent does" * (kept and basis == "assumed")
+        found.append((words, _SEEN[rises.any() + 2 * falls.any()]))
     index = pd.Index([names[j] for j in donors], name="column", tupleize_cols=False)
-    return {"monotone": pd.DataFrame(found, index, ["constraint", "observed"])}
+    return {
+        "monotone": pd.DataFrame(found, index, ["constraint", "observed"]),
+        "checks": checks,
+        "unproved": [str(names[j]) for j in doubtful],
+    }
 
 
 def _steps(
-    audited: AuditInputs, sample: Any, donors: dict[int, Indices]
-) -> list[tuple[bool, bool]] | None:
-    """Whether each column ever raised and ever lowered a score; None if the model refuses."""
-    pool = Pool.of(sample, take_rows(sample, [0]))
-    starts, blocks = evenly_spaced(pool.table.shape[0] - 1, _N_ROWS), []
+    audited: AuditInputs, sample: Any, donors: dict[int, Indices], doubtful: list[int]
+) -> list[tuple[Any, Any]] | None:
+    """The rows whose score each column ever raised, and lowered; None if the model refuses."""
+    pool, blocks = Pool.of(sample, take_rows(sample, [0])), []
+    affordable = _HARDER_CELLS // (_HARDER_VALUES * pool.table.shape[1] * max(len(doubtful), 1))
     for j, rows in donors.items():
+        n_rows = np.clip(affordable, _N_ROWS, _HARDER_ROWS) if j in doubtful else _N_ROWS
+        starts = evenly_spaced(pool.table.shape[0] - 1, n_rows)
         sources = np.tile(starts.repeat(len(rows))[:, None], pool.table.shape[1])
         sources[:, j] = np.tile(rows, len(starts))
         blocks.append(sources)
     try:
         with unscreened(), quietly(), np.errstate(all="ignore"):
-            scores = _scores(audited, pool.mix(np.vstack(blocks)))
+            scores = audited.ask_score(pool.mix(np.vstack(blocks)))
     except Exception:  # these rows are made up, and a model may refuse them in any way
         return None
     if not np.isfinite(scores).all():
         return None
-    slack = 1e-6 * np.abs(scores).mean()  # for the rounding of float32
+    slack = 1e-6 * max(np.abs(scores).max(), 0 if audited.regression else 1)  # for float32
     parts = np.split(scores, np.cumsum([len(block) for block in blocks])[:-1])
-    changes = [np.diff(part.reshape(len(starts), -1)) for part in parts]
-    return [(bool((each > slack).any()), bool((each < -slack).any())) for each in changes]
-
-
-def _scores(audited: AuditInputs, X: Any) -> Floats:
-    """A prediction, or a score that rises with the favourable class."""
-    methods = ["predict"] if audited.regression else ["predict_proba", "decision_function"]
-    method = next(getattr(audited.model, name) for name in methods if hasattr(audited.model, name))
-    scores = np.asarray(method(X), dtype=np.float64)
-    return audited.direction * scores.reshape(len(scores), -1)[:, -1]
+    changes = [np.diff(p.reshape(-1, len(r))) for p, r in zip(parts, donors.values(), strict=True)]
+    return [((each > slack).any(axis=1), (each < -slack).any(axis=1)) for each in changes]
 
 
 def _show(report: ReportData) -> Iterator[Block]:
@@ -112,6 +124,9 @@ def _show(report: ReportData) -> Iterator[Block]:
         f"values in {_N_ROWS} rows. They can show that a column is not monotone, but cannot prove "
         "that it is."
     )
+    if unproved := report.details.get("unproved"):
+        names = some(f"“{name}”" for name in unproved)
+        note += f" The declared sign of {names} is not proved, so it had more trials."
     if len(table) >= _MOST_COLUMNS:
         note += f" Only {len(table):,} columns were tried."
     rows = [(name, kept or "none", seen) for name, kept, seen in table.itertuples()]
