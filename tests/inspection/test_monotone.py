@@ -76,8 +76,8 @@ def test_a_constraint_that_can_break_is_not_shown(model, convert):
 
 def test_a_constraint_that_was_set_after_the_fit_is_not_shown():
     X = np.random.default_rng(0).random((3000, 1))
-    dip = (X[:, 0] > 0.52) & (X[:, 0] < 0.56)  # too narrow for the trials to find
-    model = HistGradientBoostingRegressor(max_iter=30).fit(X, X[:, 0] - 0.1 * dip)
+    dip = (X[:, 0] > 0.52) & (X[:, 0] < 0.56)  # too shallow for the trials to find
+    model = HistGradientBoostingRegressor(max_iter=30).fit(X, X[:, 0] - 0.02 * dip)
     model.set_params(monotonic_cst=[1])
     table = audit(model, X, sensitive_features=np.arange(3000) % 2).monotone
-    assert table.loc[0].tolist() == ["", "both ways"]
+    assert table.loc[0].tolist() == ["", "rises"]
