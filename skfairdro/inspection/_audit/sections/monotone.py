@@ -17,6 +17,7 @@ from skfairdro._data.containers import (
     take_rows,
 )
 from skfairdro._data.screening import unscreened
+from skfairdro._shapley.pool import Pool
 from skfairdro._utils.text import quietly, some
 from skfairdro._utils.types import Indices
 from skfairdro._verify import SignReader
@@ -26,7 +27,6 @@ from skfairdro.inspection._audit.inputs import AuditInputs
 from skfairdro.inspection._audit.layout import Block, TextTable
 from skfairdro.inspection._audit.phrases import outcome
 from skfairdro.inspection._audit.section import Audit, Section
-from skfairdro._shapley.pool import Pool
 from skfairdro.metrics._intervals.single import rate_interval
 
 _N_ROWS, _N_VALUES = 24, 9
