@@ -72,6 +72,9 @@ EXPORTED_NOISE = Limit(
     "values of noise (n_samples times numeric columns)",
     "An ONNX file holds them all, and at most 2 GB: lower n_samples.",
 )
+EXPORTED_COLUMNS = Limit(
+    2_000, "columns", "The export follows each of them through the steps and the estimator."
+)
 EXPLAINED_COLUMNS = Limit(
     1_000,
     "columns to explain",

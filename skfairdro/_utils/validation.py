@@ -20,6 +20,7 @@ _EXTRAS = {
     "folktables": "acs",
     "matplotlib": "plot",
     "onnx": "onnx",
+    "onnx_ir": "onnx",
     "onnxruntime": "onnx",
     "onnxscript": "onnx",
     "ot": "transport",

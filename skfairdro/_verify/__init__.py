@@ -15,14 +15,19 @@ from skfairdro._verify.boxes.search import (
 )
 from skfairdro._verify.lipschitz.constants import METHODS
 from skfairdro._verify.lipschitz.multipliers import fast_constant, product_constant
-from skfairdro._verify.model import Uncertifiable
+from skfairdro._verify.model import OpenedModel, StagedModel, Uncertifiable
 from skfairdro._verify.monotone import SignReader
+from skfairdro._verify.network import stages
+from skfairdro._verify.network.curves import Curve
 from skfairdro._verify.network.stages import build_circuit, fold
 from skfairdro._verify.provers import box_prover, view_model, without_reading
-from skfairdro._verify.readers import read_ensemble
+from skfairdro._verify.readers import read_ensemble, read_model
 from skfairdro._verify.readers.estimators import class_logits
 from skfairdro._verify.readers.modules import as_relu_layers, read_module
-from skfairdro._verify.trees.ensemble import Nodes
+from skfairdro._verify.readers.nets import read_own_module
+from skfairdro._verify.trees import ensemble
+from skfairdro._verify.trees.ensemble import Ensemble, Nodes
+from skfairdro._verify.trees.grid import Crossings
 
 __all__ = [
     "METHODS",
@@ -30,23 +35,32 @@ __all__ = [
     "BoxBounds",
     "BoxProver",
     "Boxes",
+    "Crossings",
+    "Curve",
+    "Ensemble",
     "Goal",
     "ModelView",
     "Nodes",
     "Objective",
+    "OpenedModel",
     "SignReader",
     "Splitting",
+    "StagedModel",
     "Uncertifiable",
     "as_relu_layers",
     "box_prover",
     "build_circuit",
     "class_logits",
+    "ensemble",
     "fast_constant",
     "fold",
     "product_constant",
     "read_ensemble",
+    "read_model",
     "read_module",
+    "read_own_module",
     "search",
+    "stages",
     "strongest",
     "trial_points",
     "view_model",

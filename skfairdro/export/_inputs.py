@@ -2,7 +2,9 @@
 
 import json
 from collections import Counter
+from collections.abc import Iterable
 from dataclasses import asdict, dataclass, field
+from itertools import compress
 from numbers import Real
 from typing import Any
 
@@ -10,11 +12,12 @@ import numpy as np
 import pandas as pd
 
 from skfairdro._data.columns import distinct, number_block
-from skfairdro._data.containers import as_table, column_at, densify
-from skfairdro._data.encoder import ColumnEncoder
+from skfairdro._data.containers import as_table, column_at, column_names, densify
 from skfairdro._data.levels import respell
 from skfairdro._data.screening import count_missing, screen_levels, screen_missing
+from skfairdro._utils.text import some
 from skfairdro._utils.types import Array
+from skfairdro.export._parts import Reader
 
 METADATA_KEY = "skfairdro.columns"
 MATRIX = "X"
@@ -24,9 +27,11 @@ _MISSING_TEXT = ("<NA>", "nan", "None")
 
 @dataclass
 class InputColumn:
-    """A column that the net reads. For a text input, ``missing`` lists what means no value.
+    """A column that the model reads. For a text input, ``missing`` lists what means no value.
 
-    The other fields are what the fit saw, as in ``Seen``.
+    ``levels`` to ``rare_share`` are what our fit saw, as in ``Seen``. ``others`` are the further
+    levels that the graph names. The model refuses a missing cell if the column is ``required``,
+    and a level that is in none of the lists if it is ``closed``.
     """
 
     name: str
@@ -36,6 +41,14 @@ class InputColumn:
     levels: list[Any] | None = None
     rare: list[Any] = field(default_factory=list)
     rare_share: float = 0.0
+    others: list[Any] = field(default_factory=list)
+    required: bool = False
+    closed: bool = False
+
+    def note(self, levels: Iterable[Any]) -> None:
+        """Add the ``others`` among some levels."""
+        listed = {*(self.levels or ()), *self.others}
+        self.others += [level for level in map(_plain, levels) if level not in listed]
 
 
 @dataclass
@@ -49,19 +62,25 @@ class Layout:
     handle_unknown: str = "ignore"
 
     @classmethod
-    def of(cls, encoder: ColumnEncoder, handle_unknown: str) -> "Layout":
-        named = encoder.names != list(range(len(encoder.names)))
-        seen, columns = encoder.seen, []
-        for index, position in enumerate(encoder.numeric + encoder.categorical):
-            name = str(encoder.names[position]) if named else f"x{position}"
-            column = InputColumn(name, position, missing_share=float(seen.missing[index]))
-            if (at := index - len(encoder.numeric)) >= 0:
-                column.missing = _missing_text(encoder.levels[at], name)
-                column.levels = [_plain(level) for level in encoder.levels[at] if level is not None]
-                column.rare = list(map(_plain, seen.rare[at] * (handle_unknown == "error")))
-                column.rare_share = seen.rare_share[at]
+    def of(cls, reader: Reader, handle_unknown: str) -> "Layout":
+        names, strict, columns = column_names(reader.rows), handle_unknown == "error", []
+        named = names != list(range(len(names)))
+        for position, levels in sorted(reader.levels.items()):
+            column = InputColumn(str(names[position]) if named else f"x{position}", position)
             columns.append(column)
-        columns.sort(key=lambda column: column.position)
+            if levels is not None:
+                column.missing, column.levels = _missing_text(levels, column.name), []
+            if position not in reader.typed:
+                continue
+            encoder, index = reader.typed[position]
+            column.missing_share = float(encoder.seen.missing[index])
+            column.required = strict and not column.missing_share
+            if (at := index - len(encoder.numeric)) >= 0:
+                column.levels = [_plain(level) for level in encoder.levels[at] if level is not None]
+                column.rare = list(map(_plain, encoder.seen.rare[at] * strict))
+                column.rare_share, column.closed = encoder.seen.rare_share[at], strict
+            elif column.missing is None:
+                column.levels = None
         for name, times in Counter(column.name for column in columns).items():
             if times > 1 or not name:
                 raise ValueError(
@@ -69,7 +88,7 @@ class Layout:
                     "input. Rename the columns and fit again."
                 )
         matrix = not named and all(column.missing is None for column in columns)
-        return cls(columns, len(encoder.names), named, matrix, handle_unknown)
+        return cls(columns, len(names), named, matrix, handle_unknown)
 
     @classmethod
     def from_json(cls, text: str) -> "Layout":
@@ -99,13 +118,12 @@ class Layout:
 
 def _missing_text(levels: list[Any], name: str) -> list[str] | None:
     """The spellings of a missing value, or None for a column that float64 holds exactly."""
-    known = [level for level in levels if level is not None]
-    exact = all(isinstance(level, Real) and abs(float(level)) < 2**53 for level in known)
-    if known and exact:
+    exact = all(isinstance(level, Real) and abs(float(level)) < 2**53 for level in levels)
+    if levels and exact:
         return None
-    spellings = set(map(str, known))
+    spellings = set(map(str, levels))
     missing = [text for text in _MISSING_TEXT if text not in spellings]
-    if len(spellings) < len(known) or not missing:
+    if len(spellings) < len(levels) or not missing:
         raise ValueError(
             f"Column {name!r} has levels that cannot be told apart as text, from each other or "
             "from a missing value. Rename them and fit again."
@@ -139,9 +157,10 @@ def onnx_inputs(session: Any, X: Any) -> dict[str, Array]:
     for index, (column, position) in enumerate(zip(columns, positions, strict=True)):
         if column.levels is not None:
             rows, found = distinct(column_at(table, position))
-            found = respell(list(map(_plain, found)), set(column.levels))
+            found = respell(list(map(_plain, found)), set(column.levels), set(column.others))
             seen = column.levels, column.rare, column.rare_share
             screen_levels(column.name, rows, found, *seen, layout.handle_unknown)
+            _refuse_unseen(column, found)
             missing[index] = np.count_nonzero(rows < 0)
             texts[index] = _spelt(found, column)[rows]
     numeric = [index for index in range(len(columns)) if index not in texts]
@@ -150,10 +169,21 @@ def onnx_inputs(session: Any, X: Any) -> dict[str, Array]:
     shares = np.array([column.missing_share for column in columns])
     names = [column.name for column in columns]
     screen_missing(names, missing, table.shape[0], shares, layout.handle_unknown)
+    for column in compress(columns, missing):
+        if column.required:
+            raise ValueError(f"Column {column.name!r} has missing values, which the model refuses.")
     values = dict(zip(numeric, np.ascontiguousarray(densify(block).T), strict=True)) | texts
     if layout.matrix:
         return {MATRIX: np.column_stack([values[j] for j in range(len(columns))])}
     return {column.name: values[j] for j, column in enumerate(columns)}
+
+
+def _refuse_unseen(column: InputColumn, found: list[Any]) -> None:
+    known = {*(column.levels or ()), *column.rare, *column.others}
+    if column.closed and (new := [value for value in found if value not in known]):
+        raise ValueError(
+            f"Column {column.name!r} has levels that the model refuses: {some(map(repr, new))}."
+        )
 
 
 def _plain(level: Any) -> Any:
@@ -165,7 +195,7 @@ def _spelt(found: list[Any], column: InputColumn) -> Array:
     """Each distinct value as the graph's input takes it, and then the missing value."""
     if column.missing is None:  # text among numbers is an unseen level, as infinity is
         return np.array([*(np.inf if isinstance(v, str) else v for v in found), np.nan], float)
-    known = {level: str(level) for level in column.levels or ()}
+    known = {level: str(level) for level in [*(column.levels or ()), *column.others]}
     texts = [known.get(value, str(value)) for value in found]
     # A new value that happens to spell a level, or a missing value, must stay an unseen one.
     taken = {*column.missing, *known.values()}

@@ -1,34 +1,53 @@
 """A fitted estimator as one ONNX model, from raw columns to the user's labels."""
 
 import os
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from sklearn.pipeline import Pipeline
+from scipy import sparse
 from sklearn.utils.validation import check_is_fitted
 
+from skfairdro._data.containers import as_table, column_names, indexable, take_rows
+from skfairdro._data.screening import unscreened
 from skfairdro._models.net import FittedNet
-from skfairdro._models.stack import ModelStack, Role, Smoothing
+from skfairdro._models.stack import ModelStack, Role
+from skfairdro._utils import limits
 from skfairdro._utils.settings import cpu_by_default
-from skfairdro._utils.types import Model
+from skfairdro._utils.text import quietly
+from skfairdro._utils.types import Array, Floats, Model
 from skfairdro._utils.validation import require
 from skfairdro._version import __version__
-from skfairdro.export._graph import Graph, classify, encode, regress
+from skfairdro.export._answers import Answers, Writer
+from skfairdro.export._check import Trial
+from skfairdro.export._features import Inputs
+from skfairdro.export._graph import ROWS, Graph
 from skfairdro.export._inputs import METADATA_KEY, Layout
+from skfairdro.export._parts import Part, Reader, refuse
+from skfairdro.export._probes import Probes, samples
+
+_N_PROBES, _MOST_PROBES, _PROBE_CELLS = 256, 8192, 2**21
+_N_VOTED = 16  # probes of a smoothed model
 
 
 @cpu_by_default()
-def to_onnx(model: Model, path: str | os.PathLike[str] | None = None) -> Any:
-    """Export a fitted model, with its column encoding and its cut-off, to ONNX.
+def to_onnx(model: Model, path: str | os.PathLike[str] | None = None, *, X: Any = None) -> Any:
+    """Export a fitted model, from raw columns to labels, as one ONNX graph.
 
     Parameters
     ----------
     model : estimator
-        A fitted estimator of this package that predicts with a net: a built-in one or your own
-        module. A ``SmoothedClassifier`` is exported as its vote, with the noise of ``predict``.
+        A fitted estimator of this package, which may be in a Pipeline or a search. Its net may be
+        a built-in one or your own module. Its ``estimator`` is exported with it, if that is a tree
+        model, a linear one or one of ours. A ``SmoothedClassifier`` is exported as its vote, with
+        the noise of ``predict``.
     path : path, optional
         A file to write the model to.
+    X : DataFrame, array or sparse matrix of shape (n_samples, n_features), optional
+        Rows as ``predict`` takes them, in which the graph must give the same labels. They are not
+        stored. They are needed where the model does not record the types of its columns, as when
+        it is the last step of a Pipeline.
 
     Returns
     -------
@@ -37,7 +56,16 @@ def to_onnx(model: Model, path: str | os.PathLike[str] | None = None) -> Any:
         float64 for numbers and numeric levels, with NaN for a missing value, and text otherwise,
         with ``"<NA>"``. A model that was fitted on an array of numbers has one float64 matrix,
         ``X``. ``sensitive_columns`` are left out. The outputs are ``label`` and ``probabilities``
-        (``scores`` under the hinge loss), or for a regressor ``prediction``.
+        (``scores`` under the hinge loss), or for a regressor ``prediction``. A correction also
+        gives ``risk``, which is its estimator's own answer.
+
+    Raises
+    ------
+    TypeError
+        If an estimator or a step in the model cannot be exported.
+    ValueError
+        If the graph differs from the model, on ``X`` or on rows that are made up from its levels
+        and from both sides of its trees' thresholds. Nothing is written then.
 
     See Also
     --------
@@ -47,7 +75,8 @@ def to_onnx(model: Model, path: str | os.PathLike[str] | None = None) -> Any:
     -----
     The graph computes in float64, and your own module in its own dtype. Its labels are those of
     ``predict`` on every row whose logit is not within rounding of the cut-off; so is each vote
-    of a smoothed model.
+    of a smoothed model. It fails on infinite numbers, and on the missing cells and unseen levels
+    that ``predict`` refuses.
 
     Examples
     --------
@@ -63,68 +92,112 @@ def to_onnx(model: Model, path: str | os.PathLike[str] | None = None) -> Any:
     >>> bool((label == model.predict(acs.data)).all())
     True
     """
-    outer = ModelStack.of(model).outer.info
-    model, net, smoothing = _predictor(model)
-    layout = Layout.of(outer.encoder or net.encoder, outer.handle_unknown)
-    graph = Graph(type(model).__name__)
-    rows = encode(graph, net.encoder, layout)
-    if net.classes is None:
-        regress(graph, net, rows)
-    else:
-        classify(graph, net, smoothing, rows, hasattr(model, "predict_proba"))
+    stack = ModelStack.of(model)
+    ours = next((nested for nested in stack if nested.info.role is not Role.FOREIGN), None)
+    if ours is None:
+        refuse(stack.outer.model, "It holds no estimator of skfairdro's; skl2onnx exports others.")
+    check_is_fitted(ours.model, "encoder_")
+    require("onnxruntime")
+    with unscreened(), quietly():
+        exported = _export(model, stack, X)
+    if path is not None:
+        Path(path).write_bytes(exported.SerializeToString())
+    return exported
+
+
+def _export(model: Model, stack: ModelStack, X: Any) -> Any:
+    classes = getattr(stack.decider.model, "classes_", None)
+    methods = ["predict_proba", "decision_function"] if classes is not None else ["predict"]
+    method = next(name for name in methods if hasattr(model, name))
+    if (info := stack.decider.info).smoothing and info.net:
+        n_values = info.smoothing.n_samples * info.net.encoder.n_numeric_inputs
+        limits.EXPORTED_NOISE.check(n_values, "The model")
+    reader = Reader(rows=_sample(model, stack, X))
+    part = reader.open(model, classes is None)
+    direct = isinstance(part.reading, FittedNet) and not stack.decider.steps
+    layout = Layout.of(reader, stack.outer.info.handle_unknown if direct else "ignore")
+    probes = Probes(reader, layout.columns)
+    if not direct or part.incumbent is not None:
+        limits.EXPORTED_COLUMNS.check(len(layout.columns), "The model")
+        probes.learn_refusals(model)
+
+    graph = Graph(type(stack.decider.model).__name__)
+    writer = Writer(Inputs(graph, layout), probes, part if direct else None)
+    answers = writer.answers(part, method, 0 if classes is None else len(classes))
+    _give_out(writer, part, answers, method, classes)
     exported = graph.model(
         producer_name="skfairdro",
         producer_version=__version__,
         metadata_props={METADATA_KEY: layout.to_json()},
     )
     require("onnx").checker.check_model(exported)
-    _try_out(exported)
-    if path is not None:
-        Path(path).write_bytes(exported.SerializeToString())
+
+    trial = Trial.of(exported, model, part, method)
+    if X is not None:
+        trial.check(indexable(X), given=True)
+    n_rows = min(max([_N_PROBES, *(2 * len(each) for each in writer.edges.values())]), _MOST_PROBES)
+    n_rows = _N_VOTED if part.smoothing else min(n_rows, _PROBE_CELLS // reader.rows.shape[1] + 2)
+    trial.check(probes.mixed(n_rows, _spread(reader, probes, direct), writer.edges), given=False)
     return exported
 
 
-def _try_out(exported: Any) -> None:
-    """Refuse a graph that onnxruntime cannot load, or cannot run on no rows, one or several."""
-    runtime = require("onnxruntime")
-    options = runtime.SessionOptions()
-    options.log_severity_level = 4
-    try:
-        session = runtime.InferenceSession(
-            exported.SerializeToString(), options, ["CPUExecutionProvider"]
-        )
-        for n_rows in (0, 1, 3):
-            blank = {
-                each.name: np.zeros((n_rows, *each.shape[1:]))
-                if "double" in each.type
-                else np.full(n_rows, "", dtype=object)
-                for each in session.get_inputs()
-            }
-            session.run(None, blank)
-    except Exception as error:  # onnxruntime's errors share no base class
-        raise ValueError(
-            f"module cannot be exported, as onnxruntime does not run its graph: {error} Some "
-            "activations exist there in float32 only; if so, convert the module with .float()."
-        ) from error
+def _sample(model: Model, stack: ModelStack, X: Any) -> Any:
+    """Two rows with the columns of the fit, which show their container and their dtypes."""
+    encoder, net = None if stack.outer.steps else stack.outer.info.encoder, stack.decider.info.net
+    plain = net is not None and net.incumbent is None and not stack.decider.steps
+    if X is not None:
+        table = indexable(X) if sparse.issparse(X) else as_table(X)
+        model.predict(rows := take_rows(table, [0, -1]))
+        if encoder is None or (column_names(table) == encoder.names and not plain):
+            return rows
+    for rows in samples(encoder, net and net.incumbent) if encoder else ():
+        with suppress(LookupError, TypeError, ValueError, AttributeError):
+            model.predict(rows)
+            return rows
+    raise ValueError(
+        f"This {type(model).__name__} does not record the types of all its columns. Pass some rows "
+        "as X, with the columns and dtypes of its fit. They are not stored."
+    )
 
 
-def _predictor(model: Model) -> tuple[Model, FittedNet, Smoothing | None]:
-    """The estimator whose net, or vote of a net, gives the predictions of ``model``."""
-    stack = ModelStack.of(model)
-    decider, piped = stack.decider, isinstance(model, Pipeline)
-    if decider.info.role is Role.FOREIGN or decider.steps or decider.searched or piped:
-        advice = "They read raw columns, and need no Pipeline; skl2onnx exports other models."
-        other = model if stack.outer is decider or decider.steps else decider.model
-        raise TypeError(
-            f"{type(other).__name__} cannot be exported: to_onnx takes skfairdro's estimators. "
-            + ("Pass its best_estimator_." if decider.searched else advice)
-        )
-    check_is_fitted(decider.model, "encoder_")
-    if decider.info.net is None:
-        base = stack[stack.index(decider) + 1].model
-        raise TypeError(
-            f"A SmoothedClassifier around {type(base).__name__} cannot be exported: its vote needs "
-            "a built-in net, or a torch module passed as module."
-        )
-    decider.info.net.refuse_incumbent("to_onnx")
-    return decider.model, decider.info.net, decider.info.smoothing
+def _spread(reader: Reader, probes: Probes, direct: bool) -> Floats:
+    """How far the probes of each column of numbers lie from the sample's."""
+    spread = np.maximum(np.abs(probes.base) / 2, 1)
+    for k, j in enumerate(probes.positions):
+        if direct and j in reader.typed and reader.levels[j] is None:
+            encoder, index = reader.typed[j]
+            spread[k] = 2 * encoder.spread[index]
+    return spread
+
+
+def _give_out(
+    writer: Writer, part: Part, answers: Answers, method: str, classes: Array | None
+) -> None:
+    graph, n_classes = writer.graph, 0 if classes is None else len(classes)
+
+    def shape(method: str) -> list[Any]:
+        return [ROWS, n_classes] if method == "predict_proba" or n_classes > 2 else [ROWS]
+
+    if classes is None:
+        prediction = writer.inputs.guarded(answers.values, writer.probes.levels)
+        graph.output("prediction", prediction, np.float64, [ROWS])
+    else:
+        index = writer.inputs.guarded(graph.cast(answers.index, np.float64), writer.probes.levels)
+        labels = _labels(classes)
+        label = graph.add("Gather", labels, graph.cast(index, np.int64))
+        graph.output("label", label, labels.dtype, [ROWS])
+        name = "probabilities" if method == "predict_proba" else "scores"
+        graph.output(name, answers.values, np.float64, shape(method))
+    if isinstance(net := part.reading, FittedNet) and net.incumbent is not None:
+        graph.output("risk", answers.risk, np.float64, shape(net.incumbent.method))
+
+
+def _labels(classes: Array) -> Array:
+    if classes.dtype.kind in "biuf":
+        return classes
+    if all(isinstance(label, str) for label in classes.tolist()):
+        return np.array(classes.tolist(), dtype=object)
+    raise TypeError(
+        f"Labels such as {classes[0]!r} cannot be exported: ONNX has numbers, booleans and text. "
+        "Convert y and fit again."
+    )

@@ -8,7 +8,6 @@ import torch
 from onnxruntime import InferenceSession, SessionOptions
 from scipy import sparse
 from sklearn.exceptions import NotFittedError
-from sklearn.frozen import FrozenEstimator
 from sklearn.linear_model import LogisticRegression
 from sklearn.model_selection import GridSearchCV
 from sklearn.pipeline import make_pipeline
@@ -265,9 +264,8 @@ def test_what_cannot_be_exported_is_refused_by_name():
     too_many_votes = SmoothedClassifier(max_epochs=0).fit(X, y).set_params(n_samples=10**9)
     for model, error, message in [
         (plain, NotFittedError, "not fitted"),
-        (make_pipeline(plain), TypeError, "Pipeline cannot be exported"),
-        (GridSearchCV(linear, {}, cv=2).fit(X, y), TypeError, "best_estimator_"),
-        (WDROBoundEstimator(FrozenEstimator(linear)).fit(X, y), TypeError, "LogisticRegression"),
+        (make_pipeline(plain), NotFittedError, "not fitted"),
+        (GridSearchCV(linear, {}, cv=2).fit(X, y), TypeError, "LogisticRegression cannot"),
         (SmoothedClassifier(linear).fit(X, y), TypeError, "round LogisticRegression"),
         (too_many_votes, ValueError, "lower n_samples"),
         (ConstrainedNNClassifier(None, max_epochs=0).fit(twins, y), ValueError, "Column 'code'"),
@@ -282,6 +280,6 @@ def test_what_cannot_be_exported_is_refused_by_name():
 
 
 def test_a_missing_library_names_its_extra(fair, monkeypatch):
-    monkeypatch.setitem(sys.modules, "onnxscript", None)
+    monkeypatch.setitem(sys.modules, "onnx_ir", None)
     with pytest.raises(ImportError, match=r"skfairdro\[onnx\]"):
         to_onnx(fair[0])

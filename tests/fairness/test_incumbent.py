@@ -24,7 +24,6 @@ from torch import nn
 
 from skfairdro import ConstrainedNNClassifier
 from skfairdro._models.stack import describe
-from skfairdro.export import to_onnx
 from skfairdro.inspection import CurvesDisplay, reason_codes, scorecard
 from skfairdro.metrics import fairness_gap
 
@@ -357,7 +356,7 @@ def test_reasons_cover_the_estimator_as_well_as_the_correction():
 
 
 @pytest.mark.parametrize(
-    "user", [to_onnx, scorecard, lambda model: CurvesDisplay.from_estimator(model, rows()[0])]
+    "user", [scorecard, lambda model: CurvesDisplay.from_estimator(model, rows()[0])]
 )
 def test_what_reads_only_the_net_is_refused(user):
     X, y, group = rows()

@@ -61,9 +61,8 @@ def read_lightgbm(model: LibraryModel, sample: Any, probability: bool) -> Ensemb
         matrix[:, blanked] = np.where(abs(matrix[:, blanked]) <= _ZERO, np.nan, matrix[:, blanked])
         return matrix
 
-    return Ensemble(
-        trees, link, np.zeros(width), encode, blank=(-_ZERO, _ZERO) if blanked else None
-    )
+    blank = (-_ZERO, _ZERO) if blanked else None
+    return Ensemble(trees, link, np.zeros(width), encode, blank=blank, levels=categories)
 
 
 def _fields(text: str) -> dict[str, str]:

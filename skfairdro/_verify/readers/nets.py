@@ -36,7 +36,7 @@ def read_net(opened: OpenedModel) -> StagedModel | None:
         return None
     if net.link.power:
         raise Uncertifiable("The regressor predicts through exp, which has no Lipschitz constant.")
-    model, width = _curves_net(net) if type(net.architecture) is Curves else _plain_net(net)
+    model, width = read_own_module(net)
     if net.incumbent is not None:
         model = _with_scores(model, net.encoder.n_scores)
     stages, one = list(model.stages), _identity(1)
@@ -46,6 +46,11 @@ def read_net(opened: OpenedModel) -> StagedModel | None:
     if shift := float(net.cut) - opened.cut:  # decision_function is measured from the cut
         stages.append(dense(_identity(2), one.new_tensor([0, -shift])))
     return replace(model, stages=stages, net=net)
+
+
+def read_own_module(net: FittedNet) -> tuple[StagedModel, int]:
+    """The module alone, and its number of outputs."""
+    return _curves_net(net) if type(net.architecture) is Curves else _plain_net(net)
 
 
 @torch.no_grad()
@@ -59,7 +64,6 @@ def _through_stem(stem: nn.Module, batch: Batch) -> Tensor:
 
 
 def _plain_net(net: FittedNet) -> tuple[StagedModel, int]:
-    """The module alone, and its number of outputs."""
     n_inputs = net.architecture.n_inputs(net.encoder)
     if net.architecture.built_in:
         stages, width = read_module(net.module, n_inputs)
@@ -91,7 +95,7 @@ def _with_scores(model: StagedModel, n_scores: int) -> StagedModel:
 
 
 def _curves_net(net: FittedNet) -> tuple[StagedModel, int]:
-    """As ``_plain_net``, from a float64 copy of the module."""
+    """Read from a float64 copy of the module."""
     check_layers(net.module)
     stem, body = net.module.get_submodule("stem"), net.module.get_submodule("body")
     if (

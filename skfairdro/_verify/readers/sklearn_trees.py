@@ -139,8 +139,8 @@ def _histograms(model: LibraryModel, sample: Any, probability: bool) -> Ensemble
     for channel, predictor in (pair for each in rounds for pair in enumerate(each)):
         nodes, sets = predictor.nodes, predictor.raw_left_cat_bitsets
         inner, feature = nodes["is_leaf"] == 0, order[nodes["feature_idx"]]
-        known = set(nodes.dtype.names) == set(_NODE_FIELDS.split()) and sets.dtype == np.uint32
-        if not known or (declared[feature] != nodes["is_categorical"])[inner].any():
+        usual = set(nodes.dtype.names) == set(_NODE_FIELDS.split()) and sets.dtype == np.uint32
+        if not usual or (declared[feature] != nodes["is_categorical"])[inner].any():
             reject(model, "keeps its trees in a form that is not known.")
         coded = np.flatnonzero(inner & declared[feature]).tolist()
         trees.append(
@@ -158,5 +158,11 @@ def _histograms(model: LibraryModel, sample: Any, probability: bool) -> Ensemble
     prepare = model._preprocess_X  # noqa: SLF001
     link = Mean() if model.loss in ("poisson", "gamma") else TreeLink()
     link = class_link(len(offset), probability) if is_classifier(model) else link
-    back = np.argsort(order)
-    return Ensemble(trees, link, offset, lambda X: as_matrix(prepare(X, reset=False))[:, back])
+    back, steps = np.argsort(order), model._preprocessor  # noqa: SLF001
+    known = steps.named_transformers_["encoder"].categories_ if declared.any() else []
+    levels = dict(zip(np.flatnonzero(declared).tolist(), known, strict=True))
+
+    def encode(inputs: Any) -> Floats:
+        return as_matrix(prepare(inputs, reset=False))[:, back]
+
+    return Ensemble(trees, link, offset, encode, levels=levels)

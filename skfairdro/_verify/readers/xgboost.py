@@ -69,7 +69,7 @@ def read_xgboost(model: LibraryModel, sample: Any, probability: bool) -> Ensembl
         below, last = before_rounding(np.array([np.nextafter(missing, -np.inf), missing]))
         blank = np.nextafter(below, np.inf), last
     offset, error = _start(model, sample, trees[: rounds[1]], width)
-    return Ensemble(trees, link, offset, encode, error, blank)
+    return Ensemble(trees, link, offset, encode, error, blank, categories)
 
 
 def _link(model: LibraryModel, objective: str, width: int) -> TreeLink:

@@ -159,7 +159,8 @@ class Ensemble:
 
     ``encode`` makes the trees' features from the model's inputs, column for column. A numeric
     feature does not decrease with its input, but may be NaN for inputs in the closed range
-    ``blank``, which the model takes for missing.
+    ``blank``, which the model takes for missing. ``levels`` has those that ``encode`` makes codes
+    of, by input, or None where it takes the codes of the input's own dtype.
     """
 
     trees: Sequence[Tree]
@@ -168,6 +169,7 @@ class Ensemble:
     encode: Callable[[Any], Floats]
     error: float = 0.0
     blank: tuple[float, float] | None = None
+    levels: Mapping[int, Any] = field(default_factory=dict)
 
 
 def reject(model: object, cause: str) -> NoReturn:
