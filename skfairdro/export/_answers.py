@@ -31,13 +31,13 @@ from skfairdro.export._trees import RawTrees
 
 
 class Answers(NamedTuple):
-    """What one method of an estimator gives, and for a classifier the ``index`` of its class.
+    """What one method of an estimator gives, and the index of a classifier's ``winner``.
 
     For a correction, ``risk`` is ``Incumbent.outputs``.
     """
 
     values: Value
-    index: Value | None = None
+    winner: Value | None = None
     risk: Value | None = None
 
 
@@ -173,7 +173,7 @@ def _corrected(graph: Graph, incumbent: Incumbent, own: Answers) -> tuple[Value,
     else:
         scores = graph.add("Log", graph.add("Max", outputs, floor))
     # A tie falls as it does in the estimator's own predict.
-    winner = graph.add("Gather", np.argsort(order), own.index)
+    winner = graph.add("Gather", np.argsort(order), own.winner)
     agrees = graph.add("Equal", class_index(graph, scores, len(order), incumbent.cut), winner)
     wrong, near = graph.add("Not", agrees), np.float64(np.inf if incumbent.votes else TIE)
     if binary:

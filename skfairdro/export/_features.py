@@ -64,17 +64,17 @@ class Inputs:
         if values is None:
             values = self.column(k)
             column.note(named)
-        keys, found, dtype = [*named], [*named.values()], np.dtype(np.float64)
+        keys, found = [*named], [*named.values()]
         if column.missing is None:  # the operator needs a key, and NaN is looked up apart
             keys, found = [*keys, np.inf], [*found, 0]
         else:
-            keys, dtype = [*map(str, keys), *column.missing], np.dtype(object)
+            keys = [*map(str, keys), *column.missing]
             found += [codes[1]] * len(column.missing)
         index = graph.add(
             "LabelEncoder",
             values,
             domain=ML_DOMAIN,
-            keys_tensor=graph.tensor(np.array(keys, dtype)),
+            keys_tensor=graph.tensor(np.array(keys, float if column.missing is None else object)),
             values_tensor=graph.tensor(np.array(found, np.int64)),
             default_tensor=graph.tensor(np.zeros(1, np.int64)),
         )
@@ -123,6 +123,9 @@ class Lines(NamedTuple):
     slope: Floats
     level: Floats
     fill: Floats
+
+    def take(self, which: Any) -> "Lines":
+        return Lines._make(each[which] for each in self)
 
     def write(self, inputs: Inputs) -> Value:
         graph, x = inputs.graph, inputs.numbers(self.columns)

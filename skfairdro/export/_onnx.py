@@ -150,7 +150,7 @@ def _sample(model: Model, stack: ModelStack, X: Any) -> Any:
         model.predict(rows := take_rows(table, [0, -1]))
         if encoder is None or (column_names(table) == encoder.names and not plain):
             return rows
-    for rows in samples(encoder, net and net.incumbent) if encoder else ():
+    for rows in samples(encoder, net.incumbent if net else None) if encoder else ():
         with suppress(LookupError, TypeError, ValueError, AttributeError):
             model.predict(rows)
             return rows
@@ -182,7 +182,7 @@ def _give_out(
         prediction = writer.inputs.guarded(answers.values, writer.probes.levels)
         graph.output("prediction", prediction, np.float64, [ROWS])
     else:
-        index = writer.inputs.guarded(graph.cast(answers.index, np.float64), writer.probes.levels)
+        index = writer.inputs.guarded(graph.cast(answers.winner, np.float64), writer.probes.levels)
         labels = _labels(classes)
         label = graph.add("Gather", labels, graph.cast(index, np.int64))
         graph.output("label", label, labels.dtype, [ROWS])

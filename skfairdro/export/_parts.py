@@ -192,7 +192,7 @@ def _threshold(decider: NestedModel) -> tuple[LibraryModel, float] | None:
         return None
     if model.response_method == "decision_function" or not hasattr(model, "predict_proba"):
         return None
-    threshold = getattr(model, "best_threshold_", getattr(model, "threshold", None))
+    threshold: Any = getattr(model, "best_threshold_", getattr(model, "threshold", None))
     cut = logit(0.5 if threshold == "auto" else float(threshold)) - 4 * ROUNDING  # it takes ties
     scorer = getattr(getattr(model, "_curve_scorer", None), "_kwargs", {})
     positive = getattr(model, "pos_label", scorer.get("pos_label"))

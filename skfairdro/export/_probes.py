@@ -1,6 +1,7 @@
 """Made-up rows in the user's container and dtypes, on which the model and its steps are tried."""
 
 from collections.abc import Iterator
+from itertools import compress
 from typing import Any
 
 import numpy as np
@@ -21,7 +22,8 @@ def samples(encoder: ColumnEncoder, incumbent: Incumbent | None) -> Iterator[Any
     """Two rows as those of the fit may have been, which does not record which were categories."""
     cells = np.zeros((2, len(encoder.names)))
     cells[:, encoder.numeric] = encoder.median
-    single = np.array(encoder.numeric)[encoder.widths < 8] if encoder.widths is not None else []
+    widths = encoder.widths
+    single = [] if widths is None else list(compress(encoder.numeric, widths < 8))
     named = encoder.names != list(range(len(encoder.names)))
     if (
         not named
@@ -62,7 +64,9 @@ class Probes:
         first = densify(self.sample[:1])
         for k, (column, levels) in enumerate(zip(columns, self.levels, strict=True)):
             is_text = column.missing is not None
-            values = [*levels, made_up_level(levels, [""] if is_text else [0])]
+            new = made_up_level(levels, [""] if is_text else [0])
+            # It sorts last: XGBoost refuses only such a level, and misreads other unseen ones.
+            values = [*levels, f"~{new}" if is_text else new]
             cells = np.arange(len(values)) if is_text else values
             self._values.append(dict(zip(map(float, cells), values, strict=True)))
             self.known.append(np.array(cells[:-1], float))
@@ -124,8 +128,8 @@ class Probes:
         """Mark the columns in which ``predict`` refuses some values, and forget such levels."""
         model.predict(self.write(np.tile(self.base, (2, 1))))
         every = np.arange(len(self.columns))
-        coded = np.flatnonzero(list(map(self._is_coded, every)))
-        for k in every[~self.accepted(model, every, every * np.nan)]:
+        coded = np.flatnonzero(list(map(self._is_coded, every.tolist())))
+        for k in every[~self.accepted(model, every, np.full(len(every), np.nan))]:
             self.columns[k].required = True
         for k in coded[~self.accepted(model, coded, self.unseen[coded])]:
             self.columns[k].closed = True
@@ -141,7 +145,7 @@ class Probes:
         rng = np.random.default_rng(0)
         cells = self.base + spread * rng.normal(size=(n_rows, len(spread)))
         for k, column in enumerate(self.columns):
-            special = [self.known[k], edges.get(k, [])]
+            special = [self.known[k], edges.get(k, np.zeros(0))]
             if self._is_coded(k) and not column.closed:
                 special.append(self.unseen[k : k + 1])
             if len(values := np.concatenate(special)):

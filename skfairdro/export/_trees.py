@@ -40,11 +40,11 @@ class RawTrees:
         lines, coded = features.lines, np.unique(self.feature[tests.group >= 0])
         plain = np.isin(lines.features, np.setdiff1d(tests.used, coded))
         if plain.any():
-            self._thresholds(Lines(*(each[plain] for each in lines)))
+            self._thresholds(lines.take(plain))
         for table in features.tables:
             self._sets(table)
         for at in np.flatnonzero(np.isin(lines.features, coded)):
-            self._integer_codes(Lines(*(each[at] for each in lines)))
+            self._integer_codes(lines.take(at))
 
     def _thresholds(self, lines: Lines) -> None:
         graph, blank = self.inputs.graph, self.ensemble.blank
@@ -58,7 +58,9 @@ class RawTrees:
         if blank is not None:
             every = np.arange(len(lines.features))
             ends = np.nextafter(blank[0], -np.inf), blank[1]
-            low, high = np.sort([self._cuts(lines, every, every * 0 + end) for end in ends], axis=0)
+            low, high = np.sort(
+                [self._cuts(lines, every, np.full(len(every), end)) for end in ends], axis=0
+            )
             inside = round_down(high, False, self.probed.probes.width[lines.columns])
             high[~np.isnan(self.probed.at(lines.columns, lines.features, inside))] = -np.inf
             within = graph.add(
@@ -79,7 +81,7 @@ class RawTrees:
     @np.errstate(over="ignore", invalid="ignore")
     def _cuts(self, lines: Lines, line: Indices, thresholds: Floats) -> Floats:
         """The raw value up to which each of some lines lies on one side of its threshold."""
-        features, columns, anchor, slope, level, _ = (each[line] for each in lines)
+        features, columns, anchor, slope, level, _ = lines.take(line)
         cuts = anchor + (thresholds - level) / slope
         at = np.flatnonzero(np.abs(cuts) < _SEARCHED)
         guess, width = cuts[at], self.probed.probes.width[columns[at]]

@@ -1,26 +1,35 @@
 """One file for an incumbent and its correction."""
 
 import copy
+import json
+import subprocess
+import sys
 
 import numpy as np
 import pandas as pd
+import polars as pl
 import pytest
 from lightgbm import LGBMClassifier, LGBMRegressor
 from onnxruntime import InferenceSession, SessionOptions
+from onnxruntime.capi.onnxruntime_pybind11_state import InvalidArgument
 from scipy import sparse
 from sklearn import ensemble, linear_model
 from sklearn import preprocessing as pre
 from sklearn.compose import make_column_transformer
 from sklearn.frozen import FrozenEstimator
 from sklearn.impute import SimpleImputer
-from sklearn.model_selection import GridSearchCV
+from sklearn.model_selection import FixedThresholdClassifier, GridSearchCV
+from sklearn.neighbors import KNeighborsClassifier
 from sklearn.pipeline import make_pipeline
 from sklearn.svm import LinearSVC
+from sklearn.tree import DecisionTreeClassifier
 from xgboost import XGBClassifier, XGBRegressor
 
 from skfairdro import (
     ConstrainedNNClassifier,
     ConstrainedNNRegressor,
+    SmoothedClassifier,
+    WDROBoundEstimator,
     to_onnx,
 )
 from skfairdro.export import onnx_inputs
@@ -129,6 +138,13 @@ def single(X):
     return X.astype(dict.fromkeys(NUMBERS, np.float32))
 
 
+def with_new_level(X):
+    """The rows of the correction and the later ones have a level that the incumbent's lack."""
+    job = X["job"].astype(object).replace("pilot", "cook")
+    job = job.replace("cook", "nurse") if len(X) == 300 else job
+    return X.assign(job=job.astype("category")).drop(columns="zone")
+
+
 INCUMBENTS = {
     "lightgbm": (LGBMClassifier(**LIGHTGBM), 2),
     "lightgbm, three classes": (LGBMClassifier(**LIGHTGBM, zero_as_missing=True), 3),
@@ -137,6 +153,11 @@ INCUMBENTS = {
         LGBMClassifier(**LIGHTGBM, categorical_column=2),
         2,
         numbers_only,
+    ),
+    "xgboost, which takes a new level for the next one": (
+        XGBClassifier(**BOOSTING, enable_categorical=True),
+        3,
+        with_new_level,
     ),
     "histograms": (ensemble.HistGradientBoostingClassifier(max_iter=5), 2),
     "xgboost on sparse rows": (
@@ -186,3 +207,176 @@ def test_the_file_answers_as_the_corrected_model_and_gives_the_incumbents_risk(n
     method = "decision_function" if name == "margins" else "predict_proba"
     own = getattr(model.estimator_, method if kind in (2, 3) else "predict")(X)
     np.testing.assert_allclose(risk, own, rtol=tolerance, atol=tolerance)
+
+
+def same_labels(model, rows, **options):
+    session = serve(model, **options)
+    label = session.run(None, onnx_inputs(session, rows))[0]
+    np.testing.assert_array_equal(label, model.predict(rows))
+    return session
+
+
+def test_steps_before_the_correction_are_exported_given_some_rows():
+    X, score, group = applicants(300, 1)
+    steps = make_column_transformer(
+        (pre.StandardScaler(), NUMBERS), remainder="passthrough", verbose_feature_names_out=False
+    )
+    inner = make_pipeline(prepared(one_hot()), ensemble.ExtraTreesClassifier(3, max_depth=4))
+    options = {"cv": 2, "max_epochs": 3, "margin": None, "random_state": 0}
+    fair = ConstrainedNNClassifier(estimator=inner, sensitive_columns="group", **options)
+    model = make_pipeline(steps.set_output(transform="pandas"), fair)
+    model.fit(X := X.assign(group=group), np.where(score > 0, "yes", "no"))
+    with pytest.raises(ValueError, match="Pass some rows as X"):
+        to_onnx(model)
+    session = serve(model, X=X)
+    assert [each.name for each in session.get_inputs()] == ["income", "job", "debt", "zone", "late"]
+    rows = awkward().assign(group=True)
+    assert_same(session, model, rows)
+    assert_same(session, model, rows.assign(job=rows["job"].str.upper()))
+
+
+@pytest.mark.parametrize(("n_classes", "threshold"), [(2, None), (2, 0.3), (3, None)])
+def test_a_tie_falls_as_it_does_in_a_forest_that_needs_no_correction(n_classes, threshold):
+    forest = ensemble.RandomForestClassifier(10, random_state=0)
+    forest = FixedThresholdClassifier(forest, threshold=threshold) if threshold else forest
+    model, X = correct(forest, n_classes, numbers_only, bound=0.9), numbers_only(awkward())
+    shares = np.sort(proba := forest.predict_proba(X))
+    assert (proba[:, 1] == threshold if threshold else shares[:, -1] == shares[:, -2]).sum() > 30
+    np.testing.assert_array_equal(model.predict(X), forest.predict(X))
+    same_labels(model, X, X=X)
+
+
+@pytest.mark.parametrize("fewest", [2, 999])
+def test_a_frozen_tree_in_a_robust_wrapper_is_exported_even_as_one_leaf(fewest):
+    X, score, _ = applicants(300, 0)
+    X, rows = X[NUMBERS], awkward()[NUMBERS]
+    estimator = DecisionTreeClassifier(min_samples_split=fewest)
+    model = WDROBoundEstimator(FrozenEstimator(estimator.fit(X, score > 0))).fit(X, score > 0)
+    session = same_labels(model, rows)
+    assert [each.name for each in session.get_outputs()] == ["label", "probabilities"]
+
+
+def feed(session, X):
+    """The inputs, as a server writes them without this package."""
+    return {
+        each.name: X[each.name].to_numpy(object if each.type == "tensor(string)" else float)
+        for each in session.get_inputs()
+    }
+
+
+def test_what_predict_refuses_is_refused_by_the_file_too():
+    steps = make_column_transformer(
+        (pre.OneHotEncoder(), LEVELS), (SimpleImputer(), ["debt"]), remainder="passthrough"
+    )
+    model = correct(make_pipeline(steps, linear_model.RidgeClassifier()))
+    X = applicants(50, 2)[0].astype({"job": object, "zone": float, "late": float})
+    session = same_labels(model, X)
+    for name, value, in_graph in [
+        ("job", "pilot", "column 'job' has a value that the model refuses"),
+        ("zone", 8, "column 'zone'"),
+        ("zone", np.nan, "column 'zone'"),
+        ("late", np.nan, "missing where the model needs one"),
+        ("debt", -np.inf, "a number is infinite"),
+    ]:
+        (rows := X.copy()).loc[7, name] = value
+        with pytest.raises(ValueError):  # in the words of whichever library meets it
+            model.predict(rows)
+        with pytest.raises(ValueError, match=f"Column '{name}'"):
+            onnx_inputs(session, rows)
+        with pytest.raises(InvalidArgument, match=in_graph):
+            session.run(None, feed(session, rows))
+
+
+def test_the_file_names_a_rare_level_only_if_it_counts_and_holds_nothing_of_the_rows():
+    def with_names(X):
+        X = X.astype({"job": object}).fillna({"job": "none"})[["job", "income"]]
+        X.loc[[0, 1, 2], "job"] = ["Alice", "Bob", "Bob"]
+        return X
+
+    X = with_names(applicants(300, 0)[0])
+    steps = make_column_transformer((one_hot(), ["job"]), remainder="passthrough")
+    tree = make_pipeline(steps, DecisionTreeClassifier())
+    y = (X["job"] == "Bob") | (X["job"] == "nurse")
+    model = WDROBoundEstimator(FrozenEstimator(tree.fit(X, y))).fit(X, y)
+    file = to_onnx(model, X=X).SerializeToString()
+    assert b"Bob" in file and b"Alice" not in file
+    assert file == to_onnx(model, X=pl.from_pandas(X[:99:-1])).SerializeToString()
+    same_labels(model, X)
+
+
+def test_a_file_that_differs_from_predict_is_not_written(tmp_path):
+    def as_text(X):
+        return X[["job"]].astype(object)
+
+    imputer = SimpleImputer(strategy="most_frequent")
+    model = correct(
+        make_pipeline(imputer, one_hot(), linear_model.LogisticRegression()), 2, as_text
+    )
+    X = pd.DataFrame({"job": ["cook", np.nan, None]}, dtype=object)  # only NaN is imputed
+    with pytest.raises(ValueError, match="differs from the model in 1 of the rows of X"):
+        to_onnx(model, tmp_path / "model.onnx", X=X)
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_model_or_a_step_that_cannot_be_read_is_refused_by_name():
+    X, score, _ = applicants(60, 0)
+    X, y, linear = X[["income", "late"]], score > 0, linear_model.LogisticRegression()
+    rescaled = make_column_transformer(
+        (make_pipeline(pre.RobustScaler(), one_hot()), ["late"]), remainder="passthrough"
+    )
+    for estimator, message in [
+        (KNeighborsClassifier(), "KNeighborsClassifier cannot"),
+        (make_pipeline(pre.PolynomialFeatures(), linear), "PolynomialFeatures cannot"),
+        (make_pipeline(pre.FunctionTransformer(np.abs), linear), "FunctionTransformer cannot"),
+        (make_pipeline(rescaled, linear), "'late' as categories after"),
+        (LGBMClassifier(**LIGHTGBM, linear_tree=True), "LGBMClassifier has linear_tree"),
+    ]:
+        model = WDROBoundEstimator(FrozenEstimator(estimator.fit(X, y))).fit(X, y)
+        with pytest.raises(TypeError, match=message):
+            to_onnx(model, X=X)
+    corrected = correct(linear, 2, lambda X: X[["income", "late"]])
+    with pytest.raises(TypeError, match="SmoothedClassifier around"):
+        to_onnx(SmoothedClassifier(FrozenEstimator(corrected), n_samples=4).fit(X, y))
+
+
+@pytest.fixture(scope="module")
+def monotone():
+    signs = {"monotone_constraints": [1, 0, -1, 0, 0]}
+    return correct(LGBMClassifier(**LIGHTGBM, **signs), bound=0.01, max_epochs=30)
+
+
+def test_no_change_breaks_the_incumbents_signs_in_the_file(monotone):
+    session, X = serve(monotone), awkward()
+    assert (monotone.predict(X) != monotone.estimator_.predict(X)).mean() > 0.05
+    steps = np.random.default_rng(0).choice([1e-12, 0.01, 0.3, 5, 1e6], len(X))
+    before = session.run(None, feed(session, X))
+    for name, sign in [("income", 1), ("debt", -1)]:
+        after = session.run(None, feed(session, X.assign(**{name: X[name] + sign * steps})))
+        assert (after[0] >= before[0]).all() and (after[0] > before[0]).any()
+        assert (after[1][:, 1] >= before[1][:, 1] - 1e-14).all()
+
+
+SERVER = """
+import json, sys
+import numpy as np
+from onnxruntime import InferenceSession
+
+session, row = InferenceSession(sys.argv[1]), json.loads(sys.argv[2])
+feed = {
+    each.name: np.array([row[each.name]], object if each.type == "tensor(string)" else float)
+    for each in session.get_inputs()
+}
+label, probabilities, risk = session.run(None, feed)
+assert not {"torch", "skfairdro", "lightgbm", "sklearn"} & set(sys.modules)
+print(json.dumps([label.item(), probabilities[0, 1], risk[0, 1]]))
+"""
+
+
+def test_a_row_is_served_in_a_process_without_torch(monotone, tmp_path):
+    to_onnx(monotone, path := tmp_path / "model.onnx")
+    row = {"income": 41.5, "job": None, "debt": None, "zone": 40, "late": 2}
+    command = [sys.executable, "-c", SERVER, path, json.dumps(row)]
+    served = json.loads(subprocess.run(command, capture_output=True, check=True).stdout)
+    X = pd.DataFrame([row]).astype({"job": "category", "zone": "category", "debt": float})
+    scores = [each.predict_proba(X)[0, 1] for each in (monotone, monotone.estimator_)]
+    assert served == pytest.approx([monotone.predict(X)[0], *scores], abs=1e-12)

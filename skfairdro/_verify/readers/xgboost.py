@@ -3,6 +3,7 @@
 import itertools
 import json
 import sys
+from bisect import bisect_left
 from typing import Any
 
 import numpy as np
@@ -59,6 +60,9 @@ def read_xgboost(model: LibraryModel, sample: Any, probability: bool) -> Ensembl
     @np.errstate(over="ignore")
     def encode(inputs: Any) -> Floats:
         matrix = as_matrix(inputs, categories, absent=np.nan)
+        for j, known in categories.items():
+            if known is not None:
+                matrix[:, j] = _codes(inputs.iloc[:, j], known)
         rounded = matrix.astype(np.float32)
         matrix[:, coded] = np.floor(rounded[:, coded])
         matrix[rounded == missing] = np.nan
@@ -70,6 +74,13 @@ def read_xgboost(model: LibraryModel, sample: Any, probability: bool) -> Ensembl
         blank = np.nextafter(below, np.inf), last
     offset, error = _start(model, sample, trees[: rounds[1]], width)
     return Ensemble(trees, link, offset, encode, error, blank, categories)
+
+
+def _codes(column: Any, known: list[Any]) -> Floats:
+    """XGBoost takes a level that it has not seen for the next in sorted order, or else raises."""
+    order = sorted(range(len(known)), key=known.__getitem__)
+    places = [bisect_left(order, level, key=known.__getitem__) for level in column.cat.categories]
+    return np.append(order, np.nan)[[*places, -1]][column.cat.codes]
 
 
 def _link(model: LibraryModel, objective: str, width: int) -> TreeLink:
