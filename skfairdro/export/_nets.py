@@ -143,21 +143,20 @@ def _state(
     """What a built-in stem gives: a constant, a term for each numeric input, and one a level."""
     stem = copy.deepcopy(net.module.get_submodule("stem")).to("cpu", torch.float64)
     zero = torch.zeros(1, model.n_inputs, dtype=torch.float64)
-    constant, terms = stem(zero, zero[:, :0].long()).flatten().numpy().copy(), []
+    constant = stem(zero, zero[:, :0].long()).flatten().numpy().copy()
+    terms: list[Value] = []
     if rows.numeric is not None:
-        matrix, curves = matrix_of(model.first[0], model.n_inputs).copy(), {}
-        ends = np.repeat([[-np.inf], [np.inf]], model.n_inputs, axis=1)
-        for k in range(model.n_inputs):
-            if (curve := model.curve(k)) is None:
-                continue
-            if len(curve.points) == 2:  # a clipped line
-                ends[:, k], matrix[k] = curve.points.numpy(), curve.slopes[0].numpy()
-                constant -= np.clip(0, *ends[:, k]) * matrix[k]
-            else:
-                curves[k], matrix[k] = curve, 0
-                constant -= curve(zero[0, :1])[0].numpy()
-        clipped = graph.add("Min", graph.add("Max", rows.numeric, ends[0]), ends[1])
-        terms += [graph.add("MatMul", clipped, matrix), *_curves(graph, curves, rows.numeric)]
+        matrix, numeric = matrix_of(model.first[0], model.n_inputs).copy(), rows.numeric
+        if model.limits is not None:
+            low, high = model.limits.numpy()
+            numeric = graph.add("Min", graph.add("Max", numeric, low), high)
+            constant -= np.clip(0, low, high) @ matrix
+        else:
+            curves = {k: each for k in range(model.n_inputs) if (each := model.curve(k))}
+            matrix[list(curves)] = 0
+            constant -= sum(curve(zero[0, :1])[0].numpy() for curve in curves.values())
+            terms += _curves(graph, curves, numeric)
+        terms.append(graph.add("MatMul", numeric, matrix))
     if rows.codes is not None:
         vectors = graph.add("Gather", stem.get_parameter("levels").numpy(), rows.codes)
         terms.append(graph.add("ReduceSum", vectors, [1], keepdims=0))
@@ -173,7 +172,7 @@ def _curves(graph: Graph, curves: dict[int, Curve], numeric: Value) -> Iterator[
     first, last = sizes.cumsum() - sizes, sizes.cumsum() - 1
     x = graph.add("Max", graph.columns(numeric, list(curves)), points[first])
     x, below, points = graph.add("Min", x, points[last]), first, graph.add("Identity", points)
-    for power in reversed(range(int(sizes.max() - 2).bit_length())):  # ONNX has no search
+    for power in reversed(range(int(sizes.max() - 1).bit_length())):  # ONNX has no search
         tried = graph.add("Min", graph.add("Add", below, 2**power), last - 1)
         reached = graph.add("GreaterOrEqual", x, graph.add("Gather", points, tried))
         below = graph.add("Where", reached, tried, below)
