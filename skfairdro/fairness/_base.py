@@ -305,8 +305,7 @@ class FairEstimator(NetEstimator):
             refuse("confidence", "a frozen estimator without X_val")
         if all(each.groups.n_groups < 2 for each in task.comparisons):
             return None
-        free = self.repair and self.monotonic_cst is None
-        return HeldOutTest.split(task, confidence, self.seed_, free)
+        return HeldOutTest.split(task, confidence, self.seed_, self.repair)
 
     def _fit_chunk(self, X: Any, y: Any, sample_weight: Any, data: GroupData) -> None:
         """One pass of ``partial_fit``, inside ``_fitting``."""

@@ -181,6 +181,7 @@ class _Line:
         ((cells, _),), head = on_rates(task), find_head(net, table, _MOST_FEATURES)
         assert head is not None
         logits, features = net.predictions(table).logits, head.features(table)
+        features, limits = features * head.movable(features), head.limits(net)
 
         def decisions(scores: Floats) -> Indices:
             return decide(scores, task.cutoff.cut(scores, task.weight))
@@ -193,7 +194,9 @@ class _Line:
         steps, gap = {0.0: 0.0}, _lead(cells, before, leader)
         for side in np.outer([-1, 1], _STEPS * logits.std() / max(slopes.std(), 1e-12)):
             for step in side:
-                after = decisions(logits + step * slopes)
+                asked = step * direction
+                barred = 0 if limits is None else features @ (asked - asked.clip(*limits))
+                after = decisions(logits + step * slopes - barred)
                 if np.mean(after != before) > _MOST_CHANGED:
                     break
                 change = _lead(cells, after, leader) - gap
@@ -217,11 +220,6 @@ def has_one_gap(task: FairnessTask) -> bool:
     """Whether the task compares just one rate, of two groups and two classes."""
     shapes = [(cells.sizes.size, cells.groups.strata.shape) for cells, _ in task.constraints]
     return shapes == [(2, (1, 2))] and task.positive is not None
-
-
-def has_free_head(net: FittedNet, table: EncodedTable) -> bool:
-    """Whether the net has a head that may move in any direction, as a monotone one may not."""
-    return (head := find_head(net, table)) is not None and head.limits(net) is None
 
 
 def _one_way(cells: RateCells, leader: int) -> RateCells:

@@ -28,7 +28,6 @@ from skfairdro.fairness._candidates import (
     Search,
     as_difference,
     errors_across,
-    has_free_head,
     has_one_gap,
     normal_errors,
     on_rates,
@@ -113,7 +112,7 @@ class HeldOutTest:
 
     @classmethod
     def split(cls, task: FairnessTask, confidence: float, seed: int, free: bool) -> "HeldOutTest":
-        """``free`` says that the trained net may be moved in any direction."""
+        """``free`` says that the trained net may be moved."""
         places, one_each = shuffled_people(len(task.y), task.people, seed)
         n_people, alpha = len(one_each), 1 - confidence
         pilot = task.take(one_each[n_people - max(int(_PILOT * n_people), 1) :])
@@ -174,7 +173,7 @@ class HeldOutTest:
 
     def _has_line(self, net: FittedNet, table: EncodedTable, may_repair: bool) -> bool:
         one_gap = has_one_gap(self.train) and has_one_gap(self.held)
-        return may_repair and one_gap and has_free_head(net, table)
+        return may_repair and one_gap and find_head(net, table) is not None
 
     @property
     def _noisier(self) -> float:

@@ -52,8 +52,7 @@ class Directions(Head):
         far = any(cells.criterion.needs_labels for cells, _ in bounds) and len(table) < _FEW_ROWS
         self._head = head = CurvesHead(net, table, _MANY_FEATURES if far else None)
         self._features = features = head.features(table)
-        limits, owners = head.limits(net), head.owners[:-1]
-        free = True if limits is None else np.isinf(limits[:, :-1]).all(axis=0)
+        free, owners = head.movable(features)[:-1], head.owners[:-1]
         weight = constraints[0].weight * curvature(point.logits - point.cut, point)
         centre = np.average(features[:, :-1], axis=0, weights=weight + 1e-12)
         moments, slopes, columns = [], [], []

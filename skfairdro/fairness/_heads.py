@@ -12,7 +12,7 @@ from torch.nn import functional as F
 from skfairdro._data.encoder import Batch, EncodedTable
 from skfairdro._models.modules import concatenate, evaluate, tensor_options
 from skfairdro._models.net import FittedNet
-from skfairdro._utils.types import Floats, Indices
+from skfairdro._utils.types import Floats, Indices, Mask
 from skfairdro.networks._curves.architecture import Curves
 from skfairdro.networks._curves.knots import largest
 from skfairdro.networks._curves.layers import CurveLayer
@@ -21,6 +21,7 @@ from skfairdro.networks._tabular import InputLayer
 _MOST_LINEAR_INPUTS = 256
 _CURVES_FEATURES = 36, 72  # the fewest and the most, between which they fit in _MOST_CELLS
 _MOST_CELLS = 2**24
+_LEAST_ROOM = 0.01  # in standard deviations of the change in the logits
 
 
 class Head(ABC):
@@ -52,6 +53,13 @@ class Head(ABC):
     def limits(self, net: FittedNet) -> Floats | None:
         """For a net with one output, the least and the greatest change of each weight."""
         return None
+
+    def movable(self, features: Floats) -> Mask:
+        """The weights that are far enough inside their limits to go some way up or down."""
+        if (limits := self.limits(self.net)) is None:
+            return np.ones(features.shape[1], bool)
+        room = np.abs(limits).min(axis=0)
+        return np.isinf(room) | (room > _LEAST_ROOM / (features.std(axis=0) + 1e-12))
 
     def moved(self, net: FittedNet, change: Floats) -> FittedNet:
         """``net``, which may have been moved before, with ``change`` added."""

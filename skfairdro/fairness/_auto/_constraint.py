@@ -44,6 +44,8 @@ class Constraint:
         """The fewest steps of training in which the multipliers can settle."""
         return 0
 
+    pace = 1.0  # a factor on the steps of the multipliers
+
     def __init__(self, aim: Aim) -> None:
         self.cells, self.bound = cells, bound = aim.cells, aim.bound
         self.width = bound / cells.unit  # the bound on the scale of the rows' scores
@@ -103,6 +105,7 @@ class Constraint:
         if not self.multipliers.size:
             return
         size, bands = self.multipliers.shape, (-1, self.groups.strata.shape[1])
+        gain *= self.pace
         active = self.cells.counted & (share > 0) & (seen[1] >= 0)
         ends = (self.cells.ends[:, None] & active).reshape(2, *bands)
         active = active.reshape(bands)

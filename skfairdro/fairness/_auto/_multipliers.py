@@ -22,6 +22,7 @@ from skfairdro.metrics._cells import Cells, DistributionCells, MeanCells, RateCe
 from skfairdro.metrics._intervals.noise import Noise
 
 _MIN_WINDOW = 4
+_SIGNED_PACE = 4.0  # signs bar the cheapest ways to close a gap, so it takes a harder push
 _AIMS = 5  # how often in a fit the margins are set
 _UNSTEERED = -1e3  # a margin that no value can exceed
 _FEWEST_UPDATES, _MOST_UPDATES = 64, 200
@@ -54,6 +55,8 @@ class Multipliers(TrainingMethod):
 
     def start(self, training: TrainingState) -> None:
         self._constraints = [make_constraint(Aim(*pair)) for pair in self._bounds]
+        for constraint in self._constraints:
+            constraint.pace = _SIGNED_PACE if training.architecture.monotone else 1.0
         if self._margin is not None:
             self._start_margins(training)
         steps = training.schedule.steps_per_epoch

@@ -131,7 +131,8 @@ class Curves(BuiltIn):
             rate *= min(MOST_CURVED / max(self.stem.n_columns, 1), 1) ** 0.5
         steps = 350 + 150 * min(max(n_classes - 2, 0), 20)
         if self.corrects:
-            return AutoSettings(batch_size, steps // 2, 2 * rate)
+            # Under signs it has to relearn what it cancels of the incumbent.
+            return AutoSettings(batch_size, 2 * steps if self.monotone else steps // 2, 2 * rate)
         return AutoSettings(batch_size, steps, rate)
 
     def step_sizes(self) -> list[tuple[Tensor, Any]]:
