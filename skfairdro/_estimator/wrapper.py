@@ -23,6 +23,7 @@ from skfairdro._estimator.inputs import FitInputs, changed_since_fit
 from skfairdro._estimator.routing import route
 from skfairdro._estimator.small_tables import has_levels, repeat_weighted, sort_small
 from skfairdro._estimator.usefulness import large_moves
+from skfairdro._models.boosters import as_estimator, is_booster
 from skfairdro._models.net import FittedNet
 from skfairdro._models.paths import refuse_read_index, type_columns
 from skfairdro._models.probe import check_module
@@ -51,22 +52,25 @@ def estimator_rule(kind: str) -> Rule:
     """None, or a scikit-learn model that does not declare itself of another ``kind``."""
 
     def accepts(value: Any) -> bool:
+        value = as_estimator(value)
         if isinstance(value, type) or not (hasattr(value, "fit") and hasattr(value, "predict")):
             return False
         if isinstance(value, FrozenEstimator) and not hasattr(value.estimator, "fit"):
-            return False  # such as the Booster inside LightGBM's and XGBoost's estimators
+            return False
         declared = get_tags(value).estimator_type if hasattr(value, "__sklearn_tags__") else None
         return declared in (None, kind)
 
     return NONE | Rule(
-        f"an instance of a scikit-learn {kind} (a torch module goes in module, and a Booster "
-        "needs its library's scikit-learn class)",
+        f"an instance of a scikit-learn {kind} or a Booster with such an objective (a torch "
+        "module goes in module)",
         accepts,
     )
 
 
 def reading_like(tags: Tags, estimator: object) -> Tags:
     """``tags``, changed to accept the inputs that ``estimator`` does, if it declares them."""
+    if is_booster(ModelStack.of(estimator, fitted=False).outer.model):
+        return tags
     if hasattr(estimator, "__sklearn_tags__") and not isinstance(estimator, type):
         inner = get_tags(estimator).input_tags
         for name in ("allow_nan", "sparse", "categorical", "string"):
@@ -122,7 +126,7 @@ class Wrapper(NetEstimator):
     def _wrapped(self) -> Wrapped:
         if self.estimator is None:
             return Wrapped.NOTHING
-        if isinstance(self.estimator, FrozenEstimator):
+        if isinstance(self.estimator, FrozenEstimator) or is_booster(self.estimator):
             return Wrapped.FROZEN
         # The fair regressor has a loss and a scale of its own, which robust training does not know.
         ours = describe(self.estimator).role is Role.NET and is_classifier(self.estimator)
@@ -132,7 +136,7 @@ class Wrapper(NetEstimator):
     def _given(self) -> LibraryModel:
         """``estimator``, where it is known that there is one."""
         assert self.estimator is not None
-        return self.estimator
+        return as_estimator(self.estimator)
 
     @property
     def _inner(self) -> Estimator | None:
@@ -178,9 +182,9 @@ class Wrapper(NetEstimator):
         if others and self._wrapped in (Wrapped.NOTHING, Wrapped.FROZEN):
             raise TypeError(f"fit got {others}, and there is no estimator to fit with them.")
         if self._wrapped is Wrapped.FROZEN:
-            check_is_fitted(self._given.estimator)
-            if hasattr(self.estimator, "classes_"):  # the rows at hand need not show them all
-                self.classes_ = np.asarray(self._given.classes_)
+            check_is_fitted((frozen := self._given).estimator)
+            if hasattr(frozen, "classes_"):  # the rows at hand need not show them all
+                self.classes_ = np.asarray(frozen.classes_)
         table, target, weight = self._read(X, y, metadata["sample_weight"])
         check_aligned(X=table, sensitive_features=metadata.get("sensitive_features"))
         match self._wrapped:
@@ -254,7 +258,7 @@ class Wrapper(NetEstimator):
     def _refuse_idle_options(self) -> None:
         """Refuse a parameter that is set but has no effect, and a warm start that cannot be one."""
         info, default = describe(self), defaults(type(self))
-        if info.encoder is not None and type(info.inner) is not type(self.estimator):
+        if info.encoder is not None and type(info.inner) is not type(as_estimator(self.estimator)):
             raise changed_since_fit("estimator")
         idle = [name for name, has in self._has_effect().items() if name in default and not has]
         corrects = self._wrapped is Wrapped.OUR_NET and not self._trains_net

@@ -86,8 +86,7 @@ class Incumbent:
 
         A tie falls as it does in the estimator's own ``predict``.
         """
-        if container_of(rows) != self.container:
-            rows = as_container(rows, self.container, self.names)
+        rows = self.as_read(rows)
         scores = self.as_scores(self.outputs(rows) if outputs is None else outputs)
         if self.classes is None:
             return scores
@@ -96,6 +95,11 @@ class Incumbent:
             winners = self.decisions(take_rows(rows, tied))
             scores[tied] = self.cut + _in_favour_of(winners, scores[tied] - self.cut, near)
         return scores
+
+    def as_read(self, rows: Any) -> Any:
+        """``rows`` in the kind of container that the estimator got at the fit."""
+        same = container_of(rows) == self.container
+        return rows if same else as_container(rows, self.container, self.names)
 
     def outputs(self, rows: Any) -> Floats:
         """What ``method`` returns: a number a row, or a column for each of our classes."""

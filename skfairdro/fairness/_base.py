@@ -9,6 +9,8 @@ import pandas as pd
 from sklearn.base import RegressorMixin, clone
 from sklearn.frozen import FrozenEstimator
 from sklearn.utils import get_tags
+from sklearn.utils.metadata_routing import MetadataRouter, MethodMapping
+from sklearn.utils.metaestimators import available_if
 from sklearn.utils.validation import check_is_fitted
 from torch import nn
 
@@ -20,11 +22,14 @@ from skfairdro._estimator.base import NetEstimator, declared
 from skfairdro._estimator.cloning import holds_frozen
 from skfairdro._estimator.correction.checks import CV, check_unseen, own_cut
 from skfairdro._estimator.correction.fitting import Correction, largest_memberships
+from skfairdro._estimator.correction.parameters import FitParameters
 from skfairdro._estimator.inputs import MONOTONIC_CST, FitInputs
 from skfairdro._estimator.wrapper import estimator_rule, reading_like
+from skfairdro._models.boosters import as_estimator, is_booster
+from skfairdro._models.incumbent import visible_rows
 from skfairdro._models.net import FittedNet
 from skfairdro._models.predictions import Predictions
-from skfairdro._models.probe import check_module
+from skfairdro._models.probe import check_columns, check_module
 from skfairdro._models.stack import ModelInfo
 from skfairdro._models.verdict import FairnessRequest, FairnessResult
 from skfairdro._training.extras import TrainingExtras, Vote
@@ -57,7 +62,7 @@ from skfairdro.fairness._enforce import (
     place_cut,
 )
 from skfairdro.fairness._task import FairnessTask
-from skfairdro.fairness._validation_rows import ValidationRows
+from skfairdro.fairness._validation_rows import ValidationRows, check_kept_from
 from skfairdro.fairness._verdict import full_verdict, warn_of_misses
 from skfairdro.fairness.solvers import resolve_solver
 
@@ -117,6 +122,49 @@ class FairEstimator(NetEstimator):
         signs, names = self._net.signs, self._net.encoder.names
         index = pd.Index([names[j] for j in signs], name="column", tupleize_cols=False)
         return pd.DataFrame(list(signs.values()), index, ["sign", "basis"])
+
+    @property
+    def _fits_estimator(self) -> bool:
+        frozen = isinstance(self.estimator, FrozenEstimator) or is_booster(self.estimator)
+        return self.estimator is not None and not frozen
+
+    def get_metadata_routing(self) -> Any:
+        """This estimator's own requests, and those of an ``estimator`` that it fits.
+
+        Returns
+        -------
+        sklearn.utils.metadata_routing.MetadataRequest or MetadataRouter
+        """
+        if not self._fits_estimator:
+            return super().get_metadata_routing()
+        router = MetadataRouter(owner=type(self).__name__).add_self_request(self)
+        mapping = MethodMapping().add(caller="fit", callee="fit")
+        return router.add(estimator=self.estimator, method_mapping=mapping)
+
+    @available_if(lambda self: self.estimator is not None)
+    def predict_risk(self, X: Any) -> Floats:
+        """What ``estimator`` predicts before the correction, for pricing or triage.
+
+        A corrected score is moved to close a gap, so it is not a risk. This one is not bounded.
+
+        Parameters
+        ----------
+        X : DataFrame, array or sparse matrix of shape (n_samples, n_features)
+            The rows as :meth:`predict` takes them.
+
+        Returns
+        -------
+        ndarray of shape (n_samples, n_classes) or (n_samples,)
+            The estimator's ``predict_proba`` in the order of ``classes_``, or else its
+            ``decision_function``; for a regressor, its ``predict``.
+        """
+        check_is_fitted(self, "estimator_")
+        net = self._net
+        assert net is not None and net.incumbent is not None
+        self._encode(X, net.encoder)
+        rows = visible_rows(X, net.encoder, net.incumbent.estimator)
+        check_columns(net.incumbent.estimator, rows)
+        return net.incumbent.outputs(net.incumbent.as_read(rows))
 
     def set_params(self, **params: Any) -> Self:
         """Set parameters. A solver given by name becomes an object to take ``solver__*`` ones.
@@ -195,15 +243,19 @@ class FairEstimator(NetEstimator):
         control_features: Any = None,
         sensitive_proba: Any = None,
         groups: Any = None,
-        **validation: Any,
+        **others: Any,
     ) -> FairnessResult:
-        """``validation`` holds the arguments of ``fit`` that end in ``_val``."""
+        """``others`` are the arguments of ``fit`` that end in ``_val``, and the estimator's."""
+        validation = ValidationRows(*(others.pop(name, None) for name in ValidationRows._fields))
+        if others and not self._fits_estimator:
+            raise TypeError(f"fit got {list(others)}, and there is no estimator to fit with them.")
         data = GroupData(sensitive_features, control_features, sensitive_proba, groups)
         with self._fitting(resume=self.warm_start):
             X, task = self._read_task(X, y, sample_weight, data)
-            test = self._plan_test(task, sample_weight, ValidationRows(**validation))
-            certified = None if test is None else self._fit_tested(test, X, extras)
-            net, table, measured, result = certified or self._fit_all_rows(task, X, extras)
+            passed = FitParameters.read(others, X)
+            test = self._plan_test(task, sample_weight, validation, passed)
+            certified = None if test is None else self._fit_tested(test, X, extras, passed)
+            net, table, measured, result = certified or self._fit_all_rows(task, X, extras, passed)
             if test is not None and certified is None:
                 result = unconfirmed(result)
             weighted = self._weights_classes or extras.weights_classes
@@ -215,9 +267,11 @@ class FairEstimator(NetEstimator):
             self._publish(net, own)
         return result
 
-    def _fit_all_rows(self, task: FairnessTask, X: Any, extras: TrainingExtras) -> Fit:
+    def _fit_all_rows(
+        self, task: FairnessTask, X: Any, extras: TrainingExtras, passed: FitParameters
+    ) -> Fit:
         """The fit without ``confidence``."""
-        net, table = self._start_under(task, X, extras)
+        net, table = self._start_under(task, X, extras, passed)
         task.warn_of_cells()
         task.warn_of_inputs(as_table(X), net.encoder.withheld)
         if extras.vote is None and is_auto(self.solver):
@@ -226,10 +280,15 @@ class FairEstimator(NetEstimator):
         net, measured, result = self._repaired(net, table, task, self.repair, extras.vote)
         return net, table, measured, result
 
-    def _fit_tested(self, test: HeldOutTest, X: Any, extras: TrainingExtras) -> Fit | None:
+    def _fit_tested(
+        self, test: HeldOutTest, X: Any, extras: TrainingExtras, passed: FitParameters
+    ) -> Fit | None:
         """The fit that ``test`` certifies. If there is none, its training leaves no trace."""
-        net, table = self._start_under(test.train, test.training_part(X), extras)
+        passed = passed.take(test.train_rows)
+        net, table = self._start_under(test.train, test.training_part(X), extras, passed)
         everything, held = test.tables(net, X, table, partial(self._encode, screening="warn"))
+        tested, task = (held, test.held) if test.held_rows is None else (everything, test.task)
+        check_kept_from(passed, tested, None if task.y is None else self.classes_[task.y])
         pretrained = knows_the_labels(net, table, test.train.y)
         self._train_if_needed(test.aim(net, table, self.repair), net, table, extras)
         if (certified := test.certify(net, everything, held, self.repair, extras.vote)) is None:
@@ -254,6 +313,7 @@ class FairEstimator(NetEstimator):
         task: FairnessTask,
         X: Any,
         extras: TrainingExtras,
+        passed: FitParameters = FitParameters(),  # noqa: B008  # it cannot change
         stream: bool = False,
         repairs: bool = False,
     ) -> tuple[FittedNet, EncodedTable]:
@@ -265,8 +325,9 @@ class FairEstimator(NetEstimator):
             cut = None if task.request.has_cut_off else task.cutoff.fixed_cut
             for_new_rows = bool(task.constraints) or task.selects_new_rows
             asked = largest_memberships(task.comparisons), cut, for_new_rows, repairs
+            estimator, cautious = as_estimator(self.estimator), task.margin is not None
             correction = Correction(
-                self.estimator, self.cv, self.seed_, task.people, *asked, task.margin is not None
+                estimator, passed, self.cv, self.seed_, task.people, *asked, cautious
             )
         net, table = self._net_for(
             FitInputs(
@@ -282,11 +343,15 @@ class FairEstimator(NetEstimator):
             refuse("estimator", "class_weight")
         if isinstance(self.module, nn.Module):
             refuse("estimator", "your own module")
-        if (stream or self.warm_start) and not isinstance(self.estimator, FrozenEstimator):
+        if (stream or self.warm_start) and self._fits_estimator:
             refuse("estimator", "partial_fit" if stream else "warm_start=True")
 
     def _plan_test(
-        self, task: FairnessTask, sample_weight: Any, validation: ValidationRows
+        self,
+        task: FairnessTask,
+        sample_weight: Any,
+        validation: ValidationRows,
+        passed: FitParameters,
     ) -> HeldOutTest | None:
         """The test that ``confidence`` asks for, if there are groups to compare."""
         confidence = task.request.confidence
@@ -301,7 +366,7 @@ class FairEstimator(NetEstimator):
             )
             held = validation.matched(replace(held, margin=None), task)
             return HeldOutTest(task, np.arange(len(task.y)), held, 1 - confidence, X_val=X)
-        if holds_frozen(self.estimator):
+        if holds_frozen(as_estimator(self.estimator)) or passed.continues:
             refuse("confidence", "a frozen estimator without X_val")
         if all(each.groups.n_groups < 2 for each in task.comparisons):
             return None

@@ -47,7 +47,8 @@ class ConstrainedNNClassifier(NetClassifier, FairEstimator):
     estimator : classifier, optional
         A classifier or Pipeline with ``predict_proba`` or ``decision_function``, whose scores the
         net then only corrects: see :doc:`/guide/incumbent`. A copy is fitted, unless it is a
-        :class:`~sklearn.frozen.FrozenEstimator`. If it meets the bound, no decision changes.
+        :class:`~sklearn.frozen.FrozenEstimator` or a native Booster of LightGBM or XGBoost. If it
+        meets the bound, no decision changes.
     cv : int, splitter or list of splits, default=5
         The folds that give out-of-fold scores of an ``estimator`` that is not frozen. The
         correction is learnt on those, and a copy fitted on all rows serves ``predict``.
@@ -90,7 +91,8 @@ class ConstrainedNNClassifier(NetClassifier, FairEstimator):
     monotonic_cst : dict or array-like, optional
         For each numeric column, by name or in the order of X: 1 if the probability of
         ``classes_[1]`` may only rise with it, -1 if it may only fall, and 0 if it is free. This
-        holds between any two non-missing values. For two classes and the ``"curves"`` net.
+        holds between any two non-missing values. For two classes and the ``"curves"`` net. By
+        default a correction keeps the constraints of its ``estimator``, and ``{}`` drops them.
     hidden_layer_sizes : tuple of int or "auto", default="auto"
         The widths of the hidden layers. ``()`` is an additive model, or with ``module="mlp"`` a
         linear one. ``"auto"`` follows the net.
@@ -161,6 +163,9 @@ class ConstrainedNNClassifier(NetClassifier, FairEstimator):
         The labels.
     estimator_ : classifier
         The fitted ``estimator``, if one was given.
+    monotone_ : DataFrame
+        A row for each column in which the model is monotone: its ``sign``, and its ``basis``. That
+        is ``"proved"``, or ``"assumed"`` if it holds only as far as ``estimator`` keeps it.
     module_ : torch.nn.Module
         The trained net. With an ``estimator`` it gives only the correction.
     history_ : DataFrame
@@ -220,6 +225,7 @@ class ConstrainedNNClassifier(NetClassifier, FairEstimator):
         y_val: Any = None,
         sensitive_features_val: Any = None,
         control_features_val: Any = None,
+        **fit_params: Any,
     ) -> Self:
         """Train under the bound.
 
@@ -244,6 +250,9 @@ class ConstrainedNNClassifier(NetClassifier, FairEstimator):
         X_val, y_val, sensitive_features_val, control_features_val : optional
             Other rows for ``confidence`` to test, so that all of X trains. The claim is then about
             their population. ``y_val`` is needed only by criteria that use labels.
+        **fit_params
+            For each fit of ``estimator``, such as ``eval_set``. Those with an entry for each row
+            are cut to its fold. Write ``estimator__`` before a name that this method has too.
 
         Returns
         -------
@@ -251,7 +260,8 @@ class ConstrainedNNClassifier(NetClassifier, FairEstimator):
         """
         data = GroupData(sensitive_features, control_features, sensitive_proba, groups)
         validation = ValidationRows(X_val, y_val, sensitive_features_val, control_features_val)
-        self._fit(X, y, TrainingExtras(), sample_weight, *data, **validation._asdict())
+        others = data._asdict() | validation._asdict() | fit_params
+        self._fit(X, y, TrainingExtras(), sample_weight, **others)
         return self
 
     def partial_fit(

@@ -48,7 +48,8 @@ class ConstrainedNNRegressor(RegressorMixin, FairEstimator):
         ``MeanParity(higher_is_better=False)`` for a price.
     monotonic_cst : dict or array-like, optional
         For each numeric column, by name or in the order of X: 1 if the prediction may only rise
-        with it, -1 if it may only fall, and 0 if it is free.
+        with it, -1 if it may only fall, and 0 if it is free. By default a correction keeps the
+        constraints of its ``estimator``.
     module : {"auto", "curves", "mlp", "resnet", "transformer"} or torch.nn.Module, default="auto"
         As in :class:`ConstrainedNNClassifier`. Your own module returns one number a row: the
         standardised prediction, or under the other losses the logarithm of the prediction over
@@ -71,8 +72,8 @@ verbose
     groups_ : DataFrame
         A row for each group: its ``count``, whether it ``counted``, and its ``mean_prediction``,
         ``mean_residual`` and ``mean_loss``.
-    cross_fitted_gap_, cross_fitted_interval_, estimator_, module_, history_, n_iter_, \
-n_features_in_, feature_names_in_
+    cross_fitted_gap_, cross_fitted_interval_, estimator_, monotone_, module_, history_, \
+n_iter_, n_features_in_, feature_names_in_
         As in :class:`ConstrainedNNClassifier`. The history is of the loss on the scaled targets.
 
     See Also
@@ -107,6 +108,7 @@ n_features_in_, feature_names_in_
         control_features: Any = None,
         sensitive_proba: Any = None,
         groups: Any = None,
+        **fit_params: Any,
     ) -> Self:
         """Train under the bound.
 
@@ -120,13 +122,15 @@ n_features_in_, feature_names_in_
             Weights both the loss and the gap, as an insurance policy's exposure does.
         sensitive_features, control_features, sensitive_proba, groups : optional
             As in :meth:`ConstrainedNNClassifier.fit`.
+        **fit_params
+            For each fit of ``estimator``, likewise.
 
         Returns
         -------
         self
         """
         data = GroupData(sensitive_features, control_features, sensitive_proba, groups)
-        self._fit(X, y, TrainingExtras(), sample_weight, *data)
+        self._fit(X, y, TrainingExtras(), sample_weight, *data, **fit_params)
         return self
 
     def partial_fit(

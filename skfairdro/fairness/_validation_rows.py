@@ -10,6 +10,7 @@ from skfairdro._data.containers import check_aligned, densify
 from skfairdro._data.encoder import EncodedTable
 from skfairdro._data.groups.arguments import GroupData
 from skfairdro._data.groups.membership import own_names
+from skfairdro._estimator.correction.parameters import FitParameters, is_table
 from skfairdro._utils.refusals import refuse
 from skfairdro._utils.text import some
 from skfairdro._utils.types import Floats
@@ -38,7 +39,7 @@ class ValidationRows(NamedTuple):
         if confidence is None:
             raise ValueError(
                 f"{given[0]} is for the rows that confidence tests, and has no other use. Set "
-                "confidence, or leave it out."
+                f"confidence, or leave it out. For estimator, write estimator__{given[0]}."
             )
         if self.X_val is None:
             raise ValueError(f"{given[0]} was given without X_val, the rows that it describes.")
@@ -81,7 +82,36 @@ class ValidationRows(NamedTuple):
 
 
 def check_not_repeated(train: Floats, held: Floats) -> None:
-    """Refuse held-out rows, given as checksums, that are largely copies of training rows.
+    """Refuse the rows of ``X_val``, given as checksums, if they are largely those of ``X``."""
+    if _repeats(train, held):
+        raise ValueError(
+            "X_val repeats rows of X, so a test on it would not hold for new rows. Pass rows that "
+            "were kept out of training."
+        )
+
+
+def check_kept_from(parameters: FitParameters, tested: EncodedTable, labels: Any) -> None:
+    """Refuse to give an estimator's fit, as for early stopping, rows that a test may use.
+
+    Where a Pipeline's steps have changed those rows, they are known only by their ``labels``.
+    """
+    for name, value in parameters.arrays():
+        if is_table(value):
+            try:
+                shared = _repeats(tested.checksums(), tested.encoder.transform(value).checksums())
+            except (TypeError, ValueError):  # it has other columns
+                continue
+        else:
+            shared = np.array_equal(np.asarray(value, object), np.asarray(labels, object))
+        if shared:
+            raise ValueError(
+                f"{name} repeats rows that confidence may test, so the estimator would be tuned on "
+                "its own test. Give it rows that are in neither X nor X_val."
+            )
+
+
+def _repeats(train: Floats, held: Floats) -> bool:
+    """Whether some rows, given as checksums, are largely copies of others.
 
     Rows of few columns repeat by chance. By Good and Turing's estimate, a new row equals one that
     training had just once about as often as a training row has exactly one twin.
@@ -94,11 +124,7 @@ def check_not_repeated(train: Floats, held: Floats) -> None:
     copied = found > 2 * expected + 5 * np.sqrt(expected)
     same = np.sort(train), train[: len(held)], train[-len(held) :]
     in_step = any(map(np.array_equal, same, (np.sort(held), held, held))) and len(values) > 1
-    if copied or in_step:
-        raise ValueError(
-            "X_val repeats rows of X, so a test on it would not hold for new rows. Pass rows that "
-            "were kept out of training."
-        )
+    return bool(copied or in_step)
 
 
 def check_prepared_alike(train: EncodedTable, held: EncodedTable) -> None:

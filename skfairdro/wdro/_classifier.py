@@ -12,6 +12,7 @@ from sklearn.utils.validation import check_is_fitted
 from skfairdro._data.containers import as_table
 from skfairdro._estimator.classifier import NetClassifier
 from skfairdro._estimator.wrapper import estimator_rule
+from skfairdro._models.boosters import as_estimator
 from skfairdro._models.stack import ModelStack
 from skfairdro._utils.refusals import refuse
 from skfairdro._utils.types import Array, Floats
@@ -44,7 +45,7 @@ def _offers(method: str) -> Callable[["WDROBoundEstimator"], bool]:
     def check(self: "WDROBoundEstimator") -> bool:
         if self.estimator is None:
             return method != "predict_proba" or self.loss != "hinge"
-        return hasattr(getattr(self, "estimator_", self.estimator), method)
+        return hasattr(as_estimator(getattr(self, "estimator_", self.estimator)), method)
 
     return check
 

@@ -10,6 +10,7 @@ import pandas as pd
 from skfairdro._data.containers import check_aligned
 from skfairdro._data.kinds import Kinds
 from skfairdro._data.labels import read_labels
+from skfairdro._models.boosters import as_estimator
 from skfairdro._utils.text import some, spoken
 from skfairdro._utils.types import Model
 from skfairdro._utils.validation import (
@@ -213,6 +214,7 @@ def worst_case_mix(
     (0.25, 0.5)
     """
     data, options = group_arguments(locals())
+    model = as_estimator(model)
     (number(0, 1, "()") | NONE).check("confidence", confidence)
     ratio = one_or_more("ratio", ratio, RATIO)
     ratios = np.atleast_1d(ratio).tolist()

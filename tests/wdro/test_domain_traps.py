@@ -145,8 +145,6 @@ def test_a_threshold_of_ones_own_is_proved_and_its_change_reads_plainly():
     found = wrapped(own, X, y, feature_scale={"debt": 1}).decision_radius(X[:2])
     assert found["lower"].tolist() == pytest.approx([0.5, 0.5])
     assert found["change"].tolist() == ["debt from 0.5 to 1.0001", "debt from 1.5 to 1"]
-    with pytest.raises(ValueError, match="Booster needs"):
-        wrapped(tree.booster_, X, y)
 
 
 @pytest.mark.filterwarnings("error")

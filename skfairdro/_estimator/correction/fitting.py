@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from contextvars import ContextVar
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import chain, zip_longest
 from typing import Any
 
@@ -25,6 +26,7 @@ from skfairdro._estimator.cloning import frozen_copy, holds_frozen, seeded_clone
 from skfairdro._estimator.correction import checks
 from skfairdro._estimator.correction.checks import split_folds
 from skfairdro._estimator.correction.memorising import check_not_memorised
+from skfairdro._estimator.correction.parameters import FitParameters
 from skfairdro._estimator.routing import route
 from skfairdro._models.incumbent import (
     LEAST_PROBABILITY,
@@ -65,6 +67,7 @@ class Correction:
     """
 
     estimator: LibraryModel
+    parameters: FitParameters
     cv: Any
     seed: int
     people: Indices | None
@@ -92,9 +95,8 @@ class Correction:
         rows, fits = visible_rows(X, table.encoder, self.estimator), _FITS.get()
         method = checks.score_methods(self.estimator, classes is None)[0]
         reads = container_of(rows), column_names(as_table(rows))
-        blank = Incumbent(
-            self.estimator, holds_frozen(self.estimator), method, *reads, classes, link
-        )
+        frozen = holds_frozen(self.estimator) or self.parameters.continues
+        blank = Incumbent(self.estimator, frozen, method, *reads, classes, link)
         blank = replace(blank, cut=self.cut or 0.0)
         if fits is None:
             return self._score(blank, table, X, rows, y, weight)
@@ -106,12 +108,18 @@ class Correction:
     def _score(
         self, blank: Incumbent, table: EncodedTable, X: Any, rows: Any, y: Any, weight: Floats
     ) -> ScoredTable:
+        parameters = self.parameters
+        if table.encoder.withheld:
+            visible = partial(visible_rows, encoder=table.encoder, estimator=self.estimator)
+            parameters = parameters.with_tables(X, visible)
+
         def fitted(part: Indices) -> Estimator:
             estimator = seeded_clone(self.estimator, self.seed)
             labels = y[part] if blank.classes is None else blank.classes[y[part]]
             weights = {"sample_weight": None if (weight == 1).all() else weight[part]}
+            keywords = route(estimator, weights | parameters.take(part).keywords)
             # It may work in place.
-            estimator.fit(copy.deepcopy(take_rows(rows, part)), labels, **route(estimator, weights))
+            estimator.fit(copy.deepcopy(take_rows(rows, part)), labels, **keywords)
             return estimator
 
         if self.frozen:

@@ -11,6 +11,7 @@ from numpy.typing import ArrayLike
 
 from skfairdro._data.containers import as_table, check_aligned
 from skfairdro._data.groups.arguments import GroupData
+from skfairdro._models.boosters import as_estimator
 from skfairdro._utils.settings import cpu_by_default
 from skfairdro._utils.types import Classifier, Model
 from skfairdro._utils.validation import NONE, check_parameters, instance, integer, number
@@ -201,6 +202,7 @@ def audit(
     check_parameters(_RULES, locals())
     check_feature_groups(feature_groups, model, X)
     data, options = group_arguments(locals())
+    model, baseline = as_estimator(model), as_estimator(baseline)
     reference = None if reference is None else read_reference(reference, X, model)
     if isinstance(bound, Mapping) and by_attribute is None and sensitive_proba is None:
         options["by_attribute"] = True
