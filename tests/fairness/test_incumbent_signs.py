@@ -57,7 +57,8 @@ def frozen(model, rows=OLD):
 
 
 def corrected(estimator, **settings):
-    model = ConstrainedNNClassifier(estimator=estimator, random_state=0, **settings)
+    model = ConstrainedNNClassifier(estimator=estimator, max_epochs=20, random_state=0)
+    model.set_params(**settings)
     return model.fit(X, Y, sensitive_features=GROUP)
 
 
@@ -96,8 +97,15 @@ def test_an_empty_dict_drops_the_signs_and_a_correction_then_breaks_them():
 def test_the_bound_is_met_and_no_sign_is_broken(settings):
     model = corrected(**{"estimator": frozen(boosting())} | settings)
     assert model.feasible_ and worst_violation(model) < 1e-12
-    assert model.score(X, Y) > 0.65
+    assert model.score(X, Y) > 0.65  # the commoner class has half of the rows
     assert list(model.monotone_.itertuples()) == [("income", 1, "proved"), ("debt", -1, "proved")]
+
+
+def test_a_gap_is_closed_when_every_column_has_a_sign():
+    rows = X[["income", "debt"]]
+    model = ConstrainedNNClassifier(estimator=frozen(boosting([1, -1]), OLD[["income", "debt"]]))
+    model.set_params(max_epochs=5, random_state=0).fit(rows, Y, sensitive_features=GROUP)
+    assert model.feasible_ and model.score(rows, Y) > 0.68
 
 
 def test_the_signs_outlast_saving_and_a_later_repair():
@@ -114,6 +122,7 @@ def test_a_regressor_keeps_them():
     model = ConstrainedNNRegressor(bound=0.2, estimator=estimator, cv=2, random_state=0)
     model.fit(X, SCORE, sensitive_features=GROUP)
     assert model.feasible_ and len(model.monotone_) == 2 and worst_violation(model) < 1e-12
+    assert model.score(X, SCORE) > 0.4  # debt alone explains that much
 
 
 def test_the_net_under_a_vote_keeps_them():

@@ -40,7 +40,6 @@ class Curves(BuiltIn):
 
     reads_sparse = additive_stem = keeps_signs = True
     may_rescale = False
-    decay_under_push = 15.0
 
     @staticmethod
     def encoding(encoder: ColumnEncoder) -> ColumnEncoder:
@@ -102,6 +101,11 @@ class Curves(BuiltIn):
     @property
     def monotone(self) -> dict[int, int]:
         return dict(self.module.spec["monotone"])
+
+    @property
+    def decay_under_push(self) -> float:  # type: ignore[override]
+        """It would keep a monotone correction from cancelling more than half of its incumbent."""
+        return 0.0 if self.corrects and self.monotone else 15.0
 
     def bends(self, encoder: ColumnEncoder, column: int) -> Floats:
         """The raw values at which a numeric column's curve may bend, without their rounding."""
