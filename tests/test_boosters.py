@@ -5,6 +5,7 @@ import pickle
 import numpy as np
 import pandas as pd
 import pytest
+from scipy.special import logit
 from sklearn.base import clone
 from sklearn.frozen import FrozenEstimator
 
@@ -15,6 +16,8 @@ from skfairdro import (
     WDROBoundEstimator,
     audit,
 )
+from skfairdro.inspection import contributions, gap_contributions, reason_codes
+from skfairdro.model_selection import fairness_frontier
 
 lightgbm, xgboost = pytest.importorskip("lightgbm"), pytest.importorskip("xgboost")
 RNG = np.random.default_rng(0)
@@ -84,6 +87,20 @@ def test_it_is_certified_smoothed_and_audited(train):
     assert np.array_equal(smoothed.predict(X[:20]), own[:20] > 0.5)
     report = audit(booster, X, Y, baseline=FrozenEstimator(booster), **SEX)
     assert np.allclose(report.groups["selection_rate"], (own > 0.5).reshape(-1, 2).mean(axis=0))
+
+
+def test_it_is_explained_and_compared_with_alternatives():
+    booster, own = light()
+    parts = contributions(booster, X[:3], reference=X[3:4])
+    assert np.allclose(parts.sum(axis=1), logit(own[:3]) - logit(own[3]))
+    assert len(reason_codes(booster, X[:3], reference=X[3:9], pos_label=1)) == 3
+    assert gap_contributions(booster, X[:20], sensitive_features=np.arange(20) % 2).size == 3
+    model = ConstrainedNNClassifier(estimator=booster, max_epochs=1)
+    for baseline in (None, booster):
+        frontier = fairness_frontier(model, X, Y, bounds=[1.0], cv=2, baseline=baseline, **SEX)
+        assert frontier.attrs["baseline"]["selection_rate"] == pytest.approx(np.mean(own > 0.5))
+    with pytest.raises(ValueError, match="frozen"):
+        fairness_frontier(model, X, Y, bounds=[1.0], drop=1, **SEX)
 
 
 def test_an_objective_of_unknown_meaning_is_named():

@@ -22,6 +22,7 @@ from skfairdro._data.groups.columns import read_people
 from skfairdro._data.labels import distinct_labels
 from skfairdro._estimator.cloning import holds_frozen, seeded_clone
 from skfairdro._estimator.correction.checks import score_methods
+from skfairdro._models.boosters import as_estimator
 from skfairdro._models.stack import ModelStack
 from skfairdro._shapley.gaps import gap_values
 from skfairdro._shapley.players import Players
@@ -138,7 +139,7 @@ def corrected_by(estimator: Any) -> LibraryModel | None:
     stack = ModelStack.of(estimator, fitted=False)
     if (fair := stack.fair) is not stack.outer or fair is None or fair.model.estimator is None:
         return None
-    incumbent, request = fair.model.estimator, stack.request
+    incumbent, request = as_estimator(fair.model.estimator), stack.request
     if not hasattr(incumbent, "fit") or holds_frozen(incumbent):
         return incumbent
     incumbent = seeded_clone(incumbent, fair.model.random_state)

@@ -12,6 +12,7 @@ from sklearn.base import clone, is_classifier
 from skfairdro._data.containers import check_aligned, slices
 from skfairdro._data.groups.arguments import GroupData
 from skfairdro._data.groups.columns import read_people
+from skfairdro._models.boosters import as_estimator
 from skfairdro._models.verdict import FairnessRequest
 from skfairdro._utils.refusals import refuse
 from skfairdro._utils.settings import cpu_by_default
@@ -161,6 +162,7 @@ def fairness_frontier(
     check_aligned(X=X, y=y, **data.given)
     _check_groups(request, data)
     splits = split_rows(cv, X, y, read_people(groups))
+    baseline = as_estimator(baseline)
     if baseline is not None and not (hasattr(baseline, "fit") and is_classifier(baseline)):
         raise TypeError(f"baseline must be a classifier; got {type(baseline).__name__}.")
     dropping = _dropping(estimator, baseline, (X, y, data), drop, feature_groups)

@@ -6,6 +6,7 @@ import pandas as pd
 from numpy.typing import ArrayLike
 
 from skfairdro._data.containers import check_aligned, count_rows
+from skfairdro._models.boosters import as_estimator
 from skfairdro._models.stack import ModelStack
 from skfairdro._shapley.gaps import gap_values
 from skfairdro._shapley.rows import score_method, two_classes
@@ -86,6 +87,7 @@ def gap_contributions(
     {'income': -0.17, 'debt': 0.0}
     """
     data, options = group_arguments(locals())
+    model = as_estimator(model)
     method, stack = score_method(model), ModelStack.of(model)
     if sensitive_features is None:
         data = data._replace(sensitive_features=stack.sensitive_features(X))

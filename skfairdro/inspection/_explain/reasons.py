@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from skfairdro._models.boosters import as_estimator
 from skfairdro._models.stack import ModelStack
 from skfairdro._shapley.rows import explain, two_classes
 from skfairdro._shapley.walks import shapley_values
@@ -72,6 +73,7 @@ def contributions(
     2   0.375  0.375
     3   0.125 -0.375
     """
+    model = as_estimator(model)
     return explain(model, ModelStack.of(model), X, reference, shapley_values, feature_groups)
 
 
@@ -145,7 +147,7 @@ def reason_codes(
 def favourable_class(model: Classifier, pos_label: Any) -> tuple[Any, int]:
     """The favourable label, and the sign that makes a contribution count towards it."""
     labels, request = (
-        two_classes(model),
+        two_classes(as_estimator(model)),
         ModelStack.of(model).request.overridden(pos_label=pos_label),
     )
     if request.pos_label is None:

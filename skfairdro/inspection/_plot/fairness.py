@@ -7,6 +7,7 @@ import numpy as np
 import pandas as pd
 
 from skfairdro._data.groups.arguments import GroupData
+from skfairdro._models.boosters import as_estimator
 from skfairdro._utils.settings import cpu_by_default
 from skfairdro._utils.text import spoken
 from skfairdro._utils.types import Classifier, Estimator
@@ -103,7 +104,7 @@ class GroupRatesDisplay(Display):
     ) -> Self:
         """Plot the rates of a fitted classifier. Arguments are as in :func:`~skfairdro.audit`."""
         options = {"pos_label": pos_label, "missing_groups": missing_groups}
-        table = _rates(estimator, X, y, sensitive_features, confidence, options)
+        table = _rates(as_estimator(estimator), X, y, sensitive_features, confidence, options)
         return cls(table).plot(ax, rates=rates, **style)
 
     @classmethod
