@@ -21,6 +21,7 @@ from skfairdro._estimator.correction.checks import categorical_for
 from skfairdro._estimator.correction.fitting import is_continued
 from skfairdro._estimator.inputs import FitInputs, changed_since_fit
 from skfairdro._estimator.saving.state import dump_state, load_state
+from skfairdro._models.boosters import is_booster
 from skfairdro._models.incumbent import cross_fitted, visible_rows
 from skfairdro._models.modules import adopt_module, resolve_device, threads_for
 from skfairdro._models.net import FittedNet
@@ -158,6 +159,13 @@ class NetEstimator(_FittedState):
         tags.input_tags.sparse = True
         tags.input_tags.categorical = tags.input_tags.string = True
         return tags
+
+    def __sklearn_clone__(self) -> Any:
+        """A Booster is shared, as a frozen model is. LightGBM's copy forgets its best round."""
+        new = super().__sklearn_clone__()
+        if is_booster(given := getattr(self, "estimator", None)):
+            new.estimator = given
+        return new
 
     def __skfairdro_info__(self) -> ModelInfo:
         net = self._net
