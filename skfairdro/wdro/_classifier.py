@@ -331,9 +331,9 @@ cross_fitted_gap_, cross_fitted_interval_
             change alters the decision. ``upper`` is the length of the ``change``, which gives
             ``new_label``, and is infinite if no change was found. Its fractions are rounded, and
             the rounded values have been put to ``predict``. ``status`` is ``"proved cheapest"``
-            (exactly for levels and whole numbers, and otherwise to within 0.3%) or
-            ``"proved impossible"``; or ``"cheapest found"`` or ``"none found"`` if the search
-            ended without a proof. ``attrs["held_fixed"]`` lists the columns that never move.
+            (exactly for levels and whole numbers, and otherwise to within 0.3% or a millionth of
+            a unit) or ``"proved impossible"``; or ``"cheapest found"`` or ``"none found"`` if the
+            search ended without a proof. ``attrs["held_fixed"]`` lists the columns that never move.
         """
         self._check_request(X, max_splits)
         n_rows = as_table(X).shape[0]

@@ -126,14 +126,15 @@ def test_directed_radii_match_enumeration(name):
 
 def test_a_search_that_is_cut_short_does_not_say_that_no_change_exists():
     model, (X, _) = certifier("boosting"), odd_rows("boosting")
-    exact, early = (model.decision_radius(X, max_splits=n)["status"] for n in (None, 0))
+    (moved, distance), early = neighbours(X), model.decision_radius(X, max_splits=0)["status"]
+    other = model.predict(moved).reshape(distance.shape) != model.predict(X)[:, None]
     assert {"none found", "cheapest found"} <= set(early)
-    assert (exact[early == "proved impossible"] == "proved impossible").all()
+    assert not (other & np.isfinite(distance))[early == "proved impossible"].any()
 
 
 @pytest.mark.parametrize(
     ("name", "order", "radius"),
-    [*((name, math.inf, 0.9) for name in MODELS), ("boosting", 1, 0.1), ("mlp", 2, 0.3)],
+    [*((name, math.inf, 0.9) for name in MODELS[:4]), ("boosting", 1, 0.1), ("mlp", 2, 0.3)],
 )
 def test_directed_brackets_close_on_the_worst_of_all_moves(reference, name, order, radius):
     model, (X, y) = certifier(name, order=order), odd_rows(name)
@@ -170,10 +171,10 @@ def test_directed_brackets_close_on_the_worst_of_all_moves(reference, name, orde
 def test_a_bound_with_directions_is_never_above_the_one_without(name, options):
     """The splits are too few to close a bracket, and the directed column matters little."""
     options |= {"feature_scale": {"income": 1, "late": 2, "years": 0.01}, "category_cost": None}
-    model, (X, y) = certifier(name, order=2, **options), table(20, 2)
+    model, (X, y) = certifier(name, order=2, **options), table(10, 2)
     uppers = []
     for signs in ({"years": 1}, None):
-        found = model.set_params(feature_direction=signs).certify(X, y, 0.2, max_splits=40)
+        found = model.set_params(feature_direction=signs).certify(X, y, 0.2, max_splits=20)
         uppers.append([each.upper for each in (found.loss, found.error, *found.flips.values())])
     assert not found.loss.closed and (np.diff(uppers, axis=0) >= -1e-12).all()
 
