@@ -8,10 +8,12 @@ import pandas as pd
 import pytest
 from sklearn.frozen import FrozenEstimator
 from sklearn.linear_model import LinearRegression, LogisticRegression
-from torch import nn
+from skorch import callbacks
+from torch import nn, optim
 
 from skfairdro import ConstrainedNNClassifier, SmoothedClassifier, WDROBoundEstimator
 from skfairdro._utils.refusals import REFUSALS
+from skfairdro.fairness.solvers import Solver
 from skfairdro.metrics import fairness_gap, fairness_scorer
 from skfairdro.model_selection import fairness_frontier
 from skfairdro.wdro import worst_case_mix
@@ -49,6 +51,11 @@ def robust(**settings):
 
 def search(given=SEX, y=Y, baseline=LINEAR):
     return fairness_frontier(fair(), X, y, bounds=[0.1], baseline=baseline, drop=1, **given)
+
+
+class Assigning(Solver):
+    def step(self, problem, state):
+        problem.weights = problem.weights - 0.1 * problem.gradient()
 
 
 CALLS = {
@@ -107,6 +114,33 @@ CALLS = {
         "control_features": lambda: fit(STRATA, solver="alm"),
         "sensitive_proba": lambda: fit(PROBA, solver="alm"),
         "learning_rate": lambda: fit(solver="alm", learning_rate=0.1),
+        "optimizer": lambda: fit(solver="ghost", optimizer=optim.SGD),
+        "a callback that acts on steps": lambda: fit(
+            solver=Assigning(), callbacks=[callbacks.GradientNormClipping(1)]
+        ),
+    },
+    "optimizer": {"a line search": lambda: fit(optimizer=optim.LBFGS)},
+    "learning_rate": {"optimizer__lr": lambda: fit(learning_rate=0.1, optimizer__lr=0.1)},
+    "weight_decay": {
+        "another optimizer": lambda: fit(weight_decay=1, optimizer=optim.SGD),
+        "optimizer__weight_decay": lambda: fit(weight_decay=1, optimizer__weight_decay=1),
+    },
+    "callbacks": {
+        "weights from another fit": lambda: fit(
+            callbacks=[callbacks.LoadInitState(callbacks.Checkpoint())]
+        ),
+        "f_pickle": lambda: fit(callbacks=[callbacks.Checkpoint(f_pickle="net.pkl")]),
+        "use_caching=False": lambda: fit(
+            callbacks=[callbacks.EpochScoring("accuracy", use_caching=False)]
+        ),
+    },
+    "checkpoint": {
+        "Checkpoint(load_best=True)": lambda: fit(
+            checkpoint="unused", callbacks=[callbacks.Checkpoint(load_best=True)]
+        ),
+    },
+    "InputShapeSetter": {
+        "a module that is no class": lambda: fit(callbacks=[callbacks.InputShapeSetter()]),
     },
     "threshold": {"selection_rate": lambda: fit(threshold=0.3, selection_rate=0.3)},
     "class_weight='balanced'": {

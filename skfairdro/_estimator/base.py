@@ -12,7 +12,6 @@ import numpy as np
 import pandas as pd
 import torch
 from sklearn.utils.validation import check_is_fitted, validate_data
-from torch import nn
 
 from skfairdro._data.containers import as_table, check_aligned, container_of
 from skfairdro._data.encoder import ColumnEncoder, EncodedTable
@@ -20,6 +19,7 @@ from skfairdro._data.screening import HANDLE_UNKNOWN
 from skfairdro._estimator.correction.checks import categorical_for
 from skfairdro._estimator.correction.fitting import is_continued
 from skfairdro._estimator.inputs import FitInputs, changed_since_fit
+from skfairdro._estimator.prefixed import PrefixedParameters
 from skfairdro._estimator.saving.state import dump_state, load_state
 from skfairdro._models.boosters import is_booster
 from skfairdro._models.incumbent import cross_fitted, visible_rows
@@ -29,14 +29,23 @@ from skfairdro._models.predictions import IDENTITY, Link, Predictions
 from skfairdro._models.probe import check_columns
 from skfairdro._models.stack import DescribedModel, ModelInfo, Role, describe
 from skfairdro._models.verdict import FairnessResult
-from skfairdro._training.checkpoint import Carried, FitCheckpoint, method_states, restore_methods
+from skfairdro._training.callbacks import CALLBACKS
+from skfairdro._training.checkpoint import (
+    Carried,
+    FitCheckpoint,
+    method_states,
+    restore_methods,
+    resume_stream,
+    stream_state,
+)
 from skfairdro._training.extras import TrainingExtras
-from skfairdro._training.loop import TrainingLoop, training_precision
+from skfairdro._training.loop import TrainingLoop, training_precision, unscaled_inputs
 from skfairdro._training.losses import CrossEntropy, Loss
 from skfairdro._training.members import OutOfBag
-from skfairdro._training.optimizer import Schedule
+from skfairdro._training.optimizer import OPTIMIZER, WEIGHT_DECAY, OptimizerChoice, Schedule
 from skfairdro._training.state import Stepper, TrainingMethod, TrainingState
 from skfairdro._utils.settings import cpu_by_default, one_thread
+from skfairdro._utils.text import advised
 from skfairdro._utils.types import Array, Floats, Indices
 from skfairdro._utils.validation import (
     BOOLEAN,
@@ -58,7 +67,7 @@ from skfairdro.networks import TabularNet
 from skfairdro.networks._architecture import FirstFit
 from skfairdro.networks._build import ARCHITECTURES, network_for
 
-_PRIVATE_STATE = ("_net", "_fairness", "_carried", "_encoder", "_movement", "_observed")
+_PRIVATE_STATE = ("_net", "_fairness", "_carried", "_encoder", "_movement", "_observed", "_recipe")
 # The table is read at each fit, so that an architecture may join it later.
 _ARCHITECTURE = Rule(
     options(*ARCHITECTURES).description, lambda name: options(*ARCHITECTURES).accepts(name)
@@ -83,12 +92,13 @@ def declared(path: str) -> Any:
     return property(read, doc=":meta private:")
 
 
-class _FittedState(DescribedModel):
+class _FittedState(PrefixedParameters):
     """What a fit sets. It is declared here, since a dataclass would take it for parameters."""
 
     _net: FittedNet | None = None
     _fairness: FairnessResult | None = None
     _carried: Carried = Carried()  # replaced, never changed
+    estimator: Any
     classes_: Array  # absent from a regressor
     seed_: int
     history_: pd.DataFrame
@@ -123,8 +133,9 @@ class NetEstimator(_FittedState):
     max_epochs: int | str = "auto"
     batch_size: int | str = "auto"
     learning_rate: float | str = "auto"
-    weight_decay: float = 0.1
+    weight_decay: float = WEIGHT_DECAY
     shrinkage: float = 1.0
+    optimizer: Any = None
     callbacks: Any = None
     device: Any = "cpu"
     warm_start: bool = False
@@ -136,14 +147,15 @@ class NetEstimator(_FittedState):
         "hidden_layer_sizes": options("auto") | sequence(integer(1)) | integer(1),
         "module": options("auto")
         | _ARCHITECTURE
-        | instance(nn.Module, "an instance of torch.nn.Module"),
+        | Rule("a torch.nn.Module or its class", callable),
         "handle_unknown": HANDLE_UNKNOWN,
         "max_epochs": options("auto") | integer(0),
         "batch_size": options("auto") | integer(1),
         "learning_rate": options("auto") | POSITIVE,
         "weight_decay": number(0),
         "shrinkage": number(0),
-        "callbacks": NONE | instance((list, tuple), "a list of skorch callbacks"),
+        "callbacks": CALLBACKS,
+        "optimizer": OPTIMIZER,
         "device": instance((str, torch.device), "a torch device or its name"),
         "warm_start": BOOLEAN,
         "checkpoint": NONE | instance((str, os.PathLike), "the path of a folder"),
@@ -188,6 +200,7 @@ class NetEstimator(_FittedState):
 
     def _check_parameters(self) -> None:
         check_parameters(inherited(type(self), "_rules"), vars(self))
+        self._check_prefixed()
 
     def _fit(
         self,
@@ -292,7 +305,8 @@ class NetEstimator(_FittedState):
             table = scored.recoded(table)
             signs = inputs.signs(name, table.encoder, n_classes)
         if name is None:
-            module = adopt_module(self.module, table, n_classes, device, self.seed_)
+            module = self._own_module(table, n_classes, self.seed_)
+            module = adopt_module(module, table, n_classes, device, self.seed_)
         else:
             fit = FirstFit(cross_fitted(table) or table, y, weight, n_classes, signs, inputs.stream)
             if correction is not None:
@@ -318,13 +332,13 @@ class NetEstimator(_FittedState):
 
     def _check_continues(self, net: FittedNet, inputs: FitInputs) -> None:
         """Refuse to resume a net that is not the one asked for. Any suits ``"auto"``."""
-        name, same = None, isinstance(self.module, nn.Module)
+        name, same = None, callable(self.module) and self._recipe == self._present_recipe
         if isinstance(net.module, TabularNet):
             name, sizes = net.module.spec["name"], net.module.spec["hidden_layer_sizes"]
             same = self.module in ("auto", name) and self._sizes in (None, sizes)
         signs = inputs.signs(name, net.encoder, net.n_classes)
         if not same:
-            raise changed_since_fit("module or hidden_layer_sizes")
+            raise changed_since_fit("module, a module__* parameter or hidden_layer_sizes")
         if net.incumbent is not None and inputs.monotonic_cst is None:
             return  # it has the incumbent's signs, or was fitted without them
         if {j: signs[j] for j in np.flatnonzero(signs).tolist()} != net.architecture.monotone:
@@ -357,21 +371,13 @@ class NetEstimator(_FittedState):
             y = net.incumbent.targets(table.scores)
         elif net.architecture.n_members > 1:
             methods = [*methods, OutOfBag()]
-        stepped = any(isinstance(method, Stepper) for method in methods)
-        free = not stream and not stepped and self.batch_size == "auto"
-        schedule = Schedule.plan(
-            len(table),
-            net.architecture.auto_settings(len(table), net.n_classes, free),
-            1 if stream else self.max_epochs,
-            self.batch_size,
-            self.learning_rate,
-            max((method.min_steps for method in methods), default=0),
-        )
+        optimizer = OptimizerChoice(self.weight_decay, self.optimizer, self._settings("optimizer"))
+        schedule = self._plan(net, len(table), methods, optimizer, stream)
         n_rows = len(table) + (carried.get("rows", 0) if stream else 0)
-        if stream:
-            schedule = replace(schedule, steps_before=carried.get("steps", 0))
+        callbacks = self._callbacks_for(net.module, stream)
         self._record_no_epochs()
-        if not schedule.n_epochs or not any(p.requires_grad for p in net.module.parameters()):
+        trainable = any(p.requires_grad or callbacks for p in net.module.parameters())
+        if not schedule.n_epochs or not trainable:
             return
         restore_methods(methods, carried.get("methods", {}))
         with training_precision(net), threads_for(net.module):
@@ -383,18 +389,20 @@ class NetEstimator(_FittedState):
                 loss=self._loss(),
                 methods=methods,
                 schedule=schedule,
-                weight_decay=self.weight_decay,
+                optimizer=optimizer,
                 shrinkage=self.shrinkage,
                 rows_seen=n_rows,
                 people=people,
                 left_out=left_out,
+                has_callbacks=bool(callbacks),
             )
-            callbacks = list(self.callbacks or ())
+            earlier = self.history_.to_dict("records") if stream and callbacks else []
             if stream:
-                training.optimizer.moments = carried.get("optimizer", {})
+                resume_stream(training, carried)
             elif self.checkpoint is not None:
-                callbacks.append(FitCheckpoint(self.get_params(deep=False), training))
-            epochs = pd.DataFrame(TrainingLoop(training, callbacks, self.verbose).train())
+                saving = FitCheckpoint(self.get_params(deep=False), training, callbacks)
+                callbacks = [*callbacks, ("fit_checkpoint", saving)]
+            epochs = pd.DataFrame(TrainingLoop(training, callbacks, self.verbose, earlier).train())
         self._carried = {
             "methods": carried.get("methods", {}) | method_states(methods),
             "steps": carried.get("steps", 0) + training.step,
@@ -406,11 +414,43 @@ class NetEstimator(_FittedState):
             self._carried["levels"] = counts + carried.get("levels", 0)
             net.architecture.average_unseen(self._carried["levels"])
         if stream:
-            self._carried["optimizer"] = training.optimizer.moments
+            self._carried.update(stream_state(training))
         self.n_iter_ = len(epochs)
-        epochs["epoch"] += len(self.history_)
-        earlier = [self.history_] if len(self.history_) else []
-        self.history_ = pd.concat([*earlier, epochs], ignore_index=True)
+        epochs["epoch"] = len(self.history_) + 1 + epochs.index
+        parts = [self.history_, epochs] if len(self.history_) else [epochs]
+        self.history_ = pd.concat(parts, ignore_index=True)
+
+    def _plan(
+        self,
+        net: FittedNet,
+        n_rows: int,
+        methods: Sequence[TrainingMethod],
+        optimizer: OptimizerChoice,
+        stream: bool,
+    ) -> Schedule:
+        """The schedule. Under a solver with plain steps, its rate is their size."""
+        stepper = next((method for method in methods if isinstance(method, Stepper)), None)
+        free = not stream and stepper is None and self.batch_size == "auto"
+        plain = stepper.plain_rate if stepper else None
+        schedule = Schedule.plan(
+            n_rows,
+            optimizer.suited(net.architecture.auto_settings(n_rows, net.n_classes, free)),
+            1 if stream else self.max_epochs,
+            self.batch_size,
+            plain[1] if plain else optimizer.rate(self.learning_rate),
+            max((method.min_steps for method in methods), default=0),
+        )
+        return replace(schedule, steps_before=self._carried.get("steps", 0)) if stream else schedule
+
+    def _training_causes(self, net: FittedNet | None) -> list[str]:
+        """Why its own training may have left ``net`` of no use."""
+        if net is None or self.estimator is not None:
+            return []
+        if not self._epochs_done:
+            return [f"{advised('max_epochs')}=0 leaves the net untrained"] * (self.max_epochs == 0)
+        rate = advised("optimizer__lr" if "lr" in self._settings("optimizer") else "learning_rate")
+        chosen = self.optimizer is not None or "__lr" in rate or self.learning_rate != "auto"
+        return unscaled_inputs(net) + [f"the steps are of the wrong size (change {rate})"] * chosen
 
     @property
     def _screening(self) -> str:

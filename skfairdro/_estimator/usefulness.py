@@ -12,6 +12,7 @@ from skfairdro._utils.text import warn
 from skfairdro._utils.types import Array, Floats, Indices
 
 _FEWEST_ROWS = 50  # below this, chance explains too much
+_RARE = 0.7  # times an equal share of the rows
 
 
 def warn_if_useless(
@@ -35,7 +36,10 @@ def warn_if_useless(
         else _of_numbers(predicted, y, weight)
     )
     if finding is not None:
-        rare = [f"a class is rare{remedy and f' ({remedy})'}"] * bool(classes)
+        least = np.bincount(y, weight).min() / weight.sum() if classes else 1.0
+        rare = [f"a class is rare{remedy and f' ({remedy})'}"] * bool(
+            least * len(classes) < _RARE and classes
+        )
         likely = "; or ".join([*causes, *rare, "X says little about y"])
         warn(f"The model {finding}. The likely cause: {likely}.")
 

@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Mapping
+from contextlib import nullcontext
 from dataclasses import replace
 from enum import Enum
 from typing import Any, ClassVar
@@ -30,12 +31,13 @@ from skfairdro._models.probe import check_module
 from skfairdro._models.stack import ModelInfo, ModelStack, Role, describe
 from skfairdro._models.verdict import FairnessResult
 from skfairdro._training.extras import TrainingExtras
+from skfairdro._utils.text import advising_on
 from skfairdro._utils.types import Array, Estimator, Floats, LibraryModel
 from skfairdro._utils.validation import NONE, Rule, defaults, is_auto
 
 NET_PARAMETERS = (
     *("hidden_layer_sizes", "module", "max_epochs", "batch_size", "learning_rate"),
-    *("weight_decay", "shrinkage", "callbacks", "device", "checkpoint"),
+    *("weight_decay", "shrinkage", "optimizer", "callbacks", "device", "checkpoint"),
 )
 
 
@@ -198,7 +200,8 @@ class Wrapper(NetEstimator):
                     parameters = inner.get_params(deep=False) | {"warm_start": True}
                     inner = copy.deepcopy(self.estimator_).set_params(**parameters)
                 # The one call by which an estimator of this package trains another.
-                result = inner._fit(X, y, extras, **route(self._given, metadata))  # noqa: SLF001
+                with advising_on("estimator"):
+                    result = inner._fit(X, y, extras, **route(self._given, metadata))  # noqa: SLF001
                 self.estimator_, self.history_, self.n_iter_ = inner, inner.history_, inner.n_iter_
                 self._adopt(describe(inner).net, result)
             case Wrapped.FROZEN:
@@ -249,7 +252,8 @@ class Wrapper(NetEstimator):
     def _fit_foreign(self, X: Any, y: Any, metadata: Mapping[str, Any]) -> LibraryModel:
         estimator = self._clone_estimator()
         # It may work in place.
-        estimator.fit(copy.deepcopy(X), y, **route(estimator, metadata))
+        with advising_on("estimator") if isinstance(estimator, NetEstimator) else nullcontext():
+            estimator.fit(copy.deepcopy(X), y, **route(estimator, metadata))
         return estimator
 
     def _clone_estimator(self) -> LibraryModel:
@@ -262,6 +266,9 @@ class Wrapper(NetEstimator):
             raise changed_since_fit("estimator")
         idle = [name for name, has in self._has_effect().items() if name in default and not has]
         corrects = self._wrapped is Wrapped.OUR_NET and not self._trains_net
+        if "optimizer" in idle and (settings := list(self._settings("optimizer"))):
+            reason = self._wrapped.value.format(type(self.estimator).__name__)
+            raise ValueError(f"optimizer__{settings[0]} cannot apply: {reason}. Leave it out.")
         for name in idle:
             value = getattr(self, name)
             if value is default[name] or np.array_equal(np.array(value, object), default[name]):

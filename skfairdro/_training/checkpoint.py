@@ -18,12 +18,14 @@ from skfairdro._data.encoder import EncodedTable
 from skfairdro._models.modules import seeded_globally
 from skfairdro._models.net import FittedNet
 from skfairdro._models.packing import pack, unpack
+from skfairdro._training.callbacks import Named
 from skfairdro._training.loop import TrainingLoop
+from skfairdro._training.optimizer import moments_of, restore_moments
 from skfairdro._training.state import TrainingMethod, TrainingState
 from skfairdro._utils.text import warn
 from skfairdro._utils.types import Array
 
-_NOT_COMPARED = "callbacks", "checkpoint", "device", "estimator", "module", "verbose"
+_NOT_COMPARED = "callbacks", "checkpoint", "device", "estimator", "module", "optimizer", "verbose"
 _SCHEDULERS = (torch.optim.lr_scheduler.LRScheduler,)
 
 
@@ -35,6 +37,7 @@ class Carried(TypedDict, total=False):
     rows: int
     levels: Array  # the weight of the rows with each code
     optimizer: dict[int, Any]  # only in a stream
+    optimized: list[Any]  # what that is the state of, unless it is the default on all the weights
 
 
 def method_states(methods: Sequence[TrainingMethod]) -> dict[str, Any]:
@@ -49,23 +52,49 @@ def restore_methods(methods: Sequence[TrainingMethod], states: dict[str, Any]) -
         method.state.update(unpack(pack(states.get(method.key, {}))))
 
 
+def _optimized(training: TrainingState) -> list[Any]:
+    kind, settings = type(training.optimizer).__name__, sorted(training.choice.settings)
+    n_frozen = sum(not p.requires_grad for p in training.parameters)
+    return (
+        []
+        if training.choice.is_default and not n_frozen
+        else [kind, len(training.parameters), *settings]
+    )
+
+
+def stream_state(training: TrainingState) -> Carried:
+    """What the optimizer hands on to the next chunk."""
+    moments = moments_of(training.optimizer, training.parameters)
+    kind = _optimized(training)
+    return {"optimizer": moments, "optimized": kind} if kind else {"optimizer": moments}
+
+
+def resume_stream(training: TrainingState, carried: Carried) -> None:
+    """Give the optimizer the state of the last chunk's, if that was of the same kind."""
+    if carried.get("optimized", []) == _optimized(training):
+        restore_moments(training.optimizer, training.parameters, carried.get("optimizer", {}))
+
+
 class FitCheckpoint(Callback):
     """Saves a fit after each epoch, and resumes it. It must be the last callback.
 
     Its file in ``parameters["checkpoint"]`` belongs to one fit: these rows, under these parameters.
     """
 
-    def __init__(self, parameters: Mapping[str, Any], training: TrainingState) -> None:
+    def __init__(
+        self, parameters: Mapping[str, Any], training: TrainingState, callbacks: Named
+    ) -> None:
         if parameters["random_state"] is None:
             raise ValueError("checkpoint needs a random_state, to resume the same fit. Set one.")
         table = training.table
         identity = [
-            {name: value for name, value in parameters.items() if name not in _NOT_COMPARED},
+            {k: v for k, v in parameters.items() if k.partition("__")[0] not in _NOT_COMPARED},
+            as_plain([training.choice.kind, training.choice.settings], depth=8),
             [table.values, table.codes, training.y, training.weight],
             [[type(method).__name__, vars(method)] for method in training.methods],
-            dict(training.module.state_dict()),
+            [dict(training.module.state_dict()), len(training.parameters)],
             _behaviour(training.net, table),
-            _shaping_callbacks(parameters["callbacks"]),
+            _shaping_callbacks(callbacks),
         ]
         self.path = Path(parameters["checkpoint"]) / f"{joblib.hash(pack(identity))}.joblib"
 
@@ -73,10 +102,11 @@ class FitCheckpoint(Callback):
         training = net.training
         state = {
             "module": dict(training.module.state_dict()),
-            "optimizer": training.optimizer.moments,
+            "optimizer": moments_of(training.optimizer, training.parameters),
             "methods": method_states(training.methods),
             "history": net.records(),
-            "settings": {**training.optimizer.param_groups[0], "params": None},
+            "settings": [group | {"params": None} for group in training.optimizer.param_groups],
+            "trainable": [parameter.requires_grad for parameter in training.parameters],
             "callbacks": {key: _callback_state(each) for key, each in _keyed(net)},
             "global_generator": torch.get_rng_state(),  # dropout in the user's module
         }
@@ -95,10 +125,13 @@ class FitCheckpoint(Callback):
                 f"The checkpoint {self.path} cannot be read ({error!r}), so this fit starts afresh."
             )
             return
-        training, (group,) = net.training, net.training.optimizer.param_groups
+        training = net.training
         training.module.load_state_dict(saved["module"])
-        training.optimizer.moments = saved["optimizer"]
-        group.update(saved["settings"], params=group["params"])
+        restore_moments(training.optimizer, training.parameters, saved["optimizer"])
+        for group, settings in zip(training.optimizer.param_groups, saved["settings"], strict=True):
+            group.update(settings, params=group["params"])
+        for parameter, trainable in zip(training.parameters, saved["trainable"], strict=True):
+            parameter.requires_grad_(trainable)
         restore_methods(training.methods, saved["methods"])
         if not training.architecture.built_in:
             torch.set_rng_state(saved["global_generator"])
@@ -129,16 +162,15 @@ def _callback_state(callback: Any) -> dict[str, Any]:
     }
 
 
-def _shaping_callbacks(callbacks: Any) -> list[Any]:
+def _shaping_callbacks(callbacks: Named) -> list[Any]:
     """The callbacks that shape the weights, with their settings. Others may differ on resuming."""
-    listed = [each[1] if isinstance(each, tuple) else each for each in callbacks or ()]
     shaping = EarlyStopping | GradientNormClipping | LRScheduler | ParamMapper
     return [
         [
             type(each).__name__,
             {k: getattr(v, "__qualname__", v) for k, v in vars(each).items() if k[-1] != "_"},
         ]
-        for each in listed
+        for _, each in callbacks
         if isinstance(each, shaping)
     ]
 
@@ -149,9 +181,9 @@ def _behaviour(net: FittedNet, table: EncodedTable) -> list[Any]:
     That is its layers, their code and plain attributes, and its outputs in use and in training.
     """
     parts, inherited = list(net.module.modules()), vars(torch.nn.Module())
-    code = {type(part).__qualname__: _plain(type(part).forward) for part in parts}
+    code = {type(part).__qualname__: as_plain(type(part).forward) for part in parts}
     layers = [
-        [part.extra_repr(), {k: _plain(v) for k, v in vars(part).items() if k not in inherited}]
+        [part.extra_repr(), {k: as_plain(v) for k, v in vars(part).items() if k not in inherited}]
         for part in parts
     ]
     modules = [net.module] if net.architecture.built_in else [net.module, net.copy().module.train()]
@@ -161,7 +193,7 @@ def _behaviour(net: FittedNet, table: EncodedTable) -> list[Any]:
     return [code, layers, [f"{value:.3g}" for value in outputs]]
 
 
-def _plain(value: Any, depth: int = 4) -> Any:
+def as_plain(value: Any, depth: int = 4) -> Any:
     """``value`` as data that is the same in every process: no address, and no order of a set."""
     if value is None or isinstance(value, Real | str | bytes):
         return value
@@ -172,7 +204,7 @@ def _plain(value: Any, depth: int = 4) -> Any:
     if not depth or isinstance(value, torch.nn.Module):
         return type(value).__qualname__
     if isinstance(value, set | frozenset):
-        return sorted(str(_plain(item, depth - 1)) for item in value)
+        return sorted(str(as_plain(item, depth - 1)) for item in value)
     if isinstance(value, functools.partial):
         value = [value.func, value.args, value.keywords]
     elif (code := getattr(value, "__code__", None)) is not None:
@@ -182,7 +214,7 @@ def _plain(value: Any, depth: int = 4) -> Any:
     elif is_dataclass(value) or isinstance(value, SimpleNamespace | Namespace):
         value = getattr(value, "__dict__", None)
     if isinstance(value, Mapping):
-        return {str(key): _plain(item, depth - 1) for key, item in value.items()}
+        return {str(key): as_plain(item, depth - 1) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return [_plain(item, depth - 1) for item in value]
+        return [as_plain(item, depth - 1) for item in value]
     return type(value).__qualname__

@@ -2,7 +2,8 @@
 
 import copy
 import math
-from collections.abc import Iterator
+import time
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from typing import Any, Self
@@ -12,6 +13,7 @@ import torch
 from sklearn.base import ClassifierMixin
 from skorch import NeuralNet
 from skorch.callbacks import Callback, EarlyStopping, LRScheduler, PassthroughScoring
+from skorch.utils import TeeGenerator
 from torch import Tensor
 from tqdm.auto import tqdm
 
@@ -19,12 +21,16 @@ from skfairdro._data.encoder import Batch
 from skfairdro._models.modules import seeded_globally
 from skfairdro._models.net import FittedNet
 from skfairdro._models.predictions import probabilities
+from skfairdro._training.callbacks import Named
 from skfairdro._training.members import random_folds
 from skfairdro._training.state import TrainingState
+from skfairdro._utils.refusals import refuse
+from skfairdro._utils.text import advised
 from skfairdro._utils.types import Indices
 
 _VALIDATION_FOLDS = 10
 _BLOW_UP = 1e4
+_UNSCALED = 10.0  # the typical size of a column's values, past which plain layers learn badly
 
 
 class _Rows:
@@ -44,7 +50,8 @@ class _EndOfEpoch(Callback):
     """Runs once the epoch's losses are recorded, and before the user's callbacks."""
 
     def on_epoch_end(self, net: "TrainingLoop", **kwargs: Any) -> None:
-        net.training.module.eval()
+        net.history.record("dur", time.perf_counter() - net.epoch_began)
+        net.training.set_mode(train=False)
         for method in net.training.methods:
             method.end_epoch(net.training)
             net.history[-1].update(method.record())
@@ -55,23 +62,31 @@ class _EndOfEpoch(Callback):
 class TrainingLoop(ClassifierMixin, NeuralNet):
     """Trains the module of a ``TrainingState``, through skorch's ``fit_loop`` and ``train_step``.
 
-    Callbacks see a batch as the pair ``(Batch, y)``.
+    Callbacks see a batch as the pair ``(Batch, y)``. ``earlier`` holds the records of a
+    stream's earlier chunks, from which the callbacks count their epochs on.
     """
 
-    def __init__(self, training: TrainingState, callbacks: list[Any], verbose: int) -> None:
+    def __init__(
+        self,
+        training: TrainingState,
+        callbacks: Named,
+        verbose: int,
+        earlier: Sequence[dict[Any, Any]] = (),
+    ) -> None:
         super().__init__(
             training.module,
             criterion=torch.nn.Identity,
             max_epochs=training.n_epochs,
             batch_size=training.schedule.batch_size,
             lr=training.schedule.learning_rate,
-            callbacks=copy.deepcopy(callbacks),
+            callbacks=callbacks,
             device=None,
             verbose=verbose,
         )
         self.training = training
         self.classes_ = np.arange(training.n_classes)
-        self._first_loss = math.nan
+        self._first_loss, self._earlier = math.nan, earlier
+        self._saved_weights: dict[str, Any] | None = None
 
     def __sklearn_tags__(self) -> Any:
         kind = "classifier" if self.training.n_classes else "regressor"
@@ -83,11 +98,16 @@ class TrainingLoop(ClassifierMixin, NeuralNet):
         This stands for skorch's ``fit``, which takes Ctrl-C for a wish to stop early.
         """
         training = self.initialize().training
-        self._own_schedule = not self._callbacks_of(LRScheduler)
+        training.scheduled = bool(self._callbacks_of(LRScheduler))
+        hooks = {getattr(type(each), "on_grad_computed", None) for _, each in self.callbacks_}
+        if hooks != {Callback.on_grad_computed}:
+            training.show_gradients = self._show_gradients
         self.notify("on_train_begin", X=training.table, y=training.y)
+        self._catch_up()
+        training.project()
         for method in training.methods:
             method.start(training)
-        done = len(self.history)
+        done = len(self.history) - len(self._earlier)
         self.progress = tqdm(
             total=self.max_epochs, initial=done, unit="epoch", disable=not self.verbose
         )
@@ -97,12 +117,41 @@ class TrainingLoop(ClassifierMixin, NeuralNet):
         except KeyboardInterrupt:
             if all(each.misses_ != each.patience for each in self._callbacks_of(EarlyStopping)):
                 raise
+        if training.stepper is not None:  # before a callback saves its weights, or loads better
+            training.stepper.finish(training)
         self.notify("on_train_end", X=training.table, y=training.y)
-        for method in training.methods:
-            method.finish(training)
         training.project()
+        for method in training.methods:
+            if method is not training.stepper:
+                method.finish(training)
+        training.architecture.projection()()
         self._check_convergence(self.history[-1]["train_loss"] / _BLOW_UP)
-        return self.records()
+        return self.records()[len(self._earlier) :]
+
+    def _catch_up(self) -> None:
+        """Take the history and the schedulers through the earlier chunks."""
+        if self._earlier:
+            self.optimizer_.step()  # without gradients, and only as schedulers ask for one first
+        schedulers = self._callbacks_of(LRScheduler)
+        for record in self._earlier:
+            self.history.append({**record, "batches": []})
+            for scheduler in schedulers:
+                scheduler.on_epoch_end(self)
+
+    def _show_gradients(self) -> None:
+        named = TeeGenerator(self.get_all_learnable_params())
+        self.notify("on_grad_computed", named_parameters=named, batch=self._batch, training=True)
+
+    def save_params(self, *args: Any, **files: Any) -> None:
+        if files.get("f_module") is not None:  # as a Checkpoint names its f_params
+            self._saved_weights = copy.deepcopy(self.module_.state_dict())
+        super().save_params(*args, **files)
+
+    def load_params(self, *args: Any, checkpoint: Any = None, **others: Any) -> None:
+        """Return to the weights that this fit saved last. Another may have written the file."""
+        if checkpoint is None or self._saved_weights is None:
+            refuse("callbacks", "weights from another fit")
+        self.module_.load_state_dict(self._saved_weights)
 
     def records(self) -> list[dict[str, Any]]:
         """The plain figures of each epoch so far."""
@@ -138,6 +187,7 @@ class TrainingLoop(ClassifierMixin, NeuralNet):
         if not validates:
             return _Rows(training, rows), None
         held = random_folds(len(X), training.people, _VALIDATION_FOLDS, training.net.seed + 1) == 0
+        training.rows = np.flatnonzero(~held)
         return _Rows(training, rows[~held[rows]]), _Rows(training, rows[held[rows]])
 
     def get_iterator(self, dataset: _Rows, training: bool = False) -> _Rows:
@@ -148,31 +198,33 @@ class TrainingLoop(ClassifierMixin, NeuralNet):
         return (pair for pair in super().get_all_learnable_params() if pair[1].numel())
 
     def on_epoch_begin(self, net: NeuralNet, dataset_train: _Rows, **kwargs: Any) -> None:
-        training = self.training
+        training, self.epoch_began = self.training, time.perf_counter()
         if self.history:
             del self.history[-1]["batches"][:-1]  # memory stays flat
-        training.go_to_epoch(len(self.history))
+        training.go_to_epoch(len(self.history) - len(self._earlier))
         super().on_epoch_begin(net, **kwargs)
         dataset_train.order = training.rng.permutation(dataset_train.rows)
-        training.module.eval()
+        training.set_mode(train=False)
         for method in training.methods:
             method.start_epoch(training)
-        training.module.train()
+        training.set_mode(train=True)
 
     def train_step(self, batch: Any, **fit_params: Any) -> dict[str, Any]:
-        training = self.training
-        if self._own_schedule:
-            training.optimizer.param_groups[0]["lr"] = training.schedule.rate_at(training.step)
+        training, self._batch = self.training, batch
+        training.follow_schedule()
+        if self.callbacks:
+            training.project()
         if training.stepper is None:
             step = super().train_step(batch)
         else:
-            step = {"loss": torch.tensor(training.stepper.step(batch[0], training)), "y_pred": None}
+            loss, logits = training.stepper.step(batch[0], training)
+            step = {"loss": loss, "y_pred": logits[: len(batch[0])]}
         training.project()
         training.step += 1
-        if not math.isfinite(loss := step["loss"].item()):
-            self._check_convergence(loss)
+        if not math.isfinite(value := step["loss"].item()):
+            self._check_convergence(value)
         if math.isnan(self._first_loss):
-            self._first_loss = loss
+            self._first_loss = value
         return step
 
     def train_step_single(self, batch: Any, **fit_params: Any) -> dict[str, Any]:
@@ -183,7 +235,7 @@ class TrainingLoop(ClassifierMixin, NeuralNet):
 
     @torch.no_grad()
     def validation_step(self, batch: Any, **fit_params: Any) -> dict[str, Any]:
-        self.training.module.eval()
+        self.training.set_mode(train=False)
         logits = self.training.logits(batch[0])
         return {"loss": self.training.mean_loss(batch[0], logits), "y_pred": logits}
 
@@ -207,11 +259,29 @@ class TrainingLoop(ClassifierMixin, NeuralNet):
     def _check_convergence(self, loss: float) -> None:
         finite = all(p.isfinite().all() for p in self.training.parameters)
         if not finite or not math.isfinite(loss) or loss > max(1, self._first_loss):
+            training = self.training
+            name = "optimizer__lr" if "lr" in training.choice.settings else "learning_rate"
+            name, rate = (training.stepper and training.stepper.plain_rate) or (name, self.lr)
+            scheduler = ", or the rates of the LRScheduler" * training.scheduled
+            causes = "".join(f" The likely cause: {c}." for c in unscaled_inputs(training.net))
             raise ValueError(
-                f"Training diverged in epoch {self.training.epoch + 1}: the loss or the weights "
-                f"blew up. Lower learning_rate (now {self.lr:g}) or the solver's step sizes; with "
-                "your own module, scale its inputs too."
+                f"Training diverged in epoch {training.epoch + 1}: the loss or the weights blew "
+                f"up.{causes} Lower {advised(name)} (now {rate:g}){scheduler}."
             )
+
+
+def unscaled_inputs(net: FittedNet) -> list[str]:
+    """As a cause of failed training, the largest column that the user's module gets raw."""
+    encoder = net.encoder
+    sizes = np.hypot(encoder.median, encoder.std)
+    first = type(net.architecture.layers()[0]).__name__
+    if net.architecture.built_in or "BatchNorm" in first or not sizes.max(initial=0) > _UNSCALED:
+        return []
+    return [
+        f"your module gets its inputs unscaled, and column "
+        f"{encoder.names[encoder.numeric[sizes.argmax()]]!r} has values of about {sizes.max():.3g} "
+        "(put a StandardScaler before the estimator, or scale them in the module)"
+    ]
 
 
 @contextmanager

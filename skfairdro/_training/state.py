@@ -1,7 +1,7 @@
 """The state of a training run, and the hooks through which methods read and change it."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
 from itertools import pairwise
 from typing import Any
@@ -14,7 +14,7 @@ from skfairdro._data.encoder import Batch, EncodedTable
 from skfairdro._models.modules import tensor_options
 from skfairdro._models.net import FittedNet
 from skfairdro._training.losses import Loss
-from skfairdro._training.optimizer import AdamW, Schedule
+from skfairdro._training.optimizer import AdamW, OptimizerChoice, Schedule
 from skfairdro._utils.types import Array, Floats, Indices
 
 # On fewer rows than this the priors grow no further, or they would flatten the net.
@@ -83,8 +83,11 @@ class TrainingMethod:
 class Stepper(TrainingMethod):
     """A method that updates the weights itself, in place of the engine's optimizer."""
 
-    def step(self, batch: Batch, training: "TrainingState") -> float:
-        """Take one step on a batch that is not yet prepared, and return its loss."""
+    plain_rate: tuple[str, float] | None = None
+    """The parameter that sizes its steps, with its value, unless they are the optimizer's."""
+
+    def step(self, batch: Batch, training: "TrainingState") -> tuple[Tensor, Tensor]:
+        """Take one step on a batch that is not yet prepared. Returns its loss and its logits."""
         raise NotImplementedError
 
 
@@ -97,6 +100,8 @@ class TrainingState:
     ``people`` has the person of each row, if one may have several. With ``left_out``, each row
     teaches nothing to the member that it names there, whose logits in the last step are then
     ``left_out_logits``.
+
+    With ``has_callbacks``, ``parameters`` includes the frozen ones, since any may be unfrozen.
     """
 
     def __init__(
@@ -109,11 +114,12 @@ class TrainingState:
         loss: Loss,
         methods: Sequence[TrainingMethod],
         schedule: Schedule,
-        weight_decay: float,
+        optimizer: OptimizerChoice,
         shrinkage: float,
         rows_seen: int,
         people: Indices | None = None,
         left_out: Indices | None = None,
+        has_callbacks: bool = False,
     ) -> None:
         self.people, self.left_out = people, left_out
         self.left_out_logits: Floats | None = None
@@ -123,15 +129,26 @@ class TrainingState:
         self.y = y if net.n_classes else np.asarray(net.link.standardised(y), y.dtype)
         self.loss, self.methods = loss, methods
         self.schedule, self.n_epochs, self.n_steps = schedule, schedule.n_epochs, schedule.n_steps
-        self.parameters: list[Tensor] = [
-            p for p in self.module.parameters() if p.requires_grad and p.numel()
-        ]
-        self.optimizer = AdamW(self.parameters, schedule.learning_rate, weight_decay)
+        named: dict[str, Tensor] = {
+            name: p
+            for name, p in self.module.named_parameters()
+            if p.numel() and (p.requires_grad or (has_callbacks and p.is_floating_point()))
+        }
+        self.parameters, self.choice = list(named.values()), optimizer
+        self.optimizer = optimizer.build(named, schedule.learning_rate)
+        groups = self.optimizer.param_groups
+        self._first_settings = [(group["lr"], group.get("weight_decay", 0)) for group in groups]
+        self.shared = has_callbacks or not optimizer.is_default  # others may write the weights
+        self._storage = [p.data for p in self.parameters] if self.shared else []
+        # The loop sets these: the rows that are not held out, whether a callback sets the rate,
+        # and how to show a stepper's gradients to the callbacks, if any of them looks.
+        self.rows, self.scheduled = np.arange(len(table)), False
+        self.show_gradients: Callable[[], None] | None = None
         self.stepper = next((m for m in methods if isinstance(m, Stepper)), None)
         self.generator = torch.Generator()
         self.go_to_epoch(0)
         self._options = tensor_options(self.module)
-        self.project = self.architecture.projection()
+        self._project = self.architecture.projection()
         self._several = self.architecture.n_members > 1
         self._shrinkage, self._restraint = shrinkage / max(rows_seen, _FEW_ROWS), math.nan
         self.restrain(1.0)
@@ -142,6 +159,49 @@ class TrainingState:
         self._sparse &= closed_form and not moved
         unmoved = None if moved else table
         self._backprop = self.architecture.gradients(unmoved) if closed_form else None
+
+    def set_mode(self, train: bool) -> None:
+        """Switch dropout and batch statistics. A net with hand-derived passes has neither."""
+        if self._backprop is None or self.shared:
+            self.module.train(train)
+
+    def follow_schedule(self) -> None:
+        """Set this step's rates, each in proportion to its first, unless a callback does."""
+        if not self.scheduled:
+            rate, peak = self.schedule.rate_at(self.step), self.schedule.learning_rate
+            for group, first in zip(
+                self.optimizer.param_groups, self._first_settings, strict=False
+            ):
+                group["lr"] = rate * (first[0] / peak)
+
+    def scale_decay(self, factor: float) -> None:
+        """Set AdamW's weight decay to ``factor`` times the first one. Other kinds are left."""
+        if isinstance(self.optimizer, AdamW | torch.optim.AdamW):
+            for group, first in zip(
+                self.optimizer.param_groups, self._first_settings, strict=False
+            ):
+                group["weight_decay"] = factor * first[1]
+
+    def project(self) -> None:
+        """Restore the signs that the weights need, whoever has changed them.
+
+        Weights that were assigned, as in ``p.data = ...``, first return to their old storage, which
+        the projection, the solvers and the hand-derived passes all read.
+        """
+        for parameter, stored in zip(self.parameters, self._storage, strict=False):
+            if parameter.data_ptr() != stored.data_ptr():
+                parameter.data = stored.copy_(parameter.data)
+        self._project()
+
+    def gradients_of(self, value: Tensor, upstream: Tensor | None = None) -> list[Tensor]:
+        """The gradient in each of ``parameters``, which is zero in a frozen one."""
+        free = [p for p in self.parameters if p.requires_grad] if value.requires_grad else []
+        options: Any = {"retain_graph": True, "materialize_grads": True}
+        found = iter(torch.autograd.grad(value, free, upstream, **options) if free else ())
+        return [
+            next(found) if free and p.requires_grad else torch.zeros_like(p)
+            for p in self.parameters
+        ]
 
     def restrain(self, restraint: float) -> None:
         """Set ``priors`` to those that the architecture gives at this ``restraint``."""
@@ -209,7 +269,8 @@ class TrainingState:
         else:
             self.module.zero_grad()
             logits, loss = self._traced_loss(batch)
-            (loss + self._method_terms(batch, logits)).backward()
+            if (objective := loss + self._method_terms(batch, logits)).requires_grad:
+                objective.backward()
             logits = logits.detach()
         if shrunk := [(p.grad, p.data, prior) for p, prior in self.priors if p.grad is not None]:
             gradients, weights, priors = zip(*shrunk, strict=True)

@@ -90,7 +90,37 @@ REFUSALS: dict[str, dict[str, str]] = {
         "reference_group": _ALL_PAIRS,
         "control_features": _ALL_PAIRS,
         "sensitive_proba": _ALL_PAIRS,
-        "learning_rate": "with a tau it takes steps of its own. Set solver__tau instead.",
+        "learning_rate": "it takes plain steps of its own. Set their size instead.",
+        "optimizer": "it takes plain steps of its own. Leave it out, or use solver='pbm'.",
+        "a callback that acts on steps": (
+            "this one assigns the weights itself. Take its steps with problem.descend."
+        ),
+    },
+    "optimizer": {
+        "a line search": (
+            "the objective changes with each batch, its noise and its multipliers. Use an "
+            "optimizer whose step needs no closure."
+        ),
+    },
+    "learning_rate": {"optimizer__lr": "both set the rate. Set only one."},
+    "weight_decay": {
+        "another optimizer": "it is the decay of AdamW. Set optimizer__weight_decay instead.",
+        "optimizer__weight_decay": "both set the decay. Set only one.",
+    },
+    "callbacks": {
+        "weights from another fit": (
+            "they may have learnt the rows that this fit leaves out. Use checkpoint or warm_start."
+        ),
+        "f_pickle": "the loop that it would save cannot predict. Pickle the fitted estimator.",
+        "use_caching=False": "only the logits of the epoch can be scored. Leave it at True.",
+    },
+    "checkpoint": {
+        "Checkpoint(load_best=True)": (
+            "a resumed fit would forget its best epoch. Use EarlyStopping(load_best=True)."
+        ),
+    },
+    "InputShapeSetter": {
+        "a module that is no class": "only a class is built for the table. Leave it out.",
     },
     "threshold": {"selection_rate": "both set the cut-off. Set only one."},
     "class_weight='balanced'": {

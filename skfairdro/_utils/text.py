@@ -17,6 +17,7 @@ SLIPS = "letter case or outer spaces, a final dot or Unicode form"
 _OURS = "skfairdro.", "contextlib"  # which wraps some of our functions
 Held = list[tuple[str, type[Warning]]]
 _HELD: ContextVar[Held | None] = ContextVar("held", default=None)
+_PREFIX = ContextVar("prefix", default="")
 
 
 def spelling(text: str) -> str:
@@ -56,6 +57,16 @@ def quietly(held: Held | None = None) -> AbstractContextManager[None]:
     Python's filters are shared, so they stay.
     """
     return holding(_HELD, [] if held is None else held)
+
+
+def advising_on(parameter: str) -> AbstractContextManager[None]:
+    """While this holds, ``advised`` names are those of the estimator in that ``parameter``."""
+    return holding(_PREFIX, f"{_PREFIX.get()}{parameter}__")
+
+
+def advised(parameter: str) -> str:
+    """A parameter of the estimator that is being fitted, as its wrapper's ``set_params`` has it."""
+    return _PREFIX.get() + parameter
 
 
 def warn(message: str, category: type[Warning] = UserWarning) -> None:

@@ -12,7 +12,6 @@ from sklearn.utils import get_tags
 from sklearn.utils.metadata_routing import MetadataRouter, MethodMapping
 from sklearn.utils.metaestimators import available_if
 from sklearn.utils.validation import check_is_fitted
-from torch import nn
 
 from skfairdro._data.containers import as_table, check_aligned, indexable, sensitive_positions
 from skfairdro._data.encoder import EncodedTable
@@ -35,6 +34,7 @@ from skfairdro._models.verdict import FairnessRequest, FairnessResult
 from skfairdro._training.extras import TrainingExtras, Vote
 from skfairdro._training.state import TrainingMethod
 from skfairdro._utils.refusals import refuse
+from skfairdro._utils.text import advised
 from skfairdro._utils.types import Floats
 from skfairdro._utils.validation import (
     BOOLEAN,
@@ -61,11 +61,13 @@ from skfairdro.fairness._enforce import (
     needs_no_correction,
     place_cut,
 )
+from skfairdro.fairness._progress import GapRecord
 from skfairdro.fairness._task import FairnessTask
 from skfairdro.fairness._validation_rows import ValidationRows, check_kept_from
 from skfairdro.fairness._verdict import full_verdict, warn_of_misses
 from skfairdro.fairness.solvers import resolve_solver
 
+_ROUNDING = 1e-6  # a multiplier that never pushed may be this far from zero
 Fit = tuple[FittedNet, EncodedTable, Predictions, FairnessResult]
 """A net, the rows of X for it, its predictions on those, and the verdict."""
 
@@ -228,8 +230,10 @@ class FairEstimator(NetEstimator):
             net, table = self._start_under(task, X, TrainingExtras(), repairs=True)
             check_unseen(table, task.y)
             check_module(net, table)
-            net, measured, result = self._repaired(net, table, task.leaving_out(net), True, None)
-            task.warn_of_use(measured, [], self._weights_classes)
+            net, measured, result = self._repaired(
+                net, table, task.leaving_out(net), True, None, trained=False
+            )
+            task.warn_of_use(measured, [], self._weights_classes, self._for_rare(task))
             self._publish(net, result.made_by("enforce_bound"))
         return self
 
@@ -259,7 +263,8 @@ class FairEstimator(NetEstimator):
             if test is not None and certified is None:
                 result = unconfirmed(result)
             weighted = self._weights_classes or extras.weights_classes
-            task.warn_of_use(measured, extras.causes(net.encoder), weighted)
+            causes = [*self._training_causes(net), *extras.causes(net.encoder)]
+            task.warn_of_use(measured, causes, weighted, self._for_rare(task), self._bound_acted)
             own = result
             if extras.vote is not None:  # the net's own decisions were neither repaired nor tested
                 own = full_verdict(task, net, table, net.predictions(table))
@@ -341,7 +346,7 @@ class FairEstimator(NetEstimator):
         """Refuse the parameters that cannot go with ``estimator``."""
         if self._weights_classes:
             refuse("estimator", "class_weight")
-        if isinstance(self.module, nn.Module):
+        if callable(self.module):
             refuse("estimator", "your own module")
         if (stream or self.warm_start) and self._fits_estimator:
             refuse("estimator", "partial_fit" if stream else "warm_start=True")
@@ -441,6 +446,19 @@ class FairEstimator(NetEstimator):
     def _weights_classes(self) -> bool:
         return False
 
+    @property
+    def _bound_acted(self) -> bool:
+        """False if training shows that the bound never held the net back."""
+        pushes = "multiplier" if is_auto(self.solver) else "infeasible_share"
+        signs = self.history_.filter(["violation", pushes])
+        return signs.empty or not (signs <= _ROUNDING).all(axis=None)
+
+    def _for_rare(self, task: FairnessTask) -> list[str]:
+        """The parameters that this fit would accept for the sake of a rare class."""
+        cuts = ["selection_rate"] * (task.cutoff.floating or not task.request.has_cut_off)
+        cuts = ["threshold"] * (not task.cutoff.floating) + cuts
+        return cuts * (task.positive is not None) + ["class_weight"] * (self.estimator is None)
+
     def _loss_weight(self, task: FairnessTask) -> Floats:
         return task.weight
 
@@ -466,10 +484,18 @@ class FairEstimator(NetEstimator):
         # In a chunk with one group, the multipliers that earlier chunks set still apply.
         constraints = task.constraints if stream else task.comparable
         if is_auto(self.solver):
-            return [Multipliers(constraints, task.margin)] if constraints else []
-        solver = resolve_solver(self.solver)
-        if self.learning_rate != "auto" and getattr(solver, "tau", None) is not None:
-            refuse("a named solver", "learning_rate")
+            return (
+                [GapRecord(constraints), Multipliers(constraints, task.margin)]
+                if constraints
+                else []
+            )
+        stepper = resolve_solver(self.solver).training_method(constraints)
+        if stepper.plain_rate is not None:
+            size = f"its steps follow {advised(stepper.plain_rate[0])}"
+            if self.learning_rate != "auto":
+                refuse("a named solver", "learning_rate", size)
+            if self.optimizer is not None or self._settings("optimizer"):
+                refuse("a named solver", "optimizer", size)
         for each in task.comparisons:
             if each.estimated:
                 refuse("a named solver", "sensitive_proba")
@@ -477,7 +503,7 @@ class FairEstimator(NetEstimator):
                 refuse("a named solver", "control_features")
             if each.reference is not None:
                 refuse("a named solver", "reference_group")
-        return [solver.training_method(constraints)] if constraints else []
+        return [GapRecord(constraints), stepper] if constraints else []
 
     def _repaired(
         self,
@@ -486,6 +512,7 @@ class FairEstimator(NetEstimator):
         task: FairnessTask,
         may_repair: bool,
         vote: Vote | None,
+        trained: bool = True,
     ) -> tuple[FittedNet, Predictions, FairnessResult]:
         """Enforce the bounds, and say if they are missed."""
         net, measured = enforce(net, table, task, may_repair, vote)
@@ -494,6 +521,8 @@ class FairEstimator(NetEstimator):
             task = replace(task, left_out=None)
             net, measured = enforce(net, table, replace(task, margin=None), may_repair)
         result = full_verdict(task, net, table, measured, vote)
-        advice = "Loosen bound, or raise min_group_size or max_epochs."
-        warn_of_misses(task, result, measured, advice if may_repair else "Set repair=True.")
+        more = f" or {advised('max_epochs')}" * trained
+        advice = f"Loosen {advised('bound')}, or raise {advised('min_group_size')}{more}."
+        advice = advice if may_repair else f"Set {advised('repair')}=True."
+        warn_of_misses(task, result, measured, advice)
         return net, measured, result

@@ -9,6 +9,7 @@ import numpy as np
 from skfairdro._data.groups.arguments import GroupData
 from skfairdro._data.labels import class_weights, find_classes, read_labels
 from skfairdro._estimator.classifier import NetClassifier
+from skfairdro._estimator.prefixed import accepting_prefixed
 from skfairdro._training.extras import TrainingExtras
 from skfairdro._utils.refusals import refuse
 from skfairdro._utils.types import Array, Floats
@@ -20,6 +21,7 @@ from skfairdro.fairness._validation_rows import ValidationRows
 _SHARE = number(0, 1, "()")
 
 
+@accepting_prefixed
 @dataclass(repr=False, eq=False, kw_only=True)
 class ConstrainedNNClassifier(NetClassifier, FairEstimator):
     """A neural network whose fairness gap is meant to stay within ``bound`` for new people.
@@ -96,10 +98,12 @@ class ConstrainedNNClassifier(NetClassifier, FairEstimator):
     hidden_layer_sizes : tuple of int or "auto", default="auto"
         The widths of the hidden layers. ``()`` is an additive model, or with ``module="mlp"`` a
         linear one. ``"auto"`` follows the net.
-    module : {"auto", "curves", "mlp", "resnet", "transformer"} or torch.nn.Module, default="auto"
+    module : {"auto", "curves", "mlp", "resnet", "transformer"} or torch module, default="auto"
         ``"auto"`` is ``"curves"``, which learns a curve for each numeric column, except under
         robust training: see :doc:`/guide/networks`. Your own module is copied with its weights,
-        receives numeric columns unscaled, and returns one logit or one a class.
+        receives numeric columns unscaled, and returns one logit or one a class. A class is built
+        at ``fit`` with the ``module__*`` parameters, and with the table's ``input_dim`` and
+        ``output_dim`` if its constructor takes those.
     categorical_features : "from_dtype" or list, default="from_dtype"
         Category and text columns are categorical; list names or positions to add others.
     handle_unknown : {"warn", "error", "ignore"}, default="warn"
@@ -110,14 +114,17 @@ class ConstrainedNNClassifier(NetClassifier, FairEstimator):
     batch_size : int or "auto", default="auto"
         ``"auto"`` is 128 to 4,096 rows, by the net and the size of the table.
     learning_rate : float or "auto", default="auto"
-        The peak of AdamW's one-cycle schedule.
+        The peak of the one-cycle schedule.
     weight_decay : float, default=0.1
         AdamW's decay.
     shrinkage : float, default=1.0
         Scales a penalty on a built-in net's squared weights, which fades as one over the number
         of rows.
+    optimizer : class, optional
+        A torch optimizer, which gets the ``optimizer__*`` parameters. None is AdamW.
     callbacks : list, optional
-        skorch callbacks. They are copied before use.
+        skorch callbacks, or pairs of a name and a callback, which ``callbacks__name__*``
+        parameters then reach. They are copied before use.
     device : str or torch.device, default="cpu"
         Where the net trains and predicts.
     warm_start : bool, default=False
@@ -169,7 +176,8 @@ class ConstrainedNNClassifier(NetClassifier, FairEstimator):
     module_ : torch.nn.Module
         The trained net. With an ``estimator`` it gives only the correction.
     history_ : DataFrame
-        A row for each epoch.
+        A row for each epoch: its ``train_loss`` and its seconds (``dur``), and under a bound the
+        ``gap`` before the repair and its ``violation`` of the bound.
     n_iter_ : int
         The epochs of the last call to ``fit`` or ``partial_fit``.
     n_features_in_ : int

@@ -21,7 +21,7 @@ from skfairdro._models.predictions import Predictions
 from skfairdro._models.verdict import FairnessResult
 from skfairdro._training.extras import Vote
 from skfairdro._utils.refusals import refuse
-from skfairdro._utils.text import warn
+from skfairdro._utils.text import advised, warn
 from skfairdro._utils.types import Floats, Indices
 from skfairdro.fairness._candidates import (
     SURE,
@@ -228,7 +228,7 @@ class HeldOutTest:
             result = self._with_uncovered(result)
         if not result.feasible or task.groups.dropped.texts:
             task.warn_of_cells()
-        warn_of_misses(task, result, measured, "Loosen bound, or add rows.")
+        warn_of_misses(task, result, measured, f"Loosen {advised('bound')}, or add rows.")
         return net, measured, result
 
     def _choose(
@@ -270,7 +270,9 @@ class HeldOutTest:
                 "overfitting. Refitting on the same rows until the test passes voids the guarantee."
             )
             if short := short_of_rows(whole, factors):
-                advice = f"Too few rows: {short}. Add rows, merge groups or loosen bound."
+                advice = (
+                    f"Too few rows: {short}. Add rows, merge groups or loosen {advised('bound')}."
+                )
             warn(
                 f"The bound {bound:g} on {given.name(cells)} is not certified at confidence="
                 f"{1 - self.alpha:.12g}: the held-out rows allow a gap of up to {limit:.3g}. "

@@ -8,6 +8,7 @@ from sklearn.base import RegressorMixin
 from skfairdro._data.groups.arguments import GroupData
 from skfairdro._data.labels import read_numbers
 from skfairdro._estimator.inputs import changed_since_fit
+from skfairdro._estimator.prefixed import accepting_prefixed
 from skfairdro._models.predictions import Link
 from skfairdro._training.extras import TrainingExtras
 from skfairdro._training.losses import HalfDeviance, Loss
@@ -16,6 +17,7 @@ from skfairdro.fairness._base import FairEstimator
 from skfairdro.metrics._regression import DEFAULT_POWER, check_targets, loss_power
 
 
+@accepting_prefixed
 @dataclass(repr=False, eq=False, kw_only=True)
 class ConstrainedNNRegressor(RegressorMixin, FairEstimator):
     """A neural regressor whose fairness gap is meant to stay within ``bound`` for new people.
@@ -50,14 +52,14 @@ class ConstrainedNNRegressor(RegressorMixin, FairEstimator):
         For each numeric column, by name or in the order of X: 1 if the prediction may only rise
         with it, -1 if it may only fall, and 0 if it is free. By default a correction keeps the
         constraints of its ``estimator``.
-    module : {"auto", "curves", "mlp", "resnet", "transformer"} or torch.nn.Module, default="auto"
+    module : {"auto", "curves", "mlp", "resnet", "transformer"} or torch module, default="auto"
         As in :class:`ConstrainedNNClassifier`. Your own module returns one number a row: the
         standardised prediction, or under the other losses the logarithm of the prediction over
         the mean of y.
     margin, estimator, cv, solver, repair, sensitive_columns, missing_groups, min_group_size, \
 subgroup_depth, hidden_layer_sizes, categorical_features, handle_unknown, max_epochs, batch_size, \
-learning_rate, weight_decay, shrinkage, callbacks, device, warm_start, checkpoint, random_state, \
-verbose
+learning_rate, weight_decay, shrinkage, optimizer, callbacks, device, warm_start, checkpoint, \
+random_state, verbose
         As in :class:`ConstrainedNNClassifier`. ``estimator`` is a regressor.
 
     Attributes

@@ -22,7 +22,7 @@ from skfairdro._models.verdict import FairnessRequest
 from skfairdro._training.members import random_folds
 from skfairdro._utils.limits import FEWEST_PEOPLE
 from skfairdro._utils.refusals import refuse
-from skfairdro._utils.text import some, warn
+from skfairdro._utils.text import advised, some, warn
 from skfairdro._utils.types import Floats, Indices
 from skfairdro.fairness._cutoff import Cutoff
 from skfairdro.metrics._cells import Cells, GroupedRows
@@ -40,7 +40,6 @@ from skfairdro.metrics._group_options import find_comparisons
 from skfairdro.metrics._regression import suited
 
 _MOST_NAMED = 10
-_FOR_RARE = "set threshold, selection_rate or class_weight"
 
 
 def pair_bounds(constraint: Any, bound: Any) -> list[tuple[Criterion, float]]:
@@ -224,7 +223,8 @@ class FairnessTask(GroupedRows):
             elif left_out:
                 warn(
                     f"The bound on {name} covers {cells.coverage:.1%} of the rows. Left out, "
-                    f"as under {size}: {left_out}. Lower min_group_size or merge small groups."
+                    f"as under {size}: {left_out}. Lower {advised('min_group_size')} or merge "
+                    "small groups."
                 )
 
     def warn_of_inputs(self, X: Any, withheld: Sequence[int]) -> None:
@@ -235,18 +235,25 @@ class FairnessTask(GroupedRows):
                 warn(
                     f"Column {some(map(repr, read))} of X repeats the sensitive feature "
                     f"{sensitive!r}, so the model may use it to decide. To withhold it, drop it "
-                    "or name it in sensitive_columns."
+                    f"or name it in {advised('sensitive_columns')} and pass no sensitive_features."
                 )
 
-    def warn_of_use(self, measured: Predictions, causes: Sequence[str], weighted: bool) -> None:
+    def warn_of_use(
+        self,
+        measured: Predictions,
+        causes: Sequence[str],
+        weighted: bool,
+        for_rare: Sequence[str],
+        bound_acted: bool = True,
+    ) -> None:
         """Say if the model is of no use whatever its gap. ``weighted`` is by class."""
         if self.y is None:
             return
-        if self.comparable:
+        if self.comparable and bound_acted:
             causes = [
                 *causes,
-                f"the bound is too tight for {self.groups.n_groups:,} groups (loosen bound, or "
-                "merge groups)",
+                f"the bound is too tight for {self.groups.n_groups:,} groups (loosen "
+                f"{advised('bound')}, or merge groups)",
             ]
         chosen_cut = weighted or self.cutoff.floating or self.cutoff.threshold != 0.5
         warn_if_useless(
@@ -256,7 +263,7 @@ class FairnessTask(GroupedRows):
             self.classes or [],
             causes,
             chosen_cut,
-            _FOR_RARE,
+            f"set {' or '.join(map(advised, for_rare))}" if for_rare else "",
         )
 
 

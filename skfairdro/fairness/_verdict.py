@@ -13,7 +13,7 @@ from skfairdro._models.predictions import Predictions
 from skfairdro._models.verdict import FairnessResult, storable_checksums
 from skfairdro._training.extras import Vote
 from skfairdro._utils.limits import FEWEST_PEOPLE
-from skfairdro._utils.text import some, warn
+from skfairdro._utils.text import advised, some, warn
 from skfairdro._utils.types import Floats
 from skfairdro.fairness._enforce import measure_unseen
 from skfairdro.fairness._margin import rows_to_suffice
@@ -141,7 +141,7 @@ def _small_groups_outside(task: FairnessTask, measured: Predictions) -> list[str
                 f"Group {cells.groups.titles[clearest.max(axis=(0, 1)).argmax()]} is under "
                 f"min_group_size={task.min_group_size}, so gap_ leaves it out, but with it the gap "
                 f"in {task.name(cells)} is beyond doubt over {least:.3g}, which misses "
-                f"bound={bound:g}. Lower min_group_size to bound it too."
+                f"bound={bound:g}. Lower {advised('min_group_size')} to bound it too."
             )
     return found
 
@@ -177,12 +177,16 @@ def warn_of_misses(
     new = _misses(task, result.cross_fitted_gap, "on rows scored as unseen (cross_fitted_gap_)")
     own = _misses(task, result.gap, "on the training rows")
     if scarce := _scarce_rows(task, measured):
-        scarce.append("Loosen bound, merge groups or add rows.")
+        scarce.append(f"Loosen {advised('bound')}, merge groups or add rows.")
     if apart := bool(own and not new and result.cross_fitted_gap is not None):
         advice = (
             "The bound is met on rows scored as unseen (cross_fitted_gap_), which are closer to "
             "what new rows get: the model scores its own training rows differently. "
-        ) + (_FREEZE if result.incumbent == "fitted" else "To bound those, set margin=None.")
+        ) + (
+            _FREEZE
+            if result.incumbent == "fitted"
+            else f"To bound those, set {advised('margin')}=None."
+        )
     sentences = [*new, *own, *[advice] * (apart or bool(new + own and not scarce)), *scarce]
     if sentences := sentences + _small_groups_outside(task, measured):
         warn(" ".join(sentences), UserWarning if result.feasible else ConvergenceWarning)

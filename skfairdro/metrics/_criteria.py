@@ -7,11 +7,13 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
+from torch import Tensor
 
 from skfairdro._models.verdict import usual_request
 from skfairdro._utils.refusals import refuse
 from skfairdro._utils.types import Array, Floats, Indices
 from skfairdro._utils.validation import BOOLEAN, NONE
+from skfairdro.metrics._autograd import autograd_slopes, autograd_values
 
 Entries = tuple[tuple[float, float], tuple[float, float]]
 
@@ -120,10 +122,15 @@ class Criterion:
         return f"{type(self).__name__}()"
 
     def __eq__(self, other: object) -> bool:
-        return type(self) is type(other) and vars(self) == vars(other)
+        return type(self) is type(other) and _comparable(self) == _comparable(other)
 
     def __hash__(self) -> int:
         return hash(type(self))
+
+
+def _comparable(criterion: object) -> dict[str, Any]:
+    held = vars(criterion).items()
+    return {k: v.tolist() if isinstance(v, Tensor | np.ndarray) else v for k, v in held}
 
 
 class RateCriterion(Criterion):
@@ -235,17 +242,43 @@ class RateSet(RateCriterion):
 class MeanCriterion(Criterion):
     """A criterion on probabilities: the mean of a row value must be alike between groups.
 
-    For a regressor, ``y`` holds the targets, the one column of ``proba`` holds the predictions,
-    and the slopes are derivatives in those.
+    Write ``forward`` in torch, and the derivative follows. Or write ``row_values`` and
+    ``row_slopes`` in numpy, which is faster. For a regressor, ``y`` holds the targets, the one
+    column of ``proba`` holds the predictions, and the slopes are derivatives in those.
+
+    Examples
+    --------
+    >>> from skfairdro.metrics import MeanCriterion, fairness_gap
+    >>> class BrierParity(MeanCriterion):
+    ...     name = "brier_parity"
+    ...     def forward(self, y, proba):
+    ...         return (proba[:, 1] - y).square()
+    >>> fairness_gap([0, 1, 0, 1], [0.5, 0.5, 0.0, 1.0], sensitive_features=list("aabb"),
+    ...              constraint=BrierParity())
+    0.25
     """
+
+    def __init_subclass__(cls) -> None:
+        """A ``forward`` replaces the inherited numpy methods, and needs no ``name``."""
+        if "forward" in vars(cls):
+            cls.name = vars(cls).get("name", cls.__name__)
+            for method in {"row_values", "row_slopes"} - vars(cls).keys():
+                setattr(cls, method, getattr(MeanCriterion, method))
+
+    def forward(self, y: Tensor, proba: Tensor) -> Tensor:
+        """``row_values`` for tensors. Each value must depend on its own row alone."""
+        raise NotImplementedError(
+            f"{type(self).__name__} needs a method forward(y, proba), written in torch, or else "
+            "both row_values and row_slopes, written in numpy."
+        )
 
     def row_values(self, y: Indices, proba: Floats) -> Floats:
         """One value a row, from class indices and probabilities of shape (n_rows, n_classes)."""
-        raise NotImplementedError
+        return autograd_values(self.forward, self.name, y, proba)
 
     def row_slopes(self, y: Indices, proba: Floats) -> Floats:
         """The derivative of each row's value in each class's logit, shaped like ``proba``."""
-        raise NotImplementedError
+        return autograd_slopes(self.forward, self.name, y, proba)
 
 
 class LossParity(MeanCriterion):

@@ -1,6 +1,7 @@
-"""Built-in networks by name."""
+"""Built-in networks by name, and the user's from its class."""
 
-from collections.abc import Sequence
+import inspect
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -19,6 +20,36 @@ ARCHITECTURES: dict[str, type[BuiltIn]] = {
     "resnet": ResNet,
     "transformer": Transformer,
 }
+# A constructor with one of these parameters is told the size, unless the user has set it.
+_INPUT_NAMES = "input_dim", "input_units", "in_features", "n_features", "n_inputs"
+_OUTPUT_NAMES = "output_dim", "output_units", "out_features", "n_classes", "n_outputs"
+
+
+def builds_module(module: object) -> bool:
+    """Whether ``module`` is a class or a function that gives a module, and not one itself."""
+    return callable(module) and not isinstance(module, nn.Module)
+
+
+def build_module(
+    kind: Callable[..., Any], settings: Mapping[str, Any], n_inputs: int, n_classes: int
+) -> nn.Module:
+    """The user's module, from its class and its ``module__*`` parameters."""
+    sizes = dict.fromkeys(_INPUT_NAMES, n_inputs) | dict.fromkeys(_OUTPUT_NAMES, n_classes or 1)
+    signature, bound = inspect.signature(kind), getattr(kind, "keywords", {})  # of a partial
+    told = sizes.keys() & signature.parameters.keys() - bound.keys()
+    arguments = {name: sizes[name] for name in told} | dict(settings)
+    name = getattr(kind, "__name__", kind)
+    try:
+        signature.bind(**arguments)
+    except TypeError as error:
+        raise ValueError(
+            f"module={name} cannot be built: {error}. Its parameters are "
+            f"{list(signature.parameters)}, and each is set as module__<name>. One named input_dim "
+            f"gets the number of inputs ({n_inputs}), and output_dim that of outputs."
+        ) from None
+    if not isinstance(module := kind(**arguments), nn.Module):
+        raise ValueError(f"module={name} gave a {type(module).__name__}, not a torch.nn.Module.")
+    return module
 
 
 def architecture_of(module: nn.Module) -> Architecture:

@@ -22,6 +22,7 @@ from skfairdro._data.encoder import ColumnEncoder, EncodedTable
 from skfairdro._data.labels import class_indices, class_weights
 from skfairdro._data.movement import FEATURE_SCALE, MovableRows, Movement
 from skfairdro._data.screening import unscreened
+from skfairdro._estimator.prefixed import accepting_prefixed
 from skfairdro._estimator.usefulness import warn_if_useless
 from skfairdro._estimator.wrapper import Wrapped, estimator_rule
 from skfairdro._models.net import FittedNet
@@ -65,6 +66,7 @@ _N_JOBS = NONE | Rule("a non-zero integer", lambda n: isinstance(n, Integral) an
 _CLASS_WEIGHT = NONE | options("certified", "balanced") | instance(Mapping, "a dict by label")
 
 
+@accepting_prefixed
 @dataclass(repr=False, eq=False)
 class SmoothedClassifier(Certifier):
     """A classifier that votes under noise, and certifies how far each row can move.
@@ -115,9 +117,10 @@ class SmoothedClassifier(Certifier):
         It then copes better with the noise.
     hidden_layer_sizes : tuple of int or "auto", default="auto"
         The widths of the built-in net; ``()`` is a linear model.
-    module : {"auto", "mlp", "curves", "resnet", "transformer"} or torch.nn.Module, default="auto"
+    module : {"auto", "mlp", "curves", "resnet", "transformer"} or torch module, default="auto"
         ``"auto"`` is ``"mlp"``. A module is copied with its weights and fine-tuned, or with
-        ``max_epochs=0`` only certified. It receives numeric columns unscaled.
+        ``max_epochs=0`` only certified. It receives numeric columns unscaled. A class is built at
+        ``fit``, with the ``module__*`` parameters.
     categorical_features : "from_dtype" or list, default="from_dtype"
         Columns to treat as categorical, beside those of category or text type.
     handle_unknown : {"warn", "error", "ignore"}, default="warn"
@@ -128,13 +131,14 @@ class SmoothedClassifier(Certifier):
     batch_size : int or "auto", default="auto"
         Rows a step.
     learning_rate : float or "auto", default="auto"
-        The peak of AdamW's one-cycle schedule.
+        The peak of the one-cycle schedule.
     weight_decay : float, default=0.1
         AdamW's decay.
     shrinkage : float, default=1.0
         Scales a penalty on a built-in net's squared weights.
+    optimizer : class, optional
     callbacks : list, optional
-        skorch callbacks. They are copied before use.
+        As in :class:`ConstrainedNNClassifier`, with ``optimizer__*`` and ``callbacks__name__*``.
     device : str or torch.device, default="cpu"
         Where the net trains and votes.
     warm_start : bool, default=False
@@ -309,9 +313,11 @@ cross_fitted_gap_, cross_fitted_interval_
             rows = self._rows(take_rows(X, chosen), "ignore")
             votes = self._counter().plurality(rows, min(self.n_samples, _TRIAL_VOTES))
             classes, causes = self.classes_.tolist(), self._causes(self.encoder_)
+            causes = self._training_causes(self._net) + causes
             on_purpose = self._weights_classes or self.estimator is not None
             rows = votes, target[chosen], weight[chosen]
-            warn_if_useless(*rows, classes, causes, on_purpose, "set class_weight")
+            remedy = "set class_weight" * (self._wrapped is not Wrapped.FROZEN)
+            warn_if_useless(*rows, classes, causes, on_purpose, remedy)
 
     def _has_effect(self) -> dict[str, bool]:
         for_net = ("eigenvalue_penalty", "adversarial", "target_radius")

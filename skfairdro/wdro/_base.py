@@ -145,7 +145,9 @@ class RobustEstimator(Wrapper):
     def _warn_if_useless(self, sample: Sample, weight: Floats) -> None:
         labels = [] if sample.classes is None else sample.classes.tolist()
         causes = self._causes(self.encoder_) if self.training_ else []
-        on_purpose, remedy = self.estimator is not None, "pass sample_weight"
+        causes = self._training_causes(self._net) + causes
+        on_purpose = self.estimator is not None
+        remedy = "pass sample_weight" * (self._wrapped is not Wrapped.FROZEN)
         warn_if_useless(sample.fitted_values, sample.y, weight, labels, causes, on_purpose, remedy)
 
     def _ask_estimator(self, method: str, X: Any) -> Any:

@@ -11,6 +11,7 @@ from sklearn.utils.validation import check_is_fitted
 
 from skfairdro._data.containers import as_table
 from skfairdro._estimator.classifier import NetClassifier
+from skfairdro._estimator.prefixed import accepting_prefixed
 from skfairdro._estimator.wrapper import estimator_rule
 from skfairdro._models.boosters import as_estimator
 from skfairdro._models.stack import ModelStack
@@ -50,6 +51,7 @@ def _offers(method: str) -> Callable[["WDROBoundEstimator"], bool]:
     return check
 
 
+@accepting_prefixed
 class WDROBoundEstimator(RobustEstimator, NetClassifier):
     """A classifier with a proved bracket on how bad it can get when the data shifts.
 
@@ -102,9 +104,10 @@ class WDROBoundEstimator(RobustEstimator, NetClassifier):
     hidden_layer_sizes : tuple of int or "auto", default="auto"
         The widths of the hidden layers. ``()`` is a linear model, which the Lipschitz penalty
         trains to the optimum of its bound, without ``weight_decay``.
-    module : {"auto", "mlp", "curves", "resnet", "transformer"} or torch.nn.Module, default="auto"
+    module : {"auto", "mlp", "curves", "resnet", "transformer"} or torch module, default="auto"
         ``"auto"`` is ``"mlp"``. Your own module is copied with its weights and receives numeric
-        columns unscaled. With ``max_epochs=0`` it is only certified.
+        columns unscaled. With ``max_epochs=0`` it is only certified. A class is built at ``fit``,
+        with the ``module__*`` parameters.
     categorical_features : "from_dtype" or list, default="from_dtype"
         Category and text columns are categorical; list names or positions to add others.
     handle_unknown : {"warn", "error", "ignore"}, default="warn"
@@ -113,6 +116,7 @@ class WDROBoundEstimator(RobustEstimator, NetClassifier):
     max_epochs, batch_size, learning_rate : number or "auto", default="auto"
     weight_decay : float, default=0.1
     shrinkage : float, default=1.0
+    optimizer : class, optional
     callbacks : list, optional
     device : str or torch.device, default="cpu"
     warm_start : bool, default=False

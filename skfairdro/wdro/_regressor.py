@@ -8,6 +8,7 @@ from sklearn.base import RegressorMixin
 
 from skfairdro._data.encoder import EncodedTable
 from skfairdro._data.labels import read_numbers
+from skfairdro._estimator.prefixed import accepting_prefixed
 from skfairdro._estimator.wrapper import estimator_rule
 from skfairdro._models.net import FittedNet
 from skfairdro._models.predictions import Link
@@ -20,6 +21,7 @@ from skfairdro.wdro._brackets import loss_brackets
 from skfairdro.wdro._certificate import Certificate
 
 
+@accepting_prefixed
 @dataclass(repr=False, eq=False, kw_only=True)
 class WDROBoundRegressor(RegressorMixin, RobustEstimator):
     """A regressor with a proved bracket on its loss when the data shifts.
@@ -54,9 +56,10 @@ class WDROBoundRegressor(RegressorMixin, RobustEstimator):
     hidden_layer_sizes : tuple of int or "auto", default="auto"
         The widths of the hidden layers. ``()`` is a linear model, which the Lipschitz penalty
         trains to the optimum of its bound, without ``weight_decay``.
-    module : {"auto", "mlp", "curves", "resnet", "transformer"} or torch.nn.Module, default="auto"
+    module : {"auto", "mlp", "curves", "resnet", "transformer"} or torch module, default="auto"
         ``"auto"`` is ``"mlp"``. Your own module is copied with its weights and receives numeric
-        columns unscaled. With ``max_epochs=0`` it is only certified.
+        columns unscaled. With ``max_epochs=0`` it is only certified. A class is built at ``fit``,
+        with the ``module__*`` parameters.
     categorical_features : "from_dtype" or list, default="from_dtype"
         Category and text columns are categorical; list names or positions to add others.
     handle_unknown : {"warn", "error", "ignore"}, default="warn"
@@ -65,6 +68,7 @@ class WDROBoundRegressor(RegressorMixin, RobustEstimator):
     max_epochs, batch_size, learning_rate : number or "auto", default="auto"
     weight_decay : float, default=0.1
     shrinkage : float, default=1.0
+    optimizer : class, optional
     callbacks : list, optional
     device : str or torch.device, default="cpu"
     warm_start : bool, default=False

@@ -70,6 +70,27 @@ def test_history_is_found_inside_a_pipeline(people, quick):
         TrainingHistoryDisplay.from_estimator(LogisticRegression().fit(X, y))
 
 
+def test_histories_are_set_side_by_side_against_time(people):
+    X, y, sex = (part[:200] for part in people)
+
+    def fit(**params):
+        model = ConstrainedNNClassifier(bound=0.5, margin=None, max_epochs=3, **params)
+        return model.fit(X, y, sensitive_features=sex)
+
+    runs = [fit(solver="switching", random_state=seed) for seed in range(3)]
+    auto = fit(random_state=0)
+    display = TrainingHistoryDisplay.from_estimator({"_auto": auto, "$s$": runs}, against="time")
+    assert [ax.get_ylabel() for ax in display.axes_] == ["train loss", "gap", "violation"]
+    assert legend_of(display) == ["_auto", "$s$"] and display.bound == 0.5
+    own, median = display.lines_[2:4]
+    assert own.get_xdata() == pytest.approx(auto.history_["dur"].cumsum())
+    assert median.get_ydata() == pytest.approx(np.median([m.history_["gap"] for m in runs], axis=0))
+    assert len(display.axes_[0].collections) == 1
+    assert list(display.plot(columns="multiplier").lines_[0].get_xdata()) == [1, 2, 3]
+    with pytest.raises(ValueError, match="lacks the times"):
+        TrainingHistoryDisplay(auto.history_.drop(columns="dur")).plot(against="time")
+
+
 def test_certified_curves_agree_with_the_model(people, quick):
     X, y, _ = (part[:100] for part in people)
     model = SmoothedClassifier(**quick).fit(X, y)

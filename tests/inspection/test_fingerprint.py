@@ -147,6 +147,7 @@ def test_a_subclass_keeps_it_when_a_parameter_or_a_verdict_is_added(people, quic
     X, y, sex = people
     model = Subclass(bound=0.9, **quick).fit(X, y, sensitive_features=sex)
     expected = fingerprint(model)
+    model.history_["dur"] += 1  # as in another run of the same fit
     model.newer_parameter = None  # as in a model that was saved before there was one
     assert fingerprint(pickle.loads(pickle.dumps(model))) == expected
     assert fingerprint(model.enforce_bound(X[:99], sensitive_features=sex[:99])) == expected

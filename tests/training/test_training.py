@@ -20,7 +20,7 @@ from skfairdro import ConstrainedNNClassifier, ConstrainedNNRegressor
 from skfairdro._data.encoder import ColumnEncoder
 from skfairdro._models.net import FittedNet
 from skfairdro._training.losses import CrossEntropy
-from skfairdro._training.optimizer import AdamW, Schedule
+from skfairdro._training.optimizer import AdamW, OptimizerChoice, Schedule
 from skfairdro._training.state import TrainingState
 from skfairdro.datasets import load_acs_income
 from skfairdro.networks._build import build_network
@@ -64,7 +64,7 @@ def test_hand_derived_gradients_match_autograd(people, hidden, n_classes):
         loss=CrossEntropy(),
         methods=[],
         schedule=Schedule(1, 50, 1, 0.1),
-        weight_decay=0,
+        optimizer=OptimizerChoice(0),
         shrinkage=1,
         rows_seen=50,
     )
@@ -310,7 +310,7 @@ def test_a_warm_start_carries_on(people, module, fall):
 
 
 @pytest.mark.parametrize(
-    "params", [{"max_epochs": -1}, {"batch_size": 0.5}, {"module": nn.Linear}, {"device": "abacus"}]
+    "params", [{"max_epochs": -1}, {"batch_size": 0.5}, {"module": nn.Conv1d}, {"device": "abacus"}]
 )
 def test_a_bad_parameter_is_refused_by_name(people, params):
     with pytest.raises(ValueError, match=next(iter(params))):

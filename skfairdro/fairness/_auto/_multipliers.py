@@ -99,7 +99,7 @@ class Multipliers(TrainingMethod):
         """A push by group is one more thing to learn by heart, so weights decay faster under it."""
         if factor := training.architecture.decay_under_push:
             squares = sum((np.square(c.multipliers) @ c.share).sum() for c in self._constraints)
-            training.optimizer.scale_decay(1 + factor * min(math.sqrt(squares), 1))
+            training.scale_decay(1 + factor * min(math.sqrt(squares), 1))
 
     def end_epoch(self, training: TrainingState) -> None:
         if self._recent:

@@ -9,9 +9,10 @@ from sklearn.base import BaseEstimator
 from torch import Tensor
 
 from skfairdro._data.encoder import Batch
-from skfairdro._training.state import Stepper, TrainingMethod, TrainingState
+from skfairdro._training.state import Stepper, TrainingState
+from skfairdro._utils.refusals import refuse
 from skfairdro._utils.types import Floats, Indices
-from skfairdro._utils.validation import BOOLEAN, Rule, integer, options
+from skfairdro._utils.validation import BOOLEAN, POSITIVE, Rule, integer, options
 from skfairdro.fairness.solvers._network import NetworkProblem
 from skfairdro.fairness.solvers._surrogate import Surrogate
 from skfairdro.metrics._cells import Cells
@@ -64,7 +65,10 @@ class Problem(Protocol):
         """
 
     def descend(self, gradient: Tensor, size: float | None) -> None:
-        """Step against ``gradient``: plainly by ``size``, or if None by the estimator's AdamW."""
+        """Step against ``gradient``: plainly by ``size``, or if None by the optimizer.
+
+        Callbacks act here: they may clip the gradient, freeze weights and schedule the size.
+        """
 
 
 def setting(default: Any, rule: Rule, paper: Any = MISSING) -> Any:
@@ -109,6 +113,7 @@ class Solver(BaseEstimator):
     anneal: bool = setting(True, BOOLEAN, paper=False)
 
     _min_steps: ClassVar[int] = 600
+    _step_size: ClassVar[str] = "tau"
 
     @classmethod
     def paper(cls, **changes: Any) -> Self:
@@ -128,12 +133,16 @@ class Solver(BaseEstimator):
     def finish(self, problem: Problem, state: State) -> None:
         """Choose the weights to return. By default they are the last ones."""
 
-    def training_method(self, constraints: Sequence[tuple[Cells, float]]) -> TrainingMethod:
+    def training_method(self, constraints: Sequence[tuple[Cells, float]]) -> Stepper:
         """What the engine runs, for each criterion on the training rows with its bound."""
         for each in fields(self):
             if rule := each.metadata.get("rule"):
                 rule.check(f"solver__{each.name}", getattr(self, each.name))
-        return SolverStepper(self, constraints, self._min_steps)
+        stepper = SolverStepper(self, constraints, self._min_steps)
+        size: Any = getattr(self, self._step_size, None)
+        if POSITIVE.accepts(size):
+            stepper.plain_rate = f"solver__{self._step_size}", size
+        return stepper
 
 
 class SolverStepper(Stepper):
@@ -158,16 +167,24 @@ class SolverStepper(Stepper):
             self.state["running"] = [np.zeros(s.counted.shape) for s in surrogates]
         self._problem = NetworkProblem(training, surrogates, self.state["running"], solver.anneal)
 
-    def step(self, batch: Batch, training: TrainingState) -> float:
+    def step(self, batch: Batch, training: TrainingState) -> tuple[Tensor, Tensor]:
         self._problem.begin_step(batch)
         self.solver.step(self._problem, self.state["solver"])
         return self._problem.end_step()
 
+    def end_epoch(self, training: TrainingState) -> None:
+        if not self._problem.descended:
+            if training.scheduled or training.show_gradients is not None:
+                refuse("a named solver", "a callback that acts on steps")
+            if not training.choice.is_default:
+                refuse("a named solver", "optimizer")
+
     def record(self) -> dict[str, float]:
-        multipliers = self.state["solver"].get("multipliers")
-        if multipliers is None:
-            return {}
-        return {"multiplier": float(np.abs(multipliers).max(initial=0))}
+        samples, self._problem.infeasible = self._problem.infeasible, []
+        record = {"infeasible_share": float(sum(samples) / max(len(samples), 1))}
+        if (multipliers := self.state["solver"].get("multipliers")) is not None:
+            record["multiplier"] = float(np.abs(multipliers).max(initial=0))
+        return record
 
     def finish(self, training: TrainingState) -> None:
         self.solver.finish(self._problem, self.state["solver"])

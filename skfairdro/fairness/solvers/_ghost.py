@@ -77,6 +77,7 @@ class Ghost(Solver):
     max_constraints: int = setting(12, integer(1))
 
     _min_steps: ClassVar[int] = 400
+    _step_size: ClassVar[str] = "gamma"
 
     def step(self, problem: Problem, state: State) -> None:
         if self.rho > self.beta:

@@ -24,7 +24,7 @@ class Penalty(Solver):
     Parameters
     ----------
     tau : float or None, default=None
-        The size of plain gradient steps. None uses the estimator's AdamW and ``learning_rate``.
+        The size of plain gradient steps. None uses the estimator's ``optimizer``.
     strength : float, default=1.0
         The weight of the penalty. Zero trains without constraints.
     constraint_batch_size, hard_rates, anneal
@@ -56,7 +56,7 @@ class PrimalDual(Solver):
     Parameters
     ----------
     tau : float or None, default=None
-        The size of plain gradient steps. None uses the estimator's AdamW and ``learning_rate``.
+        The size of plain gradient steps. None uses the estimator's ``optimizer``.
     eta : float, default=0.1
         The step size of the multipliers: the integral gain of a PI controller.
     proportional_gain : float, default=0.0
@@ -195,6 +195,7 @@ class SSLALM(ALM):
         gradient, slack_gradient = super()._gradients(problem, state)
         weights = problem.weights
         average = state.get("average", weights).to(weights)
+        average = average if average.shape == weights.shape else weights  # some were frozen since
         drift = weights - average
         slack_drift = state["slacks"] - state["slack_average"]
         state["average"] = average.add(drift, alpha=self.beta)
@@ -213,7 +214,7 @@ class PBM(Solver):
     Parameters
     ----------
     tau : float or None, default=None
-        The size of plain gradient steps. None uses the estimator's AdamW and ``learning_rate``.
+        The size of plain gradient steps. None uses the estimator's ``optimizer``.
     multiplier_memory, penalty_memory : float, default=0.9
         The share of its old value that each keeps at a step of the first epoch. In epoch ``e`` a
         memory ``m`` becomes ``1 - 1 / (sqrt(e) + 1 / (1 - m))``.

@@ -10,6 +10,7 @@ from torch.nn.utils import parameters_to_vector
 from skfairdro._data.encoder import Batch
 from skfairdro._training.extras import evaluating
 from skfairdro._training.state import TrainingState
+from skfairdro._utils.refusals import refuse
 from skfairdro._utils.types import Floats, Indices
 from skfairdro.fairness.solvers._surrogate import Surrogate
 
@@ -23,7 +24,7 @@ class NetworkProblem:
     """A ``Problem`` on a run's module.
 
     Solvers see the weights in the units of ``_weight_units``. ``running`` holds the moving averages
-    of the surrogates.
+    of the surrogates. ``infeasible`` says of each sample whether it violated a constraint.
     """
 
     def __init__(
@@ -43,6 +44,8 @@ class NetworkProblem:
         self._parts = [part.view_as(value) for part, value in zip(parts, self._values, strict=True)]
         self.n_constraints = sum(len(surrogate.keys) for surrogate in surrogates)
         self._backprop = training.architecture.gradients(training.table)
+        self.infeasible: list[bool] = []
+        self.descended = False
         self._follow_run()
 
     @property
@@ -53,21 +56,22 @@ class NetworkProblem:
     @weights.setter
     def weights(self, weights: Tensor) -> None:
         torch.mul(weights.to(self._units), self._units, out=self._buffer)
-        torch._foreach_copy_(self._values, self._parts)
+        for parameter, part in zip(self._training.parameters, self._parts, strict=True):
+            if parameter.requires_grad:
+                parameter.data.copy_(part)
 
     def begin_step(self, batch: Batch) -> None:
         """Take the batch on which the next gradient of the objective is computed."""
         self._batch: Batch | None = batch
-        self._loss: float | None = None
         self._follow_run()
 
-    def end_step(self) -> float:
-        """The loss on the step's batch, also if the solver had no use for it."""
-        if self._loss is not None:
-            return self._loss
-        assert self._batch is not None
+    def end_step(self) -> tuple[Tensor, Tensor]:
+        """The loss and the logits of the step's batch, also if the solver had no use for it."""
+        if self._batch is None:
+            return self._outcome
         with torch.no_grad():
-            return float(self._training.mean_loss(self._batch, self._training.logits(self._batch)))
+            logits = self._training.logits(self._batch)
+            return self._training.mean_loss(self._batch, logits), logits
 
     def violations(self) -> Floats:
         return self._constraints(1)[0] if self.n_constraints else np.zeros(0)
@@ -93,17 +97,30 @@ class NetworkProblem:
         return gradient, values[chosen], jacobian
 
     def descend(self, gradient: Tensor, size: float | None) -> None:
-        training = self._training
-        if size is not None:
-            schedule = training.schedule
-            factor = schedule.rate_at(training.step) / schedule.learning_rate if self._anneal else 1
-            torch.mul(gradient, self._units, out=self._buffer)
-            torch._foreach_add_(self._values, self._parts, alpha=-size * factor)
+        training, self.descended = self._training, True
+        (torch.div if size is None else torch.mul)(gradient, self._units, out=self._buffer)
+        if size is not None and not training.shared:
+            torch._foreach_add_(self._values, self._parts, alpha=-size * self._step_factor())
             return
-        torch.div(gradient, self._units, out=self._buffer)
         for parameter, part in zip(training.parameters, self._parts, strict=True):
-            parameter.grad = part
-        training.optimizer.step()
+            parameter.grad = part if parameter.requires_grad else None
+        if training.show_gradients is not None:
+            training.show_gradients()
+        if size is not None:
+            if not training.choice.is_default:
+                refuse("a named solver", "optimizer")
+            for parameter in training.parameters:
+                if parameter.grad is not None:
+                    parameter.data.add_(parameter.grad, alpha=-size * self._step_factor())
+                parameter.grad = None
+        training.optimizer.step()  # after a plain step it moves nothing, and a scheduler counts it
+
+    def _step_factor(self) -> float:
+        """The share of its size that a plain step has now. A scheduler replaces ``anneal``."""
+        training = self._training
+        if not (self._anneal or training.scheduled):
+            return 1.0
+        return training.optimizer.param_groups[0]["lr"] / training.schedule.learning_rate
 
     def _follow_run(self) -> None:
         self.epoch, self.rng = self._training.epoch, self._training.rng
@@ -113,11 +130,12 @@ class NetworkProblem:
         """The gradient on the step's batch the first time, and on new rows after that."""
         training, batch = self._training, self._batch
         if batch is None or scale != 1:
-            n_rows = scale * training.schedule.batch_size
-            batch = training.batch(self.rng.integers(len(training.table), size=n_rows))
-        self._batch = None
-        batch = training.prepare(batch)
-        self._loss = float(training.mean_loss(batch, training.backward(batch)))
+            drawn = self.rng.integers(len(training.rows), size=scale * training.schedule.batch_size)
+            training.backward(training.prepare(training.batch(training.rows[drawn])))
+        else:
+            self._batch, batch = None, training.prepare(batch)
+            logits = training.backward(batch)
+            self._outcome = training.mean_loss(batch, logits), logits
         return self._flatten([parameter.grad for parameter in training.parameters])
 
     def _constraints(self, scale: int) -> tuple[Floats, Callable[[Floats], Tensor]]:
@@ -133,7 +151,9 @@ class NetworkProblem:
             values.append(part)
             pullbacks.append((pullback, slice(entry, entry + len(part))))
             row, entry = row + len(own), entry + len(part)
-        return np.concatenate(values), lambda weights: to_weights(
+        joined = np.concatenate(values)
+        self.infeasible.append(joined.max() > 0)
+        return joined, lambda weights: to_weights(
             np.concatenate([pullback(weights[own]) for pullback, own in pullbacks])
         )
 
@@ -150,11 +170,7 @@ class NetworkProblem:
         def to_weights(in_logits: Floats) -> Tensor:
             gradient = torch.from_numpy(in_logits).to(logits)
             if backprop is None:
-                return self._flatten(
-                    torch.autograd.grad(
-                        logits, training.parameters, gradient, retain_graph=True, allow_unused=True
-                    )
-                )
+                return self._flatten(training.gradients_of(logits, gradient))
             backprop.backward(batch, gradient)
             return self._flatten([parameter.grad for parameter in training.parameters])
 

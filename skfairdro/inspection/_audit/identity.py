@@ -25,7 +25,7 @@ from sklearn.neighbors import BallTree, KDTree
 from skfairdro._data.containers import column_names, table_or_none
 from skfairdro._estimator.saving.records import added_fields, without_guesses
 from skfairdro._models.incumbent import Incumbent
-from skfairdro._models.packing import RECORDS
+from skfairdro._models.packing import RECORDS, pack
 from skfairdro._models.stack import DescribedModel, NestedModel, describe, doubt_about, library_of
 from skfairdro.metrics._criteria import Criterion
 
@@ -152,6 +152,8 @@ def _state(value: Any) -> Any:
             return decides
         # A subclass may read any attribute. None is what an older model has for a newer parameter.
         saved: Any = value.__getstate__()
+        if "dur" in (history := vars(value).get("history_", ())):  # no two runs take the same time
+            saved["history_"] = pack(history.drop(columns="dur"))
         return decides, {k: v for k, v in saved.items() if v is not None and k not in _BY_FORMAT}
     if isinstance(value, Incumbent):
         scoring = value.estimator, value.method, value.link, value.floor, value.scale

@@ -186,12 +186,7 @@ class LipschitzPenalty(RobustMethod):
             self.ball.norm,
             self.loss.regression,
         )
-        gradients = [torch.zeros_like(parameter) for parameter in training.parameters]
-        if constant.requires_grad:
-            gradients = [
-                *torch.autograd.grad(constant, training.parameters, materialize_grads=True)
-            ]
-        self.state.update(constant=constant.item(), gradients=gradients)
+        self.state.update(constant=constant.item(), gradients=training.gradients_of(constant))
 
     def record(self) -> dict[str, float]:
         return {"lipschitz": self.state.get("constant", math.nan)}
@@ -227,7 +222,7 @@ class ConvexFinish(LipschitzPenalty):
         self._weight = torch.tensor(training.weight / training.weight.sum(), device=device)
         # The last variable is the root of what the dual's price adds to the slope.
         surplus = torch.full((1,), 0.1, dtype=torch.float64, device=device, requires_grad=True)
-        variables = [*training.parameters, surplus]
+        variables = [p for p in (*training.parameters, surplus) if p.requires_grad]
 
         def assign(point: Floats) -> None:
             vector_to_parameters(torch.tensor(point, device=device), variables)
