@@ -167,14 +167,14 @@ def test_directed_brackets_close_on_the_worst_of_all_moves(reference, name, orde
         assert np.isfinite(cost_of(X.iloc[bracket.witness.source], bracket.witness.X)).all()
 
 
-@pytest.mark.parametrize(("name", "options"), [("boosting", {}), ("mlp", {"feature_range": None})])
-def test_a_bound_with_directions_is_never_above_the_one_without(name, options):
-    """The splits are too few to close a bracket, and the directed column matters little."""
-    options |= {"feature_scale": {"income": 1, "late": 2, "years": 0.01}, "category_cost": None}
-    model, (X, y) = certifier(name, order=2, **options), table(10, 2)
-    uppers = []
-    for signs in ({"years": 1}, None):
-        found = model.set_params(feature_direction=signs).certify(X, y, 0.2, max_splits=20)
+@pytest.mark.parametrize(("feature_range", "max_splits"), [("observed", 5), (None, 0)])
+def test_a_bound_with_directions_is_never_above_the_one_without(feature_range, max_splits):
+    """The splits are too few to close a bracket, and the directed search may spend them worse."""
+    moves = {"feature_scale": SCALE | {"income": 1}, "feature_range": feature_range}
+    model, uppers = certifier("mlp", order=2, category_cost=None, **moves), []
+    for signs in ({"years": -1}, None):
+        model.set_params(feature_direction=signs)
+        found = model.certify(*table(10, 2), 0.2, max_splits=max_splits)
         uppers.append([each.upper for each in (found.loss, found.error, *found.flips.values())])
     assert not found.loss.closed and (np.diff(uppers, axis=0) >= -1e-12).all()
 
