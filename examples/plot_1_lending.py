@@ -1,11 +1,12 @@
 """
-Lending: from a raw table to a signed report
-============================================
+Lending: from a raw table to production
+=======================================
 
 A lender approves loans with a gradient boosting model, the *incumbent*. Its compliance team applies
 the *four-fifths rule*: women must be approved at no less than 80% of the rate of men, and people
 aged 62 or over at no less than 80% of the rate of younger people. If the incumbent breaks the rule,
-the lender needs a fairer alternative, reasons for the people it declines, and a report to sign.
+the lender must search for a fairer alternative. The one that it chooses then needs notices for the
+people it declines, a report to sign, and a file for production.
 
 **The data is not about loans.** It is the 2018 census survey of workers in Colorado. An income
 above $50,000 stands in for a loan that was repaid, so "approved" means "predicted to earn that".
@@ -14,19 +15,29 @@ above $50,000 stands in for a loan that was repaid, so "approved" means "predict
 # %%
 # The table and the incumbent
 # ---------------------------
-# The model reads four columns. Sex and age are kept in a separate table, to measure and enforce
+# The model reads five columns. Sex and age are kept in a separate table, to measure and enforce
 # fairness. The census does not ask about experience, so we estimate it as the years since school.
-# Each step gets rows of its own, so that no model is judged on rows that it has seen.
+# The incumbent is *monotone*: more schooling or more hours never lower an applicant's score.
+
+import tempfile
+from pathlib import Path
 
 import matplotlib.pyplot as plt
 import numpy as np
 import pandas as pd
+from onnxruntime import InferenceSession
 from sklearn.ensemble import HistGradientBoostingClassifier
 from sklearn.frozen import FrozenEstimator
 
-from skfairdro import ConstrainedNNClassifier, audit
+from skfairdro import ConstrainedNNClassifier, WDROBoundEstimator, audit, to_onnx
 from skfairdro.datasets import load_acs_income
-from skfairdro.inspection import FrontierDisplay, ReasonsDisplay, reason_codes
+from skfairdro.export import onnx_inputs
+from skfairdro.inspection import (
+    FrontierDisplay,
+    GapContributionsDisplay,
+    ReasonsDisplay,
+    reason_codes,
+)
 from skfairdro.metrics import fairness_gap
 from skfairdro.model_selection import fairness_frontier
 
@@ -46,13 +57,15 @@ occupation = pd.cut(
         "manual",
     ],
 )
+employer = pd.cut(census["COW"].astype(int), [0, 2, 5, 9], labels=["private", "public", "self"])
 school = np.interp(census["SCHL"], [3, 15, 17, 20, 22, 24], [0, 12, 12, 14, 18, 21]).round()
 X = pd.DataFrame(
     {
-        "schooling": school,  # in years
+        "schooling": school.astype(int),  # in years
         "experience": (census["AGEP"] - 6 - school).clip(lower=0),
         "weekly_hours": census["WKHP"],
         "occupation": occupation,
+        "employer": employer,
     }
 )
 groups = pd.DataFrame(
@@ -62,11 +75,14 @@ groups = pd.DataFrame(
     }
 )
 shuffled = np.random.default_rng(0).permutation(len(X))
-past, train, new, test = np.split(shuffled, [6000, 14_000, 23_000])
+train, new, test = np.split(shuffled, [6000, 20_000])
 
-incumbent = HistGradientBoostingClassifier(max_iter=40, random_state=0)
-incumbent.fit(X.loc[past], y.loc[past])
-print(X.loc[past].head(3))
+rising = {"schooling": 1, "weekly_hours": 1}
+incumbent = HistGradientBoostingClassifier(
+    max_iter=25, learning_rate=0.2, max_leaf_nodes=12, monotonic_cst=rising, random_state=0
+)
+incumbent.fit(X.loc[train], y.loc[train])
+print(X.loc[train].head(3))
 
 # %%
 # Does it keep the four-fifths rule?
@@ -87,33 +103,59 @@ print(gaps.round(2))
 # The gap for women is above 0.2, so the incumbent breaks the rule. Older applicants pass. Only
 # being worse off counts, so a group that is approved more often has a gap of 0.
 #
-# What would a fairer model cost?
-# -------------------------------
-# Given the incumbent as ``estimator``, ``ConstrainedNNClassifier`` learns a small correction to its
-# scores. ``FrozenEstimator`` keeps the incumbent itself unchanged. The *frontier* cross-validates
-# that correction under several bounds. It shows the larger of the gaps by sex and by age.
+# Which columns make the gap?
+# ---------------------------
+# The difference between the mean scores of women and men can be split by column.
 
-model = ConstrainedNNClassifier(estimator=FrozenEstimator(incumbent), random_state=0, **rule)
+sample = train[:2000]
+GapContributionsDisplay.from_estimator(
+    incumbent, X.loc[sample], sensitive_features=groups["sex"][sample], reference_group="men"
+)
+plt.show()
+
+# %%
+# Search for a fairer alternative
+# -------------------------------
+# The *frontier* cross-validates two kinds of remedy. Given the incumbent as ``estimator``,
+# ``ConstrainedNNClassifier`` learns a small correction to its scores, which keeps its monotone
+# constraints. ``drop=3`` also refits the incumbent without each of the three columns that add most
+# to the gap, at its own approval rate. The gap is the larger of those by sex and by age.
+
+
+def profit(model, X, y):
+    """The mean for each applicant, if a loan earns 1 when it is repaid and otherwise loses 1."""
+    return np.mean(model.predict(X) * np.where(y == 1, 1, -1))
+
+
+model = ConstrainedNNClassifier(estimator=incumbent, cv=2, random_state=0, **rule)
 frontier = fairness_frontier(
     model,
     X.loc[train],
     y.loc[train],
     sensitive_features=groups.loc[train],
-    bounds=[0.1, 0.15, 0.2],
+    bounds=[0.1, 0.15],
+    drop=3,
+    scoring={"profit": profit},
     cv=2,
 )
+shown = ["bound", "dropped", "gap", "profit", "changed", "outcome_in", "outcome_out"]
+print(frontier[shown].round(3))
 ax = FrontierDisplay(frontier).plot().ax_
 ax.axvline(0.2, color="grey", linestyle="--")
 ax.set_title("Models to the left of the dashed line keep the rule")
 plt.show()
 
 # %%
+# ``changed`` is the share of the incumbent's decisions that differ. ``outcome_in`` and
+# ``outcome_out`` are the shares that repay among those who gain a loan and those who lose one.
+#
 # Fit the chosen alternative
 # --------------------------
-# An audit can confirm the rule on a sample only if the gap is well below 0.2. A stricter bound
-# costs little accuracy here, so we choose 0.15. With ``confidence=0.95``, ``fit`` also tests the
-# model on new applicants, whose outcomes it does not need. If the test passes, the bounds hold for
-# the population that those applicants came from, with 95% confidence.
+# Here the correction keeps the rule at the least cost. Had a dropped column done better,
+# ``refit_without(model, X, y, column)`` would give that model. An audit can confirm the rule on a
+# sample only if the gap is well below 0.2, so the bound is 0.15. With ``confidence=0.95``, ``fit``
+# also tests the model on new applicants, whose outcomes it does not need. If the test passes, the
+# bounds hold for the population that those applicants came from, with 95% confidence.
 
 model.set_params(bound={"sex": 0.15, "age": 0.15}, confidence=0.95)
 model.fit(
@@ -126,18 +168,39 @@ model.fit(
 print("Test passed:", model.feasible_)
 
 # %%
-# Give reasons to those declined
-# ------------------------------
+# Notices for those declined
+# --------------------------
 # A reason is a column that lowers the applicant's score, compared with the ``reference`` rows. Here
-# those are approved applicants. The plot shows how much each column counts for the first person.
+# those are approved applicants. ``feature_groups`` makes one reason of columns that belong
+# together. The plot shows how much each counts for the first person.
 
 X_test = X.loc[test]
-declined = X_test[model.predict(X_test) == 0].head(4)
-approved = X.loc[train][model.predict(X.loc[train]) == 1].head(200)
-print(declined.join(reason_codes(model, declined, reference=approved, top=2)).to_string())
-ax = ReasonsDisplay.from_estimator(model, declined.head(1), reference=approved).ax_
-ax.set_xlabel("Effect on the log-odds of approval")
+declined = X_test[model.predict(X_test) == 0].head(3)
+approved = X.loc[train][model.predict(X.loc[train]) == 1].head(100)
+work = {"kind of work": ["occupation", "employer"]}
+reasons = reason_codes(model, declined, reference=approved, top=2, feature_groups=work)
+print(declined.join(reasons).to_string())
+display = ReasonsDisplay.from_estimator(
+    model, declined.head(1), reference=approved, feature_groups=work
+)
+display.ax_.set_xlabel("Effect on the log-odds of approval")
 plt.show()
+
+# %%
+# A notice can also say what would get the loan. Here an applicant can only add schooling or hours,
+# and one more year counts as much as five more hours. ``decision_radius`` finds the cheapest such
+# change, and proves that none is cheaper or that none exists.
+
+advice = WDROBoundEstimator(
+    FrozenEstimator(model),
+    feature_scale={"schooling": 1, "weekly_hours": 5},
+    feature_direction=rising,
+    feature_range={"schooling": (0, 21), "weekly_hours": (1, 60)},
+    norm=1,
+    radius=0,
+)
+advice.fit(X_test.head(20), y.loc[test].head(20))
+print(advice.decision_radius(declined)[["change", "status"]].to_string())
 
 # %%
 # The report to sign
@@ -158,7 +221,8 @@ report = audit(
     bound=0.2,
     baseline=incumbent,
     reference=X.loc[train],
-    max_explained_rows=60,
+    max_explained_rows=40,
+    feature_groups=work,
     title="Loan approvals: the corrected model",
     label_names={0: "declined", 1: "approved"},
 )
@@ -177,6 +241,19 @@ print(before[["protected", "ratio", "gap", "gap_high", "bound", "verdict"]].roun
 # ``gap_high`` is the upper end of the gap's interval. ``report.to_html("audit.html")`` saves the
 # report as one file, which is shown at the end of this page.
 #
+# One file for production
+# -----------------------
+# The ONNX file holds the incumbent and its correction, and runs without Python. A fair score is not
+# a risk, so the file also gives the incumbent's own probabilities as ``risk``, for pricing.
+
+with tempfile.TemporaryDirectory() as folder:
+    to_onnx(model, Path(folder, "loans.onnx"))
+    session = InferenceSession(Path(folder, "loans.onnx"))
+label, risk = session.run(["label", "risk"], onnx_inputs(session, X_test))
+print("Same decisions:", (label == model.predict(X_test)).all())
+print("Same risk:", np.allclose(risk, incumbent.predict_proba(X_test)))
+
+# %%
 # Limits
 # ------
 # - The guarantee covers applicants from the same population. It is lost if you move the cut-off,
