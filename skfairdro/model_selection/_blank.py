@@ -9,10 +9,11 @@ from typing import Any, Self
 
 import numpy as np
 import pandas as pd
+from scipy import sparse
 from sklearn.base import BaseEstimator, TransformerMixin
 from sklearn.pipeline import Pipeline, make_pipeline
 
-from skfairdro._data.columns import distinct, holds_numbers, numbers
+from skfairdro._data.columns import distinct, holds_numbers
 from skfairdro._data.containers import (
     as_container,
     as_table,
@@ -20,15 +21,17 @@ from skfairdro._data.containers import (
     column_names,
     container_of,
     indexable,
+    is_frame,
     keep_columns,
     positions_of,
     sensitive_positions,
     take_rows,
     write_columns,
+    write_levels,
 )
 from skfairdro._estimator.cloning import seeded_clone
 from skfairdro._models.stack import ModelStack
-from skfairdro._utils.types import Indices, LibraryModel
+from skfairdro._utils.types import LibraryModel
 
 # The parameters of scikit-learn, LightGBM, XGBoost and CatBoost that may count inputs by position.
 _POSITIONAL = """monotonic_cst monotone_constraints interaction_cst interaction_constraints
@@ -49,10 +52,8 @@ class BlankColumns(TransformerMixin, BaseEstimator):
     def fit(self, X: Any, y: Any = None) -> Self:
         X, table = indexable(X), as_table(X)
         self.container_, self.names_ = container_of(X), column_names(table)
-        self.cells_ = [
-            _unlabelled(take_rows(keep_columns(X, [j]), _typical_row(column_at(table, j))))
-            for j in self._positions(X)
-        ]
+        columns = [column_at(table, j) for j in self._positions(X)]
+        self.cells_ = [(_typical(column), str(column.dtype)) for column in columns]
         return self
 
     def fit_transform(self, X: Any, y: Any = None) -> Any:
@@ -60,36 +61,47 @@ class BlankColumns(TransformerMixin, BaseEstimator):
             return self.transform(X)
         X = indexable(X)
         positions, rows = self._positions(X), np.random.default_rng(0).permutation(X.shape[0])
-        return _written(X, positions, take_rows(keep_columns(X, positions), rows))
+        mixed = write_columns(X, positions, take_rows(keep_columns(X, positions), rows))
+        return mixed.set_axis(X.index) if isinstance(X, pd.DataFrame) else mixed
 
     def transform(self, X: Any) -> Any:
         if container_of(X := indexable(X)) != self.container_:
             X = as_container(X, self.container_, self.names_)
         for j, cell in zip(self._positions(X), self.cells_, strict=True):
-            X = _written(X, [j], take_rows(cell, np.zeros(X.shape[0], np.intp)))
+            X = _filled(X, j, *cell)
         return X
 
     def _positions(self, X: Any) -> list[int]:
         return positions_of(self.columns, column_names(as_table(X)), "columns", "")
 
 
-def _typical_row(column: Any) -> Indices:
-    if holds_numbers(column):
-        values = numbers(column, "")
-        return np.argsort(values)[[np.count_nonzero(~np.isnan(values)) // 2]]
-    codes = distinct(column)[0]
-    commonest = np.bincount(codes[codes >= 0], minlength=1).argmax()
-    return np.argmax(codes == commonest, keepdims=True)
+def _typical(column: Any) -> Any:
+    """The median or the commonest level, as a plain value; NaN if every cell is missing."""
+    codes, values = distinct(column)
+    if not values:
+        return np.nan
+    counts = np.bincount(codes[codes >= 0])
+    if not holds_numbers(column):
+        return values[counts.argmax()]
+    order = np.argsort(values)
+    return values[order[counts[order].cumsum().searchsorted(counts.sum() / 2)]]
 
 
-def _unlabelled(row: Any) -> Any:
-    """The index may name a person."""
-    return row.reset_index(drop=True) if isinstance(row, pd.DataFrame) else row
-
-
-def _written(X: Any, positions: list[int], values: Any) -> Any:
-    written = write_columns(X, positions, values)
-    return written.set_axis(X.index) if isinstance(X, pd.DataFrame) else written
+def _filled(X: Any, position: int, value: Any, dtype: Any) -> Any:
+    """A copy of ``X`` with ``value`` all down one column, which had ``dtype`` at fit."""
+    if isinstance(X, pd.DataFrame):
+        if dtype == "category":  # the other levels stay, as a model may record them
+            levels = X.iloc[:, position].astype(dtype).cat.categories
+            dtype = pd.CategoricalDtype(
+                levels if value in levels or pd.isna(value) else [*levels, value]
+            )
+        X = X.copy()
+        X.isetitem(position, pd.Series(value, X.index).astype(dtype))
+        return X
+    if is_frame(X):
+        return write_levels(X, position, np.zeros(X.shape[0], np.intp), [value])
+    values = np.full((X.shape[0], 1), value, np.result_type(X.dtype, dtype))
+    return write_columns(X, [position], sparse.csr_array(values) if sparse.issparse(X) else values)
 
 
 def withhold(X: Any, columns: Any) -> Any:

@@ -1,4 +1,3 @@
-import pickle
 import warnings
 
 import matplotlib.pyplot as plt
@@ -6,6 +5,7 @@ import numpy as np
 import pandas as pd
 import polars as pl
 import pytest
+import skops.io
 from scipy import sparse
 from sklearn.base import clone
 from sklearn.compose import make_column_transformer
@@ -127,7 +127,8 @@ def encoded(model):
 def test_positions_and_names_keep_their_meaning(incumbent, column):
     X, y, _ = rows()
     X = pd.cut(X["proxy"], 3, labels=[*"abc"]).to_frame("area").join(X[["neutral", "mild"]])
-    model = pickle.loads(pickle.dumps(refit_without(incumbent, X, y, column, cv=2)))
+    saved = skops.io.dumps(refit_without(incumbent, X, y, column, cv=2))
+    model = skops.io.loads(saved, trusted=skops.io.get_untrusted_types(data=saved))
     scores = model.predict_proba(X)[:, 1]
     for name in ("area", "neutral"):
         shuffled = X.assign(**{name: X[name].array[::-1]})

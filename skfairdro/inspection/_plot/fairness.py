@@ -21,6 +21,7 @@ from skfairdro.model_selection import fairness_frontier
 
 _DEFAULT_RATES = ("selection_rate", "true_positive_rate", "false_positive_rate")
 _MOST_GROUPS = 300
+_BELOW = ABOVE | {"loc": "upper center", "bbox_to_anchor": (0.5, -0.16), "ncols": 2}
 
 
 class GroupRatesDisplay(Display):
@@ -199,7 +200,7 @@ class FrontierDisplay(Display):
         score = scores[0] if score is None else score
         if score not in scores:
             raise ValueError(f"score must be one of {scores}; got {score!r}.")
-        ax, gap = self._axes(ax), table["gap"]
+        ax, gap = self._axes(ax, 4.2 + 0.15 * len(dropped)), table["gap"]
         errors = np.maximum([gap - table["gap_low"], table["gap_high"] - gap], 0)
         options = {"fmt": "o-", "elinewidth": 0.8, "capsize": 2, **style}
         self.errorbar_ = ax.errorbar(gap, table[score], xerr=errors, **options)
@@ -225,7 +226,7 @@ class FrontierDisplay(Display):
             self.dropped_.append(_mark(ax, row, score, fmt="s^vPX"[k % 5]))
             marks.append((self.dropped_[-1], f"incumbent{of} without {row['dropped']}"))
         if marks:
-            place = ABOVE | {"ncols": 2} if len(dropped) else {}
+            place = _BELOW if len(dropped) else {}
             add_legend(
                 ax, [bars.lines[0] for bars, _ in marks], [text for _, text in marks], **place
             )

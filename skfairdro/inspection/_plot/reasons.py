@@ -19,7 +19,7 @@ from skfairdro.inspection._plot.base import ABOVE, Display, add_legend
 from skfairdro.metrics._comparison import label_text
 
 _AGAINST, _IN_FAVOUR, _OTHERS = "tab:red", "tab:blue", "tab:gray"
-_LONGEST_VALUE, _LONGEST_LINE = 30, 40  # characters
+_LONGEST_VALUE, _LONGEST_LINE = 30, 45  # characters
 _MOST_GROUPS = 10
 _UNITS = {"decision_function": "score", "predict_proba": "probability"}
 
@@ -85,7 +85,7 @@ class ReasonsDisplay(Display):
         unit = _UNITS.get(self.contributions.attrs.get("score"), "score")
         if self.pos_label is not None:
             unit += f" of a favourable outcome ({outcome(self.pos_label, None)})"
-        ax.set_xlabel(f"Effect on the {unit}", parse_math=False)
+        ax.set_xlabel(f"Effect on the {unit}", loc="right", parse_math=False)
         return self
 
     def _names(self) -> list[str]:
