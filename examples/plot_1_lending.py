@@ -75,11 +75,11 @@ groups = pd.DataFrame(
     }
 )
 shuffled = np.random.default_rng(0).permutation(len(X))
-train, new, test = np.split(shuffled, [6000, 20_000])
+train, new, test = np.split(shuffled[:23_000], [6000, 15_000])
 
 rising = {"schooling": 1, "weekly_hours": 1}
 incumbent = HistGradientBoostingClassifier(
-    max_iter=25, learning_rate=0.2, max_leaf_nodes=12, monotonic_cst=rising, random_state=0
+    max_iter=20, learning_rate=0.25, max_leaf_nodes=12, monotonic_cst=rising, random_state=0
 )
 incumbent.fit(X.loc[train], y.loc[train])
 print(X.loc[train].head(3))
@@ -127,7 +127,8 @@ def profit(model, X, y):
     return np.mean(model.predict(X) * np.where(y == 1, 1, -1))
 
 
-model = ConstrainedNNClassifier(estimator=incumbent, cv=2, random_state=0, **rule)
+quick = {"cv": 2, "max_epochs": 5, "hidden_layer_sizes": (16,)}  # to keep the example short
+model = ConstrainedNNClassifier(estimator=incumbent, random_state=0, **rule, **quick)
 frontier = fairness_frontier(
     model,
     X.loc[train],
@@ -199,7 +200,7 @@ advice = WDROBoundEstimator(
     norm=1,
     radius=0,
 )
-advice.fit(X_test.head(20), y.loc[test].head(20))
+advice.fit(X_test.head(8), y.loc[test].head(8))
 print(advice.decision_radius(declined)[["change", "status"]].to_string())
 
 # %%
