@@ -8,7 +8,7 @@ import pandas as pd
 
 from skfairdro._utils.text import column_label, rounded, some
 
-_NAMES_SHOWN = 30
+_UNITS_SHOWN, _NAMES_SHOWN = 8, 30
 
 
 class CertifiedTable(pd.DataFrame):
@@ -47,13 +47,13 @@ class CertifiedTable(pd.DataFrame):
     def _scope(self) -> list[str]:
         units, costs = (self.attrs.get(key, {}) for key in ("feature_scale", "category_cost"))
         moves = [f"{rounded(unit)} in {column_label(name)}" for name, unit in units.items()]
-        if len(units) > _NAMES_SHOWN and len(set(units.values())) == 1:
+        if len(units) > _UNITS_SHOWN and len(set(units.values())) == 1:
             moves = [f"{rounded(min(units.values()))} in each of {len(units):,} columns"]
         levels = [f"{cost:g} in {column_label(name)}" for name, cost in costs.items()]
         fixed = list(map(column_label, self.attrs.get("held_fixed", ())))
         signs = self.attrs.get("feature_direction", {})
         sentences = {
-            "Units: a distance of 1 is a change of {}.": moves,
+            "Units: a distance of 1 is a change of {}.": moves and [some(moves, most=_UNITS_SHOWN)],
             "A change of level is a distance of {}.": levels,
             "Can only rise: {}.": [column_label(name) for name in signs if signs[name] > 0],
             "Can only fall: {}.": [column_label(name) for name in signs if signs[name] < 0],

@@ -21,6 +21,7 @@ Leads = Callable[[Indices, Indices, Indices], Floats]
 
 _N_STEPPED, _N_PROBES, _PROBE_CELLS = 48, 144, 2**21
 _STEPS = [0, 0.1, 1, 3, 10, 100]  # in the columns' spreads
+_TOO_FAR = 1e9  # in those: a step back from such an outlier would land wherever rounding takes it
 _SLACK = 1e-3  # as a share of the outputs' size: enough for a model that computes in float32
 _SMALLEST = -12  # a logarithm of a probability below this may have been clipped
 
@@ -47,7 +48,9 @@ def _probes(own: Floats, spread: Floats, scale: Floats) -> tuple[Floats, Mask]:
     rng = np.random.default_rng(0)
     noise = rng.normal(size=own.shape)
     changed = rng.random(own.shape) < np.resize([0, 0.3, 1], len(own))[:, None]
-    values = np.where(changed, rng.permuted(own, axis=0) + noise * scale, own)
+    others = rng.permuted(own, axis=0)
+    changed &= ~(np.abs(others - own) / _TOO_FAR > spread)
+    values = np.where(changed, others + noise * scale, own)
     steps = np.zeros(len(own))
     steps[:_N_STEPPED] = np.resize(_STEPS, _N_STEPPED)
     values[:_N_STEPPED] = (own + noise * steps[:, None] * spread)[:_N_STEPPED]

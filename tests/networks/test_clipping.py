@@ -23,6 +23,7 @@ from skfairdro import (
     WDROBoundEstimator,
     WDROBoundRegressor,
 )
+from skfairdro.inspection import contributions
 
 pytestmark = pytest.mark.filterwarnings("ignore:The model (is|predicts)")
 QUICK = {"max_epochs": 15, "learning_rate": 0.02, "random_state": 0}
@@ -92,6 +93,19 @@ def test_only_the_sides_with_outliers_are_flat_also_after_saving(fitted):
     with pytest.warns(UserWarning, match="'pay' has a few values far from the rest"):
         linear = net().set_params(hidden_layer_sizes=()).fit(X, Y)
     assert slope(linear, pay=2e6) == pytest.approx(2 * slope(linear, pay=1e6))
+
+
+def test_a_code_that_is_too_large_to_step_back_from_is_certified_too():
+    rows = X.replace(999_999, 1e300)
+    model = WDROBoundEstimator(**QUICK | {"max_epochs": 3}).fit(rows, Y)
+    assert model.empirical_loss_ < model.lower_bound_ <= model.upper_bound_ < 0.5
+
+
+def test_contributions_add_up_to_the_score_of_a_clipped_row(fitted):
+    rows = around_the_limits(fitted)[::5]
+    found = contributions(fitted, rows, reference=X[:9])
+    rest = fitted.decision_function(rows) - found.sum(axis=1)
+    np.testing.assert_allclose(rest, fitted.decision_function(X[:9]).mean())
 
 
 def test_a_sparse_table_is_clipped_as_a_dense_one(fitted):
