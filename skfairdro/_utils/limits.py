@@ -75,6 +75,11 @@ EXPORTED_NOISE = Limit(
 EXPORTED_COLUMNS = Limit(
     2_000, "columns", "The export follows each of them through the steps and the estimator."
 )
+EXPORTED_LEVELS = Limit(
+    100_000_000,
+    "cells to follow (levels times the inputs of the estimator)",
+    "Merge rare levels, for example with the encoder's min_frequency, or use a TargetEncoder.",
+)
 EXPLAINED_COLUMNS = Limit(
     1_000,
     "columns to explain",

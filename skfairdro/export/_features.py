@@ -7,6 +7,7 @@ is written a second time here.
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,6 +16,7 @@ from skfairdro._data.columns import round_down
 from skfairdro._data.containers import slices
 from skfairdro._data.encoder import ColumnEncoder
 from skfairdro._data.levels import respell
+from skfairdro._utils import limits
 from skfairdro._utils.types import Array, Floats, Indices
 from skfairdro.export._graph import ML_DOMAIN, ROWS, Graph, Value
 from skfairdro.export._inputs import MATRIX, Layout
@@ -192,12 +194,16 @@ class Probed:
     function: Callable[[Any], Floats]
     blank: float = np.nan
 
+    @cached_property
+    def width(self) -> int:
+        return self.function(self.probes.write(np.tile(self.probes.base, (2, 1)))).shape[1]
+
     def at(self, columns: Indices, features: Indices, values: Floats) -> Floats:
         """Each of ``features`` where its column has a value. Columns share rows."""
         order, base = np.argsort(columns, kind="stable"), self.probes.base
         row, result = np.empty_like(order), np.empty(len(order))
         row[order] = np.arange(len(order)) - np.searchsorted(columns[order], columns[order])
-        size = max(_CELLS_AT_ONCE // max(len(base), features.max(initial=0)), 1)
+        size = max(_CELLS_AT_ONCE // max(len(base), self.width), 1)
         for start in range(0, row.max(initial=-1) + 1, size):
             part = np.flatnonzero(row // size == start // size)
             cells = np.tile(base, ((at := row[part] - start).max() + 1, 1))
@@ -212,6 +218,7 @@ class Probed:
     def features(self) -> Features:
         probes, blocks, tables = self.probes, list[Floats](), list[Table]()
         lines = [np.zeros((5, 0))]
+        limits.EXPORTED_LEVELS.check(sum(map(len, probes.levels)) * self.width, "The model")
         for part in slices(len(probes.columns), _COLUMNS_AT_ONCE):
             group = np.arange(len(probes.columns))[part]
             tried = [self._tried(k) for k in group]
@@ -230,7 +237,7 @@ class Probed:
         found, columns, slope, zero, fill = np.hstack(lines)
         found, columns = found.astype(np.intp), columns.astype(np.intp)
         moved = np.concatenate([found, *(table.features for table in tables)])
-        if len(fixed := np.delete(np.arange(blocks[0].shape[1]), moved)):
+        if len(fixed := np.delete(np.arange(self.width), moved)):
             tables.append(Table(0, fixed, [], blocks[0][[0, 0]][:, fixed]))
         # Where a line is about zero, its value shows nothing of the rounding of its intercept.
         anchor = round_down(0.0 - zero / slope, False, probes.width[columns])

@@ -114,8 +114,8 @@ def _export(model: Model, stack: ModelStack, X: Any) -> Any:
         limits.EXPORTED_NOISE.check(n_values, "The model")
     reader = Reader(rows=_sample(model, stack, X))
     part = reader.open(model, classes is None)
-    direct = isinstance(part.reading, FittedNet) and not stack.decider.steps
-    layout = Layout.of(reader, stack.outer.info.handle_unknown if direct else "ignore")
+    direct = isinstance(part.reading, FittedNet) and not part.opened.decider.steps
+    layout = Layout.of(reader, part.opened.stack.outer.info.handle_unknown if direct else "ignore")
     probes = Probes(reader, layout.columns)
     if not direct or part.incumbent is not None:
         limits.EXPORTED_COLUMNS.check(len(layout.columns), "The model")

@@ -159,6 +159,11 @@ INCUMBENTS = {
         3,
         with_new_level,
     ),
+    "lightgbm on objects": (
+        LGBMClassifier(**LIGHTGBM),
+        2,
+        lambda X: numbers_only(X).astype(object),
+    ),
     "histograms": (ensemble.HistGradientBoostingClassifier(max_iter=5), 2),
     "xgboost on sparse rows": (
         make_pipeline(prepared(one_hot(), sparse_threshold=1), XGBClassifier(**BOOSTING)),
@@ -316,6 +321,21 @@ def test_a_file_that_differs_from_predict_is_not_written(tmp_path):
     with pytest.raises(ValueError, match="differs from the model in 1 of the rows of X"):
         to_onnx(model, tmp_path / "model.onnx", X=X)
     assert not list(tmp_path.iterdir())
+
+
+def test_too_many_columns_or_levels_are_refused():
+    y, linear = np.arange(10_100) % 2, linear_model.RidgeClassifier()
+    wide = np.random.default_rng(0).normal(size=(20, 2001))
+    names = pd.DataFrame({"name": np.arange(10_100).astype(str), "age": y * 1.0})
+    steps = make_column_transformer((one_hot(), ["name"]), remainder="passthrough")
+    for estimator, X, message in [
+        (linear, wide, "2,001 columns"),
+        (make_pipeline(steps, linear), names, "Merge rare levels"),
+    ]:
+        frozen = FrozenEstimator(estimator.fit(X, y[: len(X)]))
+        model = WDROBoundEstimator(frozen, loss="hinge").fit(X[:20], y[:20])
+        with pytest.raises(ValueError, match=message):
+            to_onnx(model, X=X)
 
 
 def test_a_model_or_a_step_that_cannot_be_read_is_refused_by_name():

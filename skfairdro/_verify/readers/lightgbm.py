@@ -23,6 +23,7 @@ from skfairdro._verify.trees.ensemble import (
 )
 
 _ZERO = float(np.float32(1e-35))  # LightGBM reads all that is no larger than this as 0
+_DOUBLES = float, object  # the arrays that it does not round to float32
 _MEANS = dict.fromkeys(
     ["regression", "regression_l1", "huber", "fair", "quantile", "mape"], TreeLink()
 )
@@ -56,7 +57,7 @@ def read_lightgbm(model: LibraryModel, sample: Any, probability: bool) -> Ensemb
 
     def encode(inputs: Any) -> Floats:
         matrix = as_matrix(inputs, categories)
-        if container_of(inputs) in ("array", "sparse") and indexable(inputs).dtype != float:
+        if container_of(inputs) in ("array", "sparse") and indexable(inputs).dtype not in _DOUBLES:
             matrix = matrix.astype(np.float32).astype(np.float64)
         matrix[:, blanked] = np.where(abs(matrix[:, blanked]) <= _ZERO, np.nan, matrix[:, blanked])
         return matrix
