@@ -57,7 +57,7 @@ def to_onnx(model: Model, path: str | os.PathLike[str] | None = None, *, X: Any 
         with ``"<NA>"``. A model that was fitted on an array of numbers has one float64 matrix,
         ``X``. ``sensitive_columns`` are left out. The outputs are ``label`` and ``probabilities``
         (``scores`` under the hinge loss), or for a regressor ``prediction``. A correction also
-        gives ``risk``, which is its estimator's own answer.
+        gives ``risk``, its estimator's own answer, as ``predict_risk`` does.
 
     Raises
     ------
