@@ -74,7 +74,7 @@ NET = ConstrainedNNClassifier(
 FOREST = RandomForestClassifier(20, random_state=0)
 DESIGNS = {
     "1,000 rows": partial(logged, n_rows=1000),
-    "3,000 rows, 50 groups, 3 periods": partial(logged, n_rows=3000, n_groups=50, n_periods=3),
+    "3,000 rows, 12 groups": partial(logged, n_rows=3000, n_groups=12),
     "3,000 rows, 60 periods": partial(logged, n_rows=3000, n_periods=60),
     "3,000 rows, unequal weights, 12 periods": partial(logged, n_rows=3000, n_periods=12, spread=1),
     "1,000 people, 4 equal rows each, 12 periods": partial(

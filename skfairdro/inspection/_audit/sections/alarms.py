@@ -135,7 +135,10 @@ def _show_alarms(report: ReportData) -> Iterator[Block]:
         "An alarm means that the whole interval is off by more than a trifle. The intervals allow "
         "for the number of checks, so chance alone raises an alarm in at most 1 report of 20."
     ] * bool(lines)
-    if lacking := [text for name, text in _NEEDS.items() if name not in report.checks.index]:
+    lacking = [text for name, text in _NEEDS.items() if name not in report.checks.index]
+    if n_unknown := report.checks["subject"][report.checks["value"].isna()].nunique():
+        lacking.append(f"a gap in {n_unknown} of the periods, whose groups are too small")
+    if lacking:
         notes.append(f"Not checked: {'; and '.join(lacking)}.")
     yield Block("Alarms", [" ".join(notes)], alarms=lines, first_page=True)
 

@@ -151,7 +151,9 @@ def _show(report: ReportData) -> Iterator[Block]:
     """A plot for each group, and a table of their means."""
     if (table := report.calibration) is None or table.empty:
         return
-    settings, low, high = report.settings, 0.0, 1.0
+    most = table[["predicted", "observed_high"]].to_numpy().max()
+    settings, low = report.settings, 0.0
+    high = next((top for top in (0.02, 0.05, 0.1, 0.2, 0.5) if most <= top), 1.0)
     if settings["regression"]:
         what = "mean prediction against the mean true value"
         values = table[["predicted", "observed"]].to_numpy()

@@ -86,6 +86,8 @@ def _show(report: ReportData) -> Iterator[Block]:
     notes = [_MEANINGS[name] for name in table.index if name in _MEANINGS]
     if report.settings["pos_label"] is None and "auc" in table.index:
         notes.append("AUC is the mean over the classes, each against the rest.")
+    if report.details.get("risk") == "incumbent":
+        notes.append("These are of the model's own fair score, and not of the incumbent's risk.")
     compared = ["baseline"] * ("baseline" in table)
     if compared and "accuracy" in table.index:
         at = "its own cut-off" if report.matched_baseline is None else "the same selection rate"

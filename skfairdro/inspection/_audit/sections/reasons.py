@@ -65,7 +65,7 @@ def _compute(audit: Audit) -> dict[str, Any]:
     rng, X = np.random.default_rng(0), indexable(audited.X)
     samples = _samples(audited, most_rows, rng)
     if not samples:
-        return {"no_reasons": f"No group had {FEWEST_PEOPLE} rows with the unfavourable outcome."}
+        return {"no_reasons": f"No group had {FEWEST_PEOPLE} rows with the unfavourable decision."}
     rows = np.unique(np.concatenate(list(samples.values())))
     reference = X if reference is None else reference
     compared = np.sort(rng.permutation(count_rows(reference, "reference"))[:_REFERENCE_ROWS])
@@ -119,7 +119,7 @@ def _show(report: ReportData) -> Iterator[Block]:
     note = (
         f"A row's main reason is the column that lowers its score most, compared with {compared}. "
         "The shares are estimates from a random sample of each group's rows that had the "
-        f"unfavourable outcome.{largest_groups_note(table)}"
+        f"unfavourable decision.{largest_groups_note(table)}"
     )
     headings = ["group", "rows sampled", "commonest", "second", "third"]
     yield Block(title, [note], [TextTable.of(headings, rows)])
