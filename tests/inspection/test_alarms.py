@@ -10,7 +10,7 @@ import numpy as np
 import pandas as pd
 import polars as pl
 import pytest
-from scipy import stats
+from scipy import sparse, stats
 from scipy.special import expit
 from sklearn.ensemble import HistGradientBoostingClassifier, RandomForestClassifier
 from sklearn.frozen import FrozenEstimator
@@ -19,7 +19,7 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import FunctionTransformer
 from sklearn.svm import LinearSVC
 
-from skfairdro import ConstrainedNNClassifier, WDROBoundEstimator, audit
+from skfairdro import ConstrainedNNClassifier, ConstrainedNNRegressor, WDROBoundEstimator, audit
 from skfairdro.metrics import fairness_gap
 
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -272,3 +272,32 @@ def test_a_report_from_before_the_alarms_has_every_field_and_claims_no_check():
     old, new = pickle.loads((folder / "report.pkl").read_bytes()), audit(y_pred=[0, 1] * 5)
     assert vars(old).keys() == vars(new).keys() and old.settings.keys() == new.settings.keys()
     assert old.alarms is None and "Alarms" not in str(old) and "mean miss" in old.to_html()
+
+
+@pytest.mark.parametrize("kind", ["estimated", "strata", "classes", "amounts", "weights", "sparse"])
+def test_periods_go_with_every_other_option(kind):
+    X, y, sex = draw(300, 0)
+    model, share = LogisticRegression(), 0.1 + 0.8 * (sex == "f")
+    options = {"X": X, "y": y, "sensitive_features": sex, "period": list(np.arange(300) % 2)}
+    options |= {
+        "estimated": {"sensitive_features": None, "sensitive_proba": {"f": share, "m": 1 - share}},
+        "strata": {"control_features": X.b > 0},
+        "classes": {"y": y + (X.b > 1), "label_names": {2: "top"}, "by_attribute": True},
+        "amounts": {"y": X.a + y},
+        "weights": {"sample_weight": np.arange(300) % 3, "groups": np.arange(300) // 2},
+        "sparse": {"X": sparse.csr_array(X), "sensitive_features": None},
+    }[kind]
+    if kind == "classes":
+        options["sensitive_features"] = {"sex": sex, "b": X.b > 0}
+    model = (LinearRegression() if kind == "amounts" else model).fit(options["X"], options["y"])
+    report = audit(model, **options, baseline=model)
+    assert report.periods.value[:, "1"].notna().all() and len(report.periods) >= 6
+    assert not re.search(r"\bnan\b|<NA>", str(report) + report.to_html()) and report.to_dict()
+
+
+def test_the_risk_of_a_corrected_regressor_is_its_incumbents_prediction():
+    X, y, sex = draw(300, 0)
+    old = LinearRegression().fit(X + 1, X.a + y)
+    model = ConstrainedNNRegressor(estimator=FrozenEstimator(old), bound=0.2, max_epochs=2)
+    report = audit(model.fit(X, X.a + y, sensitive_features=sex), X, X.a + y)
+    assert report.alarms.expected.iloc[0] == pytest.approx(old.predict(X).mean())

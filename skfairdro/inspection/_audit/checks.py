@@ -19,6 +19,7 @@ from skfairdro.metrics._intervals.single import Estimate
 
 ALL_ROWS = "all rows"
 TRIFLE = 0.1  # of the figure that was expected
+_MOST_POINTS = 0.03
 _MOST_FALSE_ALARMS = 0.05
 _COLUMNS = [
     *("scope", "subject", "count", "value", "value_low", "value_high"),
@@ -49,8 +50,8 @@ class Check:
 
 
 def trifle_in_rate(rate: float) -> float:
-    """A tenth of the share of the rarer side: 3 points at 30% or 70%, and 1 point at 10%."""
-    return TRIFLE * min(rate, 1 - rate)
+    """A tenth of the share of the rarer side, such as 1 point at 10%, and at most 3 points."""
+    return min(TRIFLE * min(rate, 1 - rate), _MOST_POINTS)
 
 
 def run_checks(checks: Sequence[Check], alpha: float, periods: Sequence[str]) -> dict[str, Any]:

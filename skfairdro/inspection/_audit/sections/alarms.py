@@ -170,7 +170,7 @@ def _show_periods(report: ReportData) -> Iterator[Block]:
     note = (
         "A dashed line is what was predicted, asked for or tolerated. An alarm is red in the "
         "plots, and has a “!” in the table. The intervals allow for the number of checks. A dash "
-        "marks a period with too few people for a figure."
+        "marks a figure that has too few people, or nothing to compare with."
     )
     if "score_drift" in table.index:
         note += f" Score drift is {_opening(report, 'score_drift').replace('The', 'the', 1)}."

@@ -6,7 +6,7 @@ score, so that is the one that is judged.
 
 from collections.abc import Iterator
 from functools import partial
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -50,17 +50,15 @@ def _applies(audit: Audit) -> bool:
 def _risks(audited: AuditInputs) -> tuple[str, Floats | None]:
     """Whose score is the risk, and its columns; None if the incumbent gives only margins."""
     decider, net = audited.stack.decider, audited.stack.deciding_net
-    if net is None or net.incumbent is None:
+    if net is None or net.incumbent is None or not hasattr(decider.model, "predict_risk"):
         result = decider.info.result
         bounded = result and len(result.groups) and result.request.constraint
         return "fair" if bounded else "own", audited.probabilities
     if net.incumbent.method == "decision_function":
         return "incumbent", None
     with unscreened(), quietly():
-        risks = net.incumbent.targets(cast(Floats, net.encode(decider.inputs(audited.X)).scores))
-    if risks.ndim == 1:
-        risks = risks[:, None] if audited.regression else np.column_stack([1 - risks, risks])
-    return "incumbent", risks
+        risks = decider.model.predict_risk(decider.inputs(audited.X))
+    return "incumbent", risks.reshape(audited.n_rows, -1)
 
 
 def _compute(audit: Audit) -> dict[str, Any]:
