@@ -59,11 +59,7 @@ def with_limits(table: EncodedTable, y: Array, weight: Floats) -> EncodedTable:
         values, shares = column[present], weight[present] / weight[present].sum()
         median, typical = _median_and_distance(values, shares)
         offsets = (values - median) / typical
-        reach, far = _reach(offsets, y[present], shares), np.abs(offsets) > _FENCE
-        if y.dtype.kind == "f" and far.any():  # other columns can hide a tail that y follows
-            reach = max(
-                reach, _reach(offsets[far], y[present][far], shares[far] / shares[far].sum())
-            )
+        reach = _reach(offsets, y[present], shares)
         if (beyond := np.array([offsets.min() < -reach, offsets.max() > reach])).any():
             limits[beyond, j] = (median + typical * np.array([-reach, reach]))[beyond]
             mean, std = _moments(offsets.clip(-reach, reach), shares)
@@ -74,6 +70,23 @@ def with_limits(table: EncodedTable, y: Array, weight: Floats) -> EncodedTable:
 
 
 def _reach(offsets: Floats, y: Array, shares: Floats) -> float:
+    """How many typical distances from the median a column's limits are.
+
+    At the fence a net can still tell an outlier from the rest, however much that says about ``y``.
+    It loses only the differences among the outliers, and the trend that a regressor would follow.
+    """
+    if not (far := np.abs(offsets) > _FENCE).any():
+        return _FENCE
+    in_tail = _telling_reach(offsets[far], y[far], shares[far] / shares[far].sum())
+    if y.dtype.kind != "f":
+        return min(in_tail, _telling_reach(offsets, y, shares))
+    trend = np.polyfit(offsets[~far], y[~far], 1, w=np.sqrt(shares[~far]))
+    tails = offsets[far], offsets[far].clip(-_FENCE, _FENCE)
+    followed, flat = (shares[far] @ np.abs(np.polyval(trend, x) - y[far]) for x in tails)
+    return np.abs(offsets).max() if followed < flat else in_tail
+
+
+def _telling_reach(offsets: Floats, y: Array, shares: Floats) -> float:
     """The fence, or if a wider clip follows ``y`` better than chance allows, the widest as good."""
     farthest = np.abs(offsets).max()
     reaches = np.append(_REACHES[farthest > _REACHES], farthest)

@@ -80,6 +80,20 @@ def test_codes_for_missing_values_do_not_hide_the_other_values(kind):
     assert roc_auc_score(score > 0.5, model.predict_proba(rows)[:, 1]) > 0.95
 
 
+@pytest.mark.parametrize("kind", [WDROBoundEstimator, WDROBoundRegressor])
+def test_a_code_that_foretells_the_target_is_clipped_too(kind):
+    score = np.where(X["pay"] > 999, 9, SCORE / 3)
+    y = score if kind is WDROBoundRegressor else score > 0.8
+    assert kind(**QUICK | {"max_epochs": 0}).fit(X, y).encoder_.limits[1, 0] < 120
+
+
+def test_a_class_that_begins_far_in_a_tail_is_not_clipped_away():
+    amounts = np.random.default_rng(0).lognormal(0, 2, (600, 1))
+    y = amounts[:, 0] > 25
+    model = net(max_epochs=40).fit(amounts, y)
+    assert roc_auc_score(y, model.decision_function(amounts)) > 0.999
+
+
 def test_only_the_sides_with_outliers_are_flat_also_after_saving(fitted):
     def slope(model, **far):
         rows = X[:20].assign(**far)
