@@ -7,28 +7,23 @@ from typing import Any, ClassVar, Self
 import numpy as np
 import pandas as pd
 from sklearn.base import RegressorMixin, clone
-from sklearn.frozen import FrozenEstimator
 from sklearn.utils import get_tags
-from sklearn.utils.metadata_routing import MetadataRouter, MethodMapping
-from sklearn.utils.metaestimators import available_if
 from sklearn.utils.validation import check_is_fitted
 
 from skfairdro._data.containers import as_table, check_aligned, indexable, sensitive_positions
 from skfairdro._data.encoder import EncodedTable
 from skfairdro._data.groups.arguments import GroupData
 from skfairdro._data.groups.encode import MISSING_GROUPS
-from skfairdro._estimator.base import NetEstimator, declared
 from skfairdro._estimator.cloning import holds_frozen
 from skfairdro._estimator.correction.checks import CV, check_unseen, own_cut
 from skfairdro._estimator.correction.fitting import Correction, largest_memberships
 from skfairdro._estimator.correction.parameters import FitParameters
 from skfairdro._estimator.inputs import MONOTONIC_CST, FitInputs
-from skfairdro._estimator.wrapper import estimator_rule, reading_like
-from skfairdro._models.boosters import as_estimator, is_booster
-from skfairdro._models.incumbent import visible_rows
+from skfairdro._estimator.wrapper import estimator_rule
+from skfairdro._models.boosters import as_estimator
 from skfairdro._models.net import FittedNet
 from skfairdro._models.predictions import Predictions
-from skfairdro._models.probe import check_columns, check_module
+from skfairdro._models.probe import check_module
 from skfairdro._models.stack import ModelInfo
 from skfairdro._models.verdict import FairnessRequest, FairnessResult
 from skfairdro._training.extras import TrainingExtras, Vote
@@ -55,6 +50,7 @@ from skfairdro.fairness._confidence import (
     knows_the_labels,
     unconfirmed,
 )
+from skfairdro.fairness._correcting import CorrectingEstimator
 from skfairdro.fairness._cutoff import FloatingCut
 from skfairdro.fairness._enforce import (
     enforce,
@@ -73,7 +69,7 @@ Fit = tuple[FittedNet, EncodedTable, Predictions, FairnessResult]
 
 
 @dataclass(repr=False, eq=False)
-class FairEstimator(NetEstimator):
+class FairEstimator(CorrectingEstimator):
     """A ``NetEstimator`` with a ``constraint`` and a ``bound``."""
 
     constraint: Any = "auto"
@@ -94,7 +90,6 @@ class FairEstimator(NetEstimator):
     __metadata_request__fit: ClassVar = dict.fromkeys(GroupData._fields, True)
     __metadata_request__partial_fit: ClassVar = __metadata_request__fit
 
-    estimator_ = declared("net.incumbent.estimator")
     _rules: ClassVar[dict[str, Rule]] = {
         "cv": CV,
         "margin": NONE | options("auto") | number(0),
@@ -105,9 +100,6 @@ class FairEstimator(NetEstimator):
         "subgroup_depth": NONE | integer(1),
         "monotonic_cst": MONOTONIC_CST,
     }
-
-    def __sklearn_tags__(self) -> Any:
-        return reading_like(super().__sklearn_tags__(), self.estimator)
 
     def __skfairdro_info__(self) -> ModelInfo:
         return replace(super().__skfairdro_info__(), request=self._request)
@@ -124,49 +116,6 @@ class FairEstimator(NetEstimator):
         signs, names = self._net.signs, self._net.encoder.names
         index = pd.Index([names[j] for j in signs], name="column", tupleize_cols=False)
         return pd.DataFrame(list(signs.values()), index, ["sign", "basis"])
-
-    @property
-    def _fits_estimator(self) -> bool:
-        frozen = isinstance(self.estimator, FrozenEstimator) or is_booster(self.estimator)
-        return self.estimator is not None and not frozen
-
-    def get_metadata_routing(self) -> Any:
-        """This estimator's own requests, and those of an ``estimator`` that it fits.
-
-        Returns
-        -------
-        sklearn.utils.metadata_routing.MetadataRequest or MetadataRouter
-        """
-        if not self._fits_estimator:
-            return super().get_metadata_routing()
-        router = MetadataRouter(owner=type(self).__name__).add_self_request(self)
-        mapping = MethodMapping().add(caller="fit", callee="fit")
-        return router.add(estimator=self.estimator, method_mapping=mapping)
-
-    @available_if(lambda self: self.estimator is not None)
-    def predict_risk(self, X: Any) -> Floats:
-        """What ``estimator`` predicts before the correction, for pricing or triage.
-
-        A corrected score is moved to close a gap, so it is not a risk. This one is not bounded.
-
-        Parameters
-        ----------
-        X : DataFrame, array or sparse matrix of shape (n_samples, n_features)
-            The rows as :meth:`predict` takes them.
-
-        Returns
-        -------
-        ndarray of shape (n_samples, n_classes) or (n_samples,)
-            The estimator's ``predict_proba`` in the order of ``classes_``, or else its
-            ``decision_function``; for a regressor, its ``predict``.
-        """
-        check_is_fitted(self, "estimator_")
-        net = self._net
-        assert net is not None and net.incumbent is not None
-        self._encode(X, net.encoder)
-        rows = visible_rows(X, net.encoder, net.incumbent.estimator)
-        check_columns(net.incumbent.estimator, rows)
-        return net.incumbent.outputs(net.incumbent.as_read(rows))
 
     def set_params(self, **params: Any) -> Self:
         """Set parameters. A solver given by name becomes an object to take ``solver__*`` ones.
@@ -342,15 +291,6 @@ class FairEstimator(NetEstimator):
         task.refuse_probabilities_in(table)
         return net, table
 
-    def _check_correctable(self, stream: bool) -> None:
-        """Refuse the parameters that cannot go with ``estimator``."""
-        if self._weights_classes:
-            refuse("estimator", "class_weight")
-        if callable(self.module):
-            refuse("estimator", "your own module")
-        if (stream or self.warm_start) and self._fits_estimator:
-            refuse("estimator", "partial_fit" if stream else "warm_start=True")
-
     def _plan_test(
         self,
         task: FairnessTask,
@@ -441,10 +381,6 @@ class FairEstimator(NetEstimator):
                 "Pass sensitive_features to fit, or set sensitive_columns. In a Pipeline or a "
                 "search, sensitive_features must be routed. For no bound, set constraint=None."
             )
-
-    @property
-    def _weights_classes(self) -> bool:
-        return False
 
     @property
     def _bound_acted(self) -> bool:

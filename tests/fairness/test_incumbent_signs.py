@@ -5,6 +5,7 @@ import pickle
 import numpy as np
 import pandas as pd
 import pytest
+from scipy import sparse
 from sklearn import preprocessing as pre
 from sklearn.calibration import CalibratedClassifierCV
 from sklearn.compose import make_column_transformer
@@ -23,6 +24,7 @@ from sklearn.pipeline import make_pipeline
 from skfairdro import ConstrainedNNClassifier, ConstrainedNNRegressor, SmoothedClassifier, audit
 
 lightgbm, xgboost = pytest.importorskip("lightgbm"), pytest.importorskip("xgboost")
+polars = pytest.importorskip("polars")
 pytestmark = pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
 SIGNS, LISTED = {"income": 1, "debt": -1}, [1, -1, 0]
 PROVED = {"income": (1, "proved"), "debt": (-1, "proved")}
@@ -206,6 +208,16 @@ def test_named_signs_are_attacked_and_then_rest_on_the_incumbent():
     assert set(model.monotone_["basis"]) == {"assumed"} and worst_violation(model) < 1e-12
     table = audit(model, X[:200], sensitive_features=GROUP[:200]).monotone
     assert "incumbent" in table.loc["income", "constraint"]
+
+
+@pytest.mark.parametrize(
+    "convert", [np.asarray, sparse.csr_matrix, lambda X: polars.DataFrame(X.to_dict("list"))]
+)
+def test_the_attack_writes_its_rows_in_any_container(convert):
+    linear = frozen(LogisticRegression(), convert(OLD))
+    assert list(claims(linear, convert(X), monotonic_cst=[1, 0, 0]).values()) == [(1, "assumed")]
+    with pytest.raises(ValueError, match="may only rise with"):
+        claims(linear, convert(X), monotonic_cst=[1, 1, 0])
 
 
 def test_named_signs_replace_the_incumbents_and_are_proved_from_its_trees():

@@ -22,6 +22,11 @@ from skfairdro._verify import SignReader
 _N_ROWS, _N_VALUES = 128, 48  # that an attack on one column tries
 _ROUNDING = 1e-5  # of a score, in float32
 _STRAY = 0.05  # the share of its movement that may go against a sign which is kept, and not claimed
+_MEND = (
+    "In LightGBM, use monotone_constraints_method='basic' or 'intermediate', without "
+    "zero_as_missing."
+)
+_NAME = "Name the signs in monotonic_cst to have them tested, or set monotonic_cst={}."
 _WORDS = {1: "rise", -1: "fall"}
 
 
@@ -44,8 +49,7 @@ def correction_signs(table: ScoredTable, asked: dict[int, int] | None) -> dict[i
     if broken := [trials.name(j) for j, sign in signs.items() if not sign.basis]:
         warn(
             f"The trees of estimator do not keep the sign that it declares for {some(broken)}, so "
-            "none is claimed, although the correction adds no violation of its own. In LightGBM, "
-            "use monotone_constraints_method='basic' or 'intermediate', without zero_as_missing."
+            f"none is claimed, although the correction adds no violation of its own. {_MEND}"
         )
     return signs
 
@@ -88,13 +92,14 @@ class _Trials:
 
 
 def _inherited(trials: _Trials) -> dict[int, Sign]:
-    signs, doubtful = {}, []
+    signs, doubtful, advice = {}, [], _NAME
     for j, direction in trials.declared().items():
         basis = trials.basis(j, direction) if j in trials.encoder.numeric else None
         if basis in ("proved", "assumed"):
             signs[j] = Sign(direction, basis)
             continue
         doubtful.append(trials.name(j))
+        advice = f"Its trees can break them. {_MEND}" if basis == "broken" else advice
         if basis is not None:  # a step that is not known may reverse the column, or bend it
             changes = trials.sweep(j)[1]
             for each in (-direction, direction):
@@ -108,7 +113,7 @@ def _inherited(trials: _Trials) -> dict[int, Sign]:
             f"estimator has monotone constraints on {some(doubtful)}, which it cannot be proved to "
             "keep in the numeric columns of X, so the correction does not claim them. "
             + f"In {some(held)} it adds no violation of its own. " * bool(held)
-            + "Name the signs in monotonic_cst to have them tested, or set monotonic_cst={}."
+            + advice
         )
     return signs
 
