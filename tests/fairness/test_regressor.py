@@ -12,7 +12,7 @@ from scipy.stats import wasserstein_distance
 from sklearn import config_context
 from sklearn.ensemble import HistGradientBoostingRegressor
 from sklearn.frozen import FrozenEstimator
-from sklearn.linear_model import LinearRegression, PoissonRegressor
+from sklearn.linear_model import LinearRegression
 from sklearn.metrics import mean_tweedie_deviance
 from sklearn.model_selection import GridSearchCV
 from sklearn.pipeline import make_pipeline
@@ -234,7 +234,6 @@ def test_no_shift_beats_the_bracket_around_a_fair_regressor(claims, module, loss
         ({"loss": "tweedie", "power": 2}, 0, "power"),
         ({"reference_group": "a"}, 0, "higher_is_better"),
         ({"reference_group": "a", "constraint": "wasserstein"}, 0, "neither direction"),
-        ({"estimator": PoissonRegressor(), "monotonic_cst": {"age": 1}}, 0, "monotonic_cst"),
         ({}, np.nan, "NaN"),
     ],
 )

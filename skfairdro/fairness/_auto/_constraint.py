@@ -44,7 +44,7 @@ class Constraint:
         """The fewest steps of training in which the multipliers can settle."""
         return 0
 
-    pace = 1.0  # a factor on the steps of the multipliers
+    pace = 1.0  # a factor on the steps of a rate's multipliers
 
     def __init__(self, aim: Aim) -> None:
         self.cells, self.bound = cells, bound = aim.cells, aim.bound
@@ -105,7 +105,6 @@ class Constraint:
         if not self.multipliers.size:
             return
         size, bands = self.multipliers.shape, (-1, self.groups.strata.shape[1])
-        gain *= self.pace
         active = self.cells.counted & (share > 0) & (seen[1] >= 0)
         ends = (self.cells.ends[:, None] & active).reshape(2, *bands)
         active = active.reshape(bands)

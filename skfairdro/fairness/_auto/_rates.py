@@ -57,7 +57,7 @@ class RateConstraint(Constraint):
         seen = self._entries @ entries / max(self.cells.weight[rows].sum(), 1e-300)
         if self._varying:
             self._sums += 0.3 * (seen - self._sums)
-        self.step(seen, self._sums[1], self._gain)
+        self.step(seen, self._sums[1], self.pace * self._gain)
 
     def bands(self, point: Linearization, aim: Aim) -> list[LinearBand]:
         numerators, denominators = self.cells.fractions(point.predicted)
