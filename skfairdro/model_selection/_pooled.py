@@ -107,7 +107,10 @@ def _selection(decisions: Decisions, before: Array | None) -> dict[str, Any]:
 
 
 def _gap(decisions: Decisions, criterion: Criterion) -> tuple[float, float, float]:
-    """The gap and its interval: binomial for shares of rows, and otherwise by the bootstrap."""
+    """The gap and its interval: binomial for shares of rows, and otherwise by the bootstrap.
+
+    The interval is approximate, because it treats the models of the folds as one model.
+    """
     cells, predicted = decisions.cells(criterion), decisions.predicted
     gap = cells.gap(predicted, decisions.proba)
     warn_of_omissions(cells, gap)

@@ -99,7 +99,9 @@ class Architecture:
     additive_stem = False  # whether its stem gives a sum of one term for each raw column
 
     may_rescale = False  # whether the untrained net suits any scale of its inputs
-    decay_under_push = 0.0  # how many times its weight decay a multiplier of one adds
+    # How many times its weight decay a multiplier of one adds, so that it cannot learn each
+    # training row's group by heart.
+    decay_under_push = 0.0
     keeps_signs = False  # whether it can be monotone in chosen columns
 
     def __init__(self, module: nn.Module) -> None:

@@ -1,4 +1,7 @@
-"""A transformer for tables whose attention has a finite Lipschitz constant."""
+"""A transformer for tables whose attention has a finite Lipschitz constant.
+
+It has no layer normalization, whose constant is too large to be useful.
+"""
 
 import math
 from collections.abc import Mapping, Sequence

@@ -1,4 +1,8 @@
-"""The training method of ``solver="auto"``."""
+"""The training method of ``solver="auto"``.
+
+To read each row's decision from a member that leaves it out is the two-dataset method of Cotter et
+al. (arXiv 1807.00028), with no row lost.
+"""
 
 import math
 from collections.abc import Iterator, Sequence

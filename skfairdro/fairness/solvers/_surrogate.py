@@ -169,7 +169,10 @@ class Surrogate:
         return (self._scale * (np.array([deviation, -deviation]) - width))[self._kept], pullback
 
     def _distances(self, areas: Floats, to_logits: Pullback) -> tuple[Floats, Pullback]:
-        """Each group within ``bound / 2`` of the mixture: exact for two groups, else sufficient."""
+        """Each group within ``bound / 2`` of the mixture: exact for two groups, else sufficient.
+
+        It can then be stricter than the bound by up to a factor of two.
+        """
         deviation = areas - (self._share * areas).sum(axis=0)
         distance = 2 * np.abs(deviation).sum(axis=1, keepdims=True)
 
