@@ -13,7 +13,7 @@ extensions = [
     "sphinx.ext.autosummary",
     "sphinx_gallery.gen_gallery",
 ]
-exclude_patterns = ["_build", "benchmarks/results", "**/*.inc.md"]
+exclude_patterns = ["_build", "benchmarks/results"]
 html_theme = "furo"
 myst_enable_extensions = ["dollarmath"]
 myst_heading_anchors = 3
