@@ -36,6 +36,11 @@ def autograd_slopes(forward: Forward, name: str, y: Array, proba: Floats) -> Flo
             "differentiable torch operations, or for hard decisions a RateCriterion."
         )
     gradient, at = torch.autograd.grad(values.sum(), point)[0].numpy(), point.detach().numpy()
+    if np.isfinite(at).all() and (values.isnan().any() or np.isnan(gradient).any()):
+        raise ValueError(
+            f"The forward of {name} or its derivative is NaN for some rows, so training cannot "
+            "follow it. Keep the arguments of roots and logarithms above zero, as with clamp."
+        )
     if at.shape[1] == 1:
         return gradient
     return at * (gradient - (at * gradient).sum(axis=1, keepdims=True))  # through the softmax

@@ -259,11 +259,18 @@ class MeanCriterion(Criterion):
     """
 
     def __init_subclass__(cls) -> None:
-        """A ``forward`` replaces the inherited numpy methods, and needs no ``name``."""
-        if "forward" in vars(cls):
-            cls.name = vars(cls).get("name", cls.__name__)
-            for method in {"row_values", "row_slopes"} - vars(cls).keys():
-                setattr(cls, method, getattr(MeanCriterion, method))
+        """A ``forward`` replaces all that describes the values of a class further up."""
+
+        def distance(name: str) -> float:
+            return next((i for i, kind in enumerate(cls.__mro__) if name in vars(kind)), np.inf)
+
+        if cls.forward is MeanCriterion.forward:
+            return
+        if distance("forward") < distance("name"):
+            cls.name = cls.__name__
+        for name in ("row_values", "row_slopes", "needs_labels"):
+            if distance("forward") < distance(name):
+                setattr(cls, name, getattr(MeanCriterion, name))
 
     def forward(self, y: Tensor, proba: Tensor) -> Tensor:
         """``row_values`` for tensors. Each value must depend on its own row alone."""

@@ -68,7 +68,8 @@ def suited(criterion: Criterion, power: float | None) -> Criterion:
             f"{criterion.name} compares a classifier's decisions. For a regressor, use "
             "mean_parity, residual_parity, loss_parity or wasserstein."
         )
-    return DevianceParity(power) if isinstance(criterion, LossParity) else criterion
+    is_loss = getattr(type(criterion), "row_values", None) is LossParity.row_values
+    return DevianceParity(power) if is_loss else criterion  # a subclass may have values of its own
 
 
 def check_targets(y: Floats, power: float, name: str) -> None:

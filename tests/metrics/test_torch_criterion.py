@@ -11,7 +11,7 @@ from torch.nn import functional as F
 
 from skfairdro import ConstrainedNNClassifier, ConstrainedNNRegressor, audit
 from skfairdro.fairness.solvers import SOLVERS
-from skfairdro.metrics import LossParity, MeanCriterion, fairness_gap, fairness_scorer
+from skfairdro.metrics import LossParity, MeanCriterion, MeanParity, fairness_gap, fairness_scorer
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
@@ -93,3 +93,26 @@ def test_metrics_scorers_and_the_report_agree_with_the_built_in_one():
 def test_a_criterion_that_cannot_be_kept_is_refused(function, message):
     with pytest.raises(ValueError, match=message):
         ConstrainedNNClassifier(Given(function), max_epochs=1).fit(X, NUMBER > 0, **BY)
+
+
+class Distance:
+    def forward(self, y, proba):
+        return (proba[:, 0] - y).abs()
+
+
+@pytest.mark.parametrize("base", [MeanCriterion, LossParity, MeanParity])
+@pytest.mark.parametrize("mixed_in", [False, True])
+def test_the_verdict_is_on_the_forward_whichever_criterion_it_extends(base, mixed_in):
+    parts = ((Distance, base), {}) if mixed_in else ((base,), {"forward": Distance.forward})
+    criterion = type("Mine", *parts)()
+    assert criterion.name == "Mine" and criterion.needs_labels
+    model = ConstrainedNNRegressor(criterion, 9, margin=None, module="mlp", max_epochs=1)
+    errors = np.abs(model.set_params(random_state=0).fit(X, NUMBER, **BY).predict(X) - NUMBER)
+    assert model.gap_ == pytest.approx(np.ptp([errors[g == GROUP].mean() for g in (0, 1)]))
+
+
+def test_a_forward_that_gives_nan_is_blamed_and_not_the_learning_rate():
+    criterion = Given(lambda p: (p - 0.5).sqrt())
+    model = ConstrainedNNClassifier(criterion, module="mlp", max_epochs=3, random_state=0)
+    with pytest.raises(ValueError, match=r"forward of Given .* NaN"):
+        model.fit(X, NUMBER > 0, **BY)
