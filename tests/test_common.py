@@ -6,6 +6,7 @@ import pytest
 from sklearn.base import clone
 from sklearn.linear_model import LogisticRegression, Ridge
 from sklearn.utils.estimator_checks import parametrize_with_checks
+from torch import nn
 
 from skfairdro import (
     ConstrainedNNClassifier,
@@ -37,6 +38,15 @@ class GroupedRegressor(TakesGroups, ConstrainedNNRegressor):
     pass
 
 
+class Net(nn.Module):
+    def __init__(self, input_dim, output_dim, width=4):
+        super().__init__()
+        self.first, self.last = nn.Linear(input_dim, width), nn.Linear(width, output_dim)
+
+    def forward(self, x):
+        return self.last(self.first(x).tanh())
+
+
 GROUPED = Grouped(bound=0.9, min_group_size=1, **QUICK)
 ESTIMATORS = [
     GROUPED,
@@ -46,6 +56,7 @@ ESTIMATORS = [
     WDROBoundEstimator(LogisticRegression()),
     WDROBoundRegressor(Ridge()),
     ConstrainedNNClassifier(**QUICK),
+    ConstrainedNNClassifier(module=Net, max_epochs=25, learning_rate=0.2),
     SmoothedClassifier(n_samples=100, **QUICK),
     WDROBoundEstimator(**QUICK),
     WDROBoundRegressor(**QUICK),

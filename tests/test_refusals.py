@@ -139,6 +139,14 @@ CALLS = {
             checkpoint="unused", callbacks=[callbacks.Checkpoint(load_best=True)]
         ),
     },
+    "partial_fit": {
+        "a callback that picks an epoch": lambda: ConstrainedNNClassifier(
+            None, callbacks=[callbacks.EarlyStopping()]
+        ).partial_fit(X, Y),
+        "a scheduler that steps by batch": lambda: ConstrainedNNClassifier(
+            None, callbacks=[callbacks.LRScheduler("ExponentialLR", step_every="batch", gamma=0.9)]
+        ).partial_fit(X, Y),
+    },
     "InputShapeSetter": {
         "a module that is no class": lambda: fit(callbacks=[callbacks.InputShapeSetter()]),
     },

@@ -145,7 +145,7 @@ class PrefixedParameters(DescribedModel):
     def _callbacks_for(self, module: nn.Module, stream: bool) -> Named:
         """Those that the loop runs. An ``InputShapeSetter`` has done its work by then."""
         given = self._callbacks()
-        check_callbacks(given, module, resumes=self.checkpoint is not None and not stream)
+        check_callbacks(given, module, stream, resumes=self.checkpoint is not None)
         kept = [pair for pair in given if not isinstance(pair[1], InputShapeSetter)]
         if len(kept) < len(given) and not builds_module(self.module):
             refuse("InputShapeSetter", "a module that is no class")

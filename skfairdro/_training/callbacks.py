@@ -2,11 +2,12 @@
 
 import copy
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 from skorch.callbacks import (
     Checkpoint,
+    EarlyStopping,
     LoadInitState,
     LRScheduler,
     ParamMapper,
@@ -92,7 +93,7 @@ def _with_settings(callback: Any, settings: dict[str, Any]) -> Any:
     return callback
 
 
-def check_callbacks(callbacks: Sequence[tuple[str, Any]], module: nn.Module, resumes: bool) -> None:
+def check_callbacks(callbacks: Named, module: nn.Module, stream: bool, resumes: bool) -> None:
     """Refuse callbacks that would have no effect on ``module``, or a misleading one."""
     names = [name for name, _ in module.named_parameters()]
     for name, callback in callbacks:
@@ -100,7 +101,12 @@ def check_callbacks(callbacks: Sequence[tuple[str, Any]], module: nn.Module, res
             refuse("callbacks", "weights from another fit", name)
         if isinstance(callback, Checkpoint | TrainEndCheckpoint) and callback.f_pickle:
             refuse("callbacks", "f_pickle", name)
-        if isinstance(callback, Checkpoint) and callback.load_best and resumes:
+        loads_best = isinstance(callback, Checkpoint) and callback.load_best
+        if stream and (loads_best or isinstance(callback, EarlyStopping)):
+            refuse("partial_fit", "a callback that picks an epoch", name)
+        if stream and isinstance(callback, LRScheduler) and callback.step_every == "batch":
+            refuse("partial_fit", "a scheduler that steps by batch", name)
+        if loads_best and resumes:
             refuse("checkpoint", "Checkpoint(load_best=True)")
         if not getattr(callback, "use_caching", True):
             refuse("callbacks", "use_caching=False", name)

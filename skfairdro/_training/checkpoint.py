@@ -166,10 +166,7 @@ def _shaping_callbacks(callbacks: Named) -> list[Any]:
     """The callbacks that shape the weights, with their settings. Others may differ on resuming."""
     shaping = EarlyStopping | GradientNormClipping | LRScheduler | ParamMapper
     return [
-        [
-            type(each).__name__,
-            {k: getattr(v, "__qualname__", v) for k, v in vars(each).items() if k[-1] != "_"},
-        ]
+        [type(each).__name__, {k: as_plain(v) for k, v in vars(each).items() if k[-1] != "_"}]
         for _, each in callbacks
         if isinstance(each, shaping)
     ]

@@ -119,6 +119,15 @@ REFUSALS: dict[str, dict[str, str]] = {
             "a resumed fit would forget its best epoch. Use EarlyStopping(load_best=True)."
         ),
     },
+    "partial_fit": {
+        "a callback that picks an epoch": (
+            "each call is one epoch, on other rows. Leave it out, and end your own loop when a "
+            "score on held-out rows stops improving."
+        ),
+        "a scheduler that steps by batch": (
+            "it would start again with each chunk. Use step_every='epoch', for one step a chunk."
+        ),
+    },
     "InputShapeSetter": {
         "a module that is no class": "only a class is built for the table. Leave it out.",
     },
