@@ -1,10 +1,7 @@
 """What a wrapper adds to the fit of a net, its own or that of the estimator which it wraps."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from dataclasses import dataclass
-
-from torch import nn
 
 from skfairdro._data.encoder import ColumnEncoder, EncodedTable
 from skfairdro._models.net import FittedNet
@@ -44,15 +41,3 @@ class TrainingExtras:
     robust: bool = False
     strict: bool = False
     needs_units: bool = False
-
-
-@contextmanager
-def evaluating(module: nn.Module) -> Iterator[None]:
-    """Switch off dropout and batch statistics for a while."""
-    modes = [(part, part.training) for part in module.modules()]
-    module.eval()
-    try:
-        yield
-    finally:
-        for part, mode in modes:
-            part.training = mode

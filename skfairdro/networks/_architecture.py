@@ -109,7 +109,10 @@ class Architecture:
 
     def forward(self, batch: Batch) -> Tensor:
         """The logits of ``batch``, shaped as ``as_logits`` gives them."""
-        return as_logits(self.module(batch.dense().clone()))  # it may work in place
+        rows = batch.dense()
+        if len(rows) == 1:  # a squeeze would leave one row's logits looking like several rows'
+            return as_logits(self.module(rows.repeat(2, 1)))[:1]
+        return as_logits(self.module(rows.clone()))  # it may work in place
 
     @property
     def n_members(self) -> int:

@@ -12,7 +12,7 @@ from torch.nn import functional as F
 from skfairdro._data.containers import slices
 from skfairdro._data.encoder import Batch
 from skfairdro._data.movement import Movement
-from skfairdro._training.extras import evaluating
+from skfairdro._models.modules import evaluating
 from skfairdro._training.state import TrainingMethod, TrainingState
 from skfairdro._utils.norms import steepest
 from skfairdro._utils.types import Floats, Indices

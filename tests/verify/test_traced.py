@@ -109,6 +109,9 @@ TRACED = [
     lambda self, x: self.a(x) * self.settings.scale + (x if self.settings.skip else 0),
     lambda self, x: torch.cat([self.out(x).tanh(), x[:, [3, 0]], x[..., 1:2]], dim=-1),
     lambda self, x, mask=None: self.a(x.unsqueeze(1)).sum(1) if mask is None else x * mask,
+    lambda self, x: F.linear(x, F.normalize(self.w)) @ (self.w / torch.norm(self.w)),
+    lambda self, x: torch.cat([F.softmax(f(x), 1, dtype=x.dtype) for f in self.layers], 1),
+    lambda self, x: sum(layer(x) for layer in self.layers),
     in_a_loop,
     by_name,
     in_place,
@@ -220,6 +223,19 @@ def changing_a_view(self, x):
     return x
 
 
+def overlapping(self, x):
+    later = x[:, 1:]
+    later += x[:, :-1]  # torch reads sums that it has just written
+    return later
+
+
+def delegating(self, x):
+    def parts():
+        yield from [x, x]
+
+    return sum(parts())
+
+
 def masking(self, x):
     x[x > 1e6] = 0
     return x
@@ -304,13 +320,15 @@ REFUSED = {
         lambda self, x: x.softmax(0),
         lambda self, x: self.out(x) + x[:, 0],
         lambda self, x: torch.add(x, x, alpha=3),
+        lambda self, x: x + torch.as_tensor(data=x.clone()).sub(1e6).relu(),
         lambda self, x: torch.div(x, 1e-9, rounding_mode="floor"),
     ],
     "dropout stays active": [lambda self, x: F.dropout(x, 1e-9)],
     "rows interact": [lambda self, x: F.batch_norm(x, None, None, training=True)],
     "multiplies two": [lambda self, x: x * self.a(x).sigmoid()],
     "rounds to": [lambda self, x: x.float().double(), lambda self, x: x.to(torch.int64)],
-    "another view": [changing_a_view],
+    "another view": [changing_a_view, overlapping],
+    "not known to be safe": [delegating],
     "assigns to an item": [masking],
     "out of torch's sight": [lambda self, x: torch.DoubleTensor(x) + x],
     "no tensor that depends": [lambda self, x: self.std],
@@ -366,6 +384,32 @@ def hooked():
 def test_a_layer_that_may_do_more_than_it_shows_is_refused(build, reason):
     with pytest.raises(Uncertifiable, match=reason):
         read_module(net(lambda self, x: self.part(x), part=build()), 4)
+
+
+def test_an_unknown_python_is_refused(monkeypatch):
+    module = net(crossing)
+    with monkeypatch.context() as patch, pytest.raises(Uncertifiable, match="only on CPython"):
+        patch.setattr(sys, "version_info", (3, 99, 0, "final", 0))
+        read_module(module, 4)
+
+
+def test_a_squeeze_that_later_layers_would_see_is_refused():
+    squeezing = net(lambda self, x: x.view(-1, 1, 2, 2).squeeze())
+    module = nn.Sequential(squeezing, net(lambda self, x: x.sum(1)))
+    rows = torch.arange(8.0).view(2, 4)
+    assert not torch.equal(module(rows[:1]), module(rows)[0])
+    with pytest.raises(Uncertifiable, match="single row"):
+        read_module(module, 4)
+
+
+def test_a_sparse_matrix_is_read():
+    assert_traced(net(lambda self, x: x @ self.links, links=torch.eye(4).double().to_sparse()))
+
+
+def test_inference_mode_leaves_the_gain_of_slices_and_joins():
+    module = net(lambda self, x: torch.cat([x[:, [0, 0]], x], 1))
+    with torch.inference_mode():
+        assert chain_gain(read_module(module, 4)[0]) >= math.sqrt(3)
 
 
 def test_connections_that_double_the_stages_at_each_layer_are_refused_early():
@@ -448,3 +492,12 @@ def test_a_module_that_is_not_vouched_for_fits_with_trivial_bounds_and_the_reaso
     assert (found.loss.upper, found.error.upper) == (math.inf, 1)
     assert found.loss.lower > found.loss.empirical
     assert "isinstance" in model.reason_ and "isinstance" in found.loss.reason
+
+
+@pytest.mark.parametrize("n_outputs", [1, 2, 3])
+def test_a_single_row_is_predicted_as_it_was_certified_though_the_module_squeezes(n_outputs):
+    X, y = np.random.default_rng(0).normal(size=(30, 4)), np.arange(30) % max(n_outputs, 2)
+    module = net(lambda self, x: self.a(x)[:, : self.n_outputs].squeeze(), n_outputs=n_outputs)
+    model = WDROBoundEstimator(module=module, max_epochs=0).fit(X, y)
+    assert model.upper_bound_ < math.inf
+    np.testing.assert_allclose(model.predict_proba(X[:1]), model.predict_proba(X)[:1])

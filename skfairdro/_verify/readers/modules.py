@@ -25,6 +25,8 @@ from skfairdro.networks._curves.layers import CurveLayer
 from skfairdro.networks._tabular import ClippedLayer, InputLayer
 from skfairdro.networks._transformer import L2Attention, TokenLayer
 
+_ROOT = "module"  # the path of the outermost module
+
 
 def read_module(
     module: nn.Module, n_inputs: int, training: bool = False
@@ -35,7 +37,7 @@ def read_module(
     will be in evaluation mode. A ``TabularNet`` starts with its stem on the numeric columns.
     """
     _check_global_hooks()
-    stages, shape = _Reader("module", training, tensor_options(module)).read(module, (n_inputs,))
+    stages, shape = _Reader(_ROOT, training, tensor_options(module)).read(module, (n_inputs,))
     if len(shape) > 1:
         raise Uncertifiable(f"The module returns an array of shape {shape} for each row.")
     return stages, math.prod(shape)
@@ -62,7 +64,7 @@ def as_relu_layers(module: nn.Module, n_inputs: int) -> nn.Sequential | None:
 def check_layers(module: nn.Module) -> None:
     """Refuse a module in which any layer may not compute what its type does."""
     _check_global_hooks()
-    for path, layer in module.named_modules(prefix="module"):
+    for path, layer in module.named_modules(prefix=_ROOT):
         _Reader(path, False).check(layer)
 
 
@@ -108,6 +110,7 @@ class _Reader:
             raise self.refusal(layer, "is in training mode; call eval() on the module")
 
     def weights(self, tensor: Tensor) -> Tensor:
+        tensor = tensor.to_dense()  # such as a graph's adjacency
         if self.training:
             return tensor.to("cpu", torch.float64)
         return tensor.detach().to("cpu", torch.float64, copy=True)
@@ -147,7 +150,8 @@ def _traced(reader: _Reader, layer: nn.Module, shape: Shape) -> Read:
             reach = Reach(layer)
             if any(map(is_altered, reach.of_type(nn.Module))):  # in a plain list, say
                 raise Uncertifiable("it calls a layer that has a forward hook")
-            return read_forward(layer, reach, torch.zeros(shape, **reader.options), read_layer)
+            example = torch.zeros(shape, **reader.options)
+            return read_forward(layer, reach, example, read_layer, is_part=reader.path != _ROOT)
     except (Uncertifiable, RecursionError) as cause:
         raise reader.refusal(layer, f"has a forward that no trace can vouch for: {cause}") from None
 
@@ -265,6 +269,7 @@ def _average_pool(reader: _Reader, layer: nn.Module, shape: Shape) -> Read:
     after = _shape_after(reader, layer, layer.forward, shape)
     pool, width = _on_flat(layer.forward, shape), math.prod(after)
 
+    @torch.inference_mode(False)  # in which every derivative would be zero
     def gain(scale: Tensor) -> Tensor:
         # All weights have one sign, so these are the absolute sums of the rows and the columns.
         ones = torch.ones(1, math.prod(shape), dtype=torch.float64)

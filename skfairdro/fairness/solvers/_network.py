@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn.utils import parameters_to_vector
 
 from skfairdro._data.encoder import Batch
-from skfairdro._training.extras import evaluating
+from skfairdro._models.modules import evaluating
 from skfairdro._training.state import TrainingState
 from skfairdro._utils.refusals import refuse
 from skfairdro._utils.types import Floats, Indices

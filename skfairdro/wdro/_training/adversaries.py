@@ -12,7 +12,7 @@ from skfairdro._data.containers import densify
 from skfairdro._data.domain import Domain, Observed, extent
 from skfairdro._data.encoder import Batch, EncodedTable
 from skfairdro._data.points import Points
-from skfairdro._training.extras import evaluating
+from skfairdro._models.modules import evaluating
 from skfairdro._training.state import TrainingState
 from skfairdro._utils.norms import length, steepest, unit
 from skfairdro._utils.types import Floats, Indices, Mask

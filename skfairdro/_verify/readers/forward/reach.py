@@ -4,11 +4,13 @@ import builtins
 import dis
 import inspect
 import math
+import re
+import sys
 from argparse import Namespace
 from collections import OrderedDict
 from collections.abc import Iterable, Iterator
 from functools import lru_cache, partial
-from itertools import takewhile
+from itertools import pairwise, takewhile
 from types import (
     BuiltinFunctionType,
     CodeType,
@@ -55,6 +57,21 @@ _REFUSED_STEPS = {
     "PUSH_EXC_INFO": "has a try or with block, which may branch on an error",
     "IMPORT_NAME": "imports a module",
 }
+# Any release may change what a step does. One joins once the tests of the trace have run on it.
+_PYTHONS = ((3, 11), (3, 12), (3, 13), (3, 14))
+_KNOWN_STEPS = re.compile(
+    r"""NOP|RESUME|NOT_TAKEN|POP_TOP|COPY|SWAP|PUSH_NULL
+    |(LOAD|STORE|DELETE)_(FAST\w*|DEREF)|LOAD_CLOSURE|MAKE_CELL|COPY_FREE_VARS
+    |LOAD_(CONST|SMALL_INT|COMMON_CONSTANT|ASSERTION_ERROR|GLOBAL|ATTR|METHOD|SUPER_ATTR)
+    |UNARY_\w+|BINARY_(OP|SUBSCR|SLICE)|(COMPARE|CONTAINS|IS)_OP|TO_BOOL
+    |BUILD_(TUPLE|LIST|SET|MAP|CONST_KEY_MAP|SLICE|STRING)|UNPACK_(SEQUENCE|EX)
+    |LIST_(APPEND|EXTEND|TO_TUPLE)|SET_(ADD|UPDATE)|MAP_ADD|DICT_(MERGE|UPDATE)
+    |FORMAT_(VALUE|SIMPLE|WITH_SPEC)|CONVERT_VALUE
+    |(POP_)?JUMP_\w+|(GET|FOR|POP)_ITER|END_FOR
+    |KW_NAMES|PRECALL|CALL(_KW|_FUNCTION_EX|_INTRINSIC_1)?|MAKE_FUNCTION|SET_FUNCTION_ATTRIBUTE
+    |RETURN_(VALUE|CONST|GENERATOR)|YIELD_VALUE|RAISE_VARARGS|RERAISE""",
+    re.VERBOSE,
+)
 
 
 @lru_cache(maxsize=1024)
@@ -71,6 +88,9 @@ class Reach:
     """
 
     def __init__(self, module: nn.Module) -> None:
+        if sys.implementation.name != "cpython" or sys.version_info[:2] not in _PYTHONS:
+            first, *_, last = (f"{major}.{minor}" for major, minor in _PYTHONS)
+            raise Uncertifiable(f"its code can be checked only on CPython {first} to {last}")
         self._found: dict[int, Any] = {}
         self._names = {"forward"}
         self._holders: list[Any] = []
@@ -158,10 +178,10 @@ class Reach:
         cells = dict(zip(function.__code__.co_freevars, function.__closure__ or (), strict=True))
         steps = instructions(code)
         self._names.update(code.co_names)
+        if why := _why_refused(steps, cells):
+            raise Uncertifiable(f"{function.__qualname__} {why}")
         for at, step in enumerate(steps):
             name, before = step.argval, steps[at - 1]
-            if why := _why_refused(step, before, cells):
-                raise Uncertifiable(f"{function.__qualname__} {why}")
             if (before.opname, before.argval) == ("LOAD_GLOBAL", "super"):
                 continue  # the class in super(Net, self) is not called
             if step.opname == "LOAD_GLOBAL":
@@ -174,18 +194,20 @@ class Reach:
                 yield from self._uses(function, inner)
 
 
-def _why_refused(
-    step: dis.Instruction, before: dis.Instruction, cells: dict[str, Any]
-) -> str | None:
-    """``before`` is the previous step, and ``cells`` outlive the call."""
-    if step.opname in ("STORE_DEREF", "DELETE_DEREF") and step.argval in cells:
-        return _KEEPS_STATE
-    if step.opcode in dis.hasname and step.argval.startswith("__"):
-        return f"uses {step.argval}, which may hide a branch on types"
-    is_flag = before.opname == "LOAD_CONST" and isinstance(before.argval, bool | None)
-    if step.opname == "IS_OP" and not is_flag:
-        return "branches on the identity of objects, with is"
-    return _REFUSED_STEPS.get(step.opname)
+def _why_refused(steps: list[dis.Instruction], cells: dict[str, Any]) -> str | None:
+    """Why some code is refused for its own steps, if it is. ``cells`` outlive the call."""
+    for before, step in pairwise(steps):
+        if step.opname in ("STORE_DEREF", "DELETE_DEREF") and step.argval in cells:
+            return _KEEPS_STATE
+        if step.opcode in dis.hasname and step.argval.startswith("__"):
+            return f"uses {step.argval}, which may hide a branch on types"
+        is_flag = before.opname == "LOAD_CONST" and isinstance(before.argval, bool | None)
+        if step.opname == "IS_OP" and not is_flag:
+            return "branches on the identity of objects, with is"
+        if step.opname in _REFUSED_STEPS:
+            return _REFUSED_STEPS[step.opname]
+    unknown = [step.opname for step in steps if not _KNOWN_STEPS.fullmatch(step.opname)]
+    return f"has the bytecode {unknown[0]}, which is not known to be safe" if unknown else None
 
 
 def _followed(value: Any, name: str, steps: list[dis.Instruction]) -> tuple[Any, str]:

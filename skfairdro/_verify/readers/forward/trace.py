@@ -32,6 +32,7 @@ from skfairdro._verify.readers.forward.reach import Reach, instructions
 
 _N_ROWS = 3
 _ON_ROWS = "it depends on the number of rows"
+_SQUEEZED = f"{_ON_ROWS}, as its squeeze drops the axis of a single row"
 _SIZES = ("shape", "size", "dim", "ndim")
 _LOANS = {"__len__": _ON_ROWS, "dtype": "it branches on types, with dtype"}
 _VALUES = (
@@ -57,10 +58,13 @@ _ON_CONSTANTS = {
 }
 
 
-def read_forward(module: nn.Module, reach: Reach, example: Tensor, read_layer: ReadLayer) -> Read:
+def read_forward(
+    module: nn.Module, reach: Reach, example: Tensor, read_layer: ReadLayer, is_part: bool
+) -> Read:
     """The stages of ``module`` on rows like the one ``example``, and the shape of its answer.
 
-    Of several outputs it is the first, which skorch predicts from.
+    Of several outputs it is the first, which skorch predicts from. If it ``is_part`` of a larger
+    module, that may go on to compute with its answer.
     """
     x = example.expand(_N_ROWS, *example.shape).clone()
     trace = _Trace(x, reach.of_type(Tensor), read_layer)
@@ -79,6 +83,8 @@ def read_forward(module: nn.Module, reach: Reach, example: Tensor, read_layer: R
     value = trace.described(output[0] if isinstance(output, tuple) and output else output)
     if not isinstance(value, Value):
         raise Uncertifiable("it returns no tensor that depends on its input")
+    if trace.squeezed and is_part and value.shape:
+        raise Uncertifiable(_SQUEEZED)
     return list(value.stages), value.shape
 
 
@@ -114,7 +120,7 @@ class _Loan(NamedTuple):
         n_arguments = {"CALL": call.argval, "CALL_KW": (call.arg or 0) + 1}.get(call.opname, 0)
         if n_after >= n_arguments or later[0].opname in ("LOAD_ATTR", "LOAD_METHOD"):
             raise Uncertifiable(_LOANS[name])
-        return cls(name, frame, range(later[0].offset, call.offset + 1))
+        return cls(name, frame, range(later[0].offset, later[len(between) + 1].offset))
 
     def repaid(self, name: str, args: tuple[Any, ...]) -> tuple[Any, ...]:
         """The arguments of the next operation, if that is the one."""
@@ -178,18 +184,21 @@ class _Trace(TorchFunctionMode):
         call = Call(func, *described, self.read_layer)
         first: Any = call.args[0] if args else None
         in_place = name in _IN_PLACE or kwargs.get("inplace") or (name[-1] == "_" != name[-2])
-        if "out" in kwargs or (in_place and not isinstance(first, Value)):
+        if kwargs.get("out") is not None or (in_place and not isinstance(first, Value)):
             raise Uncertifiable(f"it keeps state between calls, with {name}")
-        if _holds(RowCount, described) and name not in ("view", "reshape"):
+        operands = _found(Value, described)
+        if in_place and any(x is not first and x.memory is first.memory for x in operands):
+            raise Uncertifiable("it changes a tensor in place by another view of it")
+        if _found(RowCount, described) and name not in ("view", "reshape"):
             raise Uncertifiable(_ON_ROWS)
-        if not _holds(Value, first if func in CASTS else described):
-            if _holds(RowCount, described) or not (name in _ON_CONSTANTS or func in CASTS):
+        if not (_found(Value, first) if func in CASTS and args else operands):
+            if _found(RowCount, described) or not (name in _ON_CONSTANTS or func in CASTS):
                 raise _Unknown(name)
             if isinstance(result := func(*args, **kwargs), Tensor):
                 self.known[id(result)] = result, result
             return result
         if self.squeezed and (name in (*_SIZES, *_LOANS) or getattr(first, "shape", True)):
-            raise Uncertifiable(f"{_ON_ROWS}, as its squeeze drops the axis of a single row")
+            raise Uncertifiable(_SQUEEZED)
         if name in (*_SIZES, *_LOANS, "device"):
             return self._answer(name, lambda: func(*args, **kwargs), first, *args[1:], **kwargs)
         value = self._read(call, name)
@@ -234,7 +243,8 @@ class _Trace(TorchFunctionMode):
         return result
 
 
-def _holds(kind: type, arguments: Any) -> bool:
-    found: list[Any] = []
-    map_aggregate(arguments, found.append)
-    return any(isinstance(part, kind) for part in found)
+def _found(kind: type, arguments: Any) -> list[Any]:
+    """Those of some nested arguments that are of this kind."""
+    parts: list[Any] = []
+    map_aggregate(arguments, parts.append)
+    return [part for part in parts if isinstance(part, kind)]
