@@ -5,7 +5,6 @@ import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from operator import attrgetter
 from typing import Any, ClassVar
 
 import numpy as np
@@ -16,10 +15,10 @@ from sklearn.utils.validation import check_is_fitted, validate_data
 from skfairdro._data.containers import as_table, check_aligned, container_of
 from skfairdro._data.encoder import ColumnEncoder, EncodedTable
 from skfairdro._data.screening import HANDLE_UNKNOWN
+from skfairdro._estimator.attributes import FittedState
 from skfairdro._estimator.correction.checks import categorical_for
 from skfairdro._estimator.correction.fitting import is_continued
 from skfairdro._estimator.inputs import FitInputs, changed_since_fit
-from skfairdro._estimator.prefixed import PrefixedParameters
 from skfairdro._estimator.saving.state import dump_state, load_state
 from skfairdro._models.boosters import is_booster
 from skfairdro._models.incumbent import cross_fitted, visible_rows
@@ -27,11 +26,10 @@ from skfairdro._models.modules import adopt_module, resolve_device, threads_for
 from skfairdro._models.net import FittedNet
 from skfairdro._models.predictions import IDENTITY, Link, Predictions
 from skfairdro._models.probe import check_columns
-from skfairdro._models.stack import DescribedModel, ModelInfo, Role, describe
+from skfairdro._models.stack import ModelInfo, Role, describe
 from skfairdro._models.verdict import FairnessResult
 from skfairdro._training.callbacks import CALLBACKS
 from skfairdro._training.checkpoint import (
-    Carried,
     FitCheckpoint,
     method_states,
     restore_methods,
@@ -72,58 +70,10 @@ _PRIVATE_STATE = ("_net", "_fairness", "_carried", "_encoder", "_movement", "_ob
 _ARCHITECTURE = Rule(
     options(*ARCHITECTURES).description, lambda name: options(*ARCHITECTURES).accepts(name)
 )
-_WITHOUT_RESULT = (
-    "on fairness until it has fitted a fair estimator itself. Around a frozen one, read that "
-    "estimator's attributes, or measure this model's predictions with fairness_gap."
-)
-
-
-def declared(path: str) -> Any:
-    """A fitted attribute that is read from the estimator's ``ModelInfo``, so it is never stale."""
-
-    def read(model: DescribedModel) -> Any:
-        part, _, rest = path.partition(".")
-        if (value := getattr(describe(model), part)) is None:
-            cause = _WITHOUT_RESULT if part == "result" else "until it is fitted."
-            raise AttributeError(f"{type(model).__name__} has no {part} {cause}")
-        value = attrgetter(rest)(value) if rest else value
-        return value.copy() if isinstance(value, np.ndarray | pd.Series | pd.DataFrame) else value
-
-    return property(read, doc=":meta private:")
-
-
-class _FittedState(PrefixedParameters):
-    """What a fit sets. It is declared here, since a dataclass would take it for parameters."""
-
-    _net: FittedNet | None = None
-    _fairness: FairnessResult | None = None
-    _carried: Carried = Carried()  # replaced, never changed
-    estimator: Any
-    classes_: Array  # absent from a regressor
-    seed_: int
-    history_: pd.DataFrame
-    n_iter_: int
-
-    encoder_ = declared("encoder")
-    module_ = declared("net.module")
-    gap_ = declared("result.gap")
-    cross_fitted_gap_ = declared("result.cross_fitted_gap")
-    cross_fitted_interval_ = declared("result.cross_fitted_interval")
-    feasible_ = declared("result.feasible")
-    coverage_ = declared("result.coverage")
-    groups_ = declared("result.groups")
-
-    @property
-    def _classes(self) -> Array | None:
-        return getattr(self, "classes_", None)
-
-    @property
-    def _epochs_done(self) -> int:
-        return len(self.history_) if hasattr(self, "history_") else 0
 
 
 @dataclass(repr=False, eq=False, kw_only=True)
-class NetEstimator(_FittedState):
+class NetEstimator(FittedState):
     """An estimator that owns a net. Its fields are the parameters that all estimators share."""
 
     hidden_layer_sizes: Any = "auto"

@@ -5,7 +5,8 @@ from typing import Any
 from sklearn.base import ClassifierMixin
 
 from skfairdro._data.labels import class_indices, find_classes, read_labels
-from skfairdro._estimator.base import NetEstimator, declared
+from skfairdro._estimator.attributes import declared
+from skfairdro._estimator.base import NetEstimator
 from skfairdro._utils.types import Array, Floats, Indices
 
 

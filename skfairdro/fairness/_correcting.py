@@ -7,7 +7,8 @@ from sklearn.utils.metadata_routing import MetadataRouter, MethodMapping
 from sklearn.utils.metaestimators import available_if
 from sklearn.utils.validation import check_is_fitted
 
-from skfairdro._estimator.base import NetEstimator, declared
+from skfairdro._estimator.attributes import declared
+from skfairdro._estimator.base import NetEstimator
 from skfairdro._estimator.wrapper import reading_like
 from skfairdro._models.boosters import is_booster
 from skfairdro._models.incumbent import visible_rows

@@ -27,12 +27,11 @@ from skfairdro._utils.types import Floats, Indices
 from skfairdro.fairness._cutoff import Cutoff
 from skfairdro.metrics._cells import Cells, GroupedRows
 from skfairdro.metrics._comparison import Comparison
-from skfairdro.metrics._criteria import (
-    Criterion,
+from skfairdro.metrics._criteria import Criterion, resolve_criteria
+from skfairdro.metrics._favourable import (
     are_flags,
     check_one_sided,
     find_positive,
-    resolve_criteria,
     unknown_favourable,
 )
 from skfairdro.metrics._gaps import shape_gaps

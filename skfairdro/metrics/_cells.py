@@ -20,13 +20,8 @@ from skfairdro._models.predictions import IDENTITY, Link, Predictions
 from skfairdro._utils.refusals import refuse
 from skfairdro._utils.text import count_of_rows
 from skfairdro._utils.types import Floats, Indices, Mask
-from skfairdro.metrics._criteria import (
-    Criterion,
-    MeanCriterion,
-    RateCriterion,
-    Wasserstein,
-    check_one_sided,
-)
+from skfairdro.metrics._criteria import Criterion, MeanCriterion, RateCriterion, Wasserstein
+from skfairdro.metrics._favourable import check_one_sided
 from skfairdro.metrics._regression import DevianceParity, suited
 from skfairdro.metrics._transport import farthest_pair
 

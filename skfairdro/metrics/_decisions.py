@@ -21,7 +21,8 @@ from skfairdro._utils.types import Array, Classifier, Floats, Indices, Model
 from skfairdro._utils.validation import check_sample_weight
 from skfairdro.metrics._cells import GroupedRows
 from skfairdro.metrics._comparison import Comparison
-from skfairdro.metrics._criteria import Criterion, LevelCriterion, check_one_sided, find_positive
+from skfairdro.metrics._criteria import Criterion, LevelCriterion
+from skfairdro.metrics._favourable import check_one_sided, find_positive
 from skfairdro.metrics._regression import check_targets, suited
 
 

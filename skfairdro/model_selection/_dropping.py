@@ -32,7 +32,7 @@ from skfairdro._utils.text import Held
 from skfairdro._utils.types import Estimator, Floats, Indices, LibraryModel
 from skfairdro._utils.validation import NONE, number
 from skfairdro.metrics._comparison import Comparison
-from skfairdro.metrics._criteria import are_flags, find_positive, unknown_favourable
+from skfairdro.metrics._favourable import are_flags, find_positive, unknown_favourable
 from skfairdro.model_selection._blank import withhold, without
 from skfairdro.model_selection._folds import Outcome, Split, at_rate, measure, run_all, split_rows
 

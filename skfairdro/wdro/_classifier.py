@@ -26,7 +26,8 @@ from skfairdro._utils.validation import (
     options,
 )
 from skfairdro.metrics._comparison import Comparison
-from skfairdro.metrics._criteria import Criterion, find_positive
+from skfairdro.metrics._criteria import Criterion
+from skfairdro.metrics._favourable import find_positive
 from skfairdro.metrics._group_options import group_arguments
 from skfairdro.wdro._base import RobustEstimator
 from skfairdro.wdro._brackets import (

@@ -29,15 +29,9 @@ from skfairdro._utils.types import Classifier, Floats
 from skfairdro._utils.validation import check_sample_weight
 from skfairdro.inspection._audit.inputs import AuditInputs, ask_scores, by_class, predict
 from skfairdro.metrics._comparison import Comparison
-from skfairdro.metrics._criteria import (
-    Criterion,
-    LevelCriterion,
-    are_flags,
-    counts_errors,
-    resolve_criteria,
-    unknown_favourable,
-)
+from skfairdro.metrics._criteria import Criterion, LevelCriterion, counts_errors, resolve_criteria
 from skfairdro.metrics._decisions import Decisions, power_of
+from skfairdro.metrics._favourable import are_flags, unknown_favourable
 from skfairdro.metrics._group_options import find_comparisons
 
 _WIDEST_RATIO = 1e100  # of weights, whose squares must not vanish

@@ -26,12 +26,11 @@ from skfairdro.metrics._criteria import (
     REGRESSION_CRITERIA,
     Criterion,
     LevelCriterion,
-    are_flags,
     counts_errors,
-    needs_favourable,
     resolve_criteria,
 )
 from skfairdro.metrics._decisions import Decisions
+from skfairdro.metrics._favourable import are_flags, needs_favourable
 from skfairdro.metrics._gaps import stack_tables
 from skfairdro.metrics._intervals.single import (
     Estimate,

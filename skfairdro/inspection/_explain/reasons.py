@@ -14,7 +14,7 @@ from skfairdro._utils.settings import cpu_by_default
 from skfairdro._utils.types import Classifier
 from skfairdro._utils.validation import integer
 from skfairdro.inspection._explain.dummies import warn_of_absent_levels
-from skfairdro.metrics._criteria import find_positive, unknown_favourable
+from skfairdro.metrics._favourable import find_positive, unknown_favourable
 
 
 @cpu_by_default()

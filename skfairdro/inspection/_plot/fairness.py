@@ -16,7 +16,7 @@ from skfairdro.inspection._audit.arguments import read_inputs
 from skfairdro.inspection._audit.layout import group_heading, group_titles
 from skfairdro.inspection._audit.sections.groups import group_table
 from skfairdro.inspection._plot.base import ABOVE, Display, add_legend
-from skfairdro.metrics._criteria import are_flags, unknown_favourable
+from skfairdro.metrics._favourable import are_flags, unknown_favourable
 from skfairdro.model_selection import fairness_frontier
 
 _DEFAULT_RATES = ("selection_rate", "true_positive_rate", "false_positive_rate")

@@ -20,13 +20,12 @@ from skfairdro.metrics._comparison import Comparison
 from skfairdro.metrics._criteria import (
     Criterion,
     RateCriterion,
-    check_one_sided,
-    find_positive,
     own_criterion,
     resolve_criteria,
     resolve_criterion,
 )
 from skfairdro.metrics._decisions import power_of
+from skfairdro.metrics._favourable import check_one_sided, find_positive
 from skfairdro.metrics._group_options import find_comparisons
 from skfairdro.wdro._ball import Ball
 from skfairdro.wdro._worst_case.sample import Sample

@@ -25,7 +25,8 @@ from skfairdro.inspection._audit.claim.claim import Assumption, Caveat, Claim, R
 from skfairdro.inspection._audit.claim.match import GroupMatch
 from skfairdro.inspection._audit.inputs import AuditInputs
 from skfairdro.metrics._comparison import label_text, listed
-from skfairdro.metrics._criteria import Criterion, counts_errors, needs_favourable
+from skfairdro.metrics._criteria import Criterion, counts_errors
+from skfairdro.metrics._favourable import needs_favourable
 from skfairdro.metrics._intervals.single import Estimate
 
 # Their fit_transform gives what transform gives afterwards, unless a step inside does not.

@@ -23,7 +23,7 @@ from skfairdro.inspection._audit.layout import (
     largest_groups_note,
 )
 from skfairdro.inspection._audit.section import Audit, Section
-from skfairdro.metrics._criteria import unknown_favourable
+from skfairdro.metrics._favourable import unknown_favourable
 
 _ROWS, _CELLS = 400, 2**13  # explained by default
 _WIDEST = 200  # columns, by default
