@@ -34,8 +34,6 @@ $(INSTALLED): pyproject.toml
 	$(BIN)/pip install --quiet -e ".[dev]"
 	touch $@
 
-# error-parity asks for NumPy 1, but runs on NumPy 2. It solves with ECOS.
 .venv/benchmarks: $(INSTALLED)
 	$(BIN)/pip install --quiet -e ".[dev,peers]"
-	$(BIN)/pip install --quiet --no-deps error-parity ecos
 	touch $@

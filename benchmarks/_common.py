@@ -4,6 +4,7 @@ import argparse
 import time
 from pathlib import Path
 
+import numpy as np
 import pandas as pd
 import torch
 from sklearn.model_selection import train_test_split
@@ -31,14 +32,21 @@ def read(folder, name):
     return pd.read_parquet(folder / f"{name}.parquet")
 
 
-def load_national(folder, state=None):
-    """ACS income rows of all states or of one: inputs, labels, and sex, race and state."""
+def load_national(folder):
+    """ACS income rows of all states: inputs, labels, and sex, race and state."""
     frame = read(folder, "acs_income_2018_us_sample")
-    if state is not None:
-        frame = frame[frame["STATE"] == state].reset_index(drop=True)
     X = frame.drop(columns=["PINCP", "SEX", "RAC1P", "ST", "STATE"])
     X = X.astype(dict.fromkeys(ACS_CATEGORIES, "category"))
     return X, frame["PINCP"].astype(int), frame[["SEX", "RAC1P", "STATE"]]
+
+
+def load_fashion(folder):
+    """Fashion-MNIST as rows of pixels in [0, 1], with its 2,000 test images last, and labels."""
+    if folder is None:
+        raise SystemExit("This benchmark reads fashion_mnist_12k.npz: pass its folder as --data.")
+    images = np.load(folder / "fashion_mnist_12k.npz")
+    X = np.concatenate([images["X_train"], images["X_test"]]).reshape(-1, 784) / 255
+    return X, np.concatenate([images["y_train"], images["y_test"]])
 
 
 def load_by_sex(folder, name):
@@ -73,14 +81,15 @@ def split(X, y, sensitive, seed):
     return train_test_split(X, y, sensitive, test_size=0.3, stratify=y, random_state=seed)
 
 
+def timed(function, *args, **options):
+    """What the call returns, and its CPU seconds."""
+    start = time.process_time()
+    return function(*args, **options), time.process_time() - start
+
+
 def cpu_seconds(function, repeats=1):
     """The least CPU time that ``function()`` takes in some calls."""
-    times = []
-    for _ in range(repeats):
-        start = time.process_time()
-        function()
-        times.append(time.process_time() - start)
-    return min(times)
+    return min(timed(function)[1] for _ in range(repeats))
 
 
 def fastest(jobs, repeats):
@@ -91,7 +100,9 @@ def fastest(jobs, repeats):
 
 def report(folder, name, table, floatfmt=".3f"):
     """Print a table, and write it as Markdown for the manual to include."""
-    text = table.to_markdown(index=False, floatfmt=floatfmt)
+    text = (
+        table.astype(object).where(table.notna(), None).to_markdown(index=False, floatfmt=floatfmt)
+    )
     print(f"\n{name}\n{text}", flush=True)
     folder.mkdir(parents=True, exist_ok=True)
     (folder / f"{name}.md").write_text(text + "\n", encoding="utf-8")

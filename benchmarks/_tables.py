@@ -1,4 +1,4 @@
-"""The tables on which accuracy is compared with boosting, and the LightGBM recipe."""
+"""The tables on which accuracy is compared with boosting, and the LightGBM recipes."""
 
 import lightgbm
 import numpy as np
@@ -68,12 +68,23 @@ OTHER_TABLES = {
     ),
     "Wages": ("cps1988_wages", "wage > 700", "ethnicity == 'afam'", "wage ethnicity"),
 }
+TEXAS = {
+    "Texas": (
+        "hmda_2022_texas",
+        "approved == 1",
+        "`applicant_race-1` == 3",
+        "approved applicant_race-1 applicant_sex applicant_age",
+    )
+}
 
 
-def load(folder, name):
-    """At most 50,000 shuffled rows: inputs with text and codes as categories, labels, groups."""
-    file, outcome, group, dropped = (TABLES | STUDENTS | OTHER_TABLES)[name]
-    frame = read(folder, file).sample(frac=1, random_state=0)[:MOST_ROWS].reset_index(drop=True)
+def load(folder, name, most_rows=MOST_ROWS):
+    """Shuffled rows: inputs with text and codes as categories, labels and groups."""
+    file, outcome, group, dropped = (TABLES | STUDENTS | OTHER_TABLES | TEXAS)[name]
+    frame = read(folder, file).sample(frac=1, random_state=0)[:most_rows].reset_index(drop=True)
+    if name == "Texas":  # these numbers arrive as text, because a few cells say "Exempt"
+        for column in ("loan_to_value_ratio", "property_value"):
+            frame[column] = pd.to_numeric(frame[column], errors="coerce")
     X = frame[COMPAS] if name == "COMPAS" else frame.drop(columns=dropped.split())
     codes = list(X) if name == "Dutch census" else [*ACS_CATEGORIES, *COVERAGE_CATEGORIES]
     text = [c for c in X if c in codes or not pd.api.types.is_numeric_dtype(X[c])]
@@ -81,11 +92,13 @@ def load(folder, name):
     return X.astype(dict.fromkeys(text, "category")), frame.eval(outcome).astype(int), groups
 
 
-def fit_lightgbm(X, y, seed, **options):
-    """Find the number of trees by early stopping on an eighth of the rows, then refit on all.
+def booster(seed):
+    """LightGBM at its defaults."""
+    return lightgbm.LGBMClassifier(n_jobs=1, verbose=-1, random_state=seed)
 
-    With an ``objective`` among the options, it is a regressor.
-    """
+
+def fit_lightgbm(X, y, seed, **options):
+    """Find the number of trees by early stopping on an eighth of the rows, then refit on all."""
     settings = {
         "learning_rate": 0.03,
         "num_leaves": 20,
@@ -96,11 +109,8 @@ def fit_lightgbm(X, y, seed, **options):
         "verbose": -1,
         "random_state": seed,
     } | options
-    regression = "objective" in options
-    kind = lightgbm.LGBMRegressor if regression else lightgbm.LGBMClassifier
-    strata = None if regression else y
-    parts = train_test_split(X, y, test_size=1 / 8, stratify=strata, random_state=seed)
-    probe = kind(n_estimators=2000, **settings)
+    parts = train_test_split(X, y, test_size=1 / 8, stratify=y, random_state=seed)
+    probe = lightgbm.LGBMClassifier(n_estimators=2000, **settings)
     stopping = [lightgbm.early_stopping(50, verbose=False)]
     probe.fit(parts[0], parts[2], eval_X=parts[1], eval_y=parts[3], callbacks=stopping)
-    return kind(n_estimators=probe.best_iteration_, **settings).fit(X, y)
+    return lightgbm.LGBMClassifier(n_estimators=probe.best_iteration_, **settings).fit(X, y)

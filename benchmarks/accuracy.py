@@ -1,37 +1,18 @@
-"""Test AUC and CPU time of the default net beside boosting, and beside its own additive model."""
+"""Test AUC and CPU time of the default net beside boosting."""
 
-import time
 import warnings
 from functools import partial
 
-import numpy as np
 import pandas as pd
-from _common import parser, report, split
-from _tables import OTHER_TABLES, STUDENTS, TABLES, fit_lightgbm, load
+from _common import parser, report, split, timed
+from _tables import OTHER_TABLES, TABLES, booster, fit_lightgbm, load
 from catboost import CatBoostClassifier
-from lightgbm import LGBMClassifier
 from sklearn.metrics import roc_auc_score
-from tqdm.auto import tqdm
 
 from skfairdro import ConstrainedNNClassifier
 
-SEEDS = range(10, 20)
+SEEDS = 10, 11, 12
 SMALL = 10_000  # rows; CatBoost takes up to a minute on a larger table, which gets one split
-LATE = [
-    "NumberOfTime30-59DaysPastDueNotWorse",
-    "NumberOfTime60-89DaysPastDueNotWorse",
-    "NumberOfTimes90DaysLate",
-]
-MONOTONE = {
-    "Give Me Some Credit": dict.fromkeys(["RevolvingUtilizationOfUnsecuredLines", *LATE], 1)
-    | {"MonthlyIncome": -1},
-    "Adult": dict.fromkeys(["education-num", "hours-per-week", "capital-gain"], 1),
-}
-
-
-def timed(fit, *args, **kwargs):
-    start = time.process_time()
-    return fit(*args, **kwargs), time.process_time() - start
 
 
 def auc(model, X, y):
@@ -53,75 +34,38 @@ def as_text(X):
 def compare(data, seed):
     X, X_test, y, y_test, *_ = split(*data, seed)
     fits = {
-        "ours": ConstrainedNNClassifier(None, random_state=seed).fit,
-        "default LightGBM": LGBMClassifier(n_jobs=1, verbose=-1, random_state=seed).fit,
-        "tuned LightGBM": partial(fit_lightgbm, seed=seed),
-        "default CatBoost": partial(fit_catboost, seed=seed),
+        "skfairdro": ConstrainedNNClassifier(None, random_state=seed).fit,
+        "LightGBM": booster(seed).fit,
+        "Tuned LightGBM": partial(fit_lightgbm, seed=seed),
+        "CatBoost": partial(fit_catboost, seed=seed),
     }
     scores, seconds = {}, {}
     for name, fit in fits.items():
-        model, seconds[f"s, {name}"] = timed(fit, X, y)
-        scores[f"AUC, {name}"] = auc(model, as_text(X_test) if "Cat" in name else X_test, y_test)
-    return scores | seconds
+        model, seconds["seconds", name] = timed(fit, X, y)
+        scores["AUC", name] = auc(model, as_text(X_test) if "Cat" in name else X_test, y_test)
+    return pd.Series(scores | seconds)
 
 
-def beside_additive(data, seed):
-    X, X_test, y, y_test, *_ = split(*data, seed)
-    net = partial(ConstrainedNNClassifier, None, random_state=seed)
-    models = {"AUC, default": net(), "AUC, additive": net(hidden_layer_sizes=())}
-    return {name: auc(model.fit(X, y), X_test, y_test) for name, model in models.items()}
-
-
-def by_table(folder, names, measure, seeds_for):
-    """The mean of what ``measure`` gives on the splits of each table."""
+def by_table(folder, names):
     rows = {}
-    for name in tqdm(names):
+    for name in names:
         data = load(folder, name)
-        rows[name] = pd.DataFrame([measure(data, s) for s in seeds_for(len(data[0]))]).mean()
-    return pd.DataFrame(rows).T
-
-
-def largest_fall(model, X, signs):
-    """The most that a logit moves the wrong way as one column of a row sweeps its values."""
-    rows, worst = X[:100], 0.0
-    for column, sign in signs.items():
-        values = np.unique(X[column].dropna())
-        values = np.union1d(values[:: len(values) // 200 + 1], np.linspace(*values[[0, -1]], 100))
-        swept = rows.iloc[np.arange(len(rows)).repeat(len(values))]
-        logits = model.decision_function(swept.assign(**{column: np.tile(values, len(rows))}))
-        worst = max(worst, -(sign * np.diff(logits.reshape(len(rows), -1))).min())
-    return worst
-
-
-def compare_monotone(data, signs, seed):
-    X, X_test, y, y_test, groups, _ = split(*data, seed)
-    boosted = fit_lightgbm(X, y, seed, monotone_constraints=[signs.get(c, 0) for c in X])
-    free = ConstrainedNNClassifier(None, monotonic_cst=signs, random_state=seed).fit(X, y)
-    fair = ConstrainedNNClassifier(bound=0.002, monotonic_cst=signs, random_state=seed)
-    fair.fit(X, y, sensitive_features=groups)
-    return {
-        "AUC, monotone net": auc(free, X_test, y_test),
-        "AUC, monotone LightGBM": auc(boosted, X_test, y_test),
-        "largest wrong move of a logit": max(largest_fall(m, X_test, signs) for m in (free, fair)),
-    }
+        seeds = SEEDS if len(data[0]) < SMALL else SEEDS[:1]
+        rows[name] = pd.DataFrame([compare(data, seed) for seed in seeds]).mean()
+    table = pd.DataFrame(rows).T
+    table.loc["**Mean**"] = table.mean()
+    return table
 
 
 def main():
     args = parser(__doc__).parse_args()
     warnings.simplefilter("ignore")
-    for result, names in (("accuracy", TABLES), ("accuracy_other", OTHER_TABLES)):
-        table = by_table(args.data, names, compare, lambda n: SEEDS[: 3 if n < SMALL else 1])
-        table.loc["**Mean**"] = table.mean()
-        report(
-            args.output, result, table.reset_index(names="table"), ("", *[".4f"] * 4, *[".1f"] * 4)
-        )
-    table = by_table(args.data, TABLES | STUDENTS, beside_additive, lambda _: SEEDS)
-    report(args.output, "accuracy_additive", table.reset_index(names="table"), ".4f")
-    rows = []
-    for name, signs in MONOTONE.items():
-        runs = pd.DataFrame([compare_monotone(load(args.data, name), signs, s) for s in SEEDS[:2]])
-        rows.append({"table": name, **runs.iloc[:, :2].mean(), **runs.iloc[:, 2:].max()})
-    report(args.output, "accuracy_monotone", pd.DataFrame(rows), ("", ".4f", ".4f", ".0e"))
+    X, y, _ = load(args.data, "German credit")
+    ConstrainedNNClassifier(None, max_epochs=1).fit(X, y)  # so that no time includes an import
+    for result, names in (("accuracy_other", OTHER_TABLES), ("accuracy", TABLES)):
+        table = by_table(args.data, names)
+        cells = table["AUC"].map("{:.4f}".format) + table["seconds"].map(" ({:.2f})".format)
+        report(args.output, result, cells.reset_index(names="Table"))
 
 
 if __name__ == "__main__":

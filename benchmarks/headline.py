@@ -8,6 +8,7 @@ from _common import RESULTS
 README = RESULTS.parents[2] / "README.md"
 TABLE = re.compile(r"(?<=<!-- headline -->\n).*?(?=<!-- end headline -->)", re.DOTALL)
 HEADER = "What was measured", "skfairdro", "Compared with", "We are"
+UNSEEN = ["Dutch census, sex", "Texas, race", "Wages, ethnicity"]  # they chose no default
 
 
 def table(name, *index):
@@ -18,71 +19,82 @@ def table(name, *index):
     return pd.DataFrame(rows, columns=header).set_index(list(index))
 
 
-def compared(what, ours, theirs, peer, form, higher_is_better, level=0.0):
-    """A row of the table. Figures that differ by at most ``level`` count as level."""
-    ours, theirs = float(ours), float(theirs)
-    ahead = (ours > theirs) == higher_is_better
-    outcome = "level" if abs(ours - theirs) <= level else "ahead" if ahead else "**behind**"
-    return what, form.format(ours), f"{form.format(theirs)} ({peer})", outcome
+def number(cell, position=0):
+    """One of the numbers in a cell such as ``5% (0.768)``."""
+    return float(re.findall(r"-?[\d.]+", cell)[position]) if cell else float("nan")
 
 
-def score(what, ours, theirs, peer):
-    return compared(what, ours, theirs, peer, "{:.3f}", True, level=0.002)
+def compared(what, ours, peers, form, higher_is_better, level):
+    """A row with the best of ``peers``. Figures that differ by at most ``level`` count as level."""
+    peers = pd.Series(peers)
+    peer = peers.idxmax() if higher_is_better else peers.idxmin()
+    ahead = (ours > peers[peer]) == higher_is_better
+    outcome = "level" if abs(ours - peers[peer]) <= level else "ahead" if ahead else "**behind**"
+    return what, form.format(ours), f"{form.format(peers[peer])} ({peer})", outcome
 
 
-def duration(what, ours, theirs, peer, unit="s"):
-    return compared(what, ours, theirs, peer, f"{{:.1f}} {unit}", False, level=0.1 * float(theirs))
+def score(what, ours, peers):
+    return compared(what, ours, peers, "{:.3f}", True, level=0.002)
 
 
-def percent(cell):
-    """The share in a cell such as ``2/200 (1.0%)``."""
-    return re.search(r"([\d.]+)%", cell)[1]
+def duration(what, ours, peers, form="{:.1f} s"):
+    return compared(what, ours, peers, form, False, level=0.1 * ours)
 
 
-def fairness_rows():
-    settings = table("new_rows", "Setting")
-    both = settings.loc[settings["Rows suffice"].eq("yes") & settings["OxonFair"].ne("")]
-    broken = both[["default", "fairlearn", "OxonFair"]].map(percent).astype(float).mean()
-    peer = broken.drop("default").idxmin()
-    what = f"Default fits whose bound on parity new people break, mean of {len(both)} settings"
-    yield compared(what, broken["default"], broken[peer], peer, "{:.0f}%", False)
-    tables = table("accuracy", "table")
-    mean, small = tables.loc["**Mean**"], tables.loc["German credit"]
-    times = ["CPU s, ours under the bound", "CPU s, LightGBM"]
-    what = "Test AUC without a fairness bound, mean of ten public tables"
-    yield score(what, mean["AUC, default"], mean["AUC, LightGBM"], "LightGBM")
-    what = "Time to fit under a bound, mean of those tables"
-    yield duration(what, *mean[times], "LightGBM, no bound")
-    yield duration("The same on the smallest, of 700 rows", *small[times], "LightGBM, no bound")
-    adult = table("incumbent", "Table", "Method").loc["Adult"]
-    both = adult.loc[["**skfairdro**, cross-fitted", "fairlearn ExponentiatedGradient"]]
-    what = "Test accuracy of LightGBM on Adult, once its gap by sex is brought within 0.02"
-    yield score(what, *both["Test accuracy"], "fairlearn")
-    yield duration("Time to make that correction", *both["CPU s"], "fairlearn")
-    claims = table("confidence_one_gap", "rows", "method").loc["5000"]
-    claims = claims.loc[["confidence=0.95", "fairlearn"], "claimed and broken"]
-    what = "Fits that claim a bound which new people then break (with `confidence=0.95`)"
-    yield compared(what, *map(percent, claims), "fairlearn", "{:.1f}%", False)
+def share(what, ours, peers):
+    return compared(what, ours, peers, "{:.0f}%", False, level=2)
+
+
+def promised(what, ours, most, source):
+    """A row for a share that no peer promises."""
+    outcome = "within it" if ours <= most else "**over it**"
+    return what, f"{ours:.1f}%", f"{most}% ({source})", outcome
+
+
+def bound_rows():
+    broken = table("new_rows", "Setting")[["skfairdro", "fairlearn", "OxonFair"]].map(number)
+    mean = broken.loc[UNSEEN].mean()
+    what = "Fits whose bound on parity new people break, on three tables"
+    yield share(what, mean.pop("skfairdro"), mean)
+    what = "The same for equal opportunity among four races, three of them small"
+    yield promised(what, broken.loc["Income, four races", "skfairdro"], 10, "our aim")
+    counts = table("confidence", "Setting")[["Fits", "Claims", "False claims"]].map(number)
+    total = counts[counts["Claims"] > 0].sum()  # a setting that never claims would flatter us
+    what = "Fits with `confidence=0.95` that claim a bound which the population breaks"
+    yield promised(what, 100 * total["False claims"] / total["Fits"], 5, "our promise")
+
+
+def accuracy_rows():
+    mean = table("accuracy_other", "Table").loc["**Mean**"]
+    auc, seconds = mean.map(number), mean.map(lambda cell: number(cell, 1))
+    yield score("Test AUC without a bound, on four tables", auc.pop("skfairdro"), auc)
+    yield duration("Time of that fit", seconds.pop("skfairdro"), seconds, "{:.2f} s")
+
+
+def correction_rows():
+    runs = table("correction", "Table", "Method").map(number)
+    peers = runs[runs.index.get_level_values("Method").str.match("fairlearn|OxonFair")]
+    best = peers.loc[peers["Our lead"].dropna().groupby("Table").idxmin()].mean()
+    what = "Accuracy of corrected LightGBM at an equal test gap, on three tables"
+    theirs = {"the better of fairlearn and OxonFair": best["Accuracy"]}
+    yield score(what, best["Accuracy"] + best["Our lead"], theirs)
+    ours = runs.xs("**skfairdro**", level="Method")["Seconds"].mean()
+    yield duration("Time to fit and correct it", ours, peers["Seconds"].groupby("Method").mean())
 
 
 def robustness_rows():
-    classes = table("smoothing_worst_class", "data", "recipe").loc["satimage"]
-    recipes = classes.loc[["reweighting + SmoothAdv", "Gaussian"]]
-    for what, column in (
-        ("Share of the worst class that is correct and certified, on satimage", "worst class"),
-        ("The same over all classes", "overall"),
-    ):
-        yield compared(what, *recipes[column], "plain smoothing", "{:.0f}%", True)
-    times = table("smoothing_speed", "net", "method").loc["16-128-128-26", "ms a row"]
-    both = times[["`certify`", "ART, best batch size"]]
-    yield duration("Time to certify one row by smoothing", *both, "ART", "ms")
-    trees = table("wdro_trees", "order", "norm", "radius").loc[("inf", "inf", "0.5")]
+    times = table("smoothing_speed", "Net").loc["16-128-128-26"].map(number)
+    times = times.rename({"Plain loop": "a plain torch loop"})
+    what = "Time to certify one row of 16 columns by smoothing"
+    yield duration(what, times.pop("skfairdro"), times, "{:.1f} ms")
+    trees = table("certificates_trees", "Order", "Norm", "Radius").loc[("inf", "inf", "0.5")]
     what = "Time to prove the exact worst error of 100 trees, if 2,000 rows change a little"
-    yield duration(what, trees["seconds"], trees["Veritas, seconds"], "Veritas")
+    yield duration(what, number(trees["Seconds"]), {"Veritas": number(trees["Its seconds"])})
 
 
 def main():
-    rows = [HEADER, ("---",) * len(HEADER), *fairness_rows(), *robustness_rows()]
+    rows = [HEADER, ("---",) * len(HEADER)]
+    rows += [*bound_rows(), *accuracy_rows(), *correction_rows(), *robustness_rows()]
     text = "".join(f"| {' | '.join(row)} |\n" for row in rows)
     README.write_text(TABLE.sub(text, README.read_text(encoding="utf-8")), encoding="utf-8")
 

@@ -70,9 +70,7 @@ def compared(estimator, parts, signs, seed):
         yield {
             "Bound": bound,
             "Bound met": model.feasible_,
-            "Test gap": test_gap,
-            "Test accuracy": accuracy,
-            "Minus the free one's": accuracy - other,
+            "Accuracy less the free one's": accuracy - other,
             "Rows broken": share_broken(model, X_test, signs),
             "By the free one": free_broken,
         }
@@ -89,7 +87,7 @@ def main():
         for run in compared(estimator, parts, SIGNS[table], seed)
     )
     means = runs.groupby(["Table", "Incumbent", "Bound"], sort=False).mean().reset_index()
-    formats = "", "", ".2f", ".0%", ".4f", ".4f", "+.4f", ".1%", ".1%"
+    formats = "", "", ".2f", ".0%", "+.4f", ".1%", ".1%"
     report(args.output, "monotone_correction", means, formats)
 
 

@@ -41,7 +41,6 @@ def search(folder, name):
             "Gap": row.gap,
             "Profit": row.profit,
             "Correction's profit": np.interp(row.gap, line["gap"], line["profit"]),
-            "Changed": row.changed,
         }
 
 

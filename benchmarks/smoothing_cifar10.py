@@ -11,6 +11,7 @@ It reads ``cifar10_jpeg.parquet``, with the columns ``split`` ("train" or "test"
 import copy
 import io
 from itertools import pairwise
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -81,6 +82,7 @@ def main(args):
 
 if __name__ == "__main__":
     arguments = parser(__doc__)
+    arguments.set_defaults(output=Path("build"))  # the manual has no table of it
     arguments.add_argument("--sigma", type=float, default=0.25)
     arguments.add_argument("--train", type=int, default=10_000, help="images for Gaussian training")
     arguments.add_argument("--epochs", type=int, default=5)

@@ -1,112 +1,45 @@
-"""The table of arXiv 2507.04033 beside our rerun, and every solver at its default settings."""
+"""The table of arXiv 2507.04033 beside our rerun of it, and our default solver on the same task."""
 
-import tempfile
-import time
-import warnings
-from pathlib import Path
-
-import numpy as np
 import pandas as pd
-from _common import parser, report, split
+from _common import parser, report
 
-from skfairdro import ConstrainedNNClassifier
-from skfairdro._cli.fairness import MEASURES, Trial, collect, run_trial, summarise
-from skfairdro.datasets import load_acs_income
-from skfairdro.fairness.solvers import SOLVERS
-from skfairdro.metrics import fairness_gap
+from skfairdro._cli.fairness import Trial, run_trial
 
-N_SEEDS = 10
+N_SEEDS = 5
+MEASURES = {"Ind": "Independence", "Sp": "Separation", "Sf": "Sufficiency", "Ina": "Error"}
 # The saved output of experiments/model_plots.ipynb in github.com/humancompatible/train, commit
-# 72e2e0d, in the order of MEASURES: means, then the standard deviations of the first four.
+# 72e2e0d: the mean and the standard deviation of each of MEASURES.
 PUBLISHED = {
-    "sgd": ([0.097, 0.176, 0.215, 0.171, 0.0084, 0.063, 0.043], [0.006, 0.016, 0.002, 0.009]),
-    "penalty": ([0.100, 0.186, 0.213, 0.171, 0.0067, 0.066, 0.047], [0.006, 0.024, 0.002, 0.015]),
-    "ghost": ([0.049, 0.096, 0.276, 0.211, 0.0028, 0.034, 0.046], [0.029, 0.039, 0.022, 0.033]),
-    "alm": ([0.058, 0.114, 0.244, 0.221, 0.0033, 0.017, 0.026], [0.012, 0.014, 0.007, 0.017]),
-    "ssl_alm": ([0.066, 0.117, 0.240, 0.215, 0.0040, 0.026, 0.025], [0.011, 0.023, 0.012, 0.022]),
-    "switching": ([0.080, 0.144, 0.229, 0.175, 0.0017, 0.033, 0.031], [0.029, 0.05, 0.013, 0.031]),
+    "sgd": [(0.097, 0.006), (0.176, 0.016), (0.171, 0.009), (0.215, 0.002)],
+    "penalty": [(0.100, 0.006), (0.186, 0.024), (0.171, 0.015), (0.213, 0.002)],
+    "ghost": [(0.049, 0.029), (0.096, 0.039), (0.211, 0.033), (0.276, 0.022)],
+    "alm": [(0.058, 0.012), (0.114, 0.014), (0.221, 0.017), (0.244, 0.007)],
+    "ssl_alm": [(0.066, 0.011), (0.117, 0.023), (0.215, 0.022), (0.240, 0.012)],
+    "switching": [(0.080, 0.029), (0.144, 0.050), (0.175, 0.031), (0.229, 0.013)],
 }
-OURS = {
-    "`loss_parity` at 0.005": {},
-    "`demographic_parity` at 0.04": {"criterion": "demographic_parity", "bound": 0.04},
-    "`demographic_parity` at 0.025, 30 epochs": {
-        "criterion": "demographic_parity",
-        "bound": 0.025,
-        "epochs": 30,
-    },
-}
-TITLES = {"train_gap": "Train gap", "test_gap": "Test gap", "bound_met": "Bound met"}
 
 
-def summaries(results):
-    return pd.DataFrame([result["summary"] for result in results])
+def cell(ours, mean=None, deviation=None):
+    """Our mean and the published one. Ours is bold if they are over two deviations apart."""
+    if mean is None:
+        return f"{ours:.3f}"
+    stars = "**" if abs(ours - mean) > 2 * deviation else ""
+    return f"{stars}{ours:.3f}{stars} ({mean:.3f})"
 
 
-def rerun(folder):
-    """Each published row above ours. Bold: more than two published deviations apart."""
-    trials = [Trial(solver, seed) for solver in PUBLISHED for seed in range(N_SEEDS)]
-    runs = summaries(collect(trials, folder, n_jobs=None))
-    table = summarise(runs).set_index("solver")
-    lines = []
-    for solver, (means, deviations) in PUBLISHED.items():
-        theirs = {
-            name: f"{mean:.{4 if name == 'Wd' else 3}f}"
-            for name, mean in zip(MEASURES, means, strict=True)
-        }
-        ours = table.loc[solver, [*MEASURES, "bound_met"]].to_dict()
-        for name, mean, deviation in zip(MEASURES, means, deviations, strict=False):
-            theirs[name] += f" ({deviation:.3f})"
-            if abs(runs.loc[runs["solver"] == solver, name].mean() - mean) > 2 * deviation:
-                ours[name] = f"**{ours[name]}**"
-        lines.append({"Method": f"`{solver}`", "Source": "published", **theirs, "bound_met": ""})
-        lines.append({"Method": "", "Source": "rerun", **ours})
-    return pd.DataFrame(lines).rename(columns=TITLES)
-
-
-def default_solver():
-    lines = []
-    for label, settings in OURS.items():
-        runs = summaries(run_trial(Trial("auto", seed, **settings)) for seed in range(N_SEEDS))
-        line = summarise(runs).iloc[0]
-        lines.append({"Constraint": label, **line[[*MEASURES, "bound_met"]]})
-    return pd.DataFrame(lines).rename(columns=TITLES)
-
-
-def defaults():
-    """Demographic parity by sex at 0.03 on Colorado, without the repair: means of three splits."""
-    bunch = load_acs_income("CO")
-    settings = {"unconstrained": {"constraint": None}}
-    for solver in [*SOLVERS, "auto"]:
-        settings[f"`{solver}`"] = {"solver": solver, "bound": 0.03, "repair": False}
-    lines = []
-    for label, options in settings.items():
-        runs = []
-        for seed in range(3):
-            X, X_test, y, y_test, sex, sex_test = split(
-                bunch.data, bunch.target, bunch.sensitive["SEX"], seed
-            )
-            model, start = (
-                ConstrainedNNClassifier(**options, margin=None, module="mlp", random_state=seed),
-                time.process_time(),
-            )
-            model.fit(X, y, sensitive_features=sex)
-            seconds = time.process_time() - start
-            train_gap = fairness_gap(y, model.predict(X), sensitive_features=sex)
-            test_gap = fairness_gap(y_test, model.predict(X_test), sensitive_features=sex_test)
-            runs.append([model.score(X_test, y_test), train_gap, test_gap, seconds])
-        lines.append([label, *np.mean(runs, axis=0)])
-    return pd.DataFrame(lines, columns=["Solver", "Accuracy", "Train gap", "Test gap", "CPU s"])
+def rerun(solver):
+    runs = pd.DataFrame([run_trial(Trial(solver, seed))["summary"] for seed in range(N_SEEDS)])
+    published = PUBLISHED.get(solver, [()] * len(MEASURES))
+    row = {"Solver": f"`{solver}`"}
+    for (name, title), theirs in zip(MEASURES.items(), published, strict=True):
+        row[title] = cell(runs[name].mean(), *theirs)
+    row["Test gap"] = runs["test_gap"].mean()
+    return row | {"Bound met": f"{runs['feasible'].eq(True).sum()}/{len(runs)}"}
 
 
 def main():
-    arguments = parser(__doc__)
-    arguments.add_argument("--runs", type=Path, help="keep and reuse the paper's runs here")
-    args = arguments.parse_args()
-    warnings.simplefilter("ignore")  # without the repair, bounds are missed
-    with tempfile.TemporaryDirectory() as scratch:
-        report(args.output, "solvers_paper", rerun(args.runs or Path(scratch)))
-    report(args.output, "solvers_auto", default_solver())
-    report(args.output, "solvers_defaults", defaults(), ["", ".3f", ".3f", ".3f", ".1f"])
+    args = parser(__doc__).parse_args()
+    report(args.output, "solvers", pd.DataFrame(map(rerun, [*PUBLISHED, "auto"])))
 
 
 if __name__ == "__main__":
