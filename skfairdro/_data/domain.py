@@ -146,16 +146,16 @@ class Domain:
         """Apply the four parameters to the columns that ``encoder`` has seen."""
         costs = _named(category_cost, encoder, "category_cost")
         movement = Movement.resolve(encoder, feature_scale, may_be_empty=bool(costs))
-        if observed is None and (costs or feature_range is not None):
+        signs = _directions(encoder, feature_direction, feature_scale)
+        if observed is None and (costs or feature_range is not None or signs.any()):
             raise ValueError(
-                "category_cost and feature_range need the values of the training rows, which this "
-                "saved model does not hold. Fit it again."
+                "category_cost, feature_range and feature_direction need the values of the "
+                "training rows, which this saved model does not hold. Fit it again."
             )
         levels = [_levels(encoder, observed, position, cost) for position, cost in costs.items()]
-        low, high, whole = (
-            part[movement.columns] for part in numeric_ranges(encoder, feature_range, observed)
-        )
-        direction = _directions(encoder, feature_direction, feature_scale)[movement.positions]
+        ranges = _numeric_ranges(encoder, feature_range, observed, signs[encoder.numeric])
+        low, high, whole = (part[movement.columns] for part in ranges)
+        direction = signs[movement.positions]
         return cls(
             movement=movement,
             positions=np.array([*movement.positions, *costs], dtype=np.intp),
@@ -255,14 +255,17 @@ def _directions(encoder: ColumnEncoder, feature_direction: Any, feature_scale: A
     return signs
 
 
-def numeric_ranges(
-    encoder: ColumnEncoder, feature_range: Any, observed: Any
+def _numeric_ranges(
+    encoder: ColumnEncoder, feature_range: Any, observed: Any, signs: Indices
 ) -> tuple[Floats, Floats, Mask]:
     """The least and greatest value of each numeric column, and whether it stays whole."""
     if isinstance(feature_range, str):
         return observed.low, observed.high, observed.whole
     high, whole = np.full(len(encoder.numeric), np.inf), np.zeros(len(encoder.numeric), dtype=bool)
     low = -high
+    for j in (j for j in np.flatnonzero(signs).tolist() if observed.low[j] <= observed.high[j]):
+        whole[j] = observed.whole[j]
+        low[j], high[j] = _natural_limits(observed.low[j], observed.high[j], whole[j], signs[j])
     for position, given in _named(feature_range, encoder, "feature_range").items():
         name = encoder.names[position]
         if position not in encoder.numeric:
@@ -277,6 +280,15 @@ def numeric_ranges(
             whole[j] = observed.integer[j]
             low[j], high[j] = _limits(given, name, whole[j])
     return low, high, whole
+
+
+def _natural_limits(least: float, most: float, whole: bool, sign: int) -> tuple[float, float]:
+    """The default range of a column with a direction: it keeps its sign, and a flag stays one."""
+    if sign < 0:
+        return (0 if least >= 0 else -math.inf), math.inf
+    if whole and (least, most) == (0, 1):
+        return 0, 1
+    return -math.inf, (0 if least < 0 and most <= 0 else math.inf)
 
 
 def _limits(given: Any, name: Hashable, whole: bool) -> tuple[float, float]:

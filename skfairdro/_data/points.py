@@ -116,6 +116,13 @@ class Points:
         points = replace(self, domain=replace(self.domain, whole=whole, restricted=True))
         return _in_own_dtypes(points, columns.tolist())
 
+    @property
+    def reachable(self) -> Domain:
+        """The domain, with the ends that a small integer dtype has closed."""
+        ends = np.array([self.low, self.high])
+        low, high = np.where(np.abs(ends) < 2**53, ends, [self.domain.low, self.domain.high])
+        return replace(self.domain, low=low, high=high)
+
     def __len__(self) -> int:
         return len(self.own)
 

@@ -1,18 +1,19 @@
 """A table of certified distances, which says what they measure whenever it is printed."""
 
+import math
 from collections.abc import Hashable, Mapping, Sequence
 from html import escape
 from typing import Any
 
 import pandas as pd
 
-from skfairdro._utils.text import column_label, rounded, some
+from skfairdro._utils.text import column_label, listed, rounded, some
 
 _UNITS_SHOWN, _NAMES_SHOWN = 8, 30
 
 
 class CertifiedTable(pd.DataFrame):
-    """A DataFrame that prints its units and the columns held fixed, and differs in nothing else.
+    """A DataFrame that prints its units and the changes that it covers, and is otherwise plain.
 
     It is pickled as a plain DataFrame, so that the file opens without this package.
     """
@@ -45,22 +46,40 @@ class CertifiedTable(pd.DataFrame):
         return html and html + "".join(f"\n<p>{escape(line)}</p>" for line in self._scope())
 
     def _scope(self) -> list[str]:
-        units, costs = (self.attrs.get(key, {}) for key in ("feature_scale", "category_cost"))
+        keys = "feature_scale", "category_cost", "feature_range", "feature_direction", "whole"
+        units, *domain = (self.attrs.get(key, {}) for key in keys)
         moves = [f"{rounded(unit)} in {column_label(name)}" for name, unit in units.items()]
         if len(units) > _UNITS_SHOWN and len(set(units.values())) == 1:
             moves = [f"{rounded(min(units.values()))} in each of {len(units):,} columns"]
-        levels = [f"{cost:g} in {column_label(name)}" for name, cost in costs.items()]
-        fixed = list(map(column_label, self.attrs.get("held_fixed", ())))
-        signs = self.attrs.get("feature_direction", {})
-        sentences = {
-            "Units: a distance of 1 is a change of {}.": moves and [some(moves, most=_UNITS_SHOWN)],
-            "A change of level is a distance of {}.": levels,
-            "Can only rise: {}.": [column_label(name) for name in signs if signs[name] > 0],
-            "Can only fall: {}.": [column_label(name) for name in signs if signs[name] < 0],
-            "Held fixed: {}. No change to these is certified.": fixed,
-        }
+        fixed = some(map(column_label, self.attrs.get("held_fixed", ())), most=_NAMES_SHOWN)
+        shown = some(moves, most=_UNITS_SHOWN)
         return [
-            text.format(some(items, most=_NAMES_SHOWN))
-            for text, items in sentences.items()
-            if items
+            *[f"Units: a distance of 1 is a change of {shown}."] * bool(shown),
+            *describe_domain(*domain),
+            *[f"Held fixed: {fixed}. No change to these is certified."] * bool(fixed),
         ]
+
+
+def describe_domain(
+    costs: Mapping[Hashable, float],
+    ranges: Mapping[Hashable, tuple[float, float]],
+    directions: Mapping[Hashable, int],
+    whole: Sequence[Hashable],
+) -> list[str]:
+    """Which levels and values a row may take, in sentences."""
+    levels = [f"{cost:g} in {column_label(name)}" for name, cost in costs.items()]
+    limits = [f"{column_label(name)} {_between(*ends)}" for name, ends in ranges.items()]
+    sentences = {
+        "A change to any level seen at fit counts as a distance of {}.": levels,
+        "A value that changes stays in its range: {}.": limits,
+        "Can only rise: {}.": [column_label(name) for name in directions if directions[name] > 0],
+        "Can only fall: {}.": [column_label(name) for name in directions if directions[name] < 0],
+        "Changing in whole numbers: {}.": list(map(column_label, whole)),
+    }
+    return [text.format(listed(items, "and")) for text, items in sentences.items() if items]
+
+
+def _between(low: float, high: float) -> str:
+    if high == math.inf:
+        return f"at least {low:.10g}"
+    return f"at most {high:.10g}" if low == -math.inf else f"{low:.10g} to {high:.10g}"

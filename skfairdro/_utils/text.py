@@ -51,6 +51,13 @@ def some(items: Iterable[Any], separator: str = ", ", most: int = 6) -> str:
     return separator.join(texts[:most]) + more
 
 
+def listed(columns: list[str], conjunction: str, most: int = 8) -> str:
+    """Phrases about some columns, as a list in a sentence."""
+    if len(columns) > most:
+        columns = [*columns[: most - 1], f"{len(columns) - most + 1} more columns"]
+    return f" {conjunction} ".join(filter(None, [", ".join(columns[:-1]), *columns[-1:]]))
+
+
 def quietly(held: Held | None = None) -> AbstractContextManager[None]:
     """Silence our own warnings in this thread, and add them to ``held`` if that is given.
 

@@ -98,12 +98,13 @@ class RobustEstimator(Wrapper):
         inner = describe(info.inner)
         return replace(info, net=inner.net, encoder=inner.encoder, result=inner.result)
 
-    def _domain(self, fixed: Sequence[Hashable] = (), directed: bool = True) -> Domain:
+    def _domain(self, fixed: Sequence[Hashable] = ()) -> Domain:
         """What may move under the present parameters, if the columns ``fixed`` stay too."""
 
-        def resolve(scale: Any, cost: Any, direction: Any) -> Domain:
-            rest = self.feature_range, self._observed, direction if directed else None
-            return Domain.resolve(self.encoder_, scale, cost, *rest)
+        def resolve(scale: Any, cost: Any, signs: Any) -> Domain:
+            return Domain.resolve(
+                self.encoder_, scale, cost, self.feature_range, self._observed, signs
+            )
 
         domain = resolve(self._scale, self.category_cost, self.feature_direction)
         return resolve(*domain.without(fixed)) if fixed else domain
@@ -247,13 +248,13 @@ class RobustEstimator(Wrapper):
         always_split: bool = False,
     ) -> Sample:
         """The rows as the fitted model sees them. The columns ``fixed`` do not move."""
-        read = partial(
-            read_sample,
+        return read_sample(
             self if self._inner is None else self._inner,
             X,
             target,
             weight,
             encoder=self.encoder_,
+            domain=self._domain(fixed),
             loss=LOSSES[self.loss],
             classes=self._classes,
             norm=self.norm,
@@ -261,11 +262,8 @@ class RobustEstimator(Wrapper):
             max_splits=max_splits,
             verbose=bool(self.verbose),
             always_split=always_split,
+            only_directed=self.feature_range is None and not self._changes_levels,
         )
-        if not (domain := self._domain(fixed)).directions:
-            return read(domain=domain)
-        wider = partial(read, domain=self._domain(fixed, directed=False))
-        return read(domain=domain, without_directions=wider)
 
     def _check_request(self, X: Any, max_splits: Any, method: Any = "auto") -> None:
         check_is_fitted(self, "upper_bound_")

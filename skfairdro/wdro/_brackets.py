@@ -51,12 +51,7 @@ def _losses_as_read(sample: Sample, balls: Sequence[Ball], thorough: bool) -> li
     ]
     if moving and sample.splitting:
         free = sample.unrestricted and _losses_as_read(sample.unrestricted, moving, thorough)
-        found = list(split_losses(sample, moving, thorough, free or None))
-        # Directions only remove moves, so they must never loosen a bound that is left open.
-        if any(each.upper < math.inf and not each.closed for each in found) and sample.undirected:
-            wider = _losses_as_read(sample.undirected, moving, thorough)
-            found = list(map(_no_higher, found, wider))
-        brackets += found
+        brackets += split_losses(sample, moving, thorough, free or None)
     elif moving:
         uppers = upper_losses(sample, moving, thorough).tolist()
         lowers = lower_losses(sample, moving, thorough)
@@ -64,13 +59,6 @@ def _losses_as_read(sample: Sample, balls: Sequence[Ball], thorough: bool) -> li
             reason = _why_infinite(sample, moving[0]) if upper == math.inf else None
             brackets.append(Bracket(name, empirical, lower, upper, witness, upper, reason))
     return brackets
-
-
-def _no_higher(loss: Bracket, wider: Bracket) -> Bracket:
-    """The bracket with the bound for a ``wider`` set of moves, if that is the lower."""
-    if not wider.upper < loss.upper:
-        return loss
-    return replace(loss, upper=wider.upper, sample_upper=wider.upper, reason=None)
 
 
 def _with_rounding(loss: Bracket, sample: Sample, error: Floats) -> Bracket:

@@ -9,10 +9,9 @@ import numpy as np
 import pandas as pd
 
 from skfairdro._estimator.saving.state import Saved
-from skfairdro._utils.text import column_label, rounded
+from skfairdro._utils.certified_table import describe_domain
+from skfairdro._utils.text import column_label, listed, rounded
 from skfairdro._utils.types import Array, Floats, Indices
-
-_NAMES_SHOWN = 8
 
 
 @dataclass(frozen=True, eq=False)
@@ -275,7 +274,7 @@ class Certificate(BracketTable):
     def _sentences(self) -> list[str]:
         """What the ball is, and the notes."""
         radius = np.max(self.radius)
-        moves = _some(
+        moves = listed(
             [
                 f"{rounded(radius * unit)} in {column_label(name)}"
                 for name, unit in self.scale.items()
@@ -289,13 +288,13 @@ class Certificate(BracketTable):
             f"These are the worst cases for shifts of the {self.n_rows:,} rows given (order "
             f"{self.order:g}, norm {self.norm:g}).",
             *[f"At radius {radius:g}, {how} by up to {moves}."] * bool(self.scale),
-            *describe_domain(self),
+            *describe_domain(self.category_cost, self.ranges, self.directions, self.whole),
             "Labels do not change."
             if self.label_cost == math.inf
             else f"A change of label costs {self.label_cost:g}.",
         ]
         if self.fixed:
-            lines.append(f"Held fixed: {_some(list(map(column_label, self.fixed)), 'and')}.")
+            lines.append(f"Held fixed: {listed(list(map(column_label, self.fixed)), 'and')}.")
         lines += describe_flips(self[int(np.argmax(self.radius))] if np.ndim(self.radius) else self)
         if self.per_group:
             lines.append(
@@ -311,28 +310,6 @@ class Certificate(BracketTable):
         return lines + self.notes
 
 
-def describe_domain(certificate: Certificate) -> list[str]:
-    """Which levels and values a row may take, in sentences."""
-    costs = [
-        f"{cost:g} in {column_label(name)}" for name, cost in certificate.category_cost.items()
-    ]
-    ranges = [
-        f"{column_label(name)} {a:.10g} to {b:.10g}" for name, (a, b) in certificate.ranges.items()
-    ]
-    rising, falling = (
-        [column_label(name) for name, sign in certificate.directions.items() if sign == way]
-        for way in (1, -1)
-    )
-    sentences = {
-        "A change to any level seen at fit counts as a distance of {}.": costs,
-        "A value that changes stays in its range: {}.": ranges,
-        "Can only rise: {}.": rising,
-        "Can only fall: {}.": falling,
-        "Changing in whole numbers: {}.": list(map(column_label, certificate.whole)),
-    }
-    return [text.format(_some(items, "and")) for text, items in sentences.items() if items]
-
-
 def describe_flips(certificate: Certificate) -> list[str]:
     """What share of each decision on these rows can flip at the one radius, in a sentence."""
     parts, favourable = [], certificate.pos_label
@@ -346,11 +323,5 @@ def describe_flips(certificate: Certificate) -> list[str]:
         parts.append(f"{share} of the {rows}")
     if not parts or not certificate.radius:
         return []
-    listed = " or ".join(parts) if certificate.order < math.inf else " and ".join(parts)
-    return [f"At worst, a shift of radius {certificate.radius:g} flips {listed}."]
-
-
-def _some(items: list[str], conjunction: str) -> str:
-    if len(items) > _NAMES_SHOWN:
-        items = [*items[: _NAMES_SHOWN - 1], f"{len(items) - _NAMES_SHOWN + 1} more columns"]
-    return f" {conjunction} ".join(filter(None, [", ".join(items[:-1]), *items[-1:]]))
+    shares = " or ".join(parts) if certificate.order < math.inf else " and ".join(parts)
+    return [f"At worst, a shift of radius {certificate.radius:g} flips {shares}."]

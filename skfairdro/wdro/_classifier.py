@@ -94,6 +94,8 @@ class WDROBoundEstimator(RobustEstimator, NetClassifier):
         1 for each numeric column that may only rise from a row's own value, and -1 for each that
         may only fall, such as ``{"income": 1, "debt": -1}``. The signs are those of the columns of
         X, whatever the steps of ``estimator`` do with them. Other columns move both ways.
+        Unless ``feature_range`` covers it, such a column stays whole if it was at ``fit``, does not
+        cross zero if its values never did, and stays 0 or 1 if it was a flag.
     loss : {"log_loss", "hinge"}, default="log_loss"
         Cross-entropy in nats, or the hinge loss of ``decision_function``. For a model without
         probabilities, cross-entropy reads ``decision_function`` as logits.
@@ -267,9 +269,9 @@ cross_fitted_gap_, cross_fitted_interval_
             The most boxes to split for the loss at each radius, and again for the decisions. More
             splits narrow the brackets, and the bounds hold for any number. The default is up to
             about a million if the model is made of trees, or if ``category_cost``,
-            ``feature_range`` or ``feature_direction`` is set. Otherwise no box is split. Where
-            a bracket with directions stays open, as many again are split without them, and the
-            better bound is kept. ``verbose`` shows the progress.
+            ``feature_range`` or ``feature_direction`` is set; with directions alone, a plain net or
+            a linear model of more than three columns gets a fiftieth of that. Otherwise no box is
+            split. ``verbose`` shows the progress.
 
         Returns
         -------

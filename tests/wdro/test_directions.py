@@ -167,16 +167,70 @@ def test_directed_brackets_close_on_the_worst_of_all_moves(reference, name, orde
         assert np.isfinite(cost_of(X.iloc[bracket.witness.source], bracket.witness.X)).all()
 
 
-@pytest.mark.parametrize(("feature_range", "max_splits"), [("observed", 5), (None, 0)])
-def test_a_bound_with_directions_is_never_above_the_one_without(feature_range, max_splits):
-    """The splits are too few to close a bracket, and the directed search may spend them worse."""
-    moves = {"feature_scale": SCALE | {"income": 1}, "feature_range": feature_range}
-    model, uppers = certifier("mlp", order=2, category_cost=None, **moves), []
-    for signs in ({"years": -1}, None):
-        model.set_params(feature_direction=signs)
-        found = model.certify(*table(10, 2), 0.2, max_splits=max_splits)
-        uppers.append([each.upper for each in (found.loss, found.error, *found.flips.values())])
-    assert not found.loss.closed and (np.diff(uppers, axis=0) >= -1e-12).all()
+@cache
+def clipped_net():
+    """A net behind a decreasing step, with rows on, inside and beyond its clip of column 0."""
+    rng = np.random.default_rng(0)
+    X = np.c_[rng.normal(size=(200, 2)), rng.gamma(2, size=200), rng.normal(size=200)]
+    y = (X @ [1, -1, -0.5, 0.5] + np.sin(2 * X[:, 1]) > -1).astype(int)
+    X[:8, 0] = 9999
+    step = StandardScaler(with_mean=False).fit(X)
+    step.scale_ = -np.ones(4)
+    options = {"hidden_layer_sizes": (8, 8), "max_epochs": 20, "learning_rate": 0.03}
+    net = WDROBoundEstimator(radius=0, random_state=0, **options).fit(-X, y)
+    rows = X[7:27].copy()
+    rows[1:4, 0], rows[4:7, 2] = np.array([-0.2, 0, 0.2]) - net.encoder_.limits[0, 0], 0
+    return make_pipeline(step, net), rows, y[7:27]
+
+
+@pytest.mark.parametrize(("order", "norm"), [(math.inf, math.inf), (math.inf, 1), (2, 2)])
+def test_a_nets_bounds_follow_the_directions_without_any_split(reference, order, norm):
+    (net, X, y), signs = clipped_net(), {0: -1, 1: 1, 2: -1}
+    model = WDROBoundEstimator(FrozenEstimator(net), 0, order=order, norm=norm).fit(X, y)
+    free = model.certify(X, y, 0.5)
+    found = model.set_params(feature_direction=signs).certify(X, y, 0.5, max_splits=0)
+    steps = np.array([*itertools.product([0, -1], [0, 1], [0, -1], [0, -1, 1])])[1:]
+    steps = steps / np.linalg.norm(steps, norm, axis=1, keepdims=True) * (1 - 1e-9)
+    steps = np.vstack([length * steps for length in (0, 0.25, 0.5, 0.7, 1, 1.5)])
+    moved = X[:, None] + steps
+    moved[..., 2] = moved[..., 2].clip(0)
+    distance = np.linalg.norm(moved - X[:, None], norm, axis=2)
+    scores = net.decision_function(moved.reshape(-1, 4)).reshape(distance.shape)
+    losses = np.logaddexp(0, (1 - 2 * y[:, None]) * scores)
+    for bracket, values in ((found.loss, losses), (found.error, (scores > 0) != y[:, None])):
+        worst = reference.best_transport(values * 1.0, distance, np.full(20, 0.05), 0.5, order)
+        assert bracket.empirical < worst <= bracket.upper + 1e-9
+        change = bracket.witness.X - X[bracket.witness.source]
+        assert (change[:, :3] * [*signs.values()] >= 0).all() and bracket.witness.X[:, 2].min() >= 0
+    assert found.loss.upper < 0.95 * free.loss.upper
+
+
+@pytest.mark.filterwarnings("ignore:The model predicts one class")
+def test_a_column_with_a_direction_keeps_its_kind_of_values_unless_it_has_a_range():
+    X = pd.DataFrame({"late": [0.0, 1, 2, 3], "flag": [0.0, 1, 0, 1], "days": [-9.5, -3, -2, -1]})
+    X["change"] = [-1.5, 0, 1, 2]
+    line = LogisticRegression().fit(X, y := [1, 1, 0, 0])
+    line.coef_, line.intercept_ = np.array([[-1, 1e-3, 1e-3, -1e-3]]), np.array([-0.5])
+    signs = {"late": -1, "flag": 1, "days": 1, "change": -1}
+    model = WDROBoundEstimator(FrozenEstimator(line), 0, feature_direction=signs).fit(X, y)
+    for text in map(repr, (model.certify(X, y), model.decision_radius(X))):
+        assert "range: late at least 0, flag 0 to 1 and days at most 0.\n" in text
+        assert "only rise: flag and days.\nCan only fall: late and change.\n" in text
+        assert "whole numbers: late and flag." in text
+    model.set_params(feature_scale={"late": 1}, feature_direction={"late": -1})
+    assert (model.decision_radius(X)["status"] == "proved impossible").all()
+    found = model.set_params(feature_range={"late": (None, None)}).decision_radius(X)
+    np.testing.assert_allclose(found["upper"], X["late"] + 0.5, atol=0.02)
+    assert "range" not in repr(found) and "whole" not in repr(found)
+
+
+def test_the_limit_of_a_small_integer_dtype_is_printed():
+    X = pd.DataFrame({"years": [0, 100, 300, 400]})
+    tree = DecisionTreeClassifier().fit(X, y := X["years"] > 200)
+    model = WDROBoundEstimator(FrozenEstimator(tree), 0, feature_direction={"years": 1}).fit(X, y)
+    assert model.decision_radius(X)["change"][0] == "years from 0 to 201"
+    found = model.decision_radius(X[:1].astype("int8"))
+    assert found["status"][0] == "proved impossible" and "years -128 to 127" in repr(found)
 
 
 def test_a_linear_model_gets_the_closed_form_of_its_usable_weights():

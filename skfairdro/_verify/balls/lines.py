@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from skfairdro._utils.norms import dual_norm, steepest
-from skfairdro._utils.types import Floats, Indices
+from skfairdro._utils.types import Floats, Indices, Mask
 from skfairdro._verify.balls.view import ModelView, StagedView, as_vectors
 from skfairdro._verify.lipschitz.constants import MARGIN, lipschitz_constants
 from skfairdro._verify.lipschitz.multipliers import unit_constants
@@ -56,12 +56,16 @@ class LineRelaxation(Relaxation):
 
 @dataclass(eq=False)
 class LineBalls(Region[Tensor]):
-    """For each row, a radius and which moves it may make; ``None`` if every row may make all."""
+    """For each row, a radius and which moves it may make; ``None`` if every row may make all.
+
+    With ``signs``, a ball is cut down to the moves that have them.
+    """
 
     relaxation: LineRelaxation
     radii: Tensor
     movable: Tensor | None
     norm: float
+    signs: Tensor | None = None
 
     def enclose(self) -> list[Enclosure]:
         """The range of each gate's inputs is itself a bound by substitution."""
@@ -72,7 +76,10 @@ class LineBalls(Region[Tensor]):
                 inputs = Intervals(torch.zeros_like(reach), reach)
             else:
                 plane = relaxation.plane([each.chord for each in found])
-                inputs = Intervals(plane.shift, self._reach(plane))
+                inputs = Intervals(plane.shift, rise := self._reach(plane))
+                if self.signs is not None:
+                    fall = self._reach(plane._replace(weights=-plane.weights))
+                    inputs = Intervals.between(plane.shift - fall, plane.shift + rise)
             found.append(Enclosure(activation, self.centres[k], inputs))
         return found
 
@@ -80,8 +87,10 @@ class LineBalls(Region[Tensor]):
         return reduce(torch.minimum, (plane.shift + self._reach(plane) for plane in planes))
 
     def _reach(self, plane: Plane) -> Tensor:
-        """How far from its shift a plane can be, on either side."""
+        """How far above its shift a plane can be. Without signs, it can be as far below."""
         moves, extras = plane.weights.tensor_split([self.relaxation.n_moves], dim=-1)
+        if self.signs is not None:
+            moves = moves.masked_fill(moves * self.signs < 0, 0)
         slope = dual_norm(
             moves if self.movable is None else moves * self.movable[:, None], self.norm
         )
@@ -103,6 +112,9 @@ class LinesView(StagedView):
         self.weights = None if self.reason or self.stages else self.network.entry.T.numpy()
         self._constants: dict[tuple[float, str, bytes], float] = {}
         self._relaxations: dict[float, LineRelaxation | None] = {}
+
+    def follow(self, signs: Indices, movable: Mask) -> None:
+        self.signs, self.movable = signs, self.movable & movable
 
     def _entry(self) -> sparse.coo_array:
         """What a move of each of the columns ``driven`` adds to the model's inputs."""
@@ -170,9 +182,11 @@ class LinesView(StagedView):
         if (relaxation := self._relaxation(norm)) is None:
             return None
         movable = self._effective(rows, radii)
-        return self.region(
+        balls = self.region(
             relaxation, centres, torch.tensor(radii), None if movable.all() else movable, norm
         )
+        balls.signs = None if self.signs is None else torch.tensor(self.signs[self.driven])
+        return balls
 
 
 class ClippedView(LinesView):

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from skfairdro._data.containers import slices
 from skfairdro._data.movement import MovableRows
-from skfairdro._utils.types import Floats, Indices
+from skfairdro._utils.types import Floats, Indices, Mask
 from skfairdro._verify.lipschitz.constants import MARGIN
 from skfairdro._verify.model import OpenedModel, StagedModel
 from skfairdro._verify.network.relaxation import Region
@@ -45,7 +45,9 @@ class ModelView:
     reason : str or None
         Why no upper bound can be proved on balls, or None if one can.
     movable : ndarray of shape (n, m)
-        Which cells may move: those that are not missing.
+        Which cells may move: those that are not missing, unless :meth:`follow` has said otherwise.
+    signs : ndarray of shape (m,) or None
+        If the bounds hold only for moves with these signs, where 0 allows both.
     weights : ndarray of shape (K, m) or None
         For a linear model, the change of its outputs per scaled unit.
     rounding_error : float or ndarray of shape (n,)
@@ -55,6 +57,7 @@ class ModelView:
 
     differentiable = bounded = False
     weights: Floats | None = None
+    signs: Indices | None = None
     reading: StagedModel | Ensemble | None = None
     reason: str | None = None
     rounding_error: Any = 0.0
@@ -63,6 +66,9 @@ class ModelView:
         self.opened, self.table, self.spread = opened, table, spread
         self.black_box, self.n_outputs, self.cut = opened.black_box, opened.n_outputs, opened.cut
         self.scale, self.movable = table.scale, table.movable()
+
+    def follow(self, signs: Indices, movable: Mask) -> None:
+        """Cover only moves with these signs in these cells, if this kind of view gains by that."""
 
     def outputs(self, X: Any) -> Floats:
         """The outputs at raw rows, which pass through the model's own steps and encoder."""

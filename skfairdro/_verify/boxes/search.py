@@ -45,11 +45,15 @@ class Allowance:
 
 @dataclass(eq=False)
 class Splitting:
-    """A model's prover, and the user's limit on splits. ``stopped`` lists what ran out of them."""
+    """A model's prover, and the user's limit on splits. ``stopped`` lists what ran out of them.
+
+    Without a limit, a search gets the share ``effort`` of its usual splits.
+    """
 
     prover: BoxProver
     max_splits: int | None = None
     verbose: bool = False
+    effort: float = 1
     stopped: list[str] = field(default_factory=list)
 
     @property
@@ -72,7 +76,8 @@ class Splitting:
         """The splits for one quantity. By default about ``usual``, and fewer for many columns."""
         n_rows, n_columns = self.points.own.shape
         total = min(max(usual, usual * n_rows // 20_000), 5 * usual, usual * n_rows // 50)
-        total = total * 8 // max(n_columns, 8) if self.max_splits is None else self.max_splits
+        total = int(self.effort * total) * 8 // max(n_columns, 8)
+        total = total if self.max_splits is None else self.max_splits
         with tqdm(total=total, desc=name, unit="split", disable=not self.verbose) as bar:
             yield (allowance := Allowance(total, bar))
         if allowance.ran_out and name not in self.stopped:

@@ -41,7 +41,7 @@ def gradient(
 def random_directions(sample: Sample, rows: Indices, rng: np.random.Generator) -> Floats:
     """A move of length one for each row, in the cells that can move."""
     noise = rng.standard_normal((len(rows), sample.n_movable))
-    return steepest(noise * sample.view.movable[rows], sample.norm)
+    return steepest(sample.one_way(noise) * sample.view.movable[rows], sample.norm)
 
 
 def climb(

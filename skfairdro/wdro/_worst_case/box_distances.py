@@ -27,6 +27,7 @@ _BLIND_SPLITS = 16  # for each row, where no number of them could prove anything
 _N_STAGES = 24  # after which the horizon is infinite
 _STAGE_SHARE = 0.6  # of the splits that are left, so that hard rows cannot starve the others
 _N_HALVINGS, _N_TURNS, _TURN_SIZES = 10, 16, (0.5, 0.5, 0.2, 0.2)
+_STRETCHES = 1 + np.geomspace(0.01, 3, 8)  # of a free move, to make up for what a domain cuts off
 _N_TRIALS, _MOST_TRIED = 96, 200_000
 _EXACT, _ROUGH = 1e-9, 1e-3  # the share of a distance that may stay open
 
@@ -84,8 +85,6 @@ class BoxDistances(Distances, Goal):
                 elif uses:
                     self._widen(uses, ball.radius / 2, allowance)
         self._shorten()
-        if allowance.ran_out or not (pointwise or self.splitting.ends):
-            self._borrow(radii)
 
     def _decide(self, rows: Indices, radii: Floats, allowance: Allowance) -> None:
         """Find out whether each row has a change within each radius."""
@@ -94,16 +93,6 @@ class BoxDistances(Distances, Goal):
             open_ = (self.certified[rows] <= radius) & (self.found[rows] > radius)
             horizon = np.full(len(self.found), np.nextafter(radius, np.inf))
             self._search(rows[open_], horizon, allowance, 1 / (len(radii) - index))
-
-    def _borrow(self, radii: Floats) -> None:
-        """Take over what is proved without directions, so that they never loosen a bound."""
-        if not self._blind and self.sample.undirected:
-            wider = BoxDistances(self.sample.undirected, self.target)
-            for use in self._wanted:
-                wider.want(*use)
-            wider.settle(radii)
-            self.certified = np.maximum(self.certified, wider.certified)
-            self._reconcile()
 
     def settle_all(self, start: float) -> None:
         """Find every row's distance, beginning with moves of about the length ``start``."""
@@ -121,8 +110,11 @@ class BoxDistances(Distances, Goal):
             free.settle(radii)
             self.certified = np.minimum(free.certified, points.cheapest_level) * SHORTENING**2
             hit = np.flatnonzero(np.isfinite(free.found))
-            move = free.moves[hit] * sample.view.scale * (1 + 1e-9)
-            self._try(hit, points.beyond(hit, points.own[hit, : points.n_numeric] + move))
+            move, own = free.moves[hit] * sample.view.scale * (1 + 1e-9), points.own[hit]
+            self._try(hit, points.beyond(hit, own[:, : points.n_numeric] + move))
+            move = np.pad(move, [(0, 0), (0, len(points.levels))])
+            for stretch in _STRETCHES if sample.domain.restricted else ():
+                self._try(hit, points.towards(hit, own + stretch * move))
         count = min(_N_TRIALS, _MOST_TRIED // max(len(rows), 1))
         if self.splitting.prover.reason is not None or math.isinf(radii[-1]):
             for tried in trial_points(points, rows, lengths, max(count, 8)):

@@ -105,7 +105,7 @@ class BoundaryDistances(Distances):
         with np.errstate(divide="ignore", invalid="ignore"):
             distances = np.where(leads < 0, -leads / slopes, 0)
         # A move that cannot raise a lead may still decide a tie, by rounding.
-        tied = (leads >= 0) & self.sample.domain.direction.any()
+        tied = (leads >= 0) & (self.sample.view.signs is not None)
         stuck = ((slopes == 0) & ~tied) | (leads == -np.inf)
         return np.where(stuck, np.inf, distances).min(axis=1) * (1 - 1e-12)
 
@@ -250,7 +250,7 @@ class SlopeDistances(BoundaryDistances):
             left = np.flatnonzero(np.isnan(best[:, 0]))
             if not len(left):
                 break
-            starts = [directions[left], -directions[left]]
+            starts = [directions[left], sample.one_way(-directions[left])]
             directions[left], values = climb(
                 sample, self._crossing, rows[left], distance, starts, 3, rng
             )

@@ -158,7 +158,7 @@ def _ray_directions(sample: Sample, rows: Indices, y: Array, which: Indices) -> 
             moves[found] = steepest(sample.one_way(weights) * movable[found], sample.norm)
         else:
             moves[found] = sample.label_rays[label, which[found]]
-    return unit(moves * movable, sample.norm)
+    return unit(sample.one_way(moves) * movable, sample.norm)
 
 
 def _rays(attack: _LossAttack, radius: float) -> Offer:

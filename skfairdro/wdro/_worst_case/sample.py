@@ -1,7 +1,7 @@
 """The labelled rows at the centre of the ball, as a model sees them."""
 
 import math
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -18,7 +18,14 @@ from skfairdro._models.predictions import decide
 from skfairdro._utils import limits
 from skfairdro._utils.norms import dual_norm
 from skfairdro._utils.types import Array, Floats, Indices
-from skfairdro._verify import ModelView, Splitting, box_prover, view_model, without_reading
+from skfairdro._verify import (
+    ModelView,
+    Splitting,
+    box_prover,
+    view_model,
+    whole_domain,
+    without_reading,
+)
 from skfairdro.wdro._ball import Ball, allocate
 from skfairdro.wdro._certificate import Witness
 from skfairdro.wdro._losses import MarginLoss, margins, worst_labels
@@ -30,6 +37,7 @@ _CELLS_AT_ONCE = 2**21
 _PAIRS_AT_ONCE = 2048
 _NEGLIGIBLE_WEIGHT = 1e-100
 _FEW_COLUMNS = 3  # in which splitting needs no help
+_BRIEF = 0.02  # of the usual splits, which add little to balls that follow the directions
 
 
 @dataclass(frozen=True)
@@ -90,7 +98,6 @@ class Sample:
     local: bool
     splitting: Splitting | None = None
     retyped: bool = False  # some integer columns move in steps, though that was not asked for
-    without_directions: Callable[[], "Sample"] | None = None
 
     def __len__(self) -> int:
         return len(self.y)
@@ -135,21 +142,10 @@ class Sample:
         alone = small and self.splitting.prover.reason is None and self.local
         return None if self.reason is not None or alone else replace(self, splitting=None)
 
-    @cached_property
-    def undirected(self) -> "Sample | None":
-        """The same rows if every column may move both ways, and boxes are split for that too."""
-        if self.without_directions is None:
-            return None
-        wider = replace(self.without_directions(), method=self.method, local=self.local)
-        return wider if wider.splitting else None
-
-    def one_way(self, gradients: Floats) -> Floats:
-        """The part of a linear model's ``gradients`` that a move can follow, given the directions.
-
-        Under free moves, any other model is attacked and bounded as if there were no directions.
-        """
-        signs = self.domain.direction[: self.n_movable] * self.linear
-        return np.where(signs * gradients < 0, 0, gradients) if signs.any() else gradients
+    def one_way(self, vectors: Floats) -> Floats:
+        """The part of some moves or gradients that has the signs which the view follows."""
+        signs = self.view.signs
+        return vectors if signs is None else np.where(signs * vectors < 0, 0, vectors)
 
     @property
     def single(self) -> bool:
@@ -247,7 +243,7 @@ class Sample:
         slopes = self.label_slopes[np.zeros(len(rows), np.intp) if self.loss.regression else y]
         slopes[~movable.any(axis=1)] = 0
         if self.view.weights is not None:
-            partial = np.flatnonzero(~movable.all(axis=1) | self.domain.direction.any())
+            partial = np.flatnonzero(~movable.all(axis=1) | (self.view.signs is not None))
             for label, found in self.by_label(y[partial]):
                 for k, weights in enumerate(self.directions(label) @ self.view.weights):
                     exact = dual_norm(movable[partial[found]] * self.one_way(weights), self.norm)
@@ -338,13 +334,13 @@ def read_sample(
     max_splits: int | None = None,
     verbose: bool = False,
     always_split: bool = False,
-    without_directions: Callable[[], Sample] | None = None,
+    only_directed: bool = False,
 ) -> Sample:
     """The rows as the fitted ``model`` sees them.
 
     Boxes are split if ``domain`` calls for it, if only they bound the model, or if that is asked
     for: by ``max_splits`` where it can help, and by ``always_split`` in any case.
-    ``without_directions`` reads the same rows again, as if ``domain`` had none.
+    ``only_directed`` says that the user has restricted the moves by directions alone.
     """
     limits.MOVABLE_CELLS.check(len(y) * len(domain.names), "X")
     response = "margin" if loss.name == "hinge" else "probability"
@@ -354,7 +350,6 @@ def read_sample(
         raise ValueError(f"estimator has {view.n_outputs} outputs, where y needs {wanted}.")
     weight, local = weight / weight.sum(), method == "auto"
     sample = Sample(view, domain, X, y, weight, classes, loss, float(norm), method, local)
-    sample = replace(sample, without_directions=without_directions)
     needed = always_split or domain.restricted
     if not needed and view.reason is None and (not max_splits or sample.linear):
         return sample
@@ -366,7 +361,13 @@ def read_sample(
         # For trees and corrections, only the prover on boxes knows what cannot be read.
         view.reason = view.reason if view.differentiable else prover.reason
         return sample
-    allowed, splitting = prover.points.domain, Splitting(prover, max_splits, verbose)
+    allowed, k = prover.points.reachable, domain.n_numeric
+    if domain.directions and view.reason is None:
+        _, low, high = whole_domain(prover.points, sample.everyone)
+        view.follow(domain.direction[:k], (low < high)[:, :k])
+    splitting, followed = Splitting(prover, max_splits, verbose), view.signs is not None
+    if only_directed and followed and k > _FEW_COLUMNS and not (always_split or splitting.ends):
+        splitting.effort = _BRIEF
     retyped = bool((allowed.whole != domain.whole).any())
     return replace(sample, domain=allowed, splitting=splitting, retyped=retyped)
 

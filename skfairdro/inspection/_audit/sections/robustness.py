@@ -11,6 +11,7 @@ import pandas as pd
 from skfairdro._data.containers import take_rows
 from skfairdro._data.screening import unscreened
 from skfairdro._models.stack import ShiftModel, SmoothedModel, bounds_shift, is_smoothed
+from skfairdro._utils.certified_table import describe_domain
 from skfairdro._utils.limits import FEWEST_PEOPLE
 from skfairdro._utils.text import count_of_rows, some, spoken
 from skfairdro._utils.types import Array
@@ -20,7 +21,7 @@ from skfairdro.inspection._audit.layout import Block, Chart, shorten, tabulate
 from skfairdro.inspection._audit.phrases import measure_title, outwards, significant
 from skfairdro.inspection._audit.section import Audit, Section
 from skfairdro.metrics._criteria import Criterion, DemographicParity
-from skfairdro.wdro._certificate import Certificate, describe_domain, describe_flips
+from skfairdro.wdro._certificate import Certificate, describe_flips
 from skfairdro.wdro._worst_case.gap import is_derived
 
 _LIMITED = ", and only to values that feature_range allows"
@@ -138,7 +139,9 @@ def _shift(
         "attains, and “upper”, which is proved. Sampling error is not included.",
         f"A radius of 1 allows any one of these changes {how}: {_reach(certificate, 1)}. "
         f"{labels} {_fixed(certificate.fixed)}",
-        *describe_domain(certificate),
+        *describe_domain(
+            certificate.category_cost, certificate.ranges, certificate.directions, certificate.whole
+        ),
         *describe_flips(certificate[0]),
         *notes,
         *(_CELL.sub(r"(\1)", note.replace(_WORST_OF_ALL, "")) for note in certificate.notes),
