@@ -31,7 +31,7 @@ X, GROUP = RNG.normal(size=(200, 3)), RNG.integers(2, size=200)
 Y = (X[:, 0] + GROUP + RNG.normal(size=200) > 0.5).astype(int)
 
 
-def test_torchs_default_device_is_irrelevant():
+def test_torchs_default_device_and_inference_mode_are_irrelevant():
     def answers():
         fair = ConstrainedNNClassifier(**QUICK).fit(X, Y, sensitive_features=GROUP)
         smoothed = SmoothedClassifier(module="curves", n_samples=20, **QUICK).fit(X, Y)
@@ -49,7 +49,7 @@ def test_torchs_default_device_is_irrelevant():
             len(to_onnx(robust).graph.node),
         ]
 
-    with torch.device("meta"):
+    with torch.device("meta"), torch.inference_mode():
         elsewhere = answers()
     for found, expected in zip(elsewhere, answers(), strict=True):
         np.testing.assert_array_equal(found, expected)

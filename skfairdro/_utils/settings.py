@@ -55,9 +55,11 @@ def shared(
 
 @contextmanager
 def cpu_by_default() -> Iterator[None]:
-    """Make new tensors on the CPU whatever torch's default is, as our own code assumes."""
+    """Make new tensors on the CPU, and outside inference mode, as our own code assumes."""
     # Entering a device slows every operation down.
-    with nullcontext() if torch.get_default_device().type == "cpu" else torch.device("cpu"):
+    device = nullcontext() if torch.get_default_device().type == "cpu" else torch.device("cpu")
+    mode = torch.inference_mode(False) if torch.is_inference_mode_enabled() else nullcontext()
+    with device, mode:
         yield
 
 
