@@ -1,12 +1,11 @@
-"""Worst-class certified accuracy on satimage and letter, by training recipe."""
+"""Worst-class certified accuracy on satimage, letter and Fashion-MNIST, by training recipe."""
 
 import pandas as pd
-from _common import parser, report
+from _common import load_fashion, parser, report
 
 from skfairdro import SmoothedClassifier
-from skfairdro._cli.smoothing import N_SAMPLES, load_task
+from skfairdro._cli.smoothing import N_SAMPLES, Task, load_task
 
-N_SEEDS = 3
 RECIPES = {
     "Default": {},
     "Eigenvalue penalty": {"eigenvalue_penalty": 1.0},
@@ -23,18 +22,19 @@ def certified(task, recipe, seed):
     return found[["worst_class_accuracy", "certified_accuracy"]]
 
 
-def compare(task):
+def compare(task, n_seeds):
     row = {"Data": task.name, "`sigma`": task.sigma}
     for name, recipe in RECIPES.items():
-        worst, overall = pd.concat(certified(task, recipe, s) for s in range(N_SEEDS)).mean()
+        worst, overall = pd.concat(certified(task, recipe, s) for s in range(n_seeds)).mean()
         row[name] = f"{worst:.0%} ({overall:.0%})"
     return row
 
 
 def main():
     args = parser(__doc__).parse_args()
-    table = pd.DataFrame(compare(load_task(name)) for name in ("satimage", "letter"))
-    report(args.output, "smoothing_worst_class", table, "g")
+    images = Task("Fashion-MNIST", *load_fashion(args.data), 2000, 0.5, 0, feature_scale=None)
+    rows = [compare(load_task("satimage"), 3), compare(load_task("letter"), 3), compare(images, 1)]
+    report(args.output, "smoothing_worst_class", pd.DataFrame(rows), "g")
 
 
 if __name__ == "__main__":
