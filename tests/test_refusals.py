@@ -203,12 +203,8 @@ def test_a_public_call_is_refused_by_name_with_the_reason(option, other):
         CALLS[option][other]()
 
 
-def test_the_manual_prints_every_row():
+def test_the_manual_names_every_pair():
     page = (Path(__file__).parents[1] / "docs" / "guide" / "limits.md").read_text("utf-8")
     section = page.split("## Options that cannot be combined")[1].split("\n## ")[0]
     printed = [line for line in section.replace("`", "").splitlines() if line.startswith("| ")]
-    assert printed[1:] == [
-        f"| {option} | {other} | {reason[0].upper()}{reason[1:]} |"
-        for option, other in ROWS
-        for reason in [REFUSALS[option][other]]
-    ]
+    assert printed[1:] == [f"| {option} | {'; '.join(rest)} |" for option, rest in REFUSALS.items()]

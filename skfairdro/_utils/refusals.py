@@ -1,4 +1,4 @@
-"""The options that cannot be combined: why not, and what to do. The manual prints this table."""
+"""The options that cannot be combined: why not, and what to do. The manual names each pair."""
 
 from typing import NoReturn
 

@@ -112,6 +112,30 @@ def fetch_acs(
     --------
     load_acs_income : Two states of the income task, embedded in the package.
 
+    Notes
+    -----
+    The people of each task, and those whose ``target`` is 1, are:
+
+    - ``"income"``: workers over 16 with an income above $100; those above $50,000, which is not
+      adjusted for inflation.
+    - ``"employment"``: people aged 16 and over; civilians who are employed and at work.
+    - ``"public_coverage"``: people aged 15 to 64 with an income of at most $30,000; those with
+      public health insurance.
+    - ``"mobility"``: people aged 19 to 34; those at the same address as a year ago.
+    - ``"travel_time"``: employed people over 16 who travel to work; those who take over 20 minutes.
+
+    folktables 0.0.12 turns a blank input into 0 and a blank outcome into False. So it keeps
+    children in ``"employment"`` and people who work at home in ``"travel_time"``, and its published
+    results have more rows and a lower share of positives.
+
+    ``NN`` in a file's name is the state's FIPS code. Before 2017 the name is ``ssYYpXX.csv``, with
+    the year and the postal code. A file that was cut off exactly at the end of a row cannot be
+    detected. The codes of occupations and areas are those of each year, an area's code is unique
+    only within its state, and ``RELP`` 11 does not occur from 2019 on.
+
+    The reader is tested on a sample of Alabama's 2017 file and on synthetic files for other years,
+    and the download only against a local mock of the server.
+
     References
     ----------
     Ding, Hardt, Miller and Schmidt, "Retiring Adult: New Datasets for Fair Machine Learning", 2021.

@@ -76,7 +76,15 @@ def to_onnx(model: Model, path: str | os.PathLike[str] | None = None, *, X: Any 
     The graph computes in float64, and your own module in its own dtype. Its labels are those of
     ``predict`` on every row whose logit is not within rounding of the cut-off; so is each vote
     of a smoothed model. It fails on infinite numbers, and on the missing cells and unseen levels
-    that ``predict`` refuses.
+    that ``predict`` refuses. That rounding is about 1e-15 of the logit in float64, and 1e-7 for
+    XGBoost, a float32 module and a vote. A tree's thresholds are exact. With its own categories,
+    XGBoost takes an unseen level for the next one in the alphabet, so the graph refuses it.
+
+    Levels such as intervals, dates and integers from 2**53 up are text, as ``str`` writes them. An
+    output that has the name of an input gets a final underscore.
+
+    Your own module goes through ``torch.export``, and so may not branch on values. onnxruntime
+    lacks convolutions and some activations in float64, so keep a module with those in float32.
 
     Examples
     --------

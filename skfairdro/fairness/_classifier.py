@@ -103,7 +103,9 @@ class ConstrainedNNClassifier(NetClassifier, FairEstimator):
         robust training: see :doc:`/guide/networks`. Your own module is copied with its weights,
         receives numeric columns unscaled, and returns one logit or one a class. A class is built
         at ``fit`` with the ``module__*`` parameters, and with the table's ``input_dim`` and
-        ``output_dim`` if its constructor takes those.
+        ``output_dim`` if its constructor takes those. It may also call them ``input_units``,
+        ``in_features``, ``n_features`` or ``n_inputs``, and ``output_units``, ``out_features``,
+        ``n_classes`` or ``n_outputs``, or use lazy layers or skorch's ``InputShapeSetter``.
     categorical_features : "from_dtype" or list, default="from_dtype"
         Category and text columns are categorical; list names or positions to add others.
     handle_unknown : {"warn", "error", "ignore"}, default="warn"

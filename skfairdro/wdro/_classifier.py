@@ -159,6 +159,15 @@ cross_fitted_gap_, cross_fitted_interval_
     WDROBoundRegressor : The same for a numeric target.
     skfairdro.wdro.estimate_radius : The distance between two tables, in the same units.
 
+    Notes
+    -----
+    A torch module gets upper bounds if it is made of these layers or their functions: ``Linear``,
+    ``Conv2d`` with zero padding, ``BatchNorm1d`` and ``2d``, ``AvgPool1d`` and ``2d`` and their
+    adaptive forms, ``ReLU``, ``LeakyReLU``, ``Tanh``, ``Sigmoid``, ``GELU``, ``SiLU``, ``Softmax``,
+    ``LogSoftmax``, ``Flatten``, ``Unflatten``, ``Identity`` and dropout. Pruning and weight
+    normalization work through hooks or parametrizations, so remove them first. A scaler in a
+    Pipeline must not ``clip``, and an imputer must fill NaN.
+
     Examples
     --------
     >>> from sklearn.datasets import make_classification
@@ -264,7 +273,10 @@ cross_fitted_gap_, cross_fitted_interval_
         method : {"auto", "product", "fast", "tuned", "exact"}, default="auto"
             ``"auto"`` uses the best affordable Lipschitz constant and bounds around each row.
             The others use one global constant alone, and for a curves net interval arithmetic
-            too, which is quicker and looser.
+            too, which is quicker and looser. From the loosest, that constant is the product of the
+            layers' norms, a closed-form refinement (up to 2,048 hidden units), a semidefinite
+            program (up to about 1,000 units and moving columns), or the worst pattern of up to 20
+            ReLU units. On a larger net, ``"tuned"`` and ``"fast"`` fall back by one.
         max_splits : int, optional
             The most boxes to split for the loss at each radius, and again for the decisions. More
             splits narrow the brackets, and the bounds hold for any number. The default is up to
