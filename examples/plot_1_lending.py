@@ -258,7 +258,7 @@ print("Same risk:", np.allclose(risk, incumbent.predict_proba(X_test)))
 # Limits
 # ------
 # - The guarantee covers applicants from the same population. It is lost if you move the cut-off,
-#   recalibrate, or refit until the test passes: see the :doc:`pitfalls </pitfalls>`.
+#   recalibrate, or refit until the test passes: see the :doc:`guarantees </guarantees>`.
 # - Equal approval rates are one meaning of fairness. The report also shows error rates by group,
 #   which a correction can push apart.
 # - The corrected model is not told sex or age when it decides, but both were used to train it, and

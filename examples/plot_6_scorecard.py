@@ -81,4 +81,4 @@ print(scorecard(monotone).loc["schooling"].tail(6).round(2))
 #   see :doc:`/guide/confidence`.
 # - Rounding the points changes the model, and can break the bound.
 # - The points describe this model, including what it did to be fair. They are not the true effect
-#   of schooling on income. See :doc:`/guide/curves`.
+#   of schooling on income. See :doc:`/guide/networks`.
