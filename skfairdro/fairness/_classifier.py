@@ -295,7 +295,8 @@ class ConstrainedNNClassifier(NetClassifier, FairEstimator):
         ----------
         X : DataFrame, array or sparse matrix of shape (n_samples, n_features)
             The first chunk fixes the scaling and the levels, which include those that a
-            ``category`` dtype declares.
+            ``category`` dtype declares. A column that is empty or constant there gets its curve
+            from the first chunk in which it varies.
         y : array-like of shape (n_samples,)
             The labels. A chunk may lack a class.
         classes : array-like, optional

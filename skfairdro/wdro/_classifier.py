@@ -84,7 +84,8 @@ class WDROBoundEstimator(RobustEstimator, NetClassifier):
         dict such as ``{"age": 5}`` names the columns that may move. Missing cells never move.
     category_cost : dict, optional
         For each categorical column that may move, the distance that a change of level counts as.
-        It may take any level that ``fit`` saw.
+        It may take any level that ``fit`` saw. To a built-in net all rare levels are one, so in a
+        witness a made-up value stands for them.
     feature_range : "observed" or dict, optional
         ``"observed"`` keeps each numeric column within its range at ``fit``, and whole if it was.
         A dict gives some columns ``"observed"`` or ``(low, high)``, with None for an open end. With
