@@ -13,6 +13,7 @@ from skfairdro._data.movement import Movement
 from skfairdro._data.outliers import with_units
 from skfairdro._utils.limits import PROFILE_COLUMNS, TRANSPORT_ROWS
 from skfairdro._utils.norms import NORM
+from skfairdro._utils.text import column_label, rounded, warn
 from skfairdro._utils.types import Floats
 from skfairdro._utils.validation import (
     NONE,
@@ -27,6 +28,7 @@ from skfairdro._utils.validation import (
 _METRICS = {1: "cityblock", 2: "euclidean", math.inf: "chebyshev"}
 _SEED = NONE | integer(0)
 _N_DRAWS = 10_000
+_ALIKE = 1.25  # a ratio of units
 
 
 @dataclass(frozen=True)
@@ -73,7 +75,7 @@ def estimate_radius(
     *,
     order: float = 1,
     norm: float = 2,
-    feature_scale: Any = "auto",
+    feature_scale: Any = "warn",
     categorical_features: Any = "from_dtype",
     max_rows: int = 2000,
     random_state: int | None = 0,
@@ -94,9 +96,10 @@ def estimate_radius(
         The order of the distance: finite, and at least 1.
     norm : {1, 2, inf}, default=2
         How the move of one row is measured.
-    feature_scale : "auto", "std", dict or None, default="auto"
+    feature_scale : "warn", "auto", "std", dict or None, default="warn"
         The units of the columns, as for the built-in net of :class:`WDROBoundEstimator`. For
-        those of any fitted model, pass its ``feature_scale_``.
+        those of any fitted model, pass its ``feature_scale_``. ``"warn"`` is ``"auto"``, with a
+        warning if that is far from the raw units in which other models are certified.
     categorical_features : "from_dtype" or list, default="from_dtype"
         The columns that hold categories, and so are not compared.
     max_rows : int, default=2000
@@ -159,9 +162,18 @@ def estimate_radius(
 
 def _read(X: Any, categorical_features: Any, feature_scale: Any) -> tuple[EncodedTable, Movement]:
     table = ColumnEncoder.fit(X, categorical_features, standardize=False).transform(X)
-    if is_auto(feature_scale):
-        table = with_units(table, np.ones(len(table)))
-    return table, Movement.resolve(table.encoder, feature_scale)
+    unsaid = isinstance(feature_scale, str) and feature_scale == "warn"
+    if unsaid or is_auto(feature_scale):
+        table, feature_scale = with_units(table, np.ones(len(table))), "auto"
+    movement = Movement.resolve(table.encoder, feature_scale)
+    if unsaid and (ratios := np.abs(np.log(movement.scale))).max() > math.log(_ALIKE):
+        name, unit = movement.names[ratios.argmax()], movement.scale[ratios.argmax()]
+        warn(
+            f"This radius is in the units of a built-in net, in which 1 is a change of "
+            f"{rounded(unit)} in {column_label(name)}. Any other model is certified in raw units "
+            "by default. Pass feature_scale=model.feature_scale_, or 'auto' for a built-in net."
+        )
+    return table, movement
 
 
 def _points(table: EncodedTable, rows: Any, movement: Movement) -> Floats:
@@ -184,7 +196,7 @@ def profile_radius(
     loss: str = "log_loss",
     confidence: float = 0.95,
     norm: float = 2,
-    feature_scale: Any = "auto",
+    feature_scale: Any = "warn",
     categorical_features: Any = "from_dtype",
     random_state: int | None = 0,
 ) -> float:
@@ -205,9 +217,10 @@ def profile_radius(
         The probability above.
     norm : {1, 2, inf}, default=2
         How the move of one row is measured.
-    feature_scale : "auto", "std", dict or None, default="auto"
+    feature_scale : "warn", "auto", "std", dict or None, default="warn"
         The units of the columns, as for the built-in net of :class:`WDROBoundEstimator`. For
-        those of any fitted model, pass its ``feature_scale_``.
+        those of any fitted model, pass its ``feature_scale_``. ``"warn"`` is ``"auto"``, with a
+        warning if that is far from the raw units in which other models are certified.
     categorical_features : "from_dtype" or list, default="from_dtype"
         The columns that hold categories, and so do not move.
     random_state : int or None, default=0

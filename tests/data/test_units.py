@@ -1,6 +1,7 @@
 """``feature_scale="auto"``: what it measures, and for which models."""
 
 import pickle
+import warnings
 
 import numpy as np
 import pandas as pd
@@ -115,9 +116,13 @@ def test_the_units_stay_through_a_warm_start_and_saving():
 def test_radii_are_estimated_in_the_default_units():
     X, y = raw_table(60)
     model = WDROBoundEstimator(max_epochs=1).fit(X, y)
-    assert profile_radius(X) == profile_radius(X, feature_scale=model.feature_scale_)
+    with pytest.warns(UserWarning, match="Any other model is certified in raw units"):
+        assert profile_radius(X) == profile_radius(X, feature_scale=model.feature_scale_)
+    with warnings.catch_warnings(action="error"):
+        assert profile_radius(X / X.std()) == pytest.approx(profile_radius(X, feature_scale="auto"))
     pytest.importorskip("ot")
-    assert estimate_radius(X, X).scale == model.feature_scale_
+    with pytest.warns(UserWarning, match="feature_scale=model.feature_scale_"):
+        assert estimate_radius(X, X).scale == model.feature_scale_
 
 
 def test_every_certificate_prints_its_units():

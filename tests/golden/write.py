@@ -99,6 +99,12 @@ def models(X, score):
         "regressor": (WDROBoundRegressor(**SMALL | units), score),
     }
     fitted = {name: (model.fit(X, y), y) for name, (model, y) in unfitted.items()}
+    # Half of the rows that are asked lie past this one's clip.
+    coded = X.assign(
+        hours=np.where(X.index % 20 == 0, 999, 1).astype(float) * (X["hours"] / 8 + 30)
+    )
+    fitted["clipped"] = WDROBoundEstimator(**SMALL).fit(coded, hired), hired
+    assert fitted["clipped"][0].module_.spec["limits"]
     return fitted | {"stream": (fair(class_weight={0: 2}).partial_fit(X, grade), grade)}
 
 

@@ -11,6 +11,7 @@ import pytest
 import torch
 from scipy import sparse
 from scipy.stats import norm
+from sklearn.compose import make_column_transformer
 from sklearn.frozen import FrozenEstimator
 from sklearn.metrics import r2_score, roc_auc_score
 from sklearn.pipeline import make_pipeline
@@ -197,6 +198,19 @@ def test_far_moves_are_bounded_and_their_witness_is_real(fitted, order):
     share = np.minimum(len(rows) * (0.1 / np.linalg.norm(moves, axis=1)) ** order, 1)
     best = loss.empirical + ((gains - losses(rows, y)[:, None]) * share).max() / len(rows)
     assert best <= loss.upper and best - loss.empirical < 1.1 * (loss.lower - loss.empirical)
+
+
+def test_a_clipped_column_that_reaches_the_net_twice_is_bounded_on_balls_alone():
+    twice = make_column_transformer(("passthrough", ["pay"]), (StandardScaler(), ["pay", "late"]))
+    pipeline = make_pipeline(twice, net()).fit(X, Y)
+    moves = {"feature_scale": UNITS, "order": math.inf, "feature_direction": {"pay": -1}}
+    model = WDROBoundEstimator(FrozenEstimator(pipeline), 0, **moves).fit(X, Y)
+    rows, steps = X[2:22], disc(0.5)
+    steps = steps[steps[:, 0] <= 0]
+    scores = pipeline.decision_function(moved(rows, steps)).reshape(len(rows), -1)
+    worst = np.logaddexp(0, (1 - 2 * Y[2:22, None]) * scores).max(axis=1).mean()
+    loss = model.certify(rows, Y[2:22], 0.5).loss
+    assert loss.empirical < worst <= loss.upper < 1.5 * worst
 
 
 def test_noise_is_added_before_the_clip(fitted):
