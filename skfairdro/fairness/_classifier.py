@@ -46,11 +46,14 @@ class ConstrainedNNClassifier(NetClassifier, FairEstimator):
         How many standard errors inside the bound to aim, on rows that the net has not learnt.
         ``"auto"`` is 1.645 for two groups and a little more for many, so that new people get a gap
         within the bound in at least 9 fits of 10, about. None bounds the given rows alone.
+        ``partial_fit`` uses no margin, but the ``enforce_bound`` that ends a stream does.
     estimator : classifier, optional
         A classifier or Pipeline with ``predict_proba`` or ``decision_function``, whose scores the
         net then only corrects: see :doc:`/guide/incumbent`. A copy is fitted, unless it is a
         :class:`~sklearn.frozen.FrozenEstimator` or a native Booster of LightGBM or XGBoost. If it
-        meets the bound, no decision changes.
+        meets the bound, no decision changes. A Booster's classes are 0, 1 and so on, and a ranking
+        or custom objective is refused. LightGBM's stops at its best iteration and XGBoost's does
+        not, so pass ``booster[: booster.best_iteration + 1]`` if you serve that.
     cv : int, splitter or list of splits, default=5
         The folds that give out-of-fold scores of an ``estimator`` that is not frozen. The
         correction is learnt on those, and a copy fitted on all rows serves ``predict``.
@@ -147,19 +150,24 @@ class ConstrainedNNClassifier(NetClassifier, FairEstimator):
     cross_fitted_gap_ : shaped like ``gap_``, or None
         The gap when each row is scored by a model that has not learnt it: a member of the net, a
         copy of ``estimator``, or both. It estimates what new rows get, and is no guarantee.
-        :doc:`/guide/new_rows` lists the fits that have none.
+        It is None with ``margin=None``, for any net but ``"curves"`` with hidden layers, under
+        smoothing and with a published solver, unless the fit also fits an ``estimator``. It is
+        None too after ``enforce_bound``, a continued ``warm_start``, or a test by ``confidence``
+        that passes.
     cross_fitted_interval_ : tuple or None
         The two ends, each shaped like ``gap_``, of an approximate 95% interval for the gap that
         new rows get.
     feasible_ : bool
         Whether every bound is met, by both of those gaps. False if there is no bound, if some
         rate has no two groups to compare, or after ``partial_fit``. Under a ``margin`` it is also
-        False if a group under ``min_group_size`` is outside the bound beyond doubt.
+        False if a group under ``min_group_size`` is outside the bound beyond doubt: it has at
+        least 5 rows, and a joint test at the 0.5% level puts it there.
     coverage_ : shaped like ``gap_``
         The share of rows that count towards each gap, in every group or subgroup that has them.
     gap_upper_bound_ : shaped like ``gap_``
         With ``confidence``, an upper bound on the population's gap at that confidence, which is
-        often ``bound`` itself; otherwise NaN.
+        often ``bound`` itself, and 1 if the test failed; otherwise NaN. Each of several values
+        holds separately at that confidence.
     groups_ : DataFrame
         A row for each group: its ``count``, its rates, and whether all its cells ``counted``.
         With more than two classes a rate has a column for each, such as ``selection_rate[a]``.
@@ -179,7 +187,10 @@ class ConstrainedNNClassifier(NetClassifier, FairEstimator):
         The trained net. With an ``estimator`` it gives only the correction.
     history_ : DataFrame
         A row for each epoch: its ``train_loss`` and its seconds (``dur``), and under a bound the
-        ``gap`` before the repair and its ``violation`` of the bound.
+        ``gap`` before the repair, its ``violation`` of the bound and the largest ``multiplier``. Of
+        several gaps it is the one furthest over its bound, and the default solver counts each row
+        as it was scored in its own step. A published solver adds ``infeasible_share``, the share
+        of its samples that violated a constraint.
     n_iter_ : int
         The epochs of the last call to ``fit`` or ``partial_fit``.
     n_features_in_ : int

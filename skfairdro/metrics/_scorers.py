@@ -54,7 +54,10 @@ def fairness_scorer(
     A test fold has few rows of a small group. So a rate that rests on fewer than the model's
     ``min_group_size`` rows, or than 20 if it has none, counts only as far as it differs beyond
     chance. If a group that the model bounds is that small or is absent, the model's own gap counts
-    too. See :doc:`/guide/metrics`. To score exactly :func:`fairness_gap`, set ``min_group_size``.
+    too, less its noise. A group that was too small for the model's own bound stays out, with a
+    warning. For a model without a gap of its own, a dozen rows cannot show a modest gap, so the
+    mean score understates it; if no rate has 20 rows, all count as they are; and without two groups
+    the score is NaN. To score exactly :func:`fairness_gap`, set ``min_group_size``.
 
     Parameters
     ----------

@@ -54,7 +54,10 @@ def refit_without(
     """Fit an incumbent without some columns, with the cut-off that keeps its selection rate.
 
     This is the model of a ``dropped`` row of :func:`fairness_frontier`. It takes the same table as
-    the incumbent, and its scores do not depend on those columns.
+    the incumbent, and its scores do not depend on those columns. A dropped column is given one
+    value, so a Pipeline's column names and the positions in ``monotonic_cst`` keep their meaning.
+    If that would remove one-hot inputs from a model that counts them by position, the column is
+    shuffled during the fit.
 
     Parameters
     ----------

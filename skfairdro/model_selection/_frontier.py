@@ -80,7 +80,9 @@ def fairness_frontier(
         In place of ``sensitive_features``. The gaps are then estimates, and have no interval.
     groups : array-like of shape (n_samples,), optional
         As in scikit-learn, an id for the person of each row. No person is then on both sides of a
-        fold, the fits get the ids too, and the intervals allow for a person's rows being alike.
+        fold, the fits get the ids too, and the intervals allow for a person's rows being alike:
+        each group's size is divided by its design effect. With only a few dozen people they are
+        wider than they need be.
     bounds : list of float or dict
         The values to try for ``bound``. Each applies to all of the estimator's criteria. Dicts by
         sensitive column must all name the same ones. A number applies to each of those, or to each
@@ -124,7 +126,9 @@ def fairness_frontier(
         ``outcome_in`` and ``outcome_out`` the shares of those whose label is the favourable one.
 
         ``drop`` adds rows that have no ``bound``, and name a column in ``dropped``.
-        ``attrs["chosen_by"]`` has the share of the folds that chose each.
+        ``attrs["chosen_by"]`` has the share of the folds that chose each. Below 1, the other folds'
+        choice has seen a fold's test rows, so that row may look slightly better than it is. The
+        ranking is by mean score, whatever the criterion.
 
     See Also
     --------

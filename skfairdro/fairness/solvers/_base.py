@@ -83,7 +83,9 @@ class Solver(BaseEstimator):
     """The base of the published solvers: settings, and a rule for one step.
 
     A solver holds no data. What it learns goes in the ``state`` that ``step`` receives, which
-    checkpoints, warm starts and ``partial_fit`` carry along.
+    checkpoints, warm starts and ``partial_fit`` carry along. Among the callbacks, clipping limits
+    the whole direction of a step, and an ``LRScheduler`` sets the size of plain steps in place of
+    ``anneal``.
 
     Parameters
     ----------
