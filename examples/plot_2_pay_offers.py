@@ -97,7 +97,7 @@ print(rates[["count", "mean_prediction", "mean_residual"]].round(1))
 #
 # Limits
 # ------
-# - The gap for new candidates is :doc:`an estimate </guide/new_rows>`. A regressor has no
+# - The gap for new candidates is :doc:`an estimate </guide/fairness>`. A regressor has no
 #   ``confidence`` option to guarantee it, so check it on held-out rows, as above.
 # - Equal means do not make the distributions equal. The ``"wasserstein"`` criterion compares those.
 # - This compares all men with all women. For equal pay within each job grade, pass the grade as

@@ -77,7 +77,7 @@ print(scorecard(monotone).loc["schooling"].tail(6).round(2))
 # %%
 # Limits
 # ------
-# - The fit leaves :doc:`a margin for new rows </guide/new_rows>`, which is no guarantee. For one,
+# - The fit leaves :doc:`a margin for new rows </guide/fairness>`, which is no guarantee. For one,
 #   see :doc:`/guide/confidence`.
 # - Rounding the points changes the model, and can break the bound.
 # - The points describe this model, including what it did to be fair. They are not the true effect

@@ -108,5 +108,5 @@ print(certifier.fit(X_test, y_test).certify(X_test, y_test, sensitive_features=s
 # ------
 # - The runs are short, and a solver's step sizes matter as much as its name. Add ``solver__tau``
 #   or ``solver__gamma`` to the grid for a fair comparison, and see :doc:`/guide/solvers`.
-# - To keep the bound for new people, leave ``margin`` at its default. See :doc:`/guide/new_rows`.
+# - To keep the bound for new people, leave ``margin`` at its default. See :doc:`/guide/fairness`.
 # - :doc:`/guide/networks` lists what a traced ``forward`` may do.
