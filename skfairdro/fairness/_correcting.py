@@ -63,7 +63,8 @@ class CorrectingEstimator(NetEstimator):
         -------
         ndarray of shape (n_samples, n_classes) or (n_samples,)
             The estimator's ``predict_proba`` in the order of ``classes_``, or else its
-            ``decision_function``; for a regressor, its ``predict``.
+            ``decision_function``; for a regressor, its ``predict``. It is the ``decision_function``
+            too if the estimator's own cut-off is kept and only that agrees with its ``predict``.
         """
         check_is_fitted(self, "estimator_")
         net = self._net

@@ -104,3 +104,10 @@ def test_the_risk_is_the_estimators_own_on_the_rows_that_predict_takes():
     for rows in (X_VAL, X_VAL[["a", "b"]]):
         assert np.array_equal(model.predict_risk(rows), own)
     assert not hasattr(fair(None), "predict_risk")
+
+
+def test_the_risk_under_our_cut_off_is_a_probability_whatever_the_estimators_own():
+    net = ConstrainedNNClassifier(None, selection_rate=0.1, max_epochs=2)
+    model = fair(net, selection_rate=0.1, max_epochs=2).fit(X, Y)
+    own = model.estimator_.predict_proba(X_VAL[["a", "b"]])
+    assert np.array_equal(model.predict_risk(X_VAL), own)

@@ -62,7 +62,8 @@ def own_cut(estimator: Model, classes: list[Any] | None) -> float:
 def following_predict(incumbent: Incumbent, rows: Any, same_cut: bool) -> Incumbent:
     """``incumbent`` with a method whose scores decide as its ``predict`` does.
 
-    ``same_cut`` says that the user has asked for no other cut-off, so that one is needed.
+    ``same_cut`` says that the user has asked for no other cut-off, so that one is needed. Under
+    another, ``predict`` plays no part, and probabilities are kept because they are the risk.
     """
     if incumbent.classes is None:
         return incumbent
@@ -72,18 +73,16 @@ def following_predict(incumbent: Incumbent, rows: Any, same_cut: bool) -> Incumb
         outputs = candidate.outputs(rows)
         check_class_scores(incumbent.estimator, method, outputs.reshape(len(own), -1))
         changed[method] = np.mean(decide(candidate.scores(rows, outputs), incumbent.cut) != own)
-        if not changed[method]:
+        if not changed[method] or not same_cut:
             return candidate
     if len(incumbent.classes) > 2 and changed.get("decision_function", 1) <= _TIED_VOTES:
         return replace(incumbent, method="decision_function", votes=True)
-    if same_cut:
-        raise ValueError(
-            f"The predict of estimator, a {type(incumbent.estimator).__name__}, differs from its "
-            f"{incumbent.method} in {changed[incumbent.method]:.1%} of the rows, and its cut-off "
-            "cannot be read, so the correction would lose it. Pass it as threshold, or set "
-            "selection_rate. If the estimator tunes it, fit that first and freeze it."
-        )
-    return incumbent
+    raise ValueError(
+        f"The predict of estimator, a {type(incumbent.estimator).__name__}, differs from its "
+        f"{incumbent.method} in {changed[incumbent.method]:.1%} of the rows, and its cut-off "
+        "cannot be read, so the correction would lose it. Pass it as threshold, or set "
+        "selection_rate. If the estimator tunes it, fit that first and freeze it."
+    )
 
 
 def check_blind(incumbent: Incumbent, X: Any, encoder: ColumnEncoder) -> None:
