@@ -18,6 +18,7 @@ from skfairdro.fairness._task import FairnessTask
 
 _FAR = 4  # times the range of a column
 _MOST_COLUMNS = 256
+_FEWEST_RARER = 10
 
 
 class ValidationRows(NamedTuple):
@@ -102,12 +103,25 @@ def check_kept_from(parameters: FitParameters, tested: EncodedTable, labels: Any
             except (TypeError, ValueError):  # it has other columns
                 continue
         else:
-            shared = np.array_equal(np.asarray(value, object), np.asarray(labels, object))
+            shared = _are_among(value, labels, getattr(tested, "X", None))
         if shared:
             raise ValueError(
                 f"{name} repeats rows that confidence may test, so the estimator would be tuned on "
                 "its own test. Give it rows that are in neither X nor X_val."
             )
+
+
+def _are_among(values: Any, labels: Any, X: Any) -> bool:
+    """Whether ``values`` are the ``labels`` of some rows of X: its first, or those of an index."""
+    if labels is None or np.ndim(values) != 1 or len(values) > len(labels):
+        return False
+    found, choices = np.asarray(values, object), [np.arange(len(values))]
+    if isinstance(values, pd.Series) and isinstance(X, pd.DataFrame) and X.index.is_unique:
+        choices.append(X.index.get_indexer(values.index))
+    # A short run, or one of nearly all one label, may agree by chance.
+    counts = pd.Series(found).value_counts()
+    telling = len(found) == len(labels) or len(found) - counts.max() >= _FEWEST_RARER
+    return telling and any(rows.min() >= 0 and (labels[rows] == found).all() for rows in choices)
 
 
 def _repeats(train: Floats, held: Floats) -> bool:

@@ -78,7 +78,13 @@ def test_a_prefix_passes_a_name_that_fit_has_too():
 
 @pytest.mark.parametrize(
     ("rows", "labels", "validation"),
-    [(X[:200], Y[:200], {}), (X_VAL[::-2], Y_VAL[::-2], TESTED), (X_VAL * 2, Y_VAL, TESTED)],
+    [
+        (X[:200], Y[:200], {}),
+        (X_VAL[::-2], Y_VAL[::-2], TESTED),
+        (X_VAL * 2, Y_VAL, TESTED),  # as a Pipeline's steps may have changed them
+        (X[::-3] * 2, Y[::-3], {}),
+        (X[:200] * 2, Y[:200].to_numpy(), {}),
+    ],
 )
 def test_rows_that_confidence_may_test_cannot_stop_the_estimator(rows, labels, validation):
     with pytest.raises(ValueError, match="eval_set repeats rows that confidence may test"):
