@@ -301,3 +301,12 @@ def test_the_risk_of_a_corrected_regressor_is_its_incumbents_prediction():
     model = ConstrainedNNRegressor(estimator=FrozenEstimator(old), bound=0.2, max_epochs=2)
     report = audit(model.fit(X, X.a + y, sensitive_features=sex), X, X.a + y)
     assert report.alarms.expected.iloc[0] == pytest.approx(old.predict(X).mean())
+
+
+def test_the_first_page_names_a_constant_decision_and_scores_that_rank_backwards():
+    X, y, sex = draw(400, 0)
+    risk = expit(X.a + X.b - 2)
+    assert not logged(risk, y, sensitive_features=sex).alerts
+    assert "Every row gets the same decision" in first_page(logged(risk / 2, y))
+    backwards = audit(LinearSVC().fit(X, 1 - y), X, y, pos_label=1)
+    assert "rank the rows worse than chance" in first_page(backwards)

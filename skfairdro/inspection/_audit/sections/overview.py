@@ -128,6 +128,8 @@ def _alerts(report: ReportData) -> Iterator[str]:
             "The model appears to have been fitted or tested on these rows, so the figures may "
             "flatter it and nothing can pass. Audit rows that it has not seen."
         )
+    if (report.details["overall"] or {}).get("selection_rate") in (0, 1):
+        yield "Every row gets the same decision, so a small gap says nothing of the model's worth."
     if report.details["unjudged"]:
         yield (
             "The model has a fairness bound, and this audit was given no groups to judge it by. "

@@ -79,6 +79,15 @@ def _of_regressor(audited: AuditInputs) -> dict[str, Estimate]:
     return found
 
 
+def _alerts(report: ReportData) -> Iterator[str]:
+    assert report.performance is not None
+    if report.performance["value_high"].get("auc", 1) < 0.5:
+        yield (
+            "The scores rank the rows worse than chance, with an AUC of "
+            f"{report.performance['value']['auc']:.3f}. Check that y is coded as at the fit."
+        )
+
+
 def _show(report: ReportData) -> Iterator[Block]:
     if (table := report.performance) is None:
         return
@@ -99,4 +108,4 @@ def _show(report: ReportData) -> Iterator[Block]:
     yield Block("Overall performance", [" ".join(notes)] * bool(notes), [shown])
 
 
-SECTION = Section(_compute, _applies, show=_show)
+SECTION = Section(_compute, _applies, alerts=_alerts, show=_show)
