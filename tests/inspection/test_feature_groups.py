@@ -133,8 +133,14 @@ def test_a_notice_names_no_level_that_the_person_lacks(drop_first):
     X = pd.get_dummies(raw[["income", "late", "job"]], drop_first=drop_first)
     model = LogisticRegression().fit(X, y)
     given = {"reference": X[:40], "pos_label": 1}
-    with pytest.warns(UserWarning, match="'job_nurse' for people who do not have that level"):
-        reason_codes(model, X[:8], **given)
+    for rows in (X, X.astype(float)):
+        notices = reason_codes(model, rows[:30], reference=rows[:40], pos_label=1).stack().dropna()
+        named = notices[notices.str.contains("job_")]
+        assert "not job_nurse" in set(named)
+        for (row, _), reason in named.items():
+            assert X[reason.removeprefix("not ")][row] != reason.startswith("not ")
+    report = audit(model, X, y, max_explained_rows=60, **given)
+    assert "job_nurse" not in report.reasons.index.get_level_values("reason")
     jobs = [name for name in X if name.startswith("job")]
     given["feature_groups"] = {"Job": jobs, "Means": ["income", "late"]}
     assert set(reason_codes(model, X[:8], **given).to_numpy().flat) == {"Job", "Means", None}

@@ -5,11 +5,12 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+from pandas.api.types import is_bool_dtype
 
 from skfairdro._data.columns import distinct, holds_numbers, numbers
 from skfairdro._data.containers import as_table, column_at, column_names
-from skfairdro._utils.text import some, warn
-from skfairdro._utils.types import Array, Mask
+from skfairdro._shapley.players import Players
+from skfairdro._utils.types import Array, Indices
 
 
 def group_value(row: Any, reference: Any, positions: list[int]) -> Any:
@@ -31,28 +32,23 @@ def group_value(row: Any, reference: Any, positions: list[int]) -> Any:
     return {names[j]: cells[j] for j in kept}
 
 
-def warn_of_absent_levels(reasons: Array, X: Any, reference: Any) -> None:
-    """Warn if one of the ``reasons`` is a dummy column that is off in its row."""
+def reason_names(chosen: Indices, X: Any, reference: Any, feature_groups: Any) -> Array:
+    """The names of the players ``chosen`` for each row of ``X``, with None for -1.
+
+    A flag that ``get_dummies`` may have made is named with "not" in a row where it is off.
+    """
     table, reference = as_table(X), as_table(reference)
-    names = column_names(table)
-    families: dict[str, list[int]] = {}
-    for j, name in enumerate(names):
-        for prefix in _prefixes(name):
-            families.setdefault(prefix, []).append(j)
-    dummies = {
-        j
-        for own in families.values()
-        if len(own) > 1
-        and all(_is_flag(rows, j) for j in own for rows in (table, reference))
-        and np.sum([_are_on(reference, j) for j in own], axis=0).max() == 1
-        for j in own
-    }
-    absent = [names[j] for j in sorted(dummies) if (reasons[~_are_on(table, j)] == names[j]).any()]
-    if absent:
-        warn(
-            f"The reasons name {some(map(repr, absent))} for people who do not have that level. "
-            "Give the columns that get_dummies made of one column a name in feature_groups."
-        )
+    players, columns = Players.of(table, feature_groups), column_names(table)
+    names = np.fromiter([*players.names.tolist(), None], dtype=object)[chosen]
+    for k in np.unique(chosen[chosen >= 0]).tolist():
+        (j, *others), name = players.columns(k), players.names[k]
+        if others or not isinstance(name, str) or name != columns[j]:
+            continue
+        column = column_at(table, j)
+        flag = holds_numbers(column) and _is_flag(reference, j)
+        if flag and (_prefixes(name) or is_bool_dtype(column.dtype)):
+            names[(chosen == k) & (numbers(column, j) == 0)[:, None]] = f"not {name}"
+    return names
 
 
 def _prefixes(name: Hashable) -> list[str]:
@@ -64,10 +60,6 @@ def _prefixes(name: Hashable) -> list[str]:
 def _is_flag(table: Any, position: int) -> bool:
     column = column_at(table, position)
     return holds_numbers(column) and bool(np.isin(numbers(column, position), (0, 1)).all())
-
-
-def _are_on(table: Any, position: int) -> Mask:
-    return numbers(column_at(table, position), position) == 1
 
 
 def _commonness(value: Any, column: Any) -> float:

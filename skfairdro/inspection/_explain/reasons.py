@@ -13,7 +13,7 @@ from skfairdro._utils import limits
 from skfairdro._utils.settings import cpu_by_default
 from skfairdro._utils.types import Classifier
 from skfairdro._utils.validation import integer
-from skfairdro.inspection._explain.dummies import warn_of_absent_levels
+from skfairdro.inspection._explain.dummies import reason_names
 from skfairdro.metrics._favourable import find_positive, unknown_favourable
 
 
@@ -112,6 +112,8 @@ def reason_codes(
     DataFrame of shape (n_samples, top)
         With the index of ``X``, and the columns ``reason_1`` and on, the strongest first. A cell
         holds a column's name (for an array, its position), or None if the row has no more reasons.
+        A flag such as those of ``get_dummies``, which is boolean or holds 0 and 1 under a name with
+        an underscore, reads ``"not job_nurse"`` in a row where it is off.
 
     See Also
     --------
@@ -136,11 +138,9 @@ def reason_codes(
     table = contributions(model, X, reference=reference, feature_groups=feature_groups)
     values = sign * table.to_numpy()
     worst = np.argsort(values, axis=1, kind="stable")[:, :top]
-    names = np.fromiter([*table.columns.tolist(), None], dtype=object)
-    against = np.take_along_axis(values, worst, axis=1) < 0
+    chosen = np.where(np.take_along_axis(values, worst, axis=1) < 0, worst, -1)
     reasons = np.full((len(table), top), None)
-    reasons[:, : worst.shape[1]] = names[np.where(against, worst, -1)]
-    warn_of_absent_levels(reasons, X, reference)
+    reasons[:, : worst.shape[1]] = reason_names(chosen, X, reference, feature_groups)
     return pd.DataFrame(reasons, table.index, [f"reason_{k + 1}" for k in range(top)], dtype=object)
 
 

@@ -23,6 +23,7 @@ from skfairdro.inspection._audit.layout import (
     largest_groups_note,
 )
 from skfairdro.inspection._audit.section import Audit, Section
+from skfairdro.inspection._explain.dummies import reason_names
 from skfairdro.metrics._favourable import unknown_favourable
 
 _ROWS, _CELLS = 400, 2**13  # explained by default
@@ -79,7 +80,8 @@ def _compute(audit: Audit) -> dict[str, Any]:
         return {"no_reasons": "The model or the rows rule them out. Call reason_codes to see why."}
     values = audited.direction * found.to_numpy()
     main = np.where(values.min(axis=1) < 0, values.argmin(axis=1), -1)
-    names, lines = found.columns.tolist(), {}
+    main, names = pd.factorize(reason_names(main[:, None], *tables, audit.feature_groups)[:, 0])
+    lines = {}
     for key, own in samples.items():
         weight = audited.decisions.weight[own]
         shares = np.bincount(main[rows.searchsorted(own)] + 1, weight)[1:] / weight.sum()
