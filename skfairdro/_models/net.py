@@ -22,6 +22,7 @@ class Sign(NamedTuple):
     """A model rises (1) or falls (-1) with a column.
 
     The ``basis`` is ``"proved"``, or ``"assumed"`` if it rests on an incumbent that was only tried.
+    It is empty if the net only adds no violation to those that its incumbent may have.
     """
 
     direction: int
@@ -63,10 +64,10 @@ class FittedNet:
 
     @property
     def signs(self) -> dict[int, Sign]:
-        """The columns in which the scores are monotone, by their positions at fit."""
+        """The columns in which the net keeps a sign, by their positions at fit."""
         own = {self.encoder.numeric[k]: sign for k, sign in self.architecture.monotone.items()}
         bases = dict.fromkeys(own, "proved") if self.incumbent is None else self.incumbent.bases
-        return {j: Sign(sign, bases[j]) for j, sign in own.items() if j in bases}
+        return {j: Sign(sign, bases.get(j, "")) for j, sign in own.items()}
 
     def encode(self, X: Any, handle_unknown: str = "ignore") -> EncodedTable:
         """The user's rows, in their own container, as the table that ``predictions`` takes."""

@@ -32,6 +32,7 @@ from skfairdro._data.containers import (
     take_rows,
 )
 from skfairdro._data.encoder import ColumnEncoder
+from skfairdro._models.blank import BlankColumns, WithholdColumns
 from skfairdro._models.probe import check_columns
 from skfairdro._models.stack import ModelStack, NestedModel, library_of, members, overridden
 from skfairdro._utils.types import LibraryModel, Model
@@ -66,6 +67,11 @@ class ColumnPaths:
         traced = cls()
         traced.paths = traced._stack(stack, rows, {j: (j, 1.0) for j in range(rows.shape[1])})
         return traced
+
+    @classmethod
+    def through(cls, steps: tuple[LibraryModel, ...], X: Any) -> "ColumnPaths":
+        """Follow the columns of ``X`` through some steps alone."""
+        return cls.trace(ModelStack([replace(ModelStack.of(None).outer, steps=steps)]), X)
 
     def is_dropped(self, position: int) -> bool:
         """Whether a column is known to reach no model."""
@@ -125,7 +131,7 @@ class ColumnPaths:
             if isinstance(step, _ENCODERS):
                 self.encoded |= entering & self.blocked.keys()
             before = len(self._log)
-            paths, names = self._step(step, paths, names), None
+            paths, names = self._step(step, paths, names), names if _keeps_order(step) else None
             for why in (entry for entry in self._log[before:] if isinstance(entry, str)):
                 coded = (entry for entry in self._log[first:before] if not isinstance(entry, str))
                 self.mixed = dict.fromkeys(coded, why) | self.mixed
@@ -139,6 +145,8 @@ class ColumnPaths:
             if type(step) not in _ENCODERS or overridden(step):
                 self.mixed |= dict.fromkeys(sources, _unknown(step))
             return {}
+        if type(step) is BlankColumns and not overridden(step):
+            return {k: path for k, path in paths.items() if k not in step.positions_}
         exact = type(step) in (Pipeline, FrozenEstimator, ColumnTransformer)
         factors = None if exact else self._slopes(step)
         if why := overridden(step) or (None if exact or factors is not None else _unknown(step)):
@@ -216,6 +224,17 @@ def refuse_read_index(model: Model, X: Any) -> None:
         refuse_indexes(table, [j for j in indexes if j in traced.reaching or j in traced.encoded])
 
 
+def _keeps_order(step: Step) -> bool:
+    """Whether a step hands on a frame's columns as they come, perhaps not in the order of fit."""
+    if isinstance(step, Pipeline):
+        return all(_keeps_order(inner) for _, inner in step.steps)
+    if isinstance(step, FrozenEstimator):
+        return _keeps_order(step.estimator)
+    if isinstance(step, pre.FunctionTransformer):
+        return step.func in (None, np.negative) and step.feature_names_out in (None, "one-to-one")
+    return step is None or isinstance(step, str)
+
+
 def _by_name(step: LibraryModel, paths: Paths) -> Paths:
     """The paths through a step that is not affine, for the columns whose names it keeps."""
     try:
@@ -242,6 +261,8 @@ def _factors(step: LibraryModel) -> Any:
     kind = type(step)
     if kind is pre.FunctionTransformer and step.func is None:
         return 1
+    if kind is WithholdColumns:
+        return step.kept_
     if kind is pre.StandardScaler:
         return 1 / step.scale_ if step.with_std else 1
     if kind is pre.RobustScaler:

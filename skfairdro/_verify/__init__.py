@@ -16,7 +16,7 @@ from skfairdro._verify.boxes.search import (
 from skfairdro._verify.lipschitz.constants import METHODS
 from skfairdro._verify.lipschitz.multipliers import fast_constant, product_constant
 from skfairdro._verify.model import OpenedModel, StagedModel, Uncertifiable
-from skfairdro._verify.monotone import SignReader
+from skfairdro._verify.monotone import SignReader, swept_scores
 from skfairdro._verify.network import stages
 from skfairdro._verify.network.curves import Curve
 from skfairdro._verify.network.stages import build_circuit, fold
@@ -62,6 +62,7 @@ __all__ = [
     "search",
     "stages",
     "strongest",
+    "swept_scores",
     "trial_points",
     "view_model",
     "whole_domain",

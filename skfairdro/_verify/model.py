@@ -101,8 +101,7 @@ class OpenedModel:
         """The numeric inputs of the final estimator that the columns at ``positions`` move."""
         paths, net = self.traced.paths, self.net
         if net is not None and net.incumbent is not None:  # the tracing stops before a correction
-            steps_alone = replace(ModelStack.of(None).outer, steps=self.decider.steps)
-            before = ColumnPaths.trace(ModelStack([steps_alone]), self.X)
+            before = ColumnPaths.through(self.decider.steps, self.X)
             where, paths = net.encoder.locate(as_table(self.sample)), {}
             for k, j in enumerate(net.encoder.numeric):
                 source, factor = before.paths.get(where[j], (-1, 0.0))

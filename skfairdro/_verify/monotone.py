@@ -7,23 +7,34 @@ any two values of one column that are not missing.
 import contextlib
 import copy
 import re
-from collections.abc import Mapping
-from dataclasses import replace
+from collections import ChainMap
+from collections.abc import Callable, Hashable, Mapping
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 import pandas as pd
+from scipy import sparse
 from sklearn import preprocessing as pre
 from sklearn.feature_selection import SelectorMixin
 from sklearn.impute import MissingIndicator
 from sklearn.model_selection import FixedThresholdClassifier, TunedThresholdClassifierCV
 
-from skfairdro._data.containers import as_table, column_names, indexable, table_or_none, take_rows
+from skfairdro._data.containers import (
+    as_table,
+    column_names,
+    indexable,
+    keep_columns,
+    table_or_none,
+    take_rows,
+    write_columns,
+)
+from skfairdro._data.screening import unscreened
 from skfairdro._models.net import Sign
-from skfairdro._models.paths import ColumnPaths
-from skfairdro._models.stack import ModelStack, Role, library_of, overridden, wrapped
-from skfairdro._utils.types import Floats, LibraryModel
+from skfairdro._models.paths import ColumnPaths, Paths
+from skfairdro._models.stack import ModelStack, Role, library_of, members, overridden, wrapped
+from skfairdro._utils.text import quietly
+from skfairdro._utils.types import Floats, Indices, LibraryModel
 from skfairdro._verify.readers import read_ensemble
 from skfairdro._verify.trees.ensemble import Ensemble, Nodes
 
@@ -41,8 +52,21 @@ _BASES = "broken", "unknown", "assumed", "proved"
 class _SignPaths(ColumnPaths):
     """Paths whose factors are right only in their signs, and so lead through more steps."""
 
+    _sparse = False  # whether a step may get sparse rows
+
+    def _stack(self, stack: ModelStack, rows: Any, entering: Paths) -> Paths:
+        self._sparse = sparse.issparse(rows)
+        return super()._stack(stack, rows, entering)
+
+    def _columns(self, step: LibraryModel, paths: Paths, names: list[Hashable] | None) -> Paths:
+        paths = super()._columns(step, paths, names)
+        self._sparse |= step.sparse_output_
+        return paths
+
     def _slopes(self, step: LibraryModel) -> Any:
         kind = type(step)
+        if kind is pre.QuantileTransformer and self._sparse:  # absent cells stay at zero
+            return None if step.ignore_implicit_zeros or step.output_distribution == "normal" else 1
         if kind in _RISING or (kind is pre.KBinsDiscretizer and step.encode == "ordinal"):
             return 1
         if kind is pre.FunctionTransformer and step.func is np.negative and not step.kw_args:
@@ -107,8 +131,7 @@ class SignReader:
 
     @cached_property
     def _traced(self) -> ColumnPaths:
-        steps_alone = replace(ModelStack.of(None).outer, steps=self._nested.steps)
-        return _SignPaths.trace(ModelStack([steps_alone]), self._rows)
+        return _SignPaths.through(self._nested.steps, self._rows)
 
     @cached_property
     def _own(self) -> dict[int, int]:
@@ -120,6 +143,9 @@ class SignReader:
         model = self._nested.model
         if len(getattr(model, "classes_", ())) > 2 or table_or_none(self._inputs) is None:
             return {}
+        if hasattr(model, "named_estimators_"):  # a vote or a stack, whose members get all inputs
+            each = (SignReader(member, self._inputs).declared for member in members(model))
+            return dict(ChainMap(*each))
         signs = _settings(model, column_names(as_table(self._inputs)))
         return {k: int(sign) for k, sign in enumerate(signs) if sign in (1, -1)}
 
@@ -131,7 +157,7 @@ class SignReader:
             return basis if same_scores or basis == "broken" else "unknown"
         if self._nested.info.role is not Role.FOREIGN:
             sign = self._net_signs.get(k)
-            return sign.basis if sign and sign.direction == direction else "unknown"
+            return sign.basis if sign and sign.basis and sign.direction == direction else "unknown"
         if (ensemble := self._ensemble) is None:
             return "unknown"
         # LightGBM's "advanced" method breaks its constraints, so does a loss that sets the leaves
@@ -165,6 +191,16 @@ class SignReader:
         return Nodes(self._ensemble.trees)
 
 
+def swept_scores(
+    score: Callable[[Any], Floats], X: Any, position: int, starts: Indices, donors: Indices
+) -> Floats:
+    """A row of scores for each of the rows ``starts``, as one cell takes those of ``donors``."""
+    cells = take_rows(keep_columns(X, [position]), np.tile(donors, len(starts)))
+    tried = write_columns(take_rows(X, starts.repeat(len(donors))), [position], cells)
+    with unscreened(), quietly(), np.errstate(all="ignore"):
+        return score(tried).reshape(len(starts), -1)
+
+
 def _settings(model: LibraryModel, names: list[Any]) -> list[Any]:
     """The sign of each input, as a model was asked for it.
 
@@ -176,8 +212,14 @@ def _settings(model: LibraryModel, names: list[Any]) -> list[Any]:
         pattern, text = r'"monotone_constraints":"(.*?)"', model.get_booster().save_config()
     else:
         given: Any = getattr(model, "monotonic_cst", None)
+        with contextlib.suppress(AttributeError):  # CatBoost's are only among its parameters
+            given = model.get_params().get("monotone_constraints") if given is None else given
+        if isinstance(given, str):  # "(1,0,-1)" or "income:1,2:-1"
+            pairs = re.findall(r"(?:([^(,:]+):)?\s*(-?\d)", given)
+            given = {key.strip() or k: int(sign) for k, (key, sign) in enumerate(pairs)}
         if isinstance(given, Mapping):
-            return [given.get(name, 0) for name in names]
+            signs = {str(key): sign for key, sign in given.items()}
+            return [signs.get(str(name), signs.get(str(k), 0)) for k, name in enumerate(names)]
         return list(given) if np.shape(given) == (len(names),) else []
     found = re.search(pattern, text)
     return list(map(int, re.findall(r"-?\d+", found[1])))[: len(names)] if found else []

@@ -24,7 +24,7 @@ from skfairdro.export._check import Trial
 from skfairdro.export._features import Inputs
 from skfairdro.export._graph import ROWS, Graph
 from skfairdro.export._inputs import METADATA_KEY, Layout
-from skfairdro.export._parts import Part, Reader, refuse
+from skfairdro.export._parts import Part, Reader
 from skfairdro.export._probes import Probes, samples
 
 _N_PROBES, _MOST_PROBES, _PROBE_CELLS = 256, 8192, 2**21
@@ -41,13 +41,14 @@ def to_onnx(model: Model, path: str | os.PathLike[str] | None = None, *, X: Any 
         A fitted estimator of this package, which may be in a Pipeline or a search. Its net may be
         a built-in one or your own module. Its ``estimator`` is exported with it, if that is a tree
         model, a linear one or one of ours. A ``SmoothedClassifier`` is exported as its vote, with
-        the noise of ``predict``.
+        the noise of ``predict``. Such a tree or linear model is also exported on its own, and so is
+        the result of :func:`~skfairdro.model_selection.refit_without`.
     path : path, optional
         A file to write the model to.
     X : DataFrame, array or sparse matrix of shape (n_samples, n_features), optional
         Rows as ``predict`` takes them, in which the graph must give the same labels. They are not
         stored. They are needed where the model does not record the types of its columns, as when
-        it is the last step of a Pipeline.
+        it is the last step of a Pipeline, or is not of this package.
 
     Returns
     -------
@@ -103,8 +104,9 @@ def to_onnx(model: Model, path: str | os.PathLike[str] | None = None, *, X: Any 
     stack = ModelStack.of(model)
     ours = next((nested for nested in stack if nested.info.role is not Role.FOREIGN), None)
     if ours is None:
-        refuse(stack.outer.model, "It holds no estimator of skfairdro's; skl2onnx exports others.")
-    check_is_fitted(ours.model, "encoder_")
+        check_is_fitted(stack.outer.model)
+    else:
+        check_is_fitted(ours.model, "encoder_")
     require("onnxruntime")
     with unscreened(), quietly():
         exported = _export(model, stack, X)

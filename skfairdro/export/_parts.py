@@ -13,7 +13,7 @@ from scipy.special import logit
 from sklearn.model_selection import FixedThresholdClassifier, TunedThresholdClassifierCV
 from sklearn.pipeline import make_pipeline
 
-from skfairdro._data.containers import as_container, as_table, column_names, container_of
+from skfairdro._data.containers import as_table, column_names
 from skfairdro._data.encoder import ColumnEncoder
 from skfairdro._models.incumbent import visible_rows
 from skfairdro._models.net import FittedNet
@@ -114,9 +114,9 @@ class Reader(ColumnPaths):
             raise _vote_refused(incumbent.estimator)
 
         def given(X: Any) -> Any:
-            rows = visible_rows(part.receive(X), net.encoder, incumbent.estimator)
-            same = container_of(rows) == incumbent.container
-            return rows if same else as_container(rows, incumbent.container, incumbent.names)
+            return incumbent.as_read(
+                visible_rows(part.receive(X), net.encoder, incumbent.estimator)
+            )
 
         visible = net.encoder.visible(as_table(part.opened.sample))
         paths = {k: paths[j] for k, j in enumerate(visible) if j in paths}

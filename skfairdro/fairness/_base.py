@@ -113,7 +113,8 @@ class FairEstimator(CorrectingEstimator):
         """:meta private:"""
         check_is_fitted(self, "encoder_")
         assert self._net is not None
-        signs, names = self._net.signs, self._net.encoder.names
+        signs = {j: sign for j, sign in self._net.signs.items() if sign.basis}
+        names = self._net.encoder.names
         index = pd.Index([names[j] for j in signs], name="column", tupleize_cols=False)
         return pd.DataFrame(list(signs.values()), index, ["sign", "basis"])
 

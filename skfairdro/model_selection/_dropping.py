@@ -1,5 +1,6 @@
 """The incumbent, refitted without the columns that contribute most to its gap."""
 
+from collections.abc import Hashable
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -8,7 +9,6 @@ import numpy as np
 from sklearn.base import is_classifier
 from sklearn.model_selection import FixedThresholdClassifier
 from sklearn.pipeline import Pipeline, make_pipeline
-from sklearn.preprocessing import FunctionTransformer
 
 from skfairdro._data.containers import (
     as_table,
@@ -22,6 +22,7 @@ from skfairdro._data.groups.columns import read_people
 from skfairdro._data.labels import distinct_labels
 from skfairdro._estimator.cloning import holds_frozen, seeded_clone
 from skfairdro._estimator.correction.checks import score_methods
+from skfairdro._models.blank import BlankColumns, WithholdColumns
 from skfairdro._models.boosters import as_estimator
 from skfairdro._models.stack import ModelStack
 from skfairdro._shapley.gaps import gap_values
@@ -33,10 +34,12 @@ from skfairdro._utils.types import Estimator, Floats, Indices, LibraryModel
 from skfairdro._utils.validation import NONE, number
 from skfairdro.metrics._comparison import Comparison
 from skfairdro.metrics._favourable import are_flags, find_positive, unknown_favourable
-from skfairdro.model_selection._blank import withhold, without
 from skfairdro.model_selection._folds import Outcome, Split, at_rate, measure, run_all, split_rows
 
 _STEPS = 2**17  # enough to rank the columns
+# The parameters of scikit-learn, LightGBM, XGBoost and CatBoost that may count inputs by position.
+_POSITIONAL = """monotonic_cst monotone_constraints interaction_cst interaction_constraints
+    categorical_features categorical_feature cat_features feature_types feature_weights"""
 
 
 @cpu_by_default()
@@ -80,7 +83,7 @@ def refit_without(
     Returns
     -------
     FixedThresholdClassifier
-        Fitted, around the frozen model.
+        Fitted, around the frozen model. :func:`~skfairdro.to_onnx` exports it, given ``X``.
 
     Examples
     --------
@@ -114,12 +117,8 @@ def refit_without(
     model, rate = without(incumbent, columns, X, y), request.selection_rate
     if rate is None:
         rate = float(np.mean(_out_of_fold(incumbent, X, y, splits, "predict") == label))
-    outputs = _out_of_fold(model, X, y, splits, method := score_methods(model, False)[0])
-    model.fit(X, y)
-    # Trees never split a column of one value, and without the step more tools can read them.
-    if _ignores(model, method, X):
-        model = model[-1]
-    return at_rate(model, rate, label, X, y, outputs)
+    outputs = _out_of_fold(model, X, y, splits, score_methods(model, False)[0])
+    return at_rate(model.fit(X, y), rate, label, X, y, outputs)
 
 
 def _out_of_fold(estimator: Any, X: Any, y: Any, splits: list[Split], method: str) -> Any:
@@ -131,10 +130,24 @@ def _out_of_fold(estimator: Any, X: Any, y: Any, splits: list[Split], method: st
     return np.concatenate(found)
 
 
-def _ignores(model: Pipeline, method: str, X: Any) -> bool:
-    """Whether a bare tree model after the blanking step answers the same without that step."""
-    trees = hasattr(model[-1], "max_depth") and getattr(model[-1], "booster", None) != "gblinear"
-    return trees and np.array_equal(*(getattr(each, method)(X) for each in (model, model[-1])))
+def without(estimator: LibraryModel, columns: list[Hashable], X: Any, y: Any) -> Pipeline:
+    """An unfitted copy of ``estimator`` that does without ``columns``, for a fit on these rows."""
+    shuffle = _would_shift(estimator, BlankColumns(columns).fit_transform(X), X, y)
+    blank = BlankColumns(columns, shuffle)
+    return Pipeline([("blank", blank), ("model", seeded_clone(estimator, None))])
+
+
+def _would_shift(estimator: LibraryModel, blank: Any, X: Any, y: Any) -> bool:
+    """Whether the ``blank`` rows give fewer inputs to a model that counts them, as one-hot does."""
+    last = ModelStack.of(estimator, fitted=False)[-1]
+    parameters = last.model.get_params()
+    given = (parameters.get(name) for name in _POSITIONAL.split())
+    if not last.steps or all(
+        value is None or str(value) in ("from_dtype", "auto") for value in given
+    ):
+        return False
+    steps = seeded_clone(make_pipeline(*last.steps), None)
+    return steps.fit_transform(blank, y).shape[1] != steps.fit_transform(X, y).shape[1]
 
 
 def corrected_by(estimator: Any) -> LibraryModel | None:
@@ -151,8 +164,7 @@ def corrected_by(estimator: Any) -> LibraryModel | None:
             incumbent, threshold=request.threshold, pos_label=request.pos_label
         )
     if request.sensitive_columns is not None:
-        blind = FunctionTransformer(withhold, kw_args={"columns": request.sensitive_columns})
-        incumbent = make_pipeline(blind, incumbent)
+        incumbent = make_pipeline(WithholdColumns(request.sensitive_columns), incumbent)
     return _ending_in(estimator, incumbent)
 
 

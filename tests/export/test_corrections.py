@@ -33,6 +33,7 @@ from skfairdro import (
     to_onnx,
 )
 from skfairdro.export import onnx_inputs
+from skfairdro.model_selection import refit_without
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
@@ -400,3 +401,46 @@ def test_a_row_is_served_in_a_process_without_torch(monotone, tmp_path):
     X = pd.DataFrame([row]).astype({"job": "category", "zone": "category", "debt": float})
     scores = [each.predict_proba(X)[0, 1] for each in (monotone, monotone.estimator_)]
     assert served == pytest.approx([monotone.predict(X)[0], *scores], abs=1e-12)
+
+
+def assert_same_alone(session, model, X):
+    *label, scores = session.run(None, onnx_inputs(session, X))
+    if label:
+        np.testing.assert_array_equal(label[0], model.predict(X))
+    np.testing.assert_allclose(
+        scores, model.predict_proba(X) if label else model.predict(X), 0, 1e-6
+    )
+
+
+@pytest.mark.parametrize(
+    ("model", "kind"),
+    [
+        (LGBMClassifier(**LIGHTGBM), 3),
+        (make_pipeline(prepared(one_hot()), DecisionTreeClassifier(max_depth=5)), 2),
+        (make_pipeline(prepared(one_hot()), linear_model.Ridge()), "squared_error"),
+    ],
+)
+def test_a_model_without_a_correction(model, kind):
+    X, score, _ = applicants(300, 0)
+    assert_same_alone(serve(model.fit(X, target(score, kind)), X=X), model, awkward())
+
+
+@pytest.mark.parametrize(
+    ("incumbent", "dropped"),
+    [
+        (LGBMClassifier(**LIGHTGBM), ["job", "income"]),
+        (make_pipeline(prepared(one_hot()), linear_model.LogisticRegression()), ["zone", "debt"]),
+        (
+            ConstrainedNNClassifier(
+                estimator=LGBMClassifier(**LIGHTGBM), sensitive_columns="zone", threshold=0.4
+            ),
+            ["late"],
+        ),
+    ],
+)
+def test_an_incumbent_without_some_columns_has_no_inputs_for_them(incumbent, dropped):
+    X, score, _ = applicants(300, 0)
+    model = refit_without(incumbent, X, target(score, 2), dropped, pos_label=0, cv=2)
+    session, unread = serve(model, X=X), {*dropped, getattr(incumbent, "sensitive_columns", None)}
+    assert {each.name for each in session.get_inputs()} == set(X) - unread
+    assert_same_alone(session, model, awkward())

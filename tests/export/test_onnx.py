@@ -265,7 +265,7 @@ def test_what_cannot_be_exported_is_refused_by_name():
     for model, error, message in [
         (plain, NotFittedError, "not fitted"),
         (make_pipeline(plain), NotFittedError, "not fitted"),
-        (GridSearchCV(linear, {}, cv=2).fit(X, y), TypeError, "LogisticRegression cannot"),
+        (GridSearchCV(linear, {}, cv=2).fit(X, y), ValueError, "Pass some rows as X"),
         (SmoothedClassifier(linear).fit(X, y), TypeError, "round LogisticRegression"),
         (too_many_votes, ValueError, "lower n_samples"),
         (ConstrainedNNClassifier(None, max_epochs=0).fit(twins, y), ValueError, "Column 'code'"),

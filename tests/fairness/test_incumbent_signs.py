@@ -13,6 +13,7 @@ from sklearn.ensemble import (
     HistGradientBoostingClassifier,
     HistGradientBoostingRegressor,
     RandomForestClassifier,
+    VotingClassifier,
 )
 from sklearn.feature_selection import SelectKBest
 from sklearn.frozen import FrozenEstimator
@@ -189,9 +190,69 @@ def test_a_sign_that_is_not_certain_is_named_and_not_claimed(model, held):
     assert held is None or ("adds no violation" in str(caught[0].message)) == held
 
 
-def test_a_wrapper_that_is_not_known_gets_no_claim_and_no_new_violation():
+@pytest.mark.parametrize(
+    ("settings", "least"),
+    [({"ignore_implicit_zeros": True}, -9), ({"output_distribution": "normal"}, 0)],
+)
+@pytest.mark.parametrize("made_by_a_step", [False, True])
+def test_quantiles_of_sparse_rows_leave_zero_out_of_order(settings, least, made_by_a_step):
+    step, rows = pre.QuantileTransformer(n_quantiles=50, **settings), (X + 1).clip(lower=least)
+    model = make_pipeline(step, light(monotone_constraints=LISTED))
+    if made_by_a_step:
+        thin = (pre.FunctionTransformer(sparse.csr_matrix), ["region"])
+        first = make_column_transformer(("passthrough", list(SIGNS)), thin, sparse_threshold=1)
+        rows = rows.assign(region=rows["region"].mask(rows.index % 2 == 0, 0))
+        model.steps.insert(0, ("sparse", first))
+    else:
+        rows = sparse.csr_matrix(rows)
+    with pytest.warns(UserWarning, match="does not claim them"):
+        assert claims(frozen(model, rows[:1500]), rows) == {}
+
+
+def test_columns_in_another_order_are_followed_by_name():
+    model = make_pipeline(pre.FunctionTransformer(), columns(("passthrough", list(X))), boosting())
+    assert claims(frozen(model), X[["region", "income", "debt"]]) == PROVED
+
+
+def test_a_column_that_is_also_read_as_levels_is_named_and_not_claimed():
+    steps = ("passthrough", list(X)), (pre.OneHotEncoder(handle_unknown="ignore"), ["debt"])
+    model = make_pipeline(columns(*steps), boosting([*LISTED, 0, 0, 0]))
+    old, rows = (each.assign(debt=each["debt"].round().clip(-1, 1)) for each in (OLD, X))
+    with pytest.warns(UserWarning, match="constraints on 'debt', which it cannot be"):
+        assert claims(frozen(model, old), rows) == {"income": (1, "proved")}
+
+
+def test_the_report_tries_the_signs_that_a_correction_could_not_claim():
+    dented = named(lambda debt: debt.mask(debt > 8, -debt))
+    with pytest.warns(UserWarning, match="In 'debt' it adds no violation"):
+        model = corrected(frozen(make_pipeline(dented, boosting([-1, 1, 0]))), bound=0.9)
+    rows = X[:300].assign(debt=X["debt"].mask(X.index % 4 == 0, 9))
+    assert audit(model, rows).alarms["subject"].tolist() == ["debt"]
+
+
+class Unread(HistGradientBoostingClassifier):
+    """Has its constraints only among its parameters, as CatBoost's models do."""
+
+    def fit(self, X, y):
+        self.monotonic_cst = LISTED
+        super().fit(X, y).monotonic_cst = None
+        return self
+
+    def get_params(self, deep=True):
+        return super().get_params(deep) | {"monotone_constraints": "income:1,1:-1"}
+
+
+@pytest.mark.parametrize(
+    "estimator",
+    [
+        CalibratedClassifierCV(boosting(), cv=2),
+        VotingClassifier([("trees", boosting()), ("more", boosting())], voting="soft"),
+        Unread(max_iter=5),
+    ],
+)
+def test_a_model_that_is_not_known_gets_no_claim_and_no_new_violation(estimator):
     with pytest.warns(UserWarning, match="In 'income', 'debt' it adds no violation"):
-        model = corrected(frozen(CalibratedClassifierCV(boosting(), cv=2)))
+        model = corrected(frozen(estimator), max_epochs=5)
     assert model.monotone_.empty and worst_violation(model) < 1e-12
 
 

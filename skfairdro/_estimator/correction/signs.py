@@ -3,21 +3,14 @@
 import numpy as np
 
 from skfairdro._data.columns import numbers, spread_rows
-from skfairdro._data.containers import (
-    as_table,
-    column_at,
-    evenly_spaced,
-    keep_columns,
-    take_rows,
-    write_columns,
-)
-from skfairdro._data.screening import unscreened
+from skfairdro._data.containers import as_table, column_at, evenly_spaced
+from skfairdro._estimator.correction.checks import categorical_for
 from skfairdro._models.incumbent import ScoredTable, visible_rows
 from skfairdro._models.net import Sign
 from skfairdro._models.probe import telling_rows
-from skfairdro._utils.text import quietly, some, warn
+from skfairdro._utils.text import some, warn
 from skfairdro._utils.types import Floats
-from skfairdro._verify import SignReader
+from skfairdro._verify import SignReader, swept_scores
 
 _N_ROWS, _N_VALUES = 128, 48  # that an attack on one column tries
 _ROUNDING = 1e-5  # of a score, in float32
@@ -62,6 +55,8 @@ class _Trials:
         self.rows = visible_rows(table.X, self.encoder, self.incumbent.estimator)
         self.visible = self.encoder.visible(as_table(table.X))
         self.reader = SignReader(self.incumbent.estimator, self.rows)
+        coded = categorical_for(self.incumbent, table.X, self.encoder)
+        self.numeric = [j for j in self.encoder.numeric if not (coded and coded[j])]
         # Its second class may be our first.
         self.turn = 1 if self.incumbent.classes is None or self.incumbent.order[1] else -1
 
@@ -82,10 +77,7 @@ class _Trials:
         if len(donors) < 2:
             return np.zeros(1), np.zeros((1, 0))
         starts = evenly_spaced(len(column), _N_ROWS, [r[:2] for r in telling_rows(self.rows)])
-        cells = take_rows(keep_columns(self.rows, [k]), np.tile(donors, len(starts)))
-        tried = write_columns(take_rows(self.rows, starts.repeat(len(donors))), [k], cells)
-        with unscreened(), quietly():
-            scores = self.incumbent.scores(tried).reshape(len(starts), -1)
+        scores = swept_scores(self.incumbent.scores, self.rows, k, starts, donors)
         changes = np.diff(scores)
         changes[np.abs(changes) <= _ROUNDING * (1 + np.abs(scores[:, 1:]))] = 0
         return numbers(column, "")[donors], changes
@@ -94,7 +86,7 @@ class _Trials:
 def _inherited(trials: _Trials) -> dict[int, Sign]:
     signs, doubtful, advice = {}, [], _NAME
     for j, direction in trials.declared().items():
-        basis = trials.basis(j, direction) if j in trials.encoder.numeric else None
+        basis = trials.basis(j, direction) if j in trials.numeric else None
         if basis in ("proved", "assumed"):
             signs[j] = Sign(direction, basis)
             continue

@@ -16,11 +16,9 @@ from skfairdro._data.containers import (
     table_or_none,
     take_rows,
 )
-from skfairdro._data.screening import unscreened
-from skfairdro._shapley.pool import Pool
-from skfairdro._utils.text import quietly, some
+from skfairdro._utils.text import some
 from skfairdro._utils.types import Indices
-from skfairdro._verify import SignReader
+from skfairdro._verify import SignReader, swept_scores
 from skfairdro.inspection._audit.checks import Check, Where
 from skfairdro.inspection._audit.data import ReportData
 from skfairdro.inspection._audit.inputs import AuditInputs
@@ -91,24 +89,19 @@ def _steps(
     audited: AuditInputs, sample: Any, donors: dict[int, Indices], doubtful: list[int]
 ) -> list[tuple[Any, Any]] | None:
     """The rows whose score each column ever raised, and lowered; None if the model refuses."""
-    pool, blocks = Pool.of(sample, take_rows(sample, [0])), []
-    affordable = _HARDER_CELLS // (_HARDER_VALUES * pool.table.shape[1] * max(len(doubtful), 1))
+    (n_sample, width), swept = sample.shape, []
+    affordable = _HARDER_CELLS // (_HARDER_VALUES * width * max(len(doubtful), 1))
     for j, rows in donors.items():
         n_rows = np.clip(affordable, _N_ROWS, _HARDER_ROWS) if j in doubtful else _N_ROWS
-        starts = evenly_spaced(pool.table.shape[0] - 1, n_rows)
-        sources = np.tile(starts.repeat(len(rows))[:, None], pool.table.shape[1])
-        sources[:, j] = np.tile(rows, len(starts))
-        blocks.append(sources)
-    try:
-        with unscreened(), quietly(), np.errstate(all="ignore"):
-            scores = audited.ask_score(pool.mix(np.vstack(blocks)))
-    except Exception:  # these rows are made up, and a model may refuse them in any way
+        starts = evenly_spaced(n_sample, n_rows)
+        try:
+            swept.append(swept_scores(audited.ask_score, sample, j, starts, rows))
+        except Exception:  # these rows are made up, and a model may refuse them in any way
+            return None
+    if not np.isfinite(largest := np.max([np.abs(scores).max() for scores in swept])):
         return None
-    if not np.isfinite(scores).all():
-        return None
-    slack = 1e-6 * max(np.abs(scores).max(), 0 if audited.regression else 1)  # for float32
-    parts = np.split(scores, np.cumsum([len(block) for block in blocks])[:-1])
-    changes = [np.diff(p.reshape(-1, len(r))) for p, r in zip(parts, donors.values(), strict=True)]
+    slack = 1e-6 * max(largest, 0 if audited.regression else 1)  # for float32
+    changes = map(np.diff, swept)
     return [((each > slack).any(axis=1), (each < -slack).any(axis=1)) for each in changes]
 
 
