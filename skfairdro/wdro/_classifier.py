@@ -283,7 +283,7 @@ cross_fitted_gap_, cross_fitted_interval_
             splits narrow the brackets, and the bounds hold for any number. The default is up to
             about a million if the model is made of trees, or if ``category_cost``,
             ``feature_range`` or ``feature_direction`` is set; with directions alone, a plain net or
-            a linear model of more than three columns gets a fiftieth of that. Otherwise no box is
+            a linear model gets half as many for each column past the third. Otherwise no box is
             split. ``verbose`` shows the progress.
 
         Returns

@@ -37,7 +37,6 @@ _CELLS_AT_ONCE = 2**21
 _PAIRS_AT_ONCE = 2048
 _NEGLIGIBLE_WEIGHT = 1e-100
 _FEW_COLUMNS = 3  # in which splitting needs no help
-_BRIEF = 0.02  # of the usual splits, which add little to balls that follow the directions
 
 
 @dataclass(frozen=True)
@@ -366,8 +365,9 @@ def read_sample(
         _, low, high = whole_domain(prover.points, sample.everyone)
         view.follow(domain.direction[:k], (low < high)[:, :k])
     splitting, followed = Splitting(prover, max_splits, verbose), view.signs is not None
-    if only_directed and followed and k > _FEW_COLUMNS and not (always_split or splitting.ends):
-        splitting.effort = _BRIEF
+    if only_directed and followed and not (always_split or splitting.ends):
+        # With each further column, splits add less to balls that follow the directions.
+        splitting.effort = 0.5 ** max(k - _FEW_COLUMNS, 0)
     retyped = bool((allowed.whole != domain.whole).any())
     return replace(sample, domain=allowed, splitting=splitting, retyped=retyped)
 
