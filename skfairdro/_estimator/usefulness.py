@@ -1,6 +1,8 @@
 """Saying so when a fitted model is of no use, and what is likely to be the cause."""
 
 from collections.abc import Sequence
+from contextlib import AbstractContextManager
+from contextvars import ContextVar
 from typing import Any
 
 import numpy as np
@@ -8,11 +10,18 @@ from sklearn.metrics import r2_score
 
 from skfairdro._data.encoder import ColumnEncoder
 from skfairdro._data.movement import Movement
+from skfairdro._utils.settings import holding
 from skfairdro._utils.text import warn
 from skfairdro._utils.types import Array, Floats, Indices
 
 _FEWEST_ROWS = 50  # below this, chance explains too much
 _RARE = 0.7  # times an equal share of the rows
+_UNUSED = ContextVar("unused", default=False)
+
+
+def decisions_unused(unused: bool) -> AbstractContextManager[None]:
+    """Say for a while whether classifiers are fitted for their scores alone."""
+    return holding(_UNUSED, unused)
 
 
 def warn_if_useless(
@@ -30,6 +39,8 @@ def warn_if_useless(
     given up accuracy on purpose, and only predictions that ignore the class are of no use.
     ``remedy`` is what this estimator offers for a rare class.
     """
+    if classes and _UNUSED.get():
+        return
     finding = (
         _of_classes(predicted, y, weight, classes, chosen_cut)
         if classes

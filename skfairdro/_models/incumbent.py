@@ -148,6 +148,12 @@ class Incumbent:
         except Exception:  # refitted on other columns or classes, it can raise anything
             return False
 
+    @property
+    def for_risk(self) -> "Incumbent":
+        """The same, with probabilities as its outputs if the estimator has any."""
+        probable = self.classes is not None and hasattr(self.estimator, "predict_proba")
+        return replace(self, method="predict_proba") if probable else self
+
     @cached_property
     def order(self) -> Indices:
         """Where each of our classes is among the estimator's."""

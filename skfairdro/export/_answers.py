@@ -33,12 +33,13 @@ from skfairdro.export._trees import RawTrees
 class Answers(NamedTuple):
     """What one method of an estimator gives, and the index of a classifier's ``winner``.
 
-    For a correction, ``risk`` is ``Incumbent.outputs``.
+    For a correction, ``risk`` is as in ``predict_risk``. Beside margins stand their ``logits``.
     """
 
     values: Value
     winner: Value | None = None
     risk: Value | None = None
+    logits: Value | None = None
 
 
 @dataclass
@@ -80,6 +81,9 @@ class Writer:
             assert part.incumbent is not None
             own = self.answers(part.incumbent, incumbent.method, net.n_classes)
             risk, scores = _corrected(graph, incumbent, own)
+            if (risk_method := incumbent.for_risk.method) != incumbent.method:
+                proba = _classified(graph, own.logits, risk_method, net.n_classes, 0.0).values
+                risk = graph.columns(proba, incumbent.order)
         rows = encode(graph, net.encoder, features.write(self.inputs), scores)
         if part.smoothing is None:
             logits = module_logits(graph, net, rows)
@@ -131,7 +135,7 @@ def _classified(graph: Graph, logits: Value, method: str, n_classes: int, cut: f
         return Answers(logits)
     index = class_index(graph, logits, n_classes, cut)
     if method != "predict_proba":
-        return Answers(logits, index)
+        return Answers(logits, index, logits=logits)
     if n_classes == 2:  # the first class has the logit 0
         logits = graph.add("Pad", graph.add("Unsqueeze", logits, [1]), [0, 1, 0, 0])
     return Answers(graph.add("Softmax", logits, axis=1), index)

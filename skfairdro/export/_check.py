@@ -50,7 +50,8 @@ class Trial:
     def check(self, X: Any, given: bool) -> None:
         """Refuse a graph that answers otherwise for the rows ``X``.
 
-        A made-up row may get another label within rounding of the cut-off; a ``given`` one may not.
+        One made-up row may get another label within rounding of the cut-off, and no ``given`` one.
+        Several show that a whole leaf lies there.
         """
         n_rows = count_rows(X, "X")
         parts = (take_rows(X, np.arange(n_rows)[at]) for at in slices(n_rows, _ROWS_AT_ONCE))
@@ -70,12 +71,19 @@ class Trial:
                 "cut-off, so it is not exported. To accept that, leave those rows out of X. The "
                 f"first is at position {rounded.argmax()}."
             )
+        if rounded.sum() > 1:
+            raise ValueError(
+                f"The cut-off of {name} is within rounding of a score that many rows share, and "
+                "the ONNX graph gives them another label, so it is not exported. Move the cut-off "
+                "a little, to lie between two scores."
+            )
 
     def _differences(self, X: Any) -> Mask:
         """The rows whose answers differ by more than rounding, and those whose labels differ."""
         expected = [getattr(self.model, self.method)(X)]
         if (inner := self.part.incumbent) is not None:
-            expected.append(self.part.reading.incumbent.outputs(inner.given(X)))  # type: ignore[union-attr]
+            incumbent = self.part.reading.incumbent.for_risk  # type: ignore[union-attr]
+            expected.append(incumbent.outputs(inner.given(X)))
         feed = onnx_inputs(self.session, X)
         try:
             found = self.session.run(None, feed)

@@ -11,6 +11,7 @@ from sklearn.utils.validation import check_is_fitted
 
 from skfairdro._data.containers import as_table, column_names, indexable, take_rows
 from skfairdro._data.screening import unscreened
+from skfairdro._models.boosters import as_estimator
 from skfairdro._models.net import FittedNet
 from skfairdro._models.stack import ModelStack, Role
 from skfairdro._utils import limits
@@ -24,7 +25,7 @@ from skfairdro.export._check import Trial
 from skfairdro.export._features import Inputs
 from skfairdro.export._graph import ROWS, Graph
 from skfairdro.export._inputs import METADATA_KEY, Layout
-from skfairdro.export._parts import Part, Reader
+from skfairdro.export._parts import Part, Reader, refuse
 from skfairdro.export._probes import Probes, samples
 
 _N_PROBES, _MOST_PROBES, _PROBE_CELLS = 256, 8192, 2**21
@@ -101,7 +102,7 @@ def to_onnx(model: Model, path: str | os.PathLike[str] | None = None, *, X: Any 
     >>> bool((label == model.predict(acs.data)).all())
     True
     """
-    stack = ModelStack.of(model)
+    stack = ModelStack.of(model := as_estimator(model))
     ours = next((nested for nested in stack if nested.info.role is not Role.FOREIGN), None)
     if ours is None:
         check_is_fitted(stack.outer.model)
@@ -157,7 +158,8 @@ def _sample(model: Model, stack: ModelStack, X: Any) -> Any:
     plain = net is not None and net.incumbent is None and not stack.decider.steps
     if X is not None:
         table = indexable(X) if sparse.issparse(X) else as_table(X)
-        model.predict(rows := take_rows(table, [0, -1]))
+        if np.size(model.predict(rows := take_rows(table, [0, -1]))) > 2:
+            refuse(model, "It predicts several targets a row. Export a model for each.")
         if encoder is None or (column_names(table) == encoder.names and not plain):
             return rows
     for rows in samples(encoder, net.incumbent if net else None) if encoder else ():
@@ -199,7 +201,7 @@ def _give_out(
         name = "probabilities" if method == "predict_proba" else "scores"
         graph.output(name, answers.values, np.float64, shape(method))
     if isinstance(net := part.reading, FittedNet) and net.incumbent is not None:
-        graph.output("risk", answers.risk, np.float64, shape(net.incumbent.method))
+        graph.output("risk", answers.risk, np.float64, shape(net.incumbent.for_risk.method))
 
 
 def _labels(classes: Array) -> Array:

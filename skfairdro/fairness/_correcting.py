@@ -72,7 +72,7 @@ class CorrectingEstimator(NetEstimator):
         self._encode(X, net.encoder)
         rows = visible_rows(X, net.encoder, net.incumbent.estimator)
         check_columns(net.incumbent.estimator, rows)
-        return net.incumbent.outputs(net.incumbent.as_read(rows))
+        return net.incumbent.for_risk.outputs(net.incumbent.as_read(rows))
 
     def _check_correctable(self, stream: bool) -> None:
         """Refuse the parameters that cannot go with ``estimator``."""

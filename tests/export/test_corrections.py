@@ -30,6 +30,7 @@ from skfairdro import (
     ConstrainedNNRegressor,
     SmoothedClassifier,
     WDROBoundEstimator,
+    audit,
     to_onnx,
 )
 from skfairdro.export import onnx_inputs
@@ -444,3 +445,40 @@ def test_an_incumbent_without_some_columns_has_no_inputs_for_them(incumbent, dro
     session, unread = serve(model, X=X), {*dropped, getattr(incumbent, "sensitive_columns", None)}
     assert {each.name for each in session.get_inputs()} == set(X) - unread
     assert_same_alone(session, model, awkward())
+
+
+def test_a_booster_without_a_correction():
+    X, score, _ = applicants(300, 0)
+    booster = LGBMClassifier(**LIGHTGBM).fit(X, target(score, 2)).booster_
+    session = serve(booster, X=X)
+    _, found = session.run(None, onnx_inputs(session, rows := awkward()))
+    np.testing.assert_allclose(found[:, 1], booster.predict(rows))
+
+
+def test_a_cut_off_on_a_leaf_is_kept_or_refused():
+    X, score, _ = applicants(300, 0)
+    X, y, refused = X[NUMBERS], target(score, 2), 0
+    trees = FrozenEstimator(XGBClassifier(n_estimators=1, max_depth=2, n_jobs=1).fit(X, y))
+    for leaf in np.unique(proba := trees.predict_proba(X)[:, 1]).tolist():
+        model = FixedThresholdClassifier(trees, threshold=leaf).fit(X, y)
+        try:
+            assert_same_alone(serve(model, X=X[proba != leaf]), model, X)
+        except ValueError as error:
+            refused += 1
+            assert "Move the cut-off" in str(error)
+    assert refused
+
+
+def test_several_targets_are_refused():
+    X, score, _ = applicants(30, 0)
+    model = linear_model.Ridge().fit(X[["income"]], np.column_stack([score, score]))
+    with pytest.raises(TypeError, match="several targets"):
+        to_onnx(model, X=X[["income"]])
+
+
+def test_the_risk_is_a_probability_also_where_the_incumbent_decides_by_its_margins():
+    model = correct(ConstrainedNNClassifier(None, selection_rate=0.2, max_epochs=2, random_state=0))
+    X, score, _ = applicants(200, 2)
+    np.testing.assert_array_equal(model.predict_risk(X), model.estimator_.predict_proba(X))
+    np.testing.assert_allclose(assert_same(serve(model), model, X), model.predict_risk(X))
+    assert "calibration" in audit(model, X, target(score, 2)).checks.index

@@ -117,3 +117,12 @@ def test_the_risk_under_our_cut_off_is_a_probability_whatever_the_estimators_own
     model = fair(net, selection_rate=0.1, max_epochs=2).fit(X, Y)
     own = model.estimator_.predict_proba(X_VAL[["a", "b"]])
     assert np.array_equal(model.predict_risk(X_VAL), own)
+
+
+def test_a_net_whose_decisions_are_not_used_may_flag_nobody(recwarn):
+    rare = (X["a"] + 3 * np.random.default_rng(1).normal(size=len(X)) > 4.5) * 1
+    inner = ConstrainedNNClassifier(None, max_epochs=3, random_state=0)
+    fair(inner, selection_rate=0.1).fit(X, rare)
+    assert not [each for each in recwarn if "The likely cause" in str(each.message)]
+    with pytest.warns(UserWarning, match="The likely cause"):
+        inner.fit(X, rare)

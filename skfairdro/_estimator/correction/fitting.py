@@ -28,6 +28,7 @@ from skfairdro._estimator.correction.checks import split_folds
 from skfairdro._estimator.correction.memorising import check_not_memorised
 from skfairdro._estimator.correction.parameters import FitParameters
 from skfairdro._estimator.routing import route
+from skfairdro._estimator.usefulness import decisions_unused
 from skfairdro._models.incumbent import (
     LEAST_PROBABILITY,
     Incumbent,
@@ -118,8 +119,9 @@ class Correction:
             labels = y[part] if blank.classes is None else blank.classes[y[part]]
             weights = {"sample_weight": None if (weight == 1).all() else weight[part]}
             keywords = route(estimator, weights | parameters.take(part).keywords)
-            # It may work in place.
-            estimator.fit(copy.deepcopy(take_rows(rows, part)), labels, **keywords)
+            with decisions_unused(self.cut is None):
+                # It may work in place.
+                estimator.fit(copy.deepcopy(take_rows(rows, part)), labels, **keywords)
             return estimator
 
         if self.frozen:

@@ -54,7 +54,7 @@ def _risks(audited: AuditInputs) -> tuple[str, Floats | None]:
         result = decider.info.result
         bounded = result and len(result.groups) and result.request.constraint
         return "fair" if bounded else "own", audited.probabilities
-    if net.incumbent.method == "decision_function":
+    if net.incumbent.for_risk.method == "decision_function":
         return "incumbent", None
     with unscreened(), quietly():
         risks = decider.model.predict_risk(decider.inputs(audited.X))
