@@ -8,6 +8,7 @@ import pandas as pd
 import pytest
 from sklearn.frozen import FrozenEstimator
 from sklearn.linear_model import LinearRegression, LogisticRegression
+from sklearn.pipeline import make_pipeline
 from skorch import callbacks
 from torch import nn, optim
 
@@ -15,7 +16,7 @@ from skfairdro import ConstrainedNNClassifier, SmoothedClassifier, WDROBoundEsti
 from skfairdro._utils.refusals import REFUSALS
 from skfairdro.fairness.solvers import Solver
 from skfairdro.metrics import fairness_gap, fairness_scorer
-from skfairdro.model_selection import fairness_frontier
+from skfairdro.model_selection import fairness_frontier, refit_without
 from skfairdro.wdro import worst_case_mix
 
 RNG = np.random.default_rng(0)
@@ -185,6 +186,11 @@ CALLS = {
         "a frozen incumbent": lambda: search(baseline=FrozenEstimator(LINEAR)),
         "sensitive_proba": lambda: search(PROBA),
         "more than two classes": lambda: search(y=THREE),
+    },
+    "params": {
+        "a correction inside a Pipeline": lambda: refit_without(
+            make_pipeline("passthrough", fair(estimator=LINEAR)), X, Y, "a", params={"eval_set": []}
+        ),
     },
     "smoothing": {
         "this constraint": lambda: SmoothedClassifier(fair(constraint="loss_parity")).fit(

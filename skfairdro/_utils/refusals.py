@@ -176,6 +176,12 @@ REFUSALS: dict[str, dict[str, str]] = {
         "sensitive_proba": f"columns are ranked by the rows of known groups. {_EITHER}",
         "more than two classes": "columns are ranked by one score. Leave it out.",
     },
+    "params": {
+        "a correction inside a Pipeline": (
+            "the rows in params would not pass its steps. Move the steps into a Pipeline with the "
+            "incumbent, and pass that as the correction's estimator."
+        ),
+    },
     "smoothing": {
         "this constraint": (
             "it compares probabilities, and the bound of a smoothed classifier is kept on its "

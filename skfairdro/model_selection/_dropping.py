@@ -1,6 +1,6 @@
 """The incumbent, refitted without the columns that contribute most to its gap."""
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Mapping
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -22,6 +22,7 @@ from skfairdro._data.groups.columns import read_people
 from skfairdro._data.labels import distinct_labels
 from skfairdro._estimator.cloning import holds_frozen, seeded_clone
 from skfairdro._estimator.correction.checks import score_methods
+from skfairdro._estimator.correction.parameters import FitParameters
 from skfairdro._models.blank import BlankColumns, WithholdColumns
 from skfairdro._models.boosters import as_estimator
 from skfairdro._models.stack import ModelStack
@@ -31,10 +32,19 @@ from skfairdro._utils.refusals import refuse
 from skfairdro._utils.settings import cpu_by_default
 from skfairdro._utils.text import Held
 from skfairdro._utils.types import Estimator, Floats, Indices, LibraryModel
-from skfairdro._utils.validation import NONE, number
+from skfairdro._utils.validation import NONE, instance, number
 from skfairdro.metrics._comparison import Comparison
 from skfairdro.metrics._favourable import are_flags, find_positive, unknown_favourable
-from skfairdro.model_selection._folds import Outcome, Split, at_rate, measure, run_all, split_rows
+from skfairdro.model_selection._folds import (
+    Outcome,
+    Split,
+    at_rate,
+    fit_incumbent,
+    measure,
+    refits,
+    run_all,
+    split_rows,
+)
 
 _STEPS = 2**17  # enough to rank the columns
 # The parameters of scikit-learn, LightGBM, XGBoost and CatBoost that may count inputs by position.
@@ -53,6 +63,7 @@ def refit_without(
     pos_label: Any = None,
     groups: Any = None,
     cv: Any = None,
+    params: Mapping[str, Any] | None = None,
 ) -> FixedThresholdClassifier:
     """Fit an incumbent without some columns, with the cut-off that keeps its selection rate.
 
@@ -77,7 +88,7 @@ def refit_without(
         The share of new rows that is to get ``pos_label``. By default the incumbent's.
     pos_label : label, optional
         The class that ``selection_rate`` counts. Of 0 and 1, it is 1 by default.
-    groups, cv : optional
+    groups, cv, params : optional
         As in :func:`fairness_frontier`. The cut-off is set on the out-of-fold scores of all rows.
 
     Returns
@@ -114,37 +125,60 @@ def refit_without(
     X, names = indexable(X), column_names(as_table(X))
     columns = [names[j] for j in positions_of(columns, names, "columns", "")]
     splits = split_rows(cv, X, y, read_people(groups))
-    model, rate = without(incumbent, columns, X, y), request.selection_rate
+    passed, rate = read_parameters(params, estimator, X), request.selection_rate
+    model = without(incumbent, columns, X, y, passed)
     if rate is None:
-        rate = float(np.mean(_out_of_fold(incumbent, X, y, splits, "predict") == label))
-    outputs = _out_of_fold(model, X, y, splits, score_methods(model, False)[0])
-    return at_rate(model.fit(X, y), rate, label, X, y, outputs)
+        rate = float(np.mean(_out_of_fold(incumbent, X, y, passed, splits, "predict") == label))
+    outputs = _out_of_fold(model, X, y, passed, splits, score_methods(model, False)[0])
+    return at_rate(fit_incumbent(model, X, y, passed), rate, label, X, y, outputs)
 
 
-def _out_of_fold(estimator: Any, X: Any, y: Any, splits: list[Split], method: str) -> Any:
+def read_parameters(params: Any, estimator: Estimator, X: Any) -> FitParameters:
+    """The arguments for each fit of an incumbent, which ``estimator`` may be or correct."""
+    (instance(Mapping, "a dict of arguments for fit") | NONE).check("params", params)
+    if params and isinstance(estimator, Pipeline) and refits(estimator):
+        refuse("params", "a correction inside a Pipeline")
+    return FitParameters.read(params or {}, X)
+
+
+def _fit_part(estimator: Any, X: Any, y: Any, passed: FitParameters, rows: Indices) -> Any:
+    """A copy of ``estimator``, fitted on some of the rows."""
+    part = take_rows(X, rows), take_rows(y, rows), passed.take(rows)
+    return fit_incumbent(seeded_clone(estimator, None), *part)
+
+
+def _out_of_fold(
+    estimator: Any, X: Any, y: Any, passed: FitParameters, splits: list[Split], method: str
+) -> Any:
     """The answers for the test rows of all folds, which need not be all the rows."""
     found = []
     for train, test in splits:
-        model = seeded_clone(estimator, None).fit(take_rows(X, train), take_rows(y, train))
+        model = _fit_part(estimator, X, y, passed, train)
         found.append(getattr(model, method)(take_rows(X, test)))
     return np.concatenate(found)
 
 
-def without(estimator: LibraryModel, columns: list[Hashable], X: Any, y: Any) -> Pipeline:
+def without(
+    estimator: LibraryModel, columns: list[Hashable], X: Any, y: Any, passed: FitParameters
+) -> Pipeline:
     """An unfitted copy of ``estimator`` that does without ``columns``, for a fit on these rows."""
-    shuffle = _would_shift(estimator, BlankColumns(columns).fit_transform(X), X, y)
+    shuffle = _would_shift(estimator, BlankColumns(columns).fit_transform(X), X, y, passed)
     blank = BlankColumns(columns, shuffle)
     return Pipeline([("blank", blank), ("model", seeded_clone(estimator, None))])
 
 
-def _would_shift(estimator: LibraryModel, blank: Any, X: Any, y: Any) -> bool:
-    """Whether the ``blank`` rows give fewer inputs to a model that counts them, as one-hot does."""
+def _would_shift(
+    estimator: LibraryModel, blank: Any, X: Any, y: Any, passed: FitParameters
+) -> bool:
+    """Whether the ``blank`` rows give fewer inputs to a model that counts them, as one-hot does.
+
+    A model also counts them if it is ``passed`` other rows, which may be encoded already.
+    """
     last = ModelStack.of(estimator, fitted=False)[-1]
     parameters = last.model.get_params()
     given = (parameters.get(name) for name in _POSITIONAL.split())
-    if not last.steps or all(
-        value is None or str(value) in ("from_dtype", "auto") for value in given
-    ):
+    counts = any(value is not None and str(value) not in ("from_dtype", "auto") for value in given)
+    if not last.steps or not (counts or any(passed.arrays())):
         return False
     steps = seeded_clone(make_pipeline(*last.steps), None)
     return steps.fit_transform(blank, y).shape[1] != steps.fit_transform(X, y).shape[1]
@@ -183,12 +217,15 @@ class Dropping:
     incumbent: LibraryModel
     X: Any
     y: Any
+    passed: FitParameters
     count: int
     feature_groups: Any
     players: Players
 
     @classmethod
-    def checked(cls, incumbent: Any, X: Any, y: Any, count: int, feature_groups: Any) -> "Dropping":
+    def checked(
+        cls, incumbent: Any, X: Any, y: Any, passed: FitParameters, count: int, feature_groups: Any
+    ) -> "Dropping":
         if incumbent is None:
             raise ValueError(
                 "drop refits an incumbent, and there is none. Pass the model that you use today as "
@@ -205,7 +242,7 @@ class Dropping:
                 f"drop={count} needs at least {max(count, 2)} columns to choose among, and X has "
                 f"{len(players.names)}."
             )
-        return cls(incumbent, indexable(X), y, count, feature_groups, players)
+        return cls(incumbent, indexable(X), y, passed, count, feature_groups, players)
 
     def choose(
         self,
@@ -230,7 +267,7 @@ class Dropping:
     def _blame(self, rows: Indices, comparisons: tuple[Comparison, ...], favourable: int) -> Floats:
         """Each player's part in each group's gap, weighted by that gap and summed."""
         X = take_rows(self.X, rows)
-        model: Any = seeded_clone(self.incumbent, None).fit(X, take_rows(self.y, rows))
+        model = _fit_part(self.incumbent, self.X, self.y, self.passed, rows)
         own = tuple(each.take(rows) for each in comparisons)
         found = gap_values(model, X, own, np.ones(len(rows)), self.feature_groups, _STEPS)
         values = np.vstack([table for table, _ in found]) * (1 if favourable else -1)
@@ -251,7 +288,8 @@ class Dropping:
     ) -> Outcome:
         """Refit without one player, and select the share ``rate`` of the test rows."""
         (X, y), tested = ((take_rows(self.X, rows), take_rows(self.y, rows)) for rows in split)
-        names = column_names(as_table(X))
-        model = without(self.incumbent, [names[j] for j in self.players.columns(player)], X, y)
-        model = at_rate(model.fit(X, y), rate, pos_label, *tested)
+        names, passed = column_names(as_table(X)), self.passed.take(split[0])
+        columns = [names[j] for j in self.players.columns(player)]
+        model = fit_incumbent(without(self.incumbent, columns, X, y, passed), X, y, passed)
+        model = at_rate(model, rate, pos_label, *tested)
         return measure(model, *tested, scoring, with_proba)

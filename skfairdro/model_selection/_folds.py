@@ -21,6 +21,10 @@ from skfairdro._data.groups.arguments import GroupData
 from skfairdro._data.groups.columns import parts_a_person
 from skfairdro._estimator.correction.checks import score_methods
 from skfairdro._estimator.correction.fitting import remembering
+from skfairdro._estimator.correction.parameters import FitParameters
+from skfairdro._estimator.routing import route
+from skfairdro._models.blank import BlankColumns, WithholdColumns
+from skfairdro._models.boosters import as_estimator
 from skfairdro._models.stack import ModelStack, Role, is_sampler
 from skfairdro._models.verdict import FairnessRequest
 from skfairdro._utils.text import Held, quietly, warn
@@ -146,6 +150,7 @@ def run_fold(
     *,
     with_proba: bool,
     with_groups: bool,
+    parameters: FitParameters,
     baseline: Estimator | None = None,
 ) -> Fold:
     """Fit on one part of ``data``, which is X, y and the groups, and measure on the other."""
@@ -153,18 +158,49 @@ def run_fold(
     X_test, y_test = take_rows(data[0], test), take_rows(data[1], test)
     outcomes, measured = {}, None
     X, y, groups = take_rows(data[0], train), take_rows(data[1], train), data[2].take(train)
-    for bound, model in _fit_all(clone(estimator), X, y, groups, bounds):
+    parameters = parameters.take(train)
+    passed = {f"estimator__{k}": v for k, v in parameters.keywords.items() if refits(estimator)}
+    for bound, model in _fit_all(clone(estimator), X, y, groups, bounds, passed):
         stack = ModelStack.of(model)
         if stack.outer.model is not measured:  # bounds that do not bind share a model
             outcome = measure(model, X_test, y_test, scoring, with_proba)
         outcomes[bound], measured = outcome, stack.outer.model
     if baseline is not None:
-        other, request = clone(baseline).fit(X, y), stack.request
+        other, request = fit_incumbent(clone(baseline), X, y, parameters), stack.request
         if request.selection_rate is not None:
             other = at_rate(other, request.selection_rate, request.pos_label, X_test, y_test)
         outcomes[BASELINE] = measure(other, X_test, y_test, scoring, with_proba)
     columns = stack.sensitive_features(data[0]) if with_groups else None
     return Fold(outcomes, model.classes_, columns)
+
+
+def refits(estimator: Estimator) -> bool:
+    """Whether a model fits the estimator that it corrects."""
+    fair = ModelStack.of(estimator, fitted=False).fair
+    return fair is not None and is_refitted(as_estimator(fair.model.estimator))
+
+
+def is_refitted(model: Any) -> bool:
+    """Whether there is a model, and ``fit`` changes it."""
+    if isinstance(model, FixedThresholdClassifier):
+        return is_refitted(model.estimator)
+    return model is not None and not isinstance(model, FrozenEstimator)
+
+
+def fit_incumbent(model: LibraryModel, X: Any, y: Any, parameters: FitParameters) -> LibraryModel:
+    """Fit ``model``. The ``parameters`` pass by a cut-off, and by the steps that hide columns."""
+    if not parameters.keywords or not is_refitted(model):
+        return model.fit(X, y)
+    if isinstance(model, FixedThresholdClassifier):
+        inner = fit_incumbent(model.estimator, X, y, parameters)
+        return model.set_params(estimator=FrozenEstimator(inner)).fit(X, y)
+    if isinstance(model, Pipeline) and isinstance(step := model[0], BlankColumns | WithholdColumns):
+        rows = step.fit_transform(X)
+        if isinstance(step, WithholdColumns):
+            parameters = parameters.with_tables(X, step.transform)
+        fit_incumbent(model[1], rows, y, parameters)
+        return model
+    return model.fit(X, y, **route(model, parameters.keywords))
 
 
 def at_rate(
@@ -186,7 +222,12 @@ def at_rate(
 
 
 def _fit_all(
-    estimator: LibraryModel, X: Any, y: Any, groups: GroupData, bounds: Sequence[Bound]
+    estimator: LibraryModel,
+    X: Any,
+    y: Any,
+    groups: GroupData,
+    bounds: Sequence[Bound],
+    passed: dict[str, Any],
 ) -> Iterator[tuple[Bound, LibraryModel]]:
     """A fitted model for each bound. A Pipeline's transformers are fitted once, and shared."""
     if isinstance(estimator, Pipeline):
@@ -196,17 +237,22 @@ def _fit_all(
                 X, y, groups = _resampled(step, X, y, groups)
             elif step not in (None, "passthrough"):
                 X = Pipeline([("step", step)]).fit_transform(X, y)
-        for bound, model in _fit_all(last, X, y, groups, bounds):
+        for bound, model in _fit_all(last, X, y, groups, bounds, passed):
             yield bound, type(estimator)([*head, (name, model)])
         return
     if has_path(estimator) and (numbers := [b for b in bounds if isinstance(b, float)]):
         yield from fit_path(estimator, X, y, groups, numbers)
         bounds = [bound for bound in bounds if bound not in numbers]
-    yield from _fit_each(estimator, X, y, groups, bounds)
+    yield from _fit_each(estimator, X, y, groups, bounds, passed)
 
 
 def _fit_each(
-    estimator: LibraryModel, X: Any, y: Any, groups: GroupData, bounds: Sequence[Bound]
+    estimator: LibraryModel,
+    X: Any,
+    y: Any,
+    groups: GroupData,
+    bounds: Sequence[Bound],
+    passed: dict[str, Any],
 ) -> Iterator[tuple[Bound, LibraryModel]]:
     """A fit for each bound. The estimator that a net corrects is fitted once, and shared."""
     name, request = find_request(estimator)
@@ -224,7 +270,7 @@ def _fit_each(
             else dict(zip(request.bound, bound, strict=True))
         )
         with remembering(fits):
-            model = clone(estimator).set_params(**{name: asked}).fit(X, y, **groups.given)
+            model = clone(estimator).set_params(**{name: asked}).fit(X, y, **groups.given, **passed)
         yield bound, model
 
 

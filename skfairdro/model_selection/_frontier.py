@@ -12,6 +12,7 @@ from sklearn.base import clone, is_classifier
 from skfairdro._data.containers import check_aligned, slices
 from skfairdro._data.groups.arguments import GroupData
 from skfairdro._data.groups.columns import read_people
+from skfairdro._estimator.correction.parameters import FitParameters
 from skfairdro._models.boosters import as_estimator
 from skfairdro._models.verdict import FairnessRequest
 from skfairdro._utils.refusals import refuse
@@ -21,12 +22,14 @@ from skfairdro._utils.types import Estimator
 from skfairdro._utils.validation import integer, number, or_by_attribute, sequence
 from skfairdro.fairness._task import pair_bounds
 from skfairdro.metrics._group_options import find_comparisons
-from skfairdro.model_selection._dropping import Dropping, corrected_by
+from skfairdro.model_selection._dropping import Dropping, corrected_by, read_parameters
 from skfairdro.model_selection._folds import (
     BASELINE,
     Bound,
     find_request,
+    is_refitted,
     loosest_bound,
+    refits,
     run_all,
     run_fold,
     split_rows,
@@ -54,6 +57,7 @@ def fairness_frontier(
     baseline: Estimator | None = None,
     drop: int = 0,
     feature_groups: Any = None,
+    params: Mapping[str, Any] | None = None,
 ) -> pd.DataFrame:
     """Cross-validate a model under many bounds: what does each level of fairness cost?
 
@@ -108,6 +112,11 @@ def fairness_frontier(
         so it cannot be frozen, and its cut-off is moved to keep its selection rate.
     feature_groups : dict, optional
         Names for sets of columns that ``drop`` ranks and drops as one.
+    params : dict, optional
+        Arguments for each fit of the incumbent, named as its own ``fit`` takes them, such as an
+        ``eval_set`` for early stopping, whose rows must not be in X. They go to the model that
+        ``estimator`` corrects and to ``baseline``, unless frozen, and to nothing else. Those with
+        an entry for each row are cut to each fold.
 
     Returns
     -------
@@ -169,11 +178,21 @@ def fairness_frontier(
     baseline = as_estimator(baseline)
     if baseline is not None and not (hasattr(baseline, "fit") and is_classifier(baseline)):
         raise TypeError(f"baseline must be a classifier; got {type(baseline).__name__}.")
-    dropping = _dropping(estimator, baseline, (X, y, data), drop, feature_groups)
+    passed = read_parameters(params, estimator, X)
+    if params and not (refits(estimator) or is_refitted(baseline)):
+        raise ValueError("params is for the fit of an incumbent, and there is none to fit.")
+    dropping = _dropping(estimator, baseline, (X, y, data), passed, drop, feature_groups)
     loosest = loosest_bound(estimator, criteria) if baseline is None else None
     distinct = list(dict.fromkeys(asked if loosest is None else [*asked, loosest]))
     with_proba = not all(criterion.on_decisions for criterion in criteria)
-    run = partial(run_fold, estimator, (X, y, data), with_proba=with_proba, baseline=baseline)
+    run = partial(
+        run_fold,
+        estimator,
+        (X, y, data),
+        with_proba=with_proba,
+        parameters=passed,
+        baseline=baseline,
+    )
     jobs = (
         # One fold's transformers read every row's group, so that all get the same labels.
         partial(run, split, distinct, scorers, with_groups=not data.has_groups and index == 0)
@@ -195,12 +214,12 @@ def fairness_frontier(
         comparisons = find_comparisons(data, **request.group_options)
         chosen = dropping.choose(splits, comparisons, before.positive == 1, n_jobs, held)
         rates = [float(np.mean(each.predicted == before.pos_label)) for each in incumbent]
-        refits = (
+        dropped = (
             partial(dropping.outcome, player, split, rate, before.pos_label, scorers, with_proba)
             for player in chosen
             for split, rate in zip(splits, rates, strict=True)
         )
-        found, names = run_all(refits, n_jobs, held), dropping.players.names[[*chosen]].tolist()
+        found, names = run_all(dropped, n_jobs, held), dropping.players.names[[*chosen]].tolist()
         with quietly(held):
             table += (pooled.point(found[k], incumbent) for k in slices(len(found), len(splits)))
         attrs["chosen_by"] = dict(zip(names, chosen.values(), strict=True))
@@ -213,7 +232,12 @@ def fairness_frontier(
 
 
 def _dropping(
-    estimator: Estimator, baseline: Any, rows: tuple[Any, Any, GroupData], drop: int, groups: Any
+    estimator: Estimator,
+    baseline: Any,
+    rows: tuple[Any, Any, GroupData],
+    passed: FitParameters,
+    drop: int,
+    groups: Any,
 ) -> Dropping | None:
     if not drop:
         if groups is not None:
@@ -223,7 +247,7 @@ def _dropping(
     if data.sensitive_proba is not None:
         refuse("drop", "sensitive_proba")
     incumbent = corrected_by(estimator) if baseline is None else baseline
-    return Dropping.checked(incumbent, X, y, drop, groups)
+    return Dropping.checked(incumbent, X, y, passed, drop, groups)
 
 
 def _check_bounds(bounds: Any) -> list[Any]:

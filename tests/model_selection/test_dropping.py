@@ -7,6 +7,7 @@ import polars as pl
 import pytest
 import skops.io
 from scipy import sparse
+from sklearn import config_context
 from sklearn.base import clone
 from sklearn.compose import make_column_transformer
 from sklearn.ensemble import HistGradientBoostingClassifier
@@ -179,3 +180,48 @@ def test_the_folds_warn_once_of_too_few_rows_for_each_bound():
     for bound in (0.01, 0.02):
         found = [each for each in caught if f"cannot support bound={bound}" in str(each.message)]
         assert len(found) == 1 and found[0].filename == __file__
+
+
+class Stopping(LogisticRegression):
+    """Needs other rows with its own inputs, and a ``copy`` of the labels that is cut alike."""
+
+    def fit(self, X, y, eval_set, copy):
+        assert eval_set[0][0].shape[1] == X.shape[1] and np.array_equal(copy, y)
+        return super().fit(X, y)
+
+
+@pytest.mark.parametrize("routing", [False, True])
+@pytest.mark.parametrize("role", ["corrected", "baseline"])
+def test_params_reach_every_fit_of_the_incumbent(role, routing):
+    (X, y, group), (other, labels, _) = rows(), rows(50, seed=1)
+    X, other = X.assign(sex=group), other.assign(sex=0)
+    params = {"eval_set": [(other, labels)], "copy": y}
+
+    def found(incumbent, **given):
+        if role == "baseline":
+            return search(net(sensitive_columns="sex"), X, y, baseline=incumbent, **given)
+        model = net(estimator=incumbent, sensitive_columns="sex", threshold=0.4)
+        refitted = refit_without(model, X, y, "proxy", cv=2, **given)
+        return search(model, X, y, **given).assign(score=refitted.score(X, y))
+
+    expected, incumbent = found(LogisticRegression()), Stopping()
+    with config_context(enable_metadata_routing=routing):
+        if routing:
+            incumbent.set_fit_request(eval_set=True, copy=True)
+        pd.testing.assert_frame_equal(found(incumbent, params=params), expected)
+
+
+def test_rows_that_are_encoded_already_still_suit_a_refit():
+    X, y, _ = rows()
+    X["proxy"] = np.where(X["proxy"] > 0, "high", "low")
+    steps = make_column_transformer((OneHotEncoder(), ["proxy"]), remainder="passthrough")
+    params = {"stopping__eval_set": [(steps.fit_transform(X)[:50], y[:50])], "stopping__copy": y}
+    model = refit_without(make_pipeline(steps, Stopping()), X, y, "proxy", cv=2, params=params)
+    assert np.array_equal(model.predict_proba(X), model.predict_proba(X.assign(proxy="low")))
+
+
+def test_params_without_an_incumbent_to_fit_are_refused():
+    X, y, group = rows()
+    frozen = net(estimator=FrozenEstimator(LogisticRegression().fit(X, y)))
+    with pytest.raises(ValueError, match="params is for the fit of an incumbent"):
+        search(frozen, X, y, group, drop=0, params={"copy": y})
