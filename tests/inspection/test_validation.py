@@ -81,6 +81,8 @@ def test_the_baseline_is_matched_first(people, kind, pos_label):
     assert report.matched_changes.gained.sum() == report.matched_changes.lost.sum()
     (finding,) = (s for s in report.findings if s.startswith("Against the baseline"))
     assert f"same selection rate, {np.mean(matched != new.predict(X)):.1%} of the" in finding
+    assert f"baseline's demographic parity gap is {gap:.3f} for " in finding
+    assert f"is {new.score(X, y):.1%}, and the baseline's is {np.mean(matched == y):.1%}" in finding
     now, before = new.predict(X) == pos_label, matched == pos_label
     for name, side in {"outcome_in": now & ~before, "outcome_out": before & ~now}.items():
         good = (y == pos_label)[side].groupby(sex)

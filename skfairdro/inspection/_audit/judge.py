@@ -134,7 +134,7 @@ class _Judge:
         elif verdict == "fail" and self._is_reference.any():
             notes += filter(None, [self._too_few(self.grid[:, self.anchor])])
         if verdict and (unknown := self.audited.n_ungrouped):
-            notes.append(f"It leaves out {count_of_rows(unknown)} whose group is missing.")
+            notes.append(f"The verdict leaves out {count_of_rows(unknown)} whose group is missing.")
         protected, reference = (groups.titles[group] for group in pair)
         names = {"protected": protected, "reference": reference}
         return row | names | {"verdict": verdict, "note": " ".join(notes)}

@@ -39,6 +39,7 @@ _SAME_RATE, _OWN_CUT_OFF = "same rate", "own cut-off"
 _PREFIXES = {_SAME_RATE: "matched_", _OWN_CUT_OFF: ""}  # of the report's tables
 _FAR_POINTS, _FAR_FACTOR = 0.05, 1.5
 _NEAR_RATE = 0.001
+_MOST_FIGURES = 3  # on the first page
 _FEW_TIED = 0.02  # of the rows
 _SIDES = {"outcome_in": "those swapped in", "outcome_out": "those swapped out"}
 
@@ -149,8 +150,29 @@ def _far_apart(rate: float, other: float) -> bool:
     return bool(high - low > _FAR_POINTS or high > _FAR_FACTOR * low)
 
 
+def _gain_and_cost(report: ReportData, case: str) -> Iterator[str]:
+    """The baseline's worst figures, to set beside the verdicts, and the accuracy of both."""
+    table = report.baseline_verdicts
+    worst = [
+        verdict_lines(run, report.settings, 1)[0]
+        for (own, *_), run in (() if table is None or table.empty else runs(table))
+        if own == case
+    ]
+    if figures := [
+        f"{line.measure} is {line.value} for {line.protected} against {line.reference}"
+        + f" in {line.attribute}" * report.settings["by_attribute"]
+        for line in worst
+        if line.value != "-"
+    ]:
+        yield f"The baseline's {'; its '.join(figures[:_MOST_FIGURES])}."
+    overall: Any = getattr(report, f"{_PREFIXES[case]}baseline")
+    if len(found := overall[overall.index.get_level_values("measure") == "accuracy"]):
+        ours, theirs = found.iloc[0, :2]
+        yield f"The model's accuracy is {ours:.1%}, and the baseline's is {theirs:.1%}."
+
+
 def _findings(report: ReportData) -> Iterator[str]:
-    """What no table has: the decisions that differ in all, and what became of those people."""
+    """The decisions that differ in all, what that gains and costs, and who is swapped."""
     settings, details = report.settings, report.details["against_baseline"]
     if settings["regression"]:
         return
@@ -161,6 +183,7 @@ def _findings(report: ReportData) -> Iterator[str]:
         if abs(ours - moved) > _NEAR_RATE:
             where = f" at the nearest selection rate that the weights allow ({moved:.1%})"
     found = [f"Against the baseline{where}, {details['differ'][case]:.1%} of the decisions differ."]
+    found += _gain_and_cost(report, case)
     swaps = details["swaps"]
     if sides := [
         f"{swaps[name]:.1%} ({swaps[f'{name}_low']:.1%} to {swaps[f'{name}_high']:.1%}) of {who}"
