@@ -52,10 +52,13 @@ class CertifiedTable(pd.DataFrame):
         if len(units) > _UNITS_SHOWN and len(set(units.values())) == 1:
             moves = [f"{rounded(min(units.values()))} in each of {len(units):,} columns"]
         fixed = some(map(column_label, self.attrs.get("held_fixed", ())), most=_NAMES_SHOWN)
+        missing = some(map(column_label, self.attrs.get("missing", ())), most=_NAMES_SHOWN)
+        unfilled = f"Missing values stay missing in {missing}. Filling one in may alter a decision."
         shown = some(moves, most=_UNITS_SHOWN)
         return [
             *[f"Units: a distance of 1 is a change of {shown}."] * bool(shown),
             *describe_domain(*domain),
+            *[unfilled] * bool(missing),
             *[f"Held fixed: {fixed}. No change to these is certified."] * bool(fixed),
         ]
 

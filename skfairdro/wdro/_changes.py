@@ -45,6 +45,7 @@ def radius_table(sample: Sample, encoder: ColumnEncoder, index: Any) -> pd.DataF
             ),
         }
     )
+    missing = [domain.names[j] for j in np.flatnonzero(np.isnan(points.own).any(axis=0))]
     table = CertifiedTable.of(
         table,
         domain.movement.units,
@@ -53,6 +54,7 @@ def radius_table(sample: Sample, encoder: ColumnEncoder, index: Any) -> pd.DataF
         feature_range=domain.ranges,
         feature_direction=domain.directions,
         whole=domain.whole_numbers,
+        missing=missing,
         norm=sample.norm,
         reason=distances.reason,
     )

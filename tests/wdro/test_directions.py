@@ -224,6 +224,16 @@ def test_a_column_with_a_direction_keeps_its_kind_of_values_unless_it_has_a_rang
     assert "range" not in repr(found) and "whole" not in repr(found)
 
 
+def test_a_change_that_a_missing_value_rules_out_is_explained():
+    X = pd.DataFrame({"debt": [1, 2, 8, 9, np.nan], "age": 30.0})
+    tree = DecisionTreeClassifier().fit(X, y := X["debt"] < 5)
+    model = WDROBoundEstimator(FrozenEstimator(tree), 0, feature_direction={"debt": -1}).fit(X, y)
+    found = model.decision_radius(X[3:])
+    assert found["status"].tolist() == ["proved cheapest", "proved impossible"]
+    assert "Missing values stay missing in debt." in repr(found)
+    assert "Missing" not in repr(model.decision_radius(X[:4]))
+
+
 def test_the_limit_of_a_small_integer_dtype_is_printed():
     X = pd.DataFrame({"years": [0, 100, 300, 400]})
     tree = DecisionTreeClassifier().fit(X, y := X["years"] > 200)
