@@ -362,6 +362,19 @@ def test_a_worst_case_follows_the_models_criterion_and_a_scorer_asks(constraint)
         fairness_scorer()(model, X, y, sensitive_features=sex)
 
 
+def test_too_few_rows_for_a_gap_are_refused_only_if_it_was_asked_for():
+    X, y, sex = rows()
+    X["sex"] = sex
+    model = fair("equal_opportunity", 0.9, sensitive_columns="sex").fit(X, y)
+    X, y = X[:40], y[:40]
+    robust = WDROBoundEstimator(FrozenEstimator(model)).fit(X, y)
+    found = robust.certify(X, y)
+    assert found.gap is None and "own gap is left out" in repr(found)
+    assert found.error.upper == robust.certify(X, y, constraint=None).error.upper
+    with pytest.raises(ValueError, match="no two groups"):
+        robust.certify(X, y, constraint="equal_opportunity")
+
+
 def test_a_criterion_without_a_worst_case_is_refused_if_its_gap_was_asked_for():
     X, y, sex = rows()
     X["sex"] = sex

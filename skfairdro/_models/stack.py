@@ -15,7 +15,7 @@ from sklearn.model_selection import GridSearchCV, RandomizedSearchCV
 from sklearn.pipeline import Pipeline
 from torch import nn
 
-from skfairdro._data.containers import sensitive_table
+from skfairdro._data.containers import sensitive_table, table_or_none
 from skfairdro._data.encoder import ColumnEncoder
 from skfairdro._data.movement import Movement
 from skfairdro._models.net import FittedNet
@@ -204,10 +204,17 @@ class ModelStack(tuple[NestedModel, ...]):
         return (self.fair and self.fair.info.request) or FairnessRequest()
 
     def sensitive_features(self, X: Any) -> Any:
-        """The model's ``sensitive_columns``, read where it reads them; None if it names none."""
+        """The model's ``sensitive_columns``, read where it reads them.
+
+        None if it names none, or if X comes without them, as ``predict`` allows.
+        """
         if self.fair is None or (columns := self.request.sensitive_columns) is None:
             return None
-        return sensitive_table(self.fair.inputs(X), columns, fitted=True)
+        inputs, encoder = self.fair.inputs(X), self.fair.info.encoder
+        table = table_or_none(inputs)
+        if encoder is not None and table is not None and table.shape[1] < len(encoder.names):
+            return None
+        return sensitive_table(inputs, columns, fitted=True)
 
 
 def _open(nested: NestedModel, fitted: bool) -> Iterator[NestedModel]:

@@ -38,7 +38,7 @@ from skfairdro.wdro._brackets import (
 from skfairdro.wdro._certificate import Certificate
 from skfairdro.wdro._changes import radius_table
 from skfairdro.wdro._worst_case.gap import check_criterion
-from skfairdro.wdro._worst_case.gap_request import find_gap, gap_request
+from skfairdro.wdro._worst_case.gap_request import find_gap, gap_request, if_measurable
 
 _CERTIFY_RULES = {"per_group": BOOLEAN, "confidence": NONE | number(0.5, 1)}
 
@@ -300,7 +300,7 @@ cross_fitted_gap_, cross_fitted_interval_
         favourable = self._favourable(pos_label)
         with self._proving():
             sample, balls = self._read_sample(X, y, radius, sample_weight, method, max_splits)
-            request = None
+            gap, request = if_measurable(gap, sample), None
             if gap.criterion is not None:
                 request = gap_request(sample, gap, balls[-1], per_group, confidence)
             if request is not None and request.fixed:

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from skfairdro._data.containers import as_table, check_aligned, table_or_none
+from skfairdro._data.containers import as_table, check_aligned
 from skfairdro._data.groups.arguments import GroupData
 from skfairdro._data.proxies import repeating_columns
 from skfairdro._models.stack import ModelStack
@@ -38,12 +38,14 @@ class AskedGap:
     """The gap that a call of ``certify`` or ``worst_case_mix`` means: none without a ``criterion``.
 
     ``pos_label`` is the call's or the model's. ``notes`` say what is compared, or why nothing is.
+    ``required`` is whether an argument asked for it.
     """
 
     criterion: Criterion | None = None
     comparisons: tuple[Comparison, ...] = ()
     pos_label: Any = None
     notes: tuple[str, ...] = ()
+    required: bool = False
 
     def describe(self, compared: Sequence[Cells]) -> list[str]:
         """The ``notes``, and what the cells of each comparison assume or leave out."""
@@ -83,7 +85,7 @@ def find_gap(
         return AskedGap()
     stack = ModelStack.of(model)
     if not data.has_groups:
-        data = data._replace(sensitive_features=_own_groups(stack, X))
+        data = data._replace(sensitive_features=stack.sensitive_features(X))
     if not data.has_groups:
         if asked:
             raise ValueError(
@@ -110,21 +112,15 @@ def find_gap(
     except ValueError as refusal:
         if asked:
             raise
-        return AskedGap(notes=(f"The model's own gap is left out. {refusal}",))
+        return _left_out(refusal)
     notes += _comparison_notes(
         comparisons, criterion, stack.fair.info.result if stack.fair else None
     )
-    return AskedGap(criterion, comparisons, request.pos_label, tuple(notes))
+    return AskedGap(criterion, comparisons, request.pos_label, tuple(notes), bool(asked))
 
 
-def _own_groups(stack: ModelStack, X: Any) -> Any:
-    """The model's ``sensitive_columns``; None if X comes without them, as ``predict`` allows."""
-    fair = stack.fair
-    if fair is None or fair.info.encoder is None or stack.request.sensitive_columns is None:
-        return None
-    table = table_or_none(fair.inputs(X))
-    complete = table is not None and table.shape[1] >= len(fair.info.encoder.names)
-    return stack.sensitive_features(X) if complete else None
+def _left_out(refusal: ValueError) -> AskedGap:
+    return AskedGap(notes=(f"The model's own gap is left out. {refusal}",))
 
 
 def _title(comparison: Comparison) -> str:
@@ -180,6 +176,17 @@ class GapRequest:
     per_group: bool
     fixed: list[Hashable]
     notes: list[str]
+
+
+def if_measurable(gap: AskedGap, sample: Sample) -> AskedGap:
+    """The gap, or none if it is not ``required`` and these rows cannot show it."""
+    if not gap.required:
+        try:
+            for comparison in gap.comparisons:
+                _find_cells(sample, gap, comparison)
+        except ValueError as refusal:
+            return _left_out(refusal)
+    return gap
 
 
 def gap_request(
