@@ -8,14 +8,15 @@ from typing import Any
 import numpy as np
 
 from skfairdro._utils.types import Floats
-from skfairdro._utils.validation import check_parameters, instance, number
+from skfairdro._utils.validation import NONE, check_parameters, instance, number
 
+_MEAN = "mean_test_"
 _NAME = instance(str, "a key of the search's scoring dict")
-_RULES = {"bound": number(0), "score": _NAME, "gap": _NAME}
+_RULES = {"bound": number(0), "score": _NAME | NONE, "gap": _NAME}
 
 
 def best_within(
-    bound: float, score: str = "accuracy", gap: str = "fairness"
+    bound: float, score: str | None = None, gap: str = "fairness"
 ) -> Callable[[Mapping[str, Any]], int]:
     """Make a ``refit=`` rule: the best-scoring candidate whose held-out gap is within a bound.
 
@@ -23,8 +24,9 @@ def best_within(
     ----------
     bound : float
         The largest gap allowed, as a mean over the test folds.
-    score : str, default="accuracy"
-        The key, in the search's ``scoring`` dict, of the score to maximise.
+    score : str, optional
+        The key, in the search's ``scoring`` dict, of the score to maximise. By default it is the
+        only key beside ``gap``, or ``"accuracy"`` among several.
     gap : str, default="fairness"
         The key of the :func:`~skfairdro.metrics.fairness_scorer`.
 
@@ -63,14 +65,16 @@ def best_within(
 @dataclass(frozen=True, repr=False)
 class _BestWithin:
     bound: float
-    score: str
+    score: str | None
     gap: str
 
     def __repr__(self) -> str:
         return f"best_within({self.bound}, score={self.score!r}, gap={self.gap!r})"
 
     def __call__(self, results: Mapping[str, Any]) -> int:
-        scores = _means(results, "score", self.score)
+        others = [key for key in _scored(results) if key != self.gap]
+        score = self.score or (others[0] if len(others) == 1 else "accuracy")
+        scores = _means(results, "score", score)
         gaps = np.abs(_means(results, "gap", self.gap))
         keys = takewhile(results.__contains__, (f"split{k}_test_{self.gap}" for k in count()))
         folds = [results[key] for key in keys if not np.isnan(results[key]).all()]
@@ -87,7 +91,7 @@ class _BestWithin:
         scored = np.flatnonzero(~np.isnan(scores + gaps))
         if not scored.size:
             raise ValueError(
-                f"No candidate has both a {self.score!r} and a {self.gap!r} score that is not "
+                f"No candidate has both a {score!r} and a {self.gap!r} score that is not "
                 "NaN. Set error_score='raise' on the search to see why."
             )
         within = scored[gaps[scored] <= self.bound]
@@ -101,13 +105,15 @@ class _BestWithin:
         return int(min(within, key=lambda index: (-scores[index], gaps[index])))
 
 
+def _scored(results: Mapping[str, Any]) -> list[str]:
+    return [key.removeprefix(_MEAN) for key in results if key.startswith(_MEAN)]
+
+
 def _means(results: Mapping[str, Any], argument: str, name: str) -> Floats:
-    prefix = "mean_test_"
-    if prefix + name not in results:
-        found = [key.removeprefix(prefix) for key in results if key.startswith(prefix)]
+    if name not in (found := _scored(results)):
         raise ValueError(
             f"best_within has {argument}={name!r}, but the search's scores are {found}. Give the "
             "search scoring={'accuracy': 'accuracy', 'fairness': fairness_scorer(...)}, or pass "
             "your own keys as score and gap."
         )
-    return np.asarray(results[prefix + name], dtype=np.float64)
+    return np.asarray(results[_MEAN + name], dtype=np.float64)

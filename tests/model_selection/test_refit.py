@@ -50,6 +50,15 @@ def test_the_closest_candidate_is_named_when_none_is_within():
         best_within(0.05)(results([0.9, 0.8], [0.2, 0.07]))
 
 
+def test_the_only_score_beside_the_gap_needs_no_name():
+    found = results([0.7, 0.8], [0.01, 0.02]) | {"mean_test_recall": [0.4, 0.3]}
+    assert best_within(0.05)(found) == 1
+    del found["mean_test_accuracy"]
+    assert best_within(0.05)(found) == 0
+    with pytest.raises(ValueError, match="pass your own keys"):
+        best_within(0.05)(found | {"mean_test_f1": [0.1, 0.2]})
+
+
 def test_an_unknown_score_lists_the_known_ones():
     with pytest.raises(ValueError, match=r"score='f1'.*\['accuracy', 'fairness'\]"):
         best_within(0.05, score="f1")(results([0.9], [0.01]))
