@@ -41,7 +41,10 @@ REFUSALS: dict[str, dict[str, str]] = {
     },
     "estimator": {
         "class_weight": "the net follows its scores, not the labels. Set it on the estimator.",
-        "your own module": "a correction has to start at zero. Name a built-in net.",
+        "your own module": (
+            "a correction has to start at zero. To correct your module's scores, pass "
+            "estimator=ConstrainedNNClassifier(constraint=None, module=...), or the regressor."
+        ),
         "warm_start=True": _FOLDS,
         "partial_fit": _FOLDS,
     },

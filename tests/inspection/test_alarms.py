@@ -88,6 +88,25 @@ def corrected():
     return old, model.fit(X, y, sensitive_features=sex)
 
 
+def test_the_cut_off_of_a_correction_is_not_called_a_probability(corrected):
+    (_, model), (X, y, _) = corrected, draw(300, 2)
+    said = f"fair score (not a risk) of {model.threshold_:.4g}"
+    assert any(said in finding for finding in audit(model, X, y).findings)
+
+
+@pytest.mark.parametrize("column", ["sex", 0])
+def test_rows_without_the_sensitive_columns_are_audited_without_groups(column):
+    X, y, sex = draw(400, 0)
+    X, whole = pd.DataFrame(X).rename(columns=str), pd.DataFrame({"sex": sex == "f"})
+    whole = whole.join(X)
+    if column == 0:
+        X, whole = X.to_numpy(float), whole.to_numpy(float)
+    model = ConstrainedNNClassifier(sensitive_columns=column, max_epochs=1, random_state=0)
+    report = audit(model.fit(whole, y), X, y)
+    assert report.verdicts is None and "no groups to judge" in first_page(report)
+    assert report.performance.equals(audit(model, whole, y).performance)
+
+
 def test_a_correction_is_judged_by_the_risk_of_its_incumbent(corrected):
     (old, model), (X, y, sex) = corrected, draw(4000, 2)
     report = audit(model, X, y, sensitive_features=sex)

@@ -19,6 +19,7 @@ from skfairdro.metrics._intervals.single import Estimate, clopper_pearson, effec
 _CUT_OFFS = {
     "votes": ("A majority of votes on noisy copies of a row decides."),
     "stated": "The cut-off is a probability of {threshold:.4g} for {outcome}.",
+    "corrected": "The cut-off is a fair score (not a risk) of {threshold:.4g} for {outcome}.",
     "unknown": "The cut-off is not known, as there are no probabilities.",
     "none": "The decisions do not follow one cut-off on the probability.",
     "half": "The decisions agree with a cut-off of 0.5 on its probability.",
@@ -95,7 +96,8 @@ def find_cut_off(audited: AuditInputs) -> dict[str, Any] | None:
     if audited.votes:
         return {"kind": "votes"}
     if result is not None and result.threshold is not None:
-        return {"kind": "stated", "threshold": result.threshold, "label": result.pos_label}
+        kind = "corrected" if result.incumbent and result.request.constraint else "stated"
+        return {"kind": kind, "threshold": result.threshold, "label": result.pos_label}
     if decisions.proba is None:
         return {"kind": "unknown"}
     scores, chosen = decisions.proba[:, decisions.positive], audited.predicted == decisions.positive
