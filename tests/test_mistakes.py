@@ -373,6 +373,12 @@ def test_too_few_rows_for_a_gap_are_refused_only_if_it_was_asked_for():
     assert found.error.upper == robust.certify(X, y, constraint=None).error.upper
     with pytest.raises(ValueError, match="no two groups"):
         robust.certify(X, y, constraint="equal_opportunity")
+    found = worst_case_mix(model, X, y, confidence=0.9)
+    assert found.gap is None and "own gap is left out" in repr(found)
+    plain = worst_case_mix(model, X, y, confidence=0.9, constraint=None)
+    assert found.error.upper == plain.error.upper
+    with pytest.raises(ValueError, match="no two groups"):
+        worst_case_mix(model, X, y, constraint="equal_opportunity")
 
 
 def test_a_criterion_without_a_worst_case_is_refused_if_its_gap_was_asked_for():

@@ -220,16 +220,19 @@ def worst_case_mix(
     ratios = np.atleast_1d(ratio).tolist()
     check_aligned(X=X, y=y, sample_weight=sample_weight, **data.given)
     gap = find_gap(model, X, data, constraint, pos_label, options, check_exact)
-    criterion, notes = gap.criterion, list(gap.notes)
     request = MixRequest.read(
-        model, X, y, gap.comparisons, criterion, columns, pos_label, sample_weight
+        model, X, y, gap.comparisons, gap.criterion, columns, pos_label, sample_weight
     )
+    try:
+        _check_defined(request)
+    except ValueError as refusal:
+        gap, request = gap.refused(refusal), replace(request, compared=[], criterion=None)
+    criterion, notes = gap.criterion, list(gap.notes)
     rows, kinds = request.rows, request.kinds
     if confidence is not None:
         request.check_binomial()
     worst = {"error": [worst_error(request.error, each) for each in ratios]}
     if criterion:
-        _check_defined(request, criterion)
         worst["gap"] = [worst_gap(request.gaps, each) for each in ratios]
     labels = rows.y if rows.regression else read_labels(y)
     unmoved = Witness(X, labels, rows.weight, np.arange(len(labels)), np.zeros(len(labels)))
@@ -257,8 +260,8 @@ def worst_case_mix(
     )
 
 
-def _check_defined(request: MixRequest, criterion: Criterion) -> None:
-    if np.isnan(request.gap):
+def _check_defined(request: MixRequest) -> None:
+    if (criterion := request.criterion) and np.isnan(request.gap):
         small = f" Too small to count: {some(request.left_out, '; ')}." * bool(request.left_out)
         raise ValueError(
             f"The {criterion.name} gap is undefined on these rows, in any mix: a rate has no two "

@@ -47,6 +47,12 @@ class AskedGap:
     notes: tuple[str, ...] = ()
     required: bool = False
 
+    def refused(self, refusal: ValueError) -> "AskedGap":
+        """No gap, with the ``refusal`` as its note. One that is ``required`` raises it instead."""
+        if self.required:
+            raise refusal
+        return AskedGap(notes=(f"The model's own gap is left out. {refusal}",))
+
     def describe(self, compared: Sequence[Cells]) -> list[str]:
         """The ``notes``, and what the cells of each comparison assume or leave out."""
         notes = list(self.notes)
@@ -110,17 +116,11 @@ def find_gap(
             if any(comparison.reference is not None for comparison in comparisons):
                 check_one_sided([criterion], classes, request.pos_label)
     except ValueError as refusal:
-        if asked:
-            raise
-        return _left_out(refusal)
+        return AskedGap(required=bool(asked)).refused(refusal)
     notes += _comparison_notes(
         comparisons, criterion, stack.fair.info.result if stack.fair else None
     )
     return AskedGap(criterion, comparisons, request.pos_label, tuple(notes), bool(asked))
-
-
-def _left_out(refusal: ValueError) -> AskedGap:
-    return AskedGap(notes=(f"The model's own gap is left out. {refusal}",))
 
 
 def _title(comparison: Comparison) -> str:
@@ -185,7 +185,7 @@ def if_measurable(gap: AskedGap, sample: Sample) -> AskedGap:
             for comparison in gap.comparisons:
                 _find_cells(sample, gap, comparison)
         except ValueError as refusal:
-            return _left_out(refusal)
+            return gap.refused(refusal)
     return gap
 
 
