@@ -1,6 +1,7 @@
 """skorch's prefixed parameters, such as ``module__width``. Each is an attribute, as in skorch."""
 
 import functools
+import inspect
 from typing import Any, Self, TypeVar
 
 from skorch.callbacks import InputShapeSetter
@@ -22,6 +23,14 @@ from skfairdro.networks._build import build_module, builds_module
 
 Kind = TypeVar("Kind", bound=type)
 _PREFIXES = "module__", "optimizer__", "callbacks__"
+_NO_LOADER = "There is no DataLoader to set up. The rows of a step are set by batch_size."
+_INSTEAD_OF_SKORCH = {
+    "lr": "Use learning_rate.",
+    "criterion": "It takes no torch loss, as it computes its own.",
+    "train_split": "There is none to set: a tenth of the rows is held out if a callback needs it.",
+    "iterator_train": _NO_LOADER,
+    "iterator_valid": _NO_LOADER,
+}
 
 
 def accepting_prefixed(kind: Kind) -> Kind:
@@ -30,12 +39,24 @@ def accepting_prefixed(kind: Kind) -> Kind:
 
     @functools.wraps(plain)
     def __init__(self: Any, *args: Any, **params: Any) -> None:
+        _refuse_skorch_names(self, params, TypeError)
         prefixed = _take_prefixed(params)
         plain(self, *args, **params)
         vars(self).update(prefixed)
 
     kind.__init__ = __init__  # type: ignore[misc]
     return kind
+
+
+def _refuse_skorch_names(model: object, params: dict[str, Any], error: type[Exception]) -> None:
+    """Say what stands for a parameter of skorch's. ``error`` is what any unknown name raises."""
+    for name in params:
+        owner, kind = name.partition("__")[0], type(model)
+        if owner in _INSTEAD_OF_SKORCH and owner not in inspect.signature(kind).parameters:
+            raise error(
+                f"{name} is a parameter of skorch, and not of {kind.__name__}. "
+                f"{_INSTEAD_OF_SKORCH[owner]}"
+            )
 
 
 def _take_prefixed(params: dict[str, Any]) -> dict[str, Any]:
@@ -80,6 +101,7 @@ class PrefixedParameters(DescribedModel):
         -------
         self
         """
+        _refuse_skorch_names(self, params, ValueError)
         prefixed = _take_prefixed(params)
         super().set_params(**params)
         for name in _take_prefixed(dict(vars(self))):

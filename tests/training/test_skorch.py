@@ -347,3 +347,18 @@ def test_the_history_of_a_net_that_stays_put_has_its_most_violated_gap(held_out)
     model = fit(constraint=["demographic_parity", "loss_parity"], bound=[1, 0], callbacks=still)
     losses = [log_loss(Y[g == GROUP], model.predict_proba(X[g == GROUP])) for g in (0, 1)]
     assert_allclose(model.history_[["gap", "violation"]], np.ptp(losses), rtol=1e-5)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_parameter_that_only_skorch_has_is_answered_with_ours(kind):
+    assert {"learning_rate", "batch_size"} <= kind().get_params().keys()
+    for name, advice in [
+        ("lr", "Use learning_rate"),
+        ("criterion", "no torch loss"),
+        ("train_split", "none to set"),
+        ("iterator_train__shuffle", "batch_size"),
+    ]:
+        with pytest.raises(TypeError, match=f"{name} is a parameter of skorch.*{advice}"):
+            kind(**{name: 1})
+        with pytest.raises(ValueError, match=f"{name} is a parameter of skorch.*{advice}"):
+            GridSearchCV(kind(), {name: [1]}, cv=2).fit(X, Y)
