@@ -112,7 +112,7 @@ def refit_without(
     request = request.overridden(selection_rate=selection_rate, pos_label=pos_label)
     corrected = corrected_by(estimator)
     incumbent: Any = estimator if corrected is None else corrected
-    if not (hasattr(incumbent, "fit") and is_classifier(incumbent)) or holds_frozen(incumbent):
+    if _is_frozen(incumbent) or not is_classifier(incumbent):
         raise TypeError(
             "estimator must be a classifier that can be refitted, so not a frozen one; got "
             f"{type(incumbent).__name__}."
@@ -184,13 +184,18 @@ def _would_shift(
     return steps.fit_transform(blank, y).shape[1] != steps.fit_transform(X, y).shape[1]
 
 
+def _is_frozen(incumbent: Any) -> bool:
+    """Whether it cannot be fitted again, as a Booster cannot."""
+    return not hasattr(incumbent, "fit") or holds_frozen(as_estimator(incumbent))
+
+
 def corrected_by(estimator: Any) -> LibraryModel | None:
     """The estimator that a model corrects, as a model of X with that model's threshold."""
     stack = ModelStack.of(estimator, fitted=False)
     if (fair := stack.fair) is not stack.outer or fair is None or fair.model.estimator is None:
         return None
-    incumbent, request = as_estimator(fair.model.estimator), stack.request
-    if not hasattr(incumbent, "fit") or holds_frozen(incumbent):
+    incumbent, request = fair.model.estimator, stack.request
+    if _is_frozen(incumbent):
         return incumbent
     incumbent = seeded_clone(incumbent, fair.model.random_state)
     if request.threshold != 0.5:
@@ -231,7 +236,7 @@ class Dropping:
                 "drop refits an incumbent, and there is none. Pass the model that you use today as "
                 "baseline."
             )
-        if not hasattr(incumbent, "fit") or holds_frozen(incumbent):
+        if _is_frozen(incumbent):
             name = type(ModelStack.of(incumbent, fitted=False)[-1].model).__name__
             refuse("drop", "a frozen incumbent", name)
         if len(distinct_labels(y, "y")[1]) > 2:

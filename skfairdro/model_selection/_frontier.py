@@ -175,13 +175,13 @@ def fairness_frontier(
     check_aligned(X=X, y=y, **data.given)
     _check_groups(request, data)
     splits = split_rows(cv, X, y, read_people(groups))
-    baseline = as_estimator(baseline)
+    as_given, baseline = baseline, as_estimator(baseline)
     if baseline is not None and not (hasattr(baseline, "fit") and is_classifier(baseline)):
         raise TypeError(f"baseline must be a classifier; got {type(baseline).__name__}.")
     passed = read_parameters(params, estimator, X)
     if params and not (refits(estimator) or is_refitted(baseline)):
         raise ValueError("params is for the fit of an incumbent, and there is none to fit.")
-    dropping = _dropping(estimator, baseline, (X, y, data), passed, drop, feature_groups)
+    dropping = _dropping(estimator, as_given, (X, y, data), passed, drop, feature_groups)
     loosest = loosest_bound(estimator, criteria) if baseline is None else None
     distinct = list(dict.fromkeys(asked if loosest is None else [*asked, loosest]))
     with_proba = not all(criterion.on_decisions for criterion in criteria)

@@ -1,5 +1,6 @@
 import warnings
 
+import lightgbm
 import matplotlib.pyplot as plt
 import numpy as np
 import pandas as pd
@@ -158,7 +159,11 @@ def test_a_model_that_memorises_keeps_its_rate_on_new_rows():
 def test_what_cannot_be_dropped_is_named():
     X, y, group = rows(100)
     frozen = FrozenEstimator(LogisticRegression().fit(X, y))
+    booster = lightgbm.train({"objective": "binary", "verbose": -1}, lightgbm.Dataset(X, y), 2)
     for model, settings, message in [
+        (net(estimator=booster), {}, r"drop .* frozen incumbent \(Booster\)"),
+        (net(), {"baseline": FrozenEstimator(booster)}, r"frozen incumbent \(Booster\)"),
+        (net(), {"baseline": make_pipeline("passthrough", booster)}, r"incumbent \(Booster\)"),
         (net(estimator=frozen), {}, r"drop .* frozen incumbent \(LogisticRegression\)"),
         (net(), {}, "drop refits an incumbent, and there is none"),
         (net(estimator=LogisticRegression()), {"drop": 5}, "drop=5 needs at least 5 columns"),
