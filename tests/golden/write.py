@@ -33,7 +33,7 @@ from skfairdro import (
     networks,
 )
 from skfairdro.fairness import solvers
-from skfairdro.model_selection import best_within
+from skfairdro.model_selection import best_within, refit_without
 
 SMALL = {"hidden_layer_sizes": (4,), "max_epochs": 12, "learning_rate": 0.05, "random_state": 0}
 MLP = SMALL | {"module": "mlp"}
@@ -162,6 +162,8 @@ def compositions(X, score):
     curves = clone(fair).set_params(module="curves").fit(X, X["age"] % 3 == 0)
     assert curves.module_.spec["spiked"]
     found["spiked_frozen"] = WDROBoundEstimator(FrozenEstimator(curves), **units).fit(X, hired)
+    corrected = clone(fair).set_params(estimator=logistic())
+    found["dropped"] = refit_without(corrected, X, hired, "zone", cv=2)
     robust = found["robust_frozen"]
     return found | {
         "scorers": [metrics.worst_class_scorer(0.1), metrics.wdro_scorer(0.1)],
@@ -183,6 +185,8 @@ def uses(name, saved, load, X, score):
         return answers(saved, rows.assign(job="pilot"), y) | claims
     if name.startswith("stream"):
         return answers(feed(saved, X[300:], hired[300:]), rows, y)
+    if name == "dropped":
+        return answers(saved, rows, y)
     if name == "scorers":
         scored = load("smoothed_foreign"), load("robust_foreign")
         return {"scores": [s(model, rows, y) for s, model in zip(saved, scored, strict=True)]}
