@@ -44,6 +44,12 @@ def column_label(name: Hashable) -> str:
     return name if isinstance(name, str) else f"column {name}"
 
 
+def level_text(level: Any) -> str:
+    """A group's label as text. A whole float is a code, and is written as an integer."""
+    whole = isinstance(level, float) and level.is_integer() and abs(level) < 1e15
+    return str(int(level) if whole else level)
+
+
 def some(items: Iterable[Any], separator: str = ", ", most: int = 6) -> str:
     """The first few items, and how many more there are."""
     texts = [str(item) for item in items]
@@ -104,3 +110,8 @@ def percent(level: float) -> str:
 def count_of_rows(count: int) -> str:
     """A number of rows."""
     return f"{count:,} row{'' if count == 1 else 's'}"
+
+
+def coverage_note(share: float) -> str:
+    """The share of the rows that a gap counts, to follow a phrase; nothing if that is all."""
+    return f" (coverage {share:.1%})" if share < 0.9995 else ""

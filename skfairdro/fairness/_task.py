@@ -221,9 +221,9 @@ class FairnessTask(GroupedRows):
                 )
             elif left_out:
                 warn(
-                    f"The bound on {name} covers {cells.coverage:.1%} of the rows. Left out, "
-                    f"as under {size}: {left_out}. Lower {advised('min_group_size')} or merge "
-                    "small groups."
+                    f"The bound on {name} covers {cells.coverage:.1%} of the rows that enter its "
+                    f"rates. Left out, as under {size}: {left_out}. Lower "
+                    f"{advised('min_group_size')} or merge small groups."
                 )
 
     def warn_of_inputs(self, X: Any, withheld: Sequence[int]) -> None:

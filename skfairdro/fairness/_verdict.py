@@ -13,7 +13,7 @@ from skfairdro._models.predictions import Predictions
 from skfairdro._models.verdict import FairnessResult, storable_checksums
 from skfairdro._training.extras import Vote
 from skfairdro._utils.limits import FEWEST_PEOPLE
-from skfairdro._utils.text import advised, some, warn
+from skfairdro._utils.text import advised, coverage_note, some, warn
 from skfairdro._utils.types import Floats
 from skfairdro.fairness._enforce import measure_unseen
 from skfairdro.fairness._margin import rows_to_suffice
@@ -196,8 +196,8 @@ def _misses(task: FairnessTask, gaps: Any, where: str) -> list[str]:
     pairs = zip(task.constraints, () if gaps is None else np.ravel(gaps), strict=False)
     undefined = "undefined, as a group's rate is,"
     return [
-        f"The gap in {task.name(cells)} is {f'{gap:.4g}' if gap > bound else undefined} {where} "
-        f"(coverage {cells.coverage:.1%}), which misses bound={bound:g}."
+        f"The gap in {task.name(cells)} is {f'{gap:.4g}' if gap > bound else undefined} {where}"
+        f"{coverage_note(cells.coverage)}, which misses bound={bound:g}."
         for (cells, bound), gap in pairs
         if cells.defined and not gap <= bound
     ]

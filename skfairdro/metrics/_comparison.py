@@ -11,7 +11,7 @@ import pandas as pd
 
 from skfairdro._data.groups.membership import DEFAULT_LABEL, Groups, no_groups, own_names
 from skfairdro._models.verdict import FairnessRequest, FairnessResult
-from skfairdro._utils.text import some
+from skfairdro._utils.text import level_text, some
 from skfairdro._utils.types import Indices
 from skfairdro.metrics._criteria import Criterion, LevelCriterion, RateCriterion, counts_errors
 
@@ -175,7 +175,7 @@ def label_parts(label: Any) -> tuple[Any, ...]:
 
 def label_text(label: Any) -> str:
     """A group's values, for a sentence."""
-    return ", ".join(str(part) for part in label_parts(label) if part is not None)
+    return ", ".join(level_text(part) for part in label_parts(label) if part is not None)
 
 
 def typed(label: Any) -> tuple[Any, ...]:

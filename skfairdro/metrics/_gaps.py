@@ -9,7 +9,7 @@ from numpy.typing import ArrayLike
 from sklearn.exceptions import UndefinedMetricWarning
 
 from skfairdro._data.containers import check_aligned
-from skfairdro._utils.text import some, warn
+from skfairdro._utils.text import coverage_note, some, warn
 from skfairdro._utils.types import Floats
 from skfairdro.metrics._cells import Cells, GroupedRows
 from skfairdro.metrics._comparison import Comparison
@@ -294,7 +294,7 @@ def warn_of_omissions(cells: Cells, gap: float) -> None:
         names = some(left_out, "; ", most=10)
         findings.append(
             f"leaves out {names}, under min_group_size="
-            f"{max(cells.rows.min_group_size, 1)} (coverage {cells.coverage:.1%})"
+            f"{max(cells.rows.min_group_size, 1)}{coverage_note(cells.coverage)}"
         )
     if findings:
         message = f"The {cells.criterion.name} gap {'. It '.join(findings)}."

@@ -314,7 +314,7 @@ def describe_flips(certificate: Certificate) -> list[str]:
     """What share of each decision on these rows can flip at the one radius, in a sentence."""
     parts, favourable = [], certificate.pos_label
     for label, bracket in sorted(certificate.flips.items(), key=lambda each: each[0] != favourable):
-        rows = "approvals" if label == favourable else "refusals"
+        rows = "positive decisions" if label == favourable else "negative decisions"
         rows = f"decisions for class {label!r}" if favourable is None else rows
         low, high = round(1000 * bracket.lower, 6), round(1000 * bracket.sample_upper, 6)
         share = f"{math.ceil(high) / 1000:.1%}"

@@ -258,7 +258,7 @@ cross_fitted_gap_, cross_fitted_interval_
             lowest rate over the highest). ``"auto"`` is a fair model's own criterion, and for any
             other model demographic parity. None asks for no gap.
         pos_label : label, optional
-            The favourable class; by default a fair model's. Its decisions are called approvals.
+            The favourable class; by default a fair model's. Its decisions are called positive.
         per_group : bool, default=False
             For the gap, give each group (and label, if the rate is within a label) its own
             radius. A shared budget can all be spent on the smallest group.

@@ -263,7 +263,7 @@ def test_overlapping_subgroups_are_all_held(people):
 def test_a_missed_bound_is_reported_with_its_figures(people):
     X, y, group = people
     with pytest.warns(
-        ConvergenceWarning, match=r"is 0\.\d+ .*coverage 100.0%.*bound=0.001"
+        ConvergenceWarning, match=r"is 0\.\d+ [^(]*, which misses bound=0.001"
     ) as caught:
         model = fair(bound=0.001, repair=False, max_epochs=2).fit(X, y, sensitive_features=group)
     assert not model.feasible_ and f"{model.gap_:.4g}" in str(caught[0].message)

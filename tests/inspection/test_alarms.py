@@ -112,7 +112,7 @@ def test_a_correction_is_judged_by_the_risk_of_its_incumbent(corrected):
     report = audit(model, X, y, sensitive_features=sex)
     women = report.checks.set_index("subject").loc["f"]
     assert women.expected == pytest.approx(old.predict_proba(X)[sex == "f", 1].mean())
-    assert report.alarms.empty and "incumbent's risk (not the fair score)" in first_page(report)
+    assert report.alarms.empty and "model's risk (not the fair score)" in first_page(report)
     fair = logged(model.predict_proba(X)[:, 1], y, sensitive_features=sex)
     assert ("calibration", "f") in raised(fair)
 

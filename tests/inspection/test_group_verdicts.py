@@ -1,5 +1,7 @@
 """Each group has a verdict of its own, and together they are as honest as one on the whole gap."""
 
+import re
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -164,3 +166,16 @@ def test_many_groups_print_the_worst_and_count_the_rest():
     assert len(report.verdicts) == 99 and report.verdicts.protected.iloc[0] == "g77"
     assert "91 more of these lines (91 pass)" in top and top.count("\n") < 40
     assert "69 more of these lines (69 pass)" in str(report).partition("Appendix")[2]
+
+
+def test_the_first_page_keeps_measured_groups_and_writes_codes_as_integers():
+    tiny = {f"{code}": (1, 2) for code in range(10, 20)}
+    given = log(**tiny, **{"5": (500, 1000), "3": (510, 1000)}) | {"bound": 0.2}
+    given["sensitive_features"] = given["sensitive_features"].astype(float)
+    report = audit(**given, reference_group=5)
+    top = str(report).partition("Appendix")[0]
+    assert report.verdicts["protected"].iloc[-1] == "3"
+    assert re.search(r"attribute +protected", top) and re.search(r"\ng +3 +5 .* pass", top)
+    assert re.search(r"\ng +10 +5 .* inconclusive", top) and "(3 inconclusive)" in top
+    assert not re.search(r"(?<![\d.])10\.0\b(?![%.])", str(report))
+    assert re.search(r"attribute +group", str(audit(**given)))

@@ -1,5 +1,6 @@
 """Performance, calibration, reasons, directions, the matched baseline, drift and the mix."""
 
+import lightgbm
 import numpy as np
 import pandas as pd
 import polars as pl
@@ -338,3 +339,11 @@ def test_a_model_whose_moves_are_tried_one_by_one_keeps_its_bound(people):
     model = WDROBoundEstimator(FrozenEstimator(SVC().fit(X, y)), **ball).fit(X, y)
     found, expected = audit(model, X, y, sensitive_features=sex).shift, model.certify(X, y)
     assert found.upper.iloc[0] == pytest.approx(expected.loss.upper) and expected.loss.upper < 9
+
+
+def test_the_heading_names_what_is_inside_a_frozen_model(people):
+    X, y, _ = people
+    booster = lightgbm.train({"objective": "binary", "verbose": -1}, lightgbm.Dataset(X, y), 2)
+    frozen = FrozenEstimator(LogisticRegression().fit(X, y))
+    for model, name in [(booster, "Booster"), (frozen, "LogisticRegression")]:
+        assert f" · {name} · " in audit(model, X[:60], max_explained_rows=0).to_html()

@@ -312,7 +312,8 @@ def test_the_certificate_and_the_report_state_the_directions_and_the_flips():
     curve = pickle.loads(pickle.dumps(model.certify(X, y, [0, 0.9], pos_label=1)))
     shares = [math.ceil(round(1000 * curve[1].flips[k].upper, 6)) / 1000 for k in (1, 0)]
     assert curve.directions == SIGNS and curve[0].flips[0].upper == 0
-    assert "flips {:.1%} of the approvals and {:.1%} of the refusals".format(*shares) in repr(curve)
+    said = "flips {:.1%} of the positive decisions and {:.1%} of the negative decisions"
+    assert said.format(*shares) in " ".join(repr(curve).split())
     assert "Can only rise: years.\nCan only fall: late." in repr(curve)
     wide = model.set_params(radius=0.9).certify(X, y, confidence=0.9)
     assert f"{shares[1]:.1%} of the decisions for class 0" in repr(wide)

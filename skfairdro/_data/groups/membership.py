@@ -1,7 +1,7 @@
 """Which rows belong to which groups."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
@@ -11,6 +11,7 @@ import pandas as pd
 from numpy.typing import ArrayLike, NDArray
 from scipy import sparse
 
+from skfairdro._utils.text import level_text
 from skfairdro._utils.types import Array, Floats, Indices, Mask
 
 # The labels that pandas, polars and NumPy give to columns that have no name.
@@ -116,7 +117,11 @@ class Groups:
     @cached_property
     def titles(self) -> list[str]:
         """Each group as text for a reader: ``Female``, or ``sex=Female, race=Asian``."""
-        texts = [_texts(levels) for levels in self.levels]
+        return self.spelled(level_text)
+
+    def spelled(self, show: Callable[[Any], str]) -> list[str]:
+        """The ``titles``, with each level as ``show`` writes it."""
+        texts = [_texts(levels, show) for levels in self.levels]
         if len(texts) == 1:
             return [texts[0][code] for code in self.codes[:, 0]]
         return [
@@ -184,9 +189,9 @@ class Groups:
         return sparse.csr_array(entries, shape=(self.n_atoms, len(self.atoms)))
 
 
-def _texts(levels: list) -> list[str]:
+def _texts(levels: list, show: Callable[[Any], str]) -> list[str]:
     """The levels as typed, or quoted if two of them would otherwise read the same."""
-    texts = [str(level) for level in levels]
+    texts = [show(level) for level in levels]
     distinct = {text.strip() for text in texts} - {""}
     return texts if len(distinct) == len(texts) else [repr(level) for level in levels]
 

@@ -126,8 +126,9 @@ class Surrogate:
             self._scale *= cells.unit / cells.rows.link.scale  # a regressor's scores are squeezed
             self._kept[1] = False
             self._kept[0, 1] = many  # with two groups, both constraints would be the same
+        titles = cells.groups.spelled(str)  # as in the keys of saved multipliers
         self.keys = [
-            f"{cells.criterion.name} {side} {statistic} {cells.groups.titles[groups[group]]}"
+            f"{cells.criterion.name} {side} {statistic} {titles[groups[group]]}"
             for side, group, statistic in np.argwhere(self._kept).tolist()
         ]
 

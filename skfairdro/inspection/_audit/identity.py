@@ -183,13 +183,20 @@ def _state(value: Any) -> Any:
     return arguments, state, [None if each is None else list(each) for each in items]
 
 
-def plain_parameters(model: object, X: Any) -> dict[str, Any]:
-    """The name of the model's type, and its parameters at every depth; none without a model."""
+def type_name(model: object) -> str:
+    """The name of the model's type; for a frozen model, of what is inside."""
+    if isinstance(model, FrozenEstimator):
+        return type_name(model.estimator)
+    return type(model).__name__
+
+
+def plain_parameters(model: object, X: Any, called: str) -> dict[str, Any]:
+    """What the model is ``called``, and its parameters at every depth; none without a model."""
     if model is None:
         return {}
     table, found = table_or_none(X), _parameters(model)
     columns = set() if table is None else set(column_names(table))
-    plain: dict[str, Any] = {"model": type(model).__name__}
+    plain: dict[str, Any] = {"model": called}
     for name, value in found.items():
         owner = found.get(name.rpartition("__")[0], model)
         plain[name] = _setting(value, None if isinstance(owner, DescribedModel) else columns)

@@ -11,7 +11,7 @@ import pandas as pd
 from pandas.api.types import is_numeric_dtype
 
 from skfairdro._data.groups.membership import own_names
-from skfairdro._utils.text import spoken
+from skfairdro._utils.text import level_text, spoken
 from skfairdro.inspection._audit.data import ReportData, by_attribute
 from skfairdro.inspection._audit.phrases import (
     DECISIONS,
@@ -246,7 +246,7 @@ def group_titles(index: pd.Index) -> list[str]:
             for row in np.transpose(index.codes)
         ]
 
-    texts = titles(str)
+    texts = titles(level_text)
     distinct = {" ".join(text.split()) for text in texts} - {""}
     return texts if len(distinct) == len(texts) else titles(repr)
 

@@ -27,7 +27,7 @@ from skfairdro.inspection._audit.checks import run_checks
 from skfairdro.inspection._audit.claim.read import read_claims
 from skfairdro.inspection._audit.claim.seen import seen_by_fit, shares_rows
 from skfairdro.inspection._audit.data import Settings
-from skfairdro.inspection._audit.identity import fingerprint, plain_parameters
+from skfairdro.inspection._audit.identity import fingerprint, plain_parameters, type_name
 from skfairdro.inspection._audit.inputs import AuditInputs
 from skfairdro.inspection._audit.periods import read_periods
 from skfairdro.inspection._audit.report import AuditReport
@@ -202,7 +202,7 @@ def audit(
     check_parameters(_RULES, locals())
     check_feature_groups(feature_groups, model, X)
     data, options = group_arguments(locals())
-    model, baseline = as_estimator(model), as_estimator(baseline)
+    called, model, baseline = type_name(model), as_estimator(model), as_estimator(baseline)
     reference = None if reference is None else read_reference(reference, X, model)
     if isinstance(bound, Mapping) and by_attribute is None and sensitive_proba is None:
         options["by_attribute"] = True
@@ -245,10 +245,10 @@ def audit(
         max_explained_rows=max_explained_rows,
         feature_groups=feature_groups,
     )
-    return _report(asked, title, confidence)
+    return _report(asked, title, called, confidence)
 
 
-def _report(asked: Audit, title: str, confidence: float) -> AuditReport:
+def _report(asked: Audit, title: str, called: str, confidence: float) -> AuditReport:
     """Compute every section that applies, and then word them from the report alone."""
     sections = [section for section in SECTIONS if section.applies(asked)]
     computed = [each.compute(asked) for each in sections]
@@ -263,7 +263,7 @@ def _report(asked: Audit, title: str, confidence: float) -> AuditReport:
         fingerprint=None if model is None else fingerprint(model, asked.inputs.stack.outer),
         settings=_settings(asked, confidence),
         n_people=None if asked.inputs.decisions.people is None else asked.inputs.n_people(),
-        parameters=plain_parameters(model, asked.inputs.X),
+        parameters=plain_parameters(model, asked.inputs.X, called),
         versions={"skfairdro": __version__, "python": platform.python_version(), **versions},
         details=found,
         **own,

@@ -36,7 +36,7 @@ from skfairdro.metrics._intervals.single import Estimate, rate_interval
 JUDGED = {
     "own": "The score",
     "fair": "The model's fair score",
-    "incumbent": "The incumbent's risk (not the fair score)",
+    "incumbent": "The underlying model's risk (not the fair score)",
 }
 _MOST_BINS, _BIN_ROWS = 10, 50
 _END = 0.2  # of the rows

@@ -75,7 +75,8 @@ def _compute(audit: Audit) -> dict[str, Any]:
             where = Where("column", str(names[j]), len(against))
             checks.append(Check("monotone", where, estimate, 0.0, (0.0, 0.0)))
         kept = basis in ("proved", "assumed") and not against.any()
-        words = _WORDS[sign * kept] + ", if the incumbent does" * (kept and basis == "assumed")
+        assumed = kept and basis == "assumed"
+        words = _WORDS[sign * kept] + ", if the underlying model does" * assumed
         found.append((words, _SEEN[rises.any() + 2 * falls.any()]))
     index = pd.Index([names[j] for j in donors], name="column", tupleize_cols=False)
     return {

@@ -96,7 +96,7 @@ def _show(report: ReportData) -> Iterator[Block]:
     if report.settings["pos_label"] is None and "auc" in table.index:
         notes.append("AUC is the mean over the classes, each against the rest.")
     if report.details.get("risk") == "incumbent":
-        notes.append("These are of the model's own fair score, and not of the incumbent's risk.")
+        notes.append("These are of the fair score, and not of the underlying model's risk.")
     compared = ["baseline"] * ("baseline" in table)
     if compared and "accuracy" in table.index:
         at = "its own cut-off" if report.matched_baseline is None else "the same selection rate"

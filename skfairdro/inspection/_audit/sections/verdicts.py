@@ -42,6 +42,9 @@ def verdict_lines(
     rows: pd.DataFrame, settings: Settings, most: int = _MOST_GROUPS
 ) -> list[VerdictLine]:
     """The worst groups of one of the ``runs``. What all their notes end in is said once."""
+    if len(rows) > most:  # after the worst line, those with a figure have the first claim to space
+        unmeasured = rows["gap"].isna().to_numpy() & (np.arange(len(rows)) > 0)
+        rows = rows.iloc[np.argsort(unmeasured, kind="stable")]
     shown, rest = rows.iloc[:most], rows.iloc[most:]
     lines = [_line(row, settings) for _, row in shown.iterrows()]
     backwards = [re.split(r"(?<=\.) ", line.note)[::-1] for line in lines if line.value != "-"]
@@ -94,7 +97,8 @@ def _show(report: ReportData) -> Iterator[Block]:
     def block(title: str, most: int, notes: list[str]) -> Block:
         lines = [line for rows in each for line in verdict_lines(rows, settings, most)]
         value = value_heading(lines, settings)
-        headings = ["attribute", "protected", "reference", "measure", value, "bound", "verdict"]
+        group = "protected" if table["one_sided"].all() else "group"
+        headings = ["attribute", group, "reference", "measure", value, "bound", "verdict"]
         return Block(title, notes, verdicts=lines, verdict_headings=headings)
 
     sizes = np.array(list(map(len, each)))
