@@ -39,8 +39,10 @@ def read_xgboost(model: LibraryModel, sample: Any, probability: bool) -> Ensembl
         return None
     learner = json.loads(model.get_booster().save_raw("json"))["learner"]
     booster, shape = learner["gradient_booster"], learner["learner_model_param"]
-    if booster["name"] != "gbtree" or booster.get("weight_drop"):
-        reject(model, f"has the booster {booster['name']!r}, and only 'gbtree' can be read.")
+    # Later releases save dart as a gbtree with weights.
+    name = "dart" if booster.get("model", {}).get("weight_drop") else booster["name"]
+    if name != "gbtree":
+        reject(model, f"has the booster {name!r}, and only 'gbtree' can be read.")
     saved, width = booster["model"], max(1, int(shape["num_class"]))
     if int(shape["num_target"]) > 1:
         reject(model, "predicts several targets a row.")
