@@ -38,6 +38,7 @@ def migrate_report(state: dict[str, Any]) -> dict[str, Any]:
     return state | {
         "settings": {name: value for name, value in old.items() if name not in _DROPPED},
         "alerts": _alerts(old, state["drift"], len(verdicts) > 0),
+        "parameters": {name: _printable(value) for name, value in state["parameters"].items()},
         "findings": list(state.get("findings") or summary),
         "verdicts": verdicts,
         "guarantee_summary": list(state.get("guarantee_summary", ())),
@@ -45,6 +46,15 @@ def migrate_report(state: dict[str, Any]) -> dict[str, Any]:
         "gaps": _judged_gaps(state["gaps"], verdicts, old),
         "details": {"summary": summary, "no_reasons": old.get("no_reasons")},
     }
+
+
+def _printable(value: Any) -> Any:
+    """The first reports held estimators, which a later scikit-learn may fail to print."""
+    try:
+        repr(value)
+    except AttributeError:
+        return type(value).__name__
+    return value
 
 
 def _alerts(settings: dict[str, Any], drift: pd.DataFrame | None, judged: bool) -> list[str]:
