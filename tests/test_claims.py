@@ -2,6 +2,7 @@
 
 import re
 import warnings
+from contextlib import suppress
 from dataclasses import replace
 
 import numpy as np
@@ -11,8 +12,6 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from imblearn.over_sampling import RandomOverSampler
-from imblearn.pipeline import make_pipeline as make_resampling_pipeline
 from sklearn.base import clone
 from sklearn.calibration import CalibratedClassifierCV
 from sklearn.compose import make_column_transformer
@@ -96,8 +95,13 @@ STEPS = {
     "by batch": [FunctionTransformer(by_batch)],
     "cross-fitted": [TargetEncoder(target_type="continuous")],
     "inconsistent": [MinMaxScaler(clip=True), NMF(2, max_iter=5, random_state=0)],
-    "sampler": [RandomOverSampler(random_state=0)],
 }
+make_resampling_pipeline = make_pipeline
+with suppress(ImportError):  # imbalanced-learn can lag behind scikit-learn
+    from imblearn.over_sampling import RandomOverSampler
+    from imblearn.pipeline import make_pipeline as make_resampling_pipeline
+
+    STEPS["sampler"] = [RandomOverSampler(random_state=0)]
 BEFORE = {
     "none": lambda model: model,
     "smoothed": lambda model: SmoothedClassifier(model, n_samples=31, random_state=0),

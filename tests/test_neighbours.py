@@ -4,11 +4,10 @@ import numpy as np
 import pandas as pd
 import pytest
 import skorch
-from imblearn.over_sampling import SMOTE, RandomOverSampler
-from imblearn.pipeline import make_pipeline
 from sklearn import config_context
 from sklearn.linear_model import LogisticRegression
 from sklearn.model_selection import GridSearchCV, GroupKFold, cross_validate
+from sklearn.pipeline import make_pipeline
 from sklearn.utils import get_tags
 
 from skfairdro import (
@@ -39,11 +38,12 @@ def fair(*arguments, **settings):
 
 
 def test_a_resampling_pipeline_works_in_scorers_audits_and_the_frontier(people):
+    imblearn = pytest.importorskip("imblearn", exc_type=ImportError)  # it can lag scikit-learn
+    samplers, resampling = imblearn.over_sampling, imblearn.pipeline.make_pipeline
     X, y, group = people
     table = X.assign(group=group)
-    model = make_pipeline(RandomOverSampler(random_state=0), fair(sensitive_columns="group")).fit(
-        table, y
-    )
+    model = resampling(samplers.RandomOverSampler(random_state=0), fair(sensitive_columns="group"))
+    model.fit(table, y)
     assert fairness_scorer()(model, table, y) == -fairness_gap(
         y, model.predict(table), sensitive_features=group
     )
@@ -58,7 +58,11 @@ def test_a_resampling_pipeline_works_in_scorers_audits_and_the_frontier(people):
     pd.testing.assert_frame_equal(apart, by_column)
     with pytest.raises(ValueError, match="sampler SMOTE makes new rows"):
         fairness_frontier(
-            make_pipeline(SMOTE(), fair()), X[["age"]], y, sensitive_features=group, bounds=[0.1]
+            resampling(samplers.SMOTE(), fair()),
+            X[["age"]],
+            y,
+            sensitive_features=group,
+            bounds=[0.1],
         )
 
 

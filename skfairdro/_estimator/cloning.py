@@ -30,7 +30,7 @@ def frozen_copy(estimator: Kind) -> Kind:
     """A fitted model as it is now, so that what was measured of it stays true after a refit."""
     try:
         return copy.deepcopy(estimator)
-    except (TypeError, RuntimeError, pickle.PicklingError) as error:
+    except (TypeError, RuntimeError, pickle.PickleError) as error:
         raise TypeError(
             f"estimator is copied at fit, and it cannot be: {error}. If it holds something that "
             "never changes, such as a runtime's session, give its class a __deepcopy__."

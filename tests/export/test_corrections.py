@@ -9,9 +9,11 @@ import numpy as np
 import pandas as pd
 import polars as pl
 import pytest
+import xgboost
 from lightgbm import LGBMClassifier, LGBMRegressor
 from onnxruntime import InferenceSession, SessionOptions
 from onnxruntime.capi.onnxruntime_pybind11_state import InvalidArgument
+from packaging.version import Version
 from scipy import sparse
 from sklearn import ensemble, linear_model
 from sklearn import preprocessing as pre
@@ -208,6 +210,8 @@ INCUMBENTS = {
 @pytest.mark.parametrize("name", INCUMBENTS)
 def test_the_file_answers_as_the_corrected_model_and_gives_the_incumbents_risk(name):
     estimator, kind, form = (*INCUMBENTS[name], lambda X: X)[:3]
+    if form is with_new_level and Version(xgboost.__version__) >= Version("3.3"):
+        pytest.skip("later releases of XGBoost refuse a new level")
     model, X = correct(copy.deepcopy(estimator), kind, form), form(awkward())
     tolerance = 1e-5 if "xgboost" in name or form is single else 1e-9
     risk = assert_same(serve(model), model, X, tolerance)

@@ -18,6 +18,7 @@ from skorch.callbacks import Callback
 from skfairdro import ConstrainedNNClassifier, ConstrainedNNRegressor
 from skfairdro._data.groups.arguments import GroupData
 from skfairdro._models.verdict import FairnessRequest
+from skfairdro.fairness._auto._multipliers import Multipliers
 from skfairdro.fairness._margin import cell_margins
 from skfairdro.fairness._task import FairnessTask
 from skfairdro.metrics._intervals.noise import Noise
@@ -76,7 +77,8 @@ def test_a_row_teaches_nothing_to_the_member_that_leaves_it_out(by_hand):
             training = net.training
             for method in training.methods:
                 method.start(training)
-            for constraint in training.methods[0]._constraints:
+            (solver,) = (each for each in training.methods if isinstance(each, Multipliers))
+            for constraint in solver._constraints:
                 constraint.multipliers[...] = [3.0, -3.0]
                 constraint.refresh()
             if not by_hand:

@@ -15,6 +15,7 @@ import skops.io
 from matplotlib import pyplot
 from packaging.version import Version
 from sklearn.base import clone
+from sklearn.exceptions import InconsistentVersionWarning
 
 from skfairdro import ConstrainedNNClassifier, ConstrainedNNRegressor, SmoothedClassifier, audit
 from skfairdro._estimator.saving.state import FORMAT_VERSION
@@ -40,6 +41,15 @@ COMPOSITIONS = [
 ]
 
 
+def prints(model):
+    try:
+        return bool(repr(model))
+    except AttributeError as error:
+        if not type(error.obj).__module__.startswith("sklearn."):
+            raise
+        return False
+
+
 def load(folder, name):
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
@@ -48,6 +58,9 @@ def load(folder, name):
         written = getattr(found, "original_sklearn_version", "0")
         if Version(written) > Version(sklearn.__version__):
             pytest.skip("scikit-learn cannot open its own estimators from a later version")
+    if hasattr(saved, "get_params") and not prints(saved):
+        assert any(isinstance(each.message, InconsistentVersionWarning) for each in caught)
+        pytest.skip("scikit-learn cannot read the parameters of its own estimator of that version")
     return saved
 
 

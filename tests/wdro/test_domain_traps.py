@@ -1,6 +1,8 @@
 """Rows and models on which a bound by splitting could be false, or its witness wrong."""
 
+import copy
 import math
+import pickle
 
 import lightgbm
 import numpy as np
@@ -60,6 +62,10 @@ def test_the_cut_off_of_a_skorch_net_counts_when_only_levels_move():
     net = skorch.NeuralNetBinaryClassifier(module, threshold=0.3, max_epochs=0, train_split=None)
     model = one_hot(["job"], net, dtype=np.float32).fit(X, y)
     assert model.predict(X[:3]).tolist() == [0, 1, 1]
+    try:
+        copy.deepcopy(net)
+    except pickle.UnpicklingError:
+        pytest.skip("this skorch cannot copy its nets under this torch")
     error = wrapped(model, X, y, order=math.inf, **ONLY_JOB).certify(X[:1], y[:1], 1).error
     assert error.lower == error.upper == 1
 

@@ -251,11 +251,11 @@ def test_a_stored_zero_is_not_taken_for_an_absent_cell():
 
 def test_a_sparse_cell_that_is_stored_twice_is_refused():
     trees, X, y = counts(stored_zeros=True)
-    twice = sparse.csr_matrix(([1.0, 0.0, 1.0], [0, 0, 1], [0, 3]), shape=(1, 2))
+    twice = sparse.csr_matrix(([1.0, 0.0, 1.0], [0, 0, 1], [0, 3, 3]), shape=(2, 2))
     robust = WDROBoundEstimator(FrozenEstimator(trees), order=math.inf).fit(X, y)
-    assert trees.predict(twice) != trees.predict(twice.toarray())  # it reads the last, not the sum
+    assert trees.predict(twice)[0] != trees.predict(twice.toarray())[0]  # the last, not the sum
     with pytest.raises(ValueError, match="sum_duplicates"):
-        robust.certify(twice, [0])
+        robust.certify(twice, [0, 0])
 
 
 def test_a_regressor_on_large_integers_moves_in_the_steps_that_lightgbm_sees():
