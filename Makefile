@@ -2,13 +2,15 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/installed
 
-.PHONY: demo test lint docs benchmarks
+.PHONY: demo test pytest lint docs benchmarks
 
 demo: .venv/demo
 	$(BIN)/skfairdro demo --plot
 
 test: $(INSTALLED)
-	$(MAKE) --jobs 2 --output-sync lint docs
+	$(MAKE) --jobs 2 --output-sync pytest lint docs
+
+pytest: $(INSTALLED)
 	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n auto --maxprocesses 4 --dist loadfile
 
 lint: $(INSTALLED)
@@ -31,7 +33,7 @@ benchmarks: .venv/benchmarks
 
 $(INSTALLED): pyproject.toml
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet -e ".[dev]"
+	$(BIN)/pip install --quiet --no-compile -e ".[dev]"
 	touch $@
 
 .venv/benchmarks: $(INSTALLED)
