@@ -138,6 +138,7 @@ def test_an_exported_model_runs_on_no_rows(model, people):
 
 
 def test_a_graph_that_onnxruntime_cannot_run_is_refused_at_export(people):
+    pytest.importorskip("torch", "2.13")  # as the onnx extra asks, for a user's module
     X, y = people[0][["age", "hours"]] / 40 - 1, people[1]
     module = nn.Sequential(nn.Linear(2, 8), nn.ELU(), nn.Linear(8, 1))
     model = fair(None, module=module).fit(X, y)

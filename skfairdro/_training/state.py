@@ -199,7 +199,7 @@ class TrainingState:
         options: Any = {"retain_graph": True, "materialize_grads": True}
         found = iter(torch.autograd.grad(value, free, upstream, **options) if free else ())
         return [
-            next(found) if free and p.requires_grad else torch.zeros_like(p)
+            next(found).detach() if free and p.requires_grad else torch.zeros_like(p)
             for p in self.parameters
         ]
 

@@ -57,7 +57,7 @@ def shared(
 def cpu_by_default() -> Iterator[None]:
     """Make new tensors on the CPU, and outside inference mode, as our own code assumes."""
     # Entering a device slows every operation down.
-    device = nullcontext() if torch.get_default_device().type == "cpu" else torch.device("cpu")
+    device = nullcontext() if torch.empty(0).is_cpu else torch.device("cpu")
     mode = torch.inference_mode(False) if torch.is_inference_mode_enabled() else nullcontext()
     with device, mode:
         yield

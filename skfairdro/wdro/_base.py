@@ -177,7 +177,7 @@ class RobustEstimator(Wrapper):
     @property
     def _directed(self) -> bool:
         signs = {} if self.feature_direction is None else dict(self.feature_direction)
-        return not all(np.array_equal(sign, 0) for sign in signs.values())
+        return any(np.any(np.asarray(sign, dtype=object) != 0) for sign in signs.values())
 
     @property
     def _restricted(self) -> bool:

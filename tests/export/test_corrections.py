@@ -311,8 +311,10 @@ def test_the_file_names_a_rare_level_only_if_it_counts_and_holds_nothing_of_the_
     model = WDROBoundEstimator(FrozenEstimator(tree.fit(X, y))).fit(X, y)
     file = to_onnx(model, X=X).SerializeToString()
     assert b"Bob" in file and b"Alice" not in file
-    assert file == to_onnx(model, X=pl.from_pandas(X[:99:-1])).SerializeToString()
     same_labels(model, X)
+    assert file == to_onnx(model, X=X[:99:-1]).SerializeToString()
+    pytest.importorskip("sklearn", "1.9")  # earlier ones may not know the frames of polars 2
+    assert file == to_onnx(model, X=pl.from_pandas(X[:99:-1])).SerializeToString()
 
 
 def test_a_file_that_differs_from_predict_is_not_written(tmp_path):

@@ -33,6 +33,8 @@ QUICK = {
     "random_state": 0,
 }
 
+through_torch = pytest.mark.skipif(torch.__version__ < "2.13", reason="the onnx extra asks for it")
+
 
 def people(n_rows=600, seed=0):
     """A frame with every kind of column, a score that depends on each, and a group."""
@@ -170,6 +172,7 @@ def test_a_model_fitted_on_an_array_takes_one_matrix():
         assert set(assert_same_answers(session, model, rows)) == {0, 10, 20}
 
 
+@through_torch
 def test_a_robust_fair_transformer_keeps_its_boolean_labels():
     X, score = people()
     inner = ConstrainedNNClassifier(sensitive_columns="sex", **QUICK | {"module": "transformer"})
@@ -206,6 +209,7 @@ class Gated(nn.Module):
         return self.last(self.drop(hidden * torch.sigmoid(hidden)))
 
 
+@through_torch
 def test_a_regressor_with_the_users_module_is_exported():
     X, score = people()
     model = WDROBoundRegressor(module=Gated(1), training=None, max_epochs=3, random_state=0)
@@ -240,6 +244,7 @@ def test_the_clip_of_outliers_is_exported_after_the_noise():
     assert_same_answers(serve(model), model, X[:21], 1e-5)
 
 
+@through_torch
 def test_a_smoothed_module_votes_among_several_classes():
     X = np.random.default_rng(0).normal(size=(200, 3))
     model = SmoothedClassifier(

@@ -268,7 +268,7 @@ def test_named_signs_are_attacked_and_then_rest_on_the_incumbent():
     model = corrected(linear, monotonic_cst=SIGNS)
     assert set(model.monotone_["basis"]) == {"assumed"} and worst_violation(model) < 1e-12
     table = audit(model, X[:200], sensitive_features=GROUP[:200]).monotone
-    assert "incumbent" in table.loc["income", "constraint"]
+    assert "if the underlying model does" in table.loc["income", "constraint"]
 
 
 @pytest.mark.parametrize(

@@ -55,6 +55,7 @@ def test_a_constraint_that_is_kept_is_shown(model, convert):
 
 
 def test_a_forest_shows_its_constraints():
+    pytest.importorskip("sklearn", "1.9")  # earlier monotone forests may refuse missing values
     forest = RandomForestRegressor(5, monotonic_cst=SIGNS, random_state=0)
     assert shown_and_kept(forest, 0, missing=0)[0] == {0, 1, 2}
 

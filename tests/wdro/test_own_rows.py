@@ -121,7 +121,7 @@ def test_no_whole_move_beats_a_bound(kind, seed, dtypes, container, scaler, feat
         feature_scale={0: 1, 1: 1},
         feature_range=feature_range,
     ).fit(X, y)
-    low, high = (values.min(axis=0), values.max(axis=0)) if feature_range else (None, None)
+    low, high = (values.min(axis=0), values.max(axis=0)) if feature_range else (-1, 2**25)
     values, y = values[:12], y[:12]
     X, steps = contain(values, dtypes, container), itertools.product([0, -1, 1], [0, -1, 1], [0])
     moved = [contain((values + step).clip(low, high), dtypes, container) for step in steps]

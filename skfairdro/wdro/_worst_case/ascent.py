@@ -32,8 +32,8 @@ def gradient(
         for part in sample.chunks(len(rows)):
             delta = torch.tensor(moves[part], requires_grad=True)
             value = objective(sample.view.logits(rows[part], delta), rows[part])
-            values[part] = value.detach()
-            gradients[part] = torch.autograd.grad(value.sum(), delta)[0]
+            values[part] = value.detach().numpy()
+            gradients[part] = torch.autograd.grad(value.sum(), delta)[0].numpy()
     gradients[~np.isfinite(gradients)] = 0
     return np.where(np.isfinite(values), values, -np.inf), sample.one_way(gradients)
 
