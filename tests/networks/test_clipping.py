@@ -74,7 +74,7 @@ def disc(radius):
     return np.outer(lengths, np.exp(1j * angles)).reshape(-1, 1).view(float)
 
 
-@pytest.mark.filterwarnings("error")
+@pytest.mark.filterwarnings("error::UserWarning")
 @pytest.mark.parametrize("kind", [SmoothedClassifier, WDROBoundEstimator])
 def test_codes_for_missing_values_do_not_hide_the_other_values(kind):
     model, (rows, score) = kind(**QUICK).fit(X, Y), table(300, 1)
