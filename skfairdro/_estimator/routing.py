@@ -47,7 +47,12 @@ def _requested(estimator: Estimator, given: Mapping[str, Any]) -> tuple[dict[str
         keywords = {name: given[alias] for name, alias in requests.items() if alias in given}
         return keywords, {*requests, *filter(None, requests.values())}
     consumed = routing.consumes("fit", given)  # a router gets them under the names given here
-    return {name: given[name] for name in consumed}, consumed | _declined(routing)
+    keywords = {name: given[name] for name in consumed}
+    for name, child in routing:
+        if name == "$self_request":  # but what it uses itself, under the names of its own fit
+            own, aliases = _requested(child.router, given)
+            keywords = {key: value for key, value in keywords.items() if key not in aliases} | own
+    return keywords, consumed | _declined(routing)
 
 
 def _declined(routing: Any) -> set[str]:
