@@ -45,7 +45,7 @@ class ConstrainedNNClassifier(NetClassifier, FairEstimator):
     margin : "auto", float or None, default="auto"
         How many standard errors inside the bound to aim, on rows that the net has not learnt.
         ``"auto"`` is 1.645 for two groups and a little more for many, so that new people get a gap
-        within the bound in at least 9 fits of 10, about. None bounds the given rows alone.
+        within the bound in most fits. None bounds the given rows alone.
         ``partial_fit`` uses no margin, but the ``enforce_bound`` that ends a stream does.
     estimator : classifier, optional
         A classifier or Pipeline with ``predict_proba`` or ``decision_function``, whose scores the
