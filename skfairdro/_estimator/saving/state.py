@@ -32,9 +32,10 @@ class Saved:
 
     def __setstate__(self, state: Attributes) -> None:
         state, version = _split_version(state, self._saved_as)
-        state = _RESULTS[self._saved_as](state) if version <= _UNVERSIONED else state
-        state = with_checks(state) if self._saved_as == "report" else state
-        vars(self).update(_added_in_format_5(self._saved_as) | state)
+        for migrate, last_format in _RESULTS[self._saved_as]:
+            if version <= last_format:
+                state = migrate(state)
+        vars(self).update(state)
 
 
 def _split_version(state: Attributes, what: str) -> tuple[Attributes, int]:
@@ -54,13 +55,14 @@ def _migrate_certificate(state: Attributes) -> Attributes:
     return {"fixed_for_gap": (), "gap_by_attribute": None} | domain | state
 
 
-def _added_in_format_5(kind: str) -> Attributes:
-    """Until then every column moved both ways, and no flips were counted."""
-    return {"directions": {}, "flips": {}, "pos_label": None} if kind == "certificate" else {}
+def _with_directions(state: Attributes) -> Attributes:
+    """Before format 5, every column moved both ways, and no flips were counted."""
+    return {"directions": {}, "flips": {}, "pos_label": None} | state
 
 
-_RESULTS: dict[str, Callable[[Attributes], Attributes]] = {
-    "certificate": _migrate_certificate,
-    "mix certificate": dict,
-    "report": migrate_report,
+_RESULTS: dict[str, list[tuple[Callable[[Attributes], Attributes], int]]] = {
+    "certificate": [(_migrate_certificate, _UNVERSIONED), (_with_directions, 4)],
+    "mix certificate": [],
+    "report": [(migrate_report, _UNVERSIONED), (with_checks, 4)],
 }
+"""For each kind of result, its migrations in order, each with the last format that needs it."""
